@@ -1,0 +1,1 @@
+"""The identity service: users, tokens and revocations."""

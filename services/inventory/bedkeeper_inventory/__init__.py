@@ -1,0 +1,1 @@
+"""The inventory service: named documents, manifests, matching and bed facts."""

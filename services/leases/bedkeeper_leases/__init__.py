@@ -1,0 +1,1 @@
+"""The lease service: who holds which key."""

@@ -1,0 +1,1 @@
+"""The orchestrator: runs workflows across the other services and keeps their records."""
