@@ -1,0 +1,66 @@
+"""How every Bedkeeper program connects to a service."""
+
+import ipaddress
+from dataclasses import dataclass
+from pathlib import Path
+
+import grpc
+
+from bedkeeper.errors import InvalidArgument
+
+# Room for the largest document, 32 MiB, and for an input a little past it to reach the check that names the limit.
+MAX_MESSAGE_BYTES = 64 * 1024 * 1024
+MESSAGE_OPTIONS = (
+    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+    ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
+)
+_OPTIONS = (
+    *MESSAGE_OPTIONS,
+    # gRPC's back-off grows to two minutes, which would outlast a lease's TTL after a short restart.
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 500),
+    # Channels in one process otherwise share a connection, and with it another channel's back-off.
+    ("grpc.use_local_subchannel_pool", 1),
+)
+
+
+def is_loopback(address: str) -> bool:
+    """Whether "host:port" can only be this machine."""
+    host = address.rpartition(":")[0].strip("[]")
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+@dataclass(frozen=True)
+class Transport:
+    """Tokens cross a network only under TLS, unless `insecure` says that something else, such as a mesh, encrypts."""
+
+    ca: Path | None = None
+    insecure: bool = False
+
+    def channel(self, address: str) -> grpc.Channel:
+        credentials = self._credentials(address)
+        if credentials is None:
+            return grpc.insecure_channel(address, _options(address))
+        return grpc.secure_channel(address, credentials, _options(address))
+
+    def aio_channel(self, address: str) -> grpc.aio.Channel:
+        credentials = self._credentials(address)
+        if credentials is None:
+            return grpc.aio.insecure_channel(address, _options(address))
+        return grpc.aio.secure_channel(address, credentials, _options(address))
+
+    def _credentials(self, address: str) -> grpc.ChannelCredentials | None:
+        if self.ca is None:
+            return None if self.insecure or is_loopback(address) else grpc.ssl_channel_credentials()
+        try:
+            return grpc.ssl_channel_credentials(self.ca.read_bytes())
+        except OSError as error:
+            raise InvalidArgument(f"Cannot read the CA file {self.ca}: {error.strerror}.") from error
+
+
+def _options(address: str) -> list[tuple[str, int]]:
+    # gRPC sends even loopback connections through $https_proxy.
+    return [*_OPTIONS, ("grpc.enable_http_proxy", int(not is_loopback(address)))]

@@ -1,0 +1,63 @@
+"""Errors on the wire: a gRPC status with google.rpc.ErrorInfo, in both directions."""
+
+from typing import cast
+
+import grpc
+from google.rpc import error_details_pb2, status_pb2
+from grpc_status import rpc_status
+
+from bedkeeper import errors
+
+DOMAIN = "bedkeeper"
+
+# gRPC clients drop trailers over 8 KiB and report RESOURCE_EXHAUSTED in place of the error. The message travels
+# twice, once percent-encoded, which can triple it.
+_MESSAGE_BYTES = 900
+_VALUE_BYTES = 200
+_STATUS_BYTES = 3500
+
+
+def to_status(error: errors.BedkeeperError) -> grpc.Status:
+    """The status to send, cut to a size that every client accepts."""
+    status = status_pb2.Status(code=error.code, message=_cut(error.message, _MESSAGE_BYTES))
+    metadata = {name: _cut(value, _VALUE_BYTES) for name, value in error.metadata.items()}
+    status.details.add().Pack(error_details_pb2.ErrorInfo(reason=error.reason, domain=DOMAIN, metadata=metadata))
+    bad_request = error_details_pb2.BadRequest()
+    for violation in error.violations:
+        bad_request.field_violations.add(field=violation.pointer, description=violation.description)
+        if status.ByteSize() + bad_request.ByteSize() > _STATUS_BYTES:
+            del bad_request.field_violations[-1]
+            break
+    if bad_request.field_violations:
+        status.details.add().Pack(bad_request)
+    return rpc_status.to_status(status)
+
+
+def from_rpc_error(failure: grpc.RpcError, *, peer: str, changes: bool) -> errors.BedkeeperError:
+    """The error that a failed call stands for.
+
+    A failure with no ErrorInfo came from the transport. If the call `changes` something, it may have taken effect.
+    """
+    status = rpc_status.from_call(cast("grpc.Call", failure))
+    info, bad_request = error_details_pb2.ErrorInfo(), error_details_pb2.BadRequest()
+    for detail in status.details if status else ():
+        detail.Unpack(info)
+        detail.Unpack(bad_request)
+    if status and info.domain == DOMAIN:
+        error = errors.error_for(info.reason, status.message)
+        error.metadata = dict(info.metadata)
+        error.violations = tuple(errors.Violation(v.field, v.description) for v in bad_request.field_violations)
+        return error
+    if failure.code() is grpc.StatusCode.UNIMPLEMENTED:
+        return errors.InvalidArgument(f"{peer} does not offer this call. Check the address and the server's version.")
+    cause = f"{failure.code().name}: {failure.details()}"
+    if changes:
+        return errors.OutcomeUnknown(
+            f"The answer from {peer} was lost ({cause}). Repeat the call with the same request id to learn its outcome."
+        )
+    return errors.Unavailable(f"No answer from {peer} ({cause}). Check that it is running, then try again.")
+
+
+def _cut(text: str, size: int) -> str:
+    encoded = text.encode()
+    return text if len(encoded) <= size else encoded[: size - 3].decode(errors="ignore") + "..."

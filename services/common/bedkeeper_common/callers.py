@@ -1,0 +1,85 @@
+"""Who is calling, and who may call what."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from enum import Enum, StrEnum, auto
+from typing import TypeVar
+
+from bedkeeper.api.identity.v1.identity_service_pb2 import ROLE_ADMIN, Feature, User
+from bedkeeper.errors import NotAvailableToYou
+
+# Carries the encoded User for whom a service acts. It is read only beside a service's token.
+ON_BEHALF_OF = "bedkeeper-user-bin"
+
+
+class Service(StrEnum):
+    IDENTITY = auto()
+    INVENTORY = auto()
+    LEASES = auto()
+    ORCHESTRATOR = auto()
+    DISPATCH = auto()
+    BROKER = auto()
+
+
+@dataclass(frozen=True)
+class Caller:
+    """A user, a service, or a service acting for a user. `user.name` is empty for a service on its own."""
+
+    user: User
+    service: Service | None = None
+    token_id: str = ""
+
+    @property
+    def name(self) -> str:
+        """Who answers for the call. A user's name holds no colon, so the two kinds never collide."""
+        return self.user.name or f"service:{self.service}"
+
+    @property
+    def is_admin(self) -> bool:
+        return self.user.role == ROLE_ADMIN
+
+    def has(self, feature: Feature.ValueType) -> bool:
+        return self.is_admin or feature in self.user.features
+
+
+class Users(Enum):
+    NONE = auto()
+    ADMINS = auto()
+    ALL = auto()
+
+
+@dataclass(frozen=True)
+class Policy:
+    users: Users | Feature.ValueType
+    services: frozenset[Service]
+    empty_if_denied: bool
+
+    def admits(self, caller: Caller) -> bool:
+        if caller.service is not None:
+            return caller.service in self.services
+        if isinstance(self.users, Users):
+            return self.users is Users.ALL or (self.users is Users.ADMINS and caller.is_admin)
+        return caller.has(self.users)
+
+
+_Method = TypeVar("_Method", bound=Callable[..., object])
+
+
+def allow(
+    users: Users | Feature.ValueType = Users.NONE, *, services: Collection[Service] = (), empty_if_denied: bool = False
+) -> Callable[[_Method], _Method]:
+    """Say who may call an RPC: some users, or those with a feature, and some services. A server needs one on each RPC.
+
+    A list sets `empty_if_denied`, and then answers everyone else with no rows.
+    """
+
+    def mark(method: _Method) -> _Method:
+        vars(method)["policy"] = Policy(users, frozenset(services), empty_if_denied)
+        return method
+
+    return mark
+
+
+def not_available() -> NotAvailableToYou:
+    """The one refusal for every lack of rights, so that its wording reveals nothing."""
+    return NotAvailableToYou("This is not available to you. Ask an admin of the lab if you need it.")

@@ -1,0 +1,108 @@
+"""What happens around every RPC: authenticate, authorise, run, report an error as data, and log one line.
+
+A servicer is a plain class with one `async def Method(self, request, caller)` per RPC, each marked with `allow`.
+"""
+
+import asyncio
+import hashlib
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import aclosing, asynccontextmanager
+from typing import Any, TypeAlias
+
+import grpc
+from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
+from google.protobuf.message import DecodeError, Message
+from google.protobuf.message_factory import GetMessageClass
+
+from bedkeeper.errors import BedkeeperError, Internal, InvalidArgument
+from bedkeeper.status import to_status
+from bedkeeper_common import logs, telemetry
+from bedkeeper_common.auth import Authenticator
+from bedkeeper_common.callers import Caller, Policy, not_available
+
+_Context: TypeAlias = "grpc.aio.ServicerContext[bytes, bytes]"
+
+
+def handlers(service: ServiceDescriptor, servicer: object, authenticator: Authenticator) -> grpc.GenericRpcHandler:
+    """Serve each RPC in the proto. A servicer that lacks one, or its policy, fails here and not at the first call."""
+    methods = {
+        method.name: _Method(method, getattr(servicer, method.name), authenticator).handler()
+        for method in service.methods
+    }
+    return grpc.method_handlers_generic_handler(service.full_name, methods)
+
+
+class _Method:
+    def __init__(self, method: MethodDescriptor, run: Callable[..., Any], authenticator: Authenticator) -> None:
+        self._name = f"{method.containing_service.name}/{method.name}"
+        self._streams = method.server_streaming
+        self._request_type = GetMessageClass(method.input_type)
+        self._run = run
+        self._policy: Policy = vars(run)["policy"]
+        self._authenticator = authenticator
+
+    def handler(self) -> "grpc.RpcMethodHandler[bytes, bytes]":
+        if self._streams:
+            return grpc.unary_stream_rpc_method_handler(self._stream)
+        return grpc.unary_unary_rpc_method_handler(self._unary)
+
+    async def _unary(self, arguments: bytes, context: _Context) -> bytes:
+        async with self._call(arguments, context) as caller:
+            if not self._policy.admits(caller):
+                if self._policy.empty_if_denied:
+                    return b""
+                raise not_available()
+            response: Message = await self._run(self._parse(arguments), caller)
+            return response.SerializeToString()
+
+    async def _stream(self, arguments: bytes, context: _Context) -> AsyncIterator[bytes]:
+        async with self._call(arguments, context) as caller:
+            if not self._policy.admits(caller):
+                raise not_available()
+            async with aclosing(self._run(self._parse(arguments), caller)) as responses:
+                async for response in responses:
+                    yield response.SerializeToString()
+
+    def _parse(self, arguments: bytes) -> Message:
+        try:
+            return self._request_type.FromString(arguments)
+        except DecodeError as error:
+            raise InvalidArgument(f"The request is not a {self._request_type.DESCRIPTOR.full_name}.") from error
+
+    @asynccontextmanager
+    async def _call(self, arguments: bytes, context: _Context) -> AsyncIterator[Caller]:
+        started = time.perf_counter()
+        metadata = dict(context.invocation_metadata() or ())
+        trace_id = telemetry.enter_trace(metadata)
+        caller: Caller | None = None
+        failure: BedkeeperError | None = None
+        outcome = grpc.StatusCode.OK.name
+        try:
+            caller = await self._authenticator.authenticate(metadata)
+            yield caller
+        except BedkeeperError as error:
+            failure = error
+        except (asyncio.CancelledError, GeneratorExit):
+            outcome = grpc.StatusCode.CANCELLED.name
+            raise
+        except Exception as error:  # noqa: BLE001 (the boundary: a fault is logged here, once)
+            logs.fault("call_failed", error, method=self._name, trace_id=trace_id)
+            failure = Internal(f"Bedkeeper hit a fault, and the call may have taken effect. Report trace {trace_id}.")
+        finally:
+            logs.info(
+                "call",
+                caller=caller and caller.name,
+                via=caller and caller.service,
+                method=self._name,
+                outcome=failure.reason if failure else outcome,
+                duration_ms=round((time.perf_counter() - started) * 1000, 2),
+                trace_id=trace_id,
+                arguments_digest=hashlib.sha256(arguments).hexdigest()[:16],
+                arguments_size=len(arguments),
+            )
+        if failure:
+            failure.metadata["trace_id"] = trace_id
+            status = to_status(failure)
+            # abort_with_status() would leave OK on the server span.
+            await context.abort(status.code, status.details or "", status.trailing_metadata)

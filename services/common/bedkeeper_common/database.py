@@ -1,0 +1,116 @@
+"""A service's connections to PostgreSQL. When it cannot be reached, calls fail; nothing falls back to local state."""
+
+import json
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from datetime import timedelta
+from typing import TYPE_CHECKING, TypeAlias
+
+import asyncpg
+from asyncpg.pool import PoolConnectionProxy
+
+from bedkeeper.errors import BedkeeperError, InvalidArgument, OutcomeUnknown, Unavailable
+from bedkeeper_common.settings import DatabaseSettings
+
+if TYPE_CHECKING:
+    Connection: TypeAlias = PoolConnectionProxy[asyncpg.Record]
+else:
+    Connection = PoolConnectionProxy
+
+_CONNECT_TIMEOUT = timedelta(seconds=5)
+_POOL_TIMEOUT = timedelta(seconds=15)
+_STATEMENT_TIMEOUT = timedelta(minutes=2)
+
+# What asyncpg raises when the server goes away, restarts or stops answering. TimeoutError is an OSError.
+CONNECTION_LOST = (
+    OSError,
+    asyncpg.PostgresConnectionError,
+    asyncpg.OperatorInterventionError,
+    asyncpg.InsufficientResourcesError,
+    asyncpg.ReadOnlySQLTransactionError,
+)
+_TEXT_NOT_STORABLE = (asyncpg.CharacterNotInRepertoireError, asyncpg.UntranslatableCharacterError)
+
+
+class Database:
+    def __init__(self, pool: "asyncpg.Pool[asyncpg.Record]", schema: str) -> None:
+        self._pool = pool
+        self.schema = schema
+
+    def reading(self) -> AbstractAsyncContextManager[Connection]:
+        """A connection for statements that change nothing. Losing it is `Unavailable`."""
+        return self._connection(_unavailable())
+
+    def writing(self) -> AbstractAsyncContextManager[Connection]:
+        """A connection for one statement that commits by itself. Losing it is `OutcomeUnknown`."""
+        return self._connection(
+            OutcomeUnknown("The database went away during the call. Repeat it with the same request id.")
+        )
+
+    @asynccontextmanager
+    async def transaction(self) -> AsyncIterator[Connection]:
+        async with self.writing() as connection, connection.transaction():
+            yield connection
+
+    @asynccontextmanager
+    async def _connection(self, if_lost: BedkeeperError) -> AsyncIterator[Connection]:
+        try:
+            connection = await self._pool.acquire(timeout=_POOL_TIMEOUT.total_seconds())
+        except (OSError, asyncpg.PostgresError, asyncpg.InterfaceError) as error:
+            raise _unavailable() from error
+        try:
+            yield connection
+        except _TEXT_NOT_STORABLE as error:
+            raise InvalidArgument("Text may not hold a NUL character. Remove it.") from error
+        except CONNECTION_LOST as error:
+            raise if_lost from error
+        except (asyncpg.InterfaceError, asyncpg.InternalClientError) as error:
+            if _is_usable(connection):
+                raise
+            raise if_lost from error
+        finally:
+            await self._pool.release(connection)
+
+
+@asynccontextmanager
+async def connect(settings: DatabaseSettings, schema: str) -> AsyncIterator[Database]:
+    """A pool whose connections read and write jsonb as Python values."""
+    try:
+        pool = await asyncpg.create_pool(
+            settings.database_url.get_secret_value(),
+            min_size=1,
+            max_size=settings.database_connections,
+            timeout=_CONNECT_TIMEOUT.total_seconds(),
+            command_timeout=_STATEMENT_TIMEOUT.total_seconds(),
+            statement_cache_size=0 if settings.database_pooler else 100,
+            server_settings={"application_name": f"bedkeeper-{schema}"},
+            init=_use_json,
+            reset=_keep_session,
+        )
+    except (OSError, ValueError, asyncpg.PostgresError, asyncpg.InterfaceError) as error:
+        # A parse error may quote a piece of the URL, and so of the password.
+        cause = "the URL is malformed" if isinstance(error, ValueError) else str(error) or "no answer"
+        raise Unavailable(f"Cannot connect to the database: {cause}. Check the database URL.") from error
+    try:
+        yield Database(pool, schema)
+    finally:
+        pool.terminate()
+
+
+async def _use_json(connection: "asyncpg.Connection[asyncpg.Record]") -> None:
+    await connection.set_type_codec("jsonb", schema="pg_catalog", encoder=json.dumps, decoder=json.loads)
+
+
+async def _keep_session(_: "asyncpg.Connection[asyncpg.Record]") -> None:
+    """Replaces the pool's reset query, a round trip at each release. No query here leaves session state behind."""
+
+
+def _is_usable(connection: Connection) -> bool:
+    try:
+        return not connection.is_closed()
+    except asyncpg.InterfaceError:  # The pool has already taken a broken connection back.
+        return False
+
+
+def _unavailable() -> Unavailable:
+    return Unavailable("The database cannot be reached, and nothing was changed. Try again shortly.")

@@ -1,0 +1,27 @@
+"""Names for messages."""
+
+import hashlib
+from typing import TypeVar
+
+from google.protobuf.message import Message
+
+_Message = TypeVar("_Message", bound=Message)
+
+
+def digest_of(message: Message) -> str:
+    """The SHA-256 of a message's deterministic encoding, in hex."""
+    return hashlib.sha256(message.SerializeToString(deterministic=True)).hexdigest()
+
+
+def arguments_digest(request: Message) -> str:
+    """Tells a repeat from a reuse of its request id, by another RPC too."""
+    return f"{request.DESCRIPTOR.name}:{digest_of(request)}"
+
+
+def without(message: _Message, *fields: str) -> _Message:
+    """A copy with some fields cleared."""
+    copy = type(message)()
+    copy.CopyFrom(message)
+    for field in fields:
+        copy.ClearField(field)
+    return copy

@@ -1,0 +1,78 @@
+"""Calls from one service to another: credentials, deadlines, and a definite no told apart from a lost answer."""
+
+import asyncio
+from datetime import timedelta
+from typing import Self, TypeVar
+
+import grpc
+
+from bedkeeper.errors import BedkeeperError, Unauthenticated, Unavailable
+from bedkeeper.status import from_rpc_error
+from bedkeeper_common import telemetry
+from bedkeeper_common.callers import ON_BEHALF_OF, Caller, Service
+from bedkeeper_common.settings import ServiceSettings
+
+CALL_TIMEOUT = timedelta(seconds=20)
+_CONNECT_TIMEOUT = timedelta(seconds=1)
+
+_Request = TypeVar("_Request")
+_Response = TypeVar("_Response")
+
+
+class Peer:
+    """A connection to another service. Make stubs from `channel`, and call their methods through this class."""
+
+    def __init__(self, service: Service, address: str, settings: ServiceSettings) -> None:
+        self._name = f"the {service} service"
+        self._authorization = ("authorization", f"Bearer {settings.service_token.get_secret_value()}")
+        self.channel = settings.transport.aio_channel(address)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.channel.close(None)
+
+    async def read(
+        self,
+        method: "grpc.aio.UnaryUnaryMultiCallable[_Request, _Response]",
+        request: _Request,
+        caller: Caller | None = None,
+        *,
+        timeout: timedelta = CALL_TIMEOUT,
+    ) -> _Response:
+        """Make a call that changes nothing, for `caller` if one is given. No answer is `Unavailable`."""
+        await self._connected()
+        try:
+            return await method(request, metadata=self._metadata(caller), timeout=timeout.total_seconds())
+        except grpc.RpcError as failure:
+            raise self._error(failure, changes=False) from failure
+
+    async def change(
+        self, method: "grpc.aio.UnaryUnaryMultiCallable[_Request, _Response]", request: _Request, caller: Caller
+    ) -> _Response:
+        """Make a call that changes something. No answer is `OutcomeUnknown`, unless it was never sent."""
+        await self._connected()
+        try:
+            return await method(request, metadata=self._metadata(caller), timeout=CALL_TIMEOUT.total_seconds())
+        except grpc.RpcError as failure:
+            raise self._error(failure, changes=True) from failure
+
+    async def _connected(self) -> None:
+        if self.channel.get_state() is grpc.ChannelConnectivity.READY:
+            return
+        try:
+            await asyncio.wait_for(self.channel.channel_ready(), _CONNECT_TIMEOUT.total_seconds())
+        except TimeoutError as error:
+            raise Unavailable(f"Cannot reach {self._name}. Try again, or ask an admin to check it.") from error
+
+    def _metadata(self, caller: Caller | None) -> tuple[tuple[str, str | bytes], ...]:
+        on_behalf = [(ON_BEHALF_OF, caller.user.SerializeToString())] if caller else []
+        return (self._authorization, *on_behalf, *telemetry.outgoing_metadata())
+
+    def _error(self, failure: grpc.RpcError, *, changes: bool) -> BedkeeperError:
+        error = from_rpc_error(failure, peer=self._name, changes=changes)
+        if isinstance(error, Unauthenticated):
+            # Passed on as it is, it would tell a user that their own token is bad.
+            return Unavailable(f"This service's token was refused by {self._name}. An admin must issue a new one.")
+        return error

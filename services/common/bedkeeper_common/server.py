@@ -1,0 +1,118 @@
+"""Starts and stops a service's process."""
+
+import asyncio
+import signal
+import sys
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import TypeVar
+
+import grpc
+import uvloop
+from google.protobuf.descriptor import ServiceDescriptor
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+from pydantic import ValidationError
+from pydantic_settings import SettingsError
+
+from bedkeeper.channels import MESSAGE_OPTIONS
+from bedkeeper.errors import BedkeeperError, InvalidArgument, Unavailable
+from bedkeeper_common import calls, logs, telemetry
+from bedkeeper_common.auth import Authenticator
+from bedkeeper_common.callers import Service
+from bedkeeper_common.settings import DatabaseSettings, ServerSettings
+
+_SHUTDOWN_GRACE = timedelta(seconds=5)
+
+_Settings = TypeVar("_Settings", bound=DatabaseSettings)
+_ServerSettings = TypeVar("_ServerSettings", bound=ServerSettings)
+
+
+@dataclass(frozen=True)
+class App:
+    """What a service's `assemble` function gives: its servicers, and who vouches for their callers."""
+
+    servicers: Mapping[ServiceDescriptor, object]
+    authenticator: Authenticator
+
+
+def run(
+    service: Service,
+    settings_type: type[_ServerSettings],
+    assemble: Callable[[AsyncExitStack, _ServerSettings], Awaitable[App]],
+) -> None:
+    """Serve until SIGINT or SIGTERM. What stops it from starting is one line on standard error, and exit code 1."""
+
+    async def serve(settings: _ServerSettings) -> None:
+        stop = asyncio.Event()
+        async with AsyncExitStack() as stack:
+            interceptors = stack.enter_context(telemetry.instrumented(service))
+            with telemetry.untraced():
+                app = await assemble(stack, settings)
+            port = await stack.enter_async_context(serving(app, settings, interceptors))
+            for signal_number in (signal.SIGINT, signal.SIGTERM):
+                asyncio.get_running_loop().add_signal_handler(signal_number, stop.set)
+            logs.info("serving", port=port)
+            await stop.wait()
+        logs.info("stopped")
+
+    logs.configure(service)
+    try:
+        uvloop.run(serve(read_settings(settings_type)))
+    except BedkeeperError as error:
+        sys.exit(f"The {service} service cannot start. {error.message}")
+
+
+def read_settings(settings_type: type[_Settings]) -> _Settings:
+    try:
+        return settings_type()
+    except SettingsError as error:
+        raise InvalidArgument(f"A setting is not valid JSON: {error}.") from error
+    except ValidationError as error:
+        problems = [
+            f"BEDKEEPER_{str(problem['loc'][0]).upper()}: {problem['msg']}" if problem["loc"] else problem["msg"]
+            for problem in error.errors()
+        ]
+        raise InvalidArgument(f"Check its settings. {'; '.join(problems)}.") from error
+
+
+@asynccontextmanager
+async def serving(
+    app: App, settings: ServerSettings, interceptors: Sequence[grpc.aio.ServerInterceptor] = ()
+) -> AsyncIterator[int]:
+    """A gRPC server with health and reflection, which lets calls in progress finish when it stops. Gives its port."""
+    # With SO_REUSEPORT, gRPC's default, a second server would silently share a taken port.
+    server = grpc.aio.server(interceptors=interceptors, options=[*MESSAGE_OPTIONS, ("grpc.so_reuseport", 0)])
+    server.add_generic_rpc_handlers(
+        [calls.handlers(service, servicer, app.authenticator) for service, servicer in app.servicers.items()]
+    )
+    names = [service.full_name for service in app.servicers]
+    checks = health.aio.HealthServicer()
+    health_pb2_grpc.add_HealthServicer_to_server(checks, server)
+    reflection.enable_server_reflection([*names, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
+    port = _bind(server, settings)
+    for name in names:
+        await checks.set(name, health_pb2.HealthCheckResponse.SERVING)
+    await server.start()
+    try:
+        yield port
+    finally:
+        await checks.enter_graceful_shutdown()
+        await server.stop(_SHUTDOWN_GRACE.total_seconds())
+
+
+def _bind(server: grpc.aio.Server, settings: ServerSettings) -> int:
+    try:
+        if settings.tls_key is None or settings.tls_cert is None:
+            return server.add_insecure_port(settings.listen)
+        pair = (settings.tls_key.read_bytes(), settings.tls_cert.read_bytes())
+        return server.add_secure_port(settings.listen, grpc.ssl_server_credentials([pair]))
+    except OSError as error:
+        raise InvalidArgument(f"Cannot read {error.filename}: {error.strerror}.") from error
+    except RuntimeError as error:
+        tls = ", or the TLS certificate and key are not a pair" if settings.tls_key else ""
+        raise Unavailable(
+            f"Cannot listen on {settings.listen}: the port is taken or the address is not this machine's{tls}."
+        ) from error

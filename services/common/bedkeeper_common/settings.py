@@ -1,0 +1,52 @@
+"""The settings that every service reads from BEDKEEPER_* environment variables."""
+
+from pathlib import Path
+from typing import Self
+
+from pydantic import Field, SecretStr, model_validator
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from bedkeeper.channels import Transport, is_loopback
+
+
+class DatabaseSettings(BaseSettings):
+    # Errors must not echo the input: it holds the database password and the service token.
+    model_config = SettingsConfigDict(
+        env_prefix="BEDKEEPER_", env_ignore_empty=True, frozen=True, hide_input_in_errors=True
+    )
+
+    database_url: SecretStr
+    database_connections: int = Field(default=8, ge=1)
+    # Set behind PgBouncer's transaction mode, which cannot keep prepared statements.
+    database_pooler: bool = False
+
+
+class ServerSettings(DatabaseSettings):
+    listen: str = Field(pattern=r"^.+:\d+$")
+    tls_cert: Path | None = None
+    tls_key: Path | None = None
+    # Trusted when calling other services.
+    ca: Path | None = None
+    insecure: bool = False
+
+    @property
+    def transport(self) -> Transport:
+        return Transport(self.ca, self.insecure)
+
+    @model_validator(mode="after")
+    def _tokens_stay_private(self) -> Self:
+        if (self.tls_cert is None) != (self.tls_key is None):
+            raise ValueError("give both BEDKEEPER_TLS_CERT and BEDKEEPER_TLS_KEY, or neither")
+        if not (is_loopback(self.listen) or self.tls_cert or self.insecure):
+            raise ValueError(
+                f"{self.listen} is not a loopback address, so it needs BEDKEEPER_TLS_CERT and BEDKEEPER_TLS_KEY, "
+                "or BEDKEEPER_INSECURE=true behind a service mesh"
+            )
+        return self
+
+
+class ServiceSettings(ServerSettings):
+    """For every service but identity, which needs no one's word to verify a token."""
+
+    identity_address: str
+    service_token: SecretStr

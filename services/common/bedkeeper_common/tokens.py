@@ -1,0 +1,70 @@
+"""The token format: a JWT signed with Ed25519. Identity signs, and every service verifies."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import UTC, datetime
+
+import jwt
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
+from google.protobuf import json_format
+
+from bedkeeper.api.identity.v1.identity_service_pb2 import User
+from bedkeeper.errors import Unauthenticated
+from bedkeeper_common.callers import Caller, Service
+
+_ALGORITHM = "EdDSA"
+_ISSUER = "bedkeeper"
+
+
+@dataclass(frozen=True)
+class Claims:
+    """What a token says: its bearer with the rights they had when it was issued, and its end."""
+
+    caller: Caller
+    expires_at: datetime
+
+
+def sign(claims: Claims, *, key_id: str, key: Ed25519PrivateKey) -> str:
+    """The same claims and key always give the same token, so a token need never be stored."""
+    caller = claims.caller
+    payload = {
+        "iss": _ISSUER,
+        "sub": caller.name,
+        "jti": caller.token_id,
+        "exp": int(claims.expires_at.timestamp()),
+        "service": caller.service,
+        "user": json_format.MessageToDict(caller.user, use_integers_for_enums=True),
+    }
+    return jwt.encode(payload, key, algorithm=_ALGORITHM, headers={"kid": key_id})
+
+
+def key_id_of(token: str) -> str:
+    """The key that a token claims to be signed with."""
+    try:
+        return str(jwt.get_unverified_header(token).get("kid", ""))
+    except jwt.InvalidTokenError as error:
+        raise _forged() from error
+
+
+def verify(token: str, public_keys: Mapping[str, bytes]) -> Claims:
+    """The claims of a token that this lab signed. Expiry and revocation are the caller's to check, at every use."""
+    key_id = key_id_of(token)
+    if key_id not in public_keys:
+        raise _forged()
+    try:
+        payload = jwt.decode(
+            token,
+            Ed25519PublicKey.from_public_bytes(public_keys[key_id]),
+            algorithms=[_ALGORITHM],
+            issuer=_ISSUER,
+            options={"verify_exp": False, "require": ["exp", "jti"]},
+        )
+    except jwt.InvalidTokenError as error:
+        raise _forged() from error
+    user = json_format.ParseDict(payload["user"], User(), ignore_unknown_fields=True)
+    service = Service(payload["service"]) if payload["service"] else None
+    return Claims(Caller(user, service, payload["jti"]), datetime.fromtimestamp(payload["exp"], UTC))
+
+
+def _forged() -> Unauthenticated:
+    return Unauthenticated("The token was not issued by this lab. Check BEDKEEPER_TOKEN, or ask an admin for one.")
