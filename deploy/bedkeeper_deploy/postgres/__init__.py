@@ -1,0 +1,1 @@
+"""A private PostgreSQL cluster, run from the machine's own programs."""

@@ -1,0 +1,138 @@
+"""A PostgreSQL cluster in a folder: loopback only, with a generated password, and never outliving its owner."""
+
+import os
+import secrets
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from datetime import timedelta
+from pathlib import Path
+
+import psutil
+
+from bedkeeper_deploy.errors import LaunchError
+from bedkeeper_deploy.files import last_lines, write_private
+from bedkeeper_deploy.postgres import tether
+from bedkeeper_deploy.postgres.account import choose_account, require_reach
+from bedkeeper_deploy.postgres.programs import SETTING, find_programs
+
+_USER = "bedkeeper"
+_SETTINGS = {"listen_addresses": "127.0.0.1", "unix_socket_directories": "", "fsync": "on"}
+# An error's statement and detail quote the arguments of calls, which belong in no log.
+_LOG_SETTINGS = {"log_min_error_statement": "panic", "log_error_verbosity": "terse"}
+_START_TIMEOUT = timedelta(minutes=2)
+_STOP_TIMEOUT = timedelta(seconds=30)
+_POLL = timedelta(milliseconds=20)
+_STATUS_LINE = 7  # Of postmaster.pid, where pg_ctl reads it too.
+
+
+class Cluster:
+    """The caller must be the only owner of `folder`. Making a Cluster checks that it can run, and changes nothing."""
+
+    def __init__(self, folder: Path, log: Path, settings: Mapping[str, str] | None = None) -> None:
+        self.log = log
+        self._folder = folder.resolve()
+        self._data = self._folder / "postgres"
+        self._password = self._folder / "postgres-password"
+        self._settings = {**_SETTINGS, **_LOG_SETTINGS, **(settings or {})}
+        self._programs = find_programs(int((self._data / "PG_VERSION").read_text()) if self.exists else None)
+        self._account = choose_account(self._data)
+        self._tether: subprocess.Popen[bytes] | None = None
+        require_reach(self._account, self._programs, f"Set {SETTING} to programs installed elsewhere.")
+        require_reach(
+            self._account, self._folder, "Leave out --state, name a folder that it can reach, or give --database-url."
+        )
+
+    @property
+    def exists(self) -> bool:
+        return self._data.exists()
+
+    @property
+    def running(self) -> bool:
+        return self._tether is not None and self._tether.poll() is None
+
+    def url(self, port: int) -> str:
+        return f"postgresql://{_USER}:{self._password.read_text()}@127.0.0.1:{port}/postgres?sslmode=disable"
+
+    def server(self) -> psutil.Process | None:
+        """The live server of this folder, whoever started it."""
+        with suppress(OSError, ValueError, IndexError, psutil.Error):
+            process = psutil.Process(int(self._pid_file()[0]))
+            # The file outlives a crash, and by now its id may be another program's.
+            if str(self._data) in process.cmdline():
+                return process
+        return None
+
+    def start(self, port: int) -> None:
+        """Create the cluster if it is new, and return once it accepts connections."""
+        self.stop()
+        if not self.exists:
+            self._create()
+        settings = [f"--{name}={value}" for name, value in self._settings.items()]
+        self._tether = self._spawn("postgres", "-D", str(self._data), "-p", str(port), *settings)
+        deadline = time.monotonic() + _START_TIMEOUT.total_seconds()
+        while not self._ready():
+            if not self.running or time.monotonic() > deadline:
+                self.stop()
+                raise self._failure("PostgreSQL did not start")
+            time.sleep(_POLL.total_seconds())
+
+    def stop(self) -> None:
+        """Stop the server, also one that an earlier owner left behind. Safe to repeat."""
+        if self._tether is not None:
+            with suppress(subprocess.TimeoutExpired):
+                self._tether.communicate(timeout=_STOP_TIMEOUT.total_seconds())
+        # Fast shutdown first, then immediate, after which the next start recovers from the write-ahead log.
+        for shutdown in (signal.SIGINT, signal.SIGQUIT):
+            if server := self.server():
+                with suppress(psutil.NoSuchProcess, psutil.TimeoutExpired):
+                    server.send_signal(shutdown)
+                    server.wait(_STOP_TIMEOUT.total_seconds())
+        self._tether = None
+
+    def _create(self) -> None:
+        for abandoned in self._folder.glob("postgres-new-*"):
+            shutil.rmtree(abandoned, ignore_errors=True)
+        # Built under another name, so that an interrupted start leaves no half of a cluster.
+        new = Path(tempfile.mkdtemp(prefix="postgres-new-", dir=self._folder))
+        write_private(self._password, secrets.token_hex(24))
+        for path in (new, self._password):
+            os.chown(path, self._account.pw_uid, self._account.pw_gid)
+        options = [f"--username={_USER}", f"--pwfile={self._password}", "--auth=scram-sha-256"]
+        if self._settings["fsync"] == "off":
+            options.append("--no-sync")
+        with self._spawn("initdb", "-D", str(new), "--encoding=UTF8", "--locale=C", *options) as initdb:
+            if initdb.wait() != 0:
+                raise self._failure("PostgreSQL could not create its data folder")
+        new.rename(self._data)
+
+    def _spawn(self, program: str, *arguments: str) -> "subprocess.Popen[bytes]":
+        account = (str(self._account.pw_uid), str(self._account.pw_gid))
+        with self.log.open("ab") as log:
+            return subprocess.Popen(
+                [sys.executable, "-I", tether.__file__, *account, self._programs / program, *arguments],
+                stdin=subprocess.PIPE,
+                stdout=log,
+                stderr=log,
+                cwd="/",
+                # None of the caller's secrets or PG* settings. On macOS the server needs a locale to be named.
+                env={"PATH": os.defpath, "LC_ALL": "C"},
+                # Ctrl-C must reach the owner alone, which stops the services before their database.
+                start_new_session=True,
+            )
+
+    def _ready(self) -> bool:
+        with suppress(OSError, IndexError):
+            return self.server() is not None and self._pid_file()[_STATUS_LINE].strip() == "ready"
+        return False
+
+    def _pid_file(self) -> list[str]:
+        return (self._data / "postmaster.pid").read_text().splitlines()
+
+    def _failure(self, what: str) -> LaunchError:
+        return LaunchError(f"{what}. {self.log} ends with:\n{last_lines(self.log)}")

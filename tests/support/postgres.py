@@ -1,0 +1,103 @@
+"""The real PostgreSQL server that tests share: one named by a URL, a container, or a private cluster."""
+
+import asyncio
+import os
+import secrets
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import asyncpg
+
+from bedkeeper_deploy.ports import Ports
+from bedkeeper_deploy.postgres.cluster import Cluster
+
+URL_SETTING = "BEDKEEPER_TEST_DATABASE_URL"
+_IMAGE = "postgres:15"
+# No test cuts this server's power, and races open many connections.
+_SETTINGS = {"fsync": "off", "max_connections": "300"}
+
+
+class Postgres:
+    def __init__(self, url):
+        self.url = url
+        self._databases = set()
+
+    def new_database(self):
+        """The URL of a new, empty database, which lasts until it is dropped or the session ends."""
+        name = f"bedkeeper_test_{secrets.token_hex(6)}"
+        query(self.url, f"CREATE DATABASE {name} TEMPLATE template0")
+        url = urlsplit(self.url)._replace(path=f"/{name}").geturl()
+        self._databases.add(url)
+        return url
+
+    def drop_database(self, url):
+        query(self.url, f"DROP DATABASE {urlsplit(url).path[1:]} WITH (FORCE)")
+        self._databases.remove(url)
+
+    def close(self):
+        for url in list(self._databases):
+            self.drop_database(url)
+
+
+def query(url, sql, *arguments):
+    """The rows of one statement. It blocks, and works with or without a running event loop."""
+
+    async def fetch():
+        connection = await asyncpg.connect(url)
+        try:
+            return await connection.fetch(sql, *arguments)
+        finally:
+            await connection.close()
+
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(asyncio.run, fetch()).result()
+
+
+@contextmanager
+def reachable_folder():
+    """A temporary folder that PostgreSQL's user can enter when tests run as root, which `tmp_path` is not."""
+    with tempfile.TemporaryDirectory(prefix="bedkeeper-test-") as name:
+        Path(name).chmod(0o711)
+        yield Path(name).resolve()
+
+
+@contextmanager
+def running_postgres():
+    if url := os.environ.get(URL_SETTING):
+        with closing(Postgres(url)) as postgres:
+            yield postgres
+    else:
+        with _container() if _docker_answers() else _private_cluster() as url:
+            yield Postgres(url)
+
+
+def _docker_answers():
+    # In a process of its own: the client leaks its socket when no engine answers, and warnings fail tests.
+    ping = [sys.executable, "-c", "import docker; docker.from_env(timeout=5).ping()"]
+    return subprocess.run(ping, capture_output=True).returncode == 0
+
+
+@contextmanager
+def _container():
+    from testcontainers.community.postgres import PostgresContainer
+
+    container = PostgresContainer(_IMAGE, password=secrets.token_hex(16), driver=None)
+    with container.with_command([f"--{name}={value}" for name, value in _SETTINGS.items()]):
+        yield container.get_connection_url()
+
+
+@contextmanager
+def _private_cluster():
+    with reachable_folder() as folder, Ports() as ports:
+        cluster = Cluster(folder, folder / "postgres.log", _SETTINGS)
+        port = ports.any()
+        cluster.start(port)
+        try:
+            yield cluster.url(port)
+        finally:
+            cluster.stop()
