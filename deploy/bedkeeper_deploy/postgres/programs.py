@@ -42,8 +42,10 @@ def _candidates() -> Iterator[Path]:
     if setting := os.environ.get(SETTING):
         yield Path(setting).absolute()
         return
-    if initdb := shutil.which("initdb"):
-        yield Path(initdb).resolve().parent
+    # Beside the interpreter is where a conda environment has it, and where `make` links the one it installs.
+    for path in (Path(sys.executable).parent, None):
+        if initdb := shutil.which("initdb", path=path):
+            yield Path(initdb).resolve().parent
     if pg_config := shutil.which("pg_config"):
         yield Path(subprocess.run([pg_config, "--bindir"], capture_output=True, text=True).stdout.strip()).absolute()
     for pattern in _VERSIONED_FOLDERS:

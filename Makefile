@@ -1,0 +1,51 @@
+# Every target sets up what it needs: a virtual environment in .venv and, where it is missing, PostgreSQL.
+
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+API_BASELINE := .ci/api-baseline.binpb
+ARGS ?=
+
+.DEFAULT_GOAL := help
+.PHONY: help demo up test lint format proto api-baseline requirements setup
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-13s %s\n", $$1, $$2 }' Makefile
+
+demo: setup ## Book a bed in a throw-away lab, step by step
+	@$(BIN)/bedkeeperd demo
+
+up: setup ## Run a lab with the demo beds until Ctrl-C; ARGS go to `bedkeeperd up`
+	@exec $(BIN)/bedkeeperd up --demo $(ARGS)
+
+test: setup lint ## Run every check and test; ARGS go to pytest
+	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+
+lint: $(INSTALLED) ## Check style, types, imports, protos and stubs
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/buf lint
+	$(BIN)/buf breaking --against $(API_BASELINE)
+	scripts/check-stubs
+
+format: $(INSTALLED) ## Format the code and sort its imports
+	$(BIN)/ruff check --select I --fix .
+	$(BIN)/ruff format .
+
+proto: $(INSTALLED) ## Generate the Python stubs from proto/
+	scripts/generate-stubs
+
+api-baseline: $(INSTALLED) ## At a release, record the API that later changes must not break
+	$(BIN)/buf build --exclude-source-info --output $(API_BASELINE)
+
+requirements: $(INSTALLED) ## Pin the development versions after a change to pyproject.toml
+	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --extra server --group dev \
+		--no-header --no-annotate --output-file requirements-dev.txt pyproject.toml
+
+setup: $(INSTALLED) ## Only set up
+	@scripts/install-postgres
+
+$(INSTALLED): pyproject.toml requirements-dev.txt
+	@scripts/install-venv
+	@touch $@
