@@ -1,0 +1,46 @@
+"""Issues tokens straight from the database, for whoever sets a hub up or has lost the last admin's token."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from bedkeeper.api.identity.v1 import identity_service_pb2 as api
+from bedkeeper_common.callers import Caller, Service
+from bedkeeper_common.database import Connection, Database, connect
+from bedkeeper_common.migrations import migrate
+from bedkeeper_common.settings import DatabaseSettings
+from bedkeeper_identity import issuing, rules, trust, users
+
+
+@asynccontextmanager
+async def prepared(settings: DatabaseSettings) -> AsyncIterator[Database]:
+    """The identity schema, migrated and with a signing key."""
+    async with connect(settings, Service.IDENTITY) as database:
+        await migrate(database, "bedkeeper_identity")
+        await trust.ensure_signing_key(database)
+        yield database
+
+
+async def admin_token(settings: DatabaseSettings, name: str = "admin") -> str:
+    """A new token for this user, who is created or made an admin if need be."""
+    admin = rules.new_user(api.CreateUserRequest(name=name, role=api.ROLE_ADMIN))
+
+    async def issue(connection: Connection) -> str:
+        user = await users.find(connection, admin.name)
+        if user is None:
+            await users.insert(connection, user := admin)
+        elif user.role != api.ROLE_ADMIN:
+            await users.update(connection, user := rules.updated(user, api.UpdateUserRequest(role=api.ROLE_ADMIN)))
+        info = await issuing.issue(connection, Caller(user), rules.DEFAULT_TOKEN_LIFETIME)
+        return await issuing.signed(connection, info)
+
+    async with prepared(settings) as database, database.transaction() as connection:
+        return await trust.changing(issue)(connection)
+
+
+async def service_token(settings: DatabaseSettings, service: Service) -> str:
+    """The service's token: the same one each time, until it is revoked or half its life has passed."""
+    bearer = Caller(api.User(), service)
+    async with prepared(settings) as database, database.transaction() as connection:
+        info = await issuing.newest_lasting(connection, bearer.name, rules.SERVICE_TOKEN_LIFETIME / 2)
+        info = info or await issuing.issue(connection, bearer, rules.SERVICE_TOKEN_LIFETIME)
+        return await issuing.signed(connection, info)

@@ -1,0 +1,76 @@
+"""The tokens table, and the signing of what it records."""
+
+from datetime import timedelta
+from uuid import UUID, uuid4
+
+import asyncpg
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+
+from bedkeeper.api.identity.v1.identity_service_pb2 import TokenInfo, User
+from bedkeeper_common import tokens
+from bedkeeper_common.callers import Caller, Service
+from bedkeeper_common.database import Connection
+
+_INFO = 'token_id::text, subject AS "user", issued_at, expires_at, revoked_at'
+# A JWT counts whole seconds, and the record must agree with it.
+_ISSUE = f"""
+    INSERT INTO identity.tokens (token_id, subject, service, rights, key_id, issued_at, expires_at)
+    SELECT $1, $2, $3, $4, key_id, now(), date_trunc('second', now() + $5::interval)
+    FROM identity.signing_keys ORDER BY created_at DESC LIMIT 1
+    RETURNING {_INFO}
+"""
+_CLAIMS = """
+    SELECT service, rights, expires_at, key_id, private_key
+    FROM identity.tokens JOIN identity.signing_keys USING (key_id) WHERE token_id = $1
+"""
+_GET = f"SELECT {_INFO} FROM identity.tokens WHERE token_id = $1"
+_LIST = f"SELECT serial, {_INFO} FROM identity.tokens WHERE subject = $1 AND serial > $2 ORDER BY serial LIMIT $3"
+_NEWEST_LASTING = f"""
+    SELECT {_INFO} FROM identity.tokens WHERE subject = $1 AND revoked_at IS NULL AND expires_at > now() + $2::interval
+    ORDER BY serial DESC LIMIT 1
+"""
+_REVOKE = f"""
+    WITH revoked AS (
+        UPDATE identity.tokens SET revoked_at = coalesce(revoked_at, now())
+        WHERE token_id = $1 OR subject = $2 RETURNING serial, {_INFO}
+    )
+    SELECT serial, token_id, "user", issued_at, expires_at, revoked_at FROM revoked ORDER BY serial
+"""
+
+
+async def issue(connection: Connection, bearer: Caller, lifetime: timedelta) -> TokenInfo:
+    [row] = await connection.fetch(
+        _ISSUE, uuid4(), bearer.name, bearer.service, bearer.user.SerializeToString(), lifetime
+    )
+    return _info(row)
+
+
+async def signed(connection: Connection, info: TokenInfo) -> str:
+    """The token for a record. It is the same every time, which is how a repeated request gets its first answer."""
+    [row] = await connection.fetch(_CLAIMS, UUID(info.token_id))
+    bearer = Caller(User.FromString(row["rights"]), row["service"] and Service(row["service"]), info.token_id)
+    key = Ed25519PrivateKey.from_private_bytes(row["private_key"])
+    return tokens.sign(tokens.Claims(bearer, row["expires_at"]), key_id=row["key_id"], key=key)
+
+
+async def find(connection: Connection, token_id: UUID) -> TokenInfo | None:
+    row = await connection.fetchrow(_GET, token_id)
+    return _info(row) if row else None
+
+
+async def newest_lasting(connection: Connection, subject: str, at_least: timedelta) -> TokenInfo | None:
+    row = await connection.fetchrow(_NEWEST_LASTING, subject, at_least)
+    return _info(row) if row else None
+
+
+async def listed(connection: Connection, subject: str, after: int, limit: int) -> list[tuple[int, TokenInfo]]:
+    """Tokens with their serial numbers, oldest first."""
+    return [(row["serial"], _info(row)) for row in await connection.fetch(_LIST, subject, after, limit)]
+
+
+async def revoke(connection: Connection, *, token_id: UUID | None = None, subject: str = "") -> list[TokenInfo]:
+    return [_info(row) for row in await connection.fetch(_REVOKE, token_id, subject)]
+
+
+def _info(row: asyncpg.Record) -> TokenInfo:
+    return TokenInfo(**{name: value for name, value in row.items() if name != "serial"})

@@ -1,0 +1,28 @@
+"""Wires the identity service together."""
+
+from contextlib import AsyncExitStack
+from functools import partial
+
+from bedkeeper.api.identity.v1.identity_service_pb2 import DESCRIPTOR
+from bedkeeper_common import server
+from bedkeeper_common.auth import Authenticator
+from bedkeeper_common.callers import Service
+from bedkeeper_common.settings import ServerSettings
+from bedkeeper_common.tasks import background
+from bedkeeper_identity import bootstrap, trust
+from bedkeeper_identity.rpc import IdentityServicer
+
+
+class Settings(ServerSettings):
+    pass
+
+
+async def assemble(stack: AsyncExitStack, settings: Settings) -> server.App:
+    database = await stack.enter_async_context(bootstrap.prepared(settings))
+    authenticator = Authenticator(partial(trust.read, database), await trust.read(database, 0))
+    await stack.enter_async_context(background(authenticator.keep_fresh()))
+    return server.App({DESCRIPTOR.services_by_name["IdentityService"]: IdentityServicer(database)}, authenticator)
+
+
+def main() -> None:
+    server.run(Service.IDENTITY, Settings, assemble)

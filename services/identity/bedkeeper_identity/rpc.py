@@ -1,0 +1,123 @@
+"""IdentityService."""
+
+from datetime import timedelta
+from uuid import UUID
+
+from google.protobuf.duration_pb2 import Duration
+
+from bedkeeper.api.identity.v1 import identity_service_pb2 as api
+from bedkeeper.errors import InvalidArgument, NotFound
+from bedkeeper_common.arguments import checked_duration, checked_id, checked_text
+from bedkeeper_common.callers import Caller, Service, Users, allow, not_available
+from bedkeeper_common.database import Connection, Database
+from bedkeeper_common.paging import page_of
+from bedkeeper_common.request_ids import once, request_key
+from bedkeeper_identity import issuing, rules, trust, users
+
+_LONGEST_SUBJECT = 80
+
+
+class IdentityServicer:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    @allow(Users.ALL)
+    async def WhoAmI(self, _: api.WhoAmIRequest, caller: Caller) -> api.WhoAmIResponse:
+        async with self._database.reading() as connection:
+            return api.WhoAmIResponse(
+                user=await users.get(connection, caller.name),
+                token_info=await issuing.find(connection, UUID(caller.token_id)),
+            )
+
+    @allow(Users.ADMINS)
+    async def CreateUser(self, request: api.CreateUserRequest, caller: Caller) -> api.CreateUserResponse:
+        user = rules.new_user(request)
+        lifetime = _lifetime(request.token_lifetime if request.HasField("token_lifetime") else None)
+
+        async def create(connection: Connection) -> api.CreateUserResponse:
+            await users.insert(connection, user)
+            return api.CreateUserResponse(user=user, token_info=await issuing.issue(connection, Caller(user), lifetime))
+
+        key = request_key(caller, request.request_id, request)
+        response = await once(self._database, key, api.CreateUserResponse, trust.changing(create))
+        response.token = await self._signed(response.token_info)
+        return response
+
+    @allow(Users.ADMINS)
+    async def UpdateUser(self, request: api.UpdateUserRequest, caller: Caller) -> api.UpdateUserResponse:
+        name = rules.user_name(request.name)
+
+        async def update(connection: Connection) -> api.UpdateUserResponse:
+            user = rules.updated(await users.get(connection, name), request)
+            await users.update(connection, user)
+            return api.UpdateUserResponse(user=user)
+
+        key = request_key(caller, request.request_id, request)
+        return await once(self._database, key, api.UpdateUserResponse, trust.changing(update))
+
+    @allow(Users.ADMINS, empty_if_denied=True)
+    async def ListUsers(self, request: api.ListUsersRequest, _: Caller) -> api.ListUsersResponse:
+        page = page_of(request.page_size, request.page_token, "users")
+        async with self._database.reading() as connection:
+            rows, token = page.cut(await users.listed(connection, page.cursor, page.size + 1), lambda user: user.name)
+        return api.ListUsersResponse(users=rows, next_page_token=token)
+
+    @allow(Users.ADMINS)
+    async def IssueToken(self, request: api.IssueTokenRequest, caller: Caller) -> api.IssueTokenResponse:
+        name = rules.user_name(request.user)
+        lifetime = _lifetime(request.lifetime if request.HasField("lifetime") else None)
+
+        async def issue(connection: Connection) -> api.IssueTokenResponse:
+            bearer = Caller(await users.get(connection, name))
+            return api.IssueTokenResponse(token_info=await issuing.issue(connection, bearer, lifetime))
+
+        response = await once(
+            self._database, request_key(caller, request.request_id, request), api.IssueTokenResponse, issue
+        )
+        response.token = await self._signed(response.token_info)
+        return response
+
+    @allow(Users.ALL)
+    async def ListTokens(self, request: api.ListTokensRequest, caller: Caller) -> api.ListTokensResponse:
+        subject = _subject(request.user) or caller.name
+        if subject != caller.name and not caller.is_admin:
+            return api.ListTokensResponse()
+        page = page_of(request.page_size, request.page_token, f"tokens of {subject}")
+        async with self._database.reading() as connection:
+            found = await issuing.listed(connection, subject, int(page.cursor or 0), page.size + 1)
+        rows, token = page.cut(found, lambda row: row[0])
+        return api.ListTokensResponse(tokens=[info for _, info in rows], next_page_token=token)
+
+    @allow(Users.ALL)
+    async def RevokeTokens(self, request: api.RevokeTokensRequest, caller: Caller) -> api.RevokeTokensResponse:
+        if not (request.token_id or request.user):
+            raise InvalidArgument("Say what to revoke: a token id, or a user for all of their tokens.")
+        token_id = checked_id(request.token_id, "token id") if request.token_id else None
+
+        async def revoke(connection: Connection) -> api.RevokeTokensResponse:
+            revoked = await issuing.revoke(connection, token_id=token_id, subject=_subject(request.user))
+            if not caller.is_admin and {info.user for info in revoked} != {caller.name}:
+                raise not_available()  # Rolls the revocation back.
+            if not revoked:
+                raise NotFound("There is no such token or user. List the users and their tokens to check.")
+            return api.RevokeTokensResponse(tokens=revoked)
+
+        key = request_key(caller, request.request_id, request)
+        return await once(self._database, key, api.RevokeTokensResponse, trust.changing(revoke))
+
+    @allow(services=tuple(Service))
+    async def GetTrust(self, request: api.GetTrustRequest, _: Caller) -> api.GetTrustResponse:
+        return api.GetTrustResponse(trust=await trust.read(self._database, request.known_version))
+
+    async def _signed(self, info: api.TokenInfo) -> str:
+        # The token is on record by now, so losing the database here is a lost answer and not a refusal.
+        async with self._database.writing() as connection:
+            return await issuing.signed(connection, info)
+
+
+def _subject(typed: str) -> str:
+    return checked_text(typed, "user name", _LONGEST_SUBJECT).strip().lower()
+
+
+def _lifetime(asked: Duration | None) -> timedelta:
+    return rules.DEFAULT_TOKEN_LIFETIME if asked is None else checked_duration(asked, "token lifetime")

@@ -1,0 +1,60 @@
+"""What the services poll: the signing keys' public halves, the revocations and everyone's rights."""
+
+import secrets
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+
+from bedkeeper.api.identity.v1.identity_service_pb2 import Trust
+from bedkeeper_common.database import Connection, Database
+from bedkeeper_identity import users
+
+# Following the clock keeps a database restored from a backup from reusing a version that services have seen.
+_RAISE_VERSION = """
+    UPDATE identity.trust_version SET version = greatest(version + 1, extract(epoch FROM clock_timestamp()) * 1000000)
+"""
+_VERSION = "SELECT version FROM identity.trust_version"
+_KEYS = "SELECT key_id, private_key FROM identity.signing_keys"
+_ADD_KEY = "INSERT INTO identity.signing_keys (key_id, private_key) VALUES ($1, $2)"
+# An expired token is refused anyway. The extra day covers a service whose clock is behind.
+_REVOKED = """
+    SELECT token_id::text FROM identity.tokens WHERE revoked_at IS NOT NULL AND expires_at > now() - interval '1 day'
+"""
+
+_T = TypeVar("_T")
+
+
+def changing(change: Callable[[Connection], Awaitable[_T]]) -> Callable[[Connection], Awaitable[_T]]:
+    """Mark a transaction as one that services must hear of. The version's row lock also runs these one at a time."""
+
+    async def run(connection: Connection) -> _T:
+        await connection.execute(_RAISE_VERSION)
+        return await change(connection)
+
+    return run
+
+
+async def ensure_signing_key(database: Database) -> None:
+    async with database.transaction() as connection:
+        await connection.execute(_RAISE_VERSION)
+        if not await connection.fetch(_KEYS):
+            await connection.execute(_ADD_KEY, secrets.token_hex(8), Ed25519PrivateKey.generate().private_bytes_raw())
+
+
+async def read(database: Database, known_version: int) -> Trust | None:
+    """The current trust, or None if it is the known version."""
+    async with database.reading() as connection:
+        # The version is read first, so a change that lands during the other reads is fetched again at the next poll.
+        version = await connection.fetchval(_VERSION)
+        if version == known_version:
+            return None
+        return Trust(
+            version=version,
+            public_keys={
+                key_id: Ed25519PrivateKey.from_private_bytes(private_key).public_key().public_bytes_raw()
+                for key_id, private_key in await connection.fetch(_KEYS)
+            },
+            revoked_token_ids=[token_id for (token_id,) in await connection.fetch(_REVOKED)],
+            users=await users.listed(connection),
+        )

@@ -1,0 +1,48 @@
+"""The users table."""
+
+import asyncpg
+
+from bedkeeper.api.identity.v1.identity_service_pb2 import User
+from bedkeeper.errors import AlreadyExists, NotFound
+from bedkeeper_common.database import Connection
+
+_COLUMNS = "name, role, features, priority_ceiling, revision"
+_INSERT = f"""
+    INSERT INTO identity.users ({_COLUMNS}) VALUES ($1, $2, $3, $4, $5)
+    ON CONFLICT ON CONSTRAINT one_user_per_name DO NOTHING RETURNING true
+"""
+_UPDATE = "UPDATE identity.users SET role = $2, features = $3, priority_ceiling = $4, revision = $5 WHERE name = $1"
+_GET = f"SELECT {_COLUMNS} FROM identity.users WHERE name = $1"
+_LIST = f"SELECT {_COLUMNS} FROM identity.users WHERE name > $1 ORDER BY name LIMIT $2"
+
+
+async def insert(connection: Connection, user: User) -> None:
+    if not await connection.fetchval(_INSERT, *_values(user)):
+        raise AlreadyExists(f"The user {user.name} exists already. Issue them a token, or choose another name.")
+
+
+async def update(connection: Connection, user: User) -> None:
+    await connection.execute(_UPDATE, *_values(user))
+
+
+async def find(connection: Connection, name: str) -> User | None:
+    row = await connection.fetchrow(_GET, name)
+    return _user(row) if row else None
+
+
+async def get(connection: Connection, name: str) -> User:
+    if (user := await find(connection, name)) is None:
+        raise NotFound(f"There is no user {name}. List the users to check the name.")
+    return user
+
+
+async def listed(connection: Connection, after: str = "", limit: int | None = None) -> list[User]:
+    return [_user(row) for row in await connection.fetch(_LIST, after, limit)]
+
+
+def _values(user: User) -> tuple[object, ...]:
+    return user.name, user.role, list(user.features), user.priority_ceiling, user.revision
+
+
+def _user(row: asyncpg.Record) -> User:
+    return User(**dict(row))
