@@ -1,4 +1,4 @@
-"""Fixtures for every test: real PostgreSQL."""
+"""Fixtures for every test: real PostgreSQL, and users of the `hub` that a folder or a file defines."""
 
 import pytest
 
@@ -17,3 +17,18 @@ def database_url(postgres):
     url = postgres.new_database()
     yield url
     postgres.drop_database(url)
+
+
+@pytest.fixture
+async def alice(hub):
+    return await hub.add_user("alice")
+
+
+@pytest.fixture
+async def bob(hub):
+    return await hub.add_user("bob")
+
+
+@pytest.fixture
+async def sql(hub):
+    return await hub.sql()

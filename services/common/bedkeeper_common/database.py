@@ -20,6 +20,8 @@ else:
 _CONNECT_TIMEOUT = timedelta(seconds=5)
 _POOL_TIMEOUT = timedelta(seconds=15)
 _STATEMENT_TIMEOUT = timedelta(minutes=2)
+# Each transaction reads its state after taking a lock, which a snapshot from before the lock would defeat.
+_SESSION = {"default_transaction_isolation": "read committed", "jit": "off"}
 
 # What asyncpg raises when the server goes away, restarts or stops answering. TimeoutError is an OSError.
 CONNECTION_LOST = (
@@ -83,7 +85,9 @@ async def connect(settings: DatabaseSettings, schema: str) -> AsyncIterator[Data
             timeout=_CONNECT_TIMEOUT.total_seconds(),
             command_timeout=_STATEMENT_TIMEOUT.total_seconds(),
             statement_cache_size=0 if settings.database_pooler else 100,
-            server_settings={"application_name": f"bedkeeper-{schema}"},
+            # PgBouncer refuses most start-up parameters, so behind it the database's own defaults must do.
+            server_settings={"application_name": f"bedkeeper-{schema}"}
+            | ({} if settings.database_pooler else _SESSION),
             init=_use_json,
             reset=_keep_session,
         )

@@ -358,7 +358,7 @@ class Alternative(_message.Message):
     """Copied to the lease. Labels need not be unique."""
     @_builtins.property
     def groups(self) -> _containers.RepeatedCompositeFieldContainer[Global___Group]:
-        """All must be met. They are filled in order, and a key counts for one group only."""
+        """All must be met. No key is named twice, and groups that draw on a pool come last."""
 
     def __init__(
         self,

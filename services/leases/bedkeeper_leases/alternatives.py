@@ -1,0 +1,108 @@
+"""Checks a list of alternatives, and puts it in the form that the SQL functions read."""
+
+import ipaddress
+from collections.abc import Iterable, Iterator
+from itertools import pairwise
+
+from bedkeeper import keys as prefixes
+from bedkeeper.api.leases.v1.lease_pb2 import AddressPool, Alternative, AlternativeList, Group, KeySet
+from bedkeeper.errors import InvalidArgument, LimitExceeded
+from bedkeeper_common.arguments import checked_text
+
+MAX_KEY_LENGTH = 512
+MAX_KEYS = 1024
+MAX_ALTERNATIVES = 100_000
+# A list that comes with the request is stored while the lock is held.
+MAX_INLINE_ALTERNATIVES = 1000
+_MAX_OPTION_KEYS = 16 * MAX_KEYS
+
+
+def all_of(keys: Iterable[str]) -> AlternativeList:
+    group = Group(count=1, options=[KeySet(keys=list(dict.fromkeys(keys)))])
+    return AlternativeList(alternatives=[Alternative(groups=[group])])
+
+
+def checked_keys(keys: Iterable[str]) -> list[str]:
+    distinct = list(dict.fromkeys(keys))
+    if len(distinct) > MAX_KEYS:
+        raise LimitExceeded(f"{len(distinct):,} keys are named, and the limit is {MAX_KEYS:,}.")
+    return [_checked_key(key) for key in distinct]
+
+
+def only_locks(listed: AlternativeList) -> bool:
+    return not listed.pools and all(
+        key.startswith(prefixes.LOCK) for alternative in listed.alternatives for key in _named_keys(alternative)
+    )
+
+
+def storable(listed: AlternativeList, *, most: int) -> dict[str, object]:
+    if not listed.alternatives:
+        raise InvalidArgument("Say what to lease: some keys, or at least one alternative.")
+    if len(listed.alternatives) > most:
+        raise LimitExceeded(f"There are {len(listed.alternatives):,} alternatives, and the limit is {most:,}.")
+    return {
+        "alternatives": [_alternative(alternative, listed) for alternative in listed.alternatives],
+        "ranges": [row for number, pool in enumerate(listed.pools) for row in _ranges(number, pool)],
+    }
+
+
+def _named_keys(alternative: Alternative) -> Iterator[str]:
+    return (key for group in alternative.groups for option in group.options for key in option.keys)
+
+
+def _checked_key(key: str) -> str:
+    if not key:
+        raise InvalidArgument("A key is empty. Name it, such as lock/licence-1.")
+    return checked_text(key, "key", MAX_KEY_LENGTH)
+
+
+def _alternative(alternative: Alternative, listed: AlternativeList) -> dict[str, object]:
+    named = [_checked_key(key) for key in _named_keys(alternative)]
+    if len(named) > _MAX_OPTION_KEYS or sum(map(_most_keys, alternative.groups)) > MAX_KEYS:
+        raise LimitExceeded(f"A lease holds at most {MAX_KEYS:,} keys, chosen among {_MAX_OPTION_KEYS:,}.")
+    if not alternative.groups:
+        raise InvalidArgument("An alternative has no group. Give it at least one.")
+    if len(set(named)) < len(named):
+        raise InvalidArgument("An alternative names a key twice. Name each key once.")
+    # Named keys go first, so that a pool never picks an address that a later group names.
+    if any(one.HasField("pool") and not other.HasField("pool") for one, other in pairwise(alternative.groups)):
+        raise InvalidArgument("Put the groups that draw on a pool last.")
+    return {
+        "label": checked_text(alternative.label, "label", MAX_KEY_LENGTH),
+        "groups": [_group(group, listed) for group in alternative.groups],
+    }
+
+
+def _most_keys(group: Group) -> int:
+    if group.HasField("pool"):
+        return group.count
+    return sum(sorted((len(option.keys) for option in group.options), reverse=True)[: group.count])
+
+
+def _group(group: Group, listed: AlternativeList) -> dict[str, object]:
+    if not group.count:
+        raise InvalidArgument("A group's count is zero. Ask for at least one.")
+    if group.HasField("pool"):
+        if group.options or group.pool >= len(listed.pools):
+            raise InvalidArgument("A group needs either options or the index of one of the list's pools.")
+        return {"count": group.count, "pool": group.pool, "label": listed.pools[group.pool].label}
+    if group.count > len(group.options) or not all(option.keys for option in group.options):
+        raise InvalidArgument(
+            f"A group asks for {group.count} of its options, but fewer have any keys. Name more keys."
+        )
+    return {"count": group.count, "options": [list(option.keys) for option in group.options]}
+
+
+def _ranges(number: int, pool: AddressPool) -> list[dict[str, object]]:
+    try:
+        spans = [(ipaddress.ip_address(span.first), ipaddress.ip_address(span.last)) for span in pool.ranges]
+    except ValueError as error:
+        raise InvalidArgument(f"The pool {pool.label!r} is malformed: {error}.") from error
+    ends = [(int(first), int(last)) for first, last in spans]
+    if (
+        len({address.version for span in spans for address in span}) > 1
+        or any(first > last for first, last in ends)
+        or any(one[1] >= other[0] for one, other in pairwise(ends))
+    ):
+        raise InvalidArgument(f"The ranges of the pool {pool.label!r} must be of one family, ascending and disjoint.")
+    return [{"pool": number, "first": str(first), "last": str(last)} for first, last in spans]

@@ -1,0 +1,79 @@
+-- The one way in for every change. The other functions assume its lock and take its clock reading as `now`.
+--
+-- An answer is JSON. A refusal is an answer with "refused", not an exception, so that expiries settled on the way are
+-- still committed.
+
+CREATE OR REPLACE FUNCTION leases.change(command jsonb) RETURNS jsonb LANGUAGE plpgsql
+-- Plans are cached while the tables are still small, and must stay right when they are not.
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off
+AS $$
+DECLARE
+    now timestamptz;
+    earlier leases.requests;
+    answer jsonb;
+BEGIN
+    IF current_setting('transaction_isolation') <> 'read committed' THEN
+        RAISE 'leases.change needs READ COMMITTED: any other level would read the state from before the lock';
+    END IF;
+    -- A grant that a database crash could forget would be granted twice.
+    IF current_setting('synchronous_commit') = 'off' THEN
+        PERFORM set_config('synchronous_commit', 'on', true);
+    END IF;
+    PERFORM pg_advisory_xact_lock(hashtextextended('bedkeeper leases', 0));
+    now := clock_timestamp();
+    PERFORM leases.settle(now);
+
+    IF command->>'request_id' <> '' THEN
+        SELECT r.* INTO earlier FROM leases.requests r
+        WHERE r.caller = command->>'caller' AND r.request_id = command->>'request_id';
+        IF earlier.digest = command->>'digest' THEN
+            RETURN earlier.answer;
+        ELSIF FOUND THEN
+            RETURN leases.refusal('REASON_REQUEST_ID_REUSED');
+        END IF;
+    END IF;
+
+    answer := leases.perform(command, now);
+    IF command->>'request_id' <> '' AND NOT answer ? 'refused' THEN
+        INSERT INTO leases.requests (caller, request_id, digest, answer, created_at)
+        VALUES (command->>'caller', command->>'request_id', command->>'digest', answer, now);
+    END IF;
+    RETURN answer;
+END $$;
+
+CREATE OR REPLACE FUNCTION leases.perform(command jsonb, now timestamptz) RETURNS jsonb LANGUAGE plpgsql AS $$
+DECLARE
+    lease leases.leases;
+BEGIN
+    IF command ? 'lease_id' THEN
+        SELECT l.* INTO lease FROM leases.leases l WHERE l.lease_id = (command->>'lease_id')::uuid;
+        IF NOT FOUND THEN
+            RETURN leases.refusal('REASON_NOT_FOUND');
+        ELSIF command ? 'holder_only' AND lease.holder <> command->>'caller' THEN
+            RETURN leases.refusal('REASON_NOT_AVAILABLE_TO_YOU');
+        END IF;
+    END IF;
+    CASE command->>'action'
+        WHEN 'settle' THEN RETURN '{}';
+        WHEN 'acquire' THEN RETURN leases.acquire(command, now);
+        WHEN 'confirm' THEN RETURN leases.confirm(lease, command, now);
+        WHEN 'abandon' THEN RETURN leases.abandon(lease, command, now);
+        WHEN 'extend' THEN RETURN leases.extend(lease, command, now);
+        WHEN 'transfer' THEN RETURN leases.transfer(lease, command, now);
+        WHEN 'release' THEN RETURN leases.release(lease, 'END_CAUSE_RELEASED', command, now);
+        WHEN 'force_release' THEN RETURN leases.release(lease, 'END_CAUSE_FORCED', command, now);
+        WHEN 'forget_lists' THEN RETURN leases.forget_lists(now);
+        WHEN 'audit' THEN RETURN leases.audit(command, now);
+        WHEN 'prune' THEN RETURN leases.prune(command, now);
+    END CASE;
+END $$;
+
+CREATE OR REPLACE FUNCTION leases.refusal(reason text, facts jsonb DEFAULT '{}') RETURNS jsonb
+LANGUAGE sql STABLE AS $$ SELECT jsonb_build_object('refused', reason) || facts $$;
+
+CREATE OR REPLACE FUNCTION leases.answer(lease leases.leases) RETURNS jsonb
+LANGUAGE sql STABLE AS $$ SELECT jsonb_build_object('lease', to_jsonb(lease)) $$;
+
+-- A span as Python sends it. Seconds, unlike days, do not stretch when the session's time zone changes its clocks.
+CREATE OR REPLACE FUNCTION leases.span(seconds jsonb) RETURNS interval
+LANGUAGE sql IMMUTABLE AS $$ SELECT make_interval(secs => (seconds #>> '{}')::float8) $$;

@@ -1,0 +1,75 @@
+-- What a holder can do with a live lease.
+
+-- Null if the lease is confirmed and live.
+CREATE OR REPLACE FUNCTION leases.unusable(lease leases.leases) RETURNS jsonb LANGUAGE sql STABLE AS $$
+    SELECT CASE
+        WHEN lease.end_cause = 'END_CAUSE_FORCED' THEN leases.refusal('REASON_FENCING_STALE', leases.answer(lease))
+        WHEN lease.ended_at IS NOT NULL THEN leases.refusal('REASON_LEASE_EXPIRED', leases.answer(lease))
+        WHEN lease.state <> 'LEASE_STATE_ACTIVE' THEN leases.refusal('REASON_LEASE_STATE_CONFLICT', leases.answer(lease))
+    END
+$$;
+
+CREATE OR REPLACE FUNCTION leases.extend(lease leases.leases, command jsonb, now timestamptz) RETURNS jsonb
+LANGUAGE plpgsql AS $$
+DECLARE
+    terms record := leases.terms_for(lease.keys, command->'terms');
+    duration interval := coalesce(leases.span(command->'duration'), terms.usual);
+BEGIN
+    IF leases.unusable(lease) IS NOT NULL THEN
+        RETURN leases.unusable(lease);
+    ELSIF duration > terms.per_grant THEN
+        RETURN leases.over_cap('per_grant', terms.per_grant);
+    ELSIF lease.expires_at + duration > lease.granted_at + terms.total THEN
+        RETURN leases.over_cap('total', terms.total, leases.answer(lease));
+    END IF;
+    lease.expires_at := lease.expires_at + duration;
+    PERFORM leases.raise_tokens(lease);
+    RETURN leases.save(lease, 'EVENT_KIND_EXTENDED', command->>'caller', NULL, now);
+END $$;
+
+CREATE OR REPLACE FUNCTION leases.transfer(lease leases.leases, command jsonb, now timestamptz) RETURNS jsonb
+LANGUAGE plpgsql AS $$
+BEGIN
+    IF leases.unusable(lease) IS NOT NULL THEN
+        RETURN leases.unusable(lease);
+    END IF;
+    lease.holder := command->>'to_user';
+    PERFORM leases.raise_tokens(lease);
+    RETURN leases.save(lease, 'EVENT_KIND_TRANSFERRED', command->>'caller', NULL, now);
+END $$;
+
+-- The tokens of `wanted`, or of all the lease's keys if it is empty, while `holder` may act on them.
+CREATE OR REPLACE FUNCTION leases.fence(lease leases.leases, holder text, wanted text[]) RETURNS jsonb
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    tokens jsonb;
+    held int;
+    elsewhere int;
+BEGIN
+    IF cardinality(wanted) = 0 THEN
+        wanted := lease.keys;
+    END IF;
+    SELECT jsonb_object_agg(k.key, k.token), count(*) FILTER (WHERE k.lease_id = lease.lease_id),
+        count(*) FILTER (WHERE k.lease_id <> lease.lease_id)
+    INTO tokens, held, elsewhere FROM leases.keys k WHERE k.key = ANY (wanted);
+
+    IF lease.holder <> holder OR elsewhere > 0 THEN
+        RETURN leases.refusal('REASON_FENCING_STALE', leases.answer(lease));
+    ELSIF leases.unusable(lease) IS NOT NULL THEN
+        RETURN leases.unusable(lease);
+    ELSIF held < cardinality(wanted) THEN
+        RETURN leases.refusal('REASON_FENCING_STALE', leases.answer(lease));
+    END IF;
+    RETURN jsonb_build_object('tokens', tokens);
+END $$;
+
+CREATE OR REPLACE FUNCTION leases.check_fence(id uuid, holder text, wanted text[]) RETURNS jsonb
+LANGUAGE plpgsql SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET jit = off AS $$
+BEGIN
+    PERFORM leases.catch_up();
+    -- One statement, so the lease and its keys are read in one snapshot.
+    RETURN coalesce(
+        (SELECT leases.fence(l, check_fence.holder, wanted) FROM leases.leases l WHERE l.lease_id = id),
+        leases.refusal('REASON_NOT_FOUND')
+    );
+END $$;

@@ -1,0 +1,41 @@
+"""Wires the lease service together."""
+
+from contextlib import AsyncExitStack
+from datetime import timedelta
+
+from pydantic import Field
+
+from bedkeeper.api.leases.v1.lease_service_pb2 import DESCRIPTOR
+from bedkeeper_common import server
+from bedkeeper_common.callers import Service
+from bedkeeper_common.database import connect
+from bedkeeper_common.migrations import migrate
+from bedkeeper_common.settings import ServiceSettings
+from bedkeeper_common.tasks import background
+from bedkeeper_common.trust import follow_identity
+from bedkeeper_leases import terms
+from bedkeeper_leases.rpc import LeaseServicer
+from bedkeeper_leases.service import Leases
+from bedkeeper_leases.store import Store
+
+
+class Settings(ServiceSettings):
+    lease_terms: dict[str, terms.Terms] = Field(default_factory=dict)
+    confirm_within: terms.Span = timedelta(seconds=60)
+    hide_holders: bool = False
+
+
+async def assemble(stack: AsyncExitStack, settings: Settings) -> server.App:
+    database = await stack.enter_async_context(connect(settings, Service.LEASES))
+    await migrate(database, "bedkeeper_leases")
+    authenticator = await follow_identity(stack, settings, database)
+    leases = Leases(
+        Store(database), terms.by_prefix(settings.lease_terms), settings.confirm_within, settings.hide_holders
+    )
+    await stack.enter_async_context(background(leases.keep_tidy()))
+    servicer = LeaseServicer(leases, authenticator)
+    return server.App({DESCRIPTOR.services_by_name["LeaseService"]: servicer}, authenticator)
+
+
+def main() -> None:
+    server.run(Service.LEASES, Settings, assemble)

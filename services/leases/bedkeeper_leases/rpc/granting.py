@@ -1,0 +1,63 @@
+"""The RPCs that lead to a lease."""
+
+import asyncio
+
+from bedkeeper.api.identity.v1.identity_service_pb2 import FEATURE_BEDS
+from bedkeeper.api.leases.v1 import lease_service_pb2 as api
+from bedkeeper_common.arguments import checked_text
+from bedkeeper_common.callers import Caller, allow, not_available
+from bedkeeper_common.digests import digest_of
+from bedkeeper_leases import alternatives
+from bedkeeper_leases.rpc.base import AGENTS, MAX_NOTE, Servicer, seconds
+from bedkeeper_leases.views import Row
+
+_MAX_NAME = 128
+
+
+class Granting(Servicer):
+    @allow(FEATURE_BEDS, services=AGENTS)
+    async def AcquireLease(self, request: api.AcquireLeaseRequest, caller: Caller) -> api.AcquireLeaseResponse:
+        answer = await self._leases.change("acquire", request, caller, **self._wish(request, caller))
+        return api.AcquireLeaseResponse(lease=self._lease(answer, caller))
+
+    @allow(services=AGENTS)
+    async def PutAlternatives(self, request: api.PutAlternativesRequest, _: Caller) -> api.PutAlternativesResponse:
+        digest = digest_of(request.alternatives)
+        # Off the loop: checking 100,000 alternatives takes seconds.
+        content = await asyncio.to_thread(
+            alternatives.storable, request.alternatives, most=alternatives.MAX_ALTERNATIVES
+        )
+        await self._leases.store.put_list(digest, content)
+        return api.PutAlternativesResponse(digest=digest)
+
+    @allow(services=AGENTS)
+    async def ConfirmLease(self, request: api.ConfirmLeaseRequest, caller: Caller) -> api.ConfirmLeaseResponse:
+        answer = await self._leases.change("confirm", request, caller)
+        return api.ConfirmLeaseResponse(lease=self._lease(answer, caller))
+
+    @allow(services=AGENTS)
+    async def AbandonLease(self, request: api.AbandonLeaseRequest, caller: Caller) -> api.AbandonLeaseResponse:
+        answer = await self._leases.change("abandon", request, caller)
+        return api.AbandonLeaseResponse(lease=self._lease(answer, caller))
+
+    def _wish(self, request: api.AcquireLeaseRequest, caller: Caller) -> Row:
+        if caller.service is None and (request.run_id or request.alternatives_digest):
+            raise not_available()
+        return _list_of(request, caller) | {
+            "duration": seconds(request, "duration"),
+            "terms": self._leases.terms,
+            "run_id": checked_text(request.run_id, "run id", _MAX_NAME) or None,
+            "confirm_within": self._leases.confirm_within.total_seconds() if request.run_id else None,
+            "note": checked_text(request.note, "note", MAX_NOTE),
+            "station": checked_text(request.station, "station", _MAX_NAME),
+        }
+
+
+def _list_of(request: api.AcquireLeaseRequest, caller: Caller) -> Row:
+    if request.alternatives_digest:
+        return {"list_digest": checked_text(request.alternatives_digest, "digest", _MAX_NAME)}
+    listed = alternatives.all_of(request.keys.keys) if request.HasField("keys") else request.alternatives
+    content = alternatives.storable(listed, most=alternatives.MAX_INLINE_ALTERNATIVES)
+    if caller.service is None and not alternatives.only_locks(listed):
+        raise not_available()
+    return {"list_digest": digest_of(listed), "list": content}

@@ -1,0 +1,51 @@
+"""The RPCs that use, change or end a lease."""
+
+from bedkeeper.api.identity.v1.identity_service_pb2 import FEATURE_BEDS
+from bedkeeper.api.leases.v1 import lease_service_pb2 as api
+from bedkeeper.errors import InvalidArgument, NotFound
+from bedkeeper_common.arguments import checked_id
+from bedkeeper_common.callers import Caller, Service, Users, allow
+from bedkeeper_leases.alternatives import checked_keys
+from bedkeeper_leases.rpc.base import AGENTS, Servicer, required_reason, seconds
+
+_SEE_TOKENS = (Service.DISPATCH, Service.BROKER)
+
+
+class Holding(Servicer):
+    @allow(FEATURE_BEDS, services=AGENTS)
+    async def ExtendLease(self, request: api.ExtendLeaseRequest, caller: Caller) -> api.ExtendLeaseResponse:
+        answer = await self._leases.change(
+            "extend", request, caller, holder_only=True, duration=seconds(request, "duration"), terms=self._leases.terms
+        )
+        return api.ExtendLeaseResponse(lease=self._lease(answer, caller))
+
+    @allow(FEATURE_BEDS, services=AGENTS)
+    async def ReleaseLease(self, request: api.ReleaseLeaseRequest, caller: Caller) -> api.ReleaseLeaseResponse:
+        answer = await self._leases.change("release", request, caller, holder_only=True)
+        return api.ReleaseLeaseResponse(lease=self._lease(answer, caller), already_ended="already_ended" in answer)
+
+    @allow(Users.ADMINS)
+    async def ForceReleaseLease(
+        self, request: api.ForceReleaseLeaseRequest, caller: Caller
+    ) -> api.ForceReleaseLeaseResponse:
+        answer = await self._leases.change("force_release", request, caller, reason=required_reason(request.reason))
+        return api.ForceReleaseLeaseResponse(lease=self._lease(answer, caller), already_ended="already_ended" in answer)
+
+    @allow(FEATURE_BEDS)
+    async def TransferLease(self, request: api.TransferLeaseRequest, caller: Caller) -> api.TransferLeaseResponse:
+        name = request.to_user.strip().lower()
+        if name == caller.name:
+            raise InvalidArgument("Name another user: a lease cannot be transferred to its own holder.")
+        user = await self._authenticator.current_user(name)
+        # A mistyped name would leave the bed with someone who can never release it.
+        if user is None or not Caller(user).has(FEATURE_BEDS):
+            raise NotFound(f"There is no user {name[:80]!r} who may hold beds. Check the name.")
+        answer = await self._leases.change("transfer", request, caller, holder_only=True, to_user=name)
+        return api.TransferLeaseResponse(lease=self._lease(answer, caller))
+
+    @allow(FEATURE_BEDS, services=AGENTS)
+    async def CheckFence(self, request: api.CheckFenceRequest, caller: Caller) -> api.CheckFenceResponse:
+        lease_id = checked_id(request.lease_id, "lease id")
+        answer = await self._leases.store.check_fence(lease_id, caller.name, checked_keys(request.keys))
+        tokens = self._leases.accepted(answer, caller)["tokens"]
+        return api.CheckFenceResponse(tokens=tokens if caller.service in _SEE_TOKENS else None)

@@ -1,0 +1,95 @@
+"""The RPCs for the present state and its history."""
+
+from datetime import UTC, datetime, timedelta
+
+from google.protobuf.timestamp_pb2 import Timestamp
+
+from bedkeeper.api.identity.v1.identity_service_pb2 import FEATURE_BEDS
+from bedkeeper.api.leases.v1 import lease_service_pb2 as api
+from bedkeeper.errors import InvalidArgument
+from bedkeeper.times import to_timestamp
+from bedkeeper_common.arguments import checked_duration, checked_id
+from bedkeeper_common.callers import Caller, Users, allow
+from bedkeeper_common.digests import arguments_digest, without
+from bedkeeper_common.paging import MAX_PAGE_SIZE, Page, page_of
+from bedkeeper_leases.alternatives import checked_keys
+from bedkeeper_leases.refusals import no_such_lease
+from bedkeeper_leases.rpc.base import AGENTS, Servicer
+from bedkeeper_leases.store import EventFilter
+
+_MAX_KEYS_PAGE = 10_000
+_REQUEST_IDS_LAST = timedelta(days=7)
+
+
+class Reading(Servicer):
+    @allow(FEATURE_BEDS, services=AGENTS)
+    async def GetLease(self, request: api.GetLeaseRequest, caller: Caller) -> api.GetLeaseResponse:
+        row = await self._leases.store.lease(checked_id(request.lease_id, "lease id"))
+        if row is None:
+            raise no_such_lease()
+        return api.GetLeaseResponse(lease=self._leases.viewer(caller).lease(row))
+
+    @allow(FEATURE_BEDS, services=AGENTS, empty_if_denied=True)
+    async def ListLeases(self, request: api.ListLeasesRequest, caller: Caller) -> api.ListLeasesResponse:
+        viewer, page = self._leases.viewer(caller), _page(request)
+        holder = caller.name if request.mine else request.holder.strip().lower()
+        if holder and not viewer.sees(holder):  # The filter alone would name a hidden holder.
+            return api.ListLeasesResponse()
+        found = await self._leases.store.leases(
+            holder=holder, key_prefix=request.key_prefix, after_serial=int(page.cursor or 0), limit=page.size + 1
+        )
+        rows, token = page.cut(found, lambda row: row["serial"])
+        return api.ListLeasesResponse(leases=map(viewer.lease, rows), next_page_token=token)
+
+    @allow(FEATURE_BEDS, services=AGENTS, empty_if_denied=True)
+    async def ListKeys(self, request: api.ListKeysRequest, caller: Caller) -> api.ListKeysResponse:
+        viewer, page = self._leases.viewer(caller), _page(request, most=_MAX_KEYS_PAGE)
+        prefixes = checked_keys(request.prefixes) if request.prefixes and all(request.prefixes) else [""]
+        found, now = await self._leases.store.key_states(prefixes, after_key=page.cursor, limit=page.size + 1)
+        rows, token = page.cut(found, lambda row: row["key"])
+        return api.ListKeysResponse(keys=map(viewer.key_state, rows), read_at=to_timestamp(now), next_page_token=token)
+
+    @allow(FEATURE_BEDS, empty_if_denied=True)
+    async def ListEvents(self, request: api.ListEventsRequest, caller: Caller) -> api.ListEventsResponse:
+        viewer, page = self._leases.viewer(caller), _page(request)
+        wanted = EventFilter(
+            key=request.key,
+            key_prefix=request.key_prefix,
+            user=request.user.strip().lower(),
+            lease_id=checked_id(request.lease_id, "lease id") if request.lease_id else None,
+            within=checked_duration(request.within, "time to look back") if request.HasField("within") else None,
+            after=_time(request.after) if request.HasField("after") else None,
+            before=_time(request.before) if request.HasField("before") else None,
+        )
+        if wanted.user and not viewer.sees(wanted.user):
+            return api.ListEventsResponse()
+        found = await self._leases.store.events(wanted, before_sequence=int(page.cursor or 0), limit=page.size + 1)
+        rows, token = page.cut(found, lambda row: row["sequence"])
+        return api.ListEventsResponse(events=map(viewer.event, rows), next_page_token=token)
+
+    @allow(Users.ADMINS)
+    async def AuditLeases(self, request: api.AuditLeasesRequest, caller: Caller) -> api.AuditLeasesResponse:
+        answer = await self._leases.change("audit", request, caller, rebuild=request.rebuild)
+        return api.AuditLeasesResponse(differing_keys=answer["keys"], differing_lease_ids=answer["lease_ids"])
+
+    @allow(Users.ADMINS)
+    async def PruneHistory(self, request: api.PruneHistoryRequest, caller: Caller) -> api.PruneHistoryResponse:
+        age = checked_duration(request.older_than, "age")
+        if age < _REQUEST_IDS_LAST:
+            raise InvalidArgument("Keep at least 7 days, for which request ids are promised to be remembered.")
+        answer = await self._leases.change("prune", request, caller, older_than=age.total_seconds())
+        return api.PruneHistoryResponse(events_deleted=answer["events_deleted"])
+
+
+def _page(
+    request: api.ListLeasesRequest | api.ListKeysRequest | api.ListEventsRequest, most: int = MAX_PAGE_SIZE
+) -> Page:
+    scope = arguments_digest(without(request, "page_size", "page_token"))
+    return page_of(request.page_size, request.page_token, scope, most=most)
+
+
+def _time(time: Timestamp) -> datetime:
+    try:
+        return time.ToDatetime(UTC)
+    except ValueError as error:
+        raise InvalidArgument("A time is outside the years 1 to 9999.") from error

@@ -1,0 +1,93 @@
+"""The lease service's SQL. A change is one round trip, and is decided in `functions/`."""
+
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass
+from datetime import datetime, timedelta
+from uuid import UUID
+
+from bedkeeper_common.database import Database
+from bedkeeper_leases.views import Row
+
+_CHANGE = "SELECT leases.change($1)"
+_CHECK_FENCE = "SELECT leases.check_fence($1, $2, $3)"
+_STORE_LIST = "SELECT leases.store_list($1, $2)"
+_CATCH_UP = "SELECT leases.catch_up()"
+_GET_LEASE = "SELECT to_jsonb(l) FROM leases.leases l WHERE l.lease_id = $1"
+_LIST_LEASES = """
+    SELECT to_jsonb(l) FROM leases.leases l
+    WHERE l.ended_at IS NULL AND l.serial > $1 AND $2 IN ('', l.holder)
+        AND ($3 = '' OR EXISTS (SELECT FROM unnest(l.keys) named WHERE starts_with(named, $3)))
+    ORDER BY l.serial LIMIT $4
+"""
+# A range, unlike starts_with() on a parameter, can always use the index. U+10FFFF sorts after every character.
+_LIST_KEYS = """
+    SELECT leases.key_state(page.key) FROM (
+        SELECT DISTINCT found.key FROM unnest($1::text[]) prefix, LATERAL (
+            SELECT k.key FROM leases.keys k
+            WHERE k.lease_id IS NOT NULL AND k.key > $2 AND k.key >= prefix AND k.key < prefix || chr(1114111)
+            ORDER BY k.key LIMIT $3
+        ) found
+        ORDER BY found.key LIMIT $3
+    ) page ORDER BY page.key
+"""
+_LIST_EVENTS = """
+    SELECT to_jsonb(e) FROM leases.events e
+    WHERE ($1 = '' OR e.sequence IN (SELECT k.sequence FROM leases.event_keys k WHERE k.key = $1))
+        AND ($2 = '' OR EXISTS (SELECT FROM unnest(e.keys) named WHERE starts_with(named, $2)))
+        AND $3 IN ('', e.actor, e.lease->>'holder')
+        AND ($4::uuid IS NULL OR e.lease_id = $4)
+        AND ($5::interval IS NULL OR e.at >= now() - $5)
+        AND ($6::timestamptz IS NULL OR e.at >= $6)
+        AND ($7::timestamptz IS NULL OR e.at < $7)
+        AND ($8 = 0 OR e.sequence < $8::bigint)
+    ORDER BY e.sequence DESC LIMIT $9
+"""
+
+
+@dataclass(frozen=True)
+class EventFilter:
+    key: str
+    key_prefix: str
+    user: str
+    lease_id: UUID | None
+    within: timedelta | None
+    after: datetime | None
+    before: datetime | None
+
+
+class Store:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    async def change(self, command: Row) -> Row:
+        async with self._database.writing() as connection:
+            answer: Row = await connection.fetchval(_CHANGE, command)
+        return answer
+
+    async def check_fence(self, lease_id: UUID, holder: str, keys: Sequence[str]) -> Row:
+        async with self._database.reading() as connection:
+            answer: Row = await connection.fetchval(_CHECK_FENCE, lease_id, holder, keys)
+        return answer
+
+    async def put_list(self, digest: str, content: Row) -> None:
+        async with self._database.reading() as connection:  # A list is only a cache, so losing it changes nothing.
+            await connection.execute(_STORE_LIST, digest, content)
+
+    async def lease(self, lease_id: UUID) -> Row | None:
+        rows, _ = await self._read(_GET_LEASE, lease_id)
+        return rows[0] if rows else None
+
+    async def leases(self, *, holder: str, key_prefix: str, after_serial: int, limit: int) -> list[Row]:
+        return (await self._read(_LIST_LEASES, after_serial, holder, key_prefix, limit))[0]
+
+    async def key_states(self, prefixes: Sequence[str], *, after_key: str, limit: int) -> tuple[list[Row], datetime]:
+        return await self._read(_LIST_KEYS, prefixes, after_key, limit)
+
+    async def events(self, wanted: EventFilter, *, before_sequence: int, limit: int) -> list[Row]:
+        return (await self._read(_LIST_EVENTS, *astuple(wanted), before_sequence, limit))[0]
+
+    async def _read(self, query: str, *arguments: object) -> tuple[list[Row], datetime]:
+        """The rows with every due lease ended, and the database time of that."""
+        async with self._database.reading() as connection:
+            now = await connection.fetchval(_CATCH_UP)
+            return [row[0] for row in await connection.fetch(query, *arguments)], now
