@@ -10,6 +10,8 @@ from google.protobuf import descriptor_pool
 from google.protobuf.message_factory import GetMessageClass
 
 from bedkeeper.api.identity.v1 import identity_service_pb2 as identity_api
+from bedkeeper.api.inventory.v1 import bed_service_pb2, document_service_pb2  # noqa: F401 (fills the descriptor pool)
+from bedkeeper.api.orchestrator.v1 import orchestrator_service_pb2  # noqa: F401 (fills the descriptor pool)
 from bedkeeper.channels import Transport
 from bedkeeper.status import from_rpc_error
 from bedkeeper_common import server

@@ -1,6 +1,25 @@
-"""The key prefixes that several services must agree on. To the lease service a key is otherwise opaque."""
+"""What several programs must agree on about keys. To the lease service a key is otherwise opaque."""
+
+import unicodedata
 
 BED = "bed/"
 SHARED = "shared/"
 ADDRESS = "ip/"
 LOCK = "lock/"
+DEVICES = (BED, SHARED)
+
+MAX_KEYS = 1024
+# How many keys one alternative may choose among.
+MAX_OPTION_KEYS = 16 * MAX_KEYS
+
+
+def fold(name: str) -> str:
+    """The spelling of a name in a key: the same in any letter case, and however its accents were encoded."""
+    name = name.strip()
+    return (
+        name.lower() if name.isascii() else unicodedata.normalize("NFC", unicodedata.normalize("NFD", name).casefold())
+    )
+
+
+def bed_prefix(bed: str) -> str:
+    return f"{BED}{fold(bed)}/"

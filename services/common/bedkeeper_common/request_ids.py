@@ -37,17 +37,22 @@ async def once(
     database: Database, key: RequestKey, answer_type: type[_Answer], change: Callable[[Connection], Awaitable[_Answer]]
 ) -> _Answer:
     """Run `change` in a transaction, unless this request already has an answer. The schema needs a `requests` table."""
-    find_answer = f"SELECT digest, answer FROM {database.schema}.requests WHERE caller = $1 AND request_id = $2"
     save_answer = f"INSERT INTO {database.schema}.requests (caller, request_id, digest, answer) VALUES ($1, $2, $3, $4)"
     async with database.transaction() as connection:
         if not key.request_id:
             return await change(connection)
         # A duplicate that arrives at the same time waits here, and then finds the answer.
         await connection.execute(_LOCK_REQUEST, f"{database.schema} {key.caller} {key.request_id}")
-        if earlier := await connection.fetchrow(find_answer, key.caller, key.request_id):
-            if earlier["digest"] != key.digest:
-                raise reused()
-            return answer_type.FromString(earlier["answer"])
+        if (earlier := await earlier_answer(connection, database.schema, key)) is not None:
+            return answer_type.FromString(earlier)
         answer = await change(connection)
         await connection.execute(save_answer, key.caller, key.request_id, key.digest, answer.SerializeToString())
         return answer
+
+
+async def earlier_answer(connection: Connection, schema: str, key: RequestKey) -> bytes | None:
+    find_answer = f"SELECT digest, answer FROM {schema}.requests WHERE caller = $1 AND request_id = $2"
+    earlier = await connection.fetchrow(find_answer, key.caller, key.request_id)
+    if earlier and earlier["digest"] != key.digest:
+        raise reused()
+    return bytes(earlier["answer"]) if earlier else None

@@ -4,17 +4,15 @@ import ipaddress
 from collections.abc import Iterable, Iterator
 from itertools import pairwise
 
-from bedkeeper import keys as prefixes
 from bedkeeper.api.leases.v1.lease_pb2 import AddressPool, Alternative, AlternativeList, Group, KeySet
 from bedkeeper.errors import InvalidArgument, LimitExceeded
+from bedkeeper.keys import LOCK, MAX_KEYS, MAX_OPTION_KEYS
 from bedkeeper_common.arguments import checked_text
 
 MAX_KEY_LENGTH = 512
-MAX_KEYS = 1024
 MAX_ALTERNATIVES = 100_000
 # A list that comes with the request is stored while the lock is held.
 MAX_INLINE_ALTERNATIVES = 1000
-_MAX_OPTION_KEYS = 16 * MAX_KEYS
 
 
 def all_of(keys: Iterable[str]) -> AlternativeList:
@@ -31,7 +29,7 @@ def checked_keys(keys: Iterable[str]) -> list[str]:
 
 def only_locks(listed: AlternativeList) -> bool:
     return not listed.pools and all(
-        key.startswith(prefixes.LOCK) for alternative in listed.alternatives for key in _named_keys(alternative)
+        key.startswith(LOCK) for alternative in listed.alternatives for key in _named_keys(alternative)
     )
 
 
@@ -58,8 +56,8 @@ def _checked_key(key: str) -> str:
 
 def _alternative(alternative: Alternative, listed: AlternativeList) -> dict[str, object]:
     named = [_checked_key(key) for key in _named_keys(alternative)]
-    if len(named) > _MAX_OPTION_KEYS or sum(map(_most_keys, alternative.groups)) > MAX_KEYS:
-        raise LimitExceeded(f"A lease holds at most {MAX_KEYS:,} keys, chosen among {_MAX_OPTION_KEYS:,}.")
+    if len(named) > MAX_OPTION_KEYS or sum(map(_most_keys, alternative.groups)) > MAX_KEYS:
+        raise LimitExceeded(f"A lease holds at most {MAX_KEYS:,} keys, chosen among {MAX_OPTION_KEYS:,}.")
     if not alternative.groups:
         raise InvalidArgument("An alternative has no group. Give it at least one.")
     if len(set(named)) < len(named):

@@ -1,0 +1,172 @@
+"""What follows from a manifest, a bed and a lease view."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Iterator
+from ipaddress import ip_address
+
+from bedkeeper import keys
+from bedkeeper.api.inventory.v1 import bed_pb2 as api
+from bedkeeper.errors import InvalidArgument
+from bedkeeper_inventory.addresses import AddressSet, Network, address_at, address_in, key_prefixes, point, span_of
+from bedkeeper_inventory.manifest import model
+from bedkeeper_inventory.manifest.model import Bed, Device, Interface, Manifest
+from bedkeeper_inventory.manifest.report import quoted
+from bedkeeper_inventory.ranking import LeaseView
+
+_MAX_PREFIXES = 1000
+_TRIGGERS = (model.CLIENT, model.ROUTER)
+
+
+class _Wiring:
+    """Finds the interfaces of some devices by subnet."""
+
+    def __init__(self, devices: Iterable[Device]) -> None:
+        wired = [(point(interface.address), d, interface) for d in devices for interface in d.interfaces]
+        self._wired = sorted(wired, key=lambda each: each[0])
+        self._points = [each[0] for each in self._wired]
+
+    def on(self, subnet: Network) -> list[tuple[Device, Interface]]:
+        first, last = span_of(subnet)
+        return [each[1:] for each in self._wired[bisect_left(self._points, first) : bisect_right(self._points, last)]]
+
+
+def first_listener_subnet(bed: Bed) -> Network | None:
+    triggers = _Wiring(device for device in bed.devices if device.type in _TRIGGERS)
+    return next((interface.subnet for _, interface in _balancer_interfaces(bed) if triggers.on(interface.subnet)), None)
+
+
+def scope(bed: Bed) -> list[str]:
+    """Prefixes of the keys whose states the bed's facts read."""
+    shared = [f"{keys.SHARED}{keys.fold(device.name)}" for device in bed.devices if device.key_prefix == keys.SHARED]
+    others = list(dict.fromkeys(shared + [prefix for subnet in bed.subnets for prefix in key_prefixes(subnet)]))
+    return [keys.bed_prefix(bed.name), *(others if len(others) < _MAX_PREFIXES else [keys.SHARED, keys.ADDRESS])]
+
+
+def declared_facts(bed: Bed) -> api.BedFacts:
+    """The facts that need no lease view."""
+    members = _Wiring(bed.devices)
+    triggers = _Wiring(device for device in bed.devices if device.type in _TRIGGERS)
+    facts = api.BedFacts(
+        bed=bed.name,
+        labels=bed.labels,
+        executor=bed.executor,
+        devices=map(device_message, bed.devices),
+        subnets=[
+            api.Subnet(subnet=str(subnet), members=[_interface(*each) for each in members.on(subnet)])
+            for subnet in bed.subnets
+        ],
+        backends=_backends(bed),
+        unknowns=[_unaddressed(d) for d in bed.devices if d.type in model.NETWORK_TYPES and not d.interfaces],
+    )
+    for device, interface in _balancer_interfaces(bed):
+        at = _interface(device, interface)
+        if found := [_interface(*each) for each in triggers.on(interface.subnet)]:
+            facts.listeners.add(device=at.device, address=at.address, subnet=at.subnet, triggers=found)
+        else:
+            facts.blind.append(at)
+    return facts
+
+
+def bed_facts(manifest: Manifest, bed: Bed, view: LeaseView) -> api.BedFacts:
+    facts = declared_facts(bed)
+    within = AddressSet(map(span_of, bed.subnets))
+    allocated = {key: address for key in view if (address := address_in(key)) and address in within}
+    held = AddressSet((place, place) for place in map(point, allocated.values()))
+    for message, subnet in zip(facts.subnets, bed.subnets, strict=True):
+        free = manifest.pool(subnet).without(held)
+        message.free_count = str(free.size)
+        message.first_free = str(address_at(free.spans[0][0])) if free.spans else ""
+    prefix = keys.bed_prefix(bed.name)
+    own = {key for device in bed.devices for key in device.keys} | {key for key in view if key.startswith(prefix)}
+    facts.unknowns.extend(dropped_keys(manifest, own & view.keys()))
+    facts.key_states.extend(view[key] for key in sorted((own | allocated.keys()) & view.keys()))
+    return facts
+
+
+def dropped_keys(manifest: Manifest, held: Iterable[str]) -> list[api.Unknown]:
+    return [
+        api.Unknown(
+            kind=api.UNKNOWN_KIND_KEY_NOT_IN_MANIFEST,
+            subject=key,
+            missing_fact="It is still held, but the manifest no longer says which device it is.",
+            next_action="Ask its holder to release it, or put the device back in the manifest.",
+        )
+        for key in sorted(held)
+        if key.startswith(keys.DEVICES) and key not in manifest.device_keys
+    ]
+
+
+def resolve(bed: Bed, view: LeaseView, typed: Iterable[str]) -> Iterator[api.AddressResolution]:
+    devices = {interface.address: device.name for device in bed.devices for interface in device.interfaces}
+    leases = {address_in(key): state.lease_id for key, state in view.items()}
+    narrowest_first = sorted(bed.subnets, key=lambda subnet: -subnet.prefixlen)
+    for text in typed:
+        try:
+            address = ip_address(text.strip())
+        except ValueError as error:
+            raise InvalidArgument(f"{quoted(text)} is not an IP address. Write it like 192.0.2.10.") from error
+        subnet = next((subnet for subnet in narrowest_first if address in subnet), None)
+        services = [_service(service) for service in bed.services if service.address == address]
+        kinds = {
+            api.ADDRESS_KIND_UNREACHABLE: subnet is None,
+            api.ADDRESS_KIND_DEVICE: address in devices,
+            api.ADDRESS_KIND_SERVICE: bool(services),
+            api.ADDRESS_KIND_ALLOCATION: address in leases,
+        }
+        yield api.AddressResolution(
+            address=str(address),
+            kind=next((kind for kind, holds in kinds.items() if holds), api.ADDRESS_KIND_REACHABLE),
+            subnet=str(subnet or ""),
+            device=devices.get(address, services[0].device if services else ""),
+            services=services,
+            lease_id=leases.get(address, "") if subnet else "",
+        )
+
+
+def device_message(device: Device) -> api.Device:
+    return api.Device(
+        name=device.name,
+        type=device.type,
+        product=device.product,
+        build=device.build,
+        base=device.base,
+        build_source=api.BUILD_SOURCE_DECLARED if device.build else api.BUILD_SOURCE_UNSPECIFIED,
+        addresses=[f"{interface.address}/{interface.subnet.prefixlen}" for interface in device.interfaces],
+        channels=device.channels,
+        access=device.access,
+        shared=device.key_prefix == keys.SHARED,
+        labels=device.labels,
+        keys=device.keys,
+    )
+
+
+def _balancer_interfaces(bed: Bed) -> Iterator[tuple[Device, Interface]]:
+    return ((d, interface) for d in bed.devices if d.type == model.LOAD_BALANCER for interface in d.interfaces)
+
+
+def _interface(device: Device, interface: Interface) -> api.Interface:
+    return api.Interface(device=device.name, address=str(interface.address), subnet=str(interface.subnet))
+
+
+def _service(service: model.Service) -> api.Backend:
+    return api.Backend(device=service.host, address=str(service.address), protocol=service.protocol, port=service.port)
+
+
+def _backends(bed: Bed) -> list[api.Backend]:
+    served = {service.address for service in bed.services}
+    return [*map(_service, bed.services)] + [
+        api.Backend(device=device.name, address=str(interface.address))
+        for device in bed.devices
+        if device.type == model.SERVER
+        for interface in device.interfaces
+        if interface.address not in served
+    ]
+
+
+def _unaddressed(device: Device) -> api.Unknown:
+    return api.Unknown(
+        kind=api.UNKNOWN_KIND_DEVICE_WITHOUT_ADDRESS,
+        subject=device.name,
+        missing_fact=f"The manifest gives this {device.type} no address.",
+        next_action="Add its ipv4 or ipv6 addresses to the manifest.",
+    )

@@ -1,0 +1,35 @@
+"""Wires the inventory service together."""
+
+from contextlib import AsyncExitStack
+
+from bedkeeper.api.inventory.v1 import bed_service_pb2, document_service_pb2
+from bedkeeper_common import server
+from bedkeeper_common.callers import Service
+from bedkeeper_common.database import connect
+from bedkeeper_common.migrations import migrate
+from bedkeeper_common.settings import ServiceSettings
+from bedkeeper_common.trust import follow_identity
+from bedkeeper_inventory.catalog import Catalog
+from bedkeeper_inventory.publishing import Publisher
+from bedkeeper_inventory.rpc.beds import BedServicer
+from bedkeeper_inventory.rpc.documents import DocumentServicer
+
+
+class Settings(ServiceSettings):
+    pass
+
+
+async def assemble(stack: AsyncExitStack, settings: Settings) -> server.App:
+    database = await stack.enter_async_context(connect(settings, Service.INVENTORY))
+    await migrate(database, "bedkeeper_inventory")
+    catalog = Catalog(database)
+    documents = DocumentServicer(database, Publisher(database, catalog))
+    servicers = {
+        document_service_pb2.DESCRIPTOR.services_by_name["DocumentService"]: documents,
+        bed_service_pb2.DESCRIPTOR.services_by_name["BedService"]: BedServicer(catalog),
+    }
+    return server.App(servicers, await follow_identity(stack, settings, database))
+
+
+def main() -> None:
+    server.run(Service.INVENTORY, Settings, assemble)

@@ -1,0 +1,100 @@
+"""Reads devices, and the shared ones that a bed uses."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from bedkeeper.api.inventory.v1.bed_pb2 import ACCESS_EXCLUSIVE, Access
+from bedkeeper.keys import fold
+from bedkeeper.vocabulary import words_of
+from bedkeeper_inventory.addresses import Address
+from bedkeeper_inventory.manifest.address_fields import read_interface
+from bedkeeper_inventory.manifest.model import Device, standard_type
+from bedkeeper_inventory.manifest.nodes import Names, Node, nearest
+from bedkeeper_inventory.manifest.report import quoted
+
+DEVICE_KEYS = (
+    *("name", "type", "ipv4", "ipv6", "product", "installed"),
+    *("channels", "access", "connection", "safe_state", "labels"),
+)
+_ACCESS = {word.replace("_", "-"): value for word, value in words_of(Access).items()}
+
+
+@dataclass(frozen=True)
+class Declared:
+    """A device, and where the file declares it and each of its addresses."""
+
+    device: Device
+    node: Node
+    addresses: Mapping[Address, Node]
+    # An address could not be read, so nothing can be said to lie outside this device's subnets.
+    incomplete: bool
+
+
+def read_labels(node: Node) -> dict[str, str]:
+    names = Names("label")
+    named = ((entry.child("", entry.key).literal(), entry) for entry in node.entries())
+    return {name: entry.literal() for name, entry in named if names.is_new(name, entry)}
+
+
+def read_devices(node: Node, key_prefix: str, names: Names) -> list[Declared]:
+    return [_read_device(item, key_prefix, names) for item in node.items() if item.is_mapping("a device")]
+
+
+def _read_device(node: Node, key_prefix: str, names: Names) -> Declared:
+    fields = node.fields(DEVICE_KEYS)
+    name = fields["name"].name()
+    names.is_new(name, fields["name"])
+    device_type = standard_type(fields["type"].required("type"))
+    listed = [(item, read_interface(item, version)) for version in (4, 6) for item in fields[f"ipv{version}"].items()]
+    addresses: dict[Address, Node] = {}
+    for item, interface in listed:
+        if interface and (first := addresses.setdefault(interface.address, item)) is not item:
+            item.error(f"{interface.address} is on this device twice, also at {first.pointer}.", "Remove one of them.")
+    installed = fields["installed"].fields(("build", "base"))
+    build, base = installed["build"].text(), installed["base"].text()
+    if base and not build:
+        installed["base"].warn("A base without a build is no record of what is installed.", "Add the build.")
+    channels = Names("channel")
+    access = fields["access"].choice("access", _ACCESS) if fields["access"].text() else None
+    fields["connection"].entries()
+    for command in fields["safe_state"].items():
+        command.required("command")
+    device = Device(
+        name=name,
+        type=device_type,
+        product=fields["product"].text(),
+        build=build,
+        base=base if build else "",
+        interfaces=tuple(interface for _, interface in listed if interface),
+        channels=tuple(name for item in fields["channels"].items() if channels.is_new(name := item.name(), item)),
+        access=access or ACCESS_EXCLUSIVE,
+        labels=read_labels(fields["labels"]),
+        key_prefix=key_prefix,
+    )
+    return Declared(device, node, addresses, incomplete=any(interface is None for _, interface in listed))
+
+
+def read_uses(node: Node, shared: Mapping[str, Declared], names: Names) -> list[Declared]:
+    """Each shared device that is named, whole or by channel, with only those channels."""
+    used: dict[str, tuple[Node, set[str]]] = {}
+    for item in node.items():
+        name, by_channel, channel = (fold(part) for part in item.required("device").partition("/"))
+        if name not in shared:
+            if name:
+                item.error(
+                    f"No shared device is called {quoted(name)}.", f"{nearest(name, shared)}Declare it in shared."
+                )
+            continue
+        device = shared[name].device
+        channels = {fold(each) for each in device.channels}
+        if by_channel and channel not in channels:
+            known = f"Its channels are {', '.join(device.channels)}." if channels else "Name it whole: it has none."
+            item.error(f"{device.name} has no channel {quoted(channel)}.", known)
+        elif name in used or names.is_new(device.name, item):
+            used.setdefault(name, (item, set()))[1].update({channel} if by_channel else channels)
+    return [_narrowed(shared[name], item, channels) for name, (item, channels) in used.items()]
+
+
+def _narrowed(whole: Declared, use: Node, channels: set[str]) -> Declared:
+    device = replace(whole.device, channels=tuple(each for each in whole.device.channels if fold(each) in channels))
+    return Declared(device, whole.node, dict.fromkeys(whole.addresses, use), whole.incomplete)

@@ -1,0 +1,49 @@
+"""Says what a new manifest changes."""
+
+from collections.abc import Iterable, Iterator
+
+from bedkeeper import keys
+from bedkeeper.api.inventory.v1.bed_pb2 import Access, Protocol
+from bedkeeper.vocabulary import word_for
+from bedkeeper_inventory.addresses import address_at, address_in
+from bedkeeper_inventory.manifest.model import Bed, Manifest
+from bedkeeper_inventory.manifest.report import Report
+
+
+def changes(before: Bed | None, after: Bed) -> list[str]:
+    """A line for each statement about the bed that went or came."""
+    old, new = dict.fromkeys(_statements(before) if before else ()), dict.fromkeys(_statements(after))
+    return [f"- {line}" for line in old if line not in new] + [f"+ {line}" for line in new if line not in old]
+
+
+def _statements(bed: Bed) -> Iterator[str]:
+    yield f"bed {bed.name}"
+    for device in bed.devices:
+        yield f"device {device.name}: {device.type}, {word_for(Access, device.access)}"
+        yield from (f"address of {device.name}: {i.address}/{i.subnet.prefixlen}" for i in device.interfaces)
+        yield from (f"channel of {device.name}: {channel}" for channel in device.channels)
+        yield from (f"label of {device.name}: {name}={value}" for name, value in device.labels.items())
+        details = {"product": device.product, "build": device.build, "base": device.base}
+        yield from (f"{name} of {device.name}: {value}" for name, value in details.items() if value)
+    for service in bed.services:
+        yield f"service on {service.host}: {word_for(Protocol, service.protocol)} {service.address} port {service.port}"
+    yield from (f"reserved {address_at(first)}-{address_at(last)}" for first, last in bed.reserved)
+    yield from (f"label {name}={value}" for name, value in bed.labels.items())
+    if bed.executor:
+        yield f"executor {bed.executor}"
+
+
+def warn_of_held_keys(manifest: Manifest, held: Iterable[str], report: Report) -> None:
+    for key in held:
+        if key.startswith(keys.DEVICES) and key not in manifest.device_keys:
+            report.warn(
+                "",
+                f"{key} is held, and this manifest lacks it. Its lease goes on.",
+                "If the device was renamed, its new name can be booked at once: wait for that lease to end.",
+            )
+        elif (address := address_in(key)) and address in manifest.never_handed_out:
+            report.warn(
+                "",
+                f"{address} is held, and this manifest uses or reserves it. Its lease goes on.",
+                "Do not put it on a device until that lease has ended.",
+            )

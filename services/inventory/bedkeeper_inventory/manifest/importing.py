@@ -1,0 +1,125 @@
+"""Merges a gateway's export of one bed into a manifest. It changes only what the export carries."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from bedkeeper.api.inventory.v1.document_service_pb2 import Problem
+from bedkeeper.keys import fold
+from bedkeeper_inventory.manifest import files
+from bedkeeper_inventory.manifest.devices import DEVICE_KEYS
+from bedkeeper_inventory.manifest.files import Parsed
+from bedkeeper_inventory.manifest.model import Manifest
+from bedkeeper_inventory.manifest.nodes import Fields, Node, field_name, is_ignored
+from bedkeeper_inventory.manifest.reading import BED_KEYS, SCHEMA, read_tree
+from bedkeeper_inventory.manifest.report import Report, child_pointer
+from bedkeeper_inventory.manifest.trees import Tree
+
+
+def import_bed(export: bytes, name: str, current: bytes | None, report: Report) -> tuple[bytes, Manifest]:
+    """The new manifest's content and meaning, which mean nothing if the report has problems."""
+    parsed = files.parse(export, report)
+    carried = _carried(Node(parsed.tree, report)) if parsed else None
+    if carried is None:
+        return b"", Manifest({}, ())
+    before = (current and files.parse(current, Report())) or Parsed({"schema": SCHEMA, "beds": []}, is_json=False)
+    merger = _Merger()
+    tree = merger.manifest(before.tree, name.strip(), carried)
+
+    found = Report()
+    manifest = read_tree(tree, found)
+    report.problems += map(merger.traced_back, found.problems)
+    report.warnings += map(merger.traced_back, found.warnings)
+    if report.problems or (current and tree == before.tree):
+        return current or b"", manifest
+    if current and not before.is_json and b"#" in current:
+        report.warn("", "An import writes the manifest anew, without comments.", "The last version keeps them.")
+    content = files.dump(Parsed(tree, before.is_json))
+    files.parse(content, Report())  # The result must be within the limits too.
+    return content, manifest
+
+
+def _carried(root: Node) -> Fields | None:
+    if not root.is_mapping("a gateway's export"):
+        return None
+    carried = root.fields((*BED_KEYS, "topology"))
+    for name, node in carried["topology"].fields(BED_KEYS).items():
+        if carried.setdefault(name, node) is not node:
+            node.error(f"{name} is both in topology and beside it.", "Keep one of them.")
+    if "devices" not in carried:
+        root.error("This export has no devices.", "Check the file. Publish a whole manifest without --bed.")
+        return None
+    return carried
+
+
+def _key_for(mapping: Mapping[str, Tree], name: str) -> str:
+    """The mapping's own spelling of a field."""
+    return next((key for key in mapping if field_name(key) == name), name)
+
+
+def _mappings(tree: Tree) -> list[dict[str, Tree]]:
+    """Copies, since YAML aliases may share the originals with other beds."""
+    return [dict(item) for item in tree if isinstance(item, dict)] if isinstance(tree, list) else []
+
+
+def _name_in(mapping: Mapping[str, Tree]) -> str:
+    return fold(str(mapping.get(_key_for(mapping, "name")) or ""))
+
+
+def _without_ignored(tree: Tree) -> Tree:
+    if isinstance(tree, list):
+        return [
+            {k: v for k, v in item.items() if not is_ignored(k)} if isinstance(item, dict) else item for item in tree
+        ]
+    return tree
+
+
+@dataclass
+class _Merger:
+    # From a pointer into the new manifest to the pointer into the export that its value came from.
+    _origins: dict[str, str] = field(default_factory=dict)
+
+    def manifest(self, before: Tree, name: str, carried: Fields) -> Tree:
+        assert isinstance(before, dict)
+        beds_key = _key_for(before, "beds")
+        beds = _mappings(before[beds_key])
+        place = next((place for place, bed in enumerate(beds) if _name_in(bed) == fold(name)), len(beds))
+        if place == len(beds):
+            beds.append({"name": name})
+        bed = beds[place]
+        for field_key, node in carried.items():
+            key = _key_for(bed, field_key)
+            pointer = child_pointer(child_pointer(child_pointer("", beds_key), place), key)
+            if field_key == "devices":
+                bed[key] = self._devices(_mappings(bed.get(key)), node, pointer)
+            elif field_key not in ("name", "topology"):
+                bed[key] = _without_ignored(node.value)
+                self._origins[pointer] = node.pointer
+        return before | {beds_key: list(beds)}
+
+    def _devices(self, devices: list[dict[str, Tree]], exported: Node, pointer: str) -> Tree:
+        places = {_name_in(device): place for place, device in enumerate(devices)}
+        for item in exported.items():
+            if not item.is_mapping("a device"):
+                continue
+            fields = item.fields(DEVICE_KEYS)
+            # Popped, so that a name that the export repeats is added again, and refused.
+            place = places.pop(fold(str(fields["name"].value)), len(devices))
+            if place == len(devices):
+                devices.append({})
+                self._origins[child_pointer(pointer, place)] = item.pointer
+            for name, node in fields.items():
+                key = _key_for(devices[place], name)
+                if name != "name" or key not in devices[place]:
+                    devices[place][key] = node.value
+                    self._origins[child_pointer(child_pointer(pointer, place), key)] = node.pointer
+        return list(devices)
+
+    def traced_back(self, problem: Problem) -> Problem:
+        start = problem.pointer
+        while start and start not in self._origins:
+            start = start.rpartition("/")[0]
+        if start:
+            pointer = self._origins[start] + problem.pointer.removeprefix(start)
+            return Problem(pointer=pointer, message=problem.message, fix=problem.fix)
+        where = f"In the resulting manifest, at {problem.pointer}: " if problem.pointer else ""
+        return Problem(message=where + problem.message, fix=problem.fix)

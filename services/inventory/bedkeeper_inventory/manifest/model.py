@@ -1,0 +1,132 @@
+"""A manifest that has passed every check."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from bedkeeper import keys
+from bedkeeper.api.inventory.v1.bed_pb2 import ACCESS_EXCLUSIVE, Access, Protocol
+from bedkeeper.errors import NotFound
+from bedkeeper_inventory.addresses import Address, AddressSet, Network, Span, edges_of, point, span_of
+from bedkeeper_inventory.manifest.builds import Builds
+from bedkeeper_inventory.manifest.nodes import nearest, squeezed
+from bedkeeper_inventory.manifest.report import quoted
+
+LOAD_BALANCER, ROUTER, CLIENT, SERVER, CONSOLE = NETWORK_TYPES = (
+    "load-balancer",
+    "router",
+    "client",
+    "server",
+    "console",
+)
+_SPELLINGS = {squeezed(name): name for name in NETWORK_TYPES} | dict(
+    zip(("负载均衡", "路由器", "客户端", "服务器", "控制台"), NETWORK_TYPES, strict=True)
+)
+
+
+def standard_type(typed: str) -> str:
+    """A network type in its standard spelling, and any other as typed."""
+    return _SPELLINGS.get(squeezed(typed), typed.strip())
+
+
+@dataclass(frozen=True, slots=True)
+class Interface:
+    address: Address
+    subnet: Network
+
+
+@dataclass(frozen=True, slots=True)
+class Device:
+    name: str
+    type: str
+    product: str
+    build: str
+    base: str
+    interfaces: tuple[Interface, ...]
+    channels: tuple[str, ...]
+    access: Access.ValueType
+    labels: Mapping[str, str]
+    # "bed/<bed>/" or "shared/".
+    key_prefix: str
+
+    @property
+    def kind(self) -> str:
+        """The type as needs compare it."""
+        return keys.fold(self.type)
+
+    @property
+    def keys(self) -> tuple[str, ...]:
+        key = self.key_prefix + keys.fold(self.name)
+        return tuple(f"{key}/{keys.fold(channel)}" for channel in self.channels) or (key,)
+
+    @property
+    def booked_keys(self) -> tuple[str, ...]:
+        """A booking takes exclusive devices only."""
+        return self.keys if self.access == ACCESS_EXCLUSIVE else ()
+
+
+@dataclass(frozen=True, slots=True)
+class Service:
+    host: str
+    address: Address
+    protocol: Protocol.ValueType
+    port: int
+
+
+@dataclass(frozen=True, slots=True)
+class Bed:
+    name: str
+    # Its own, and then the shared ones that it uses, each with only the channels that it uses.
+    devices: tuple[Device, ...]
+    services: tuple[Service, ...]
+    reserved: tuple[Span, ...]
+    labels: Mapping[str, str]
+    executor: str
+
+    @property
+    def subnets(self) -> list[Network]:
+        return list(dict.fromkeys(interface.subnet for device in self.devices for interface in device.interfaces))
+
+
+@dataclass(frozen=True)
+class Manifest:
+    # By folded name, in that order.
+    beds: Mapping[str, Bed]
+    shared: tuple[Device, ...]
+    _pools: dict[Network, AddressSet] = field(default_factory=dict, compare=False, repr=False)
+
+    def bed(self, name: str) -> Bed:
+        if bed := self.beds.get(keys.fold(name)):
+            return bed
+        suggestion = nearest(keys.fold(name), self.beds)
+        raise NotFound(f"There is no bed {quoted(name)}. {suggestion}`bedkeeper bed list` shows them all.")
+
+    @property
+    def devices(self) -> Iterable[Device]:
+        yield from self.shared
+        for bed in self.beds.values():
+            yield from (device for device in bed.devices if device.key_prefix != keys.SHARED)
+
+    @cached_property
+    def device_keys(self) -> frozenset[str]:
+        return frozenset(key for device in self.devices for key in device.keys)
+
+    @cached_property
+    def builds(self) -> Builds:
+        return Builds((keys.fold(d.build), keys.fold(d.base)) for d in self.devices if d.build and d.base)
+
+    @cached_property
+    def never_handed_out(self) -> AddressSet:
+        """The network, broadcast, interface, service and reserved addresses of every bed, as beds may share wires."""
+        interfaces = [interface for device in self.devices for interface in device.interfaces]
+        used = [interface.address for interface in interfaces]
+        used += [service.address for bed in self.beds.values() for service in bed.services]
+        spans = [(place, place) for place in map(point, used)]
+        spans += [edge for subnet in {interface.subnet for interface in interfaces} for edge in edges_of(subnet)]
+        return AddressSet(spans + [span for bed in self.beds.values() for span in bed.reserved])
+
+    def pool(self, subnet: Network) -> AddressSet:
+        """The subnet's addresses that may be leased."""
+        if subnet not in self._pools:
+            self._pools[subnet] = AddressSet(self.never_handed_out.gaps(span_of(subnet)))
+        return self._pools[subnet]

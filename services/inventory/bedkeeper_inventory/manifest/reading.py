@@ -1,0 +1,157 @@
+"""Reads and checks a whole manifest."""
+
+from collections.abc import Mapping, Sequence
+
+from bedkeeper import keys
+from bedkeeper.api.inventory.v1.bed_pb2 import Protocol
+from bedkeeper.vocabulary import words_of
+from bedkeeper_inventory.addresses import Address, AddressSet, Span, span_of
+from bedkeeper_inventory.manifest import files, trees
+from bedkeeper_inventory.manifest.address_fields import read_address, read_range
+from bedkeeper_inventory.manifest.devices import Declared, read_devices, read_labels, read_uses
+from bedkeeper_inventory.manifest.model import Bed, Manifest, Service
+from bedkeeper_inventory.manifest.nodes import Names, Node, field_name, nearest
+from bedkeeper_inventory.manifest.report import Report, quoted
+
+SCHEMA = "test-bed-manifest@1"
+BED_KEYS = ("name", "devices", "services", "reserved", "labels", "uses", "executor")
+_PROTOCOLS = words_of(Protocol)
+_PORTS = range(1, 65536)
+_SUBNETS_SHOWN = 5
+
+
+def read_manifest(content: bytes, report: Report) -> Manifest:
+    """The manifest, which means nothing if the report has problems."""
+    parsed = files.parse(content, report)
+    return read_tree(parsed.tree, report) if parsed else Manifest({}, ())
+
+
+def read_tree(tree: trees.Tree, report: Report) -> Manifest:
+    root = Node(tree, report)
+    if not _looks_like_a_manifest(root):
+        return Manifest({}, ())
+    fields = root.fields(("schema", "shared", "beds"))
+    if (schema := fields["schema"].text()).lower() != SCHEMA:
+        found = f"The schema {quoted(schema)} is unknown." if schema else "The schema is missing."
+        fields["schema"].error(found, f"Write 'schema: {SCHEMA}'.")
+    if "beds" not in fields:
+        fields["beds"].error("The list of beds is missing.", "Add it, as 'beds: []' if the lab has none.")
+    shared = read_devices(fields["shared"], keys.SHARED, Names("shared device"))
+    reader = _BedReader({keys.fold(each.device.name): each for each in shared})
+    beds = [reader.read(item) for item in fields["beds"].items() if item.is_mapping("a bed")]
+    by_name = {keys.fold(bed.name): bed for bed in beds}
+    return Manifest(dict(sorted(by_name.items())), tuple(each.device for each in shared))
+
+
+def _looks_like_a_manifest(root: Node) -> bool:
+    if not isinstance(root.value, dict):
+        found = "The file is empty." if root.is_null else "The file is not a manifest."
+        root.error(found, f"A manifest is a mapping with 'schema: {SCHEMA}' and a list of beds.")
+        return False
+    names = set(map(field_name, root.value))
+    if "beds" not in names and names & {"topology", "devices"}:
+        root.error("This is a gateway's export of one bed, not a manifest.", "Import it with --bed NAME.")
+        return False
+    return True
+
+
+class _BedReader:
+    """Remembers what earlier beds declared."""
+
+    def __init__(self, shared: Mapping[str, Declared]) -> None:
+        self._shared = shared
+        self._names = Names("bed")
+        self._addresses: dict[Address, str] = {}
+        self._bases: dict[str, str] = {}
+
+    def read(self, node: Node) -> Bed:
+        fields = node.fields(BED_KEYS)
+        name = fields["name"].name()
+        self._names.is_new(name, fields["name"])
+        device_names = Names("device")
+        own = read_devices(fields["devices"], keys.bed_prefix(name), device_names)
+        declared = own + read_uses(fields["uses"], self._shared, device_names)
+        if not declared:
+            fields["devices"].warn("This bed has no device, so it cannot be booked.", "List its devices.")
+        _require_distinct_addresses(declared)
+        for each in own:
+            self._compare_with_earlier_beds(name, each)
+        subnets = _Subnets(declared)
+        hosts = {keys.fold(each.device.name): each.device.name for each in declared}
+        services = [_read_service(s, hosts, subnets) for s in fields["services"].items() if s.is_mapping("a service")]
+        reserved = [_read_reserved(item, subnets) for item in fields["reserved"].items()]
+        return Bed(
+            name=name,
+            devices=tuple(each.device for each in declared),
+            services=tuple(filter(None, services)),
+            reserved=tuple(filter(None, reserved)),
+            labels=read_labels(fields["labels"]),
+            executor=fields["executor"].text(),
+        )
+
+    def _compare_with_earlier_beds(self, bed: str, declared: Declared) -> None:
+        for address, node in declared.addresses.items():
+            if (other := self._addresses.setdefault(address, bed)) != bed:
+                node.warn(f"{address} is in both {other} and {bed}.", "Change one, unless the beds are isolated.")
+        build, base = declared.device.build, declared.device.base
+        if base and keys.fold(other := self._bases.setdefault(keys.fold(build), base)) != keys.fold(base):
+            declared.node.warn(f"The build {build} has the base {base} here and {other} elsewhere.", "Give it one.")
+
+
+def _require_distinct_addresses(declared: Sequence[Declared]) -> None:
+    owners: dict[Address, Declared] = {}
+    for each in declared:
+        for address, node in each.addresses.items():
+            if (owner := owners.setdefault(address, each)) is not each:
+                node.error(
+                    f"{address} is also on {owner.device.name}, at {owner.addresses[address].pointer}.",
+                    "Give one of the devices another address.",
+                )
+
+
+class _Subnets:
+    def __init__(self, declared: Sequence[Declared]) -> None:
+        self._networks = list(dict.fromkeys(i.subnet for each in declared for i in each.device.interfaces))
+        self._uncertain = any(each.incomplete for each in declared)
+        self.addresses = AddressSet(map(span_of, self._networks))
+
+    def report_outside(self, node: Node) -> None:
+        if self._uncertain:
+            return
+        listed = ", ".join(map(str, self._networks[:_SUBNETS_SHOWN])) or "it has none"
+        node.error(
+            f"{node.text()} is outside every subnet of its bed ({listed}).",
+            "Correct it, or give a device an address in that subnet.",
+        )
+
+
+def _read_service(node: Node, hosts: Mapping[str, str], subnets: _Subnets) -> Service | None:
+    fields = node.fields(("host", "ip", "proto", "port"))
+    named = keys.fold(fields["host"].required("host"))
+    if named and named not in hosts:
+        fields["host"].error(
+            f"This bed has no device {quoted(named)}.", f"{nearest(named, hosts)}Name one of its devices."
+        )
+    ip = fields["ip"].required("address")
+    address = read_address(fields["ip"], ip) if ip else None
+    if address and address not in subnets.addresses:
+        subnets.report_outside(fields["ip"])
+    protocol = fields["proto"].choice("protocol", _PROTOCOLS)
+    port = fields["port"].required("port")
+    if port and not (port.isdecimal() and int(port) in _PORTS):
+        fields["port"].error(f"{quoted(port)} is not a port.", "Write a whole number from 1 to 65535.")
+        return None
+    return (
+        Service(hosts[named], address, protocol, int(port))
+        if named in hosts and address and protocol and port
+        else None
+    )
+
+
+def _read_reserved(node: Node, subnets: _Subnets) -> Span | None:
+    span = read_range(node)
+    if span and not subnets.addresses.touches(span):
+        subnets.report_outside(node)
+    elif span and subnets.addresses.gaps(span):
+        node.warn(f"Part of {node.text()} is outside this bed's subnets.", "Check it: no bed is given any of it.")
+    return span

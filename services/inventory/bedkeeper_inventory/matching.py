@@ -1,0 +1,118 @@
+"""Which beds could meet a need, and with which devices. It knows nothing of leases."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from heapq import nsmallest
+
+from bedkeeper.api.inventory.v1 import bed_pb2 as api
+from bedkeeper.errors import NoMatchingBed
+from bedkeeper.keys import fold
+from bedkeeper_inventory.manifest.model import LOAD_BALANCER, Bed, Device
+from bedkeeper_inventory.needs import Wish
+
+_MISSES_SHOWN = 3
+
+
+@dataclass(frozen=True, slots=True)
+class Option:
+    device: Device
+    # Unspecified for a device that the build is not judged on. A higher verdict is a worse one.
+    verdict: api.BuildVerdict.ValueType
+
+
+@dataclass(frozen=True, slots=True)
+class Slot:
+    """`count` devices of one type, with the options from the best verdict to the worst."""
+
+    count: int
+    options: tuple[Option, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Candidate:
+    bed: Bed
+    slots: tuple[Slot, ...]
+
+    @property
+    def spare_devices(self) -> int:
+        return len(self.bed.devices) - sum(slot.count for slot in self.slots)
+
+    @property
+    def best_options(self) -> list[Option]:
+        return [option for slot in self.slots for option in slot.options[: slot.count]]
+
+
+@dataclass(frozen=True, slots=True)
+class Miss:
+    bed: Bed
+    reasons: tuple[str, ...]
+    # Lower is nearer: a bed that has the devices but fails a later test comes first.
+    distance: int = 0
+
+
+def match(bed: Bed, wish: Wish) -> Candidate | Miss:
+    by_kind: dict[str, list[Device]] = defaultdict(list)
+    for device in bed.devices:
+        by_kind[device.kind].append(device)
+    if reasons := [*_lacking_devices(by_kind, wish), *_lacking_labels(bed, wish)]:
+        return Miss(bed, tuple(reasons), distance=len(reasons))
+    counts = wish.counts or {kind: len(devices) for kind, devices in by_kind.items()}
+    judged = _judged_kinds({kind: by_kind[kind] for kind in counts}) if wish.build else set()
+    slots = []
+    for kind, count in counts.items():
+        options = (
+            Option(device, wish.verdict_on(device) if kind in judged else api.BUILD_VERDICT_UNSPECIFIED)
+            for device in by_kind[kind]
+        )
+        # A device that needs no booking goes first, since choosing it keeps nobody out.
+        slots.append(Slot(count, tuple(sorted(options, key=lambda o: (o.verdict, bool(o.device.booked_keys))))))
+    return Candidate(bed, tuple(slots))
+
+
+def judgement(chosen: Iterable[Option]) -> api.BuildJudgement:
+    judged = [option for option in chosen if option.verdict]
+    builds = list(dict.fromkeys(option.device.build for option in judged if option.device.build))
+    return api.BuildJudgement(
+        verdict=verdict_of(judged),
+        source=api.BUILD_SOURCE_DECLARED if builds else api.BUILD_SOURCE_UNSPECIFIED,
+        builds=builds,
+    )
+
+
+def verdict_of(chosen: Iterable[Option]) -> api.BuildVerdict.ValueType:
+    return max((option.verdict for option in chosen), default=api.BUILD_VERDICT_UNSPECIFIED)
+
+
+def no_matching_bed(misses: Sequence[Miss], advice: str = "") -> NoMatchingBed:
+    nearest = nsmallest(_MISSES_SHOWN, misses, key=lambda miss: (miss.distance, len(miss.reasons)))
+    told = "; ".join(f"{miss.bed.name} {' and '.join(miss.reasons)}" for miss in nearest) or "the manifest has no beds"
+    return NoMatchingBed(
+        f"No bed can meet this need. Nearest: {told}. {advice or 'Change the need, or ask an admin.'}",
+        nearest=",".join(miss.bed.name for miss in nearest),
+    )
+
+
+def _judged_kinds(chosen: dict[str, list[Device]]) -> set[str]:
+    if LOAD_BALANCER in chosen:
+        return {LOAD_BALANCER}
+    # A power supply has no build, and must not turn the match of the device that it powers into "no record".
+    return {kind for kind, devices in chosen.items() if any(device.build for device in devices)} or set(chosen)
+
+
+def _lacking_devices(by_kind: dict[str, list[Device]], wish: Wish) -> Iterable[str]:
+    if not by_kind:
+        yield "has no devices"
+        return
+    for kind, count in wish.counts.items():
+        if (present := len(by_kind.get(kind, ()))) < count:
+            yield f"has {present} {kind}, not {count}" if present else f"has no {kind}"
+
+
+def _lacking_labels(bed: Bed, wish: Wish) -> Iterable[str]:
+    labels = {fold(name): value for name, value in bed.labels.items()} if wish.labels else {}
+    for name, value in wish.labels.items():
+        if name not in labels:
+            yield f"has no label {name}"
+        elif fold(labels[name]) != value:
+            yield f"has {name}={labels[name]}, not {value}"

@@ -1,0 +1,73 @@
+"""A caller's need, checked and in the form that matching compares."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from ipaddress import ip_network
+
+from bedkeeper.api.inventory.v1 import bed_pb2 as api
+from bedkeeper.errors import InvalidArgument, LimitExceeded
+from bedkeeper.keys import MAX_KEYS, fold
+from bedkeeper_common.arguments import checked_text
+from bedkeeper_inventory.addresses import Network
+from bedkeeper_inventory.manifest.model import Device, Manifest, standard_type
+from bedkeeper_inventory.manifest.nodes import MAX_TEXT
+from bedkeeper_inventory.manifest.report import quoted
+
+MAX_ENTRIES = 100
+
+
+@dataclass(frozen=True)
+class Wish:
+    # By kind. The whole bed if empty.
+    counts: Mapping[str, int]
+    labels: Mapping[str, str]
+    build: str
+    # The folded names that are the same build.
+    family: frozenset[str]
+
+    def verdict_on(self, device: Device) -> api.BuildVerdict.ValueType:
+        if not device.build:
+            return api.BUILD_VERDICT_NO_RECORD
+        same = fold(device.build) == fold(self.build) or fold(device.base or device.build) in self.family
+        return api.BUILD_VERDICT_MATCH if same else api.BUILD_VERDICT_NEEDS_UPGRADE
+
+
+WHOLE_BED = Wish({}, {}, "", frozenset())
+
+
+@dataclass(frozen=True)
+class AddressWish:
+    # The bed's first listener subnet if None.
+    subnet: Network | None
+    count: int
+
+
+def wish_of(need: api.Need, manifest: Manifest) -> Wish:
+    if max(len(need.devices), len(need.labels)) > MAX_ENTRIES:
+        raise LimitExceeded(f"A need names at most {MAX_ENTRIES} device types and {MAX_ENTRIES} labels.")
+    counts: Counter[str] = Counter()
+    for device in need.devices:
+        if not checked_text(device.type, "device type", MAX_TEXT).strip():
+            raise InvalidArgument("A device type is empty. Name it, such as load-balancer.")
+        counts[fold(standard_type(device.type))] += device.count or 1
+    labels = {
+        fold(checked_text(name, "label", MAX_TEXT)): fold(checked_text(value, "label", MAX_TEXT))
+        for name, value in sorted(need.labels.items())
+    }
+    build = checked_text(need.build, "build", MAX_TEXT).strip()
+    return Wish(counts, labels, build, manifest.builds.family_of(fold(build)) if build else frozenset())
+
+
+def address_wishes(needs: Iterable[api.AddressNeed]) -> list[AddressWish]:
+    counts: Counter[Network | None] = Counter()
+    for need in needs:
+        if not need.count:
+            raise InvalidArgument("The count of addresses is zero. Ask for at least one, or leave addresses out.")
+        try:
+            counts[ip_network(need.subnet.strip(), strict=False) if need.subnet.strip() else None] += need.count
+        except ValueError as error:
+            raise InvalidArgument(f"{quoted(need.subnet)} is not a subnet. Write it like 192.0.2.0/26.") from error
+    if counts.total() > MAX_KEYS:
+        raise LimitExceeded(f"A lease holds at most {MAX_KEYS:,} devices and addresses. Ask for fewer.")
+    return [AddressWish(subnet, count) for subnet, count in counts.items()]

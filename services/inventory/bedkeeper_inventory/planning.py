@@ -1,0 +1,169 @@
+"""From a booking need to alternatives for the lease service, and from granted keys back to devices and addresses."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from bedkeeper.api.inventory.v1 import bed_pb2 as api
+from bedkeeper.api.leases.v1.lease_pb2 import AddressRange, AlternativeList, Group, KeySet
+from bedkeeper.errors import AddressesExhausted, BedkeeperError, BuildMismatch, NoMatchingBed
+from bedkeeper.keys import MAX_KEYS, MAX_OPTION_KEYS, fold
+from bedkeeper_inventory import facts, matching
+from bedkeeper_inventory.addresses import Network, address_at, address_in
+from bedkeeper_inventory.manifest.model import Bed, Manifest
+from bedkeeper_inventory.matching import Candidate, Miss, Option, Slot
+from bedkeeper_inventory.needs import address_wishes, wish_of
+
+_ALLOW = "To take such a bed anyway, pass --allow-upgrade, or --allow-no-record where it has no record."
+
+
+@dataclass(frozen=True, slots=True)
+class _Fit:
+    candidate: Candidate
+    # In the order asked for.
+    addresses: Mapping[Network, int]
+
+    @property
+    def narrowest_first(self) -> list[tuple[Network, int]]:
+        """So that a wide subnet does not use up the narrow one inside it."""
+        return sorted(self.addresses.items(), key=lambda each: -each[0].prefixlen)
+
+
+@dataclass(frozen=True, slots=True)
+class _Unfit:
+    miss: Miss
+    kind: type[BedkeeperError] = NoMatchingBed
+
+
+class Planner:
+    def __init__(self, manifest: Manifest, booking: api.BookingNeed) -> None:
+        self._manifest = manifest
+        self._named = manifest.bed(booking.bed) if booking.bed else None
+        self._wish = wish_of(booking.need, manifest)
+        self._addresses = address_wishes(booking.addresses)
+        self._worst_allowed = api.BUILD_VERDICT_MATCH
+        if booking.allow_upgrade:
+            self._worst_allowed = api.BUILD_VERDICT_NEEDS_UPGRADE
+        elif booking.allow_no_record or booking.bed:
+            self._worst_allowed = api.BUILD_VERDICT_NO_RECORD
+
+    def alternatives(self) -> AlternativeList:
+        """Every suitable bed by verdict, then fewest spare devices, then name."""
+        tried = [self._fit(bed) for bed in ([self._named] if self._named else self._manifest.beds.values())]
+        # A bed is listed once for each verdict that it can be had at, so that any free match beats every upgrade.
+        ways = [(verdict, fit) for fit in tried if isinstance(fit, _Fit) for verdict in self._verdicts(fit.candidate)]
+        if not ways:
+            raise self._refusal([each for each in tried if isinstance(each, _Unfit)])
+        ways.sort(key=lambda way: (way[0], way[1].candidate.spare_devices, fold(way[1].candidate.bed.name)))
+
+        listed = AlternativeList()
+        pools: dict[Network, int] = {}
+        for verdict, fit in ways:
+            groups = [group for slot in fit.candidate.slots if (group := _group(slot, verdict))]
+            groups += [Group(count=count, pool=pools.setdefault(net, len(pools))) for net, count in fit.narrowest_first]
+            listed.alternatives.add(label=fit.candidate.bed.name, groups=groups)
+        for subnet in pools:
+            spans = self._manifest.pool(subnet).spans
+            ranges = [AddressRange(first=str(address_at(first)), last=str(address_at(last))) for first, last in spans]
+            listed.pools.add(label=str(subnet), ranges=ranges)
+        return listed
+
+    def describe(self, bed_name: str, granted: Sequence[str]) -> api.Booking:
+        """Raises unless this plan could have given these keys."""
+        fit = self._fit(self._manifest.bed(bed_name))
+        if isinstance(fit, _Unfit):
+            raise matching.no_matching_bed([fit.miss])
+        chosen = [option for slot in fit.candidate.slots for option in _chosen(slot, set(granted))]
+        addresses = self._booked_addresses(fit, granted)
+        device_keys = {key for option in chosen for key in option.device.booked_keys}
+        if (
+            len(chosen) != sum(slot.count for slot in fit.candidate.slots)
+            or len(addresses) != sum(fit.addresses.values())
+            or len(device_keys) + len(addresses) != len(granted)
+            or matching.verdict_of(chosen) > self._worst_allowed
+        ):
+            raise NoMatchingBed(f"By this manifest, the lease's keys on {bed_name} do not meet the need. Book again.")
+        bed = fit.candidate.bed
+        return api.Booking(
+            bed=bed.name,
+            build=matching.judgement(chosen),
+            devices=[facts.device_message(option.device) for option in chosen],
+            addresses=addresses,
+            facts=facts.declared_facts(bed),
+        )
+
+    def _booked_addresses(self, fit: _Fit, granted: Sequence[str]) -> list[api.BookedAddress]:
+        left = filter(None, map(address_in, granted))
+        taken = {subnet: [a for _, a in zip(range(count), left, strict=False)] for subnet, count in fit.narrowest_first}
+        return [
+            api.BookedAddress(address=str(address), prefix_length=subnet.prefixlen, subnet=str(subnet))
+            for subnet in fit.addresses
+            for address in taken[subnet]
+            if address in self._manifest.pool(subnet)
+        ]
+
+    def _fit(self, bed: Bed) -> _Fit | _Unfit:
+        candidate = matching.match(bed, self._wish)
+        if isinstance(candidate, Miss):
+            return _Unfit(candidate)
+        if matching.verdict_of(candidate.best_options) > self._worst_allowed:
+            build = matching.judgement(candidate.best_options)
+            found = f"carries {', '.join(build.builds)} (declared), not {self._wish.build}"
+            upgrade = build.verdict == api.BUILD_VERDICT_NEEDS_UPGRADE
+            return _Unfit(Miss(bed, (found if upgrade else "has no record of its build",)), BuildMismatch)
+        addresses = self._place_addresses(bed)
+        if isinstance(addresses, _Unfit):
+            return addresses
+        reason = _unleasable(candidate, sum(addresses.values()))
+        return _Unfit(Miss(bed, (reason,))) if reason else _Fit(candidate, addresses)
+
+    def _place_addresses(self, bed: Bed) -> Mapping[Network, int] | _Unfit:
+        counts: Counter[Network] = Counter()
+        for wish in self._addresses:
+            subnet = wish.subnet or facts.first_listener_subnet(bed)
+            if subnet is None or subnet not in bed.subnets:
+                lacking = f"no subnet {subnet}" if subnet else "no listener subnet to take addresses from by default"
+                return _Unfit(
+                    Miss(bed, (f"has {lacking} (its subnets: {', '.join(map(str, bed.subnets)) or 'none'})",))
+                )
+            counts[subnet] += wish.count
+            if (most := self._manifest.pool(subnet).size) < counts[subnet]:
+                reason = f"has {most} addresses to hand out in {subnet}, not {counts[subnet]}"
+                return _Unfit(Miss(bed, (reason,), distance=-1), AddressesExhausted)
+        return counts
+
+    def _verdicts(self, candidate: Candidate) -> list[api.BuildVerdict.ValueType]:
+        best = matching.verdict_of(candidate.best_options)
+        verdicts = {option.verdict for slot in candidate.slots for option in slot.options}
+        return sorted(verdict for verdict in verdicts if best <= verdict <= self._worst_allowed)
+
+    def _refusal(self, unfit: Sequence[_Unfit]) -> BedkeeperError:
+        def first(kind: type[BedkeeperError]) -> str:
+            return next((f"{each.miss.bed.name} {each.miss.reasons[0]}" for each in unfit if each.kind is kind), "")
+
+        if short := first(AddressesExhausted):
+            return AddressesExhausted(f"{short}. Nothing was booked. Ask for fewer, or in another subnet.")
+        if self._named and (mismatch := first(BuildMismatch)):
+            return BuildMismatch(f"{mismatch}. Book another bed, or pass --allow-upgrade to take it anyway.")
+        return matching.no_matching_bed([each.miss for each in unfit], _ALLOW if first(BuildMismatch) else "")
+
+
+def _unleasable(candidate: Candidate, addresses: int) -> str:
+    sizes = [(slot.count, sorted(len(o.device.booked_keys) for o in slot.options)) for slot in candidate.slots]
+    most = addresses + sum(sum(each[-count:]) for count, each in sizes)
+    if most > MAX_KEYS or sum(sum(each) for _, each in sizes) > MAX_OPTION_KEYS:
+        return f"would need more than the {MAX_KEYS:,} keys that a lease can hold"
+    if not addresses and all(sum(each[:count]) == 0 for count, each in sizes):
+        return "can meet it with devices that are not exclusive, and those need no booking"
+    return ""
+
+
+def _group(slot: Slot, worst: api.BuildVerdict.ValueType) -> Group | None:
+    options = [option.device.booked_keys for option in slot.options if option.verdict <= worst]
+    count = slot.count - options.count(())
+    return Group(count=count, options=[KeySet(keys=keys) for keys in options if keys]) if count > 0 else None
+
+
+def _chosen(slot: Slot, granted: set[str]) -> Iterable[Option]:
+    booked = [o for o in slot.options if o.device.booked_keys and granted.issuperset(o.device.booked_keys)]
+    return (booked + [option for option in slot.options if not option.device.booked_keys])[: slot.count]

@@ -1,0 +1,130 @@
+"""Checks a document, and points its name at it."""
+
+import asyncio
+import hashlib
+from dataclasses import dataclass, field
+
+from bedkeeper.api.inventory.v1 import document_service_pb2 as api
+from bedkeeper.errors import DocumentChanged, InvalidArgument
+from bedkeeper.keys import fold
+from bedkeeper_common import request_ids
+from bedkeeper_common.callers import Caller
+from bedkeeper_common.database import Connection, Database
+from bedkeeper_common.digests import without
+from bedkeeper_inventory import store
+from bedkeeper_inventory.catalog import Catalog
+from bedkeeper_inventory.manifest import differences, trees
+from bedkeeper_inventory.manifest.importing import import_bed
+from bedkeeper_inventory.manifest.model import Manifest
+from bedkeeper_inventory.manifest.reading import SCHEMA, read_manifest
+from bedkeeper_inventory.manifest.report import Report
+from bedkeeper_inventory.references import MANIFEST, digest_start, document_name
+
+_IMPORT_TRIES = 20
+
+
+@dataclass(frozen=True)
+class Draft:
+    name: str
+    content: bytes
+    report: Report
+    manifest: Manifest | None = None
+    # For an import: the digest that it was merged into, and what it changes.
+    merged_into: str | None = None
+    changes: list[str] = field(default_factory=list)
+
+
+class _Overtaken(Exception):
+    """Another publish came between an import's merge and its commit."""
+
+
+class Publisher:
+    def __init__(self, database: Database, catalog: Catalog) -> None:
+        self._database = database
+        self._catalog = catalog
+        # Two large manifests at once would double the memory, and finish no sooner.
+        self._turn = asyncio.Lock()
+
+    async def check(self, request: api.CheckDocumentRequest) -> Report:
+        async with self._turn:
+            return (await self._draft(request)).report
+
+    async def publish(self, request: api.PublishDocumentRequest, caller: Caller) -> api.PublishDocumentResponse:
+        trees.require_size(request.content)
+        request_id = "" if request.dry_run else request.request_id
+        key = request_ids.request_key(caller, request_id, without(request, "held_keys"))
+        async with self._turn:
+            # Before any check: an import that succeeded might not merge into the manifest as it is now.
+            async with self._database.reading() as connection:
+                if (earlier := await request_ids.earlier_answer(connection, self._database.schema, key)) is not None:
+                    return api.PublishDocumentResponse.FromString(earlier)
+            for _ in range(_IMPORT_TRIES):
+                try:
+                    return await self._publish(request, key)
+                except _Overtaken:
+                    continue
+        raise DocumentChanged("Others keep publishing the manifest. Nothing was imported; try again.")
+
+    async def _publish(
+        self, request: api.PublishDocumentRequest, key: request_ids.RequestKey
+    ) -> api.PublishDocumentResponse:
+        expected = digest_start(request.expected_digest) if request.expected_digest else None
+        draft = await self._draft(request)
+        if draft.report.problems:
+            raise draft.report.refusal()
+        warnings = Report()
+        if draft.manifest:
+            await asyncio.to_thread(differences.warn_of_held_keys, draft.manifest, request.held_keys, warnings)
+        digest = hashlib.sha256(draft.content).hexdigest()
+
+        async def commit(connection: Connection) -> api.PublishDocumentResponse:
+            await store.lock(connection, draft.name)
+            current = await store.find(connection, draft.name) or api.DocumentVersion()
+            if expected and not current.digest.startswith(expected):
+                now = f"is now {current.digest[:12]}, by {current.published_by}" if current.digest else "does not exist"
+                raise DocumentChanged(f"doc:{draft.name} {now}. Read it, then publish again.", digest=current.digest)
+            if draft.merged_into not in (None, current.digest):
+                raise _Overtaken
+            version = api.DocumentVersion(
+                name=draft.name, digest=digest, size=len(draft.content), published_by=key.caller
+            )
+            if digest == current.digest:
+                version = current
+            elif not request.dry_run:
+                version = await store.add(connection, version, draft.content)
+            return api.PublishDocumentResponse(
+                version=version,
+                previous_digest=current.digest,
+                warnings=warnings.warnings + draft.report.warnings,
+                changes=draft.changes,
+            )
+
+        answer = await request_ids.once(self._database, key, api.PublishDocumentResponse, commit)
+        if draft.manifest and not request.dry_run:
+            self._catalog.remember(digest, draft.manifest)
+        return answer
+
+    async def _draft(self, request: api.PublishDocumentRequest | api.CheckDocumentRequest) -> Draft:
+        name, content, report = document_name(request.name), request.content, Report()
+        trees.require_size(content)
+        if request.import_bed:
+            if name != MANIFEST:
+                raise InvalidArgument(f"A bed is imported into the manifest, whose name is {MANIFEST}, not {name}.")
+            return await self._import(content, request.import_bed, report)
+        if name == MANIFEST:
+            return Draft(name, content, report, await asyncio.to_thread(read_manifest, content, report))
+        if SCHEMA.encode() in content:
+            report.warn(
+                "", f"This looks like a manifest, but beds are read from doc:{MANIFEST} only.", "Check the name."
+            )
+        return Draft(name, content, report)
+
+    async def _import(self, export: bytes, bed: str, report: Report) -> Draft:
+        async with self._database.reading() as connection:
+            digest = await store.current_digest(connection, MANIFEST)
+            current = await store.content(connection, digest)
+        content, manifest = await asyncio.to_thread(import_bed, export, bed, current, report)
+        if report.problems:
+            return Draft(MANIFEST, content, report)
+        before = (await self._catalog.manifest(digest))[1].beds.get(fold(bed)) if digest else None
+        return Draft(MANIFEST, content, report, manifest, digest, differences.changes(before, manifest.bed(bed)))

@@ -1,0 +1,129 @@
+"""How beds stand against a need, given who holds what."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from math import inf
+from typing import TypeAlias
+
+from bedkeeper.api.inventory.v1 import bed_pb2 as api
+from bedkeeper.api.leases.v1.lease_pb2 import PURPOSE_MAINTENANCE, KeyState
+from bedkeeper.keys import fold
+from bedkeeper_inventory import matching
+from bedkeeper_inventory.manifest.model import Bed
+from bedkeeper_inventory.matching import Candidate, Miss, Option
+from bedkeeper_inventory.needs import WHOLE_BED, Wish
+
+LeaseView: TypeAlias = Mapping[str, KeyState]
+
+_AVAILABILITY = {
+    api.AVAILABILITY_FREE_IN_RECORDS: "free in the records",
+    api.AVAILABILITY_HELD: "held",
+    api.AVAILABILITY_UNDER_MAINTENANCE: "under maintenance",
+    api.AVAILABILITY_FROZEN: "frozen",
+}
+
+
+def lease_view(states: Iterable[KeyState]) -> LeaseView:
+    return {state.key: state for state in states}
+
+
+@dataclass(frozen=True, slots=True)
+class Standing:
+    candidate: Candidate
+    chosen: list[Option]
+    obstacles: list[KeyState]
+
+
+def ranked(beds: Iterable[Bed], wish: Wish, view: LeaseView) -> list[Standing]:
+    """Best first. Raises if no bed could ever meet the need."""
+    matched = [matching.match(bed, wish) for bed in beds]
+    standings = [_standing(each, view) for each in matched if isinstance(each, Candidate)]
+    if not standings:
+        raise matching.no_matching_bed([each for each in matched if isinstance(each, Miss)])
+    return sorted(
+        standings,
+        key=lambda s: (_rank(s.chosen, s.obstacles), s.candidate.spare_devices, fold(s.candidate.bed.name)),
+    )
+
+
+def whole_bed_row(bed: Bed, view: LeaseView) -> api.BedMatch:
+    matched = matching.match(bed, WHOLE_BED)
+    candidate = matched if isinstance(matched, Candidate) else Candidate(bed, ())
+    whole = row(_standing(candidate, view))
+    whole.build.builds.extend(dict.fromkeys(device.build for device in bed.devices if device.build))
+    whole.build.source = api.BUILD_SOURCE_DECLARED if whole.build.builds else api.BUILD_SOURCE_UNSPECIFIED
+    return whole
+
+
+def row(standing: Standing) -> api.BedMatch:
+    bed, obstacles = standing.candidate.bed, standing.obstacles
+    match = api.BedMatch(
+        bed=bed.name,
+        build=matching.judgement(standing.chosen),
+        availability=_availability(obstacles),
+        holders=list(dict.fromkeys(state.holder for state in obstacles if state.holder)),
+        devices=[option.device.name for option in standing.chosen],
+        spare_devices=standing.candidate.spare_devices,
+        labels=bed.labels,
+    )
+    if obstacles and _free_at(obstacles) < inf:
+        match.free_at.CopyFrom(max(obstacles, key=lambda state: _free_at([state])).free_at)
+    match.reason = "; ".join(filter(None, [_build_reason(standing, match.build), _lease_reason(obstacles, match)]))
+    return match
+
+
+def states_read(standings: Iterable[Standing], view: LeaseView) -> list[KeyState]:
+    options = (option for standing in standings for slot in standing.candidate.slots for option in slot.options)
+    return [
+        view[key] for key in sorted({key for option in options for key in option.device.booked_keys if key in view})
+    ]
+
+
+def _standing(candidate: Candidate, view: LeaseView) -> Standing:
+    def obstacles(options: Iterable[Option]) -> list[KeyState]:
+        return [view[key] for option in options for key in option.device.booked_keys if key in view]
+
+    chosen: list[Option] = []
+    for slot in candidate.slots:
+        has_choice = slot.count < len(slot.options)
+        options = sorted(slot.options, key=lambda o: _rank([o], obstacles([o]))) if has_choice else slot.options
+        chosen += options[: slot.count]
+    return Standing(candidate, chosen, obstacles(chosen))
+
+
+def _rank(chosen: list[Option], obstacles: list[KeyState]) -> tuple[bool, int, float]:
+    out_of_use = _availability(obstacles) in (api.AVAILABILITY_UNDER_MAINTENANCE, api.AVAILABILITY_FROZEN)
+    return out_of_use, matching.verdict_of(chosen), _free_at(obstacles)
+
+
+def _availability(obstacles: list[KeyState]) -> api.Availability.ValueType:
+    if not obstacles:
+        return api.AVAILABILITY_FREE_IN_RECORDS
+    if any(state.freezes for state in obstacles):
+        return api.AVAILABILITY_FROZEN
+    if any(state.purpose == PURPOSE_MAINTENANCE for state in obstacles):
+        return api.AVAILABILITY_UNDER_MAINTENANCE
+    return api.AVAILABILITY_HELD
+
+
+def _free_at(obstacles: list[KeyState]) -> float:
+    return max((s.free_at.ToMicroseconds() if s.HasField("free_at") else inf for s in obstacles), default=-inf)
+
+
+def _build_reason(standing: Standing, build: api.BuildJudgement) -> str:
+    builds = ", ".join(build.builds)
+    if build.verdict == api.BUILD_VERDICT_MATCH:
+        bases = ", ".join(dict.fromkeys(o.device.base for o in standing.chosen if o.verdict and o.device.base))
+        return f"match: {builds} (declared{f', base {bases}' if bases else ''})"
+    if build.verdict == api.BUILD_VERDICT_NEEDS_UPGRADE:
+        return f"needs upgrade from {builds} (declared)"
+    unrecorded = [o.device.name for o in standing.chosen if o.verdict == api.BUILD_VERDICT_NO_RECORD]
+    return f"no record of the build on {', '.join(unrecorded)}" if unrecorded else ""
+
+
+def _lease_reason(obstacles: list[KeyState], match: api.BedMatch) -> str:
+    state = _AVAILABILITY[match.availability]
+    if match.availability == api.AVAILABILITY_FROZEN:
+        reasons = dict.fromkeys(freeze.reason for obstacle in obstacles for freeze in obstacle.freezes)
+        return f"{state}: {', '.join(reasons)}"
+    return f"{state} by {', '.join(match.holders)}" if match.holders else state

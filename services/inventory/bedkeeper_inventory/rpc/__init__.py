@@ -1,0 +1,1 @@
+"""The inventory's two gRPC services."""

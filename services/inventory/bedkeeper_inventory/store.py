@@ -1,0 +1,67 @@
+"""The inventory's SQL: contents by digest, and each name's versions."""
+
+import asyncpg
+
+from bedkeeper.api.inventory.v1.document_service_pb2 import DocumentVersion
+from bedkeeper_common.database import Connection
+
+_VERSION = "name, digest, size, published_by, published_at"
+_LOCK_NAME = "SELECT pg_advisory_xact_lock(hashtextextended('bedkeeper document ' || $1, 0))"
+_CURRENT_DIGEST = "SELECT digest FROM inventory.versions WHERE name = $1 ORDER BY version DESC LIMIT 1"
+_FIND = f"""
+    SELECT {_VERSION} FROM inventory.versions WHERE name = $1 AND starts_with(digest, $2) ORDER BY version DESC LIMIT 1
+"""
+_CONTENT = "SELECT content FROM inventory.contents WHERE digest = $1"
+_SAVE_CONTENT = "INSERT INTO inventory.contents (digest, content) VALUES ($1, $2) ON CONFLICT DO NOTHING"
+_ADD_VERSION = f"""
+    INSERT INTO inventory.versions (name, version, digest, size, published_by, published_at)
+    SELECT $1, coalesce(max(version), 0) + 1, $2, $3, $4, clock_timestamp() FROM inventory.versions WHERE name = $1
+    RETURNING {_VERSION}
+"""
+_CURRENT_VERSIONS = f"""
+    SELECT DISTINCT ON (name) {_VERSION} FROM inventory.versions WHERE name > $1 ORDER BY name, version DESC LIMIT $2
+"""
+_HISTORY = f"""
+    SELECT version, {_VERSION} FROM inventory.versions WHERE name = $1 AND ($2 = 0 OR version < $2::bigint)
+    ORDER BY version DESC LIMIT $3
+"""
+
+
+async def lock(connection: Connection, name: str) -> None:
+    await connection.execute(_LOCK_NAME, name)
+
+
+async def current_digest(connection: Connection, name: str) -> str:
+    """Empty if nothing has been published under the name."""
+    return await connection.fetchval(_CURRENT_DIGEST, name) or ""
+
+
+async def find(connection: Connection, name: str, digest_start: str = "") -> DocumentVersion | None:
+    """The newest version whose digest starts like this."""
+    row = await connection.fetchrow(_FIND, name, digest_start)
+    return _version(row) if row else None
+
+
+async def content(connection: Connection, digest: str) -> bytes | None:
+    found: bytes | None = await connection.fetchval(_CONTENT, digest)
+    return found
+
+
+async def add(connection: Connection, version: DocumentVersion, content: bytes) -> DocumentVersion:
+    """The caller holds the name's lock."""
+    await connection.execute(_SAVE_CONTENT, version.digest, content)
+    [row] = await connection.fetch(_ADD_VERSION, version.name, version.digest, version.size, version.published_by)
+    return _version(row)
+
+
+async def current_versions(connection: Connection, after_name: str, limit: int) -> list[DocumentVersion]:
+    return [_version(row) for row in await connection.fetch(_CURRENT_VERSIONS, after_name, limit)]
+
+
+async def history(connection: Connection, name: str, before: int, limit: int) -> list[tuple[int, DocumentVersion]]:
+    """Versions with their numbers, newest first."""
+    return [(row["version"], _version(row)) for row in await connection.fetch(_HISTORY, name, before, limit)]
+
+
+def _version(row: asyncpg.Record) -> DocumentVersion:
+    return DocumentVersion(**{name: value for name, value in row.items() if name != "version"})
