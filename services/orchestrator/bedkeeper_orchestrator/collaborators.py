@@ -1,0 +1,40 @@
+"""The services that the orchestrator calls."""
+
+from collections.abc import Iterable
+
+from bedkeeper.api.inventory.v1.bed_service_pb2_grpc import BedServiceStub
+from bedkeeper.api.leases.v1.lease_pb2 import Lease
+from bedkeeper.api.leases.v1.lease_service_pb2 import GetLeaseRequest, ListKeysRequest, ListKeysResponse
+from bedkeeper.api.leases.v1.lease_service_pb2_grpc import LeaseServiceStub
+from bedkeeper.errors import NotFound
+from bedkeeper_common.callers import Caller
+from bedkeeper_common.peers import Peer
+
+_KEYS_PAGE = 10_000
+
+
+class Collaborators:
+    def __init__(self, inventory: Peer, leases: Peer) -> None:
+        self.inventory = inventory
+        self.leases = leases
+        self.bed_api = BedServiceStub(inventory.channel)
+        self.lease_api = LeaseServiceStub(leases.channel)
+
+    async def lease_view(self, prefixes: Iterable[str], caller: Caller) -> ListKeysResponse:
+        """Every page, as one."""
+        request = ListKeysRequest(prefixes=prefixes, page_size=_KEYS_PAGE)
+        view = page = await self.leases.read(self.lease_api.ListKeys, request, caller)
+        while page.next_page_token:
+            request.page_token = page.next_page_token
+            page = await self.leases.read(self.lease_api.ListKeys, request, caller)
+            view.keys.extend(page.keys)
+        return view
+
+    async def lease(self, lease_id: str, caller: Caller) -> Lease | None:
+        """None for an empty id, and for a lease whose history has been pruned."""
+        if not lease_id:
+            return None
+        try:
+            return (await self.leases.read(self.lease_api.GetLease, GetLeaseRequest(lease_id=lease_id), caller)).lease
+        except NotFound:
+            return None

@@ -1,0 +1,46 @@
+"""Wires the orchestrator together."""
+
+from contextlib import AsyncExitStack
+
+from bedkeeper.api.orchestrator.v1.orchestrator_service_pb2 import DESCRIPTOR, GetEndpointsResponse
+from bedkeeper_common import server
+from bedkeeper_common.callers import Service
+from bedkeeper_common.database import connect
+from bedkeeper_common.migrations import migrate
+from bedkeeper_common.peers import Peer
+from bedkeeper_common.settings import ServiceSettings
+from bedkeeper_common.trust import follow_identity
+from bedkeeper_orchestrator.collaborators import Collaborators
+from bedkeeper_orchestrator.rpc import OrchestratorServicer
+from bedkeeper_orchestrator.store import Store
+
+
+class Settings(ServiceSettings):
+    inventory_address: str
+    leases_address: str
+    # The addresses that clients are told, where they differ from those that the orchestrator uses.
+    advertise_identity: str = ""
+    advertise_inventory: str = ""
+    advertise_leases: str = ""
+
+
+async def assemble(stack: AsyncExitStack, settings: Settings) -> server.App:
+    database = await stack.enter_async_context(connect(settings, Service.ORCHESTRATOR))
+    await migrate(database, "bedkeeper_orchestrator")
+    others = Collaborators(
+        inventory=await stack.enter_async_context(Peer(Service.INVENTORY, settings.inventory_address, settings)),
+        leases=await stack.enter_async_context(Peer(Service.LEASES, settings.leases_address, settings)),
+    )
+    endpoints = GetEndpointsResponse(
+        identity=settings.advertise_identity or settings.identity_address,
+        inventory=settings.advertise_inventory or settings.inventory_address,
+        leases=settings.advertise_leases or settings.leases_address,
+    )
+    servicers = {
+        DESCRIPTOR.services_by_name["OrchestratorService"]: OrchestratorServicer(others, Store(database), endpoints)
+    }
+    return server.App(servicers, await follow_identity(stack, settings, database))
+
+
+def main() -> None:
+    server.run(Service.ORCHESTRATOR, Settings, assemble)

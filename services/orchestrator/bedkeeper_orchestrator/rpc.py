@@ -1,0 +1,99 @@
+"""OrchestratorService."""
+
+import asyncio
+from uuid import UUID
+
+from bedkeeper import keys
+from bedkeeper.api.identity.v1.identity_service_pb2 import FEATURE_BEDS
+from bedkeeper.api.inventory.v1 import bed_service_pb2 as inventory
+from bedkeeper.api.orchestrator.v1 import orchestrator_service_pb2 as api
+from bedkeeper.api.orchestrator.v1.run_pb2 import BedFactsQuery, Parameters, Run, Workflow
+from bedkeeper.errors import InvalidArgument
+from bedkeeper_common.arguments import checked_id
+from bedkeeper_common.callers import Caller, Users, allow
+from bedkeeper_common.digests import arguments_digest, without
+from bedkeeper_common.paging import page_of
+from bedkeeper_orchestrator.collaborators import Collaborators
+from bedkeeper_orchestrator.runs import Runs, may_read
+from bedkeeper_orchestrator.store import Store
+from bedkeeper_orchestrator.workflows import project_facts
+
+
+class OrchestratorServicer:
+    def __init__(self, others: Collaborators, store: Store, endpoints: api.GetEndpointsResponse) -> None:
+        self._others = others
+        self._store = store
+        self._runs = Runs(others, store)
+        self._endpoints = endpoints
+
+    @allow(Users.ALL)
+    async def GetEndpoints(self, _request: api.GetEndpointsRequest, _: Caller) -> api.GetEndpointsResponse:
+        return self._endpoints
+
+    @allow(FEATURE_BEDS)
+    async def StartRun(self, request: api.StartRunRequest, caller: Caller) -> api.StartRunResponse:
+        return await self._runs.start(request, caller)
+
+    @allow(FEATURE_BEDS)
+    async def CancelRun(self, request: api.CancelRunRequest, caller: Caller) -> api.CancelRunResponse:
+        return api.CancelRunResponse(lease=await self._runs.cancel(request.request_id, caller))
+
+    @allow(FEATURE_BEDS)
+    async def GetRun(self, request: api.GetRunRequest, caller: Caller) -> api.GetRunResponse:
+        stored, lease = await self._runs.read(request.run_id, caller)
+        return api.GetRunResponse(run=stored.run, lease=lease)
+
+    @allow(FEATURE_BEDS, empty_if_denied=True)
+    async def ListRuns(self, request: api.ListRunsRequest, caller: Caller) -> api.ListRunsResponse:
+        owner = request.owner.strip().lower()
+        if not caller.is_admin and owner not in ("", caller.name):
+            return api.ListRunsResponse()
+        if request.workflow not in Workflow.values():
+            raise InvalidArgument(f"There is no workflow number {request.workflow}. Give one of the Workflow values.")
+        scope = arguments_digest(without(request, "page_size", "page_token"))
+        page = page_of(request.page_size, request.page_token, scope)
+        found = await self._store.listed(
+            owner=owner if caller.is_admin else caller.name,
+            workflow=Workflow.Name(request.workflow) if request.workflow else "",
+            lease_id=checked_id(request.lease_id, "lease id") if request.lease_id else None,
+            before=int(page.cursor or 0),
+            limit=page.size + 1,
+        )
+        rows, token = page.cut(found, lambda stored: stored.serial)
+        runs = [without(stored.run, "context", "lease_request", "result") for stored in rows]
+        return api.ListRunsResponse(runs=runs, next_page_token=token)
+
+    @allow(FEATURE_BEDS)
+    async def ReplayRun(self, request: api.ReplayRunRequest, caller: Caller) -> api.ReplayRunResponse:
+        return await self._runs.replay(request.run_id, caller)
+
+    @allow(FEATURE_BEDS, empty_if_denied=True)
+    async def ListBeds(self, request: api.ListBedsRequest, caller: Caller) -> api.ListBedsResponse:
+        view = await self._others.lease_view(keys.DEVICES, caller)
+        asked = inventory.ListBedsRequest(
+            key_states=view.keys, page_size=request.page_size, page_token=request.page_token
+        )
+        found = await self._others.inventory.read(self._others.bed_api.ListBeds, asked, caller)
+        return api.ListBedsResponse(
+            beds=found.beds,
+            unknowns=found.unknowns,
+            manifest_digest=found.manifest_digest,
+            next_page_token=found.next_page_token,
+        )
+
+    @allow(FEATURE_BEDS)
+    async def GetBed(self, request: api.GetBedRequest, caller: Caller) -> api.GetBedResponse:
+        unstored = Run(parameters=Parameters(bed_facts=BedFactsQuery(bed=request.bed)))
+        result = (await project_facts(self._others, unstored, caller)).result
+        assert result is not None
+        states = [state for state in result.facts.facts.key_states if state.key.startswith(keys.DEVICES)]
+        reads = (self._others.lease(lease_id, caller) for lease_id in dict.fromkeys(state.lease_id for state in states))
+        leases = [lease for lease in await asyncio.gather(*reads) if lease]
+        by_run = {lease.run_id: lease for lease in leases if lease.run_id}
+        runs = [stored.run for stored in await self._store.find_all([UUID(run_id) for run_id in by_run])]
+        return api.GetBedResponse(
+            status=result.facts.status,
+            facts=result.facts.facts,
+            leases=leases,
+            trace_ids={run.run_id: run.trace_id for run in runs if may_read(run, by_run[run.run_id], caller)},
+        )

@@ -1,0 +1,147 @@
+"""Starts, retries, cancels, reads and replays runs."""
+
+import asyncio
+from uuid import UUID, uuid4, uuid5
+from weakref import WeakValueDictionary
+
+from bedkeeper.api.leases.v1 import lease_service_pb2 as leases
+from bedkeeper.api.leases.v1.lease_pb2 import Lease
+from bedkeeper.api.orchestrator.v1 import orchestrator_service_pb2 as api
+from bedkeeper.api.orchestrator.v1.run_pb2 import Run
+from bedkeeper.errors import InvalidArgument, NotFound, OutcomeUnknown, Unavailable
+from bedkeeper_common import telemetry
+from bedkeeper_common.arguments import checked_id, checked_text
+from bedkeeper_common.callers import Caller, not_available
+from bedkeeper_common.digests import arguments_digest
+from bedkeeper_common.request_ids import MAX_REQUEST_ID, reused
+from bedkeeper_orchestrator.collaborators import Collaborators
+from bedkeeper_orchestrator.granting import Granting
+from bedkeeper_orchestrator.store import Store, Stored
+from bedkeeper_orchestrator.workflows import Workflow, changes_a_lease, workflow_of
+
+_RUN_IDS = UUID("6f1c7d0e-5b0a-4c57-9d0b-8a6e2f3b41c9")
+
+
+def run_id_for(caller: Caller, request_id: str) -> UUID:
+    checked_text(request_id, "request_id", MAX_REQUEST_ID)
+    return uuid5(_RUN_IDS, f"{caller.name} {request_id}") if request_id else uuid4()
+
+
+class Runs:
+    def __init__(self, others: Collaborators, store: Store) -> None:
+        self._others = others
+        self._store = store
+        self._granting = Granting(others, store)
+        # Two tries at once are safe, but could replace each other's grant and both fail. Here they take turns.
+        self._turns: WeakValueDictionary[UUID, asyncio.Lock] = WeakValueDictionary()
+
+    async def start(self, request: api.StartRunRequest, caller: Caller) -> api.StartRunResponse:
+        workflow, digest = workflow_of(request.parameters), arguments_digest(request)
+        run_id = run_id_for(caller, request.request_id)
+        async with self._turns.setdefault(run_id, asyncio.Lock()):
+            if not (request.request_id and (earlier := await self._store.find(run_id))):
+                if answer := await self._first_try(workflow, run_id, request, digest, caller):
+                    return answer
+                earlier = await self._store.find(run_id)
+            if earlier is None or earlier.digest != digest:
+                raise reused()
+            if earlier.run.HasField("lease_request"):
+                return api.StartRunResponse(
+                    run=earlier.run, lease=await self._granting.confirm(earlier.lease_id, caller)
+                )
+            return api.StartRunResponse(
+                run=earlier.run, lease=await self._others.lease(earlier.run.lease.lease_id, caller)
+            )
+
+    async def cancel(self, request_id: str, caller: Caller) -> Lease | None:
+        if not request_id:
+            raise InvalidArgument("Give the request_id of the run to cancel.")
+        run_id = run_id_for(caller, request_id)
+        async with self._turns.setdefault(run_id, asyncio.Lock()):
+            stored = await self._store.find(run_id)
+            if stored is None or not stored.run.HasField("lease_request"):
+                return None
+            request = leases.ReleaseLeaseRequest(lease_id=stored.lease_id)
+            return (await self._others.leases.change(self._others.lease_api.ReleaseLease, request, caller)).lease
+
+    async def read(self, run_id: str, caller: Caller) -> tuple[Stored, Lease | None]:
+        """A run and its lineage's lease, for the run's owner, that lease's holder and admins."""
+        stored = await self._store.find(checked_id(run_id, "run id"))
+        if stored is None:
+            raise (
+                NotFound("There is no run with this id. List the runs to find it.")
+                if caller.is_admin
+                else not_available()
+            )
+        lease = await self._others.lease(stored.lease_id, caller)
+        if not may_read(stored.run, lease, caller):
+            raise not_available()
+        return stored, lease
+
+    async def replay(self, run_id: str, caller: Caller) -> api.ReplayRunResponse:
+        run = (await self.read(run_id, caller))[0].run
+        if changes_a_lease(run.parameters):
+            raise InvalidArgument("An extension or a release decides nothing, so there is nothing to replay.")
+        projection = await workflow_of(run.parameters).project(self._others, run, caller)
+        again = Run(lease=run.lease, parameters=run.parameters, context=run.context, result=projection.result)
+        if projection.lease_request:
+            again.lease_request.CopyFrom(projection.lease_request)
+            await self._granting.describe(again, run.lease, caller)
+        return api.ReplayRunResponse(
+            lease_request=projection.lease_request,
+            result=again.result,
+            identical=(again.lease_request, again.result) == (run.lease_request, run.result),
+        )
+
+    async def _first_try(
+        self, workflow: Workflow, run_id: UUID, request: api.StartRunRequest, digest: str, caller: Caller
+    ) -> api.StartRunResponse | None:
+        """None if another try was stored first."""
+        predecessor = (await self.read(request.predecessor, caller))[0] if request.predecessor else None
+        lineage = predecessor.lease_id if predecessor else ""
+        run = Run(
+            run_id=str(run_id),
+            workflow=workflow.kind,
+            owner=caller.name,
+            predecessor=predecessor.run.run_id if predecessor else "",
+            trace_id=telemetry.current_trace_id(),
+            parameters=request.parameters,
+        )
+        if changes_a_lease(run.parameters):
+            return await self._change_lease(workflow, run, lineage, digest, caller)
+        projection = await workflow.project(self._others, run, caller)
+        run.MergeFrom(Run(context=projection.context, result=projection.result, lease_request=projection.lease_request))
+        if projection.lease_request:
+            lease = await self._granting.grant(run, digest, workflow.declaration, caller)
+            return api.StartRunResponse(run=run, lease=lease) if lease else None
+        return api.StartRunResponse(run=run) if await self._store.insert(Stored(run, lineage, digest)) else None
+
+    async def _change_lease(
+        self, workflow: Workflow, run: Run, lineage: str, digest: str, caller: Caller
+    ) -> api.StartRunResponse | None:
+        # The run id is the lease service's request id, so a retry after a crash here extends only once.
+        others, booking = self._others, run.parameters.bed_booking
+        if not (lease_id := booking.extend.lease_id or booking.release.lease_id or lineage):
+            raise InvalidArgument("Name the lease, or give a predecessor that has one.")
+        if booking.HasField("extend"):
+            workflow.declaration.check_term(booking.extend.duration)
+            duration = booking.extend.duration if booking.extend.HasField("duration") else None
+            extend = leases.ExtendLeaseRequest(lease_id=lease_id, duration=duration, request_id=run.run_id)
+            run.lease.CopyFrom((await others.leases.change(others.lease_api.ExtendLease, extend, caller)).lease)
+        else:
+            release = leases.ReleaseLeaseRequest(lease_id=lease_id, request_id=run.run_id)
+            released = await others.leases.change(others.lease_api.ReleaseLease, release, caller)
+            run.lease.CopyFrom(released.lease)
+            run.result.release.already_ended = released.already_ended
+        try:
+            is_first = await self._store.insert(Stored(run, run.lease.lease_id, digest))
+        except Unavailable as error:
+            raise OutcomeUnknown(
+                "The lease was changed but its run not stored. Repeat it with the same request id."
+            ) from error
+        return api.StartRunResponse(run=run, lease=run.lease) if is_first else None
+
+
+def may_read(run: Run, lease: Lease | None, caller: Caller) -> bool:
+    """A transfer moves the lineage with the lease."""
+    return caller.is_admin or caller.name in (run.owner, lease and lease.holder)

@@ -1,0 +1,69 @@
+"""The orchestrator's SQL."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from uuid import UUID
+
+import asyncpg
+
+from bedkeeper.api.orchestrator.v1.run_pb2 import Run, Workflow
+from bedkeeper_common.database import Database
+
+_COLUMNS = "serial, lease_id, digest, created_at, record"
+_INSERT = """
+    INSERT INTO orchestrator.runs (run_id, owner, workflow, lease_id, digest, record) VALUES ($1, $2, $3, $4, $5, $6)
+    ON CONFLICT ON CONSTRAINT one_run_per_id DO NOTHING RETURNING created_at
+"""
+_FIND = f"SELECT {_COLUMNS} FROM orchestrator.runs WHERE run_id = $1"
+_FIND_ALL = f"SELECT {_COLUMNS} FROM orchestrator.runs WHERE run_id = ANY ($1)"
+_LIST = f"""
+    SELECT {_COLUMNS} FROM orchestrator.runs
+    WHERE ($1 = '' OR owner = $1) AND ($2 = '' OR workflow = $2) AND ($3::uuid IS NULL OR lease_id = $3)
+        AND ($4 = 0 OR serial < $4::bigint)
+    ORDER BY serial DESC LIMIT $5
+"""
+
+
+@dataclass(frozen=True)
+class Stored:
+    run: Run
+    # The lease whose lineage the run is in. Empty if there is none.
+    lease_id: str
+    digest: str
+    serial: int = 0
+
+
+class Store:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    async def insert(self, stored: Stored) -> bool:
+        """Store the run and set its time. False if another try of it was stored first."""
+        run = stored.run
+        values = (run.run_id, run.owner, Workflow.Name(run.workflow), stored.lease_id or None, stored.digest)
+        async with self._database.writing() as connection:
+            created_at = await connection.fetchval(_INSERT, *values, run.SerializeToString())
+        if created_at is not None:
+            run.created_at.FromDatetime(created_at)
+        return created_at is not None
+
+    async def find(self, run_id: UUID) -> Stored | None:
+        return next(iter(await self._fetch(_FIND, run_id)), None)
+
+    async def find_all(self, run_ids: Sequence[UUID]) -> list[Stored]:
+        return await self._fetch(_FIND_ALL, run_ids)
+
+    async def listed(
+        self, *, owner: str, workflow: str, lease_id: UUID | None, before: int, limit: int
+    ) -> list[Stored]:
+        return await self._fetch(_LIST, owner, workflow, lease_id, before, limit)
+
+    async def _fetch(self, query: str, *arguments: object) -> list[Stored]:
+        async with self._database.reading() as connection:
+            return [_stored(row) for row in await connection.fetch(query, *arguments)]
+
+
+def _stored(row: asyncpg.Record) -> Stored:
+    run = Run.FromString(row["record"])
+    run.created_at.FromDatetime(row["created_at"])
+    return Stored(run, str(row["lease_id"] or ""), row["digest"], row["serial"])

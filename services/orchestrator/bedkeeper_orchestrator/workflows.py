@@ -1,0 +1,122 @@
+"""Each workflow's decision: from its parameters and a context to a result or a lease request.
+
+A projection reads the present unless it is given a stored run's context. The inventory RPCs that it calls are pure
+functions of their requests, so the same context always gives the same projection.
+"""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from datetime import timedelta
+
+from bedkeeper import keys
+from bedkeeper.api.inventory.v1 import bed_service_pb2 as inventory
+from bedkeeper.api.leases.v1.lease_service_pb2 import AcquireLeaseRequest
+from bedkeeper.api.orchestrator.v1 import run_pb2 as api
+from bedkeeper.errors import InvalidArgument
+from bedkeeper_common.callers import Caller
+from bedkeeper_orchestrator.collaborators import Collaborators
+from bedkeeper_orchestrator.declarations import Declaration
+
+
+@dataclass(frozen=True)
+class Projection:
+    context: api.Context
+    result: api.Result | None = None
+    lease_request: AcquireLeaseRequest | None = None
+
+
+@dataclass(frozen=True)
+class Workflow:
+    kind: api.Workflow.ValueType
+    declaration: Declaration
+    project: Callable[[Collaborators, api.Run, Caller], Awaitable[Projection]]
+
+
+async def project_search(others: Collaborators, run: api.Run, caller: Caller) -> Projection:
+    query, frozen = run.parameters.bed_search, run.context
+    request = inventory.SearchBedsRequest(need=query.need, page_size=query.page_size)
+    if frozen.manifest_digest:
+        if not frozen.beds:
+            return Projection(frozen, api.Result(search=api.SearchResult()))
+        request.manifest_digest, read_at = frozen.manifest_digest, frozen.read_at
+        request.only_beds.extend(frozen.beds)
+        request.key_states.extend(frozen.key_states)
+    else:
+        view = await others.lease_view(keys.DEVICES, caller)
+        request.page_token, read_at = query.page_token, view.read_at
+        request.key_states.extend(view.keys)
+    found = await others.inventory.read(others.bed_api.SearchBeds, request, caller)
+    context = api.Context(
+        manifest_digest=found.manifest_digest,
+        key_states=found.key_states_read,
+        read_at=read_at,
+        beds=[row.bed for row in found.beds],
+    )
+    next_page = found.next_page_token or run.result.search.next_page_token
+    return Projection(context, api.Result(search=api.SearchResult(beds=found.beds, next_page_token=next_page)))
+
+
+async def project_facts(others: Collaborators, run: api.Run, caller: Caller) -> Projection:
+    query, context = run.parameters.bed_facts, run.context
+    if not context.manifest_digest:
+        asked = inventory.GetBedScopeRequest(bed=query.bed)
+        scope = await others.inventory.read(others.bed_api.GetBedScope, asked, caller)
+        view = await others.lease_view(scope.key_prefixes, caller)
+        context = api.Context(manifest_digest=scope.manifest_digest, key_states=view.keys, read_at=view.read_at)
+    request = inventory.GetBedFactsRequest(
+        manifest_digest=context.manifest_digest, bed=query.bed, key_states=context.key_states, resolve=query.resolve
+    )
+    found = await others.inventory.read(others.bed_api.GetBedFacts, request, caller)
+    return Projection(
+        api.Context(
+            manifest_digest=context.manifest_digest, key_states=found.facts.key_states, read_at=context.read_at
+        ),
+        api.Result(facts=api.FactsResult(facts=found.facts, status=found.status, resolutions=found.resolutions)),
+    )
+
+
+async def project_booking(others: Collaborators, run: api.Run, caller: Caller) -> Projection:
+    acquire = run.parameters.bed_booking.acquire
+    asked = inventory.PlanBookingRequest(manifest_digest=run.context.manifest_digest, booking=acquire.booking)
+    plan = await others.inventory.read(others.bed_api.PlanBooking, asked, caller)
+    return Projection(
+        api.Context(manifest_digest=plan.manifest_digest), None, _lease_request(run.run_id, acquire, plan)
+    )
+
+
+def _lease_request(run_id: str, acquire: api.Acquire, plan: inventory.PlanBookingResponse) -> AcquireLeaseRequest:
+    request = AcquireLeaseRequest(
+        run_id=run_id,
+        duration=acquire.duration if acquire.HasField("duration") else None,
+        note=acquire.note,
+        station=acquire.station,
+    )
+    if plan.HasField("alternatives"):
+        request.alternatives.CopyFrom(plan.alternatives)
+    else:
+        request.alternatives_digest = plan.alternatives_digest
+    return request
+
+
+# By the name of the field in Parameters.
+WORKFLOWS = {
+    "bed_search": Workflow(api.WORKFLOW_BED_SEARCH, Declaration(), project_search),
+    "bed_facts": Workflow(api.WORKFLOW_BED_FACTS, Declaration(), project_facts),
+    "bed_booking": Workflow(
+        api.WORKFLOW_BED_BOOKING, Declaration((*keys.DEVICES, keys.ADDRESS), timedelta(days=366)), project_booking
+    ),
+}
+
+
+def workflow_of(parameters: api.Parameters) -> Workflow:
+    name = parameters.WhichOneof("workflow")
+    if name is None:
+        raise InvalidArgument(f"Choose a workflow by setting one of these parameters: {', '.join(WORKFLOWS)}.")
+    if name == "bed_booking" and parameters.bed_booking.WhichOneof("action") is None:
+        raise InvalidArgument("Say what the booking is to do: set acquire, extend or release.")
+    return WORKFLOWS[name]
+
+
+def changes_a_lease(parameters: api.Parameters) -> bool:
+    """Whether the run extends or releases, which needs no context and no projection."""
+    return parameters.bed_booking.WhichOneof("action") in ("extend", "release")

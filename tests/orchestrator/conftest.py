@@ -1,0 +1,14 @@
+import pytest
+
+from bedkeeper_common.callers import Service
+from tests.support.booking import LAB, publish
+from tests.support.hub import running_hub
+
+
+@pytest.fixture
+async def hub(database_url):
+    """Every hub service, with the sample lab published."""
+    services = (Service.LEASES, Service.INVENTORY, Service.ORCHESTRATOR)
+    async with running_hub(database_url, *services, database_connections=24) as hub:
+        await publish(hub, LAB)
+        yield hub
