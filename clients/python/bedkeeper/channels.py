@@ -1,8 +1,10 @@
 """How every Bedkeeper program connects to a service."""
 
 import ipaddress
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import grpc
 
@@ -46,11 +48,11 @@ class Transport:
             return grpc.insecure_channel(address, _options(address))
         return grpc.secure_channel(address, credentials, _options(address))
 
-    def aio_channel(self, address: str) -> grpc.aio.Channel:
+    def aio_channel(self, address: str, interceptors: Sequence[Any] | None = None) -> grpc.aio.Channel:
         credentials = self._credentials(address)
         if credentials is None:
-            return grpc.aio.insecure_channel(address, _options(address))
-        return grpc.aio.secure_channel(address, credentials, _options(address))
+            return grpc.aio.insecure_channel(address, _options(address), interceptors=interceptors)
+        return grpc.aio.secure_channel(address, credentials, _options(address), interceptors=interceptors)
 
     def _credentials(self, address: str) -> grpc.ChannelCredentials | None:
         if self.ca is None:

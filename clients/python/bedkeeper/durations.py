@@ -30,8 +30,10 @@ def parse_duration(text: str) -> timedelta:
 
 
 def format_duration(span: timedelta, *, parts: int = len(_SPELLINGS)) -> str:
-    """Write "1 h 20 min", keeping at most `parts` neighbouring units."""
-    left = timedelta(seconds=round(span.total_seconds()))
+    """Write "1 h 20 min", rounded to at most `parts` neighbouring units."""
+    fitting = [unit for unit in _SPELLINGS if unit <= span] or [timedelta(seconds=1)]
+    finest = fitting[:parts][-1]
+    left = round(span / finest) * finest
     amounts: list[tuple[int, str]] = []
     for unit, spellings in _SPELLINGS.items():
         count, left = divmod(left, unit)

@@ -1,0 +1,3 @@
+from bedkeeper.cli import main
+
+main()

@@ -1,0 +1,78 @@
+"""For async callers: the generated aio stubs, with credentials and discovery set up."""
+
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import grpc
+
+from bedkeeper.api.identity.v1 import identity_service_pb2_grpc as identity
+from bedkeeper.api.inventory.v1 import document_service_pb2_grpc as documents
+from bedkeeper.api.leases.v1 import lease_service_pb2_grpc as leases
+from bedkeeper.api.orchestrator.v1 import orchestrator_service_pb2_grpc as orchestrator
+from bedkeeper.api.orchestrator.v1.orchestrator_service_pb2 import GetEndpointsRequest
+from bedkeeper.connection import CALL_TIMEOUT
+from bedkeeper.errors import BedkeeperError
+from bedkeeper.status import from_rpc_error
+from bedkeeper.target import Target, find_target
+
+
+@dataclass(frozen=True)
+class Stubs:
+    orchestrator: "orchestrator.OrchestratorServiceAsyncStub"
+    leases: "leases.LeaseServiceAsyncStub"
+    documents: "documents.DocumentServiceAsyncStub"
+    identity: "identity.IdentityServiceAsyncStub"
+
+
+@asynccontextmanager
+async def connect(
+    address: str | None = None, token: str | None = None, *, ca: str | Path | None = None, insecure: bool | None = None
+) -> AsyncIterator[Stubs]:
+    """Takes the same settings as `Client`. The stubs do not retry, and raise gRPC's errors: see `error_of`."""
+    target = find_target(address, token, ca, insecure)
+    async with AsyncExitStack() as stack:
+
+        def channel(to: str) -> grpc.aio.Channel:
+            opened = target.transport.aio_channel(to, [_SignUnary(target), _SignStream(target)])
+            stack.push_async_callback(opened.close, None)
+            return opened
+
+        door = orchestrator.OrchestratorServiceStub(channel(target.address))
+        try:
+            found = await door.GetEndpoints(GetEndpointsRequest(), timeout=CALL_TIMEOUT.total_seconds())
+        except grpc.RpcError as failure:
+            raise from_rpc_error(failure, peer=f"the lab at {target.address}", changes=False) from failure
+        yield Stubs(
+            door,
+            leases.LeaseServiceStub(channel(found.leases)),
+            documents.DocumentServiceStub(channel(found.inventory)),
+            identity.IdentityServiceStub(channel(found.identity)),
+        )
+
+
+def error_of(failure: grpc.RpcError) -> BedkeeperError:
+    """The typed error for a failed call. A lost answer is `OutcomeUnknown`."""
+    return from_rpc_error(failure, peer="the lab", changes=True)
+
+
+@dataclass(frozen=True)
+class _Signer:
+    target: Target
+
+    async def sign(self, continuation: Callable[..., Any], details: Any, request: object) -> Any:
+        metadata = grpc.aio.Metadata(*(details.metadata or ()), self.target.authorization)
+        return await continuation(details._replace(metadata=metadata), request)
+
+
+# A channel files each interceptor under one kind of call, so one class cannot serve both.
+class _SignUnary(_Signer, grpc.aio.UnaryUnaryClientInterceptor):
+    async def intercept_unary_unary(self, continuation: Any, client_call_details: Any, request: Any) -> Any:
+        return await self.sign(continuation, client_call_details, request)
+
+
+class _SignStream(_Signer, grpc.aio.UnaryStreamClientInterceptor):
+    async def intercept_unary_stream(self, continuation: Any, client_call_details: Any, request: Any) -> Any:
+        return await self.sign(continuation, client_call_details, request)

@@ -1,0 +1,161 @@
+"""`lease ...`."""
+
+from itertools import islice
+from typing import Annotated
+
+import typer
+
+from bedkeeper import keys
+from bedkeeper.api.leases.v1 import lease_pb2 as api
+from bedkeeper.cli import wording
+from bedkeeper.cli.booking import For, Note, show_change
+from bedkeeper.cli.options import Json, LeaseName, Limit, RequestId, connected, group
+from bedkeeper.cli.output import clock, details, print_json, say, some, table, when
+from bedkeeper.errors import InvalidArgument
+from bedkeeper.vocabulary import word_for
+
+app = group("See, hand over and end leases.")
+
+OfBed = Annotated[str, typer.Argument(metavar="[BED]", help="Only this bed's devices.", show_default=False)]
+Prefix = Annotated[str, typer.Option(metavar="KEY", help="Only keys that start like this.", show_default=False)]
+OfUser = Annotated[str, typer.Option("--user", metavar="NAME", help="Only this user's.", show_default=False)]
+
+
+@app.command("list")
+def list_leases(
+    bed: OfBed = "",
+    prefix: Prefix = "",
+    user: OfUser = "",
+    mine: Annotated[bool, typer.Option("--mine", help="Only your own.")] = False,
+    as_json: Json = False,
+) -> None:
+    """List the leases that have not ended."""
+    with connected() as lab:
+        leases = list(lab.leases.live(mine=mine, holder=user, key_prefix=_prefix(bed, prefix)))
+    if as_json:
+        print_json({"leases": leases})
+        return
+    table(
+        ("lease", "on", "holder", "term", "note"),
+        [(each.lease_id, wording.subject(each), each.holder, wording.standing(each), each.note) for each in leases],
+        if_empty="No leases.",
+    )
+
+
+@app.command()
+def show(lease: LeaseName, as_json: Json = False) -> None:
+    """Show one lease with all its keys."""
+    with connected() as lab:
+        found = lab.leases.get(lab.leases.id_of(lease, mine=False))
+    show_change(found, as_json=as_json)
+    if not as_json:
+        listed = (("lease", found.lease_id), ("run", found.run_id), ("since", when(found.granted_at)))
+        details(*listed, ("note", found.note), ("station", found.station), *(("key", key) for key in found.keys))
+
+
+@app.command()
+def history(
+    bed: OfBed = "",
+    prefix: Prefix = "",
+    key: Annotated[str, typer.Option("--key", metavar="KEY", help="Only this key.", show_default=False)] = "",
+    user: OfUser = "",
+    since: Annotated[str | None, typer.Option(metavar="DURATION", help="How far back to look, such as 7d.")] = None,
+    limit: Limit = 50,
+    as_json: Json = False,
+) -> None:
+    """List what happened, newest first."""
+    with connected() as lab:
+        events = list(
+            islice(lab.leases.history(key=key, key_prefix=_prefix(bed, prefix), user=user, within=since), limit)
+        )
+    if as_json:
+        leases = {event.lease.lease_id: event.lease for event in reversed(events) if event.HasField("lease")}
+        print_json({"events": events, "leases": list(reversed(leases.values()))})
+        return
+    table(("time", "on", "holder", "event", "lease"), map(_event_row, events), if_empty="No events.")
+
+
+@app.command()
+def lock(
+    names: Annotated[list[str], typer.Argument(metavar="NAME...")],
+    duration: For = None,
+    note: Note = "",
+    request_id: RequestId = "",
+    as_json: Json = False,
+) -> None:
+    """Book things that are not in the manifest, such as licences."""
+    with connected() as lab:
+        show_change(lab.leases.lock(*names, duration=duration, note=note, request_id=request_id), as_json=as_json)
+
+
+@app.command()
+def transfer(
+    lease: LeaseName,
+    to: Annotated[str, typer.Option(metavar="USER", help="The new holder.")],
+    request_id: RequestId = "",
+    as_json: Json = False,
+) -> None:
+    """Hand your booking to another user, with no free gap."""
+    with connected() as lab:
+        show_change(lab.leases.transfer(lease, to, request_id=request_id), as_json=as_json)
+
+
+@app.command()
+def release(
+    lease: LeaseName,
+    force: Annotated[bool, typer.Option("--force", help="End anyone's lease. For admins.")] = False,
+    reason: Annotated[
+        str, typer.Option(metavar="R", help="Recorded, and shown to the holder.", show_default=False)
+    ] = "",
+    as_json: Json = False,
+) -> None:
+    """End a lease: your own or, with --force, anyone's."""
+    if reason and not force:
+        raise InvalidArgument("Only a forced release records a reason. Add --force, or leave --reason out.")
+    with connected() as lab:
+        show_change(lab.leases.force_release(lease, reason) if force else lab.release(lease), as_json=as_json)
+
+
+@app.command()
+def audit(
+    rebuild: Annotated[bool, typer.Option("--rebuild", help="Replace what differs with what the events give.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Check the lease tables against their events. For admins."""
+    with connected() as lab:
+        found = lab.leases.audit(rebuild=rebuild)
+    differences = [*found.differing_keys, *found.differing_lease_ids]
+    if as_json:
+        print_json(found)
+    else:
+        rows = [(each, "rebuilt" if rebuild else "differs") for each in differences]
+        table(("key or lease", "state"), rows, if_empty="The lease tables equal what their events give.")
+    raise typer.Exit(1 if differences and not rebuild else 0)
+
+
+@app.command()
+def prune(
+    older_than: Annotated[str, typer.Option(metavar="DURATION", help="At least 7d.")], as_json: Json = False
+) -> None:
+    """Delete old history. For admins."""
+    with connected() as lab:
+        deleted = lab.leases.prune(older_than)
+    if as_json:
+        print_json({"events_deleted": deleted})
+    else:
+        say(f"Deleted {deleted:,} events.")
+
+
+def _prefix(bed: str, prefix: str) -> str:
+    if bed and prefix:
+        raise InvalidArgument("Give a bed or --prefix, not both.")
+    return keys.bed_prefix(bed) if bed else prefix
+
+
+def _event_row(event: api.Event) -> tuple[str, ...]:
+    what = word_for(api.EventKind, event.kind).replace("_", " ")
+    if event.kind == api.EVENT_KIND_ENDED:
+        what = wording.ending(event.lease)
+    elif event.actor not in ("", event.lease.holder):
+        what += f" by {event.actor}" + (f" ({event.reason})" if event.reason else "")
+    return clock(event.at), event.lease.label or some(event.keys), event.lease.holder, what, event.lease.lease_id

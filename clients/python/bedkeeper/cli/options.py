@@ -1,0 +1,82 @@
+"""The options that several commands share, and the connection that they all make."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from bedkeeper.errors import InvalidArgument
+from bedkeeper.needs import NeedOptions
+
+if TYPE_CHECKING:
+    from bedkeeper.client import Client
+
+Json = Annotated[bool, typer.Option("--json", help="Print JSON for scripts.")]
+Limit = Annotated[int, typer.Option(min=1, metavar="N", help="Show at most this many.")]
+RequestId = Annotated[str, typer.Option(metavar="ID", help="Makes a repeat give the first answer.", show_default=False)]
+LeaseName = Annotated[str, typer.Argument(metavar="LEASE", help="A lease id, or a bed on which you have one lease.")]
+BedName = Annotated[str, typer.Argument(metavar="BED")]
+Needs = Annotated[
+    list[str] | None, typer.Option("--need", metavar="TYPE[=N]", help="Devices of a type. Without it, the whole bed.")
+]
+Build = Annotated[str | None, typer.Option(metavar="B", help="The build that the bed must carry.")]
+Labels = Annotated[list[str] | None, typer.Option("--label", metavar="K=V", help="A label that the bed must have.")]
+
+
+def group(purpose: str | None = None) -> typer.Typer:
+    return typer.Typer(
+        help=purpose,
+        no_args_is_help=True,
+        add_completion=False,
+        rich_markup_mode=None,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
+    )
+
+
+@contextmanager
+def connected() -> Iterator["Client"]:
+    """The lab that the environment names. All of a command's calls are one trace."""
+    from opentelemetry import trace
+
+    from bedkeeper.client import Client
+    from bedkeeper.tracing import start_tracing
+
+    start_tracing("bedkeeper-cli")
+    span = trace.get_tracer("bedkeeper").start_as_current_span("bedkeeper", record_exception=False)
+    with span, Client() as lab:
+        yield lab
+
+
+def need_options(needs: list[str] | None, build: str | None, labels: list[str] | None) -> NeedOptions:
+    if build is not None and not build.strip():
+        # As from an unset shell variable. Taken for "any build", it would run the tests on the wrong one.
+        raise InvalidArgument("--build is empty. Name a build, or leave the option out.")
+    counts: Counter[str] = Counter()
+    for typed in needs or ():
+        name, has_count, count = typed.partition("=")
+        counts[name] += whole_number(count, f"--need {typed}") if has_count else 1
+    wanted: dict[str, str] = {}
+    for typed in labels or ():
+        name, has_value, value = (part.strip() for part in typed.partition("="))
+        if not (name and has_value):
+            raise InvalidArgument(f"--label {typed} is not KEY=VALUE. Write it like site=north.")
+        if wanted.setdefault(name, value) != value:
+            raise InvalidArgument(f"--label {name} is given two values, and a bed has only one. Keep one.")
+    return {"need": counts, "build": build, "labels": wanted}
+
+
+def address_counts(typed: list[str] | None) -> dict[str, int]:
+    counts: Counter[str] = Counter()
+    for each in typed or ():
+        subnet, _, count = each.rpartition("=")
+        counts[subnet.strip()] += whole_number(count, f"--addresses {each}")
+    return counts
+
+
+def whole_number(text: str, option: str) -> int:
+    if not (text.strip().isdecimal() and len(text) < 20 and int(text) > 0):
+        raise InvalidArgument(f"In {option}, {text!r} is not a count. Give a whole number from 1.")
+    return int(text)

@@ -1,0 +1,79 @@
+"""Prints for people and for scripts. Whatever users typed stays text: no markup, and no terminal control."""
+
+import json
+import sys
+from collections.abc import Iterable, Sequence
+from datetime import UTC, datetime
+
+from google.protobuf.timestamp_pb2 import Timestamp
+
+from bedkeeper.durations import format_duration
+from bedkeeper.json_form import json_form
+
+# A piped table is never wrapped, so that a row stays a line.
+_UNBOUNDED_WIDTH = 100_000
+_ITEMS_SHOWN = 4
+
+
+def printable(text: str) -> str:
+    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def say(line: str = "") -> None:
+    print(printable(line).encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding), flush=True)
+
+
+def warn(line: str) -> None:
+    print(printable(line), file=sys.stderr, flush=True)
+
+
+def print_json(value: object, *, indent: int | None = 2) -> None:
+    print(json.dumps(json_form(value), indent=indent), flush=True)
+
+
+def table(headers: Sequence[str], rows: Iterable[Sequence[str]], *, if_empty: str = "") -> None:
+    """A column that is empty in every row is left out."""
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    cells = list(rows)
+    if not cells:
+        if if_empty:
+            say(if_empty)
+        return
+    shown = [column for column in range(len(headers)) if any(row[column] for row in cells)]
+    grid = Table(box=None, pad_edge=False, show_header=any(headers))
+    for column in shown:
+        # An id that is wrapped cannot be copied.
+        grid.add_column(headers[column].upper(), overflow="fold", no_wrap=headers[column] in ("lease", "run", "id"))
+    for row in cells:
+        grid.add_row(*(Text(printable(row[column])) for column in shown))
+    if sys.stdout.isatty():
+        Console().print(grid)
+        return
+    console = Console(width=_UNBOUNDED_WIDTH, color_system=None)
+    for line in console.render_lines(grid, pad=False):
+        say("".join(segment.text for segment in line).rstrip())
+
+
+def details(*pairs: tuple[str, str]) -> None:
+    table(("", ""), [(f"  {name}", value) for name, value in pairs if value])
+
+
+def clock(time: Timestamp) -> str:
+    """In local time, with the date unless it is today."""
+    local = time.ToDatetime(UTC).astimezone()
+    return f"{local:%H:%M:%S}" if local.date() == datetime.now().astimezone().date() else f"{local:%Y-%m-%d %H:%M:%S}"
+
+
+def when(time: Timestamp) -> str:
+    """Such as "14:20:00 (in 1 h 20 min)"."""
+    ahead = time.ToDatetime(UTC) - datetime.now(UTC)
+    span = format_duration(abs(ahead), parts=2)
+    return f"{clock(time)} ({f'in {span}' if ahead.total_seconds() > 0 else f'{span} ago'})"
+
+
+def some(items: Sequence[str]) -> str:
+    more = len(items) - _ITEMS_SHOWN
+    return ", ".join(items) if more <= 1 else f"{', '.join(items[:_ITEMS_SHOWN])} and {more} more"

@@ -1,0 +1,147 @@
+"""`whoami` and `user ...`."""
+
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+from bedkeeper.api.identity.v1 import identity_service_pb2 as api
+from bedkeeper.cli.options import Json, connected, group
+from bedkeeper.cli.output import details, print_json, say, table, warn, when
+from bedkeeper.errors import InvalidArgument
+from bedkeeper.ids import as_id
+from bedkeeper.json_form import json_form
+from bedkeeper.vocabulary import word_for, words_of
+
+top = group()
+app = group("Manage users and their tokens. Mostly for admins.")
+
+Name = Annotated[str, typer.Argument(metavar="NAME")]
+Assign = Annotated[
+    str | None, typer.Option(metavar="A,B", help=f"Features among {', '.join(words_of(api.Feature))}; or none.")
+]
+Lifetime = Annotated[str | None, typer.Option("--for", metavar="DURATION", help="The token's life. [default: 90d]")]
+
+
+@top.command()
+def whoami(as_json: Json = False) -> None:
+    """Say whose token this is."""
+    with connected() as lab:
+        me = lab.users.me()
+    if as_json:
+        print_json(json_form(me.user) | json_form(me))
+        return
+    say(me.user.name)
+    details(
+        ("role", word_for(api.Role, me.user.role)),
+        ("features", _features(me.user)),
+        ("token", f"{me.token_info.token_id}, until {when(me.token_info.expires_at)}"),
+    )
+
+
+@app.command()
+def add(
+    name: Name,
+    admin: Annotated[bool, typer.Option("--admin", help="Give every right.")] = False,
+    assign: Assign = None,
+    lifetime: Lifetime = None,
+    as_json: Json = False,
+) -> None:
+    """Add a user, by default with beds and jobs, and print their token."""
+    with connected() as lab:
+        added = lab.users.add(name, admin=admin, features=_assigned(assign), lifetime=lifetime)
+    _show_token(added, as_json=as_json)
+
+
+@app.command("list")
+def list_users(as_json: Json = False) -> None:
+    """List the users."""
+    with connected() as lab:
+        users = list(lab.users.all())
+    if as_json:
+        print_json({"users": users})
+    else:
+        _show_users(users)
+
+
+@app.command("set")
+def set_rights(
+    name: Name,
+    admin: Annotated[bool | None, typer.Option("--admin/--no-admin", help="Give or take every right.")] = None,
+    assign: Assign = None,
+    priority_ceiling: Annotated[
+        int | None, typer.Option(min=0, max=1000, metavar="N", help="The highest queue priority to ask for.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Change a user's rights. Their tokens follow within 10 s."""
+    if (admin, assign, priority_ceiling) == (None, None, None):
+        raise InvalidArgument("Say what to change: --admin, --no-admin, --assign or --priority-ceiling.")
+    with connected() as lab:
+        user = lab.users.update(name, admin=admin, features=_assigned(assign), priority_ceiling=priority_ceiling)
+    if as_json:
+        print_json(json_form(user) | {"user": user})
+    else:
+        _show_users([user])
+
+
+@app.command()
+def token(name: Name, lifetime: Lifetime = None, as_json: Json = False) -> None:
+    """Issue one more token."""
+    with connected() as lab:
+        _show_token(lab.users.issue_token(name, lifetime=lifetime), as_json=as_json)
+
+
+@app.command()
+def tokens(
+    name: Annotated[str, typer.Argument(metavar="[NAME]", show_default=False)] = "", as_json: Json = False
+) -> None:
+    """List a user's tokens, or your own, without their secrets."""
+    with connected() as lab:
+        _show_tokens(list(lab.users.tokens(name)), as_json=as_json)
+
+
+@app.command()
+def revoke(
+    target: Annotated[str, typer.Argument(metavar="TOKEN_ID|NAME", help="One token, or all of a user's.")],
+    as_json: Json = False,
+) -> None:
+    """Revoke tokens. Every service refuses them within 10 s."""
+    with connected() as lab:
+        revoked = lab.users.revoke_token(target) if as_id(target) else lab.users.revoke_all_tokens(target)
+    _show_tokens(revoked, as_json=as_json)
+
+
+def _assigned(typed: str | None) -> list[str] | None:
+    return None if typed is None else [word for word in typed.replace(",", " ").split() if word.lower() != "none"]
+
+
+def _features(user: api.User) -> str:
+    named = ", ".join(word_for(api.Feature, feature) for feature in user.features)
+    return "all" if user.role == api.ROLE_ADMIN else named or "none"
+
+
+def _show_users(users: Sequence[api.User]) -> None:
+    rows = [(u.name, word_for(api.Role, u.role), _features(u), str(u.priority_ceiling or "")) for u in users]
+    table(("user", "role", "features", "priority ceiling"), rows, if_empty="No users are listed for you.")
+
+
+def _show_token(issued: api.CreateUserResponse | api.IssueTokenResponse, *, as_json: bool) -> None:
+    info = issued.token_info
+    if as_json:
+        print_json({"name": info.user, "token_id": info.token_id, "expires_at": info.expires_at} | json_form(issued))
+        return
+    # Standard output is the token alone, for BEDKEEPER_TOKEN=$(bedkeeper user add NAME).
+    warn(f"This is {info.user}'s BEDKEEPER_TOKEN until {when(info.expires_at)}. It is not shown again.")
+    say(issued.token)
+
+
+def _show_tokens(listed: Sequence[api.TokenInfo], *, as_json: bool) -> None:
+    if as_json:
+        print_json({"tokens": listed})
+        return
+    rows = [
+        (each.token_id, each.user, when(each.expires_at), when(each.revoked_at) if each.HasField("revoked_at") else "")
+        for each in listed
+    ]
+    table(("id", "user", "expires", "revoked"), rows, if_empty="No tokens are listed for you.")

@@ -1,0 +1,54 @@
+"""How the commands put leases, builds and availability into words."""
+
+from collections.abc import Iterable
+
+from bedkeeper.api.inventory.v1 import bed_pb2 as beds
+from bedkeeper.api.leases.v1 import lease_pb2 as leases
+from bedkeeper.cli.output import clock, say, some, when
+from bedkeeper.vocabulary import word_for
+
+
+def qualifiers(rows: Iterable[beds.BedMatch]) -> None:
+    """Printed once under a table."""
+    rows = list(rows)
+    notes = []
+    if any(row.availability == beds.AVAILABILITY_FREE_IN_RECORDS for row in rows):
+        notes.append("Free means free in the records (local use not excluded).")
+    if any(row.build.source == beds.BUILD_SOURCE_DECLARED for row in rows):
+        notes.append("Builds are declared, not verified.")
+    if notes:
+        say(" ".join(notes))
+
+
+def availability(row: beds.BedMatch) -> str:
+    if row.availability == beds.AVAILABILITY_FREE_IN_RECORDS:
+        return "free"
+    state = word_for(beds.Availability, row.availability).replace("_", " ")
+    by = f" by {', '.join(row.holders)}" if row.holders and row.availability != beds.AVAILABILITY_FROZEN else ""
+    return f"{state}{by}" + (f" until {when(row.free_at)}" if row.HasField("free_at") else "")
+
+
+def verdict(build: beds.BuildJudgement) -> str:
+    return word_for(beds.BuildVerdict, build.verdict).replace("_", " ") if build.verdict else ""
+
+
+def subject(lease: leases.Lease) -> str:
+    return lease.label or some(lease.keys)
+
+
+def standing(lease: leases.Lease) -> str:
+    """How a lease stands now, such as "until 14:20:00 (in 2 h)"."""
+    if lease.HasField("ending"):
+        return f"{ending(lease)} at {clock(lease.ending.ended_at)}"
+    provisional = "provisional, " if lease.state == leases.LEASE_STATE_PROVISIONAL else ""
+    return f"{provisional}until {when(lease.expires_at)}"
+
+
+def ending(lease: leases.Lease) -> str:
+    end = lease.ending
+    how = "forced out" if end.cause == leases.END_CAUSE_FORCED else word_for(leases.EndCause, end.cause)
+    return how + (f" by {end.actor}" if end.actor else "") + (f" ({end.reason})" if end.reason else "")
+
+
+def labels(mapping: Iterable[tuple[str, str]]) -> str:
+    return ", ".join(f"{name}={value}" for name, value in sorted(mapping))

@@ -1,0 +1,145 @@
+"""The blocking client."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from datetime import timedelta
+from pathlib import Path
+from typing import Self, Unpack
+
+from bedkeeper.api.inventory.v1.bed_pb2 import BedMatch
+from bedkeeper.api.leases.v1.lease_pb2 import Lease
+from bedkeeper.api.orchestrator.v1 import orchestrator_service_pb2 as api
+from bedkeeper.api.orchestrator.v1 import run_pb2
+from bedkeeper.bookings import Booking
+from bedkeeper.connection import Connection, new_request_id
+from bedkeeper.documents import Documents
+from bedkeeper.errors import BedkeeperError, LeaseExpired
+from bedkeeper.leases import LeaseReference, Leases
+from bedkeeper.needs import BookingOptions, NeedOptions, Span, acquire_of, duration_of, need_of, require_known, span_of
+from bedkeeper.target import find_target
+from bedkeeper.users import Users
+
+_LARGEST_PAGE = 1000
+_CANCEL_TIMEOUT = timedelta(seconds=10)
+
+
+class Client:
+    """A lab, as one user. Safe across threads. Every failure is a `BedkeeperError`.
+
+    What is not given is read from BEDKEEPER_ADDRESS, BEDKEEPER_TOKEN and BEDKEEPER_CA. A call that gets no answer is
+    retried for `retry_for`, with the same request id.
+    """
+
+    def __init__(
+        self,
+        address: str | None = None,
+        token: str | None = None,
+        *,
+        ca: str | Path | None = None,
+        insecure: bool | None = None,
+        retry_for: Span = "10s",
+    ) -> None:
+        self._connection = Connection(find_target(address, token, ca, insecure), span_of(retry_for))
+        self.leases = Leases(self._connection)
+        self.documents = Documents(self._connection)
+        self.users = Users(self._connection)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Bookings go on until they are released or expire."""
+        self._connection.close()
+
+    def search(self, *, limit: int = 100, **need: Unpack[NeedOptions]) -> list[BedMatch]:
+        """The beds that could meet the need, best first."""
+        require_known(need, NeedOptions.__optional_keys__)
+        query = run_pb2.BedSearch(need=need_of(need))
+        rows: list[BedMatch] = []
+        while len(rows) < limit:
+            query.page_size = min(limit - len(rows), _LARGEST_PAGE)
+            page = self.start_run(run_pb2.Parameters(bed_search=query)).run.result.search
+            rows += page.beds
+            if not page.next_page_token:
+                break
+            query.page_token = page.next_page_token
+        return rows
+
+    def facts(self, bed: str, *, resolve: Iterable[str] = ()) -> run_pb2.FactsResult:
+        query = run_pb2.BedFactsQuery(bed=bed, resolve=resolve)
+        return self.start_run(run_pb2.Parameters(bed_facts=query)).run.result.facts
+
+    def book(
+        self,
+        bed: str | None = None,
+        *,
+        duration: Span | None = None,
+        request_id: str = "",
+        **options: Unpack[BookingOptions],
+    ) -> Booking:
+        """Book a named bed or the best match, for two hours unless `duration` or the lab says otherwise."""
+        acquire = acquire_of(bed, options)
+        acquire.MergeFrom(run_pb2.Acquire(duration=duration_of(duration)))
+        return self._acquire(acquire, request_id or new_request_id())
+
+    def extend(self, lease: LeaseReference, duration: Span | None = None, *, request_id: str = "") -> Lease:
+        """Add to a booking's expiry."""
+        extend = run_pb2.Extend(duration=duration_of(duration), lease_id=self.leases.id_of(lease))
+        return self.start_run(
+            run_pb2.Parameters(bed_booking=run_pb2.BedBooking(extend=extend)), request_id=request_id
+        ).lease
+
+    def release(self, lease: LeaseReference, *, request_id: str = "") -> Lease:
+        """End a lease. One that has ended already stays as it is."""
+        booking = run_pb2.BedBooking(release=run_pb2.Release(lease_id=self.leases.id_of(lease)))
+        return self.start_run(run_pb2.Parameters(bed_booking=booking), request_id=request_id).lease
+
+    def beds(self) -> api.ListBedsResponse:
+        """Every bed by name, and the held keys that the manifest lacks."""
+        listing = api.ListBedsResponse()
+        for page in self._connection.pages(api.ListBedsRequest(page_size=_LARGEST_PAGE), api.ListBedsResponse):
+            listing.MergeFrom(page)
+        listing.ClearField("next_page_token")
+        return listing
+
+    def bed(self, name: str) -> api.GetBedResponse:
+        return self._connection.call(api.GetBedRequest(bed=name), api.GetBedResponse)
+
+    def start_run(
+        self, parameters: run_pb2.Parameters, *, predecessor: str = "", request_id: str = ""
+    ) -> api.StartRunResponse:
+        request = api.StartRunRequest(parameters=parameters, predecessor=predecessor, request_id=request_id)
+        return self._connection.call(request, api.StartRunResponse)
+
+    def run(self, run: str) -> api.GetRunResponse:
+        """A run, by its id or its bed's name, and the present state of its lease."""
+        return self._connection.call(api.GetRunRequest(run_id=self.leases.run_id_of(run)), api.GetRunResponse)
+
+    def runs(self, *, owner: str = "") -> Iterator[run_pb2.Run]:
+        """Newest first."""
+        for page in self._connection.pages(api.ListRunsRequest(owner=owner), api.ListRunsResponse):
+            yield from page.runs
+
+    def replay(self, run: str) -> api.ReplayRunResponse:
+        return self._connection.call(api.ReplayRunRequest(run_id=self.leases.run_id_of(run)), api.ReplayRunResponse)
+
+    def _acquire(self, acquire: run_pb2.Acquire, request_id: str) -> Booking:
+        try:
+            answer = self.start_run(
+                run_pb2.Parameters(bed_booking=run_pb2.BedBooking(acquire=acquire)), request_id=request_id
+            )
+        except (KeyboardInterrupt, SystemExit):
+            # The grant may already be on its way here.
+            with suppress(BedkeeperError):
+                self._connection.once(api.CancelRunRequest(request_id=request_id), _CANCEL_TIMEOUT)
+            raise
+        if answer.lease.HasField("ending") or not answer.HasField("lease"):
+            raise LeaseExpired(
+                f"This request id booked {answer.run.lease.label} before, and that lease has ended. Use a new id.",
+                lease_id=answer.run.lease.lease_id,
+                run_id=answer.run.run_id,
+            )
+        return Booking(answer.run, answer.lease)

@@ -1,0 +1,158 @@
+"""Makes calls: finds the service, sends the token and the trace, retries safely, and raises typed errors."""
+
+import random
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from datetime import timedelta
+from typing import Any, Protocol, TypeVar
+from uuid import uuid4
+
+import grpc
+from google.protobuf.message import Message
+from opentelemetry import trace
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+from bedkeeper.api.identity.v1.identity_service_pb2_grpc import IdentityServiceStub
+from bedkeeper.api.inventory.v1.document_service_pb2_grpc import DocumentServiceStub
+from bedkeeper.api.leases.v1.lease_service_pb2_grpc import LeaseServiceStub
+from bedkeeper.api.orchestrator.v1.orchestrator_service_pb2 import GetEndpointsRequest, GetEndpointsResponse
+from bedkeeper.api.orchestrator.v1.orchestrator_service_pb2_grpc import OrchestratorServiceStub
+from bedkeeper.errors import OutcomeUnknown, Unavailable
+from bedkeeper.status import from_rpc_error
+from bedkeeper.target import Target
+
+CALL_TIMEOUT = timedelta(seconds=60)
+# A lab that has never answered this client is more likely mistyped than restarting.
+_FIRST_CONTACT = timedelta(seconds=3)
+_FIRST_PAUSE, _LONGEST_PAUSE = timedelta(milliseconds=50), timedelta(milliseconds=500)
+_ORCHESTRATOR = "orchestrator"
+# By the context in a request's package, bedkeeper.api.<context>.v1.
+_STUBS: dict[str, Any] = {
+    "identity": IdentityServiceStub,
+    "inventory": DocumentServiceStub,
+    "leases": LeaseServiceStub,
+    _ORCHESTRATOR: OrchestratorServiceStub,
+}
+
+_Response = TypeVar("_Response", bound=Message)
+
+
+class _Page(Protocol):
+    next_page_token: str
+
+
+_PageResponse = TypeVar("_PageResponse", bound=_Page)
+
+
+def new_request_id() -> str:
+    return str(uuid4())
+
+
+class Connection:
+    """Safe across threads. It connects at the first call."""
+
+    def __init__(self, target: Target, retry_for: timedelta) -> None:
+        self.target = target
+        self._retry_for = retry_for
+        self._lock = threading.Lock()
+        self._channels: dict[str, grpc.Channel] = {}
+        self._stubs: dict[tuple[str, str], Any] = {}
+        self._endpoints: GetEndpointsResponse | None = None
+
+    def close(self) -> None:
+        with self._lock:
+            for channel in self._channels.values():
+                channel.close()
+            self._channels.clear()
+            self._stubs.clear()
+
+    def call(self, request: Message, _: type[_Response], *, timeout: timedelta = CALL_TIMEOUT) -> _Response:
+        """Call the RPC that takes this request. One with a request_id gets one, and every retry reuses it."""
+        changes = "request_id" in request.DESCRIPTOR.fields_by_name
+        if changes and not getattr(request, "request_id", ""):
+            setattr(request, "request_id", new_request_id())  # noqa: B010 (not every Message has the field)
+        with _span(request):
+            self.endpoints()  # So that a wrong address is a definite "unreachable", and never an unknown outcome.
+            answer: _Response = self._retrying(request, self._retry_for, timeout, changes=changes)
+            return answer
+
+    def pages(self, request: Any, answer: type[_PageResponse]) -> Iterator[_PageResponse]:
+        while True:
+            page: _PageResponse = self.call(request, answer)  # type: ignore[type-var]
+            yield page
+            if not page.next_page_token:
+                return
+            request.page_token = page.next_page_token
+
+    def endpoints(self) -> GetEndpointsResponse:
+        if self._endpoints is None:
+            patience = min(self._retry_for, _FIRST_CONTACT)
+            self._endpoints = self._retrying(GetEndpointsRequest(), patience, 2 * _FIRST_CONTACT, changes=False)
+        return self._endpoints
+
+    def once(self, request: Message, timeout: timedelta, *, changes: bool = False) -> Any:
+        address, method = self._method(request)
+        try:
+            return method(request, metadata=self._metadata(), timeout=timeout.total_seconds())
+        except grpc.RpcError as failure:
+            raise from_rpc_error(failure, peer=f"the lab at {address}", changes=changes) from failure
+
+    def _retrying(self, request: Message, patience: timedelta, timeout: timedelta, *, changes: bool) -> Any:
+        retries = Retries(request, patience)
+        while True:
+            try:
+                return self.once(request, timeout, changes=changes)
+            except (Unavailable, OutcomeUnknown) as error:
+                retries.pause_or_raise(error)
+
+    def _method(self, request: Message) -> tuple[str, Any]:
+        context = request.DESCRIPTOR.full_name.split(".")[2]
+        address = self.target.address if context == _ORCHESTRATOR else getattr(self.endpoints(), context)
+        with self._lock:
+            if address not in self._channels:
+                self._channels[address] = self.target.transport.channel(address)
+            if (address, context) not in self._stubs:
+                self._stubs[address, context] = _STUBS[context](self._channels[address])
+            return address, getattr(self._stubs[address, context], _rpc_name(request))
+
+    def _metadata(self) -> tuple[tuple[str, str], ...]:
+        carrier: dict[str, str] = {}
+        TraceContextTextMapPropagator().inject(carrier)
+        return (self.target.authorization, *carrier.items())
+
+
+class Retries:
+    """Paces the tries of one request, and remembers whether any of them may have taken effect."""
+
+    def __init__(self, request: Message, patience: timedelta) -> None:
+        self._request_id = getattr(request, "request_id", "")
+        self._patience = patience
+        self._unknown: OutcomeUnknown | None = None
+        self.start_over()
+
+    def start_over(self) -> None:
+        self._deadline = time.monotonic() + self._patience.total_seconds()
+        self._pause = _FIRST_PAUSE
+
+    def pause_or_raise(self, error: Unavailable | OutcomeUnknown) -> None:
+        # A later try that changed nothing does not undo an earlier one that may have.
+        if isinstance(error, OutcomeUnknown):
+            self._unknown = error
+            error.metadata["request_id"] = self._request_id
+        if time.monotonic() >= self._deadline:
+            raise self._unknown or error
+        time.sleep(self._pause.total_seconds() * random.uniform(0.5, 1))
+        self._pause = min(2 * self._pause, _LONGEST_PAUSE)
+
+
+def _rpc_name(request: Message) -> str:
+    return str(request.DESCRIPTOR.name).removesuffix("Request")
+
+
+def _span(request: Message) -> AbstractContextManager[trace.Span]:
+    # An error's text quotes arguments, which belong in no span.
+    return trace.get_tracer("bedkeeper").start_as_current_span(
+        _rpc_name(request), kind=trace.SpanKind.CLIENT, record_exception=False, set_status_on_exception=False
+    )

@@ -1,0 +1,56 @@
+"""`Client.documents`: the manifest and other named documents. For admins."""
+
+from collections.abc import Iterator
+from datetime import timedelta
+
+from bedkeeper import keys
+from bedkeeper.api.inventory.v1 import document_service_pb2 as api
+from bedkeeper.api.leases.v1.lease_service_pb2 import ListKeysRequest, ListKeysResponse
+from bedkeeper.connection import Connection
+from bedkeeper.errors import InvalidDocument, LimitExceeded, Violation
+
+MAX_BYTES = 32 * 1024 * 1024
+_PUBLISH_TIMEOUT = timedelta(minutes=10)
+_KEYS_PAGE = 10_000
+
+
+class Documents:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+
+    def put(
+        self, name: str, content: bytes, *, bed: str = "", expect: str = "", dry_run: bool = False, request_id: str = ""
+    ) -> api.PublishDocumentResponse:
+        """Publish, or with `bed` import a gateway's export. `InvalidDocument.violations` lists every problem."""
+        if len(content) > MAX_BYTES:
+            raise LimitExceeded("The file is over 32 MiB, which is the limit. Make it smaller.")
+        request = api.PublishDocumentRequest(
+            name=name, content=content, import_bed=bed, expected_digest=expect, dry_run=dry_run, request_id=request_id
+        )
+        if keys.fold(name).removeprefix("doc:") == "beds":
+            held = ListKeysRequest(prefixes=[*keys.DEVICES, keys.ADDRESS], page_size=_KEYS_PAGE)
+            pages = self._connection.pages(held, ListKeysResponse)
+            request.held_keys.extend(state.key for page in pages for state in page.keys if state.lease_id)
+        try:
+            return self._connection.call(request, api.PublishDocumentResponse, timeout=_PUBLISH_TIMEOUT)
+        except InvalidDocument as error:
+            if len(error.violations) < int(error.metadata["problem_count"]):
+                check = api.CheckDocumentRequest(name=name, content=content, import_bed=bed)
+                problems = self._connection.call(check, api.CheckDocumentResponse, timeout=_PUBLISH_TIMEOUT).problems
+                error.violations = tuple(Violation(each.pointer, f"{each.message} {each.fix}") for each in problems)
+            raise
+
+    def get(self, reference: str) -> api.GetDocumentResponse:
+        """The reference is a name, or "doc:<name>@<digest>"."""
+        return self._connection.call(api.GetDocumentRequest(reference=reference), api.GetDocumentResponse)
+
+    def current(self) -> Iterator[api.DocumentVersion]:
+        for page in self._connection.pages(api.ListDocumentsRequest(), api.ListDocumentsResponse):
+            yield from page.versions
+
+    def history(self, name: str) -> Iterator[api.DocumentVersion]:
+        """Newest first."""
+        for page in self._connection.pages(
+            api.ListDocumentVersionsRequest(name=name), api.ListDocumentVersionsResponse
+        ):
+            yield from page.versions
