@@ -1,0 +1,3 @@
+from bedkeeper_deploy.cli import main
+
+main()

@@ -1,0 +1,123 @@
+"""The `bedkeeperd` command. It imports the servers only once it needs them, as they may not be installed."""
+
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from bedkeeper.cli.options import group
+from bedkeeper.errors import BedkeeperError
+from bedkeeper_deploy.errors import LaunchError
+from bedkeeper_deploy.plan import DEFAULT_PORT, HUB_SERVICES, Plan, default_state
+from bedkeeper_deploy.ports import LOOPBACK
+
+app = group("Run a Bedkeeper lab.")
+
+_SERVER_MODULES = ("asyncpg", "cachetools", "grpc_health", "jwt", "pydantic_settings", "uvloop", "yaml")
+
+State = Annotated[
+    Path | None, typer.Option(metavar="DIR", help=f"The lab's data and logs. [default: {default_state()}]")
+]
+DatabaseUrl = Annotated[
+    str | None,
+    typer.Option(metavar="URL", envvar="BEDKEEPER_DATABASE_URL", help="Your own PostgreSQL, not a private cluster."),
+]
+ServiceName = Annotated[str, typer.Argument(metavar="SERVICE", help=", ".join(HUB_SERVICES))]
+
+
+@app.command()
+def up(
+    state: State = None,
+    port: Annotated[int, typer.Option(min=0, max=65535, metavar="N", help="For clients; 0 picks one.")] = DEFAULT_PORT,
+    database_url: DatabaseUrl = None,
+    demo: Annotated[bool, typer.Option("--demo", help="Publish the demo beds, unless the lab has a manifest.")] = False,
+    listen: Annotated[str, typer.Option(metavar="HOST", help="Any address but loopback needs TLS.")] = LOOPBACK,
+    advertise: Annotated[str | None, typer.Option(metavar="HOST", help="The name that clients connect to.")] = None,
+    tls_cert: Annotated[Path | None, typer.Option(metavar="FILE", exists=True, dir_okay=False, help="PEM.")] = None,
+    tls_key: Annotated[Path | None, typer.Option(metavar="FILE", exists=True, dir_okay=False, help="PEM.")] = None,
+    ca: Annotated[
+        Path | None, typer.Option(metavar="FILE", exists=True, dir_okay=False, help="Its issuer, unless self-signed.")
+    ] = None,
+    insecure: Annotated[bool, typer.Option("--insecure", help="No TLS: something else encrypts.")] = False,
+) -> None:
+    """Run every service until Ctrl-C, and restart any that dies."""
+    _require_server_extra()
+    from bedkeeper_deploy.up import run_until_stopped
+
+    plan = Plan(
+        state=(state or default_state()).absolute(),
+        port=port,
+        database_url=database_url,
+        listen=listen.strip("[]"),
+        advertise=(advertise or listen).strip("[]"),
+        tls_cert=tls_cert and tls_cert.absolute(),
+        tls_key=tls_key and tls_key.absolute(),
+        ca=ca.absolute() if ca else tls_cert and tls_cert.absolute(),
+        insecure=insecure,
+    )
+    run_until_stopped(plan, demo=demo)
+
+
+@app.command()
+def demo() -> None:
+    """Book a bed in a throw-away lab, step by step, and exit."""
+    _require_server_extra()
+    from bedkeeper_deploy.demo.tour import tour
+
+    tour()
+
+
+@app.command()
+def serve(service: ServiceName) -> None:
+    """Run one service, with its settings in BEDKEEPER_* variables."""
+    _require_server_extra()
+    from bedkeeper_deploy.serving import serve_service
+
+    serve_service(_known(service))
+
+
+@app.command()
+def admin_token(
+    name: Annotated[str, typer.Option("--user", metavar="NAME", help="Created or made an admin if need be.")] = "admin",
+    state: State = None,
+    database_url: DatabaseUrl = None,
+) -> None:
+    """Print a new token for an admin, straight from the database."""
+    _require_server_extra()
+    from bedkeeper_deploy import tokens
+
+    with tokens.database_of(state or default_state(), database_url) as url:
+        print(tokens.for_admin(url, name))
+
+
+@app.command()
+def service_token(service: ServiceName, state: State = None, database_url: DatabaseUrl = None) -> None:
+    """Print the BEDKEEPER_SERVICE_TOKEN that `serve SERVICE` needs."""
+    _require_server_extra()
+    from bedkeeper_deploy import tokens
+
+    name = _known(service)
+    with tokens.database_of(state or default_state(), database_url) as url:
+        print(tokens.for_service(url, name))
+
+
+def main() -> None:
+    try:
+        app(prog_name="bedkeeperd")
+    except (LaunchError, BedkeeperError) as error:
+        sys.exit(f"bedkeeperd: {error}")
+
+
+def _known(service: str) -> str:
+    if service not in HUB_SERVICES:
+        raise LaunchError(f"There is no service {service!r}. Choose among {', '.join(HUB_SERVICES)}.")
+    return service
+
+
+def _require_server_extra() -> None:
+    if not all(map(find_spec, _SERVER_MODULES)):
+        raise LaunchError(
+            "Only the client is installed. Install Bedkeeper with its [server] extra: pip install '.[server]'"
+        )

@@ -1,0 +1,71 @@
+"""What `bedkeeperd up` is asked to run, and the settings that follow from it."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from bedkeeper_deploy.errors import LaunchError
+from bedkeeper_deploy.ports import LOOPBACK, join
+
+DEFAULT_PORT = 7400
+# Where it can, each listens on the port after the one before it.
+HUB_SERVICES = ("orchestrator", "identity", "inventory", "leases")
+_EVERY_ADDRESS = ("0.0.0.0", "::")
+
+
+def default_state() -> Path:
+    # Root's home is closed to the user that PostgreSQL runs as.
+    if os.geteuid() == 0:
+        return Path("/var/lib/bedkeeper")
+    return Path(os.getenv("XDG_STATE_HOME") or Path("~/.local/state").expanduser()) / "bedkeeper"
+
+
+@dataclass(frozen=True)
+class Plan:
+    state: Path
+    port: int = 0
+    # A private cluster if None.
+    database_url: str | None = field(default=None, repr=False)
+    listen: str = LOOPBACK
+    advertise: str = LOOPBACK
+    tls_cert: Path | None = None
+    tls_key: Path | None = None
+    ca: Path | None = None
+    insecure: bool = False
+
+    def check(self) -> None:
+        from bedkeeper.channels import is_loopback
+
+        if (self.tls_cert is None) != (self.tls_key is None) or (self.ca and not self.tls_cert):
+            raise LaunchError("TLS needs both --tls-cert and --tls-key.")
+        if not (
+            self.tls_cert
+            or self.insecure
+            or (is_loopback(join(self.listen, 0)) and is_loopback(join(self.advertise, 0)))
+        ):
+            raise LaunchError(
+                "Tokens would cross the network in the clear. Give --tls-cert and --tls-key, or --insecure if "
+                "something else encrypts the traffic."
+            )
+        if self.advertise in _EVERY_ADDRESS:
+            raise LaunchError(f"Clients cannot connect to {self.advertise}. Name this machine with --advertise HOST.")
+
+    def client_settings(self, ports: Mapping[str, int]) -> dict[str, str]:
+        return {
+            "BEDKEEPER_ADDRESS": join(self.advertise, ports["orchestrator"]),
+            "BEDKEEPER_CA": str(self.ca or ""),
+            "BEDKEEPER_INSECURE": "true" if self.insecure else "",
+        }
+
+    def service_settings(self, service: str, ports: Mapping[str, int]) -> dict[str, str]:
+        """An empty value hides a variable that the launcher's shell has set for another lab."""
+        return {
+            **self.client_settings(ports),
+            **{f"BEDKEEPER_{name.upper()}_ADDRESS": join(self.advertise, port) for name, port in ports.items()},
+            "BEDKEEPER_LISTEN": join(self.listen, ports[service]),
+            "BEDKEEPER_TLS_CERT": str(self.tls_cert or ""),
+            "BEDKEEPER_TLS_KEY": str(self.tls_key or ""),
+            "BEDKEEPER_TOKEN": "",
+            "OTEL_SERVICE_NAME": "",
+        }

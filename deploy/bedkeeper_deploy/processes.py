@@ -1,0 +1,70 @@
+"""A service's process, as the launcher keeps it."""
+
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from datetime import timedelta
+from pathlib import Path
+
+from bedkeeper_deploy.files import last_lines
+from bedkeeper_deploy.serving import LIFELINE
+
+_STOP_TIMEOUT = timedelta(seconds=15)
+
+
+class ServiceProcess:
+    def __init__(self, name: str, settings: Mapping[str, str], log: Path) -> None:
+        self.name = name
+        self.log = log
+        # Secrets go in the environment, since anyone can read a command line.
+        self._environment = {**os.environ, **settings, LIFELINE: "1"}
+        self._process: subprocess.Popen[bytes] | None = None
+        self._log_start = 0
+
+    @property
+    def running(self) -> bool:
+        return self._process is not None and self._process.poll() is None
+
+    def start(self) -> None:
+        self._reap()
+        with self.log.open("ab") as log:
+            self._log_start = log.tell()
+            self._process = subprocess.Popen(
+                # -P: a folder in the operator's working directory must not stand in for a package.
+                [sys.executable, "-P", "-m", "bedkeeper_deploy", "serve", self.name],
+                stdin=subprocess.PIPE,
+                stdout=log,
+                stderr=log,
+                env=self._environment,
+                # Ctrl-C must reach the launcher alone, or it would take the stopping services for dead ones.
+                start_new_session=True,
+            )
+
+    def last_words(self) -> str:
+        return last_lines(self.log, since=self._log_start)
+
+    def ask_to_stop(self) -> None:
+        if self._process is not None:
+            self._process.terminate()
+
+    def await_stop(self, deadline: float) -> None:
+        if self._process is not None:
+            with suppress(subprocess.TimeoutExpired):
+                self._process.wait(max(0, deadline - time.monotonic()))
+        self._reap()
+
+    def _reap(self) -> None:
+        if self._process is not None:
+            with self._process:
+                self._process.kill()
+
+
+def stop_all(processes: Sequence[ServiceProcess]) -> None:
+    deadline = time.monotonic() + _STOP_TIMEOUT.total_seconds()
+    for process in processes:
+        process.ask_to_stop()
+    for process in processes:
+        process.await_stop(deadline)

@@ -1,0 +1,21 @@
+"""Runs one service in this process."""
+
+import os
+import sys
+import threading
+from importlib import import_module
+
+# Set by the launcher, whose end of standard input the kernel closes however the launcher ends.
+LIFELINE = "BEDKEEPER_EXIT_WITH_STDIN"
+
+
+def serve_service(service: str) -> None:
+    if os.getenv(LIFELINE):
+        threading.Thread(target=_exit_at_end_of_input, daemon=True).start()
+    import_module(f"bedkeeper_{service}.main").main()
+
+
+def _exit_at_end_of_input() -> None:
+    os.read(sys.stdin.fileno(), 1)
+    # At once: a service is safe to kill, and the next launcher needs its port.
+    os._exit(1)

@@ -1,0 +1,49 @@
+"""`bedkeeperd up`."""
+
+import shlex
+import signal
+import sys
+import time
+from contextlib import suppress
+from datetime import timedelta
+
+from bedkeeper_deploy.demo import publish_demo_beds
+from bedkeeper_deploy.hub import running_hub
+from bedkeeper_deploy.plan import Plan
+
+_POLL = timedelta(milliseconds=100)
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+def stop_on_signals() -> None:
+    """The first SIGINT or SIGTERM raises KeyboardInterrupt. Later ones must not cut the clean-up short."""
+
+    def stop(*_: object) -> None:
+        for number in _STOP_SIGNALS:
+            signal.signal(number, signal.SIG_IGN)
+        raise KeyboardInterrupt
+
+    for number in _STOP_SIGNALS:
+        signal.signal(number, stop)
+
+
+def run_until_stopped(plan: Plan, *, demo: bool) -> None:
+    stop_on_signals()
+    with suppress(KeyboardInterrupt), running_hub(plan) as hub:
+        if demo and not publish_demo_beds(hub):
+            _tell("The lab has a manifest already, so the demo beds were not published.")
+        hub.state.save_admin_env(hub.admin_settings)
+        _tell(
+            f"Bedkeeper is up at {hub.admin_settings['BEDKEEPER_ADDRESS']}. Ctrl-C stops it. In another terminal:\n"
+            f"  source {shlex.quote(str(hub.state.admin_env))}\n"
+            "  bedkeeper bed list"
+        )
+        while True:
+            hub.restart_the_dead(_tell)
+            time.sleep(_POLL.total_seconds())
+
+
+def _tell(message: str) -> None:
+    # A closed terminal or pipe is no reason to take the lab down.
+    with suppress(OSError):
+        print(message, file=sys.stdout, flush=True)

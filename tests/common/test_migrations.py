@@ -1,0 +1,41 @@
+import asyncio
+
+import pytest
+
+from bedkeeper.errors import Unavailable
+from bedkeeper_common.database import connect
+from bedkeeper_common.migrations import migrate
+from bedkeeper_common.settings import DatabaseSettings
+from tests.support.postgres import query
+
+
+@pytest.fixture
+async def database(database_url):
+    async with connect(DatabaseSettings(database_url=database_url), "shop") as database:
+        yield database
+
+
+def release(folder, *migrations):
+    (folder / "migrations").mkdir(parents=True)
+    for number, sql in enumerate(["CREATE TABLE shop.items (name text)", *migrations], 1):
+        (folder / "migrations" / f"{number:04}_step.sql").write_text(sql)
+    return folder
+
+
+async def test_replicas_that_start_together_apply_each_migration_once(database, database_url, tmp_path):
+    folder = release(tmp_path, "INSERT INTO shop.items VALUES ('one')")
+    await asyncio.gather(*(migrate(database, folder) for _ in range(6)))
+    assert len(query(database_url, "SELECT name FROM shop.items")) == 1
+
+
+async def test_an_older_release_refuses_a_newer_schema(database, tmp_path):
+    await migrate(database, release(tmp_path / "new", "SELECT 1"))
+    with pytest.raises(Unavailable, match="Run a newer Bedkeeper"):
+        await migrate(database, release(tmp_path / "old"))
+
+
+async def test_a_failed_upgrade_changes_nothing(database, database_url, tmp_path):
+    await migrate(database, release(tmp_path / "old"))
+    with pytest.raises(Exception, match="division by zero"):
+        await migrate(database, release(tmp_path / "new", "INSERT INTO shop.items VALUES ('one')", "SELECT 1 / 0"))
+    assert query(database_url, "SELECT name FROM shop.items") == []

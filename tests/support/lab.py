@@ -1,0 +1,136 @@
+"""A whole lab as real processes, started by the real launcher, and the real command to talk to it."""
+
+import json
+import os
+import shlex
+import subprocess
+import sys
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from bedkeeper import Client
+from bedkeeper.errors import Unavailable
+from tests.support.postgres import reachable_folder
+from tests.support.waiting import wait_until
+
+BIN = Path(sys.executable).parent
+# The developer's own lab and collector must not hear from a test.
+CLEAN_ENV = {
+    name: value
+    for name, value in os.environ.items()
+    if name == "BEDKEEPER_POSTGRES_BIN" or not name.startswith(("BEDKEEPER_", "OTEL_", "PYTEST_"))
+}
+
+
+def run(program, *arguments, env=(), **options):
+    command = [BIN / program, *map(str, arguments)]
+    return subprocess.run(command, env=CLEAN_ENV | dict(env), capture_output=True, text=True, **options)
+
+
+def is_gone(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.status() == psutil.STATUS_ZOMBIE
+    return True
+
+
+def command_of(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.cmdline()
+    return []
+
+
+@dataclass
+class Shell:
+    """Someone's terminal."""
+
+    env: dict
+
+    def __call__(self, *arguments, **options):
+        return run("bedkeeper", *arguments, env=self.env, **options)
+
+    def ok(self, *arguments, **options):
+        done = self(*arguments, **options)
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
+
+    def json(self, *arguments):
+        return json.loads(self.ok(*arguments, "--json"))
+
+    def start(self, *arguments, program="bedkeeper", **options):
+        piped = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        return subprocess.Popen([BIN / program, *map(str, arguments)], env=CLEAN_ENV | self.env, **piped | options)
+
+    def client(self, **options):
+        ca = self.env.get("BEDKEEPER_CA", "")
+        return Client(self.env["BEDKEEPER_ADDRESS"], self.env["BEDKEEPER_TOKEN"], ca=ca, **options)
+
+
+class Lab:
+    def __init__(self, state, arguments, env):
+        self.state = state
+        self._command = [BIN / "bedkeeperd", "up", "--state", state, "--port", "0", "--demo", *map(str, arguments)]
+        self._env = CLEAN_ENV | dict(env)
+        self._output = state.with_suffix(".out")
+        self.launcher = None
+
+    def start(self):
+        with self._output.open("w") as output:
+            self.launcher = subprocess.Popen(self._command, env=self._env, stdout=output, stderr=output)
+        wait_until(lambda: self.launcher.poll() is not None or "is up" in self.output, "the lab to start")
+        assert self.launcher.poll() is None, self.output
+        exports = shlex.split((self.state / "admin.env").read_text())
+        self.admin = Shell(dict(word.split("=", 1) for word in exports if word != "export"))
+
+    def stop(self):
+        self.launcher.terminate()
+        return self.launcher.wait(60)
+
+    @property
+    def output(self):
+        return self._output.read_text()
+
+    def log(self, service):
+        return (self.state / "logs" / f"{service}.log").read_text()
+
+    def user(self, name, **rights):
+        with self.admin.client() as lab:
+            return Shell(self.admin.env | {"BEDKEEPER_TOKEN": lab.users.add(name, **rights).token})
+
+    def processes(self):
+        return psutil.Process(self.launcher.pid).children(recursive=True)
+
+    def service(self, name):
+        def find():
+            children = psutil.Process(self.launcher.pid).children()
+            return next((each for each in children if command_of(each)[-2:] == ["serve", name]), None)
+
+        return wait_until(find, f"the {name} service")
+
+    def kill(self, name):
+        process = self.service(name)
+        process.kill()
+        wait_until(lambda: is_gone(process))
+
+    def await_recovery(self):
+        with self.admin.client() as lab:
+            wait_until(lambda: lab.users.me() and lab.beds(), "the lab to recover", ignoring=Unavailable)
+
+    def release_everything(self):
+        with self.admin.client() as lab:
+            for lease in list(lab.leases.live()):
+                lab.leases.force_release(lease, "the test is over")
+
+
+@contextmanager
+def running_lab(*arguments, env=()):
+    """With the demo beds, and a private cluster unless the arguments give a --database-url."""
+    with reachable_folder() as folder:
+        lab = Lab(folder / "state", arguments, env)
+        try:
+            lab.start()
+            yield lab
+        finally:
+            lab.stop()
