@@ -142,6 +142,7 @@ MISTAKES = [
     ("[1]", "", "not a manifest"),
     ('{"devices": []}', "", "--bed"),
     (f"{HEAD}beds: [", "", "line 3"),
+    (f"{HEAD}beds:\n\t- name: a", "", "\\t- name: a"),
     (f"{HEAD}beds: &a [*a]", "", "no complete anchor"),
     (f"{TEXT}\n---\n{TEXT}", "", "second document"),
     (f"{HEAD}beds: [{{name: Prüfstand}}]".encode("cp1252"), "", "Save it as UTF-8"),

@@ -28,7 +28,7 @@ from bedkeeper.json_form import json_form
 
 top = group()
 
-AnyBed = Annotated[str | None, typer.Argument(metavar="[BED]", help="Without it, the best match.")]
+AnyBed = Annotated[str | None, typer.Argument(metavar="BED", help="Without it, the best match.")]
 For = Annotated[
     str | None, typer.Option("--for", metavar="DURATION", help="Such as 90s, 30m, 2h or 1h30m. [default: 2h]")
 ]

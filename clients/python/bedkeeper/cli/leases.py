@@ -16,7 +16,7 @@ from bedkeeper.vocabulary import word_for
 
 app = group("See, hand over and end leases.")
 
-OfBed = Annotated[str, typer.Argument(metavar="[BED]", help="Only this bed's devices.", show_default=False)]
+OfBed = Annotated[str, typer.Argument(metavar="BED", help="Only this bed's devices.", show_default=False)]
 Prefix = Annotated[str, typer.Option(metavar="KEY", help="Only keys that start like this.", show_default=False)]
 OfUser = Annotated[str, typer.Option("--user", metavar="NAME", help="Only this user's.", show_default=False)]
 

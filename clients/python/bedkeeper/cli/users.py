@@ -94,7 +94,7 @@ def token(name: Name, lifetime: Lifetime = None, as_json: Json = False) -> None:
 
 @app.command()
 def tokens(
-    name: Annotated[str, typer.Argument(metavar="[NAME]", show_default=False)] = "", as_json: Json = False
+    name: Annotated[str, typer.Argument(metavar="NAME", show_default=False)] = "", as_json: Json = False
 ) -> None:
     """List a user's tokens, or your own, without their secrets."""
     with connected() as lab:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import yaml
 
-from bedkeeper_inventory.manifest.report import Report
+from bedkeeper_inventory.manifest.report import Report, quoted
 from bedkeeper_inventory.manifest.trees import (
     MAX_DEPTH,
     Bare,
@@ -47,11 +47,14 @@ def _parse_yaml(content: bytes, report: Report) -> Parsed | None:
     try:
         return Parsed(read_yaml(content, report), is_json=False)
     except yaml.MarkedYAMLError as error:
-        where = f" at line {mark.line + 1}, column {mark.column + 1}" if (mark := error.problem_mark) else ""
+        mark = error.problem_mark
+        where = f" at line {mark.line + 1}, column {mark.column + 1}" if mark else ""
+        # Quoted, the line shows a tab or a no-break space that an editor hides.
+        line = b"".join(content.split(b"\n", mark.line + 1)[mark.line : mark.line + 1]) if mark else b""
+        shown = f" ({quoted(line.decode(errors='replace').rstrip())})" if line.strip() else ""
         cause = ", ".join(filter(None, [error.context, error.problem]))
-        report.error(
-            "", f"It is not JSON or YAML{where}: {cause}.", "Check the brackets, quotes and indentation there."
-        )
+        fix = "Check the brackets, quotes and indentation there and just above; indent with spaces."
+        report.error("", f"It is not JSON or YAML{where}{shown}: {cause}.", fix)
     except yaml.reader.ReaderError as error:
         report.error("", f"It is not UTF-8 text at byte {error.position}: {error.reason}.", "Save it as UTF-8.")
     return None
