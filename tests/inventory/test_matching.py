@@ -23,7 +23,7 @@ def lab(*beds):
 
 
 def held(key, until=None, **fields):
-    return KeyState(key=f"bed/{key}", holder="bob", free_at=until and {"seconds": until}, **fields)
+    return KeyState(key=f"bed/{key}", lease_id="1", holder="bob", free_at=until and {"seconds": until}, **fields)
 
 
 def rows(manifest, *states, **wanted):
@@ -57,7 +57,7 @@ def test_the_whole_order():
     ]
     found = rows(manifest, *states, need=LB, build="R1")
     assert "".join(row.bed[0] for row in found) == "Ijhgfedcba"
-    assert found[-1].reason == "match: R1 (declared); frozen: fan"
+    assert found[-1].reason == "match: R1 (declared); frozen: fan. Once that is settled, thaw it"
 
 
 def test_among_devices_of_a_type_the_free_match_is_chosen():

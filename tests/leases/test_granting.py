@@ -154,6 +154,7 @@ async def test_a_grant_reads_no_more_rows_in_a_long_list_than_in_a_short_one(age
         for _ in range(size // 10):
             await acquire(agent, alternatives_digest=stored.digest)
         command = f"""{{"action": "acquire", "caller": "a", "list_digest": "{stored.digest}", "note": "", "station": "",
+            "term": "TERM_BOOKING", "purpose": "PURPOSE_PRODUCTION", "policy": "HAND_OVER_POLICY_WAIT", "priority": 0,
             "terms": {{"": {{"default": 60, "per_grant": 60, "total": 60}}}}}}"""
         read = "SELECT sum(seq_tup_read + idx_tup_fetch) FROM pg_stat_xact_all_tables WHERE schemaname = 'leases'"
         async with sql.transaction():

@@ -7,7 +7,7 @@ import pytest
 from bedkeeper import errors
 from bedkeeper.api.errors.v1 import errors_pb2
 from bedkeeper.api.leases.v1 import lease_pb2 as api
-from tests.support.leasing import HOUR, acquire, held_keys, pass_time, token_of
+from tests.support.leasing import HOUR, acquire, events_of, held_keys, pass_time, token_of
 
 
 @pytest.fixture
@@ -37,7 +37,7 @@ async def test_the_tables_rebuilt_from_the_events_equal_the_live_ones(hub, sql):
     assert await tables(sql) == live
 
 
-@pytest.mark.usefixtures("busy_day")
+@pytest.mark.usefixtures("busy_day", "damages_the_tables")
 async def test_an_audit_names_a_tampered_row_and_changes_nothing(hub, sql):
     await sql.execute("UPDATE leases.keys SET token = 1 WHERE key = 'lock/b'")
     assert (await hub.admin.leases.AuditLeases()).differing_keys == ["lock/b"]
@@ -49,7 +49,9 @@ async def test_pruning_keeps_what_an_audit_needs(hub, alice, sql):
     with pytest.raises(errors.InvalidArgument, match="7 days"):
         await hub.admin.leases.PruneHistory(older_than=timedelta(days=6))
     await pass_time(sql, timedelta(days=8))
-    assert (await hub.admin.leases.PruneHistory(older_than=timedelta(days=7))).events_deleted == 9
+    await hub.admin.leases.PruneHistory(older_than=timedelta(days=7))
+    kept = {event.sequence for event in await events_of(alice)}
+    assert set(range(1, 13)) - kept == {5, 6}, "the one lease that is the last word on none of its keys"
     assert not (await hub.admin.leases.AuditLeases()).ListFields()
     await acquire(alice, "lock/b")
     assert await token_of(sql, "lock/b") == 4

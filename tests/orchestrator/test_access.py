@@ -22,11 +22,20 @@ RPCS = [
 ]
 OPEN_TO_EVERY_USER = {"GetEndpoints", "WhoAmI", "ListTokens", "RevokeTokens"}
 FOR_ADMINS = {
-    *("CreateUser", "UpdateUser", "ListUsers", "IssueToken", "ForceReleaseLease", "AuditLeases", "PruneHistory"),
+    *(
+        "CreateUser",
+        "UpdateUser",
+        "ListUsers",
+        "IssueToken",
+        "ForceReleaseLease",
+        "AuditLeases",
+        "FreezeKeys",
+        "PruneHistory",
+    ),
     *(method.name for attribute, method in RPCS if attribute == "documents"),
 }
 FOR_SERVICES = {
-    *("GetTrust", "PutAlternatives", "ConfirmLease", "AbandonLease"),
+    *("GetTrust", "PutAlternatives", "AbandonLease", "PinKeys", "UnpinKeys"),
     *(method.name for attribute, method in RPCS if attribute == "beds"),
 }
 

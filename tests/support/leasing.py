@@ -3,11 +3,24 @@
 import asyncio
 from contextlib import asynccontextmanager
 from datetime import timedelta
+from uuid import uuid4
 
-from bedkeeper.api.leases.v1.lease_pb2 import AddressPool, AddressRange, Alternative, AlternativeList, Group, KeySet
+from bedkeeper.api.leases.v1.lease_pb2 import (
+    AddressPool,
+    AddressRange,
+    Alternative,
+    AlternativeList,
+    Group,
+    KeySet,
+    Tenure,
+)
+from bedkeeper.api.leases.v1.lease_service_pb2 import AcquireLeaseRequest
 from tests.support.waiting import eventually
 
 HOUR = timedelta(hours=1)
+SECOND = timedelta(seconds=1)
+MAINTENANCE = Tenure(purpose="PURPOSE_MAINTENANCE")
+HEARTBEAT = Tenure(term="TERM_HEARTBEAT", ttl=HOUR)
 LOCK = "hashtextextended('bedkeeper leases', 0)"
 
 
@@ -89,3 +102,50 @@ async def race(sql, calls):
         tasks = [asyncio.create_task(call) for call in calls]
         await until_waiting(len(tasks))
     return await asyncio.gather(*tasks, return_exceptions=True)
+
+
+class Wait:
+    """A WaitForLease stream that is read in the background."""
+
+    def __init__(self, actor, *keys, timeout=HOUR, **fields):
+        want = {"keys": KeySet(keys=keys)} if keys else {}
+        self.actor = actor
+        self.request = AcquireLeaseRequest(**want, **{"request_id": str(uuid4())} | fields)
+        self.place = None
+        self.task = asyncio.create_task(self._read(timeout))
+
+    async def _read(self, timeout):
+        async for news in self.actor.leases.WaitForLease(acquire=self.request, timeout=timeout):
+            if news.HasField("waiter"):
+                self.place = news.waiter
+        return news.lease
+
+    async def queued(self, position=None):
+        def stands():
+            assert not self.task.done(), self.task
+            return self.place and position in (None, self.place.position)
+
+        await eventually(stands, f"position {position}")
+        return self
+
+    async def granted(self):
+        """The lease, confirmed."""
+        lease = await asyncio.wait_for(self.task, 60)
+        return (await self.actor.leases.ConfirmLease(lease_id=lease.lease_id)).lease
+
+    async def leave(self):
+        self.task.cancel()
+        await self.actor.leases.LeaveQueue(request_id=self.request.request_id)
+
+
+async def queue_up(actor, *keys, **fields):
+    return await Wait(actor, *keys, **fields).queued()
+
+
+async def give_back(actor, lease):
+    return (await actor.leases.ReleaseLease(lease_id=lease.lease_id)).lease
+
+
+async def events_of(actor, **filters):
+    """Oldest first."""
+    return (await actor.leases.ListEvents(page_size=1000, **filters)).events[::-1]

@@ -12,12 +12,17 @@ from bedkeeper.errors import InvalidArgument
 
 # Room for the largest document, 32 MiB, and for an input a little past it to reach the check that names the limit.
 MAX_MESSAGE_BYTES = 64 * 1024 * 1024
-MESSAGE_OPTIONS = (
+SHARED_OPTIONS = (
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
     ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
+    # While a call is open, each end notices within ten seconds that the other has lost its power or its network.
+    ("grpc.keepalive_time_ms", 5000),
+    ("grpc.keepalive_timeout_ms", 5000),
+    ("grpc.http2.ping_timeout_ms", 5000),
+    ("grpc.http2.max_pings_without_data", 0),
 )
 _OPTIONS = (
-    *MESSAGE_OPTIONS,
+    *SHARED_OPTIONS,
     # gRPC's back-off grows to two minutes, which would outlast a lease's TTL after a short restart.
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 500),

@@ -100,6 +100,22 @@ class AddressesExhausted(Busy, reason=reasons.REASON_ADDRESSES_EXHAUSTED, code=c
     """The subnet has too few free addresses."""
 
 
+class UnderMaintenance(Busy, reason=reasons.REASON_UNDER_MAINTENANCE, code=codes.FAILED_PRECONDITION):
+    """Someone is working on the bed. `metadata["holder"]` says who."""
+
+
+class KeyFrozen(LeaseLost, reason=reasons.REASON_KEY_FROZEN, code=codes.FAILED_PRECONDITION):
+    """A device of the lease is frozen, and may not be touched until it is thawed."""
+
+
+class PinConflict(Refused, reason=reasons.REASON_PIN_CONFLICT, code=codes.FAILED_PRECONDITION):
+    """The pin id has been used, or the service has another pin on the key."""
+
+
+class HistoryPruned(Refused, reason=reasons.REASON_HISTORY_PRUNED, code=codes.OUT_OF_RANGE):
+    """Events after the cursor are gone."""
+
+
 class LeaseExpired(LeaseLost, reason=reasons.REASON_LEASE_EXPIRED, code=codes.FAILED_PRECONDITION):
     """The lease has ended and cannot be revived."""
 
@@ -138,6 +154,10 @@ class BuildMismatch(Refused, reason=reasons.REASON_BUILD_MISMATCH, code=codes.FA
 
 class UndeclaredLease(Refused, reason=reasons.REASON_UNDECLARED_LEASE, code=codes.FAILED_PRECONDITION):
     """A workflow asked for a lease that it has not declared."""
+
+
+class ManifestChanged(Refused, reason=reasons.REASON_MANIFEST_CHANGED, code=codes.ABORTED):
+    """The manifest changed during a wait, and the bed no longer meets the need."""
 
 
 def error_for(reason: str, message: str) -> BedkeeperError:

@@ -20,30 +20,36 @@ from bedkeeper.status import to_status
 from bedkeeper_common import logs, telemetry
 from bedkeeper_common.auth import Authenticator
 from bedkeeper_common.callers import Caller, Policy, not_available
+from bedkeeper_common.streams import Streams
 
 _Context: TypeAlias = "grpc.aio.ServicerContext[bytes, bytes]"
 
 
-def handlers(service: ServiceDescriptor, servicer: object, authenticator: Authenticator) -> grpc.GenericRpcHandler:
+def handlers(
+    service: ServiceDescriptor, servicer: object, authenticator: Authenticator, streams: Streams
+) -> grpc.GenericRpcHandler:
     """Serve each RPC in the proto. A servicer that lacks one, or its policy, fails here and not at the first call."""
     methods = {
-        method.name: _Method(method, getattr(servicer, method.name), authenticator).handler()
+        method.name: _Method(method, getattr(servicer, method.name), authenticator, streams).handler()
         for method in service.methods
     }
     return grpc.method_handlers_generic_handler(service.full_name, methods)
 
 
 class _Method:
-    def __init__(self, method: MethodDescriptor, run: Callable[..., Any], authenticator: Authenticator) -> None:
+    def __init__(
+        self, method: MethodDescriptor, run: Callable[..., Any], authenticator: Authenticator, streams: Streams
+    ) -> None:
         self._name = f"{method.containing_service.name}/{method.name}"
-        self._streams = method.server_streaming
+        self._is_stream = method.server_streaming
+        self._streams = streams
         self._request_type = GetMessageClass(method.input_type)
         self._run = run
         self._policy: Policy = vars(run)["policy"]
         self._authenticator = authenticator
 
     def handler(self) -> "grpc.RpcMethodHandler[bytes, bytes]":
-        if self._streams:
+        if self._is_stream:
             return grpc.unary_stream_rpc_method_handler(self._stream)
         return grpc.unary_unary_rpc_method_handler(self._unary)
 
@@ -57,12 +63,18 @@ class _Method:
             return response.SerializeToString()
 
     async def _stream(self, arguments: bytes, context: _Context) -> AsyncIterator[bytes]:
-        async with self._call(arguments, context) as caller:
-            if not self._policy.admits(caller):
+        metadata = dict(context.invocation_metadata() or ())
+
+        async def check() -> None:
+            if not self._policy.admits(await self._authenticator.authenticate(metadata)):
                 raise not_available()
-            async with aclosing(self._run(self._parse(arguments), caller)) as responses:
-                async for response in responses:
-                    yield response.SerializeToString()
+
+        async with self._call(arguments, context) as caller:
+            await check()
+            with self._streams.open(check):
+                async with aclosing(self._run(self._parse(arguments), caller)) as responses:
+                    async for response in responses:
+                        yield response.SerializeToString()
 
     def _parse(self, arguments: bytes) -> Message:
         try:

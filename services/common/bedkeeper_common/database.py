@@ -1,8 +1,9 @@
 """A service's connections to PostgreSQL. When it cannot be reached, calls fail; nothing falls back to local state."""
 
+import asyncio
 import json
-from collections.abc import AsyncIterator
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from datetime import timedelta
 from typing import TYPE_CHECKING, TypeAlias
 
@@ -18,6 +19,7 @@ else:
     Connection = PoolConnectionProxy
 
 _CONNECT_TIMEOUT = timedelta(seconds=5)
+_RECONNECT_PAUSE = timedelta(milliseconds=500)
 _POOL_TIMEOUT = timedelta(seconds=15)
 _STATEMENT_TIMEOUT = timedelta(minutes=2)
 # Each transaction reads its state after taking a lock, which a snapshot from before the lock would defeat.
@@ -99,6 +101,24 @@ async def connect(settings: DatabaseSettings, schema: str) -> AsyncIterator[Data
         yield Database(pool, schema)
     finally:
         pool.terminate()
+
+
+async def listen(settings: DatabaseSettings, channel: str, notified: Callable[[str], None]) -> None:
+    """Pass on a channel's notifications for ever. Some are lost while it reconnects, and all behind a pooler."""
+    while not settings.database_pooler:
+        with suppress(OSError, asyncpg.PostgresError, asyncpg.InterfaceError):
+            url = settings.database_url.get_secret_value()
+            connection = await asyncpg.connect(url, timeout=_CONNECT_TIMEOUT.total_seconds())
+            try:
+                closed = asyncio.Event()
+                connection.add_termination_listener(lambda _, closed=closed: closed.set())
+                await connection.add_listener(
+                    channel, lambda _connection, _pid, _channel, payload: notified(str(payload))
+                )
+                await closed.wait()
+            finally:
+                connection.terminate()
+        await asyncio.sleep(_RECONNECT_PAUSE.total_seconds())
 
 
 async def _use_json(connection: "asyncpg.Connection[asyncpg.Record]") -> None:

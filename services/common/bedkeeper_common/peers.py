@@ -1,6 +1,7 @@
 """Calls from one service to another: credentials, deadlines, and a definite no told apart from a lost answer."""
 
 import asyncio
+from collections.abc import AsyncGenerator
 from datetime import timedelta
 from typing import Self, TypeVar
 
@@ -57,6 +58,25 @@ class Peer:
             return await method(request, metadata=self._metadata(caller), timeout=CALL_TIMEOUT.total_seconds())
         except grpc.RpcError as failure:
             raise self._error(failure, changes=True) from failure
+
+    async def follow(
+        self,
+        method: "grpc.aio.UnaryStreamMultiCallable[_Request, _Response]",
+        request: _Request,
+        caller: Caller,
+        *,
+        lasting: timedelta,
+    ) -> AsyncGenerator[_Response, None]:
+        """`change` for a stream. Closing it cancels the call."""
+        await self._connected()
+        call = method(request, metadata=self._metadata(caller), timeout=(lasting + CALL_TIMEOUT).total_seconds())
+        try:
+            async for response in call:
+                yield response
+        except grpc.RpcError as failure:
+            raise self._error(failure, changes=True) from failure
+        finally:
+            call.cancel()
 
     async def _connected(self) -> None:
         if self.channel.get_state() is grpc.ChannelConnectivity.READY:

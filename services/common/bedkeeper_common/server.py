@@ -5,7 +5,7 @@ import signal
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import TypeVar
 
@@ -17,14 +17,27 @@ from grpc_reflection.v1alpha import reflection
 from pydantic import ValidationError
 from pydantic_settings import SettingsError
 
-from bedkeeper.channels import MESSAGE_OPTIONS
+from bedkeeper.channels import SHARED_OPTIONS
 from bedkeeper.errors import BedkeeperError, InvalidArgument, Unavailable
 from bedkeeper_common import calls, logs, telemetry
 from bedkeeper_common.auth import Authenticator
 from bedkeeper_common.callers import Service
 from bedkeeper_common.settings import DatabaseSettings, ServerSettings
+from bedkeeper_common.streams import Streams
+from bedkeeper_common.tasks import background
 
 _SHUTDOWN_GRACE = timedelta(seconds=5)
+_OPTIONS = (
+    *SHARED_OPTIONS,
+    # With SO_REUSEPORT, gRPC's default, a second server would silently share a taken port.
+    ("grpc.so_reuseport", 0),
+    # By default a server hangs up on a client that pings more often than every five minutes.
+    ("grpc.http2.min_ping_interval_without_data_ms", 1000),
+    ("grpc.http2.max_ping_strikes", 0),
+    # After a restart every holder and waiter calls at once. Past these, gRPC refuses calls at random.
+    ("grpc.server.max_pending_requests", 20_000),
+    ("grpc.server.max_pending_requests_hard_limit", 30_000),
+)
 
 _Settings = TypeVar("_Settings", bound=DatabaseSettings)
 _ServerSettings = TypeVar("_ServerSettings", bound=ServerSettings)
@@ -36,6 +49,7 @@ class App:
 
     servicers: Mapping[ServiceDescriptor, object]
     authenticator: Authenticator
+    streams: Streams = field(default_factory=Streams)
 
 
 def run(
@@ -83,10 +97,12 @@ async def serving(
     app: App, settings: ServerSettings, interceptors: Sequence[grpc.aio.ServerInterceptor] = ()
 ) -> AsyncIterator[int]:
     """A gRPC server with health and reflection, which lets calls in progress finish when it stops. Gives its port."""
-    # With SO_REUSEPORT, gRPC's default, a second server would silently share a taken port.
-    server = grpc.aio.server(interceptors=interceptors, options=[*MESSAGE_OPTIONS, ("grpc.so_reuseport", 0)])
+    server = grpc.aio.server(interceptors=interceptors, options=_OPTIONS)
     server.add_generic_rpc_handlers(
-        [calls.handlers(service, servicer, app.authenticator) for service, servicer in app.servicers.items()]
+        [
+            calls.handlers(service, servicer, app.authenticator, app.streams)
+            for service, servicer in app.servicers.items()
+        ]
     )
     names = [service.full_name for service in app.servicers]
     checks = health.aio.HealthServicer()
@@ -97,8 +113,10 @@ async def serving(
         await checks.set(name, health_pb2.HealthCheckResponse.SERVING)
     await server.start()
     try:
-        yield port
+        async with background(app.streams.keep_checking()):
+            yield port
     finally:
+        app.streams.end_all()
         await checks.enter_graceful_shutdown()
         await server.stop(_SHUTDOWN_GRACE.total_seconds())
 

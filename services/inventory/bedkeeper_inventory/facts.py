@@ -88,8 +88,8 @@ def dropped_keys(manifest: Manifest, held: Iterable[str]) -> list[api.Unknown]:
         api.Unknown(
             kind=api.UNKNOWN_KIND_KEY_NOT_IN_MANIFEST,
             subject=key,
-            missing_fact="It is still held, but the manifest no longer says which device it is.",
-            next_action="Ask its holder to release it, or put the device back in the manifest.",
+            missing_fact="It is still held, pinned or frozen, but the manifest no longer says which device it is.",
+            next_action="Have it released or thawed, or put the device back in the manifest.",
         )
         for key in sorted(held)
         if key.startswith(keys.DEVICES) and key not in manifest.device_keys

@@ -20,6 +20,8 @@ _AVAILABILITY = {
     api.AVAILABILITY_HELD: "held",
     api.AVAILABILITY_UNDER_MAINTENANCE: "under maintenance",
     api.AVAILABILITY_FROZEN: "frozen",
+    api.AVAILABILITY_PINNED: "pinned: a service may still be acting on it",
+    api.AVAILABILITY_EARMARKED: "earmarked for a waiter",
 }
 
 
@@ -67,7 +69,7 @@ def row(standing: Standing) -> api.BedMatch:
         labels=bed.labels,
     )
     if obstacles and _free_at(obstacles) < inf:
-        match.free_at.CopyFrom(max(obstacles, key=lambda state: _free_at([state])).free_at)
+        match.free_at.CopyFrom(max(obstacles, key=lambda state: state.free_at.ToMicroseconds()).free_at)
     match.reason = "; ".join(filter(None, [_build_reason(standing, match.build), _lease_reason(obstacles, match)]))
     return match
 
@@ -103,11 +105,15 @@ def _availability(obstacles: list[KeyState]) -> api.Availability.ValueType:
         return api.AVAILABILITY_FROZEN
     if any(state.purpose == PURPOSE_MAINTENANCE for state in obstacles):
         return api.AVAILABILITY_UNDER_MAINTENANCE
-    return api.AVAILABILITY_HELD
+    if any(state.lease_id for state in obstacles):
+        return api.AVAILABILITY_HELD
+    return api.AVAILABILITY_PINNED if any(state.pins for state in obstacles) else api.AVAILABILITY_EARMARKED
 
 
 def _free_at(obstacles: list[KeyState]) -> float:
-    return max((s.free_at.ToMicroseconds() if s.HasField("free_at") else inf for s in obstacles), default=-inf)
+    """A key that is only earmarked counts where nothing else is in the way, and then promises no time."""
+    firm = [state for state in obstacles if state.lease_id or state.pins or state.freezes] or obstacles
+    return max((s.free_at.ToMicroseconds() if s.HasField("free_at") else inf for s in firm), default=-inf)
 
 
 def _build_reason(standing: Standing, build: api.BuildJudgement) -> str:
@@ -125,5 +131,5 @@ def _lease_reason(obstacles: list[KeyState], match: api.BedMatch) -> str:
     state = _AVAILABILITY[match.availability]
     if match.availability == api.AVAILABILITY_FROZEN:
         reasons = dict.fromkeys(freeze.reason for obstacle in obstacles for freeze in obstacle.freezes)
-        return f"{state}: {', '.join(reasons)}"
+        return f"{state}: {', '.join(reasons)}. Once that is settled, thaw it"
     return f"{state} by {', '.join(match.holders)}" if match.holders else state

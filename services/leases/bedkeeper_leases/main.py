@@ -2,21 +2,26 @@
 
 from contextlib import AsyncExitStack
 from datetime import timedelta
+from functools import partial
 
 from pydantic import Field
 
 from bedkeeper.api.leases.v1.lease_service_pb2 import DESCRIPTOR
 from bedkeeper_common import server
 from bedkeeper_common.callers import Service
-from bedkeeper_common.database import connect
+from bedkeeper_common.database import connect, listen
 from bedkeeper_common.migrations import migrate
 from bedkeeper_common.settings import ServiceSettings
+from bedkeeper_common.streams import Streams
 from bedkeeper_common.tasks import background
 from bedkeeper_common.trust import follow_identity
 from bedkeeper_leases import terms
+from bedkeeper_leases.pulse import CHANNEL, Pulse
 from bedkeeper_leases.rpc import LeaseServicer
 from bedkeeper_leases.service import Leases
 from bedkeeper_leases.store import Store
+from bedkeeper_leases.waiting import Waits
+from bedkeeper_leases.watching import Watches
 
 
 class Settings(ServiceSettings):
@@ -32,9 +37,19 @@ async def assemble(stack: AsyncExitStack, settings: Settings) -> server.App:
     leases = Leases(
         Store(database), terms.by_prefix(settings.lease_terms), settings.confirm_within, settings.hide_holders
     )
-    await stack.enter_async_context(background(leases.keep_tidy()))
-    servicer = LeaseServicer(leases, authenticator)
-    return server.App({DESCRIPTOR.services_by_name["LeaseService"]: servicer}, authenticator)
+    streams = Streams()
+    waits, watches = Waits(leases, streams), Watches(leases.store)
+    pulse = Pulse(leases.store, waits, watches)
+    await pulse.beat()  # Before the first watcher, so that the fallback knows where to start.
+    for loop in (
+        leases.keep_tidy,
+        waits.keep_places,
+        pulse.keep_beating,
+        partial(listen, settings, CHANNEL, pulse.notified),
+    ):
+        await stack.enter_async_context(background(loop()))
+    servicer = LeaseServicer(leases, authenticator, waits, watches)
+    return server.App({DESCRIPTOR.services_by_name["LeaseService"]: servicer}, authenticator, streams)
 
 
 def main() -> None:

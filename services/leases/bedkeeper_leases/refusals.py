@@ -18,6 +18,18 @@ _ENDINGS = {
     api.END_CAUSE_LAPSED: "lapsed unconfirmed",
     api.END_CAUSE_ABANDONED: "was given back unconfirmed",
     api.END_CAUSE_REPLACED: "was replaced by a retry of its run",
+    api.END_CAUSE_PREEMPTED: "was pre-empted",
+    api.END_CAUSE_RECLAIMED: "was reclaimed from a process that had gone",
+}
+_CONFLICTS = {
+    "provisional": "is not confirmed yet. Repeat the request with its request id to complete it",
+    "confirmed": "has been confirmed, so only its holder can release it",
+    "not a booking": "is held by heartbeat, so it lasts as long as its process and stays with it",
+    "a booking": "is a booking, which takes no heartbeats. Extend it instead",
+    "suspended": "has yielded to maintenance. Try again when it has resumed",
+    "maintenance": "is for maintenance. It moves only to a user with that feature, and never with an override",
+    "pinned": "is pinned: a service is still acting on its devices. Try again when that has finished",
+    "out of sight": "has no process that the caller can see. It ends one TTL after its last heartbeat",
 }
 
 
@@ -26,7 +38,12 @@ def no_such_lease() -> errors.NotFound:
 
 
 def error_of(refusal: Row, viewer: Viewer) -> errors.BedkeeperError:
-    return _EXPLAIN[reasons.Reason.Value(refusal["refused"])](refusal, viewer)
+    error = _EXPLAIN[reasons.Reason.Value(refusal["refused"])](refusal, viewer)
+    if "waited" not in refusal or not isinstance(error, errors.Busy):
+        return error
+    waited = timedelta(seconds=refusal["waited"])
+    message = f"Gave up after waiting {format_duration(waited)}. {error.message}"
+    return type(error)(message, (), **error.metadata, waited=f"{waited.total_seconds():g}s")
 
 
 def _clock(time: datetime) -> str:
@@ -39,16 +56,58 @@ def _until(refusal: Row) -> tuple[str, dict[str, str]]:
     return words, {"free_at": free_at.astimezone(UTC).isoformat()}
 
 
+def obstacle_words(state: api.KeyState) -> str:
+    """Why a key cannot be granted, as the end of a sentence."""
+    holder = (state.holder or "another user") + (f" ({state.note})" if state.note else "")
+    if state.freezes:
+        return f"is frozen by {state.freezes[0].actor or 'another user'}: {state.freezes[0].reason}"
+    if state.purpose == api.PURPOSE_MAINTENANCE:
+        return f"is under maintenance by {holder}"
+    if state.lease_id:
+        return f"is held by {holder}" + (", who renews it by heartbeat" if state.term == api.TERM_HEARTBEAT else "")
+    if state.pins:
+        return f"is pinned by the {state.pins[0].service} service, which may still be acting on it"
+    return "is earmarked for a request that is ahead in the queue"
+
+
 def _unavailable(refusal: Row, viewer: Viewer) -> errors.BedkeeperError:
+    if "withdrawn" in refusal:
+        return errors.LeaseUnavailable("The request was taken out of the queue by another call of yours.")
     state = viewer.key_state(refusal["state"])
     what = f"{refusal['label']} ({state.key})" if refusal["label"] else state.key
-    until, metadata = _until(refusal)
-    metadata |= {"key": state.key, "label": refusal["label"], "holder": state.holder}
+    metadata = {"key": state.key, "label": refusal["label"], "holder": state.holder}
+    message, outlook = f"{what} {obstacle_words(state)}.", "No free time can be promised."
     if state.holder == viewer.caller.name:
-        message = f"You already hold {what}, until {until}. To keep it longer, extend lease {state.lease_id}."
-        return errors.LeaseUnavailable(message, (), lease_id=state.lease_id, **metadata)
-    message = f"{what} is held by {state.holder or 'another user'}. The earliest free time is {until}."
-    return errors.LeaseUnavailable(message, (), **metadata)
+        metadata["lease_id"] = state.lease_id
+    if state.freezes:
+        outlook += " Ask for a thaw; an admin may also take it for maintenance with an override."
+    elif state.purpose == api.PURPOSE_MAINTENANCE:
+        outlook = "Try again when that is done, or take another."
+    elif refusal["free_at"]:
+        until, promise = _until(refusal)
+        metadata |= promise
+        outlook = f"The earliest free time is {until}."
+        if "lease_id" in metadata:
+            message, outlook = (
+                f"You already hold {what}, until {until}.",
+                f"To keep it longer, extend lease {state.lease_id}.",
+            )
+    error = errors.error_for(refusal["refused"], f"{message} {outlook}")
+    error.metadata = metadata
+    return error
+
+
+def _frozen(refusal: Row, viewer: Viewer) -> errors.BedkeeperError:
+    state = viewer.key_state(refusal["state"])
+    return errors.KeyFrozen(f"{state.key} {obstacle_words(state)}. Do not touch it until it is thawed.", key=state.key)
+
+
+def _pin_conflict(refusal: Row, _: Viewer) -> errors.BedkeeperError:
+    if "key" in refusal:
+        return errors.PinConflict(
+            f"This service has another pin on {refusal['key']}. Unpin that first.", key=refusal["key"]
+        )
+    return errors.PinConflict("This pin id has been used, so nothing was pinned. Use a new id.")
 
 
 def _exhausted(refusal: Row, _: Viewer) -> errors.BedkeeperError:
@@ -63,6 +122,8 @@ def _over_cap(refusal: Row, viewer: Viewer) -> errors.BedkeeperError:
     cap = timedelta(seconds=refusal["cap"])
     if refusal["cap_name"] == "per_grant":
         advice = f"One grant or extension lasts at most {format_duration(cap)}. Ask for less, and extend it later."
+    elif refusal["cap_name"] == "grace":
+        advice = f"Here a heartbeat lease must yield to maintenance within {format_duration(cap)}. It may not opt out."
     else:
         lease = viewer.lease(refusal["lease"])
         left = max(cap - (lease.expires_at.ToDatetime() - lease.granted_at.ToDatetime()), timedelta())
@@ -85,6 +146,9 @@ def _expired(refusal: Row, viewer: Viewer) -> errors.BedkeeperError:
 
 def _stale(refusal: Row, viewer: Viewer) -> errors.BedkeeperError:
     lease = viewer.lease(refusal["lease"])
+    if lease.state == api.LEASE_STATE_SUSPENDED:
+        message = f"Lease {lease.lease_id} has yielded to maintenance. Do not touch its devices until it has resumed."
+        return errors.FencingStale(message, lease_id=lease.lease_id)
     cause = (
         _how_it_ended(lease) if lease.HasField("ending") else f"You do not hold these keys by lease {lease.lease_id}"
     )
@@ -93,11 +157,7 @@ def _stale(refusal: Row, viewer: Viewer) -> errors.BedkeeperError:
 
 def _conflict(refusal: Row, viewer: Viewer) -> errors.BedkeeperError:
     lease = viewer.lease(refusal["lease"])
-    if lease.state == api.LEASE_STATE_PROVISIONAL:
-        cause = "is not confirmed yet. Repeat the booking with its request id to complete it"
-    else:
-        cause = "has been confirmed, so only its holder can release it"
-    return errors.LeaseStateConflict(f"Lease {lease.lease_id} {cause}.", lease_id=lease.lease_id)
+    return errors.LeaseStateConflict(f"Lease {lease.lease_id} {_CONFLICTS[refusal['why']]}.", lease_id=lease.lease_id)
 
 
 _EXPLAIN: dict[int, Callable[[Row, Viewer], errors.BedkeeperError]] = {
@@ -108,6 +168,9 @@ _EXPLAIN: dict[int, Callable[[Row, Viewer], errors.BedkeeperError]] = {
         "No list has this digest. Put it again."
     ),
     reasons.REASON_LEASE_UNAVAILABLE: _unavailable,
+    reasons.REASON_UNDER_MAINTENANCE: _unavailable,
+    reasons.REASON_KEY_FROZEN: _frozen,
+    reasons.REASON_PIN_CONFLICT: _pin_conflict,
     reasons.REASON_ADDRESSES_EXHAUSTED: _exhausted,
     reasons.REASON_LEASE_TERM_EXCEEDED: _over_cap,
     reasons.REASON_LEASE_EXPIRED: _expired,

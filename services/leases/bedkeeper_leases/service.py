@@ -31,13 +31,17 @@ class Leases:
 
     async def change(self, action: str, request: Message, caller: Caller, /, **arguments: object) -> Row:
         """Run an action of `leases.perform`. The request gives its request id and lease id, if it has them."""
+        return self.accepted(await self.try_change(action, request, caller, **arguments), caller)
+
+    async def try_change(self, action: str, request: Message, caller: Caller, /, **arguments: object) -> Row:
+        """`change`, with a refusal as its answer."""
         command: Row = {"action": action, "caller": caller.name, **arguments}
         if request_id := getattr(request, "request_id", ""):
             key = request_key(caller, request_id, request)
             command |= {"request_id": key.request_id, "digest": key.digest}
         if (lease_id := getattr(request, "lease_id", None)) is not None:
             command["lease_id"] = str(checked_id(lease_id, "lease id"))
-        return self.accepted(await self.store.change(command), caller)
+        return await self.store.change(command)
 
     def accepted(self, answer: Row, caller: Caller) -> Row:
         if "refused" in answer:

@@ -15,7 +15,7 @@ _CATCH_UP = "SELECT leases.catch_up()"
 _GET_LEASE = "SELECT to_jsonb(l) FROM leases.leases l WHERE l.lease_id = $1"
 _LIST_LEASES = """
     SELECT to_jsonb(l) FROM leases.leases l
-    WHERE l.ended_at IS NULL AND l.serial > $1 AND $2 IN ('', l.holder)
+    WHERE l.ended_at IS NULL AND l.serial > $1 AND $2 IN ('', l.holder) AND $5 IN ('', l.process->>'host')
         AND ($3 = '' OR EXISTS (SELECT FROM unnest(l.keys) named WHERE starts_with(named, $3)))
     ORDER BY l.serial LIMIT $4
 """
@@ -23,9 +23,14 @@ _LIST_LEASES = """
 _LIST_KEYS = """
     SELECT leases.key_state(page.key) FROM (
         SELECT DISTINCT found.key FROM unnest($1::text[]) prefix, LATERAL (
-            SELECT k.key FROM leases.keys k
-            WHERE k.lease_id IS NOT NULL AND k.key > $2 AND k.key >= prefix AND k.key < prefix || chr(1114111)
-            ORDER BY k.key LIMIT $3
+            (
+                SELECT k.key FROM leases.keys k
+                WHERE (k.lease_id IS NOT NULL OR k.pins IS NOT NULL OR k.freezes IS NOT NULL)
+                    AND k.key > $2 AND k.key >= prefix AND k.key < prefix || chr(1114111)
+                ORDER BY k.key LIMIT $3
+            )
+            UNION ALL
+            SELECT e.key FROM leases.earmarks e WHERE e.key > $2 AND e.key >= prefix AND e.key < prefix || chr(1114111)
         ) found
         ORDER BY found.key LIMIT $3
     ) page ORDER BY page.key
@@ -42,6 +47,25 @@ _LIST_EVENTS = """
         AND ($8 = 0 OR e.sequence < $8::bigint)
     ORDER BY e.sequence DESC LIMIT $9
 """
+# One statement, so that no event lies between the last one given and the newest one reported.
+_EVENTS_AFTER = """
+    SELECT jsonb_build_object(
+        'newest', coalesce((SELECT max(e.sequence) FROM leases.events e), 0),
+        'pruned_through', (SELECT c.pruned_through FROM leases.counters c),
+        'lease_is_kept', EXISTS (SELECT FROM leases.leases l WHERE l.lease_id = $3::uuid),
+        'events', ARRAY(
+            SELECT to_jsonb(e) FROM leases.events e
+            WHERE e.sequence > $1 AND {of_lease}
+                AND ($2 = '' OR EXISTS (SELECT FROM unnest(e.keys) named WHERE starts_with(named, $2)))
+            ORDER BY e.sequence LIMIT $4
+        )
+    )
+"""
+_LEASES_WITH_EVENTS = """
+    SELECT DISTINCT coalesce(e.lease_id::text, '') FROM leases.events e WHERE e.sequence > $1 AND e.sequence <= $2
+"""
+_QUEUE = "SELECT leases.queue()"
+_PULSE = "SELECT leases.pulse($1)"
 
 
 @dataclass(frozen=True)
@@ -77,14 +101,32 @@ class Store:
         rows, _ = await self._read(_GET_LEASE, lease_id)
         return rows[0] if rows else None
 
-    async def leases(self, *, holder: str, key_prefix: str, after_serial: int, limit: int) -> list[Row]:
-        return (await self._read(_LIST_LEASES, after_serial, holder, key_prefix, limit))[0]
+    async def leases(self, *, holder: str, key_prefix: str, host: str, after_serial: int, limit: int) -> list[Row]:
+        return (await self._read(_LIST_LEASES, after_serial, holder, key_prefix, limit, host))[0]
 
     async def key_states(self, prefixes: Sequence[str], *, after_key: str, limit: int) -> tuple[list[Row], datetime]:
         return await self._read(_LIST_KEYS, prefixes, after_key, limit)
 
     async def events(self, wanted: EventFilter, *, before_sequence: int, limit: int) -> list[Row]:
         return (await self._read(_LIST_EVENTS, *astuple(wanted), before_sequence, limit))[0]
+
+    async def events_after(self, cursor: int | None, key_prefix: str, lease_id: UUID | None, limit: int) -> Row:
+        query = _EVENTS_AFTER.format(of_lease="e.lease_id = $3" if lease_id else "true")
+        async with self._database.reading() as connection:
+            batch: Row = await connection.fetchval(query, cursor, key_prefix, lease_id, limit)
+        return batch
+
+    async def leases_with_events(self, after: int, through: int) -> list[str]:
+        async with self._database.reading() as connection:
+            return [row[0] for row in await connection.fetch(_LEASES_WITH_EVENTS, after, through)]
+
+    async def queue(self) -> Row:
+        return (await self._read(_QUEUE))[0][0]
+
+    async def pulse(self, replica: UUID) -> Row:
+        async with self._database.reading() as connection:  # It changes only what time would have changed anyway.
+            pulse: Row = await connection.fetchval(_PULSE, replica)
+        return pulse
 
     async def _read(self, query: str, *arguments: object) -> tuple[list[Row], datetime]:
         """The rows with every due lease ended, and the database time of that."""

@@ -9,6 +9,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_valida
 from bedkeeper.durations import parse_duration
 from bedkeeper.errors import InvalidArgument
 
+SHORTEST_TTL = timedelta(seconds=2)
+
 
 def _as_typed(value: object) -> timedelta:
     try:
@@ -27,11 +29,19 @@ class Terms(BaseModel):
     default: Span | None = None
     per_grant: Span = timedelta(hours=8)
     total: Span = timedelta(hours=24)
+    # For a heartbeat lease that names none.
+    ttl: Span = timedelta(seconds=30)
+    # How long a holder has to yield to maintenance.
+    grace: Span = timedelta(seconds=30)
+    # Whether a heartbeat lease may refuse to be pre-empted.
+    may_opt_out: bool = True
 
     @model_validator(mode="after")
     def _ascending(self) -> Self:
         if not (self.default or self.per_grant) <= self.per_grant <= self.total:
             raise ValueError("default may not exceed per_grant, nor per_grant total")
+        if self.ttl < SHORTEST_TTL:
+            raise ValueError(f"ttl is at least {SHORTEST_TTL.seconds}s")
         return self
 
 

@@ -1,16 +1,18 @@
 """Turns the JSON that the SQL functions give into messages, as one caller may see them."""
 
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Any, TypeAlias
 
 from google.protobuf.timestamp_pb2 import Timestamp
 
-from bedkeeper.api.leases.v1.lease_pb2 import Ending, Event, KeyState, Lease
-from bedkeeper.times import to_timestamp
+from bedkeeper.api.leases.v1.lease_pb2 import Ending, Event, HandOver, KeyState, Lease, Process
+from bedkeeper.times import to_duration, to_timestamp
 from bedkeeper_common.callers import Caller
 
 Row: TypeAlias = dict[str, Any]
+
+_OVERRIDE_WARNING = "This lease overrides freezes and pins. An operation may still be running on its devices."
 
 
 def moment(text: str | None) -> Timestamp | None:
@@ -46,10 +48,22 @@ class Viewer:
             expires_at=moment(row["expires_at"]),
             confirm_by=None if row["ended_at"] else moment(row["confirm_by"]),
             ending=self._ending(row) if row["ended_at"] else None,
+            version=row["version"],
+            ttl=to_duration(timedelta(seconds=row["ttl_seconds"])) if row["ttl_seconds"] else None,
+            process=Process(**row["process"]) if row["process"] and open_to_caller else None,
+            policy=row["policy"],
+            hand_over=self._hand_over(row) if row["yield_by"] else None,
+            queued_at=moment(row["queued_at"]),
+            warning=_OVERRIDE_WARNING if row["overrides"] else "",
         )
 
     def key_state(self, row: Row) -> KeyState:
-        state = KeyState(key=row["key"], free_at=moment(row["free_at"]))
+        state = KeyState(key=row["key"] or "", free_at=moment(row["free_at"]), earmarked=row["earmarked"])
+        for freeze_id, freeze in (row["freezes"] or {}).items():
+            actor, frozen_at = self.name(freeze["actor"]), moment(freeze["frozen_at"])
+            state.freezes.add(freeze_id=freeze_id, actor=actor, reason=freeze["reason"], frozen_at=frozen_at)
+        for service, pin in (row["pins"] or {}).items():
+            state.pins.add(service=service, **pin | {"pinned_at": moment(pin["pinned_at"])})
         if row["lease"]:
             lease = self.lease(row["lease"])
             state.lease_id, state.holder, state.note = lease.lease_id, lease.holder, lease.note
@@ -67,6 +81,11 @@ class Viewer:
             keys=row["keys"],
             lease=self.lease(row["lease"]) if row["lease"] else None,
         )
+
+    def _hand_over(self, row: Row) -> HandOver:
+        # A holder may always learn who is asking.
+        maintainer = row["maintainer"] if self.sees(row["holder"]) else self.name(row["maintainer"])
+        return HandOver(yield_by=moment(row["yield_by"]), maintainer=maintainer)
 
     def _ending(self, row: Row) -> Ending:
         # A holder may always learn who ended their lease.

@@ -25,6 +25,7 @@ class Declaration:
         if not self.prefixes:
             raise UndeclaredLease("This workflow gives facts only, yet it asked for a lease. Report this as a fault.")
         self.check_term(request.duration)
+        self.check_term(request.tenure.ttl)
         self._check_keys(iter(request.keys.keys))
         self.check_list(request.alternatives)
 

@@ -1,23 +1,45 @@
 """Acquire, store, confirm. Wherever this stops, the grant is confirmed for a stored run, given back, or lapsing."""
 
 import asyncio
-from contextlib import suppress
+from collections.abc import Callable
+from contextlib import aclosing, suppress
+from datetime import timedelta
+from typing import TypeAlias
 
 from cachetools import LRUCache
 
-from bedkeeper.api.inventory.v1.bed_service_pb2 import DescribeBookingRequest, PlanBookingRequest
+from bedkeeper.api.inventory.v1.bed_service_pb2 import (
+    DescribeBookingRequest,
+    DescribeBookingResponse,
+    PlanBookingRequest,
+)
 from bedkeeper.api.leases.v1 import lease_service_pb2 as leases
-from bedkeeper.api.leases.v1.lease_pb2 import Lease
-from bedkeeper.api.orchestrator.v1.run_pb2 import Run
-from bedkeeper.errors import AlternativesUnknown, BedkeeperError, OutcomeUnknown, Unavailable, UndeclaredLease
+from bedkeeper.api.leases.v1.lease_pb2 import Lease, Waiter
+from bedkeeper.api.orchestrator.v1.run_pb2 import Result, Run
+from bedkeeper.errors import (
+    AlternativesUnknown,
+    BedkeeperError,
+    ManifestChanged,
+    NoMatchingBed,
+    NotFound,
+    OutcomeUnknown,
+    Unavailable,
+    UndeclaredLease,
+)
+from bedkeeper_common.arguments import checked_duration
 from bedkeeper_common.caching import SharedCache
 from bedkeeper_common.callers import Caller
 from bedkeeper_common.tasks import to_completion
 from bedkeeper_orchestrator.collaborators import Collaborators
 from bedkeeper_orchestrator.declarations import Declaration
 from bedkeeper_orchestrator.store import Store, Stored
+from bedkeeper_orchestrator.workflows import waits
 
 _LISTS_KEPT = 1024
+_DEFAULT_WAIT = timedelta(seconds=60)
+
+# Hears each new place in the queue.
+Tell: TypeAlias = Callable[[Waiter], None]
 
 
 class Granting:
@@ -27,18 +49,25 @@ class Granting:
         self._checked: LRUCache[tuple[Declaration, str], bool] = LRUCache(_LISTS_KEPT)
         self._sending: SharedCache[None] = SharedCache(0)
 
-    async def grant(self, run: Run, digest: str, declaration: Declaration, caller: Caller) -> Lease | None:
+    async def grant(self, run: Run, digest: str, declaration: Declaration, caller: Caller, tell: Tell) -> Lease | None:
         """The confirmed lease, or None if another try stored this run first."""
         declaration.check_request(run.lease_request)
         # Shielded, so that a caller who cancels leaves a lease id to give back.
-        acquiring = asyncio.create_task(self._acquire(run, declaration, caller))
+        acquiring = asyncio.create_task(self._acquire(run, declaration, caller, tell))
         stored = False
         try:
             lease = await asyncio.shield(acquiring)
-            await self.describe(run, lease, caller)
+            if lease.HasField("queued_at"):
+                described = await self.recheck(run, lease, caller)
+                run.context.granted_manifest_digest = described.manifest_digest
+            else:
+                described = await self.describe(run, lease, run.context.manifest_digest, caller)
+            run.MergeFrom(Run(lease=lease, result=Result(booking=described.booking)))
             stored = await self._store.insert(Stored(run, lease.lease_id, digest))
         finally:
             if not stored:
+                if waits(run.parameters.bed_booking.acquire):
+                    acquiring.cancel()  # It keeps its place for a retry, and a grant that it missed lapses in seconds.
                 await to_completion(self._give_back(acquiring, caller))
         return await self.confirm(lease.lease_id, caller) if stored else None
 
@@ -51,15 +80,48 @@ class Granting:
                 "The booking is stored but could not be confirmed. Repeat it with the same request id, or it lapses."
             ) from error
 
-    async def _acquire(self, run: Run, declaration: Declaration, caller: Caller) -> Lease:
-        others, request = self._others, run.lease_request
-        if request.alternatives_digest and (declaration, request.alternatives_digest) not in self._checked:
+    async def describe(self, run: Run, lease: Lease, manifest_digest: str, caller: Caller) -> DescribeBookingResponse:
+        """The devices and addresses that the lease's keys stand for."""
+        booking = run.parameters.bed_booking.acquire.booking
+        request = DescribeBookingRequest(
+            manifest_digest=manifest_digest, booking=booking, bed=lease.label, keys=lease.keys
+        )
+        return await self._others.inventory.read(self._others.bed_api.DescribeBooking, request, caller)
+
+    async def recheck(self, run: Run, lease: Lease, caller: Caller) -> DescribeBookingResponse:
+        """`describe` by the current manifest, which may be newer than the run's."""
+        try:
+            return await self.describe(run, lease, "", caller)
+        except (NotFound, NoMatchingBed) as error:
+            raise ManifestChanged(
+                f"The manifest changed during the wait, and what was granted on {lease.label} no longer meets the "
+                "need. Ask again."
+            ) from error
+
+    async def _acquire(self, run: Run, declaration: Declaration, caller: Caller, tell: Tell) -> Lease:
+        digest = run.lease_request.alternatives_digest
+        if digest and (declaration, digest) not in self._checked:
             await self._send_list(run, declaration, caller)
         try:
-            return (await others.leases.change(others.lease_api.AcquireLease, request, caller)).lease
+            return await self._ask(run, caller, tell)
         except AlternativesUnknown:
             await self._send_list(run, declaration, caller)
-            return (await others.leases.change(others.lease_api.AcquireLease, request, caller)).lease
+            return await self._ask(run, caller, tell)
+
+    async def _ask(self, run: Run, caller: Caller, tell: Tell) -> Lease:
+        others, acquire = self._others, run.parameters.bed_booking.acquire
+        if not waits(acquire):
+            return (await others.leases.change(others.lease_api.AcquireLease, run.lease_request, caller)).lease
+        timeout = acquire.wait.timeout if acquire.wait.HasField("timeout") else None
+        request = leases.WaitForLeaseRequest(acquire=run.lease_request, timeout=timeout)
+        lasting = checked_duration(timeout, "wait") if timeout else _DEFAULT_WAIT
+        async with aclosing(
+            others.leases.follow(others.lease_api.WaitForLease, request, caller, lasting=lasting)
+        ) as stream:
+            async for news in stream:
+                if news.HasField("waiter"):
+                    tell(news.waiter)
+        return news.lease
 
     async def _send_list(self, run: Run, declaration: Declaration, caller: Caller) -> None:
         """Check the long list that the lease request names, and give it to the lease service."""
@@ -79,20 +141,11 @@ class Granting:
 
         await self._sending.get(key, send)
 
-    async def describe(self, run: Run, lease: Lease, caller: Caller) -> None:
-        """Put the lease in the run, with the devices and addresses that its keys stand for."""
-        request = DescribeBookingRequest(
-            manifest_digest=run.context.manifest_digest,
-            booking=run.parameters.bed_booking.acquire.booking,
-            bed=lease.label,
-            keys=lease.keys,
-        )
-        described = await self._others.inventory.read(self._others.bed_api.DescribeBooking, request, caller)
-        run.lease.CopyFrom(lease)
-        run.result.booking.CopyFrom(described.booking)
-
     async def _give_back(self, acquiring: asyncio.Task[Lease], caller: Caller) -> None:
         # If this fails the grant lapses by itself. The lease service refuses to abandon what a retry has confirmed.
+        await asyncio.wait([acquiring])
+        if acquiring.cancelled():
+            return
         with suppress(BedkeeperError):
-            request = leases.AbandonLeaseRequest(lease_id=(await acquiring).lease_id)
+            request = leases.AbandonLeaseRequest(lease_id=acquiring.result().lease_id)
             await self._others.leases.change(self._others.lease_api.AbandonLease, request, caller)

@@ -1,11 +1,14 @@
 """OrchestratorService."""
 
 import asyncio
+from collections.abc import AsyncIterator, Sequence
 from uuid import UUID
 
 from bedkeeper import keys
 from bedkeeper.api.identity.v1.identity_service_pb2 import FEATURE_BEDS
 from bedkeeper.api.inventory.v1 import bed_service_pb2 as inventory
+from bedkeeper.api.leases.v1.lease_pb2 import Waiter
+from bedkeeper.api.leases.v1.lease_service_pb2 import ListWaitersRequest
 from bedkeeper.api.orchestrator.v1 import orchestrator_service_pb2 as api
 from bedkeeper.api.orchestrator.v1.run_pb2 import BedFactsQuery, Parameters, Run, Workflow
 from bedkeeper.errors import InvalidArgument
@@ -33,6 +36,24 @@ class OrchestratorServicer:
     @allow(FEATURE_BEDS)
     async def StartRun(self, request: api.StartRunRequest, caller: Caller) -> api.StartRunResponse:
         return await self._runs.start(request, caller)
+
+    @allow(FEATURE_BEDS)
+    async def FollowRun(self, request: api.FollowRunRequest, caller: Caller) -> AsyncIterator[api.FollowRunResponse]:
+        places: asyncio.Queue[Waiter | None] = asyncio.Queue()
+        starting = asyncio.create_task(self._runs.start(request.start, caller, places.put_nowait))
+        starting.add_done_callback(lambda _: places.put_nowait(None))
+        try:
+            while (place := await places.get()) is not None:
+                if places.empty():  # A slow reader gets only the newest.
+                    yield api.FollowRunResponse(waiter=place)
+            yield api.FollowRunResponse(answer=starting.result())
+        finally:
+            starting.cancel()
+            await asyncio.gather(starting, return_exceptions=True)
+
+    @allow(FEATURE_BEDS)
+    async def RecheckRun(self, request: api.RecheckRunRequest, caller: Caller) -> api.RecheckRunResponse:
+        return await self._runs.recheck(request.run_id, caller)
 
     @allow(FEATURE_BEDS)
     async def CancelRun(self, request: api.CancelRunRequest, caller: Caller) -> api.CancelRunResponse:
@@ -91,7 +112,12 @@ class OrchestratorServicer:
         leases = [lease for lease in await asyncio.gather(*reads) if lease]
         by_run = {lease.run_id: lease for lease in leases if lease.run_id}
         runs = [stored.run for stored in await self._store.find_all([UUID(run_id) for run_id in by_run])]
+        waiters: Sequence[Waiter] = []
+        if states:
+            queue = ListWaitersRequest(keys=[state.key for state in states][: keys.MAX_KEYS])
+            waiters = (await self._others.leases.read(self._others.lease_api.ListWaiters, queue, caller)).waiters
         return api.GetBedResponse(
+            waiters=waiters,
             status=result.facts.status,
             facts=result.facts.facts,
             leases=leases,

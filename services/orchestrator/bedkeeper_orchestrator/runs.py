@@ -15,7 +15,7 @@ from bedkeeper_common.callers import Caller, not_available
 from bedkeeper_common.digests import arguments_digest
 from bedkeeper_common.request_ids import MAX_REQUEST_ID, reused
 from bedkeeper_orchestrator.collaborators import Collaborators
-from bedkeeper_orchestrator.granting import Granting
+from bedkeeper_orchestrator.granting import Granting, Tell
 from bedkeeper_orchestrator.store import Store, Stored
 from bedkeeper_orchestrator.workflows import Workflow, changes_a_lease, workflow_of
 
@@ -35,12 +35,14 @@ class Runs:
         # Two tries at once are safe, but could replace each other's grant and both fail. Here they take turns.
         self._turns: WeakValueDictionary[UUID, asyncio.Lock] = WeakValueDictionary()
 
-    async def start(self, request: api.StartRunRequest, caller: Caller) -> api.StartRunResponse:
+    async def start(
+        self, request: api.StartRunRequest, caller: Caller, tell: Tell = lambda _: None
+    ) -> api.StartRunResponse:
         workflow, digest = workflow_of(request.parameters), arguments_digest(request)
         run_id = run_id_for(caller, request.request_id)
         async with self._turns.setdefault(run_id, asyncio.Lock()):
             if not (request.request_id and (earlier := await self._store.find(run_id))):
-                if answer := await self._first_try(workflow, run_id, request, digest, caller):
+                if answer := await self._first_try(workflow, run_id, request, digest, caller, tell):
                     return answer
                 earlier = await self._store.find(run_id)
             if earlier is None or earlier.digest != digest:
@@ -57,6 +59,9 @@ class Runs:
         if not request_id:
             raise InvalidArgument("Give the request_id of the run to cancel.")
         run_id = run_id_for(caller, request_id)
+        # First, since a try that is still waiting has the turn.
+        leave = leases.LeaveQueueRequest(run_id=str(run_id))
+        await self._others.leases.change(self._others.lease_api.LeaveQueue, leave, caller)
         async with self._turns.setdefault(run_id, asyncio.Lock()):
             stored = await self._store.find(run_id)
             if stored is None or not stored.run.HasField("lease_request"):
@@ -83,18 +88,24 @@ class Runs:
         if changes_a_lease(run.parameters):
             raise InvalidArgument("An extension or a release decides nothing, so there is nothing to replay.")
         projection = await workflow_of(run.parameters).project(self._others, run, caller)
-        again = Run(lease=run.lease, parameters=run.parameters, context=run.context, result=projection.result)
+        again = Run(lease_request=projection.lease_request, result=projection.result)
         if projection.lease_request:
-            again.lease_request.CopyFrom(projection.lease_request)
-            await self._granting.describe(again, run.lease, caller)
+            digest = run.context.granted_manifest_digest or run.context.manifest_digest
+            again.result.booking.CopyFrom((await self._granting.describe(run, run.lease, digest, caller)).booking)
         return api.ReplayRunResponse(
             lease_request=projection.lease_request,
             result=again.result,
             identical=(again.lease_request, again.result) == (run.lease_request, run.result),
         )
 
+    async def recheck(self, run_id: str, caller: Caller) -> api.RecheckRunResponse:
+        run = (await self.read(run_id, caller))[0].run
+        if not run.HasField("lease_request"):
+            raise InvalidArgument("This run booked nothing. Give the run that acquired the lease.")
+        return api.RecheckRunResponse(booking=(await self._granting.recheck(run, run.lease, caller)).booking)
+
     async def _first_try(
-        self, workflow: Workflow, run_id: UUID, request: api.StartRunRequest, digest: str, caller: Caller
+        self, workflow: Workflow, run_id: UUID, request: api.StartRunRequest, digest: str, caller: Caller, tell: Tell
     ) -> api.StartRunResponse | None:
         """None if another try was stored first."""
         predecessor = (await self.read(request.predecessor, caller))[0] if request.predecessor else None
@@ -112,7 +123,7 @@ class Runs:
         projection = await workflow.project(self._others, run, caller)
         run.MergeFrom(Run(context=projection.context, result=projection.result, lease_request=projection.lease_request))
         if projection.lease_request:
-            lease = await self._granting.grant(run, digest, workflow.declaration, caller)
+            lease = await self._granting.grant(run, digest, workflow.declaration, caller, tell)
             return api.StartRunResponse(run=run, lease=lease) if lease else None
         return api.StartRunResponse(run=run) if await self._store.insert(Stored(run, lineage, digest)) else None
 

@@ -10,6 +10,7 @@ from datetime import timedelta
 
 from bedkeeper import keys
 from bedkeeper.api.inventory.v1 import bed_service_pb2 as inventory
+from bedkeeper.api.leases.v1.lease_pb2 import PURPOSE_MAINTENANCE
 from bedkeeper.api.leases.v1.lease_service_pb2 import AcquireLeaseRequest
 from bedkeeper.api.orchestrator.v1 import run_pb2 as api
 from bedkeeper.errors import InvalidArgument
@@ -90,6 +91,7 @@ def _lease_request(run_id: str, acquire: api.Acquire, plan: inventory.PlanBookin
         duration=acquire.duration if acquire.HasField("duration") else None,
         note=acquire.note,
         station=acquire.station,
+        tenure=acquire.tenure if acquire.HasField("tenure") else None,
     )
     if plan.HasField("alternatives"):
         request.alternatives.CopyFrom(plan.alternatives)
@@ -114,7 +116,14 @@ def workflow_of(parameters: api.Parameters) -> Workflow:
         raise InvalidArgument(f"Choose a workflow by setting one of these parameters: {', '.join(WORKFLOWS)}.")
     if name == "bed_booking" and parameters.bed_booking.WhichOneof("action") is None:
         raise InvalidArgument("Say what the booking is to do: set acquire, extend or release.")
+    acquire = parameters.bed_booking.acquire
+    if acquire.tenure.purpose == PURPOSE_MAINTENANCE and not acquire.booking.bed:
+        raise InvalidArgument("Maintenance interrupts whoever has the bed, so name the bed.")
     return WORKFLOWS[name]
+
+
+def waits(acquire: api.Acquire) -> bool:
+    return acquire.HasField("wait") or acquire.tenure.purpose == PURPOSE_MAINTENANCE
 
 
 def changes_a_lease(parameters: api.Parameters) -> bool:

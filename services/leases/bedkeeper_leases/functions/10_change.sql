@@ -34,11 +34,21 @@ BEGIN
     END IF;
 
     answer := leases.perform(command, now);
-    IF command->>'request_id' <> '' AND NOT answer ? 'refused' THEN
-        INSERT INTO leases.requests (caller, request_id, digest, answer, created_at)
-        VALUES (command->>'caller', command->>'request_id', command->>'digest', answer, now);
+    -- In the same transaction, so that a key passes to its waiter with no free gap.
+    PERFORM leases.serve_queue(now);
+    IF NOT answer ?| '{refused,ticket}' THEN
+        PERFORM leases.remember(command, answer, now);
     END IF;
     RETURN answer;
+END $$;
+
+CREATE OR REPLACE FUNCTION leases.remember(command jsonb, answer jsonb, now timestamptz) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    IF command->>'request_id' <> '' THEN
+        INSERT INTO leases.requests (caller, request_id, digest, answer, created_at)
+        VALUES (command->>'caller', command->>'request_id', command->>'digest', answer, now) ON CONFLICT DO NOTHING;
+    END IF;
 END $$;
 
 CREATE OR REPLACE FUNCTION leases.perform(command jsonb, now timestamptz) RETURNS jsonb LANGUAGE plpgsql AS $$
@@ -62,6 +72,17 @@ BEGIN
         WHEN 'transfer' THEN RETURN leases.transfer(lease, command, now);
         WHEN 'release' THEN RETURN leases.release(lease, 'END_CAUSE_RELEASED', command, now);
         WHEN 'force_release' THEN RETURN leases.release(lease, 'END_CAUSE_FORCED', command, now);
+        WHEN 'heartbeat' THEN RETURN leases.heartbeat(lease, now);
+        WHEN 'reclaim' THEN RETURN leases.reclaim(lease, command, now);
+        WHEN 'yield' THEN RETURN leases.yield(lease, now);
+        WHEN 'wait' THEN RETURN leases.wait(command, now);
+        WHEN 'detach' THEN RETURN leases.detach(command, now);
+        WHEN 'leave' THEN RETURN leases.leave(command, now);
+        WHEN 'drop_replicas' THEN RETURN leases.drop_replicas(now);
+        WHEN 'pin' THEN RETURN leases.pin(lease, command, now);
+        WHEN 'unpin' THEN RETURN leases.unpin(command->>'service', command->>'pin_id', command, now);
+        WHEN 'freeze' THEN RETURN leases.freeze_keys(leases.keys_in(command), command->>'actor', command->>'reason', now);
+        WHEN 'thaw' THEN RETURN leases.thaw(command, now);
         WHEN 'forget_lists' THEN RETURN leases.forget_lists(now);
         WHEN 'audit' THEN RETURN leases.audit(command, now);
         WHEN 'prune' THEN RETURN leases.prune(command, now);
@@ -73,6 +94,14 @@ LANGUAGE sql STABLE AS $$ SELECT jsonb_build_object('refused', reason) || facts 
 
 CREATE OR REPLACE FUNCTION leases.answer(lease leases.leases) RETURNS jsonb
 LANGUAGE sql STABLE AS $$ SELECT jsonb_build_object('lease', to_jsonb(lease)) $$;
+
+-- `why` is one of the causes that refusals.py puts into words.
+CREATE OR REPLACE FUNCTION leases.conflict(lease leases.leases, why text) RETURNS jsonb LANGUAGE sql STABLE AS $$
+    SELECT leases.refusal('REASON_LEASE_STATE_CONFLICT', leases.answer(lease) || jsonb_build_object('why', why))
+$$;
+
+CREATE OR REPLACE FUNCTION leases.keys_in(command jsonb) RETURNS text[]
+LANGUAGE sql IMMUTABLE AS $$ SELECT ARRAY(SELECT jsonb_array_elements_text(command->'keys')) $$;
 
 -- A span as Python sends it. Seconds, unlike days, do not stretch when the session's time zone changes its clocks.
 CREATE OR REPLACE FUNCTION leases.span(seconds jsonb) RETURNS interval

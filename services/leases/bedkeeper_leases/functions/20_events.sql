@@ -13,16 +13,20 @@ DECLARE
     number bigint := leases.next_sequence();
 BEGIN
     INSERT INTO leases.events (sequence, at, kind, actor, reason, keys, lease_id, lease)
-    VALUES (number, now, kind, coalesce(actor, ''), coalesce(reason, ''), keys, lease.lease_id, to_jsonb(lease));
-    INSERT INTO leases.event_keys (key, sequence, token)
-    SELECT named, number, coalesce((SELECT k.token FROM leases.keys k WHERE k.key = named), 0) FROM unnest(keys) named;
+    VALUES (number, now, kind, coalesce(actor, ''), coalesce(reason, ''), keys, lease.lease_id,
+        CASE WHEN lease.lease_id IS NOT NULL THEN to_jsonb(lease) END);
+    INSERT INTO leases.event_keys (key, sequence, token, pins, freezes)
+    SELECT k.key, number, k.token, k.pins, k.freezes FROM leases.keys k WHERE k.key = ANY (record.keys);
+    PERFORM pg_notify('bedkeeper_leases', 'event ' || coalesce(lease.lease_id::text, ''));
 END $$;
 
 CREATE OR REPLACE FUNCTION leases.save(lease leases.leases, kind text, actor text, reason text, now timestamptz)
 RETURNS jsonb LANGUAGE plpgsql AS $$
 BEGIN
+    lease.version := lease.version + 1;
     UPDATE leases.leases l
-    SET holder = lease.holder, state = lease.state, expires_at = lease.expires_at, confirm_by = lease.confirm_by,
+    SET version = lease.version, holder = lease.holder, state = lease.state, expires_at = lease.expires_at,
+        confirm_by = lease.confirm_by, yield_by = lease.yield_by, maintainer = lease.maintainer,
         ended_at = lease.ended_at, end_cause = lease.end_cause, end_actor = lease.end_actor,
         end_reason = lease.end_reason
     WHERE l.lease_id = lease.lease_id;

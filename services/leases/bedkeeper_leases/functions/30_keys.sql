@@ -24,23 +24,49 @@ BEGIN
     PERFORM leases.drop_hints(lease.keys);
 END $$;
 
--- No row if the key is free. Grade 1: held until free_at. Grade 5 is kept for what could never be met.
-CREATE OR REPLACE FUNCTION leases.obstacle_at(wanted text) RETURNS SETOF leases.obstacle LANGUAGE sql STABLE AS $$
-    SELECT 1, l.expires_at, wanted
-    FROM leases.keys k JOIN leases.leases l ON l.lease_id = k.lease_id
-    WHERE k.key = wanted
-$$;
-
-CREATE OR REPLACE FUNCTION leases.key_state(wanted text) RETURNS jsonb LANGUAGE sql STABLE AS $$
-    SELECT jsonb_build_object(
-        'key', wanted,
-        'free_at', (SELECT o.free_at FROM leases.obstacle_at(wanted) o),
-        'lease', (
-            SELECT to_jsonb(l) - 'keys' FROM leases.keys k JOIN leases.leases l ON l.lease_id = k.lease_id
-            WHERE k.key = wanted
-        )
+-- What keeps a key from an asker; no row if nothing does.
+--   1  booked until free_at, or earmarked if free_at is -infinity
+--   2  held by heartbeat, or pinned: no time can be promised
+--   3  under maintenance
+--   4  frozen
+--   5  is kept for what could never be met
+CREATE OR REPLACE FUNCTION leases.obstacle_at(wanted text, asker leases.asker) RETURNS SETOF leases.obstacle
+LANGUAGE sql STABLE AS $$
+    SELECT graded.grade, CASE graded.grade WHEN 1 THEN graded.expires_at END, wanted
+    FROM (
+        SELECT l.expires_at, CASE
+            WHEN k.freezes IS NOT NULL AND NOT asker.overrides THEN 4
+            WHEN l.purpose = 'PURPOSE_MAINTENANCE' THEN 3
+            WHEN l.term = 'TERM_BOOKING' THEN 1
+            WHEN k.lease_id IS NOT NULL OR (k.pins IS NOT NULL AND NOT asker.overrides) THEN 2
+        END AS grade
+        FROM leases.keys k LEFT JOIN leases.leases l ON l.lease_id = k.lease_id
+        WHERE k.key = wanted
+    ) graded
+    WHERE graded.grade IS NOT NULL
+    UNION ALL
+    SELECT 1, '-infinity', wanted
+    WHERE EXISTS (
+        SELECT FROM leases.earmarks e
+        WHERE e.key = wanted AND (SELECT n.rank FROM leases.lines n WHERE n.list_id = e.list_id) < asker.rank
     )
 $$;
+
+CREATE OR REPLACE FUNCTION leases.key_state(wanted text) RETURNS jsonb LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN (
+        SELECT jsonb_build_object(
+            'key', wanted,
+            'lease', to_jsonb(l) - 'keys',
+            'pins', k.pins,
+            'freezes', k.freezes,
+            'free_at', (SELECT o.free_at FROM leases.obstacle_at(wanted, (0, false)) o),
+            'earmarked', EXISTS (SELECT FROM leases.earmarks e WHERE e.key = wanted)
+        )
+        FROM (SELECT) always
+        LEFT JOIN leases.keys k ON k.key = wanted LEFT JOIN leases.leases l ON l.lease_id = k.lease_id
+    );
+END $$;
 
 CREATE OR REPLACE FUNCTION leases.address_key(address inet) RETURNS text LANGUAGE sql IMMUTABLE AS $$
     SELECT 'ip/' || host(network(set_masklen(address, CASE family(address) WHEN 4 THEN 24 ELSE 64 END)))

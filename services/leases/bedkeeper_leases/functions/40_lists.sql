@@ -36,7 +36,12 @@ END $$;
 
 CREATE OR REPLACE FUNCTION leases.forget_lists(now timestamptz) RETURNS jsonb LANGUAGE plpgsql AS $$
 BEGIN
-    WITH forgotten AS (DELETE FROM leases.lists l WHERE l.stored_at < now - interval '24 hours' RETURNING l.list_id)
+    DELETE FROM leases.waiters w WHERE NOT w.in_line AND w.offered IS NULL AND w.deadline < now - interval '1 hour';
+    WITH forgotten AS (
+        DELETE FROM leases.lists l
+        WHERE l.stored_at < now - interval '24 hours' AND l.list_id NOT IN (SELECT w.list_id FROM leases.waiters w)
+        RETURNING l.list_id
+    )
     DELETE FROM leases.blocks b USING forgotten f WHERE b.list_id = f.list_id;
     RETURN '{}';
 END $$;
@@ -44,12 +49,12 @@ END $$;
 CREATE OR REPLACE FUNCTION leases.set_hint(list bigint, offer leases.offer) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     UPDATE leases.alternatives a SET grade = offer.grade, free_at = offer.free_at
-    WHERE a.list_id = list AND a.place = offer.place;
+    WHERE a.list_id = list AND a.place = offer.place AND NOT offer.personal;
     INSERT INTO leases.blocks (key, list_id, place) SELECT unnest(offer.blocks), list, offer.place
     ON CONFLICT DO NOTHING;
 END $$;
 
--- For keys that have come closer to being free.
+-- For keys that have come closer to being free. Only the lines that they held up are looked at again.
 CREATE OR REPLACE FUNCTION leases.drop_hints(keys text[]) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     block record;
@@ -60,5 +65,6 @@ BEGIN
     FOR block IN DELETE FROM leases.blocks b WHERE b.key = ANY (keys) RETURNING b.list_id, b.place LOOP
         UPDATE leases.alternatives a SET grade = 0, free_at = NULL
         WHERE a.list_id = block.list_id AND a.place = block.place AND a.grade > 0;
+        UPDATE leases.lines n SET stirred = true WHERE n.list_id = block.list_id AND NOT n.stirred;
     END LOOP;
 END $$;

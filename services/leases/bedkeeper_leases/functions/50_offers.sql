@@ -6,8 +6,8 @@ LANGUAGE sql IMMUTABLE AS $$
 $$;
 
 -- The first `wanted` free options or, with too few, those that come free soonest.
-CREATE OR REPLACE FUNCTION leases.offer_from_options(options jsonb, wanted int) RETURNS leases.offer
-LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION leases.offer_from_options(options jsonb, wanted int, asker leases.asker)
+RETURNS leases.offer LANGUAGE plpgsql AS $$
 DECLARE
     offer leases.offer;
     option record;
@@ -18,7 +18,7 @@ BEGIN
         FROM jsonb_array_elements(options) WITH ORDINALITY AS listed (keys, place)
         LEFT JOIN LATERAL (
             SELECT o.grade, o.free_at, o.key
-            FROM jsonb_array_elements_text(listed.keys) named, leases.obstacle_at(named) o
+            FROM jsonb_array_elements_text(listed.keys) named, leases.obstacle_at(named, asker) o
             ORDER BY o.grade DESC, o.free_at DESC LIMIT 1
         ) worst ON true
         ORDER BY coalesce(worst.grade, 0), worst.free_at, listed.place
@@ -33,14 +33,16 @@ BEGIN
         EXIT WHEN wanted = 0 AND offer.grade = 0;
         IF option.grade > 0 THEN
             offer.blocks := offer.blocks || option.key;
+            offer.personal := offer.personal OR option.free_at = '-infinity';
         END IF;
     END LOOP;
     RETURN offer;
 END $$;
 
 -- The first `wanted` free addresses. It steps over held addresses only, so a pool's size costs nothing.
-CREATE OR REPLACE FUNCTION leases.offer_from_pool(list bigint, pool_number int, wanted int, taken text[])
-RETURNS leases.offer LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION leases.offer_from_pool(
+    list bigint, pool_number int, wanted int, taken text[], asker leases.asker
+) RETURNS leases.offer LANGUAGE plpgsql AS $$
 DECLARE
     offer leases.offer;
     span record;
@@ -57,7 +59,9 @@ BEGIN
         LOOP
             candidate := leases.address_key(address);
             IF NOT candidate = ANY (taken) THEN
-                SELECT o.* INTO obstacle FROM leases.obstacle_at(candidate) o;
+                -- Whatever holds an address, the pool is only short of it.
+                SELECT least(o.grade, 2), o.free_at, o.key INTO obstacle FROM leases.obstacle_at(candidate, asker) o
+                ORDER BY o.grade DESC, o.free_at DESC LIMIT 1;
                 IF FOUND THEN
                     obstacles := array_append(obstacles, obstacle);
                 ELSE
@@ -78,13 +82,14 @@ BEGIN
     offer.free_at := obstacle.free_at;
     offer.key := obstacle.key;
     offer.blocks := '{ip/}';
+    offer.personal := EXISTS (SELECT FROM unnest(obstacles) o WHERE o.free_at = '-infinity');
     RETURN offer;
 END $$;
 
-CREATE OR REPLACE FUNCTION leases.offer_from(alternative leases.alternatives) RETURNS leases.offer
+CREATE OR REPLACE FUNCTION leases.offer_from(alternative leases.alternatives, asker leases.asker) RETURNS leases.offer
 LANGUAGE plpgsql AS $$
 DECLARE
-    offer leases.offer := ROW (alternative.place, alternative.label, '{}', 0, NULL, NULL, NULL, '{}');
+    offer leases.offer := ROW (alternative.place, alternative.label, '{}', 0, NULL, NULL, NULL, '{}', '{}', asker.overrides);
     part leases.offer;
     wish jsonb;
     lacks_named_keys boolean := false;
@@ -92,13 +97,17 @@ BEGIN
     FOR number IN 0 .. jsonb_array_length(alternative.groups) - 1 LOOP
         wish := alternative.groups->number;
         IF wish ? 'pool' THEN
-            part := leases.offer_from_pool(alternative.list_id, (wish->'pool')::int, (wish->'count')::int, offer.keys);
+            part := leases.offer_from_pool(
+                alternative.list_id, (wish->'pool')::int, (wish->'count')::int, offer.keys, asker
+            );
         ELSE
-            part := leases.offer_from_options(wish->'options', (wish->'count')::int);
+            part := leases.offer_from_options(wish->'options', (wish->'count')::int, asker);
             lacks_named_keys := lacks_named_keys OR part.grade > 0;
+            offer.named := offer.named || part.keys;
         END IF;
         offer.keys := offer.keys || part.keys;
         offer.blocks := offer.blocks || part.blocks;
+        offer.personal := offer.personal OR part.personal IS TRUE;
         IF leases.is_worse(part, offer) THEN
             offer.grade := part.grade;
             offer.free_at := part.free_at;
@@ -109,24 +118,43 @@ BEGIN
     IF lacks_named_keys AND offer.key IS NOT NULL THEN
         offer.pool := NULL;
     END IF;
+    -- An earmark is named only where no holder is in the way, and then it promises no time.
+    IF offer.free_at = '-infinity' THEN
+        offer.grade := 2;
+        offer.free_at := NULL;
+    END IF;
     RETURN offer;
 END $$;
 
 -- The first alternative that is wholly free or, with none, the one that comes free soonest.
-CREATE OR REPLACE FUNCTION leases.best_offer(list bigint) RETURNS leases.offer LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION leases.best_offer(list bigint, asker leases.asker) RETURNS leases.offer
+LANGUAGE plpgsql AS $$
 DECLARE
     alternative leases.alternatives;
     offer leases.offer;
+    best leases.offer;
+    seen int[] := '{}';
+    hint_is_true boolean;
 BEGIN
     LOOP
-        SELECT a.* INTO alternative FROM leases.alternatives a WHERE a.list_id = list
+        SELECT a.* INTO alternative FROM leases.alternatives a WHERE a.list_id = list AND a.place <> ALL (seen)
         ORDER BY a.list_id, a.grade, a.free_at, a.place LIMIT 1;
-        offer := leases.offer_from(alternative);
-        -- A hint can only flatter, so the best hint that proves true is the best alternative.
-        IF offer.grade = 0 OR (offer.grade, offer.free_at) IS NOT DISTINCT FROM (alternative.grade, alternative.free_at)
-        THEN
+        EXIT WHEN NOT FOUND;
+        offer := leases.offer_from(alternative, asker);
+        IF offer.grade = 0 THEN
             RETURN offer;
         END IF;
+        hint_is_true := NOT offer.personal
+            AND (offer.grade, offer.free_at) IS NOT DISTINCT FROM (alternative.grade, alternative.free_at);
+        IF (hint_is_true OR offer.personal) AND (best.grade IS NULL OR leases.is_worse(best, offer)) THEN
+            best := offer;
+        END IF;
+        -- A hint can only flatter, so nothing after the best hint that proves true is better.
+        EXIT WHEN hint_is_true;
         PERFORM leases.set_hint(list, offer);
+        IF offer.personal THEN
+            seen := seen || offer.place;
+        END IF;
     END LOOP;
+    RETURN best;
 END $$;

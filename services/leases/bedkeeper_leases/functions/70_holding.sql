@@ -1,11 +1,12 @@
 -- What a holder can do with a live lease.
 
--- Null if the lease is confirmed and live.
+-- Null if the lease is confirmed and has not ended.
 CREATE OR REPLACE FUNCTION leases.unusable(lease leases.leases) RETURNS jsonb LANGUAGE sql STABLE AS $$
     SELECT CASE
-        WHEN lease.end_cause = 'END_CAUSE_FORCED' THEN leases.refusal('REASON_FENCING_STALE', leases.answer(lease))
+        WHEN lease.end_cause IN ('END_CAUSE_FORCED', 'END_CAUSE_PREEMPTED')
+            THEN leases.refusal('REASON_FENCING_STALE', leases.answer(lease))
         WHEN lease.ended_at IS NOT NULL THEN leases.refusal('REASON_LEASE_EXPIRED', leases.answer(lease))
-        WHEN lease.state <> 'LEASE_STATE_ACTIVE' THEN leases.refusal('REASON_LEASE_STATE_CONFLICT', leases.answer(lease))
+        WHEN lease.confirm_by IS NOT NULL THEN leases.conflict(lease, 'provisional')
     END
 $$;
 
@@ -17,6 +18,8 @@ DECLARE
 BEGIN
     IF leases.unusable(lease) IS NOT NULL THEN
         RETURN leases.unusable(lease);
+    ELSIF lease.term <> 'TERM_BOOKING' THEN
+        RETURN leases.conflict(lease, 'not a booking');
     ELSIF duration > terms.per_grant THEN
         RETURN leases.over_cap('per_grant', terms.per_grant);
     ELSIF lease.expires_at + duration > lease.granted_at + terms.total THEN
@@ -32,10 +35,31 @@ LANGUAGE plpgsql AS $$
 BEGIN
     IF leases.unusable(lease) IS NOT NULL THEN
         RETURN leases.unusable(lease);
+    ELSIF lease.term <> 'TERM_BOOKING' THEN
+        RETURN leases.conflict(lease, 'not a booking');
+    ELSIF lease.state = 'LEASE_STATE_SUSPENDED' THEN
+        RETURN leases.conflict(lease, 'suspended');
+    ELSIF lease.purpose = 'PURPOSE_MAINTENANCE' AND (lease.overrides OR NOT (command->'may_maintain')::boolean) THEN
+        RETURN leases.conflict(lease, 'maintenance');
+    ELSIF EXISTS (SELECT FROM leases.keys k WHERE k.key = ANY (lease.keys) AND k.pins IS NOT NULL) THEN
+        RETURN leases.conflict(lease, 'pinned');
     END IF;
     lease.holder := command->>'to_user';
     PERFORM leases.raise_tokens(lease);
     RETURN leases.save(lease, 'EVENT_KIND_TRANSFERRED', command->>'caller', NULL, now);
+END $$;
+
+CREATE OR REPLACE FUNCTION leases.heartbeat(lease leases.leases, now timestamptz) RETURNS jsonb LANGUAGE plpgsql AS $$
+BEGIN
+    IF leases.unusable(lease) IS NOT NULL THEN
+        RETURN leases.unusable(lease);
+    ELSIF lease.term <> 'TERM_HEARTBEAT' THEN
+        RETURN leases.conflict(lease, 'a booking');
+    END IF;
+    -- The holder counts on the last expiry that it was given, even if the clock has since stepped back.
+    lease.expires_at := greatest(lease.expires_at, now + make_interval(secs => lease.ttl_seconds));
+    UPDATE leases.leases l SET expires_at = lease.expires_at WHERE l.lease_id = lease.lease_id;
+    RETURN leases.answer(lease);
 END $$;
 
 -- The tokens of `wanted`, or of all the lease's keys if it is empty, while `holder` may act on them.
@@ -45,13 +69,14 @@ DECLARE
     tokens jsonb;
     held int;
     elsewhere int;
+    frozen text;
 BEGIN
     IF cardinality(wanted) = 0 THEN
         wanted := lease.keys;
     END IF;
     SELECT jsonb_object_agg(k.key, k.token), count(*) FILTER (WHERE k.lease_id = lease.lease_id),
-        count(*) FILTER (WHERE k.lease_id <> lease.lease_id)
-    INTO tokens, held, elsewhere FROM leases.keys k WHERE k.key = ANY (wanted);
+        count(*) FILTER (WHERE k.lease_id <> lease.lease_id), min(k.key) FILTER (WHERE k.freezes IS NOT NULL)
+    INTO tokens, held, elsewhere, frozen FROM leases.keys k WHERE k.key = ANY (wanted);
 
     IF lease.holder <> holder OR elsewhere > 0 THEN
         RETURN leases.refusal('REASON_FENCING_STALE', leases.answer(lease));
@@ -59,6 +84,8 @@ BEGIN
         RETURN leases.unusable(lease);
     ELSIF held < cardinality(wanted) THEN
         RETURN leases.refusal('REASON_FENCING_STALE', leases.answer(lease));
+    ELSIF frozen IS NOT NULL AND NOT lease.overrides THEN
+        RETURN leases.refusal('REASON_KEY_FROZEN', jsonb_build_object('state', leases.key_state(frozen)));
     END IF;
     RETURN jsonb_build_object('tokens', tokens);
 END $$;

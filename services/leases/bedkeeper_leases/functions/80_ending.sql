@@ -2,17 +2,32 @@
 
 CREATE OR REPLACE FUNCTION leases.finish(lease leases.leases, cause text, actor text, reason text, now timestamptz)
 RETURNS jsonb LANGUAGE plpgsql AS $$
+DECLARE
+    answer jsonb;
 BEGIN
-    IF cause = 'END_CAUSE_FORCED' THEN
+    IF cause IN ('END_CAUSE_FORCED', 'END_CAUSE_PREEMPTED', 'END_CAUSE_RECLAIMED') THEN
         PERFORM leases.raise_tokens(lease);
     END IF;
     PERFORM leases.free_keys(lease);
+    IF lease.state = 'LEASE_STATE_SUSPENDED' THEN
+        PERFORM leases.dequeue(w) FROM leases.waiters w WHERE w.resumes = lease.lease_id;
+    ELSIF lease.queued_at IS NOT NULL AND lease.confirm_by IS NOT NULL THEN
+        UPDATE leases.waiters w SET offered = NULL WHERE w.offered = lease.lease_id;
+    END IF;
     lease.state := 'LEASE_STATE_ENDED';
     lease.ended_at := least(now, lease.expires_at, lease.confirm_by);
     lease.end_cause := cause;
     lease.end_actor := actor;
     lease.end_reason := reason;
-    RETURN leases.save(lease, 'EVENT_KIND_ENDED', actor, reason, now);
+    lease.yield_by := NULL;
+    lease.maintainer := NULL;
+    answer := leases.save(lease, 'EVENT_KIND_ENDED', actor, reason, now);
+    IF lease.purpose = 'PURPOSE_MAINTENANCE' AND lease.confirm_by IS NULL
+        AND cause IN ('END_CAUSE_EXPIRED', 'END_CAUSE_RECLAIMED')
+    THEN
+        PERFORM leases.freeze_keys(lease.keys, lease.holder, 'maintenance ended unreleased, so it may be half wired', now);
+    END IF;
+    RETURN answer;
 END $$;
 
 CREATE OR REPLACE FUNCTION leases.release(lease leases.leases, cause text, command jsonb, now timestamptz)
@@ -24,10 +39,24 @@ BEGIN
     RETURN leases.finish(lease, cause, command->>'caller', command->>'reason', now);
 END $$;
 
+CREATE OR REPLACE FUNCTION leases.reclaim(lease leases.leases, command jsonb, now timestamptz) RETURNS jsonb
+LANGUAGE plpgsql AS $$
+BEGIN
+    -- From anywhere else a live process looks just like a dead one.
+    IF (lease.process @> (command->'witness')) IS NOT TRUE THEN
+        RETURN leases.conflict(lease, 'out of sight');
+    END IF;
+    RETURN leases.release(lease, 'END_CAUSE_RECLAIMED', command, now);
+END $$;
+
 CREATE OR REPLACE FUNCTION leases.settle(now timestamptz) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     lease leases.leases;
+    waiter leases.waiters;
 BEGIN
+    IF (leases.next_due() <= now) IS NOT TRUE THEN
+        RETURN;
+    END IF;
     FOR lease IN
         SELECT l.* FROM leases.leases l WHERE l.ended_at IS NULL AND least(l.expires_at, l.confirm_by) <= now
         ORDER BY least(l.expires_at, l.confirm_by)
@@ -36,15 +65,35 @@ BEGIN
             lease, CASE WHEN lease.confirm_by IS NULL THEN 'END_CAUSE_EXPIRED' ELSE 'END_CAUSE_LAPSED' END, NULL, NULL, now
         );
     END LOOP;
+    FOR waiter IN SELECT w.* FROM leases.waiters w WHERE w.in_line AND least(w.deadline, w.absent_at) <= now LOOP
+        PERFORM leases.step_aside(waiter);
+    END LOOP;
+    -- Before pre-empting, so that nobody is forced out for a maintainer who has gone.
+    PERFORM leases.serve_queue(now);
+    FOR lease IN SELECT l.* FROM leases.preemptible() l WHERE l.yield_by <= now LOOP
+        PERFORM leases.finish(lease, 'END_CAUSE_PREEMPTED', lease.maintainer, 'for maintenance', now);
+    END LOOP;
+    PERFORM leases.serve_queue(now);
 END $$;
 
--- For readers. It takes the lock only if a lease is due, since an extension may be about to commit. Gives the time as
+-- When time alone next changes something. Null if it never does.
+CREATE OR REPLACE FUNCTION leases.next_due() RETURNS timestamptz LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN least(
+        (SELECT min(least(l.expires_at, l.confirm_by)) FROM leases.leases l WHERE l.ended_at IS NULL),
+        (SELECT min(least(w.deadline, w.absent_at)) FROM leases.waiters w WHERE w.in_line),
+        (SELECT min(l.yield_by) FROM leases.preemptible() l)
+    );
+END $$;
+
+-- For readers. It takes the lock only if something is due, since an extension may be about to commit. Gives the time as
 -- of which the tables are settled.
-CREATE OR REPLACE FUNCTION leases.catch_up() RETURNS timestamptz LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION leases.catch_up() RETURNS timestamptz LANGUAGE plpgsql
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 DECLARE
     now timestamptz := clock_timestamp();
 BEGIN
-    IF (SELECT min(least(l.expires_at, l.confirm_by)) FROM leases.leases l WHERE l.ended_at IS NULL) <= now THEN
+    IF leases.next_due() <= now THEN
         PERFORM leases.change('{"action": "settle"}');
     END IF;
     RETURN now;

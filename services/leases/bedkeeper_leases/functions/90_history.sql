@@ -9,12 +9,21 @@ CREATE OR REPLACE FUNCTION leases.leases_from_events() RETURNS SETOF leases.leas
 $$;
 
 CREATE OR REPLACE FUNCTION leases.keys_from_events() RETURNS SETOF leases.keys LANGUAGE sql STABLE AS $$
-    SELECT tokens.key, tokens.token, held.lease_id
-    FROM (SELECT e.key, max(e.token) AS token FROM leases.event_keys e WHERE e.token > 0 GROUP BY e.key) tokens
+    SELECT tokens.key, tokens.token, held.lease_id, tokens.pins, tokens.freezes
+    FROM (
+        SELECT DISTINCT ON (e.key) e.key, e.token, e.pins, e.freezes FROM leases.event_keys e ORDER BY e.key, e.sequence DESC
+    ) tokens
     LEFT JOIN (
         SELECT unnest(l.keys) AS key, l.lease_id FROM leases.leases_from_events() l
         WHERE l.state IN ('LEASE_STATE_PROVISIONAL', 'LEASE_STATE_ACTIVE')
     ) held ON held.key = tokens.key
+$$;
+
+-- A lease without what changes between events: a heartbeat's expiry, and the time that a waiter has to confirm.
+CREATE OR REPLACE FUNCTION leases.recorded_part(lease leases.leases) RETURNS jsonb LANGUAGE sql STABLE AS $$
+    SELECT to_jsonb(lease)
+        - CASE WHEN lease.term = 'TERM_HEARTBEAT' AND lease.ended_at IS NULL THEN 'expires_at' ELSE '' END
+        - CASE WHEN lease.state = 'LEASE_STATE_PROVISIONAL' AND lease.queued_at IS NOT NULL THEN 'confirm_by' ELSE '' END
 $$;
 
 CREATE OR REPLACE FUNCTION leases.audit(command jsonb, now timestamptz) RETURNS jsonb LANGUAGE plpgsql
@@ -23,40 +32,51 @@ DECLARE
     lease_ids uuid[] := ARRAY(
         SELECT coalesce(live.lease_id, recorded.lease_id)
         FROM leases.leases live FULL JOIN leases.leases_from_events() recorded USING (lease_id)
-        WHERE live IS DISTINCT FROM recorded ORDER BY 1
+        WHERE leases.recorded_part(live) IS DISTINCT FROM leases.recorded_part(recorded) ORDER BY 1
     );
     differing_keys text[] := ARRAY(
         SELECT coalesce(live.key, recorded.key) FROM leases.keys live FULL JOIN leases.keys_from_events() recorded USING (key)
-        WHERE (coalesce(live.token, 0), live.lease_id) IS DISTINCT FROM (coalesce(recorded.token, 0), recorded.lease_id)
-        ORDER BY 1
+        WHERE live IS DISTINCT FROM recorded ORDER BY 1
     );
 BEGIN
     IF (command->'rebuild')::boolean THEN
         DELETE FROM leases.leases l WHERE l.lease_id = ANY (lease_ids);
         INSERT INTO leases.leases SELECT l.* FROM leases.leases_from_events() l WHERE l.lease_id = ANY (lease_ids);
+        UPDATE leases.leases l SET expires_at = now + make_interval(secs => l.ttl_seconds)
+        WHERE l.lease_id = ANY (lease_ids) AND l.term = 'TERM_HEARTBEAT' AND l.ended_at IS NULL;
         DELETE FROM leases.keys k WHERE k.key = ANY (differing_keys);
         INSERT INTO leases.keys SELECT k.* FROM leases.keys_from_events() k WHERE k.key = ANY (differing_keys);
         DELETE FROM leases.blocks;
         UPDATE leases.alternatives a SET grade = 0, free_at = NULL WHERE a.grade > 0;
+        UPDATE leases.lines SET stirred = true;
     END IF;
     RETURN jsonb_build_object('lease_ids', lease_ids[:1000], 'keys', differing_keys[:1000]);
 END $$;
 
--- Keeps all events of a live lease, and each key's last event, which holds its token.
+-- Keeps each key's last event, which holds its token. Keeps all events of a live lease, and of one that such an event is
+-- about: without its ending, that lease would be rebuilt as live.
 CREATE OR REPLACE FUNCTION leases.prune(command jsonb, now timestamptz) RETURNS jsonb LANGUAGE plpgsql
 SET enable_seqscan = on SET plan_cache_mode = force_custom_plan AS $$
 DECLARE
     cutoff timestamptz := now - leases.span(command->'older_than');
     deleted bigint;
+    newest bigint;
 BEGIN
-    DELETE FROM leases.events e
-    WHERE e.at < cutoff
-        AND NOT EXISTS (SELECT FROM leases.leases l WHERE l.lease_id = e.lease_id AND l.ended_at IS NULL)
-        AND NOT EXISTS (
-            SELECT FROM (SELECT max(k.sequence) AS sequence FROM leases.event_keys k GROUP BY k.key) latest
-            WHERE latest.sequence = e.sequence
-        );
-    GET DIAGNOSTICS deleted = ROW_COUNT;
+    WITH needed AS (
+        SELECT max(k.sequence) AS sequence FROM leases.event_keys k GROUP BY k.key
+    ), kept_leases AS (
+        SELECT l.lease_id FROM leases.leases l WHERE l.ended_at IS NULL
+        UNION SELECT e.lease_id FROM leases.events e JOIN needed USING (sequence)
+    ), gone AS (
+        DELETE FROM leases.events e
+        WHERE e.at < cutoff
+            AND NOT EXISTS (SELECT FROM needed WHERE needed.sequence = e.sequence)
+            AND NOT EXISTS (SELECT FROM kept_leases WHERE kept_leases.lease_id = e.lease_id)
+        RETURNING e.sequence
+    )
+    SELECT count(*), max(gone.sequence) INTO deleted, newest FROM gone;
+    UPDATE leases.counters SET pruned_through = greatest(pruned_through, newest);
+    DELETE FROM leases.pins p WHERE p.retired_at < cutoff;
     DELETE FROM leases.event_keys k WHERE NOT EXISTS (SELECT FROM leases.events e WHERE e.sequence = k.sequence);
     DELETE FROM leases.leases l
     WHERE l.ended_at IS NOT NULL AND NOT EXISTS (SELECT FROM leases.events e WHERE e.lease_id = l.lease_id);

@@ -1,9 +1,10 @@
 """LeaseService, a module for each group of RPCs."""
 
-from bedkeeper_leases.rpc.granting import Granting
 from bedkeeper_leases.rpc.holding import Holding
+from bedkeeper_leases.rpc.marking import Marking
+from bedkeeper_leases.rpc.queueing import Queueing
 from bedkeeper_leases.rpc.reading import Reading
 
 
-class LeaseServicer(Granting, Holding, Reading):
+class LeaseServicer(Queueing, Holding, Marking, Reading):
     pass

@@ -1,22 +1,33 @@
 """What the groups of RPCs share."""
 
+from typing import TypeAlias
+
 from google.protobuf.message import Message
 
+from bedkeeper.api.leases.v1 import lease_service_pb2 as api
 from bedkeeper.api.leases.v1.lease_pb2 import Lease
-from bedkeeper.errors import InvalidArgument
-from bedkeeper_common.arguments import checked_duration, checked_text
+from bedkeeper_common.arguments import checked_duration
 from bedkeeper_common.auth import Authenticator
 from bedkeeper_common.callers import Caller, Service
+from bedkeeper_common.digests import arguments_digest, without
+from bedkeeper_common.paging import MAX_PAGE_SIZE, Page, page_of
 from bedkeeper_leases.service import Leases
 from bedkeeper_leases.views import Row
+from bedkeeper_leases.waiting import Waits
+from bedkeeper_leases.watching import Watches
 
-MAX_NOTE = 1000
 # The services that hold leases for users.
 AGENTS = (Service.ORCHESTRATOR, Service.DISPATCH, Service.BROKER)
+# The services that act on hardware.
+OPERATORS = (Service.DISPATCH, Service.BROKER)
+
+_Listing: TypeAlias = api.ListLeasesRequest | api.ListKeysRequest | api.ListEventsRequest | api.ListWaitersRequest
 
 
 class Servicer:
-    def __init__(self, leases: Leases, authenticator: Authenticator) -> None:
+    def __init__(self, leases: Leases, authenticator: Authenticator, waits: Waits, watches: Watches) -> None:
+        self._waits = waits
+        self._watches = watches
         self._leases = leases
         self._authenticator = authenticator
 
@@ -29,7 +40,6 @@ def seconds(request: Message, field: str) -> float | None:
     return checked_duration(getattr(request, field), field).total_seconds() if request.HasField(field) else None
 
 
-def required_reason(reason: str) -> str:
-    if not reason.strip():
-        raise InvalidArgument("Give a reason. It is recorded, and shown to whoever this affects.")
-    return checked_text(reason.strip(), "reason", MAX_NOTE)
+def page_for(request: _Listing, most: int = MAX_PAGE_SIZE) -> Page:
+    scope = arguments_digest(without(request, "page_size", "page_token"))
+    return page_of(request.page_size, request.page_token, scope, most=most)

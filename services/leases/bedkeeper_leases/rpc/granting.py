@@ -8,7 +8,8 @@ from bedkeeper_common.arguments import checked_text
 from bedkeeper_common.callers import Caller, allow, not_available
 from bedkeeper_common.digests import digest_of
 from bedkeeper_leases import alternatives
-from bedkeeper_leases.rpc.base import AGENTS, MAX_NOTE, Servicer, seconds
+from bedkeeper_leases.rpc.base import AGENTS, Servicer
+from bedkeeper_leases.tenure import MAX_NOTE, tenure_of
 from bedkeeper_leases.views import Row
 
 _MAX_NAME = 128
@@ -30,9 +31,10 @@ class Granting(Servicer):
         await self._leases.store.put_list(digest, content)
         return api.PutAlternativesResponse(digest=digest)
 
-    @allow(services=AGENTS)
+    @allow(FEATURE_BEDS, services=AGENTS)
     async def ConfirmLease(self, request: api.ConfirmLeaseRequest, caller: Caller) -> api.ConfirmLeaseResponse:
-        answer = await self._leases.change("confirm", request, caller)
+        by_user = {} if caller.service else {"holder_only": True}
+        answer = await self._leases.change("confirm", request, caller, **by_user)
         return api.ConfirmLeaseResponse(lease=self._lease(answer, caller))
 
     @allow(services=AGENTS)
@@ -43,14 +45,17 @@ class Granting(Servicer):
     def _wish(self, request: api.AcquireLeaseRequest, caller: Caller) -> Row:
         if caller.service is None and (request.run_id or request.alternatives_digest):
             raise not_available()
-        return _list_of(request, caller) | {
-            "duration": seconds(request, "duration"),
-            "terms": self._leases.terms,
-            "run_id": checked_text(request.run_id, "run id", _MAX_NAME) or None,
-            "confirm_within": self._leases.confirm_within.total_seconds() if request.run_id else None,
-            "note": checked_text(request.note, "note", MAX_NOTE),
-            "station": checked_text(request.station, "station", _MAX_NAME),
-        }
+        return (
+            _list_of(request, caller)
+            | tenure_of(request, caller)
+            | {
+                "terms": self._leases.terms,
+                "run_id": checked_text(request.run_id, "run id", _MAX_NAME) or None,
+                "confirm_within": self._leases.confirm_within.total_seconds() if request.run_id else None,
+                "note": checked_text(request.note, "note", MAX_NOTE),
+                "station": checked_text(request.station, "station", _MAX_NAME),
+            }
+        )
 
 
 def _list_of(request: api.AcquireLeaseRequest, caller: Caller) -> Row:

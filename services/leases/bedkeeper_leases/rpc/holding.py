@@ -1,14 +1,13 @@
 """The RPCs that use, change or end a lease."""
 
-from bedkeeper.api.identity.v1.identity_service_pb2 import FEATURE_BEDS
+from bedkeeper.api.identity.v1.identity_service_pb2 import FEATURE_BEDS, FEATURE_MAINTENANCE
 from bedkeeper.api.leases.v1 import lease_service_pb2 as api
 from bedkeeper.errors import InvalidArgument, NotFound
 from bedkeeper_common.arguments import checked_id
-from bedkeeper_common.callers import Caller, Service, Users, allow
+from bedkeeper_common.callers import Caller, Users, allow
 from bedkeeper_leases.alternatives import checked_keys
-from bedkeeper_leases.rpc.base import AGENTS, Servicer, required_reason, seconds
-
-_SEE_TOKENS = (Service.DISPATCH, Service.BROKER)
+from bedkeeper_leases.rpc.base import AGENTS, OPERATORS, Servicer, seconds
+from bedkeeper_leases.tenure import place_of, required_reason
 
 
 class Holding(Servicer):
@@ -18,6 +17,24 @@ class Holding(Servicer):
             "extend", request, caller, holder_only=True, duration=seconds(request, "duration"), terms=self._leases.terms
         )
         return api.ExtendLeaseResponse(lease=self._lease(answer, caller))
+
+    @allow(FEATURE_BEDS, services=AGENTS)
+    async def Heartbeat(self, request: api.HeartbeatRequest, caller: Caller) -> api.HeartbeatResponse:
+        answer = await self._leases.change("heartbeat", request, caller, holder_only=True)
+        return api.HeartbeatResponse(lease=self._lease(answer, caller))
+
+    @allow(FEATURE_BEDS, services=AGENTS)
+    async def YieldLease(self, request: api.YieldLeaseRequest, caller: Caller) -> api.YieldLeaseResponse:
+        answer = await self._leases.change("yield", request, caller, holder_only=True)
+        return api.YieldLeaseResponse(lease=self._lease(answer, caller))
+
+    @allow(FEATURE_BEDS)
+    async def ReclaimLease(self, request: api.ReclaimLeaseRequest, caller: Caller) -> api.ReclaimLeaseResponse:
+        witness = place_of(request.witness)
+        if not all(witness.values()):
+            raise InvalidArgument("The witness needs its host, boot id and process namespace.")
+        answer = await self._leases.change("reclaim", request, caller, holder_only=True, witness=witness)
+        return api.ReclaimLeaseResponse(lease=self._lease(answer, caller))
 
     @allow(FEATURE_BEDS, services=AGENTS)
     async def ReleaseLease(self, request: api.ReleaseLeaseRequest, caller: Caller) -> api.ReleaseLeaseResponse:
@@ -40,7 +57,14 @@ class Holding(Servicer):
         # A mistyped name would leave the bed with someone who can never release it.
         if user is None or not Caller(user).has(FEATURE_BEDS):
             raise NotFound(f"There is no user {name[:80]!r} who may hold beds. Check the name.")
-        answer = await self._leases.change("transfer", request, caller, holder_only=True, to_user=name)
+        answer = await self._leases.change(
+            "transfer",
+            request,
+            caller,
+            holder_only=True,
+            to_user=name,
+            may_maintain=Caller(user).has(FEATURE_MAINTENANCE),
+        )
         return api.TransferLeaseResponse(lease=self._lease(answer, caller))
 
     @allow(FEATURE_BEDS, services=AGENTS)
@@ -48,4 +72,4 @@ class Holding(Servicer):
         lease_id = checked_id(request.lease_id, "lease id")
         answer = await self._leases.store.check_fence(lease_id, caller.name, checked_keys(request.keys))
         tokens = self._leases.accepted(answer, caller)["tokens"]
-        return api.CheckFenceResponse(tokens=tokens if caller.service in _SEE_TOKENS else None)
+        return api.CheckFenceResponse(tokens=tokens if caller.service in OPERATORS else None)

@@ -1,5 +1,7 @@
 """The RPCs for the present state and its history."""
 
+from collections.abc import AsyncIterator
+from contextlib import aclosing
 from datetime import UTC, datetime, timedelta
 
 from google.protobuf.timestamp_pb2 import Timestamp
@@ -10,11 +12,9 @@ from bedkeeper.errors import InvalidArgument
 from bedkeeper.times import to_timestamp
 from bedkeeper_common.arguments import checked_duration, checked_id
 from bedkeeper_common.callers import Caller, Users, allow
-from bedkeeper_common.digests import arguments_digest, without
-from bedkeeper_common.paging import MAX_PAGE_SIZE, Page, page_of
 from bedkeeper_leases.alternatives import checked_keys
 from bedkeeper_leases.refusals import no_such_lease
-from bedkeeper_leases.rpc.base import AGENTS, Servicer
+from bedkeeper_leases.rpc.base import AGENTS, Servicer, page_for
 from bedkeeper_leases.store import EventFilter
 
 _MAX_KEYS_PAGE = 10_000
@@ -31,19 +31,23 @@ class Reading(Servicer):
 
     @allow(FEATURE_BEDS, services=AGENTS, empty_if_denied=True)
     async def ListLeases(self, request: api.ListLeasesRequest, caller: Caller) -> api.ListLeasesResponse:
-        viewer, page = self._leases.viewer(caller), _page(request)
+        viewer, page = self._leases.viewer(caller), page_for(request)
         holder = caller.name if request.mine else request.holder.strip().lower()
         if holder and not viewer.sees(holder):  # The filter alone would name a hidden holder.
             return api.ListLeasesResponse()
         found = await self._leases.store.leases(
-            holder=holder, key_prefix=request.key_prefix, after_serial=int(page.cursor or 0), limit=page.size + 1
+            holder=holder,
+            key_prefix=request.key_prefix,
+            host=request.host if request.mine else "",
+            after_serial=int(page.cursor or 0),
+            limit=page.size + 1,
         )
         rows, token = page.cut(found, lambda row: row["serial"])
         return api.ListLeasesResponse(leases=map(viewer.lease, rows), next_page_token=token)
 
     @allow(FEATURE_BEDS, services=AGENTS, empty_if_denied=True)
     async def ListKeys(self, request: api.ListKeysRequest, caller: Caller) -> api.ListKeysResponse:
-        viewer, page = self._leases.viewer(caller), _page(request, most=_MAX_KEYS_PAGE)
+        viewer, page = self._leases.viewer(caller), page_for(request, most=_MAX_KEYS_PAGE)
         prefixes = checked_keys(request.prefixes) if request.prefixes and all(request.prefixes) else [""]
         found, now = await self._leases.store.key_states(prefixes, after_key=page.cursor, limit=page.size + 1)
         rows, token = page.cut(found, lambda row: row["key"])
@@ -51,7 +55,7 @@ class Reading(Servicer):
 
     @allow(FEATURE_BEDS, empty_if_denied=True)
     async def ListEvents(self, request: api.ListEventsRequest, caller: Caller) -> api.ListEventsResponse:
-        viewer, page = self._leases.viewer(caller), _page(request)
+        viewer, page = self._leases.viewer(caller), page_for(request)
         wanted = EventFilter(
             key=request.key,
             key_prefix=request.key_prefix,
@@ -67,6 +71,14 @@ class Reading(Servicer):
         rows, token = page.cut(found, lambda row: row["sequence"])
         return api.ListEventsResponse(events=map(viewer.event, rows), next_page_token=token)
 
+    @allow(FEATURE_BEDS, services=AGENTS)
+    async def WatchEvents(
+        self, request: api.WatchEventsRequest, caller: Caller
+    ) -> AsyncIterator[api.WatchEventsResponse]:
+        async with aclosing(self._watches.watch(request, self._leases.viewer(caller))) as batches:
+            async for batch in batches:
+                yield batch
+
     @allow(Users.ADMINS)
     async def AuditLeases(self, request: api.AuditLeasesRequest, caller: Caller) -> api.AuditLeasesResponse:
         answer = await self._leases.change("audit", request, caller, rebuild=request.rebuild)
@@ -79,13 +91,6 @@ class Reading(Servicer):
             raise InvalidArgument("Keep at least 7 days, for which request ids are promised to be remembered.")
         answer = await self._leases.change("prune", request, caller, older_than=age.total_seconds())
         return api.PruneHistoryResponse(events_deleted=answer["events_deleted"])
-
-
-def _page(
-    request: api.ListLeasesRequest | api.ListKeysRequest | api.ListEventsRequest, most: int = MAX_PAGE_SIZE
-) -> Page:
-    scope = arguments_digest(without(request, "page_size", "page_token"))
-    return page_of(request.page_size, request.page_token, scope, most=most)
 
 
 def _time(time: Timestamp) -> datetime:

@@ -44,8 +44,8 @@ class _ReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Reason.ValueTy
     REASON_INTERNAL: _Reason.ValueType  # 10
     """INTERNAL. A fault in Bedkeeper. The trace_id finds it in the logs."""
     REASON_LEASE_UNAVAILABLE: _Reason.ValueType  # 20
-    """FAILED_PRECONDITION. Someone holds a key. Metadata: key, label, holder, and free_at if a time can be promised;
-    lease_id if the holder is the caller.
+    """FAILED_PRECONDITION. A key is held, pinned, frozen or earmarked. Metadata: key, label, holder, and free_at if a
+    time can be promised; lease_id if the holder is the caller; waited if a wait timed out.
     """
     REASON_LEASE_EXPIRED: _Reason.ValueType  # 21
     """FAILED_PRECONDITION. The lease has expired, been released or lapsed unconfirmed. It cannot be revived."""
@@ -59,6 +59,14 @@ class _ReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Reason.ValueTy
     """FAILED_PRECONDITION. The lease service has no list of alternatives with that digest. Send the list again."""
     REASON_LEASE_STATE_CONFLICT: _Reason.ValueType  # 26
     """FAILED_PRECONDITION. The lease is not in a state that allows this, such as abandoning a confirmed one."""
+    REASON_UNDER_MAINTENANCE: _Reason.ValueType  # 27
+    """FAILED_PRECONDITION. A maintenance lease holds a key. Metadata: key, label, holder."""
+    REASON_KEY_FROZEN: _Reason.ValueType  # 28
+    """FAILED_PRECONDITION. A key of the lease is frozen, so it may not be touched. Metadata: key."""
+    REASON_PIN_CONFLICT: _Reason.ValueType  # 29
+    """FAILED_PRECONDITION. The pin id has been used, or the service has another pin on one of the keys."""
+    REASON_HISTORY_PRUNED: _Reason.ValueType  # 30
+    """OUT_OF_RANGE. Events after the cursor have been pruned, so a watch from it would have a gap."""
     REASON_INVALID_DOCUMENT: _Reason.ValueType  # 40
     """INVALID_ARGUMENT. The document is refused whole. A google.rpc.BadRequest lists the problems that fit in an error;
     metadata: problem_count.
@@ -71,6 +79,8 @@ class _ReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Reason.ValueTy
     """FAILED_PRECONDITION. The named bed carries another build, and the caller did not allow an upgrade."""
     REASON_UNDECLARED_LEASE: _Reason.ValueType  # 60
     """FAILED_PRECONDITION. A workflow asked for a lease that it has not declared."""
+    REASON_MANIFEST_CHANGED: _Reason.ValueType  # 61
+    """ABORTED. The manifest changed during a wait, and the keys no longer meet the need. They were given back."""
 
 class Reason(_Reason, metaclass=_ReasonEnumTypeWrapper):
     """Why a call failed. Every error carries a google.rpc.ErrorInfo in the domain "bedkeeper", whose reason is one of
@@ -108,8 +118,8 @@ REASON_OUTCOME_UNKNOWN: Reason.ValueType  # 9
 REASON_INTERNAL: Reason.ValueType  # 10
 """INTERNAL. A fault in Bedkeeper. The trace_id finds it in the logs."""
 REASON_LEASE_UNAVAILABLE: Reason.ValueType  # 20
-"""FAILED_PRECONDITION. Someone holds a key. Metadata: key, label, holder, and free_at if a time can be promised;
-lease_id if the holder is the caller.
+"""FAILED_PRECONDITION. A key is held, pinned, frozen or earmarked. Metadata: key, label, holder, and free_at if a
+time can be promised; lease_id if the holder is the caller; waited if a wait timed out.
 """
 REASON_LEASE_EXPIRED: Reason.ValueType  # 21
 """FAILED_PRECONDITION. The lease has expired, been released or lapsed unconfirmed. It cannot be revived."""
@@ -123,6 +133,14 @@ REASON_ALTERNATIVES_UNKNOWN: Reason.ValueType  # 25
 """FAILED_PRECONDITION. The lease service has no list of alternatives with that digest. Send the list again."""
 REASON_LEASE_STATE_CONFLICT: Reason.ValueType  # 26
 """FAILED_PRECONDITION. The lease is not in a state that allows this, such as abandoning a confirmed one."""
+REASON_UNDER_MAINTENANCE: Reason.ValueType  # 27
+"""FAILED_PRECONDITION. A maintenance lease holds a key. Metadata: key, label, holder."""
+REASON_KEY_FROZEN: Reason.ValueType  # 28
+"""FAILED_PRECONDITION. A key of the lease is frozen, so it may not be touched. Metadata: key."""
+REASON_PIN_CONFLICT: Reason.ValueType  # 29
+"""FAILED_PRECONDITION. The pin id has been used, or the service has another pin on one of the keys."""
+REASON_HISTORY_PRUNED: Reason.ValueType  # 30
+"""OUT_OF_RANGE. Events after the cursor have been pruned, so a watch from it would have a gap."""
 REASON_INVALID_DOCUMENT: Reason.ValueType  # 40
 """INVALID_ARGUMENT. The document is refused whole. A google.rpc.BadRequest lists the problems that fit in an error;
 metadata: problem_count.
@@ -135,4 +153,6 @@ REASON_BUILD_MISMATCH: Reason.ValueType  # 43
 """FAILED_PRECONDITION. The named bed carries another build, and the caller did not allow an upgrade."""
 REASON_UNDECLARED_LEASE: Reason.ValueType  # 60
 """FAILED_PRECONDITION. A workflow asked for a lease that it has not declared."""
+REASON_MANIFEST_CHANGED: Reason.ValueType  # 61
+"""ABORTED. The manifest changed during a wait, and the keys no longer meet the need. They were given back."""
 Global___Reason: _TypeAlias = Reason  # noqa: Y015

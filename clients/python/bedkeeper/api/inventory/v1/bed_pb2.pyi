@@ -75,6 +75,10 @@ class _AvailabilityEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Availabi
     AVAILABILITY_HELD: _Availability.ValueType  # 2
     AVAILABILITY_UNDER_MAINTENANCE: _Availability.ValueType  # 3
     AVAILABILITY_FROZEN: _Availability.ValueType  # 4
+    AVAILABILITY_PINNED: _Availability.ValueType  # 5
+    """Its lease has ended, but a service may still be acting on it."""
+    AVAILABILITY_EARMARKED: _Availability.ValueType  # 6
+    """Nobody holds it, but a waiter has first claim."""
 
 class Availability(_Availability, metaclass=_AvailabilityEnumTypeWrapper): ...
 
@@ -84,6 +88,10 @@ AVAILABILITY_FREE_IN_RECORDS: Availability.ValueType  # 1
 AVAILABILITY_HELD: Availability.ValueType  # 2
 AVAILABILITY_UNDER_MAINTENANCE: Availability.ValueType  # 3
 AVAILABILITY_FROZEN: Availability.ValueType  # 4
+AVAILABILITY_PINNED: Availability.ValueType  # 5
+"""Its lease has ended, but a service may still be acting on it."""
+AVAILABILITY_EARMARKED: Availability.ValueType  # 6
+"""Nobody holds it, but a waiter has first claim."""
 Global___Availability: _TypeAlias = Availability  # noqa: Y015
 
 class _Access:

@@ -22,46 +22,59 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb2
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n#bedkeeper/api/leases/v1/lease.proto\x12\x17\x62\x65\x64keeper.api.leases.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\xca\x03\n\x05Lease\x12\x10\n\x08lease_id\x18\x01 \x01(\t\x12\x0e\n\x06holder\x18\x02 \x01(\t\x12\x0e\n\x06run_id\x18\x03 \x01(\t\x12\x0c\n\x04keys\x18\x04 \x03(\t\x12\r\n\x05label\x18\x05 \x01(\t\x12\x32\n\x05state\x18\x06 \x01(\x0e\x32#.bedkeeper.api.leases.v1.LeaseState\x12+\n\x04term\x18\x07 \x01(\x0e\x32\x1d.bedkeeper.api.leases.v1.Term\x12\x31\n\x07purpose\x18\x08 \x01(\x0e\x32 .bedkeeper.api.leases.v1.Purpose\x12\x0c\n\x04note\x18\t \x01(\t\x12\x0f\n\x07station\x18\n \x01(\t\x12.\n\ngranted_at\x18\x0b \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12.\n\nexpires_at\x18\x0c \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12.\n\nconfirm_by\x18\r \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12/\n\x06\x65nding\x18\x0e \x01(\x0b\x32\x1f.bedkeeper.api.leases.v1.Ending\"\x87\x01\n\x06\x45nding\x12\x30\n\x05\x63\x61use\x18\x01 \x01(\x0e\x32!.bedkeeper.api.leases.v1.EndCause\x12,\n\x08\x65nded_at\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\r\n\x05\x61\x63tor\x18\x03 \x01(\t\x12\x0e\n\x06reason\x18\x04 \x01(\t\"\xb6\x02\n\x08KeyState\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x10\n\x08lease_id\x18\x02 \x01(\t\x12\x0e\n\x06holder\x18\x03 \x01(\t\x12+\n\x04term\x18\x04 \x01(\x0e\x32\x1d.bedkeeper.api.leases.v1.Term\x12\x31\n\x07purpose\x18\x05 \x01(\x0e\x32 .bedkeeper.api.leases.v1.Purpose\x12.\n\nheld_since\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0c\n\x04note\x18\x07 \x01(\t\x12+\n\x07\x66ree_at\x18\x08 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x30\n\x07\x66reezes\x18\t \x03(\x0b\x32\x1f.bedkeeper.api.leases.v1.Freeze\"V\n\x06\x46reeze\x12\r\n\x05\x61\x63tor\x18\x01 \x01(\t\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12-\n\tfrozen_at\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"\x82\x01\n\x0f\x41lternativeList\x12:\n\x0c\x61lternatives\x18\x01 \x03(\x0b\x32$.bedkeeper.api.leases.v1.Alternative\x12\x33\n\x05pools\x18\x02 \x03(\x0b\x32$.bedkeeper.api.leases.v1.AddressPool\"L\n\x0b\x41lternative\x12\r\n\x05label\x18\x01 \x01(\t\x12.\n\x06groups\x18\x02 \x03(\x0b\x32\x1e.bedkeeper.api.leases.v1.Group\"d\n\x05Group\x12\r\n\x05\x63ount\x18\x01 \x01(\r\x12\x30\n\x07options\x18\x02 \x03(\x0b\x32\x1f.bedkeeper.api.leases.v1.KeySet\x12\x11\n\x04pool\x18\x03 \x01(\rH\x00\x88\x01\x01\x42\x07\n\x05_pool\"\x16\n\x06KeySet\x12\x0c\n\x04keys\x18\x01 \x03(\t\"S\n\x0b\x41\x64\x64ressPool\x12\r\n\x05label\x18\x01 \x01(\t\x12\x35\n\x06ranges\x18\x02 \x03(\x0b\x32%.bedkeeper.api.leases.v1.AddressRange\"+\n\x0c\x41\x64\x64ressRange\x12\r\n\x05\x66irst\x18\x01 \x01(\t\x12\x0c\n\x04last\x18\x02 \x01(\t\"\xcf\x01\n\x05\x45vent\x12\x10\n\x08sequence\x18\x01 \x01(\x04\x12&\n\x02\x61t\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x30\n\x04kind\x18\x03 \x01(\x0e\x32\".bedkeeper.api.leases.v1.EventKind\x12\r\n\x05\x61\x63tor\x18\x04 \x01(\t\x12\x0e\n\x06reason\x18\x05 \x01(\t\x12\x0c\n\x04keys\x18\x06 \x03(\t\x12-\n\x05lease\x18\x07 \x01(\x0b\x32\x1e.bedkeeper.api.leases.v1.Lease*u\n\nLeaseState\x12\x1b\n\x17LEASE_STATE_UNSPECIFIED\x10\x00\x12\x1b\n\x17LEASE_STATE_PROVISIONAL\x10\x01\x12\x16\n\x12LEASE_STATE_ACTIVE\x10\x02\x12\x15\n\x11LEASE_STATE_ENDED\x10\x03*B\n\x04Term\x12\x14\n\x10TERM_UNSPECIFIED\x10\x00\x12\x10\n\x0cTERM_BOOKING\x10\x01\x12\x12\n\x0eTERM_HEARTBEAT\x10\x02*S\n\x07Purpose\x12\x17\n\x13PURPOSE_UNSPECIFIED\x10\x00\x12\x16\n\x12PURPOSE_PRODUCTION\x10\x01\x12\x17\n\x13PURPOSE_MAINTENANCE\x10\x02*\xb1\x01\n\x08\x45ndCause\x12\x19\n\x15\x45ND_CAUSE_UNSPECIFIED\x10\x00\x12\x16\n\x12\x45ND_CAUSE_RELEASED\x10\x01\x12\x15\n\x11\x45ND_CAUSE_EXPIRED\x10\x02\x12\x14\n\x10\x45ND_CAUSE_FORCED\x10\x03\x12\x14\n\x10\x45ND_CAUSE_LAPSED\x10\x04\x12\x17\n\x13\x45ND_CAUSE_ABANDONED\x10\x05\x12\x16\n\x12\x45ND_CAUSE_REPLACED\x10\x06*\xa4\x01\n\tEventKind\x12\x1a\n\x16\x45VENT_KIND_UNSPECIFIED\x10\x00\x12\x16\n\x12\x45VENT_KIND_GRANTED\x10\x01\x12\x18\n\x14\x45VENT_KIND_CONFIRMED\x10\x02\x12\x17\n\x13\x45VENT_KIND_EXTENDED\x10\x03\x12\x1a\n\x16\x45VENT_KIND_TRANSFERRED\x10\x04\x12\x14\n\x10\x45VENT_KIND_ENDED\x10\x05\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n#bedkeeper/api/leases/v1/lease.proto\x12\x17\x62\x65\x64keeper.api.leases.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xe5\x05\n\x05Lease\x12\x10\n\x08lease_id\x18\x01 \x01(\t\x12\x0e\n\x06holder\x18\x02 \x01(\t\x12\x0e\n\x06run_id\x18\x03 \x01(\t\x12\x0c\n\x04keys\x18\x04 \x03(\t\x12\r\n\x05label\x18\x05 \x01(\t\x12\x32\n\x05state\x18\x06 \x01(\x0e\x32#.bedkeeper.api.leases.v1.LeaseState\x12+\n\x04term\x18\x07 \x01(\x0e\x32\x1d.bedkeeper.api.leases.v1.Term\x12\x31\n\x07purpose\x18\x08 \x01(\x0e\x32 .bedkeeper.api.leases.v1.Purpose\x12\x0c\n\x04note\x18\t \x01(\t\x12\x0f\n\x07station\x18\n \x01(\t\x12.\n\ngranted_at\x18\x0b \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12.\n\nexpires_at\x18\x0c \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12.\n\nconfirm_by\x18\r \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12/\n\x06\x65nding\x18\x0e \x01(\x0b\x32\x1f.bedkeeper.api.leases.v1.Ending\x12\x0f\n\x07version\x18\x0f \x01(\x04\x12&\n\x03ttl\x18\x10 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x31\n\x07process\x18\x11 \x01(\x0b\x32 .bedkeeper.api.leases.v1.Process\x12\x37\n\x06policy\x18\x12 \x01(\x0e\x32\'.bedkeeper.api.leases.v1.HandOverPolicy\x12\x34\n\thand_over\x18\x13 \x01(\x0b\x32!.bedkeeper.api.leases.v1.HandOver\x12-\n\tqueued_at\x18\x14 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0f\n\x07warning\x18\x15 \x01(\t\"`\n\x07Process\x12\x0c\n\x04host\x18\x01 \x01(\t\x12\x0f\n\x07\x62oot_id\x18\x02 \x01(\t\x12\x15\n\rpid_namespace\x18\x03 \x01(\t\x12\x0b\n\x03pid\x18\x04 \x01(\r\x12\x12\n\nstart_time\x18\x05 \x01(\x04\"L\n\x08HandOver\x12,\n\x08yield_by\x18\x01 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x12\n\nmaintainer\x18\x02 \x01(\t\"\xa7\x02\n\x06Tenure\x12+\n\x04term\x18\x01 \x01(\x0e\x32\x1d.bedkeeper.api.leases.v1.Term\x12&\n\x03ttl\x18\x02 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x31\n\x07process\x18\x03 \x01(\x0b\x32 .bedkeeper.api.leases.v1.Process\x12\x31\n\x07purpose\x18\x04 \x01(\x0e\x32 .bedkeeper.api.leases.v1.Purpose\x12\x37\n\x06policy\x18\x05 \x01(\x0e\x32\'.bedkeeper.api.leases.v1.HandOverPolicy\x12\x10\n\x08priority\x18\x06 \x01(\r\x12\x17\n\x0foverride_reason\x18\x07 \x01(\t\"\x87\x01\n\x06\x45nding\x12\x30\n\x05\x63\x61use\x18\x01 \x01(\x0e\x32!.bedkeeper.api.leases.v1.EndCause\x12,\n\x08\x65nded_at\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\r\n\x05\x61\x63tor\x18\x03 \x01(\t\x12\x0e\n\x06reason\x18\x04 \x01(\t\"\xf5\x02\n\x08KeyState\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x10\n\x08lease_id\x18\x02 \x01(\t\x12\x0e\n\x06holder\x18\x03 \x01(\t\x12+\n\x04term\x18\x04 \x01(\x0e\x32\x1d.bedkeeper.api.leases.v1.Term\x12\x31\n\x07purpose\x18\x05 \x01(\x0e\x32 .bedkeeper.api.leases.v1.Purpose\x12.\n\nheld_since\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0c\n\x04note\x18\x07 \x01(\t\x12+\n\x07\x66ree_at\x18\x08 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x30\n\x07\x66reezes\x18\t \x03(\x0b\x32\x1f.bedkeeper.api.leases.v1.Freeze\x12*\n\x04pins\x18\n \x03(\x0b\x32\x1c.bedkeeper.api.leases.v1.Pin\x12\x11\n\tearmarked\x18\x0b \x01(\x08\"\x83\x01\n\x03Pin\x12\x0f\n\x07service\x18\x01 \x01(\t\x12\x0e\n\x06pin_id\x18\x02 \x01(\t\x12\x10\n\x08lease_id\x18\x03 \x01(\t\x12-\n\tpinned_at\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x1a\n\x12\x66orbids_preemption\x18\x05 \x01(\x08\"\xfa\x02\n\x06Waiter\x12\x0c\n\x04user\x18\x01 \x01(\t\x12\x10\n\x08position\x18\x02 \x01(\r\x12\x31\n\x07purpose\x18\x03 \x01(\x0e\x32 .bedkeeper.api.leases.v1.Purpose\x12\x10\n\x08priority\x18\x04 \x01(\r\x12\x0c\n\x04note\x18\x05 \x01(\t\x12-\n\tqueued_at\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12,\n\x08\x64\x65\x61\x64line\x18\x07 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x18\n\x10resumes_lease_id\x18\x08 \x01(\t\x12\r\n\x05label\x18\t \x01(\t\x12\x33\n\x08obstacle\x18\n \x01(\x0b\x32!.bedkeeper.api.leases.v1.KeyState\x12\x0e\n\x06reason\x18\x0b \x01(\t\x12\x32\n\ninterrupts\x18\x0c \x03(\x0b\x32\x1e.bedkeeper.api.leases.v1.Lease\"i\n\x06\x46reeze\x12\r\n\x05\x61\x63tor\x18\x01 \x01(\t\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12-\n\tfrozen_at\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x11\n\tfreeze_id\x18\x04 \x01(\t\"\x82\x01\n\x0f\x41lternativeList\x12:\n\x0c\x61lternatives\x18\x01 \x03(\x0b\x32$.bedkeeper.api.leases.v1.Alternative\x12\x33\n\x05pools\x18\x02 \x03(\x0b\x32$.bedkeeper.api.leases.v1.AddressPool\"L\n\x0b\x41lternative\x12\r\n\x05label\x18\x01 \x01(\t\x12.\n\x06groups\x18\x02 \x03(\x0b\x32\x1e.bedkeeper.api.leases.v1.Group\"d\n\x05Group\x12\r\n\x05\x63ount\x18\x01 \x01(\r\x12\x30\n\x07options\x18\x02 \x03(\x0b\x32\x1f.bedkeeper.api.leases.v1.KeySet\x12\x11\n\x04pool\x18\x03 \x01(\rH\x00\x88\x01\x01\x42\x07\n\x05_pool\"\x16\n\x06KeySet\x12\x0c\n\x04keys\x18\x01 \x03(\t\"S\n\x0b\x41\x64\x64ressPool\x12\r\n\x05label\x18\x01 \x01(\t\x12\x35\n\x06ranges\x18\x02 \x03(\x0b\x32%.bedkeeper.api.leases.v1.AddressRange\"+\n\x0c\x41\x64\x64ressRange\x12\r\n\x05\x66irst\x18\x01 \x01(\t\x12\x0c\n\x04last\x18\x02 \x01(\t\"\xcf\x01\n\x05\x45vent\x12\x10\n\x08sequence\x18\x01 \x01(\x04\x12&\n\x02\x61t\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x30\n\x04kind\x18\x03 \x01(\x0e\x32\".bedkeeper.api.leases.v1.EventKind\x12\r\n\x05\x61\x63tor\x18\x04 \x01(\t\x12\x0e\n\x06reason\x18\x05 \x01(\t\x12\x0c\n\x04keys\x18\x06 \x03(\t\x12-\n\x05lease\x18\x07 \x01(\x0b\x32\x1e.bedkeeper.api.leases.v1.Lease*k\n\x0eHandOverPolicy\x12 \n\x1cHAND_OVER_POLICY_UNSPECIFIED\x10\x00\x12\x1c\n\x18HAND_OVER_POLICY_PREEMPT\x10\x01\x12\x19\n\x15HAND_OVER_POLICY_WAIT\x10\x02*\x90\x01\n\nLeaseState\x12\x1b\n\x17LEASE_STATE_UNSPECIFIED\x10\x00\x12\x1b\n\x17LEASE_STATE_PROVISIONAL\x10\x01\x12\x16\n\x12LEASE_STATE_ACTIVE\x10\x02\x12\x15\n\x11LEASE_STATE_ENDED\x10\x03\x12\x19\n\x15LEASE_STATE_SUSPENDED\x10\x04*B\n\x04Term\x12\x14\n\x10TERM_UNSPECIFIED\x10\x00\x12\x10\n\x0cTERM_BOOKING\x10\x01\x12\x12\n\x0eTERM_HEARTBEAT\x10\x02*S\n\x07Purpose\x12\x17\n\x13PURPOSE_UNSPECIFIED\x10\x00\x12\x16\n\x12PURPOSE_PRODUCTION\x10\x01\x12\x17\n\x13PURPOSE_MAINTENANCE\x10\x02*\xe3\x01\n\x08\x45ndCause\x12\x19\n\x15\x45ND_CAUSE_UNSPECIFIED\x10\x00\x12\x16\n\x12\x45ND_CAUSE_RELEASED\x10\x01\x12\x15\n\x11\x45ND_CAUSE_EXPIRED\x10\x02\x12\x14\n\x10\x45ND_CAUSE_FORCED\x10\x03\x12\x14\n\x10\x45ND_CAUSE_LAPSED\x10\x04\x12\x17\n\x13\x45ND_CAUSE_ABANDONED\x10\x05\x12\x16\n\x12\x45ND_CAUSE_REPLACED\x10\x06\x12\x17\n\x13\x45ND_CAUSE_PREEMPTED\x10\x07\x12\x17\n\x13\x45ND_CAUSE_RECLAIMED\x10\x08*\xfa\x02\n\tEventKind\x12\x1a\n\x16\x45VENT_KIND_UNSPECIFIED\x10\x00\x12\x16\n\x12\x45VENT_KIND_GRANTED\x10\x01\x12\x18\n\x14\x45VENT_KIND_CONFIRMED\x10\x02\x12\x17\n\x13\x45VENT_KIND_EXTENDED\x10\x03\x12\x1a\n\x16\x45VENT_KIND_TRANSFERRED\x10\x04\x12\x14\n\x10\x45VENT_KIND_ENDED\x10\x05\x12\"\n\x1e\x45VENT_KIND_HAND_OVER_REQUESTED\x10\x06\x12\"\n\x1e\x45VENT_KIND_HAND_OVER_WITHDRAWN\x10\x07\x12\x16\n\x12\x45VENT_KIND_YIELDED\x10\x08\x12\x16\n\x12\x45VENT_KIND_RESUMED\x10\t\x12\x15\n\x11\x45VENT_KIND_PINNED\x10\n\x12\x17\n\x13\x45VENT_KIND_UNPINNED\x10\x0b\x12\x15\n\x11\x45VENT_KIND_FROZEN\x10\x0c\x12\x15\n\x11\x45VENT_KIND_THAWED\x10\rb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'bedkeeper.api.leases.v1.lease_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_LEASESTATE']._serialized_start=1774
-  _globals['_LEASESTATE']._serialized_end=1891
-  _globals['_TERM']._serialized_start=1893
-  _globals['_TERM']._serialized_end=1959
-  _globals['_PURPOSE']._serialized_start=1961
-  _globals['_PURPOSE']._serialized_end=2044
-  _globals['_ENDCAUSE']._serialized_start=2047
-  _globals['_ENDCAUSE']._serialized_end=2224
-  _globals['_EVENTKIND']._serialized_start=2227
-  _globals['_EVENTKIND']._serialized_end=2391
-  _globals['_LEASE']._serialized_start=98
-  _globals['_LEASE']._serialized_end=556
-  _globals['_ENDING']._serialized_start=559
-  _globals['_ENDING']._serialized_end=694
-  _globals['_KEYSTATE']._serialized_start=697
-  _globals['_KEYSTATE']._serialized_end=1007
-  _globals['_FREEZE']._serialized_start=1009
-  _globals['_FREEZE']._serialized_end=1095
-  _globals['_ALTERNATIVELIST']._serialized_start=1098
-  _globals['_ALTERNATIVELIST']._serialized_end=1228
-  _globals['_ALTERNATIVE']._serialized_start=1230
-  _globals['_ALTERNATIVE']._serialized_end=1306
-  _globals['_GROUP']._serialized_start=1308
-  _globals['_GROUP']._serialized_end=1408
-  _globals['_KEYSET']._serialized_start=1410
-  _globals['_KEYSET']._serialized_end=1432
-  _globals['_ADDRESSPOOL']._serialized_start=1434
-  _globals['_ADDRESSPOOL']._serialized_end=1517
-  _globals['_ADDRESSRANGE']._serialized_start=1519
-  _globals['_ADDRESSRANGE']._serialized_end=1562
-  _globals['_EVENT']._serialized_start=1565
-  _globals['_EVENT']._serialized_end=1772
+  _globals['_HANDOVERPOLICY']._serialized_start=3160
+  _globals['_HANDOVERPOLICY']._serialized_end=3267
+  _globals['_LEASESTATE']._serialized_start=3270
+  _globals['_LEASESTATE']._serialized_end=3414
+  _globals['_TERM']._serialized_start=3416
+  _globals['_TERM']._serialized_end=3482
+  _globals['_PURPOSE']._serialized_start=3484
+  _globals['_PURPOSE']._serialized_end=3567
+  _globals['_ENDCAUSE']._serialized_start=3570
+  _globals['_ENDCAUSE']._serialized_end=3797
+  _globals['_EVENTKIND']._serialized_start=3800
+  _globals['_EVENTKIND']._serialized_end=4178
+  _globals['_LEASE']._serialized_start=130
+  _globals['_LEASE']._serialized_end=871
+  _globals['_PROCESS']._serialized_start=873
+  _globals['_PROCESS']._serialized_end=969
+  _globals['_HANDOVER']._serialized_start=971
+  _globals['_HANDOVER']._serialized_end=1047
+  _globals['_TENURE']._serialized_start=1050
+  _globals['_TENURE']._serialized_end=1345
+  _globals['_ENDING']._serialized_start=1348
+  _globals['_ENDING']._serialized_end=1483
+  _globals['_KEYSTATE']._serialized_start=1486
+  _globals['_KEYSTATE']._serialized_end=1859
+  _globals['_PIN']._serialized_start=1862
+  _globals['_PIN']._serialized_end=1993
+  _globals['_WAITER']._serialized_start=1996
+  _globals['_WAITER']._serialized_end=2374
+  _globals['_FREEZE']._serialized_start=2376
+  _globals['_FREEZE']._serialized_end=2481
+  _globals['_ALTERNATIVELIST']._serialized_start=2484
+  _globals['_ALTERNATIVELIST']._serialized_end=2614
+  _globals['_ALTERNATIVE']._serialized_start=2616
+  _globals['_ALTERNATIVE']._serialized_end=2692
+  _globals['_GROUP']._serialized_start=2694
+  _globals['_GROUP']._serialized_end=2794
+  _globals['_KEYSET']._serialized_start=2796
+  _globals['_KEYSET']._serialized_end=2818
+  _globals['_ADDRESSPOOL']._serialized_start=2820
+  _globals['_ADDRESSPOOL']._serialized_end=2903
+  _globals['_ADDRESSRANGE']._serialized_start=2905
+  _globals['_ADDRESSRANGE']._serialized_end=2948
+  _globals['_EVENT']._serialized_start=2951
+  _globals['_EVENT']._serialized_end=3158
 # @@protoc_insertion_point(module_scope)

@@ -5,6 +5,7 @@ isort:skip_file
 
 from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
+from google.protobuf import duration_pb2 as _duration_pb2
 from google.protobuf import message as _message
 from google.protobuf import timestamp_pb2 as _timestamp_pb2
 from google.protobuf.internal import containers as _containers
@@ -20,6 +21,26 @@ else:
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class _HandOverPolicy:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _HandOverPolicyEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_HandOverPolicy.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    HAND_OVER_POLICY_UNSPECIFIED: _HandOverPolicy.ValueType  # 0
+    """PREEMPT for a heartbeat lease and WAIT for a booking."""
+    HAND_OVER_POLICY_PREEMPT: _HandOverPolicy.ValueType  # 1
+    HAND_OVER_POLICY_WAIT: _HandOverPolicy.ValueType  # 2
+
+class HandOverPolicy(_HandOverPolicy, metaclass=_HandOverPolicyEnumTypeWrapper):
+    """What happens to a holder that has not yielded when the grace runs out."""
+
+HAND_OVER_POLICY_UNSPECIFIED: HandOverPolicy.ValueType  # 0
+"""PREEMPT for a heartbeat lease and WAIT for a booking."""
+HAND_OVER_POLICY_PREEMPT: HandOverPolicy.ValueType  # 1
+HAND_OVER_POLICY_WAIT: HandOverPolicy.ValueType  # 2
+Global___HandOverPolicy: _TypeAlias = HandOverPolicy  # noqa: Y015
+
 class _LeaseState:
     ValueType = _typing.NewType("ValueType", _builtins.int)
     V: _TypeAlias = ValueType  # noqa: Y015
@@ -28,17 +49,25 @@ class _LeaseStateEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_LeaseState
     DESCRIPTOR: _descriptor.EnumDescriptor
     LEASE_STATE_UNSPECIFIED: _LeaseState.ValueType  # 0
     LEASE_STATE_PROVISIONAL: _LeaseState.ValueType  # 1
-    """Granted to a run that is not stored yet. It keeps others out and passes no fence check."""
+    """Granted to a run that is not stored yet, or to a waiter that has not confirmed it. It keeps others out and passes
+    no fence check.
+    """
     LEASE_STATE_ACTIVE: _LeaseState.ValueType  # 2
     LEASE_STATE_ENDED: _LeaseState.ValueType  # 3
+    LEASE_STATE_SUSPENDED: _LeaseState.ValueType  # 4
+    """It has yielded to maintenance. It holds no key, and is first in the queue for all of them. Its term runs on."""
 
 class LeaseState(_LeaseState, metaclass=_LeaseStateEnumTypeWrapper): ...
 
 LEASE_STATE_UNSPECIFIED: LeaseState.ValueType  # 0
 LEASE_STATE_PROVISIONAL: LeaseState.ValueType  # 1
-"""Granted to a run that is not stored yet. It keeps others out and passes no fence check."""
+"""Granted to a run that is not stored yet, or to a waiter that has not confirmed it. It keeps others out and passes
+no fence check.
+"""
 LEASE_STATE_ACTIVE: LeaseState.ValueType  # 2
 LEASE_STATE_ENDED: LeaseState.ValueType  # 3
+LEASE_STATE_SUSPENDED: LeaseState.ValueType  # 4
+"""It has yielded to maintenance. It holds no key, and is first in the queue for all of them. Its term runs on."""
 Global___LeaseState: _TypeAlias = LeaseState  # noqa: Y015
 
 class _Term:
@@ -96,6 +125,10 @@ class _EndCauseEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_EndCause.Val
     """Provisional, and given back."""
     END_CAUSE_REPLACED: _EndCause.ValueType  # 6
     """Provisional, and the same run asked again."""
+    END_CAUSE_PREEMPTED: _EndCause.ValueType  # 7
+    """It had not yielded to maintenance when the grace ran out."""
+    END_CAUSE_RECLAIMED: _EndCause.ValueType  # 8
+    """Its process was found gone."""
 
 class EndCause(_EndCause, metaclass=_EndCauseEnumTypeWrapper): ...
 
@@ -110,6 +143,10 @@ END_CAUSE_ABANDONED: EndCause.ValueType  # 5
 """Provisional, and given back."""
 END_CAUSE_REPLACED: EndCause.ValueType  # 6
 """Provisional, and the same run asked again."""
+END_CAUSE_PREEMPTED: EndCause.ValueType  # 7
+"""It had not yielded to maintenance when the grace ran out."""
+END_CAUSE_RECLAIMED: EndCause.ValueType  # 8
+"""Its process was found gone."""
 Global___EndCause: _TypeAlias = EndCause  # noqa: Y015
 
 class _EventKind:
@@ -125,6 +162,14 @@ class _EventKindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_EventKind.V
     EVENT_KIND_TRANSFERRED: _EventKind.ValueType  # 4
     EVENT_KIND_ENDED: _EventKind.ValueType  # 5
     """The lease's ending says how."""
+    EVENT_KIND_HAND_OVER_REQUESTED: _EventKind.ValueType  # 6
+    EVENT_KIND_HAND_OVER_WITHDRAWN: _EventKind.ValueType  # 7
+    EVENT_KIND_YIELDED: _EventKind.ValueType  # 8
+    EVENT_KIND_RESUMED: _EventKind.ValueType  # 9
+    EVENT_KIND_PINNED: _EventKind.ValueType  # 10
+    EVENT_KIND_UNPINNED: _EventKind.ValueType  # 11
+    EVENT_KIND_FROZEN: _EventKind.ValueType  # 12
+    EVENT_KIND_THAWED: _EventKind.ValueType  # 13
 
 class EventKind(_EventKind, metaclass=_EventKindEnumTypeWrapper): ...
 
@@ -135,6 +180,14 @@ EVENT_KIND_EXTENDED: EventKind.ValueType  # 3
 EVENT_KIND_TRANSFERRED: EventKind.ValueType  # 4
 EVENT_KIND_ENDED: EventKind.ValueType  # 5
 """The lease's ending says how."""
+EVENT_KIND_HAND_OVER_REQUESTED: EventKind.ValueType  # 6
+EVENT_KIND_HAND_OVER_WITHDRAWN: EventKind.ValueType  # 7
+EVENT_KIND_YIELDED: EventKind.ValueType  # 8
+EVENT_KIND_RESUMED: EventKind.ValueType  # 9
+EVENT_KIND_PINNED: EventKind.ValueType  # 10
+EVENT_KIND_UNPINNED: EventKind.ValueType  # 11
+EVENT_KIND_FROZEN: EventKind.ValueType  # 12
+EVENT_KIND_THAWED: EventKind.ValueType  # 13
 Global___EventKind: _TypeAlias = EventKind  # noqa: Y015
 
 @_typing.final
@@ -157,6 +210,13 @@ class Lease(_message.Message):
     EXPIRES_AT_FIELD_NUMBER: _builtins.int
     CONFIRM_BY_FIELD_NUMBER: _builtins.int
     ENDING_FIELD_NUMBER: _builtins.int
+    VERSION_FIELD_NUMBER: _builtins.int
+    TTL_FIELD_NUMBER: _builtins.int
+    PROCESS_FIELD_NUMBER: _builtins.int
+    POLICY_FIELD_NUMBER: _builtins.int
+    HAND_OVER_FIELD_NUMBER: _builtins.int
+    QUEUED_AT_FIELD_NUMBER: _builtins.int
+    WARNING_FIELD_NUMBER: _builtins.int
     lease_id: _builtins.str
     holder: _builtins.str
     """Empty where the lab hides holders from other users."""
@@ -169,6 +229,11 @@ class Lease(_message.Message):
     purpose: Global___Purpose.ValueType
     note: _builtins.str
     station: _builtins.str
+    version: _builtins.int
+    """Rises with each event of this lease, so the newer of two copies can be told."""
+    policy: Global___HandOverPolicy.ValueType
+    warning: _builtins.str
+    """Set on a maintenance lease that overrides freezes and pins."""
     @_builtins.property
     def keys(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
@@ -182,6 +247,20 @@ class Lease(_message.Message):
     @_builtins.property
     def ending(self) -> Global___Ending:
         """Set once the lease has ended."""
+
+    @_builtins.property
+    def ttl(self) -> _duration_pb2.Duration:
+        """For a heartbeat lease."""
+
+    @_builtins.property
+    def process(self) -> Global___Process: ...
+    @_builtins.property
+    def hand_over(self) -> Global___HandOver:
+        """Set while maintenance waits for this lease's keys."""
+
+    @_builtins.property
+    def queued_at(self) -> _timestamp_pb2.Timestamp:
+        """Set if the lease was granted after a wait."""
 
     def __init__(
         self,
@@ -200,14 +279,128 @@ class Lease(_message.Message):
         expires_at: _timestamp_pb2.Timestamp | None = ...,
         confirm_by: _timestamp_pb2.Timestamp | None = ...,
         ending: Global___Ending | None = ...,
+        version: _builtins.int = ...,
+        ttl: _duration_pb2.Duration | None = ...,
+        process: Global___Process | None = ...,
+        policy: Global___HandOverPolicy.ValueType = ...,
+        hand_over: Global___HandOver | None = ...,
+        queued_at: _timestamp_pb2.Timestamp | None = ...,
+        warning: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["confirm_by", b"confirm_by", "ending", b"ending", "expires_at", b"expires_at", "granted_at", b"granted_at"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["confirm_by", b"confirm_by", "ending", b"ending", "expires_at", b"expires_at", "granted_at", b"granted_at", "hand_over", b"hand_over", "process", b"process", "queued_at", b"queued_at", "ttl", b"ttl"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["confirm_by", b"confirm_by", "ending", b"ending", "expires_at", b"expires_at", "granted_at", b"granted_at", "holder", b"holder", "keys", b"keys", "label", b"label", "lease_id", b"lease_id", "note", b"note", "purpose", b"purpose", "run_id", b"run_id", "state", b"state", "station", b"station", "term", b"term"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["confirm_by", b"confirm_by", "ending", b"ending", "expires_at", b"expires_at", "granted_at", b"granted_at", "hand_over", b"hand_over", "holder", b"holder", "keys", b"keys", "label", b"label", "lease_id", b"lease_id", "note", b"note", "policy", b"policy", "process", b"process", "purpose", b"purpose", "queued_at", b"queued_at", "run_id", b"run_id", "state", b"state", "station", b"station", "term", b"term", "ttl", b"ttl", "version", b"version", "warning", b"warning"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Lease: _TypeAlias = Lease  # noqa: Y015
+
+@_typing.final
+class Process(_message.Message):
+    """A process, told apart from any other that has or had its id."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    HOST_FIELD_NUMBER: _builtins.int
+    BOOT_ID_FIELD_NUMBER: _builtins.int
+    PID_NAMESPACE_FIELD_NUMBER: _builtins.int
+    PID_FIELD_NUMBER: _builtins.int
+    START_TIME_FIELD_NUMBER: _builtins.int
+    host: _builtins.str
+    boot_id: _builtins.str
+    pid_namespace: _builtins.str
+    pid: _builtins.int
+    start_time: _builtins.int
+    """In clock ticks since boot."""
+    def __init__(
+        self,
+        *,
+        host: _builtins.str = ...,
+        boot_id: _builtins.str = ...,
+        pid_namespace: _builtins.str = ...,
+        pid: _builtins.int = ...,
+        start_time: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["boot_id", b"boot_id", "host", b"host", "pid", b"pid", "pid_namespace", b"pid_namespace", "start_time", b"start_time"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Process: _TypeAlias = Process  # noqa: Y015
+
+@_typing.final
+class HandOver(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    YIELD_BY_FIELD_NUMBER: _builtins.int
+    MAINTAINER_FIELD_NUMBER: _builtins.int
+    maintainer: _builtins.str
+    @_builtins.property
+    def yield_by(self) -> _timestamp_pb2.Timestamp:
+        """The end of the grace."""
+
+    def __init__(
+        self,
+        *,
+        yield_by: _timestamp_pb2.Timestamp | None = ...,
+        maintainer: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["yield_by", b"yield_by"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["maintainer", b"maintainer", "yield_by", b"yield_by"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___HandOver: _TypeAlias = HandOver  # noqa: Y015
+
+@_typing.final
+class Tenure(_message.Message):
+    """How a lease is to be held. Empty means a booking for production."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TERM_FIELD_NUMBER: _builtins.int
+    TTL_FIELD_NUMBER: _builtins.int
+    PROCESS_FIELD_NUMBER: _builtins.int
+    PURPOSE_FIELD_NUMBER: _builtins.int
+    POLICY_FIELD_NUMBER: _builtins.int
+    PRIORITY_FIELD_NUMBER: _builtins.int
+    OVERRIDE_REASON_FIELD_NUMBER: _builtins.int
+    term: Global___Term.ValueType
+    purpose: Global___Purpose.ValueType
+    """Maintenance needs the maintenance feature."""
+    policy: Global___HandOverPolicy.ValueType
+    priority: _builtins.int
+    """Higher goes first. At most the user's priority ceiling."""
+    override_reason: _builtins.str
+    """Admins only, for maintenance: take keys although they are frozen or pinned, for this reason."""
+    @_builtins.property
+    def ttl(self) -> _duration_pb2.Duration:
+        """For a heartbeat lease: at least 2 s, and the lab's default, 30 s unless set otherwise, if absent."""
+
+    @_builtins.property
+    def process(self) -> Global___Process:
+        """The process that sends the heartbeats. Its lease can be reclaimed as soon as it is gone."""
+
+    def __init__(
+        self,
+        *,
+        term: Global___Term.ValueType = ...,
+        ttl: _duration_pb2.Duration | None = ...,
+        process: Global___Process | None = ...,
+        purpose: Global___Purpose.ValueType = ...,
+        policy: Global___HandOverPolicy.ValueType = ...,
+        priority: _builtins.int = ...,
+        override_reason: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["process", b"process", "ttl", b"ttl"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["override_reason", b"override_reason", "policy", b"policy", "priority", b"priority", "process", b"process", "purpose", b"purpose", "term", b"term", "ttl", b"ttl"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Tenure: _TypeAlias = Tenure  # noqa: Y015
 
 @_typing.final
 class Ending(_message.Message):
@@ -255,6 +448,8 @@ class KeyState(_message.Message):
     NOTE_FIELD_NUMBER: _builtins.int
     FREE_AT_FIELD_NUMBER: _builtins.int
     FREEZES_FIELD_NUMBER: _builtins.int
+    PINS_FIELD_NUMBER: _builtins.int
+    EARMARKED_FIELD_NUMBER: _builtins.int
     key: _builtins.str
     lease_id: _builtins.str
     """The fields up to note are set while a lease holds the key."""
@@ -262,6 +457,8 @@ class KeyState(_message.Message):
     term: Global___Term.ValueType
     purpose: Global___Purpose.ValueType
     note: _builtins.str
+    earmarked: _builtins.bool
+    """A waiter has first claim on it."""
     @_builtins.property
     def held_since(self) -> _timestamp_pb2.Timestamp: ...
     @_builtins.property
@@ -270,6 +467,8 @@ class KeyState(_message.Message):
 
     @_builtins.property
     def freezes(self) -> _containers.RepeatedCompositeFieldContainer[Global___Freeze]: ...
+    @_builtins.property
+    def pins(self) -> _containers.RepeatedCompositeFieldContainer[Global___Pin]: ...
     def __init__(
         self,
         *,
@@ -282,14 +481,117 @@ class KeyState(_message.Message):
         note: _builtins.str = ...,
         free_at: _timestamp_pb2.Timestamp | None = ...,
         freezes: _abc.Iterable[Global___Freeze] | None = ...,
+        pins: _abc.Iterable[Global___Pin] | None = ...,
+        earmarked: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["free_at", b"free_at", "held_since", b"held_since"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["free_at", b"free_at", "freezes", b"freezes", "held_since", b"held_since", "holder", b"holder", "key", b"key", "lease_id", b"lease_id", "note", b"note", "purpose", b"purpose", "term", b"term"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["earmarked", b"earmarked", "free_at", b"free_at", "freezes", b"freezes", "held_since", b"held_since", "holder", b"holder", "key", b"key", "lease_id", b"lease_id", "note", b"note", "pins", b"pins", "purpose", b"purpose", "term", b"term"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___KeyState: _TypeAlias = KeyState  # noqa: Y015
+
+@_typing.final
+class Pin(_message.Message):
+    """A service may still be acting on the key's device, so the key is granted to nobody."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SERVICE_FIELD_NUMBER: _builtins.int
+    PIN_ID_FIELD_NUMBER: _builtins.int
+    LEASE_ID_FIELD_NUMBER: _builtins.int
+    PINNED_AT_FIELD_NUMBER: _builtins.int
+    FORBIDS_PREEMPTION_FIELD_NUMBER: _builtins.int
+    service: _builtins.str
+    pin_id: _builtins.str
+    lease_id: _builtins.str
+    forbids_preemption: _builtins.bool
+    @_builtins.property
+    def pinned_at(self) -> _timestamp_pb2.Timestamp: ...
+    def __init__(
+        self,
+        *,
+        service: _builtins.str = ...,
+        pin_id: _builtins.str = ...,
+        lease_id: _builtins.str = ...,
+        pinned_at: _timestamp_pb2.Timestamp | None = ...,
+        forbids_preemption: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["pinned_at", b"pinned_at"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["forbids_preemption", b"forbids_preemption", "lease_id", b"lease_id", "pin_id", b"pin_id", "pinned_at", b"pinned_at", "service", b"service"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Pin: _TypeAlias = Pin  # noqa: Y015
+
+@_typing.final
+class Waiter(_message.Message):
+    """A request in the queue. It holds nothing."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    USER_FIELD_NUMBER: _builtins.int
+    POSITION_FIELD_NUMBER: _builtins.int
+    PURPOSE_FIELD_NUMBER: _builtins.int
+    PRIORITY_FIELD_NUMBER: _builtins.int
+    NOTE_FIELD_NUMBER: _builtins.int
+    QUEUED_AT_FIELD_NUMBER: _builtins.int
+    DEADLINE_FIELD_NUMBER: _builtins.int
+    RESUMES_LEASE_ID_FIELD_NUMBER: _builtins.int
+    LABEL_FIELD_NUMBER: _builtins.int
+    OBSTACLE_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
+    INTERRUPTS_FIELD_NUMBER: _builtins.int
+    user: _builtins.str
+    """Empty where the lab hides holders from other users."""
+    position: _builtins.int
+    """1 if nobody who wants the same keys is ahead."""
+    purpose: Global___Purpose.ValueType
+    priority: _builtins.int
+    note: _builtins.str
+    resumes_lease_id: _builtins.str
+    """Set if this is a lease that has yielded."""
+    label: _builtins.str
+    """The label of the alternative that is nearest to being free, and the key that is most in its way."""
+    reason: _builtins.str
+    """The same in words."""
+    @_builtins.property
+    def queued_at(self) -> _timestamp_pb2.Timestamp: ...
+    @_builtins.property
+    def deadline(self) -> _timestamp_pb2.Timestamp:
+        """Absent for a lease that waits to resume."""
+
+    @_builtins.property
+    def obstacle(self) -> Global___KeyState: ...
+    @_builtins.property
+    def interrupts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Lease]:
+        """For maintenance, the leases that are asked to yield, without their keys."""
+
+    def __init__(
+        self,
+        *,
+        user: _builtins.str = ...,
+        position: _builtins.int = ...,
+        purpose: Global___Purpose.ValueType = ...,
+        priority: _builtins.int = ...,
+        note: _builtins.str = ...,
+        queued_at: _timestamp_pb2.Timestamp | None = ...,
+        deadline: _timestamp_pb2.Timestamp | None = ...,
+        resumes_lease_id: _builtins.str = ...,
+        label: _builtins.str = ...,
+        obstacle: Global___KeyState | None = ...,
+        reason: _builtins.str = ...,
+        interrupts: _abc.Iterable[Global___Lease] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["deadline", b"deadline", "obstacle", b"obstacle", "queued_at", b"queued_at"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["deadline", b"deadline", "interrupts", b"interrupts", "label", b"label", "note", b"note", "obstacle", b"obstacle", "position", b"position", "priority", b"priority", "purpose", b"purpose", "queued_at", b"queued_at", "reason", b"reason", "resumes_lease_id", b"resumes_lease_id", "user", b"user"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Waiter: _TypeAlias = Waiter  # noqa: Y015
 
 @_typing.final
 class Freeze(_message.Message):
@@ -300,9 +602,12 @@ class Freeze(_message.Message):
     ACTOR_FIELD_NUMBER: _builtins.int
     REASON_FIELD_NUMBER: _builtins.int
     FROZEN_AT_FIELD_NUMBER: _builtins.int
+    FREEZE_ID_FIELD_NUMBER: _builtins.int
     actor: _builtins.str
-    """The user or service that set it."""
+    """The user or service that set it, or the maintainer whose lease ended unreleased. It and admins may lift it."""
     reason: _builtins.str
+    freeze_id: _builtins.str
+    """The same on all the keys that were frozen together."""
     @_builtins.property
     def frozen_at(self) -> _timestamp_pb2.Timestamp: ...
     def __init__(
@@ -311,10 +616,11 @@ class Freeze(_message.Message):
         actor: _builtins.str = ...,
         reason: _builtins.str = ...,
         frozen_at: _timestamp_pb2.Timestamp | None = ...,
+        freeze_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["frozen_at", b"frozen_at"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["actor", b"actor", "frozen_at", b"frozen_at", "reason", b"reason"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["actor", b"actor", "freeze_id", b"freeze_id", "frozen_at", b"frozen_at", "reason", b"reason"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -503,7 +809,7 @@ class Event(_message.Message):
     def keys(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
     def lease(self) -> Global___Lease:
-        """The lease as the change left it."""
+        """The lease as the change left it. Absent for a freeze or a thaw."""
 
     def __init__(
         self,

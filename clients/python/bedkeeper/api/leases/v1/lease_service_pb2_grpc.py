@@ -41,6 +41,21 @@ class LeaseServiceStub:
                 request_serializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.AcquireLeaseRequest.SerializeToString,
                 response_deserializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.AcquireLeaseResponse.FromString,
                 _registered_method=True)
+        self.WaitForLease = channel.unary_stream(
+                '/bedkeeper.api.leases.v1.LeaseService/WaitForLease',
+                request_serializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.WaitForLeaseRequest.SerializeToString,
+                response_deserializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.WaitForLeaseResponse.FromString,
+                _registered_method=True)
+        self.LeaveQueue = channel.unary_unary(
+                '/bedkeeper.api.leases.v1.LeaseService/LeaveQueue',
+                request_serializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.LeaveQueueRequest.SerializeToString,
+                response_deserializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.LeaveQueueResponse.FromString,
+                _registered_method=True)
+        self.ListWaiters = channel.unary_unary(
+                '/bedkeeper.api.leases.v1.LeaseService/ListWaiters',
+                request_serializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ListWaitersRequest.SerializeToString,
+                response_deserializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ListWaitersResponse.FromString,
+                _registered_method=True)
         self.PutAlternatives = channel.unary_unary(
                 '/bedkeeper.api.leases.v1.LeaseService/PutAlternatives',
                 request_serializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.PutAlternativesRequest.SerializeToString,
@@ -60,6 +75,21 @@ class LeaseServiceStub:
                 '/bedkeeper.api.leases.v1.LeaseService/ExtendLease',
                 request_serializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ExtendLeaseRequest.SerializeToString,
                 response_deserializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ExtendLeaseResponse.FromString,
+                _registered_method=True)
+        self.Heartbeat = channel.unary_unary(
+                '/bedkeeper.api.leases.v1.LeaseService/Heartbeat',
+                request_serializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.HeartbeatRequest.SerializeToString,
+                response_deserializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.HeartbeatResponse.FromString,
+                _registered_method=True)
+        self.YieldLease = channel.unary_unary(
+                '/bedkeeper.api.leases.v1.LeaseService/YieldLease',
+                request_serializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.YieldLeaseRequest.SerializeToString,
+                response_deserializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.YieldLeaseResponse.FromString,
+                _registered_method=True)
+        self.ReclaimLease = channel.unary_unary(
+                '/bedkeeper.api.leases.v1.LeaseService/ReclaimLease',
+                request_serializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ReclaimLeaseRequest.SerializeToString,
+                response_deserializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ReclaimLeaseResponse.FromString,
                 _registered_method=True)
         self.ReleaseLease = channel.unary_unary(
                 '/bedkeeper.api.leases.v1.LeaseService/ReleaseLease',
@@ -81,6 +111,26 @@ class LeaseServiceStub:
                 request_serializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.CheckFenceRequest.SerializeToString,
                 response_deserializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.CheckFenceResponse.FromString,
                 _registered_method=True)
+        self.PinKeys = channel.unary_unary(
+                '/bedkeeper.api.leases.v1.LeaseService/PinKeys',
+                request_serializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.PinKeysRequest.SerializeToString,
+                response_deserializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.PinKeysResponse.FromString,
+                _registered_method=True)
+        self.UnpinKeys = channel.unary_unary(
+                '/bedkeeper.api.leases.v1.LeaseService/UnpinKeys',
+                request_serializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.UnpinKeysRequest.SerializeToString,
+                response_deserializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.UnpinKeysResponse.FromString,
+                _registered_method=True)
+        self.FreezeKeys = channel.unary_unary(
+                '/bedkeeper.api.leases.v1.LeaseService/FreezeKeys',
+                request_serializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.FreezeKeysRequest.SerializeToString,
+                response_deserializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.FreezeKeysResponse.FromString,
+                _registered_method=True)
+        self.ThawKeys = channel.unary_unary(
+                '/bedkeeper.api.leases.v1.LeaseService/ThawKeys',
+                request_serializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ThawKeysRequest.SerializeToString,
+                response_deserializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ThawKeysResponse.FromString,
+                _registered_method=True)
         self.GetLease = channel.unary_unary(
                 '/bedkeeper.api.leases.v1.LeaseService/GetLease',
                 request_serializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.GetLeaseRequest.SerializeToString,
@@ -101,6 +151,11 @@ class LeaseServiceStub:
                 request_serializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ListEventsRequest.SerializeToString,
                 response_deserializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ListEventsResponse.FromString,
                 _registered_method=True)
+        self.WatchEvents = channel.unary_stream(
+                '/bedkeeper.api.leases.v1.LeaseService/WatchEvents',
+                request_serializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.WatchEventsRequest.SerializeToString,
+                response_deserializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.WatchEventsResponse.FromString,
+                _registered_method=True)
         self.AuditLeases = channel.unary_unary(
                 '/bedkeeper.api.leases.v1.LeaseService/AuditLeases',
                 request_serializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.AuditLeasesRequest.SerializeToString,
@@ -120,8 +175,33 @@ class LeaseServiceServicer:
 
     def AcquireLease(self, request, context):
         """Grants the first alternative that is wholly free, or nothing. Users may ask for "lock/" keys only; beds and
-        addresses are booked through the orchestrator.
-        Reasons: LEASE_UNAVAILABLE, ADDRESSES_EXHAUSTED, LEASE_TERM_EXCEEDED, ALTERNATIVES_UNKNOWN.
+        addresses are booked through the orchestrator. It never waits, and so starts no hand-over.
+        Reasons: LEASE_UNAVAILABLE, UNDER_MAINTENANCE, ADDRESSES_EXHAUSTED, LEASE_TERM_EXCEEDED, ALTERNATIVES_UNKNOWN.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def WaitForLease(self, request, context):
+        """As AcquireLease, but queues if it must, and streams its place until the last message gives the lease. A lease that
+        is granted after a wait is provisional, and lapses in 5 s unless confirmed. A maintenance request asks the holders
+        in its way to yield. A repeat with the same request_id or run_id keeps its place and its deadline; a waiter whose
+        stream has been gone for 2 s is passed over until then.
+        Reasons: as AcquireLease, at once if waiting cannot help and otherwise at the timeout.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def LeaveQueue(self, request, context):
+        """Takes the caller's request out of the queue at once, with any grant that it has not confirmed. Safe to repeat.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListWaiters(self, request, context):
+        """Lists the queue in the order of service.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -136,7 +216,8 @@ class LeaseServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def ConfirmLease(self, request, context):
-        """Makes a provisional lease usable. Repeating it changes nothing, even after the lease has ended. Services only.
+        """Makes a provisional lease usable. Repeating it changes nothing, even after the lease has ended. A run's lease is
+        confirmed by a service, and any other by its holder.
         Reasons: NOT_FOUND, LEASE_EXPIRED (it ended unconfirmed).
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -159,6 +240,32 @@ class LeaseServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Heartbeat(self, request, context):
+        """Makes a heartbeat lease last one TTL from now. It is not an event and leaves the tokens. The holder only.
+        Reasons: NOT_FOUND, LEASE_EXPIRED, FENCING_STALE (forced out), LEASE_STATE_CONFLICT.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def YieldLease(self, request, context):
+        """Gives the keys up to the maintenance that asked for them, and queues for the same keys ahead of every other
+        waiter. The lease is suspended until it has them again. If nobody is asking, nothing changes. The holder only.
+        Reasons: NOT_FOUND, LEASE_EXPIRED, FENCING_STALE, LEASE_STATE_CONFLICT.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ReclaimLease(self, request, context):
+        """Ends a heartbeat lease whose process the caller has found gone. The caller must be its holder, in the same process
+        namespace of the same boot of the same host. Safe to repeat.
+        Reasons: NOT_FOUND, LEASE_STATE_CONFLICT (the caller cannot see that process).
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ReleaseLease(self, request, context):
         """Ends a lease. Releasing one that has ended changes nothing, so it never frees the next holder's keys. The holder only.
         Reasons: NOT_FOUND.
@@ -176,7 +283,7 @@ class LeaseServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def TransferLease(self, request, context):
-        """Hands a booking to another user with no free gap. Its id, keys, expiry and run stay. The holder only.
+        """Hands an unpinned booking to another user with no free gap. Its id, keys, expiry and run stay. The holder only.
         Reasons: NOT_FOUND (the lease, or a user who may hold it), LEASE_EXPIRED, FENCING_STALE, LEASE_STATE_CONFLICT.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -184,8 +291,39 @@ class LeaseServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def CheckFence(self, request, context):
-        """Passes only while the lease is confirmed, live, the caller's, and the holder of the keys.
-        Reasons: NOT_FOUND, LEASE_EXPIRED, FENCING_STALE, LEASE_STATE_CONFLICT (not confirmed).
+        """Passes only while the lease is confirmed, live, the caller's, and the holder of the keys, and they are not frozen.
+        Reasons: NOT_FOUND, LEASE_EXPIRED, FENCING_STALE, KEY_FROZEN, LEASE_STATE_CONFLICT (not confirmed).
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def PinKeys(self, request, context):
+        """A fence check and a durable mark in one transaction. Until the unpin the keys are granted to nobody, whatever
+        happens to the lease. A repeat checks the fence again and changes nothing. Dispatch and the broker only.
+        Reasons: as CheckFence, and PIN_CONFLICT.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def UnpinKeys(self, request, context):
+        """Clears a pin and retires its id, even if the pin has not arrived yet. Repeat it until it is answered. Dispatch and
+        the broker only.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def FreezeKeys(self, request, context):
+        """Keeps keys from every new lease and fails their fence checks. It ends no lease. Admins, dispatch and the broker.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ThawKeys(self, request, context):
+        """Lifts the freezes on these keys, each from all the keys that it covers. An admin lifts any, and others their own.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -220,6 +358,15 @@ class LeaseServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def WatchEvents(self, request, context):
+        """Streams events in order. The first message comes at once. A watch from the last cursor that was received has no gap
+        and no repeat, on any replica. A slow watcher holds up nobody.
+        Reasons: HISTORY_PRUNED.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def AuditLeases(self, request, context):
         """Compares the current state with what the events give, and can rebuild it from them. Changes wait while it runs.
         Admins only.
@@ -243,6 +390,21 @@ def add_LeaseServiceServicer_to_server(servicer, server):
                     request_deserializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.AcquireLeaseRequest.FromString,
                     response_serializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.AcquireLeaseResponse.SerializeToString,
             ),
+            'WaitForLease': grpc.unary_stream_rpc_method_handler(
+                    servicer.WaitForLease,
+                    request_deserializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.WaitForLeaseRequest.FromString,
+                    response_serializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.WaitForLeaseResponse.SerializeToString,
+            ),
+            'LeaveQueue': grpc.unary_unary_rpc_method_handler(
+                    servicer.LeaveQueue,
+                    request_deserializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.LeaveQueueRequest.FromString,
+                    response_serializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.LeaveQueueResponse.SerializeToString,
+            ),
+            'ListWaiters': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListWaiters,
+                    request_deserializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ListWaitersRequest.FromString,
+                    response_serializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ListWaitersResponse.SerializeToString,
+            ),
             'PutAlternatives': grpc.unary_unary_rpc_method_handler(
                     servicer.PutAlternatives,
                     request_deserializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.PutAlternativesRequest.FromString,
@@ -262,6 +424,21 @@ def add_LeaseServiceServicer_to_server(servicer, server):
                     servicer.ExtendLease,
                     request_deserializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ExtendLeaseRequest.FromString,
                     response_serializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ExtendLeaseResponse.SerializeToString,
+            ),
+            'Heartbeat': grpc.unary_unary_rpc_method_handler(
+                    servicer.Heartbeat,
+                    request_deserializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.HeartbeatRequest.FromString,
+                    response_serializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.HeartbeatResponse.SerializeToString,
+            ),
+            'YieldLease': grpc.unary_unary_rpc_method_handler(
+                    servicer.YieldLease,
+                    request_deserializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.YieldLeaseRequest.FromString,
+                    response_serializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.YieldLeaseResponse.SerializeToString,
+            ),
+            'ReclaimLease': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReclaimLease,
+                    request_deserializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ReclaimLeaseRequest.FromString,
+                    response_serializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ReclaimLeaseResponse.SerializeToString,
             ),
             'ReleaseLease': grpc.unary_unary_rpc_method_handler(
                     servicer.ReleaseLease,
@@ -283,6 +460,26 @@ def add_LeaseServiceServicer_to_server(servicer, server):
                     request_deserializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.CheckFenceRequest.FromString,
                     response_serializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.CheckFenceResponse.SerializeToString,
             ),
+            'PinKeys': grpc.unary_unary_rpc_method_handler(
+                    servicer.PinKeys,
+                    request_deserializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.PinKeysRequest.FromString,
+                    response_serializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.PinKeysResponse.SerializeToString,
+            ),
+            'UnpinKeys': grpc.unary_unary_rpc_method_handler(
+                    servicer.UnpinKeys,
+                    request_deserializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.UnpinKeysRequest.FromString,
+                    response_serializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.UnpinKeysResponse.SerializeToString,
+            ),
+            'FreezeKeys': grpc.unary_unary_rpc_method_handler(
+                    servicer.FreezeKeys,
+                    request_deserializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.FreezeKeysRequest.FromString,
+                    response_serializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.FreezeKeysResponse.SerializeToString,
+            ),
+            'ThawKeys': grpc.unary_unary_rpc_method_handler(
+                    servicer.ThawKeys,
+                    request_deserializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ThawKeysRequest.FromString,
+                    response_serializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ThawKeysResponse.SerializeToString,
+            ),
             'GetLease': grpc.unary_unary_rpc_method_handler(
                     servicer.GetLease,
                     request_deserializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.GetLeaseRequest.FromString,
@@ -302,6 +499,11 @@ def add_LeaseServiceServicer_to_server(servicer, server):
                     servicer.ListEvents,
                     request_deserializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ListEventsRequest.FromString,
                     response_serializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ListEventsResponse.SerializeToString,
+            ),
+            'WatchEvents': grpc.unary_stream_rpc_method_handler(
+                    servicer.WatchEvents,
+                    request_deserializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.WatchEventsRequest.FromString,
+                    response_serializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.WatchEventsResponse.SerializeToString,
             ),
             'AuditLeases': grpc.unary_unary_rpc_method_handler(
                     servicer.AuditLeases,
@@ -343,6 +545,87 @@ class LeaseService:
             '/bedkeeper.api.leases.v1.LeaseService/AcquireLease',
             bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.AcquireLeaseRequest.SerializeToString,
             bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.AcquireLeaseResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def WaitForLease(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/bedkeeper.api.leases.v1.LeaseService/WaitForLease',
+            bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.WaitForLeaseRequest.SerializeToString,
+            bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.WaitForLeaseResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def LeaveQueue(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/bedkeeper.api.leases.v1.LeaseService/LeaveQueue',
+            bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.LeaveQueueRequest.SerializeToString,
+            bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.LeaveQueueResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListWaiters(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/bedkeeper.api.leases.v1.LeaseService/ListWaiters',
+            bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ListWaitersRequest.SerializeToString,
+            bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ListWaitersResponse.FromString,
             options,
             channel_credentials,
             insecure,
@@ -462,6 +745,87 @@ class LeaseService:
             _registered_method=True)
 
     @staticmethod
+    def Heartbeat(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/bedkeeper.api.leases.v1.LeaseService/Heartbeat',
+            bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.HeartbeatRequest.SerializeToString,
+            bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.HeartbeatResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def YieldLease(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/bedkeeper.api.leases.v1.LeaseService/YieldLease',
+            bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.YieldLeaseRequest.SerializeToString,
+            bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.YieldLeaseResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReclaimLease(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/bedkeeper.api.leases.v1.LeaseService/ReclaimLease',
+            bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ReclaimLeaseRequest.SerializeToString,
+            bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ReclaimLeaseResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
     def ReleaseLease(request,
             target,
             options=(),
@@ -570,6 +934,114 @@ class LeaseService:
             _registered_method=True)
 
     @staticmethod
+    def PinKeys(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/bedkeeper.api.leases.v1.LeaseService/PinKeys',
+            bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.PinKeysRequest.SerializeToString,
+            bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.PinKeysResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UnpinKeys(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/bedkeeper.api.leases.v1.LeaseService/UnpinKeys',
+            bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.UnpinKeysRequest.SerializeToString,
+            bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.UnpinKeysResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def FreezeKeys(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/bedkeeper.api.leases.v1.LeaseService/FreezeKeys',
+            bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.FreezeKeysRequest.SerializeToString,
+            bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.FreezeKeysResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ThawKeys(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/bedkeeper.api.leases.v1.LeaseService/ThawKeys',
+            bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ThawKeysRequest.SerializeToString,
+            bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ThawKeysResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
     def GetLease(request,
             target,
             options=(),
@@ -667,6 +1139,33 @@ class LeaseService:
             '/bedkeeper.api.leases.v1.LeaseService/ListEvents',
             bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ListEventsRequest.SerializeToString,
             bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ListEventsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def WatchEvents(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/bedkeeper.api.leases.v1.LeaseService/WatchEvents',
+            bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.WatchEventsRequest.SerializeToString,
+            bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.WatchEventsResponse.FromString,
             options,
             channel_credentials,
             insecure,

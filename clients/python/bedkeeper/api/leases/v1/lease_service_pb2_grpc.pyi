@@ -37,15 +37,27 @@ class LeaseServiceStub:
     def __new__(cls, channel: _aio.Channel) -> LeaseServiceAsyncStub: ...
     AcquireLease: _grpc.UnaryUnaryMultiCallable[_lease_service_pb2.AcquireLeaseRequest, _lease_service_pb2.AcquireLeaseResponse]
     """Grants the first alternative that is wholly free, or nothing. Users may ask for "lock/" keys only; beds and
-    addresses are booked through the orchestrator.
-    Reasons: LEASE_UNAVAILABLE, ADDRESSES_EXHAUSTED, LEASE_TERM_EXCEEDED, ALTERNATIVES_UNKNOWN.
+    addresses are booked through the orchestrator. It never waits, and so starts no hand-over.
+    Reasons: LEASE_UNAVAILABLE, UNDER_MAINTENANCE, ADDRESSES_EXHAUSTED, LEASE_TERM_EXCEEDED, ALTERNATIVES_UNKNOWN.
     """
+    WaitForLease: _grpc.UnaryStreamMultiCallable[_lease_service_pb2.WaitForLeaseRequest, _lease_service_pb2.WaitForLeaseResponse]
+    """As AcquireLease, but queues if it must, and streams its place until the last message gives the lease. A lease that
+    is granted after a wait is provisional, and lapses in 5 s unless confirmed. A maintenance request asks the holders
+    in its way to yield. A repeat with the same request_id or run_id keeps its place and its deadline; a waiter whose
+    stream has been gone for 2 s is passed over until then.
+    Reasons: as AcquireLease, at once if waiting cannot help and otherwise at the timeout.
+    """
+    LeaveQueue: _grpc.UnaryUnaryMultiCallable[_lease_service_pb2.LeaveQueueRequest, _lease_service_pb2.LeaveQueueResponse]
+    """Takes the caller's request out of the queue at once, with any grant that it has not confirmed. Safe to repeat."""
+    ListWaiters: _grpc.UnaryUnaryMultiCallable[_lease_service_pb2.ListWaitersRequest, _lease_service_pb2.ListWaitersResponse]
+    """Lists the queue in the order of service."""
     PutAlternatives: _grpc.UnaryUnaryMultiCallable[_lease_service_pb2.PutAlternativesRequest, _lease_service_pb2.PutAlternativesResponse]
     """Stores a long list so that requests can name it by its digest. Safe to repeat. The list may be forgotten after a
     day; a request then gets ALTERNATIVES_UNKNOWN. Services only.
     """
     ConfirmLease: _grpc.UnaryUnaryMultiCallable[_lease_service_pb2.ConfirmLeaseRequest, _lease_service_pb2.ConfirmLeaseResponse]
-    """Makes a provisional lease usable. Repeating it changes nothing, even after the lease has ended. Services only.
+    """Makes a provisional lease usable. Repeating it changes nothing, even after the lease has ended. A run's lease is
+    confirmed by a service, and any other by its holder.
     Reasons: NOT_FOUND, LEASE_EXPIRED (it ended unconfirmed).
     """
     AbandonLease: _grpc.UnaryUnaryMultiCallable[_lease_service_pb2.AbandonLeaseRequest, _lease_service_pb2.AbandonLeaseResponse]
@@ -56,6 +68,20 @@ class LeaseServiceStub:
     """Adds to a booking's expiry. The holder only.
     Reasons: NOT_FOUND, LEASE_EXPIRED, FENCING_STALE (forced out), LEASE_TERM_EXCEEDED, LEASE_STATE_CONFLICT.
     """
+    Heartbeat: _grpc.UnaryUnaryMultiCallable[_lease_service_pb2.HeartbeatRequest, _lease_service_pb2.HeartbeatResponse]
+    """Makes a heartbeat lease last one TTL from now. It is not an event and leaves the tokens. The holder only.
+    Reasons: NOT_FOUND, LEASE_EXPIRED, FENCING_STALE (forced out), LEASE_STATE_CONFLICT.
+    """
+    YieldLease: _grpc.UnaryUnaryMultiCallable[_lease_service_pb2.YieldLeaseRequest, _lease_service_pb2.YieldLeaseResponse]
+    """Gives the keys up to the maintenance that asked for them, and queues for the same keys ahead of every other
+    waiter. The lease is suspended until it has them again. If nobody is asking, nothing changes. The holder only.
+    Reasons: NOT_FOUND, LEASE_EXPIRED, FENCING_STALE, LEASE_STATE_CONFLICT.
+    """
+    ReclaimLease: _grpc.UnaryUnaryMultiCallable[_lease_service_pb2.ReclaimLeaseRequest, _lease_service_pb2.ReclaimLeaseResponse]
+    """Ends a heartbeat lease whose process the caller has found gone. The caller must be its holder, in the same process
+    namespace of the same boot of the same host. Safe to repeat.
+    Reasons: NOT_FOUND, LEASE_STATE_CONFLICT (the caller cannot see that process).
+    """
     ReleaseLease: _grpc.UnaryUnaryMultiCallable[_lease_service_pb2.ReleaseLeaseRequest, _lease_service_pb2.ReleaseLeaseResponse]
     """Ends a lease. Releasing one that has ended changes nothing, so it never frees the next holder's keys. The holder only.
     Reasons: NOT_FOUND.
@@ -65,13 +91,26 @@ class LeaseServiceStub:
     Reasons: NOT_FOUND.
     """
     TransferLease: _grpc.UnaryUnaryMultiCallable[_lease_service_pb2.TransferLeaseRequest, _lease_service_pb2.TransferLeaseResponse]
-    """Hands a booking to another user with no free gap. Its id, keys, expiry and run stay. The holder only.
+    """Hands an unpinned booking to another user with no free gap. Its id, keys, expiry and run stay. The holder only.
     Reasons: NOT_FOUND (the lease, or a user who may hold it), LEASE_EXPIRED, FENCING_STALE, LEASE_STATE_CONFLICT.
     """
     CheckFence: _grpc.UnaryUnaryMultiCallable[_lease_service_pb2.CheckFenceRequest, _lease_service_pb2.CheckFenceResponse]
-    """Passes only while the lease is confirmed, live, the caller's, and the holder of the keys.
-    Reasons: NOT_FOUND, LEASE_EXPIRED, FENCING_STALE, LEASE_STATE_CONFLICT (not confirmed).
+    """Passes only while the lease is confirmed, live, the caller's, and the holder of the keys, and they are not frozen.
+    Reasons: NOT_FOUND, LEASE_EXPIRED, FENCING_STALE, KEY_FROZEN, LEASE_STATE_CONFLICT (not confirmed).
     """
+    PinKeys: _grpc.UnaryUnaryMultiCallable[_lease_service_pb2.PinKeysRequest, _lease_service_pb2.PinKeysResponse]
+    """A fence check and a durable mark in one transaction. Until the unpin the keys are granted to nobody, whatever
+    happens to the lease. A repeat checks the fence again and changes nothing. Dispatch and the broker only.
+    Reasons: as CheckFence, and PIN_CONFLICT.
+    """
+    UnpinKeys: _grpc.UnaryUnaryMultiCallable[_lease_service_pb2.UnpinKeysRequest, _lease_service_pb2.UnpinKeysResponse]
+    """Clears a pin and retires its id, even if the pin has not arrived yet. Repeat it until it is answered. Dispatch and
+    the broker only.
+    """
+    FreezeKeys: _grpc.UnaryUnaryMultiCallable[_lease_service_pb2.FreezeKeysRequest, _lease_service_pb2.FreezeKeysResponse]
+    """Keeps keys from every new lease and fails their fence checks. It ends no lease. Admins, dispatch and the broker."""
+    ThawKeys: _grpc.UnaryUnaryMultiCallable[_lease_service_pb2.ThawKeysRequest, _lease_service_pb2.ThawKeysResponse]
+    """Lifts the freezes on these keys, each from all the keys that it covers. An admin lifts any, and others their own."""
     GetLease: _grpc.UnaryUnaryMultiCallable[_lease_service_pb2.GetLeaseRequest, _lease_service_pb2.GetLeaseResponse]
     """Reads one lease, ended or not.
     Reasons: NOT_FOUND.
@@ -82,6 +121,11 @@ class LeaseServiceStub:
     """Lists the keys that cannot be granted now, in key order."""
     ListEvents: _grpc.UnaryUnaryMultiCallable[_lease_service_pb2.ListEventsRequest, _lease_service_pb2.ListEventsResponse]
     """Lists events, newest first."""
+    WatchEvents: _grpc.UnaryStreamMultiCallable[_lease_service_pb2.WatchEventsRequest, _lease_service_pb2.WatchEventsResponse]
+    """Streams events in order. The first message comes at once. A watch from the last cursor that was received has no gap
+    and no repeat, on any replica. A slow watcher holds up nobody.
+    Reasons: HISTORY_PRUNED.
+    """
     AuditLeases: _grpc.UnaryUnaryMultiCallable[_lease_service_pb2.AuditLeasesRequest, _lease_service_pb2.AuditLeasesResponse]
     """Compares the current state with what the events give, and can rebuild it from them. Changes wait while it runs.
     Admins only.
@@ -98,15 +142,27 @@ class LeaseServiceAsyncStub(LeaseServiceStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     AcquireLease: _aio.UnaryUnaryMultiCallable[_lease_service_pb2.AcquireLeaseRequest, _lease_service_pb2.AcquireLeaseResponse]  # type: ignore[assignment]
     """Grants the first alternative that is wholly free, or nothing. Users may ask for "lock/" keys only; beds and
-    addresses are booked through the orchestrator.
-    Reasons: LEASE_UNAVAILABLE, ADDRESSES_EXHAUSTED, LEASE_TERM_EXCEEDED, ALTERNATIVES_UNKNOWN.
+    addresses are booked through the orchestrator. It never waits, and so starts no hand-over.
+    Reasons: LEASE_UNAVAILABLE, UNDER_MAINTENANCE, ADDRESSES_EXHAUSTED, LEASE_TERM_EXCEEDED, ALTERNATIVES_UNKNOWN.
     """
+    WaitForLease: _aio.UnaryStreamMultiCallable[_lease_service_pb2.WaitForLeaseRequest, _lease_service_pb2.WaitForLeaseResponse]  # type: ignore[assignment]
+    """As AcquireLease, but queues if it must, and streams its place until the last message gives the lease. A lease that
+    is granted after a wait is provisional, and lapses in 5 s unless confirmed. A maintenance request asks the holders
+    in its way to yield. A repeat with the same request_id or run_id keeps its place and its deadline; a waiter whose
+    stream has been gone for 2 s is passed over until then.
+    Reasons: as AcquireLease, at once if waiting cannot help and otherwise at the timeout.
+    """
+    LeaveQueue: _aio.UnaryUnaryMultiCallable[_lease_service_pb2.LeaveQueueRequest, _lease_service_pb2.LeaveQueueResponse]  # type: ignore[assignment]
+    """Takes the caller's request out of the queue at once, with any grant that it has not confirmed. Safe to repeat."""
+    ListWaiters: _aio.UnaryUnaryMultiCallable[_lease_service_pb2.ListWaitersRequest, _lease_service_pb2.ListWaitersResponse]  # type: ignore[assignment]
+    """Lists the queue in the order of service."""
     PutAlternatives: _aio.UnaryUnaryMultiCallable[_lease_service_pb2.PutAlternativesRequest, _lease_service_pb2.PutAlternativesResponse]  # type: ignore[assignment]
     """Stores a long list so that requests can name it by its digest. Safe to repeat. The list may be forgotten after a
     day; a request then gets ALTERNATIVES_UNKNOWN. Services only.
     """
     ConfirmLease: _aio.UnaryUnaryMultiCallable[_lease_service_pb2.ConfirmLeaseRequest, _lease_service_pb2.ConfirmLeaseResponse]  # type: ignore[assignment]
-    """Makes a provisional lease usable. Repeating it changes nothing, even after the lease has ended. Services only.
+    """Makes a provisional lease usable. Repeating it changes nothing, even after the lease has ended. A run's lease is
+    confirmed by a service, and any other by its holder.
     Reasons: NOT_FOUND, LEASE_EXPIRED (it ended unconfirmed).
     """
     AbandonLease: _aio.UnaryUnaryMultiCallable[_lease_service_pb2.AbandonLeaseRequest, _lease_service_pb2.AbandonLeaseResponse]  # type: ignore[assignment]
@@ -117,6 +173,20 @@ class LeaseServiceAsyncStub(LeaseServiceStub):
     """Adds to a booking's expiry. The holder only.
     Reasons: NOT_FOUND, LEASE_EXPIRED, FENCING_STALE (forced out), LEASE_TERM_EXCEEDED, LEASE_STATE_CONFLICT.
     """
+    Heartbeat: _aio.UnaryUnaryMultiCallable[_lease_service_pb2.HeartbeatRequest, _lease_service_pb2.HeartbeatResponse]  # type: ignore[assignment]
+    """Makes a heartbeat lease last one TTL from now. It is not an event and leaves the tokens. The holder only.
+    Reasons: NOT_FOUND, LEASE_EXPIRED, FENCING_STALE (forced out), LEASE_STATE_CONFLICT.
+    """
+    YieldLease: _aio.UnaryUnaryMultiCallable[_lease_service_pb2.YieldLeaseRequest, _lease_service_pb2.YieldLeaseResponse]  # type: ignore[assignment]
+    """Gives the keys up to the maintenance that asked for them, and queues for the same keys ahead of every other
+    waiter. The lease is suspended until it has them again. If nobody is asking, nothing changes. The holder only.
+    Reasons: NOT_FOUND, LEASE_EXPIRED, FENCING_STALE, LEASE_STATE_CONFLICT.
+    """
+    ReclaimLease: _aio.UnaryUnaryMultiCallable[_lease_service_pb2.ReclaimLeaseRequest, _lease_service_pb2.ReclaimLeaseResponse]  # type: ignore[assignment]
+    """Ends a heartbeat lease whose process the caller has found gone. The caller must be its holder, in the same process
+    namespace of the same boot of the same host. Safe to repeat.
+    Reasons: NOT_FOUND, LEASE_STATE_CONFLICT (the caller cannot see that process).
+    """
     ReleaseLease: _aio.UnaryUnaryMultiCallable[_lease_service_pb2.ReleaseLeaseRequest, _lease_service_pb2.ReleaseLeaseResponse]  # type: ignore[assignment]
     """Ends a lease. Releasing one that has ended changes nothing, so it never frees the next holder's keys. The holder only.
     Reasons: NOT_FOUND.
@@ -126,13 +196,26 @@ class LeaseServiceAsyncStub(LeaseServiceStub):
     Reasons: NOT_FOUND.
     """
     TransferLease: _aio.UnaryUnaryMultiCallable[_lease_service_pb2.TransferLeaseRequest, _lease_service_pb2.TransferLeaseResponse]  # type: ignore[assignment]
-    """Hands a booking to another user with no free gap. Its id, keys, expiry and run stay. The holder only.
+    """Hands an unpinned booking to another user with no free gap. Its id, keys, expiry and run stay. The holder only.
     Reasons: NOT_FOUND (the lease, or a user who may hold it), LEASE_EXPIRED, FENCING_STALE, LEASE_STATE_CONFLICT.
     """
     CheckFence: _aio.UnaryUnaryMultiCallable[_lease_service_pb2.CheckFenceRequest, _lease_service_pb2.CheckFenceResponse]  # type: ignore[assignment]
-    """Passes only while the lease is confirmed, live, the caller's, and the holder of the keys.
-    Reasons: NOT_FOUND, LEASE_EXPIRED, FENCING_STALE, LEASE_STATE_CONFLICT (not confirmed).
+    """Passes only while the lease is confirmed, live, the caller's, and the holder of the keys, and they are not frozen.
+    Reasons: NOT_FOUND, LEASE_EXPIRED, FENCING_STALE, KEY_FROZEN, LEASE_STATE_CONFLICT (not confirmed).
     """
+    PinKeys: _aio.UnaryUnaryMultiCallable[_lease_service_pb2.PinKeysRequest, _lease_service_pb2.PinKeysResponse]  # type: ignore[assignment]
+    """A fence check and a durable mark in one transaction. Until the unpin the keys are granted to nobody, whatever
+    happens to the lease. A repeat checks the fence again and changes nothing. Dispatch and the broker only.
+    Reasons: as CheckFence, and PIN_CONFLICT.
+    """
+    UnpinKeys: _aio.UnaryUnaryMultiCallable[_lease_service_pb2.UnpinKeysRequest, _lease_service_pb2.UnpinKeysResponse]  # type: ignore[assignment]
+    """Clears a pin and retires its id, even if the pin has not arrived yet. Repeat it until it is answered. Dispatch and
+    the broker only.
+    """
+    FreezeKeys: _aio.UnaryUnaryMultiCallable[_lease_service_pb2.FreezeKeysRequest, _lease_service_pb2.FreezeKeysResponse]  # type: ignore[assignment]
+    """Keeps keys from every new lease and fails their fence checks. It ends no lease. Admins, dispatch and the broker."""
+    ThawKeys: _aio.UnaryUnaryMultiCallable[_lease_service_pb2.ThawKeysRequest, _lease_service_pb2.ThawKeysResponse]  # type: ignore[assignment]
+    """Lifts the freezes on these keys, each from all the keys that it covers. An admin lifts any, and others their own."""
     GetLease: _aio.UnaryUnaryMultiCallable[_lease_service_pb2.GetLeaseRequest, _lease_service_pb2.GetLeaseResponse]  # type: ignore[assignment]
     """Reads one lease, ended or not.
     Reasons: NOT_FOUND.
@@ -143,6 +226,11 @@ class LeaseServiceAsyncStub(LeaseServiceStub):
     """Lists the keys that cannot be granted now, in key order."""
     ListEvents: _aio.UnaryUnaryMultiCallable[_lease_service_pb2.ListEventsRequest, _lease_service_pb2.ListEventsResponse]  # type: ignore[assignment]
     """Lists events, newest first."""
+    WatchEvents: _aio.UnaryStreamMultiCallable[_lease_service_pb2.WatchEventsRequest, _lease_service_pb2.WatchEventsResponse]  # type: ignore[assignment]
+    """Streams events in order. The first message comes at once. A watch from the last cursor that was received has no gap
+    and no repeat, on any replica. A slow watcher holds up nobody.
+    Reasons: HISTORY_PRUNED.
+    """
     AuditLeases: _aio.UnaryUnaryMultiCallable[_lease_service_pb2.AuditLeasesRequest, _lease_service_pb2.AuditLeasesResponse]  # type: ignore[assignment]
     """Compares the current state with what the events give, and can rebuild it from them. Changes wait while it runs.
     Admins only.
@@ -162,9 +250,38 @@ class LeaseServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_lease_service_pb2.AcquireLeaseResponse, _abc.Awaitable[_lease_service_pb2.AcquireLeaseResponse]]:
         """Grants the first alternative that is wholly free, or nothing. Users may ask for "lock/" keys only; beds and
-        addresses are booked through the orchestrator.
-        Reasons: LEASE_UNAVAILABLE, ADDRESSES_EXHAUSTED, LEASE_TERM_EXCEEDED, ALTERNATIVES_UNKNOWN.
+        addresses are booked through the orchestrator. It never waits, and so starts no hand-over.
+        Reasons: LEASE_UNAVAILABLE, UNDER_MAINTENANCE, ADDRESSES_EXHAUSTED, LEASE_TERM_EXCEEDED, ALTERNATIVES_UNKNOWN.
         """
+
+    @_abc_1.abstractmethod
+    def WaitForLease(
+        self,
+        request: _lease_service_pb2.WaitForLeaseRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_lease_service_pb2.WaitForLeaseResponse], _abc.AsyncIterator[_lease_service_pb2.WaitForLeaseResponse]]:
+        """As AcquireLease, but queues if it must, and streams its place until the last message gives the lease. A lease that
+        is granted after a wait is provisional, and lapses in 5 s unless confirmed. A maintenance request asks the holders
+        in its way to yield. A repeat with the same request_id or run_id keeps its place and its deadline; a waiter whose
+        stream has been gone for 2 s is passed over until then.
+        Reasons: as AcquireLease, at once if waiting cannot help and otherwise at the timeout.
+        """
+
+    @_abc_1.abstractmethod
+    def LeaveQueue(
+        self,
+        request: _lease_service_pb2.LeaveQueueRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_lease_service_pb2.LeaveQueueResponse, _abc.Awaitable[_lease_service_pb2.LeaveQueueResponse]]:
+        """Takes the caller's request out of the queue at once, with any grant that it has not confirmed. Safe to repeat."""
+
+    @_abc_1.abstractmethod
+    def ListWaiters(
+        self,
+        request: _lease_service_pb2.ListWaitersRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_lease_service_pb2.ListWaitersResponse, _abc.Awaitable[_lease_service_pb2.ListWaitersResponse]]:
+        """Lists the queue in the order of service."""
 
     @_abc_1.abstractmethod
     def PutAlternatives(
@@ -182,7 +299,8 @@ class LeaseServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _lease_service_pb2.ConfirmLeaseRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_lease_service_pb2.ConfirmLeaseResponse, _abc.Awaitable[_lease_service_pb2.ConfirmLeaseResponse]]:
-        """Makes a provisional lease usable. Repeating it changes nothing, even after the lease has ended. Services only.
+        """Makes a provisional lease usable. Repeating it changes nothing, even after the lease has ended. A run's lease is
+        confirmed by a service, and any other by its holder.
         Reasons: NOT_FOUND, LEASE_EXPIRED (it ended unconfirmed).
         """
 
@@ -204,6 +322,38 @@ class LeaseServiceServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_lease_service_pb2.ExtendLeaseResponse, _abc.Awaitable[_lease_service_pb2.ExtendLeaseResponse]]:
         """Adds to a booking's expiry. The holder only.
         Reasons: NOT_FOUND, LEASE_EXPIRED, FENCING_STALE (forced out), LEASE_TERM_EXCEEDED, LEASE_STATE_CONFLICT.
+        """
+
+    @_abc_1.abstractmethod
+    def Heartbeat(
+        self,
+        request: _lease_service_pb2.HeartbeatRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_lease_service_pb2.HeartbeatResponse, _abc.Awaitable[_lease_service_pb2.HeartbeatResponse]]:
+        """Makes a heartbeat lease last one TTL from now. It is not an event and leaves the tokens. The holder only.
+        Reasons: NOT_FOUND, LEASE_EXPIRED, FENCING_STALE (forced out), LEASE_STATE_CONFLICT.
+        """
+
+    @_abc_1.abstractmethod
+    def YieldLease(
+        self,
+        request: _lease_service_pb2.YieldLeaseRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_lease_service_pb2.YieldLeaseResponse, _abc.Awaitable[_lease_service_pb2.YieldLeaseResponse]]:
+        """Gives the keys up to the maintenance that asked for them, and queues for the same keys ahead of every other
+        waiter. The lease is suspended until it has them again. If nobody is asking, nothing changes. The holder only.
+        Reasons: NOT_FOUND, LEASE_EXPIRED, FENCING_STALE, LEASE_STATE_CONFLICT.
+        """
+
+    @_abc_1.abstractmethod
+    def ReclaimLease(
+        self,
+        request: _lease_service_pb2.ReclaimLeaseRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_lease_service_pb2.ReclaimLeaseResponse, _abc.Awaitable[_lease_service_pb2.ReclaimLeaseResponse]]:
+        """Ends a heartbeat lease whose process the caller has found gone. The caller must be its holder, in the same process
+        namespace of the same boot of the same host. Safe to repeat.
+        Reasons: NOT_FOUND, LEASE_STATE_CONFLICT (the caller cannot see that process).
         """
 
     @_abc_1.abstractmethod
@@ -232,7 +382,7 @@ class LeaseServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _lease_service_pb2.TransferLeaseRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_lease_service_pb2.TransferLeaseResponse, _abc.Awaitable[_lease_service_pb2.TransferLeaseResponse]]:
-        """Hands a booking to another user with no free gap. Its id, keys, expiry and run stay. The holder only.
+        """Hands an unpinned booking to another user with no free gap. Its id, keys, expiry and run stay. The holder only.
         Reasons: NOT_FOUND (the lease, or a user who may hold it), LEASE_EXPIRED, FENCING_STALE, LEASE_STATE_CONFLICT.
         """
 
@@ -242,9 +392,46 @@ class LeaseServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _lease_service_pb2.CheckFenceRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_lease_service_pb2.CheckFenceResponse, _abc.Awaitable[_lease_service_pb2.CheckFenceResponse]]:
-        """Passes only while the lease is confirmed, live, the caller's, and the holder of the keys.
-        Reasons: NOT_FOUND, LEASE_EXPIRED, FENCING_STALE, LEASE_STATE_CONFLICT (not confirmed).
+        """Passes only while the lease is confirmed, live, the caller's, and the holder of the keys, and they are not frozen.
+        Reasons: NOT_FOUND, LEASE_EXPIRED, FENCING_STALE, KEY_FROZEN, LEASE_STATE_CONFLICT (not confirmed).
         """
+
+    @_abc_1.abstractmethod
+    def PinKeys(
+        self,
+        request: _lease_service_pb2.PinKeysRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_lease_service_pb2.PinKeysResponse, _abc.Awaitable[_lease_service_pb2.PinKeysResponse]]:
+        """A fence check and a durable mark in one transaction. Until the unpin the keys are granted to nobody, whatever
+        happens to the lease. A repeat checks the fence again and changes nothing. Dispatch and the broker only.
+        Reasons: as CheckFence, and PIN_CONFLICT.
+        """
+
+    @_abc_1.abstractmethod
+    def UnpinKeys(
+        self,
+        request: _lease_service_pb2.UnpinKeysRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_lease_service_pb2.UnpinKeysResponse, _abc.Awaitable[_lease_service_pb2.UnpinKeysResponse]]:
+        """Clears a pin and retires its id, even if the pin has not arrived yet. Repeat it until it is answered. Dispatch and
+        the broker only.
+        """
+
+    @_abc_1.abstractmethod
+    def FreezeKeys(
+        self,
+        request: _lease_service_pb2.FreezeKeysRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_lease_service_pb2.FreezeKeysResponse, _abc.Awaitable[_lease_service_pb2.FreezeKeysResponse]]:
+        """Keeps keys from every new lease and fails their fence checks. It ends no lease. Admins, dispatch and the broker."""
+
+    @_abc_1.abstractmethod
+    def ThawKeys(
+        self,
+        request: _lease_service_pb2.ThawKeysRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_lease_service_pb2.ThawKeysResponse, _abc.Awaitable[_lease_service_pb2.ThawKeysResponse]]:
+        """Lifts the freezes on these keys, each from all the keys that it covers. An admin lifts any, and others their own."""
 
     @_abc_1.abstractmethod
     def GetLease(
@@ -279,6 +466,17 @@ class LeaseServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_lease_service_pb2.ListEventsResponse, _abc.Awaitable[_lease_service_pb2.ListEventsResponse]]:
         """Lists events, newest first."""
+
+    @_abc_1.abstractmethod
+    def WatchEvents(
+        self,
+        request: _lease_service_pb2.WatchEventsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_lease_service_pb2.WatchEventsResponse], _abc.AsyncIterator[_lease_service_pb2.WatchEventsResponse]]:
+        """Streams events in order. The first message comes at once. A watch from the last cursor that was received has no gap
+        and no repeat, on any replica. A slow watcher holds up nobody.
+        Reasons: HISTORY_PRUNED.
+        """
 
     @_abc_1.abstractmethod
     def AuditLeases(

@@ -117,6 +117,91 @@ class StartRunResponse(_message.Message):
 Global___StartRunResponse: _TypeAlias = StartRunResponse  # noqa: Y015
 
 @_typing.final
+class FollowRunRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    START_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def start(self) -> Global___StartRunRequest: ...
+    def __init__(
+        self,
+        *,
+        start: Global___StartRunRequest | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["start", b"start"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["start", b"start"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___FollowRunRequest: _TypeAlias = FollowRunRequest  # noqa: Y015
+
+@_typing.final
+class FollowRunResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    WAITER_FIELD_NUMBER: _builtins.int
+    ANSWER_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def waiter(self) -> _lease_pb2.Waiter: ...
+    @_builtins.property
+    def answer(self) -> Global___StartRunResponse: ...
+    def __init__(
+        self,
+        *,
+        waiter: _lease_pb2.Waiter | None = ...,
+        answer: Global___StartRunResponse | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["answer", b"answer", "news", b"news", "waiter", b"waiter"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer", b"answer", "news", b"news", "waiter", b"waiter"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_news: _TypeAlias = _typing.Literal["waiter", "answer"]  # noqa: Y015
+    _WhichOneofArgType_news: _TypeAlias = _typing.Literal["news", b"news"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_news) -> _WhichOneofReturnType_news | None: ...
+
+Global___FollowRunResponse: _TypeAlias = FollowRunResponse  # noqa: Y015
+
+@_typing.final
+class RecheckRunRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RUN_ID_FIELD_NUMBER: _builtins.int
+    run_id: _builtins.str
+    def __init__(
+        self,
+        *,
+        run_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["run_id", b"run_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RecheckRunRequest: _TypeAlias = RecheckRunRequest  # noqa: Y015
+
+@_typing.final
+class RecheckRunResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    BOOKING_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def booking(self) -> _bed_pb2.Booking: ...
+    def __init__(
+        self,
+        *,
+        booking: _bed_pb2.Booking | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["booking", b"booking"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["booking", b"booking"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RecheckRunResponse: _TypeAlias = RecheckRunResponse  # noqa: Y015
+
+@_typing.final
 class CancelRunRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -407,6 +492,7 @@ class GetBedResponse(_message.Message):
     FACTS_FIELD_NUMBER: _builtins.int
     LEASES_FIELD_NUMBER: _builtins.int
     TRACE_IDS_FIELD_NUMBER: _builtins.int
+    WAITERS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def status(self) -> _bed_pb2.BedMatch: ...
     @_builtins.property
@@ -419,6 +505,10 @@ class GetBedResponse(_message.Message):
     def trace_ids(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """The trace id of each of those leases' runs that the caller may read, by run id."""
 
+    @_builtins.property
+    def waiters(self) -> _containers.RepeatedCompositeFieldContainer[_lease_pb2.Waiter]:
+        """The first 100 waiters that have earmarked one of the bed's devices, or are held up by one."""
+
     def __init__(
         self,
         *,
@@ -426,10 +516,11 @@ class GetBedResponse(_message.Message):
         facts: _bed_pb2.BedFacts | None = ...,
         leases: _abc.Iterable[_lease_pb2.Lease] | None = ...,
         trace_ids: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        waiters: _abc.Iterable[_lease_pb2.Waiter] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["facts", b"facts", "status", b"status"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["facts", b"facts", "leases", b"leases", "status", b"status", "trace_ids", b"trace_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["facts", b"facts", "leases", b"leases", "status", b"status", "trace_ids", b"trace_ids", "waiters", b"waiters"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -46,6 +46,16 @@ class OrchestratorServiceStub:
                 request_serializer=bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_orchestrator__service__pb2.StartRunRequest.SerializeToString,
                 response_deserializer=bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_orchestrator__service__pb2.StartRunResponse.FromString,
                 _registered_method=True)
+        self.FollowRun = channel.unary_stream(
+                '/bedkeeper.api.orchestrator.v1.OrchestratorService/FollowRun',
+                request_serializer=bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_orchestrator__service__pb2.FollowRunRequest.SerializeToString,
+                response_deserializer=bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_orchestrator__service__pb2.FollowRunResponse.FromString,
+                _registered_method=True)
+        self.RecheckRun = channel.unary_unary(
+                '/bedkeeper.api.orchestrator.v1.OrchestratorService/RecheckRun',
+                request_serializer=bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_orchestrator__service__pb2.RecheckRunRequest.SerializeToString,
+                response_deserializer=bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_orchestrator__service__pb2.RecheckRunResponse.FromString,
+                _registered_method=True)
         self.CancelRun = channel.unary_unary(
                 '/bedkeeper.api.orchestrator.v1.OrchestratorService/CancelRun',
                 request_serializer=bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_orchestrator__service__pb2.CancelRunRequest.SerializeToString,
@@ -95,15 +105,32 @@ class OrchestratorServiceServicer:
         caller and the request_id, so a retry finishes or returns the first run and never holds a second bed.
         Reasons: NOT_FOUND, NO_MATCHING_BED, BUILD_MISMATCH, LEASE_UNAVAILABLE, ADDRESSES_EXHAUSTED, LEASE_TERM_EXCEEDED,
         LEASE_EXPIRED (also: a retry came after the first try's grant had lapsed), FENCING_STALE, LEASE_STATE_CONFLICT,
-        UNDECLARED_LEASE.
+        UNDECLARED_LEASE, UNDER_MAINTENANCE, MANIFEST_CHANGED.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def FollowRun(self, request, context):
+        """StartRun, with news of its place while it waits. The last message is the answer. A repeat with the same request_id
+        keeps the place and the deadline.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RecheckRun(self, request, context):
+        """Says what a booking run's keys stand for in the current manifest, as a holder needs to know when it resumes after
+        maintenance. Changes nothing. Readable as GetRun is.
+        Reasons: NOT_FOUND (admins only), MANIFEST_CHANGED.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def CancelRun(self, request, context):
-        """Gives back whatever the caller's StartRun with this request_id was granted. For a caller that gave up without
-        seeing the answer, which may already have been on its way. Safe to repeat.
+        """Gives back whatever the caller's StartRun with this request_id was granted, and ends its wait. For a caller that
+        gave up without seeing the answer, which may already have been on its way. Safe to repeat.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -160,6 +187,16 @@ def add_OrchestratorServiceServicer_to_server(servicer, server):
                     servicer.StartRun,
                     request_deserializer=bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_orchestrator__service__pb2.StartRunRequest.FromString,
                     response_serializer=bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_orchestrator__service__pb2.StartRunResponse.SerializeToString,
+            ),
+            'FollowRun': grpc.unary_stream_rpc_method_handler(
+                    servicer.FollowRun,
+                    request_deserializer=bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_orchestrator__service__pb2.FollowRunRequest.FromString,
+                    response_serializer=bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_orchestrator__service__pb2.FollowRunResponse.SerializeToString,
+            ),
+            'RecheckRun': grpc.unary_unary_rpc_method_handler(
+                    servicer.RecheckRun,
+                    request_deserializer=bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_orchestrator__service__pb2.RecheckRunRequest.FromString,
+                    response_serializer=bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_orchestrator__service__pb2.RecheckRunResponse.SerializeToString,
             ),
             'CancelRun': grpc.unary_unary_rpc_method_handler(
                     servicer.CancelRun,
@@ -248,6 +285,60 @@ class OrchestratorService:
             '/bedkeeper.api.orchestrator.v1.OrchestratorService/StartRun',
             bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_orchestrator__service__pb2.StartRunRequest.SerializeToString,
             bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_orchestrator__service__pb2.StartRunResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def FollowRun(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/bedkeeper.api.orchestrator.v1.OrchestratorService/FollowRun',
+            bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_orchestrator__service__pb2.FollowRunRequest.SerializeToString,
+            bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_orchestrator__service__pb2.FollowRunResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RecheckRun(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/bedkeeper.api.orchestrator.v1.OrchestratorService/RecheckRun',
+            bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_orchestrator__service__pb2.RecheckRunRequest.SerializeToString,
+            bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_orchestrator__service__pb2.RecheckRunResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -232,13 +232,23 @@ class Acquire(_message.Message):
     DURATION_FIELD_NUMBER: _builtins.int
     NOTE_FIELD_NUMBER: _builtins.int
     STATION_FIELD_NUMBER: _builtins.int
+    TENURE_FIELD_NUMBER: _builtins.int
+    WAIT_FIELD_NUMBER: _builtins.int
     note: _builtins.str
     station: _builtins.str
     @_builtins.property
     def booking(self) -> _bed_pb2.BookingNeed: ...
     @_builtins.property
     def duration(self) -> _duration_pb2.Duration:
-        """The lab's default, 2 h unless set otherwise, if absent."""
+        """For a booking. The lab's default, 2 h unless set otherwise, if absent."""
+
+    @_builtins.property
+    def tenure(self) -> _lease_pb2.Tenure:
+        """Maintenance names its bed, and always waits."""
+
+    @_builtins.property
+    def wait(self) -> Global___Wait:
+        """Queue if no bed is free."""
 
     def __init__(
         self,
@@ -247,14 +257,38 @@ class Acquire(_message.Message):
         duration: _duration_pb2.Duration | None = ...,
         note: _builtins.str = ...,
         station: _builtins.str = ...,
+        tenure: _lease_pb2.Tenure | None = ...,
+        wait: Global___Wait | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["booking", b"booking", "duration", b"duration"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["booking", b"booking", "duration", b"duration", "tenure", b"tenure", "wait", b"wait"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["booking", b"booking", "duration", b"duration", "note", b"note", "station", b"station"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["booking", b"booking", "duration", b"duration", "note", b"note", "station", b"station", "tenure", b"tenure", "wait", b"wait"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Acquire: _TypeAlias = Acquire  # noqa: Y015
+
+@_typing.final
+class Wait(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TIMEOUT_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def timeout(self) -> _duration_pb2.Duration:
+        """60 s if absent; at most 7 days."""
+
+    def __init__(
+        self,
+        *,
+        timeout: _duration_pb2.Duration | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["timeout", b"timeout"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["timeout", b"timeout"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Wait: _TypeAlias = Wait  # noqa: Y015
 
 @_typing.final
 class Extend(_message.Message):
@@ -310,7 +344,10 @@ class Context(_message.Message):
     KEY_STATES_FIELD_NUMBER: _builtins.int
     READ_AT_FIELD_NUMBER: _builtins.int
     BEDS_FIELD_NUMBER: _builtins.int
+    GRANTED_MANIFEST_DIGEST_FIELD_NUMBER: _builtins.int
     manifest_digest: _builtins.str
+    granted_manifest_digest: _builtins.str
+    """For a grant that came after a wait, the manifest that was current then. The result follows this one."""
     @_builtins.property
     def key_states(self) -> _containers.RepeatedCompositeFieldContainer[_lease_pb2.KeyState]:
         """The part of the lease view that was read. A booking reads none: the lease service picks the free bed."""
@@ -330,10 +367,11 @@ class Context(_message.Message):
         key_states: _abc.Iterable[_lease_pb2.KeyState] | None = ...,
         read_at: _timestamp_pb2.Timestamp | None = ...,
         beds: _abc.Iterable[_builtins.str] | None = ...,
+        granted_manifest_digest: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["read_at", b"read_at"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["beds", b"beds", "key_states", b"key_states", "manifest_digest", b"manifest_digest", "read_at", b"read_at"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["beds", b"beds", "granted_manifest_digest", b"granted_manifest_digest", "key_states", b"key_states", "manifest_digest", b"manifest_digest", "read_at", b"read_at"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,0 +1,50 @@
+-- Pins: expired does not mean clean.
+
+CREATE OR REPLACE FUNCTION leases.pin(lease leases.leases, command jsonb, now timestamptz) RETURNS jsonb
+LANGUAGE plpgsql AS $$
+DECLARE
+    owner text := command->>'service';
+    wanted text[] := coalesce(nullif(leases.keys_in(command), '{}'), lease.keys);
+    fence jsonb := leases.fence(lease, command->>'caller', wanted);
+    earlier leases.pins;
+    taken text := (SELECT min(k.key) FROM leases.keys k WHERE k.key = ANY (wanted) AND k.pins ? owner);
+BEGIN
+    SELECT p.* INTO earlier FROM leases.pins p WHERE p.service = owner AND p.pin_id = command->>'pin_id';
+    IF FOUND AND (earlier.retired_at IS NOT NULL OR (earlier.lease_id, earlier.keys) <> (lease.lease_id, wanted)) THEN
+        RETURN leases.refusal('REASON_PIN_CONFLICT');
+    ELSIF FOUND OR fence ? 'refused' THEN
+        RETURN fence;
+    ELSIF taken IS NOT NULL THEN
+        RETURN leases.refusal('REASON_PIN_CONFLICT', jsonb_build_object('key', taken));
+    END IF;
+    INSERT INTO leases.pins (service, pin_id, lease_id, keys) VALUES (owner, command->>'pin_id', lease.lease_id, wanted);
+    UPDATE leases.keys k
+    SET pins = coalesce(k.pins, '{}') || jsonb_build_object(owner, jsonb_build_object(
+        'pin_id', command->'pin_id', 'lease_id', lease.lease_id, 'pinned_at', now,
+        'forbids_preemption', command->'forbids_preemption'
+    ))
+    WHERE k.key = ANY (wanted);
+    PERFORM leases.record('EVENT_KIND_PINNED', wanted, lease, command->>'actor', NULL, now);
+    RETURN fence;
+END $$;
+
+-- The id is retired even if its pin has not arrived, so that the late pin cannot leak.
+CREATE OR REPLACE FUNCTION leases.unpin(owner text, id text, command jsonb, now timestamptz) RETURNS jsonb
+LANGUAGE plpgsql AS $$
+DECLARE
+    pin leases.pins;
+BEGIN
+    INSERT INTO leases.pins AS p (service, pin_id, retired_at) VALUES (owner, id, now)
+    ON CONFLICT ON CONSTRAINT one_use_per_pin_id DO UPDATE SET retired_at = now WHERE p.retired_at IS NULL
+    RETURNING p.* INTO pin;
+    IF pin.keys IS NOT NULL THEN
+        UPDATE leases.keys k SET pins = nullif(k.pins - owner, '{}')
+        WHERE k.key = ANY (pin.keys) AND k.pins->owner->>'pin_id' = id;
+        PERFORM leases.drop_hints(pin.keys);
+        PERFORM leases.record(
+            'EVENT_KIND_UNPINNED', pin.keys, (SELECT l FROM leases.leases l WHERE l.lease_id = pin.lease_id),
+            command->>'actor', command->>'reason', now
+        );
+    END IF;
+    RETURN jsonb_build_object('keys', coalesce(pin.keys, '{}'));
+END $$;

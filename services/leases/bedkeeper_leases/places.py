@@ -1,0 +1,68 @@
+"""Where each waiter stands, from one snapshot of the queue."""
+
+from bisect import bisect_left
+from collections import defaultdict
+from dataclasses import dataclass
+
+from bedkeeper.api.leases.v1.lease_pb2 import PURPOSE_MAINTENANCE, Purpose, Waiter
+from bedkeeper_leases.refusals import obstacle_words
+from bedkeeper_leases.views import Row, Viewer, moment
+
+
+@dataclass(frozen=True)
+class Place:
+    waiter: Row
+    position: int
+    line: Row
+    # The leases that its maintenance has asked to yield.
+    interrupts: list[Row]
+
+    def concerns(self, keys: set[str]) -> bool:
+        return self.line["state"]["key"] in keys or not keys.isdisjoint(self.line["earmarks"])
+
+    def shown_to(self, viewer: Viewer) -> Waiter:
+        row, obstacle = self.waiter, viewer.key_state(self.line["state"])
+        short_of_addresses = self.line["pool"] and f"{self.line['pool']} has too few free addresses"
+        return Waiter(
+            user=viewer.name(row["caller"]),
+            position=self.position,
+            purpose=row["purpose"],
+            priority=row["priority"],
+            note=row["note"] if viewer.sees(row["caller"]) else "",
+            queued_at=moment(row["queued_at"]),
+            deadline=moment(row["deadline"]),
+            resumes_lease_id=row["resumes"] or "",
+            label=self.line["label"],
+            obstacle=obstacle,
+            reason=short_of_addresses or f"{self.line['label'] or obstacle.key} {obstacle_words(obstacle)}",
+            interrupts=map(viewer.lease, self.interrupts),
+        )
+
+
+def places_in(queue: Row) -> dict[int, Place]:
+    """By ticket, in the order of service. A position counts those ahead in any line that shares a key."""
+    lines = {line["list_id"]: line for line in queue["lines"]}
+    ranks: dict[int, list[int]] = defaultdict(list)
+    for waiter in queue["waiters"]:
+        ranks[waiter["list_id"]].append(waiter["rank"])
+    wanted = {number: {*line["earmarks"], line["state"]["key"]} for number, line in lines.items()}
+    claimants: dict[str, set[int]] = defaultdict(set)
+    for number, keys in wanted.items():
+        for key in keys:
+            claimants[key].add(number)
+    rivals = {number: set().union(*(claimants[key] for key in keys)) for number, keys in wanted.items()}
+
+    def place(waiter: Row) -> Place:
+        number = waiter["list_id"]
+        maintains = Purpose.Value(waiter["purpose"]) == PURPOSE_MAINTENANCE
+        asked = (
+            [lease for lease in queue["yielding"] if wanted[number].intersection(lease["keys"])] if maintains else []
+        )
+        return Place(
+            waiter,
+            1 + sum(bisect_left(ranks[rival], waiter["rank"]) for rival in rivals[number]),
+            lines[number],
+            [lease | {"keys": []} for lease in asked],
+        )
+
+    return {waiter["ticket"]: place(waiter) for waiter in queue["waiters"]}

@@ -1,0 +1,65 @@
+"""The RPCs for pins and freezes."""
+
+from collections.abc import Iterable
+
+from bedkeeper.api.identity.v1.identity_service_pb2 import FEATURE_BEDS
+from bedkeeper.api.leases.v1 import lease_service_pb2 as api
+from bedkeeper.errors import InvalidArgument
+from bedkeeper_common.arguments import checked_text
+from bedkeeper_common.callers import Caller, Users, allow, not_available
+from bedkeeper_common.request_ids import MAX_REQUEST_ID
+from bedkeeper_leases.alternatives import checked_keys
+from bedkeeper_leases.rpc.base import OPERATORS, Servicer
+from bedkeeper_leases.tenure import required_reason
+from bedkeeper_leases.views import Row
+
+
+class Marking(Servicer):
+    @allow(services=OPERATORS)
+    async def PinKeys(self, request: api.PinKeysRequest, caller: Caller) -> api.PinKeysResponse:
+        pin = _pin(request.pin_id, caller) | {"forbids_preemption": request.forbids_preemption}
+        answer = await self._leases.change("pin", request, caller, keys=checked_keys(request.keys), **pin)
+        return api.PinKeysResponse(tokens=answer["tokens"])
+
+    @allow(services=OPERATORS)
+    async def UnpinKeys(self, request: api.UnpinKeysRequest, caller: Caller) -> api.UnpinKeysResponse:
+        await self._leases.change("unpin", request, caller, **_pin(request.pin_id, caller))
+        return api.UnpinKeysResponse()
+
+    @allow(Users.ADMINS, services=OPERATORS)
+    async def FreezeKeys(self, request: api.FreezeKeysRequest, caller: Caller) -> api.FreezeKeysResponse:
+        answer = await self._leases.change("freeze", request, caller, **_mark(request.keys, request.reason, caller))
+        return api.FreezeKeysResponse(freeze_id=answer["freeze_id"])
+
+    @allow(FEATURE_BEDS, services=OPERATORS)
+    async def ThawKeys(self, request: api.ThawKeysRequest, caller: Caller) -> api.ThawKeysResponse:
+        # A service that acts for an admin still lifts only its own.
+        is_admin = caller.is_admin and caller.service is None
+        if request.force and not is_admin:
+            raise not_available()
+        which = {"freeze_id": request.freeze_id, "any_freeze": is_admin, "force": request.force}
+        answer = await self._leases.change(
+            "thaw", request, caller, **_mark(request.keys, request.reason, caller), **which
+        )
+        return api.ThawKeysResponse(thawed_keys=answer["thawed"], unpinned_keys=answer["unpinned"])
+
+
+def _actor(caller: Caller) -> str:
+    """A service's marks are its own, whichever user it acts for."""
+    return f"service:{caller.service}" if caller.service else caller.name
+
+
+def _pin(pin_id: str, caller: Caller) -> Row:
+    if not pin_id:
+        raise InvalidArgument("Give the pin an id, such as a new UUID.")
+    return {
+        "pin_id": checked_text(pin_id, "pin id", MAX_REQUEST_ID),
+        "service": caller.service,
+        "actor": _actor(caller),
+    }
+
+
+def _mark(keys: Iterable[str], reason: str, caller: Caller) -> Row:
+    if not (checked := checked_keys(keys)):
+        raise InvalidArgument("Name at least one key.")
+    return {"keys": checked, "reason": required_reason(reason), "actor": _actor(caller)}

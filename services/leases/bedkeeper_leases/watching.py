@@ -1,0 +1,69 @@
+"""Streams events. Each watcher reads from its own cursor when it is woken, so a slow one holds nothing and nobody."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import contextmanager
+
+from bedkeeper.api.leases.v1.lease_service_pb2 import WatchEventsRequest, WatchEventsResponse
+from bedkeeper.errors import HistoryPruned, InvalidArgument
+from bedkeeper_common.arguments import checked_id
+from bedkeeper_leases.store import Store
+from bedkeeper_leases.views import Viewer
+
+_BATCH = 200
+_EVERY_LEASE = ""
+
+
+class Watches:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        # By lease id, so that an event wakes one of a thousand holders.
+        self._bells: dict[str, set[asyncio.Event]] = defaultdict(set)
+
+    async def watch(self, request: WatchEventsRequest, viewer: Viewer) -> AsyncGenerator[WatchEventsResponse, None]:
+        lease_id = checked_id(request.lease_id, "lease id") if request.lease_id else None
+        cursor = min(request.after, 2**63 - 1) if request.HasField("after") else None
+        is_first = True
+        with self._bell(str(lease_id or _EVERY_LEASE)) as bell:
+            while True:
+                bell.clear()
+                batch = await self._store.events_after(cursor, request.key_prefix, lease_id, _BATCH)
+                # A live lease's events are never pruned, so its watcher misses nothing however long it was idle.
+                if cursor and cursor < batch["pruned_through"] and not batch["lease_is_kept"]:
+                    raise HistoryPruned(
+                        "Events after this cursor have been pruned. Read the leases, and watch from now."
+                    )
+                if cursor and cursor > batch["newest"]:
+                    raise InvalidArgument(
+                        "The cursor is past the newest event, so it is not this lab's. Watch from now."
+                    )
+                events = [viewer.event(row) for row in batch["events"]]
+                has_more = len(events) == _BATCH
+                cursor = events[-1].sequence if has_more else batch["newest"]
+                if events or is_first:
+                    yield WatchEventsResponse(events=events, cursor=cursor or 0)
+                is_first = False
+                if not has_more:
+                    await bell.wait()
+
+    def ring(self, lease_id: str) -> None:
+        for topic in (lease_id, _EVERY_LEASE):
+            for bell in self._bells.get(topic, ()):
+                bell.set()
+
+    async def ring_for(self, after: int, through: int) -> None:
+        """For events whose notification may have been lost."""
+        if self._bells:
+            for lease_id in await self._store.leases_with_events(after, through):
+                self.ring(lease_id)
+
+    @contextmanager
+    def _bell(self, topic: str) -> Iterator[asyncio.Event]:
+        self._bells[topic].add(bell := asyncio.Event())
+        try:
+            yield bell
+        finally:
+            self._bells[topic].discard(bell)
+            if not self._bells[topic]:
+                del self._bells[topic]
