@@ -12,6 +12,7 @@ def shared_lab(postgres):
     with running_lab("--database-url", url) as lab:
         lab.database_url = url
         lab.alice, lab.bob = lab.user("alice"), lab.user("bob")
+        lab.mia = lab.user("mia", features=["beds", "maintenance"])
         yield lab
 
 
@@ -30,6 +31,12 @@ def alice(lab):
 @pytest.fixture
 def bob(lab):
     return lab.bob
+
+
+@pytest.fixture
+def mia(lab):
+    """A maintainer."""
+    return lab.mia
 
 
 @pytest.fixture

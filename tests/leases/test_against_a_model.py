@@ -66,6 +66,17 @@ class Machine(RuleBasedStateMachine):
         outcome = "granted" if "lease" in answer else "queued" if "ticket" in answer else "refused"
         assert outcome == self.model.ask(request, waits=bool(waits))
 
+    @rule(key=st.sampled_from("abc"), then=st.sampled_from(["nothing", "yield", "grace"]))
+    def interrupt(self, key, then):
+        """A hand-over takes more steps in a row than chance often gives."""
+        for kind in ("production", "maintenance"):
+            self.ask(frozenset(key), hours=4, waits=600, beats=True, kind=kind)
+            self.agrees_with_the_model()
+        if then == "grace":
+            self.time_passes(GRACE)
+        elif then == "yield" and self.model.asked_to_yield:
+            self.give_way()
+
     @precondition(lambda self: self.model.in_state("waiting"))
     @rule(pick=PICK)
     def leave(self, pick):
@@ -87,10 +98,10 @@ class Machine(RuleBasedStateMachine):
             request.expires = self.model.now + request.minutes if beat else request.expires + 60
             self.model.tokens.update(request.keys if request.state == "holding" and not beat else ())
 
-    @precondition(lambda self: any(each.yield_by is not None for each in self.model.in_state("holding")))
+    @precondition(lambda self: self.model.asked_to_yield)
     @rule()
     def give_way(self):
-        request = next(each for each in self.model.in_state("holding") if each.yield_by is not None)
+        request = self.model.asked_to_yield[0]
         self.change("yield", lease_id=self.lease_ids[request.name])
         self.model.give_way(request)
 
@@ -145,7 +156,7 @@ class Machine(RuleBasedStateMachine):
         assert {row["key"] for row in rows if row["freezes"]} == self.model.frozen
         assert [row["note"] for row in self.run(self.store.queue())["waiters"]] == [w.name for w in self.model.queue]
         assert {lease["note"] for lease in live if lease["yield_by"]} == {
-            each.name for each in self.model.in_state("holding") if each.yield_by is not None
+            each.name for each in self.model.asked_to_yield
         }
 
     def teardown(self):

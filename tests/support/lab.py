@@ -9,10 +9,14 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import grpc
 import psutil
 
 from bedkeeper import Client
+from bedkeeper.api.inventory.v1.bed_pb2 import AVAILABILITY_FREE_IN_RECORDS
+from bedkeeper.channels import Transport
 from bedkeeper.errors import Unavailable
+from bedkeeper_deploy.ports import Ports
 from tests.support.postgres import reachable_folder
 from tests.support.waiting import wait_until
 
@@ -42,6 +46,25 @@ def command_of(process):
     return []
 
 
+@contextmanager
+def ended(process):
+    """Kills a process that a test started, if the test leaves it running."""
+    with process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def read_until(process, text):
+    """The process's output up to the line that holds `text`."""
+    seen = ""
+    while text not in seen:
+        assert (line := process.stdout.readline()), f"It ended without printing {text!r}:\n{seen}"
+        seen += line
+    return seen
+
+
 @dataclass
 class Shell:
     """Someone's terminal."""
@@ -62,6 +85,13 @@ class Shell:
     def start(self, *arguments, program="bedkeeper", **options):
         piped = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
         return subprocess.Popen([BIN / program, *map(str, arguments)], env=CLEAN_ENV | self.env, **piped | options)
+
+    def running(self, *arguments, **options):
+        """`start`, for a `with` block."""
+        return ended(self.start(*arguments, **{"stdin": subprocess.PIPE} | options))
+
+    def python(self, script, *arguments):
+        return self.running("-u", "-c", script, *arguments, program="python")
 
     def client(self, **options):
         ca = self.env.get("BEDKEEPER_CA", "")
@@ -120,8 +150,24 @@ class Lab:
 
     def release_everything(self):
         with self.admin.client() as lab:
-            for lease in list(lab.leases.live()):
-                lab.leases.force_release(lease, "the test is over")
+            while leases := list(lab.leases.live()):
+                for lease in leases:
+                    lab.leases.force_release(lease, "the test is over")
+            for row in lab.beds().beds:
+                if row.availability != AVAILABILITY_FREE_IN_RECORDS:
+                    lab.thaw(row.bed, "the test is over", force=True)
+
+    @contextmanager
+    def replica(self, name):
+        """One more process of a service. Gives its address and the process."""
+        with Ports() as ports:
+            address = f"127.0.0.1:{ports.any()}"
+            env = self.service(name).environ() | {"BEDKEEPER_LISTEN": address}
+            quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+            with ended(subprocess.Popen([BIN / "bedkeeperd", "serve", name], env=env, **quiet)) as process:
+                with Transport().channel(address) as channel:
+                    grpc.channel_ready_future(channel).result(60)
+                yield address, process
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""What the lease service should do, in the simplest terms: no hints, no lines, and the whole queue looked at each time."""
+"""What the lease service should do, with no hints, no lines, and the whole queue looked at each time."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -48,6 +48,10 @@ class Model:
         return {key: each for each in self.in_state("holding") for key in each.keys}
 
     @property
+    def asked_to_yield(self):
+        return [each for each in self.in_state("holding") if each.yield_by is not None]
+
+    @property
     def frozen(self):
         return set().union(*self.freezes)
 
@@ -87,8 +91,8 @@ class Model:
             if (each.deadline if each.state == "waiting" else each.expires) <= self.now:
                 self.end(each, expired=True)
         self.serve()
-        for each in self.in_state("holding"):
-            if each.beats and each.yield_by is not None and each.yield_by <= self.now:
+        for each in self.asked_to_yield:
+            if each.beats and each.yield_by <= self.now:
                 self.end(each, forced=True)
 
     def serve(self):

@@ -1,4 +1,7 @@
-"""The Bedkeeper client. Its names are imported at first use, so that a command's help does not wait for gRPC."""
+"""The Bedkeeper client. Its names are imported at first use, so that a command's help does not wait for gRPC.
+
+PYTEST_DONT_REWRITE, or pytest warns whenever this package was imported before its plugin.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING
@@ -7,10 +10,18 @@ if TYPE_CHECKING:
     from bedkeeper.bookings import Booking
     from bedkeeper.client import Client
     from bedkeeper.errors import BedkeeperError
+    from bedkeeper.held_beds import HeldBed
+    from bedkeeper.holding import Holding
 
-__all__ = ["BedkeeperError", "Booking", "Client"]
+__all__ = ["BedkeeperError", "Booking", "Client", "HeldBed", "Holding"]
 
-_HOMES = {"BedkeeperError": "errors", "Booking": "bookings", "Client": "client"}
+_HOMES = {
+    "BedkeeperError": "errors",
+    "Booking": "bookings",
+    "Client": "client",
+    "HeldBed": "held_beds",
+    "Holding": "holding",
+}
 
 
 def __getattr__(name: str) -> object:

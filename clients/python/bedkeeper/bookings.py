@@ -1,6 +1,6 @@
 """What a booking gave."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
 from datetime import UTC, datetime
 
 from bedkeeper.api.inventory.v1.bed_pb2 import BedFacts, BuildJudgement, Device
@@ -8,11 +8,15 @@ from bedkeeper.api.leases.v1.lease_pb2 import Lease
 from bedkeeper.api.orchestrator.v1.run_pb2 import Run
 
 
-@dataclass(frozen=True, repr=False)
 class Booking:
-    run: Run
-    # As it was when the lab answered.
-    lease: Lease
+    def __init__(self, run: Run, lease: Lease, parameters: Mapping[str, str] | None = None) -> None:
+        self.run = run
+        # As it was when the lab answered.
+        self.lease = lease
+        # The devices, the addresses with their prefixes, and the facts.
+        self.granted = run.result.booking
+        # What `--param` gave the command or the job.
+        self.parameters = parameters or {}
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} of {self.bed}, lease {self.lease_id}>"
@@ -27,7 +31,7 @@ class Booking:
 
     @property
     def bed(self) -> str:
-        return self.run.result.booking.bed
+        return self.granted.bed
 
     @property
     def expires_at(self) -> datetime:
@@ -35,16 +39,16 @@ class Booking:
 
     @property
     def addresses(self) -> list[str]:
-        return [each.address for each in self.run.result.booking.addresses]
+        return [each.address for each in self.granted.addresses]
 
     @property
     def devices(self) -> list[Device]:
-        return list(self.run.result.booking.devices)
+        return list(self.granted.devices)
 
     @property
     def build(self) -> BuildJudgement:
-        return self.run.result.booking.build
+        return self.granted.build
 
     @property
     def facts(self) -> BedFacts:
-        return self.run.result.booking.facts
+        return self.granted.facts

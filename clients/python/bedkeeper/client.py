@@ -1,26 +1,39 @@
 """The blocking client."""
 
+import os
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
-from datetime import timedelta
 from pathlib import Path
 from typing import Self, Unpack
 
+from bedkeeper import keys
+from bedkeeper.acquiring import acquire_bed
 from bedkeeper.api.inventory.v1.bed_pb2 import BedMatch
 from bedkeeper.api.leases.v1.lease_pb2 import Lease
+from bedkeeper.api.leases.v1.lease_service_pb2 import ThawKeysResponse
 from bedkeeper.api.orchestrator.v1 import orchestrator_service_pb2 as api
 from bedkeeper.api.orchestrator.v1 import run_pb2
 from bedkeeper.bookings import Booking
-from bedkeeper.connection import Connection, new_request_id
+from bedkeeper.connection import Connection
 from bedkeeper.documents import Documents
-from bedkeeper.errors import BedkeeperError, LeaseExpired
+from bedkeeper.held_beds import HeldBed
+from bedkeeper.holding import Holding, OnLost
 from bedkeeper.leases import LeaseReference, Leases
-from bedkeeper.needs import BookingOptions, NeedOptions, Span, acquire_of, duration_of, need_of, require_known, span_of
+from bedkeeper.needs import (
+    BookingOptions,
+    NeedOptions,
+    Span,
+    acquire_of,
+    duration_of,
+    heartbeat_tenure,
+    need_of,
+    require_known,
+    span_of,
+)
+from bedkeeper.processes import identity_of
 from bedkeeper.target import find_target
 from bedkeeper.users import Users
 
 _LARGEST_PAGE = 1000
-_CANCEL_TIMEOUT = timedelta(seconds=10)
 
 
 class Client:
@@ -51,7 +64,7 @@ class Client:
         self.close()
 
     def close(self) -> None:
-        """Bookings go on until they are released or expire."""
+        """Releases what is held by heartbeat. Bookings go on until they are released or expire."""
         self._connection.close()
 
     def search(self, *, limit: int = 100, **need: Unpack[NeedOptions]) -> list[BedMatch]:
@@ -83,7 +96,32 @@ class Client:
         """Book a named bed or the best match, for two hours unless `duration` or the lab says otherwise."""
         acquire = acquire_of(bed, options)
         acquire.MergeFrom(run_pb2.Acquire(duration=duration_of(duration)))
-        return self._acquire(acquire, request_id or new_request_id())
+        return acquire_bed(self._connection, acquire, request_id, options.get("on_wait"))
+
+    def hold(
+        self,
+        bed: str | None = None,
+        *,
+        ttl: Span | None = None,
+        preempt: bool = True,
+        on_lost: OnLost | None = None,
+        pid: int | None = None,
+        **options: Unpack[BookingOptions],
+    ) -> HeldBed:
+        """Hold a bed by heartbeat until the `with` block ends, or at most one `ttl` longer than this process.
+
+        With `preempt=False`, maintenance waits for a checkpoint however long that takes. `on_lost` is called once, on
+        any thread. The lease may be reclaimed when the process `pid` is gone, which is this one unless it is given.
+        """
+        acquire = acquire_of(bed, options)
+        acquire.tenure.MergeFrom(heartbeat_tenure(ttl, identity_of(pid or os.getpid()), preempt=preempt))
+        booking = acquire_bed(self._connection, acquire, "", options.get("on_wait"))
+        return HeldBed(self._connection, booking, on_lost=on_lost)
+
+    def borrow(self, booking: Booking, *, on_lost: OnLost | None = None) -> HeldBed:
+        """Checkpoints and fence checks for a lease that something else keeps and releases, such as a booking."""
+        current = Booking(booking.run, self.leases.get(booking), booking.parameters)
+        return HeldBed(self._connection, current, on_lost=on_lost, borrowed=True)
 
     def extend(self, lease: LeaseReference, duration: Span | None = None, *, request_id: str = "") -> Lease:
         """Add to a booking's expiry."""
@@ -94,6 +132,9 @@ class Client:
 
     def release(self, lease: LeaseReference, *, request_id: str = "") -> Lease:
         """End a lease. One that has ended already stays as it is."""
+        if isinstance(lease, Holding) and lease.held_until is not None:
+            lease.release()
+            return lease.lease
         booking = run_pb2.BedBooking(release=run_pb2.Release(lease_id=self.leases.id_of(lease)))
         return self.start_run(run_pb2.Parameters(bed_booking=booking), request_id=request_id).lease
 
@@ -107,6 +148,16 @@ class Client:
 
     def bed(self, name: str) -> api.GetBedResponse:
         return self._connection.call(api.GetBedRequest(bed=name), api.GetBedResponse)
+
+    def freeze(self, bed: str, reason: str) -> str:
+        """For admins: keep a bed's own devices from everyone. It ends no lease. Gives the freeze's id."""
+        return self.leases.freeze(self._own_keys(bed), reason)
+
+    def thaw(self, bed: str, reason: str, *, force: bool = False) -> ThawKeysResponse:
+        """Lift a bed's freezes: an admin any, and a maintainer their own. `force` also clears its pins."""
+        found = self.bed(bed).facts
+        marked = [state.key for state in found.key_states if state.key.startswith(keys.DEVICES)]
+        return self.leases.thaw(marked or self._own_keys(bed), reason, force=force)
 
     def start_run(
         self, parameters: run_pb2.Parameters, *, predecessor: str = "", request_id: str = ""
@@ -126,20 +177,7 @@ class Client:
     def replay(self, run: str) -> api.ReplayRunResponse:
         return self._connection.call(api.ReplayRunRequest(run_id=self.leases.run_id_of(run)), api.ReplayRunResponse)
 
-    def _acquire(self, acquire: run_pb2.Acquire, request_id: str) -> Booking:
-        try:
-            answer = self.start_run(
-                run_pb2.Parameters(bed_booking=run_pb2.BedBooking(acquire=acquire)), request_id=request_id
-            )
-        except (KeyboardInterrupt, SystemExit):
-            # The grant may already be on its way here.
-            with suppress(BedkeeperError):
-                self._connection.once(api.CancelRunRequest(request_id=request_id), _CANCEL_TIMEOUT)
-            raise
-        if answer.lease.HasField("ending") or not answer.HasField("lease"):
-            raise LeaseExpired(
-                f"This request id booked {answer.run.lease.label} before, and that lease has ended. Use a new id.",
-                lease_id=answer.run.lease.lease_id,
-                run_id=answer.run.run_id,
-            )
-        return Booking(answer.run, answer.lease)
+    def _own_keys(self, bed: str) -> list[str]:
+        """Freezing a device that it shares would take the other beds out too."""
+        every = [key for device in self.bed(bed).facts.devices for key in device.keys]
+        return [key for key in every if key.startswith(keys.BED)] or every

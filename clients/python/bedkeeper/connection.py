@@ -3,8 +3,8 @@
 import random
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, suppress
 from datetime import timedelta
 from typing import Any, Protocol, TypeVar
 from uuid import uuid4
@@ -19,7 +19,7 @@ from bedkeeper.api.inventory.v1.document_service_pb2_grpc import DocumentService
 from bedkeeper.api.leases.v1.lease_service_pb2_grpc import LeaseServiceStub
 from bedkeeper.api.orchestrator.v1.orchestrator_service_pb2 import GetEndpointsRequest, GetEndpointsResponse
 from bedkeeper.api.orchestrator.v1.orchestrator_service_pb2_grpc import OrchestratorServiceStub
-from bedkeeper.errors import OutcomeUnknown, Unavailable
+from bedkeeper.errors import BedkeeperError, OutcomeUnknown, Unavailable
 from bedkeeper.status import from_rpc_error
 from bedkeeper.target import Target
 
@@ -55,13 +55,23 @@ class Connection:
 
     def __init__(self, target: Target, retry_for: timedelta) -> None:
         self.target = target
-        self._retry_for = retry_for
+        self.retry_for = retry_for
+        self._closers: set[Callable[[], None]] = set()
         self._lock = threading.Lock()
         self._channels: dict[str, grpc.Channel] = {}
         self._stubs: dict[tuple[str, str], Any] = {}
         self._endpoints: GetEndpointsResponse | None = None
 
+    def before_close(self, closer: Callable[[], None]) -> None:
+        self._closers.add(closer)
+
+    def forget(self, closer: Callable[[], None]) -> None:
+        self._closers.discard(closer)
+
     def close(self) -> None:
+        for closer in list(self._closers):
+            with suppress(BedkeeperError):
+                closer()
         with self._lock:
             for channel in self._channels.values():
                 channel.close()
@@ -75,7 +85,7 @@ class Connection:
             setattr(request, "request_id", new_request_id())  # noqa: B010 (not every Message has the field)
         with _span(request):
             self.endpoints()  # So that a wrong address is a definite "unreachable", and never an unknown outcome.
-            answer: _Response = self._retrying(request, self._retry_for, timeout, changes=changes)
+            answer: _Response = self._retrying(request, self.retry_for, timeout, changes=changes)
             return answer
 
     def pages(self, request: Any, answer: type[_PageResponse]) -> Iterator[_PageResponse]:
@@ -88,7 +98,7 @@ class Connection:
 
     def endpoints(self) -> GetEndpointsResponse:
         if self._endpoints is None:
-            patience = min(self._retry_for, _FIRST_CONTACT)
+            patience = min(self.retry_for, _FIRST_CONTACT)
             self._endpoints = self._retrying(GetEndpointsRequest(), patience, 2 * _FIRST_CONTACT, changes=False)
         return self._endpoints
 
@@ -99,8 +109,13 @@ class Connection:
         except grpc.RpcError as failure:
             raise from_rpc_error(failure, peer=f"the lab at {address}", changes=changes) from failure
 
+    def open(self, request: Message) -> tuple[str, Any]:
+        """The address and the call of a streaming RPC. It has no deadline: keepalive pings find a dead peer."""
+        address, method = self._method(request)
+        return address, method(request, metadata=self._metadata())
+
     def _retrying(self, request: Message, patience: timedelta, timeout: timedelta, *, changes: bool) -> Any:
-        retries = Retries(request, patience)
+        retries = Retries(getattr(request, "request_id", ""), patience)
         while True:
             try:
                 return self.once(request, timeout, changes=changes)
@@ -126,14 +141,10 @@ class Connection:
 class Retries:
     """Paces the tries of one request, and remembers whether any of them may have taken effect."""
 
-    def __init__(self, request: Message, patience: timedelta) -> None:
-        self._request_id = getattr(request, "request_id", "")
-        self._patience = patience
+    def __init__(self, request_id: str, patience: timedelta) -> None:
+        self._request_id = request_id
         self._unknown: OutcomeUnknown | None = None
-        self.start_over()
-
-    def start_over(self) -> None:
-        self._deadline = time.monotonic() + self._patience.total_seconds()
+        self._deadline = time.monotonic() + patience.total_seconds()
         self._pause = _FIRST_PAUSE
 
     def pause_or_raise(self, error: Unavailable | OutcomeUnknown) -> None:
@@ -145,6 +156,54 @@ class Retries:
             raise self._unknown or error
         time.sleep(self._pause.total_seconds() * random.uniform(0.5, 1))
         self._pause = min(2 * self._pause, _LONGEST_PAUSE)
+
+
+class Stream:
+    """The messages of a streaming RPC. After a break it sends `request` again, as its reader has left it.
+
+    It gives up when a break outlasts `patience`. A `request_id` says that the call changes something.
+    """
+
+    def __init__(
+        self, connection: Connection, request: Message, *, request_id: str = "", patience: timedelta | None = None
+    ) -> None:
+        self.patience = connection.retry_for if patience is None else patience
+        self._connection = connection
+        self._request = request
+        self._request_id = request_id
+        self._lock = threading.Lock()
+        self._call: Any = None
+        self._is_closed = False
+
+    def __iter__(self) -> Iterator[Any]:
+        self._connection.endpoints()
+        retries = None
+        while True:
+            with self._lock:
+                if self._is_closed:
+                    return
+                with _span(self._request):
+                    address, self._call = self._connection.open(self._request)
+            try:
+                for message in self._call:
+                    retries = None
+                    yield message
+                return
+            except grpc.RpcError as failure:
+                error = from_rpc_error(failure, peer=f"the lab at {address}", changes=bool(self._request_id))
+                if self._is_closed:
+                    return
+                if not isinstance(error, Unavailable | OutcomeUnknown):
+                    raise error from failure
+                retries = retries or Retries(self._request_id, self.patience)
+                retries.pause_or_raise(error)
+
+    def close(self) -> None:
+        """Ends the iteration, from any thread."""
+        with self._lock:
+            self._is_closed = True
+            if self._call is not None:
+                self._call.cancel()
 
 
 def _rpc_name(request: Message) -> str:

@@ -5,10 +5,11 @@ from datetime import UTC, datetime
 from typing import Any
 
 from google.protobuf.duration_pb2 import Duration
+from google.protobuf.json_format import ParseDict
 from google.protobuf.message import Message
 from google.protobuf.timestamp_pb2 import Timestamp
 
-from bedkeeper.vocabulary import word_in
+from bedkeeper.vocabulary import prefix_of, word_in
 
 
 def json_form(value: object) -> Any:
@@ -37,3 +38,20 @@ def _field(message: Message, field: Any) -> Any:
         return word_in(field.enum_type, item) if field.enum_type else json_form(item)
 
     return [one(item) for item in value] if field.is_repeated and not isinstance(value, Mapping) else one(value)
+
+
+def from_json_form(data: Mapping[str, Any], message: Message) -> None:
+    """Fill a message from its `json_form`. Fields and enum values that it does not know are left out."""
+    ParseDict(_with_enum_names(data, message.DESCRIPTOR), message, ignore_unknown_fields=True)
+
+
+def _with_enum_names(data: Any, descriptor: Any) -> Any:
+    def restore(value: Any, field: Any) -> Any:
+        if isinstance(value, list):
+            return [restore(item, field) for item in value]
+        if field.enum_type and isinstance(value, str):
+            return prefix_of(field.enum_type) + value.upper()
+        is_nested = field.message_type and not field.message_type.GetOptions().map_entry
+        return _with_enum_names(value, field.message_type) if is_nested and isinstance(value, dict) else value
+
+    return {name: restore(data[name], field) for name, field in descriptor.fields_by_name.items() if name in data}

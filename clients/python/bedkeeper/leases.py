@@ -1,19 +1,25 @@
 """`Client.leases`: reading leases and their history, and the changes that need no run."""
 
-from collections.abc import Iterator
-from typing import TypeAlias
+import os
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing
+from datetime import timedelta
+from typing import TypeAlias, Unpack
 
 from bedkeeper import keys
+from bedkeeper.acquiring import acquire_locks
 from bedkeeper.api.leases.v1 import lease_service_pb2 as api
-from bedkeeper.api.leases.v1.lease_pb2 import Event, KeySet, Lease
+from bedkeeper.api.leases.v1.lease_pb2 import Event, KeySet, Lease, Waiter
 from bedkeeper.bookings import Booking
-from bedkeeper.connection import Connection
+from bedkeeper.connection import Connection, Stream
 from bedkeeper.errors import InvalidArgument, NotFound
+from bedkeeper.holding import Holding, OnLost
 from bedkeeper.ids import as_id
-from bedkeeper.needs import Span, duration_of
+from bedkeeper.needs import LockOptions, Span, duration_of, heartbeat_tenure, require_known, tenure_of, wait_of
+from bedkeeper.processes import identity_of
 
 # A lease, its id, or the name of a bed or lock on which the caller has one lease.
-LeaseReference: TypeAlias = Booking | Lease | str
+LeaseReference: TypeAlias = Booking | Holding | Lease | str
 
 _LARGEST_PAGE = 1000
 
@@ -47,11 +53,59 @@ class Leases:
         for page in self._connection.pages(request, api.ListEventsResponse):
             yield from page.events
 
-    def lock(self, *names: str, duration: Span | None = None, note: str = "", request_id: str = "") -> Lease:
+    def watch(
+        self, *, key_prefix: str = "", after: int | None = None, on_start: Callable[[int], object] | None = None
+    ) -> Generator[Event, None, None]:
+        """Events as they happen, from now or from after a sequence number. It outlasts outages with no gap or repeat.
+
+        The watch begins at the first read, and `on_start` then hears the sequence that it follows.
+        """
+        request = api.WatchEventsRequest(key_prefix=keys.fold(key_prefix), after=after)
+        with closing(Stream(self._connection, request)) as stream:
+            for batch in stream:
+                if on_start and stream.patience != timedelta.max:
+                    on_start(batch.cursor if after is None else after)
+                request.after, stream.patience = batch.cursor, timedelta.max
+                yield from batch.events
+
+    def queue(self, of_keys: Iterable[str] = ()) -> Iterator[Waiter]:
+        """In the order of service."""
+        request = api.ListWaitersRequest(keys=of_keys, page_size=_LARGEST_PAGE)
+        for page in self._connection.pages(request, api.ListWaitersResponse):
+            yield from page.waiters
+
+    def lock(
+        self, *names: str, duration: Span | None = None, request_id: str = "", **options: Unpack[LockOptions]
+    ) -> Lease:
         """Book things that are not in the manifest, such as licences: all of them or none."""
-        wanted = KeySet(keys=[keys.LOCK + keys.fold(name).removeprefix(keys.LOCK) for name in names])
-        request = api.AcquireLeaseRequest(keys=wanted, duration=duration_of(duration), note=note, request_id=request_id)
-        return self._connection.call(request, api.AcquireLeaseResponse).lease
+        return self._lock(
+            names, api.AcquireLeaseRequest(duration=duration_of(duration), request_id=request_id), options
+        )
+
+    def hold(
+        self,
+        *names: str,
+        ttl: Span | None = None,
+        preempt: bool = True,
+        on_lost: OnLost | None = None,
+        **options: Unpack[LockOptions],
+    ) -> Holding:
+        """`lock`, by heartbeat. See `Client.hold`."""
+        request = api.AcquireLeaseRequest(tenure=heartbeat_tenure(ttl, identity_of(os.getpid()), preempt=preempt))
+        return Holding(self._connection, self._lock(names, request, options), on_lost=on_lost)
+
+    def give_way(self, lease: LeaseReference) -> Lease:
+        """Yield to the maintenance that is asking, if any. The lease is suspended until it has its keys again."""
+        return self._connection.call(api.YieldLeaseRequest(lease_id=self.id_of(lease)), api.YieldLeaseResponse).lease
+
+    def freeze(self, of_keys: Iterable[str], reason: str) -> str:
+        """For admins. Gives the freeze's id."""
+        request = api.FreezeKeysRequest(keys=map(keys.fold, of_keys), reason=reason)
+        return self._connection.call(request, api.FreezeKeysResponse).freeze_id
+
+    def thaw(self, of_keys: Iterable[str], reason: str, *, force: bool = False) -> api.ThawKeysResponse:
+        request = api.ThawKeysRequest(keys=map(keys.fold, of_keys), reason=reason, force=force)
+        return self._connection.call(request, api.ThawKeysResponse)
 
     def check_fence(self, lease: LeaseReference) -> None:
         """Raises unless the lease gives the caller the right to touch its devices now."""
@@ -75,12 +129,21 @@ class Leases:
         return self._connection.call(request, api.PruneHistoryResponse).events_deleted
 
     def id_of(self, lease: LeaseReference, *, mine: bool = True) -> str:
+        if isinstance(lease, Holding):
+            return lease.lease.lease_id
         if not isinstance(lease, str):
             return lease.lease_id
         return as_id(lease) or self._only_lease_on(lease, mine=mine).lease_id
 
     def run_id_of(self, run: str) -> str:
         return as_id(run) or self._only_lease_on(run, mine=True).run_id
+
+    def _lock(self, names: Iterable[str], request: api.AcquireLeaseRequest, options: LockOptions) -> Lease:
+        require_known(options, LockOptions.__optional_keys__)
+        wanted = KeySet(keys=[keys.LOCK + keys.fold(name).removeprefix(keys.LOCK) for name in names])
+        note, station = options.get("note", ""), options.get("station", "")
+        request.MergeFrom(api.AcquireLeaseRequest(keys=wanted, note=note, station=station, tenure=tenure_of(options)))
+        return acquire_locks(self._connection, request, wait_of(options), options.get("on_wait"))
 
     def _only_lease_on(self, name: str, *, mine: bool) -> Lease:
         if not (folded := keys.fold(name)):

@@ -1,13 +1,23 @@
 """Turns what a caller types in Python into the messages that say it."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from datetime import timedelta
 from typing import TypeAlias, TypedDict
 
 from google.protobuf.duration_pb2 import Duration
 
 from bedkeeper.api.inventory.v1.bed_pb2 import AddressNeed, BookingNeed, DeviceNeed, Need
-from bedkeeper.api.orchestrator.v1.run_pb2 import Acquire
+from bedkeeper.api.leases.v1.lease_pb2 import (
+    HAND_OVER_POLICY_UNSPECIFIED,
+    HAND_OVER_POLICY_WAIT,
+    PURPOSE_MAINTENANCE,
+    PURPOSE_UNSPECIFIED,
+    TERM_HEARTBEAT,
+    Process,
+    Tenure,
+    Waiter,
+)
+from bedkeeper.api.orchestrator.v1.run_pb2 import Acquire, Wait
 from bedkeeper.durations import parse_duration
 from bedkeeper.errors import InvalidArgument
 from bedkeeper.times import to_duration
@@ -16,7 +26,10 @@ from bedkeeper.times import to_duration
 Span: TypeAlias = str | timedelta
 # {"load-balancer": 2}, ["client", "server"] or "load-balancer".
 Devices: TypeAlias = Mapping[str, int] | Iterable[str] | str
+# Hears each new place in the queue.
+OnWait: TypeAlias = Callable[[Waiter], object]
 
+_HIGHEST_PRIORITY = 1000
 _LARGEST_COUNT = 1_000_000
 
 
@@ -26,13 +39,23 @@ class NeedOptions(TypedDict, total=False):
     labels: Mapping[str, str] | None
 
 
-class BookingOptions(NeedOptions, total=False):
+class LockOptions(TypedDict, total=False):
+    note: str
+    station: str
+    # How long to queue for. Maintenance always queues, for 60 s unless this says otherwise.
+    wait: Span | None
+    on_wait: OnWait | None
+    priority: int
+    maintenance: bool
+    # For admins: the reason for taking keys for maintenance although they are frozen or pinned.
+    override: str
+
+
+class BookingOptions(NeedOptions, LockOptions, total=False):
     # A count in the bed's first listener subnet, or counts by subnet.
     addresses: int | Mapping[str, int] | None
     allow_no_record: bool
     allow_upgrade: bool
-    note: str
-    station: str
 
 
 def span_of(span: Span) -> timedelta:
@@ -68,7 +91,32 @@ def acquire_of(bed: str | None, options: BookingOptions) -> Acquire:
         allow_no_record=options.get("allow_no_record", False),
         allow_upgrade=options.get("allow_upgrade", False),
     )
-    return Acquire(booking=booking, note=options.get("note", ""), station=options.get("station", ""))
+    wait = wait_of(options)
+    return Acquire(
+        booking=booking,
+        note=options.get("note", ""),
+        station=options.get("station", ""),
+        tenure=tenure_of(options),
+        wait=Wait(timeout=to_duration(wait)) if wait else None,
+    )
+
+
+def wait_of(options: LockOptions) -> timedelta | None:
+    return None if (wait := options.get("wait")) is None else span_of(wait)
+
+
+def tenure_of(options: LockOptions) -> Tenure | None:
+    priority = options.get("priority", 0)
+    if not 0 <= priority <= _HIGHEST_PRIORITY:
+        raise InvalidArgument(f"The priority is {priority}. Give one from 0 to {_HIGHEST_PRIORITY:,}.")
+    purpose = PURPOSE_MAINTENANCE if options.get("maintenance") else PURPOSE_UNSPECIFIED
+    tenure = Tenure(purpose=purpose, priority=priority, override_reason=options.get("override", ""))
+    return tenure if tenure.ByteSize() else None
+
+
+def heartbeat_tenure(ttl: Span | None, process: Process | None, *, preempt: bool) -> Tenure:
+    policy = HAND_OVER_POLICY_UNSPECIFIED if preempt else HAND_OVER_POLICY_WAIT
+    return Tenure(term=TERM_HEARTBEAT, ttl=duration_of(ttl), process=process, policy=policy)
 
 
 def require_known(options: Mapping[str, object], known: frozenset[str]) -> None:

@@ -10,11 +10,14 @@ if TYPE_CHECKING:
 _Value = TypeVar("_Value", bound=int)
 
 
+def prefix_of(enum: EnumDescriptor) -> str:
+    return str(enum.values_by_number[0].name).removesuffix("UNSPECIFIED")
+
+
 def word_in(enum: EnumDescriptor, value: int) -> str:
     """A value from a newer server is spelled as its number."""
     known = enum.values_by_number.get(value)
-    prefix = enum.values_by_number[0].name.removesuffix("UNSPECIFIED")
-    return known.name.removeprefix(prefix).lower() if known else str(value)
+    return known.name.removeprefix(prefix_of(enum)).lower() if known else str(value)
 
 
 def word_for(enum: "_EnumTypeWrapper[_Value]", value: _Value) -> str:

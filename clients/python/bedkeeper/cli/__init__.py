@@ -5,14 +5,15 @@ from itertools import takewhile
 
 import typer
 
-from bedkeeper.cli import beds, booking, documents, leases, runs, users
+from bedkeeper.cli import bed_state, beds, booking, documents, executing, leases, runs, users
 from bedkeeper.cli.failures import report
 from bedkeeper.cli.options import group
 from bedkeeper.errors import BedkeeperError, InvalidArgument
 
 app = group("Book and share the beds of a hardware test lab. Set BEDKEEPER_ADDRESS and BEDKEEPER_TOKEN first.")
-for module in (beds, booking, users):
+for module in (beds, booking, executing, users):
     app.add_typer(module.top)
+beds.app.add_typer(bed_state.app)
 app.add_typer(beds.app, name="bed")
 app.add_typer(leases.app, name="lease")
 app.add_typer(runs.app, name="run")

@@ -1,20 +1,18 @@
-"""`search`, `facts` and `bed ...`."""
+"""`search`, `facts` and `bed list`."""
 
-import shlex
 from typing import Annotated
 
 import typer
 
 from bedkeeper.api.inventory.v1 import bed_pb2 as api
-from bedkeeper.api.orchestrator.v1.orchestrator_service_pb2 import GetBedResponse
 from bedkeeper.cli import wording
 from bedkeeper.cli.options import BedName, Build, Json, Labels, Limit, Needs, connected, group, need_options
-from bedkeeper.cli.output import details, print_json, say, some, table, when
+from bedkeeper.cli.output import print_json, say, some, table
 from bedkeeper.json_form import json_form
 from bedkeeper.vocabulary import word_for
 
 top = group()
-app = group("See the beds.")
+app = group("See, freeze and thaw beds.")
 
 
 @top.command()
@@ -72,7 +70,7 @@ def facts(
         table(("address", "device", "role"), roles)
     if found.subnets:
         say("Free means free in the records (local use not excluded).")
-    _unknowns(list(found.unknowns))
+    wording.unknowns(list(found.unknowns))
 
 
 @app.command("list")
@@ -94,58 +92,7 @@ def list_beds(as_json: Json = False) -> None:
         if_empty="No beds are listed for you. An admin publishes them with `bedkeeper doc put beds FILE`.",
     )
     wording.qualifiers(listing.beds)
-    _unknowns(list(listing.unknowns))
-
-
-@app.command()
-def show(bed: BedName, as_json: Json = False) -> None:
-    """Show who has a bed, why, and what to do next."""
-    with connected() as lab:
-        found = lab.bed(bed)
-        me = "" if as_json or not found.leases else lab.users.me().user.name
-    if as_json:
-        print_json({"bed": found.status.bed} | json_form(found))
-        return
-    say(f"{found.status.bed}: {wording.availability(found.status)}")
-    details(("labels", wording.labels(found.status.labels.items())), ("executor", found.facts.executor))
-    say()
-    table(
-        ("device", "type", "build", "addresses", "access", "state"),
-        [_device(each, found) for each in found.facts.devices],
-    )
-    wording.qualifiers([found.status])
-    for lease in found.leases:
-        say()
-        say(f"Lease {lease.lease_id}: {lease.holder or 'another user'}, {wording.standing(lease)}")
-        details(
-            ("since", when(lease.granted_at)),
-            ("note", lease.note),
-            ("station", lease.station),
-            ("run", lease.run_id),
-            ("trace", found.trace_ids.get(lease.run_id, "")),
-        )
-    _unknowns(list(found.facts.unknowns))
-    say()
-    say(f"Next: {_next_step(found, me)}")
-
-
-def _device(device: api.Device, found: GetBedResponse) -> tuple[str, ...]:
-    states = [state for state in found.facts.key_states if state.key in device.keys]
-    holders = dict.fromkeys(state.holder or "another user" for state in states if state.lease_id)
-    name = f"{device.name}/{','.join(device.channels)}" if device.channels else device.name
-    access = "" if device.access == api.ACCESS_EXCLUSIVE else word_for(api.Access, device.access).replace("_", "-")
-    state = f"held by {', '.join(holders)}" if holders else ""
-    return name, device.type, device.build, some(device.addresses), access, state
-
-
-def _next_step(found: GetBedResponse, me: str) -> str:
-    name = shlex.quote(found.status.bed)
-    if mine := [lease for lease in found.leases if lease.holder == me]:
-        lease = name if len(mine) == 1 and mine[0].label == found.status.bed else mine[0].lease_id
-        return f"`bedkeeper extend {lease} --for 1h` or `bedkeeper release {lease}`"
-    if found.status.availability == api.AVAILABILITY_FREE_IN_RECORDS:
-        return f"`bedkeeper book {name} --for 2h`"
-    return "ask its holder, or find another bed with `bedkeeper search`"
+    wording.unknowns(list(listing.unknowns))
 
 
 def _address_roles(found: api.BedFacts) -> list[tuple[str, str, str]]:
@@ -168,8 +115,3 @@ def _address_roles(found: api.BedFacts) -> list[tuple[str, str, str]]:
 def _resolved(found: api.AddressResolution) -> tuple[str, str, str]:
     lease = f" of lease {found.lease_id}" if found.kind == api.ADDRESS_KIND_ALLOCATION else ""
     return found.address, found.device, f"resolves to: {word_for(api.AddressKind, found.kind)}{lease}"
-
-
-def _unknowns(unknowns: list[api.Unknown]) -> None:
-    for unknown in unknowns:
-        say(f"Unknown: {unknown.subject}. {unknown.missing_fact} {unknown.next_action}")

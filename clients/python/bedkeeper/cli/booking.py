@@ -1,7 +1,8 @@
 """`book`, `extend` and `release`."""
 
-import signal
-import sys
+import shlex
+import tempfile
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -10,71 +11,47 @@ from bedkeeper.api.inventory.v1.bed_pb2 import BUILD_SOURCE_DECLARED
 from bedkeeper.api.leases.v1.lease_pb2 import Lease
 from bedkeeper.bookings import Booking
 from bedkeeper.cli import wording
+from bedkeeper.cli.booking_options import BookingFlags, exit_on_termination, with_booking_flags
 from bedkeeper.cli.options import (
-    Build,
     Json,
-    Labels,
     LeaseName,
-    Needs,
     RequestId,
-    address_counts,
     connected,
     group,
-    need_options,
 )
-from bedkeeper.cli.output import details, print_json, say
+from bedkeeper.cli.output import details, print_json, say, warn
 from bedkeeper.durations import parse_duration
+from bedkeeper.errors import InvalidArgument
 from bedkeeper.json_form import json_form
 
 top = group()
 
-AnyBed = Annotated[str | None, typer.Argument(metavar="BED", help="Without it, the best match.")]
 For = Annotated[
     str | None, typer.Option("--for", metavar="DURATION", help="Such as 90s, 30m, 2h or 1h30m. [default: 2h]")
 ]
-Addresses = Annotated[
-    list[str] | None,
-    typer.Option("--addresses", metavar="[SUBNET=]N", help="Addresses too, by default in the first listener subnet."),
-]
-AllowNoRecord = Annotated[bool, typer.Option("--allow-no-record", help="Also take a bed whose build is not on record.")]
-AllowUpgrade = Annotated[bool, typer.Option("--allow-upgrade", help="Also take a bed that carries another build.")]
-Note = Annotated[str, typer.Option(metavar="TEXT", help="Shown to others beside your name.", show_default=False)]
-Station = Annotated[str, typer.Option(metavar="NAME", help="The station that you work from.", show_default=False)]
 
 
 @top.command()
+@with_booking_flags
 def book(
-    bed: AnyBed = None,
-    need: Needs = None,
-    build: Build = None,
-    label: Labels = None,
+    flags: BookingFlags,
     duration: For = None,
-    addresses: Addresses = None,
-    allow_no_record: AllowNoRecord = False,
-    allow_upgrade: AllowUpgrade = False,
-    note: Note = "",
-    station: Station = "",
+    shell: Annotated[bool, typer.Option("--shell", help="Print exports for the shell's eval.")] = False,
     request_id: RequestId = "",
     as_json: Json = False,
 ) -> None:
     """Book a bed until a fixed time."""
-    wanted, counts = need_options(need, build, label), address_counts(addresses)
+    if shell and as_json:
+        raise InvalidArgument("Give --shell or --json, not both.")
     span = None if duration is None else parse_duration(duration)
-    # As an exception, so that the client can give back a grant that is on its way.
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    exit_on_termination()
     with connected() as lab:
-        booking = lab.book(
-            bed,
-            duration=span,
-            addresses=counts,
-            allow_no_record=allow_no_record,
-            allow_upgrade=allow_upgrade,
-            note=note,
-            station=station,
-            request_id=request_id,
-            **wanted,
-        )
-    if as_json:
+        booking = lab.book(flags.bed, duration=span, request_id=request_id, **flags.options)
+    if booking.lease.warning:
+        warn(f"Warning: {booking.lease.warning}")
+    if shell:
+        _print_exports(booking)
+    elif as_json:
         result = {
             "bed": booking.bed,
             "addresses": booking.addresses,
@@ -101,6 +78,16 @@ def release(lease: LeaseName, request_id: RequestId = "", as_json: Json = False)
         show_change(lab.release(lease, request_id=request_id), as_json=as_json)
 
 
+def _print_exports(booking: Booking) -> None:
+    from bedkeeper.contexts import exports
+
+    warn(f"Booked {booking.bed} {wording.standing(booking.lease)}.")
+    with tempfile.NamedTemporaryFile(prefix="bedkeeper-", suffix=".json", delete=False) as file:
+        for name, value in exports(booking, Path(file.name)).items():
+            # With semicolons, since an unquoted $(...) joins the lines.
+            print(f"export {name}={shlex.quote(value)};")
+
+
 def show_booking(booking: Booking) -> None:
     build = ", ".join(filter(None, [wording.verdict(booking.build), *booking.build.builds]))
     say(f"Booked {booking.bed} {wording.standing(booking.lease)}.")
@@ -109,7 +96,7 @@ def show_booking(booking: Booking) -> None:
         ("devices", ", ".join(device.name for device in booking.devices)),
         (
             "addresses",
-            ", ".join(f"{each.address}/{each.prefix_length}" for each in booking.run.result.booking.addresses),
+            ", ".join(f"{each.address}/{each.prefix_length}" for each in booking.granted.addresses),
         ),
         ("lease", booking.lease_id),
         ("run", booking.run_id),

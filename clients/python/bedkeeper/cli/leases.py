@@ -8,9 +8,11 @@ import typer
 from bedkeeper import keys
 from bedkeeper.api.leases.v1 import lease_pb2 as api
 from bedkeeper.cli import wording
-from bedkeeper.cli.booking import For, Note, show_change
+from bedkeeper.cli.booking import For, show_change
+from bedkeeper.cli.booking_options import Note, Progress, Wait, exit_on_termination
 from bedkeeper.cli.options import Json, LeaseName, Limit, RequestId, connected, group
-from bedkeeper.cli.output import clock, details, print_json, say, some, table, when
+from bedkeeper.cli.output import clock, details, print_json, say, some, table, warn, when
+from bedkeeper.endings import ending_words
 from bedkeeper.errors import InvalidArgument
 from bedkeeper.vocabulary import word_for
 
@@ -79,13 +81,64 @@ def history(
 def lock(
     names: Annotated[list[str], typer.Argument(metavar="NAME...")],
     duration: For = None,
+    wait: Wait = None,
     note: Note = "",
     request_id: RequestId = "",
     as_json: Json = False,
 ) -> None:
     """Book things that are not in the manifest, such as licences."""
+    exit_on_termination()
     with connected() as lab:
-        show_change(lab.leases.lock(*names, duration=duration, note=note, request_id=request_id), as_json=as_json)
+        lease = lab.leases.lock(
+            *names, duration=duration, wait=wait, on_wait=Progress(), note=note, request_id=request_id
+        )
+    show_change(lease, as_json=as_json)
+
+
+@app.command()
+def watch(
+    bed: OfBed = "",
+    prefix: Prefix = "",
+    after: Annotated[
+        int | None, typer.Option(min=0, max=2**63, metavar="SEQUENCE", help="Go on from this event, and not from now.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object a line.")] = False,
+) -> None:
+    """Print events as they happen, until Ctrl-C."""
+
+    def started(sequence: int) -> None:
+        warn(f"Watching for events after number {sequence}.")
+
+    with connected() as lab:
+        for event in lab.leases.watch(key_prefix=_prefix(bed, prefix), after=after, on_start=started):
+            if as_json:
+                print_json(event, indent=None)
+            else:
+                say("  ".join(filter(None, (str(event.sequence), *_event_row(event)))))
+
+
+@app.command()
+def queue(as_json: Json = False) -> None:
+    """List who is waiting, in the order of service."""
+    with connected() as lab:
+        waiters = list(lab.leases.queue())
+    if as_json:
+        print_json({"waiters": waiters})
+    else:
+        wording.queue_table(waiters, if_empty="Nobody is waiting.")
+
+
+@app.command("yield")
+def give_way(lease: LeaseName, as_json: Json = False) -> None:
+    """Let the maintenance that is asking go first. You get the same devices and addresses back afterwards."""
+    with connected() as lab:
+        found = lab.leases.give_way(lease)
+    if as_json:
+        show_change(found, as_json=True)
+    elif found.state == api.LEASE_STATE_SUSPENDED:
+        say(f"Yielded {wording.subject(found)}. Do not touch it until `bedkeeper lease list --mine` shows it resumed.")
+    else:
+        say(f"Nobody is asking for {wording.subject(found)}, so it is still yours.")
 
 
 @app.command()
@@ -155,7 +208,7 @@ def _prefix(bed: str, prefix: str) -> str:
 def _event_row(event: api.Event) -> tuple[str, ...]:
     what = word_for(api.EventKind, event.kind).replace("_", " ")
     if event.kind == api.EVENT_KIND_ENDED:
-        what = wording.ending(event.lease)
+        what = ending_words(event.lease)
     elif event.actor not in ("", event.lease.holder):
         what += f" by {event.actor}" + (f" ({event.reason})" if event.reason else "")
     return clock(event.at), event.lease.label or some(event.keys), event.lease.holder, what, event.lease.lease_id

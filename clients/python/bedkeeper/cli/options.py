@@ -3,9 +3,10 @@
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from bedkeeper.errors import InvalidArgument
 from bedkeeper.needs import NeedOptions
@@ -18,6 +19,7 @@ Limit = Annotated[int, typer.Option(min=1, metavar="N", help="Show at most this 
 RequestId = Annotated[str, typer.Option(metavar="ID", help="Makes a repeat give the first answer.", show_default=False)]
 LeaseName = Annotated[str, typer.Argument(metavar="LEASE", help="A lease id, or a bed on which you have one lease.")]
 BedName = Annotated[str, typer.Argument(metavar="BED")]
+Reason = Annotated[str, typer.Option(metavar="R", help="Recorded, and shown to whoever this affects.")]
 Needs = Annotated[
     list[str] | None, typer.Option("--need", metavar="TYPE[=N]", help="Devices of a type. Without it, the whole bed.")
 ]
@@ -34,6 +36,15 @@ def group(purpose: str | None = None) -> typer.Typer:
         pretty_exceptions_enable=False,
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
     )
+
+
+class CommandWithDashes(TyperCommand):
+    """Keeps the words after "--" in `context.meta["after_dashes"]`, so that none is taken for an argument."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        end = args.index("--") if "--" in args else len(args)
+        ctx.meta["after_dashes"] = args[end + 1 :]
+        return super().parse_args(ctx, args[:end])
 
 
 @contextmanager
@@ -58,14 +69,18 @@ def need_options(needs: list[str] | None, build: str | None, labels: list[str] |
     for typed in needs or ():
         name, has_count, count = typed.partition("=")
         counts[name] += whole_number(count, f"--need {typed}") if has_count else 1
-    wanted: dict[str, str] = {}
-    for typed in labels or ():
-        name, has_value, value = (part.strip() for part in typed.partition("="))
+    return {"need": counts, "build": build, "labels": pairs(labels, "--label", "site=north")}
+
+
+def pairs(typed: list[str] | None, option: str, example: str) -> dict[str, str]:
+    found: dict[str, str] = {}
+    for each in typed or ():
+        name, has_value, value = (part.strip() for part in each.partition("="))
         if not (name and has_value):
-            raise InvalidArgument(f"--label {typed} is not KEY=VALUE. Write it like site=north.")
-        if wanted.setdefault(name, value) != value:
-            raise InvalidArgument(f"--label {name} is given two values, and a bed has only one. Keep one.")
-    return {"need": counts, "build": build, "labels": wanted}
+            raise InvalidArgument(f"{option} {each} is not KEY=VALUE. Write it like {example}.")
+        if found.setdefault(name, value) != value:
+            raise InvalidArgument(f"{option} {name} is given two values. Keep one.")
+    return found
 
 
 def address_counts(typed: list[str] | None) -> dict[str, int]:

@@ -4,7 +4,8 @@ from collections.abc import Iterable
 
 from bedkeeper.api.inventory.v1 import bed_pb2 as beds
 from bedkeeper.api.leases.v1 import lease_pb2 as leases
-from bedkeeper.cli.output import clock, say, some, when
+from bedkeeper.cli.output import clock, say, some, table, when
+from bedkeeper.endings import ending_words
 from bedkeeper.vocabulary import word_for
 
 
@@ -39,16 +40,29 @@ def subject(lease: leases.Lease) -> str:
 def standing(lease: leases.Lease) -> str:
     """How a lease stands now, such as "until 14:20:00 (in 2 h)"."""
     if lease.HasField("ending"):
-        return f"{ending(lease)} at {clock(lease.ending.ended_at)}"
-    provisional = "provisional, " if lease.state == leases.LEASE_STATE_PROVISIONAL else ""
-    return f"{provisional}until {when(lease.expires_at)}"
+        return f"{ending_words(lease)} at {clock(lease.ending.ended_at)}"
+    term = "by heartbeat" if lease.term == leases.TERM_HEARTBEAT else f"until {when(lease.expires_at)}"
+    words = [f"for maintenance {term}" if lease.purpose == leases.PURPOSE_MAINTENANCE else term]
+    if lease.state != leases.LEASE_STATE_ACTIVE:
+        words.append("yielded to maintenance" if lease.state == leases.LEASE_STATE_SUSPENDED else "provisional")
+    if lease.HasField("hand_over"):
+        words.append(f"asked to yield to {lease.hand_over.maintainer or 'maintenance'}")
+    return ", ".join(words)
 
 
-def ending(lease: leases.Lease) -> str:
-    end = lease.ending
-    how = "forced out" if end.cause == leases.END_CAUSE_FORCED else word_for(leases.EndCause, end.cause)
-    return how + (f" by {end.actor}" if end.actor else "") + (f" ({end.reason})" if end.reason else "")
+def queue_table(waiters: Iterable[leases.Waiter], *, if_empty: str = "") -> None:
+    def row(waiter: leases.Waiter) -> tuple[str, ...]:
+        kind = "resuming" if waiter.resumes_lease_id else word_for(leases.Purpose, waiter.purpose)
+        priority = str(waiter.priority or "")
+        return str(waiter.position), waiter.user, kind, priority, when(waiter.queued_at), waiter.reason, waiter.note
+
+    table(("place", "waiter", "for", "priority", "since", "because", "note"), map(row, waiters), if_empty=if_empty)
 
 
 def labels(mapping: Iterable[tuple[str, str]]) -> str:
     return ", ".join(f"{name}={value}" for name, value in sorted(mapping))
+
+
+def unknowns(found: Iterable[beds.Unknown]) -> None:
+    for unknown in found:
+        say(f"Unknown: {unknown.subject}. {unknown.missing_fact} {unknown.next_action}")

@@ -1,0 +1,46 @@
+"""The file that BEDKEEPER_CONTEXT names, which tells a test what it was given."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from google.protobuf.json_format import ParseError
+
+from bedkeeper.api.leases.v1.lease_pb2 import Lease
+from bedkeeper.api.orchestrator.v1.run_pb2 import Run
+from bedkeeper.bookings import Booking
+from bedkeeper.errors import InvalidArgument
+from bedkeeper.json_form import from_json_form, json_form
+
+SCHEMA = "bedkeeper-context@1"
+
+
+def context_of(booking: Booking) -> dict[str, Any]:
+    ids = {"schema": SCHEMA, "lease_id": booking.lease_id, "run_id": booking.run_id}
+    return ids | dict(json_form(booking.granted)) | {"parameters": dict(booking.parameters)}
+
+
+def read_context(path: Path) -> Booking:
+    try:
+        context = json.loads(path.read_bytes())
+        if not isinstance(context, dict) or context.get("schema") != SCHEMA:
+            raise ValueError(f"its schema is not {SCHEMA}")
+        run = Run(run_id=context.get("run_id", ""))
+        from_json_form(context, run.result.booking)
+        return Booking(run, Lease(lease_id=context.get("lease_id", "")), dict(context.get("parameters", {})))
+    except (OSError, ValueError, TypeError, ParseError) as error:
+        raise InvalidArgument(
+            f"Cannot read the context file {path}: {error}. If it is left over, unset BEDKEEPER_CONTEXT."
+        ) from error
+
+
+def exports(booking: Booking, path: Path) -> dict[str, str]:
+    """Writes the file, and gives the variables for a command that is to use the booking."""
+    path.write_text(json.dumps(context_of(booking), indent=2))
+    return {
+        "BEDKEEPER_BED": booking.bed,
+        "BEDKEEPER_LEASE": booking.lease_id,
+        "BEDKEEPER_RUN": booking.run_id,
+        "BEDKEEPER_ADDRESSES": " ".join(booking.addresses),
+        "BEDKEEPER_CONTEXT": str(path),
+    }

@@ -1,0 +1,24 @@
+"""How a lease ended, in words and as an error."""
+
+from bedkeeper.api.leases.v1 import lease_pb2 as api
+from bedkeeper.errors import FencingStale, LeaseExpired, LeaseLost
+from bedkeeper.vocabulary import word_for
+
+_BY_OTHERS = {api.END_CAUSE_FORCED: "forced out", api.END_CAUSE_PREEMPTED: "pre-empted"}
+
+
+def ending_words(lease: api.Lease) -> str:
+    end = lease.ending
+    how = _BY_OTHERS.get(end.cause) or word_for(api.EndCause, end.cause)
+    return how + (f" by {end.actor}" if end.actor else "") + (f" ({end.reason})" if end.reason else "")
+
+
+def loss_in(lease: api.Lease, holder: str) -> LeaseLost | None:
+    """Why `holder` no longer has this lease, if so."""
+    name = f"The lease on {lease.label or ', '.join(lease.keys)}"
+    if lease.HasField("ending"):
+        kind = FencingStale if lease.ending.cause in _BY_OTHERS else LeaseExpired
+        return kind(f"{name} is lost: {ending_words(lease)}. Stop using its devices.", lease_id=lease.lease_id)
+    if lease.holder != holder:
+        return FencingStale(f"{name} has been transferred. Stop using its devices.", lease_id=lease.lease_id)
+    return None

@@ -1,0 +1,132 @@
+"""Finds each test its bed: a lease of its own, that of an enclosing `exec`, or the one that a job runs under."""
+
+import fcntl
+import os
+import time
+from contextlib import ExitStack
+from datetime import timedelta
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from bedkeeper.api.leases.v1.lease_pb2 import Waiter
+from bedkeeper.bookings import Booking
+from bedkeeper.client import Client
+from bedkeeper.contexts import read_context
+from bedkeeper.errors import BedkeeperError, LeaseLost, Unavailable, UnderMaintenance
+from bedkeeper.held_beds import HeldBed
+from bedkeeper.needs import Span, span_of
+from bedkeeper.pytest_plugin.lent import JobBed, Wish, require_fit, wish_of
+
+_MAINTENANCE_PAUSE = timedelta(seconds=2)
+
+
+class Keeper:
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        self._context = Path(path) if (path := os.getenv("BEDKEEPER_CONTEXT")) else None
+        self._held: HeldBed | None = None
+        self._fitting: list[Wish] = []
+        self._test: pytest.Item | None = None
+        self._turn = ExitStack()
+        self._closing = ExitStack()
+
+    def begin(self, test: pytest.Item) -> Booking:
+        wish = wish_of(test)
+        bed = self._own(wish) if self._context is None else self._lent(self._context, wish)
+        if self._held:
+            self._held.checkpoint()
+            self._verify(self._held)
+        self._test = test
+        return bed
+
+    def loss_during(self, test: pytest.Item) -> str:
+        if self._test is test and self._held:
+            try:
+                self._verify(self._held)
+            except BedkeeperError as error:
+                self._test = None  # Reported once.
+                return _words(error)
+        return ""
+
+    def end(self, test: pytest.Item, following: pytest.Item | None) -> str:
+        """After all of a test's teardown. Gives a loss that has not been reported yet."""
+        is_clean = self._test is test
+        with self._turn:
+            failure = self.loss_during(test)
+            if self._held and self._context is None and not (is_clean and not failure and self._keeps_for(following)):
+                held, self._held = self._held, None
+                try:
+                    held.release()
+                except BedkeeperError as error:
+                    failure = failure or (_words(error) if is_clean else "")
+        self._test = None
+        return failure
+
+    def close(self) -> None:
+        """After the session's last teardown, also on Ctrl-C."""
+        self._turn.close()
+        self._closing.close()
+
+    @cached_property
+    def _lab(self) -> Client:
+        return self._closing.enter_context(Client())
+
+    def _keeps_for(self, following: pytest.Item | None) -> bool:
+        # An xdist worker may sit idle before its next test, while the others wait for the bed.
+        if following is None or hasattr(self._config, "workerinput"):
+            return False
+        return "bed" in getattr(following, "fixturenames", ()) and wish_of(following) in self._fitting
+
+    def _own(self, wish: Wish) -> HeldBed:
+        if self._held is None:
+            options: dict[str, Any] = {"on_wait": self._tell, "note": "pytest", **wish.options}
+            self._held = self._hold(wish.name, options.pop("wait", self._config.getoption("--bed-wait")), options)
+            self._fitting = [wish]
+        return self._held
+
+    def _hold(self, name: str | None, wait: Span | None, options: dict[str, Any]) -> HeldBed:
+        deadline = time.monotonic() + span_of(wait or timedelta()).total_seconds()
+        while True:
+            try:
+                return self._lab.hold(name, wait=wait, **options)
+            except UnderMaintenance:
+                # The lab refuses at once, but a suite would rather wait than fail every test that is left.
+                wait = timedelta(seconds=deadline - time.monotonic()) - _MAINTENANCE_PAUSE
+                if wait <= timedelta():
+                    raise
+                time.sleep(_MAINTENANCE_PAUSE.total_seconds())
+
+    def _lent(self, path: Path, wish: Wish) -> Booking:
+        booking = read_context(path)
+        # xdist workers share the one bed, so they take turns. No test is running when one of them yields.
+        fcntl.flock(self._turn.enter_context(path.open("rb")), fcntl.LOCK_EX)
+        lab = self._lab if os.getenv("BEDKEEPER_LEASE") else None
+        if wish not in self._fitting:
+            require_fit(booking, wish, lab)
+            self._fitting.append(wish)
+        if lab is None:
+            return JobBed(booking.run, booking.lease, booking.parameters)
+        self._held = self._held or lab.borrow(booking)
+        return self._held
+
+    def _verify(self, held: HeldBed) -> None:
+        try:
+            held.fence()
+        except Unavailable:
+            # An outage that the TTL covers fails no test. The release then proves that the lease lasted.
+            if held.held_until is None or held.lost:
+                raise
+
+    def _tell(self, place: Waiter) -> None:
+        reporter, capture = map(self._config.pluginmanager.get_plugin, ("terminalreporter", "capturemanager"))
+        if reporter and capture:
+            with capture.global_and_fixture_disabled():
+                reporter.write_line(f"bedkeeper: waiting, number {place.position} in line: {ascii(place.reason)[1:-1]}")
+
+
+def _words(error: BedkeeperError) -> str:
+    what = "was lost" if isinstance(error, LeaseLost) else "may have been lost"
+    return f"The bed {what}, so this result proves nothing. {error.reason}: {error.message}"

@@ -1,0 +1,120 @@
+"""`bedkeeper exec`: the command never outlives the lease, nor the lease the command."""
+
+import json
+import os
+import pty
+import signal
+import sys
+from contextlib import contextmanager
+
+import psutil
+import pytest
+
+from tests.support.lab import is_gone, read_until
+from tests.support.waiting import wait_until
+
+# It ignores SIGTERM, and leaves a daemon in a session of its own.
+STUBBORN = "trap '' TERM; (setsid sleep 600 & echo $!); echo $$ ready; sleep 600"
+
+
+def live_leases(shell):
+    with shell.client() as lab:
+        return list(lab.leases.live())
+
+
+@contextmanager
+def stubborn(shell, *options):
+    with shell.running("exec", "bed-a", *options, "--", "sh", "-c", STUBBORN) as running:
+        pids = read_until(running, "ready").split()[-3:-1]
+        yield running, [psutil.Process(int(pid)) for pid in pids]
+
+
+def test_the_command_learns_what_it_was_given_and_its_exit_code_is_passed_on(alice):
+    script = 'cat "$BEDKEEPER_CONTEXT"; echo "$BEDKEEPER_BED $BEDKEEPER_ADDRESSES $BEDKEEPER_LEASE $0" >&2; exit 7'
+    done = alice(
+        "exec", "--build", "Edge_10_6_0", "--addresses", 1, "--param", "a=b", "--", "sh", "-c", script, "--json"
+    )
+    context = json.loads(done.stdout)
+    assert done.returncode == 7
+    assert done.stderr.endswith(f"bed-c 203.0.113.1 {context['lease_id']} --json\n")
+    assert context["addresses"] == [{"address": "203.0.113.1", "prefix_length": 25, "subnet": "203.0.113.0/25"}]
+    assert (context["parameters"], context["build"]["builds"]) == ({"a": "b"}, ["Edge_10_6_0"])
+    assert live_leases(alice) == []
+
+
+@pytest.mark.parametrize(
+    ("arguments", "code", "words"),
+    [
+        (["--", "no-such-program"], 127, "command not found"),
+        (["--", __file__], 126, "Permission denied"),
+        (["pytest"], 2, "after two dashes"),
+        (["--", "sh", "-c", "kill -9 $$"], 137, ""),
+        (["--ttl", "1s", "--", "true"], 2, "at least 2 s"),
+    ],
+)
+def test_a_command_that_cannot_run_holds_nothing(alice, arguments, code, words):
+    done = alice("exec", *arguments)
+    assert (done.returncode, words in done.stderr, live_leases(alice)) == (code, True, [])
+
+
+@pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+def test_a_signal_is_forwarded_and_the_bed_is_held_through_the_commands_clean_up(alice, sent):
+    script = f"trap 'echo cleaning; read line; exit 9' {sent.name[3:]}; echo ready; while :; do sleep 1; done"
+    with alice.running("exec", "bed-a", "--", "sh", "-c", script) as running:
+        read_until(running, "ready")
+        running.send_signal(sent)
+        read_until(running, "cleaning")
+        assert len(live_leases(alice)) == 1
+        running.communicate("\n")
+    assert (running.returncode, live_leases(alice)) == (9, [])
+
+
+def test_at_a_terminal_the_command_reads_keys_and_hears_ctrl_c_once(alice):
+    script = """
+import signal
+heard = []
+signal.signal(signal.SIGINT, lambda *_: (heard.append(1), print("interrupted")))
+signal.signal(signal.SIGUSR1, lambda *_: exit(10 + len(heard)))
+print("typed", input())
+while True:
+    signal.pause()
+"""
+    keyboard, terminal = pty.openpty()
+    options = {"stdin": terminal, "preexec_fn": lambda: os.login_tty(os.dup(0)) or os.dup2(out, 1), "close_fds": False}
+    screen, out = os.pipe()
+    with alice.running("exec", "--", sys.executable, "-uc", script, **options) as running, os.fdopen(screen) as lines:
+        os.write(keyboard, b"hello\n")
+        assert lines.readline() == "typed hello\n"
+        os.write(keyboard, b"\x03")
+        assert lines.readline() == "interrupted\n"
+        running.send_signal(signal.SIGUSR1)  # It is forwarded after any second SIGINT would have been.
+        assert running.wait() == 11
+    for descriptor in (keyboard, terminal, out):
+        os.close(descriptor)
+
+
+def test_a_lost_lease_stops_the_command_and_all_that_it_started(lab, alice):
+    with stubborn(alice) as (running, processes):
+        lab.admin.ok("lease", "release", "bed-a", "--force", "--reason", "smoke")
+        assert "forced out by admin (smoke)" in running.communicate()[0]
+    assert (running.returncode, all(map(is_gone, processes))) == (6, True)
+
+
+def test_a_command_that_succeeds_after_its_lease_was_lost_does_not_exit_with_success(alice):
+    release = f"{sys.executable} -m bedkeeper release $BEDKEEPER_LEASE"
+    assert alice("exec", "--", "sh", "-c", f"trap 'exit 0' TERM; {release}; exit 0").returncode == 6
+
+
+def test_if_exec_is_killed_so_is_the_command_and_only_then_is_the_bed_reclaimed(alice):
+    with stubborn(alice, "--ttl", "1h") as (running, processes):
+        running.kill()
+        alice.ok("book", "bed-a", "--wait", "1m")
+        assert all(map(is_gone, processes))
+
+
+def test_if_exec_is_paused_the_command_is_stopped_all_the_same(alice):
+    with stubborn(alice, "--ttl", "4s") as (running, processes):
+        running.send_signal(signal.SIGSTOP)
+        wait_until(lambda: all(map(is_gone, processes)))
+        running.send_signal(signal.SIGCONT)
+        assert running.wait() == 6

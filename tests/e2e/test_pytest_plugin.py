@@ -1,0 +1,164 @@
+"""The `bed` fixture, in real pytest processes."""
+
+import os
+import signal
+from xml.etree import ElementTree
+
+import pytest
+
+from tests.support.lab import BIN, Shell, read_until
+from tests.support.waiting import wait_until
+
+SUITE = """
+import os, time, pytest
+pytestmark = pytest.mark.bed(need="load-balancer", build="Edge_10_6_0")
+
+@pytest.fixture
+def tidied(bed):
+    os.mkdir("in use")
+    yield bed
+    bed.fence()
+    os.rmdir("in use")
+
+@pytest.mark.parametrize("n", range(6))
+def test_passes(tidied, n):
+    time.sleep(0.05)
+    assert tidied.facts.listeners[0].address == "203.0.113.10"
+
+def test_fails():
+    assert False
+"""
+EXEC = [BIN / "bedkeeper", "exec", "--need", "load-balancer", "--build", "Edge_10_6_0", "--"]
+
+
+@pytest.fixture
+def suite(tmp_path):
+    def start(shell, source, *arguments, under=()):
+        (tmp_path / "test_suite.py").write_text(source)
+        program, *rest = [*under, BIN / "pytest", "-p", "no:asyncio", "-p", "no:hypothesispytest", *arguments]
+        return shell.running(*rest, program=program, cwd=tmp_path, process_group=0)
+
+    return start
+
+
+def leases_of(shell):
+    with shell.client() as lab:
+        return list(lab.leases.live())
+
+
+@pytest.mark.parametrize("under", [[], EXEC], ids=["own lease", "under exec"])
+@pytest.mark.parametrize("workers", ["0", "2"])
+def test_tests_get_the_bed_one_at_a_time_and_it_is_released_after_a_failure(alice, suite, tmp_path, under, workers):
+    with suite(alice, SUITE, "-n", workers, "--junitxml", "junit.xml", under=under) as running:
+        assert "1 failed, 6 passed in" in running.communicate()[0]
+    assert (running.returncode, leases_of(alice)) == (1, [])
+
+    cases = ElementTree.parse(tmp_path / "junit.xml").iter("testcase")
+    properties = [{each.get("name"): each.get("value") for each in case.iter("property")} for case in cases]
+    assert [(each["bed"], each["build"]) for each in properties] == [("bed-c", "Edge_10_6_0")] * 7
+    assert len({each["run_id"] for each in properties}) == (7 if workers == "2" and not under else 1)
+
+
+@pytest.mark.parametrize(("under", "workers"), [([], "0"), ([], "2"), (EXEC, "0"), (EXEC, "2")])
+def test_ctrl_c_tears_fixtures_down_on_the_bed_and_then_releases_it(alice, suite, tmp_path, under, workers):
+    source = """
+import pathlib, time, pytest
+
+@pytest.fixture
+def tidied(bed):
+    yield
+    bed.fence()
+    pathlib.Path("tidied").touch()
+
+def test_hangs(tidied):
+    pathlib.Path("started").touch()
+    time.sleep(600)
+"""
+    with suite(alice, source, "-n", workers, under=under) as running:
+        wait_until((tmp_path / "started").exists)
+        os.killpg(running.pid, signal.SIGINT)
+        output = running.communicate()[0]
+    assert (running.returncode, (tmp_path / "tidied").exists(), leases_of(alice)) == (2, True, []), output
+
+
+@pytest.mark.parametrize("workers", ["0", "2"])
+@pytest.mark.parametrize("moment", ["test", "teardown"])
+def test_a_lost_lease_fails_even_a_test_that_may_fail(alice, suite, workers, moment):
+    source = f"""
+import pytest
+from bedkeeper import Client
+
+def lose(bed, moment):
+    if moment == {moment!r}:
+        with Client() as lab:
+            lab.release(bed.lease_id)
+
+@pytest.fixture
+def tidied(bed):
+    yield bed
+    lose(bed, "teardown")
+
+@pytest.mark.xfail
+def test_loses_it(tidied):
+    lose(tidied, "test")
+    assert False
+
+def test_gets_a_new_lease(bed):
+    bed.fence()
+"""
+    with suite(alice, source, "-n", workers) as running:
+        output = running.communicate()[0]
+    assert running.returncode == 1
+    assert "The bed was lost, so this result proves nothing" in output
+    assert ("1 failed, 1 passed in" if moment == "test" else "1 passed, 1 xfailed, 1 error in") in output
+
+
+@pytest.mark.parametrize("under", [[], EXEC], ids=["own lease", "under exec"])
+def test_a_suite_yields_to_maintenance_between_tests(alice, mia, suite, under):
+    source = """
+import time, pytest
+pytestmark = pytest.mark.bed("bed-c")
+
+def test_first(bed):
+    print("first")
+    while not bed.lease.HasField("hand_over"):
+        time.sleep(0.02)
+    bed.fence()
+
+def test_second(bed):
+    bed.fence()
+"""
+    with suite(alice, source, "-s", under=under) as running:
+        read_until(running, "first")
+        mia.ok("book", "bed-c", "--maintenance")
+        assert running.poll() is None
+        mia.ok("release", "bed-c")
+        assert "2 passed" in running.communicate()[0]
+    assert running.returncode == 0
+
+
+def test_a_test_is_not_run_on_an_enclosing_lease_that_does_not_meet_its_marker(alice, suite):
+    source = """
+import pytest
+
+@pytest.mark.parametrize("_", [
+    pytest.param(0, marks=pytest.mark.bed(**wish))
+    for wish in [{"need": "LB"}, {"build": "Edge_10_6_2"}, {"need": "client"}, {"name": "bed-a"}, {"addresses": 1}]
+])
+def test_it(bed, _): pass
+"""
+    with suite(alice, source, under=EXEC) as running:
+        output = running.communicate()[0]
+    for words in ("1 passed, 4 errors", "carries Edge_10_6_0, not Edge_10_6_2", "booked without client", "not bed-a"):
+        assert words in output
+
+
+def test_with_only_a_context_file_or_with_no_use_of_it_the_plugin_needs_no_lab(alice, suite, tmp_path):
+    context = tmp_path / "context.json"
+    alice.ok(*EXEC[1:], "sh", "-c", f'cp "$BEDKEEPER_CONTEXT" {context}')
+    with suite(Shell({"BEDKEEPER_CONTEXT": str(context)}), SUITE) as running:
+        assert "1 failed, 6 passed in" in running.communicate()[0]
+
+    unused = "import sys\ndef test_it(): assert not {'grpc', 'bedkeeper.errors', 'google.protobuf'} & set(sys.modules)"
+    with suite(Shell({}), unused) as running:
+        assert "1 passed" in running.communicate()[0]
