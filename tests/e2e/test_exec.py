@@ -118,3 +118,17 @@ def test_if_exec_is_paused_the_command_is_stopped_all_the_same(alice):
         wait_until(lambda: all(map(is_gone, processes)))
         running.send_signal(signal.SIGCONT)
         assert running.wait() == 6
+
+
+def test_a_script_yields_to_maintenance_at_its_checkpoint(alice, mia):
+    script = f"echo ready; read line; {sys.executable} -m bedkeeper lease checkpoint $BEDKEEPER_LEASE && echo resumed"
+    with alice.running("exec", "bed-a", "--", "sh", "-c", script) as running:
+        read_until(running, "ready")
+        with mia.running("book", "bed-a", "--maintenance") as maintainer:
+            read_until(running, "mia is waiting to maintain bed-a. The command is stopped at")
+            print(file=running.stdin, flush=True)
+            assert maintainer.wait() == 0
+        assert "resumed" not in read_until(running, "bed-a is yielded to maintenance")
+        mia.ok("release", "bed-a")
+        read_until(running, "resumed")
+        assert running.wait() == 0

@@ -143,7 +143,9 @@ import pytest
 
 @pytest.mark.parametrize("_", [
     pytest.param(0, marks=pytest.mark.bed(**wish))
-    for wish in [{"need": "LB"}, {"build": "Edge_10_6_2"}, {"need": "client"}, {"name": "bed-a"}, {"addresses": 1}]
+    for wish in [
+        {"need": "Load Balancer"}, {"build": "Edge_10_6_2"}, {"need": "client"}, {"name": "bed-a"}, {"addresses": 1}
+    ]
 ])
 def test_it(bed, _): pass
 """

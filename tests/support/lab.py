@@ -60,7 +60,8 @@ def read_until(process, text):
     """The process's output up to the line that holds `text`."""
     seen = ""
     while text not in seen:
-        assert (line := process.stdout.readline()), f"It ended without printing {text!r}:\n{seen}"
+        line = process.stdout.readline()
+        assert line, f"It ended without printing {text!r}:\n{seen}"
         seen += line
     return seen
 
@@ -163,7 +164,7 @@ class Lab:
         with Ports() as ports:
             address = f"127.0.0.1:{ports.any()}"
             env = self.service(name).environ() | {"BEDKEEPER_LISTEN": address}
-            quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+            quiet = {"stdin": subprocess.PIPE, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
             with ended(subprocess.Popen([BIN / "bedkeeperd", "serve", name], env=env, **quiet)) as process:
                 with Transport().channel(address) as channel:
                     grpc.channel_ready_future(channel).result(60)

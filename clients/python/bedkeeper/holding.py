@@ -193,7 +193,7 @@ class Holding:
         if not is_over:
             self.release()
             raise UnderMaintenance(
-                f"Maintenance has not finished in {format_duration(wait)}, so the lease is given up."
+                f"Maintenance has not finished in {format_duration(wait)}, so the wait to resume is given up."
             )
         if has_resumed:
             self._resumed()

@@ -94,6 +94,12 @@ class Leases:
         request = api.AcquireLeaseRequest(tenure=heartbeat_tenure(ttl, identity_of(os.getpid()), preempt=preempt))
         return Holding(self._connection, self._lock(names, request, options), on_lost=on_lost)
 
+    def checkpoint(self, lease: LeaseReference, *, wait: Span = "8h") -> None:
+        """`Holding.checkpoint` and a fence check, for a lease that something else keeps."""
+        with Holding(self._connection, self.get(lease), borrowed=True) as holding:
+            holding.checkpoint(wait=wait)
+            holding.fence()
+
     def give_way(self, lease: LeaseReference) -> Lease:
         """Yield to the maintenance that is asking, if any. The lease is suspended until it has its keys again."""
         return self._connection.call(api.YieldLeaseRequest(lease_id=self.id_of(lease)), api.YieldLeaseResponse).lease

@@ -7,7 +7,7 @@ import typer
 
 from bedkeeper.api.identity.v1.identity_service_pb2 import FEATURE_MAINTENANCE, ROLE_ADMIN, User
 from bedkeeper.api.inventory.v1 import bed_pb2 as api
-from bedkeeper.api.leases.v1.lease_pb2 import PURPOSE_MAINTENANCE
+from bedkeeper.api.leases.v1.lease_pb2 import PURPOSE_MAINTENANCE, TERM_HEARTBEAT
 from bedkeeper.api.orchestrator.v1.orchestrator_service_pb2 import GetBedResponse
 from bedkeeper.cli import wording
 from bedkeeper.cli.options import BedName, Json, Reason, connected, group
@@ -116,6 +116,8 @@ def _next_step(found: GetBedResponse, me: User) -> str:
         return f"{who}check the bed, then `bedkeeper bed thaw {name} --reason TEXT`"
     if mine := [lease for lease in found.leases if lease.holder == me.name]:
         lease = name if len(mine) == 1 and mine[0].label == found.status.bed else mine[0].lease_id
+        if mine[0].term == TERM_HEARTBEAT:
+            return f"stop the process that holds it, or `bedkeeper release {lease}`"
         keep = "lease yield {}" if mine[0].HasField("hand_over") else "extend {} --for 1h"
         return f"`bedkeeper {keep.format(lease)}` or `bedkeeper release {lease}`"
     if state == api.AVAILABILITY_FREE_IN_RECORDS:

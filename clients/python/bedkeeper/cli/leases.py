@@ -128,6 +128,16 @@ def queue(as_json: Json = False) -> None:
         wording.queue_table(waiters, if_empty="Nobody is waiting.")
 
 
+@app.command()
+def checkpoint(
+    lease: LeaseName,
+    wait: Annotated[str, typer.Option(metavar="DURATION", help="How long to wait to resume.")] = "8h",
+) -> None:
+    """For scripts, between steps: fail if the lease is lost, and let maintenance go first if it is asking."""
+    with connected() as lab:
+        lab.leases.checkpoint(lease, wait=wait)
+
+
 @app.command("yield")
 def give_way(lease: LeaseName, as_json: Json = False) -> None:
     """Let the maintenance that is asking go first. You get the same devices and addresses back afterwards."""
