@@ -12,8 +12,11 @@ from bedkeeper.errors import BedkeeperError
 from bedkeeper_deploy.errors import LaunchError
 from bedkeeper_deploy.plan import DEFAULT_PORT, HUB_SERVICES, Plan, default_state
 from bedkeeper_deploy.ports import LOOPBACK
+from bedkeeper_deploy.serving import exit_with_launcher, serve_service
+from bedkeeper_gateway import cli as gateway
 
 app = group("Run a Bedkeeper lab.")
+app.add_typer(gateway.app, name="gateway")
 
 _SERVER_MODULES = ("asyncpg", "cachetools", "grpc_health", "jwt", "pydantic_settings", "uvloop", "yaml")
 
@@ -73,8 +76,6 @@ def demo() -> None:
 def serve(service: ServiceName) -> None:
     """Run one service, with its settings in BEDKEEPER_* variables."""
     _require_server_extra()
-    from bedkeeper_deploy.serving import serve_service
-
     serve_service(_known(service))
 
 
@@ -103,7 +104,20 @@ def service_token(service: ServiceName, state: State = None, database_url: Datab
         print(tokens.for_service(url, name))
 
 
+@gateway.app.command()
+def simulate(
+    folder: Annotated[Path, typer.Argument(metavar="DIR")],
+    keep: Annotated[bool, typer.Option("--keep", hidden=True, help="Serve what the launcher has written.")] = False,
+) -> None:
+    """Run a simulated bed's devices until Ctrl-C, and write a gateway's configuration for them."""
+    gateway.require_extra()
+    from bedkeeper_deploy.simulation.bed import simulate_bed
+
+    simulate_bed(folder.absolute(), is_written=keep)
+
+
 def main() -> None:
+    exit_with_launcher()
     try:
         app(prog_name="bedkeeperd")
     except (LaunchError, BedkeeperError) as error:

@@ -9,9 +9,12 @@ from importlib import import_module
 LIFELINE = "BEDKEEPER_EXIT_WITH_STDIN"
 
 
-def serve_service(service: str) -> None:
+def exit_with_launcher() -> None:
     if os.getenv(LIFELINE):
         threading.Thread(target=_exit_at_end_of_input, daemon=True).start()
+
+
+def serve_service(service: str) -> None:
     import_module(f"bedkeeper_{service}.main").main()
 
 

@@ -12,6 +12,7 @@ from bedkeeper_common.callers import Service
 from bedkeeper_common.database import connect, listen
 from bedkeeper_common.migrations import migrate
 from bedkeeper_common.settings import ServiceSettings
+from bedkeeper_common.spans import Span
 from bedkeeper_common.streams import Streams
 from bedkeeper_common.tasks import background
 from bedkeeper_common.trust import follow_identity
@@ -26,7 +27,7 @@ from bedkeeper_leases.watching import Watches
 
 class Settings(ServiceSettings):
     lease_terms: dict[str, terms.Terms] = Field(default_factory=dict)
-    confirm_within: terms.Span = timedelta(seconds=60)
+    confirm_within: Span = timedelta(seconds=60)
     hide_holders: bool = False
 
 

@@ -2,24 +2,13 @@
 
 from collections.abc import Mapping
 from datetime import timedelta
-from typing import Annotated, Self
+from typing import Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, model_validator
 
-from bedkeeper.durations import parse_duration
-from bedkeeper.errors import InvalidArgument
+from bedkeeper_common.spans import Span
 
 SHORTEST_TTL = timedelta(seconds=2)
-
-
-def _as_typed(value: object) -> timedelta:
-    try:
-        return value if isinstance(value, timedelta) else parse_duration(str(value))
-    except InvalidArgument as error:
-        raise ValueError(error.message) from error
-
-
-Span = Annotated[timedelta, BeforeValidator(_as_typed), Field(gt=timedelta(0), le=timedelta(days=3650))]
 
 
 class Terms(BaseModel):

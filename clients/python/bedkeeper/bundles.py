@@ -1,0 +1,15 @@
+"""What the client, dispatch and the gateway agree on about a job's payload."""
+
+import json
+from collections.abc import Mapping
+
+MAX_PACKED = 32 * 1024 * 1024
+MAX_UNPACKED = 512 * 1024 * 1024
+MAX_FILES = 10_000
+
+
+def change_payload(change: str, parameters: Mapping[str, str]) -> bytes:
+    """The bytes whose SHA-256 is a change's digest."""
+    return json.dumps(
+        {"change": change, "parameters": dict(parameters)}, sort_keys=True, separators=(",", ":")
+    ).encode()

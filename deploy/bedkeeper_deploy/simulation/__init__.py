@@ -1,0 +1,1 @@
+"""Simulated hardware, for the demo lab and the tests."""

@@ -1,0 +1,85 @@
+"""Each tool's arguments. Their schemas are what `tools/list` shows."""
+
+from datetime import datetime
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AwareDatetime, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+RequestId = Annotated[str, Field(pattern=r"^[A-Za-z0-9:._-]{1,128}$")]
+Word = Annotated[str, Field(max_length=4096, pattern=r"^[^\x00]*$")]
+
+
+def _iso_8601(value: object) -> datetime:
+    # Pydantic would also take a number, and guess whether it counts seconds or milliseconds.
+    if not isinstance(value, str):
+        raise ValueError("give ISO 8601 text in UTC, such as 2030-01-31T12:00:00Z")
+    return datetime.fromisoformat(value)
+
+
+class Arguments(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", hide_input_in_errors=True)
+
+
+class Leased(Arguments):
+    """A missing lease is a wrong one, so that a request is recorded, or a repeat answered, before it is checked."""
+
+    lease_id: str = ""
+    token: str | int = ""
+
+
+class Journaled(Leased):
+    request_id: RequestId | None = None
+    not_after: Annotated[AwareDatetime, BeforeValidator(_iso_8601)] | None = None
+
+    @model_validator(mode="after")
+    def _both_or_neither(self) -> Self:
+        if (self.request_id is None) != (self.not_after is None):
+            raise ValueError("give both request_id and not_after, or neither")
+        return self
+
+
+class Submit(Journaled):
+    bundle_b64: str | None = None
+    xlsx_b64: str | None = Field(default=None, description="Another name for bundle_b64.")
+    bundle_sha256: str | None = Field(default=None, description="If given, the staged payload must have this digest.")
+    module: Word = ""
+    context: dict[str, Any] | None = None
+    args: tuple[Word, ...] = Field(default=(), max_length=256)
+    time_limit_s: float | None = Field(default=None, gt=0, allow_inf_nan=False)
+
+    @model_validator(mode="after")
+    def _one_payload(self) -> Self:
+        if (self.bundle_b64 is None) == (self.xlsx_b64 is None):
+            raise ValueError("give the payload as one of bundle_b64 and xlsx_b64")
+        return self
+
+
+class ApplyChange(Journaled):
+    change: Word
+    parameters: dict[str, Word] = {}
+
+
+class OfRequest(Arguments):
+    request_id: RequestId
+
+
+class OfTask(Arguments):
+    task_id: Word
+
+
+class Prepare(Leased):
+    device_build: Word = ""
+
+
+class Probe(Leased):
+    command: str
+    device_index: int = Field(default=0, ge=0)
+
+
+class Topology(Leased):
+    refresh: bool = False
+
+
+class InitDevice(Leased):
+    step: Literal["prepare", "confirm"]
+    confirmation: str = ""

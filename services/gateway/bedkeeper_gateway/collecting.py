@@ -1,0 +1,33 @@
+"""`gc`: removes old records and their folders."""
+
+import shutil
+from datetime import timedelta
+
+from bedkeeper_gateway import journal
+from bedkeeper_gateway.database import Database
+from bedkeeper_gateway.journal import Record, State
+from bedkeeper_gateway.layout import Layout
+from bedkeeper_gateway.orders import is_running
+
+
+def collect(layout: Layout, database: Database, older_than: timedelta) -> tuple[int, float]:
+    """How many records went, and `gc_before` after that."""
+
+    def is_over(record: Record) -> bool:
+        files = layout.task(record.task_id)
+        # A long run's results get their full time, counted from its end.
+        has_just_ended = files.ending.exists() and files.ending.stat().st_mtime > cutoff
+        is_open = record.state in (State.RECEIVED, State.STARTING) or is_running(files) or has_just_ended
+        return not is_open and (record.not_after or 0) < transaction.now
+
+    with database.transaction() as transaction:
+        cutoff = transaction.now - older_than.total_seconds()
+        gone = list(filter(is_over, journal.received_before(transaction, cutoff)))
+        journal.forget(transaction, gone)
+        # A record comes before its folders, so a folder without one is left over, unless a restore took its record.
+        folders = [*layout.work.iterdir(), *layout.tasks.iterdir()]
+        unowned = [each for each in folders if not journal.by_task_id(transaction, each.name)]
+    for folder in unowned:
+        if not is_running(layout.task(folder.name)):
+            shutil.rmtree(folder, ignore_errors=True)
+    return len(gone), transaction.gc_before

@@ -1,0 +1,175 @@
+"""The gateway's configuration file."""
+
+import re
+import string
+import tomllib
+from datetime import timedelta
+from pathlib import Path
+from typing import Annotated, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    IPvAnyInterface,
+    SecretStr,
+    ValidationError,
+    ValidationInfo,
+    model_validator,
+)
+
+from bedkeeper.channels import is_loopback
+from bedkeeper.errors import InvalidArgument
+from bedkeeper_common.spans import Span
+
+PYTEST = (
+    *("{python}", "-m", "pytest", "-v", "-p", "no:cacheprovider", "-p", "bedkeeper_gateway.case_logs"),
+    *("--rootdir=.", "{args}", "--junitxml={report}"),
+)
+
+
+def _beside_the_file(path: Path, info: ValidationInfo) -> Path:
+    folder: Path = (info.context or {})["folder"]
+    return folder / path.expanduser()
+
+
+def _one_line(secret: SecretStr) -> SecretStr:
+    # Logs are cut between lines, which must never cut a password out of reach of the mask.
+    if len(secret.get_secret_value().splitlines()) != 1:
+        raise ValueError("a password is one line, and not empty")
+    return secret
+
+
+def _public_key(line: str) -> str:
+    import asyncssh
+
+    # As ssh-keyscan prints it, with the host in front, or as in a .pub file.
+    found = re.search(r"\S+\s+AAAA\S+", line)
+    return asyncssh.import_public_key(found[0] if found else line).export_public_key().decode().strip()
+
+
+FilePath = Annotated[Path, AfterValidator(_beside_the_file)]
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", hide_input_in_errors=True, validate_default=True)
+
+
+class Login(_Section):
+    host: str
+    port: int = Field(default=22, ge=1, le=65535)
+    username: str
+    password: Annotated[SecretStr, AfterValidator(_one_line)]
+    host_key: Annotated[str, AfterValidator(_public_key)]
+
+
+class Device(_Section):
+    name: str = Field(min_length=1)
+    type: str
+    ipv4: tuple[IPvAnyInterface, ...] = ()
+    ipv6: tuple[IPvAnyInterface, ...] = ()
+    ssh: Login | None = None
+    build_command: str = "show version"
+    # Empty if the addresses above are all that is known.
+    address_command: str = ""
+    init: tuple[str, ...] = ()
+
+
+class Service(_Section):
+    host: str
+    ip: str
+    proto: str
+    port: int
+
+
+class Runner(_Section):
+    command: tuple[str, ...] = Field(default=PYTEST, min_length=1)
+    # If set, the payload is one file of this name, and no archive.
+    file: str = Field(default="", pattern=r"^(\w[\w.-]*)?$")
+    time_limit: Span = timedelta(hours=1)
+    longest_time_limit: Span = timedelta(hours=24)
+    time_to_stop: Span = timedelta(seconds=20)
+    user: str = ""
+    env: dict[str, str] = {}
+    share_logins: bool = True
+
+
+class Probes(_Section):
+    allowed: tuple[str, ...] = ("show", "get")
+    timeout: Span = timedelta(seconds=20)
+
+
+class Change(_Section):
+    devices: tuple[str, ...] = Field(min_length=1)
+    commands: tuple[str, ...] = Field(min_length=1)
+    parameters: dict[str, re.Pattern[str]] = {}
+    time_limit: Span = timedelta(hours=1)
+
+    @model_validator(mode="after")
+    def _parameters_are_declared(self) -> Self:
+        for template in map(string.Template, self.commands):
+            if not template.is_valid() or not set(template.get_identifiers()) <= self.parameters.keys():
+                raise ValueError(f"{template.template!r} has a $name that is not under parameters")
+        return self
+
+
+class Config(_Section):
+    bed: str
+    listen: str = Field(default="127.0.0.1:7450", pattern=r"^.+:\d{1,5}$")
+    tls_cert: FilePath | None = None
+    tls_key: FilePath | None = None
+    insecure: bool = False
+    state: FilePath = Path("state")
+    keys: FilePath = Path("keys.toml")
+    lease_ttl: Span = timedelta(minutes=5)
+    forbidden: tuple[re.Pattern[str], ...] = ()
+    runner: Runner = Runner()
+    probes: Probes = Probes()
+    devices: tuple[Device, ...] = ()
+    services: tuple[Service, ...] = ()
+    changes: dict[str, Change] = {}
+
+    @property
+    def logins(self) -> dict[str, Login]:
+        """By device name, in the order of `device_index`."""
+        return {device.name: device.ssh for device in self.devices if device.ssh}
+
+    @model_validator(mode="after")
+    def _holds_together(self) -> Self:
+        if (self.tls_cert is None) != (self.tls_key is None):
+            raise ValueError("give both tls_cert and tls_key, or neither")
+        if not (is_loopback(self.listen) or self.tls_cert or self.insecure):
+            raise ValueError(f"{self.listen} is not loopback, so it needs tls_cert and tls_key, or insecure = true")
+        if len({device.name.casefold() for device in self.devices}) < len(self.devices):
+            raise ValueError("two devices have the same name")
+        for name, change in self.changes.items():
+            if unknown := set(change.devices) - self.logins.keys():
+                raise ValueError(f"the change {name} names {min(unknown)}, which is not a device with an ssh section")
+        return self
+
+
+def read_toml(path: Path) -> dict[str, object]:
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise InvalidArgument(f"Cannot read {path}: {error.strerror}.") from error
+    except UnicodeDecodeError as error:
+        raise InvalidArgument(f"{path} is not UTF-8, as TOML must be. Save it as UTF-8.") from error
+    except tomllib.TOMLDecodeError as error:
+        raise InvalidArgument(f"{path} is not valid TOML: {error}.") from error
+
+
+def read_config(path: Path) -> Config:
+    try:
+        return Config.model_validate(read_toml(path), context={"folder": path.absolute().parent})
+    except ValidationError as error:
+        raise InvalidArgument(f"{path} has problems. {problems_in(error)}.") from error
+
+
+def problems_in(error: ValidationError) -> str:
+    """Without the values, which may be secrets."""
+    return "; ".join(
+        ": ".join(filter(None, [".".join(map(str, each["loc"])), each["msg"].removeprefix("Value error, ")]))
+        for each in error.errors()
+    )

@@ -1,0 +1,143 @@
+"""The gateway's SQLite file, with the time and the audit log that every transaction shares."""
+
+import os
+import sqlite3
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass
+from importlib.resources import files
+from uuid import uuid4
+
+from bedkeeper.errors import InvalidArgument
+from bedkeeper_common import logs
+from bedkeeper_gateway import audit
+from bedkeeper_gateway.layout import Layout
+
+_FORMAT = 1
+_LOCK_TIMEOUT_S = 60
+
+
+@dataclass
+class Transaction:
+    sql: sqlite3.Connection
+    now: float
+    journal_id: str
+    gc_before: float
+
+    def audit(self, event: str, **fields: object) -> None:
+        """The line commits with the change that it is about."""
+        head, pending = self.sql.execute("SELECT audit_head, audit_pending FROM journal").fetchone()
+        line = audit.line_after(head, {"time": self.now, "event": event, **fields})
+        self.sql.execute("UPDATE journal SET audit_head = ?, audit_pending = ?", (audit.hash_of(line), pending + line))
+
+
+class Database:
+    """Safe across threads and processes."""
+
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
+
+    def prepare(self) -> None:
+        """Creates the journal, or gives a restored one a new id."""
+        with self._locked() as sql:
+            if is_new := self._format(sql) == 0:
+                for statement in (files(__package__) / "schema.sql").read_text().split(";\n"):
+                    sql.execute(statement)
+                sql.execute("INSERT INTO journal VALUES ('', 0, 0, ?, x'', 0, '', 0)", (audit.FIRST,))
+                sql.execute(f"PRAGMA user_version = {_FORMAT}")
+            self._layout.audit_log.open("ab").close()
+            if is_new or self._is_restored(sql):
+                self._begin_anew(sql, "journal_created" if is_new else "journal_restored")
+        self._write_audit()
+
+    @contextmanager
+    def transaction(self) -> Iterator[Transaction]:
+        """Queries take the write lock too, and commit the time that they saw, so no admission sees an earlier one."""
+        with self._locked() as sql:
+            transaction = _at_present(sql)
+            yield transaction
+            has_lines = sql.execute("SELECT length(audit_pending) FROM journal").fetchone()[0]
+        if has_lines:
+            try:
+                self._write_audit()
+            except (OSError, sqlite3.Error) as error:  # The change stands, and its lines are written with the next.
+                logs.fault("audit_not_written", error)
+
+    def verify_audit(self) -> tuple[int, str]:
+        """The number of sound lines, and the first fault. It changes nothing."""
+        with self._locked() as sql:
+            self._format(sql)
+            head, pending, size = sql.execute("SELECT audit_head, audit_pending, audit_size FROM journal").fetchone()
+            content = b""
+            with suppress(FileNotFoundError):
+                content = self._layout.audit_log.read_bytes()
+        if pending.startswith(content[size:]):
+            content = content[:size] + pending
+        return audit.first_fault(content.splitlines(keepends=True), head)
+
+    @contextmanager
+    def _locked(self) -> Iterator[sqlite3.Connection]:
+        with closing(sqlite3.connect(self._layout.journal, timeout=_LOCK_TIMEOUT_S, isolation_level=None)) as sql:
+            sql.row_factory = sqlite3.Row
+            # With a rollback journal the database is one file. EXTRA also syncs the folder, which makes a commit last.
+            sql.execute("PRAGMA synchronous = EXTRA")
+            sql.execute("BEGIN IMMEDIATE")
+            yield sql
+            sql.execute("COMMIT")
+
+    def _format(self, sql: sqlite3.Connection) -> int:
+        found: int = sql.execute("PRAGMA user_version").fetchone()[0]
+        if found > _FORMAT:
+            raise InvalidArgument(f"{self._layout.journal} is from a newer gateway. Run that version.")
+        return found
+
+    def _is_restored(self, sql: sqlite3.Connection) -> bool:
+        # No copy of a file can have the original's change time.
+        known, found = sql.execute("SELECT * FROM journal").fetchone(), self._layout.audit_log.stat()
+        if str(found.st_ino) != known["audit_inode"]:
+            return True
+        if known["audit_pending"]:  # It stopped while it wrote these.
+            return not 0 <= found.st_size - known["audit_size"] <= len(known["audit_pending"])
+        return (found.st_size, found.st_ctime_ns) != (known["audit_size"], known["audit_changed_ns"])
+
+    def _begin_anew(self, sql: sqlite3.Connection, event: str) -> None:
+        """Records may be missing, so "not found" must prove nothing about any request from before now."""
+        expected_size = sql.execute("SELECT audit_size FROM journal").fetchone()[0]
+        with self._layout.audit_log.open("rb") as file:
+            last, found = deque(file, maxlen=1), os.fstat(file.fileno())
+        sql.execute(
+            """UPDATE journal SET journal_id = ?, gc_before = max(gc_before, latest_time, ?), audit_head = ?,
+                audit_pending = x'', audit_size = ?, audit_inode = ?""",
+            (
+                str(uuid4()),
+                time.time(),
+                audit.hash_of(last[0]) if last else audit.FIRST,
+                found.st_size,
+                str(found.st_ino),
+            ),
+        )
+        began = _at_present(sql)
+        began.audit(event, journal_id=began.journal_id, log_size=found.st_size, expected_log_size=expected_size)
+
+    def _write_audit(self) -> None:
+        """Safe to repeat after a crash: it completes what it finds begun, and never writes over anything."""
+        with self._locked() as sql, self._layout.audit_log.open("a+b") as file:
+            pending, size = sql.execute("SELECT audit_pending, audit_size FROM journal").fetchone()
+            if not pending:
+                return
+            file.seek(size)
+            file.write(pending.removeprefix(file.read()))
+            file.flush()
+            os.fsync(file.fileno())
+            found = os.fstat(file.fileno())
+            sql.execute(
+                "UPDATE journal SET audit_pending = x'', audit_size = ?, audit_changed_ns = ?",
+                (found.st_size, found.st_ctime_ns),
+            )
+
+
+def _at_present(sql: sqlite3.Connection) -> Transaction:
+    sql.execute("UPDATE journal SET latest_time = max(latest_time, ?)", (time.time(),))
+    return Transaction(sql, *sql.execute("SELECT latest_time, journal_id, gc_before FROM journal").fetchone())

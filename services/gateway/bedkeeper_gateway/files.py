@@ -1,0 +1,44 @@
+"""Files that must survive a power cut, and locks that the kernel frees however their holder ends."""
+
+import fcntl
+import os
+from pathlib import Path
+from typing import BinaryIO
+
+
+def write_durably(path: Path, content: bytes, *, mode: int = 0o600) -> None:
+    """Whole or not at all."""
+    draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
+    with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(path)
+    sync_folder(path.parent)
+
+
+def sync_folder(path: Path) -> None:
+    folder = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(folder)
+    finally:
+        os.close(folder)
+
+
+def try_lock(path: Path, kind: int = fcntl.LOCK_EX) -> BinaryIO | None:
+    """The lock lasts until this file, and every copy that a child process inherits, is closed."""
+    file = os.fdopen(os.open(path, os.O_RDONLY | os.O_CREAT, 0o600), "rb")
+    try:
+        fcntl.flock(file, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        file.close()
+        return None
+    return file
+
+
+def is_locked(path: Path) -> bool:
+    # Shared, so that two who look at once do not take each other for the holder.
+    file = try_lock(path, fcntl.LOCK_SH)
+    if file is not None:
+        file.close()
+    return file is None

@@ -1,0 +1,79 @@
+"""Where things are in the state directory. A runner's user can enter only its own task's work folder."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+PASSABLE = 0o711
+
+
+@dataclass(frozen=True)
+class TaskFiles:
+    # The gateway's and the runner's.
+    private: Path
+    # The command's.
+    work: Path
+
+    @property
+    def order(self) -> Path:
+        return self.private / "order.json"
+
+    @property
+    def liveness_lock(self) -> Path:
+        return self.private / "alive.lock"
+
+    @property
+    def start_marker(self) -> Path:
+        return self.private / "started"
+
+    @property
+    def cancel_request(self) -> Path:
+        return self.private / "cancel"
+
+    @property
+    def output(self) -> Path:
+        return self.private / "output.log"
+
+    @property
+    def results(self) -> Path:
+        return self.private / "results.json"
+
+    @property
+    def ending(self) -> Path:
+        return self.private / "ending.json"
+
+    @property
+    def bundle(self) -> Path:
+        return self.work / "bundle"
+
+    @property
+    def context(self) -> Path:
+        return self.work / "context.json"
+
+    @property
+    def logins(self) -> Path:
+        return self.work / "logins.json"
+
+    @property
+    def report(self) -> Path:
+        return self.work / "out" / "report.xml"
+
+
+class Layout:
+    def __init__(self, state: Path) -> None:
+        self.state = state
+        self.private = state / "private"
+        self.journal = self.private / "journal.sqlite"
+        self.audit_log = self.private / "audit.log"
+        self.server_lock = self.private / "server.lock"
+        self.bed_lock = self.private / "bed.lock"
+        self.tasks = self.private / "tasks"
+        self.work = state / "work"
+
+    def create(self) -> None:
+        for folder, mode in ((self.state, PASSABLE), (self.private, 0o700), (self.tasks, 0o700), (self.work, PASSABLE)):
+            if not folder.exists():
+                folder.mkdir(mode, parents=True)
+                folder.chmod(mode)
+
+    def task(self, task_id: str) -> TaskFiles:
+        return TaskFiles(self.tasks / task_id, self.work / task_id)

@@ -1,0 +1,55 @@
+"""What the gateway tells a runner, and what the runner leaves behind."""
+
+import json
+from dataclasses import asdict, dataclass
+from enum import StrEnum, auto
+from typing import Self
+
+from bedkeeper_gateway.files import is_locked, write_durably
+from bedkeeper_gateway.layout import TaskFiles
+
+
+class RunState(StrEnum):
+    RUNNING = auto()
+    DONE = auto()
+    LOST = auto()
+    CANCELLED = auto()
+    TIMED_OUT = auto()
+
+
+@dataclass(frozen=True)
+class Order:
+    command: list[str]
+    env: dict[str, str]
+    time_limit_s: float
+    time_to_stop_s: float
+    user: str = ""
+    is_change: bool = False
+
+    def save(self, files: TaskFiles) -> None:
+        write_durably(files.order, json.dumps(asdict(self)).encode())
+
+    @classmethod
+    def of(cls, files: TaskFiles) -> Self:
+        return cls(**json.loads(files.order.read_bytes()))
+
+
+@dataclass(frozen=True)
+class Status:
+    state: str
+    rc: int | None = None
+
+    def save(self, files: TaskFiles) -> None:
+        write_durably(files.ending, json.dumps(asdict(self)).encode())
+
+    @classmethod
+    def of(cls, files: TaskFiles) -> Self:
+        # The lock first: once it is free, nothing more will be written.
+        is_alive = is_running(files)
+        if files.ending.exists():
+            return cls(**json.loads(files.ending.read_bytes()))
+        return cls(RunState.RUNNING if is_alive else RunState.LOST)
+
+
+def is_running(files: TaskFiles) -> bool:
+    return files.liveness_lock.exists() and is_locked(files.liveness_lock)

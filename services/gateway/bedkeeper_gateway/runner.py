@@ -1,0 +1,91 @@
+"""The process that runs one task. It needs nothing from the gateway, and so outlives a restart of it."""
+
+import json
+import os
+import pwd
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+from bedkeeper.descendants import adopt_orphans, die_with_parent, exit_code, stop_descendants
+from bedkeeper_gateway.files import write_durably
+from bedkeeper_gateway.layout import TaskFiles
+from bedkeeper_gateway.orders import Order, RunState, Status
+from bedkeeper_gateway.reports import read_report
+
+_LOOK_EVERY_S = 0.05
+_CANNOT_RUN = 126
+
+
+def run(files: TaskFiles, bed_lock: int) -> None:
+    order = Order.of(files)
+    os.chdir(files.bundle)
+    if obstacle := obstacle_to(order.command[0], order.env.get("PATH"), order.user):
+        sys.exit(obstacle)
+    identity = _hand_over(files.work, order.user) if order.user else {}
+    write_durably(files.start_marker, f"{os.getpid()}\n".encode())
+
+    adopt_orphans()
+    status = _supervise(order, files, bed_lock, identity)
+    # What the command left running could touch a device under the next task.
+    stop_descendants(timedelta(seconds=min(order.time_to_stop_s, 1)))
+    if order.user:
+        os.chown(files.work, os.getuid(), os.getgid())
+    files.work.chmod(0o700)
+    files.logins.unlink(missing_ok=True)
+    results = read_report(files.report, files.start_marker.stat().st_mtime, identity.get("user", os.getuid()))
+    write_durably(files.results, json.dumps(results).encode())
+    os.close(bed_lock)  # First, so that whoever sees the ending finds the bed free.
+    status.save(files)
+
+
+def obstacle_to(program: str, path: str | None, user: str) -> str:
+    """Why the command could not start, if that can be told beforehand."""
+    if not shutil.which(program, path=path):
+        return f"There is no program {program}. Check runner.command."
+    try:
+        if user and pwd.getpwnam(user) and os.geteuid() != 0:
+            return f"Only root can run a bundle as {user}. Start the gateway as root, or remove runner.user."
+    except KeyError:
+        return f"There is no user {user}. Check runner.user."
+    return ""
+
+
+def _hand_over(work: Path, name: str) -> dict[str, Any]:
+    user = pwd.getpwnam(name)
+    for path in [*work.rglob("*"), work]:
+        os.chown(path, user.pw_uid, user.pw_gid)
+    return {"user": user.pw_uid, "group": user.pw_gid, "extra_groups": os.getgrouplist(name, user.pw_gid)}
+
+
+def _supervise(order: Order, files: TaskFiles, bed_lock: int, identity: dict[str, Any]) -> Status:
+    def prepare() -> None:
+        die_with_parent()
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # A gateway that a shell put in the background ignores it.
+
+    deadline = time.monotonic() + order.time_limit_s
+    try:
+        command = subprocess.Popen(
+            order.command, env=order.env, process_group=0, pass_fds=[bed_lock], preexec_fn=prepare, **identity
+        )
+    except OSError as error:
+        print(f"Cannot run {order.command[0]}: {error.strerror}.", flush=True)
+        return Status(RunState.DONE, _CANNOT_RUN)
+    while (code := exit_code(command)) is None:
+        is_cancelled = files.cancel_request.exists()
+        if is_cancelled or time.monotonic() >= deadline:
+            # As Ctrl-C, so that the tests' fixtures put the devices back.
+            stop_descendants(timedelta(seconds=order.time_to_stop_s), signal.SIGINT)
+            return Status(RunState.CANCELLED if is_cancelled else RunState.TIMED_OUT)
+        time.sleep(_LOOK_EVERY_S)
+    # A command that a signal killed has put nothing back.
+    return Status(RunState.DONE, code) if code >= 0 else Status(RunState.LOST, 128 - code)
+
+
+if __name__ == "__main__":
+    run(TaskFiles(Path(sys.argv[1]), Path(sys.argv[2])), int(sys.argv[3]))

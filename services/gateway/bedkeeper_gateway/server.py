@@ -1,0 +1,153 @@
+"""MCP over HTTP, behind the keys."""
+
+import json
+import socket
+import sqlite3
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+import uvicorn
+from mcp import types
+from mcp.server.context import ServerRequestContext
+from mcp.server.lowlevel import Server
+from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
+from mcp.server.transport_security import TransportSecuritySettings
+from starlette.applications import Starlette
+from starlette.datastructures import MutableHeaders
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
+from starlette.types import Receive, Scope, Send
+
+from bedkeeper.errors import InvalidArgument, Unavailable
+from bedkeeper.tracing import start_tracing
+from bedkeeper_common import logs
+from bedkeeper_gateway import VERSION, access
+from bedkeeper_gateway.checks import tls_problem
+from bedkeeper_gateway.config import Config
+from bedkeeper_gateway.database import Database
+from bedkeeper_gateway.files import try_lock
+from bedkeeper_gateway.layout import Layout
+from bedkeeper_gateway.tools import Tools
+
+_LARGEST_REQUEST = 64 * 1024 * 1024
+_SHUTDOWN_GRACE_S = 10
+
+_Context = ServerRequestContext[Any, Request]
+
+
+def serve(config: Config) -> None:
+    """Until SIGINT or SIGTERM. Runs go on after that."""
+    logs.configure("gateway")
+    start_tracing("bedkeeper-gateway")
+    if problem := tls_problem(config):
+        raise InvalidArgument(problem)
+    layout = Layout(config.state)
+    database = Database(layout)
+    try:
+        layout.create()
+        if (lock := try_lock(layout.server_lock)) is None:
+            raise Unavailable(f"Another gateway is using {layout.state}. Stop it first.")
+        database.prepare()
+    except (OSError, sqlite3.Error) as error:
+        raise Unavailable(f"Cannot use the state in {layout.state}: {error}.") from error
+    with lock, _listen(config.listen) as listener:
+        settings = uvicorn.Config(
+            _app(config, Tools(config, layout, database)),
+            ssl_certfile=config.tls_cert,
+            ssl_keyfile=config.tls_key,
+            log_config=None,
+            access_log=False,
+            server_header=False,
+            timeout_graceful_shutdown=_SHUTDOWN_GRACE_S,
+        )
+        logs.info("serving", port=listener.getsockname()[1], version=VERSION)
+        uvicorn.Server(settings).run([listener])
+
+
+def _listen(address: str) -> socket.socket:
+    host, _, port = address.rpartition(":")
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server((host.strip("[]"), int(port)), family=family)
+    except (OSError, OverflowError) as error:
+        raise Unavailable(f"Cannot listen on {address}: {error}.") from error
+
+
+def _app(config: Config, tools: Tools) -> Starlette:
+    sessions = StreamableHTTPSessionManager(
+        _mcp_server(tools),
+        json_response=True,
+        stateless=True,
+        # The key is the guard, so any name may lead here. A browser, which sends an Origin, is turned away.
+        security_settings=TransportSecuritySettings(validate_host=False),
+        max_request_body_size=_LARGEST_REQUEST,
+    )
+
+    @asynccontextmanager
+    async def lifespan(_: Starlette) -> AsyncIterator[None]:
+        async with sessions.run():
+            yield
+
+    routes = [Route("/healthz", lambda _: JSONResponse({"ok": True})), Route("/mcp", _Door(config, sessions))]
+    return Starlette(routes=routes, lifespan=lifespan)
+
+
+class _Door:
+    def __init__(self, config: Config, sessions: StreamableHTTPSessionManager) -> None:
+        self._keys = config.keys
+        self._sessions = sessions
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        found = self._identify(Request(scope))
+        if isinstance(found, Response):
+            await found(scope, receive, send)
+            return
+        scope["caller"] = found
+        # In HTTP no Accept header accepts anything, and the SDK takes it for nothing.
+        MutableHeaders(scope=scope).setdefault("accept", "application/json, text/event-stream")
+        await self._sessions.handle_request(scope, receive, send)
+
+    def _identify(self, request: Request) -> access.Caller | Response:
+        try:
+            digests = access.read_keys(self._keys)
+        except InvalidArgument as error:
+            logs.warning("keys_unreadable", problem=error.message)
+            return _turned_away(503, "The gateway cannot read its keys.")
+        scheme, _, key = request.headers.get("authorization", "").partition(" ")
+        if scheme.lower() != "bearer" or (role := access.role_of(key.strip(), digests)) is None:
+            return _turned_away(401, "Send a valid key as Authorization: Bearer KEY.", {"WWW-Authenticate": "Bearer"})
+        actors = request.headers.getlist(access.ACTOR_HEADER)
+        if len(actors) > 1 or not all(map(access.ACTOR.fullmatch, actors)):
+            return _turned_away(400, f"{access.ACTOR_HEADER} is sent once at most, and matches {access.ACTOR.pattern}")
+        return access.Caller(role, *actors)
+
+
+def _turned_away(status: int, error: str, headers: dict[str, str] | None = None) -> Response:
+    logs.warning("turned_away", status=status)
+    return JSONResponse({"ok": False, "error": error}, status, headers)
+
+
+def _mcp_server(tools: Tools) -> Server[Any]:
+    async def list_tools(context: _Context, _: object) -> types.ListToolsResult:
+        assert context.request is not None
+        listed = [
+            types.Tool(
+                name=name,
+                description=tool.purpose,
+                input_schema=tool.arguments.model_json_schema(),
+                annotations=types.ToolAnnotations(read_only_hint=tool.is_read_only),
+            )
+            for name, tool in tools.open_to(context.request.scope["caller"]).items()
+        ]
+        return types.ListToolsResult(tools=listed)
+
+    async def call_tool(context: _Context, call: types.CallToolRequestParams) -> types.CallToolResult:
+        assert context.request is not None
+        trace_id = context.request.headers.get("traceparent", "")[3:35]
+        answer = await tools.call(context.request.scope["caller"], call.name, call.arguments or {}, trace_id)
+        text = types.TextContent(text=json.dumps(answer))
+        return types.CallToolResult(content=[text], structured_content=answer, is_error=not answer["ok"])
+
+    return Server("bedkeeper-gateway", version=VERSION, on_list_tools=list_tools, on_call_tool=call_tool)

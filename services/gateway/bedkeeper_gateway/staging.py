@@ -1,0 +1,167 @@
+"""Turns a submit or a change into a task: what is checked first, and what is put in its folder."""
+
+import base64
+import hashlib
+import json
+import os
+import re
+import string
+import sys
+from dataclasses import dataclass
+from typing import Protocol
+
+from bedkeeper.bundles import change_payload
+from bedkeeper.contexts import SCHEMA
+from bedkeeper_gateway import bundles
+from bedkeeper_gateway.arguments import ApplyChange, Submit
+from bedkeeper_gateway.config import Config
+from bedkeeper_gateway.devices import plain_login
+from bedkeeper_gateway.layout import TaskFiles
+from bedkeeper_gateway.orders import Order
+from bedkeeper_gateway.probes import PLAIN_WORDS
+from bedkeeper_gateway.refusals import Refusal, Stage
+
+_INHERITED = ("PATH", "LANG", "LC_ALL", "TZ")
+
+
+class Work(Protocol):
+    digest: str
+    # What else a repeat must match.
+    options: object
+
+    def admit(self) -> None: ...
+    def precheck(self) -> None: ...
+    def stage(self, files: TaskFiles) -> Order: ...
+
+
+class Run:
+    def __init__(self, asked: Submit, config: Config) -> None:
+        self._asked = asked
+        self._config = config
+        encoded = asked.bundle_b64 or asked.xlsx_b64 or ""
+        try:
+            # base64(1) wraps its lines.
+            self._payload: bytes | None = base64.b64decode("".join(encoded.split()), validate=True)
+        except ValueError:
+            self._payload = None
+        self.digest = _digest(encoded.encode(errors="replace") if self._payload is None else self._payload)
+        self.options: object = [self._payload is None, asked.module, asked.context, asked.args, asked.time_limit_s]
+
+    def admit(self) -> None:
+        if not self._payload:
+            raise Refusal(Stage.ADMISSION, "The payload is empty, or is not base64.")
+
+    def precheck(self) -> None:
+        config, longest = self._config, self._config.runner.longest_time_limit.total_seconds()
+        if (self._asked.time_limit_s or 0) > longest:
+            raise Refusal(Stage.PRECHECK, f"time_limit_s is at most {longest:.0f} on this bed.")
+        said = [" ".join(self._asked.args), json.dumps((self._asked.context or {}).get("parameters"))]
+        bundles.require_allowed("An argument or a parameter", said, config.forbidden)
+        bundles.precheck(self._payload or b"", config.forbidden, is_archive=not config.runner.file)
+
+    def stage(self, files: TaskFiles) -> Order:
+        runner = self._config.runner
+        staged = files.bundle / runner.file if runner.file else files.work / "payload"
+        staged.write_bytes(self._payload or b"")
+        if {_digest(on_disk := staged.read_bytes()), (self._asked.bundle_sha256 or self.digest).lower()} != {
+            self.digest
+        }:
+            raise Refusal(
+                Stage.STAGING, f"The staged payload has the digest {_digest(on_disk)}, which is not the one meant."
+            )
+        if not runner.file:
+            bundles.unpack(on_disk, files.bundle)
+            # Ends pytest's search for settings and conftest files before it leaves the task's folder.
+            (files.work / "pytest.ini").touch()
+        files.context.write_text(json.dumps(self._asked.context or _own_context(self._config), indent=2))
+        _share_logins(files, self._config, list(self._config.logins) if runner.share_logins else [])
+        known = {"python": sys.executable, "report": files.report, "payload": staged, "module": self._asked.module}
+        return Order(
+            _filled_in(runner.command, known, self._asked.args),
+            _environment(files, self._config.bed) | runner.env,
+            self._asked.time_limit_s or runner.time_limit.total_seconds(),
+            runner.time_to_stop.total_seconds(),
+            runner.user,
+        )
+
+
+@dataclass
+class Change:
+    asked: ApplyChange
+    config: Config
+
+    def __post_init__(self) -> None:
+        self.digest = _digest(change_payload(self.asked.change, self.asked.parameters))
+        self.options: object = "change"
+
+    def admit(self) -> None:
+        pass
+
+    def precheck(self) -> None:
+        change, given = self.config.changes.get(self.asked.change), self.asked.parameters
+        if change is None:
+            known = ", ".join(self.config.changes) or "none"
+            raise Refusal(Stage.PRECHECK, f"This gateway has no such change. It has: {known}.")
+        if given.keys() != change.parameters.keys():
+            raise Refusal(
+                Stage.PRECHECK, f"This change takes these parameters: {', '.join(change.parameters) or 'none'}."
+            )
+        for name, pattern in change.parameters.items():
+            # However loose the lab's pattern is, a value cannot begin a second command.
+            if not (pattern.fullmatch(given[name]) and PLAIN_WORDS.fullmatch(given[name])):
+                raise Refusal(Stage.PRECHECK, f"The parameter {name} must be plain words that match {pattern.pattern}")
+        bundles.require_allowed("The change", self._commands(), self.config.forbidden)
+
+    def stage(self, files: TaskFiles) -> Order:
+        change = self.config.changes[self.asked.change]
+        _share_logins(files, self.config, list(change.devices))
+        command = [sys.executable, "-P", "-m", "bedkeeper_gateway.changing", *self._commands()]
+        return Order(
+            command, _environment(files, self.config.bed), change.time_limit.total_seconds(), 0, is_change=True
+        )
+
+    def _commands(self) -> list[str]:
+        templates = self.config.changes[self.asked.change].commands
+        return [string.Template(each).substitute(self.asked.parameters) for each in templates]
+
+
+def _filled_in(command: tuple[str, ...], known: dict[str, object], args: tuple[str, ...]) -> list[str]:
+    def fill(word: str) -> str:
+        return re.sub(r"\{(\w+)\}", lambda found: str(known.get(found[1], found[0])), word)
+
+    return [each for word in command for each in (args if word == "{args}" else [fill(word)])]
+
+
+def _environment(files: TaskFiles, bed: str) -> dict[str, str]:
+    """Nothing else of the gateway's is passed on."""
+    return {name: os.environ[name] for name in _INHERITED if name in os.environ} | {
+        "HOME": str(files.work),
+        "PYTHONUNBUFFERED": "1",
+        "BEDKEEPER_BED": bed,
+        "BEDKEEPER_CONTEXT": str(files.context),
+        "BEDKEEPER_LOGINS": str(files.logins),
+        "BEDKEEPER_OUT": str(files.report.parent),
+    }
+
+
+def _share_logins(files: TaskFiles, config: Config, devices: list[str]) -> None:
+    files.logins.write_text(json.dumps({name: plain_login(config.logins[name]) for name in devices}))
+
+
+def _own_context(config: Config) -> dict[str, object]:
+    """For a submit that brings none."""
+    devices = [
+        {"name": each.name, "type": each.type, "addresses": [str(address) for address in each.ipv4 + each.ipv6]}
+        for each in config.devices
+    ]
+    rest: dict[str, object] = {
+        "addresses": [],
+        "facts": {"bed": config.bed, "devices": devices},
+        "build": None,
+        "parameters": {},
+    }
+    return {"schema": SCHEMA, "bed": config.bed, "lease_id": "", "run_id": "", "devices": devices, **rest}
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()

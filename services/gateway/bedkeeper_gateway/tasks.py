@@ -1,0 +1,95 @@
+"""The tools that read and stop what was submitted."""
+
+import json
+from typing import Any
+
+from bedkeeper_gateway import arguments, journal
+from bedkeeper_gateway.access import ADMIN, Caller
+from bedkeeper_gateway.database import Database
+from bedkeeper_gateway.excerpts import excerpt
+from bedkeeper_gateway.journal import Record, State
+from bedkeeper_gateway.launching import Launcher
+from bedkeeper_gateway.layout import Layout
+from bedkeeper_gateway.orders import Order, RunState, Status
+from bedkeeper_gateway.refusals import Answer, Refusal, Stage
+from bedkeeper_gateway.reports import ERROR, FAIL, PASS, SKIP
+
+_TAIL = 16 * 1024
+
+
+class Tasks:
+    def __init__(self, layout: Layout, database: Database, launcher: Launcher) -> None:
+        self._layout = layout
+        self._database = database
+        self._launcher = launcher
+
+    def request(self, caller: Caller, asked: arguments.OfRequest) -> Answer:
+        with self._database.transaction() as seen:
+            record = journal.by_request_id(seen, asked.request_id)
+        always = {"gateway_time": seen.now, "gc_before": seen.gc_before, "journal_id": seen.journal_id}
+        always |= {"subject": caller.subject}
+        if record is None or record.subject != caller.subject:
+            return {"found": False} | always
+        return {"found": True} | always | self._launcher.settled(record).account
+
+    def status(self, caller: Caller, asked: arguments.OfTask) -> Answer:
+        record = self._own(caller, asked)
+        files = self._layout.task(record.task_id)
+        status = Status.of(files)
+        with files.output.open("rb") as output:
+            tail = excerpt(output, head=0, tail=_TAIL)
+        return {"task_id": record.task_id, "state": status.state, "rc": status.rc, "log_tail": tail}
+
+    def results(self, caller: Caller, asked: arguments.OfTask) -> Answer:
+        record = self._own(caller, asked)
+        files = self._layout.task(record.task_id)
+        status = Status.of(files)
+        report = (
+            json.loads(files.results.read_bytes()) if files.ending.exists() and status.state != RunState.RUNNING else {}
+        )
+        ids = {"request_id": record.request_id, "task_id": record.task_id, "ownership": "staging_directory"}
+        return ids | record.digests | {"state": status.state, "rc": status.rc} | results_of(status, report)
+
+    def cancel(self, caller: Caller, asked: arguments.OfTask) -> Answer:
+        record = self._own(caller, asked)
+        files = self._layout.task(record.task_id)
+        if Order.of(files).is_change:
+            raise Refusal(Stage.PRECHECK, "A change is never interrupted. Wait for its end.")
+        if Status.of(files).state == RunState.RUNNING and not files.cancel_request.exists():
+            with self._database.transaction() as transaction:
+                transaction.audit(
+                    "cancel", request_id=record.request_id, task_id=record.task_id, subject=caller.subject
+                )
+            files.cancel_request.touch()
+        return self.status(caller, asked)
+
+    def _own(self, caller: Caller, asked: arguments.OfTask) -> Record:
+        with self._database.transaction() as transaction:
+            record = journal.by_task_id(transaction, asked.task_id)
+        is_theirs = record is not None and (record.subject == caller.subject or caller.role == ADMIN)
+        if record is None or not is_theirs or self._launcher.settled(record).state != State.STARTED:
+            raise Refusal(Stage.ADMISSION, "You have no task with this id.")
+        return record
+
+
+def results_of(status: Status, report: dict[str, Any]) -> Answer:
+    if status.state != RunState.DONE:
+        # The logs say what was done to the devices. No result counts, since the run was cut short.
+        logs = {"cases": [case | {"result": None} for case in report["cases"]]} if "cases" in report else {}
+        return {"channel": "runner_lost" if status.state == RunState.LOST else "not_completed"} | logs
+    if "problem" in report:
+        return {"channel": "query_error", "error": report["problem"]}
+    if "cases" not in report:
+        return {"channel": "missing_after_done"}
+    return {"channel": "ready", "summary": _summary(status.rc, report["cases"]), "cases": report["cases"]}
+
+
+def _summary(rc: int | None, cases: list[dict[str, Any]]) -> str:
+    results = {case["result"] for case in cases}
+    if not results:
+        return "no_cases"
+    if FAIL in results:
+        return "failed"
+    if rc != 0 or ERROR in results or None in results:
+        return "error"
+    return "passed" if PASS in results else "skipped" if SKIP in results else "error"

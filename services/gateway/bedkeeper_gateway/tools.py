@@ -1,0 +1,138 @@
+"""The tools by name: who may call each, and what happens around every call."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import ValidationError
+
+from bedkeeper_common import logs
+from bedkeeper_gateway import arguments, staging
+from bedkeeper_gateway.access import ADMIN, Caller
+from bedkeeper_gateway.bed_lease import BedLease
+from bedkeeper_gateway.config import Config, problems_in
+from bedkeeper_gateway.database import Database
+from bedkeeper_gateway.launching import Launcher
+from bedkeeper_gateway.layout import Layout
+from bedkeeper_gateway.masking import Mask
+from bedkeeper_gateway.operations import Operations
+from bedkeeper_gateway.refusals import Answer, Refusal, Stage
+from bedkeeper_gateway.tasks import Tasks
+
+_LONGEST_NAME = 128
+
+
+@dataclass(frozen=True)
+class Tool:
+    purpose: str
+    arguments: type[arguments.Arguments]
+    run: Callable[[Caller, Any], Awaitable[Answer]]
+    is_read_only: bool = False
+    is_for_admins: bool = False
+
+
+class Tools:
+    def __init__(self, config: Config, layout: Layout, database: Database) -> None:
+        self._database = database
+        self._mask = Mask(login.password.get_secret_value() for login in config.logins.values())
+        lease = BedLease(database, layout.bed_lock, config.lease_ttl)
+        launcher = Launcher(layout, database, lease)
+        launcher.recover()
+        self._tools = _tools(
+            config, lease, launcher, Tasks(layout, database, launcher), Operations(config, database, lease)
+        )
+
+    def open_to(self, caller: Caller) -> dict[str, Tool]:
+        return {name: tool for name, tool in self._tools.items() if caller.role == ADMIN or not tool.is_for_admins}
+
+    async def call(self, caller: Caller, name: str, given: dict[str, Any], trace_id: str) -> Answer:
+        started, name = time.perf_counter(), name[:_LONGEST_NAME]
+        try:
+            try:
+                answer = {"ok": True} | await self._run(caller, name, given)
+            except Refusal as refusal:
+                answer = refusal.answer
+                await asyncio.to_thread(self._audit, caller, name, given.get("request_id"), refusal)
+        except Exception as error:  # noqa: BLE001 (the boundary: a fault is logged here, once)
+            logs.fault("call_failed", error, tool=name, trace_id=trace_id)
+            # With no stage and no flag, since nothing is known.
+            answer = {"ok": False, "error": "The gateway hit a fault. Ask case_request what became of a submit."}
+        logs.info(
+            "call",
+            caller=caller.subject,
+            tool=name,
+            outcome="ok" if answer["ok"] else answer.get("stage", "fault"),
+            duration_ms=round((time.perf_counter() - started) * 1000, 2),
+            trace_id=trace_id,
+        )
+        masked: Answer = self._mask.over(answer)
+        return masked
+
+    async def _run(self, caller: Caller, name: str, given: dict[str, Any]) -> Answer:
+        if (tool := self.open_to(caller).get(name)) is None:
+            raise Refusal(Stage.ADMISSION, "There is no such tool for this key. tools/list shows those that there are.")
+        try:
+            asked = tool.arguments.model_validate(given)
+        except ValidationError as error:
+            raise Refusal(Stage.ADMISSION, f"Check the arguments. {problems_in(error)}."[:1000]) from error
+        return await tool.run(caller, asked)
+
+    def _audit(self, caller: Caller, tool: str, request_id: object, refusal: Refusal) -> None:
+        with self._database.transaction() as transaction:
+            transaction.audit(
+                "refused",
+                tool=tool,
+                request_id=request_id[:_LONGEST_NAME] if isinstance(request_id, str) else None,
+                subject=caller.subject,
+                stage=refusal.stage,
+                reached_device=refusal.reached_device,
+            )
+
+
+def _threaded(run: Callable[[Caller, Any], Answer]) -> Callable[[Caller, Any], Awaitable[Answer]]:
+    """A thread also runs to its end when its caller hangs up."""
+    return lambda caller, asked: asyncio.to_thread(run, caller, asked)
+
+
+def _tools(config: Config, lease: BedLease, launcher: Launcher, tasks: Tasks, devices: Operations) -> dict[str, Tool]:
+    return {
+        "lease_acquire": Tool(
+            "Take or renew the gateway's lease.", arguments.Arguments, _threaded(lambda c, _: lease.acquire(c.subject))
+        ),
+        "lease_heartbeat": Tool(
+            "Renew the lease.", arguments.Leased, _threaded(lambda c, asked: lease.heartbeat(c.subject, asked))
+        ),
+        "lease_release": Tool(
+            "End the lease. A run goes on.",
+            arguments.Leased,
+            _threaded(lambda c, asked: lease.release(c.subject, asked)),
+        ),
+        "lease_status": Tool(
+            "Say who holds the lease, and whether the bed is busy.",
+            arguments.Arguments,
+            _threaded(lambda c, _: lease.status(c.subject)),
+            is_read_only=True,
+        ),
+        "env_prepare": Tool("Check the runner and every device.", arguments.Prepare, devices.prepare),
+        "probe_show": Tool("Send one read-only command to a device.", arguments.Probe, devices.probe),
+        "bed_topology": Tool("List the bed's devices and services.", arguments.Topology, devices.topology),
+        "case_submit": Tool(
+            "Run a bundle. With a request id it runs at most once.",
+            arguments.Submit,
+            _threaded(lambda c, asked: launcher.submit(c.subject, asked, staging.Run(asked, config))),
+        ),
+        "change_apply": Tool(
+            "Apply a change that the configuration names. With a request id it runs at most once.",
+            arguments.ApplyChange,
+            _threaded(lambda c, asked: launcher.submit(c.subject, asked, staging.Change(asked, config))),
+        ),
+        "case_request": Tool("Say what became of a request.", arguments.OfRequest, _threaded(tasks.request), True),
+        "case_status": Tool("Say how a task stands.", arguments.OfTask, _threaded(tasks.status), True),
+        "case_results": Tool("Give a task's cases and logs.", arguments.OfTask, _threaded(tasks.results), True),
+        "case_cancel": Tool("Stop a run.", arguments.OfTask, _threaded(tasks.cancel)),
+        "init_device": Tool(
+            "Reset the devices: prepare, then confirm.", arguments.InitDevice, devices.init, is_for_admins=True
+        ),
+    }

@@ -1,0 +1,214 @@
+"""Each run is reported as what it is, and only from its own folder."""
+
+import io
+import json
+import os
+import signal
+import tarfile
+
+import psutil
+import pytest
+
+from bedkeeper_deploy.simulation.devices import Device
+from bedkeeper_gateway.reports import read_report
+from tests.support.gateway import WAITING, running_gateway
+from tests.support.lab import is_gone
+from tests.support.waiting import wait_until
+
+EVERY_KIND = """
+import pytest
+
+@pytest.fixture
+def broken(): raise OSError("no link")
+
+@pytest.fixture
+def untidy():
+    yield
+    raise OSError("left dirty")
+
+def test_passes(): print("said while passing")
+def test_fails(): assert 1 == 2
+def test_is_skipped(): pytest.skip("no cable")
+def test_errors(broken): pass
+def test_passes_and_then_errors(untidy): pass
+def test_fails_and_then_errors(untidy): assert False
+@pytest.mark.xfail
+def test_is_expected_to_fail(): assert False
+@pytest.mark.parametrize("text", ["a/b <ü>"])
+def test_with(text): pass
+"""
+TIDY = """
+import os, subprocess, time, pytest
+
+@pytest.fixture
+def tidy():
+    yield
+    print("put back")
+
+def test_first(): pass
+
+def test_hangs(tidy):
+    daemon = subprocess.Popen("trap '' INT; sleep 600", shell=True, start_new_session=True)
+    open("../waiting", "w").write(str(daemon.pid))
+    time.sleep(600)
+"""
+
+
+def words(results):
+    return {case["case_id"].rpartition("::")[2]: case["result"] for case in results.get("cases", [])}
+
+
+def test_every_kind_of_case_is_reported_as_what_it_is(caller):
+    results = caller.run({"suite/test_it.py": EVERY_KIND})
+    assert words(results) == {
+        "test_passes": "PASS",
+        "test_fails": "FAIL",
+        "test_is_skipped": "SKIP",
+        "test_errors": "ERROR",
+        "test_passes_and_then_errors": "ERROR",
+        "test_fails_and_then_errors": "FAIL",
+        "test_is_expected_to_fail": "SKIP",
+        "test_with[a/b <\\xfc>]": "PASS",
+    }
+    assert [results[name] for name in ("channel", "summary", "ownership")] == ["ready", "failed", "staging_directory"]
+    for case in results["cases"]:
+        assert case["log"].endswith(f"end case: {case['case_id']}\n")
+        assert (case["log_stale"], case["log"].count("said while passing")) == (False, case == results["cases"][0])
+
+
+@pytest.mark.parametrize(
+    ("source", "channel", "summary", "cases"),
+    [
+        ("import no_such_module", "ready", "error", {"test_it": "ERROR"}),
+        ("", "ready", "no_cases", {}),
+        ("import pytest\ndef test_a(): pytest.skip()", "ready", "skipped", {"test_a": "SKIP"}),
+        ("def test_a(): pass\ndef test_b(): raise KeyboardInterrupt", "ready", "error", {"test_a": "PASS"}),
+        ("import os\ndef test_a(): os._exit(0)", "missing_after_done", None, {}),
+        ("import os\ndef test_a(): os.kill(os.getpid(), 9)", "runner_lost", None, {}),
+    ],
+    ids=["collection error", "no tests", "all skipped", "interrupted", "no report", "killed"],
+)
+def test_a_run_that_goes_wrong_is_no_pass(caller, source, channel, summary, cases):
+    results = caller.run({"test_it.py": source})
+    assert (results["channel"], results.get("summary"), words(results)) == (channel, summary, cases)
+
+
+@pytest.mark.parametrize("state", ["cancelled", "timed_out"])
+def test_a_stopped_run_has_no_results_and_leaves_no_process(state):
+    with running_gateway('[runner]\ntime_to_stop = "2s"') as gateway:
+        caller = gateway.caller().take_lease()
+        receipt = caller.submit({"test_it.py": TIDY}, args=["-s"], time_limit_s=8 if state == "timed_out" else None)
+        daemon = psutil.Process(int((gateway.waiting_task().work / "waiting").read_text()))
+        if state == "cancelled":
+            assert caller("case_results", task_id=receipt["task_id"])["channel"] == "not_completed"
+            assert caller("case_cancel", task_id=receipt["task_id"])["state"] == "running"
+        results = caller.results(receipt)
+        assert (results["state"], results["channel"], words(results)) == (state, "not_completed", {"test_first": None})
+        assert "put back" in caller("case_status", task_id=receipt["task_id"])["log_tail"]
+        assert (is_gone(daemon), caller("lease_status")["bed_busy"]) == (True, False)
+
+
+def test_a_killed_runner_is_lost_and_takes_its_command_with_it(gateway, caller):
+    receipt = caller.submit(WAITING)
+    files = gateway.waiting_task()
+    command = psutil.Process(int((files.work / "waiting").read_text()))
+    os.kill(int(files.start_marker.read_text()), signal.SIGKILL)
+    results = caller.results(receipt)
+    assert (results["state"], results["channel"]) == ("lost", "runner_lost")
+    wait_until(lambda: is_gone(command))
+
+
+def test_two_runs_of_one_bundle_never_mix_and_a_planted_report_is_ignored(gateway, caller):
+    source = """
+def test_it(bed):
+    print("run", bed.parameters["n"])
+    assert bed.parameters["n"] == "1"
+"""
+    contexts = [{"schema": "bedkeeper-context@1", "bed": "bed-a", "parameters": {"n": n}} for n in "12"]
+    first, second = (caller.run({"test_it.py": source}, context=each) for each in contexts)
+    assert [(each["summary"], "run 1" in each["cases"][0]["log"]) for each in (first, second)] == [
+        ("passed", True),
+        ("failed", False),
+    ]
+
+    passed = gateway.layout.task(first["task_id"]).report
+    for folder in (gateway.layout.work, gateway.layout.state):
+        (folder / "report.xml").write_bytes(passed.read_bytes())
+    for planting in (
+        f"os.symlink({str(passed)!r}, '../out/report.xml')",
+        f"os.link({str(passed)!r}, '../out/report.xml')",
+    ):
+        bundle = {"conftest.py": f"import os; {planting}; os._exit(0)", "out/report.xml": passed.read_bytes()}
+        assert caller.run(bundle)["channel"] == "missing_after_done"
+    for folder in (gateway.layout.work, gateway.layout.state):
+        (folder / "report.xml").unlink()
+
+
+def test_a_bundle_reads_its_context_and_logins_and_no_password_comes_back(gateway, caller):
+    source = """
+import json, os
+def test_it(bed):
+    assert "A_SECRET_OF_THE_GATEWAY" not in os.environ
+    assert json.load(open(os.environ["BEDKEEPER_CONTEXT"]))["bed"] == bed.bed == "bed-a"
+    assert bed.devices[0].addresses[0] == "192.0.2.10/26"
+    password = json.load(open(os.environ["BEDKEEPER_LOGINS"]))["lb0"]["password"]
+    print((password + "\\n") * 100_000)
+    assert not password
+"""
+    with tarfile.open(fileobj=(buffer := io.BytesIO()), mode="w:gz") as archive:
+        member = tarfile.TarInfo("./test_it.py")
+        member.size = len(source)
+        archive.addfile(member, io.BytesIO(source.encode()))
+    results = caller.run(buffer.getvalue())
+    status = caller("case_status", task_id=results["task_id"])
+    assert "assert not '***'" in results["cases"][0]["log"]
+    password = Device.read(gateway.bed.device("lb0")).password
+    for piece in (password[:6], password[-6:]):
+        assert piece not in json.dumps([results, status]) + gateway.log + gateway.layout.audit_log.read_text()
+    assert not gateway.layout.task(results["task_id"]).logins.exists()
+
+
+def test_another_framework_takes_one_file_as_a_user_who_cannot_read_the_journal():
+    script = """
+        cat {payload} > {report}
+        for secret in ../../../private/journal.sqlite ../../../gateway.toml; do cat $secret && exit 1; done; exit 0
+    """
+    runner = f'[runner]\nfile = "cases.xml"\nuser = "nobody"\ncommand = ["sh", "-c", {json.dumps(script)}]'
+    with running_gateway(runner) as gateway:
+        caller = gateway.caller().take_lease()
+        receipt = caller.submit(
+            b'<testsuite><testcase name="a"><system-out>end case: a</system-out></testcase></testsuite>'
+        )
+        if os.geteuid() != 0:
+            assert "Only root" in receipt["error"]
+            return
+        results = caller.results(receipt)
+        assert (results["summary"], results["cases"][0]["log"]) == ("passed", "end case: a")
+        assert caller("case_status", task_id=receipt["task_id"])["log_tail"].count("Permission denied") == 2
+
+
+@pytest.mark.parametrize(
+    ("log", "age", "result", "is_stale"),
+    [
+        ("end case: a\n", 0, "PASS", False),
+        ("end case: a\n", 99, "PASS", True),
+        ("cut", 0, None, False),
+        (None, 0, None, True),
+    ],
+)
+def test_a_log_that_is_old_unfinished_or_missing_is_marked(tmp_path, log, age, result, is_stale):
+    (report := tmp_path / "report.xml").write_text(
+        '<testsuite><testcase name="a"><properties><property name="log" value="a.log"/></properties></testcase></testsuite>'
+    )
+    if log:
+        (tmp_path / "a.log").write_text(log)
+    [case] = read_report(report, report.stat().st_mtime + age, os.getuid())["cases"]
+    assert (case["result"], case["log_stale"]) == (result, is_stale)
+
+
+@pytest.mark.parametrize(
+    "content", [b"", b"<testsuite", b"<html/>", b"\xff\xfe<", b'<?xml version="1.0" encoding="x"?><a/>']
+)
+def test_a_report_that_is_not_junit_is_a_problem_and_no_result(tmp_path, content):
+    (tmp_path / "report.xml").write_bytes(content)
+    assert read_report(tmp_path / "report.xml", 0, os.getuid()).keys() == {"problem"}
