@@ -4,6 +4,8 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 API_BASELINE := .ci/api-baseline.binpb
 ARGS ?=
+# Tests and the demo start hundreds of processes, each of which would compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .DEFAULT_GOAL := help
 .PHONY: help demo up test lint format proto api-baseline requirements setup

@@ -13,7 +13,7 @@ import pytest
 from bedkeeper import errors
 from bedkeeper.api.leases.v1.lease_pb2 import END_CAUSE_EXPIRED, END_CAUSE_RECLAIMED, Process
 from bedkeeper.processes import identity_of, is_gone
-from tests.support.lab import ended, read_until
+from tests.support.lab import Shell, ended, read_until
 from tests.support.postgres import query
 from tests.support.waiting import wait_until
 
@@ -53,27 +53,24 @@ def test_the_check_for_overlaps_rejects_a_bad_history():
     assert overlaps([line.split() for line in ("in a 1", "in b 2", "out b 2", "out a 1")], killed="1")
 
 
-@pytest.mark.parametrize("kills", [False, True], ids=["all live", "one is killed"])
-def test_four_workers_take_turns_across_two_replicas(lab, alice, tmp_path, kills):
+def test_four_workers_take_their_turns_across_two_replicas_although_a_fifth_is_killed(lab, alice, tmp_path):
     device = tmp_path / "device"
     with ExitStack() as stack, alice.client() as client:
         replicas = [client._connection.endpoints().leases, stack.enter_context(lab.replica("leases"))[0]]
-        workers = [stack.enter_context(alice.python(WORKER, replicas[n % 2], device)) for n in range(4)]
+        workers = [stack.enter_context(alice.python(WORKER, replicas[n % 2], device)) for n in range(5)]
         for worker in workers:
             read_until(worker, "ready")
         for worker in workers:
             print(file=worker.stdin, flush=True)
-        victim = workers.pop(random.randrange(4)) if kills else None
-        if victim:
-            moment = random.randrange(1, 400)
-            wait_until(lambda: device.read_text().count("\n") >= moment, interval=0.001)
-            victim.kill()
+        victim, moment = workers.pop(random.randrange(5)), random.randrange(1, 200)
+        wait_until(lambda: device.read_text().count("\n") >= moment, interval=0.005)
+        victim.kill()
         for worker in workers:
             assert worker.wait() == 0, worker.stdout.read()
 
     lines = [line.split() for line in device.read_text().splitlines()]
-    assert overlaps(lines, killed=str(victim and victim.pid)) == []
-    assert [sum(line[2] == str(worker.pid) for line in lines) for worker in workers] == [400] * len(workers)
+    assert overlaps(lines, killed=str(victim.pid)) == []
+    assert [sum(line[2] == str(worker.pid) for line in lines) for worker in workers] == [400] * 4
     grants = """
         SELECT e.lease_id::text, k.token FROM leases.events e JOIN leases.event_keys k USING (sequence)
         WHERE e.kind = 'EVENT_KIND_GRANTED' AND k.key = 'lock/device'
@@ -177,3 +174,15 @@ lab.leases.lock("a", "b", wait="1h", on_wait=lambda place: print("queued"))
             read_until(waiter, "queued")
             replica.kill()
             assert client.leases.lock("b", wait="1m").HasField("queued_at")
+
+
+def test_a_holder_can_fork_without_a_word_from_grpc(alice):
+    script = """
+import subprocess
+from bedkeeper import Client
+with Client() as lab, lab.hold():
+    for _ in range(20):
+        subprocess.run(["true"], preexec_fn=lambda: None, check=True)
+"""
+    with Shell(alice.env | {"GRPC_VERBOSITY": "info"}).python(script) as holder:
+        assert ("fork" in holder.communicate()[0], holder.returncode) == (False, 0)

@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -46,17 +47,21 @@ def repository(tmp_path_factory):
     return folder
 
 
-def test_a_wheel_gives_the_client_alone_and_with_its_extra_the_demo(repository, tmp_path):
-    succeed(sys.executable, "-m", "pip", "wheel", "--no-deps", repository, cwd=tmp_path)
-    [wheel] = tmp_path.glob("*.whl")
+def files_in(wheel):
+    with zipfile.ZipFile(wheel) as archive:
+        return {info.filename: info.CRC for info in archive.infolist()}
+
+
+def test_a_wheel_or_a_git_url_gives_the_client_alone_and_with_its_extra_the_demo(repository, tmp_path):
+    for source, folder in ((repository, "local"), (f"git+file://localhost{repository}", "git")):
+        succeed(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", folder, source, cwd=tmp_path)
+    [wheel], [from_git] = (tmp_path.glob(f"{folder}/*.whl") for folder in ("local", "git"))
+    assert files_in(from_git) == files_in(wheel)
+
     programs = install(tmp_path, wheel)
     succeed(programs / "python", "-c", "from bedkeeper import Client, aio", cwd=tmp_path)
     assert "Set BEDKEEPER_TOKEN" in call(programs / "bedkeeper", "whoami", cwd=tmp_path).stderr
     assert "[server]" in call(programs / "bedkeeperd", "demo", cwd=tmp_path).stderr
+    assert "[gateway]" in call(programs / "bedkeeperd", "gateway", "check", "--config", "x", cwd=tmp_path).stderr
     install(tmp_path, f"{wheel}[server]")
-    assert "Booked bed-a" in succeed(programs / "bedkeeperd", "demo", cwd=tmp_path)
-
-
-def test_a_git_url_gives_the_demo(repository, tmp_path):
-    programs = install(tmp_path, f"bedkeeper[server] @ git+file://localhost{repository}")
     assert "Booked bed-a" in succeed(programs / "bedkeeperd", "demo", cwd=tmp_path)

@@ -7,7 +7,9 @@ import psutil
 import pytest
 
 from bedkeeper import errors
+from bedkeeper_deploy.tokens import database_of
 from tests.support.lab import is_gone, read_until, running_lab
+from tests.support.postgres import query
 from tests.support.waiting import wait_until
 
 
@@ -15,6 +17,11 @@ from tests.support.waiting import wait_until
 def own_lab():
     with running_lab() as lab:
         yield lab
+
+
+def streams_in_line(lab):
+    with database_of(lab.state, None) as url:
+        return {row[0] for row in query(url, "SELECT stream FROM leases.waiters WHERE in_line AND absent_at IS NULL")}
 
 
 def crash_postgres(lab):
@@ -38,7 +45,7 @@ def test_holders_places_and_deadlines_survive(own_lab, victim):
         for place in (1, 2, 3):
             waiters.append(stack.enter_context(admin.running("book", "bed-a", "--wait", "1h", "--note", place)))
             read_until(waiters[-1], f"number {place}")
-        before = list(client.leases.queue())
+        before, broken_streams = list(client.leases.queue()), streams_in_line(lab)
 
         crash_postgres(lab) if victim == "postgres" else lab.kill(victim)
         lab.await_recovery()
@@ -46,7 +53,10 @@ def test_holders_places_and_deadlines_survive(own_lab, victim):
         def order(queue):
             return [(waiter.note, waiter.queued_at, waiter.deadline) for waiter in queue]
 
-        wait_until(lambda: order(client.leases.queue()) == order(before), "the same queue")
+        # A stream that only the database's crash passed by has no need to come back.
+        gone = set() if victim == "postgres" else broken_streams
+        wait_until(lambda: len(streams_in_line(lab) - gone) == 3, "the waiters to come back")
+        assert order(client.leases.queue()) == order(before)
         assert client.leases.get(booked) == booked.lease
         held.fence()
         held.release()

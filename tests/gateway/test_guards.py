@@ -104,8 +104,8 @@ def test_a_payload_over_the_limit_and_forbidden_text_across_chunks_or_inside_a_w
 
 @pytest.mark.parametrize(
     "command",
-    ["install x", "showx", "show version; install x", "show version\ninstall x", "show | save", "show $(x)", "", "show reboot",
-     "show " + "x" * 200],
+    ["install x", "showx", "show version; install x", "show version\ninstall x", "show | save", "show $(x)",
+     "", "show reboot", "show " + "x" * 200],
 )  # fmt: skip
 def test_an_unsafe_probe_is_refused_and_reaches_no_device(gateway, caller, command):
     before, answer = devices.commands_heard(gateway.bed.device("lb0")), caller.leased("probe_show", command=command)

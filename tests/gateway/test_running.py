@@ -171,7 +171,7 @@ def test_it(bed):
 def test_another_framework_takes_one_file_as_a_user_who_cannot_read_the_journal():
     script = """
         cat {payload} > {report}
-        for secret in ../../../private/journal.sqlite ../../../gateway.toml; do cat $secret && exit 1; done; exit 0
+        for secret in ../../../private/journal.sqlite ../../../../gateway.toml; do cat $secret && exit 1; done; exit 0
     """
     runner = f'[runner]\nfile = "cases.xml"\nuser = "nobody"\ncommand = ["sh", "-c", {json.dumps(script)}]'
     with running_gateway(runner) as gateway:
@@ -197,9 +197,8 @@ def test_another_framework_takes_one_file_as_a_user_who_cannot_read_the_journal(
     ],
 )
 def test_a_log_that_is_old_unfinished_or_missing_is_marked(tmp_path, log, age, result, is_stale):
-    (report := tmp_path / "report.xml").write_text(
-        '<testsuite><testcase name="a"><properties><property name="log" value="a.log"/></properties></testcase></testsuite>'
-    )
+    properties = '<properties><property name="log" value="a.log"/></properties>'
+    (report := tmp_path / "report.xml").write_text(f'<testsuite><testcase name="a">{properties}</testcase></testsuite>')
     if log:
         (tmp_path / "a.log").write_text(log)
     [case] = read_report(report, report.stat().st_mtime + age, os.getuid())["cases"]

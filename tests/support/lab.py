@@ -17,6 +17,7 @@ from bedkeeper.api.inventory.v1.bed_pb2 import AVAILABILITY_FREE_IN_RECORDS
 from bedkeeper.channels import Transport
 from bedkeeper.errors import Unavailable
 from bedkeeper_deploy.ports import Ports
+from tests.support.forking import run_forked
 from tests.support.postgres import reachable_folder
 from tests.support.waiting import wait_until
 
@@ -25,7 +26,7 @@ BIN = Path(sys.executable).parent
 CLEAN_ENV = {
     name: value
     for name, value in os.environ.items()
-    if name == "BEDKEEPER_POSTGRES_BIN" or not name.startswith(("BEDKEEPER_", "OTEL_", "PYTEST_"))
+    if name == "BEDKEEPER_POSTGRES_BIN" or not name.startswith(("BEDKEEPER_", "GRPC_", "OTEL_", "PYTEST_"))
 }
 
 
@@ -73,7 +74,10 @@ class Shell:
     env: dict
 
     def __call__(self, *arguments, **options):
-        return run("bedkeeper", *arguments, env=self.env, **options)
+        # Python reads these variables as it starts.
+        if options or any(name.startswith(("PYTHON", "TZ", "LC_")) for name in self.env):
+            return run("bedkeeper", *arguments, env=self.env, **options)
+        return run_forked(arguments, CLEAN_ENV | self.env)
 
     def ok(self, *arguments, **options):
         done = self(*arguments, **options)

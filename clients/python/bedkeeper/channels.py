@@ -1,6 +1,7 @@
 """How every Bedkeeper program connects to a service."""
 
 import ipaddress
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +10,9 @@ from typing import Any
 import grpc
 
 from bedkeeper.errors import InvalidArgument
+
+# A holder always has a call open. gRPC's fork handlers then log a line for each child process, and can crash it.
+os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 
 # Room for the largest document, 32 MiB, and for an input a little past it to reach the check that names the limit.
 MAX_MESSAGE_BYTES = 64 * 1024 * 1024
