@@ -13,7 +13,7 @@ unexport PYTHONDONTWRITEBYTECODE
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-13s %s\n", $$1, $$2 }' Makefile
 
-demo: setup ## Book a bed in a throw-away lab, step by step
+demo: setup ## Book a bed and run a job in a throw-away lab, step by step
 	@$(BIN)/bedkeeperd demo
 
 up: setup ## Run a lab with the demo beds until Ctrl-C; ARGS go to `bedkeeperd up`

@@ -18,7 +18,17 @@ from bedkeeper_gateway import cli as gateway
 app = group("Run a Bedkeeper lab.")
 app.add_typer(gateway.app, name="gateway")
 
-_SERVER_MODULES = ("asyncpg", "cachetools", "grpc_health", "jwt", "pydantic_settings", "uvloop", "yaml")
+_SERVER_MODULES = (
+    "asyncpg",
+    "cachetools",
+    "grpc_health",
+    "jsonpointer",
+    "jwt",
+    "mcp",
+    "pydantic_settings",
+    "uvloop",
+    "yaml",
+)
 
 State = Annotated[
     Path | None, typer.Option(metavar="DIR", help=f"The lab's data and logs. [default: {default_state()}]")
@@ -35,7 +45,7 @@ def up(
     state: State = None,
     port: Annotated[int, typer.Option(min=0, max=65535, metavar="N", help="For clients; 0 picks one.")] = DEFAULT_PORT,
     database_url: DatabaseUrl = None,
-    demo: Annotated[bool, typer.Option("--demo", help="Publish the demo beds, unless the lab has a manifest.")] = False,
+    demo: Annotated[bool, typer.Option("--demo", help="Add the demo lab, unless the lab has a manifest.")] = False,
     listen: Annotated[str, typer.Option(metavar="HOST", help="Any address but loopback needs TLS.")] = LOOPBACK,
     advertise: Annotated[str | None, typer.Option(metavar="HOST", help="The name that clients connect to.")] = None,
     tls_cert: Annotated[Path | None, typer.Option(metavar="FILE", exists=True, dir_okay=False, help="PEM.")] = None,
@@ -65,7 +75,7 @@ def up(
 
 @app.command()
 def demo() -> None:
-    """Book a bed in a throw-away lab, step by step, and exit."""
+    """Book a bed and run a job in a throw-away lab, step by step, and exit."""
     _require_server_extra()
     from bedkeeper_deploy.demo.tour import tour
 

@@ -10,7 +10,7 @@ from bedkeeper_deploy.ports import LOOPBACK, join
 
 DEFAULT_PORT = 7400
 # Where it can, each listens on the port after the one before it.
-HUB_SERVICES = ("orchestrator", "identity", "inventory", "leases")
+HUB_SERVICES = ("orchestrator", "identity", "inventory", "leases", "dispatch", "gateway-adapter")
 _EVERY_ADDRESS = ("0.0.0.0", "::")
 
 
@@ -33,6 +33,10 @@ class Plan:
     tls_key: Path | None = None
     ca: Path | None = None
     insecure: bool = False
+
+    @property
+    def secrets(self) -> Path:
+        return Path(os.getenv("BEDKEEPER_SECRETS") or self.state / "secrets")
 
     def check(self) -> None:
         from bedkeeper.channels import is_loopback
@@ -62,10 +66,14 @@ class Plan:
         """An empty value hides a variable that the launcher's shell has set for another lab."""
         return {
             **self.client_settings(ports),
-            **{f"BEDKEEPER_{name.upper()}_ADDRESS": join(self.advertise, port) for name, port in ports.items()},
+            **{
+                f"BEDKEEPER_{name.upper().replace('-', '_')}_ADDRESS": join(self.advertise, port)
+                for name, port in ports.items()
+            },
             "BEDKEEPER_LISTEN": join(self.listen, ports[service]),
             "BEDKEEPER_TLS_CERT": str(self.tls_cert or ""),
             "BEDKEEPER_TLS_KEY": str(self.tls_key or ""),
+            "BEDKEEPER_SECRETS": str(self.secrets),
             "BEDKEEPER_TOKEN": "",
             "OTEL_SERVICE_NAME": "",
         }

@@ -16,8 +16,9 @@ _STOP_TIMEOUT = timedelta(seconds=15)
 
 
 class ServiceProcess:
-    def __init__(self, name: str, settings: Mapping[str, str], log: Path) -> None:
+    def __init__(self, name: str, settings: Mapping[str, str], log: Path, arguments: Sequence[str] = ()) -> None:
         self.name = name
+        self._arguments = arguments or ("serve", name)
         self.log = log
         # Secrets go in the environment, since anyone can read a command line.
         self._environment = {**os.environ, **settings, LIFELINE: "1"}
@@ -34,7 +35,7 @@ class ServiceProcess:
             self._log_start = log.tell()
             self._process = subprocess.Popen(
                 # -P: a folder in the operator's working directory must not stand in for a package.
-                [sys.executable, "-P", "-m", "bedkeeper_deploy", "serve", self.name],
+                [sys.executable, "-P", "-m", "bedkeeper_deploy", *self._arguments],
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,

@@ -15,7 +15,7 @@ def exit_with_launcher() -> None:
 
 
 def serve_service(service: str) -> None:
-    import_module(f"bedkeeper_{service}.main").main()
+    import_module(f"bedkeeper_{service.replace('-', '_')}.main").main()
 
 
 def _exit_at_end_of_input() -> None:

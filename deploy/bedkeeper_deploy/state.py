@@ -18,6 +18,7 @@ class StateDirectory:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.admin_env = path / "admin.env"
+        self.demo_bed = path / "demo-bed"
         self._ports = path / "ports.json"
 
     def log(self, name: str) -> Path:
@@ -31,7 +32,8 @@ class StateDirectory:
                 if not folder.exists():
                     folder.mkdir()
                     folder.chmod(folder.stat().st_mode | _PASSABLE)
-            (self.path / "logs").mkdir(mode=0o700, exist_ok=True)
+            for private in ("logs", "secrets"):
+                (self.path / private).mkdir(mode=0o700, exist_ok=True)
             lock = (self.path / "owner.lock").open("a")
         except OSError as error:
             raise LaunchError(f"Cannot use {self.path}: {error.strerror}. Name another folder with --state.") from error

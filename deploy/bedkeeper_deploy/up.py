@@ -4,11 +4,12 @@ import shlex
 import signal
 import sys
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from datetime import timedelta
 
-from bedkeeper_deploy.demo import publish_demo_beds
-from bedkeeper_deploy.hub import running_hub
+from bedkeeper.errors import Refused
+from bedkeeper_deploy.demo.lab import connect_demo_gateway, demo_gateway, publish_demo_beds
+from bedkeeper_deploy.hub import Hub, running_hub
 from bedkeeper_deploy.plan import Plan
 
 _POLL = timedelta(milliseconds=100)
@@ -29,9 +30,9 @@ def stop_on_signals() -> None:
 
 def run_until_stopped(plan: Plan, *, demo: bool) -> None:
     stop_on_signals()
-    with suppress(KeyboardInterrupt), running_hub(plan) as hub:
-        if demo and not publish_demo_beds(hub):
-            _tell("The lab has a manifest already, so the demo beds were not published.")
+    with suppress(KeyboardInterrupt), running_hub(plan) as hub, ExitStack() as stack:
+        if demo:
+            _add_demo_lab(hub, stack)
         hub.state.save_admin_env(hub.admin_settings)
         _tell(
             f"Bedkeeper is up at {hub.admin_settings['BEDKEEPER_ADDRESS']}. Ctrl-C stops it. In another terminal:\n"
@@ -41,6 +42,19 @@ def run_until_stopped(plan: Plan, *, demo: bool) -> None:
         while True:
             hub.restart_the_dead(_tell)
             time.sleep(_POLL.total_seconds())
+
+
+def _add_demo_lab(hub: Hub, stack: ExitStack) -> None:
+    if publish_demo_beds(hub):
+        url = stack.enter_context(demo_gateway(hub))
+        try:
+            connect_demo_gateway(hub, url)
+        except Refused as refusal:  # As when a job from before the restart still has the gateway.
+            _tell(f"The demo gateway is left as it was. {refusal.message}")
+        return
+    _tell("The lab has a manifest already, so the demo beds were not published.")
+    if hub.state.demo_bed.exists():
+        stack.enter_context(demo_gateway(hub))
 
 
 def _tell(message: str) -> None:

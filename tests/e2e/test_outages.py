@@ -1,22 +1,13 @@
 """One part of the lab is away."""
 
-from contextlib import contextmanager
 from urllib.parse import urlsplit
 
 import pytest
 
 from bedkeeper import errors
+from tests.support.lab import paused
 from tests.support.postgres import query
 from tests.support.waiting import wait_until
-
-
-@contextmanager
-def paused(process):
-    process.suspend()
-    try:
-        yield
-    finally:
-        process.resume()
 
 
 def test_without_identity_tokens_still_work_even_after_a_restart(lab, alice):

@@ -11,8 +11,8 @@ from google.protobuf import descriptor_pool
 from bedkeeper import errors
 from bedkeeper_common import tokens
 from bedkeeper_common.callers import Caller, Service
-from tests.support.booking import book, change
-from tests.support.hub import APIS, Actor
+from tests.support.booking import LAB, book, change, publish
+from tests.support.hub import APIS, Actor, running_hub
 from tests.support.waiting import eventually
 
 RPCS = [
@@ -20,6 +20,16 @@ RPCS = [
     for attribute, (_, name) in APIS.items()
     for method in descriptor_pool.Default().FindServiceByName(name).methods
 ]
+
+
+@pytest.fixture
+async def hub(database_url):
+    services = (Service.LEASES, Service.INVENTORY, Service.GATEWAY_ADAPTER, Service.DISPATCH, Service.ORCHESTRATOR)
+    async with running_hub(database_url, *services) as hub:
+        await publish(hub, LAB)
+        yield hub
+
+
 OPEN_TO_EVERY_USER = {"GetEndpoints", "WhoAmI", "ListTokens", "RevokeTokens"}
 FOR_ADMINS = {
     *(
@@ -31,11 +41,14 @@ FOR_ADMINS = {
         "AuditLeases",
         "FreezeKeys",
         "PruneHistory",
+        "DisposeJob",
+        "CertifyJob",
+        "ConnectGateway",
     ),
     *(method.name for attribute, method in RPCS if attribute == "documents"),
 }
 FOR_SERVICES = {
-    *("GetTrust", "PutAlternatives", "AbandonLease", "PinKeys", "UnpinKeys"),
+    *("GetTrust", "PutAlternatives", "AbandonLease", "PinKeys", "UnpinKeys", "CheckOrder", "CreateJob", "CallTool"),
     *(method.name for attribute, method in RPCS if attribute == "beds"),
 }
 

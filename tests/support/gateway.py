@@ -34,12 +34,6 @@ def test_waits():
         time.sleep(0.02)
 """
 }
-# This repository's own pytest plugins would triple the time that each run takes to start.
-_QUICK = """
-[runner.env]
-PYTEST_DISABLE_PLUGIN_AUTOLOAD = "1"
-PYTEST_PLUGINS = "bedkeeper.pytest_plugin"
-"""
 # The real program, with its clock and its start of a runner under the control of files in the working directory.
 _STEERABLE = """
 import os, pathlib, time
@@ -212,7 +206,7 @@ def serving_devices(paths):
 
 
 @contextmanager
-def running_gateway(more_config=_QUICK, *, name="bed-a", wanted=BED_A):
+def running_gateway(more_config="", *, name="bed-a", wanted=BED_A):
     with reachable_folder() as folder, Ports() as ports:
         gateway = Gateway(folder, SimulatedBed(folder).write(name, ports, wanted))
         with gateway.bed.config.open("a") as config:

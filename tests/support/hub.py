@@ -9,6 +9,8 @@ import grpc
 from google.protobuf import descriptor_pool
 from google.protobuf.message_factory import GetMessageClass
 
+from bedkeeper.api.adapter.v1 import adapter_service_pb2  # noqa: F401 (fills the descriptor pool)
+from bedkeeper.api.dispatch.v1 import dispatch_service_pb2  # noqa: F401 (fills the descriptor pool)
 from bedkeeper.api.identity.v1 import identity_service_pb2 as identity_api
 from bedkeeper.api.inventory.v1 import bed_service_pb2, document_service_pb2  # noqa: F401 (fills the descriptor pool)
 from bedkeeper.api.orchestrator.v1 import orchestrator_service_pb2  # noqa: F401 (fills the descriptor pool)
@@ -26,6 +28,8 @@ APIS = {
     "beds": (Service.INVENTORY, "bedkeeper.api.inventory.v1.BedService"),
     "leases": (Service.LEASES, "bedkeeper.api.leases.v1.LeaseService"),
     "orchestrator": (Service.ORCHESTRATOR, "bedkeeper.api.orchestrator.v1.OrchestratorService"),
+    "dispatch": (Service.DISPATCH, "bedkeeper.api.dispatch.v1.DispatchService"),
+    "adapter": (Service.GATEWAY_ADAPTER, "bedkeeper.api.adapter.v1.AdapterService"),
 }
 
 
@@ -96,8 +100,8 @@ class Hub:
 
     async def start(self, service, **settings):
         """Start a service, or one more replica of it, and give its address. Actors go on calling the first."""
-        main = importlib.import_module(f"bedkeeper_{service}.main")
-        known = {f"{name}_address": address for name, address in self.addresses.items()}
+        main = importlib.import_module(f"bedkeeper_{service.name.lower()}.main")
+        known = {f"{name.name.lower()}_address": address for name, address in self.addresses.items()}
         known |= {"database_url": self.database_url, "listen": "127.0.0.1:0"}
         known |= {"service_token": await self._service_token(service)} | settings
         parsed = main.Settings(**{name: value for name, value in known.items() if name in main.Settings.model_fields})

@@ -17,6 +17,7 @@ from bedkeeper.api.inventory.v1.bed_pb2 import AVAILABILITY_FREE_IN_RECORDS
 from bedkeeper.channels import Transport
 from bedkeeper.errors import Unavailable
 from bedkeeper_deploy.ports import Ports
+from tests.support.booking import LAB
 from tests.support.forking import run_forked
 from tests.support.postgres import reachable_folder
 from tests.support.waiting import wait_until
@@ -55,6 +56,15 @@ def ended(process):
             yield process
         finally:
             process.kill()
+
+
+@contextmanager
+def paused(process):
+    process.suspend()
+    try:
+        yield
+    finally:
+        process.resume()
 
 
 def read_until(process, text):
@@ -106,7 +116,7 @@ class Shell:
 class Lab:
     def __init__(self, state, arguments, env):
         self.state = state
-        self._command = [BIN / "bedkeeperd", "up", "--state", state, "--port", "0", "--demo", *map(str, arguments)]
+        self._command = [BIN / "bedkeeperd", "up", "--state", state, "--port", "0", *map(str, arguments)]
         self._env = CLEAN_ENV | dict(env)
         self._output = state.with_suffix(".out")
         self.launcher = None
@@ -163,11 +173,11 @@ class Lab:
                     lab.thaw(row.bed, "the test is over", force=True)
 
     @contextmanager
-    def replica(self, name):
+    def replica(self, name, **settings):
         """One more process of a service. Gives its address and the process."""
         with Ports() as ports:
             address = f"127.0.0.1:{ports.any()}"
-            env = self.service(name).environ() | {"BEDKEEPER_LISTEN": address}
+            env = self.service(name).environ() | {"BEDKEEPER_LISTEN": address} | settings
             quiet = {"stdin": subprocess.PIPE, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
             with ended(subprocess.Popen([BIN / "bedkeeperd", "serve", name], env=env, **quiet)) as process:
                 with Transport().channel(address) as channel:
@@ -177,11 +187,14 @@ class Lab:
 
 @contextmanager
 def running_lab(*arguments, env=()):
-    """With the demo beds, and a private cluster unless the arguments give a --database-url."""
+    """With the sample beds, and a private cluster unless the arguments give a --database-url."""
     with reachable_folder() as folder:
         lab = Lab(folder / "state", arguments, env)
         try:
             lab.start()
+            if "--demo" not in arguments:
+                with lab.admin.client() as client:
+                    client.documents.put("beds", LAB)
             yield lab
         finally:
             lab.stop()

@@ -26,15 +26,25 @@ _DEFAULT_WAIT = timedelta(seconds=60)
 _Answer = TypeVar("_Answer")
 
 
-def acquire_bed(connection: Connection, acquire: Acquire, request_id: str, on_wait: OnWait | None) -> Booking:
-    parameters = Parameters(bed_booking=BedBooking(acquire=acquire))
-    request = runs.StartRunRequest(parameters=parameters, request_id=request_id or new_request_id())
+def start_run(
+    connection: Connection, request: runs.StartRunRequest, acquire: Acquire, on_wait: OnWait | None
+) -> runs.StartRunResponse:
+    request.request_id = request.request_id or new_request_id()
     with _undone_if_interrupted(connection, runs.CancelRunRequest(request_id=request.request_id)):
-        if acquire.HasField("wait") or acquire.tenure.purpose == PURPOSE_MAINTENANCE:
-            wait = acquire.wait.timeout.ToTimedelta() or _DEFAULT_WAIT
-            answer = _wait(connection, runs.FollowRunRequest(start=request), request.request_id, wait, on_wait).answer
-        else:
-            answer = _at_once(connection, partial(connection.call, request, runs.StartRunResponse))
+        if not acquire.HasField("wait") and acquire.tenure.purpose != PURPOSE_MAINTENANCE:
+            return _at_once(connection, partial(connection.call, request, runs.StartRunResponse))
+        wait = acquire.wait.timeout.ToTimedelta() or _DEFAULT_WAIT
+        last: runs.FollowRunResponse = _wait(
+            connection, runs.FollowRunRequest(start=request), request.request_id, wait, on_wait
+        )
+        return last.answer
+
+
+def acquire_bed(connection: Connection, acquire: Acquire, request_id: str, on_wait: OnWait | None) -> Booking:
+    request = runs.StartRunRequest(
+        parameters=Parameters(bed_booking=BedBooking(acquire=acquire)), request_id=request_id
+    )
+    answer = start_run(connection, request, acquire, on_wait)
     if answer.lease.HasField("ending") or not answer.HasField("lease"):
         raise LeaseExpired(
             f"This request id booked {answer.run.lease.label} before, and that lease has ended. Use a new id.",

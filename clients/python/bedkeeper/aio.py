@@ -8,6 +8,7 @@ from typing import Any
 
 import grpc
 
+from bedkeeper.api.dispatch.v1 import dispatch_service_pb2_grpc as dispatch
 from bedkeeper.api.identity.v1 import identity_service_pb2_grpc as identity
 from bedkeeper.api.inventory.v1 import document_service_pb2_grpc as documents
 from bedkeeper.api.leases.v1 import lease_service_pb2_grpc as leases
@@ -25,6 +26,7 @@ class Stubs:
     leases: "leases.LeaseServiceAsyncStub"
     documents: "documents.DocumentServiceAsyncStub"
     identity: "identity.IdentityServiceAsyncStub"
+    dispatch: "dispatch.DispatchServiceAsyncStub"
 
 
 @asynccontextmanager
@@ -50,6 +52,8 @@ async def connect(
             leases.LeaseServiceStub(channel(found.leases)),
             documents.DocumentServiceStub(channel(found.inventory)),
             identity.IdentityServiceStub(channel(found.identity)),
+            # In a lab with no dispatch, the orchestrator answers that it does not offer these calls.
+            dispatch.DispatchServiceStub(channel(found.dispatch or target.address)),
         )
 
 

@@ -3,9 +3,18 @@
 import json
 from collections.abc import Mapping
 
+from bedkeeper.errors import InvalidArgument, LimitExceeded
+
 MAX_PACKED = 32 * 1024 * 1024
 MAX_UNPACKED = 512 * 1024 * 1024
 MAX_FILES = 10_000
+
+
+def require_size(size: int) -> None:
+    if size > MAX_PACKED:
+        raise LimitExceeded("The bundle is over 32 MiB, which is the limit. Leave large files out. Nothing was leased.")
+    if not size:
+        raise InvalidArgument("The bundle is empty.")
 
 
 def change_payload(change: str, parameters: Mapping[str, str]) -> bytes:

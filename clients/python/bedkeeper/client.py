@@ -15,8 +15,10 @@ from bedkeeper.api.orchestrator.v1 import run_pb2
 from bedkeeper.bookings import Booking
 from bedkeeper.connection import Connection
 from bedkeeper.documents import Documents
+from bedkeeper.gateways import Gateways
 from bedkeeper.held_beds import HeldBed
 from bedkeeper.holding import Holding, OnLost
+from bedkeeper.jobs import Jobs
 from bedkeeper.leases import LeaseReference, Leases
 from bedkeeper.needs import (
     BookingOptions,
@@ -56,6 +58,8 @@ class Client:
         self.leases = Leases(self._connection)
         self.documents = Documents(self._connection)
         self.users = Users(self._connection)
+        self.jobs = Jobs(self._connection, self.leases)
+        self.gateways = Gateways(self._connection, self.jobs)
 
     def __enter__(self) -> Self:
         return self

@@ -14,12 +14,13 @@ from google.protobuf.message import Message
 from opentelemetry import trace
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
+from bedkeeper.api.dispatch.v1.dispatch_service_pb2_grpc import DispatchServiceStub
 from bedkeeper.api.identity.v1.identity_service_pb2_grpc import IdentityServiceStub
 from bedkeeper.api.inventory.v1.document_service_pb2_grpc import DocumentServiceStub
 from bedkeeper.api.leases.v1.lease_service_pb2_grpc import LeaseServiceStub
 from bedkeeper.api.orchestrator.v1.orchestrator_service_pb2 import GetEndpointsRequest, GetEndpointsResponse
 from bedkeeper.api.orchestrator.v1.orchestrator_service_pb2_grpc import OrchestratorServiceStub
-from bedkeeper.errors import BedkeeperError, OutcomeUnknown, Unavailable
+from bedkeeper.errors import BedkeeperError, InvalidArgument, OutcomeUnknown, Unavailable
 from bedkeeper.status import from_rpc_error
 from bedkeeper.target import Target
 
@@ -30,6 +31,7 @@ _FIRST_PAUSE, _LONGEST_PAUSE = timedelta(milliseconds=50), timedelta(millisecond
 _ORCHESTRATOR = "orchestrator"
 # By the context in a request's package, bedkeeper.api.<context>.v1.
 _STUBS: dict[str, Any] = {
+    "dispatch": DispatchServiceStub,
     "identity": IdentityServiceStub,
     "inventory": DocumentServiceStub,
     "leases": LeaseServiceStub,
@@ -125,6 +127,8 @@ class Connection:
     def _method(self, request: Message) -> tuple[str, Any]:
         context = request.DESCRIPTOR.full_name.split(".")[2]
         address = self.target.address if context == _ORCHESTRATOR else getattr(self.endpoints(), context)
+        if not address:
+            raise InvalidArgument(f"This lab has no {context} service. Ask an admin.")
         with self._lock:
             if address not in self._channels:
                 self._channels[address] = self.target.transport.channel(address)

@@ -160,6 +160,14 @@ class ManifestChanged(Refused, reason=reasons.REASON_MANIFEST_CHANGED, code=code
     """The manifest changed during a wait, and the bed no longer meets the need."""
 
 
+class JobConflict(Refused, reason=reasons.REASON_JOB_CONFLICT, code=codes.FAILED_PRECONDITION):
+    """A job's state does not allow this, or an earlier job stands in the way. `metadata["job_id"]` names it."""
+
+
+class GatewayUnusable(Refused, reason=reasons.REASON_GATEWAY_UNUSABLE, code=codes.FAILED_PRECONDITION):
+    """A gateway could not be reached or read."""
+
+
 def error_for(reason: str, message: str) -> BedkeeperError:
     """The error for a reason's name. A reason from a newer server gives a plain `BedkeeperError` that keeps it."""
     name = reason.removeprefix(_PREFIX)

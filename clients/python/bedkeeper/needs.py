@@ -29,6 +29,7 @@ Devices: TypeAlias = Mapping[str, int] | Iterable[str] | str
 # Hears each new place in the queue.
 OnWait: TypeAlias = Callable[[Waiter], object]
 
+JOB_TTL = timedelta(seconds=60)
 _HIGHEST_PRIORITY = 1000
 _LARGEST_COUNT = 1_000_000
 
@@ -112,6 +113,11 @@ def tenure_of(options: LockOptions) -> Tenure | None:
     purpose = PURPOSE_MAINTENANCE if options.get("maintenance") else PURPOSE_UNSPECIFIED
     tenure = Tenure(purpose=purpose, priority=priority, override_reason=options.get("override", ""))
     return tenure if tenure.ByteSize() else None
+
+
+def job_tenure(priority: int) -> Tenure:
+    """Of the lease that a job takes for itself."""
+    return Tenure(term=TERM_HEARTBEAT, ttl=to_duration(JOB_TTL), priority=priority)
 
 
 def heartbeat_tenure(ttl: Span | None, process: Process | None, *, preempt: bool) -> Tenure:

@@ -45,6 +45,13 @@ class SimulatedBed:
         port = ports.any(LOOPBACK, *([int(port_file.read_text())] if port_file.exists() else []))
         port_file.write_text(str(port))
         lines = [f"bed = {json.dumps(name)}", f'listen = "{LOOPBACK}:{port}"', r"forbidden = ['\breboot\b']"]
+        # Whatever else is installed beside it, the runner's pytest loads only the `bed` fixture.
+        lines += [
+            "",
+            "[runner.env]",
+            'PYTEST_DISABLE_PLUGIN_AUTOLOAD = "1"',
+            'PYTEST_PLUGINS = "bedkeeper.pytest_plugin"',
+        ]
         for device, (kind, build, addresses) in wanted.items():
             lines += ["", "[[devices]]", f'name = "{device}"', f'type = "{kind}"']
             lines += [f"ipv{n} = {json.dumps([a for a in addresses if (':' in a) == (n == 6)])}" for n in (4, 6)]

@@ -7,6 +7,7 @@ from google.protobuf.duration_pb2 import Duration
 
 from bedkeeper.errors import InvalidArgument, LimitExceeded
 
+MAX_NOTE = 1000
 _LONGEST_DURATION = timedelta(days=36500)
 
 
@@ -32,3 +33,9 @@ def checked_id(text: str, name: str) -> UUID:
         return UUID(text.strip())
     except ValueError as error:
         raise InvalidArgument(f"{text[:80]!r} is not a {name}, which is a UUID. Copy it whole.") from error
+
+
+def required_reason(reason: str) -> str:
+    if not reason.strip():
+        raise InvalidArgument("Give a reason. It is recorded, and shown to whoever this affects.")
+    return checked_text(reason.strip(), "reason", MAX_NOTE)

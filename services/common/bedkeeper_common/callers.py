@@ -18,6 +18,7 @@ class Service(StrEnum):
     LEASES = auto()
     ORCHESTRATOR = auto()
     DISPATCH = auto()
+    GATEWAY_ADAPTER = "gateway-adapter"
     BROKER = auto()
 
 

@@ -11,7 +11,7 @@ from bedkeeper.errors import BedkeeperError, Unauthenticated, Unavailable
 from bedkeeper.status import from_rpc_error
 from bedkeeper_common import telemetry
 from bedkeeper_common.callers import ON_BEHALF_OF, Caller, Service
-from bedkeeper_common.settings import ServiceSettings
+from bedkeeper_common.settings import PeerSettings
 
 CALL_TIMEOUT = timedelta(seconds=20)
 _CONNECT_TIMEOUT = timedelta(seconds=1)
@@ -23,7 +23,7 @@ _Response = TypeVar("_Response")
 class Peer:
     """A connection to another service. Make stubs from `channel`, and call their methods through this class."""
 
-    def __init__(self, service: Service, address: str, settings: ServiceSettings) -> None:
+    def __init__(self, service: Service, address: str, settings: PeerSettings) -> None:
         self._name = f"the {service} service"
         self._authorization = ("authorization", f"Bearer {settings.service_token.get_secret_value()}")
         self.channel = settings.transport.aio_channel(address)
@@ -50,12 +50,17 @@ class Peer:
             raise self._error(failure, changes=False) from failure
 
     async def change(
-        self, method: "grpc.aio.UnaryUnaryMultiCallable[_Request, _Response]", request: _Request, caller: Caller
+        self,
+        method: "grpc.aio.UnaryUnaryMultiCallable[_Request, _Response]",
+        request: _Request,
+        caller: Caller,
+        *,
+        timeout: timedelta = CALL_TIMEOUT,
     ) -> _Response:
         """Make a call that changes something. No answer is `OutcomeUnknown`, unless it was never sent."""
         await self._connected()
         try:
-            return await method(request, metadata=self._metadata(caller), timeout=CALL_TIMEOUT.total_seconds())
+            return await method(request, metadata=self._metadata(caller), timeout=timeout.total_seconds())
         except grpc.RpcError as failure:
             raise self._error(failure, changes=True) from failure
 

@@ -22,7 +22,7 @@ from bedkeeper.errors import BedkeeperError, InvalidArgument, Unavailable
 from bedkeeper_common import calls, logs, telemetry
 from bedkeeper_common.auth import Authenticator
 from bedkeeper_common.callers import Service
-from bedkeeper_common.settings import DatabaseSettings, ServerSettings
+from bedkeeper_common.settings import ServerSettings, Settings
 from bedkeeper_common.streams import Streams
 from bedkeeper_common.tasks import background
 
@@ -39,7 +39,7 @@ _OPTIONS = (
     ("grpc.server.max_pending_requests_hard_limit", 30_000),
 )
 
-_Settings = TypeVar("_Settings", bound=DatabaseSettings)
+_Settings = TypeVar("_Settings", bound=Settings)
 _ServerSettings = TypeVar("_ServerSettings", bound=ServerSettings)
 
 

@@ -9,19 +9,21 @@ from pydantic_settings import BaseSettings, SettingsConfigDict
 from bedkeeper.channels import Transport, is_loopback
 
 
-class DatabaseSettings(BaseSettings):
+class Settings(BaseSettings):
     # Errors must not echo the input: it holds the database password and the service token.
     model_config = SettingsConfigDict(
         env_prefix="BEDKEEPER_", env_ignore_empty=True, frozen=True, hide_input_in_errors=True
     )
 
+
+class DatabaseSettings(Settings):
     database_url: SecretStr
     database_connections: int = Field(default=8, ge=1)
     # Set behind PgBouncer's transaction mode, which cannot keep prepared statements.
     database_pooler: bool = False
 
 
-class ServerSettings(DatabaseSettings):
+class ServerSettings(Settings):
     listen: str = Field(pattern=r"^.+:\d+$")
     tls_cert: Path | None = None
     tls_key: Path | None = None
@@ -45,8 +47,12 @@ class ServerSettings(DatabaseSettings):
         return self
 
 
-class ServiceSettings(ServerSettings):
+class PeerSettings(ServerSettings):
     """For every service but identity, which needs no one's word to verify a token."""
 
     identity_address: str
     service_token: SecretStr
+
+
+class ServiceSettings(PeerSettings, DatabaseSettings):
+    """For a service with a schema."""

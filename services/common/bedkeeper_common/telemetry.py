@@ -11,6 +11,8 @@ from opentelemetry.instrumentation import grpc as grpc_instrumentation
 from opentelemetry.instrumentation.asyncpg import AsyncPGInstrumentor
 from opentelemetry.instrumentation.grpc import filters
 from opentelemetry.instrumentation.utils import suppress_instrumentation
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from bedkeeper.tracing import start_tracing
 
@@ -54,8 +56,26 @@ def current_trace_id() -> str:
     return _trace_id.get()
 
 
+def current_traceparent() -> str:
+    carrier = dict(outgoing_metadata())
+    TraceContextTextMapPropagator().inject(carrier)
+    return carrier.get(_TRACEPARENT, "")
+
+
+@contextmanager
+def span(name: str, traceparent: str | None = None) -> Iterator[None]:
+    """A span of the current trace, or of one that an earlier call began."""
+    carrier = {_TRACEPARENT: traceparent or ""}
+    parent = TraceContextTextMapPropagator().extract(carrier) if traceparent else None
+    tracer = trace.get_tracer("bedkeeper")
+    with tracer.start_as_current_span(name, parent, record_exception=False, set_status_on_exception=False):
+        if traceparent:
+            enter_trace(carrier)
+        yield
+
+
 def outgoing_metadata() -> list[tuple[str, str]]:
     """Passes the trace id on when no instrumentation does."""
-    if trace.get_current_span().get_span_context().is_valid or not _trace_id.get():
+    if isinstance(trace.get_tracer_provider(), TracerProvider) or not _trace_id.get():
         return []
     return [(_TRACEPARENT, f"00-{_trace_id.get()}-{secrets.token_hex(8)}-01")]

@@ -11,41 +11,48 @@ from bedkeeper_common.auth import Authenticator
 from bedkeeper_common.callers import Service
 from bedkeeper_common.database import Database
 from bedkeeper_common.peers import Peer
-from bedkeeper_common.settings import ServiceSettings
+from bedkeeper_common.settings import PeerSettings
 from bedkeeper_common.tasks import background
 from bedkeeper_common.telemetry import untraced
 
 _FETCH_TIMEOUT = timedelta(seconds=3)
 
 
-async def follow_identity(stack: AsyncExitStack, settings: ServiceSettings, database: Database) -> Authenticator:
-    """An authenticator that polls identity until `stack` closes. The schema needs a `trust` table."""
+async def follow_identity(stack: AsyncExitStack, settings: PeerSettings, database: Database | None) -> Authenticator:
+    """An authenticator that polls identity until `stack` closes. A schema needs a `trust` table."""
     identity = await stack.enter_async_context(Peer(Service.IDENTITY, settings.identity_address, settings))
     stub = IdentityServiceStub(identity.channel)
-    load_trust = f"SELECT snapshot FROM {database.schema}.trust"
-    save_trust = f"""
-        INSERT INTO {database.schema}.trust (snapshot) VALUES ($1)
-        ON CONFLICT ON CONSTRAINT one_trust_snapshot DO UPDATE SET snapshot = excluded.snapshot
-    """
 
     async def fetch(known_version: int) -> Trust | None:
         request = GetTrustRequest(known_version=known_version)
         response = await identity.read(stub.GetTrust, request, timeout=_FETCH_TIMEOUT)
         if not response.HasField("trust"):
             return None
-        try:
-            async with database.writing() as connection:
-                await connection.execute(save_trust, response.trust.SerializeToString())
-        except (Unavailable, OutcomeUnknown):
-            logs.warning("trust_not_saved")  # A revocation must take effect all the same.
+        if database:
+            await _save(database, response.trust)
         return response.trust
 
-    async with database.reading() as connection:
-        snapshot = await connection.fetchval(load_trust)
-    last_seen = Trust.FromString(snapshot or b"")
-    authenticator = Authenticator(fetch, last_seen)
+    snapshot = await _load(database) if database else b""
+    authenticator = Authenticator(fetch, Trust.FromString(snapshot))
     if snapshot:
         with untraced():
             await authenticator.refresh()  # Tokens revoked while this service was down must not pass even once.
     await stack.enter_async_context(background(authenticator.keep_fresh()))
     return authenticator
+
+
+async def _load(database: Database) -> bytes:
+    async with database.reading() as connection:
+        return await connection.fetchval(f"SELECT snapshot FROM {database.schema}.trust") or b""
+
+
+async def _save(database: Database, trust: Trust) -> None:
+    save_trust = f"""
+        INSERT INTO {database.schema}.trust (snapshot) VALUES ($1)
+        ON CONFLICT ON CONSTRAINT one_trust_snapshot DO UPDATE SET snapshot = excluded.snapshot
+    """
+    try:
+        async with database.writing() as connection:
+            await connection.execute(save_trust, trust.SerializeToString())
+    except (Unavailable, OutcomeUnknown):
+        logs.warning("trust_not_saved")  # A revocation must take effect all the same.

@@ -7,13 +7,13 @@ from bedkeeper.api.identity.v1.identity_service_pb2 import DESCRIPTOR
 from bedkeeper_common import server
 from bedkeeper_common.auth import Authenticator
 from bedkeeper_common.callers import Service
-from bedkeeper_common.settings import ServerSettings
+from bedkeeper_common.settings import DatabaseSettings, ServerSettings
 from bedkeeper_common.tasks import background
 from bedkeeper_identity import bootstrap, trust
 from bedkeeper_identity.rpc import IdentityServicer
 
 
-class Settings(ServerSettings):
+class Settings(ServerSettings, DatabaseSettings):
     pass
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 from dataclasses import dataclass
+from typing import TypedDict
 
 from bedkeeper.api.inventory.v1.bed_pb2 import BookingNeed
 from bedkeeper.api.leases.v1.lease_pb2 import AlternativeList
@@ -10,6 +11,7 @@ from bedkeeper_common.caching import SharedCache
 from bedkeeper_common.database import Database
 from bedkeeper_common.digests import digest_of
 from bedkeeper_inventory import store
+from bedkeeper_inventory.findings import Finding, overlaid
 from bedkeeper_inventory.manifest.model import Manifest
 from bedkeeper_inventory.manifest.reading import read_manifest
 from bedkeeper_inventory.manifest.report import Report
@@ -28,33 +30,69 @@ class Plan:
     alternatives: bytes
 
 
+@dataclass(frozen=True)
+class Snapshot:
+    """A manifest with the findings of one moment."""
+
+    manifest: Manifest
+    digest: str
+    version: int
+
+    @property
+    def names(self) -> "_Names":
+        return {"manifest_digest": self.digest, "observations_version": self.version}
+
+
+class _Names(TypedDict):
+    manifest_digest: str
+    observations_version: int
+
+
 class Catalog:
     def __init__(self, database: Database) -> None:
         self._database = database
         self._manifests: SharedCache[Manifest] = SharedCache(_MANIFESTS_KEPT)
+        self._overlaid: SharedCache[Manifest] = SharedCache(_MANIFESTS_KEPT)
         self._plans: SharedCache[Plan] = SharedCache(_PLAN_BYTES_KEPT, lambda p: len(p.alternatives) + _PLAN_OVERHEAD)
 
-    async def current_digest(self) -> str:
+    async def present(self) -> tuple[str, int]:
         """Asked of the database each time, so that a publish on another replica counts at once."""
         async with self._database.reading() as connection:
-            return await store.current_digest(connection, MANIFEST)
+            return await store.present(connection, MANIFEST)
 
-    async def manifest(self, digest: str) -> tuple[str, Manifest]:
-        """The manifest with this digest, or the current one, and its digest."""
-        digest = digest or await self.current_digest()
+    async def snapshot(self, digest: str, version: int = 0) -> Snapshot:
+        """With no digest, the present one."""
+        if not digest:
+            digest, version = await self.present()
         if not digest:
             raise NotFound("The lab has no manifest yet. An admin publishes one with `bedkeeper doc put beds FILE`.")
-        return digest, await self._manifests.get(digest, lambda: self._load(digest))
+        declared = await self._manifests.get(digest, lambda: self._load(digest))
+        if not version:
+            return Snapshot(declared, digest, 0)
+        return Snapshot(
+            await self._overlaid.get((digest, version), lambda: self._overlay(declared, version)), digest, version
+        )
+
+    async def record(self, found: list[Finding]) -> None:
+        async with self._database.transaction() as connection:
+            await store.add_findings(connection, found)
 
     def remember(self, digest: str, manifest: Manifest) -> None:
         self._manifests.put(digest, manifest)
 
-    async def plan(self, digest: str, manifest: Manifest, booking: BookingNeed) -> Plan:
+    async def plan(self, snapshot: Snapshot, booking: BookingNeed) -> Plan:
         def work_out() -> Plan:
-            listed: AlternativeList = Planner(manifest, booking).alternatives()
+            listed: AlternativeList = Planner(snapshot.manifest, booking).alternatives()
             return Plan(digest_of(listed), listed.SerializeToString())
 
-        return await self._plans.get((digest, digest_of(booking)), lambda: asyncio.to_thread(work_out))
+        return await self._plans.get(
+            (snapshot.digest, snapshot.version, digest_of(booking)), lambda: asyncio.to_thread(work_out)
+        )
+
+    async def _overlay(self, declared: Manifest, version: int) -> Manifest:
+        async with self._database.reading() as connection:
+            latest = await store.latest_findings(connection, version)
+        return await asyncio.to_thread(overlaid, declared, latest)
 
     async def _load(self, digest: str) -> Manifest:
         async with self._database.reading() as connection:

@@ -137,6 +137,8 @@ def device_message(device: Device) -> api.Device:
         shared=device.key_prefix == keys.SHARED,
         labels=device.labels,
         keys=device.keys,
+        observed_build=device.observed_build,
+        observed_addresses=device.observed_addresses,
     )
 
 

@@ -8,6 +8,7 @@ from heapq import nsmallest
 from bedkeeper.api.inventory.v1 import bed_pb2 as api
 from bedkeeper.errors import NoMatchingBed
 from bedkeeper.keys import fold
+from bedkeeper.vocabulary import word_for
 from bedkeeper_inventory.manifest.model import LOAD_BALANCER, Bed, Device
 from bedkeeper_inventory.needs import Wish
 
@@ -72,12 +73,24 @@ def match(bed: Bed, wish: Wish) -> Candidate | Miss:
 
 def judgement(chosen: Iterable[Option]) -> api.BuildJudgement:
     judged = [option for option in chosen if option.verdict]
-    builds = list(dict.fromkeys(option.device.build for option in judged if option.device.build))
+    return builds_of([option.device for option in judged], verdict_of(judged))
+
+
+def builds_of(devices: Iterable[Device], verdict: api.BuildVerdict.ValueType) -> api.BuildJudgement:
+    recorded = [device for device in devices if device.known_build]
+    source = api.BUILD_SOURCE_OBSERVED if all(device.is_observed for device in recorded) else api.BUILD_SOURCE_DECLARED
     return api.BuildJudgement(
-        verdict=verdict_of(judged),
-        source=api.BUILD_SOURCE_DECLARED if builds else api.BUILD_SOURCE_UNSPECIFIED,
-        builds=builds,
+        verdict=verdict,
+        source=source if recorded else api.BUILD_SOURCE_UNSPECIFIED,
+        builds=dict.fromkeys(device.known_build for device in recorded),
+        declared_builds=dict.fromkeys(device.build for device in recorded if device.build),
+        drift=any(device.observed_build and device.observed_build.drift for device in recorded),
     )
+
+
+def source_words(build: api.BuildJudgement) -> str:
+    drift = f"; declared {', '.join(build.declared_builds)}" if build.drift else ""
+    return word_for(api.BuildSource, build.source) + drift
 
 
 def verdict_of(chosen: Iterable[Option]) -> api.BuildVerdict.ValueType:
@@ -97,7 +110,7 @@ def _judged_kinds(chosen: dict[str, list[Device]]) -> set[str]:
     if LOAD_BALANCER in chosen:
         return {LOAD_BALANCER}
     # A power supply has no build, and must not turn the match of the device that it powers into "no record".
-    return {kind for kind, devices in chosen.items() if any(device.build for device in devices)} or set(chosen)
+    return {kind for kind, devices in chosen.items() if any(device.known_build for device in devices)} or set(chosen)
 
 
 def _lacking_devices(by_kind: dict[str, list[Device]], wish: Wish) -> Iterable[str]:

@@ -27,9 +27,10 @@ class Wish:
     family: frozenset[str]
 
     def verdict_on(self, device: Device) -> api.BuildVerdict.ValueType:
-        if not device.build:
+        if not device.known_build:
             return api.BUILD_VERDICT_NO_RECORD
-        same = fold(device.build) == fold(self.build) or fold(device.base or device.build) in self.family
+        base = device.known_build if device.is_observed else device.base or device.build
+        same = fold(device.known_build) == fold(self.build) or fold(base) in self.family
         return api.BUILD_VERDICT_MATCH if same else api.BUILD_VERDICT_NEEDS_UPGRADE
 
 

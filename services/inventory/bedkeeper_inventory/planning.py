@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from bedkeeper.api.inventory.v1 import bed_pb2 as api
 from bedkeeper.api.leases.v1.lease_pb2 import AddressRange, AlternativeList, Group, KeySet
@@ -41,6 +41,8 @@ class Planner:
         self._named = manifest.bed(booking.bed) if booking.bed else None
         self._wish = wish_of(booking.need, manifest)
         self._addresses = address_wishes(booking.addresses)
+        self._is_for_job = booking.for_job
+        self._avoided = set(map(fold, booking.avoid_beds))
         self._worst_allowed = api.BUILD_VERDICT_MATCH
         if booking.allow_upgrade:
             self._worst_allowed = api.BUILD_VERDICT_NEEDS_UPGRADE
@@ -48,13 +50,13 @@ class Planner:
             self._worst_allowed = api.BUILD_VERDICT_NO_RECORD
 
     def alternatives(self) -> AlternativeList:
-        """Every suitable bed by verdict, then fewest spare devices, then name."""
+        """Every suitable bed by verdict, then certified if it is for a job, then fewest spare devices, then name."""
         tried = [self._fit(bed) for bed in ([self._named] if self._named else self._manifest.beds.values())]
         # A bed is listed once for each verdict that it can be had at, so that any free match beats every upgrade.
         ways = [(verdict, fit) for fit in tried if isinstance(fit, _Fit) for verdict in self._verdicts(fit.candidate)]
         if not ways:
             raise self._refusal([each for each in tried if isinstance(each, _Unfit)])
-        ways.sort(key=lambda way: (way[0], way[1].candidate.spare_devices, fold(way[1].candidate.bed.name)))
+        ways.sort(key=lambda way: (way[0], *self._preference(way[1].candidate)))
 
         listed = AlternativeList()
         pools: dict[Network, int] = {}
@@ -102,13 +104,30 @@ class Planner:
             if address in self._manifest.pool(subnet)
         ]
 
+    def _preference(self, candidate: Candidate) -> tuple[bool, int, str]:
+        bed = candidate.bed
+        is_uncertified = self._is_for_job and fold(bed.executor).removeprefix("doc:") not in self._manifest.certified
+        return is_uncertified, len(bed.devices) if self._is_for_job else candidate.spare_devices, fold(bed.name)
+
+    def _match(self, bed: Bed) -> Candidate | Miss:
+        if fold(bed.name) in self._avoided:
+            return Miss(bed, ("has been tried",))
+        if self._is_for_job and not bed.executor:
+            return Miss(bed, ("has no gateway connected",), distance=1)
+        matched = matching.match(bed, self._wish)
+        return (
+            matching.match(bed, replace(self._wish, counts={}))
+            if self._is_for_job and isinstance(matched, Candidate)
+            else matched
+        )
+
     def _fit(self, bed: Bed) -> _Fit | _Unfit:
-        candidate = matching.match(bed, self._wish)
+        candidate = self._match(bed)
         if isinstance(candidate, Miss):
             return _Unfit(candidate)
         if matching.verdict_of(candidate.best_options) > self._worst_allowed:
             build = matching.judgement(candidate.best_options)
-            found = f"carries {', '.join(build.builds)} (declared), not {self._wish.build}"
+            found = f"carries {', '.join(build.builds)} ({matching.source_words(build)}), not {self._wish.build}"
             upgrade = build.verdict == api.BUILD_VERDICT_NEEDS_UPGRADE
             return _Unfit(Miss(bed, (found if upgrade else "has no record of its build",)), BuildMismatch)
         addresses = self._place_addresses(bed)

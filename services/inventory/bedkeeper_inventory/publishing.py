@@ -5,14 +5,17 @@ import hashlib
 from dataclasses import dataclass, field
 
 from bedkeeper.api.inventory.v1 import document_service_pb2 as api
-from bedkeeper.errors import DocumentChanged, InvalidArgument
+from bedkeeper.api.inventory.v1.bed_pb2 import Observation
+from bedkeeper.errors import DocumentChanged, InvalidArgument, InvalidDocument
 from bedkeeper.keys import fold
 from bedkeeper_common import request_ids
 from bedkeeper_common.callers import Caller
 from bedkeeper_common.database import Connection, Database
 from bedkeeper_common.digests import without
+from bedkeeper_definitions import files as definitions
 from bedkeeper_inventory import store
 from bedkeeper_inventory.catalog import Catalog
+from bedkeeper_inventory.findings import Finding, Kind
 from bedkeeper_inventory.manifest import differences, trees
 from bedkeeper_inventory.manifest.importing import import_bed
 from bedkeeper_inventory.manifest.model import Manifest
@@ -32,6 +35,8 @@ class Draft:
     # For an import: the digest that it was merged into, and what it changes.
     merged_into: str | None = None
     changes: list[str] = field(default_factory=list)
+    # For an executor's definition: whether it claims that results belong to their dispatch.
+    is_certified: bool | None = None
 
 
 class _Overtaken(Exception):
@@ -92,6 +97,9 @@ class Publisher:
                 version = current
             elif not request.dry_run:
                 version = await store.add(connection, version, draft.content)
+                if draft.is_certified is not None:
+                    claim = Observation(values=[digest] if draft.is_certified else [])
+                    await store.add_findings(connection, [Finding(Kind.CERTIFIED, draft.name, "", claim)])
             return api.PublishDocumentResponse(
                 version=version,
                 previous_digest=current.digest,
@@ -113,6 +121,8 @@ class Publisher:
             return await self._import(content, request.import_bed, report)
         if name == MANIFEST:
             return Draft(name, content, report, await asyncio.to_thread(read_manifest, content, report))
+        if definitions.claims_to_be_one(content):
+            return await asyncio.to_thread(_definition_draft, name, content)
         if SCHEMA.encode() in content:
             report.warn(
                 "", f"This looks like a manifest, but beds are read from doc:{MANIFEST} only.", "Check the name."
@@ -126,5 +136,16 @@ class Publisher:
         content, manifest = await asyncio.to_thread(import_bed, export, bed, current, report)
         if report.problems:
             return Draft(MANIFEST, content, report)
-        before = (await self._catalog.manifest(digest))[1].beds.get(fold(bed)) if digest else None
+        before = (await self._catalog.snapshot(digest)).manifest.beds.get(fold(bed)) if digest else None
         return Draft(MANIFEST, content, report, manifest, digest, differences.changes(before, manifest.bed(bed)))
+
+
+def _definition_draft(name: str, content: bytes) -> Draft:
+    report = Report()
+    try:
+        definition = definitions.read_definition(content)
+    except InvalidDocument as error:
+        for violation in error.violations:
+            report.error(violation.pointer, violation.description, "")
+        return Draft(name, content, report)
+    return Draft(name, content, report, is_certified="results_belong" in definition.premises)

@@ -52,8 +52,7 @@ def whole_bed_row(bed: Bed, view: LeaseView) -> api.BedMatch:
     matched = matching.match(bed, WHOLE_BED)
     candidate = matched if isinstance(matched, Candidate) else Candidate(bed, ())
     whole = row(_standing(candidate, view))
-    whole.build.builds.extend(dict.fromkeys(device.build for device in bed.devices if device.build))
-    whole.build.source = api.BUILD_SOURCE_DECLARED if whole.build.builds else api.BUILD_SOURCE_UNSPECIFIED
+    whole.build.CopyFrom(matching.builds_of(bed.devices, api.BUILD_VERDICT_UNSPECIFIED))
     return whole
 
 
@@ -120,9 +119,9 @@ def _build_reason(standing: Standing, build: api.BuildJudgement) -> str:
     builds = ", ".join(build.builds)
     if build.verdict == api.BUILD_VERDICT_MATCH:
         bases = ", ".join(dict.fromkeys(o.device.base for o in standing.chosen if o.verdict and o.device.base))
-        return f"match: {builds} (declared{f', base {bases}' if bases else ''})"
+        return f"match: {builds} ({matching.source_words(build)}{f', base {bases}' if bases else ''})"
     if build.verdict == api.BUILD_VERDICT_NEEDS_UPGRADE:
-        return f"needs upgrade from {builds} (declared)"
+        return f"needs upgrade from {builds} ({matching.source_words(build)})"
     unrecorded = [o.device.name for o in standing.chosen if o.verdict == api.BUILD_VERDICT_NO_RECORD]
     return f"no record of the build on {', '.join(unrecorded)}" if unrecorded else ""
 

@@ -1,9 +1,13 @@
-"""The inventory's SQL: contents by digest, and each name's versions."""
+"""The inventory's SQL: contents by digest, each name's versions, and findings."""
+
+from collections.abc import Iterable
 
 import asyncpg
 
+from bedkeeper.api.inventory.v1.bed_pb2 import Observation
 from bedkeeper.api.inventory.v1.document_service_pb2 import DocumentVersion
 from bedkeeper_common.database import Connection
+from bedkeeper_inventory.findings import Finding
 
 _VERSION = "name, digest, size, published_by, published_at"
 _LOCK_NAME = "SELECT pg_advisory_xact_lock(hashtextextended('bedkeeper document ' || $1, 0))"
@@ -25,6 +29,40 @@ _HISTORY = f"""
     SELECT version, {_VERSION} FROM inventory.versions WHERE name = $1 AND ($2 = 0 OR version < $2::bigint)
     ORDER BY version DESC LIMIT $3
 """
+_PRESENT = """
+    SELECT (SELECT digest FROM inventory.versions WHERE name = $1 ORDER BY version DESC LIMIT 1),
+        (SELECT max(serial) FROM inventory.findings)
+"""
+_LATEST_FINDINGS = """
+    SELECT DISTINCT ON (kind, subject, device) kind, subject, device, observation, serial, found_at
+    FROM inventory.findings WHERE serial <= $1 ORDER BY kind, subject, device, serial DESC
+"""
+_ADD_FINDING = """
+    INSERT INTO inventory.findings (serial, kind, subject, device, observation)
+    SELECT coalesce(max(serial), 0) + 1, $1, $2, $3, $4 FROM inventory.findings
+"""
+
+
+async def present(connection: Connection, name: str) -> tuple[str, int]:
+    """A document's digest, and the version of the findings."""
+    [(digest, version)] = await connection.fetch(_PRESENT, name)
+    return digest or "", version or 0
+
+
+async def latest_findings(connection: Connection, version: int) -> list[Finding]:
+    found = []
+    for kind, subject, device, encoded, serial, found_at in await connection.fetch(_LATEST_FINDINGS, version):
+        observation = Observation.FromString(encoded)
+        observation.observed_at.FromDatetime(found_at)
+        found.append(Finding(kind, subject, device, observation, serial))
+    return found
+
+
+async def add_findings(connection: Connection, findings: Iterable[Finding]) -> None:
+    """In a transaction. Under one lock, so that serials commit in order, and a version never gains a row."""
+    await lock(connection, "/findings")
+    rows = [(each.kind, each.subject, each.device, each.observation.SerializeToString()) for each in findings]
+    await connection.executemany(_ADD_FINDING, rows)
 
 
 async def lock(connection: Connection, name: str) -> None:

@@ -6,20 +6,13 @@ from bedkeeper.api.identity.v1.identity_service_pb2 import FEATURE_MAINTENANCE
 from bedkeeper.api.leases.v1 import lease_pb2 as api
 from bedkeeper.api.leases.v1.lease_service_pb2 import AcquireLeaseRequest
 from bedkeeper.errors import InvalidArgument, LimitExceeded
-from bedkeeper_common.arguments import checked_duration, checked_text
+from bedkeeper_common.arguments import checked_duration, checked_text, required_reason
 from bedkeeper_common.callers import Caller, not_available
 from bedkeeper_leases.terms import SHORTEST_TTL
 from bedkeeper_leases.views import Row
 
-MAX_NOTE = 1000
 _HIGHEST_PRIORITY = 1000
 _MAX_HOST = 255
-
-
-def required_reason(reason: str) -> str:
-    if not reason.strip():
-        raise InvalidArgument("Give a reason. It is recorded, and shown to whoever this affects.")
-    return checked_text(reason.strip(), "reason", MAX_NOTE)
 
 
 def tenure_of(request: AcquireLeaseRequest, caller: Caller) -> Row:

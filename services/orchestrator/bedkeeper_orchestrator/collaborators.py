@@ -1,24 +1,35 @@
 """The services that the orchestrator calls."""
 
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
+from bedkeeper.api.dispatch.v1.dispatch_service_pb2_grpc import DispatchServiceStub
 from bedkeeper.api.inventory.v1.bed_service_pb2_grpc import BedServiceStub
 from bedkeeper.api.leases.v1.lease_pb2 import Lease
 from bedkeeper.api.leases.v1.lease_service_pb2 import GetLeaseRequest, ListKeysRequest, ListKeysResponse
 from bedkeeper.api.leases.v1.lease_service_pb2_grpc import LeaseServiceStub
-from bedkeeper.errors import NotFound
+from bedkeeper.errors import InvalidArgument, NotFound
 from bedkeeper_common.callers import Caller
 from bedkeeper_common.peers import Peer
+
+if TYPE_CHECKING:
+    from bedkeeper.api.dispatch.v1.dispatch_service_pb2_grpc import DispatchServiceAsyncStub
 
 _KEYS_PAGE = 10_000
 
 
 class Collaborators:
-    def __init__(self, inventory: Peer, leases: Peer) -> None:
+    def __init__(self, inventory: Peer, leases: Peer, dispatch: Peer | None) -> None:
+        self._dispatch = (dispatch, DispatchServiceStub(dispatch.channel)) if dispatch else None
         self.inventory = inventory
         self.leases = leases
         self.bed_api = BedServiceStub(inventory.channel)
         self.lease_api = LeaseServiceStub(leases.channel)
+
+    def dispatch(self) -> "tuple[Peer, DispatchServiceAsyncStub]":
+        if self._dispatch is None:
+            raise InvalidArgument("This lab runs no jobs. An admin starts dispatch and sets its address.")
+        return self._dispatch
 
     async def lease_view(self, prefixes: Iterable[str], caller: Caller) -> ListKeysResponse:
         """Every page, as one."""

@@ -32,8 +32,9 @@ from bedkeeper_common.callers import Caller
 from bedkeeper_common.tasks import to_completion
 from bedkeeper_orchestrator.collaborators import Collaborators
 from bedkeeper_orchestrator.declarations import Declaration
+from bedkeeper_orchestrator.job_orders import acquire_of
 from bedkeeper_orchestrator.store import Store, Stored
-from bedkeeper_orchestrator.workflows import waits
+from bedkeeper_orchestrator.workflows import Known, known_in, waits
 
 _LISTS_KEPT = 1024
 _DEFAULT_WAIT = timedelta(seconds=60)
@@ -60,13 +61,14 @@ class Granting:
             if lease.HasField("queued_at"):
                 described = await self.recheck(run, lease, caller)
                 run.context.granted_manifest_digest = described.manifest_digest
+                run.context.granted_observations_version = described.observations_version
             else:
-                described = await self.describe(run, lease, run.context.manifest_digest, caller)
+                described = await self.describe(run, lease, known_in(run.context), caller)
             run.MergeFrom(Run(lease=lease, result=Result(booking=described.booking)))
             stored = await self._store.insert(Stored(run, lease.lease_id, digest))
         finally:
             if not stored:
-                if waits(run.parameters.bed_booking.acquire):
+                if waits(acquire_of(run.parameters)):
                     acquiring.cancel()  # It keeps its place for a retry, and a grant that it missed lapses in seconds.
                 await to_completion(self._give_back(acquiring, caller))
         return await self.confirm(lease.lease_id, caller) if stored else None
@@ -80,18 +82,16 @@ class Granting:
                 "The booking is stored but could not be confirmed. Repeat it with the same request id, or it lapses."
             ) from error
 
-    async def describe(self, run: Run, lease: Lease, manifest_digest: str, caller: Caller) -> DescribeBookingResponse:
+    async def describe(self, run: Run, lease: Lease, known: Known, caller: Caller) -> DescribeBookingResponse:
         """The devices and addresses that the lease's keys stand for."""
-        booking = run.parameters.bed_booking.acquire.booking
-        request = DescribeBookingRequest(
-            manifest_digest=manifest_digest, booking=booking, bed=lease.label, keys=lease.keys
-        )
+        booking = acquire_of(run.parameters).booking
+        request = DescribeBookingRequest(**known, booking=booking, bed=lease.label, keys=lease.keys)
         return await self._others.inventory.read(self._others.bed_api.DescribeBooking, request, caller)
 
     async def recheck(self, run: Run, lease: Lease, caller: Caller) -> DescribeBookingResponse:
         """`describe` by the current manifest, which may be newer than the run's."""
         try:
-            return await self.describe(run, lease, "", caller)
+            return await self.describe(run, lease, {}, caller)
         except (NotFound, NoMatchingBed) as error:
             raise ManifestChanged(
                 f"The manifest changed during the wait, and what was granted on {lease.label} no longer meets the "
@@ -109,7 +109,7 @@ class Granting:
             return await self._ask(run, caller, tell)
 
     async def _ask(self, run: Run, caller: Caller, tell: Tell) -> Lease:
-        others, acquire = self._others, run.parameters.bed_booking.acquire
+        others, acquire = self._others, acquire_of(run.parameters)
         if not waits(acquire):
             return (await others.leases.change(others.lease_api.AcquireLease, run.lease_request, caller)).lease
         timeout = acquire.wait.timeout if acquire.wait.HasField("timeout") else None
@@ -128,10 +128,8 @@ class Granting:
         others, key = self._others, (declaration, run.lease_request.alternatives_digest)
 
         async def send() -> None:
-            booking = run.parameters.bed_booking.acquire.booking
-            asked = PlanBookingRequest(
-                manifest_digest=run.context.manifest_digest, booking=booking, with_alternatives=True
-            )
+            booking = acquire_of(run.parameters).booking
+            asked = PlanBookingRequest(**known_in(run.context), booking=booking, with_alternatives=True)
             listed = (await others.inventory.read(others.bed_api.PlanBooking, asked, caller)).alternatives
             await asyncio.to_thread(declaration.check_list, listed)
             put = leases.PutAlternativesRequest(alternatives=listed)

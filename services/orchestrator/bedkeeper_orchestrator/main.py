@@ -18,10 +18,13 @@ from bedkeeper_orchestrator.store import Store
 class Settings(ServiceSettings):
     inventory_address: str
     leases_address: str
+    # Empty in a lab that runs no jobs.
+    dispatch_address: str = ""
     # The addresses that clients are told, where they differ from those that the orchestrator uses.
     advertise_identity: str = ""
     advertise_inventory: str = ""
     advertise_leases: str = ""
+    advertise_dispatch: str = ""
 
 
 async def assemble(stack: AsyncExitStack, settings: Settings) -> server.App:
@@ -30,11 +33,15 @@ async def assemble(stack: AsyncExitStack, settings: Settings) -> server.App:
     others = Collaborators(
         inventory=await stack.enter_async_context(Peer(Service.INVENTORY, settings.inventory_address, settings)),
         leases=await stack.enter_async_context(Peer(Service.LEASES, settings.leases_address, settings)),
+        dispatch=await stack.enter_async_context(Peer(Service.DISPATCH, settings.dispatch_address, settings))
+        if settings.dispatch_address
+        else None,
     )
     endpoints = GetEndpointsResponse(
         identity=settings.advertise_identity or settings.identity_address,
         inventory=settings.advertise_inventory or settings.inventory_address,
         leases=settings.advertise_leases or settings.leases_address,
+        dispatch=settings.advertise_dispatch or settings.dispatch_address,
     )
     servicers = {
         DESCRIPTOR.services_by_name["OrchestratorService"]: OrchestratorServicer(others, Store(database), endpoints)

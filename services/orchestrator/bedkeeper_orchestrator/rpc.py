@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Sequence
+from contextlib import suppress
 from uuid import UUID
 
 from bedkeeper import keys
@@ -11,7 +12,7 @@ from bedkeeper.api.leases.v1.lease_pb2 import Waiter
 from bedkeeper.api.leases.v1.lease_service_pb2 import ListWaitersRequest
 from bedkeeper.api.orchestrator.v1 import orchestrator_service_pb2 as api
 from bedkeeper.api.orchestrator.v1.run_pb2 import BedFactsQuery, Parameters, Run, Workflow
-from bedkeeper.errors import InvalidArgument
+from bedkeeper.errors import InvalidArgument, Unavailable
 from bedkeeper_common.arguments import checked_id
 from bedkeeper_common.callers import Caller, Users, allow
 from bedkeeper_common.digests import arguments_digest, without
@@ -62,7 +63,10 @@ class OrchestratorServicer:
     @allow(FEATURE_BEDS)
     async def GetRun(self, request: api.GetRunRequest, caller: Caller) -> api.GetRunResponse:
         stored, lease = await self._runs.read(request.run_id, caller)
-        return api.GetRunResponse(run=stored.run, lease=lease)
+        job = None
+        with suppress(Unavailable):
+            job = await self._runs.jobs.of(stored.run, caller)
+        return api.GetRunResponse(run=stored.run, lease=lease, job=job)
 
     @allow(FEATURE_BEDS, empty_if_denied=True)
     async def ListRuns(self, request: api.ListRunsRequest, caller: Caller) -> api.ListRunsResponse:
@@ -118,6 +122,7 @@ class OrchestratorServicer:
             waiters = (await self._others.leases.read(self._others.lease_api.ListWaiters, queue, caller)).waiters
         return api.GetBedResponse(
             waiters=waiters,
+            jobs=await self._runs.jobs.open_on(request.bed, caller) if any(state.pins for state in states) else [],
             status=result.facts.status,
             facts=result.facts.facts,
             leases=leases,

@@ -14,10 +14,13 @@ from bedkeeper_common.arguments import checked_id, checked_text
 from bedkeeper_common.callers import Caller, not_available
 from bedkeeper_common.digests import arguments_digest
 from bedkeeper_common.request_ids import MAX_REQUEST_ID, reused
+from bedkeeper_common.tasks import to_completion
 from bedkeeper_orchestrator.collaborators import Collaborators
 from bedkeeper_orchestrator.granting import Granting, Tell
+from bedkeeper_orchestrator.job_orders import job_in, require_no_other_bed
+from bedkeeper_orchestrator.jobs import Jobs
 from bedkeeper_orchestrator.store import Store, Stored
-from bedkeeper_orchestrator.workflows import Workflow, changes_a_lease, workflow_of
+from bedkeeper_orchestrator.workflows import Known, Workflow, changes_a_lease, known_in, workflow_of
 
 _RUN_IDS = UUID("6f1c7d0e-5b0a-4c57-9d0b-8a6e2f3b41c9")
 
@@ -32,6 +35,7 @@ class Runs:
         self._others = others
         self._store = store
         self._granting = Granting(others, store)
+        self.jobs = Jobs(others)
         # Two tries at once are safe, but could replace each other's grant and both fail. Here they take turns.
         self._turns: WeakValueDictionary[UUID, asyncio.Lock] = WeakValueDictionary()
 
@@ -48,12 +52,11 @@ class Runs:
             if earlier is None or earlier.digest != digest:
                 raise reused()
             if earlier.run.HasField("lease_request"):
-                return api.StartRunResponse(
-                    run=earlier.run, lease=await self._granting.confirm(earlier.lease_id, caller)
+                return await self._granted(
+                    earlier.run, await self._granting.confirm(earlier.lease_id, caller), digest, caller
                 )
-            return api.StartRunResponse(
-                run=earlier.run, lease=await self._others.lease(earlier.run.lease.lease_id, caller)
-            )
+            lease = await self._others.lease(earlier.run.lease.lease_id, caller)
+            return api.StartRunResponse(run=earlier.run, lease=lease, job=await self.jobs.of(earlier.run, caller))
 
     async def cancel(self, request_id: str, caller: Caller) -> Lease | None:
         if not request_id:
@@ -64,7 +67,8 @@ class Runs:
         await self._others.leases.change(self._others.lease_api.LeaveQueue, leave, caller)
         async with self._turns.setdefault(run_id, asyncio.Lock()):
             stored = await self._store.find(run_id)
-            if stored is None or not stored.run.HasField("lease_request"):
+            # A job gives its lease back by itself.
+            if stored is None or await self.jobs.cancel(stored.run, caller) or not stored.run.HasField("lease_request"):
                 return None
             request = leases.ReleaseLeaseRequest(lease_id=stored.lease_id)
             return (await self._others.leases.change(self._others.lease_api.ReleaseLease, request, caller)).lease
@@ -85,13 +89,18 @@ class Runs:
 
     async def replay(self, run_id: str, caller: Caller) -> api.ReplayRunResponse:
         run = (await self.read(run_id, caller))[0].run
-        if changes_a_lease(run.parameters):
-            raise InvalidArgument("An extension or a release decides nothing, so there is nothing to replay.")
+        if changes_a_lease(run.parameters) or (job_in(run.parameters) and not run.HasField("lease_request")):
+            raise InvalidArgument("A run under an earlier run's lease decides nothing, so there is nothing to replay.")
         projection = await workflow_of(run.parameters).project(self._others, run, caller)
         again = Run(lease_request=projection.lease_request, result=projection.result)
         if projection.lease_request:
-            digest = run.context.granted_manifest_digest or run.context.manifest_digest
-            again.result.booking.CopyFrom((await self._granting.describe(run, run.lease, digest, caller)).booking)
+            known, frozen = known_in(run.context), run.context
+            if frozen.granted_manifest_digest:
+                known = Known(
+                    manifest_digest=frozen.granted_manifest_digest,
+                    observations_version=frozen.granted_observations_version,
+                )
+            again.result.booking.CopyFrom((await self._granting.describe(run, run.lease, known, caller)).booking)
         return api.ReplayRunResponse(
             lease_request=projection.lease_request,
             result=again.result,
@@ -120,12 +129,40 @@ class Runs:
         )
         if changes_a_lease(run.parameters):
             return await self._change_lease(workflow, run, lineage, digest, caller)
+        if job := job_in(run.parameters):
+            await self.jobs.check(run, caller)
+            if lineage:
+                require_no_other_bed(job)
+                return await to_completion(self._join_lineage(run, lineage, digest, caller))
         projection = await workflow.project(self._others, run, caller)
         run.MergeFrom(Run(context=projection.context, result=projection.result, lease_request=projection.lease_request))
         if projection.lease_request:
             lease = await self._granting.grant(run, digest, workflow.declaration, caller, tell)
-            return api.StartRunResponse(run=run, lease=lease) if lease else None
+            return await self._granted(run, lease, digest, caller) if lease else None
         return api.StartRunResponse(run=run) if await self._store.insert(Stored(run, lineage, digest)) else None
+
+    async def _granted(self, run: Run, lease: Lease, digest: str, caller: Caller) -> api.StartRunResponse:
+        job = await to_completion(self.jobs.on_own_lease(run, digest, caller)) if job_in(run.parameters) else None
+        return api.StartRunResponse(run=run, lease=lease, job=job)
+
+    async def _join_lineage(self, run: Run, lease_id: str, digest: str, caller: Caller) -> api.StartRunResponse | None:
+        lease = await self._others.lease(lease_id, caller)
+        if lease is None or lease.holder != caller.name:
+            raise not_available()
+        booked = await self._store.find(UUID(lease.run_id)) if lease.run_id else None
+        if booked is None or job_in(booked.run.parameters):
+            raise InvalidArgument("That run has no booked bed. Name the run of a booking, or leave it out.")
+        # The job first, so that a refusal stores no run. Its id is the run's, so a retry finds it.
+        job = await self.jobs.on_booking(run, booked.run, digest, caller)
+        run.lease.CopyFrom(lease)
+        is_first = await self._store_after("The job was started", run, digest)
+        return api.StartRunResponse(run=run, lease=lease, job=job) if is_first else None
+
+    async def _store_after(self, what: str, run: Run, digest: str) -> bool:
+        try:
+            return await self._store.insert(Stored(run, run.lease.lease_id, digest))
+        except Unavailable as error:
+            raise OutcomeUnknown(f"{what} but its run not stored. Repeat it with the same request id.") from error
 
     async def _change_lease(
         self, workflow: Workflow, run: Run, lineage: str, digest: str, caller: Caller
@@ -144,12 +181,7 @@ class Runs:
             released = await others.leases.change(others.lease_api.ReleaseLease, release, caller)
             run.lease.CopyFrom(released.lease)
             run.result.release.already_ended = released.already_ended
-        try:
-            is_first = await self._store.insert(Stored(run, run.lease.lease_id, digest))
-        except Unavailable as error:
-            raise OutcomeUnknown(
-                "The lease was changed but its run not stored. Repeat it with the same request id."
-            ) from error
+        is_first = await self._store_after("The lease was changed", run, digest)
         return api.StartRunResponse(run=run, lease=run.lease) if is_first else None
 
 

@@ -7,6 +7,7 @@ functions of their requests, so the same context always gives the same projectio
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from datetime import timedelta
+from typing import Protocol, TypedDict
 
 from bedkeeper import keys
 from bedkeeper.api.inventory.v1 import bed_service_pb2 as inventory
@@ -17,6 +18,23 @@ from bedkeeper.errors import InvalidArgument
 from bedkeeper_common.callers import Caller
 from bedkeeper_orchestrator.collaborators import Collaborators
 from bedkeeper_orchestrator.declarations import Declaration
+from bedkeeper_orchestrator.job_orders import acquire_of
+
+
+class Known(TypedDict, total=False):
+    """Names one state of the inventory. Empty means the present."""
+
+    manifest_digest: str
+    observations_version: int
+
+
+class _NamesKnown(Protocol):
+    manifest_digest: str
+    observations_version: int
+
+
+def known_in(message: _NamesKnown) -> Known:
+    return {"manifest_digest": message.manifest_digest, "observations_version": message.observations_version}
 
 
 @dataclass(frozen=True)
@@ -40,6 +58,7 @@ async def project_search(others: Collaborators, run: api.Run, caller: Caller) ->
         if not frozen.beds:
             return Projection(frozen, api.Result(search=api.SearchResult()))
         request.manifest_digest, read_at = frozen.manifest_digest, frozen.read_at
+        request.observations_version = frozen.observations_version
         request.only_beds.extend(frozen.beds)
         request.key_states.extend(frozen.key_states)
     else:
@@ -48,7 +67,7 @@ async def project_search(others: Collaborators, run: api.Run, caller: Caller) ->
         request.key_states.extend(view.keys)
     found = await others.inventory.read(others.bed_api.SearchBeds, request, caller)
     context = api.Context(
-        manifest_digest=found.manifest_digest,
+        **known_in(found),
         key_states=found.key_states_read,
         read_at=read_at,
         beds=[row.bed for row in found.beds],
@@ -63,26 +82,22 @@ async def project_facts(others: Collaborators, run: api.Run, caller: Caller) -> 
         asked = inventory.GetBedScopeRequest(bed=query.bed)
         scope = await others.inventory.read(others.bed_api.GetBedScope, asked, caller)
         view = await others.lease_view(scope.key_prefixes, caller)
-        context = api.Context(manifest_digest=scope.manifest_digest, key_states=view.keys, read_at=view.read_at)
+        context = api.Context(**known_in(scope), key_states=view.keys, read_at=view.read_at)
     request = inventory.GetBedFactsRequest(
-        manifest_digest=context.manifest_digest, bed=query.bed, key_states=context.key_states, resolve=query.resolve
+        **known_in(context), bed=query.bed, key_states=context.key_states, resolve=query.resolve
     )
     found = await others.inventory.read(others.bed_api.GetBedFacts, request, caller)
     return Projection(
-        api.Context(
-            manifest_digest=context.manifest_digest, key_states=found.facts.key_states, read_at=context.read_at
-        ),
+        api.Context(**known_in(context), key_states=found.facts.key_states, read_at=context.read_at),
         api.Result(facts=api.FactsResult(facts=found.facts, status=found.status, resolutions=found.resolutions)),
     )
 
 
 async def project_booking(others: Collaborators, run: api.Run, caller: Caller) -> Projection:
-    acquire = run.parameters.bed_booking.acquire
-    asked = inventory.PlanBookingRequest(manifest_digest=run.context.manifest_digest, booking=acquire.booking)
+    acquire = acquire_of(run.parameters)
+    asked = inventory.PlanBookingRequest(**known_in(run.context), booking=acquire.booking)
     plan = await others.inventory.read(others.bed_api.PlanBooking, asked, caller)
-    return Projection(
-        api.Context(manifest_digest=plan.manifest_digest), None, _lease_request(run.run_id, acquire, plan)
-    )
+    return Projection(api.Context(**known_in(plan)), None, _lease_request(run.run_id, acquire, plan))
 
 
 def _lease_request(run_id: str, acquire: api.Acquire, plan: inventory.PlanBookingResponse) -> AcquireLeaseRequest:
@@ -100,13 +115,15 @@ def _lease_request(run_id: str, acquire: api.Acquire, plan: inventory.PlanBookin
     return request
 
 
+_BEDS = Declaration((*keys.DEVICES, keys.ADDRESS), timedelta(days=366))
 # By the name of the field in Parameters.
 WORKFLOWS = {
     "bed_search": Workflow(api.WORKFLOW_BED_SEARCH, Declaration(), project_search),
     "bed_facts": Workflow(api.WORKFLOW_BED_FACTS, Declaration(), project_facts),
-    "bed_booking": Workflow(
-        api.WORKFLOW_BED_BOOKING, Declaration((*keys.DEVICES, keys.ADDRESS), timedelta(days=366)), project_booking
-    ),
+    "bed_booking": Workflow(api.WORKFLOW_BED_BOOKING, _BEDS, project_booking),
+    "bed_job": Workflow(api.WORKFLOW_BED_JOB, _BEDS, project_booking),
+    "bed_observe": Workflow(api.WORKFLOW_BED_OBSERVE, _BEDS, project_booking),
+    "bed_upgrade": Workflow(api.WORKFLOW_BED_UPGRADE, _BEDS, project_booking),
 }
 
 

@@ -5,17 +5,32 @@ from itertools import takewhile
 
 import typer
 
-from bedkeeper.cli import bed_state, beds, booking, documents, executing, leases, runs, users
+from bedkeeper.cli import (
+    bed_state,
+    beds,
+    booking,
+    documents,
+    executing,
+    gateways,
+    job_starting,
+    jobs,
+    leases,
+    runs,
+    users,
+)
 from bedkeeper.cli.failures import report
 from bedkeeper.cli.options import group
 from bedkeeper.errors import BedkeeperError, InvalidArgument
 
 app = group("Book and share the beds of a hardware test lab. Set BEDKEEPER_ADDRESS and BEDKEEPER_TOKEN first.")
-for module in (beds, booking, executing, users):
+for module in (beds, booking, executing, job_starting, users):
     app.add_typer(module.top)
 beds.app.add_typer(bed_state.app)
 app.add_typer(beds.app, name="bed")
 app.add_typer(leases.app, name="lease")
+jobs.app.add_typer(gateways.of_jobs)
+app.add_typer(jobs.app, name="job")
+app.add_typer(gateways.app, name="gateway")
 app.add_typer(runs.app, name="run")
 app.add_typer(documents.app, name="doc")
 app.add_typer(users.app, name="user")

@@ -10,6 +10,7 @@ from bedkeeper.api.inventory.v1 import bed_pb2 as api
 from bedkeeper.api.leases.v1.lease_pb2 import PURPOSE_MAINTENANCE, TERM_HEARTBEAT
 from bedkeeper.api.orchestrator.v1.orchestrator_service_pb2 import GetBedResponse
 from bedkeeper.cli import wording
+from bedkeeper.cli.job_output import standing
 from bedkeeper.cli.options import BedName, Json, Reason, connected, group
 from bedkeeper.cli.output import details, print_json, say, some, table, when
 from bedkeeper.json_form import json_form
@@ -31,10 +32,13 @@ def show(bed: BedName, as_json: Json = False) -> None:
     details(("labels", wording.labels(found.status.labels.items())), ("executor", found.facts.executor))
     say()
     table(
-        ("device", "type", "build", "addresses", "access", "state"),
+        ("device", "type", "declared build", "addresses", "access", "state"),
         [_device(each, found) for each in found.facts.devices],
     )
     wording.qualifiers([found.status])
+    if any(each.HasField("observed_build") or each.HasField("observed_addresses") for each in found.facts.devices):
+        say()
+        wording.observations_table(found.facts.devices)
     for lease in found.leases:
         say()
         say(f"Lease {lease.lease_id}: {lease.holder or 'another user'}, {wording.standing(lease)}")
@@ -47,6 +51,10 @@ def show(bed: BedName, as_json: Json = False) -> None:
             ("run", lease.run_id),
             ("trace", found.trace_ids.get(lease.run_id, "")),
         )
+    for job in found.jobs:
+        say()
+        say(f"Job {job.job_id}: {job.owner}, {standing(job)}. {job.reason}".strip())
+        details(("run", job.run_id), ("trace", job.trace_id))
     if marks := _marks(found):
         say()
         for mark in marks:
@@ -110,7 +118,11 @@ def _marks(found: GetBedResponse) -> list[str]:
 
 def _next_step(found: GetBedResponse, me: User) -> str:
     name, state = shlex.quote(found.status.bed), found.status.availability
+    if unknown := [job.doubt.next_action for job in found.jobs if job.HasField("doubt")]:
+        return unknown[0]
     if state == api.AVAILABILITY_FROZEN:
+        if any(each.pins for each in found.facts.key_states):
+            return "ask an admin to settle what has pinned it; `bedkeeper job list --open` shows them its job"
         freezers = {freeze.actor for each in found.facts.key_states for freeze in each.freezes}
         who = "" if me.role == ROLE_ADMIN or freezers == {me.name} else "ask an admin to "
         return f"{who}check the bed, then `bedkeeper bed thaw {name} --reason TEXT`"

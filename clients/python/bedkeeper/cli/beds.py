@@ -30,7 +30,13 @@ def search(
     table(
         ("bed", "verdict", "build", "state", "devices"),
         [
-            (row.bed, wording.verdict(row.build), some(row.build.builds), wording.availability(row), some(row.devices))
+            (
+                row.bed,
+                wording.verdict(row.build),
+                wording.builds(row.build),
+                wording.availability(row),
+                some(row.devices),
+            )
             for row in rows
         ],
     )
@@ -86,7 +92,7 @@ def list_beds(as_json: Json = False) -> None:
     table(
         ("bed", "state", "build", "labels"),
         [
-            (r.bed, wording.availability(r), some(r.build.builds), wording.labels(r.labels.items()))
+            (r.bed, wording.availability(r), wording.builds(r.build), wording.labels(r.labels.items()))
             for r in listing.beds
         ],
         if_empty="No beds are listed for you. An admin publishes them with `bedkeeper doc put beds FILE`.",

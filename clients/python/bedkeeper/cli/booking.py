@@ -89,7 +89,7 @@ def _print_exports(booking: Booking) -> None:
 
 
 def show_booking(booking: Booking) -> None:
-    build = ", ".join(filter(None, [wording.verdict(booking.build), *booking.build.builds]))
+    build = ", ".join(filter(None, [wording.verdict(booking.build), wording.builds(booking.build)]))
     say(f"Booked {booking.bed} {wording.standing(booking.lease)}.")
     details(
         ("build", f"{build} (declared, not verified)" if booking.build.source == BUILD_SOURCE_DECLARED else build),

@@ -18,6 +18,7 @@ Json = Annotated[bool, typer.Option("--json", help="Print JSON for scripts.")]
 Limit = Annotated[int, typer.Option(min=1, metavar="N", help="Show at most this many.")]
 RequestId = Annotated[str, typer.Option(metavar="ID", help="Makes a repeat give the first answer.", show_default=False)]
 LeaseName = Annotated[str, typer.Argument(metavar="LEASE", help="A lease id, or a bed on which you have one lease.")]
+JobId = Annotated[str, typer.Argument(metavar="JOB")]
 BedName = Annotated[str, typer.Argument(metavar="BED")]
 Reason = Annotated[str, typer.Option(metavar="R", help="Recorded, and shown to whoever this affects.")]
 Needs = Annotated[

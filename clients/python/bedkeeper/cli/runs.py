@@ -7,6 +7,7 @@ import typer
 
 from bedkeeper.api.orchestrator.v1.run_pb2 import Run, Workflow
 from bedkeeper.cli import wording
+from bedkeeper.cli.job_output import standing
 from bedkeeper.cli.leases import OfUser
 from bedkeeper.cli.options import Json, Limit, connected, group
 from bedkeeper.cli.output import clock, details, print_json, say, some, table, when
@@ -36,8 +37,9 @@ def show(run: RunName, as_json: Json = False) -> None:
     with connected() as lab:
         found = lab.run(run)
     record, lease = found.run, found.lease if found.HasField("lease") else None
+    job = found.job if found.HasField("job") else None
     if as_json:
-        print_json(json_form(record) | {"lease_then": json_form(record)["lease"], "lease": lease})
+        print_json(json_form(record) | {"lease_then": json_form(record)["lease"], "lease": lease, "job": job})
         return
     say(f"Run {record.run_id}: {_what(record)}")
     details(
@@ -49,6 +51,7 @@ def show(run: RunName, as_json: Json = False) -> None:
         ("devices", ", ".join(device.name for device in record.result.booking.devices)),
         ("addresses", ", ".join(each.address for each in record.result.booking.addresses)),
         ("lease", f"{lease.lease_id}, {wording.standing(lease)}" if lease else ""),
+        ("job", f"{job.job_id}, {standing(job)}" if job else ""),
         ("trace", record.trace_id),
     )
 

@@ -16,7 +16,8 @@ def qualifiers(rows: Iterable[beds.BedMatch]) -> None:
     if any(row.availability == beds.AVAILABILITY_FREE_IN_RECORDS for row in rows):
         notes.append("Free means free in the records (local use not excluded).")
     if any(row.build.source == beds.BUILD_SOURCE_DECLARED for row in rows):
-        notes.append("Builds are declared, not verified.")
+        observed = any(row.build.source == beds.BUILD_SOURCE_OBSERVED for row in rows)
+        notes.append(f"{'Other builds' if observed else 'Builds'} are declared, not verified.")
     if notes:
         say(" ".join(notes))
 
@@ -31,6 +32,29 @@ def availability(row: beds.BedMatch) -> str:
 
 def verdict(build: beds.BuildJudgement) -> str:
     return word_for(beds.BuildVerdict, build.verdict).replace("_", " ") if build.verdict else ""
+
+
+def builds(build: beds.BuildJudgement) -> str:
+    drift = f"; DRIFT from the declared {some(build.declared_builds)}" if build.drift else ""
+    source = "observed" if build.source == beds.BUILD_SOURCE_OBSERVED else "partly observed"
+    return some(build.builds) + (f" ({source}{drift})" if drift or build.source == beds.BUILD_SOURCE_OBSERVED else "")
+
+
+def observations_table(devices: Iterable[beds.Device]) -> None:
+    rows = [
+        (device.name, item, declared, ", ".join(seen.values) or "none", when(seen.observed_at), _standing_of(seen))
+        for device in devices
+        for item, declared, seen in (
+            ("build", device.build or "no record", device.observed_build),
+            ("addresses", ", ".join(device.addresses) or "none", device.observed_addresses),
+        )
+        if seen.HasField("observed_at")
+    ]
+    table(("device", "item", "declared", "observed", "at", "finding"), rows)
+
+
+def _standing_of(seen: beds.Observation) -> str:
+    return "stale: an upgrade was attempted since" if seen.stale else "DRIFT" if seen.drift else "no drift"
 
 
 def subject(lease: leases.Lease) -> str:

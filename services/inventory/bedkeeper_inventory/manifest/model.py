@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from bedkeeper import keys
-from bedkeeper.api.inventory.v1.bed_pb2 import ACCESS_EXCLUSIVE, Access, Protocol
+from bedkeeper.api.inventory.v1.bed_pb2 import ACCESS_EXCLUSIVE, Access, Observation, Protocol
 from bedkeeper.errors import NotFound
 from bedkeeper_inventory.addresses import Address, AddressSet, Network, Span, edges_of, point, span_of
 from bedkeeper_inventory.manifest.builds import Builds
@@ -48,6 +48,17 @@ class Device:
     labels: Mapping[str, str]
     # "bed/<bed>/" or "shared/".
     key_prefix: str
+    observed_build: Observation | None = None
+    observed_addresses: Observation | None = None
+
+    @property
+    def is_observed(self) -> bool:
+        return self.observed_build is not None and not self.observed_build.stale
+
+    @property
+    def known_build(self) -> str:
+        """An observation outranks the declaration."""
+        return ", ".join(self.observed_build.values) if self.observed_build and self.is_observed else self.build
 
     @property
     def kind(self) -> str:
@@ -93,6 +104,8 @@ class Manifest:
     # By folded name, in that order.
     beds: Mapping[str, Bed]
     shared: tuple[Device, ...]
+    # The folded names of the executors whose definitions claim that results belong to their dispatch.
+    certified: frozenset[str] = frozenset()
     _pools: dict[Network, AddressSet] = field(default_factory=dict, compare=False, repr=False)
 
     def bed(self, name: str) -> Bed:

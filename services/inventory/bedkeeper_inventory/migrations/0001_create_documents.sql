@@ -28,3 +28,16 @@ CREATE TABLE inventory.trust (
     singleton boolean DEFAULT true CONSTRAINT one_trust_snapshot PRIMARY KEY CONSTRAINT trust_is_single CHECK (singleton),
     snapshot bytea NOT NULL
 );
+
+-- What is known beside the manifest. Rows are only ever inserted, so the highest serial names a version of it all.
+CREATE TABLE inventory.findings (
+    serial bigint CONSTRAINT one_finding_per_serial PRIMARY KEY,
+    -- 'build', 'addresses' or 'changing' of a bed's device, or 'certified' of an executor. Names are folded.
+    kind text NOT NULL,
+    subject text NOT NULL,
+    device text NOT NULL,
+    -- An encoded Observation. An executor that is certified has a value.
+    observation bytea NOT NULL,
+    found_at timestamptz NOT NULL DEFAULT clock_timestamp()
+);
+CREATE INDEX findings_by_subject ON inventory.findings (kind, subject, device, serial DESC);

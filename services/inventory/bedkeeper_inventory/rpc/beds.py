@@ -4,6 +4,7 @@ import asyncio
 from itertools import islice
 
 from bedkeeper.api.inventory.v1 import bed_service_pb2 as api
+from bedkeeper.api.inventory.v1.bed_pb2 import Observation
 from bedkeeper.errors import LimitExceeded
 from bedkeeper.keys import fold
 from bedkeeper_common.callers import Caller, Service, allow
@@ -11,6 +12,7 @@ from bedkeeper_common.digests import digest_of
 from bedkeeper_common.paging import page_of
 from bedkeeper_inventory import facts, ranking
 from bedkeeper_inventory.catalog import Catalog
+from bedkeeper_inventory.findings import Finding, Kind
 from bedkeeper_inventory.needs import MAX_ENTRIES, wish_of
 from bedkeeper_inventory.planning import Planner
 
@@ -24,17 +26,17 @@ class BedServicer:
 
     @_for_services
     async def SearchBeds(self, request: api.SearchBedsRequest, _: Caller) -> api.SearchBedsResponse:
-        digest, manifest = await self._catalog.manifest(request.manifest_digest)
+        known = await self._catalog.snapshot(request.manifest_digest, request.observations_version)
         page = page_of(request.page_size, request.page_token, f"search {digest_of(request.need)}")
         start = int(page.cursor or 0)
 
         def search() -> api.SearchBedsResponse:
             view = ranking.lease_view(request.key_states)
-            beds = [manifest.bed(name) for name in request.only_beds] or manifest.beds.values()
-            standings = ranking.ranked(beds, wish_of(request.need, manifest), view)
+            beds = [known.manifest.bed(name) for name in request.only_beds] or known.manifest.beds.values()
+            standings = ranking.ranked(beds, wish_of(request.need, known.manifest), view)
             shown, token = page.cut(standings[start:], lambda _: start + page.size)
             return api.SearchBedsResponse(
-                manifest_digest=digest,
+                **known.names,
                 beds=map(ranking.row, shown),
                 key_states_read=ranking.states_read(shown, view),
                 next_page_token=token,
@@ -44,19 +46,20 @@ class BedServicer:
 
     @_for_services
     async def ListBeds(self, request: api.ListBedsRequest, _: Caller) -> api.ListBedsResponse:
-        if not (digest := await self._catalog.current_digest()):
+        digest, version = await self._catalog.present()
+        if not digest:
             return api.ListBedsResponse()
-        digest, manifest = await self._catalog.manifest(digest)
+        known = await self._catalog.snapshot(digest, version)
         page = page_of(request.page_size, request.page_token, "beds")
 
         def listing() -> api.ListBedsResponse:
             view = ranking.lease_view(request.key_states)
-            following = (bed for name, bed in manifest.beds.items() if name > page.cursor)
+            following = (bed for name, bed in known.manifest.beds.items() if name > page.cursor)
             shown, token = page.cut(list(islice(following, page.size + 1)), lambda bed: fold(bed.name))
             return api.ListBedsResponse(
-                manifest_digest=digest,
+                **known.names,
                 beds=[ranking.whole_bed_row(bed, view) for bed in shown],
-                unknowns=[] if page.cursor else facts.dropped_keys(manifest, view),
+                unknowns=[] if page.cursor else facts.dropped_keys(known.manifest, view),
                 next_page_token=token,
             )
 
@@ -64,19 +67,20 @@ class BedServicer:
 
     @_for_services
     async def GetBedScope(self, request: api.GetBedScopeRequest, _: Caller) -> api.GetBedScopeResponse:
-        digest, manifest = await self._catalog.manifest(request.manifest_digest)
-        return api.GetBedScopeResponse(manifest_digest=digest, key_prefixes=facts.scope(manifest.bed(request.bed)))
+        known = await self._catalog.snapshot(request.manifest_digest, request.observations_version)
+        return api.GetBedScopeResponse(**known.names, key_prefixes=facts.scope(known.manifest.bed(request.bed)))
 
     @_for_services
     async def GetBedFacts(self, request: api.GetBedFactsRequest, _: Caller) -> api.GetBedFactsResponse:
         if len(request.resolve) > MAX_ENTRIES:
             raise LimitExceeded(f"At most {MAX_ENTRIES} addresses are resolved at once.")
-        _digest, manifest = await self._catalog.manifest(request.manifest_digest)
+        known = await self._catalog.snapshot(request.manifest_digest, request.observations_version)
 
         def work_out() -> api.GetBedFactsResponse:
-            bed, view = manifest.bed(request.bed), ranking.lease_view(request.key_states)
+            bed, view = known.manifest.bed(request.bed), ranking.lease_view(request.key_states)
             return api.GetBedFactsResponse(
-                facts=facts.bed_facts(manifest, bed, view),
+                **known.names,
+                facts=facts.bed_facts(known.manifest, bed, view),
                 status=ranking.whole_bed_row(bed, view),
                 resolutions=facts.resolve(bed, view, request.resolve),
             )
@@ -85,15 +89,36 @@ class BedServicer:
 
     @_for_services
     async def PlanBooking(self, request: api.PlanBookingRequest, _: Caller) -> api.PlanBookingResponse:
-        digest, manifest = await self._catalog.manifest(request.manifest_digest)
-        plan = await self._catalog.plan(digest, manifest, request.booking)
-        response = api.PlanBookingResponse(manifest_digest=digest, alternatives_digest=plan.digest)
+        known = await self._catalog.snapshot(request.manifest_digest, request.observations_version)
+        plan = await self._catalog.plan(known, request.booking)
+        response = api.PlanBookingResponse(**known.names, alternatives_digest=plan.digest)
         if request.with_alternatives or len(plan.alternatives) <= _SHORT_LIST_BYTES:
             response.alternatives.ParseFromString(plan.alternatives)
         return response
 
     @_for_services
     async def DescribeBooking(self, request: api.DescribeBookingRequest, _: Caller) -> api.DescribeBookingResponse:
-        digest, manifest = await self._catalog.manifest(request.manifest_digest)
-        booking = Planner(manifest, request.booking).describe(request.bed, request.keys)
-        return api.DescribeBookingResponse(manifest_digest=digest, booking=booking)
+        known = await self._catalog.snapshot(request.manifest_digest, request.observations_version)
+        booking = Planner(known.manifest, request.booking).describe(request.bed, request.keys)
+        return api.DescribeBookingResponse(**known.names, booking=booking)
+
+    @allow(services=(Service.DISPATCH,))
+    async def GetBuildNames(self, request: api.GetBuildNamesRequest, _: Caller) -> api.GetBuildNamesResponse:
+        builds = (await self._catalog.snapshot(request.manifest_digest)).manifest.builds
+        return api.GetBuildNamesResponse(names=sorted(builds.family_of(fold(request.build))))
+
+    @allow(services=(Service.DISPATCH,))
+    async def RecordFindings(self, request: api.RecordFindingsRequest, _: Caller) -> api.RecordFindingsResponse:
+        by_kind = {
+            Kind.BUILD: dict(request.builds),
+            Kind.ADDRESSES: dict(request.addresses),
+            Kind.CHANGING: dict.fromkeys(request.changing, Observation()),
+        }
+        await self._catalog.record(
+            [
+                Finding(kind, fold(request.bed), fold(name), each)
+                for kind, found in by_kind.items()
+                for name, each in found.items()
+            ]
+        )
+        return api.RecordFindingsResponse()

@@ -2,7 +2,7 @@
 
 from bedkeeper.api.inventory.v1 import document_service_pb2 as api
 from bedkeeper.errors import NotFound
-from bedkeeper_common.callers import Caller, Users, allow
+from bedkeeper_common.callers import Caller, Service, Users, allow, not_available
 from bedkeeper_common.database import Database
 from bedkeeper_common.paging import page_of
 from bedkeeper_inventory import store
@@ -15,8 +15,10 @@ class DocumentServicer:
         self._database = database
         self._publisher = publisher
 
-    @allow(Users.ADMINS)
+    @allow(Users.ADMINS, services=(Service.DISPATCH,))
     async def PublishDocument(self, request: api.PublishDocumentRequest, caller: Caller) -> api.PublishDocumentResponse:
+        if not caller.is_admin:
+            raise not_available()
         return await self._publisher.publish(request, caller)
 
     @allow(Users.ADMINS)
@@ -24,7 +26,7 @@ class DocumentServicer:
         report = await self._publisher.check(request)
         return api.CheckDocumentResponse(problems=report.problems, warnings=report.warnings)
 
-    @allow(Users.ADMINS)
+    @allow(Users.ADMINS, services=(Service.DISPATCH,))
     async def GetDocument(self, request: api.GetDocumentRequest, _: Caller) -> api.GetDocumentResponse:
         name, digest = split_reference(request.reference)
         async with self._database.reading() as connection:

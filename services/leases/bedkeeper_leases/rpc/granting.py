@@ -4,12 +4,12 @@ import asyncio
 
 from bedkeeper.api.identity.v1.identity_service_pb2 import FEATURE_BEDS
 from bedkeeper.api.leases.v1 import lease_service_pb2 as api
-from bedkeeper_common.arguments import checked_text
+from bedkeeper_common.arguments import MAX_NOTE, checked_text
 from bedkeeper_common.callers import Caller, allow, not_available
 from bedkeeper_common.digests import digest_of
 from bedkeeper_leases import alternatives
 from bedkeeper_leases.rpc.base import AGENTS, Servicer
-from bedkeeper_leases.tenure import MAX_NOTE, tenure_of
+from bedkeeper_leases.tenure import tenure_of
 from bedkeeper_leases.views import Row
 
 _MAX_NAME = 128

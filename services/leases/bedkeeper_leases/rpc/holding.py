@@ -3,11 +3,11 @@
 from bedkeeper.api.identity.v1.identity_service_pb2 import FEATURE_BEDS, FEATURE_MAINTENANCE
 from bedkeeper.api.leases.v1 import lease_service_pb2 as api
 from bedkeeper.errors import InvalidArgument, NotFound
-from bedkeeper_common.arguments import checked_id
+from bedkeeper_common.arguments import checked_id, required_reason
 from bedkeeper_common.callers import Caller, Users, allow
 from bedkeeper_leases.alternatives import checked_keys
 from bedkeeper_leases.rpc.base import AGENTS, OPERATORS, Servicer, seconds
-from bedkeeper_leases.tenure import place_of, required_reason
+from bedkeeper_leases.tenure import place_of
 
 
 class Holding(Servicer):

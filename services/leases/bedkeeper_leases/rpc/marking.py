@@ -5,12 +5,11 @@ from collections.abc import Iterable
 from bedkeeper.api.identity.v1.identity_service_pb2 import FEATURE_BEDS
 from bedkeeper.api.leases.v1 import lease_service_pb2 as api
 from bedkeeper.errors import InvalidArgument
-from bedkeeper_common.arguments import checked_text
+from bedkeeper_common.arguments import checked_text, required_reason
 from bedkeeper_common.callers import Caller, Users, allow, not_available
 from bedkeeper_common.request_ids import MAX_REQUEST_ID
 from bedkeeper_leases.alternatives import checked_keys
 from bedkeeper_leases.rpc.base import OPERATORS, Servicer
-from bedkeeper_leases.tenure import required_reason
 from bedkeeper_leases.views import Row
 
 

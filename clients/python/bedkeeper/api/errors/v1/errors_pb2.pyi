@@ -81,6 +81,10 @@ class _ReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Reason.ValueTy
     """FAILED_PRECONDITION. A workflow asked for a lease that it has not declared."""
     REASON_MANIFEST_CHANGED: _Reason.ValueType  # 61
     """ABORTED. The manifest changed during a wait, and the keys no longer meet the need. They were given back."""
+    REASON_JOB_CONFLICT: _Reason.ValueType  # 80
+    """FAILED_PRECONDITION. A job's state does not allow this, or an earlier job stands in the way. Metadata: job_id."""
+    REASON_GATEWAY_UNUSABLE: _Reason.ValueType  # 81
+    """FAILED_PRECONDITION. A gateway could not be reached or read. The message says why."""
 
 class Reason(_Reason, metaclass=_ReasonEnumTypeWrapper):
     """Why a call failed. Every error carries a google.rpc.ErrorInfo in the domain "bedkeeper", whose reason is one of
@@ -155,4 +159,8 @@ REASON_UNDECLARED_LEASE: Reason.ValueType  # 60
 """FAILED_PRECONDITION. A workflow asked for a lease that it has not declared."""
 REASON_MANIFEST_CHANGED: Reason.ValueType  # 61
 """ABORTED. The manifest changed during a wait, and the keys no longer meet the need. They were given back."""
+REASON_JOB_CONFLICT: Reason.ValueType  # 80
+"""FAILED_PRECONDITION. A job's state does not allow this, or an earlier job stands in the way. Metadata: job_id."""
+REASON_GATEWAY_UNUSABLE: Reason.ValueType  # 81
+"""FAILED_PRECONDITION. A gateway could not be reached or read. The message says why."""
 Global___Reason: _TypeAlias = Reason  # noqa: Y015

@@ -54,6 +54,8 @@ class _BuildSourceEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_BuildSour
     """There is no record."""
     BUILD_SOURCE_DECLARED: _BuildSource.ValueType  # 1
     """From the manifest: declared, not verified."""
+    BUILD_SOURCE_OBSERVED: _BuildSource.ValueType  # 2
+    """A probe read it, on every judged device that has a build."""
 
 class BuildSource(_BuildSource, metaclass=_BuildSourceEnumTypeWrapper): ...
 
@@ -61,6 +63,8 @@ BUILD_SOURCE_UNSPECIFIED: BuildSource.ValueType  # 0
 """There is no record."""
 BUILD_SOURCE_DECLARED: BuildSource.ValueType  # 1
 """From the manifest: declared, not verified."""
+BUILD_SOURCE_OBSERVED: BuildSource.ValueType  # 2
+"""A probe read it, on every judged device that has a build."""
 Global___BuildSource: _TypeAlias = BuildSource  # noqa: Y015
 
 class _Availability:
@@ -290,16 +294,22 @@ class BookingNeed(_message.Message):
     ADDRESSES_FIELD_NUMBER: _builtins.int
     ALLOW_NO_RECORD_FIELD_NUMBER: _builtins.int
     ALLOW_UPGRADE_FIELD_NUMBER: _builtins.int
+    FOR_JOB_FIELD_NUMBER: _builtins.int
+    AVOID_BEDS_FIELD_NUMBER: _builtins.int
     bed: _builtins.str
     """The best match if empty."""
     allow_no_record: _builtins.bool
     """Also take a bed whose build is not on record. A named bed needs no such leave."""
     allow_upgrade: _builtins.bool
     """Also take a bed that carries another build, or one whose build is not on record."""
+    for_job: _builtins.bool
+    """Only beds with an executor, certified ones first, and the whole bed whatever devices the need names."""
     @_builtins.property
     def need(self) -> Global___Need: ...
     @_builtins.property
     def addresses(self) -> _containers.RepeatedCompositeFieldContainer[Global___AddressNeed]: ...
+    @_builtins.property
+    def avoid_beds(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     def __init__(
         self,
         *,
@@ -308,10 +318,12 @@ class BookingNeed(_message.Message):
         addresses: _abc.Iterable[Global___AddressNeed] | None = ...,
         allow_no_record: _builtins.bool = ...,
         allow_upgrade: _builtins.bool = ...,
+        for_job: _builtins.bool = ...,
+        avoid_beds: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["need", b"need"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["addresses", b"addresses", "allow_no_record", b"allow_no_record", "allow_upgrade", b"allow_upgrade", "bed", b"bed", "need", b"need"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["addresses", b"addresses", "allow_no_record", b"allow_no_record", "allow_upgrade", b"allow_upgrade", "avoid_beds", b"avoid_beds", "bed", b"bed", "for_job", b"for_job", "need", b"need"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -324,11 +336,19 @@ class BuildJudgement(_message.Message):
     VERDICT_FIELD_NUMBER: _builtins.int
     SOURCE_FIELD_NUMBER: _builtins.int
     BUILDS_FIELD_NUMBER: _builtins.int
+    DECLARED_BUILDS_FIELD_NUMBER: _builtins.int
+    DRIFT_FIELD_NUMBER: _builtins.int
     verdict: Global___BuildVerdict.ValueType
     source: Global___BuildSource.ValueType
+    drift: _builtins.bool
+    """An observed build differs from the declared one."""
     @_builtins.property
     def builds(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """The distinct builds on record for the judged devices."""
+        """The distinct builds on record for the judged devices. An observation outranks the declaration."""
+
+    @_builtins.property
+    def declared_builds(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """What the manifest says of the same devices."""
 
     def __init__(
         self,
@@ -336,14 +356,57 @@ class BuildJudgement(_message.Message):
         verdict: Global___BuildVerdict.ValueType = ...,
         source: Global___BuildSource.ValueType = ...,
         builds: _abc.Iterable[_builtins.str] | None = ...,
+        declared_builds: _abc.Iterable[_builtins.str] | None = ...,
+        drift: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["builds", b"builds", "source", b"source", "verdict", b"verdict"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["builds", b"builds", "declared_builds", b"declared_builds", "drift", b"drift", "source", b"source", "verdict", b"verdict"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___BuildJudgement: _TypeAlias = BuildJudgement  # noqa: Y015
+
+@_typing.final
+class Observation(_message.Message):
+    """A device's build or addresses, as a probe read them. It never overwrites the declaration."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    VALUES_FIELD_NUMBER: _builtins.int
+    OBSERVED_AT_FIELD_NUMBER: _builtins.int
+    JOB_ID_FIELD_NUMBER: _builtins.int
+    EVIDENCE_FIELD_NUMBER: _builtins.int
+    STALE_FIELD_NUMBER: _builtins.int
+    DRIFT_FIELD_NUMBER: _builtins.int
+    job_id: _builtins.str
+    """The job that read it, and the digest of the reply."""
+    evidence: _builtins.str
+    stale: _builtins.bool
+    """An upgrade has been attempted since, so it no longer counts."""
+    drift: _builtins.bool
+    """It counts, and differs from the declaration."""
+    @_builtins.property
+    def values(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def observed_at(self) -> _timestamp_pb2.Timestamp: ...
+    def __init__(
+        self,
+        *,
+        values: _abc.Iterable[_builtins.str] | None = ...,
+        observed_at: _timestamp_pb2.Timestamp | None = ...,
+        job_id: _builtins.str = ...,
+        evidence: _builtins.str = ...,
+        stale: _builtins.bool = ...,
+        drift: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["observed_at", b"observed_at"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["drift", b"drift", "evidence", b"evidence", "job_id", b"job_id", "observed_at", b"observed_at", "stale", b"stale", "values", b"values"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Observation: _TypeAlias = Observation  # noqa: Y015
 
 @_typing.final
 class BedMatch(_message.Message):
@@ -458,11 +521,14 @@ class Device(_message.Message):
     SHARED_FIELD_NUMBER: _builtins.int
     LABELS_FIELD_NUMBER: _builtins.int
     KEYS_FIELD_NUMBER: _builtins.int
+    OBSERVED_BUILD_FIELD_NUMBER: _builtins.int
+    OBSERVED_ADDRESSES_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     type: _builtins.str
     """A network type in its standard spelling, any other as the manifest has it."""
     product: _builtins.str
     build: _builtins.str
+    """As declared."""
     base: _builtins.str
     build_source: Global___BuildSource.ValueType
     access: Global___Access.ValueType
@@ -479,6 +545,10 @@ class Device(_message.Message):
     def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
     @_builtins.property
     def keys(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def observed_build(self) -> Global___Observation: ...
+    @_builtins.property
+    def observed_addresses(self) -> Global___Observation: ...
     def __init__(
         self,
         *,
@@ -494,10 +564,12 @@ class Device(_message.Message):
         shared: _builtins.bool = ...,
         labels: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         keys: _abc.Iterable[_builtins.str] | None = ...,
+        observed_build: Global___Observation | None = ...,
+        observed_addresses: Global___Observation | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["observed_addresses", b"observed_addresses", "observed_build", b"observed_build"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["access", b"access", "addresses", b"addresses", "base", b"base", "build", b"build", "build_source", b"build_source", "channels", b"channels", "keys", b"keys", "labels", b"labels", "name", b"name", "product", b"product", "shared", b"shared", "type", b"type"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["access", b"access", "addresses", b"addresses", "base", b"base", "build", b"build", "build_source", b"build_source", "channels", b"channels", "keys", b"keys", "labels", b"labels", "name", b"name", "observed_addresses", b"observed_addresses", "observed_build", b"observed_build", "product", b"product", "shared", b"shared", "type", b"type"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -30,11 +30,13 @@ class SearchBedsRequest(_message.Message):
     PAGE_SIZE_FIELD_NUMBER: _builtins.int
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
     ONLY_BEDS_FIELD_NUMBER: _builtins.int
+    OBSERVATIONS_VERSION_FIELD_NUMBER: _builtins.int
     manifest_digest: _builtins.str
     page_size: _builtins.int
     """100 if zero; at most 1,000."""
     page_token: _builtins.str
     """Each page is ranked by the key states sent with it."""
+    observations_version: _builtins.int
     @_builtins.property
     def need(self) -> _bed_pb2.Need: ...
     @_builtins.property
@@ -54,10 +56,11 @@ class SearchBedsRequest(_message.Message):
         page_size: _builtins.int = ...,
         page_token: _builtins.str = ...,
         only_beds: _abc.Iterable[_builtins.str] | None = ...,
+        observations_version: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["need", b"need"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["key_states", b"key_states", "manifest_digest", b"manifest_digest", "need", b"need", "only_beds", b"only_beds", "page_size", b"page_size", "page_token", b"page_token"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["key_states", b"key_states", "manifest_digest", b"manifest_digest", "need", b"need", "observations_version", b"observations_version", "only_beds", b"only_beds", "page_size", b"page_size", "page_token", b"page_token"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -71,8 +74,10 @@ class SearchBedsResponse(_message.Message):
     BEDS_FIELD_NUMBER: _builtins.int
     KEY_STATES_READ_FIELD_NUMBER: _builtins.int
     NEXT_PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    OBSERVATIONS_VERSION_FIELD_NUMBER: _builtins.int
     manifest_digest: _builtins.str
     next_page_token: _builtins.str
+    observations_version: _builtins.int
     @_builtins.property
     def beds(self) -> _containers.RepeatedCompositeFieldContainer[_bed_pb2.BedMatch]: ...
     @_builtins.property
@@ -86,10 +91,11 @@ class SearchBedsResponse(_message.Message):
         beds: _abc.Iterable[_bed_pb2.BedMatch] | None = ...,
         key_states_read: _abc.Iterable[_lease_pb2.KeyState] | None = ...,
         next_page_token: _builtins.str = ...,
+        observations_version: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["beds", b"beds", "key_states_read", b"key_states_read", "manifest_digest", b"manifest_digest", "next_page_token", b"next_page_token"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["beds", b"beds", "key_states_read", b"key_states_read", "manifest_digest", b"manifest_digest", "next_page_token", b"next_page_token", "observations_version", b"observations_version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -131,8 +137,10 @@ class ListBedsResponse(_message.Message):
     BEDS_FIELD_NUMBER: _builtins.int
     UNKNOWNS_FIELD_NUMBER: _builtins.int
     NEXT_PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    OBSERVATIONS_VERSION_FIELD_NUMBER: _builtins.int
     manifest_digest: _builtins.str
     next_page_token: _builtins.str
+    observations_version: _builtins.int
     @_builtins.property
     def beds(self) -> _containers.RepeatedCompositeFieldContainer[_bed_pb2.BedMatch]: ...
     @_builtins.property
@@ -146,10 +154,11 @@ class ListBedsResponse(_message.Message):
         beds: _abc.Iterable[_bed_pb2.BedMatch] | None = ...,
         unknowns: _abc.Iterable[_bed_pb2.Unknown] | None = ...,
         next_page_token: _builtins.str = ...,
+        observations_version: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["beds", b"beds", "manifest_digest", b"manifest_digest", "next_page_token", b"next_page_token", "unknowns", b"unknowns"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["beds", b"beds", "manifest_digest", b"manifest_digest", "next_page_token", b"next_page_token", "observations_version", b"observations_version", "unknowns", b"unknowns"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -161,17 +170,20 @@ class GetBedScopeRequest(_message.Message):
 
     MANIFEST_DIGEST_FIELD_NUMBER: _builtins.int
     BED_FIELD_NUMBER: _builtins.int
+    OBSERVATIONS_VERSION_FIELD_NUMBER: _builtins.int
     manifest_digest: _builtins.str
     bed: _builtins.str
+    observations_version: _builtins.int
     def __init__(
         self,
         *,
         manifest_digest: _builtins.str = ...,
         bed: _builtins.str = ...,
+        observations_version: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bed", b"bed", "manifest_digest", b"manifest_digest"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bed", b"bed", "manifest_digest", b"manifest_digest", "observations_version", b"observations_version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -183,7 +195,9 @@ class GetBedScopeResponse(_message.Message):
 
     MANIFEST_DIGEST_FIELD_NUMBER: _builtins.int
     KEY_PREFIXES_FIELD_NUMBER: _builtins.int
+    OBSERVATIONS_VERSION_FIELD_NUMBER: _builtins.int
     manifest_digest: _builtins.str
+    observations_version: _builtins.int
     @_builtins.property
     def key_prefixes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """At most 1,000. They may cover more keys than the facts read, never fewer."""
@@ -193,10 +207,11 @@ class GetBedScopeResponse(_message.Message):
         *,
         manifest_digest: _builtins.str = ...,
         key_prefixes: _abc.Iterable[_builtins.str] | None = ...,
+        observations_version: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["key_prefixes", b"key_prefixes", "manifest_digest", b"manifest_digest"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["key_prefixes", b"key_prefixes", "manifest_digest", b"manifest_digest", "observations_version", b"observations_version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -210,8 +225,10 @@ class GetBedFactsRequest(_message.Message):
     BED_FIELD_NUMBER: _builtins.int
     KEY_STATES_FIELD_NUMBER: _builtins.int
     RESOLVE_FIELD_NUMBER: _builtins.int
+    OBSERVATIONS_VERSION_FIELD_NUMBER: _builtins.int
     manifest_digest: _builtins.str
     bed: _builtins.str
+    observations_version: _builtins.int
     @_builtins.property
     def key_states(self) -> _containers.RepeatedCompositeFieldContainer[_lease_pb2.KeyState]: ...
     @_builtins.property
@@ -225,10 +242,11 @@ class GetBedFactsRequest(_message.Message):
         bed: _builtins.str = ...,
         key_states: _abc.Iterable[_lease_pb2.KeyState] | None = ...,
         resolve: _abc.Iterable[_builtins.str] | None = ...,
+        observations_version: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bed", b"bed", "key_states", b"key_states", "manifest_digest", b"manifest_digest", "resolve", b"resolve"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bed", b"bed", "key_states", b"key_states", "manifest_digest", b"manifest_digest", "observations_version", b"observations_version", "resolve", b"resolve"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -241,6 +259,10 @@ class GetBedFactsResponse(_message.Message):
     FACTS_FIELD_NUMBER: _builtins.int
     STATUS_FIELD_NUMBER: _builtins.int
     RESOLUTIONS_FIELD_NUMBER: _builtins.int
+    MANIFEST_DIGEST_FIELD_NUMBER: _builtins.int
+    OBSERVATIONS_VERSION_FIELD_NUMBER: _builtins.int
+    manifest_digest: _builtins.str
+    observations_version: _builtins.int
     @_builtins.property
     def facts(self) -> _bed_pb2.BedFacts:
         """Its key_states are all that the answer depends on."""
@@ -257,10 +279,12 @@ class GetBedFactsResponse(_message.Message):
         facts: _bed_pb2.BedFacts | None = ...,
         status: _bed_pb2.BedMatch | None = ...,
         resolutions: _abc.Iterable[_bed_pb2.AddressResolution] | None = ...,
+        manifest_digest: _builtins.str = ...,
+        observations_version: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["facts", b"facts", "status", b"status"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["facts", b"facts", "resolutions", b"resolutions", "status", b"status"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["facts", b"facts", "manifest_digest", b"manifest_digest", "observations_version", b"observations_version", "resolutions", b"resolutions", "status", b"status"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -273,9 +297,11 @@ class PlanBookingRequest(_message.Message):
     MANIFEST_DIGEST_FIELD_NUMBER: _builtins.int
     BOOKING_FIELD_NUMBER: _builtins.int
     WITH_ALTERNATIVES_FIELD_NUMBER: _builtins.int
+    OBSERVATIONS_VERSION_FIELD_NUMBER: _builtins.int
     manifest_digest: _builtins.str
     with_alternatives: _builtins.bool
     """Include the list even if it is long."""
+    observations_version: _builtins.int
     @_builtins.property
     def booking(self) -> _bed_pb2.BookingNeed: ...
     def __init__(
@@ -284,10 +310,11 @@ class PlanBookingRequest(_message.Message):
         manifest_digest: _builtins.str = ...,
         booking: _bed_pb2.BookingNeed | None = ...,
         with_alternatives: _builtins.bool = ...,
+        observations_version: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["booking", b"booking"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["booking", b"booking", "manifest_digest", b"manifest_digest", "with_alternatives", b"with_alternatives"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["booking", b"booking", "manifest_digest", b"manifest_digest", "observations_version", b"observations_version", "with_alternatives", b"with_alternatives"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -300,9 +327,11 @@ class PlanBookingResponse(_message.Message):
     MANIFEST_DIGEST_FIELD_NUMBER: _builtins.int
     ALTERNATIVES_DIGEST_FIELD_NUMBER: _builtins.int
     ALTERNATIVES_FIELD_NUMBER: _builtins.int
+    OBSERVATIONS_VERSION_FIELD_NUMBER: _builtins.int
     manifest_digest: _builtins.str
     alternatives_digest: _builtins.str
     """The SHA-256 of the list's deterministic encoding, in hex."""
+    observations_version: _builtins.int
     @_builtins.property
     def alternatives(self) -> _lease_pb2.AlternativeList:
         """Present if it is short (2 KiB encoded) or was asked for."""
@@ -313,10 +342,11 @@ class PlanBookingResponse(_message.Message):
         manifest_digest: _builtins.str = ...,
         alternatives_digest: _builtins.str = ...,
         alternatives: _lease_pb2.AlternativeList | None = ...,
+        observations_version: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["alternatives", b"alternatives"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["alternatives", b"alternatives", "alternatives_digest", b"alternatives_digest", "manifest_digest", b"manifest_digest"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["alternatives", b"alternatives", "alternatives_digest", b"alternatives_digest", "manifest_digest", b"manifest_digest", "observations_version", b"observations_version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -330,9 +360,11 @@ class DescribeBookingRequest(_message.Message):
     BOOKING_FIELD_NUMBER: _builtins.int
     BED_FIELD_NUMBER: _builtins.int
     KEYS_FIELD_NUMBER: _builtins.int
+    OBSERVATIONS_VERSION_FIELD_NUMBER: _builtins.int
     manifest_digest: _builtins.str
     bed: _builtins.str
     """The label and keys of the lease, the keys in the order of the groups that they fill."""
+    observations_version: _builtins.int
     @_builtins.property
     def booking(self) -> _bed_pb2.BookingNeed: ...
     @_builtins.property
@@ -344,10 +376,11 @@ class DescribeBookingRequest(_message.Message):
         booking: _bed_pb2.BookingNeed | None = ...,
         bed: _builtins.str = ...,
         keys: _abc.Iterable[_builtins.str] | None = ...,
+        observations_version: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["booking", b"booking"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bed", b"bed", "booking", b"booking", "keys", b"keys", "manifest_digest", b"manifest_digest"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bed", b"bed", "booking", b"booking", "keys", b"keys", "manifest_digest", b"manifest_digest", "observations_version", b"observations_version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -359,7 +392,9 @@ class DescribeBookingResponse(_message.Message):
 
     MANIFEST_DIGEST_FIELD_NUMBER: _builtins.int
     BOOKING_FIELD_NUMBER: _builtins.int
+    OBSERVATIONS_VERSION_FIELD_NUMBER: _builtins.int
     manifest_digest: _builtins.str
+    observations_version: _builtins.int
     @_builtins.property
     def booking(self) -> _bed_pb2.Booking: ...
     def __init__(
@@ -367,11 +402,146 @@ class DescribeBookingResponse(_message.Message):
         *,
         manifest_digest: _builtins.str = ...,
         booking: _bed_pb2.Booking | None = ...,
+        observations_version: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["booking", b"booking"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["booking", b"booking", "manifest_digest", b"manifest_digest"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["booking", b"booking", "manifest_digest", b"manifest_digest", "observations_version", b"observations_version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___DescribeBookingResponse: _TypeAlias = DescribeBookingResponse  # noqa: Y015
+
+@_typing.final
+class GetBuildNamesRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MANIFEST_DIGEST_FIELD_NUMBER: _builtins.int
+    BUILD_FIELD_NUMBER: _builtins.int
+    manifest_digest: _builtins.str
+    build: _builtins.str
+    def __init__(
+        self,
+        *,
+        manifest_digest: _builtins.str = ...,
+        build: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["build", b"build", "manifest_digest", b"manifest_digest"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetBuildNamesRequest: _TypeAlias = GetBuildNamesRequest  # noqa: Y015
+
+@_typing.final
+class GetBuildNamesResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAMES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def names(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        names: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["names", b"names"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetBuildNamesResponse: _TypeAlias = GetBuildNamesResponse  # noqa: Y015
+
+@_typing.final
+class RecordFindingsRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class BuildsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        @_builtins.property
+        def value(self) -> _bed_pb2.Observation: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _bed_pb2.Observation | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class AddressesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        @_builtins.property
+        def value(self) -> _bed_pb2.Observation: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _bed_pb2.Observation | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    BED_FIELD_NUMBER: _builtins.int
+    BUILDS_FIELD_NUMBER: _builtins.int
+    ADDRESSES_FIELD_NUMBER: _builtins.int
+    CHANGING_FIELD_NUMBER: _builtins.int
+    bed: _builtins.str
+    @_builtins.property
+    def builds(self) -> _containers.MessageMap[_builtins.str, _bed_pb2.Observation]:
+        """By device name. Their times are set here."""
+
+    @_builtins.property
+    def addresses(self) -> _containers.MessageMap[_builtins.str, _bed_pb2.Observation]: ...
+    @_builtins.property
+    def changing(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Devices whose earlier observations no longer count."""
+
+    def __init__(
+        self,
+        *,
+        bed: _builtins.str = ...,
+        builds: _abc.Mapping[_builtins.str, _bed_pb2.Observation] | None = ...,
+        addresses: _abc.Mapping[_builtins.str, _bed_pb2.Observation] | None = ...,
+        changing: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["addresses", b"addresses", "bed", b"bed", "builds", b"builds", "changing", b"changing"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RecordFindingsRequest: _TypeAlias = RecordFindingsRequest  # noqa: Y015
+
+@_typing.final
+class RecordFindingsResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RecordFindingsResponse: _TypeAlias = RecordFindingsResponse  # noqa: Y015

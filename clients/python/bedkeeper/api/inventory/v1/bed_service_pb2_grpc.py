@@ -26,9 +26,9 @@ if _version_not_supported:
 
 
 class BedServiceStub:
-    """Matching and facts. Given a manifest_digest, each RPC is a pure function of its request, which is what lets a run be
-    replayed. An empty manifest_digest means the current manifest, and the answer says which that was. Services only:
-    users come through the orchestrator. errors.proto lists the reasons that any RPC may give.
+    """Matching and facts. Given a manifest_digest and an observations_version, each read is a pure function of its request,
+    which is what lets a run be replayed. An empty manifest_digest means the present of both, and the answer says what
+    that was. Services only: users come through the orchestrator. errors.proto lists the reasons that any RPC may give.
     """
 
     def __init__(self, channel):
@@ -67,12 +67,22 @@ class BedServiceStub:
                 request_serializer=bedkeeper_dot_api_dot_inventory_dot_v1_dot_bed__service__pb2.DescribeBookingRequest.SerializeToString,
                 response_deserializer=bedkeeper_dot_api_dot_inventory_dot_v1_dot_bed__service__pb2.DescribeBookingResponse.FromString,
                 _registered_method=True)
+        self.GetBuildNames = channel.unary_unary(
+                '/bedkeeper.api.inventory.v1.BedService/GetBuildNames',
+                request_serializer=bedkeeper_dot_api_dot_inventory_dot_v1_dot_bed__service__pb2.GetBuildNamesRequest.SerializeToString,
+                response_deserializer=bedkeeper_dot_api_dot_inventory_dot_v1_dot_bed__service__pb2.GetBuildNamesResponse.FromString,
+                _registered_method=True)
+        self.RecordFindings = channel.unary_unary(
+                '/bedkeeper.api.inventory.v1.BedService/RecordFindings',
+                request_serializer=bedkeeper_dot_api_dot_inventory_dot_v1_dot_bed__service__pb2.RecordFindingsRequest.SerializeToString,
+                response_deserializer=bedkeeper_dot_api_dot_inventory_dot_v1_dot_bed__service__pb2.RecordFindingsResponse.FromString,
+                _registered_method=True)
 
 
 class BedServiceServicer:
-    """Matching and facts. Given a manifest_digest, each RPC is a pure function of its request, which is what lets a run be
-    replayed. An empty manifest_digest means the current manifest, and the answer says which that was. Services only:
-    users come through the orchestrator. errors.proto lists the reasons that any RPC may give.
+    """Matching and facts. Given a manifest_digest and an observations_version, each read is a pure function of its request,
+    which is what lets a run be replayed. An empty manifest_digest means the present of both, and the answer says what
+    that was. Services only: users come through the orchestrator. errors.proto lists the reasons that any RPC may give.
     """
 
     def SearchBeds(self, request, context):
@@ -123,6 +133,20 @@ class BedServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetBuildNames(self, request, context):
+        """Gives every name that stands for the same build, folded.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RecordFindings(self, request, context):
+        """Records what probes read, or that a change is about to be sent. Safe to repeat. Dispatch only.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_BedServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -156,6 +180,16 @@ def add_BedServiceServicer_to_server(servicer, server):
                     request_deserializer=bedkeeper_dot_api_dot_inventory_dot_v1_dot_bed__service__pb2.DescribeBookingRequest.FromString,
                     response_serializer=bedkeeper_dot_api_dot_inventory_dot_v1_dot_bed__service__pb2.DescribeBookingResponse.SerializeToString,
             ),
+            'GetBuildNames': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetBuildNames,
+                    request_deserializer=bedkeeper_dot_api_dot_inventory_dot_v1_dot_bed__service__pb2.GetBuildNamesRequest.FromString,
+                    response_serializer=bedkeeper_dot_api_dot_inventory_dot_v1_dot_bed__service__pb2.GetBuildNamesResponse.SerializeToString,
+            ),
+            'RecordFindings': grpc.unary_unary_rpc_method_handler(
+                    servicer.RecordFindings,
+                    request_deserializer=bedkeeper_dot_api_dot_inventory_dot_v1_dot_bed__service__pb2.RecordFindingsRequest.FromString,
+                    response_serializer=bedkeeper_dot_api_dot_inventory_dot_v1_dot_bed__service__pb2.RecordFindingsResponse.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'bedkeeper.api.inventory.v1.BedService', rpc_method_handlers)
@@ -165,9 +199,9 @@ def add_BedServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class BedService:
-    """Matching and facts. Given a manifest_digest, each RPC is a pure function of its request, which is what lets a run be
-    replayed. An empty manifest_digest means the current manifest, and the answer says which that was. Services only:
-    users come through the orchestrator. errors.proto lists the reasons that any RPC may give.
+    """Matching and facts. Given a manifest_digest and an observations_version, each read is a pure function of its request,
+    which is what lets a run be replayed. An empty manifest_digest means the present of both, and the answer says what
+    that was. Services only: users come through the orchestrator. errors.proto lists the reasons that any RPC may give.
     """
 
     @staticmethod
@@ -322,6 +356,60 @@ class BedService:
             '/bedkeeper.api.inventory.v1.BedService/DescribeBooking',
             bedkeeper_dot_api_dot_inventory_dot_v1_dot_bed__service__pb2.DescribeBookingRequest.SerializeToString,
             bedkeeper_dot_api_dot_inventory_dot_v1_dot_bed__service__pb2.DescribeBookingResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetBuildNames(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/bedkeeper.api.inventory.v1.BedService/GetBuildNames',
+            bedkeeper_dot_api_dot_inventory_dot_v1_dot_bed__service__pb2.GetBuildNamesRequest.SerializeToString,
+            bedkeeper_dot_api_dot_inventory_dot_v1_dot_bed__service__pb2.GetBuildNamesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RecordFindings(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/bedkeeper.api.inventory.v1.BedService/RecordFindings',
+            bedkeeper_dot_api_dot_inventory_dot_v1_dot_bed__service__pb2.RecordFindingsRequest.SerializeToString,
+            bedkeeper_dot_api_dot_inventory_dot_v1_dot_bed__service__pb2.RecordFindingsResponse.FromString,
             options,
             channel_credentials,
             insecure,

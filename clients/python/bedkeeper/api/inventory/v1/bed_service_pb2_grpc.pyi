@@ -27,9 +27,9 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class BedServiceStub:
-    """Matching and facts. Given a manifest_digest, each RPC is a pure function of its request, which is what lets a run be
-    replayed. An empty manifest_digest means the current manifest, and the answer says which that was. Services only:
-    users come through the orchestrator. errors.proto lists the reasons that any RPC may give.
+    """Matching and facts. Given a manifest_digest and an observations_version, each read is a pure function of its request,
+    which is what lets a run be replayed. An empty manifest_digest means the present of both, and the answer says what
+    that was. Services only: users come through the orchestrator. errors.proto lists the reasons that any RPC may give.
     """
 
     @_typing.overload
@@ -59,12 +59,16 @@ class BedServiceStub:
     """Says which devices and addresses a lease's keys stand for, and checks that they meet the need.
     Reasons: NOT_FOUND (the bed is gone), NO_MATCHING_BED (the plan for this need could not have given these keys).
     """
+    GetBuildNames: _grpc.UnaryUnaryMultiCallable[_bed_service_pb2.GetBuildNamesRequest, _bed_service_pb2.GetBuildNamesResponse]
+    """Gives every name that stands for the same build, folded."""
+    RecordFindings: _grpc.UnaryUnaryMultiCallable[_bed_service_pb2.RecordFindingsRequest, _bed_service_pb2.RecordFindingsResponse]
+    """Records what probes read, or that a change is about to be sent. Safe to repeat. Dispatch only."""
 
 @_typing.type_check_only
 class BedServiceAsyncStub(BedServiceStub):
-    """Matching and facts. Given a manifest_digest, each RPC is a pure function of its request, which is what lets a run be
-    replayed. An empty manifest_digest means the current manifest, and the answer says which that was. Services only:
-    users come through the orchestrator. errors.proto lists the reasons that any RPC may give.
+    """Matching and facts. Given a manifest_digest and an observations_version, each read is a pure function of its request,
+    which is what lets a run be replayed. An empty manifest_digest means the present of both, and the answer says what
+    that was. Services only: users come through the orchestrator. errors.proto lists the reasons that any RPC may give.
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
@@ -91,11 +95,15 @@ class BedServiceAsyncStub(BedServiceStub):
     """Says which devices and addresses a lease's keys stand for, and checks that they meet the need.
     Reasons: NOT_FOUND (the bed is gone), NO_MATCHING_BED (the plan for this need could not have given these keys).
     """
+    GetBuildNames: _aio.UnaryUnaryMultiCallable[_bed_service_pb2.GetBuildNamesRequest, _bed_service_pb2.GetBuildNamesResponse]  # type: ignore[assignment]
+    """Gives every name that stands for the same build, folded."""
+    RecordFindings: _aio.UnaryUnaryMultiCallable[_bed_service_pb2.RecordFindingsRequest, _bed_service_pb2.RecordFindingsResponse]  # type: ignore[assignment]
+    """Records what probes read, or that a change is about to be sent. Safe to repeat. Dispatch only."""
 
 class BedServiceServicer(metaclass=_abc_1.ABCMeta):
-    """Matching and facts. Given a manifest_digest, each RPC is a pure function of its request, which is what lets a run be
-    replayed. An empty manifest_digest means the current manifest, and the answer says which that was. Services only:
-    users come through the orchestrator. errors.proto lists the reasons that any RPC may give.
+    """Matching and facts. Given a manifest_digest and an observations_version, each read is a pure function of its request,
+    which is what lets a run be replayed. An empty manifest_digest means the present of both, and the answer says what
+    that was. Services only: users come through the orchestrator. errors.proto lists the reasons that any RPC may give.
     """
 
     @_abc_1.abstractmethod
@@ -156,5 +164,21 @@ class BedServiceServicer(metaclass=_abc_1.ABCMeta):
         """Says which devices and addresses a lease's keys stand for, and checks that they meet the need.
         Reasons: NOT_FOUND (the bed is gone), NO_MATCHING_BED (the plan for this need could not have given these keys).
         """
+
+    @_abc_1.abstractmethod
+    def GetBuildNames(
+        self,
+        request: _bed_service_pb2.GetBuildNamesRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_bed_service_pb2.GetBuildNamesResponse, _abc.Awaitable[_bed_service_pb2.GetBuildNamesResponse]]:
+        """Gives every name that stands for the same build, folded."""
+
+    @_abc_1.abstractmethod
+    def RecordFindings(
+        self,
+        request: _bed_service_pb2.RecordFindingsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_bed_service_pb2.RecordFindingsResponse, _abc.Awaitable[_bed_service_pb2.RecordFindingsResponse]]:
+        """Records what probes read, or that a change is about to be sent. Safe to repeat. Dispatch only."""
 
 def add_BedServiceServicer_to_server(servicer: BedServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -27,7 +27,9 @@ if _version_not_supported:
 
 class DocumentServiceStub:
     """Named documents. Bytes are stored once under their SHA-256 and never change; a name is a pointer with a history.
-    The document "beds" is the lab's manifest. Admins only. errors.proto lists the reasons that any RPC may give.
+    The document "beds" is the lab's manifest, and one whose schema says so is an executor's definition; both are checked
+    when published. For admins, and for dispatch, which reads definitions and publishes for an admin. errors.proto lists
+    the reasons that any RPC may give.
     """
 
     def __init__(self, channel):
@@ -65,7 +67,9 @@ class DocumentServiceStub:
 
 class DocumentServiceServicer:
     """Named documents. Bytes are stored once under their SHA-256 and never change; a name is a pointer with a history.
-    The document "beds" is the lab's manifest. Admins only. errors.proto lists the reasons that any RPC may give.
+    The document "beds" is the lab's manifest, and one whose schema says so is an executor's definition; both are checked
+    when published. For admins, and for dispatch, which reads definitions and publishes for an admin. errors.proto lists
+    the reasons that any RPC may give.
     """
 
     def PublishDocument(self, request, context):
@@ -144,7 +148,9 @@ def add_DocumentServiceServicer_to_server(servicer, server):
  # This class is part of an EXPERIMENTAL API.
 class DocumentService:
     """Named documents. Bytes are stored once under their SHA-256 and never change; a name is a pointer with a history.
-    The document "beds" is the lab's manifest. Admins only. errors.proto lists the reasons that any RPC may give.
+    The document "beds" is the lab's manifest, and one whose schema says so is an executor's definition; both are checked
+    when published. For admins, and for dispatch, which reads definitions and publishes for an admin. errors.proto lists
+    the reasons that any RPC may give.
     """
 
     @staticmethod

@@ -28,7 +28,9 @@ GRPC_VERSION: str
 
 class DocumentServiceStub:
     """Named documents. Bytes are stored once under their SHA-256 and never change; a name is a pointer with a history.
-    The document "beds" is the lab's manifest. Admins only. errors.proto lists the reasons that any RPC may give.
+    The document "beds" is the lab's manifest, and one whose schema says so is an executor's definition; both are checked
+    when published. For admins, and for dispatch, which reads definitions and publishes for an admin. errors.proto lists
+    the reasons that any RPC may give.
     """
 
     @_typing.overload
@@ -55,7 +57,9 @@ class DocumentServiceStub:
 @_typing.type_check_only
 class DocumentServiceAsyncStub(DocumentServiceStub):
     """Named documents. Bytes are stored once under their SHA-256 and never change; a name is a pointer with a history.
-    The document "beds" is the lab's manifest. Admins only. errors.proto lists the reasons that any RPC may give.
+    The document "beds" is the lab's manifest, and one whose schema says so is an executor's definition; both are checked
+    when published. For admins, and for dispatch, which reads definitions and publishes for an admin. errors.proto lists
+    the reasons that any RPC may give.
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
@@ -78,7 +82,9 @@ class DocumentServiceAsyncStub(DocumentServiceStub):
 
 class DocumentServiceServicer(metaclass=_abc_1.ABCMeta):
     """Named documents. Bytes are stored once under their SHA-256 and never change; a name is a pointer with a history.
-    The document "beds" is the lab's manifest. Admins only. errors.proto lists the reasons that any RPC may give.
+    The document "beds" is the lab's manifest, and one whose schema says so is an executor's definition; both are checked
+    when published. For admins, and for dispatch, which reads definitions and publishes for an admin. errors.proto lists
+    the reasons that any RPC may give.
     """
 
     @_abc_1.abstractmethod

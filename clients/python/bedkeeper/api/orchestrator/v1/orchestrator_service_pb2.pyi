@@ -3,6 +3,7 @@
 isort:skip_file
 """
 
+from bedkeeper.api.dispatch.v1 import job_pb2 as _job_pb2
 from bedkeeper.api.inventory.v1 import bed_pb2 as _bed_pb2
 from bedkeeper.api.leases.v1 import lease_pb2 as _lease_pb2
 from bedkeeper.api.leases.v1 import lease_service_pb2 as _lease_service_pb2
@@ -44,20 +45,24 @@ class GetEndpointsResponse(_message.Message):
     IDENTITY_FIELD_NUMBER: _builtins.int
     INVENTORY_FIELD_NUMBER: _builtins.int
     LEASES_FIELD_NUMBER: _builtins.int
+    DISPATCH_FIELD_NUMBER: _builtins.int
     identity: _builtins.str
     """Each is "host:port"."""
     inventory: _builtins.str
     leases: _builtins.str
+    dispatch: _builtins.str
+    """Empty in a lab that runs no jobs."""
     def __init__(
         self,
         *,
         identity: _builtins.str = ...,
         inventory: _builtins.str = ...,
         leases: _builtins.str = ...,
+        dispatch: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["identity", b"identity", "inventory", b"inventory", "leases", b"leases"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dispatch", b"dispatch", "identity", b"identity", "inventory", b"inventory", "leases", b"leases"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -96,21 +101,25 @@ class StartRunResponse(_message.Message):
 
     RUN_FIELD_NUMBER: _builtins.int
     LEASE_FIELD_NUMBER: _builtins.int
+    JOB_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def run(self) -> _run_pb2.Run: ...
     @_builtins.property
     def lease(self) -> _lease_pb2.Lease:
         """The run's lease as it is now. After a late retry it may have ended."""
 
+    @_builtins.property
+    def job(self) -> _job_pb2.Job: ...
     def __init__(
         self,
         *,
         run: _run_pb2.Run | None = ...,
         lease: _lease_pb2.Lease | None = ...,
+        job: _job_pb2.Job | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["lease", b"lease", "run", b"run"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["job", b"job", "lease", b"lease", "run", b"run"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["lease", b"lease", "run", b"run"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["job", b"job", "lease", b"lease", "run", b"run"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -267,21 +276,25 @@ class GetRunResponse(_message.Message):
 
     RUN_FIELD_NUMBER: _builtins.int
     LEASE_FIELD_NUMBER: _builtins.int
+    JOB_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def run(self) -> _run_pb2.Run: ...
     @_builtins.property
     def lease(self) -> _lease_pb2.Lease:
-        """The run's lease as it is now."""
+        """The run's lease and its first job as they are now. The job is absent while dispatch is down."""
 
+    @_builtins.property
+    def job(self) -> _job_pb2.Job: ...
     def __init__(
         self,
         *,
         run: _run_pb2.Run | None = ...,
         lease: _lease_pb2.Lease | None = ...,
+        job: _job_pb2.Job | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["lease", b"lease", "run", b"run"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["job", b"job", "lease", b"lease", "run", b"run"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["lease", b"lease", "run", b"run"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["job", b"job", "lease", b"lease", "run", b"run"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -493,6 +506,7 @@ class GetBedResponse(_message.Message):
     LEASES_FIELD_NUMBER: _builtins.int
     TRACE_IDS_FIELD_NUMBER: _builtins.int
     WAITERS_FIELD_NUMBER: _builtins.int
+    JOBS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def status(self) -> _bed_pb2.BedMatch: ...
     @_builtins.property
@@ -509,6 +523,10 @@ class GetBedResponse(_message.Message):
     def waiters(self) -> _containers.RepeatedCompositeFieldContainer[_lease_pb2.Waiter]:
         """The first 100 waiters that have earmarked one of the bed's devices, or are held up by one."""
 
+    @_builtins.property
+    def jobs(self) -> _containers.RepeatedCompositeFieldContainer[_job_pb2.Job]:
+        """The bed's open jobs that the caller may read."""
+
     def __init__(
         self,
         *,
@@ -517,10 +535,11 @@ class GetBedResponse(_message.Message):
         leases: _abc.Iterable[_lease_pb2.Lease] | None = ...,
         trace_ids: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         waiters: _abc.Iterable[_lease_pb2.Waiter] | None = ...,
+        jobs: _abc.Iterable[_job_pb2.Job] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["facts", b"facts", "status", b"status"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["facts", b"facts", "leases", b"leases", "status", b"status", "trace_ids", b"trace_ids", "waiters", b"waiters"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["facts", b"facts", "jobs", b"jobs", "leases", b"leases", "status", b"status", "trace_ids", b"trace_ids", "waiters", b"waiters"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -105,7 +105,7 @@ class OrchestratorServiceServicer:
         caller and the request_id, so a retry finishes or returns the first run and never holds a second bed.
         Reasons: NOT_FOUND, NO_MATCHING_BED, BUILD_MISMATCH, LEASE_UNAVAILABLE, ADDRESSES_EXHAUSTED, LEASE_TERM_EXCEEDED,
         LEASE_EXPIRED (also: a retry came after the first try's grant had lapsed), FENCING_STALE, LEASE_STATE_CONFLICT,
-        UNDECLARED_LEASE, UNDER_MAINTENANCE, MANIFEST_CHANGED.
+        UNDECLARED_LEASE, UNDER_MAINTENANCE, MANIFEST_CHANGED, KEY_FROZEN, JOB_CONFLICT.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -129,8 +129,8 @@ class OrchestratorServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def CancelRun(self, request, context):
-        """Gives back whatever the caller's StartRun with this request_id was granted, and ends its wait. For a caller that
-        gave up without seeing the answer, which may already have been on its way. Safe to repeat.
+        """Gives back whatever the caller's StartRun with this request_id was granted, and ends its wait and its job. For a
+        caller that gave up without seeing the answer, which may already have been on its way. Safe to repeat.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

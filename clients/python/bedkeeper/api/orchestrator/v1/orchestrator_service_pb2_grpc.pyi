@@ -42,7 +42,7 @@ class OrchestratorServiceStub:
     caller and the request_id, so a retry finishes or returns the first run and never holds a second bed.
     Reasons: NOT_FOUND, NO_MATCHING_BED, BUILD_MISMATCH, LEASE_UNAVAILABLE, ADDRESSES_EXHAUSTED, LEASE_TERM_EXCEEDED,
     LEASE_EXPIRED (also: a retry came after the first try's grant had lapsed), FENCING_STALE, LEASE_STATE_CONFLICT,
-    UNDECLARED_LEASE, UNDER_MAINTENANCE, MANIFEST_CHANGED.
+    UNDECLARED_LEASE, UNDER_MAINTENANCE, MANIFEST_CHANGED, KEY_FROZEN, JOB_CONFLICT.
     """
     FollowRun: _grpc.UnaryStreamMultiCallable[_orchestrator_service_pb2.FollowRunRequest, _orchestrator_service_pb2.FollowRunResponse]
     """StartRun, with news of its place while it waits. The last message is the answer. A repeat with the same request_id
@@ -54,8 +54,8 @@ class OrchestratorServiceStub:
     Reasons: NOT_FOUND (admins only), MANIFEST_CHANGED.
     """
     CancelRun: _grpc.UnaryUnaryMultiCallable[_orchestrator_service_pb2.CancelRunRequest, _orchestrator_service_pb2.CancelRunResponse]
-    """Gives back whatever the caller's StartRun with this request_id was granted, and ends its wait. For a caller that
-    gave up without seeing the answer, which may already have been on its way. Safe to repeat.
+    """Gives back whatever the caller's StartRun with this request_id was granted, and ends its wait and its job. For a
+    caller that gave up without seeing the answer, which may already have been on its way. Safe to repeat.
     """
     GetRun: _grpc.UnaryUnaryMultiCallable[_orchestrator_service_pb2.GetRunRequest, _orchestrator_service_pb2.GetRunResponse]
     """Reads a run and the present state of its lease. For its owner, the holder of its lease, and admins. Others get
@@ -89,7 +89,7 @@ class OrchestratorServiceAsyncStub(OrchestratorServiceStub):
     caller and the request_id, so a retry finishes or returns the first run and never holds a second bed.
     Reasons: NOT_FOUND, NO_MATCHING_BED, BUILD_MISMATCH, LEASE_UNAVAILABLE, ADDRESSES_EXHAUSTED, LEASE_TERM_EXCEEDED,
     LEASE_EXPIRED (also: a retry came after the first try's grant had lapsed), FENCING_STALE, LEASE_STATE_CONFLICT,
-    UNDECLARED_LEASE, UNDER_MAINTENANCE, MANIFEST_CHANGED.
+    UNDECLARED_LEASE, UNDER_MAINTENANCE, MANIFEST_CHANGED, KEY_FROZEN, JOB_CONFLICT.
     """
     FollowRun: _aio.UnaryStreamMultiCallable[_orchestrator_service_pb2.FollowRunRequest, _orchestrator_service_pb2.FollowRunResponse]  # type: ignore[assignment]
     """StartRun, with news of its place while it waits. The last message is the answer. A repeat with the same request_id
@@ -101,8 +101,8 @@ class OrchestratorServiceAsyncStub(OrchestratorServiceStub):
     Reasons: NOT_FOUND (admins only), MANIFEST_CHANGED.
     """
     CancelRun: _aio.UnaryUnaryMultiCallable[_orchestrator_service_pb2.CancelRunRequest, _orchestrator_service_pb2.CancelRunResponse]  # type: ignore[assignment]
-    """Gives back whatever the caller's StartRun with this request_id was granted, and ends its wait. For a caller that
-    gave up without seeing the answer, which may already have been on its way. Safe to repeat.
+    """Gives back whatever the caller's StartRun with this request_id was granted, and ends its wait and its job. For a
+    caller that gave up without seeing the answer, which may already have been on its way. Safe to repeat.
     """
     GetRun: _aio.UnaryUnaryMultiCallable[_orchestrator_service_pb2.GetRunRequest, _orchestrator_service_pb2.GetRunResponse]  # type: ignore[assignment]
     """Reads a run and the present state of its lease. For its owner, the holder of its lease, and admins. Others get
@@ -145,7 +145,7 @@ class OrchestratorServiceServicer(metaclass=_abc_1.ABCMeta):
         caller and the request_id, so a retry finishes or returns the first run and never holds a second bed.
         Reasons: NOT_FOUND, NO_MATCHING_BED, BUILD_MISMATCH, LEASE_UNAVAILABLE, ADDRESSES_EXHAUSTED, LEASE_TERM_EXCEEDED,
         LEASE_EXPIRED (also: a retry came after the first try's grant had lapsed), FENCING_STALE, LEASE_STATE_CONFLICT,
-        UNDECLARED_LEASE, UNDER_MAINTENANCE, MANIFEST_CHANGED.
+        UNDECLARED_LEASE, UNDER_MAINTENANCE, MANIFEST_CHANGED, KEY_FROZEN, JOB_CONFLICT.
         """
 
     @_abc_1.abstractmethod
@@ -175,8 +175,8 @@ class OrchestratorServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _orchestrator_service_pb2.CancelRunRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_orchestrator_service_pb2.CancelRunResponse, _abc.Awaitable[_orchestrator_service_pb2.CancelRunResponse]]:
-        """Gives back whatever the caller's StartRun with this request_id was granted, and ends its wait. For a caller that
-        gave up without seeing the answer, which may already have been on its way. Safe to repeat.
+        """Gives back whatever the caller's StartRun with this request_id was granted, and ends its wait and its job. For a
+        caller that gave up without seeing the answer, which may already have been on its way. Safe to repeat.
         """
 
     @_abc_1.abstractmethod

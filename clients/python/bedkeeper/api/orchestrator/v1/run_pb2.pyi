@@ -3,6 +3,7 @@
 isort:skip_file
 """
 
+from bedkeeper.api.dispatch.v1 import job_pb2 as _job_pb2
 from bedkeeper.api.inventory.v1 import bed_pb2 as _bed_pb2
 from bedkeeper.api.leases.v1 import lease_pb2 as _lease_pb2
 from bedkeeper.api.leases.v1 import lease_service_pb2 as _lease_service_pb2
@@ -37,6 +38,10 @@ class _WorkflowEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Workflow.Val
     """One bed's facts. Leases nothing."""
     WORKFLOW_BED_BOOKING: _Workflow.ValueType  # 3
     """Acquires, extends or releases a lease on "bed/", "shared/" and "ip/" keys."""
+    WORKFLOW_BED_JOB: _Workflow.ValueType  # 4
+    """These three start a job, under the predecessor's lease or under a heartbeat lease of their own on a whole bed."""
+    WORKFLOW_BED_OBSERVE: _Workflow.ValueType  # 5
+    WORKFLOW_BED_UPGRADE: _Workflow.ValueType  # 6
 
 class Workflow(_Workflow, metaclass=_WorkflowEnumTypeWrapper): ...
 
@@ -47,6 +52,10 @@ WORKFLOW_BED_FACTS: Workflow.ValueType  # 2
 """One bed's facts. Leases nothing."""
 WORKFLOW_BED_BOOKING: Workflow.ValueType  # 3
 """Acquires, extends or releases a lease on "bed/", "shared/" and "ip/" keys."""
+WORKFLOW_BED_JOB: Workflow.ValueType  # 4
+"""These three start a job, under the predecessor's lease or under a heartbeat lease of their own on a whole bed."""
+WORKFLOW_BED_OBSERVE: Workflow.ValueType  # 5
+WORKFLOW_BED_UPGRADE: Workflow.ValueType  # 6
 Global___Workflow: _TypeAlias = Workflow  # noqa: Y015
 
 @_typing.final
@@ -119,28 +128,76 @@ class Parameters(_message.Message):
     BED_SEARCH_FIELD_NUMBER: _builtins.int
     BED_FACTS_FIELD_NUMBER: _builtins.int
     BED_BOOKING_FIELD_NUMBER: _builtins.int
+    BED_JOB_FIELD_NUMBER: _builtins.int
+    BED_OBSERVE_FIELD_NUMBER: _builtins.int
+    BED_UPGRADE_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def bed_search(self) -> Global___BedSearch: ...
     @_builtins.property
     def bed_facts(self) -> Global___BedFactsQuery: ...
     @_builtins.property
     def bed_booking(self) -> Global___BedBooking: ...
+    @_builtins.property
+    def bed_job(self) -> Global___BedJob:
+        """Needs the jobs feature, and upgrades too if it allows one."""
+
+    @_builtins.property
+    def bed_observe(self) -> Global___BedJob:
+        """Needs the jobs feature."""
+
+    @_builtins.property
+    def bed_upgrade(self) -> Global___BedJob:
+        """Needs the upgrades feature."""
+
     def __init__(
         self,
         *,
         bed_search: Global___BedSearch | None = ...,
         bed_facts: Global___BedFactsQuery | None = ...,
         bed_booking: Global___BedBooking | None = ...,
+        bed_job: Global___BedJob | None = ...,
+        bed_observe: Global___BedJob | None = ...,
+        bed_upgrade: Global___BedJob | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["bed_booking", b"bed_booking", "bed_facts", b"bed_facts", "bed_search", b"bed_search", "workflow", b"workflow"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["bed_booking", b"bed_booking", "bed_facts", b"bed_facts", "bed_job", b"bed_job", "bed_observe", b"bed_observe", "bed_search", b"bed_search", "bed_upgrade", b"bed_upgrade", "workflow", b"workflow"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bed_booking", b"bed_booking", "bed_facts", b"bed_facts", "bed_search", b"bed_search", "workflow", b"workflow"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bed_booking", b"bed_booking", "bed_facts", b"bed_facts", "bed_job", b"bed_job", "bed_observe", b"bed_observe", "bed_search", b"bed_search", "bed_upgrade", b"bed_upgrade", "workflow", b"workflow"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_workflow: _TypeAlias = _typing.Literal["bed_search", "bed_facts", "bed_booking"]  # noqa: Y015
+    _WhichOneofReturnType_workflow: _TypeAlias = _typing.Literal["bed_search", "bed_facts", "bed_booking", "bed_job", "bed_observe", "bed_upgrade"]  # noqa: Y015
     _WhichOneofArgType_workflow: _TypeAlias = _typing.Literal["workflow", b"workflow"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_workflow) -> _WhichOneofReturnType_workflow | None: ...
 
 Global___Parameters: _TypeAlias = Parameters  # noqa: Y015
+
+@_typing.final
+class BedJob(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ACQUIRE_FIELD_NUMBER: _builtins.int
+    ORDER_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def acquire(self) -> Global___Acquire:
+        """Which bed. It has no duration, and of its tenure only the priority. With a predecessor that has a lease, only the
+        build and allow_upgrade may be set, and the build is by default the one that was booked.
+        """
+
+    @_builtins.property
+    def order(self) -> _job_pb2.Order:
+        """Its build is taken from acquire."""
+
+    def __init__(
+        self,
+        *,
+        acquire: Global___Acquire | None = ...,
+        order: _job_pb2.Order | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["acquire", b"acquire", "order", b"order"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["acquire", b"acquire", "order", b"order"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___BedJob: _TypeAlias = BedJob  # noqa: Y015
 
 @_typing.final
 class BedSearch(_message.Message):
@@ -345,9 +402,14 @@ class Context(_message.Message):
     READ_AT_FIELD_NUMBER: _builtins.int
     BEDS_FIELD_NUMBER: _builtins.int
     GRANTED_MANIFEST_DIGEST_FIELD_NUMBER: _builtins.int
+    OBSERVATIONS_VERSION_FIELD_NUMBER: _builtins.int
+    GRANTED_OBSERVATIONS_VERSION_FIELD_NUMBER: _builtins.int
     manifest_digest: _builtins.str
     granted_manifest_digest: _builtins.str
     """For a grant that came after a wait, the manifest that was current then. The result follows this one."""
+    observations_version: _builtins.int
+    """These go with the two digests."""
+    granted_observations_version: _builtins.int
     @_builtins.property
     def key_states(self) -> _containers.RepeatedCompositeFieldContainer[_lease_pb2.KeyState]:
         """The part of the lease view that was read. A booking reads none: the lease service picks the free bed."""
@@ -368,10 +430,12 @@ class Context(_message.Message):
         read_at: _timestamp_pb2.Timestamp | None = ...,
         beds: _abc.Iterable[_builtins.str] | None = ...,
         granted_manifest_digest: _builtins.str = ...,
+        observations_version: _builtins.int = ...,
+        granted_observations_version: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["read_at", b"read_at"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["beds", b"beds", "granted_manifest_digest", b"granted_manifest_digest", "key_states", b"key_states", "manifest_digest", b"manifest_digest", "read_at", b"read_at"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["beds", b"beds", "granted_manifest_digest", b"granted_manifest_digest", "granted_observations_version", b"granted_observations_version", "key_states", b"key_states", "manifest_digest", b"manifest_digest", "observations_version", b"observations_version", "read_at", b"read_at"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

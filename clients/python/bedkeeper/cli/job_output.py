@@ -1,0 +1,132 @@
+"""How the commands follow a job and show it."""
+
+import signal
+from typing import TYPE_CHECKING
+
+import typer
+
+from bedkeeper.api.dispatch.v1 import job_pb2 as api
+from bedkeeper.cli.output import clock, details, print_json, say, table, warn, when
+from bedkeeper.junit import case_words
+from bedkeeper.vocabulary import word_for
+
+if TYPE_CHECKING:
+    from bedkeeper.client import Client
+
+_NOTHING_RAN, _UNKNOWN, _DID_NOT_SUCCEED = 1, 5, 7
+_EXIT_CODES = {
+    api.OUTCOME_NOT_SENT: _NOTHING_RAN,
+    api.OUTCOME_TARGET_REJECTED: _NOTHING_RAN,
+    api.OUTCOME_PROVEN_NOT_EXECUTED: _NOTHING_RAN,
+    api.OUTCOME_UNKNOWN: _UNKNOWN,
+}
+_SIGHTINGS = {
+    api.SIGHTING_MARKER_FOUND: "marker found in {}",
+    api.SIGHTING_MARKER_NOT_FOUND: "marker not found",
+    api.SIGHTING_NOT_VISIBLE: "declared by the executor, not visible",
+}
+
+
+class Narrator:
+    """Tells each step and each new line of the runner's output on standard error."""
+
+    def __init__(self, job: api.Job, *, steps_told: int = 0) -> None:
+        self._job_id, self._steps, self._output = job.job_id, steps_told, ""
+
+    def tell(self, job: api.Job) -> None:
+        if job.job_id != self._job_id:
+            warn(
+                f"Job {job.job_id} goes on in its place{' with an upgrade' * (job.order.kind == api.JOB_KIND_UPGRADE)}."
+            )
+            self._job_id, self._steps, self._output = job.job_id, 0, ""
+        whole = job.log_tail[: job.log_tail.rfind("\n") + 1]
+        # Once the output is longer than its tail, the end of what was told marks the place.
+        told, place = self._output[-200:], whole.rfind(self._output[-200:])
+        start = len(self._output) if whole.startswith(self._output) else place + len(told) if place >= 0 else 0
+        output = [f"  | {line}" for line in whole[start:].splitlines()]
+        steps = [f"{clock(step.at)}  {step.summary}" for step in job.steps[self._steps :]]
+        for line in steps + output if job.state == api.JOB_STATE_RUNNING else output + steps:
+            warn(line)
+        self._steps, self._output = len(job.steps), whole
+
+
+def followed(lab: "Client", job: api.Job, *, steps_told: int = 0) -> tuple[api.Job, int]:
+    """The job at its end, and the exit code. SIGINT or SIGTERM cancels it; a second one leaves it to end alone."""
+    narrator = Narrator(job, steps_told=steps_told)
+    warn(f"Job {job.job_id} on {job.bed}.")
+
+    def to_its_end() -> api.Job:
+        for latest in lab.jobs.follow(job):
+            narrator.tell(latest)
+            job.CopyFrom(latest)
+        return job
+
+    try:
+        return job, exit_code(to_its_end())
+    except (KeyboardInterrupt, SystemExit) as interruption:
+        lab.jobs.cancel(job)
+        warn("Cancelled. Waiting for it to stop; interrupt again to leave it to stop alone.")
+        code = interruption.code if isinstance(interruption, SystemExit) else 128 + signal.SIGINT
+        return to_its_end(), code if isinstance(code, int) else _DID_NOT_SUCCEED
+
+
+def exit_code(job: api.Job) -> int:
+    return 0 if job.succeeded else _EXIT_CODES.get(job.outcome, _DID_NOT_SUCCEED)
+
+
+def finish(job: api.Job, code: int, *, as_json: bool) -> typer.Exit:
+    if as_json:
+        print_json(job)
+    else:
+        show_result(job)
+    return typer.Exit(code)
+
+
+def standing(job: api.Job) -> str:
+    outcome = word_for(api.Outcome, job.outcome).replace("_", " ")
+    if job.state == api.JOB_STATE_ENDED or job.HasField("doubt"):
+        return outcome + (", disposed of" if job.HasField("disposal") else ", succeeded" if job.succeeded else "")
+    return word_for(api.JobState, job.state) + (", being cancelled" if job.cancelled_by else "")
+
+
+def show_status(job: api.Job) -> None:
+    details(
+        ("job", f"{job.job_id}, {word_for(api.JobKind, job.order.kind)} by {job.owner}"),
+        ("started", when(job.created_at)),
+        ("executor", job.executor and f"doc:{job.executor}@{job.definition_digest[:12]}"),
+        ("run", job.run_id),
+        ("lease", job.lease_id),
+        ("trace", job.trace_id),
+    )
+    say()
+    table(("time", "step", "evidence"), [(clock(step.at), step.summary, step.evidence[:12]) for step in job.steps])
+    say()
+    show_result(job)
+
+
+def show_result(job: api.Job) -> None:
+    def row(case: api.Case) -> tuple[str, str, str]:
+        is_plain = case.raw_result.lower() in ("pass", "fail", "skip") and case.verdict != api.VERDICT_NO_VERDICT
+        return word_for(api.Verdict, case.verdict).replace("_", " "), case.case_id, "" if is_plain else case_words(case)
+
+    table(("verdict", "case", "note"), map(row, job.cases))
+    if job.cases:
+        say("Local operations on the bed during the run are not excluded.")
+    for effect in job.side_effects:
+        say(f"Side effect, {effect.name}: {_SIGHTINGS.get(effect.sighting, 'unknown').format(effect.reference)}.")
+    if job.uncertified and job.attempts:
+        names = ", ".join(word_for(api.Premise, each) for each in job.uncertified)
+        say(f"Not certified for gateway version {job.gateway_version}: {names}.")
+    say(f"{job.bed or 'The job'}: {standing(job)}. {job.reason}".strip())
+    if job.HasField("disposal"):
+        say(f"{job.disposal.actor} disposed of it at {when(job.disposal.at)}: {job.disposal.reason}")
+    if step := _next_step(job):
+        say(f"Next: {step}")
+
+
+def _next_step(job: api.Job) -> str:
+    if job.next_job_id:
+        return f"`bedkeeper job status {job.next_job_id}`, which has taken its place."
+    if job.state == api.JOB_STATE_ENDED and _EXIT_CODES.get(job.outcome) == _NOTHING_RAN:
+        return f"nothing ran. Put the cause right, then `bedkeeper job retry {job.job_id}`."
+    return job.doubt.next_action

@@ -1,0 +1,133 @@
+"""The commands that read a job, stop it and settle it."""
+
+import sys
+import time
+from datetime import timedelta
+from itertools import islice
+from typing import Annotated
+
+import typer
+
+from bedkeeper.api.dispatch.v1 import job_pb2 as api
+from bedkeeper.cli import job_starting
+from bedkeeper.cli.job_output import Narrator, exit_code, finish, show_status, standing
+from bedkeeper.cli.job_starting import Junit, write_junit
+from bedkeeper.cli.leases import OfUser
+from bedkeeper.cli.options import JobId, Json, Limit, Reason, connected, group
+from bedkeeper.cli.output import clock, print_json, say, table
+from bedkeeper.junit import junit_of
+from bedkeeper.vocabulary import word_for
+
+app = group("Run tests on a bed through its gateway, and settle what is unknown.")
+app.add_typer(job_starting.app)
+
+_READ_WITHIN, _LOOK_EVERY = timedelta(seconds=30), timedelta(milliseconds=200)
+
+
+@app.command("list")
+def list_jobs(
+    bed: Annotated[str, typer.Argument(metavar="BED", help="Only this bed's.", show_default=False)] = "",
+    user: OfUser = "",
+    only_open: Annotated[bool, typer.Option("--open", help="Only those that have not ended.")] = False,
+    limit: Limit = 50,
+    as_json: Json = False,
+) -> None:
+    """List your jobs, newest first. An admin sees everyone's."""
+    with connected() as lab:
+        jobs = list(islice(lab.jobs.all(owner=user, bed=bed, only_open=only_open), limit))
+    if as_json:
+        print_json({"jobs": jobs})
+        return
+    rows = [
+        (j.job_id, clock(j.created_at), j.owner, j.bed, word_for(api.JobKind, j.order.kind), standing(j)) for j in jobs
+    ]
+    table(("id", "time", "owner", "bed", "kind", "outcome"), rows, if_empty="No jobs.")
+
+
+@app.command()
+def status(
+    job: JobId,
+    follow: Annotated[bool, typer.Option("--follow", help="Wait for its end, and exit as `submit` would.")] = False,
+    junit: Junit = None,
+    as_json: Json = False,
+) -> None:
+    """Show a job's steps, its verdicts, and the evidence behind them."""
+    with connected() as lab:
+        found = lab.jobs.get(job)
+        if follow:
+            narrator = Narrator(found)
+            for latest in lab.jobs.follow(job):
+                narrator.tell(found := latest)
+        if junit:
+            write_junit(junit, junit_of(found, lab.jobs.logs(found).cases))
+    if follow:
+        raise finish(found, exit_code(found), as_json=as_json)
+    if as_json:
+        print_json(found)
+    else:
+        show_status(found)
+
+
+@app.command()
+def logs(
+    job: JobId,
+    case: Annotated[str, typer.Option(metavar="TEXT", help="Only cases whose id holds this.", show_default=False)] = "",
+    as_json: Json = False,
+) -> None:
+    """Print each case's log, and the end of the runner's output."""
+    with connected() as lab:
+        found = lab.jobs.logs(job)
+    cases = [each for each in found.cases if case in each.case_id]
+    if as_json:
+        print_json({"log_tail": found.log_tail, "cases": cases})
+        return
+    texts = [
+        (f"{each.case_id} {name}", text) for each in cases for name, text in {"": each.log, **each.sessions}.items()
+    ]
+    for title, text in texts + ([] if case else [("the runner's output", found.log_tail)]):
+        for line in (f"== {title.strip()}", *text.expandtabs().splitlines()):
+            say(line)
+
+
+@app.command()
+def evidence(job: JobId, digest: Annotated[str, typer.Argument(metavar="DIGEST")]) -> None:
+    """Print a gateway's reply exactly as it came."""
+    with connected() as lab:
+        content = lab.jobs.evidence(job, digest)
+    if sys.stdout.isatty():
+        say(content.decode(errors="replace"))
+    else:
+        sys.stdout.buffer.write(content)
+
+
+@app.command()
+def cancel(job: JobId, as_json: Json = False) -> None:
+    """Withdraw a job or stop its runner, and wait until that is confirmed."""
+    with connected() as lab:
+        raise finish(
+            found := lab.jobs.wait(lab.jobs.cancel(job)), exit_code(found) if found.frozen else 0, as_json=as_json
+        )
+
+
+@app.command()
+def resume(job: JobId, as_json: Json = False) -> None:
+    """Read an unknown job's gateway again now, and follow the job if that settles it. It never submits."""
+    with connected() as lab:
+        found, deadline = lab.jobs.resume(job), time.monotonic() + _READ_WITHIN.total_seconds()
+        asked = found.version
+        while found.frozen and not found.doubt.needs_admin and found.version == asked and time.monotonic() < deadline:
+            time.sleep(_LOOK_EVERY.total_seconds())
+            found = lab.jobs.get(found)
+        raise finish(found := lab.jobs.wait(found), exit_code(found), as_json=as_json)
+
+
+@app.command()
+def dispose(
+    job: JobId,
+    reason: Reason,
+    force: Annotated[bool, typer.Option("--force", help="Although its runner is known to live.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Settle an unknown by hand, after checking the bed. It unpins and thaws the bed. For admins."""
+    with connected() as lab:
+        raise finish(lab.jobs.wait(lab.jobs.dispose(job, reason, force=force)), 0, as_json=as_json)

@@ -1,0 +1,1 @@
+"""The format of executor definitions, which the inventory checks and dispatch follows."""

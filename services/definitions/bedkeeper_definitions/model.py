@@ -1,0 +1,282 @@
+"""Every word that is particular to one kind of gateway."""
+
+import re
+from collections.abc import Iterator
+from datetime import timedelta
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, JsonValue, model_validator
+
+from bedkeeper_common.spans import Span
+
+SCHEMA = "executor-definition@1"
+JOB_BUILD, SEAT_ADDRESSES = "${job.build}", "${seat.addresses}"
+LEASE_VALUE = "lease."
+
+_SECRET = r"\$\{secret:[A-Za-z0-9][\w.-]*\}"
+_JOURNALED = {"request_id", "not_after", "digest", "sequence", "scope"}
+
+
+def _json_pointer(text: str) -> str:
+    if not re.fullmatch(r"(/([^/~]|~[01])*)+", text):
+        raise ValueError("a JSON pointer starts with a slash, such as /task_id")
+    return text
+
+
+def _matching(pattern: str, advice: str) -> AfterValidator:
+    def check(text: str) -> str:
+        if not re.fullmatch(pattern, text, re.ASCII):
+            raise ValueError(advice)
+        return text
+
+    return AfterValidator(check)
+
+
+Pointer = Annotated[str, AfterValidator(_json_pointer)]
+Version = Annotated[str, _matching(r"\d+(\.\d+)*", "a version is numbers with dots, in quotes")]
+Word = Annotated[str, Field(min_length=1)]
+
+
+class Part(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", hide_input_in_errors=True)
+
+
+class Call(Part):
+    tool: Word
+    # Sent as they stand.
+    arguments: dict[str, JsonValue] = {}
+    # From an argument's name to the value of the job's that it takes.
+    bind: dict[str, str] = {}
+    # More of those, from a version of the gateway on.
+    bind_since: dict[Version, dict[str, str]] = {}
+    timeout: Span = timedelta(seconds=60)
+
+    @property
+    def sources(self) -> set[str]:
+        return {source for bindings in (self.bind, *self.bind_since.values()) for source in bindings.values()}
+
+    def bindings(self, version: str) -> dict[str, str]:
+        def numbers(text: str) -> list[int]:
+            return [int(each) for each in re.findall(r"[0-9]{1,9}", text)]
+
+        later = [each for since, each in self.bind_since.items() if numbers(version) >= numbers(since)]
+        return {name: source for bindings in (self.bind, *later) for name, source in bindings.items()}
+
+
+class Actor(Part):
+    header: Annotated[str, _matching(r"[A-Za-z0-9-]+", "a header's name is letters, digits and dashes")]
+    pattern: re.Pattern[str]
+
+
+class Lease(Part):
+    acquire: Call
+    keep: Call
+    release: Call
+    # From the answer to acquire. Each is bound as "lease.<name>".
+    values: dict[str, Pointer]
+    keep_every: Span = timedelta(seconds=60)
+
+
+class Receipt(Part):
+    request_id: Pointer
+    digest: Pointer
+    task_id: Pointer
+    stage: Pointer
+    reached_device: Pointer
+    stages: dict[str, Literal["target_rejected", "unknown"]]
+    # The stage at which a request past its deadline is refused, and the flag of a gateway that ignores deadlines.
+    deadline_stage: Word
+    deadline_ignored: Pointer | None = None
+
+
+class Reconciliation(Part):
+    found: Pointer
+    request_id: Pointer
+    state: Pointer
+    stage: Pointer
+    reached_device: Pointer
+    digest: Pointer
+    task_id: Pointer
+    journal_id: Pointer
+    subject: Pointer
+    gateway_time: Pointer
+    gc_before: Pointer
+    states: dict[str, Literal["admitting", "started", "refused", "never_started"]]
+
+
+class Status(Call):
+    state: Pointer
+    exit_code: Pointer
+    log: Pointer
+    states: dict[str, Literal["running", "done", "lost", "cancelled", "timed_out"]]
+    # A run that is done with one of these was stopped for its time.
+    timeout_codes: tuple[int, ...] = ()
+
+
+class CaseFields(Part):
+    id: Pointer
+    result: Pointer
+    log: Pointer
+    stale: Pointer
+    sessions: Pointer | None = None
+
+
+class Results(Call):
+    channel: Pointer
+    ready: Word
+    request_id: Pointer
+    task_id: Pointer
+    digest: Pointer
+    ownership: Pointer
+    own_directory: Word
+    cases: Pointer
+    case: CaseFields
+    # In any letter case.
+    words: dict[str, Literal["pass", "fail", "skipped"]]
+    # Followed by the case's id.
+    end_marker: Word
+
+
+class ProbeCall(Call):
+    output: Pointer
+    truncated: Pointer | None = None
+    rejected: Pointer | None = None
+
+
+class Probe(Part):
+    command: Word
+    pattern: re.Pattern[str]
+    expect: Annotated[
+        str,
+        _matching(
+            rf"{re.escape(JOB_BUILD)}|{re.escape(SEAT_ADDRESSES)}|(?!.*\$\{{).+",
+            f"expect is {JOB_BUILD}, {SEAT_ADDRESSES} or plain text",
+        ),
+    ]
+
+    @model_validator(mode="after")
+    def _captures_once(self) -> Self:
+        if self.pattern.groups != 1:
+            raise ValueError("the pattern needs exactly one capture group")
+        return self
+
+
+class Seat(Part):
+    index: int = Field(ge=0)
+    device: Word
+    # All of them if absent.
+    probes: tuple[str, ...] | None = None
+
+
+class Topology(Call):
+    devices: Pointer
+    # The fields of the answer that make up the export.
+    export: tuple[str, ...]
+    # Inside a device.
+    index: Pointer | None = None
+
+
+class ChangeCall(Call):
+    # The class of change that installs a build, and its parameter for the build.
+    upgrade: Word
+    build_parameter: Word
+    # After any other exit code, nobody knows what the devices were left with.
+    settled_codes: tuple[int, ...]
+
+
+class RetryWhen(Part):
+    pointer: Pointer
+    # null stands for a missing field too.
+    values: tuple[str | bool | None, ...]
+
+
+class SideEffect(Part):
+    name: Word
+    marker: Word | None = None
+
+
+class Certificate(Part):
+    version: str
+    # The id of a job.
+    evidence: str
+
+
+class Definition(Part):
+    schema_: Literal["executor-definition@1"] = Field(alias="schema")
+    target: Annotated[
+        str, _matching(rf"https?://([^\s$@]|{_SECRET})+", "give an http or https URL, with no user or password in it")
+    ]
+    credential: Annotated[str, _matching(_SECRET, "give the key as ${secret:NAME}, and never the key itself")]
+    ca: str = ""
+    insecure: bool = False
+    actor: Actor
+    refused_tools: tuple[str, ...]
+    # True in an answer that is no refusal, and a refusal's words.
+    success: Pointer
+    error: Pointer
+
+    lease: Lease
+    submit: Call
+    receipt: Receipt
+    request: Call
+    reconciliation: Reconciliation
+    status: Status
+    results: Results
+    cancel: Call | None = None
+    probe: ProbeCall
+    topology: Topology | None = None
+    change: ChangeCall | None = None
+
+    # From the commit of an attempt to its not_after.
+    deadline: Span = timedelta(minutes=2)
+    clock_skew_ms: int = Field(ge=0, le=3_600_000)
+    retry_safety: Literal["never_resend"]
+    read_retry_when: tuple[RetryWhen, ...] = ()
+
+    probes: dict[str, Probe] = {}
+    seats: tuple[Seat, ...] = ()
+    side_effects: tuple[SideEffect, ...] = ()
+    changes: tuple[str, ...] = ()
+    premises: dict[Literal["requests_recorded", "deadlines_enforced", "results_belong"], Certificate] = {}
+
+    def probes_of(self, seat: Seat) -> dict[str, Probe]:
+        return {name: probe for name, probe in self.probes.items() if seat.probes is None or name in seat.probes}
+
+    def contradictions(self) -> Iterator[tuple[str, str]]:
+        """Each with its JSON pointer."""
+        leased = {LEASE_VALUE + name for name in self.lease.values}
+        # What each call must bind, and what else it may.
+        calls: dict[str, tuple[Call | None, set[str], set[str]]] = {
+            "/lease/acquire": (self.lease.acquire, set(), set()),
+            "/lease/keep": (self.lease.keep, set(), leased),
+            "/lease/release": (self.lease.release, set(), leased),
+            "/submit": (
+                self.submit,
+                {"bundle", "request_id"},
+                leased | _JOURNALED | {"context", "arguments", "time_limit_s"},
+            ),
+            "/change": (self.change, {"change", "parameters", "request_id"}, leased | _JOURNALED),
+            "/request": (self.request, {"request_id"}, leased),
+            "/status": (self.status, {"task_id"}, leased),
+            "/results": (self.results, {"task_id"}, leased),
+            "/cancel": (self.cancel, {"task_id"}, leased),
+            "/probe": (self.probe, {"command"}, leased | {"device_index"}),
+            "/topology": (self.topology, set(), leased),
+        }
+        submitting = {call.tool for call in (self.submit, self.change) if call}
+        for pointer, (call, needed, allowed) in calls.items():
+            if call is None:
+                continue
+            if missing := needed - set(call.bind.values()):
+                yield f"{pointer}/bind", f"It must bind {', '.join(sorted(missing))}."
+            if unknown := call.sources - needed - allowed:
+                yield f"{pointer}/bind", f"It cannot bind {min(unknown)}, only: {', '.join(sorted(needed | allowed))}."
+            if call.tool in self.refused_tools:
+                yield f"{pointer}/tool", "This tool is among refused_tools."
+            if call.tool in submitting and pointer not in ("/submit", "/change"):
+                yield f"{pointer}/tool", "This call is repeated freely, so it cannot be the tool that submits."
+        for place, seat in enumerate(self.seats):
+            if unknown := set(seat.probes or ()) - self.probes.keys():
+                yield f"/seats/{place}/probes", f"There is no probe {min(unknown)}."
+            if any(seat.index == other.index or seat.device == other.device for other in self.seats[:place]):
+                yield f"/seats/{place}", "An earlier seat has the same index or device."

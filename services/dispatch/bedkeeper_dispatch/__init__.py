@@ -1,0 +1,1 @@
+"""Runs jobs on beds at most once, and decides what the answers prove."""

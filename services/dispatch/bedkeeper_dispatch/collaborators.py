@@ -1,0 +1,36 @@
+"""All that dispatch works with."""
+
+from dataclasses import dataclass
+from datetime import timedelta
+
+from bedkeeper.api.adapter.v1.adapter_service_pb2_grpc import AdapterServiceStub
+from bedkeeper.api.inventory.v1.bed_service_pb2_grpc import BedServiceStub
+from bedkeeper.api.inventory.v1.document_service_pb2_grpc import DocumentServiceStub
+from bedkeeper.api.leases.v1.lease_service_pb2_grpc import LeaseServiceStub
+from bedkeeper_common.peers import Peer
+from bedkeeper_dispatch.bells import Bells
+from bedkeeper_dispatch.store import Store
+
+
+@dataclass(frozen=True)
+class Pace:
+    # Between reads of a gateway. Back-offs are multiples of it.
+    read_every: timedelta
+    # How long a running job's gateway may be unreadable, or a stop unconfirmed, before the job is unknown.
+    patience: timedelta
+    # How long a dead replica's jobs go without a driver.
+    claim_for: timedelta
+
+
+class Collaborators:
+    def __init__(self, store: Store, pace: Pace, *, leases: Peer, inventory: Peer, adapter: Peer) -> None:
+        self.store = store
+        self.bells = Bells(store)
+        self.pace = pace
+        self.leases = leases
+        self.inventory = inventory
+        self.adapter = adapter
+        self.lease_api = LeaseServiceStub(leases.channel)
+        self.bed_api = BedServiceStub(inventory.channel)
+        self.document_api = DocumentServiceStub(inventory.channel)
+        self.adapter_api = AdapterServiceStub(adapter.channel)

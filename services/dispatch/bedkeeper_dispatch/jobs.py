@@ -1,0 +1,176 @@
+"""What callers can do to jobs."""
+
+from collections.abc import Awaitable, Callable
+from datetime import timedelta
+from typing import TypeVar
+
+from bedkeeper.api.dispatch.v1 import dispatch_service_pb2 as rpc
+from bedkeeper.api.dispatch.v1 import job_pb2 as api
+from bedkeeper.api.dispatch.v1.record_pb2 import Record
+from bedkeeper.api.leases.v1.lease_pb2 import Lease
+from bedkeeper.api.leases.v1.lease_service_pb2 import CheckFenceRequest, GetLeaseRequest
+from bedkeeper.errors import InvalidArgument, JobConflict, LimitExceeded, NotFound
+from bedkeeper_common import request_ids, telemetry
+from bedkeeper_common.arguments import checked_duration, checked_id, checked_text, required_reason
+from bedkeeper_common.callers import Caller, not_available
+from bedkeeper_common.database import Connection
+from bedkeeper_dispatch import store
+from bedkeeper_dispatch.collaborators import Collaborators
+from bedkeeper_dispatch.rules import lifecycle
+from bedkeeper_dispatch.store import Stored
+
+_LONGEST_TIME_LIMIT = timedelta(days=7)
+_MOST_WORDS, _LONGEST_WORD = 256, 4096
+
+_Answer = TypeVar("_Answer", rpc.RetryJobResponse, rpc.DisposeJobResponse)
+
+
+class Jobs:
+    def __init__(self, others: Collaborators) -> None:
+        self._others = others
+        self._store = others.store
+
+    async def check(self, order: api.Order, caller: Caller) -> None:
+        if order.kind == api.JOB_KIND_CONFORMANCE and not caller.is_admin:
+            raise not_available()
+        if order.HasField("time_limit") and checked_duration(order.time_limit, "time limit") > _LONGEST_TIME_LIMIT:
+            raise LimitExceeded(f"A job's time limit is at most {_LONGEST_TIME_LIMIT.days} days.")
+        if max(len(order.arguments), len(order.parameters)) > _MOST_WORDS:
+            raise LimitExceeded(f"A job takes at most {_MOST_WORDS} arguments and {_MOST_WORDS} parameters.")
+        for word in (*order.arguments, *order.parameters, *order.parameters.values(), order.change, order.build):
+            checked_text(word, "argument or parameter", _LONGEST_WORD)
+        if order.kind == api.JOB_KIND_UPGRADE and not order.build:
+            raise InvalidArgument("Name the build to install.")
+        if order.kind != api.JOB_KIND_RUN and order.bundle_digest:
+            raise InvalidArgument("Only a run takes a bundle.")
+        if order.kind == api.JOB_KIND_RUN and not await self._store.has_uploaded(caller.name, order.bundle_digest):
+            raise NotFound("You have stored no bundle with this digest. Call PutBundle first.")
+
+    async def create(self, request: rpc.CreateJobRequest, caller: Caller) -> api.Job:
+        job_id = checked_id(request.run_id, "run id")
+        if (stored := await self._store.find(job_id)) is None:
+            await self.check(request.order, caller)
+            if not request.placement.owns_lease:
+                lifecycle.time_limit(
+                    request.order, await self._usable(request.lease_id, caller), await self._store.now()
+                )
+            async with self._store.database.transaction() as connection:
+                order = request.order
+                earlier = await store.in_the_way(
+                    connection, request.lease_id, None if order.rerun else order.bundle_digest or None, 0
+                )
+                # Only now, under the lineage's lock, is it certain that a twin of this call has not stored it.
+                if (stored := await store.find(connection, job_id)) is None:
+                    _require_clear(earlier)
+                    await store.insert(connection, _new(request, caller), request.request_digest)
+                    stored = await store.find(connection, job_id)
+            self._others.bells.work.set()
+        if stored is None or stored.request_digest != request.request_digest:
+            raise request_ids.reused()
+        return stored.record.job
+
+    async def read(self, job_id: str, caller: Caller) -> Record:
+        stored = await self._store.find(checked_id(job_id, "job id"))
+        if stored is None and caller.is_admin:
+            raise NotFound("There is no job with this id. `bedkeeper job list` shows them.")
+        if stored is None or not (caller.is_admin or stored.record.job.owner == caller.name):
+            raise not_available()
+        return stored.record
+
+    async def nudge(self, job_id: str, caller: Caller, *, cancels: bool) -> api.Job:
+        job = (await self.read(job_id, caller)).job
+        await self._store.nudge(job.job_id, caller.name if cancels else "")
+        self._others.bells.ring(job.job_id)
+        job = (await self.read(job_id, caller)).job
+        return await self.nudge(job.next_job_id, caller, cancels=cancels) if job.next_job_id else job
+
+    async def retry(self, request: rpc.RetryJobRequest, caller: Caller) -> rpc.RetryJobResponse:
+        seen = await self.read(request.job_id, caller)
+        if seen.job.owner != caller.name:
+            raise not_available()
+        if (
+            not seen.placement.owns_lease
+            and seen.job.state == api.JOB_STATE_ENDED
+            and seen.job.outcome in lifecycle.NEVER_RAN
+        ):
+            await self._usable(seen.job.lease_id, caller)
+
+        async def reopen(connection: Connection, stored: Stored) -> None:
+            record, job = stored.record, stored.record.job
+            lifecycle.require_retryable(job)
+            if not record.placement.owns_lease:
+                _require_clear(
+                    await store.in_the_way(connection, job.lease_id, job.order.bundle_digest or None, stored.serial)
+                )
+            lifecycle.reopen(record)
+            job.steps.add(summary=f"{caller.name} asked for retry {record.round}.").at.FromDatetime(stored.now)
+
+        return await self._change(request, caller, rpc.RetryJobResponse, reopen)
+
+    async def dispose(self, request: rpc.DisposeJobRequest, caller: Caller) -> rpc.DisposeJobResponse:
+        reason = required_reason(request.reason)
+        await self.read(request.job_id, caller)
+
+        async def settle(_: Connection, stored: Stored) -> None:
+            job = stored.record.job
+            lifecycle.require_disposable(stored.record, force=request.force)
+            job.disposal.actor, job.disposal.reason, job.disposal.forced = caller.name, reason, request.force
+            job.disposal.at.FromDatetime(stored.now)
+            job.steps.add(at=job.disposal.at, summary=f"{caller.name} disposed of it: {reason}")
+            job.ClearField("doubt")
+            job.state, job.outcome, job.succeeded = api.JOB_STATE_ENDING, api.OUTCOME_UNKNOWN, False
+
+        return await self._change(request, caller, rpc.DisposeJobResponse, settle)
+
+    async def _change(
+        self,
+        request: rpc.RetryJobRequest | rpc.DisposeJobRequest,
+        caller: Caller,
+        answer: type[_Answer],
+        change: Callable[[Connection, Stored], Awaitable[None]],
+    ) -> _Answer:
+        async def commit(connection: Connection) -> _Answer:
+            stored = await store.find(connection, checked_id(request.job_id, "job id"), lock=True)
+            assert stored is not None
+            await change(connection, stored)
+            await store.replace(connection, stored.record)
+            return answer(job=stored.record.job)
+
+        key = request_ids.request_key(caller, request.request_id, request)
+        changed = await request_ids.once(self._store.database, key, answer, commit)
+        self._others.bells.ring(changed.job.job_id)
+        self._others.bells.work.set()
+        return changed
+
+    async def _usable(self, lease_id: str, caller: Caller) -> Lease:
+        leases, calls = self._others.leases, self._others.lease_api
+        lease = (await leases.read(calls.GetLease, GetLeaseRequest(lease_id=lease_id), caller)).lease
+        if lease.holder != caller.name:
+            raise not_available()
+        await leases.read(calls.CheckFence, CheckFenceRequest(lease_id=lease_id), caller)
+        return lease
+
+
+def _new(request: rpc.CreateJobRequest, caller: Caller) -> Record:
+    job = api.Job(
+        job_id=request.run_id,
+        order=request.order,
+        owner=caller.name,
+        run_id=request.run_id,
+        lease_id=request.lease_id,
+        bed=request.placement.booking.bed,
+        trace_id=telemetry.current_trace_id(),
+        state=api.JOB_STATE_PREPARING,
+    )
+    return Record(job=job, user=caller.user, placement=request.placement, traceparent=telemetry.current_traceparent())
+
+
+def _require_clear(earlier: Stored | None) -> None:
+    if earlier is None:
+        return
+    job = earlier.record.job
+    if job.state != api.JOB_STATE_ENDED:
+        raise JobConflict(f"Job {job.job_id} is still open under this lease. Wait for its end.", job_id=job.job_id)
+    raise JobConflict(
+        f"Job {job.job_id} had these same bytes under this lease. To run them again, add --rerun.", job_id=job.job_id
+    )

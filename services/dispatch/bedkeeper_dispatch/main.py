@@ -1,0 +1,49 @@
+"""Wires dispatch together."""
+
+from contextlib import AsyncExitStack
+from datetime import timedelta
+
+from bedkeeper.api.dispatch.v1.dispatch_service_pb2 import DESCRIPTOR
+from bedkeeper_common import server
+from bedkeeper_common.callers import Service
+from bedkeeper_common.database import connect
+from bedkeeper_common.migrations import migrate
+from bedkeeper_common.peers import Peer
+from bedkeeper_common.settings import ServiceSettings
+from bedkeeper_common.spans import Span
+from bedkeeper_common.tasks import background
+from bedkeeper_common.trust import follow_identity
+from bedkeeper_dispatch.collaborators import Collaborators, Pace
+from bedkeeper_dispatch.driving import Drivers
+from bedkeeper_dispatch.rpc import DispatchServicer
+from bedkeeper_dispatch.store import Store
+
+
+class Settings(ServiceSettings):
+    leases_address: str
+    inventory_address: str
+    gateway_adapter_address: str
+    job_read_every: Span = timedelta(seconds=1)
+    job_patience: Span = timedelta(minutes=2)
+    job_claim_for: Span = timedelta(seconds=6)
+
+
+async def assemble(stack: AsyncExitStack, settings: Settings) -> server.App:
+    database = await stack.enter_async_context(connect(settings, Service.DISPATCH))
+    await migrate(database, "bedkeeper_dispatch")
+    others = Collaborators(
+        Store(database),
+        Pace(settings.job_read_every, settings.job_patience, settings.job_claim_for),
+        leases=await stack.enter_async_context(Peer(Service.LEASES, settings.leases_address, settings)),
+        inventory=await stack.enter_async_context(Peer(Service.INVENTORY, settings.inventory_address, settings)),
+        adapter=await stack.enter_async_context(
+            Peer(Service.GATEWAY_ADAPTER, settings.gateway_adapter_address, settings)
+        ),
+    )
+    authenticator = await follow_identity(stack, settings, database)
+    await stack.enter_async_context(background(Drivers(others).keep_claiming()))
+    return server.App({DESCRIPTOR.services_by_name["DispatchService"]: DispatchServicer(others)}, authenticator)
+
+
+def main() -> None:
+    server.run(Service.DISPATCH, Settings, assemble)

@@ -1,0 +1,158 @@
+"""RUNNING: reads a task's status until it ends, stops it if it must, and judges its results."""
+
+from collections import Counter
+from datetime import UTC, timedelta
+
+from bedkeeper.api.dispatch.v1 import job_pb2 as api
+from bedkeeper.durations import format_duration
+from bedkeeper.vocabulary import word_for
+from bedkeeper_dispatch.course import Course, NotSent, Streak
+from bedkeeper_dispatch.phases import preparing, probing
+from bedkeeper_dispatch.rules import lifecycle, verdicts
+from bedkeeper_dispatch.rules.replies import Reply, quote
+
+_LONGEST_TAIL = 32 * 1024
+_SLOWEST, _QUICKEST = 2, 0.2
+
+
+async def follow(course: Course) -> None:
+    job, record, definition, attempt = course.job, course.record, course.definition, course.job.attempts[-1]
+    # In this order, a lease that has ended and a run that has not are known to have been so at one moment.
+    lease, elapsed = await course.lease(), await course.others.store.now() - attempt.committed_at.ToDatetime(UTC)
+    status = await course.call(definition.status, task_id=attempt.task_id)
+    state, before = lifecycle.run_state(status, definition.status), record.SerializeToString()
+    is_bounded = job.order.kind == api.JOB_KIND_RUN and "time_limit_s" in definition.submit.sources
+    is_late = state == "running" or (state is not None and not is_bounded)
+    if loss := lifecycle.lease_loss(lease, record, may_have_run_past_expiry=is_late):
+        course.doubt(loss, needs_admin=True)
+    record.runner_lives = state == "running"
+    job.log_tail = (status.text(definition.status.log) or job.log_tail)[-_LONGEST_TAIL:]
+    is_overtime = elapsed >= attempt.time_limit.ToTimedelta()
+
+    if state is None:
+        _note_silence(course, status)
+    elif state == "running":
+        course.failures = Streak()
+        await _let_run(course, status, elapsed, must_stop=is_overtime or bool(job.cancelled_by))
+    elif job.order.kind == api.JOB_KIND_UPGRADE:
+        await _finish_upgrade(course, status, state)
+    else:
+        await _finish_run(
+            course, status, "timed_out" if state == "cancelled" and is_overtime and not job.cancelled_by else state
+        )
+    if record.SerializeToString() != before:
+        await course.save()
+
+
+def _note_silence(course: Course, status: Reply) -> None:
+    course.failures.add()
+    if course.failures.outlasts(course.others.pace.patience):
+        word = f"The gateway gives it the state {quote(status.at(course.definition.status.state))}."
+        course.doubt(f"Nobody knows whether the runner still runs. {status.trouble or word}", status.evidence)
+        course.back_off()
+    else:
+        course.postpone(1)
+
+
+async def _let_run(course: Course, status: Reply, elapsed: timedelta, *, must_stop: bool) -> None:
+    job, cancel, pace = course.job, course.definition.cancel, course.others.pace
+    # A long run's thousands of "still running" are kept only while each is the latest.
+    if course.last_status not in ("", status.evidence, *(step.evidence for step in job.steps)):
+        await course.others.store.drop_evidence(job.job_id, course.last_status, course.claim)
+    course.last_status = status.evidence
+    course.postpone(min(max(elapsed / pace.read_every / 10, _QUICKEST), _SLOWEST))
+    if must_stop and cancel and job.order.kind == api.JOB_KIND_RUN:
+        asked = await course.call(cancel, task_id=job.attempts[-1].task_id)
+        course.note("Asked the gateway to stop the runner.", asked.evidence)
+        course.stopping.add()
+        if course.stopping.outlasts(pace.patience):
+            course.doubt("The runner was asked to stop, and has not.", asked.evidence)
+            course.back_off()
+        return
+    if must_stop:
+        course.note("This cannot be stopped, so it is followed to its end.")
+    if job.HasField("doubt"):
+        course.clear_doubt(api.OUTCOME_ACCEPTED, "The runner is running.")
+
+
+async def _finish_run(course: Course, status: Reply, state: str) -> None:
+    job, definition, attempt = course.job, course.definition, course.job.attempts[-1]
+    results = await course.call(definition.results, task_id=attempt.task_id)
+    if not results.is_ok:
+        course.failures.add()
+        if not course.failures.outlasts(course.others.pace.patience):
+            course.postpone(1)
+            return
+    _note_exit(course, status)
+    is_complete = state == "done"
+    is_undisturbed = is_complete and not job.doubt.needs_admin
+    cases = verdicts.cases_of(
+        results, attempt, definition.results, course.certified_for(results), is_complete=is_undisturbed
+    )
+    job.cases.extend(cases)
+    job.side_effects.extend(verdicts.side_effects(status, results, attempt, definition))
+    course.record.results_evidence = results.evidence
+    is_ours = all(verdicts.attribution(results, attempt, definition.results).values())
+    if is_undisturbed and is_ours and cases and results.version == job.gateway_version:
+        job.shows.append(api.PREMISE_RESULTS_BELONG)
+    job.succeeded = is_undisturbed and verdicts.is_success(cases, job.exit_code)
+
+    if state == "lost":
+        course.doubt(
+            "The runner died in mid-run, so nobody knows how it left the bed.", status.evidence, needs_admin=True
+        )
+        course.conclude(api.OUTCOME_UNKNOWN, "Collected what it left.", results.evidence)
+    elif state == "cancelled":
+        course.conclude(api.OUTCOME_CANCELLED, "The runner was stopped.", results.evidence)
+    elif state == "timed_out":
+        limit = format_duration(attempt.time_limit.ToTimedelta(), parts=2)
+        course.conclude(
+            api.OUTCOME_TIMED_OUT,
+            f"The runner was stopped for its time; the job's limit was {limit}.",
+            results.evidence,
+        )
+    else:
+        course.conclude(api.OUTCOME_ACCEPTED, _tally(job, results, definition.results.channel), results.evidence)
+
+
+def _tally(job: api.Job, results: Reply, channel: str) -> str:
+    counts = Counter(word_for(api.Verdict, case.verdict).replace("_", " ") for case in job.cases)
+    if counts:
+        code = (
+            f" The runner exited with {job.exit_code}."
+            if job.exit_code and not counts.keys() - {"pass", "skipped"}
+            else ""
+        )
+        return f"It ran: {', '.join(f'{count} {word}' for word, count in counts.items())}.{code}"
+    why = results.trouble or f"The gateway's word for its results is {quote(results.at(channel))}."
+    return f"It ran, and gave no cases. {why} See `bedkeeper job logs {job.job_id}`."
+
+
+def _note_exit(course: Course, status: Reply) -> None:
+    if (code := status.number(course.definition.status.exit_code)) is not None:
+        course.job.exit_code = int(code)
+    course.note(f"The task has ended as {quote(status.at(course.definition.status.state))}.", status.evidence)
+
+
+async def _finish_upgrade(course: Course, status: Reply, state: str) -> None:
+    job, change = course.job, course.definition.change
+    _note_exit(course, status)
+    if state != "done" or not job.HasField("exit_code") or not change or job.exit_code not in change.settled_codes:
+        course.doubt(
+            "The change broke off, so nobody knows how it left the devices.", status.evidence, needs_admin=True
+        )
+    if job.doubt.needs_admin:
+        course.conclude(api.OUTCOME_UNKNOWN, "Nothing is sent to the bed again.")
+        return
+    try:
+        await preparing.take_gateway_lease(course)  # It may have run out while dispatch was down.
+        builds = await probing.record_observations(course, job.order.build)
+    except NotSent as unread:
+        words = f"The change has ended, but its build was not observed. {unread} Try `bedkeeper observe`."
+        course.conclude(api.OUTCOME_ACCEPTED, words, unread.evidence)
+        return
+    wrong = " ".join(f"{each.device} {each.mismatch}." for each in builds if each.mismatch)
+    reported = "reported a failure" if job.exit_code else "reported success"
+    words = f"The install {reported}, and {wrong}" if wrong else f"{job.bed} is observed to carry {job.order.build}."
+    job.succeeded = not wrong
+    course.conclude(api.OUTCOME_ACCEPTED, words, builds[0].evidence)

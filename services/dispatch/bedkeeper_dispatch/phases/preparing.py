@@ -1,0 +1,103 @@
+"""PREPARING: pins the bed and takes the gateway's lease, and then does what the kind of job asks."""
+
+import json
+
+from bedkeeper.api.dispatch.v1 import job_pb2 as api
+from bedkeeper.api.inventory.v1.document_service_pb2 import GetDocumentRequest
+from bedkeeper.api.leases.v1.lease_service_pb2 import PinKeysRequest
+from bedkeeper.errors import InvalidArgument, InvalidDocument, NotFound, Refused
+from bedkeeper_definitions.model import Definition
+from bedkeeper_dispatch import premises
+from bedkeeper_dispatch.course import Course, NotSent, definition_in
+from bedkeeper_dispatch.phases import conforming, probing, sending
+from bedkeeper_dispatch.rules.probes import seat_devices
+from bedkeeper_dispatch.rules.replies import Reply
+
+
+async def prepare(course: Course) -> None:
+    job = course.job
+    await _freeze_definition(course)
+    if lack := _lack(job.order, course.definition):
+        raise NotSent(lack)
+    await _pin(course)
+    await _note_version(course, await take_gateway_lease(course))
+    if job.order.kind == api.JOB_KIND_CONFORMANCE:
+        await conforming.conform(course)
+    elif job.order.kind == api.JOB_KIND_OBSERVE:
+        await probing.observe(course)
+    elif job.order.kind == api.JOB_KIND_PRECHECK:
+        await probing.require_match(course)
+        course.conclude(api.OUTCOME_CHECKED, "A job could be sent now. Nothing was submitted.")
+        job.succeeded = True
+        await course.save()
+    else:
+        await sending.send(course, is_probed=await probing.require_match(course))
+
+
+async def _freeze_definition(course: Course) -> None:
+    others, job, record = course.others, course.job, course.record
+    if record.definition:
+        return
+    if not (executor := record.placement.booking.facts.executor):
+        raise NotSent(f"{job.bed} has no executor. An admin gives it one with `bedkeeper gateway connect`.")
+    try:
+        request = GetDocumentRequest(reference=executor)
+        found = await others.inventory.read(others.document_api.GetDocument, request, course.caller)
+        definition_in(found.content)
+    except (NotFound, InvalidArgument, InvalidDocument) as error:
+        raise NotSent(
+            f"doc:{executor} is no executor's definition. An admin runs `bedkeeper gateway connect`."
+        ) from error
+    record.definition, job.executor, job.definition_digest = found.content, found.version.name, found.version.digest
+
+
+def _lack(order: api.Order, definition: Definition) -> str:
+    if order.kind == api.JOB_KIND_UPGRADE:
+        if definition.change is None:
+            return "This bed's gateway applies no changes."
+        if (change := order.change or definition.change.upgrade) not in definition.changes:
+            return f"The class of change {change!r} is not approved. An admin lists it under changes in the definition."
+    needs = {"arguments": order.arguments, "context": order.parameters}
+    if unbound := [source for source, given in needs.items() if given and source not in definition.submit.sources]:
+        return f"This bed's gateway takes no {unbound[0]}, so the runner would not get what the job gives it."
+    return ""
+
+
+async def _pin(course: Course) -> None:
+    others, record = course.others, course.record
+    try:
+        lease = await course.lease()
+        try:
+            seat_devices(course.definition, record.placement.booking, lease.keys)
+        except ValueError as error:
+            raise NotSent(str(error)) from error
+        record.pinned_keys[:] = lease.keys
+        await course.save()
+        request = PinKeysRequest(lease_id=lease.lease_id, pin_id=course.pin_id, forbids_preemption=True)
+        await others.leases.change(others.lease_api.PinKeys, request, course.caller)
+    except Refused as refusal:
+        raise NotSent(f"The bed could not be pinned. {refusal.message}") from refusal
+    course.note(f"Pinned {course.job.bed}.")
+    record.gateway_lease = record.gateway_lease  # Present from now on, even if empty.
+    await course.save()
+
+
+async def take_gateway_lease(course: Course) -> Reply:
+    reply = await course.read(course.definition.lease.acquire)
+    if (values := course.link.lease_values(reply)) is None:
+        if reply.is_certainly_unsent and not course.record.gateway_lease:
+            course.record.ClearField("gateway_lease")
+        raise NotSent(
+            f"The gateway's lease was not taken. {reply.trouble or 'Its answer lacks a field.'}", reply.evidence
+        )
+    course.record.gateway_lease = json.dumps(values)
+    return reply
+
+
+async def _note_version(course: Course, reply: Reply) -> None:
+    job = course.job
+    job.gateway_version = reply.version
+    certified = await premises.certified(course.others.store, job.executor, course.definition, reply.version)
+    job.uncertified[:] = [each for each in premises.PREMISES.values() if each not in certified]
+    course.note(f"Took the lease of gateway version {reply.version}.", reply.evidence)
+    await course.save()

@@ -1,0 +1,121 @@
+"""DispatchService."""
+
+import re
+from collections.abc import AsyncIterator
+
+from bedkeeper.api.dispatch.v1 import dispatch_service_pb2 as api
+from bedkeeper.api.dispatch.v1.job_pb2 import JOB_STATE_ENDED
+from bedkeeper.api.identity.v1.identity_service_pb2 import FEATURE_BEDS, FEATURE_JOBS
+from bedkeeper.bundles import require_size
+from bedkeeper.errors import NotFound
+from bedkeeper_common.callers import Caller, Service, Users, allow
+from bedkeeper_common.digests import arguments_digest, without
+from bedkeeper_common.paging import page_of
+from bedkeeper_dispatch.collaborators import Collaborators
+from bedkeeper_dispatch.course import definition_in
+from bedkeeper_dispatch.executors import Executors
+from bedkeeper_dispatch.jobs import Jobs
+from bedkeeper_dispatch.rules.replies import read_reply
+from bedkeeper_dispatch.rules.verdicts import logs_in
+
+_DOOR = (Service.ORCHESTRATOR,)
+
+
+class DispatchServicer:
+    def __init__(self, others: Collaborators) -> None:
+        self._others = others
+        self._jobs = Jobs(others)
+        self._executors = Executors(others)
+
+    @allow(FEATURE_JOBS)
+    async def PutBundle(self, request: api.PutBundleRequest, caller: Caller) -> api.PutBundleResponse:
+        require_size(len(request.content))
+        return api.PutBundleResponse(digest=await self._others.store.put_bundle(caller.name, request.content))
+
+    @allow(services=_DOOR)
+    async def CheckOrder(self, request: api.CheckOrderRequest, caller: Caller) -> api.CheckOrderResponse:
+        await self._jobs.check(request.order, caller)
+        return api.CheckOrderResponse()
+
+    @allow(services=_DOOR)
+    async def CreateJob(self, request: api.CreateJobRequest, caller: Caller) -> api.CreateJobResponse:
+        return api.CreateJobResponse(job=await self._jobs.create(request, caller))
+
+    @allow(FEATURE_BEDS, services=_DOOR)
+    async def GetJob(self, request: api.GetJobRequest, caller: Caller) -> api.GetJobResponse:
+        return api.GetJobResponse(job=(await self._jobs.read(request.job_id, caller)).job)
+
+    @allow(FEATURE_BEDS)
+    async def WatchJob(self, request: api.WatchJobRequest, caller: Caller) -> AsyncIterator[api.WatchJobResponse]:
+        while True:
+            job = (await self._jobs.read(request.job_id, caller)).job
+            yield api.WatchJobResponse(job=job)
+            if job.state == JOB_STATE_ENDED:
+                return
+            await self._others.bells.change_of(job)
+
+    @allow(FEATURE_BEDS, services=_DOOR, empty_if_denied=True)
+    async def ListJobs(self, request: api.ListJobsRequest, caller: Caller) -> api.ListJobsResponse:
+        owner = request.owner.strip().lower()
+        if not caller.is_admin and owner not in ("", caller.name):
+            return api.ListJobsResponse()
+        page = page_of(
+            request.page_size, request.page_token, arguments_digest(without(request, "page_size", "page_token"))
+        )
+        found = await self._others.store.listed(
+            owner=owner if caller.is_admin else caller.name,
+            bed=request.bed,
+            only_open=request.open,
+            before=int(page.cursor or 0),
+            limit=page.size + 1,
+        )
+        rows, token = page.cut(found, lambda stored: stored.serial)
+        jobs = [without(stored.record.job, "steps", "cases", "readings", "log_tail") for stored in rows]
+        return api.ListJobsResponse(jobs=jobs, next_page_token=token)
+
+    @allow(FEATURE_BEDS)
+    async def GetJobLogs(self, request: api.GetJobLogsRequest, caller: Caller) -> api.GetJobLogsResponse:
+        record = await self._jobs.read(request.job_id, caller)
+        logs = api.GetJobLogsResponse(log_tail=record.job.log_tail)
+        if record.results_evidence and (
+            raw := await self._others.store.evidence(record.job.job_id, record.results_evidence)
+        ):
+            definition = definition_in(record.definition)
+            logs.cases.extend(
+                logs_in(read_reply(raw, definition, evidence=record.results_evidence), definition.results)
+            )
+        return logs
+
+    @allow(FEATURE_BEDS)
+    async def GetEvidence(self, request: api.GetEvidenceRequest, caller: Caller) -> api.GetEvidenceResponse:
+        job, digest = (await self._jobs.read(request.job_id, caller)).job, request.digest.strip().lower()
+        content = (
+            await self._others.store.evidence(job.job_id, digest) if re.fullmatch("[0-9a-f]{12,64}", digest) else None
+        )
+        if content is None:
+            raise NotFound("This job has no such evidence. Give at least 12 digits of a digest from its steps.")
+        return api.GetEvidenceResponse(content=content)
+
+    @allow(FEATURE_BEDS, services=_DOOR)
+    async def CancelJob(self, request: api.CancelJobRequest, caller: Caller) -> api.CancelJobResponse:
+        return api.CancelJobResponse(job=await self._jobs.nudge(request.job_id, caller, cancels=True))
+
+    @allow(FEATURE_BEDS)
+    async def ResumeJob(self, request: api.ResumeJobRequest, caller: Caller) -> api.ResumeJobResponse:
+        return api.ResumeJobResponse(job=await self._jobs.nudge(request.job_id, caller, cancels=False))
+
+    @allow(FEATURE_BEDS)
+    async def RetryJob(self, request: api.RetryJobRequest, caller: Caller) -> api.RetryJobResponse:
+        return await self._jobs.retry(request, caller)
+
+    @allow(Users.ADMINS)
+    async def DisposeJob(self, request: api.DisposeJobRequest, caller: Caller) -> api.DisposeJobResponse:
+        return await self._jobs.dispose(request, caller)
+
+    @allow(Users.ADMINS)
+    async def CertifyJob(self, request: api.CertifyJobRequest, caller: Caller) -> api.CertifyJobResponse:
+        return await self._executors.certify((await self._jobs.read(request.job_id, caller)).job, caller)
+
+    @allow(Users.ADMINS)
+    async def ConnectGateway(self, request: api.ConnectGatewayRequest, caller: Caller) -> api.ConnectGatewayResponse:
+        return await self._executors.connect(request, caller)

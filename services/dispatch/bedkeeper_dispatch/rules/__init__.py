@@ -1,0 +1,1 @@
+"""What answers prove, as pure functions."""

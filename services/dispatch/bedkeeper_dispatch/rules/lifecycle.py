@@ -1,0 +1,132 @@
+"""What may happen to a job next."""
+
+from datetime import UTC, datetime, timedelta
+from uuid import UUID, uuid5
+
+from bedkeeper.api.dispatch.v1 import job_pb2 as api
+from bedkeeper.api.dispatch.v1.record_pb2 import Record
+from bedkeeper.api.inventory.v1.bed_pb2 import BUILD_SOURCE_OBSERVED, BUILD_VERDICT_MATCH, BuildJudgement
+from bedkeeper.api.leases.v1 import lease_pb2 as leases
+from bedkeeper.durations import format_duration
+from bedkeeper.endings import ending_words
+from bedkeeper.errors import JobConflict, LeaseTermExceeded
+from bedkeeper.vocabulary import word_for
+from bedkeeper_definitions.model import Status
+from bedkeeper_dispatch.rules.replies import Reply
+
+NEVER_RAN = (api.OUTCOME_NOT_SENT, api.OUTCOME_TARGET_REJECTED, api.OUTCOME_PROVEN_NOT_EXECUTED)
+_USUAL_TIME_LIMIT = timedelta(hours=1)
+# For a runner that is out of time to stop in.
+_LONGEST_MARGIN = timedelta(minutes=1)
+_MOST_BEDS = 3
+
+
+def needs_driver(job: api.Job) -> bool:
+    return job.state != api.JOB_STATE_ENDED and not (job.state == api.JOB_STATE_STUCK and job.frozen)
+
+
+def time_limit(order: api.Order, lease: leases.Lease, now: datetime) -> timedelta:
+    asked = order.time_limit.ToTimedelta()
+    if lease.term != leases.TERM_BOOKING:
+        return asked or _USUAL_TIME_LIMIT
+    left = max(lease.expires_at.ToDatetime(UTC) - now, timedelta(milliseconds=1))
+    if asked >= left:
+        raise LeaseTermExceeded(
+            f"The booking has {format_duration(left, parts=2)} left, and must outlast the job's time limit of "
+            f"{format_duration(asked)}. Extend it, or give a shorter limit."
+        )
+    return asked or min(_USUAL_TIME_LIMIT, left - min(left / 5, _LONGEST_MARGIN))
+
+
+def run_state(reply: Reply, fields: Status) -> str | None:
+    """One of the definition's five meanings, or None if the answer is none of them."""
+    state = fields.states.get(reply.text(fields.state) or "") if reply.is_ok else None
+    return "timed_out" if state == "done" and reply.number(fields.exit_code) in fields.timeout_codes else state
+
+
+def lease_loss(lease: leases.Lease, record: Record, *, may_have_run_past_expiry: bool) -> str:
+    """Why the lease's end makes the job unknown, if it does: others may have taken the bed for free and touched it."""
+    cause = lease.ending.cause
+    is_forced = cause in (leases.END_CAUSE_FORCED, leases.END_CAUSE_PREEMPTED)
+    # Nobody was ever told when a heartbeat lease would end, and the pin has kept the bed.
+    matters = lease.term == leases.TERM_BOOKING or (
+        record.job.order.kind == api.JOB_KIND_UPGRADE and not record.placement.owns_lease
+    )
+    if is_forced or (cause == leases.END_CAUSE_EXPIRED and matters and may_have_run_past_expiry):
+        return f"The lease ended in mid-run ({ending_words(lease)}), so nobody knows who else has touched the bed."
+    return ""
+
+
+def require_retryable(job: api.Job) -> None:
+    if job.next_job_id:
+        raise JobConflict(f"Job {job.next_job_id} has taken this one's place.", job_id=job.next_job_id)
+    outcomes = [job.outcome, *(attempt.outcome for attempt in job.attempts)]
+    if job.state != api.JOB_STATE_ENDED and job.outcome != api.OUTCOME_UNKNOWN:
+        raise JobConflict("The job has not ended. Wait for its outcome.", job_id=job.job_id)
+    if (other := next((each for each in outcomes if each not in NEVER_RAN), None)) is not None:
+        raise JobConflict(
+            f"Its outcome is {word_for(api.Outcome, other)}, and only a job that cannot have run is tried again. "
+            "Once it has ended, a new submit with --rerun runs it anew.",
+            job_id=job.job_id,
+        )
+
+
+def reopen(record: Record) -> None:
+    job = record.job
+    for name in ("outcome", "reason", "ended_at", "cancelled_by", "readings"):
+        job.ClearField(name)
+    for field in ("pinned_keys", "gateway_lease", "only_build_differs"):
+        record.ClearField(field)
+    record.round += 1
+    job.state = api.JOB_STATE_WAITING if record.placement.owns_lease else api.JOB_STATE_PREPARING
+    if record.placement.owns_lease:
+        # A job that has had a bed stays with it, as it is bound to its executor.
+        job.lease_id, record.placement.need.bed = "", job.bed
+
+
+def require_disposable(record: Record, *, force: bool) -> None:
+    job = record.job
+    if job.state not in (api.JOB_STATE_RECONCILING, api.JOB_STATE_RUNNING, api.JOB_STATE_STUCK):
+        raise JobConflict("This job has no unknown to dispose of. Cancel it if it has not ended.", job_id=job.job_id)
+    if record.runner_lives and not force:
+        raise JobConflict("Its runner is still running. Cancel the job, wait, or add --force.", job_id=job.job_id)
+    if not job.HasField("doubt") and not force:
+        raise JobConflict("The job is not unknown, and may yet settle. Wait, or add --force.", job_id=job.job_id)
+
+
+def successor(record: Record) -> Record | None:
+    """The job that goes on in this one's place. It is in the state WAITING if it needs another bed."""
+    job, need = record.job, record.placement.need
+    if job.cancelled_by:
+        return None
+    if record.HasField("then"):
+        # It has had its upgrade, so a build that still differs is not installed again.
+        run = _following(record, record.then, allow_upgrade=False)
+        installed = BuildJudgement(verdict=BUILD_VERDICT_MATCH, source=BUILD_SOURCE_OBSERVED, builds=[job.order.build])
+        run.placement.booking.build.CopyFrom(installed)
+        return run if job.succeeded else None
+    if job.outcome != api.OUTCOME_NOT_SENT or job.order.kind != api.JOB_KIND_RUN or not job.bed:
+        return None
+    if record.only_build_differs and need.allow_upgrade:
+        upgrade = _following(record, api.Order(kind=api.JOB_KIND_UPGRADE, build=job.order.build), allow_upgrade=False)
+        upgrade.then.CopyFrom(job.order)
+        return upgrade
+    if not record.placement.owns_lease or need.bed or len(need.avoid_beds) + 1 >= _MOST_BEDS:
+        return None
+    moved = _following(record, job.order, allow_upgrade=need.allow_upgrade)
+    moved.placement.need.avoid_beds.append(job.bed)
+    moved.job.state, moved.job.lease_id, moved.job.bed = api.JOB_STATE_WAITING, "", ""
+    return moved
+
+
+def _following(record: Record, order: api.Order, *, allow_upgrade: bool) -> Record:
+    before = record.job
+    job = api.Job(
+        job_id=str(uuid5(UUID(before.job_id), "next")),
+        order=order,
+        state=api.JOB_STATE_PREPARING,
+        **{name: getattr(before, name) for name in ("owner", "run_id", "lease_id", "bed", "trace_id")},
+    )
+    following = Record(job=job, user=record.user, placement=record.placement, traceparent=record.traceparent)
+    following.placement.need.allow_upgrade = allow_upgrade
+    return following

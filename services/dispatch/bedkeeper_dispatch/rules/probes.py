@@ -1,0 +1,82 @@
+"""Whether what a probe read is what the job expects."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from ipaddress import IPv4Interface, IPv6Interface, ip_interface
+
+from bedkeeper.api.inventory.v1.bed_pb2 import Booking, Device
+from bedkeeper.keys import fold
+from bedkeeper_definitions.model import JOB_BUILD, SEAT_ADDRESSES, Definition, Probe
+from bedkeeper_dispatch.rules.replies import Reply, quote
+
+
+class Unreadable(Exception):
+    """The output does not say what the probe asks."""
+
+
+@dataclass(frozen=True)
+class Expectation:
+    build: str
+    # Folded. Empty if any build will do.
+    build_names: Collection[str]
+    # They may be on the device, and need not be.
+    lease_addresses: Collection[str]
+
+
+def seat_devices(definition: Definition, booking: Booking, lease_keys: Collection[str]) -> list[Device]:
+    """In the order of the seats. Raises ValueError unless the lease covers them all."""
+    devices = {fold(device.name): device for device in booking.facts.devices}
+    for seat in definition.seats:
+        if (device := devices.get(fold(seat.device))) is None:
+            raise ValueError(f"The executor has a seat for {seat.device}, which the manifest's {booking.bed} lacks.")
+        if not set(device.keys) <= set(lease_keys):
+            raise ValueError(f"The lease does not cover {device.name}, which the gateway uses. Book the whole bed.")
+    return [devices[fold(seat.device)] for seat in definition.seats]
+
+
+def values_in(reply: Reply, probe: Probe, definition: Definition, expected: Expectation) -> list[str]:
+    call = definition.probe
+    if not reply.is_ok:
+        raise Unreadable(reply.trouble)
+    if reply.at(call.truncated) or (output := reply.text(call.output)) is None:
+        raise Unreadable("Its output is missing or truncated.")
+    if reply.at(call.rejected):
+        raise Unreadable(f"The device rejected {probe.command!r}. Check the probe in the executor's definition.")
+    values = list(dict.fromkeys(quote(found[1].strip()) for found in probe.pattern.finditer(output) if found[1]))
+    if probe.expect == SEAT_ADDRESSES:
+        own = {ip_interface(address).ip for address in expected.lease_addresses}
+        return [_spelled(value) for value in values if _interface(value).ip not in own]
+    if not values:
+        raise Unreadable(f"Nothing in the output of {probe.command!r} matches the probe's pattern.")
+    return values
+
+
+def mismatch(values: list[str], probe: Probe, device: Device, expected: Expectation) -> str:
+    if probe.expect == SEAT_ADDRESSES:
+        declared = {*device.addresses, *(address.partition("/")[0] for address in device.addresses)}
+        extra = [value for value in values if value not in declared]
+        missing = [each for each in device.addresses if not {each, each.partition("/")[0]} & set(values)]
+        parts = [
+            extra and f"has {listed(extra)}, which the manifest does not give it",
+            missing and f"lacks {listed(missing)}",
+        ]
+        return " and ".join(part for part in parts if part)
+    if probe.expect == JOB_BUILD:
+        others = [value for value in values if expected.build_names and fold(value) not in expected.build_names]
+        return f"carries {listed(others)}, not {expected.build}" if others else ""
+    return "" if values == [probe.expect] else f"shows {listed(values)}, not {probe.expect}"
+
+
+def _interface(value: str) -> IPv4Interface | IPv6Interface:
+    try:
+        return ip_interface(value)
+    except ValueError as error:
+        raise Unreadable(f"The probe's pattern captured {value!r}, which is no address.") from error
+
+
+def _spelled(value: str) -> str:
+    return str(_interface(value) if "/" in value else _interface(value).ip)
+
+
+def listed(values: Iterable[str]) -> str:
+    return quote(", ".join(values))

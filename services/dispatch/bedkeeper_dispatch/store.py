@@ -1,0 +1,204 @@
+"""Dispatch's SQL."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from typing import Any
+from uuid import UUID
+
+import asyncpg
+
+from bedkeeper.api.dispatch.v1.job_pb2 import JOB_STATE_ENDED
+from bedkeeper.api.dispatch.v1.record_pb2 import Record
+from bedkeeper.keys import fold
+from bedkeeper_common.database import Connection, Database
+from bedkeeper_dispatch.rules.lifecycle import needs_driver
+
+_COLUMNS = "serial, request_digest, record, version, cancelled_by, claim, clock_timestamp() AS now"
+_COPIES = "record = $2, owner = $3, bed = $4, lease_id = $5, bundle_digest = $6, is_open = $7, needs_driver = $8"
+_INSERT = """
+    INSERT INTO dispatch.jobs
+        (job_id, record, owner, bed, lease_id, bundle_digest, is_open, needs_driver, request_digest)
+    VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9)
+"""
+_FIND = f"SELECT {_COLUMNS} FROM dispatch.jobs WHERE job_id = $1"
+_VERSION = "SELECT version FROM dispatch.jobs WHERE job_id = $1"
+_SAVE = f"""
+    UPDATE dispatch.jobs SET {_COPIES}, version = version + 1
+    WHERE job_id = $1 AND claim = $9 AND (cancelled_by = '' OR NOT $10)
+    RETURNING version, cancelled_by
+"""
+_REPLACE = f"""
+    UPDATE dispatch.jobs SET {_COPIES}, version = version + 1, cancelled_by = $9, claim = NULL, claimed_until = NULL
+    WHERE job_id = $1
+"""
+_NUDGE = """
+    UPDATE dispatch.jobs SET version = version + 1, cancelled_by = coalesce(nullif(cancelled_by, ''), $2)
+    WHERE job_id = $1 AND is_open
+"""
+_CLAIM = f"""
+    UPDATE dispatch.jobs SET claim = gen_random_uuid(), claimed_until = clock_timestamp() + $2
+    WHERE job_id IN (
+        SELECT job_id FROM dispatch.jobs
+        WHERE needs_driver AND (claim IS NULL OR (claimed_until < clock_timestamp() AND claim <> ALL ($1)))
+        ORDER BY serial LIMIT 100 FOR UPDATE SKIP LOCKED
+    )
+    RETURNING {_COLUMNS}
+"""
+_HOLD_CLAIMS = "UPDATE dispatch.jobs SET claimed_until = clock_timestamp() + $2 WHERE needs_driver AND claim = ANY ($1)"
+_LIST = f"""
+    SELECT {_COLUMNS} FROM dispatch.jobs
+    WHERE $1 IN ('', owner) AND $2 IN ('', bed) AND (is_open OR NOT $3) AND ($4 = 0 OR serial < $4::bigint)
+    ORDER BY serial DESC LIMIT $5
+"""
+_LOCK_LINEAGE = "SELECT pg_advisory_xact_lock(hashtextextended('bedkeeper jobs of ' || $1, 0))"
+_IN_THE_WAY = f"""
+    SELECT {_COLUMNS} FROM dispatch.jobs WHERE lease_id = $1 AND (is_open OR (bundle_digest = $2 AND serial > $3))
+    ORDER BY is_open DESC, serial DESC LIMIT 1
+"""
+_PUT_BUNDLE = """
+    WITH stored AS (INSERT INTO dispatch.bundles (digest, content) VALUES ($2, $3) ON CONFLICT DO NOTHING)
+    INSERT INTO dispatch.uploads (owner, digest) VALUES ($1, $2) ON CONFLICT DO NOTHING
+"""
+_HAS_UPLOADED = "SELECT EXISTS (SELECT FROM dispatch.uploads WHERE owner = $1 AND digest = $2)"
+_BUNDLE = "SELECT content FROM dispatch.bundles WHERE digest = $1"
+_PUT_EVIDENCE = "INSERT INTO dispatch.evidence (job_id, digest, content) VALUES ($1, $2, $3) ON CONFLICT DO NOTHING"
+_DROP_EVIDENCE = """
+    DELETE FROM dispatch.evidence e USING dispatch.jobs j
+    WHERE e.job_id = $1 AND e.digest = $2 AND j.job_id = $1 AND j.claim = $3
+"""
+_EVIDENCE = "SELECT content FROM dispatch.evidence WHERE job_id = $1 AND starts_with(digest, $2) LIMIT 1"
+_COUNT_EVIDENCE = "SELECT count(*) FROM dispatch.evidence WHERE job_id = $1 AND digest = ANY ($2)"
+# At least the time in milliseconds, so that it still rises after this database has been restored.
+_NEXT_IN_SEQUENCE = """
+    INSERT INTO dispatch.sequences AS s VALUES ($1, (extract(epoch FROM clock_timestamp()) * 1000)::bigint)
+    ON CONFLICT ON CONSTRAINT one_sequence_per_executor DO UPDATE SET latest = greatest(s.latest + 1, excluded.latest)
+    RETURNING latest
+"""
+
+
+@dataclass(frozen=True)
+class Stored:
+    record: Record
+    serial: int
+    request_digest: str
+    claim: UUID | None
+    # The database's, when it was read.
+    now: datetime
+
+
+class Store:
+    def __init__(self, database: Database) -> None:
+        self.database = database
+
+    async def now(self) -> datetime:
+        now: datetime = await self._value("SELECT clock_timestamp()")
+        return now
+
+    async def find(self, job_id: UUID | str) -> Stored | None:
+        async with self.database.reading() as connection:
+            return await find(connection, job_id)
+
+    async def version(self, job_id: str) -> int:
+        return int(await self._value(_VERSION, job_id))
+
+    async def listed(self, *, owner: str, bed: str, only_open: bool, before: int, limit: int) -> list[Stored]:
+        async with self.database.reading() as connection:
+            return list(map(_stored, await connection.fetch(_LIST, owner, fold(bed), only_open, before, limit)))
+
+    async def claim(self, held: Sequence[UUID], span: timedelta) -> list[Stored]:
+        """Renews the claims that are held, and takes the jobs that have no driver."""
+        async with self.database.writing() as connection:
+            if held:
+                await connection.execute(_HOLD_CLAIMS, held, span)
+            return list(map(_stored, await connection.fetch(_CLAIM, held, span)))
+
+    async def give_up(self, claims: Sequence[UUID]) -> None:
+        await self._write(_HOLD_CLAIMS, claims, timedelta())
+
+    async def save(self, record: Record, claim: UUID, *, unless_cancelled: bool, following: Record | None) -> bool:
+        """False if nothing was written."""
+        async with self.database.transaction() as connection:
+            # A committed attempt that a database crash could forget would be submitted twice.
+            await connection.execute("SET LOCAL synchronous_commit = on")
+            if (saved := await connection.fetchrow(_SAVE, *_copies(record), claim, unless_cancelled)) is None:
+                return False
+            if following:
+                await insert(connection, following, "")
+                await connection.execute(_NUDGE, following.job.job_id, saved["cancelled_by"])
+        record.job.version, record.job.cancelled_by = saved
+        return True
+
+    async def nudge(self, job_id: str, cancelled_by: str = "") -> None:
+        await self._write(_NUDGE, job_id, cancelled_by)
+
+    async def put_bundle(self, owner: str, content: bytes) -> str:
+        await self._write(_PUT_BUNDLE, owner, digest := hashlib.sha256(content).hexdigest(), content)
+        return digest
+
+    async def has_uploaded(self, owner: str, digest: str) -> bool:
+        return bool(await self._value(_HAS_UPLOADED, owner, digest))
+
+    async def bundle(self, digest: str) -> bytes:
+        return bytes(await self._value(_BUNDLE, digest))
+
+    async def put_evidence(self, job_id: str, content: bytes) -> str:
+        await self._write(_PUT_EVIDENCE, job_id, digest := hashlib.sha256(content).hexdigest(), content)
+        return digest
+
+    async def drop_evidence(self, job_id: str, digest: str, claim: UUID) -> None:
+        await self._write(_DROP_EVIDENCE, job_id, digest, claim)
+
+    async def evidence(self, job_id: str, digest_start: str) -> bytes | None:
+        found: bytes | None = await self._value(_EVIDENCE, job_id, digest_start)
+        return found
+
+    async def has_evidence(self, job_id: str, digests: set[str]) -> bool:
+        return bool(digests) and await self._value(_COUNT_EVIDENCE, job_id, list(digests)) == len(digests)
+
+    async def next_in_sequence(self, executor: str) -> int:
+        return int(await self._write(_NEXT_IN_SEQUENCE, executor))
+
+    async def _value(self, query: str, *arguments: object) -> Any:
+        async with self.database.reading() as connection:
+            return await connection.fetchval(query, *arguments)
+
+    async def _write(self, query: str, *arguments: object) -> Any:
+        async with self.database.writing() as connection:
+            return await connection.fetchval(query, *arguments)
+
+
+async def find(connection: Connection, job_id: UUID | str, *, lock: bool = False) -> Stored | None:
+    row = await connection.fetchrow(f"{_FIND} FOR UPDATE" if lock else _FIND, job_id)
+    return _stored(row) if row else None
+
+
+async def insert(connection: Connection, record: Record, request_digest: str) -> None:
+    record.job.created_at.FromDatetime(await connection.fetchval("SELECT clock_timestamp()"))
+    await connection.execute(_INSERT, *_copies(record), request_digest)
+
+
+async def replace(connection: Connection, record: Record) -> None:
+    """The caller has the row's lock. Its driver, if it has one, can write nothing more."""
+    await connection.execute(_REPLACE, *_copies(record), record.job.cancelled_by)
+    record.job.version += 1
+
+
+async def in_the_way(connection: Connection, lease_id: str, bundle_digest: str | None, after: int) -> Stored | None:
+    """An open job of this lineage, or one with these bytes. None can be added until the transaction ends."""
+    await connection.execute(_LOCK_LINEAGE, lease_id)
+    row = await connection.fetchrow(_IN_THE_WAY, lease_id, bundle_digest, after)
+    return _stored(row) if row else None
+
+
+def _copies(record: Record) -> tuple[object, ...]:
+    job = record.job
+    place = (job.owner, fold(job.bed), job.lease_id or None, job.order.bundle_digest)
+    return job.job_id, record.SerializeToString(), *place, job.state != JOB_STATE_ENDED, needs_driver(job)
+
+
+def _stored(row: asyncpg.Record) -> Stored:
+    record = Record.FromString(row["record"])
+    record.job.version, record.job.cancelled_by = row["version"], row["cancelled_by"]
+    return Stored(record, row["serial"], row["request_digest"], row["claim"], row["now"])

@@ -1,0 +1,1 @@
+"""The transport to lab gateways, and the holder of their keys."""

@@ -1,0 +1,105 @@
+"""AdapterService."""
+
+import asyncio
+import re
+import ssl
+from datetime import timedelta
+from functools import lru_cache
+from pathlib import Path
+
+import httpx2
+
+from bedkeeper.api.adapter.v1 import adapter_service_pb2 as api
+from bedkeeper.channels import is_loopback
+from bedkeeper_common import telemetry
+from bedkeeper_common.callers import Caller, Service, allow
+from bedkeeper_gateway_adapter.secrets import NotSent, Secrets
+from bedkeeper_gateway_adapter.session import NoReply, Session
+
+_CONNECT_TIMEOUT = timedelta(seconds=5)
+_OPEN_TIMEOUT = timedelta(seconds=15)
+
+
+class AdapterServicer:
+    def __init__(self, secrets: Path | None) -> None:
+        self._secrets = secrets
+
+    @allow(services=(Service.DISPATCH,))
+    async def CallTool(self, request: api.CallToolRequest, _: Caller) -> api.CallToolResponse:
+        secrets, response = Secrets(self._secrets), api.CallToolResponse()
+        try:
+            with telemetry.span(f"tools/call {request.tool}"):
+                response.reply = secrets.masked(await _call(request, secrets, response))
+        except NotSent as error:
+            response.not_sent = secrets.masked(str(error).encode()).decode()
+        except NoReply as error:
+            response.may_have_been_sent = f"The gateway gave no reply: {error}."
+        response.version = secrets.masked(response.version.encode()).decode()
+        return response
+
+
+async def _call(request: api.CallToolRequest, secrets: Secrets, response: api.CallToolResponse) -> bytes:
+    gateway = request.gateway
+    if not (re.fullmatch(gateway.actor_pattern, request.actor) and re.fullmatch("[!-~]+", request.actor)):
+        raise NotSent(f"The actor {request.actor!r} does not fit the gateway's pattern, {gateway.actor_pattern}")
+    url = secrets.resolve(gateway.target)
+    async with _client(gateway, url, secrets.resolve(gateway.credential), request.actor) as http:
+        session = Session(http, url)
+        try:
+            try:
+                async with asyncio.timeout(_OPEN_TIMEOUT.total_seconds()):
+                    tools = await session.open()
+            except (NoReply, TimeoutError) as error:
+                raise NotSent(f"Cannot open a session with the gateway: {str(error) or 'no answer'}.") from error
+            response.version = session.version
+            _require_fit(request, tools, session.version)
+            try:
+                async with asyncio.timeout(request.timeout.ToTimedelta().total_seconds()):
+                    return await session.call(request.tool, request.arguments)
+            except TimeoutError as error:
+                raise NoReply("it took too long") from error
+        finally:
+            await session.close()
+
+
+def _require_fit(request: api.CallToolRequest, tools: set[str], version: str) -> None:
+    if refused := tools.intersection(request.gateway.refused_tools):
+        raise NotSent(f"The key exceeds run permission: it can see {', '.join(sorted(refused))}. Use the run key.")
+    if request.HasField("required_version") and version != request.required_version:
+        raise NotSent(f"The gateway has changed from version {request.required_version} to {version}.")
+    if request.tool not in tools:
+        raise NotSent(f"The gateway has no tool {request.tool}. Check the executor's definition.")
+
+
+def _client(gateway: api.Gateway, url: str, key: str, actor: str) -> httpx2.AsyncClient:
+    try:
+        parsed, trust = httpx2.URL(url), _trust(gateway.ca)
+    except (httpx2.InvalidURL, ssl.SSLError, ValueError, TypeError) as error:
+        raise NotSent("The definition's target is not a URL, or its ca is not PEM.") from error
+    if not parsed.host or (parsed.port or 0) > 65535:
+        raise NotSent("The definition's target has no host, or no possible port.")
+    if parsed.scheme != "https" and not (gateway.insecure or is_loopback(f"{parsed.host}:0")):
+        raise NotSent("The key would cross the network in the clear. Use https, or set insecure inside a tunnel.")
+    headers = {
+        "Authorization": f"Bearer {key}",
+        gateway.actor_header: actor,
+        "Accept": "application/json, text/event-stream",
+        "Accept-Encoding": "identity",
+        "Content-Type": "application/json",
+    }
+    if traceparent := telemetry.current_traceparent():
+        headers["traceparent"] = traceparent
+    return httpx2.AsyncClient(
+        headers=headers,
+        verify=trust,
+        timeout=httpx2.Timeout(None, connect=_CONNECT_TIMEOUT.total_seconds()),
+        # A fresh connection for each request, so that a server's idle timeout never makes a submit uncertain.
+        limits=httpx2.Limits(max_keepalive_connections=0),
+        follow_redirects=False,
+        trust_env=False,
+    )
+
+
+@lru_cache(maxsize=256)
+def _trust(ca: str) -> ssl.SSLContext:
+    return ssl.create_default_context(cadata=ca or None)

@@ -1,0 +1,57 @@
+"""What the parameters of a job's workflow ask of the lease service and of dispatch."""
+
+from bedkeeper.api.dispatch.v1 import job_pb2 as jobs
+from bedkeeper.api.identity.v1.identity_service_pb2 import FEATURE_JOBS, FEATURE_UPGRADES
+from bedkeeper.api.orchestrator.v1.run_pb2 import Acquire, BedJob, Parameters
+from bedkeeper.errors import InvalidArgument
+from bedkeeper.needs import job_tenure
+from bedkeeper_common.callers import Caller, not_available
+from bedkeeper_common.digests import without
+
+# By the name of the field in Parameters. The first is the kind of an order that names none.
+_KINDS = {
+    "bed_job": (jobs.JOB_KIND_RUN, jobs.JOB_KIND_PRECHECK, jobs.JOB_KIND_CONFORMANCE),
+    "bed_observe": (jobs.JOB_KIND_OBSERVE,),
+    "bed_upgrade": (jobs.JOB_KIND_UPGRADE,),
+}
+
+
+def job_in(parameters: Parameters) -> BedJob | None:
+    name = parameters.WhichOneof("workflow") or ""
+    return getattr(parameters, name) if name in _KINDS else None
+
+
+def acquire_of(parameters: Parameters) -> Acquire:
+    if (job := job_in(parameters)) is None:
+        return parameters.bed_booking.acquire
+    acquire = without(job.acquire, "tenure")
+    acquire.tenure.CopyFrom(job_tenure(job.acquire.tenure.priority))
+    acquire.booking.for_job = True
+    acquire.booking.allow_upgrade |= parameters.HasField("bed_upgrade")
+    return acquire
+
+
+def order_of(parameters: Parameters, caller: Caller) -> jobs.Order:
+    job, kinds = job_in(parameters), _KINDS[parameters.WhichOneof("workflow") or ""]
+    assert job is not None
+    is_upgrade = parameters.HasField("bed_upgrade")
+    if not caller.has(FEATURE_UPGRADES if is_upgrade else FEATURE_JOBS) or (
+        job.acquire.booking.allow_upgrade and not caller.has(FEATURE_UPGRADES)
+    ):
+        raise not_available()
+    if job.acquire.HasField("duration") or without(job.acquire.tenure, "priority").ByteSize():
+        raise InvalidArgument(
+            "A job's own lease lasts as long as the job. For any other kind, book first and name that run."
+        )
+    if job.order.kind not in (jobs.JOB_KIND_UNSPECIFIED, *kinds):
+        raise InvalidArgument("This workflow does not run that kind of job.")
+    order = without(job.order)
+    order.kind, order.build = order.kind or kinds[0], job.acquire.booking.need.build.strip()
+    return order
+
+
+def require_no_other_bed(job: BedJob) -> None:
+    """For a job under its predecessor's lease."""
+    booking = job.acquire.booking
+    if booking.bed or booking.addresses or booking.need.devices or booking.need.labels:
+        raise InvalidArgument("The run has its bed and addresses already. Give a run, or say which bed, but not both.")

@@ -1,0 +1,88 @@
+"""Hands a run's job to dispatch."""
+
+from contextlib import suppress
+
+from bedkeeper.api.dispatch.v1 import dispatch_service_pb2 as dispatch
+from bedkeeper.api.dispatch.v1.job_pb2 import JOB_KIND_PRECHECK, JOB_KIND_RUN, Job
+from bedkeeper.api.dispatch.v1.record_pb2 import Placement
+from bedkeeper.api.inventory.v1.bed_service_pb2 import GetBedFactsRequest
+from bedkeeper.api.orchestrator.v1.run_pb2 import Run
+from bedkeeper.errors import BedkeeperError, NotAvailableToYou, NotFound, OutcomeUnknown, Unavailable
+from bedkeeper_common.callers import Caller
+from bedkeeper_orchestrator.collaborators import Collaborators
+from bedkeeper_orchestrator.job_orders import acquire_of, job_in, order_of
+
+
+class Jobs:
+    def __init__(self, others: Collaborators) -> None:
+        self._others = others
+
+    async def check(self, run: Run, caller: Caller) -> None:
+        request = dispatch.CheckOrderRequest(order=order_of(run.parameters, caller))
+        peer, calls = self._others.dispatch()
+        await peer.read(calls.CheckOrder, request, caller)
+
+    async def on_own_lease(self, run: Run, digest: str, caller: Caller) -> Job:
+        acquire = acquire_of(run.parameters)
+        placement = Placement(
+            booking=run.result.booking,
+            manifest_digest=run.context.granted_manifest_digest or run.context.manifest_digest,
+            owns_lease=True,
+            need=acquire.booking,
+            priority=acquire.tenure.priority,
+            note=acquire.note,
+        )
+        if acquire.HasField("wait"):
+            placement.wait.FromSeconds(acquire.wait.timeout.ToSeconds() or 60)
+        request = dispatch.CreateJobRequest(
+            order=order_of(run.parameters, caller), lease_id=run.lease.lease_id, placement=placement
+        )
+        try:
+            return await self._create(run, request, digest, caller)
+        except Unavailable as error:
+            raise OutcomeUnknown(
+                "The bed is leased, but dispatch has no job yet. Repeat it with the same request id, or it lapses."
+            ) from error
+
+    async def on_booking(self, run: Run, booked: Run, digest: str, caller: Caller) -> Job:
+        """Freezes the current manifest into `run`. `booked` is the run that acquired the lease."""
+        asked = GetBedFactsRequest(bed=booked.result.booking.bed)
+        present = await self._others.inventory.read(self._others.bed_api.GetBedFacts, asked, caller)
+        run.context.manifest_digest = present.manifest_digest
+        run.context.observations_version = present.observations_version
+        order, need = order_of(run.parameters, caller), acquire_of(run.parameters).booking
+        if order.kind in (JOB_KIND_RUN, JOB_KIND_PRECHECK):
+            order.build = order.build or acquire_of(booked.parameters).booking.need.build.strip()
+        placement = Placement(booking=booked.result.booking, manifest_digest=present.manifest_digest, need=need)
+        placement.booking.facts.CopyFrom(present.facts)
+        for subnet in placement.booking.facts.subnets:  # They were counted with no lease in view.
+            subnet.free_count = subnet.first_free = ""
+        request = dispatch.CreateJobRequest(order=order, lease_id=booked.lease.lease_id, placement=placement)
+        return await self._create(run, request, digest, caller)
+
+    async def of(self, run: Run, caller: Caller) -> Job | None:
+        with suppress(NotFound, NotAvailableToYou):
+            if job_in(run.parameters):
+                peer, calls = self._others.dispatch()
+                return (await peer.read(calls.GetJob, dispatch.GetJobRequest(job_id=run.run_id), caller)).job
+        return None
+
+    async def open_on(self, bed: str, caller: Caller) -> list[Job]:
+        """Empty while dispatch is down."""
+        with suppress(BedkeeperError):
+            peer, calls = self._others.dispatch()
+            return list((await peer.read(calls.ListJobs, dispatch.ListJobsRequest(bed=bed, open=True), caller)).jobs)
+        return []
+
+    async def cancel(self, run: Run, caller: Caller) -> bool:
+        """False if it has no job."""
+        if await self.of(run, caller) is None:
+            return False
+        peer, calls = self._others.dispatch()
+        await peer.change(calls.CancelJob, dispatch.CancelJobRequest(job_id=run.run_id), caller)
+        return True
+
+    async def _create(self, run: Run, request: dispatch.CreateJobRequest, digest: str, caller: Caller) -> Job:
+        request.run_id, request.request_digest = run.run_id, digest
+        peer, calls = self._others.dispatch()
+        return (await peer.change(calls.CreateJob, request, caller)).job
