@@ -8,7 +8,7 @@ ARGS ?=
 unexport PYTHONDONTWRITEBYTECODE
 
 .DEFAULT_GOAL := help
-.PHONY: help demo up test lint format proto api-baseline requirements setup
+.PHONY: help demo up test pytest lint format proto api-baseline requirements setup
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-13s %s\n", $$1, $$2 }' Makefile
@@ -19,8 +19,11 @@ demo: setup ## Book a bed and run a job in a throw-away lab, step by step
 up: setup ## Run a lab with the demo beds until Ctrl-C; ARGS go to `bedkeeperd up`
 	@exec $(BIN)/bedkeeperd up --demo $(ARGS)
 
-test: setup lint ## Run every check and test; ARGS go to pytest
-	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+test: setup ## Run every check and test; ARGS go to pytest
+	@$(MAKE) --no-print-directory --jobs 2 lint pytest
+
+pytest: setup ## Run only the tests
+	$(BIN)/pytest -n 4 --dist loadgroup $(ARGS)
 
 lint: $(INSTALLED) ## Check style, types, imports, protos and stubs
 	$(BIN)/ruff check .

@@ -2,7 +2,22 @@
 
 import pytest
 
+from bedkeeper.starting import collect_garbage_less_often
+from bedkeeper_common.callers import Service
+from bedkeeper_common.database import connect
+from bedkeeper_common.migrations import migrate
+from bedkeeper_common.settings import DatabaseSettings
 from tests.support.postgres import running_postgres
+
+collect_garbage_less_often()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests that share a lab or a gateway go to one worker, so that it is started once."""
+    for item in items:
+        shared = [name for name in item.fixturenames if name.startswith("shared_")]
+        item.add_marker(pytest.mark.xdist_group(shared[0] if shared else item.path.stem))
 
 
 @pytest.fixture(scope="session")
@@ -15,6 +30,23 @@ def postgres():
 def database_url(postgres):
     """A new, empty database."""
     url = postgres.new_database()
+    yield url
+    postgres.drop_database(url)
+
+
+@pytest.fixture(scope="session")
+async def migrated_template(postgres):
+    url = postgres.new_database()
+    for service in (Service.IDENTITY, Service.INVENTORY, Service.LEASES, Service.ORCHESTRATOR):
+        async with connect(DatabaseSettings(database_url=url), service) as database:
+            await migrate(database, f"bedkeeper_{service}")
+    return url
+
+
+@pytest.fixture
+def migrated_url(postgres, migrated_template):
+    """A new database with empty tables, which is quicker to copy than to migrate."""
+    url = postgres.new_database(like=migrated_template)
     yield url
     postgres.drop_database(url)
 

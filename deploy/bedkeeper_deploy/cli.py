@@ -9,6 +9,7 @@ import typer
 
 from bedkeeper.cli.options import group
 from bedkeeper.errors import BedkeeperError
+from bedkeeper.starting import collect_garbage_less_often
 from bedkeeper_deploy.errors import LaunchError
 from bedkeeper_deploy.plan import DEFAULT_PORT, HUB_SERVICES, Plan, default_state
 from bedkeeper_deploy.ports import LOOPBACK
@@ -127,6 +128,7 @@ def simulate(
 
 
 def main() -> None:
+    collect_garbage_less_often()
     exit_with_launcher()
     try:
         app(prog_name="bedkeeperd")

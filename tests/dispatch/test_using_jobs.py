@@ -96,39 +96,43 @@ def test_a_signal_cancels_the_job_but_the_clients_death_does_not(rig, tmp_path, 
     assert (outcome(rig.ended(next(rig.alice.jobs.all()))), submit.returncode) == expected
 
 
-def test_a_gateway_with_other_words_needs_only_another_definition(rig):
-    def other(word):
-        return word[::-1].upper()
+def other(word):
+    return word[::-1].upper()
 
-    def respelled(value, respell):
-        if isinstance(value, dict):
-            return {
-                respell(name): respell(item) if name.lower() in WORDS and item else respelled(item, respell)
-                for name, item in value.items()
-            }
-        return [respelled(item, respell) for item in value] if isinstance(value, list) else value
 
-    def translate(request, forward):
-        if request["method"] == "tools/call":
-            arguments = {name[::-1].lower(): value for name, value in request["params"]["arguments"].items()}
-            request["params"] = {"name": request["params"]["name"][::-1].lower(), "arguments": arguments}
-            response = answering(request, respelled(answer_in(forward(request)), other))
-            del response["result"]["structuredContent"]
-            return response
-        response = forward(request)
-        for tool in response.get("result", {}).get("tools", ()):
-            tool["name"] = other(tool["name"])
+def respelled(value, respell):
+    if isinstance(value, dict):
+        return {
+            respell(name): respell(item) if name.lower() in WORDS and item else respelled(item, respell)
+            for name, item in value.items()
+        }
+    return [respelled(item, respell) for item in value] if isinstance(value, list) else value
+
+
+def translate(request, forward):
+    if request["method"] == "tools/call":
+        arguments = {name[::-1].lower(): value for name, value in request["params"]["arguments"].items()}
+        request["params"] = {"name": request["params"]["name"][::-1].lower(), "arguments": arguments}
+        response = answering(request, respelled(answer_in(forward(request)), other))
+        del response["result"]["structuredContent"]
         return response
+    response = forward(request)
+    for tool in response.get("result", {}).get("tools", ()):
+        tool["name"] = other(tool["name"])
+    return response
 
-    def redefined(name, value):
-        if name in ("bind", "states", "stages", "words"):
-            return {other(word): meaning for word, meaning in value.items()}
-        if isinstance(value, dict):
-            return {key: redefined(key, item) for key, item in value.items()}
-        if isinstance(value, str) and value.startswith("/"):
-            return "/".join(map(other, value.split("/")))
-        return other(value) if name in ("tool", "ready", "own_directory", "deadline_stage") else value
 
+def redefined(name, value):
+    if name in ("bind", "states", "stages", "words"):
+        return {other(word): meaning for word, meaning in value.items()}
+    if isinstance(value, dict):
+        return {key: redefined(key, item) for key, item in value.items()}
+    if isinstance(value, str) and value.startswith("/"):
+        return "/".join(map(other, value.split("/")))
+    return other(value) if name in ("tool", "ready", "own_directory", "deadline_stage") else value
+
+
+def test_a_gateway_with_other_words_needs_only_another_definition(rig):
     rig.define(**redefined("", rig.definition()))
     rig.proxy.meddle = translate
     assert len(rig.admin.jobs.wait(rig.admin.jobs.conformance("rig")).shows) == 2

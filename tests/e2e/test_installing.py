@@ -4,9 +4,12 @@ import shutil
 import subprocess
 import sys
 import zipfile
+from importlib import metadata
+from importlib.util import cache_from_source
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 from tests.support.lab import BIN, CLEAN_ENV
 
@@ -36,6 +39,24 @@ def install(folder, requirement):
     return folder / "env/bin"
 
 
+def lend_dependencies(folder, name, extras, seen):
+    """Copies what a distribution declares from this environment, which spares fetching and compiling it all again."""
+    [site] = folder.glob("env/lib/*/site-packages")
+    for needed in map(Requirement, metadata.requires(name) or ()):
+        applies = not needed.marker or any(needed.marker.evaluate({"extra": extra}) for extra in {"", *extras})
+        if not applies or (key := (needed.name, frozenset(needed.extras))) in seen:
+            continue
+        seen.add(key)
+        lend_dependencies(folder, needed.name, needed.extras, seen)
+        if not any(metadata.distributions(name=needed.name, path=[str(site)])):
+            lent = metadata.distribution(needed.name)
+            files = {Path(each) for each in lent.files if ".." not in each.parts}
+            for file in files | {Path(cache_from_source(each)) for each in files if each.suffix == ".py"}:
+                if (source := Path(lent.locate_file(file))).exists() and not (site / file).exists():
+                    (site / file).parent.mkdir(parents=True, exist_ok=True)
+                    shutil.copy2(source, site / file)
+
+
 @pytest.fixture(scope="module")
 def repository(tmp_path_factory):
     """The working tree as one commit."""
@@ -63,5 +84,8 @@ def test_a_wheel_or_a_git_url_gives_the_client_alone_and_with_its_extra_the_demo
     assert "Set BEDKEEPER_TOKEN" in call(programs / "bedkeeper", "whoami", cwd=tmp_path).stderr
     assert "[server]" in call(programs / "bedkeeperd", "demo", cwd=tmp_path).stderr
     assert "[gateway]" in call(programs / "bedkeeperd", "gateway", "check", "--config", "x", cwd=tmp_path).stderr
+    lend_dependencies(tmp_path, "bedkeeper", {"server"}, set())
     install(tmp_path, f"{wheel}[server]")
-    assert "Booked bed-a" in succeed(programs / "bedkeeperd", "demo", cwd=tmp_path)
+    tour = succeed(programs / "bedkeeperd", "demo", cwd=tmp_path)
+    for words in ("Booked bed-a", "It ran: 2 pass.", "Reconciled", "started for that job: 1"):
+        assert words in tour

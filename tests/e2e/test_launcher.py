@@ -7,6 +7,7 @@ import stat
 import pytest
 
 from bedkeeper import Client, errors
+from bedkeeper_deploy.plan import HUB_SERVICES
 from tests.support.certificates import self_signed
 from tests.support.lab import Shell, command_of, is_gone, run, running_lab
 from tests.support.postgres import reachable_folder
@@ -50,7 +51,7 @@ def test_every_process_is_restarted_after_kill_9_and_no_lease_is_lost(lab):
         each for each in lab.processes() if each.name() == "postgres" and each.parent().name() != "postgres"
     ]
     postmaster.kill()
-    for service in ("identity", "inventory", "leases", "orchestrator"):
+    for service in HUB_SERVICES:
         lab.kill(service)
     lab.await_recovery()
     assert live_leases(lab.admin) == before

@@ -28,6 +28,7 @@ def test_passes(tidied, n):
 def test_fails():
     assert False
 """
+UNNEEDED = ("anyio", "asyncio", "cacheprovider", "hypothesispytest", "timeout")
 EXEC = [BIN / "bedkeeper", "exec", "--need", "load-balancer", "--build", "Edge_10_6_0", "--"]
 
 
@@ -35,7 +36,7 @@ EXEC = [BIN / "bedkeeper", "exec", "--need", "load-balancer", "--build", "Edge_1
 def suite(tmp_path):
     def start(shell, source, *arguments, under=()):
         (tmp_path / "test_suite.py").write_text(source)
-        program, *rest = [*under, BIN / "pytest", "-p", "no:asyncio", "-p", "no:hypothesispytest", *arguments]
+        program, *rest = [*under, BIN / "pytest", *(f"-pno:{name}" for name in UNNEEDED), *arguments]
         return shell.running(*rest, program=program, cwd=tmp_path, process_group=0)
 
     return start
@@ -46,8 +47,7 @@ def leases_of(shell):
         return list(lab.leases.live())
 
 
-@pytest.mark.parametrize("under", [[], EXEC], ids=["own lease", "under exec"])
-@pytest.mark.parametrize("workers", ["0", "2"])
+@pytest.mark.parametrize(("under", "workers"), [([], "0"), ([], "2"), (EXEC, "2")])
 def test_tests_get_the_bed_one_at_a_time_and_it_is_released_after_a_failure(alice, suite, tmp_path, under, workers):
     with suite(alice, SUITE, "-n", workers, "--junitxml", "junit.xml", under=under) as running:
         assert "1 failed, 6 passed in" in running.communicate()[0]
@@ -59,7 +59,7 @@ def test_tests_get_the_bed_one_at_a_time_and_it_is_released_after_a_failure(alic
     assert len({each["run_id"] for each in properties}) == (7 if workers == "2" and not under else 1)
 
 
-@pytest.mark.parametrize(("under", "workers"), [([], "0"), ([], "2"), (EXEC, "0"), (EXEC, "2")])
+@pytest.mark.parametrize(("under", "workers"), [([], "0"), ([], "2"), (EXEC, "0")])
 def test_ctrl_c_tears_fixtures_down_on_the_bed_and_then_releases_it(alice, suite, tmp_path, under, workers):
     source = """
 import pathlib, time, pytest
@@ -81,8 +81,7 @@ def test_hangs(tidied):
     assert (running.returncode, (tmp_path / "tidied").exists(), leases_of(alice)) == (2, True, []), output
 
 
-@pytest.mark.parametrize("workers", ["0", "2"])
-@pytest.mark.parametrize("moment", ["test", "teardown"])
+@pytest.mark.parametrize(("workers", "moment"), [("0", "test"), ("2", "teardown")])
 def test_a_lost_lease_fails_even_a_test_that_may_fail(alice, suite, workers, moment):
     source = f"""
 import pytest

@@ -48,7 +48,7 @@ def tidy():
 def test_first(): pass
 
 def test_hangs(tidy):
-    daemon = subprocess.Popen("trap '' INT; sleep 600", shell=True, start_new_session=True)
+    daemon = subprocess.Popen(["sleep", "600"], start_new_session=True)
     open("../waiting", "w").write(str(daemon.pid))
     time.sleep(600)
 """
@@ -93,19 +93,28 @@ def test_a_run_that_goes_wrong_is_no_pass(caller, source, channel, summary, case
     assert (results["channel"], results.get("summary"), words(results)) == (channel, summary, cases)
 
 
-@pytest.mark.parametrize("state", ["cancelled", "timed_out"])
-def test_a_stopped_run_has_no_results_and_leaves_no_process(state):
-    with running_gateway('[runner]\ntime_to_stop = "2s"') as gateway:
+def test_a_cancelled_run_tidies_up_has_no_results_and_leaves_no_process(gateway, caller):
+    receipt = caller.submit({"test_it.py": TIDY}, args=["-s"])
+    daemon = psutil.Process(int((gateway.waiting_task().work / "waiting").read_text()))
+    assert caller("case_results", task_id=receipt["task_id"])["channel"] == "not_completed"
+    caller("case_cancel", task_id=receipt["task_id"])
+    results = caller.results(receipt)
+    assert (results["state"], results["channel"], words(results)) == (
+        "cancelled",
+        "not_completed",
+        {"test_first": None},
+    )
+    assert "put back" in caller("case_status", task_id=receipt["task_id"])["log_tail"]
+    assert (is_gone(daemon), caller("lease_status")["bed_busy"]) == (True, False)
+
+
+def test_a_hung_run_that_ignores_signals_is_killed_for_its_time():
+    hang = "trap '' INT TERM; setsid sleep 600 & echo $!; wait"
+    with running_gateway(f'[runner]\ntime_to_stop = "0.5s"\ncommand = ["sh", "-c", "{hang}"]') as gateway:
         caller = gateway.caller().take_lease()
-        receipt = caller.submit({"test_it.py": TIDY}, args=["-s"], time_limit_s=8 if state == "timed_out" else None)
-        daemon = psutil.Process(int((gateway.waiting_task().work / "waiting").read_text()))
-        if state == "cancelled":
-            assert caller("case_results", task_id=receipt["task_id"])["channel"] == "not_completed"
-            assert caller("case_cancel", task_id=receipt["task_id"])["state"] == "running"
-        results = caller.results(receipt)
-        assert (results["state"], results["channel"], words(results)) == (state, "not_completed", {"test_first": None})
-        assert "put back" in caller("case_status", task_id=receipt["task_id"])["log_tail"]
-        assert (is_gone(daemon), caller("lease_status")["bed_busy"]) == (True, False)
+        results = caller.run(time_limit_s=2)
+        assert (results["state"], results["channel"], "cases" in results) == ("timed_out", "not_completed", False)
+        assert not psutil.pid_exists(int(caller("case_status", task_id=results["task_id"])["log_tail"]))
 
 
 def test_a_killed_runner_is_lost_and_takes_its_command_with_it(gateway, caller):

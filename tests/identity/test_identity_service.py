@@ -15,8 +15,8 @@ from tests.support.hub import Actor, running_hub
 
 
 @pytest.fixture
-async def hub(database_url):
-    async with running_hub(database_url) as hub:
+async def hub(migrated_url):
+    async with running_hub(migrated_url) as hub:
         yield hub
 
 

@@ -8,6 +8,7 @@ import yaml
 
 from bedkeeper import errors
 from bedkeeper_common.callers import Service
+from bedkeeper_definitions.files import template
 from bedkeeper_inventory import catalog
 from tests.support.booking import LAB, SAMPLES, bed, device, manifest_of, publish
 from tests.support.hub import running_hub
@@ -16,8 +17,8 @@ EXPORT = (SAMPLES / "gateway-export.json").read_bytes()
 
 
 @pytest.fixture
-async def hub(database_url):
-    async with running_hub(database_url, Service.INVENTORY) as hub:
+async def hub(migrated_url):
+    async with running_hub(migrated_url, Service.INVENTORY) as hub:
         yield hub
 
 
@@ -138,3 +139,9 @@ async def test_a_manifest_is_parsed_once_per_digest(hub, monkeypatch):
     elsewhere = await through_another_replica(hub, here)
     await asyncio.gather(*(actor.beds.PlanBooking() for actor in (here, elsewhere) for _ in range(10)))
     assert len(parsed) == 1
+
+
+async def test_an_executors_definition_is_checked_when_it_is_published(hub):
+    await hub.admin.documents.PublishDocument(name="gateway", content=template("cexg"))
+    with pytest.raises(errors.InvalidDocument, match="/credential"):
+        await hub.admin.documents.PublishDocument(name="gateway", content=template("cexg").replace(b"${secret:", b"{"))

@@ -6,9 +6,9 @@ from tests.support.hub import running_hub
 
 
 @pytest.fixture
-async def hub(database_url):
+async def hub(migrated_url):
     """Every hub service, with the sample lab published."""
     services = (Service.LEASES, Service.INVENTORY, Service.ORCHESTRATOR)
-    async with running_hub(database_url, *services, database_connections=24) as hub:
+    async with running_hub(migrated_url, *services, database_connections=24) as hub:
         await publish(hub, LAB)
         yield hub

@@ -23,9 +23,9 @@ RPCS = [
 
 
 @pytest.fixture
-async def hub(database_url):
+async def hub(migrated_url):
     services = (Service.LEASES, Service.INVENTORY, Service.GATEWAY_ADAPTER, Service.DISPATCH, Service.ORCHESTRATOR)
-    async with running_hub(database_url, *services) as hub:
+    async with running_hub(migrated_url, *services) as hub:
         await publish(hub, LAB)
         yield hub
 

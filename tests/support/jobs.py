@@ -19,7 +19,7 @@ RIG = {
     "lb1": ("load-balancer", "R1", ["198.51.100.131/28"]),
     "client0": ("client", "", ["198.51.100.132/28"]),
 }
-PACE = {"BEDKEEPER_JOB_READ_EVERY": "0.2s", "BEDKEEPER_JOB_CLAIM_FOR": "2s"}
+PACE = {"BEDKEEPER_JOB_READ_EVERY": "0.4s", "BEDKEEPER_JOB_CLAIM_FOR": "2s"}
 
 
 def outcome(job):

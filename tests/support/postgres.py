@@ -19,7 +19,7 @@ from bedkeeper_deploy.postgres.cluster import Cluster
 URL_SETTING = "BEDKEEPER_TEST_DATABASE_URL"
 _IMAGE = "postgres:15"
 # No test cuts this server's power, and races open many connections.
-_SETTINGS = {"fsync": "off", "max_connections": "300"}
+_SETTINGS = {"fsync": "off", "max_connections": "300", "full_page_writes": "off", "autovacuum": "off"}
 
 
 class Postgres:
@@ -27,10 +27,10 @@ class Postgres:
         self.url = url
         self._databases = set()
 
-    def new_database(self):
-        """The URL of a new, empty database, which lasts until it is dropped or the session ends."""
+    def new_database(self, like="/template0"):
+        """The URL of a new database, empty or a copy of another. It lasts until it is dropped or the session ends."""
         name = f"bedkeeper_test_{secrets.token_hex(6)}"
-        query(self.url, f"CREATE DATABASE {name} TEMPLATE template0")
+        query(self.url, f"CREATE DATABASE {name} TEMPLATE {urlsplit(like).path[1:]}")
         url = urlsplit(self.url)._replace(path=f"/{name}").geturl()
         self._databases.add(url)
         return url

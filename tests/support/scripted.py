@@ -64,15 +64,15 @@ def mcp(pages, call, version="1"):
 
 
 class Cexg:
-    """The other gateway, as its protocol is described. A workbook here is b"PK" and a word that says how its run goes."""
+    """The other gateway, as its protocol is described. A workbook here is b"PK" and a word for how its run goes."""
 
     def __init__(self, version):
         self.is_new = version >= "0.4.3"
         self.records, self.runs, self.sequences, self.heard = {}, [], [], []
         self.loses_submits = False
         self.skew = 0
-        tools = "lease_acquire lease_heartbeat lease_release bed_topology probe_show case_submit case_request case_status case_results"
-        self.respond = mcp([tools.split() + ["build_install"] * (version >= "0.4.4")], self._call, version)
+        tools = [name for name in dir(self) if name.startswith(("lease_", "bed_", "probe_", "case_"))]
+        self.respond = mcp([tools + ["build_install"] * (version >= "0.4.4")], self._call, version)
 
     def _call(self, request, headers):
         self.heard.append(tool := request["params"]["name"])

@@ -136,7 +136,7 @@ def _mcp_server(tools: Tools) -> Server[Any]:
             types.Tool(
                 name=name,
                 description=tool.purpose,
-                input_schema=tool.arguments.model_json_schema(),
+                input_schema=tool.schema,
                 annotations=types.ToolAnnotations(read_only_hint=tool.is_read_only),
             )
             for name, tool in tools.open_to(context.request.scope["caller"]).items()

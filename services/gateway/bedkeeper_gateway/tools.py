@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from pydantic import ValidationError
@@ -31,6 +32,10 @@ class Tool:
     run: Callable[[Caller, Any], Awaitable[Answer]]
     is_read_only: bool = False
     is_for_admins: bool = False
+
+    @cached_property
+    def schema(self) -> dict[str, Any]:
+        return self.arguments.model_json_schema()
 
 
 class Tools:

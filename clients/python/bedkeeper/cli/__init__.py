@@ -21,6 +21,7 @@ from bedkeeper.cli import (
 from bedkeeper.cli.failures import report
 from bedkeeper.cli.options import group
 from bedkeeper.errors import BedkeeperError, InvalidArgument
+from bedkeeper.starting import collect_garbage_less_often
 
 app = group("Book and share the beds of a hardware test lab. Set BEDKEEPER_ADDRESS and BEDKEEPER_TOKEN first.")
 for module in (beds, booking, executing, job_starting, users):
@@ -37,6 +38,7 @@ app.add_typer(users.app, name="user")
 
 
 def main() -> None:
+    collect_garbage_less_often()
     as_json = "--json" in takewhile(lambda word: word != "--", sys.argv)
     try:
         _require_text(sys.argv)
