@@ -1,7 +1,6 @@
 """The `bedkeeperd` command. It imports the servers only once it needs them, as they may not be installed."""
 
 import sys
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 
@@ -11,6 +10,7 @@ from bedkeeper.cli.options import group
 from bedkeeper.errors import BedkeeperError
 from bedkeeper.starting import collect_garbage_less_often
 from bedkeeper_deploy.errors import LaunchError
+from bedkeeper_deploy.extras import require_instruments, require_server
 from bedkeeper_deploy.plan import DEFAULT_PORT, HUB_SERVICES, Plan, default_state
 from bedkeeper_deploy.ports import LOOPBACK
 from bedkeeper_deploy.serving import exit_with_launcher, serve_service
@@ -19,17 +19,7 @@ from bedkeeper_gateway import cli as gateway
 app = group("Run a Bedkeeper lab.")
 app.add_typer(gateway.app, name="gateway")
 
-_SERVER_MODULES = (
-    "asyncpg",
-    "cachetools",
-    "grpc_health",
-    "jsonpointer",
-    "jwt",
-    "mcp",
-    "pydantic_settings",
-    "uvloop",
-    "yaml",
-)
+_SERVICES = (*HUB_SERVICES, "broker")
 
 State = Annotated[
     Path | None, typer.Option(metavar="DIR", help=f"The lab's data and logs. [default: {default_state()}]")
@@ -38,7 +28,7 @@ DatabaseUrl = Annotated[
     str | None,
     typer.Option(metavar="URL", envvar="BEDKEEPER_DATABASE_URL", help="Your own PostgreSQL, not a private cluster."),
 ]
-ServiceName = Annotated[str, typer.Argument(metavar="SERVICE", help=", ".join(HUB_SERVICES))]
+ServiceName = Annotated[str, typer.Argument(metavar="SERVICE", help=", ".join(_SERVICES))]
 
 
 @app.command()
@@ -57,7 +47,7 @@ def up(
     insecure: Annotated[bool, typer.Option("--insecure", help="No TLS: something else encrypts.")] = False,
 ) -> None:
     """Run every service until Ctrl-C, and restart any that dies."""
-    _require_server_extra()
+    require_server()
     from bedkeeper_deploy.up import run_until_stopped
 
     plan = Plan(
@@ -77,7 +67,7 @@ def up(
 @app.command()
 def demo() -> None:
     """Book a bed and run a job in a throw-away lab, step by step, and exit."""
-    _require_server_extra()
+    require_server()
     from bedkeeper_deploy.demo.tour import tour
 
     tour()
@@ -86,7 +76,9 @@ def demo() -> None:
 @app.command()
 def serve(service: ServiceName) -> None:
     """Run one service, with its settings in BEDKEEPER_* variables."""
-    _require_server_extra()
+    if service == "broker":
+        require_instruments()
+    require_server()
     serve_service(_known(service))
 
 
@@ -97,7 +89,7 @@ def admin_token(
     database_url: DatabaseUrl = None,
 ) -> None:
     """Print a new token for an admin, straight from the database."""
-    _require_server_extra()
+    require_server()
     from bedkeeper_deploy import tokens
 
     with tokens.database_of(state or default_state(), database_url) as url:
@@ -107,7 +99,7 @@ def admin_token(
 @app.command()
 def service_token(service: ServiceName, state: State = None, database_url: DatabaseUrl = None) -> None:
     """Print the BEDKEEPER_SERVICE_TOKEN that `serve SERVICE` needs."""
-    _require_server_extra()
+    require_server()
     from bedkeeper_deploy import tokens
 
     name = _known(service)
@@ -137,13 +129,6 @@ def main() -> None:
 
 
 def _known(service: str) -> str:
-    if service not in HUB_SERVICES:
-        raise LaunchError(f"There is no service {service!r}. Choose among {', '.join(HUB_SERVICES)}.")
+    if service not in _SERVICES:
+        raise LaunchError(f"There is no service {service!r}. Choose among {', '.join(_SERVICES)}.")
     return service
-
-
-def _require_server_extra() -> None:
-    if not all(map(find_spec, _SERVER_MODULES)):
-        raise LaunchError(
-            "Only the client is installed. Install Bedkeeper with its [server] extra: pip install '.[server]'"
-        )

@@ -33,6 +33,7 @@ class Hub:
     state: StateDirectory
     ports: Mapping[str, int]
     admin_token: str = field(repr=False)
+    database_url: str = field(repr=False)
     processes: list[ServiceProcess]
     cluster: Cluster | None
     _restarted_at: dict[str, float] = field(default_factory=dict)
@@ -44,6 +45,22 @@ class Hub:
     def admin_client(self) -> Client:
         address = self.admin_settings["BEDKEEPER_ADDRESS"]
         return Client(address, self.admin_token, ca=self.plan.ca or "", insecure=self.plan.insecure)
+
+    def add_service(self, name: str, port: int, settings: Mapping[str, object]) -> None:
+        """One that has no database. It is kept running like the others."""
+        address = join(self.plan.advertise, port)
+        own = {
+            "SERVICE_TOKEN": tokens.for_service(self.database_url, name),
+            f"ADVERTISE_{name.upper()}": address,
+            **settings,
+        }
+        environment = self.plan.service_settings(name, {**self.ports, name: port})
+        process = ServiceProcess(
+            name, environment | {f"BEDKEEPER_{k}": str(v) for k, v in own.items()}, self.state.log(name)
+        )
+        self.processes.append(process)
+        process.start()
+        _await_health(process, address, Transport(self.plan.ca, self.plan.insecure))
 
     def restart_the_dead(self, tell: Callable[[str], None]) -> None:
         if self.cluster and not self.cluster.running and self._may_restart(_POSTGRES):
@@ -93,7 +110,7 @@ def running_hub(plan: Plan) -> Iterator[Hub]:
         admin_token = tokens.for_admin(database_url)
         for process in processes:
             _await_health(process, join(plan.advertise, ports[process.name]), Transport(plan.ca, plan.insecure))
-        yield Hub(plan, state, ports, admin_token, processes, cluster)
+        yield Hub(plan, state, ports, admin_token, database_url, processes, cluster)
 
 
 def _reserve(reserved: Ports, plan: Plan, last: Mapping[str, int]) -> dict[str, int]:

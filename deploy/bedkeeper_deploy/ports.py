@@ -4,8 +4,10 @@ import errno
 import socket
 import sys
 from contextlib import ExitStack, suppress
+from pathlib import Path
 
 from bedkeeper_deploy.errors import LaunchError
+from bedkeeper_deploy.files import write_private
 
 LOOPBACK = "127.0.0.1"
 
@@ -36,6 +38,12 @@ class Ports(ExitStack):
             with suppress(OSError, OverflowError):
                 return self._reserve(host, port)
         return self.exactly(host, 0)
+
+    def remembered(self, file: Path, host: str = LOOPBACK) -> int:
+        """The same port as last time, if it is free."""
+        port = self.any(host, *([int(file.read_text())] if file.exists() else []))
+        write_private(file, str(port))
+        return port
 
     def _reserve(self, host: str, port: int) -> int:
         holder = self.enter_context(socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET))

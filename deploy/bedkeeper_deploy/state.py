@@ -19,6 +19,8 @@ class StateDirectory:
         self.path = path
         self.admin_env = path / "admin.env"
         self.demo_bed = path / "demo-bed"
+        # The digests of the manifests that the demo has published.
+        self.demo_manifests = path / "demo-manifests"
         self._ports = path / "ports.json"
 
     def log(self, name: str) -> Path:

@@ -8,7 +8,8 @@ from contextlib import ExitStack, suppress
 from datetime import timedelta
 
 from bedkeeper.errors import Refused
-from bedkeeper_deploy.demo.lab import connect_demo_gateway, demo_gateway, publish_demo_beds
+from bedkeeper_deploy.demo.instruments import demo_instruments
+from bedkeeper_deploy.demo.lab import connect_demo_gateway, demo_gateway, has_own_manifest, publish_demo_beds
 from bedkeeper_deploy.hub import Hub, running_hub
 from bedkeeper_deploy.plan import Plan
 
@@ -45,16 +46,17 @@ def run_until_stopped(plan: Plan, *, demo: bool) -> None:
 
 
 def _add_demo_lab(hub: Hub, stack: ExitStack) -> None:
-    if publish_demo_beds(hub):
-        url = stack.enter_context(demo_gateway(hub))
+    if is_own := has_own_manifest(hub):
+        _tell("The lab has a manifest already, so the demo beds were not published.")
+        if not hub.state.demo_bed.exists():
+            return
+    url, resources = stack.enter_context(demo_gateway(hub)), stack.enter_context(demo_instruments(hub))
+    if not is_own:
+        publish_demo_beds(hub, resources)
         try:
             connect_demo_gateway(hub, url)
         except Refused as refusal:  # As when a job from before the restart still has the gateway.
             _tell(f"The demo gateway is left as it was. {refusal.message}")
-        return
-    _tell("The lab has a manifest already, so the demo beds were not published.")
-    if hub.state.demo_bed.exists():
-        stack.enter_context(demo_gateway(hub))
 
 
 def _tell(message: str) -> None:

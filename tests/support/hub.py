@@ -26,6 +26,7 @@ APIS = {
     "identity": (Service.IDENTITY, "bedkeeper.api.identity.v1.IdentityService"),
     "documents": (Service.INVENTORY, "bedkeeper.api.inventory.v1.DocumentService"),
     "beds": (Service.INVENTORY, "bedkeeper.api.inventory.v1.BedService"),
+    "instruments": (Service.INVENTORY, "bedkeeper.api.inventory.v1.InstrumentService"),
     "leases": (Service.LEASES, "bedkeeper.api.leases.v1.LeaseService"),
     "orchestrator": (Service.ORCHESTRATOR, "bedkeeper.api.orchestrator.v1.OrchestratorService"),
     "dispatch": (Service.DISPATCH, "bedkeeper.api.dispatch.v1.DispatchService"),

@@ -8,6 +8,7 @@ from typing import Self, Unpack
 from bedkeeper import keys
 from bedkeeper.acquiring import acquire_bed
 from bedkeeper.api.inventory.v1.bed_pb2 import BedMatch
+from bedkeeper.api.inventory.v1.instrument_service_pb2 import LocateInstrumentRequest, LocateInstrumentResponse
 from bedkeeper.api.leases.v1.lease_pb2 import Lease
 from bedkeeper.api.leases.v1.lease_service_pb2 import ThawKeysResponse
 from bedkeeper.api.orchestrator.v1 import orchestrator_service_pb2 as api
@@ -18,6 +19,7 @@ from bedkeeper.documents import Documents
 from bedkeeper.gateways import Gateways
 from bedkeeper.held_beds import HeldBed
 from bedkeeper.holding import Holding, OnLost
+from bedkeeper.instruments import Instrument
 from bedkeeper.jobs import Jobs
 from bedkeeper.leases import LeaseReference, Leases
 from bedkeeper.needs import (
@@ -152,6 +154,14 @@ class Client:
 
     def bed(self, name: str) -> api.GetBedResponse:
         return self._connection.call(api.GetBedRequest(bed=name), api.GetBedResponse)
+
+    def instrument(self, device: str, lease: LeaseReference | None = None, *, station: str = "") -> Instrument:
+        """BED/DEVICE or shared/DEVICE. A time-shared one needs no lease, nor do a shared-read one's reads."""
+        return Instrument(self._connection, device, "" if lease is None else self.leases.id_of(lease), station)
+
+    def locate(self, device: str) -> LocateInstrumentResponse:
+        """An instrument's key, and its broker."""
+        return self._connection.call(LocateInstrumentRequest(device=device), LocateInstrumentResponse)
 
     def freeze(self, bed: str, reason: str) -> str:
         """For admins: keep a bed's own devices from everyone. It ends no lease. Gives the freeze's id."""

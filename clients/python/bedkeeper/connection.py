@@ -14,9 +14,12 @@ from google.protobuf.message import Message
 from opentelemetry import trace
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
+from bedkeeper.api.broker.v1.broker_service_pb2_grpc import BrokerServiceStub
 from bedkeeper.api.dispatch.v1.dispatch_service_pb2_grpc import DispatchServiceStub
 from bedkeeper.api.identity.v1.identity_service_pb2_grpc import IdentityServiceStub
 from bedkeeper.api.inventory.v1.document_service_pb2_grpc import DocumentServiceStub
+from bedkeeper.api.inventory.v1.instrument_service_pb2 import LocateInstrumentRequest, LocateInstrumentResponse
+from bedkeeper.api.inventory.v1.instrument_service_pb2_grpc import InstrumentServiceStub
 from bedkeeper.api.leases.v1.lease_service_pb2_grpc import LeaseServiceStub
 from bedkeeper.api.orchestrator.v1.orchestrator_service_pb2 import GetEndpointsRequest, GetEndpointsResponse
 from bedkeeper.api.orchestrator.v1.orchestrator_service_pb2_grpc import OrchestratorServiceStub
@@ -29,12 +32,14 @@ CALL_TIMEOUT = timedelta(seconds=60)
 _FIRST_CONTACT = timedelta(seconds=3)
 _FIRST_PAUSE, _LONGEST_PAUSE = timedelta(milliseconds=50), timedelta(milliseconds=500)
 _ORCHESTRATOR = "orchestrator"
-# By the context in a request's package, bedkeeper.api.<context>.v1.
+# By the name of the file that defines a request, less "_service.proto".
 _STUBS: dict[str, Any] = {
     "dispatch": DispatchServiceStub,
     "identity": IdentityServiceStub,
-    "inventory": DocumentServiceStub,
-    "leases": LeaseServiceStub,
+    "document": DocumentServiceStub,
+    "instrument": InstrumentServiceStub,
+    "broker": BrokerServiceStub,
+    "lease": LeaseServiceStub,
     _ORCHESTRATOR: OrchestratorServiceStub,
 }
 
@@ -62,6 +67,8 @@ class Connection:
         self._lock = threading.Lock()
         self._channels: dict[str, grpc.Channel] = {}
         self._stubs: dict[tuple[str, str], Any] = {}
+        # By device, until a call to one fails.
+        self._brokers: dict[str, str] = {}
         self._endpoints: GetEndpointsResponse | None = None
 
     def before_close(self, closer: Callable[[], None]) -> None:
@@ -109,6 +116,7 @@ class Connection:
         try:
             return method(request, metadata=self._metadata(), timeout=timeout.total_seconds())
         except grpc.RpcError as failure:
+            self._brokers.pop(getattr(request, "device", ""), None)
             raise from_rpc_error(failure, peer=f"the lab at {address}", changes=changes) from failure
 
     def open(self, request: Message) -> tuple[str, Any]:
@@ -125,16 +133,30 @@ class Connection:
                 retries.pause_or_raise(error)
 
     def _method(self, request: Message) -> tuple[str, Any]:
-        context = request.DESCRIPTOR.full_name.split(".")[2]
-        address = self.target.address if context == _ORCHESTRATOR else getattr(self.endpoints(), context)
-        if not address:
-            raise InvalidArgument(f"This lab has no {context} service. Ask an admin.")
+        address = self._address_for(request)
+        service = request.DESCRIPTOR.file.name.rpartition("/")[2].removesuffix("_service.proto")
         with self._lock:
             if address not in self._channels:
                 self._channels[address] = self.target.transport.channel(address)
-            if (address, context) not in self._stubs:
-                self._stubs[address, context] = _STUBS[context](self._channels[address])
-            return address, getattr(self._stubs[address, context], _rpc_name(request))
+            if (address, service) not in self._stubs:
+                self._stubs[address, service] = _STUBS[service](self._channels[address])
+            return address, getattr(self._stubs[address, service], _rpc_name(request))
+
+    def _address_for(self, request: Any) -> str:
+        # A request's package is bedkeeper.api.<context>.v1.
+        context = request.DESCRIPTOR.full_name.split(".")[2]
+        if context == _ORCHESTRATOR:
+            return self.target.address
+        if context == "broker":
+            if (address := self._brokers.get(request.device)) is None:
+                located: LocateInstrumentResponse = self.once(
+                    LocateInstrumentRequest(device=request.device), CALL_TIMEOUT
+                )
+                address = self._brokers[request.device] = located.address
+            return address
+        if not (address := getattr(self.endpoints(), context)):
+            raise InvalidArgument(f"This lab has no {context} service. Ask an admin.")
+        return str(address)
 
     def _metadata(self) -> tuple[tuple[str, str], ...]:
         carrier: dict[str, str] = {}

@@ -168,6 +168,14 @@ class GatewayUnusable(Refused, reason=reasons.REASON_GATEWAY_UNUSABLE, code=code
     """A gateway could not be reached or read."""
 
 
+class DeviceUnavailable(Busy, reason=reasons.REASON_DEVICE_UNAVAILABLE, code=codes.FAILED_PRECONDITION):
+    """The broker cannot reach the instrument, and sent no command."""
+
+
+class CommandUnknown(BedkeeperError, reason=reasons.REASON_COMMAND_UNKNOWN, code=codes.ABORTED):
+    """A command may have reached the instrument. It is not sent again."""
+
+
 def error_for(reason: str, message: str) -> BedkeeperError:
     """The error for a reason's name. A reason from a newer server gives a plain `BedkeeperError` that keeps it."""
     name = reason.removeprefix(_PREFIX)

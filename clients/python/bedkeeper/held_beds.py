@@ -5,6 +5,7 @@ from bedkeeper.bookings import Booking
 from bedkeeper.connection import Connection
 from bedkeeper.errors import BedkeeperError, ManifestChanged
 from bedkeeper.holding import Holding, OnLost
+from bedkeeper.instruments import Instrument
 
 
 class HeldBed(Holding, Booking):
@@ -15,6 +16,10 @@ class HeldBed(Holding, Booking):
     ) -> None:
         Booking.__init__(self, booking.run, booking.lease, booking.parameters)
         Holding.__init__(self, connection, booking.lease, on_lost=on_lost, borrowed=borrowed)
+
+    def instrument(self, name: str) -> Instrument:
+        """One of the bed's devices, such as "psu0" or "can-card/ch0". The broker checks the fence for each command."""
+        return Instrument(self._connection, f"{self.bed}/{name}", self.lease_id, self.lease.station)
 
     def _resumed(self) -> None:
         # Maintenance may have rewired the bed or changed its build.

@@ -23,3 +23,7 @@ def fold(name: str) -> str:
 
 def bed_prefix(bed: str) -> str:
     return f"{BED}{fold(bed)}/"
+
+
+def instrument_name(typed: str) -> str:
+    return "/".join(map(fold, typed.split("/")))

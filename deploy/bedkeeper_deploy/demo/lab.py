@@ -1,11 +1,13 @@
 """Gives a hub the demo beds, and bed-a a gateway with simulated devices, certified as any other would be."""
 
+import hashlib
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from datetime import timedelta
 from importlib.resources import files
+from string import Template
 
 from bedkeeper_deploy.errors import LaunchError
 from bedkeeper_deploy.files import write_private
@@ -20,14 +22,20 @@ _START_TIMEOUT = timedelta(seconds=60)
 _POLL = timedelta(milliseconds=50)
 
 
-def publish_demo_beds(hub: Hub) -> bool:
-    """False if the lab has another manifest, which is never replaced."""
-    manifest = (files(__package__) / "lab.yaml").read_bytes()
+def has_own_manifest(hub: Hub) -> bool:
+    """One that the demo did not publish, and so never replaces."""
     with hub.admin_client() as lab:
-        if any(version.name == "beds" for version in lab.documents.current()):
-            return lab.documents.get("beds").content == manifest
+        digests = [version.digest for version in lab.documents.current() if version.name == "beds"]
+    published = hub.state.demo_manifests
+    return bool(digests) and not (published.exists() and digests[0] in published.read_text().split())
+
+
+def publish_demo_beds(hub: Hub, resources: Mapping[str, str]) -> None:
+    manifest = Template((files(__package__) / "lab.yaml").read_text()).substitute(resources).encode()
+    with hub.state.demo_manifests.open("a") as digests:
+        print(hashlib.sha256(manifest).hexdigest(), file=digests)
+    with hub.admin_client() as lab:
         lab.documents.put("beds", manifest)
-    return True
 
 
 @contextmanager

@@ -8,8 +8,10 @@ import sys
 import tempfile
 from pathlib import Path
 
+from bedkeeper_deploy.demo.instruments import demo_instruments
 from bedkeeper_deploy.demo.lab import connect_demo_gateway, demo_gateway, publish_demo_beds
 from bedkeeper_deploy.errors import LaunchError
+from bedkeeper_deploy.extras import has_instruments
 from bedkeeper_deploy.hub import Hub, running_hub
 from bedkeeper_deploy.plan import Plan
 from bedkeeper_deploy.simulation.proxy import Proxy, proxy_to
@@ -29,6 +31,7 @@ _STEPS = (
     ("Run tests there, through the bed's gateway.", "alice", "job submit ./suite --run bed-a -- -qq", 0),
     (_LOSS, "alice", "job submit ./suite --run bed-a --rerun -- -qq", 0),
     ("Is the bed what the manifest says?", "alice", "observe bed-a", 0),
+    ("Instruments go through their broker, under the same lease.", "alice", "instrument query bed-a/psu0 '*IDN?'", 0),
     ("Everyone sees who has what.", "bob", "bed list", 0),
     ("Give the bed and its addresses back.", "alice", "release bed-a", 0),
     ("Every change is on record.", "alice", "lease history bed-a --limit 4", 0),
@@ -42,8 +45,13 @@ def tour() -> None:
     with tempfile.TemporaryDirectory(prefix="bedkeeper-demo-", dir="/tmp" if os.geteuid() == 0 else None) as folder:
         Path(folder).chmod(0o711)
         shutil.copytree(Path(__file__).with_name("suite"), Path(folder, "suite"))
-        with running_hub(Plan(Path(folder))) as hub, demo_gateway(hub) as url, proxy_to(url) as proxy:
-            publish_demo_beds(hub)
+        with (
+            running_hub(Plan(Path(folder))) as hub,
+            demo_gateway(hub) as url,
+            proxy_to(url) as proxy,
+            demo_instruments(hub) as resources,
+        ):
+            publish_demo_beds(hub, resources)
             connect_demo_gateway(hub, proxy.url)
             _show(hub, proxy)
     print("\nThat lab is gone. `make up`, or `bedkeeperd up --demo`, runs one that stays.")
@@ -51,9 +59,13 @@ def tour() -> None:
 
 def _show(hub: Hub, proxy: Proxy) -> None:
     with hub.admin_client() as lab:
-        tokens = {name: lab.users.add(name).token for name in ("alice", "bob")}
+        tokens = {
+            name: lab.users.add(name, features=["beds", "jobs", "instruments"]).token for name in ("alice", "bob")
+        }
     tasks = Layout(hub.state.demo_bed / "state").tasks
     for purpose, user, command, expected in _STEPS:
+        if command.startswith("instrument") and not has_instruments():
+            continue
         print(f"\n# {purpose}\n{user}$ bedkeeper {command}", flush=True)
         before = len(list(tasks.glob("*/started")))
         if purpose == _LOSS:

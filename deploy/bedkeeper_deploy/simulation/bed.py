@@ -41,9 +41,7 @@ class SimulatedBed:
     def write(self, name: str, ports: Ports, wanted: Mapping[str, tuple[str, str, Sequence[str]]] = BED_A) -> int:
         """Gives the gateway's port. A bed that is there already keeps its key, its builds and, if it can, its ports."""
         self.folder.mkdir(mode=0o711, parents=True, exist_ok=True)
-        port_file = self.folder / "port"
-        port = ports.any(LOOPBACK, *([int(port_file.read_text())] if port_file.exists() else []))
-        port_file.write_text(str(port))
+        port = ports.remembered(self.folder / "port")
         lines = [f"bed = {json.dumps(name)}", f'listen = "{LOOPBACK}:{port}"', r"forbidden = ['\breboot\b']"]
         # Whatever else is installed beside it, the runner's pytest loads only the `bed` fixture.
         lines += [

@@ -20,7 +20,7 @@ async def background(loop: Coroutine[Any, Any, None]) -> AsyncIterator[None]:
     """
     with untraced():
         task = asyncio.create_task(loop)
-    task.add_done_callback(_exit_on_failure)
+    task.add_done_callback(exit_on_failure)
     try:
         yield
     finally:
@@ -38,7 +38,7 @@ async def to_completion(work: Coroutine[Any, Any, _T]) -> _T:
         raise
 
 
-def _exit_on_failure(task: asyncio.Task[None]) -> None:
+def exit_on_failure(task: asyncio.Task[None]) -> None:
     if not task.cancelled() and (error := task.exception()):
         logs.fault("background_task_failed", error)
         raise SystemExit(1)

@@ -2,7 +2,7 @@
 
 from contextlib import AsyncExitStack
 
-from bedkeeper.api.inventory.v1 import bed_service_pb2, document_service_pb2
+from bedkeeper.api.inventory.v1 import bed_service_pb2, document_service_pb2, instrument_service_pb2
 from bedkeeper_common import server
 from bedkeeper_common.callers import Service
 from bedkeeper_common.database import connect
@@ -13,6 +13,7 @@ from bedkeeper_inventory.catalog import Catalog
 from bedkeeper_inventory.publishing import Publisher
 from bedkeeper_inventory.rpc.beds import BedServicer
 from bedkeeper_inventory.rpc.documents import DocumentServicer
+from bedkeeper_inventory.rpc.instruments import InstrumentServicer
 
 
 class Settings(ServiceSettings):
@@ -27,6 +28,7 @@ async def assemble(stack: AsyncExitStack, settings: Settings) -> server.App:
     servicers = {
         document_service_pb2.DESCRIPTOR.services_by_name["DocumentService"]: documents,
         bed_service_pb2.DESCRIPTOR.services_by_name["BedService"]: BedServicer(catalog),
+        instrument_service_pb2.DESCRIPTOR.services_by_name["InstrumentService"]: InstrumentServicer(database, catalog),
     }
     return server.App(servicers, await follow_identity(stack, settings, database))
 

@@ -20,6 +20,8 @@ class Option:
     device: Device
     # Unspecified for a device that the build is not judged on. A higher verdict is a worse one.
     verdict: api.BuildVerdict.ValueType
+    # Those that a booking takes.
+    keys: tuple[str, ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,11 +65,15 @@ def match(bed: Bed, wish: Wish) -> Candidate | Miss:
     slots = []
     for kind, count in counts.items():
         options = (
-            Option(device, wish.verdict_on(device) if kind in judged else api.BUILD_VERDICT_UNSPECIFIED)
+            Option(
+                device,
+                wish.verdict_on(device) if kind in judged else api.BUILD_VERDICT_UNSPECIFIED,
+                wish.keys_of(device),
+            )
             for device in by_kind[kind]
         )
         # A device that needs no booking goes first, since choosing it keeps nobody out.
-        slots.append(Slot(count, tuple(sorted(options, key=lambda o: (o.verdict, bool(o.device.booked_keys))))))
+        slots.append(Slot(count, tuple(sorted(options, key=lambda o: (o.verdict, bool(o.keys))))))
     return Candidate(bed, tuple(slots))
 
 

@@ -7,7 +7,7 @@ from ipaddress import ip_network
 
 from bedkeeper.api.inventory.v1 import bed_pb2 as api
 from bedkeeper.errors import InvalidArgument, LimitExceeded
-from bedkeeper.keys import MAX_KEYS, fold
+from bedkeeper.keys import MAX_KEYS, SHARED, fold
 from bedkeeper_common.arguments import checked_text
 from bedkeeper_inventory.addresses import Network
 from bedkeeper_inventory.manifest.model import Device, Manifest, standard_type
@@ -25,6 +25,14 @@ class Wish:
     build: str
     # The folded names that are the same build.
     family: frozenset[str]
+    maintains: bool = False
+
+    def keys_of(self, device: Device) -> tuple[str, ...]:
+        if self.maintains:
+            is_taken = bool(self.counts) or device.key_prefix != SHARED
+        else:  # A time-shared device is leased for each operation, by its broker.
+            is_taken = bool(self.counts) and device.access == api.ACCESS_SHARED_READ
+        return device.keys if is_taken or device.access == api.ACCESS_EXCLUSIVE else ()
 
     def verdict_on(self, device: Device) -> api.BuildVerdict.ValueType:
         if not device.known_build:

@@ -39,7 +39,7 @@ class Planner:
     def __init__(self, manifest: Manifest, booking: api.BookingNeed) -> None:
         self._manifest = manifest
         self._named = manifest.bed(booking.bed) if booking.bed else None
-        self._wish = wish_of(booking.need, manifest)
+        self._wish = replace(wish_of(booking.need, manifest), maintains=booking.for_maintenance)
         self._addresses = address_wishes(booking.addresses)
         self._is_for_job = booking.for_job
         self._avoided = set(map(fold, booking.avoid_beds))
@@ -77,7 +77,7 @@ class Planner:
             raise matching.no_matching_bed([fit.miss])
         chosen = [option for slot in fit.candidate.slots for option in _chosen(slot, set(granted))]
         addresses = self._booked_addresses(fit, granted)
-        device_keys = {key for option in chosen for key in option.device.booked_keys}
+        device_keys = {key for option in chosen for key in option.keys}
         if (
             len(chosen) != sum(slot.count for slot in fit.candidate.slots)
             or len(addresses) != sum(fit.addresses.values())
@@ -168,21 +168,21 @@ class Planner:
 
 
 def _unleasable(candidate: Candidate, addresses: int) -> str:
-    sizes = [(slot.count, sorted(len(o.device.booked_keys) for o in slot.options)) for slot in candidate.slots]
+    sizes = [(slot.count, sorted(len(o.keys) for o in slot.options)) for slot in candidate.slots]
     most = addresses + sum(sum(each[-count:]) for count, each in sizes)
     if most > MAX_KEYS or sum(sum(each) for _, each in sizes) > MAX_OPTION_KEYS:
         return f"would need more than the {MAX_KEYS:,} keys that a lease can hold"
     if not addresses and all(sum(each[:count]) == 0 for count, each in sizes):
-        return "can meet it with devices that are not exclusive, and those need no booking"
+        return "can meet it with devices that are shared, and those need no booking"
     return ""
 
 
 def _group(slot: Slot, worst: api.BuildVerdict.ValueType) -> Group | None:
-    options = [option.device.booked_keys for option in slot.options if option.verdict <= worst]
+    options = [option.keys for option in slot.options if option.verdict <= worst]
     count = slot.count - options.count(())
     return Group(count=count, options=[KeySet(keys=keys) for keys in options if keys]) if count > 0 else None
 
 
 def _chosen(slot: Slot, granted: set[str]) -> Iterable[Option]:
-    booked = [o for o in slot.options if o.device.booked_keys and granted.issuperset(o.device.booked_keys)]
-    return (booked + [option for option in slot.options if not option.device.booked_keys])[: slot.count]
+    booked = [o for o in slot.options if o.keys and granted.issuperset(o.keys)]
+    return (booked + [option for option in slot.options if not option.keys])[: slot.count]

@@ -75,14 +75,12 @@ def row(standing: Standing) -> api.BedMatch:
 
 def states_read(standings: Iterable[Standing], view: LeaseView) -> list[KeyState]:
     options = (option for standing in standings for slot in standing.candidate.slots for option in slot.options)
-    return [
-        view[key] for key in sorted({key for option in options for key in option.device.booked_keys if key in view})
-    ]
+    return [view[key] for key in sorted({key for option in options for key in option.keys if key in view})]
 
 
 def _standing(candidate: Candidate, view: LeaseView) -> Standing:
     def obstacles(options: Iterable[Option]) -> list[KeyState]:
-        return [view[key] for option in options for key in option.device.booked_keys if key in view]
+        return [view[key] for option in options for key in option.keys if key in view]
 
     chosen: list[Option] = []
     for slot in candidate.slots:

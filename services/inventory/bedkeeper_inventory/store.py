@@ -1,4 +1,4 @@
-"""The inventory's SQL: contents by digest, each name's versions, and findings."""
+"""The inventory's SQL: contents by digest, each name's versions, findings, and the brokers' addresses."""
 
 from collections.abc import Iterable
 
@@ -41,6 +41,20 @@ _ADD_FINDING = """
     INSERT INTO inventory.findings (serial, kind, subject, device, observation)
     SELECT coalesce(max(serial), 0) + 1, $1, $2, $3, $4 FROM inventory.findings
 """
+_SAVE_BROKER = """
+    INSERT INTO inventory.brokers (broker, address)
+    SELECT $1, $2 WHERE NOT EXISTS (SELECT FROM inventory.brokers WHERE broker = $1 AND address = $2)
+    ON CONFLICT ON CONSTRAINT one_address_per_broker DO UPDATE SET address = excluded.address
+"""
+_BROKER_ADDRESS = "SELECT address FROM inventory.brokers WHERE broker = $1"
+
+
+async def save_broker(connection: Connection, broker: str, address: str) -> None:
+    await connection.execute(_SAVE_BROKER, broker, address)
+
+
+async def broker_address(connection: Connection, broker: str) -> str:
+    return await connection.fetchval(_BROKER_ADDRESS, broker) or ""
 
 
 async def present(connection: Connection, name: str) -> tuple[str, int]:

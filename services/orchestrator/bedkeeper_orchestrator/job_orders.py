@@ -2,6 +2,7 @@
 
 from bedkeeper.api.dispatch.v1 import job_pb2 as jobs
 from bedkeeper.api.identity.v1.identity_service_pb2 import FEATURE_JOBS, FEATURE_UPGRADES
+from bedkeeper.api.leases.v1.lease_pb2 import PURPOSE_MAINTENANCE
 from bedkeeper.api.orchestrator.v1.run_pb2 import Acquire, BedJob, Parameters
 from bedkeeper.errors import InvalidArgument
 from bedkeeper.needs import job_tenure
@@ -23,10 +24,12 @@ def job_in(parameters: Parameters) -> BedJob | None:
 
 def acquire_of(parameters: Parameters) -> Acquire:
     if (job := job_in(parameters)) is None:
-        return parameters.bed_booking.acquire
+        acquire = without(parameters.bed_booking.acquire)
+        acquire.booking.for_maintenance = acquire.tenure.purpose == PURPOSE_MAINTENANCE
+        return acquire
     acquire = without(job.acquire, "tenure")
     acquire.tenure.CopyFrom(job_tenure(job.acquire.tenure.priority))
-    acquire.booking.for_job = True
+    acquire.booking.for_job, acquire.booking.for_maintenance = True, False
     acquire.booking.allow_upgrade |= parameters.HasField("bed_upgrade")
     return acquire
 

@@ -12,6 +12,7 @@ from bedkeeper.cli import (
     documents,
     executing,
     gateways,
+    instruments,
     job_starting,
     jobs,
     leases,
@@ -32,6 +33,7 @@ app.add_typer(leases.app, name="lease")
 jobs.app.add_typer(gateways.of_jobs)
 app.add_typer(jobs.app, name="job")
 app.add_typer(gateways.app, name="gateway")
+app.add_typer(instruments.app, name="instrument")
 app.add_typer(runs.app, name="run")
 app.add_typer(documents.app, name="doc")
 app.add_typer(users.app, name="user")

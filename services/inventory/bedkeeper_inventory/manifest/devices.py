@@ -8,6 +8,7 @@ from bedkeeper.keys import fold
 from bedkeeper.vocabulary import words_of
 from bedkeeper_inventory.addresses import Address
 from bedkeeper_inventory.manifest.address_fields import read_interface
+from bedkeeper_inventory.manifest.connections import read_connection
 from bedkeeper_inventory.manifest.model import Device, standard_type
 from bedkeeper_inventory.manifest.nodes import Names, Node, nearest
 from bedkeeper_inventory.manifest.report import quoted
@@ -56,9 +57,8 @@ def _read_device(node: Node, key_prefix: str, names: Names) -> Declared:
         installed["base"].warn("A base without a build is no record of what is installed.", "Add the build.")
     channels = Names("channel")
     access = fields["access"].choice("access", _ACCESS) if fields["access"].text() else None
-    fields["connection"].entries()
-    for command in fields["safe_state"].items():
-        command.required("command")
+    own_channels = tuple(each for item in fields["channels"].items() if channels.is_new(each := item.name(), item))
+    safe_state = [command.required("command") for command in fields["safe_state"].items()]
     device = Device(
         name=name,
         type=device_type,
@@ -66,10 +66,11 @@ def _read_device(node: Node, key_prefix: str, names: Names) -> Declared:
         build=build,
         base=base if build else "",
         interfaces=tuple(interface for _, interface in listed if interface),
-        channels=tuple(name for item in fields["channels"].items() if channels.is_new(name := item.name(), item)),
+        channels=own_channels,
         access=access or ACCESS_EXCLUSIVE,
         labels=read_labels(fields["labels"]),
         key_prefix=key_prefix,
+        instruments=read_connection(fields["connection"], safe_state, own_channels),
     )
     return Declared(device, node, addresses, incomplete=any(interface is None for _, interface in listed))
 

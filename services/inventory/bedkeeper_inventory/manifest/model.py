@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from bedkeeper import keys
-from bedkeeper.api.inventory.v1.bed_pb2 import ACCESS_EXCLUSIVE, Access, Observation, Protocol
+from bedkeeper.api.inventory.v1.bed_pb2 import Access, Observation, Protocol
+from bedkeeper.api.inventory.v1.instrument_pb2 import Instrument
 from bedkeeper.errors import NotFound
 from bedkeeper_inventory.addresses import Address, AddressSet, Network, Span, edges_of, point, span_of
 from bedkeeper_inventory.manifest.builds import Builds
@@ -48,6 +49,8 @@ class Device:
     labels: Mapping[str, str]
     # "bed/<bed>/" or "shared/".
     key_prefix: str
+    # By folded channel, or under "" if it has none.
+    instruments: Mapping[str, Instrument]
     observed_build: Observation | None = None
     observed_addresses: Observation | None = None
 
@@ -69,11 +72,6 @@ class Device:
     def keys(self) -> tuple[str, ...]:
         key = self.key_prefix + keys.fold(self.name)
         return tuple(f"{key}/{keys.fold(channel)}" for channel in self.channels) or (key,)
-
-    @property
-    def booked_keys(self) -> tuple[str, ...]:
-        """A booking takes exclusive devices only."""
-        return self.keys if self.access == ACCESS_EXCLUSIVE else ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -123,6 +121,21 @@ class Manifest:
     @cached_property
     def device_keys(self) -> frozenset[str]:
         return frozenset(key for device in self.devices for key in device.keys)
+
+    @cached_property
+    def instruments(self) -> Mapping[str, Instrument]:
+        """Under each of their names. A channel needs no naming where a bed has or uses only that one."""
+        by_key: dict[str, Instrument] = {}
+        places = [*((name, bed.devices) for name, bed in self.beds.items()), ("shared", self.shared)]
+        for place, device in ((place, each) for place, devices in places for each in devices if each.instruments):
+            name = f"{place}/{keys.fold(device.name)}"
+            for key, channel in zip(device.keys, map(keys.fold, device.channels or ("",)), strict=True):
+                if key not in by_key:
+                    by_key[key] = Instrument(key=key, access=device.access, names=[key.removeprefix(keys.BED)])
+                    by_key[key].MergeFrom(device.instruments[channel])
+                names = [f"{name}/{channel}"] * bool(channel) + [name] * (len(device.channels) < 2)
+                by_key[key].names.extend(each for each in names if each != by_key[key].names[0])
+        return {name: instrument for instrument in by_key.values() for name in instrument.names}
 
     @cached_property
     def builds(self) -> Builds:

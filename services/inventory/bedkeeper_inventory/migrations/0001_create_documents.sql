@@ -41,3 +41,8 @@ CREATE TABLE inventory.findings (
     found_at timestamptz NOT NULL DEFAULT clock_timestamp()
 );
 CREATE INDEX findings_by_subject ON inventory.findings (kind, subject, device, serial DESC);
+
+CREATE TABLE inventory.brokers (
+    broker text CONSTRAINT one_address_per_broker PRIMARY KEY,
+    address text NOT NULL
+);

@@ -1,1 +1,1 @@
-"""The inventory's two gRPC services."""
+"""The inventory's gRPC services."""

@@ -85,6 +85,10 @@ class _ReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Reason.ValueTy
     """FAILED_PRECONDITION. A job's state does not allow this, or an earlier job stands in the way. Metadata: job_id."""
     REASON_GATEWAY_UNUSABLE: _Reason.ValueType  # 81
     """FAILED_PRECONDITION. A gateway could not be reached or read. The message says why."""
+    REASON_DEVICE_UNAVAILABLE: _Reason.ValueType  # 100
+    """FAILED_PRECONDITION. The broker cannot reach the instrument, and no command was sent."""
+    REASON_COMMAND_UNKNOWN: _Reason.ValueType  # 101
+    """ABORTED. A command may have reached the instrument. It is never sent again, so a repeat gives this too."""
 
 class Reason(_Reason, metaclass=_ReasonEnumTypeWrapper):
     """Why a call failed. Every error carries a google.rpc.ErrorInfo in the domain "bedkeeper", whose reason is one of
@@ -93,7 +97,7 @@ class Reason(_Reason, metaclass=_ReasonEnumTypeWrapper):
     Any RPC may fail with UNAUTHENTICATED, NOT_AVAILABLE_TO_YOU, INVALID_ARGUMENT, LIMIT_EXCEEDED, UNAVAILABLE,
     OUTCOME_UNKNOWN or INTERNAL, and any RPC with a request_id with REQUEST_ID_REUSED. An RPC's comment lists the rest.
 
-    OUTCOME_UNKNOWN and INTERNAL mean that the call may have taken effect. Every other reason is a definite no.
+    OUTCOME_UNKNOWN, COMMAND_UNKNOWN and INTERNAL mean that the call may have taken effect. Any other is a definite no.
 
     A request_id is optional, scoped to the caller and at most 128 characters. Repeating it with the same arguments
     returns the first answer. Ids are remembered for at least seven days. A refusal changes nothing, so it is not
@@ -163,4 +167,8 @@ REASON_JOB_CONFLICT: Reason.ValueType  # 80
 """FAILED_PRECONDITION. A job's state does not allow this, or an earlier job stands in the way. Metadata: job_id."""
 REASON_GATEWAY_UNUSABLE: Reason.ValueType  # 81
 """FAILED_PRECONDITION. A gateway could not be reached or read. The message says why."""
+REASON_DEVICE_UNAVAILABLE: Reason.ValueType  # 100
+"""FAILED_PRECONDITION. The broker cannot reach the instrument, and no command was sent."""
+REASON_COMMAND_UNKNOWN: Reason.ValueType  # 101
+"""ABORTED. A command may have reached the instrument. It is never sent again, so a repeat gives this too."""
 Global___Reason: _TypeAlias = Reason  # noqa: Y015

@@ -26,7 +26,7 @@ from bedkeeper.api.leases.v1 import lease_pb2 as bedkeeper_dot_api_dot_leases_do
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n$bedkeeper/api/inventory/v1/bed.proto\x12\x1a\x62\x65\x64keeper.api.inventory.v1\x1a#bedkeeper/api/leases/v1/lease.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xbb\x01\n\x04Need\x12\x37\n\x07\x64\x65vices\x18\x01 \x03(\x0b\x32&.bedkeeper.api.inventory.v1.DeviceNeed\x12\r\n\x05\x62uild\x18\x02 \x01(\t\x12<\n\x06labels\x18\x03 \x03(\x0b\x32,.bedkeeper.api.inventory.v1.Need.LabelsEntry\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\")\n\nDeviceNeed\x12\x0c\n\x04type\x18\x01 \x01(\t\x12\r\n\x05\x63ount\x18\x02 \x01(\r\",\n\x0b\x41\x64\x64ressNeed\x12\x0e\n\x06subnet\x18\x01 \x01(\t\x12\r\n\x05\x63ount\x18\x02 \x01(\r\"\xdb\x01\n\x0b\x42ookingNeed\x12\x0b\n\x03\x62\x65\x64\x18\x01 \x01(\t\x12.\n\x04need\x18\x02 \x01(\x0b\x32 .bedkeeper.api.inventory.v1.Need\x12:\n\taddresses\x18\x03 \x03(\x0b\x32\'.bedkeeper.api.inventory.v1.AddressNeed\x12\x17\n\x0f\x61llow_no_record\x18\x04 \x01(\x08\x12\x15\n\rallow_upgrade\x18\x05 \x01(\x08\x12\x0f\n\x07\x66or_job\x18\x06 \x01(\x08\x12\x12\n\navoid_beds\x18\x07 \x03(\t\"\xbc\x01\n\x0e\x42uildJudgement\x12\x39\n\x07verdict\x18\x01 \x01(\x0e\x32(.bedkeeper.api.inventory.v1.BuildVerdict\x12\x37\n\x06source\x18\x02 \x01(\x0e\x32\'.bedkeeper.api.inventory.v1.BuildSource\x12\x0e\n\x06\x62uilds\x18\x03 \x03(\t\x12\x17\n\x0f\x64\x65\x63lared_builds\x18\x04 \x03(\t\x12\r\n\x05\x64rift\x18\x05 \x01(\x08\"\x8e\x01\n\x0bObservation\x12\x0e\n\x06values\x18\x01 \x03(\t\x12/\n\x0bobserved_at\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0e\n\x06job_id\x18\x03 \x01(\t\x12\x10\n\x08\x65vidence\x18\x04 \x01(\t\x12\r\n\x05stale\x18\x05 \x01(\x08\x12\r\n\x05\x64rift\x18\x06 \x01(\x08\"\xf9\x02\n\x08\x42\x65\x64Match\x12\x0b\n\x03\x62\x65\x64\x18\x01 \x01(\t\x12\x39\n\x05\x62uild\x18\x02 \x01(\x0b\x32*.bedkeeper.api.inventory.v1.BuildJudgement\x12>\n\x0c\x61vailability\x18\x03 \x01(\x0e\x32(.bedkeeper.api.inventory.v1.Availability\x12\x0f\n\x07holders\x18\x04 \x03(\t\x12+\n\x07\x66ree_at\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0f\n\x07\x64\x65vices\x18\x06 \x03(\t\x12\x15\n\rspare_devices\x18\x07 \x01(\r\x12@\n\x06labels\x18\x08 \x03(\x0b\x32\x30.bedkeeper.api.inventory.v1.BedMatch.LabelsEntry\x12\x0e\n\x06reason\x18\t \x01(\t\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xfd\x03\n\x06\x44\x65vice\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04type\x18\x02 \x01(\t\x12\x0f\n\x07product\x18\x03 \x01(\t\x12\r\n\x05\x62uild\x18\x04 \x01(\t\x12\x0c\n\x04\x62\x61se\x18\x05 \x01(\t\x12=\n\x0c\x62uild_source\x18\x06 \x01(\x0e\x32\'.bedkeeper.api.inventory.v1.BuildSource\x12\x11\n\taddresses\x18\x07 \x03(\t\x12\x10\n\x08\x63hannels\x18\x08 \x03(\t\x12\x32\n\x06\x61\x63\x63\x65ss\x18\t \x01(\x0e\x32\".bedkeeper.api.inventory.v1.Access\x12\x0e\n\x06shared\x18\n \x01(\x08\x12>\n\x06labels\x18\x0b \x03(\x0b\x32..bedkeeper.api.inventory.v1.Device.LabelsEntry\x12\x0c\n\x04keys\x18\x0c \x03(\t\x12?\n\x0eobserved_build\x18\r \x01(\x0b\x32\'.bedkeeper.api.inventory.v1.Observation\x12\x43\n\x12observed_addresses\x18\x0e \x01(\x0b\x32\'.bedkeeper.api.inventory.v1.Observation\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x98\x04\n\x08\x42\x65\x64\x46\x61\x63ts\x12\x0b\n\x03\x62\x65\x64\x18\x01 \x01(\t\x12@\n\x06labels\x18\x02 \x03(\x0b\x32\x30.bedkeeper.api.inventory.v1.BedFacts.LabelsEntry\x12\x10\n\x08\x65xecutor\x18\x03 \x01(\t\x12\x33\n\x07\x64\x65vices\x18\x04 \x03(\x0b\x32\".bedkeeper.api.inventory.v1.Device\x12\x33\n\x07subnets\x18\x05 \x03(\x0b\x32\".bedkeeper.api.inventory.v1.Subnet\x12\x37\n\tlisteners\x18\x06 \x03(\x0b\x32$.bedkeeper.api.inventory.v1.Listener\x12\x34\n\x05\x62lind\x18\x07 \x03(\x0b\x32%.bedkeeper.api.inventory.v1.Interface\x12\x35\n\x08\x62\x61\x63kends\x18\x08 \x03(\x0b\x32#.bedkeeper.api.inventory.v1.Backend\x12\x35\n\x08unknowns\x18\t \x03(\x0b\x32#.bedkeeper.api.inventory.v1.Unknown\x12\x35\n\nkey_states\x18\n \x03(\x0b\x32!.bedkeeper.api.leases.v1.KeyState\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"<\n\tInterface\x12\x0e\n\x06\x64\x65vice\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12\x0e\n\x06subnet\x18\x03 \x01(\t\"x\n\x06Subnet\x12\x0e\n\x06subnet\x18\x01 \x01(\t\x12\x36\n\x07members\x18\x02 \x03(\x0b\x32%.bedkeeper.api.inventory.v1.Interface\x12\x12\n\nfree_count\x18\x03 \x01(\t\x12\x12\n\nfirst_free\x18\x04 \x01(\t\"t\n\x08Listener\x12\x0e\n\x06\x64\x65vice\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12\x0e\n\x06subnet\x18\x03 \x01(\t\x12\x37\n\x08triggers\x18\x04 \x03(\x0b\x32%.bedkeeper.api.inventory.v1.Interface\"p\n\x07\x42\x61\x63kend\x12\x0e\n\x06\x64\x65vice\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12\x36\n\x08protocol\x18\x03 \x01(\x0e\x32$.bedkeeper.api.inventory.v1.Protocol\x12\x0c\n\x04port\x18\x04 \x01(\r\"|\n\x07Unknown\x12\x35\n\x04kind\x18\x01 \x01(\x0e\x32\'.bedkeeper.api.inventory.v1.UnknownKind\x12\x0f\n\x07subject\x18\x02 \x01(\t\x12\x14\n\x0cmissing_fact\x18\x03 \x01(\t\x12\x13\n\x0bnext_action\x18\x04 \x01(\t\"\xc4\x01\n\x11\x41\x64\x64ressResolution\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x35\n\x04kind\x18\x02 \x01(\x0e\x32\'.bedkeeper.api.inventory.v1.AddressKind\x12\x0e\n\x06subnet\x18\x03 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x04 \x01(\t\x12\x35\n\x08services\x18\x05 \x03(\x0b\x32#.bedkeeper.api.inventory.v1.Backend\x12\x10\n\x08lease_id\x18\x06 \x01(\t\"G\n\rBookedAddress\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x15\n\rprefix_length\x18\x02 \x01(\r\x12\x0e\n\x06subnet\x18\x03 \x01(\t\"\xf9\x01\n\x07\x42ooking\x12\x0b\n\x03\x62\x65\x64\x18\x01 \x01(\t\x12\x39\n\x05\x62uild\x18\x02 \x01(\x0b\x32*.bedkeeper.api.inventory.v1.BuildJudgement\x12\x33\n\x07\x64\x65vices\x18\x03 \x03(\x0b\x32\".bedkeeper.api.inventory.v1.Device\x12<\n\taddresses\x18\x04 \x03(\x0b\x32).bedkeeper.api.inventory.v1.BookedAddress\x12\x33\n\x05\x66\x61\x63ts\x18\x05 \x01(\x0b\x32$.bedkeeper.api.inventory.v1.BedFacts*\x84\x01\n\x0c\x42uildVerdict\x12\x1d\n\x19\x42UILD_VERDICT_UNSPECIFIED\x10\x00\x12\x17\n\x13\x42UILD_VERDICT_MATCH\x10\x01\x12\x1b\n\x17\x42UILD_VERDICT_NO_RECORD\x10\x02\x12\x1f\n\x1b\x42UILD_VERDICT_NEEDS_UPGRADE\x10\x03*a\n\x0b\x42uildSource\x12\x1c\n\x18\x42UILD_SOURCE_UNSPECIFIED\x10\x00\x12\x19\n\x15\x42UILD_SOURCE_DECLARED\x10\x01\x12\x19\n\x15\x42UILD_SOURCE_OBSERVED\x10\x02*\xd7\x01\n\x0c\x41vailability\x12\x1c\n\x18\x41VAILABILITY_UNSPECIFIED\x10\x00\x12 \n\x1c\x41VAILABILITY_FREE_IN_RECORDS\x10\x01\x12\x15\n\x11\x41VAILABILITY_HELD\x10\x02\x12\"\n\x1e\x41VAILABILITY_UNDER_MAINTENANCE\x10\x03\x12\x17\n\x13\x41VAILABILITY_FROZEN\x10\x04\x12\x17\n\x13\x41VAILABILITY_PINNED\x10\x05\x12\x1a\n\x16\x41VAILABILITY_EARMARKED\x10\x06*f\n\x06\x41\x63\x63\x65ss\x12\x16\n\x12\x41\x43\x43\x45SS_UNSPECIFIED\x10\x00\x12\x14\n\x10\x41\x43\x43\x45SS_EXCLUSIVE\x10\x01\x12\x16\n\x12\x41\x43\x43\x45SS_TIME_SHARED\x10\x02\x12\x16\n\x12\x41\x43\x43\x45SS_SHARED_READ\x10\x03*\x81\x01\n\x08Protocol\x12\x18\n\x14PROTOCOL_UNSPECIFIED\x10\x00\x12\x10\n\x0cPROTOCOL_TCP\x10\x01\x12\x10\n\x0cPROTOCOL_UDP\x10\x02\x12\x11\n\rPROTOCOL_HTTP\x10\x03\x12\x12\n\x0ePROTOCOL_HTTPS\x10\x04\x12\x10\n\x0cPROTOCOL_DNS\x10\x05*z\n\x0bUnknownKind\x12\x1c\n\x18UNKNOWN_KIND_UNSPECIFIED\x10\x00\x12\'\n#UNKNOWN_KIND_DEVICE_WITHOUT_ADDRESS\x10\x01\x12$\n UNKNOWN_KIND_KEY_NOT_IN_MANIFEST\x10\x02*\xb5\x01\n\x0b\x41\x64\x64ressKind\x12\x1c\n\x18\x41\x44\x44RESS_KIND_UNSPECIFIED\x10\x00\x12\x17\n\x13\x41\x44\x44RESS_KIND_DEVICE\x10\x01\x12\x18\n\x14\x41\x44\x44RESS_KIND_SERVICE\x10\x02\x12\x1b\n\x17\x41\x44\x44RESS_KIND_ALLOCATION\x10\x03\x12\x1a\n\x16\x41\x44\x44RESS_KIND_REACHABLE\x10\x04\x12\x1c\n\x18\x41\x44\x44RESS_KIND_UNREACHABLE\x10\x05\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n$bedkeeper/api/inventory/v1/bed.proto\x12\x1a\x62\x65\x64keeper.api.inventory.v1\x1a#bedkeeper/api/leases/v1/lease.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xbb\x01\n\x04Need\x12\x37\n\x07\x64\x65vices\x18\x01 \x03(\x0b\x32&.bedkeeper.api.inventory.v1.DeviceNeed\x12\r\n\x05\x62uild\x18\x02 \x01(\t\x12<\n\x06labels\x18\x03 \x03(\x0b\x32,.bedkeeper.api.inventory.v1.Need.LabelsEntry\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\")\n\nDeviceNeed\x12\x0c\n\x04type\x18\x01 \x01(\t\x12\r\n\x05\x63ount\x18\x02 \x01(\r\",\n\x0b\x41\x64\x64ressNeed\x12\x0e\n\x06subnet\x18\x01 \x01(\t\x12\r\n\x05\x63ount\x18\x02 \x01(\r\"\xf4\x01\n\x0b\x42ookingNeed\x12\x0b\n\x03\x62\x65\x64\x18\x01 \x01(\t\x12.\n\x04need\x18\x02 \x01(\x0b\x32 .bedkeeper.api.inventory.v1.Need\x12:\n\taddresses\x18\x03 \x03(\x0b\x32\'.bedkeeper.api.inventory.v1.AddressNeed\x12\x17\n\x0f\x61llow_no_record\x18\x04 \x01(\x08\x12\x15\n\rallow_upgrade\x18\x05 \x01(\x08\x12\x0f\n\x07\x66or_job\x18\x06 \x01(\x08\x12\x12\n\navoid_beds\x18\x07 \x03(\t\x12\x17\n\x0f\x66or_maintenance\x18\x08 \x01(\x08\"\xbc\x01\n\x0e\x42uildJudgement\x12\x39\n\x07verdict\x18\x01 \x01(\x0e\x32(.bedkeeper.api.inventory.v1.BuildVerdict\x12\x37\n\x06source\x18\x02 \x01(\x0e\x32\'.bedkeeper.api.inventory.v1.BuildSource\x12\x0e\n\x06\x62uilds\x18\x03 \x03(\t\x12\x17\n\x0f\x64\x65\x63lared_builds\x18\x04 \x03(\t\x12\r\n\x05\x64rift\x18\x05 \x01(\x08\"\x8e\x01\n\x0bObservation\x12\x0e\n\x06values\x18\x01 \x03(\t\x12/\n\x0bobserved_at\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0e\n\x06job_id\x18\x03 \x01(\t\x12\x10\n\x08\x65vidence\x18\x04 \x01(\t\x12\r\n\x05stale\x18\x05 \x01(\x08\x12\r\n\x05\x64rift\x18\x06 \x01(\x08\"\xf9\x02\n\x08\x42\x65\x64Match\x12\x0b\n\x03\x62\x65\x64\x18\x01 \x01(\t\x12\x39\n\x05\x62uild\x18\x02 \x01(\x0b\x32*.bedkeeper.api.inventory.v1.BuildJudgement\x12>\n\x0c\x61vailability\x18\x03 \x01(\x0e\x32(.bedkeeper.api.inventory.v1.Availability\x12\x0f\n\x07holders\x18\x04 \x03(\t\x12+\n\x07\x66ree_at\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0f\n\x07\x64\x65vices\x18\x06 \x03(\t\x12\x15\n\rspare_devices\x18\x07 \x01(\r\x12@\n\x06labels\x18\x08 \x03(\x0b\x32\x30.bedkeeper.api.inventory.v1.BedMatch.LabelsEntry\x12\x0e\n\x06reason\x18\t \x01(\t\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xfd\x03\n\x06\x44\x65vice\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04type\x18\x02 \x01(\t\x12\x0f\n\x07product\x18\x03 \x01(\t\x12\r\n\x05\x62uild\x18\x04 \x01(\t\x12\x0c\n\x04\x62\x61se\x18\x05 \x01(\t\x12=\n\x0c\x62uild_source\x18\x06 \x01(\x0e\x32\'.bedkeeper.api.inventory.v1.BuildSource\x12\x11\n\taddresses\x18\x07 \x03(\t\x12\x10\n\x08\x63hannels\x18\x08 \x03(\t\x12\x32\n\x06\x61\x63\x63\x65ss\x18\t \x01(\x0e\x32\".bedkeeper.api.inventory.v1.Access\x12\x0e\n\x06shared\x18\n \x01(\x08\x12>\n\x06labels\x18\x0b \x03(\x0b\x32..bedkeeper.api.inventory.v1.Device.LabelsEntry\x12\x0c\n\x04keys\x18\x0c \x03(\t\x12?\n\x0eobserved_build\x18\r \x01(\x0b\x32\'.bedkeeper.api.inventory.v1.Observation\x12\x43\n\x12observed_addresses\x18\x0e \x01(\x0b\x32\'.bedkeeper.api.inventory.v1.Observation\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x98\x04\n\x08\x42\x65\x64\x46\x61\x63ts\x12\x0b\n\x03\x62\x65\x64\x18\x01 \x01(\t\x12@\n\x06labels\x18\x02 \x03(\x0b\x32\x30.bedkeeper.api.inventory.v1.BedFacts.LabelsEntry\x12\x10\n\x08\x65xecutor\x18\x03 \x01(\t\x12\x33\n\x07\x64\x65vices\x18\x04 \x03(\x0b\x32\".bedkeeper.api.inventory.v1.Device\x12\x33\n\x07subnets\x18\x05 \x03(\x0b\x32\".bedkeeper.api.inventory.v1.Subnet\x12\x37\n\tlisteners\x18\x06 \x03(\x0b\x32$.bedkeeper.api.inventory.v1.Listener\x12\x34\n\x05\x62lind\x18\x07 \x03(\x0b\x32%.bedkeeper.api.inventory.v1.Interface\x12\x35\n\x08\x62\x61\x63kends\x18\x08 \x03(\x0b\x32#.bedkeeper.api.inventory.v1.Backend\x12\x35\n\x08unknowns\x18\t \x03(\x0b\x32#.bedkeeper.api.inventory.v1.Unknown\x12\x35\n\nkey_states\x18\n \x03(\x0b\x32!.bedkeeper.api.leases.v1.KeyState\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"<\n\tInterface\x12\x0e\n\x06\x64\x65vice\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12\x0e\n\x06subnet\x18\x03 \x01(\t\"x\n\x06Subnet\x12\x0e\n\x06subnet\x18\x01 \x01(\t\x12\x36\n\x07members\x18\x02 \x03(\x0b\x32%.bedkeeper.api.inventory.v1.Interface\x12\x12\n\nfree_count\x18\x03 \x01(\t\x12\x12\n\nfirst_free\x18\x04 \x01(\t\"t\n\x08Listener\x12\x0e\n\x06\x64\x65vice\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12\x0e\n\x06subnet\x18\x03 \x01(\t\x12\x37\n\x08triggers\x18\x04 \x03(\x0b\x32%.bedkeeper.api.inventory.v1.Interface\"p\n\x07\x42\x61\x63kend\x12\x0e\n\x06\x64\x65vice\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12\x36\n\x08protocol\x18\x03 \x01(\x0e\x32$.bedkeeper.api.inventory.v1.Protocol\x12\x0c\n\x04port\x18\x04 \x01(\r\"|\n\x07Unknown\x12\x35\n\x04kind\x18\x01 \x01(\x0e\x32\'.bedkeeper.api.inventory.v1.UnknownKind\x12\x0f\n\x07subject\x18\x02 \x01(\t\x12\x14\n\x0cmissing_fact\x18\x03 \x01(\t\x12\x13\n\x0bnext_action\x18\x04 \x01(\t\"\xc4\x01\n\x11\x41\x64\x64ressResolution\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x35\n\x04kind\x18\x02 \x01(\x0e\x32\'.bedkeeper.api.inventory.v1.AddressKind\x12\x0e\n\x06subnet\x18\x03 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x04 \x01(\t\x12\x35\n\x08services\x18\x05 \x03(\x0b\x32#.bedkeeper.api.inventory.v1.Backend\x12\x10\n\x08lease_id\x18\x06 \x01(\t\"G\n\rBookedAddress\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x15\n\rprefix_length\x18\x02 \x01(\r\x12\x0e\n\x06subnet\x18\x03 \x01(\t\"\xf9\x01\n\x07\x42ooking\x12\x0b\n\x03\x62\x65\x64\x18\x01 \x01(\t\x12\x39\n\x05\x62uild\x18\x02 \x01(\x0b\x32*.bedkeeper.api.inventory.v1.BuildJudgement\x12\x33\n\x07\x64\x65vices\x18\x03 \x03(\x0b\x32\".bedkeeper.api.inventory.v1.Device\x12<\n\taddresses\x18\x04 \x03(\x0b\x32).bedkeeper.api.inventory.v1.BookedAddress\x12\x33\n\x05\x66\x61\x63ts\x18\x05 \x01(\x0b\x32$.bedkeeper.api.inventory.v1.BedFacts*\x84\x01\n\x0c\x42uildVerdict\x12\x1d\n\x19\x42UILD_VERDICT_UNSPECIFIED\x10\x00\x12\x17\n\x13\x42UILD_VERDICT_MATCH\x10\x01\x12\x1b\n\x17\x42UILD_VERDICT_NO_RECORD\x10\x02\x12\x1f\n\x1b\x42UILD_VERDICT_NEEDS_UPGRADE\x10\x03*a\n\x0b\x42uildSource\x12\x1c\n\x18\x42UILD_SOURCE_UNSPECIFIED\x10\x00\x12\x19\n\x15\x42UILD_SOURCE_DECLARED\x10\x01\x12\x19\n\x15\x42UILD_SOURCE_OBSERVED\x10\x02*\xd7\x01\n\x0c\x41vailability\x12\x1c\n\x18\x41VAILABILITY_UNSPECIFIED\x10\x00\x12 \n\x1c\x41VAILABILITY_FREE_IN_RECORDS\x10\x01\x12\x15\n\x11\x41VAILABILITY_HELD\x10\x02\x12\"\n\x1e\x41VAILABILITY_UNDER_MAINTENANCE\x10\x03\x12\x17\n\x13\x41VAILABILITY_FROZEN\x10\x04\x12\x17\n\x13\x41VAILABILITY_PINNED\x10\x05\x12\x1a\n\x16\x41VAILABILITY_EARMARKED\x10\x06*f\n\x06\x41\x63\x63\x65ss\x12\x16\n\x12\x41\x43\x43\x45SS_UNSPECIFIED\x10\x00\x12\x14\n\x10\x41\x43\x43\x45SS_EXCLUSIVE\x10\x01\x12\x16\n\x12\x41\x43\x43\x45SS_TIME_SHARED\x10\x02\x12\x16\n\x12\x41\x43\x43\x45SS_SHARED_READ\x10\x03*\x81\x01\n\x08Protocol\x12\x18\n\x14PROTOCOL_UNSPECIFIED\x10\x00\x12\x10\n\x0cPROTOCOL_TCP\x10\x01\x12\x10\n\x0cPROTOCOL_UDP\x10\x02\x12\x11\n\rPROTOCOL_HTTP\x10\x03\x12\x12\n\x0ePROTOCOL_HTTPS\x10\x04\x12\x10\n\x0cPROTOCOL_DNS\x10\x05*z\n\x0bUnknownKind\x12\x1c\n\x18UNKNOWN_KIND_UNSPECIFIED\x10\x00\x12\'\n#UNKNOWN_KIND_DEVICE_WITHOUT_ADDRESS\x10\x01\x12$\n UNKNOWN_KIND_KEY_NOT_IN_MANIFEST\x10\x02*\xb5\x01\n\x0b\x41\x64\x64ressKind\x12\x1c\n\x18\x41\x44\x44RESS_KIND_UNSPECIFIED\x10\x00\x12\x17\n\x13\x41\x44\x44RESS_KIND_DEVICE\x10\x01\x12\x18\n\x14\x41\x44\x44RESS_KIND_SERVICE\x10\x02\x12\x1b\n\x17\x41\x44\x44RESS_KIND_ALLOCATION\x10\x03\x12\x1a\n\x16\x41\x44\x44RESS_KIND_REACHABLE\x10\x04\x12\x1c\n\x18\x41\x44\x44RESS_KIND_UNREACHABLE\x10\x05\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -41,20 +41,20 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_DEVICE_LABELSENTRY']._serialized_options = b'8\001'
   _globals['_BEDFACTS_LABELSENTRY']._loaded_options = None
   _globals['_BEDFACTS_LABELSENTRY']._serialized_options = b'8\001'
-  _globals['_BUILDVERDICT']._serialized_start=3473
-  _globals['_BUILDVERDICT']._serialized_end=3605
-  _globals['_BUILDSOURCE']._serialized_start=3607
-  _globals['_BUILDSOURCE']._serialized_end=3704
-  _globals['_AVAILABILITY']._serialized_start=3707
-  _globals['_AVAILABILITY']._serialized_end=3922
-  _globals['_ACCESS']._serialized_start=3924
-  _globals['_ACCESS']._serialized_end=4026
-  _globals['_PROTOCOL']._serialized_start=4029
-  _globals['_PROTOCOL']._serialized_end=4158
-  _globals['_UNKNOWNKIND']._serialized_start=4160
-  _globals['_UNKNOWNKIND']._serialized_end=4282
-  _globals['_ADDRESSKIND']._serialized_start=4285
-  _globals['_ADDRESSKIND']._serialized_end=4466
+  _globals['_BUILDVERDICT']._serialized_start=3498
+  _globals['_BUILDVERDICT']._serialized_end=3630
+  _globals['_BUILDSOURCE']._serialized_start=3632
+  _globals['_BUILDSOURCE']._serialized_end=3729
+  _globals['_AVAILABILITY']._serialized_start=3732
+  _globals['_AVAILABILITY']._serialized_end=3947
+  _globals['_ACCESS']._serialized_start=3949
+  _globals['_ACCESS']._serialized_end=4051
+  _globals['_PROTOCOL']._serialized_start=4054
+  _globals['_PROTOCOL']._serialized_end=4183
+  _globals['_UNKNOWNKIND']._serialized_start=4185
+  _globals['_UNKNOWNKIND']._serialized_end=4307
+  _globals['_ADDRESSKIND']._serialized_start=4310
+  _globals['_ADDRESSKIND']._serialized_end=4491
   _globals['_NEED']._serialized_start=139
   _globals['_NEED']._serialized_end=326
   _globals['_NEED_LABELSENTRY']._serialized_start=281
@@ -64,37 +64,37 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_ADDRESSNEED']._serialized_start=371
   _globals['_ADDRESSNEED']._serialized_end=415
   _globals['_BOOKINGNEED']._serialized_start=418
-  _globals['_BOOKINGNEED']._serialized_end=637
-  _globals['_BUILDJUDGEMENT']._serialized_start=640
-  _globals['_BUILDJUDGEMENT']._serialized_end=828
-  _globals['_OBSERVATION']._serialized_start=831
-  _globals['_OBSERVATION']._serialized_end=973
-  _globals['_BEDMATCH']._serialized_start=976
-  _globals['_BEDMATCH']._serialized_end=1353
+  _globals['_BOOKINGNEED']._serialized_end=662
+  _globals['_BUILDJUDGEMENT']._serialized_start=665
+  _globals['_BUILDJUDGEMENT']._serialized_end=853
+  _globals['_OBSERVATION']._serialized_start=856
+  _globals['_OBSERVATION']._serialized_end=998
+  _globals['_BEDMATCH']._serialized_start=1001
+  _globals['_BEDMATCH']._serialized_end=1378
   _globals['_BEDMATCH_LABELSENTRY']._serialized_start=281
   _globals['_BEDMATCH_LABELSENTRY']._serialized_end=326
-  _globals['_DEVICE']._serialized_start=1356
-  _globals['_DEVICE']._serialized_end=1865
+  _globals['_DEVICE']._serialized_start=1381
+  _globals['_DEVICE']._serialized_end=1890
   _globals['_DEVICE_LABELSENTRY']._serialized_start=281
   _globals['_DEVICE_LABELSENTRY']._serialized_end=326
-  _globals['_BEDFACTS']._serialized_start=1868
-  _globals['_BEDFACTS']._serialized_end=2404
+  _globals['_BEDFACTS']._serialized_start=1893
+  _globals['_BEDFACTS']._serialized_end=2429
   _globals['_BEDFACTS_LABELSENTRY']._serialized_start=281
   _globals['_BEDFACTS_LABELSENTRY']._serialized_end=326
-  _globals['_INTERFACE']._serialized_start=2406
-  _globals['_INTERFACE']._serialized_end=2466
-  _globals['_SUBNET']._serialized_start=2468
-  _globals['_SUBNET']._serialized_end=2588
-  _globals['_LISTENER']._serialized_start=2590
-  _globals['_LISTENER']._serialized_end=2706
-  _globals['_BACKEND']._serialized_start=2708
-  _globals['_BACKEND']._serialized_end=2820
-  _globals['_UNKNOWN']._serialized_start=2822
-  _globals['_UNKNOWN']._serialized_end=2946
-  _globals['_ADDRESSRESOLUTION']._serialized_start=2949
-  _globals['_ADDRESSRESOLUTION']._serialized_end=3145
-  _globals['_BOOKEDADDRESS']._serialized_start=3147
-  _globals['_BOOKEDADDRESS']._serialized_end=3218
-  _globals['_BOOKING']._serialized_start=3221
-  _globals['_BOOKING']._serialized_end=3470
+  _globals['_INTERFACE']._serialized_start=2431
+  _globals['_INTERFACE']._serialized_end=2491
+  _globals['_SUBNET']._serialized_start=2493
+  _globals['_SUBNET']._serialized_end=2613
+  _globals['_LISTENER']._serialized_start=2615
+  _globals['_LISTENER']._serialized_end=2731
+  _globals['_BACKEND']._serialized_start=2733
+  _globals['_BACKEND']._serialized_end=2845
+  _globals['_UNKNOWN']._serialized_start=2847
+  _globals['_UNKNOWN']._serialized_end=2971
+  _globals['_ADDRESSRESOLUTION']._serialized_start=2974
+  _globals['_ADDRESSRESOLUTION']._serialized_end=3170
+  _globals['_BOOKEDADDRESS']._serialized_start=3172
+  _globals['_BOOKEDADDRESS']._serialized_end=3243
+  _globals['_BOOKING']._serialized_start=3246
+  _globals['_BOOKING']._serialized_end=3495
 # @@protoc_insertion_point(module_scope)

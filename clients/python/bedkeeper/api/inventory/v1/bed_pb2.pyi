@@ -296,6 +296,7 @@ class BookingNeed(_message.Message):
     ALLOW_UPGRADE_FIELD_NUMBER: _builtins.int
     FOR_JOB_FIELD_NUMBER: _builtins.int
     AVOID_BEDS_FIELD_NUMBER: _builtins.int
+    FOR_MAINTENANCE_FIELD_NUMBER: _builtins.int
     bed: _builtins.str
     """The best match if empty."""
     allow_no_record: _builtins.bool
@@ -304,6 +305,8 @@ class BookingNeed(_message.Message):
     """Also take a bed that carries another build, or one whose build is not on record."""
     for_job: _builtins.bool
     """Only beds with an executor, certified ones first, and the whole bed whatever devices the need names."""
+    for_maintenance: _builtins.bool
+    """Also take the devices that are not exclusive: those that the need names, or else the bed's own."""
     @_builtins.property
     def need(self) -> Global___Need: ...
     @_builtins.property
@@ -320,10 +323,11 @@ class BookingNeed(_message.Message):
         allow_upgrade: _builtins.bool = ...,
         for_job: _builtins.bool = ...,
         avoid_beds: _abc.Iterable[_builtins.str] | None = ...,
+        for_maintenance: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["need", b"need"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["addresses", b"addresses", "allow_no_record", b"allow_no_record", "allow_upgrade", b"allow_upgrade", "avoid_beds", b"avoid_beds", "bed", b"bed", "for_job", b"for_job", "need", b"need"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["addresses", b"addresses", "allow_no_record", b"allow_no_record", "allow_upgrade", b"allow_upgrade", "avoid_beds", b"avoid_beds", "bed", b"bed", "for_job", b"for_job", "for_maintenance", b"for_maintenance", "need", b"need"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

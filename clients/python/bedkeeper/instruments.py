@@ -1,0 +1,53 @@
+"""An instrument, through its broker."""
+
+from collections.abc import Iterator, Sequence
+from datetime import timedelta
+
+from bedkeeper.api.broker.v1 import broker_service_pb2 as api
+from bedkeeper.api.broker.v1.broker_service_pb2 import Command
+from bedkeeper.connection import CALL_TIMEOUT, Connection
+from bedkeeper.needs import Span, duration_of, span_of
+
+# A command may have to catch up, time out, and do both again.
+_WAITS_PER_COMMAND = 4
+_USUAL_TIMEOUT = timedelta(seconds=5)
+
+
+class Instrument:
+    """`CommandUnknown` means that a command may have taken effect. After a `Refused`, none was sent."""
+
+    def __init__(self, connection: Connection, device: str, lease_id: str = "", station: str = "") -> None:
+        self._connection = connection
+        self._request = api.ExecuteRequest(device=device, lease_id=lease_id, station=station)
+
+    def query(
+        self, command: str, *, idempotent: bool = False, timeout: Span | None = None, request_id: str = ""
+    ) -> str:
+        asked = Command(text=command, expects_reply=True, idempotent=idempotent)
+        return self.sequence([asked], timeout=timeout, request_id=request_id)[0]
+
+    def write(self, command: str, *, idempotent: bool = False, request_id: str = "") -> None:
+        """It returns once the command has been sent, which does not show that the device obeyed."""
+        self.sequence([Command(text=command, idempotent=idempotent)], request_id=request_id)
+
+    def sequence(
+        self, commands: Sequence[str | Command], *, timeout: Span | None = None, request_id: str = ""
+    ) -> list[str]:
+        """With nobody else's command between them. Text with a question mark is a query. A write's reply is empty."""
+        request = api.ExecuteRequest(
+            commands=[
+                Command(text=each, expects_reply="?" in each) if isinstance(each, str) else each for each in commands
+            ],
+            timeout=duration_of(timeout),
+            request_id=request_id,
+        )
+        request.MergeFrom(self._request)
+        patience = CALL_TIMEOUT + _WAITS_PER_COMMAND * len(commands) * span_of(timeout or _USUAL_TIMEOUT)
+        return list(self._connection.call(request, api.ExecuteResponse, timeout=patience).replies)
+
+    def operations(self) -> Iterator[api.Operation]:
+        """What was sent to it, newest first: your own, or for an admin everyone's."""
+        for page in self._connection.pages(
+            api.ListOperationsRequest(device=self._request.device), api.ListOperationsResponse
+        ):
+            yield from page.operations

@@ -1,0 +1,31 @@
+"""The demo lab's simulated supply, multimeter and chamber, and their broker."""
+
+import json
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from bedkeeper_deploy.extras import has_instruments
+from bedkeeper_deploy.hub import Hub
+from bedkeeper_deploy.ports import LOOPBACK, Ports
+from bedkeeper_deploy.simulation.instruments import Scpi, on_socket, on_terminal
+
+
+@contextmanager
+def demo_instruments(hub: Hub) -> Iterator[dict[str, str]]:
+    """Gives each one's resource, as YAML. Their broker runs only where its drivers are installed."""
+    folder = hub.state.path / "demo-instruments"
+    folder.mkdir(0o700, exist_ok=True)
+    with ExitStack() as stack:
+        ports = stack.enter_context(Ports())
+        supply = Scpi("Simulated supply", {"OUTP": "OFF", "VOLT": "0", "MEAS:CURR": "0.120"})
+        multimeter = Scpi("Simulated multimeter", {"MEAS:VOLT:DC": "+4.9980E+00"})
+        chamber = Scpi("Simulated chamber", {"MEAS:TEMP": "23.5", "TEMP": "23.5"})
+        resources = {
+            "supply": stack.enter_context(on_terminal(supply, folder / "psu0")),
+            "multimeter": stack.enter_context(on_terminal(multimeter, folder / "dmm")),
+            "chamber": stack.enter_context(on_socket(chamber, ports.remembered(folder / "chamber-port", LOOPBACK))),
+        }
+        if has_instruments():
+            own = {"BROKER_NAME": "rack-1", "BROKER_STATE": folder, "BROKER_LOCKS": folder}
+            hub.add_service("broker", ports.remembered(folder / "broker-port", hub.plan.listen), own)
+        yield {name: json.dumps(resource) for name, resource in resources.items()}

@@ -1,0 +1,24 @@
+"""Which of the optional parts are installed."""
+
+from importlib.util import find_spec
+
+from bedkeeper_deploy.errors import LaunchError
+
+_SERVER = ("asyncpg", "cachetools", "grpc_health", "jsonpointer", "jwt", "mcp", "pydantic_settings", "uvloop", "yaml")
+_INSTRUMENTS = ("can", "pyvisa", "serial")
+
+
+def has_instruments() -> bool:
+    return all(map(find_spec, _INSTRUMENTS))
+
+
+def require_server() -> None:
+    if not all(map(find_spec, _SERVER)):
+        raise LaunchError("The services are not installed. Install the [server] extra: pip install '.[server]'")
+
+
+def require_instruments() -> None:
+    if not has_instruments():
+        raise LaunchError(
+            "The drivers are not installed. Install the [instruments] extra: pip install '.[instruments]'"
+        )

@@ -1,0 +1,107 @@
+"""Takes an operation through its instrument's queue, under the lease that its access mode needs."""
+
+from contextlib import suppress
+from dataclasses import replace
+from datetime import timedelta
+from functools import partial
+from uuid import uuid4
+
+from bedkeeper.api.broker.v1.broker_service_pb2 import ExecuteRequest, ExecuteResponse, Operation
+from bedkeeper.api.inventory.v1.bed_pb2 import ACCESS_SHARED_READ, ACCESS_TIME_SHARED
+from bedkeeper.api.inventory.v1.instrument_pb2 import Instrument
+from bedkeeper.api.leases.v1.lease_pb2 import PURPOSE_MAINTENANCE, KeySet, Lease
+from bedkeeper.api.leases.v1.lease_service_pb2 import AcquireLeaseRequest
+from bedkeeper.errors import BedkeeperError, FencingStale, LimitExceeded, OutcomeUnknown, Unavailable, UnderMaintenance
+from bedkeeper.times import to_duration
+from bedkeeper_broker import rules
+from bedkeeper_broker.lanes import Lane, Workshop
+from bedkeeper_broker.sending import Sending, unknown
+from bedkeeper_common.arguments import checked_duration, checked_text
+from bedkeeper_common.callers import Caller
+from bedkeeper_common.request_ids import request_key, reused
+from bedkeeper_common.tasks import to_completion
+
+_LONGEST_TIMEOUT = timedelta(minutes=10)
+_MOST_WAITING = 1000
+_MAX_STATION = 128
+# A short lease is released as soon as its work is done, so its length matters only after a crash.
+_SHORT_LEASE_MARGIN, _LONGEST_SHORT_LEASE = timedelta(seconds=30), timedelta(hours=1)
+
+
+async def execute(
+    request: ExecuteRequest, instrument: Instrument, lane: Lane, shop: Workshop, caller: Caller
+) -> ExecuteResponse:
+    rules.require_sendable(request.commands, instrument)
+    timeout = checked_duration(request.timeout if request.HasField("timeout") else instrument.timeout, "timeout")
+    if timeout > _LONGEST_TIMEOUT or lane.waiting >= _MOST_WAITING:
+        raise LimitExceeded(
+            f"A timeout is at most 10 minutes, and a device's queue holds {_MOST_WAITING:,} operations."
+        )
+    key = request_key(caller, request.request_id or str(uuid4()), request)
+    station = checked_text(request.station, "station", _MAX_STATION)
+    operation = Operation(request_id=key.request_id, user=caller.name, station=station)
+    sending = Sending(instrument, request.commands, timeout, operation, key.digest)
+    lane.waiting += 1
+    try:
+        async with lane.queue:
+            # Here, where no twin of it can still be on its way.
+            if earlier := await shop.journal.earlier(caller.name, key.request_id):
+                if earlier.digest != key.digest:
+                    raise reused()
+                if earlier.answer is None:
+                    raise unknown(earlier.trouble)
+                return earlier.answer
+            return await to_completion(_send(sending, request.lease_id, lane, shop, caller))
+    finally:
+        lane.waiting -= 1
+
+
+async def _send(sending: Sending, lease_id: str, lane: Lane, shop: Workshop, caller: Caller) -> ExecuteResponse:
+    instrument, port = sending.instrument, shop.ports.of(sending.instrument.resource)
+    is_read = rules.are_listed_reads(sending.commands, instrument)
+    if is_read and instrument.access == ACCESS_SHARED_READ:
+        return await sending.through(port, shop.journal)
+    lease = await shop.leases.lease(lease_id, caller) if lease_id else Lease()
+    is_leased = instrument.key in lease.keys
+    if is_read or not is_leased:
+        state = await shop.leases.state_of(instrument.key, caller)
+        if state.purpose == PURPOSE_MAINTENANCE and state.lease_id != lease.lease_id:
+            if is_read:
+                return await sending.through(port, shop.journal)
+            raise UnderMaintenance(
+                f"{instrument.names[0]} is under maintenance by {state.holder or 'another user'}. Nothing was sent.",
+                key=instrument.key,
+                holder=state.holder,
+            )
+    if is_leased:
+        return await _under(lease, sending, lane, caller, is_short=False).through(port, shop.journal)
+    if instrument.access != ACCESS_TIME_SHARED:
+        raise FencingStale(f"This command needs your lease on {instrument.names[0]}. Book it first. Nothing was sent.")
+    if lane.pin and lane.pin.is_short:
+        await lane.settle()
+    short = await _short_lease(sending, shop, caller)
+    try:
+        return await _under(short, sending, lane, caller, is_short=True).through(port, shop.journal)
+    finally:
+        with suppress(BedkeeperError):  # The lane's watch goes on trying.
+            await lane.settle(is_orderly=True)
+
+
+def _under(lease: Lease, sending: Sending, lane: Lane, caller: Caller, *, is_short: bool) -> Sending:
+    sending.operation.lease_id, sending.operation.purpose = lease.lease_id, lease.purpose
+    sending.operation.station = sending.operation.station or lease.station
+    return replace(sending, fence=partial(lane.fence, sending.instrument, lease.lease_id, caller, is_short=is_short))
+
+
+async def _short_lease(sending: Sending, shop: Workshop, caller: Caller) -> Lease:
+    length = min(4 * len(sending.commands) * sending.timeout + _SHORT_LEASE_MARGIN, _LONGEST_SHORT_LEASE)
+    request = AcquireLeaseRequest(
+        keys=KeySet(keys=[sending.instrument.key]),
+        duration=to_duration(length),
+        station=sending.operation.station,
+        note="for one operation",
+    )
+    try:
+        return (await shop.leases.peer.change(shop.leases.api.AcquireLease, request, caller)).lease
+    except OutcomeUnknown as error:
+        raise Unavailable("The lease service did not answer, so nothing was sent. Try again.") from error

@@ -1,0 +1,140 @@
+"""The broker's SQLite file: each operation, written before it is sent, and the pins that a restart must pick up."""
+
+import asyncio
+import sqlite3
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from bedkeeper.api.broker.v1.broker_service_pb2 import ExecuteResponse, Operation
+from bedkeeper.api.identity.v1.identity_service_pb2 import User
+from bedkeeper.api.inventory.v1.instrument_pb2 import Instrument
+from bedkeeper.api.leases.v1.lease_pb2 import Purpose
+from bedkeeper.errors import Unavailable
+from bedkeeper_common.request_ids import reused
+
+_FORMAT = 1
+_SCHEMA = f"""
+    BEGIN;
+    CREATE TABLE operations (
+        serial INTEGER PRIMARY KEY,
+        user TEXT NOT NULL,
+        request_id TEXT NOT NULL,
+        digest TEXT NOT NULL,
+        at REAL NOT NULL,
+        key TEXT NOT NULL,
+        station TEXT NOT NULL,
+        purpose TEXT NOT NULL,
+        lease_id TEXT NOT NULL,
+        token INTEGER,
+        -- One a line.
+        commands TEXT NOT NULL,
+        -- An encoded ExecuteResponse, or the trouble. With neither, it is being sent or a crash has interrupted it.
+        answer BLOB,
+        trouble TEXT,
+        UNIQUE (user, request_id)
+    );
+    CREATE INDEX operations_by_key ON operations (key, serial);
+    CREATE TABLE pins (
+        pin_id TEXT PRIMARY KEY,
+        lease_id TEXT NOT NULL,
+        is_short INTEGER NOT NULL,
+        -- Encoded, so that the safe state needs neither identity nor the inventory.
+        user BLOB NOT NULL,
+        instrument BLOB NOT NULL
+    );
+    PRAGMA user_version = {_FORMAT};
+    COMMIT;
+"""
+
+
+@dataclass(frozen=True)
+class Pin:
+    pin_id: str
+    lease_id: str
+    # The broker took the lease itself, for one operation.
+    is_short: bool
+    user: User
+    instrument: Instrument
+
+
+@dataclass(frozen=True)
+class Earlier:
+    digest: str
+    answer: ExecuteResponse | None
+    trouble: str | None
+
+
+class Journal:
+    def __init__(self, path: Path) -> None:
+        self._thread = ThreadPoolExecutor(1)
+        self._sql = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
+        self._sql.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL")
+        if (found := self._sql.execute("PRAGMA user_version").fetchone()[0]) > _FORMAT:
+            self.close()
+            raise Unavailable(f"{path} is from a newer broker. Run that version.")
+        if not found:
+            self._sql.executescript(_SCHEMA)
+
+    def close(self) -> None:
+        self._thread.shutdown()
+        self._sql.close()
+
+    async def earlier(self, user: str, request_id: str) -> Earlier | None:
+        query = "SELECT digest, answer, trouble FROM operations WHERE user = ? AND request_id = ?"
+        for digest, answer, trouble in await self._run(query, user, request_id):
+            return Earlier(digest, None if answer is None else ExecuteResponse.FromString(answer), trouble)
+        return None
+
+    async def begin(self, operation: Operation, *, digest: str, key: str, token: int | None) -> int:
+        values = (
+            *(operation.user, operation.request_id, digest, time.time(), key, operation.station),
+            *(Purpose.Name(operation.purpose), operation.lease_id, token, "\n".join(operation.commands)),
+        )
+        insert = "INSERT INTO operations VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, NULL, NULL) RETURNING serial"
+        try:
+            return int((await self._run(insert, *values))[0][0])
+        except sqlite3.IntegrityError as error:
+            raise reused() from error
+
+    async def finish(self, serial: int, answer: ExecuteResponse | None, trouble: str | None) -> None:
+        encoded = None if answer is None else answer.SerializeToString()
+        await self._run("UPDATE operations SET answer = ?, trouble = ? WHERE serial = ?", encoded, trouble, serial)
+
+    async def may_be_owed_a_reply(self, key: str) -> bool:
+        last = await self._run("SELECT answer IS NULL FROM operations WHERE key = ? ORDER BY serial DESC LIMIT 1", key)
+        return bool(last and last[0][0])
+
+    async def operations(self, key: str, *, user: str, before: int, limit: int) -> list[tuple[int, Operation]]:
+        query = """
+            SELECT serial, at, request_id, user, station, purpose, lease_id, commands, answer IS NOT NULL, trouble
+            FROM operations WHERE key = ? AND ? IN ('', user) AND serial < ? ORDER BY serial DESC LIMIT ?
+        """
+        found = []
+        for serial, at, *texts, commands, completed, trouble in await self._run(
+            query, key, user, before or 2**62, limit
+        ):
+            operation = Operation(commands=commands.split("\n"), completed=bool(completed), trouble=trouble or "")
+            operation.request_id, operation.user, operation.station, purpose, operation.lease_id = texts
+            operation.purpose = Purpose.Value(purpose)
+            operation.at.FromMicroseconds(int(at * 1e6))
+            found.append((serial, operation))
+        return found
+
+    async def pins(self) -> list[Pin]:
+        return [
+            Pin(pin_id, lease_id, bool(is_short), User.FromString(user), Instrument.FromString(instrument))
+            for pin_id, lease_id, is_short, user, instrument in await self._run("SELECT * FROM pins")
+        ]
+
+    async def add_pin(self, pin: Pin) -> None:
+        encoded = pin.user.SerializeToString(), pin.instrument.SerializeToString()
+        await self._run("INSERT INTO pins VALUES (?, ?, ?, ?, ?)", pin.pin_id, pin.lease_id, pin.is_short, *encoded)
+
+    async def remove_pin(self, pin: Pin) -> None:
+        await self._run("DELETE FROM pins WHERE pin_id = ?", pin.pin_id)
+
+    async def _run(self, query: str, *values: object) -> list[Any]:
+        return await asyncio.wrap_future(self._thread.submit(lambda: self._sql.execute(query, values).fetchall()))

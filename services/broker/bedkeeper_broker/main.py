@@ -1,0 +1,64 @@
+"""Wires the broker together."""
+
+import sqlite3
+from contextlib import AsyncExitStack, closing
+from pathlib import Path
+
+from pydantic import Field
+
+from bedkeeper.api.broker.v1.broker_service_pb2 import DESCRIPTOR
+from bedkeeper.api.inventory.v1.instrument_service_pb2 import AnnounceBrokerRequest
+from bedkeeper.errors import InvalidArgument, Unavailable
+from bedkeeper.keys import fold
+from bedkeeper_broker.journal import Journal
+from bedkeeper_broker.lanes import LeaseCalls, Workshop
+from bedkeeper_broker.locks import lock
+from bedkeeper_broker.ports import Ports
+from bedkeeper_broker.rack import Rack
+from bedkeeper_broker.rpc import BrokerServicer
+from bedkeeper_common import server
+from bedkeeper_common.callers import Service
+from bedkeeper_common.peers import Peer
+from bedkeeper_common.settings import PeerSettings
+from bedkeeper_common.tasks import background
+from bedkeeper_common.trust import follow_identity
+
+
+class Settings(PeerSettings):
+    # As the manifest's connections name it.
+    broker_name: str = Field(min_length=1)
+    broker_state: Path
+    leases_address: str
+    inventory_address: str
+    # What clients are told, if it is not `listen`.
+    advertise_broker: str = ""
+    # Every broker of a host must have the same.
+    broker_locks: Path = Path("/run/lock")
+    visa_library: str = "@py"
+
+
+async def assemble(stack: AsyncExitStack, settings: Settings) -> server.App:
+    address = settings.advertise_broker or settings.listen
+    if address.startswith(("0.0.0.0:", "[::]:")) or address.endswith(":0"):
+        raise InvalidArgument(f"Clients cannot connect to {address}. Set BEDKEEPER_ADVERTISE_BROKER to HOST:PORT.")
+    try:
+        stack.enter_context(lock(settings.broker_locks, f"broker {fold(settings.broker_name)}"))
+        settings.broker_state.mkdir(0o700, parents=True, exist_ok=True)
+        stack.enter_context(lock(settings.broker_state, "state"))
+        journal = stack.enter_context(closing(Journal(settings.broker_state / "broker.sqlite")))
+    except (OSError, sqlite3.Error) as error:
+        raise Unavailable(f"Cannot take the name {settings.broker_name} and its state: {error}.") from error
+    leases = await stack.enter_async_context(Peer(Service.LEASES, settings.leases_address, settings))
+    rack = Rack(
+        Workshop(journal, Ports(settings.broker_locks, settings.visa_library), LeaseCalls(leases)),
+        await stack.enter_async_context(Peer(Service.INVENTORY, settings.inventory_address, settings)),
+        AnnounceBrokerRequest(broker=settings.broker_name, address=address),
+    )
+    await rack.recover()
+    await stack.enter_async_context(background(rack.keep_fresh()))
+    servicers = {DESCRIPTOR.services_by_name["BrokerService"]: BrokerServicer(rack)}
+    return server.App(servicers, await follow_identity(stack, settings, None))
+
+
+def main() -> None:
+    server.run(Service.BROKER, Settings, assemble)

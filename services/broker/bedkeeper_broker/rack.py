@@ -1,0 +1,79 @@
+"""This broker's instruments, as the manifest has them now."""
+
+import asyncio
+from datetime import timedelta
+
+from bedkeeper.api.inventory.v1.instrument_pb2 import Instrument
+from bedkeeper.api.inventory.v1.instrument_service_pb2 import AnnounceBrokerRequest
+from bedkeeper.api.inventory.v1.instrument_service_pb2_grpc import InstrumentServiceStub
+from bedkeeper.errors import BedkeeperError, NotFound, Unavailable
+from bedkeeper.keys import instrument_name
+from bedkeeper_broker.lanes import Lane, Workshop
+from bedkeeper_broker.ports import name_of
+from bedkeeper_common import logs
+from bedkeeper_common.peers import Peer
+
+_REFRESH_EVERY = timedelta(seconds=2)
+
+
+class Rack:
+    def __init__(self, shop: Workshop, inventory: Peer, announcement: AnnounceBrokerRequest) -> None:
+        self.shop = shop
+        self._inventory = inventory
+        self._api = InstrumentServiceStub(inventory.channel)
+        self._announcement = announcement
+        self._by_name: dict[str, Instrument] = {}
+        self._lanes: dict[str, Lane] = {}
+        self._seen: set[str] = set()
+        self._refreshing = asyncio.Lock()
+
+    async def recover(self) -> None:
+        for pin in await self.shop.journal.pins():
+            await self._note(pin.instrument)
+            self.lane(pin.instrument.key).adopt(pin)
+
+    def lane(self, key: str) -> Lane:
+        if key not in self._lanes:
+            self._lanes[key] = Lane(key, self.shop)
+        return self._lanes[key]
+
+    async def find(self, device: str) -> Instrument:
+        if (name := instrument_name(device)) not in self._by_name and not await self.refresh():
+            raise Unavailable("The broker cannot read the manifest, so nothing was sent. Try again.")
+        if name not in self._by_name:
+            raise NotFound(f"The broker {self._announcement.broker} has no {device[:200]!r}. Locate it again.")
+        return self._by_name[name]
+
+    async def refresh(self) -> bool:
+        async with self._refreshing:
+            try:
+                answer = await self._inventory.read(self._api.AnnounceBroker, self._announcement)
+            except BedkeeperError as error:
+                logs.warning("manifest_refresh_failed", reason=error.reason, message=error.message)
+                return False
+            if answer.manifest_digest != self._announcement.known_manifest_digest:
+                for instrument in answer.instruments:
+                    await self._note(instrument)
+                self._announcement.known_manifest_digest = answer.manifest_digest
+                self._by_name = {name: each for each in answer.instruments for name in each.names}
+        return True
+
+    async def keep_fresh(self) -> None:
+        try:
+            while True:
+                await self.refresh()
+                resources = {name_of(each.resource): each.resource for each in self._by_name.values()}
+                await self.shop.ports.close_all_but(set(resources))
+                for resource in resources.values():
+                    self.shop.ports.of(resource).tend(resource)
+                await asyncio.sleep(_REFRESH_EVERY.total_seconds())
+        finally:
+            await asyncio.gather(*(lane.stop() for lane in self._lanes.values()))
+            await self.shop.ports.close_all_but(set())
+
+    async def _note(self, instrument: Instrument) -> None:
+        """The last process may have left a query unanswered."""
+        if instrument.key not in self._seen:
+            self._seen.add(instrument.key)
+            if await self.shop.journal.may_be_owed_a_reply(instrument.key) and not instrument.resource.can:
+                self.shop.ports.of(instrument.resource).debt.may_owe_reply = True

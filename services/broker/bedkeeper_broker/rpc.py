@@ -1,0 +1,28 @@
+"""BrokerService."""
+
+from bedkeeper.api.broker.v1 import broker_service_pb2 as api
+from bedkeeper.api.identity.v1.identity_service_pb2 import FEATURE_INSTRUMENTS
+from bedkeeper_broker.executing import execute
+from bedkeeper_broker.rack import Rack
+from bedkeeper_common.callers import Caller, allow
+from bedkeeper_common.paging import page_of
+
+
+class BrokerServicer:
+    def __init__(self, rack: Rack) -> None:
+        self._rack = rack
+
+    @allow(FEATURE_INSTRUMENTS)
+    async def Execute(self, request: api.ExecuteRequest, caller: Caller) -> api.ExecuteResponse:
+        instrument = await self._rack.find(request.device)
+        return await execute(request, instrument, self._rack.lane(instrument.key), self._rack.shop, caller)
+
+    @allow(FEATURE_INSTRUMENTS, empty_if_denied=True)
+    async def ListOperations(self, request: api.ListOperationsRequest, caller: Caller) -> api.ListOperationsResponse:
+        key = (await self._rack.find(request.device)).key
+        page = page_of(request.page_size, request.page_token, key)
+        found = await self._rack.shop.journal.operations(
+            key, user="" if caller.is_admin else caller.name, before=int(page.cursor or 0), limit=page.size + 1
+        )
+        rows, token = page.cut(found, lambda row: row[0])
+        return api.ListOperationsResponse(operations=[operation for _, operation in rows], next_page_token=token)

@@ -1,0 +1,99 @@
+"""Reads how a broker reaches a device."""
+
+import re
+from datetime import timedelta
+from itertools import pairwise
+
+from bedkeeper.api.inventory.v1.instrument_pb2 import Instrument, Resource
+from bedkeeper.durations import parse_duration
+from bedkeeper.errors import InvalidArgument
+from bedkeeper.keys import fold
+from bedkeeper.times import to_duration
+from bedkeeper_inventory.manifest.nodes import Fields, Node
+from bedkeeper_inventory.manifest.report import quoted
+
+_KINDS = ("visa", "serial", "can")
+_KEYS = ("broker", *_KINDS, "baud", "bitrate", "channel", "ids", "termination", "protocol", "timeout", "reads")
+_TERMINATIONS = {"lf": "\n", "crlf": "\r\n", "cr": "\r"}
+_USUAL_TIMEOUT, _LONGEST_TIMEOUT = timedelta(seconds=5), timedelta(minutes=10)
+_LAST_FRAME_ID = 0x1FFFFFFF
+_RANGE = re.compile(r"0x([0-9a-f]{1,8})\s*-\s*0x([0-9a-f]{1,8})", re.IGNORECASE)
+
+
+def read_connection(node: Node, safe_state: list[str], channels: tuple[str, ...]) -> dict[str, Instrument]:
+    """By folded channel, or under "" if the device has none. Keys, names and access are left for the caller."""
+    if not (fields := node.fields(_KEYS)):
+        return {}
+    if sum(bool(fields[kind].text()) for kind in _KINDS) != 1:
+        node.error("A connection has exactly one of visa, serial and can.", "Name the resource that the broker opens.")
+        return {}
+    resource = Resource(speed=_speed(fields["bitrate" if fields["can"].text() else "baud"]))
+    setattr(resource, kind := next(kind for kind in _KINDS if fields[kind].text()), fields[kind].text())
+    resource.termination = (
+        fields["termination"].text() and fields["termination"].choice("termination", _TERMINATIONS)
+    ) or "\n"
+    resource.is_not_scpi = bool(
+        fields["protocol"].text() and fields["protocol"].choice("protocol", {"scpi": False, "text": True})
+    )
+    shared = Instrument(
+        broker=fold(fields["broker"].required("broker")),
+        resource=resource,
+        reads=[item.required("command") for item in fields["reads"].items()],
+        timeout=to_duration(_timeout(fields["timeout"])),
+    )
+    instruments = {}
+    for channel in channels or ("",):
+        instruments[fold(channel)] = instrument = Instrument()
+        instrument.CopyFrom(shared)
+        instrument.safe_state.extend(command.replace("{channel}", channel) for command in safe_state)
+        if resource.can:
+            _read_can(instrument, fields, channel)
+    _require_apart(list(instruments.values()), node)
+    return instruments
+
+
+def _read_can(instrument: Instrument, fields: Fields, channel: str) -> None:
+    instrument.resource.can_channel = _of_channel(fields["channel"], channel).required("bus's channel")
+    instrument.last_frame_id = _LAST_FRAME_ID
+    if not (typed := (ids := _of_channel(fields["ids"], channel)).text()):
+        return
+    if (found := _RANGE.fullmatch(typed)) and int(found[1], 16) <= int(found[2], 16) <= _LAST_FRAME_ID:
+        instrument.first_frame_id, instrument.last_frame_id = int(found[1], 16), int(found[2], 16)
+    else:
+        ids.error(f"{quoted(typed)} is not a range of frame ids.", "Write it like 0x100-0x1FF.")
+
+
+def _of_channel(node: Node, channel: str) -> Node:
+    """A value is for every channel, and a mapping has one for each."""
+    if not isinstance(node.value, dict):
+        return node
+    return next((entry for entry in node.entries() if fold(entry.key) == fold(channel)), node.child(channel))
+
+
+def _require_apart(instruments: list[Instrument], node: Node) -> None:
+    spans = sorted(
+        (i.resource.can_channel, i.first_frame_id, i.last_frame_id) for i in instruments if i.resource.can_channel
+    )
+    if any(one[0] == other[0] and one[2] >= other[1] for one, other in pairwise(spans)):
+        node.error("Two channels have the same frame ids on one bus.", "Give each its own channel, or its own ids.")
+
+
+def _speed(node: Node) -> int:
+    if re.fullmatch("[0-9]{0,9}", typed := node.text()):
+        return int(typed or 0)
+    node.error(f"{quoted(typed)} is not a speed.", "Write a whole number, such as 9600.")
+    return 0
+
+
+def _timeout(node: Node) -> timedelta:
+    try:
+        if (
+            timedelta()
+            < (timeout := parse_duration(node.text()) if node.text() else _USUAL_TIMEOUT)
+            <= _LONGEST_TIMEOUT
+        ):
+            return timeout
+        node.error("This timeout is out of range.", "Give one of at most 10m.")
+    except InvalidArgument as error:
+        node.error(error.message, "")
+    return _USUAL_TIMEOUT
