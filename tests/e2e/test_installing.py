@@ -32,10 +32,11 @@ def succeed(*command, cwd):
     return done.stdout
 
 
-def install(folder, requirement):
+def install(folder, wheel, *extras):
     succeed(sys.executable, "-m", "venv", "--without-pip", "env", cwd=folder)
+    lend_dependencies(folder, "bedkeeper", set(extras), set())
     pip = (sys.executable, "-m", "pip", "--python", folder / "env/bin/python")
-    succeed(*pip, "install", "--no-compile", "--constraint", ROOT / "requirements-dev.txt", requirement, cwd=folder)
+    succeed(*pip, "install", "--no-compile", "--no-index", f"{wheel}[{','.join(extras)}]", cwd=folder)
     return folder / "env/bin"
 
 
@@ -84,8 +85,7 @@ def test_a_wheel_or_a_git_url_gives_the_client_alone_and_with_its_extra_the_demo
     assert "Set BEDKEEPER_TOKEN" in call(programs / "bedkeeper", "whoami", cwd=tmp_path).stderr
     assert "[server]" in call(programs / "bedkeeperd", "demo", cwd=tmp_path).stderr
     assert "[gateway]" in call(programs / "bedkeeperd", "gateway", "check", "--config", "x", cwd=tmp_path).stderr
-    lend_dependencies(tmp_path, "bedkeeper", {"server"}, set())
-    install(tmp_path, f"{wheel}[server]")
+    install(tmp_path, wheel, "server")
     tour = succeed(programs / "bedkeeperd", "demo", cwd=tmp_path)
     for words in ("Booked bed-a", "It ran: 2 pass.", "Reconciled", "started for that job: 1"):
         assert words in tour

@@ -66,18 +66,18 @@ def test_a_restart_of_everything_leaves_no_process_and_loses_no_lease(lab, how):
     assert lab.launcher.wait() == (0 if how == "terminate" else -9)
     wait_until(lambda: all(map(is_gone, processes)), "every process to end")
     assert (lab.state / "admin.env").exists() == (how == "kill")
+    recovered = run("bedkeeperd", "admin-token", "--state", lab.state, "--user", "dana").stdout
     lab.start()
+    found = Shell(lab.admin.env | {"BEDKEEPER_TOKEN": recovered}).json("whoami")
+    assert (found["name"], found["role"]) == ("dana", "admin"), "a token can be recovered while the lab is down"
     assert live_leases(Shell(lab.admin.env | {"BEDKEEPER_TOKEN": old_shell.env["BEDKEEPER_TOKEN"]})) == before
     assert lab.admin.json("lease", "audit") == {"differing_keys": [], "differing_lease_ids": []}
 
 
-def test_an_admin_token_is_recovered_whether_the_lab_is_up_or_down(lab):
-    while_up = run("bedkeeperd", "admin-token", "--state", lab.state).stdout
-    lab.stop()
-    while_down = run("bedkeeperd", "admin-token", "--state", lab.state, "--user", "dana").stdout
-    lab.start()
-    found = [Shell(lab.admin.env | {"BEDKEEPER_TOKEN": token}).json("whoami") for token in (while_up, while_down)]
-    assert [(each["name"], each["role"]) for each in found] == [("admin", "admin"), ("dana", "admin")]
+def test_an_admin_token_is_recovered_while_the_lab_is_up(lab):
+    token = run("bedkeeperd", "admin-token", "--state", lab.state).stdout
+    found = Shell(lab.admin.env | {"BEDKEEPER_TOKEN": token}).json("whoami")
+    assert (found["name"], found["role"]) == ("admin", "admin")
 
 
 def test_a_taken_port_is_named_and_nothing_is_created():

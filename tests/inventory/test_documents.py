@@ -108,9 +108,10 @@ async def test_an_import_leaves_a_bed_alone_that_shares_its_devices_through_an_a
 
 
 async def test_a_json_manifest_stays_json_after_an_import(hub):
-    await publish(hub, manifest_of(bed("a", device("d", connection={"baud": 9600, "echo": True}))))
+    connection = {"broker": "rack", "serial": "/dev/ttyS0", "baud": 9600, "_echo": True}
+    await publish(hub, manifest_of(bed("a", device("d", connection=connection))))
     await publish(hub, EXPORT, import_bed="bed-e")
-    assert json.loads(await content(hub))["beds"][0]["devices"][0]["connection"] == {"baud": 9600, "echo": True}
+    assert json.loads(await content(hub))["beds"][0]["devices"][0]["connection"] == connection
 
 
 async def test_an_import_s_problems_point_into_the_export(hub):

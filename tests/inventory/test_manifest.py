@@ -101,7 +101,24 @@ def test_names_in_any_script_match_in_any_case_and_normal_form():
 LB = device("lb", ipv4=["192.0.2.1/26"])
 SERVICE = {"host": "lb", "ip": "192.0.2.1", "proto": "tcp", "port": 80}
 AT = "/beds/0"
+LINE = f"{AT}/devices/0/connection"
+
+
+def connected(channels=(), **connection):
+    return manifest_of(bed("a", device("d", channels=channels, connection={"broker": "rack"} | connection)))
+
+
 MISTAKES = [
+    (connected(), LINE, "exactly one"),
+    (connected(serial="/dev/ttyS0", visa="GPIB::1"), LINE, "exactly one"),
+    (connected(serial="/dev/ttyS0", broker=None), f"{LINE}/broker", "missing"),
+    (connected(serial="/dev/ttyS0", baud="9k6"), f"{LINE}/baud", "9600"),
+    (connected(serial="/dev/ttyS0", termination="nul"), f"{LINE}/termination", "crlf"),
+    (connected(serial="/dev/ttyS0", timeout=5), f"{LINE}/timeout", "no unit"),
+    (connected(serial="/dev/ttyS0", timeout="1h"), f"{LINE}/timeout", "at most 10m"),
+    (connected(can="socketcan"), f"{LINE}/channel", "missing"),
+    (connected(can="socketcan", channel="can0", ids="100-200"), f"{LINE}/ids", "0x100-0x1FF"),
+    (connected(["x", "y"], can="socketcan", channel="can0"), LINE, "same frame ids"),
     (manifest_of(bed("a"), bed("A")), "/beds/1/name", "already at /beds/0/name"),
     (manifest_of(bed("a/b")), f"{AT}/name", "holds a '/'"),
     (manifest_of(bed("a\0")), f"{AT}/name", "control character"),

@@ -99,6 +99,12 @@ async def test_beds_that_use_one_exclusive_device_exclude_each_other(hub, alice)
         await book(alice, "b")
 
 
+async def test_a_time_shared_device_is_not_booked(hub, alice):
+    await publish(hub, manifest_of(bed("a", device("dmm", "multimeter", access="time-shared"))))
+    with pytest.raises(errors.NoMatchingBed, match="need no booking"):
+        await book(alice, need={"multimeter": 1})
+
+
 @pytest.mark.parametrize(
     ("wanted", "error", "words"),
     [
@@ -106,7 +112,6 @@ async def test_beds_that_use_one_exclusive_device_exclude_each_other(hub, alice)
         ({"need": {"load-balancer": 2}}, errors.NoMatchingBed, "bed-a has 1 load-balancer, not 2"),
         ({"labels": {"site": "east"}}, errors.NoMatchingBed, "has site=north, not east"),
         ({"build": "R99"}, errors.NoMatchingBed, "--allow-upgrade"),
-        ({"need": {"chamber": 1}}, errors.NoMatchingBed, "need no booking"),
         ({"name": "bed-d", "addresses": 1}, errors.NoMatchingBed, "no listener subnet.*203.0.113.128/25"),
         ({"name": "bed-a", "addresses": 50}, errors.AddressesExhausted, "49 addresses"),
         ({"addresses": {"north": 1}}, errors.InvalidArgument, "not a subnet"),

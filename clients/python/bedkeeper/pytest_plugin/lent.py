@@ -4,14 +4,14 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import pytest
 
 from bedkeeper.api.inventory.v1 import bed_pb2 as api
 from bedkeeper.bookings import Booking
 from bedkeeper.client import Client
-from bedkeeper.errors import NoMatchingBed
+from bedkeeper.errors import NoMatchingBed, NotAvailableToYou
 from bedkeeper.keys import fold
 from bedkeeper.needs import BookingOptions, NeedOptions, require_known
 from bedkeeper.turns import Turns
@@ -37,6 +37,9 @@ class JobBed(Booking):
 
     def device(self, name: str) -> AbstractContextManager[None]:
         return _TURNS.take(fold(name))
+
+    def instrument(self, name: str) -> NoReturn:
+        raise NotAvailableToYou(f"A job has no token, so it cannot reach {name}. Run this test with `bedkeeper exec`.")
 
 
 def wish_of(test: pytest.Item) -> Wish:

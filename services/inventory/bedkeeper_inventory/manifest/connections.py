@@ -95,5 +95,5 @@ def _timeout(node: Node) -> timedelta:
             return timeout
         node.error("This timeout is out of range.", "Give one of at most 10m.")
     except InvalidArgument as error:
-        node.error(error.message, "")
+        node.error(error.message, "Give a timeout such as 5s.")
     return _USUAL_TIMEOUT
