@@ -85,7 +85,14 @@ def test_a_wheel_or_a_git_url_gives_the_client_alone_and_with_its_extra_the_demo
     assert "Set BEDKEEPER_TOKEN" in call(programs / "bedkeeper", "whoami", cwd=tmp_path).stderr
     assert "[server]" in call(programs / "bedkeeperd", "demo", cwd=tmp_path).stderr
     assert "[gateway]" in call(programs / "bedkeeperd", "gateway", "check", "--config", "x", cwd=tmp_path).stderr
-    install(tmp_path, wheel, "server")
+    install(tmp_path, wheel, "server", "instruments")
     tour = succeed(programs / "bedkeeperd", "demo", cwd=tmp_path)
-    for words in ("Booked bed-a", "It ran: 2 pass.", "Reconciled", "started for that job: 1"):
+    for words in (
+        "Booked bed-a",
+        "It ran: 2 pass.",
+        "Reconciled",
+        "started for that job: 1",
+        "Simulated supply",
+        "not held   chamber, dmm",
+    ):
         assert words in tour

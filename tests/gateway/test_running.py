@@ -155,8 +155,10 @@ def test_it(bed):
 
 def test_a_bundle_reads_its_context_and_logins_and_no_password_comes_back(gateway, caller):
     source = """
-import json, os
+import json, os, pytest
 def test_it(bed):
+    with pytest.raises(Exception, match="no token"):
+        bed.instrument("psu0")
     assert "A_SECRET_OF_THE_GATEWAY" not in os.environ
     assert json.load(open(os.environ["BEDKEEPER_CONTEXT"]))["bed"] == bed.bed == "bed-a"
     assert bed.devices[0].addresses[0] == "192.0.2.10/26"

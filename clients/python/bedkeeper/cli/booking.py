@@ -90,10 +90,12 @@ def _print_exports(booking: Booking) -> None:
 
 def show_booking(booking: Booking) -> None:
     build = ", ".join(filter(None, [wording.verdict(booking.build), wording.builds(booking.build)]))
+    held = [device.name for device in booking.devices if set(device.keys) & set(booking.lease.keys)]
     say(f"Booked {booking.bed} {wording.standing(booking.lease)}.")
     details(
         ("build", f"{build} (declared, not verified)" if booking.build.source == BUILD_SOURCE_DECLARED else build),
-        ("devices", ", ".join(device.name for device in booking.devices)),
+        ("devices", ", ".join(held)),
+        ("not held", ", ".join(device.name for device in booking.devices if device.name not in held)),
         (
             "addresses",
             ", ".join(f"{each.address}/{each.prefix_length}" for each in booking.granted.addresses),
