@@ -11,7 +11,7 @@ import pytest
 from bedkeeper_deploy.ports import Ports
 from tests.support.booking import LAB, SAMPLES, bed, manifest_of
 from tests.support.lab import Shell
-from tests.support.leasing import changes_held_up
+from tests.support.leasing import changes_held_up, pass_time
 from tests.support.waiting import wait_until
 
 
@@ -173,3 +173,22 @@ def test_help_does_not_import_grpc(module):
     done = subprocess.run([sys.executable, "-X", "importtime", "-m", module, "--help"], capture_output=True, text=True)
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert ("Commands:" in done.stdout, "typer" in imported, "grpc" in imported) == (True, True, False)
+
+
+async def test_the_usage_report_counts_leases_from_before_its_period_up_to_their_end(lab, sql):
+    with lab.user("una").client() as client:
+        client.book("bed-c", duration="8h")
+        client.book("bed-d", duration="3h")
+        await pass_time(sql, timedelta(hours=4))
+        released = client.release(client.book("bed-b"))
+    found = lab.admin.json("report", "usage", "--since", "2h")
+    shares = {row["name"]: row["utilisation"] for row in found["beds"] + found["users"]}
+    expired_after = await sql.fetchval(
+        "SELECT max(ended_at) FROM leases.leases WHERE holder = 'una' AND label = 'bed-d'"
+    )
+    share_of_d = (expired_after - datetime.fromisoformat(found["since"])) / timedelta(hours=2)
+    share_of_b = (released.ending.ended_at.ToDatetime() - released.granted_at.ToDatetime()) / timedelta(hours=2)
+    assert (shares["bed-a"], shares["bed-c"]) == (0, 1)
+    assert shares["una"] == pytest.approx(1 + share_of_d + share_of_b, abs=0.001)
+    assert '"bed-c","bed",7200.0,0.0,1.0,1,0,0.0,0.0' in lab.admin.ok("report", "usage", "--since", "2h", "--csv")
+    assert "100.0%" in lab.admin.ok("report", "usage", "--since", "2h")

@@ -35,6 +35,7 @@ from bedkeeper.needs import (
 )
 from bedkeeper.processes import identity_of
 from bedkeeper.target import find_target
+from bedkeeper.usage import Usage, usage_of
 from bedkeeper.users import Users
 
 _LARGEST_PAGE = 1000
@@ -154,6 +155,11 @@ class Client:
 
     def bed(self, name: str) -> api.GetBedResponse:
         return self._connection.call(api.GetBedRequest(bed=name), api.GetBedResponse)
+
+    def usage(self, since: Span = "7d") -> Usage:
+        """Utilisation and waiting time for each bed and each user, over the time just past."""
+        start, end, histories = self.leases.histories(span_of(since), keys.BED)
+        return usage_of(histories, (row.bed for row in self.beds().beds), start, end)
 
     def instrument(self, device: str, lease: LeaseReference | None = None, *, station: str = "") -> Instrument:
         """BED/DEVICE or shared/DEVICE. A time-shared one needs no lease, nor do a shared-read one's reads."""

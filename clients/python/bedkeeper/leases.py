@@ -3,13 +3,13 @@
 import os
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 from typing import TypeAlias, Unpack
 
 from bedkeeper import keys
 from bedkeeper.acquiring import acquire_locks
 from bedkeeper.api.leases.v1 import lease_service_pb2 as api
-from bedkeeper.api.leases.v1.lease_pb2 import Event, KeySet, Lease, Waiter
+from bedkeeper.api.leases.v1.lease_pb2 import EVENT_KIND_GRANTED, Event, KeySet, Lease, Waiter
 from bedkeeper.bookings import Booking
 from bedkeeper.connection import Connection, Stream
 from bedkeeper.errors import InvalidArgument, NotFound
@@ -17,11 +17,13 @@ from bedkeeper.holding import Holding, OnLost
 from bedkeeper.ids import as_id
 from bedkeeper.needs import LockOptions, Span, duration_of, heartbeat_tenure, require_known, tenure_of, wait_of
 from bedkeeper.processes import identity_of
+from bedkeeper.times import to_timestamp
 
 # A lease, its id, or the name of a bed or lock on which the caller has one lease.
 LeaseReference: TypeAlias = Booking | Holding | Lease | str
 
 _LARGEST_PAGE = 1000
+_LONGEST_PERIOD = timedelta(days=3660)
 
 
 class Leases:
@@ -52,6 +54,25 @@ class Leases:
         )
         for page in self._connection.pages(request, api.ListEventsResponse):
             yield from page.events
+
+    def histories(self, period: timedelta, key_prefix: str) -> tuple[datetime, datetime, list[list[Event]]]:
+        """The start and end of the period just past, and all events, oldest first, of each lease that lived in it."""
+        if not timedelta() < period <= _LONGEST_PERIOD:
+            raise InvalidArgument(f"Give a period of more than nothing and at most {_LONGEST_PERIOD.days} days.")
+        end = self._connection.call(api.ListKeysRequest(page_size=1), api.ListKeysResponse).read_at.ToDatetime(UTC)
+        # Before the events, so that a lease that ends meanwhile is among one or the other.
+        found: dict[str, list[Event]] = {lease.lease_id: [] for lease in self.live(key_prefix=key_prefix)}
+        request = api.ListEventsRequest(
+            key_prefix=keys.fold(key_prefix), after=to_timestamp(end - period), page_size=_LARGEST_PAGE
+        )
+        for page in self._connection.pages(request, api.ListEventsResponse):
+            for event in page.events:
+                if event.HasField("lease"):
+                    found.setdefault(event.lease.lease_id, []).append(event)
+        for lease_id, events in found.items():
+            if not events or events[-1].kind != EVENT_KIND_GRANTED:
+                events[:] = self.history(lease_id=lease_id)
+        return end - period, end, [events[::-1] for events in found.values() if events]
 
     def watch(
         self, *, key_prefix: str = "", after: int | None = None, on_start: Callable[[int], object] | None = None

@@ -16,6 +16,7 @@ from bedkeeper.cli import (
     job_starting,
     jobs,
     leases,
+    reports,
     runs,
     users,
 )
@@ -34,6 +35,7 @@ jobs.app.add_typer(gateways.of_jobs)
 app.add_typer(jobs.app, name="job")
 app.add_typer(gateways.app, name="gateway")
 app.add_typer(instruments.app, name="instrument")
+app.add_typer(reports.app, name="report")
 app.add_typer(runs.app, name="run")
 app.add_typer(documents.app, name="doc")
 app.add_typer(users.app, name="user")

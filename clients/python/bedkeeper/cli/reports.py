@@ -1,0 +1,101 @@
+"""`report usage`."""
+
+import csv
+import io
+import sys
+import unicodedata
+from collections.abc import Iterable
+from dataclasses import asdict
+from datetime import timedelta
+from typing import Annotated
+
+import typer
+
+from bedkeeper.cli.options import Json, connected, group
+from bedkeeper.cli.output import print_json, printable, say, table
+from bedkeeper.durations import format_duration
+from bedkeeper.errors import InvalidArgument
+from bedkeeper.usage import Usage, Use
+
+app = group("Sum up the lab's history.")
+
+_FORMULA_STARTS = ("=", "+", "-", "@")
+_HIDDEN = "(hidden)"
+
+
+@app.command()
+def usage(
+    since: Annotated[str, typer.Option(metavar="DURATION", help="How far back to look.")] = "7d",
+    as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV, for a spreadsheet.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Show utilisation and waiting time, for each bed and each user."""
+    if as_csv and as_json:
+        raise InvalidArgument("Give --csv or --json, not both.")
+    with connected() as lab:
+        found = lab.usage(since)
+    if as_csv:
+        sys.stdout.buffer.write(csv_of(found))
+    elif as_json:
+        beds, users = ([_fields(use) for use in uses] for uses in (found.beds, found.users))
+        print_json({"since": found.since, "until": found.until, "beds": beds, "users": users})
+    else:
+        _show("bed", found.beds, "No beds.")
+        say()
+        _show("user", found.users, "Nobody has held a bed.")
+        say(f"Since {found.since.astimezone():%Y-%m-%d %H:%M:%S}. Held is not the same as used.")
+        say("Only waits that ended in a grant are counted.")
+
+
+def csv_of(found: Usage) -> bytes:
+    """With a byte-order mark, without which Excel does not read UTF-8."""
+    # The name comes first, where its quotes count even for a spreadsheet that splits on semicolons.
+    headers = (
+        "name",
+        "kind",
+        "held_s",
+        "maintenance_s",
+        "utilisation",
+        "leases",
+        "waits",
+        "waited_s",
+        "longest_wait_s",
+    )
+    writer = csv.DictWriter(text := io.StringIO(), headers, quoting=csv.QUOTE_NONNUMERIC)
+    writer.writeheader()
+    for kind, uses in (("bed", found.beds), ("user", found.users)):
+        writer.writerows(_fields(use) | {"name": _as_text(use.name or _HIDDEN), "kind": kind} for use in uses)
+    return text.getvalue().encode("utf-8-sig")
+
+
+def _as_text(name: str) -> str:
+    return "'" * unicodedata.normalize("NFKC", name).lstrip().startswith(_FORMULA_STARTS) + printable(name)
+
+
+def _fields(use: Use) -> dict[str, object]:
+    fields = asdict(use) | {"utilisation": round(use.utilisation, 4)}
+    return dict(
+        (f"{name}_s", round(value.total_seconds(), 3)) if isinstance(value, timedelta) else (name, value)
+        for name, value in fields.items()
+    )
+
+
+def _show(kind: str, uses: Iterable[Use], if_empty: str) -> None:
+    def span(time: timedelta) -> str:
+        return format_duration(time, parts=2) if time else ""
+
+    rows = [
+        (
+            use.name or _HIDDEN,
+            f"{use.utilisation:.1%}",
+            span(use.held),
+            span(use.maintenance),
+            str(use.leases),
+            str(use.waits),
+            span(use.waited),
+            span(use.longest_wait),
+        )
+        for use in uses
+    ]
+    headers = (kind, "utilisation", "held", "maintenance", "leases", "waits", "waited", "longest wait")
+    table(headers, rows, if_empty=if_empty)
