@@ -36,7 +36,8 @@ def install(folder, wheel, *extras):
     succeed(sys.executable, "-m", "venv", "--without-pip", "env", cwd=folder)
     lend_dependencies(folder, "bedkeeper", set(extras), set())
     pip = (sys.executable, "-m", "pip", "--python", folder / "env/bin/python")
-    succeed(*pip, "install", "--no-compile", "--no-index", f"{wheel}[{','.join(extras)}]", cwd=folder)
+    requirement = f"{wheel}[{','.join(extras)}]" if extras else wheel
+    succeed(*pip, "install", "--no-compile", "--no-index", requirement, cwd=folder)
     return folder / "env/bin"
 
 
