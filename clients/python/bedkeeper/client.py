@@ -14,7 +14,7 @@ from bedkeeper.api.leases.v1.lease_service_pb2 import ThawKeysResponse
 from bedkeeper.api.orchestrator.v1 import orchestrator_service_pb2 as api
 from bedkeeper.api.orchestrator.v1 import run_pb2
 from bedkeeper.bookings import Booking
-from bedkeeper.connection import Connection
+from bedkeeper.connection import LARGEST_PAGE, Connection
 from bedkeeper.documents import Documents
 from bedkeeper.gateways import Gateways
 from bedkeeper.held_beds import HeldBed
@@ -37,8 +37,6 @@ from bedkeeper.processes import identity_of
 from bedkeeper.target import find_target
 from bedkeeper.usage import Usage, usage_of
 from bedkeeper.users import Users
-
-_LARGEST_PAGE = 1000
 
 
 class Client:
@@ -80,7 +78,7 @@ class Client:
         query = run_pb2.BedSearch(need=need_of(need))
         rows: list[BedMatch] = []
         while len(rows) < limit:
-            query.page_size = min(limit - len(rows), _LARGEST_PAGE)
+            query.page_size = min(limit - len(rows), LARGEST_PAGE)
             page = self.start_run(run_pb2.Parameters(bed_search=query)).run.result.search
             rows += page.beds
             if not page.next_page_token:
@@ -148,7 +146,7 @@ class Client:
     def beds(self) -> api.ListBedsResponse:
         """Every bed by name, and the held keys that the manifest lacks."""
         listing = api.ListBedsResponse()
-        for page in self._connection.pages(api.ListBedsRequest(page_size=_LARGEST_PAGE), api.ListBedsResponse):
+        for page in self._connection.pages(api.ListBedsRequest(page_size=LARGEST_PAGE), api.ListBedsResponse):
             listing.MergeFrom(page)
         listing.ClearField("next_page_token")
         return listing

@@ -28,6 +28,7 @@ from bedkeeper.status import from_rpc_error
 from bedkeeper.target import Target
 
 CALL_TIMEOUT = timedelta(seconds=60)
+LARGEST_PAGE = 1000
 # A lab that has never answered this client is more likely mistyped than restarting.
 _FIRST_CONTACT = timedelta(seconds=3)
 _FIRST_PAUSE, _LONGEST_PAUSE = timedelta(milliseconds=50), timedelta(milliseconds=500)

@@ -10,7 +10,8 @@ from bedkeeper.needs import Span, duration_of, span_of
 
 # A command may have to catch up, time out, and do both again.
 _WAITS_PER_COMMAND = 4
-_USUAL_TIMEOUT = timedelta(seconds=5)
+# For one reply.
+USUAL_TIMEOUT, LONGEST_TIMEOUT = timedelta(seconds=5), timedelta(minutes=10)
 
 
 class Instrument:
@@ -42,7 +43,7 @@ class Instrument:
             request_id=request_id,
         )
         request.MergeFrom(self._request)
-        patience = CALL_TIMEOUT + _WAITS_PER_COMMAND * len(commands) * span_of(timeout or _USUAL_TIMEOUT)
+        patience = CALL_TIMEOUT + _WAITS_PER_COMMAND * len(commands) * span_of(timeout or USUAL_TIMEOUT)
         return list(self._connection.call(request, api.ExecuteResponse, timeout=patience).replies)
 
     def operations(self) -> Iterator[api.Operation]:

@@ -11,7 +11,7 @@ from bedkeeper.acquiring import acquire_locks
 from bedkeeper.api.leases.v1 import lease_service_pb2 as api
 from bedkeeper.api.leases.v1.lease_pb2 import EVENT_KIND_GRANTED, Event, KeySet, Lease, Waiter
 from bedkeeper.bookings import Booking
-from bedkeeper.connection import Connection, Stream
+from bedkeeper.connection import LARGEST_PAGE, Connection, Stream
 from bedkeeper.errors import InvalidArgument, NotFound
 from bedkeeper.holding import Holding, OnLost
 from bedkeeper.ids import as_id
@@ -22,7 +22,6 @@ from bedkeeper.times import to_timestamp
 # A lease, its id, or the name of a bed or lock on which the caller has one lease.
 LeaseReference: TypeAlias = Booking | Holding | Lease | str
 
-_LARGEST_PAGE = 1000
 _LONGEST_PERIOD = timedelta(days=3660)
 
 
@@ -36,7 +35,7 @@ class Leases:
     def live(self, *, mine: bool = False, holder: str = "", key_prefix: str = "") -> Iterator[Lease]:
         """The leases that have not ended, oldest first."""
         request = api.ListLeasesRequest(
-            mine=mine, holder=holder, key_prefix=keys.fold(key_prefix), page_size=_LARGEST_PAGE
+            mine=mine, holder=holder, key_prefix=keys.fold(key_prefix), page_size=LARGEST_PAGE
         )
         for page in self._connection.pages(request, api.ListLeasesResponse):
             yield from page.leases
@@ -63,7 +62,7 @@ class Leases:
         # Before the events, so that a lease that ends meanwhile is among one or the other.
         found: dict[str, list[Event]] = {lease.lease_id: [] for lease in self.live(key_prefix=key_prefix)}
         request = api.ListEventsRequest(
-            key_prefix=keys.fold(key_prefix), after=to_timestamp(end - period), page_size=_LARGEST_PAGE
+            key_prefix=keys.fold(key_prefix), after=to_timestamp(end - period), page_size=LARGEST_PAGE
         )
         for page in self._connection.pages(request, api.ListEventsResponse):
             for event in page.events:
@@ -91,7 +90,7 @@ class Leases:
 
     def queue(self, of_keys: Iterable[str] = ()) -> Iterator[Waiter]:
         """In the order of service."""
-        request = api.ListWaitersRequest(keys=of_keys, page_size=_LARGEST_PAGE)
+        request = api.ListWaitersRequest(keys=of_keys, page_size=LARGEST_PAGE)
         for page in self._connection.pages(request, api.ListWaitersResponse):
             yield from page.waiters
 

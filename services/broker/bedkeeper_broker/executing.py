@@ -12,6 +12,7 @@ from bedkeeper.api.inventory.v1.instrument_pb2 import Instrument
 from bedkeeper.api.leases.v1.lease_pb2 import PURPOSE_MAINTENANCE, KeySet, Lease
 from bedkeeper.api.leases.v1.lease_service_pb2 import AcquireLeaseRequest
 from bedkeeper.errors import BedkeeperError, FencingStale, LimitExceeded, OutcomeUnknown, Unavailable, UnderMaintenance
+from bedkeeper.instruments import LONGEST_TIMEOUT
 from bedkeeper.times import to_duration
 from bedkeeper_broker import rules
 from bedkeeper_broker.lanes import Lane, Workshop
@@ -21,7 +22,6 @@ from bedkeeper_common.callers import Caller
 from bedkeeper_common.request_ids import request_key, reused
 from bedkeeper_common.tasks import to_completion
 
-_LONGEST_TIMEOUT = timedelta(minutes=10)
 _MOST_WAITING = 1000
 _MAX_STATION = 128
 # A short lease is released as soon as its work is done, so its length matters only after a crash.
@@ -33,7 +33,7 @@ async def execute(
 ) -> ExecuteResponse:
     rules.require_sendable(request.commands, instrument)
     timeout = checked_duration(request.timeout if request.HasField("timeout") else instrument.timeout, "timeout")
-    if timeout > _LONGEST_TIMEOUT or lane.waiting >= _MOST_WAITING:
+    if timeout > LONGEST_TIMEOUT or lane.waiting >= _MOST_WAITING:
         raise LimitExceeded(
             f"A timeout is at most 10 minutes, and a device's queue holds {_MOST_WAITING:,} operations."
         )

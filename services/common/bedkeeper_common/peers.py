@@ -43,11 +43,7 @@ class Peer:
         timeout: timedelta = CALL_TIMEOUT,
     ) -> _Response:
         """Make a call that changes nothing, for `caller` if one is given. No answer is `Unavailable`."""
-        await self._connected()
-        try:
-            return await method(request, metadata=self._metadata(caller), timeout=timeout.total_seconds())
-        except grpc.RpcError as failure:
-            raise self._error(failure, changes=False) from failure
+        return await self._call(method, request, caller, timeout, changes=False)
 
     async def change(
         self,
@@ -58,11 +54,7 @@ class Peer:
         timeout: timedelta = CALL_TIMEOUT,
     ) -> _Response:
         """Make a call that changes something. No answer is `OutcomeUnknown`, unless it was never sent."""
-        await self._connected()
-        try:
-            return await method(request, metadata=self._metadata(caller), timeout=timeout.total_seconds())
-        except grpc.RpcError as failure:
-            raise self._error(failure, changes=True) from failure
+        return await self._call(method, request, caller, timeout, changes=True)
 
     async def follow(
         self,
@@ -82,6 +74,21 @@ class Peer:
             raise self._error(failure, changes=True) from failure
         finally:
             call.cancel()
+
+    async def _call(
+        self,
+        method: "grpc.aio.UnaryUnaryMultiCallable[_Request, _Response]",
+        request: _Request,
+        caller: Caller | None,
+        timeout: timedelta,
+        *,
+        changes: bool,
+    ) -> _Response:
+        await self._connected()
+        try:
+            return await method(request, metadata=self._metadata(caller), timeout=timeout.total_seconds())
+        except grpc.RpcError as failure:
+            raise self._error(failure, changes=changes) from failure
 
     async def _connected(self) -> None:
         if self.channel.get_state() is grpc.ChannelConnectivity.READY:

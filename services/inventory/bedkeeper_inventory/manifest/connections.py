@@ -7,6 +7,7 @@ from itertools import pairwise
 from bedkeeper.api.inventory.v1.instrument_pb2 import Instrument, Resource
 from bedkeeper.durations import parse_duration
 from bedkeeper.errors import InvalidArgument
+from bedkeeper.instruments import LONGEST_TIMEOUT, USUAL_TIMEOUT
 from bedkeeper.keys import fold
 from bedkeeper.times import to_duration
 from bedkeeper_inventory.manifest.nodes import Fields, Node
@@ -15,7 +16,6 @@ from bedkeeper_inventory.manifest.report import quoted
 _KINDS = ("visa", "serial", "can")
 _KEYS = ("broker", *_KINDS, "baud", "bitrate", "channel", "ids", "termination", "protocol", "timeout", "reads")
 _TERMINATIONS = {"lf": "\n", "crlf": "\r\n", "cr": "\r"}
-_USUAL_TIMEOUT, _LONGEST_TIMEOUT = timedelta(seconds=5), timedelta(minutes=10)
 _LAST_FRAME_ID = 0x1FFFFFFF
 _RANGE = re.compile(r"0x([0-9a-f]{1,8})\s*-\s*0x([0-9a-f]{1,8})", re.IGNORECASE)
 
@@ -87,13 +87,9 @@ def _speed(node: Node) -> int:
 
 def _timeout(node: Node) -> timedelta:
     try:
-        if (
-            timedelta()
-            < (timeout := parse_duration(node.text()) if node.text() else _USUAL_TIMEOUT)
-            <= _LONGEST_TIMEOUT
-        ):
+        if timedelta() < (timeout := parse_duration(node.text()) if node.text() else USUAL_TIMEOUT) <= LONGEST_TIMEOUT:
             return timeout
         node.error("This timeout is out of range.", "Give one of at most 10m.")
     except InvalidArgument as error:
         node.error(error.message, "Give a timeout such as 5s.")
-    return _USUAL_TIMEOUT
+    return USUAL_TIMEOUT
