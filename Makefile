@@ -23,6 +23,7 @@ test: setup ## Run every check and test; ARGS go to pytest
 	@$(MAKE) --no-print-directory --jobs 2 lint pytest
 
 pytest: setup ## Run only the tests
+	@scripts/install-tools
 	$(BIN)/pytest -n 4 --dist loadgroup $(ARGS)
 
 lint: $(INSTALLED) ## Check style, types, imports, protos and stubs

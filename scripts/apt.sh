@@ -21,6 +21,7 @@ apt_unpack() (
     trap 'rm -rf "$work"' EXIT
     mkdir -p "$folder" "$work/lists/partial" "$work/archives/partial"
     options="-qq -o Dir::State::Lists=$work/lists -o Dir::Cache=$work -o Debug::NoLocking=1"
+    if is_root; then chmod 755 "$work"; fi # apt downloads as its own user.
     # shellcheck disable=SC2086  # A list of options.
     apt-get $options update && apt-get $options install --download-only --reinstall --no-install-recommends -y "$@" ||
         exit 1

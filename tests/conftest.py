@@ -7,6 +7,7 @@ from bedkeeper_common.callers import Service
 from bedkeeper_common.database import connect
 from bedkeeper_common.migrations import migrate
 from bedkeeper_common.settings import DatabaseSettings
+from tests.support.compose import running_compose
 from tests.support.postgres import running_postgres
 
 collect_garbage_less_often()
@@ -64,3 +65,20 @@ async def bob(hub):
 @pytest.fixture
 async def sql(hub):
     return await hub.sql()
+
+
+@pytest.fixture(scope="session")
+def shared_compose():
+    with running_compose() as lab:
+        yield lab
+
+
+@pytest.fixture
+def compose(shared_compose):
+    """The Compose file's hub. Its jobs and leases are ended after each test."""
+    yield shared_compose
+    with shared_compose.admin.client() as admin:
+        for job in admin.jobs.all(only_open=True):
+            if job.HasField("doubt"):
+                admin.jobs.wait(admin.jobs.dispose(job, "the test is over", force=True))
+    shared_compose.release_everything()

@@ -9,26 +9,20 @@ import typer
 from bedkeeper.cli.options import group
 from bedkeeper.errors import BedkeeperError
 from bedkeeper.starting import collect_garbage_less_often
+from bedkeeper_deploy import signing_keys
 from bedkeeper_deploy.errors import LaunchError
 from bedkeeper_deploy.extras import require_instruments, require_server
+from bedkeeper_deploy.options import DatabaseUrl, State
 from bedkeeper_deploy.plan import DEFAULT_PORT, HUB_SERVICES, Plan, default_state
 from bedkeeper_deploy.ports import LOOPBACK
-from bedkeeper_deploy.serving import exit_with_launcher, serve_service
+from bedkeeper_deploy.serving import BOARD, exit_with_launcher, serve_service
 from bedkeeper_gateway import cli as gateway
 
 app = group("Run a Bedkeeper lab.")
 app.add_typer(gateway.app, name="gateway")
+app.add_typer(signing_keys.app, name="signing-key")
 
 _SERVICES = (*HUB_SERVICES, "broker")
-
-State = Annotated[
-    Path | None, typer.Option(metavar="DIR", help=f"The lab's data and logs. [default: {default_state()}]")
-]
-DatabaseUrl = Annotated[
-    str | None,
-    typer.Option(metavar="URL", envvar="BEDKEEPER_DATABASE_URL", help="Your own PostgreSQL, not a private cluster."),
-]
-ServiceName = Annotated[str, typer.Argument(metavar="SERVICE", help=", ".join(_SERVICES))]
 
 
 @app.command()
@@ -45,6 +39,10 @@ def up(
         Path | None, typer.Option(metavar="FILE", exists=True, dir_okay=False, help="Its issuer, unless self-signed.")
     ] = None,
     insecure: Annotated[bool, typer.Option("--insecure", help="No TLS: something else encrypts.")] = False,
+    board: Annotated[bool, typer.Option(help="Serve the lab board, on the sixth port after --port.")] = True,
+    metrics_port: Annotated[
+        int | None, typer.Option(min=1, max=65530, metavar="N", help="Serve metrics on this port and the next five.")
+    ] = None,
 ) -> None:
     """Run every service until Ctrl-C, and restart any that dies."""
     require_server()
@@ -60,6 +58,8 @@ def up(
         tls_key=tls_key and tls_key.absolute(),
         ca=ca.absolute() if ca else tls_cert and tls_cert.absolute(),
         insecure=insecure,
+        board=board,
+        metrics_port=metrics_port,
     )
     run_until_stopped(plan, demo=demo)
 
@@ -74,12 +74,12 @@ def demo() -> None:
 
 
 @app.command()
-def serve(service: ServiceName) -> None:
+def serve(service: Annotated[str, typer.Argument(metavar="SERVICE", help=", ".join((*_SERVICES, BOARD)))]) -> None:
     """Run one service, with its settings in BEDKEEPER_* variables."""
     if service == "broker":
         require_instruments()
     require_server()
-    serve_service(_known(service))
+    serve_service(_known(service, (*_SERVICES, BOARD)))
 
 
 @app.command()
@@ -97,14 +97,23 @@ def admin_token(
 
 
 @app.command()
-def service_token(service: ServiceName, state: State = None, database_url: DatabaseUrl = None) -> None:
+def service_token(
+    services: Annotated[list[str], typer.Argument(metavar="SERVICE...", help=", ".join(_SERVICES))],
+    into: Annotated[
+        Path | None, typer.Option(metavar="DIR", exists=True, file_okay=False, help="Write DIR/SERVICE/token instead.")
+    ] = None,
+    state: State = None,
+    database_url: DatabaseUrl = None,
+) -> None:
     """Print the BEDKEEPER_SERVICE_TOKEN that `serve SERVICE` needs."""
     require_server()
     from bedkeeper_deploy import tokens
 
-    name = _known(service)
+    names = [_known(service, _SERVICES) for service in services]
     with tokens.database_of(state or default_state(), database_url) as url:
-        print(tokens.for_service(url, name))
+        for name in names:
+            token = tokens.for_service(url, name)
+            tokens.save(token, into / name / "token") if into else print(token)
 
 
 @gateway.app.command()
@@ -128,7 +137,7 @@ def main() -> None:
         sys.exit(f"bedkeeperd: {error}")
 
 
-def _known(service: str) -> str:
-    if service not in _SERVICES:
-        raise LaunchError(f"There is no service {service!r}. Choose among {', '.join(_SERVICES)}.")
+def _known(service: str, among: tuple[str, ...]) -> str:
+    if service not in among:
+        raise LaunchError(f"There is no service {service!r}. Choose among {', '.join(among)}.")
     return service

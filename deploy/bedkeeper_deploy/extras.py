@@ -4,7 +4,7 @@ from importlib.util import find_spec
 
 from bedkeeper_deploy.errors import LaunchError
 
-_SERVER = ("asyncpg", "cachetools", "grpc_health", "jsonpointer", "jwt", "mcp", "pydantic_settings", "uvloop", "yaml")
+_SERVER = ("asyncpg", "grpc_health", "jinja2", "jwt", "mcp", "prometheus_client", "pydantic_settings", "uvloop", "yaml")
 _INSTRUMENTS = ("can", "pyvisa", "serial")
 
 

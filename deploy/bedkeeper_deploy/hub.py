@@ -18,6 +18,7 @@ from bedkeeper_deploy.plan import HUB_SERVICES, Plan
 from bedkeeper_deploy.ports import LOOPBACK, Ports, join
 from bedkeeper_deploy.postgres.cluster import Cluster
 from bedkeeper_deploy.processes import ServiceProcess, stop_all
+from bedkeeper_deploy.serving import BOARD
 from bedkeeper_deploy.state import StateDirectory
 
 _START_TIMEOUT = timedelta(seconds=60)
@@ -41,6 +42,10 @@ class Hub:
     @property
     def admin_settings(self) -> dict[str, str]:
         return self.plan.client_settings(self.ports) | {"BEDKEEPER_TOKEN": self.admin_token}
+
+    @property
+    def board_url(self) -> str:
+        return f"{'https' if self.plan.tls_cert else 'http'}://{join(self.plan.advertise, self.ports[BOARD])}/"
 
     def admin_client(self) -> Client:
         address = self.admin_settings["BEDKEEPER_ADDRESS"]
@@ -104,18 +109,24 @@ def running_hub(plan: Plan) -> Iterator[Hub]:
             cluster.start(ports[_POSTGRES])
             database_url = cluster.url(ports[_POSTGRES])
         processes = [_process(name, plan, state, ports, database_url) for name in HUB_SERVICES]
+        if plan.board:
+            own = plan.service_settings(BOARD, ports) | {"BEDKEEPER_DATABASE_URL": "", "BEDKEEPER_SERVICE_TOKEN": ""}
+            processes.append(ServiceProcess(BOARD, own, state.log(BOARD)))
         stack.callback(stop_all, processes)
         for process in processes:
             process.start()
         admin_token = tokens.for_admin(database_url)
         for process in processes:
-            _await_health(process, join(plan.advertise, ports[process.name]), Transport(plan.ca, plan.insecure))
+            if process.name == BOARD:
+                process.await_port(plan.advertise, ports[BOARD])
+            else:
+                _await_health(process, join(plan.advertise, ports[process.name]), Transport(plan.ca, plan.insecure))
         yield Hub(plan, state, ports, admin_token, database_url, processes, cluster)
 
 
 def _reserve(reserved: Ports, plan: Plan, last: Mapping[str, int]) -> dict[str, int]:
     """The same ports as last time where possible, so that a running client outlives a restart."""
-    door, *others = HUB_SERVICES
+    door, *others = (*HUB_SERVICES, BOARD) if plan.board else HUB_SERVICES
 
     def before(name: str) -> list[int]:
         return [last[name]] if name in last else []

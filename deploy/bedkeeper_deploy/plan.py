@@ -33,6 +33,9 @@ class Plan:
     tls_key: Path | None = None
     ca: Path | None = None
     insecure: bool = False
+    board: bool = False
+    # The first hub service's.
+    metrics_port: int | None = None
 
     @property
     def secrets(self) -> Path:
@@ -64,6 +67,8 @@ class Plan:
 
     def service_settings(self, service: str, ports: Mapping[str, int]) -> dict[str, str]:
         """An empty value hides a variable that the launcher's shell has set for another lab."""
+        has_metrics = self.metrics_port and service in HUB_SERVICES
+        metrics = join(self.listen, (self.metrics_port or 0) + HUB_SERVICES.index(service)) if has_metrics else ""
         return {
             **self.client_settings(ports),
             **{
@@ -74,6 +79,9 @@ class Plan:
             "BEDKEEPER_TLS_CERT": str(self.tls_cert or ""),
             "BEDKEEPER_TLS_KEY": str(self.tls_key or ""),
             "BEDKEEPER_SECRETS": str(self.secrets),
+            "BEDKEEPER_METRICS_LISTEN": metrics,
+            "BEDKEEPER_HEALTH_LISTEN": "",
+            "BEDKEEPER_SERVICE_TOKEN_FILE": "",
             "BEDKEEPER_TOKEN": "",
             "OTEL_SERVICE_NAME": "",
         }

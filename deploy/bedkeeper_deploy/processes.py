@@ -1,6 +1,7 @@
 """A service's process, as the launcher keeps it."""
 
 import os
+import socket
 import subprocess
 import sys
 import time
@@ -9,10 +10,12 @@ from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 
+from bedkeeper_deploy.errors import LaunchError
 from bedkeeper_deploy.files import last_lines
 from bedkeeper_deploy.serving import LIFELINE
 
-_STOP_TIMEOUT = timedelta(seconds=15)
+_START_TIMEOUT, _STOP_TIMEOUT = timedelta(seconds=60), timedelta(seconds=15)
+_POLL = timedelta(milliseconds=50)
 
 
 class ServiceProcess:
@@ -43,6 +46,14 @@ class ServiceProcess:
                 # Ctrl-C must reach the launcher alone, or it would take the stopping services for dead ones.
                 start_new_session=True,
             )
+
+    def await_port(self, host: str, port: int) -> None:
+        deadline = time.monotonic() + _START_TIMEOUT.total_seconds()
+        while self.running and time.monotonic() < deadline:
+            with suppress(OSError), socket.create_connection((host, port), timeout=1):
+                return
+            time.sleep(_POLL.total_seconds())
+        raise LaunchError(f"{self.name} did not start. {self.log} ends with:\n{self.last_words()}")
 
     def last_words(self) -> str:
         return last_lines(self.log, since=self._log_start)

@@ -7,6 +7,7 @@ from importlib import import_module
 
 # Set by the launcher, whose end of standard input the kernel closes however the launcher ends.
 LIFELINE = "BEDKEEPER_EXIT_WITH_STDIN"
+BOARD = "board"
 
 
 def exit_with_launcher() -> None:
@@ -15,7 +16,9 @@ def exit_with_launcher() -> None:
 
 
 def serve_service(service: str) -> None:
-    import_module(f"bedkeeper_{service.replace('-', '_')}.main").main()
+    import_module(
+        "bedkeeper_deploy.board" if service == BOARD else f"bedkeeper_{service.replace('-', '_')}.main"
+    ).main()
 
 
 def _exit_at_end_of_input() -> None:

@@ -1,19 +1,25 @@
 """Issues tokens straight from a lab's database."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TypeVar
 
 from pydantic import SecretStr
 
 from bedkeeper_common.callers import Service
+from bedkeeper_common.database import Connection
 from bedkeeper_common.settings import DatabaseSettings
 from bedkeeper_deploy.errors import LaunchError
+from bedkeeper_deploy.files import write_private
+from bedkeeper_deploy.plan import default_state
 from bedkeeper_deploy.ports import Ports
 from bedkeeper_deploy.postgres.cluster import Cluster
 from bedkeeper_deploy.state import StateDirectory
 from bedkeeper_identity import bootstrap
+
+_T = TypeVar("_T")
 
 
 def for_admin(database_url: str, name: str = "admin") -> str:
@@ -24,6 +30,19 @@ def for_service(database_url: str, service: str) -> str:
     return asyncio.run(
         bootstrap.service_token(DatabaseSettings(database_url=SecretStr(database_url)), Service(service))
     )
+
+
+def save(token: str, path: Path) -> None:
+    try:
+        path.parent.mkdir(exist_ok=True)
+        write_private(path, token)
+    except OSError as error:
+        raise LaunchError(f"Cannot write {path}: {error.strerror}.") from error
+
+
+def in_identity(state: Path | None, database_url: str | None, change: Callable[[Connection], Awaitable[_T]]) -> _T:
+    with database_of(state or default_state(), database_url) as url:
+        return asyncio.run(bootstrap.changing_trust(DatabaseSettings(database_url=SecretStr(url)), change))
 
 
 @contextmanager

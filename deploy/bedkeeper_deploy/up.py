@@ -39,6 +39,7 @@ def run_until_stopped(plan: Plan, *, demo: bool) -> None:
             f"Bedkeeper is up at {hub.admin_settings['BEDKEEPER_ADDRESS']}. Ctrl-C stops it. In another terminal:\n"
             f"  source {shlex.quote(str(hub.state.admin_env))}\n"
             "  bedkeeper bed list"
+            + (f"\nThe lab board is at {hub.board_url}. Sign in with the token in that file." if plan.board else "")
         )
         while True:
             hub.restart_the_dead(_tell)

@@ -16,6 +16,13 @@ def shared_lab(postgres):
         yield lab
 
 
+@pytest.fixture(scope="session")
+def shared_private_lab():
+    """For tests that kill its PostgreSQL or its launcher."""
+    with running_lab() as lab:
+        yield lab
+
+
 @pytest.fixture
 def lab(shared_lab):
     yield shared_lab

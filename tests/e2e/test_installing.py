@@ -35,9 +35,8 @@ def succeed(*command, cwd):
 def install(folder, wheel, *extras):
     succeed(sys.executable, "-m", "venv", "--without-pip", "env", cwd=folder)
     lend_dependencies(folder, "bedkeeper", set(extras), set())
-    pip = (sys.executable, "-m", "pip", "--python", folder / "env/bin/python")
     requirement = f"{wheel}[{','.join(extras)}]" if extras else wheel
-    succeed(*pip, "install", "--no-compile", "--no-index", requirement, cwd=folder)
+    succeed(BIN / "uv", "pip", "install", "--python", "env", "--no-index", "--no-cache", requirement, cwd=folder)
     return folder / "env/bin"
 
 
@@ -80,6 +79,7 @@ def test_a_wheel_or_a_git_url_gives_the_client_alone_and_with_its_extra_the_demo
         succeed(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", folder, source, cwd=tmp_path)
     [wheel], [from_git] = (tmp_path.glob(f"{folder}/*.whl") for folder in ("local", "git"))
     assert files_in(from_git) == files_in(wheel)
+    assert {"bedkeeper_web/static/board.js", "bedkeeper_web/templates/board.html"} <= files_in(wheel).keys()
 
     programs = install(tmp_path, wheel)
     succeed(programs / "python", "-c", "from bedkeeper import Client, aio", cwd=tmp_path)

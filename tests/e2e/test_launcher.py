@@ -1,23 +1,26 @@
 """`bedkeeperd` with its private cluster."""
 
 import os
+import re
 import socket
 import stat
+from urllib.request import Request
 
 import pytest
 
 from bedkeeper import Client, errors
-from bedkeeper_deploy.plan import HUB_SERVICES
+from bedkeeper_deploy.plan import HUB_SERVICES, Plan
 from tests.support.certificates import self_signed
+from tests.support.gateway import opener_trusting
 from tests.support.lab import Shell, command_of, is_gone, run, running_lab
 from tests.support.postgres import reachable_folder
 from tests.support.waiting import wait_until
 
 
-@pytest.fixture(scope="module")
-def lab():
-    with running_lab() as lab:
-        yield lab
+@pytest.fixture
+def lab(shared_private_lab):
+    yield shared_private_lab
+    shared_private_lab.release_everything()
 
 
 def live_leases(shell):
@@ -109,13 +112,21 @@ def test_what_stops_a_start_is_named_without_a_traceback(arguments, env, words):
     assert "secret" not in done.stderr
 
 
-def test_a_lab_under_tls_serves_only_those_who_trust_its_certificate(database_url, tmp_path):
+def test_the_demo_lab_under_tls_has_its_board_and_serves_only_those_who_trust_it(database_url, tmp_path):
     cert, key = self_signed(tmp_path / "lab")
     other, _ = self_signed(tmp_path / "other")
-    with running_lab("--database-url", database_url, "--tls-cert", cert, "--tls-key", key) as lab:
+    with running_lab("--demo", "--board", "--database-url", database_url, "--tls-cert", cert, "--tls-key", key) as lab:
         assert lab.admin.json("book", "bed-a")["bed"] == "bed-a"
-        assert len(live_leases(lab.admin)) == 1
+        address, token = lab.admin.env["BEDKEEPER_ADDRESS"], lab.admin.env["BEDKEEPER_TOKEN"]
         for ca in (other, ""):
-            address, token = lab.admin.env["BEDKEEPER_ADDRESS"], lab.admin.env["BEDKEEPER_TOKEN"]
             with Client(address, token, ca=ca, retry_for="0s") as client, pytest.raises(errors.Unavailable):
                 client.beds()
+        board, port = re.search(r"The lab board is at (https://127.0.0.1:(\d+)/)", lab.output).groups()
+        with opener_trusting(cert).open(Request(board, headers={"Cookie": f"bedkeeper-{port}={token}"})) as page:
+            assert b"/bed?name=bed-a" in page.read()
+
+
+def test_each_hub_service_gets_a_metrics_port_of_its_own(tmp_path):
+    plan, ports = Plan(tmp_path, metrics_port=9400), dict.fromkeys((*HUB_SERVICES, "board"), 1)
+    found = [plan.service_settings(name, ports)["BEDKEEPER_METRICS_LISTEN"] for name in ports]
+    assert found == [*(f"127.0.0.1:{port}" for port in range(9400, 9406)), ""]

@@ -8,15 +8,16 @@ import pytest
 
 from bedkeeper import errors
 from bedkeeper_deploy.tokens import database_of
-from tests.support.lab import is_gone, read_until, running_lab
+from tests.support.lab import is_gone, read_until
 from tests.support.postgres import query
 from tests.support.waiting import wait_until
 
 
-@pytest.fixture(scope="module")
-def own_lab():
-    with running_lab() as lab:
-        yield lab
+@pytest.fixture
+def own_lab(shared_private_lab):
+    shared_private_lab.await_recovery()
+    yield shared_private_lab
+    shared_private_lab.release_everything()
 
 
 def streams_in_line(lab):

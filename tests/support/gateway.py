@@ -4,6 +4,7 @@ import asyncio
 import base64
 import io
 import json
+import ssl
 import subprocess
 import sys
 import threading
@@ -64,6 +65,11 @@ time.time = lambda real=time.time: real() + float(order("clock") or 0)
 main()
 """
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+def opener_trusting(ca):
+    secure = urllib.request.HTTPSHandler(context=ssl.create_default_context(cafile=ca))
+    return urllib.request.build_opener(urllib.request.ProxyHandler({}), secure)
 
 
 def zipped(files):
@@ -129,7 +135,12 @@ class Gateway:
         self.port = port
         self.url = f"http://127.0.0.1:{port}/mcp"
         self.key = self.bed.run_key.read_text()
+        self.opener = _DIRECT
         self.process = None
+
+    def use_tls(self, certificate, key):
+        self.bed.config.write_text(f'tls_cert = "{certificate}"\ntls_key = "{key}"\n{self.bed.config.read_text()}')
+        self.url, self.opener = self.url.replace("http:", "https:"), opener_trusting(certificate)
 
     def start(self):
         command = [sys.executable, "-c", _STEERABLE, "gateway", "serve", "--config", self.bed.config]
@@ -139,7 +150,7 @@ class Gateway:
 
         def answers():
             assert self.process.poll() is None, self.log
-            with _DIRECT.open(self.url.replace("/mcp", "/healthz")) as response:
+            with self.opener.open(self.url.replace("/mcp", "/healthz")) as response:
                 return response.read()
 
         wait_until(answers, "the gateway", ignoring=OSError, interval=0.05)
@@ -206,11 +217,13 @@ def serving_devices(paths):
 
 
 @contextmanager
-def running_gateway(more_config="", *, name="bed-a", wanted=BED_A):
+def running_gateway(more_config="", *, name="bed-a", wanted=BED_A, tls=None):
     with reachable_folder() as folder, Ports() as ports:
         gateway = Gateway(folder, SimulatedBed(folder).write(name, ports, wanted))
         with gateway.bed.config.open("a") as config:
             config.write(more_config)
+        if tls:
+            gateway.use_tls(*tls)
         with serving_devices(list(folder.glob("*.json"))):
             try:
                 gateway.start()

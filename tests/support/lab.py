@@ -113,10 +113,31 @@ class Shell:
         return Client(self.env["BEDKEEPER_ADDRESS"], self.env["BEDKEEPER_TOKEN"], ca=ca, **options)
 
 
-class Lab:
+class Administered:
+    """What its `admin`, a Shell, does for a test."""
+
+    def user(self, name, **rights):
+        with self.admin.client() as lab:
+            return Shell(self.admin.env | {"BEDKEEPER_TOKEN": lab.users.add(name, **rights).token})
+
+    def await_recovery(self):
+        with self.admin.client() as lab:
+            wait_until(lambda: lab.users.me() and lab.beds(), "the lab to recover", ignoring=Unavailable)
+
+    def release_everything(self):
+        with self.admin.client() as lab:
+            while leases := list(lab.leases.live()):
+                for lease in leases:
+                    lab.leases.force_release(lease, "the test is over")
+            for row in lab.beds().beds:
+                if row.availability != AVAILABILITY_FREE_IN_RECORDS:
+                    lab.thaw(row.bed, "the test is over", force=True)
+
+
+class Lab(Administered):
     def __init__(self, state, arguments, env):
         self.state = state
-        self._command = [BIN / "bedkeeperd", "up", "--state", state, "--port", "0", *map(str, arguments)]
+        self._command = [BIN / "bedkeeperd", "up", "--state", state, "--port", "0", "--no-board", *map(str, arguments)]
         self._env = CLEAN_ENV | dict(env)
         self._output = state.with_suffix(".out")
         self.launcher = None
@@ -140,10 +161,6 @@ class Lab:
     def log(self, service):
         return (self.state / "logs" / f"{service}.log").read_text()
 
-    def user(self, name, **rights):
-        with self.admin.client() as lab:
-            return Shell(self.admin.env | {"BEDKEEPER_TOKEN": lab.users.add(name, **rights).token})
-
     def processes(self):
         return psutil.Process(self.launcher.pid).children(recursive=True)
 
@@ -158,19 +175,6 @@ class Lab:
         process = self.service(name)
         process.kill()
         wait_until(lambda: is_gone(process))
-
-    def await_recovery(self):
-        with self.admin.client() as lab:
-            wait_until(lambda: lab.users.me() and lab.beds(), "the lab to recover", ignoring=Unavailable)
-
-    def release_everything(self):
-        with self.admin.client() as lab:
-            while leases := list(lab.leases.live()):
-                for lease in leases:
-                    lab.leases.force_release(lease, "the test is over")
-            for row in lab.beds().beds:
-                if row.availability != AVAILABILITY_FREE_IN_RECORDS:
-                    lab.thaw(row.bed, "the test is over", force=True)
 
     @contextmanager
     def replica(self, name, **settings):

@@ -1,11 +1,14 @@
 """The real PostgreSQL server that tests share: one named by a URL, a container, or a private cluster."""
 
 import asyncio
+import hashlib
+import hmac
 import os
 import secrets
 import subprocess
 import sys
 import tempfile
+from base64 import b64encode
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -98,6 +101,16 @@ def _private_cluster():
         port = ports.any()
         cluster.start(port)
         try:
+            hasten_logins(cluster.url(port))
             yield cluster.url(port)
         finally:
             cluster.stop()
+
+
+def hasten_logins(url):
+    """SCRAM's 4,096 rounds guard a password that can be guessed. This one is random, and tests log in often."""
+    salt, parts = secrets.token_bytes(16), urlsplit(url)
+    salted = hashlib.pbkdf2_hmac("sha256", parts.password.encode(), salt, 1)
+    stored = hashlib.sha256(hmac.digest(salted, b"Client Key", "sha256")).digest()
+    encoded = [b64encode(each).decode() for each in (salt, stored, hmac.digest(salted, b"Server Key", "sha256"))]
+    query(url, "ALTER ROLE {} PASSWORD 'SCRAM-SHA-256$1:{}${}:{}'".format(parts.username, *encoded))

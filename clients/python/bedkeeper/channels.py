@@ -3,6 +3,7 @@
 import ipaddress
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -32,16 +33,35 @@ _OPTIONS = (
     ("grpc.max_reconnect_backoff_ms", 500),
     # Channels in one process otherwise share a connection, and with it another channel's back-off.
     ("grpc.use_local_subchannel_pool", 1),
+    # Of several addresses a channel takes one at random, keeps to it, and moves on when it fails.
+    ("grpc.service_config", '{"loadBalancingConfig": [{"pick_first": {"shuffleAddressList": true}}]}'),
+    # A replica that comes back may have a new address, which gRPC would not look up for 30 s.
+    ("grpc.dns_min_time_between_resolutions_ms", 1000),
 )
 
 
 def is_loopback(address: str) -> bool:
-    """Whether "host:port" can only be this machine."""
-    host = address.rpartition(":")[0].strip("[]")
+    """Whether "host:port", or each in a list of them, can only be this machine."""
     try:
-        return ipaddress.ip_address(host).is_loopback
+        return all(ipaddress.ip_address(host).is_loopback for host in _hosts(address))
     except ValueError:
-        return host.lower() == "localhost"
+        return [host.lower() for host in _hosts(address)] == ["localhost"]
+
+
+def _hosts(address: str) -> list[str]:
+    return [each.strip().rpartition(":")[0].strip("[]") for each in address.split(",")]
+
+
+def _target(address: str) -> str:
+    """Replicas are one name with several addresses, or a list, in which gRPC takes only IP addresses."""
+    if "," not in address:
+        return address
+    with suppress(ValueError):
+        [version] = {ipaddress.ip_address(host).version for host in _hosts(address)}
+        return f"ipv{version}:{''.join(address.split())}"
+    raise InvalidArgument(
+        f"In the list {address}, give IP addresses of one family. Or give one name that has them all."
+    )
 
 
 @dataclass(frozen=True)
@@ -54,14 +74,14 @@ class Transport:
     def channel(self, address: str) -> grpc.Channel:
         credentials = self._credentials(address)
         if credentials is None:
-            return grpc.insecure_channel(address, _options(address))
-        return grpc.secure_channel(address, credentials, _options(address))
+            return grpc.insecure_channel(_target(address), _options(address))
+        return grpc.secure_channel(_target(address), credentials, _options(address))
 
     def aio_channel(self, address: str, interceptors: Sequence[Any] | None = None) -> grpc.aio.Channel:
         credentials = self._credentials(address)
         if credentials is None:
-            return grpc.aio.insecure_channel(address, _options(address), interceptors=interceptors)
-        return grpc.aio.secure_channel(address, credentials, _options(address), interceptors=interceptors)
+            return grpc.aio.insecure_channel(_target(address), _options(address), interceptors=interceptors)
+        return grpc.aio.secure_channel(_target(address), credentials, _options(address), interceptors=interceptors)
 
     def _credentials(self, address: str) -> grpc.ChannelCredentials | None:
         if self.ca is None:
@@ -72,6 +92,8 @@ class Transport:
             raise InvalidArgument(f"Cannot read the CA file {self.ca}: {error.strerror}.") from error
 
 
-def _options(address: str) -> list[tuple[str, int]]:
+def _options(address: str) -> list[tuple[str, object]]:
+    # The replicas in a list share a certificate, which is checked for the first.
+    first = [("grpc.default_authority", address.partition(",")[0].strip())] if "," in address else []
     # gRPC sends even loopback connections through $https_proxy.
-    return [*_OPTIONS, ("grpc.enable_http_proxy", int(not is_loopback(address)))]
+    return [*_OPTIONS, *first, ("grpc.enable_http_proxy", int(not is_loopback(address)))]

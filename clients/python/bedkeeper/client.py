@@ -1,7 +1,7 @@
 """The blocking client."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Self, Unpack
 
@@ -16,6 +16,7 @@ from bedkeeper.api.orchestrator.v1 import run_pb2
 from bedkeeper.bookings import Booking
 from bedkeeper.connection import LARGEST_PAGE, Connection
 from bedkeeper.documents import Documents
+from bedkeeper.errors import InvalidArgument
 from bedkeeper.gateways import Gateways
 from bedkeeper.held_beds import HeldBed
 from bedkeeper.holding import Holding, OnLost
@@ -43,7 +44,8 @@ class Client:
     """A lab, as one user. Safe across threads. Every failure is a `BedkeeperError`.
 
     What is not given is read from BEDKEEPER_ADDRESS, BEDKEEPER_TOKEN and BEDKEEPER_CA. A call that gets no answer is
-    retried for `retry_for`, with the same request id.
+    retried for `retry_for`, with the same request id. `endpoints` has addresses by service, for a client that cannot
+    use those that the lab advertises.
     """
 
     def __init__(
@@ -54,8 +56,9 @@ class Client:
         ca: str | Path | None = None,
         insecure: bool | None = None,
         retry_for: Span = "10s",
+        endpoints: Mapping[str, str] | None = None,
     ) -> None:
-        self._connection = Connection(find_target(address, token, ca, insecure), span_of(retry_for))
+        self._connection = Connection(find_target(address, token, ca, insecure), span_of(retry_for), endpoints)
         self.leases = Leases(self._connection)
         self.documents = Documents(self._connection)
         self.users = Users(self._connection)
@@ -143,6 +146,12 @@ class Client:
         booking = run_pb2.BedBooking(release=run_pb2.Release(lease_id=self.leases.id_of(lease)))
         return self.start_run(run_pb2.Parameters(bed_booking=booking), request_id=request_id).lease
 
+    def cancel(self, request_id: str) -> None:
+        """Withdraw the booking or the job that was asked for with this id, whether it waits or has been granted."""
+        if not request_id:
+            raise InvalidArgument("Give the request id of what is to be cancelled.")
+        self._connection.call(api.CancelRunRequest(request_id=request_id), api.CancelRunResponse)
+
     def beds(self) -> api.ListBedsResponse:
         """Every bed by name, and the held keys that the manifest lacks."""
         listing = api.ListBedsResponse()
@@ -167,15 +176,15 @@ class Client:
         """An instrument's key, and its broker."""
         return self._connection.call(LocateInstrumentRequest(device=device), LocateInstrumentResponse)
 
-    def freeze(self, bed: str, reason: str) -> str:
+    def freeze(self, bed: str, reason: str, *, request_id: str = "") -> str:
         """For admins: keep a bed's own devices from everyone. It ends no lease. Gives the freeze's id."""
-        return self.leases.freeze(self._own_keys(bed), reason)
+        return self.leases.freeze(self._own_keys(bed), reason, request_id=request_id)
 
-    def thaw(self, bed: str, reason: str, *, force: bool = False) -> ThawKeysResponse:
+    def thaw(self, bed: str, reason: str, *, force: bool = False, request_id: str = "") -> ThawKeysResponse:
         """Lift a bed's freezes: an admin any, and a maintainer their own. `force` also clears its pins."""
         found = self.bed(bed).facts
         marked = [state.key for state in found.key_states if state.key.startswith(keys.DEVICES)]
-        return self.leases.thaw(marked or self._own_keys(bed), reason, force=force)
+        return self.leases.thaw(marked or self._own_keys(bed), reason, force=force, request_id=request_id)
 
     def start_run(
         self, parameters: run_pb2.Parameters, *, predecessor: str = "", request_id: str = ""

@@ -3,7 +3,7 @@
 import random
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, suppress
 from datetime import timedelta
 from typing import Any, Protocol, TypeVar
@@ -61,8 +61,9 @@ def new_request_id() -> str:
 class Connection:
     """Safe across threads. It connects at the first call."""
 
-    def __init__(self, target: Target, retry_for: timedelta) -> None:
+    def __init__(self, target: Target, retry_for: timedelta, endpoints: Mapping[str, str] | None = None) -> None:
         self.target = target
+        self._own_endpoints = GetEndpointsResponse(**endpoints or {})
         self.retry_for = retry_for
         self._closers: set[Callable[[], None]] = set()
         self._lock = threading.Lock()
@@ -109,7 +110,11 @@ class Connection:
     def endpoints(self) -> GetEndpointsResponse:
         if self._endpoints is None:
             patience = min(self.retry_for, _FIRST_CONTACT)
-            self._endpoints = self._retrying(GetEndpointsRequest(), patience, 2 * _FIRST_CONTACT, changes=False)
+            found: GetEndpointsResponse = self._retrying(
+                GetEndpointsRequest(), patience, 2 * _FIRST_CONTACT, changes=False
+            )
+            found.MergeFrom(self._own_endpoints)
+            self._endpoints = found
         return self._endpoints
 
     def once(self, request: Message, timeout: timedelta, *, changes: bool = False) -> Any:

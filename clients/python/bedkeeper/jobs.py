@@ -133,14 +133,18 @@ class Jobs:
             api.RetryJobRequest(job_id=_id(job), request_id=request_id), api.RetryJobResponse
         ).job
 
-    def dispose(self, job: JobReference, reason: str, *, force: bool = False) -> Job:
+    def dispose(self, job: JobReference, reason: str, *, force: bool = False, request_id: str = "") -> Job:
         """For admins: settle an unknown by hand."""
-        request = api.DisposeJobRequest(job_id=_id(job), reason=reason, force=force)
+        request = api.DisposeJobRequest(job_id=_id(job), reason=reason, force=force, request_id=request_id)
         return self._connection.call(request, api.DisposeJobResponse).job
 
     def certify(self, job: JobReference) -> api.CertifyJobResponse:
         """For admins: publish the premises that this job is evidence for."""
         return self._connection.call(api.CertifyJobRequest(job_id=_id(job)), api.CertifyJobResponse)
+
+    def prune(self, older_than: Span) -> api.PruneJobsResponse:
+        """For admins: delete old evidence and bundles."""
+        return self._connection.call(api.PruneJobsRequest(older_than=duration_of(older_than)), api.PruneJobsResponse)
 
     def _start(
         self,

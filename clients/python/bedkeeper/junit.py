@@ -6,6 +6,7 @@ from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from bedkeeper.api.dispatch.v1 import job_pb2 as api
 from bedkeeper.api.dispatch.v1.dispatch_service_pb2 import CaseLog
+from bedkeeper.job_words import case_words
 from bedkeeper.vocabulary import word_for
 
 _TAGS = {api.VERDICT_PASS: "", api.VERDICT_FAIL: "failure", api.VERDICT_SKIPPED: "skipped"}
@@ -33,10 +34,3 @@ def junit_of(job: api.Job, logs: Iterable[CaseLog]) -> bytes:
     suite.attrib |= {name: str(len(suite.findall(f"testcase/{path}"))) for name, path in counts.items()}
     indent(root)
     return _FORBIDDEN.sub("\ufffd", '<?xml version="1.0" encoding="utf-8"?>\n' + tostring(root, "unicode")).encode()
-
-
-def case_words(case: api.Case) -> str:
-    said = f"The gateway says {case.raw_result or 'nothing'}."
-    if case.verdict != api.VERDICT_NO_VERDICT:
-        return said
-    return f"{said} Integrity unproven, missing: {word_for(api.Condition, case.missing)}. {case.next_action}"

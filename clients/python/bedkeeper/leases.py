@@ -124,13 +124,15 @@ class Leases:
         """Yield to the maintenance that is asking, if any. The lease is suspended until it has its keys again."""
         return self._connection.call(api.YieldLeaseRequest(lease_id=self.id_of(lease)), api.YieldLeaseResponse).lease
 
-    def freeze(self, of_keys: Iterable[str], reason: str) -> str:
+    def freeze(self, of_keys: Iterable[str], reason: str, *, request_id: str = "") -> str:
         """For admins. Gives the freeze's id."""
-        request = api.FreezeKeysRequest(keys=map(keys.fold, of_keys), reason=reason)
+        request = api.FreezeKeysRequest(keys=map(keys.fold, of_keys), reason=reason, request_id=request_id)
         return self._connection.call(request, api.FreezeKeysResponse).freeze_id
 
-    def thaw(self, of_keys: Iterable[str], reason: str, *, force: bool = False) -> api.ThawKeysResponse:
-        request = api.ThawKeysRequest(keys=map(keys.fold, of_keys), reason=reason, force=force)
+    def thaw(
+        self, of_keys: Iterable[str], reason: str, *, force: bool = False, request_id: str = ""
+    ) -> api.ThawKeysResponse:
+        request = api.ThawKeysRequest(keys=map(keys.fold, of_keys), reason=reason, force=force, request_id=request_id)
         return self._connection.call(request, api.ThawKeysResponse)
 
     def check_fence(self, lease: LeaseReference) -> None:

@@ -31,7 +31,7 @@ def find_target(address: str | None, token: str | None, ca: str | Path | None, i
     ca = os.getenv("BEDKEEPER_CA") if ca is None else ca
     if insecure is None:
         insecure = os.getenv("BEDKEEPER_INSECURE", "").strip().lower() in ("1", "true", "yes", "on")
-    if not _ADDRESS.fullmatch(address):
+    if not all(_ADDRESS.fullmatch(each.strip()) for each in address.split(",")):
         raise InvalidArgument(f"{address!r} is not HOST:PORT. Set BEDKEEPER_ADDRESS like {DEFAULT_ADDRESS}.")
     if not token:
         raise Unauthenticated(

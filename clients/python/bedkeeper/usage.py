@@ -39,7 +39,7 @@ class Usage:
 
 
 @dataclass(frozen=True)
-class _Stretch:
+class Stretch:
     """One holder's unbroken time on one bed."""
 
     lease_id: str
@@ -54,10 +54,10 @@ class _Stretch:
 def usage_of(histories: Iterable[Sequence[api.Event]], beds: Iterable[str], since: datetime, until: datetime) -> Usage:
     """Each history is one lease's events, oldest first."""
     spellings = {fold(name): name for name in beds}
-    stretches = [each for events in histories for each in _stretches(events, since, until)]
+    stretches = [each for events in histories for each in stretches_of(events, since, until)]
 
-    def grouped(name_of: Callable[[_Stretch], str], names: Iterable[str]) -> list[Use]:
-        groups: dict[str, list[_Stretch]] = {name: [] for name in names}
+    def grouped(name_of: Callable[[Stretch], str], names: Iterable[str]) -> list[Use]:
+        groups: dict[str, list[Stretch]] = {name: [] for name in names}
         for stretch in stretches:
             groups.setdefault(name_of(stretch), []).append(stretch)
         uses = (_use(name, group, until - since) for name, group in groups.items())
@@ -67,7 +67,7 @@ def usage_of(histories: Iterable[Sequence[api.Event]], beds: Iterable[str], sinc
     return Usage(since, until, by_bed, grouped(lambda each: each.holder, ()))
 
 
-def _stretches(events: Sequence[api.Event], since: datetime, until: datetime) -> Iterator[_Stretch]:
+def stretches_of(events: Sequence[api.Event], since: datetime, until: datetime) -> Iterator[Stretch]:
     first, last = events[0].lease, events[-1].lease
     if last.state == api.LEASE_STATE_PROVISIONAL or last.ending.cause in _NEVER_USABLE:
         return
@@ -82,11 +82,11 @@ def _stretches(events: Sequence[api.Event], since: datetime, until: datetime) ->
         start, stop = max(began, since), min(next_began, end)
         if event.lease.state != api.LEASE_STATE_SUSPENDED and start < stop:
             for bed in beds:
-                yield _Stretch(first.lease_id, bed, event.lease.holder, is_maintenance, start, stop, wait)
+                yield Stretch(first.lease_id, bed, event.lease.holder, is_maintenance, start, stop, wait)
             wait = None
 
 
-def _use(name: str, stretches: Sequence[_Stretch], period: timedelta) -> Use:
+def _use(name: str, stretches: Sequence[Stretch], period: timedelta) -> Use:
     held = _covered(stretches)
     waits = {each.lease_id: each.wait for each in stretches if each.wait is not None}.values()
     return Use(
@@ -101,7 +101,7 @@ def _use(name: str, stretches: Sequence[_Stretch], period: timedelta) -> Use:
     )
 
 
-def _covered(stretches: Iterable[_Stretch]) -> timedelta:
+def _covered(stretches: Iterable[Stretch]) -> timedelta:
     """Leases on different devices of one bed overlap, and that time counts once."""
     total = timedelta()
     reached: dict[str, datetime] = defaultdict(lambda: datetime.min.replace(tzinfo=UTC))

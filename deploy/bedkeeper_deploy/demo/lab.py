@@ -1,15 +1,11 @@
 """Gives a hub the demo beds, and bed-a a gateway with simulated devices, certified as any other would be."""
 
 import hashlib
-import socket
-import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from datetime import timedelta
 from importlib.resources import files
 from string import Template
 
-from bedkeeper_deploy.errors import LaunchError
 from bedkeeper_deploy.files import write_private
 from bedkeeper_deploy.hub import Hub
 from bedkeeper_deploy.ports import LOOPBACK, Ports
@@ -18,8 +14,6 @@ from bedkeeper_deploy.simulation.bed import SimulatedBed
 from bedkeeper_deploy.simulation.devices import Device
 
 BED = "bed-a"
-_START_TIMEOUT = timedelta(seconds=60)
-_POLL = timedelta(milliseconds=50)
 
 
 def has_own_manifest(hub: Hub) -> bool:
@@ -55,8 +49,8 @@ def demo_gateway(hub: Hub) -> Iterator[str]:
         for process in started:
             hub.processes.append(process)
             process.start()
-        _await_port(started[0], Device.read(bed.device("lb0")).port)
-        _await_port(started[1], port)
+        started[0].await_port(LOOPBACK, Device.read(bed.device("lb0")).port)
+        started[1].await_port(LOOPBACK, port)
         yield f"http://{LOOPBACK}:{port}/mcp"
 
 
@@ -64,13 +58,3 @@ def connect_demo_gateway(hub: Hub, url: str) -> None:
     with hub.admin_client() as lab:
         # With no observation, so that the lab starts as its manifest declares it.
         lab.gateways.connect(BED, url, approve=["install-build"], observe=False)
-
-
-def _await_port(process: ServiceProcess, port: int) -> None:
-    deadline = time.monotonic() + _START_TIMEOUT.total_seconds()
-    while process.running and time.monotonic() < deadline:
-        with socket.socket() as probe:
-            if probe.connect_ex((LOOPBACK, port)) == 0:
-                return
-        time.sleep(_POLL.total_seconds())
-    raise LaunchError(f"{process.name} did not start. {process.log} ends with:\n{process.last_words()}")

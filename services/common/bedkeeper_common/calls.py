@@ -17,7 +17,7 @@ from google.protobuf.message_factory import GetMessageClass
 
 from bedkeeper.errors import BedkeeperError, Internal, InvalidArgument
 from bedkeeper.status import to_status
-from bedkeeper_common import logs, telemetry
+from bedkeeper_common import logs, metrics, telemetry
 from bedkeeper_common.auth import Authenticator
 from bedkeeper_common.callers import Caller, Policy, not_available
 from bedkeeper_common.streams import Streams
@@ -102,13 +102,17 @@ class _Method:
             logs.fault("call_failed", error, method=self._name, trace_id=trace_id)
             failure = Internal(f"Bedkeeper hit a fault, and the call may have taken effect. Report trace {trace_id}.")
         finally:
+            outcome, took = failure.reason if failure else outcome, time.perf_counter() - started
+            metrics.CALLS.labels(self._name, outcome).inc()
+            if not self._is_stream:
+                metrics.LATENCY.labels(self._name).observe(took)
             logs.info(
                 "call",
                 caller=caller and caller.name,
                 via=caller and caller.service,
                 method=self._name,
-                outcome=failure.reason if failure else outcome,
-                duration_ms=round((time.perf_counter() - started) * 1000, 2),
+                outcome=outcome,
+                duration_ms=round(took * 1000, 2),
                 trace_id=trace_id,
                 arguments_digest=hashlib.sha256(arguments).hexdigest()[:16],
                 arguments_size=len(arguments),

@@ -95,7 +95,10 @@ async def connect(settings: DatabaseSettings, schema: str) -> AsyncIterator[Data
         )
     except (OSError, ValueError, asyncpg.PostgresError, asyncpg.InterfaceError) as error:
         # A parse error may quote a piece of the URL, and so of the password.
-        cause = "the URL is malformed" if isinstance(error, ValueError) else str(error) or "no answer"
+        is_malformed = isinstance(error, ValueError) and not isinstance(
+            error, OSError
+        )  # A refused certificate is both.
+        cause = "the URL is malformed" if is_malformed else str(error) or "no answer"
         raise Unavailable(f"Cannot connect to the database: {cause}. Check the database URL.") from error
     try:
         yield Database(pool, schema)

@@ -19,7 +19,7 @@ from pydantic_settings import SettingsError
 
 from bedkeeper.channels import SHARED_OPTIONS
 from bedkeeper.errors import BedkeeperError, InvalidArgument, Unavailable
-from bedkeeper_common import calls, logs, telemetry
+from bedkeeper_common import calls, logs, metrics, telemetry
 from bedkeeper_common.auth import Authenticator
 from bedkeeper_common.callers import Service
 from bedkeeper_common.settings import ServerSettings, Settings
@@ -50,6 +50,7 @@ class App:
     servicers: Mapping[ServiceDescriptor, object]
     authenticator: Authenticator
     streams: Streams = field(default_factory=Streams)
+    read_state: metrics.ReadState | None = None
 
 
 def run(
@@ -57,26 +58,35 @@ def run(
     settings_type: type[_ServerSettings],
     assemble: Callable[[AsyncExitStack, _ServerSettings], Awaitable[App]],
 ) -> None:
+    async def start(stack: AsyncExitStack, settings: _ServerSettings) -> int:
+        interceptors = stack.enter_context(telemetry.instrumented(service))
+        with telemetry.untraced():
+            app = await assemble(stack, settings)
+        return await stack.enter_async_context(serving(app, settings, interceptors))
+
+    run_process(service, settings_type, start)
+
+
+def run_process(
+    name: str, settings_type: type[_Settings], start: Callable[[AsyncExitStack, _Settings], Awaitable[int]]
+) -> None:
     """Serve until SIGINT or SIGTERM. What stops it from starting is one line on standard error, and exit code 1."""
 
-    async def serve(settings: _ServerSettings) -> None:
+    async def serve(settings: _Settings) -> None:
         stop = asyncio.Event()
         async with AsyncExitStack() as stack:
-            interceptors = stack.enter_context(telemetry.instrumented(service))
-            with telemetry.untraced():
-                app = await assemble(stack, settings)
-            port = await stack.enter_async_context(serving(app, settings, interceptors))
+            port = await start(stack, settings)
             for signal_number in (signal.SIGINT, signal.SIGTERM):
                 asyncio.get_running_loop().add_signal_handler(signal_number, stop.set)
             logs.info("serving", port=port)
             await stop.wait()
         logs.info("stopped")
 
-    logs.configure(service)
+    logs.configure(name)
     try:
         uvloop.run(serve(read_settings(settings_type)))
     except BedkeeperError as error:
-        sys.exit(f"The {service} service cannot start. {error.message}")
+        sys.exit(f"The {name} service cannot start. {error.message}")
 
 
 def read_settings(settings_type: type[_Settings]) -> _Settings:
@@ -113,12 +123,36 @@ async def serving(
         await checks.set(name, health_pb2.HealthCheckResponse.SERVING)
     await server.start()
     try:
-        async with background(app.streams.keep_checking()):
+        async with background(app.streams.keep_checking()), AsyncExitStack() as others:
+            if settings.metrics_listen:
+                from bedkeeper_common.http import serving_http
+
+                exporter = metrics.exporter(app.read_state)
+                await others.enter_async_context(serving_http(exporter, settings.metrics_listen, settings))
+            if settings.health_listen:
+                await others.enter_async_context(_serving_health(checks, settings.health_listen))
             yield port
     finally:
         app.streams.end_all()
         await checks.enter_graceful_shutdown()
         await server.stop(_SHUTDOWN_GRACE.total_seconds())
+
+
+@asynccontextmanager
+async def _serving_health(checks: health.aio.HealthServicer, address: str) -> AsyncIterator[None]:
+    server = grpc.aio.server(options=_OPTIONS)
+    health_pb2_grpc.add_HealthServicer_to_server(checks, server)
+    try:
+        server.add_insecure_port(address)
+    except RuntimeError as error:
+        raise Unavailable(
+            f"Cannot listen on {address}: the port is taken or the address is not this machine's."
+        ) from error
+    await server.start()
+    try:
+        yield
+    finally:
+        await server.stop(None)
 
 
 def _bind(server: grpc.aio.Server, settings: ServerSettings) -> int:

@@ -1,12 +1,14 @@
 """The settings that every service reads from BEDKEEPER_* environment variables."""
 
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from pydantic import Field, SecretStr, model_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from bedkeeper.channels import Transport, is_loopback
+
+_HOST_AND_PORT = r"^.+:\d+$"
 
 
 class Settings(BaseSettings):
@@ -24,7 +26,11 @@ class DatabaseSettings(Settings):
 
 
 class ServerSettings(Settings):
-    listen: str = Field(pattern=r"^.+:\d+$")
+    listen: str = Field(pattern=_HOST_AND_PORT)
+    # Prometheus metrics, under the same certificate.
+    metrics_listen: str | None = Field(default=None, pattern=_HOST_AND_PORT)
+    # The health check alone and without TLS, which Kubernetes' gRPC probes cannot speak.
+    health_listen: str | None = Field(default=None, pattern=_HOST_AND_PORT)
     tls_cert: Path | None = None
     tls_key: Path | None = None
     # Trusted when calling other services.
@@ -52,6 +58,18 @@ class PeerSettings(ServerSettings):
 
     identity_address: str
     service_token: SecretStr
+    # Takes the place of service_token.
+    service_token_file: Path | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _token_from_its_file(cls, given: dict[str, Any]) -> dict[str, Any]:
+        if not (file := given.get("service_token_file")):
+            return given
+        try:
+            return given | {"service_token": Path(file).read_text(encoding="utf-8-sig").strip()}
+        except OSError as error:
+            raise ValueError(f"cannot read BEDKEEPER_SERVICE_TOKEN_FILE, {file}: {error.strerror}") from error
 
 
 class ServiceSettings(PeerSettings, DatabaseSettings):

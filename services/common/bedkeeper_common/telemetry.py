@@ -2,16 +2,11 @@
 
 import secrets
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 
 import grpc
 from opentelemetry import trace
-from opentelemetry.instrumentation import grpc as grpc_instrumentation
-from opentelemetry.instrumentation.asyncpg import AsyncPGInstrumentor
-from opentelemetry.instrumentation.grpc import filters
-from opentelemetry.instrumentation.utils import suppress_instrumentation
-from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from bedkeeper.tracing import start_tracing
@@ -28,6 +23,11 @@ def instrumented(service: str) -> Iterator[list[grpc.aio.ServerInterceptor]]:
     if provider is None:
         yield []
         return
+    # Here, as they take a sixth of a service's start.
+    from opentelemetry.instrumentation import grpc as grpc_instrumentation
+    from opentelemetry.instrumentation.asyncpg import AsyncPGInstrumentor
+    from opentelemetry.instrumentation.grpc import filters
+
     AsyncPGInstrumentor().instrument()  # type: ignore[no-untyped-call]
     grpc_instrumentation.GrpcAioInstrumentorClient().instrument()  # type: ignore[no-untyped-call]
     # Polls would bury the traces that people look for.
@@ -39,7 +39,15 @@ def instrumented(service: str) -> Iterator[list[grpc.aio.ServerInterceptor]]:
 
 
 def untraced() -> AbstractContextManager[None]:
+    if not _is_tracing():
+        return nullcontext()
+    from opentelemetry.instrumentation.utils import suppress_instrumentation
+
     return suppress_instrumentation()
+
+
+def _is_tracing() -> bool:
+    return not isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider)
 
 
 def enter_trace(metadata: Mapping[str, str | bytes]) -> str:
@@ -76,6 +84,6 @@ def span(name: str, traceparent: str | None = None) -> Iterator[None]:
 
 def outgoing_metadata() -> list[tuple[str, str]]:
     """Passes the trace id on when no instrumentation does."""
-    if isinstance(trace.get_tracer_provider(), TracerProvider) or not _trace_id.get():
+    if _is_tracing() or not _trace_id.get():
         return []
     return [(_TRACEPARENT, f"00-{_trace_id.get()}-{secrets.token_hex(8)}-01")]

@@ -2,6 +2,7 @@
 
 from contextlib import AsyncExitStack
 from datetime import timedelta
+from functools import partial
 
 from bedkeeper.api.dispatch.v1.dispatch_service_pb2 import DESCRIPTOR
 from bedkeeper_common import server
@@ -15,6 +16,7 @@ from bedkeeper_common.tasks import background
 from bedkeeper_common.trust import follow_identity
 from bedkeeper_dispatch.collaborators import Collaborators, Pace
 from bedkeeper_dispatch.driving import Drivers
+from bedkeeper_dispatch.metrics import read_state
 from bedkeeper_dispatch.rpc import DispatchServicer
 from bedkeeper_dispatch.store import Store
 
@@ -42,7 +44,8 @@ async def assemble(stack: AsyncExitStack, settings: Settings) -> server.App:
     )
     authenticator = await follow_identity(stack, settings, database)
     await stack.enter_async_context(background(Drivers(others).keep_claiming()))
-    return server.App({DESCRIPTOR.services_by_name["DispatchService"]: DispatchServicer(others)}, authenticator)
+    servicers = {DESCRIPTOR.services_by_name["DispatchService"]: DispatchServicer(others)}
+    return server.App(servicers, authenticator, read_state=partial(read_state, others.store))
 
 
 def main() -> None:

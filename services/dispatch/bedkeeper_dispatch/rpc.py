@@ -8,6 +8,7 @@ from bedkeeper.api.dispatch.v1.job_pb2 import JOB_STATE_ENDED
 from bedkeeper.api.identity.v1.identity_service_pb2 import FEATURE_BEDS, FEATURE_JOBS
 from bedkeeper.bundles import require_size
 from bedkeeper.errors import NotFound
+from bedkeeper_common.arguments import checked_duration
 from bedkeeper_common.callers import Caller, Service, Users, allow
 from bedkeeper_common.digests import arguments_digest, without
 from bedkeeper_common.paging import page_of
@@ -15,6 +16,7 @@ from bedkeeper_dispatch.collaborators import Collaborators
 from bedkeeper_dispatch.course import definition_in
 from bedkeeper_dispatch.executors import Executors
 from bedkeeper_dispatch.jobs import Jobs
+from bedkeeper_dispatch.retention import prune
 from bedkeeper_dispatch.rules.replies import read_reply
 from bedkeeper_dispatch.rules.verdicts import logs_in
 
@@ -93,7 +95,7 @@ class DispatchServicer:
             await self._others.store.evidence(job.job_id, digest) if re.fullmatch("[0-9a-f]{12,64}", digest) else None
         )
         if content is None:
-            raise NotFound("This job has no such evidence. Give at least 12 digits of a digest from its steps.")
+            raise NotFound("This job has no such evidence, or it has been pruned. Give 12 digits of a step's digest.")
         return api.GetEvidenceResponse(content=content)
 
     @allow(FEATURE_BEDS, services=_DOOR)
@@ -119,3 +121,7 @@ class DispatchServicer:
     @allow(Users.ADMINS)
     async def ConnectGateway(self, request: api.ConnectGatewayRequest, caller: Caller) -> api.ConnectGatewayResponse:
         return await self._executors.connect(request, caller)
+
+    @allow(Users.ADMINS)
+    async def PruneJobs(self, request: api.PruneJobsRequest, caller: Caller) -> api.PruneJobsResponse:
+        return await prune(self._others, checked_duration(request.older_than, "age"), caller)

@@ -58,7 +58,10 @@ _IN_THE_WAY = f"""
     ORDER BY is_open DESC, serial DESC LIMIT 1
 """
 _PUT_BUNDLE = """
-    WITH stored AS (INSERT INTO dispatch.bundles (digest, content) VALUES ($2, $3) ON CONFLICT DO NOTHING)
+    WITH stored AS (
+        INSERT INTO dispatch.bundles (digest, content) VALUES ($2, $3)
+        ON CONFLICT ON CONSTRAINT one_bundle_per_digest DO UPDATE SET stored_at = excluded.stored_at
+    )
     INSERT INTO dispatch.uploads (owner, digest) VALUES ($1, $2) ON CONFLICT DO NOTHING
 """
 _HAS_UPLOADED = "SELECT EXISTS (SELECT FROM dispatch.uploads WHERE owner = $1 AND digest = $2)"
@@ -70,6 +73,23 @@ _DROP_EVIDENCE = """
 """
 _EVIDENCE = "SELECT content FROM dispatch.evidence WHERE job_id = $1 AND starts_with(digest, $2) LIMIT 1"
 _COUNT_EVIDENCE = "SELECT count(*) FROM dispatch.evidence WHERE job_id = $1 AND digest = ANY ($2)"
+# All of a job's replies or none.
+_PRUNE = """
+    WITH old_jobs AS (
+        SELECT e.job_id FROM dispatch.evidence e JOIN dispatch.jobs j USING (job_id)
+        WHERE NOT j.is_open AND j.job_id <> ALL ($2::uuid[])
+        GROUP BY e.job_id HAVING max(e.stored_at) < now() - $1::interval
+    ), replies AS (
+        DELETE FROM dispatch.evidence e USING old_jobs WHERE e.job_id = old_jobs.job_id RETURNING 1
+    ), bundles AS (
+        DELETE FROM dispatch.bundles b
+        WHERE b.stored_at < now() - $1::interval AND NOT EXISTS (SELECT FROM dispatch.jobs j WHERE j.is_open AND (
+            j.bundle_digest = b.digest OR position(b.digest::bytea IN j.record) > 0  -- The run that follows an upgrade.
+        ))
+        RETURNING 1
+    )
+    SELECT ARRAY[(SELECT count(*) FROM replies), (SELECT count(*) FROM bundles)]
+"""
 # At least the time in milliseconds, so that it still rises after this database has been restored.
 _NEXT_IN_SEQUENCE = """
     INSERT INTO dispatch.sequences AS s VALUES ($1, (extract(epoch FROM clock_timestamp()) * 1000)::bigint)
@@ -103,7 +123,7 @@ class Store:
     async def version(self, job_id: str) -> int:
         return int(await self._value(_VERSION, job_id))
 
-    async def listed(self, *, owner: str, bed: str, only_open: bool, before: int, limit: int) -> list[Stored]:
+    async def listed(self, *, owner: str, bed: str, only_open: bool, before: int, limit: int | None) -> list[Stored]:
         async with self.database.reading() as connection:
             return list(map(_stored, await connection.fetch(_LIST, owner, fold(bed), only_open, before, limit)))
 
@@ -140,8 +160,13 @@ class Store:
     async def has_uploaded(self, owner: str, digest: str) -> bool:
         return bool(await self._value(_HAS_UPLOADED, owner, digest))
 
-    async def bundle(self, digest: str) -> bytes:
-        return bytes(await self._value(_BUNDLE, digest))
+    async def bundle(self, digest: str) -> bytes | None:
+        found: bytes | None = await self._value(_BUNDLE, digest)
+        return found
+
+    async def prune(self, age: timedelta, keeping: Sequence[str]) -> list[int]:
+        """Gives the numbers of replies and of bundles that were deleted."""
+        return list(await self._write(_PRUNE, age, keeping))
 
     async def put_evidence(self, job_id: str, content: bytes) -> str:
         await self._write(_PUT_EVIDENCE, job_id, digest := hashlib.sha256(content).hexdigest(), content)

@@ -1,7 +1,6 @@
 """MCP over HTTP, behind the keys."""
 
 import json
-import socket
 import sqlite3
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -23,6 +22,7 @@ from starlette.types import Receive, Scope, Send
 from bedkeeper.errors import InvalidArgument, Unavailable
 from bedkeeper.tracing import start_tracing
 from bedkeeper_common import logs
+from bedkeeper_common.http import listen_on
 from bedkeeper_gateway import VERSION, access
 from bedkeeper_gateway.checks import tls_problem
 from bedkeeper_gateway.config import Config
@@ -52,7 +52,7 @@ def serve(config: Config) -> None:
         database.prepare()
     except (OSError, sqlite3.Error) as error:
         raise Unavailable(f"Cannot use the state in {layout.state}: {error}.") from error
-    with lock, _listen(config.listen) as listener:
+    with lock, listen_on(config.listen) as listener:
         settings = uvicorn.Config(
             _app(config, Tools(config, layout, database)),
             ssl_certfile=config.tls_cert,
@@ -64,15 +64,6 @@ def serve(config: Config) -> None:
         )
         logs.info("serving", port=listener.getsockname()[1], version=VERSION)
         uvicorn.Server(settings).run([listener])
-
-
-def _listen(address: str) -> socket.socket:
-    host, _, port = address.rpartition(":")
-    try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        return socket.create_server((host.strip("[]"), int(port)), family=family)
-    except (OSError, OverflowError) as error:
-        raise Unavailable(f"Cannot listen on {address}: {error}.") from error
 
 
 def _app(config: Config, tools: Tools) -> Starlette:

@@ -1,7 +1,8 @@
 """Issues tokens straight from the database, for whoever sets a hub up or has lost the last admin's token."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
+from typing import TypeVar
 
 from bedkeeper.api.identity.v1 import identity_service_pb2 as api
 from bedkeeper_common.callers import Caller, Service
@@ -9,6 +10,8 @@ from bedkeeper_common.database import Connection, Database, connect
 from bedkeeper_common.migrations import migrate
 from bedkeeper_common.settings import DatabaseSettings
 from bedkeeper_identity import issuing, rules, trust, users
+
+_T = TypeVar("_T")
 
 
 @asynccontextmanager
@@ -33,14 +36,18 @@ async def admin_token(settings: DatabaseSettings, name: str = "admin") -> str:
         info = await issuing.issue(connection, Caller(user), rules.DEFAULT_TOKEN_LIFETIME)
         return await issuing.signed(connection, info)
 
-    async with prepared(settings) as database, database.transaction() as connection:
-        return await trust.changing(issue)(connection)
+    return await changing_trust(settings, issue)
 
 
 async def service_token(settings: DatabaseSettings, service: Service) -> str:
-    """The service's token: the same one each time, until it is revoked or half its life has passed."""
+    """The service's token: the same one each time, until it is revoked, half its life has passed or the key rotates."""
     bearer = Caller(api.User(), service)
     async with prepared(settings) as database, database.transaction() as connection:
         info = await issuing.newest_lasting(connection, bearer.name, rules.SERVICE_TOKEN_LIFETIME / 2)
         info = info or await issuing.issue(connection, bearer, rules.SERVICE_TOKEN_LIFETIME)
         return await issuing.signed(connection, info)
+
+
+async def changing_trust(settings: DatabaseSettings, change: Callable[[Connection], Awaitable[_T]]) -> _T:
+    async with prepared(settings) as database, database.transaction() as connection:
+        return await trust.changing(change)(connection)

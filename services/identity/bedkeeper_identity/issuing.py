@@ -27,6 +27,7 @@ _GET = f"SELECT {_INFO} FROM identity.tokens WHERE token_id = $1"
 _LIST = f"SELECT serial, {_INFO} FROM identity.tokens WHERE subject = $1 AND serial > $2 ORDER BY serial LIMIT $3"
 _NEWEST_LASTING = f"""
     SELECT {_INFO} FROM identity.tokens WHERE subject = $1 AND revoked_at IS NULL AND expires_at > now() + $2::interval
+        AND key_id = (SELECT key_id FROM identity.signing_keys ORDER BY created_at DESC LIMIT 1)
     ORDER BY serial DESC LIMIT 1
 """
 _REVOKE = f"""

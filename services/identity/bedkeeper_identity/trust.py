@@ -15,7 +15,7 @@ _RAISE_VERSION = """
     UPDATE identity.trust_version SET version = greatest(version + 1, extract(epoch FROM clock_timestamp()) * 1000000)
 """
 _VERSION = "SELECT version FROM identity.trust_version"
-_KEYS = "SELECT key_id, private_key FROM identity.signing_keys"
+_KEYS = "SELECT key_id, private_key FROM identity.signing_keys WHERE retired_at IS NULL"
 _ADD_KEY = "INSERT INTO identity.signing_keys (key_id, private_key) VALUES ($1, $2)"
 # An expired token is refused anyway. The extra day covers a service whose clock is behind.
 _REVOKED = """
@@ -39,7 +39,12 @@ async def ensure_signing_key(database: Database) -> None:
     async with database.transaction() as connection:
         await connection.execute(_RAISE_VERSION)
         if not await connection.fetch(_KEYS):
-            await connection.execute(_ADD_KEY, secrets.token_hex(8), Ed25519PrivateKey.generate().private_bytes_raw())
+            await add_signing_key(connection)
+
+
+async def add_signing_key(connection: Connection) -> str:
+    await connection.execute(_ADD_KEY, key_id := secrets.token_hex(8), Ed25519PrivateKey.generate().private_bytes_raw())
+    return key_id
 
 
 async def read(database: Database, known_version: int) -> Trust | None:

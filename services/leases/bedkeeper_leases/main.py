@@ -17,6 +17,7 @@ from bedkeeper_common.streams import Streams
 from bedkeeper_common.tasks import background
 from bedkeeper_common.trust import follow_identity
 from bedkeeper_leases import terms
+from bedkeeper_leases.metrics import State
 from bedkeeper_leases.pulse import CHANNEL, Pulse
 from bedkeeper_leases.rpc import LeaseServicer
 from bedkeeper_leases.service import Leases
@@ -50,7 +51,8 @@ async def assemble(stack: AsyncExitStack, settings: Settings) -> server.App:
     ):
         await stack.enter_async_context(background(loop()))
     servicer = LeaseServicer(leases, authenticator, waits, watches)
-    return server.App({DESCRIPTOR.services_by_name["LeaseService"]: servicer}, authenticator, streams)
+    state = State(leases.store, pulse.sequence or 0)
+    return server.App({DESCRIPTOR.services_by_name["LeaseService"]: servicer}, authenticator, streams, state.read)
 
 
 def main() -> None:

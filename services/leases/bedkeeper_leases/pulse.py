@@ -20,7 +20,7 @@ class Pulse:
         self._waits = waits
         self._watches = watches
         self._queue_version = -1
-        self._sequence: int | None = None
+        self.sequence: int | None = None
 
     def notified(self, payload: str) -> None:
         topic, _, subject = payload.partition(" ")
@@ -39,9 +39,9 @@ class Pulse:
 
     async def beat(self) -> timedelta:
         pulse = await self._store.pulse(self._waits.replica)
-        if (pulse["queue_version"], pulse["sequence"]) != (self._queue_version, self._sequence):
+        if (pulse["queue_version"], pulse["sequence"]) != (self._queue_version, self.sequence):
             self._waits.refresh()
-        if self._sequence is not None and pulse["sequence"] > self._sequence:
-            await self._watches.ring_for(self._sequence, pulse["sequence"])
-        self._queue_version, self._sequence = pulse["queue_version"], pulse["sequence"]
+        if self.sequence is not None and pulse["sequence"] > self.sequence:
+            await self._watches.ring_for(self.sequence, pulse["sequence"])
+        self._queue_version, self.sequence = pulse["queue_version"], pulse["sequence"]
         return _PERIOD if pulse["due_in"] is None else min(_PERIOD, timedelta(seconds=pulse["due_in"]))

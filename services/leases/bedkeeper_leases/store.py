@@ -64,6 +64,23 @@ _EVENTS_AFTER = """
 _LEASES_WITH_EVENTS = """
     SELECT DISTINCT coalesce(e.lease_id::text, '') FROM leases.events e WHERE e.sequence > $1 AND e.sequence <= $2
 """
+_FIGURES = """
+    SELECT jsonb_build_object(
+        'sequence', coalesce((SELECT max(e.sequence) FROM leases.events e), 0),
+        'happenings', (
+            SELECT coalesce(jsonb_object_agg(name, count), '{}') FROM (
+                SELECT CASE e.kind WHEN 'EVENT_KIND_ENDED' THEN e.lease->>'end_cause' ELSE e.kind END AS name, count(*)
+                FROM leases.events e WHERE e.sequence > $1 GROUP BY 1
+            ) counted
+        ),
+        'leases', (
+            SELECT coalesce(jsonb_object_agg(term, count), '{}')
+            FROM (SELECT l.term, count(*) FROM leases.leases l WHERE l.ended_at IS NULL GROUP BY 1) counted
+        ),
+        'waiters', count(*),
+        'longest', coalesce(extract(epoch FROM clock_timestamp() - min(w.queued_at)), 0)
+    ) FROM leases.waiters w WHERE w.in_line
+"""
 _QUEUE = "SELECT leases.queue()"
 _PULSE = "SELECT leases.pulse($1)"
 
@@ -119,6 +136,9 @@ class Store:
     async def leases_with_events(self, after: int, through: int) -> list[str]:
         async with self._database.reading() as connection:
             return [row[0] for row in await connection.fetch(_LEASES_WITH_EVENTS, after, through)]
+
+    async def figures(self, after_sequence: int) -> Row:
+        return (await self._read(_FIGURES, after_sequence))[0][0]
 
     async def queue(self) -> Row:
         return (await self._read(_QUEUE))[0][0]

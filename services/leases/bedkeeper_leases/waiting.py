@@ -14,6 +14,7 @@ from bedkeeper.errors import OutcomeUnknown, Unavailable
 from bedkeeper_common.callers import Caller
 from bedkeeper_common.streams import Streams
 from bedkeeper_common.tasks import to_completion
+from bedkeeper_leases.metrics import note_wait
 from bedkeeper_leases.places import Place, places_in
 from bedkeeper_leases.service import Leases
 from bedkeeper_leases.views import Row
@@ -63,6 +64,7 @@ class Waits:
                         seat.news.clear()
                         assert seat.place is not None
                         yield WaitForLeaseResponse(waiter=seat.place.shown_to(viewer))
+            note_wait(answer)
             yield WaitForLeaseResponse(lease=viewer.lease(self._leases.accepted(answer, caller)["lease"]))
         finally:
             # The waiters of a replica that stops are kept for as long as those of one that is killed.

@@ -1,6 +1,7 @@
 """Wires the orchestrator together."""
 
 from contextlib import AsyncExitStack
+from functools import partial
 
 from bedkeeper.api.orchestrator.v1.orchestrator_service_pb2 import DESCRIPTOR, GetEndpointsResponse
 from bedkeeper_common import server
@@ -11,6 +12,7 @@ from bedkeeper_common.peers import Peer
 from bedkeeper_common.settings import ServiceSettings
 from bedkeeper_common.trust import follow_identity
 from bedkeeper_orchestrator.collaborators import Collaborators
+from bedkeeper_orchestrator.metrics import read_state
 from bedkeeper_orchestrator.rpc import OrchestratorServicer
 from bedkeeper_orchestrator.store import Store
 
@@ -46,7 +48,8 @@ async def assemble(stack: AsyncExitStack, settings: Settings) -> server.App:
     servicers = {
         DESCRIPTOR.services_by_name["OrchestratorService"]: OrchestratorServicer(others, Store(database), endpoints)
     }
-    return server.App(servicers, await follow_identity(stack, settings, database))
+    authenticator = await follow_identity(stack, settings, database)
+    return server.App(servicers, authenticator, read_state=partial(read_state, others))
 
 
 def main() -> None:

@@ -10,9 +10,9 @@ from bedkeeper.api.inventory.v1 import bed_pb2 as api
 from bedkeeper.api.leases.v1.lease_pb2 import PURPOSE_MAINTENANCE, TERM_HEARTBEAT
 from bedkeeper.api.orchestrator.v1.orchestrator_service_pb2 import GetBedResponse
 from bedkeeper.cli import wording
-from bedkeeper.cli.job_output import standing
 from bedkeeper.cli.options import BedName, Json, Reason, connected, group
 from bedkeeper.cli.output import details, print_json, say, some, table, when
+from bedkeeper.job_words import standing
 from bedkeeper.json_form import json_form
 from bedkeeper.vocabulary import word_for
 

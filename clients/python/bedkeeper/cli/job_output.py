@@ -7,7 +7,7 @@ import typer
 
 from bedkeeper.api.dispatch.v1 import job_pb2 as api
 from bedkeeper.cli.output import clock, details, print_json, say, table, warn, when
-from bedkeeper.junit import case_words
+from bedkeeper.job_words import case_words, side_effect_words, standing
 from bedkeeper.vocabulary import word_for
 
 if TYPE_CHECKING:
@@ -19,11 +19,6 @@ _EXIT_CODES = {
     api.OUTCOME_TARGET_REJECTED: _NOTHING_RAN,
     api.OUTCOME_PROVEN_NOT_EXECUTED: _NOTHING_RAN,
     api.OUTCOME_UNKNOWN: _UNKNOWN,
-}
-_SIGHTINGS = {
-    api.SIGHTING_MARKER_FOUND: "marker found in {}",
-    api.SIGHTING_MARKER_NOT_FOUND: "marker not found",
-    api.SIGHTING_NOT_VISIBLE: "declared by the executor, not visible",
 }
 
 
@@ -82,13 +77,6 @@ def finish(job: api.Job, code: int, *, as_json: bool) -> typer.Exit:
     return typer.Exit(code)
 
 
-def standing(job: api.Job) -> str:
-    outcome = word_for(api.Outcome, job.outcome).replace("_", " ")
-    if job.state == api.JOB_STATE_ENDED or job.HasField("doubt"):
-        return outcome + (", disposed of" if job.HasField("disposal") else ", succeeded" if job.succeeded else "")
-    return word_for(api.JobState, job.state) + (", being cancelled" if job.cancelled_by else "")
-
-
 def show_status(job: api.Job) -> None:
     details(
         ("job", f"{job.job_id}, {word_for(api.JobKind, job.order.kind)} by {job.owner}"),
@@ -113,7 +101,7 @@ def show_result(job: api.Job) -> None:
     if job.cases:
         say("Local operations on the bed during the run are not excluded.")
     for effect in job.side_effects:
-        say(f"Side effect, {effect.name}: {_SIGHTINGS.get(effect.sighting, 'unknown').format(effect.reference)}.")
+        say(side_effect_words(effect))
     if job.uncertified and job.attempts:
         names = ", ".join(word_for(api.Premise, each) for each in job.uncertified)
         say(f"Not certified for gateway version {job.gateway_version}: {names}.")

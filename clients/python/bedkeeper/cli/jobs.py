@@ -10,11 +10,12 @@ import typer
 
 from bedkeeper.api.dispatch.v1 import job_pb2 as api
 from bedkeeper.cli import job_starting
-from bedkeeper.cli.job_output import Narrator, exit_code, finish, show_status, standing
+from bedkeeper.cli.job_output import Narrator, exit_code, finish, show_status
 from bedkeeper.cli.job_starting import Junit, write_junit
 from bedkeeper.cli.leases import OfUser
 from bedkeeper.cli.options import JobId, Json, Limit, Reason, connected, group
 from bedkeeper.cli.output import clock, print_json, say, table
+from bedkeeper.job_words import standing
 from bedkeeper.junit import junit_of
 from bedkeeper.vocabulary import word_for
 
@@ -131,3 +132,16 @@ def dispose(
     """Settle an unknown by hand, after checking the bed. It unpins and thaws the bed. For admins."""
     with connected() as lab:
         raise finish(lab.jobs.wait(lab.jobs.dispose(job, reason, force=force)), 0, as_json=as_json)
+
+
+@app.command()
+def prune(
+    older_than: Annotated[str, typer.Option(metavar="DURATION", help="At least 7d.")], as_json: Json = False
+) -> None:
+    """Delete old evidence and bundles. The jobs stay, with their steps and verdicts. For admins."""
+    with connected() as lab:
+        deleted = lab.jobs.prune(older_than)
+    if as_json:
+        print_json(deleted)
+    else:
+        say(f"Replies deleted: {deleted.replies_deleted:,}. Bundles deleted: {deleted.bundles_deleted:,}.")

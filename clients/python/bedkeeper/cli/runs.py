@@ -7,10 +7,10 @@ import typer
 
 from bedkeeper.api.orchestrator.v1.run_pb2 import Run, Workflow
 from bedkeeper.cli import wording
-from bedkeeper.cli.job_output import standing
 from bedkeeper.cli.leases import OfUser
 from bedkeeper.cli.options import Json, Limit, connected, group
 from bedkeeper.cli.output import clock, details, print_json, say, some, table, when
+from bedkeeper.job_words import standing
 from bedkeeper.json_form import json_form
 from bedkeeper.vocabulary import word_for
 

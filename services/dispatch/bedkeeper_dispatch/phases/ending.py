@@ -7,6 +7,7 @@ from bedkeeper.api.dispatch.v1.record_pb2 import Record
 from bedkeeper.api.leases.v1 import lease_service_pb2 as leases
 from bedkeeper.errors import BedkeeperError, Refused
 from bedkeeper_dispatch.course import Course
+from bedkeeper_dispatch.metrics import note_ending
 from bedkeeper_dispatch.phases.placing import plan_for
 from bedkeeper_dispatch.rules.lifecycle import successor
 
@@ -45,6 +46,7 @@ async def end(course: Course) -> None:
     job.ended_at.FromDatetime(await others.store.now())
     await course.save(following=following)
     others.bells.work.set()
+    note_ending(job)
 
 
 async def _following(course: Course) -> Record | None:

@@ -108,7 +108,9 @@ async def _payload(course: Course) -> tuple[Call, dict[str, Any]]:
         return change, {"change": name, "parameters": parameters, "digest": digest}
     run = Run(run_id=job.run_id, result=Result(booking=course.record.placement.booking))
     context = context_of(Booking(run, Lease(lease_id=job.lease_id), order.parameters))
-    values = bundle_values(await course.others.store.bundle(order.bundle_digest))
+    if (content := await course.others.store.bundle(order.bundle_digest)) is None:
+        raise NotSent("Its bundle has been pruned. Submit it anew.")
+    values = bundle_values(content)
     return course.definition.submit, values | {"context": context, "arguments": list(order.arguments)}
 
 

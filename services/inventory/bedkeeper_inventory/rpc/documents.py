@@ -37,7 +37,7 @@ class DocumentServicer:
                 version=version, content=await store.content(connection, version.digest) or b""
             )
 
-    @allow(Users.ADMINS, empty_if_denied=True)
+    @allow(Users.ADMINS, services=(Service.DISPATCH,), empty_if_denied=True)
     async def ListDocuments(self, request: api.ListDocumentsRequest, _: Caller) -> api.ListDocumentsResponse:
         page = page_of(request.page_size, request.page_token, "documents")
         async with self._database.reading() as connection:

@@ -7,6 +7,7 @@ from bedkeeper.api.dispatch.v1 import job_pb2 as _job_pb2
 from bedkeeper.api.dispatch.v1 import record_pb2 as _record_pb2
 from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
+from google.protobuf import duration_pb2 as _duration_pb2
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
 import builtins as _builtins
@@ -765,3 +766,47 @@ class ConnectGatewayResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ConnectGatewayResponse: _TypeAlias = ConnectGatewayResponse  # noqa: Y015
+
+@_typing.final
+class PruneJobsRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    OLDER_THAN_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def older_than(self) -> _duration_pb2.Duration:
+        """At least seven days."""
+
+    def __init__(
+        self,
+        *,
+        older_than: _duration_pb2.Duration | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["older_than", b"older_than"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["older_than", b"older_than"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PruneJobsRequest: _TypeAlias = PruneJobsRequest  # noqa: Y015
+
+@_typing.final
+class PruneJobsResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REPLIES_DELETED_FIELD_NUMBER: _builtins.int
+    BUNDLES_DELETED_FIELD_NUMBER: _builtins.int
+    replies_deleted: _builtins.int
+    bundles_deleted: _builtins.int
+    def __init__(
+        self,
+        *,
+        replies_deleted: _builtins.int = ...,
+        bundles_deleted: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bundles_deleted", b"bundles_deleted", "replies_deleted", b"replies_deleted"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PruneJobsResponse: _TypeAlias = PruneJobsResponse  # noqa: Y015

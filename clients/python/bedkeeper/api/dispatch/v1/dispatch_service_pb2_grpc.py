@@ -107,6 +107,11 @@ class DispatchServiceStub:
                 request_serializer=bedkeeper_dot_api_dot_dispatch_dot_v1_dot_dispatch__service__pb2.ConnectGatewayRequest.SerializeToString,
                 response_deserializer=bedkeeper_dot_api_dot_dispatch_dot_v1_dot_dispatch__service__pb2.ConnectGatewayResponse.FromString,
                 _registered_method=True)
+        self.PruneJobs = channel.unary_unary(
+                '/bedkeeper.api.dispatch.v1.DispatchService/PruneJobs',
+                request_serializer=bedkeeper_dot_api_dot_dispatch_dot_v1_dot_dispatch__service__pb2.PruneJobsRequest.SerializeToString,
+                response_deserializer=bedkeeper_dot_api_dot_dispatch_dot_v1_dot_dispatch__service__pb2.PruneJobsResponse.FromString,
+                _registered_method=True)
 
 
 class DispatchServiceServicer:
@@ -221,6 +226,14 @@ class DispatchServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def PruneJobs(self, request, context):
+        """Deletes the evidence of jobs that ended long ago, and old bundles that no open job needs. The jobs stay, with their
+        steps and verdicts, and so does the evidence that a current document cites. Safe to repeat. Admins only.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_DispatchServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -293,6 +306,11 @@ def add_DispatchServiceServicer_to_server(servicer, server):
                     servicer.ConnectGateway,
                     request_deserializer=bedkeeper_dot_api_dot_dispatch_dot_v1_dot_dispatch__service__pb2.ConnectGatewayRequest.FromString,
                     response_serializer=bedkeeper_dot_api_dot_dispatch_dot_v1_dot_dispatch__service__pb2.ConnectGatewayResponse.SerializeToString,
+            ),
+            'PruneJobs': grpc.unary_unary_rpc_method_handler(
+                    servicer.PruneJobs,
+                    request_deserializer=bedkeeper_dot_api_dot_dispatch_dot_v1_dot_dispatch__service__pb2.PruneJobsRequest.FromString,
+                    response_serializer=bedkeeper_dot_api_dot_dispatch_dot_v1_dot_dispatch__service__pb2.PruneJobsResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -676,6 +694,33 @@ class DispatchService:
             '/bedkeeper.api.dispatch.v1.DispatchService/ConnectGateway',
             bedkeeper_dot_api_dot_dispatch_dot_v1_dot_dispatch__service__pb2.ConnectGatewayRequest.SerializeToString,
             bedkeeper_dot_api_dot_dispatch_dot_v1_dot_dispatch__service__pb2.ConnectGatewayResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PruneJobs(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/bedkeeper.api.dispatch.v1.DispatchService/PruneJobs',
+            bedkeeper_dot_api_dot_dispatch_dot_v1_dot_dispatch__service__pb2.PruneJobsRequest.SerializeToString,
+            bedkeeper_dot_api_dot_dispatch_dot_v1_dot_dispatch__service__pb2.PruneJobsResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -79,6 +79,10 @@ class DispatchServiceStub:
     refresh of the topology. Safe to repeat. Admins only.
     Reasons: GATEWAY_UNUSABLE, INVALID_DOCUMENT, DOCUMENT_CHANGED.
     """
+    PruneJobs: _grpc.UnaryUnaryMultiCallable[_dispatch_service_pb2.PruneJobsRequest, _dispatch_service_pb2.PruneJobsResponse]
+    """Deletes the evidence of jobs that ended long ago, and old bundles that no open job needs. The jobs stay, with their
+    steps and verdicts, and so does the evidence that a current document cites. Safe to repeat. Admins only.
+    """
 
 @_typing.type_check_only
 class DispatchServiceAsyncStub(DispatchServiceStub):
@@ -130,6 +134,10 @@ class DispatchServiceAsyncStub(DispatchServiceStub):
     """Imports a gateway's topology as a bed, and writes its definition or updates the one that it has. It asks for no
     refresh of the topology. Safe to repeat. Admins only.
     Reasons: GATEWAY_UNUSABLE, INVALID_DOCUMENT, DOCUMENT_CHANGED.
+    """
+    PruneJobs: _aio.UnaryUnaryMultiCallable[_dispatch_service_pb2.PruneJobsRequest, _dispatch_service_pb2.PruneJobsResponse]  # type: ignore[assignment]
+    """Deletes the evidence of jobs that ended long ago, and old bundles that no open job needs. The jobs stay, with their
+    steps and verdicts, and so does the evidence that a current document cites. Safe to repeat. Admins only.
     """
 
 class DispatchServiceServicer(metaclass=_abc_1.ABCMeta):
@@ -263,6 +271,16 @@ class DispatchServiceServicer(metaclass=_abc_1.ABCMeta):
         """Imports a gateway's topology as a bed, and writes its definition or updates the one that it has. It asks for no
         refresh of the topology. Safe to repeat. Admins only.
         Reasons: GATEWAY_UNUSABLE, INVALID_DOCUMENT, DOCUMENT_CHANGED.
+        """
+
+    @_abc_1.abstractmethod
+    def PruneJobs(
+        self,
+        request: _dispatch_service_pb2.PruneJobsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_dispatch_service_pb2.PruneJobsResponse, _abc.Awaitable[_dispatch_service_pb2.PruneJobsResponse]]:
+        """Deletes the evidence of jobs that ended long ago, and old bundles that no open job needs. The jobs stay, with their
+        steps and verdicts, and so does the evidence that a current document cites. Safe to repeat. Admins only.
         """
 
 def add_DispatchServiceServicer_to_server(servicer: DispatchServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -1,0 +1,58 @@
+"""Fills the templates. Every value is escaped, and no template marks one as safe."""
+
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from urllib.parse import urlencode
+from uuid import uuid4
+
+import jinja2
+from starlette.responses import HTMLResponse
+
+from bedkeeper.api.dispatch.v1 import job_pb2
+from bedkeeper.api.identity.v1 import identity_service_pb2
+from bedkeeper.api.inventory.v1 import bed_pb2
+from bedkeeper.api.leases.v1 import lease_pb2
+from bedkeeper.durations import format_duration
+from bedkeeper.endings import ending_words
+from bedkeeper.job_words import case_words, side_effect_words, standing
+from bedkeeper.vocabulary import word_for
+from bedkeeper_web.rows import state_of
+from bedkeeper_web.visits import Visit, seal_of
+
+
+def link(path: str, **query: str) -> str:
+    """Names go in the query, where even ".." is only a name."""
+    return f"{path}?{urlencode(query)}" if query else path
+
+
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader(__package__),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    auto_reload=False,
+)
+_TEMPLATES.globals |= {
+    "link": link,
+    "new_id": uuid4,
+    "UTC": UTC,
+    "beds": bed_pb2,
+    "identity": identity_service_pb2,
+    "jobs": job_pb2,
+    "leases": lease_pb2,
+}
+_TEMPLATES.filters |= {
+    "case_words": case_words,
+    "duration": lambda span: format_duration(span, parts=2),
+    "ending_words": ending_words,
+    "side_effect_words": side_effect_words,
+    "standing": standing,
+    "state": state_of,
+    "word": lambda value, enum: word_for(enum, value).replace("_", " "),
+}
+
+
+def page(template: str, visit: Visit | None, values: Mapping[str, object], status: int = 200) -> HTMLResponse:
+    shared = {"visit": visit, "seal": visit and seal_of(visit.token), "now": datetime.now(UTC)}
+    return HTMLResponse(_TEMPLATES.get_template(f"{template}.html").render(shared | dict(values)), status)

@@ -1,0 +1,35 @@
+"""Runs the lab board. It has no token of its own, and no database."""
+
+from contextlib import AsyncExitStack
+from functools import partial
+
+from bedkeeper.client import Client
+from bedkeeper_common import server
+from bedkeeper_common.http import serving_http
+from bedkeeper_common.settings import ServerSettings
+from bedkeeper_web import app
+
+
+class Settings(ServerSettings):
+    # The orchestrator's.
+    address: str
+    # Where the advertised addresses do not lead there from here.
+    identity_address: str = ""
+    leases_address: str = ""
+    dispatch_address: str = ""
+
+
+async def _start(stack: AsyncExitStack, settings: Settings) -> int:
+    own = {
+        "identity": settings.identity_address,
+        "leases": settings.leases_address,
+        "dispatch": settings.dispatch_address,
+    }
+    connect = partial(
+        Client, settings.address, ca=settings.ca or "", insecure=settings.insecure, retry_for="3s", endpoints=own
+    )
+    return await stack.enter_async_context(serving_http(app.create(connect), settings.listen, settings))
+
+
+def main() -> None:
+    server.run_process("board", Settings, _start)

@@ -1,0 +1,16 @@
+"""The options that several of `bedkeeperd`'s commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from bedkeeper_deploy.plan import default_state
+
+State = Annotated[
+    Path | None, typer.Option(metavar="DIR", help=f"The lab's data and logs. [default: {default_state()}]")
+]
+DatabaseUrl = Annotated[
+    str | None,
+    typer.Option(metavar="URL", envvar="BEDKEEPER_DATABASE_URL", help="Your own PostgreSQL, not a private cluster."),
+]

@@ -1,0 +1,5 @@
+apiVersion: 1
+providers:
+  - name: Bedkeeper
+    type: file
+    options: {path: /etc/bedkeeper/dashboards}

@@ -1,0 +1,3 @@
+tls_server_config:
+  cert_file: /run/secrets/dashboards.crt
+  key_file: /run/secrets/dashboards.key

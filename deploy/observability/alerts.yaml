@@ -1,0 +1,31 @@
+# Every replica reports the same state, hence max. The scrape job must be named "bedkeeper".
+groups:
+  - name: bedkeeper
+    rules:
+      - alert: BedFrozen
+        # Over a few minutes, so that a restart of the orchestrator does not start the wait again.
+        expr: max by (bed) (max_over_time(bedkeeper_bed_frozen[2m])) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.bed }} is frozen, so nobody can use it."
+          description: "`bedkeeper bed show {{ $labels.bed }}` says why."
+      - alert: JobUnknownTooLong
+        expr: max(bedkeeper_oldest_unknown_seconds) > 3600
+        labels: {severity: critical}
+        annotations:
+          summary: "A job's outcome has been unknown for {{ $value | humanizeDuration }}."
+          description: "`bedkeeper job list --open` finds it, and `bedkeeper job status JOB` gives the next step."
+      # Without these two, the others would be silent just when the hub is in trouble.
+      - alert: BedkeeperServiceDown
+        expr: up{job="bedkeeper"} == 0 or absent(up{job="bedkeeper"})
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ or $labels.instance \"Bedkeeper\" }} cannot be scraped."
+      - alert: BedkeeperStateUnreadable
+        expr: bedkeeper_state_readable == 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} cannot reach the database or another service."

@@ -1,0 +1,49 @@
+rule_files: [../../deploy/observability/alerts.yaml]
+tests:
+  - name: a frozen bed alerts once across replicas, outlasts a restart, and stops after the thaw
+    interval: 1m
+    input_series:
+      - {series: 'bedkeeper_bed_frozen{bed="bed-a",instance="one"}', values: 1x8 stale 1x20 stale}
+      - {series: 'bedkeeper_bed_frozen{bed="bed-a",instance="two"}', values: 1x8 stale 1x20 stale}
+      - {series: 'bedkeeper_bed_frozen{bed="brief",instance="one"}', values: 1x5 stale}
+    alert_rule_test:
+      - {eval_time: 14m, alertname: BedFrozen, exp_alerts: []}
+      - eval_time: 16m
+        alertname: BedFrozen
+        exp_alerts:
+          - exp_labels: {bed: bed-a, severity: warning}
+            exp_annotations:
+              summary: bed-a is frozen, so nobody can use it.
+              description: "`bedkeeper bed show bed-a` says why."
+      - {eval_time: 35m, alertname: BedFrozen, exp_alerts: []}
+  - name: an unknown alerts after an hour
+    interval: 1m
+    input_series:
+      - {series: 'bedkeeper_oldest_unknown_seconds{instance="one"}', values: 0+60x70 0x5}
+    alert_rule_test:
+      - {eval_time: 59m, alertname: JobUnknownTooLong, exp_alerts: []}
+      - eval_time: 61m
+        alertname: JobUnknownTooLong
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations:
+              summary: A job's outcome has been unknown for 1h 1m 0s.
+              description: "`bedkeeper job list --open` finds it, and `bedkeeper job status JOB` gives the next step."
+      - {eval_time: 73m, alertname: JobUnknownTooLong, exp_alerts: []}
+  - name: a hub that cannot be seen alerts
+    interval: 1m
+    input_series:
+      - {series: 'up{job="bedkeeper",instance="one"}', values: 1x2 0x10}
+      - {series: 'bedkeeper_state_readable{instance="two"}', values: 1x2 0x10}
+    alert_rule_test:
+      - {eval_time: 6m, alertname: BedkeeperServiceDown, exp_alerts: []}
+      - eval_time: 10m
+        alertname: BedkeeperServiceDown
+        exp_alerts:
+          - exp_labels: {job: bedkeeper, instance: one, severity: critical}
+            exp_annotations: {summary: one cannot be scraped.}
+      - eval_time: 10m
+        alertname: BedkeeperStateUnreadable
+        exp_alerts:
+          - exp_labels: {instance: two, severity: critical}
+            exp_annotations: {summary: two cannot reach the database or another service.}

@@ -1,0 +1,47 @@
+from datetime import UTC, datetime, timedelta
+from itertools import pairwise
+
+import pytest
+
+from bedkeeper.api.dispatch.v1.job_pb2 import Job
+from bedkeeper.api.inventory.v1.bed_pb2 import BedFacts
+from bedkeeper_web.timeline import Span, timeline_of
+from bedkeeper_web.topology import picture_of
+from bedkeeper_web.visits import local_page
+
+NOON = datetime(2030, 1, 1, 12, tzinfo=UTC)
+
+
+@pytest.mark.parametrize("typed", ["", "//other.example", "/\\other.example", "https://other.example", "/\t/other"])
+def test_signing_in_never_leads_to_another_site(typed):
+    assert (local_page(typed), local_page("/bed?name=a")) == ("/", "/bed?name=a")
+
+
+def test_a_job_is_clipped_to_the_period_and_a_brief_one_is_still_seen():
+    def job(began, ended=None):
+        return Job(
+            created_at=NOON - timedelta(hours=began), ended_at=None if ended is None else NOON - timedelta(hours=ended)
+        )
+
+    timeline = timeline_of([], [job(20, 5), job(20, 11), job(1), job(0, 0)], NOON - timedelta(hours=10), NOON)
+    assert [span for span, _ in timeline.jobs] == [Span(0, 50), Span(90, 10), Span(99.7, 0.3)]
+
+
+def test_each_wire_leaves_its_own_device_and_no_two_meet():
+    names = ["meter", "a-device-with-a-very-long-name-indeed", "router"]
+    subnets = [
+        {
+            "subnet": f"2001:db8:{n}::/64",
+            "members": [{"device": d, "address": f"2001:db8:{n}::{len(d)}"} for d in names[1:]],
+        }
+        for n in range(12)
+    ]
+    picture = picture_of(BedFacts(devices=[{"name": name} for name in names], subnets=subnets))
+    assert [box.device.name for box in picture.boxes] == [*names[1:], "meter"]
+    assert all(one.x + one.width < other.x for one, other in pairwise(picture.boxes))
+    assert len({dot.x for bus in picture.buses for dot in bus.dots}) == 24
+    for bus in picture.buses:
+        assert all(
+            box.x < dot.x < dot.label_x < box.x + box.width for box, dot in zip(picture.boxes, bus.dots, strict=False)
+        )
+    assert picture_of(BedFacts()).boxes == []
