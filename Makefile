@@ -8,7 +8,7 @@ ARGS ?=
 unexport PYTHONDONTWRITEBYTECODE
 
 .DEFAULT_GOAL := help
-.PHONY: help demo up test pytest lint format proto api-baseline requirements setup
+.PHONY: help demo up test pytest bench chaos lint format proto api-baseline requirements setup
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-13s %s\n", $$1, $$2 }' Makefile
@@ -25,6 +25,13 @@ test: setup ## Run every check and test; ARGS go to pytest
 pytest: setup ## Run only the tests
 	@scripts/install-tools
 	$(BIN)/pytest -n 4 --dist loadgroup $(ARGS)
+
+bench: setup ## Measure Bedkeeper beside labgrid, etcd and a floor; ARGS name some benchmarks
+	@scripts/install-peers
+	@$(BIN)/python -m benchmarks $(ARGS)
+
+chaos: setup ## Inject 300 faults into a whole lab and check its history; ARGS take --seed and --faults
+	@$(BIN)/python -m tests.chaos $(ARGS)
 
 lint: $(INSTALLED) ## Check style, types, imports, protos and stubs
 	$(BIN)/ruff check .

@@ -99,8 +99,10 @@ async def changes_held_up(sql):
 async def race(sql, calls):
     """Results or errors of calls that are all inside the database before any of them may go on."""
     async with changes_held_up(sql) as until_waiting:
-        tasks = [asyncio.create_task(call) for call in calls]
-        await until_waiting(len(tasks))
+        tasks = []
+        for call in calls:  # One by one, or they would share a batch and a connection.
+            tasks.append(asyncio.create_task(call))
+            await until_waiting(len(tasks))
     return await asyncio.gather(*tasks, return_exceptions=True)
 
 

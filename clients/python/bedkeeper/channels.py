@@ -25,6 +25,11 @@ SHARED_OPTIONS = (
     ("grpc.keepalive_timeout_ms", 5000),
     ("grpc.http2.ping_timeout_ms", 5000),
     ("grpc.http2.max_pings_without_data", 0),
+    # A fixed window that suits a LAN, in place of the pings that size it, which follow most short calls.
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.http2.lookahead_bytes", 1024 * 1024),
+    # Nothing reads its counters.
+    ("grpc.enable_channelz", 0),
 )
 _OPTIONS = (
     *SHARED_OPTIONS,

@@ -7,14 +7,13 @@ from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 
-from cachetools import LRUCache
-
 from bedkeeper.api.identity.v1.identity_service_pb2 import Trust, User
 from bedkeeper.errors import BedkeeperError, Unauthenticated, Unavailable
 from bedkeeper_common import logs, tokens
 from bedkeeper_common.callers import ON_BEHALF_OF, Caller
 
 POLL_PERIOD = timedelta(seconds=2)
+_MOST_VERIFIED = 4096
 # Tokens with made-up key ids must not turn into a flood of calls to identity.
 _SHORTEST_REFRESH_GAP = timedelta(milliseconds=250)
 
@@ -30,14 +29,12 @@ class Authenticator:
         self._refreshing = asyncio.Lock()
         self._refreshed_at = -float("inf")
         self._failing = False
-        self._verified: LRUCache[str, tokens.Claims] = LRUCache(maxsize=4096)
+        self._verified: dict[str, tokens.Claims] = {}
         self._adopt(last_seen or Trust())
 
     async def authenticate(self, metadata: Mapping[str, str | bytes]) -> Caller:
-        scheme, _, token = str(metadata.get("authorization", "")).partition(" ")
-        if scheme.lower() != "bearer" or not token:
-            raise Unauthenticated("No token was sent. Set BEDKEEPER_TOKEN, or send 'authorization: Bearer <token>'.")
-        claims = self._verified.get(token) or await self._verify(token)
+        header = str(metadata.get("authorization", ""))
+        claims = self._verified.get(header) or await self._verify(header)
         caller = claims.caller
         if claims.expires_at <= datetime.now(UTC):
             raise Unauthenticated("The token has expired. Ask an admin for a new one.")
@@ -45,7 +42,7 @@ class Authenticator:
             raise Unauthenticated("The token has been revoked. Ask an admin for a new one.")
         if caller.service is not None:
             user = metadata.get(ON_BEHALF_OF)
-            return replace(caller, user=User.FromString(user)) if isinstance(user, bytes) else caller
+            return Caller(User.FromString(user), caller.service, caller.token_id) if isinstance(user, bytes) else caller
         listed = self._users.get(caller.user.name)
         return replace(caller, user=listed) if listed and listed.revision > caller.user.revision else caller
 
@@ -82,9 +79,14 @@ class Authenticator:
         if trust is not None:
             self._adopt(trust)
 
-    async def _verify(self, token: str) -> tokens.Claims:
+    async def _verify(self, header: str) -> tokens.Claims:
+        scheme, _, token = header.partition(" ")
+        if scheme.lower() != "bearer" or not token:
+            raise Unauthenticated("No token was sent. Set BEDKEEPER_TOKEN, or send 'authorization: Bearer <token>'.")
+        if len(self._verified) >= _MOST_VERIFIED:
+            self._verified.clear()
         with suppress(Unauthenticated):
-            self._verified[token] = claims = tokens.verify(token, self._public_keys)
+            self._verified[header] = claims = tokens.verify(token, self._public_keys)
             return claims
         if tokens.key_id_of(token) not in self._public_keys:
             await self.refresh()  # The key may be newer than the last poll.

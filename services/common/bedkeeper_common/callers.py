@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from enum import Enum, StrEnum, auto
+from functools import cached_property
 from typing import TypeVar
 
 from bedkeeper.api.identity.v1.identity_service_pb2 import ROLE_ADMIN, Feature, User
@@ -30,7 +31,7 @@ class Caller:
     service: Service | None = None
     token_id: str = ""
 
-    @property
+    @cached_property
     def name(self) -> str:
         """Who answers for the call. A user's name holds no colon, so the two kinds never collide."""
         return self.user.name or f"service:{self.service}"

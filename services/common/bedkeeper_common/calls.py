@@ -7,8 +7,8 @@ import asyncio
 import hashlib
 import time
 from collections.abc import AsyncIterator, Callable
-from contextlib import aclosing, asynccontextmanager
-from typing import Any, TypeAlias
+from contextlib import aclosing
+from typing import Any, NoReturn, Self, TypeAlias
 
 import grpc
 from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
@@ -54,27 +54,31 @@ class _Method:
         return grpc.unary_unary_rpc_method_handler(self._unary)
 
     async def _unary(self, arguments: bytes, context: _Context) -> bytes:
-        async with self._call(arguments, context) as caller:
+        with _Call(self._name, arguments, context, is_timed=True) as call:
+            call.caller = caller = await self._authenticator.authenticate(call.metadata)
             if not self._policy.admits(caller):
                 if self._policy.empty_if_denied:
                     return b""
                 raise not_available()
             response: Message = await self._run(self._parse(arguments), caller)
             return response.SerializeToString()
+        return await call.abort()
 
     async def _stream(self, arguments: bytes, context: _Context) -> AsyncIterator[bytes]:
-        metadata = dict(context.invocation_metadata() or ())
-
-        async def check() -> None:
-            if not self._policy.admits(await self._authenticator.authenticate(metadata)):
+        async def check() -> Caller:
+            call.caller = await self._authenticator.authenticate(call.metadata)
+            if not self._policy.admits(call.caller):
                 raise not_available()
+            return call.caller
 
-        async with self._call(arguments, context) as caller:
-            await check()
+        with _Call(self._name, arguments, context, is_timed=False) as call:
+            caller = await check()
             with self._streams.open(check):
                 async with aclosing(self._run(self._parse(arguments), caller)) as responses:
                     async for response in responses:
                         yield response.SerializeToString()
+            return
+        await call.abort()
 
     def _parse(self, arguments: bytes) -> Message:
         try:
@@ -82,43 +86,52 @@ class _Method:
         except DecodeError as error:
             raise InvalidArgument(f"The request is not a {self._request_type.DESCRIPTOR.full_name}.") from error
 
-    @asynccontextmanager
-    async def _call(self, arguments: bytes, context: _Context) -> AsyncIterator[Caller]:
-        started = time.perf_counter()
-        metadata = dict(context.invocation_metadata() or ())
-        trace_id = telemetry.enter_trace(metadata)
-        caller: Caller | None = None
-        failure: BedkeeperError | None = None
-        outcome = grpc.StatusCode.OK.name
-        try:
-            caller = await self._authenticator.authenticate(metadata)
-            yield caller
-        except BedkeeperError as error:
-            failure = error
-        except (asyncio.CancelledError, GeneratorExit):
-            outcome = grpc.StatusCode.CANCELLED.name
-            raise
-        except Exception as error:  # noqa: BLE001 (the boundary: a fault is logged here, once)
-            logs.fault("call_failed", error, method=self._name, trace_id=trace_id)
-            failure = Internal(f"Bedkeeper hit a fault, and the call may have taken effect. Report trace {trace_id}.")
-        finally:
-            outcome, took = failure.reason if failure else outcome, time.perf_counter() - started
-            metrics.CALLS.labels(self._name, outcome).inc()
-            if not self._is_stream:
-                metrics.LATENCY.labels(self._name).observe(took)
-            logs.info(
-                "call",
-                caller=caller and caller.name,
-                via=caller and caller.service,
-                method=self._name,
-                outcome=outcome,
-                duration_ms=round(took * 1000, 2),
-                trace_id=trace_id,
-                arguments_digest=hashlib.sha256(arguments).hexdigest()[:16],
-                arguments_size=len(arguments),
-            )
-        if failure:
-            failure.metadata["trace_id"] = trace_id
-            status = to_status(failure)
-            # abort_with_status() would leave OK on the server span.
-            await context.abort(status.code, status.details or "", status.trailing_metadata)
+
+class _Call:
+    """Logs and counts the block. It swallows an error, which `abort` then reports."""
+
+    def __init__(self, method: str, arguments: bytes, context: _Context, *, is_timed: bool) -> None:
+        self._started = time.perf_counter()
+        self._method, self._arguments, self._context, self._is_timed = method, arguments, context, is_timed
+        self.metadata = dict(context.invocation_metadata() or ())
+        self.caller: Caller | None = None
+        self._trace_id = telemetry.enter_trace(self.metadata)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> bool:
+        if isinstance(error, Exception):
+            self._failure = error if isinstance(error, BedkeeperError) else self._fault(error)
+            outcome = self._failure.reason
+        else:
+            outcome = "CANCELLED" if error else "OK"
+        # Once the answer is on its way.
+        asyncio.get_running_loop().call_soon(self._record, outcome, time.perf_counter() - self._started)
+        return isinstance(error, Exception)
+
+    def _record(self, outcome: str, took: float) -> None:
+        caller = self.caller
+        metrics.calls_of(self._method, outcome).inc()
+        if self._is_timed:
+            metrics.latency_of(self._method).observe(took)
+        logs.call(
+            caller=caller and caller.name,
+            via=caller and caller.service,
+            method=self._method,
+            outcome=outcome,
+            duration_ms=round(took * 1000, 2),
+            trace_id=self._trace_id,
+            arguments_digest=hashlib.sha256(self._arguments).hexdigest()[:16],
+            arguments_size=len(self._arguments),
+        )
+
+    async def abort(self) -> NoReturn:
+        self._failure.metadata["trace_id"] = self._trace_id
+        status = to_status(self._failure)
+        # abort_with_status() would leave OK on the server span.
+        await self._context.abort(status.code, status.details or "", status.trailing_metadata)
+
+    def _fault(self, error: Exception) -> Internal:
+        logs.fault("call_failed", error, method=self._method, trace_id=self._trace_id)
+        return Internal(f"Bedkeeper hit a fault, and the call may have taken effect. Report trace {self._trace_id}.")

@@ -1,13 +1,13 @@
 """A service's connections to PostgreSQL. When it cannot be reached, calls fail; nothing falls back to local state."""
 
 import asyncio
-import json
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from datetime import timedelta
 from typing import TYPE_CHECKING, TypeAlias
 
 import asyncpg
+import orjson
 from asyncpg.pool import PoolConnectionProxy
 
 from bedkeeper.errors import BedkeeperError, InvalidArgument, OutcomeUnknown, Unavailable
@@ -40,40 +40,66 @@ class Database:
     def __init__(self, pool: "asyncpg.Pool[asyncpg.Record]", schema: str) -> None:
         self._pool = pool
         self.schema = schema
+        # The last one used. Giving it back to the pool and taking it again costs more than a short statement.
+        self._kept: Connection | None = None
+        self._waiting = 0
 
     def reading(self) -> AbstractAsyncContextManager[Connection]:
         """A connection for statements that change nothing. Losing it is `Unavailable`."""
-        return self._connection(_unavailable())
+        return _Loan(self, _unavailable)
 
     def writing(self) -> AbstractAsyncContextManager[Connection]:
         """A connection for one statement that commits by itself. Losing it is `OutcomeUnknown`."""
-        return self._connection(
-            OutcomeUnknown("The database went away during the call. Repeat it with the same request id.")
-        )
+        return _Loan(self, _outcome_unknown)
 
     @asynccontextmanager
     async def transaction(self) -> AsyncIterator[Connection]:
         async with self.writing() as connection, connection.transaction():
             yield connection
 
-    @asynccontextmanager
-    async def _connection(self, if_lost: BedkeeperError) -> AsyncIterator[Connection]:
+    async def lend(self) -> Connection:
+        kept, self._kept = self._kept, None
+        if kept is not None:
+            if _is_usable(kept):
+                return kept
+            await self._pool.release(kept)
+        self._waiting += 1
         try:
-            connection = await self._pool.acquire(timeout=_POOL_TIMEOUT.total_seconds())
+            async with asyncio.timeout(_POOL_TIMEOUT.total_seconds()):
+                return await self._pool.acquire()
         except (OSError, asyncpg.PostgresError, asyncpg.InterfaceError) as error:
             raise _unavailable() from error
-        try:
-            yield connection
-        except _TEXT_NOT_STORABLE as error:
-            raise InvalidArgument("Text may not hold a NUL character. Remove it.") from error
-        except CONNECTION_LOST as error:
-            raise if_lost from error
-        except (asyncpg.InterfaceError, asyncpg.InternalClientError) as error:
-            if _is_usable(connection):
-                raise
-            raise if_lost from error
         finally:
+            self._waiting -= 1
+
+    async def take_back(self, connection: Connection, *, is_clean: bool) -> None:
+        if is_clean and self._kept is None and not self._waiting:
+            self._kept = connection
+        else:
             await self._pool.release(connection)
+
+
+class _Loan(AbstractAsyncContextManager[Connection]):
+    def __init__(self, database: Database, if_lost: Callable[[], BedkeeperError]) -> None:
+        self._database = database
+        self._if_lost = if_lost
+
+    async def __aenter__(self) -> Connection:
+        self._connection = await self._database.lend()
+        return self._connection
+
+    async def __aexit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        if error is None:
+            await self._database.take_back(self._connection, is_clean=True)
+            return
+        is_lost = isinstance(error, CONNECTION_LOST) or (
+            isinstance(error, asyncpg.InterfaceError | asyncpg.InternalClientError) and not _is_usable(self._connection)
+        )
+        await self._database.take_back(self._connection, is_clean=False)
+        if is_lost:
+            raise self._if_lost() from error
+        if isinstance(error, _TEXT_NOT_STORABLE):
+            raise InvalidArgument("Text may not hold a NUL character. Remove it.") from error
 
 
 @asynccontextmanager
@@ -125,7 +151,9 @@ async def listen(settings: DatabaseSettings, channel: str, notified: Callable[[s
 
 
 async def _use_json(connection: "asyncpg.Connection[asyncpg.Record]") -> None:
-    await connection.set_type_codec("jsonb", schema="pg_catalog", encoder=json.dumps, decoder=json.loads)
+    await connection.set_type_codec(
+        "jsonb", schema="pg_catalog", encoder=lambda value: orjson.dumps(value).decode(), decoder=orjson.loads
+    )
 
 
 async def _keep_session(_: "asyncpg.Connection[asyncpg.Record]") -> None:
@@ -141,3 +169,7 @@ def _is_usable(connection: Connection) -> bool:
 
 def _unavailable() -> Unavailable:
     return Unavailable("The database cannot be reached, and nothing was changed. Try again shortly.")
+
+
+def _outcome_unknown() -> OutcomeUnknown:
+    return OutcomeUnknown("The database went away during the call. Repeat it with the same request id.")

@@ -1,15 +1,44 @@
 """Structured logs: one JSON object a line on standard error, each with a fixed event name."""
 
+import asyncio
 import json
 import logging
+import sys
 import traceback
+from contextlib import suppress
 from datetime import UTC, datetime
 
+import orjson
+
 _logger = logging.getLogger("bedkeeper")
+# Set once the process's logs are this module's to write.
+_service: str | None = None
+_unwritten: list[dict[str, object]] = []
 
 
 def info(event: str, **fields: object) -> None:
     _logger.info(event, extra={"fields": fields})
+
+
+def call(**fields: object) -> None:
+    """`info` for the line that every call writes. The logging module would take a tenth of a short call's time."""
+    if _service is None:
+        info("call", **fields)
+        return
+    if not _unwritten:
+        asyncio.get_running_loop().call_soon(_write_calls)
+    _unwritten.append(fields)
+
+
+def _write_calls() -> None:
+    """Those of one turn of the event loop, in one write."""
+    now = datetime.now(UTC).isoformat(timespec="milliseconds")
+    head = {"time": now, "level": "info", "service": _service, "event": "call"}
+    lines = b"".join([orjson.dumps(head | fields, option=orjson.OPT_APPEND_NEWLINE) for fields in _unwritten])
+    _unwritten.clear()
+    with suppress(OSError):  # As the logging module does with a full disk or a closed pipe.
+        sys.stderr.buffer.write(lines)
+        sys.stderr.buffer.flush()
 
 
 def warning(event: str, **fields: object) -> None:
@@ -39,6 +68,8 @@ class _JsonLines(logging.Formatter):
 
 
 def configure(service: str) -> None:
+    global _service
+    _service = service
     handler = logging.StreamHandler()
     handler.setFormatter(_JsonLines(service))
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)

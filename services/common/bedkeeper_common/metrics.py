@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import cache
 from typing import Any, TypeAlias
 
 from prometheus_client import REGISTRY, Counter, Histogram, Metric, disable_created_metrics, make_asgi_app
@@ -15,13 +16,14 @@ from bedkeeper_common.telemetry import untraced
 # Read at each scrape, so every replica of a service reports the same.
 ReadState: TypeAlias = Callable[[], Awaitable[Sequence[Metric]]]
 
-CALLS = Counter("bedkeeper_calls", "Calls that have ended, by OK or their error's reason.", ["method", "outcome"])
-LATENCY = Histogram(
+_CALLS = Counter("bedkeeper_calls", "Calls that have ended, by OK or their error's reason.", ["method", "outcome"])
+_LATENCY = Histogram(
     "bedkeeper_call_duration_seconds",
     "How long calls took. Streams are left out.",
     ["method"],
     buckets=(0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60),
 )
+calls_of, latency_of = cache(_CALLS.labels), cache(_LATENCY.labels)
 # Within Prometheus's usual 10 s, so that a hung database does not cost the other metrics.
 _STATE_TIMEOUT = timedelta(seconds=8)
 

@@ -1,8 +1,7 @@
 """Makes a mutation safe to repeat: its answer is stored under its request id, in its own transaction."""
 
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from google.protobuf.message import Message
 
@@ -18,8 +17,7 @@ _LOCK_REQUEST = "SELECT pg_advisory_xact_lock(hashtextextended($1, 0))"
 _Answer = TypeVar("_Answer", bound=Message)
 
 
-@dataclass(frozen=True)
-class RequestKey:
+class RequestKey(NamedTuple):
     caller: str
     request_id: str
     digest: str

@@ -1,6 +1,7 @@
 """Starts and stops a service's process."""
 
 import asyncio
+import gc
 import signal
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
@@ -78,6 +79,7 @@ def run_process(
             port = await start(stack, settings)
             for signal_number in (signal.SIGINT, signal.SIGTERM):
                 asyncio.get_running_loop().add_signal_handler(signal_number, stop.set)
+            gc.freeze()  # What was imported lives for good, and need never be scanned again.
             logs.info("serving", port=port)
             await stop.wait()
         logs.info("stopped")

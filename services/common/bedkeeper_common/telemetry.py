@@ -1,6 +1,6 @@
 """Traces inside a service. With no exporter set there are no spans, but a trace id still links the call logs."""
 
-import secrets
+import random
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
@@ -14,6 +14,7 @@ from bedkeeper.tracing import start_tracing
 _TRACEPARENT = "traceparent"
 _TRACE_ID_DIGITS = 32
 _trace_id: ContextVar[str] = ContextVar("trace_id", default="")
+_is_tracing = False
 
 
 @contextmanager
@@ -23,6 +24,8 @@ def instrumented(service: str) -> Iterator[list[grpc.aio.ServerInterceptor]]:
     if provider is None:
         yield []
         return
+    global _is_tracing
+    _is_tracing = True
     # Here, as they take a sixth of a service's start.
     from opentelemetry.instrumentation import grpc as grpc_instrumentation
     from opentelemetry.instrumentation.asyncpg import AsyncPGInstrumentor
@@ -39,25 +42,21 @@ def instrumented(service: str) -> Iterator[list[grpc.aio.ServerInterceptor]]:
 
 
 def untraced() -> AbstractContextManager[None]:
-    if not _is_tracing():
+    if not _is_tracing:
         return nullcontext()
     from opentelemetry.instrumentation.utils import suppress_instrumentation
 
     return suppress_instrumentation()
 
 
-def _is_tracing() -> bool:
-    return not isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider)
-
-
 def enter_trace(metadata: Mapping[str, str | bytes]) -> str:
     """Note the trace that the current call belongs to: its span's, its caller's, or a new one."""
-    trace_id = trace.get_current_span().get_span_context().trace_id
-    if not trace_id:
+    trace_id = trace.get_current_span().get_span_context().trace_id if _is_tracing else 0
+    if not trace_id and _TRACEPARENT in metadata:
         with suppress(ValueError, IndexError):
-            trace_id = int(str(metadata.get(_TRACEPARENT, "")).split("-")[1][:_TRACE_ID_DIGITS], 16)
-    _trace_id.set(trace.format_trace_id(trace_id or secrets.randbits(128)))
-    return _trace_id.get()
+            trace_id = int(str(metadata[_TRACEPARENT]).split("-")[1][:_TRACE_ID_DIGITS], 16)
+    _trace_id.set(spelled := f"{trace_id or random.getrandbits(128):032x}")
+    return spelled
 
 
 def current_trace_id() -> str:
@@ -84,6 +83,6 @@ def span(name: str, traceparent: str | None = None) -> Iterator[None]:
 
 def outgoing_metadata() -> list[tuple[str, str]]:
     """Passes the trace id on when no instrumentation does."""
-    if _is_tracing() or not _trace_id.get():
+    if _is_tracing or not _trace_id.get():
         return []
-    return [(_TRACEPARENT, f"00-{_trace_id.get()}-{secrets.token_hex(8)}-01")]
+    return [(_TRACEPARENT, f"00-{_trace_id.get()}-{random.getrandbits(64) or 1:016x}-01")]

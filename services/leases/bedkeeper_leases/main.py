@@ -46,6 +46,7 @@ async def assemble(stack: AsyncExitStack, settings: Settings) -> server.App:
     for loop in (
         leases.keep_tidy,
         waits.keep_places,
+        waits.keep_telling,
         pulse.keep_beating,
         partial(listen, settings, CHANNEL, pulse.notified),
     ):

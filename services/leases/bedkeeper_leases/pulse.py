@@ -1,6 +1,7 @@
 """Brings news from the database to this replica's streams: by push, and once a second in case a push is lost."""
 
 import asyncio
+import json
 from contextlib import suppress
 from datetime import timedelta
 
@@ -26,8 +27,12 @@ class Pulse:
         topic, _, subject = payload.partition(" ")
         if topic == "waiter":
             self._waits.call(int(subject))
+        elif topic == "granted":
+            ticket, _, lease = subject.partition(" ")
+            self._waits.call(int(ticket), json.loads(lease))
         else:
-            self._watches.ring(subject)
+            for lease_id in subject.split(" "):
+                self._watches.ring(lease_id)
 
     async def keep_beating(self) -> None:
         """Also wakes at the instant that a lease or a wait is due, so that the next waiter does not have to ask."""

@@ -35,13 +35,7 @@ class Leases:
 
     async def try_change(self, action: str, request: Message, caller: Caller, /, **arguments: object) -> Row:
         """`change`, with a refusal as its answer."""
-        command: Row = {"action": action, "caller": caller.name, **arguments}
-        if request_id := getattr(request, "request_id", ""):
-            key = request_key(caller, request_id, request)
-            command |= {"request_id": key.request_id, "digest": key.digest}
-        if (lease_id := getattr(request, "lease_id", None)) is not None:
-            command["lease_id"] = str(checked_id(lease_id, "lease id"))
-        return await self.store.change(command)
+        return await self.store.change(command_of(action, request, caller, arguments))
 
     def accepted(self, answer: Row, caller: Caller) -> Row:
         if "refused" in answer:
@@ -53,3 +47,13 @@ class Leases:
             with suppress(Unavailable, OutcomeUnknown):
                 await self.store.change({"action": "forget_lists"})
             await asyncio.sleep(_TIDY_PERIOD.total_seconds())
+
+
+def command_of(action: str, request: Message, caller: Caller, arguments: Row) -> Row:
+    command: Row = {"action": action, "caller": caller.name, **arguments}
+    if request_id := getattr(request, "request_id", ""):
+        key = request_key(caller, request_id, request)
+        command |= {"request_id": key.request_id, "digest": key.digest}
+    if (lease_id := getattr(request, "lease_id", None)) is not None:
+        command["lease_id"] = str(checked_id(lease_id, "lease id"))
+    return command

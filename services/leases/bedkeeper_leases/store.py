@@ -3,12 +3,25 @@
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass
 from datetime import datetime, timedelta
+from typing import Any
 from uuid import UUID
 
 from bedkeeper_common.database import Database
+from bedkeeper_leases.batching import Batches
 from bedkeeper_leases.views import Row
 
-_CHANGE = "SELECT leases.change($1)"
+_CHANGE = "SELECT leases.change_all($1)"
+# With nothing in doubt. No other lease's end can change this answer, so nothing need be settled first.
+_PLAIN_FENCE = """
+    SELECT (
+        SELECT jsonb_object_agg(k.key, k.token) FROM leases.keys k
+        WHERE k.key = ANY (wanted) AND k.lease_id = l.lease_id AND k.freezes IS NULL
+        HAVING count(*) = cardinality(wanted)
+    )
+    FROM leases.leases l, coalesce($3::text[], l.keys) wanted
+    WHERE l.lease_id = $1 AND l.holder = $2 AND l.state = 'LEASE_STATE_ACTIVE' AND l.yield_by IS NULL
+        AND l.expires_at > clock_timestamp()
+"""
 _CHECK_FENCE = "SELECT leases.check_fence($1, $2, $3)"
 _STORE_LIST = "SELECT leases.store_list($1, $2)"
 _CATCH_UP = "SELECT leases.catch_up()"
@@ -37,8 +50,7 @@ _LIST_KEYS = """
 """
 _LIST_EVENTS = """
     SELECT to_jsonb(e) FROM leases.events e
-    WHERE ($1 = '' OR e.sequence IN (SELECT k.sequence FROM leases.event_keys k WHERE k.key = $1))
-        AND ($2 = '' OR EXISTS (SELECT FROM unnest(e.keys) named WHERE starts_with(named, $2)))
+    WHERE {of_key} AND {of_prefix}
         AND $3 IN ('', e.actor, e.lease->>'holder')
         AND ($4::uuid IS NULL OR e.lease_id = $4)
         AND ($5::interval IS NULL OR e.at >= now() - $5)
@@ -46,6 +58,11 @@ _LIST_EVENTS = """
         AND ($7::timestamptz IS NULL OR e.at < $7)
         AND ($8 = 0 OR e.sequence < $8::bigint)
     ORDER BY e.sequence DESC LIMIT $9
+"""
+# Apart, since behind an OR they would read the whole history to find one bed's.
+_OF_KEY = "e.sequence IN (SELECT k.sequence FROM leases.event_keys k WHERE k.key = $1)"
+_OF_PREFIX = """
+    e.sequence IN (SELECT k.sequence FROM leases.event_keys k WHERE k.key >= $2 AND k.key < $2 || chr(1114111))
 """
 # One statement, so that no event lies between the last one given and the newest one reported.
 _EVENTS_AFTER = """
@@ -99,14 +116,27 @@ class EventFilter:
 class Store:
     def __init__(self, database: Database) -> None:
         self._database = database
+        self._batches = Batches(self._commit)
 
     async def change(self, command: Row) -> Row:
-        async with self._database.writing() as connection:
-            answer: Row = await connection.fetchval(_CHANGE, command)
+        # The others' commit would have to wait for these.
+        is_slow = command["action"] in ("audit", "prune", "forget_lists")
+        answer: Row = (await self._commit([command]))[0] if is_slow else await self._batches.submit(command)
         return answer
+
+    async def take(self, command: Row) -> Row | None:
+        """None, with nothing changed, unless it is a first try and its keys are free."""
+        answer: Row | None = await self._batches.submit(command)
+        return answer
+
+    async def _commit(self, commands: Sequence[Row]) -> list[Any]:
+        async with self._database.writing() as connection:
+            return [row[0] for row in await connection.fetch(_CHANGE, commands)]
 
     async def check_fence(self, lease_id: UUID, holder: str, keys: Sequence[str]) -> Row:
         async with self._database.reading() as connection:
+            if tokens := await connection.fetchval(_PLAIN_FENCE, lease_id, holder, keys or None):
+                return {"tokens": tokens}
             answer: Row = await connection.fetchval(_CHECK_FENCE, lease_id, holder, keys)
         return answer
 
@@ -125,7 +155,10 @@ class Store:
         return await self._read(_LIST_KEYS, prefixes, after_key, limit)
 
     async def events(self, wanted: EventFilter, *, before_sequence: int, limit: int) -> list[Row]:
-        return (await self._read(_LIST_EVENTS, *astuple(wanted), before_sequence, limit))[0]
+        query = _LIST_EVENTS.format(
+            of_key=_OF_KEY if wanted.key else "$1 = ''", of_prefix=_OF_PREFIX if wanted.key_prefix else "$2 = ''"
+        )
+        return (await self._read(query, *astuple(wanted), before_sequence, limit))[0]
 
     async def events_after(self, cursor: int | None, key_prefix: str, lease_id: UUID | None, limit: int) -> Row:
         query = _EVENTS_AFTER.format(of_lease="e.lease_id = $3" if lease_id else "true")

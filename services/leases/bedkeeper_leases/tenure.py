@@ -1,6 +1,7 @@
 """Checks how a caller asks to hold a lease, and puts it in the form that the SQL functions read."""
 
 from datetime import timedelta
+from functools import cache
 
 from bedkeeper.api.identity.v1.identity_service_pb2 import FEATURE_MAINTENANCE
 from bedkeeper.api.leases.v1 import lease_pb2 as api
@@ -17,27 +18,30 @@ _MAX_HOST = 255
 
 def tenure_of(request: AcquireLeaseRequest, caller: Caller) -> Row:
     tenure = request.tenure
-    for enum, value in ((api.Term, tenure.term), (api.Purpose, tenure.purpose), (api.HandOverPolicy, tenure.policy)):
-        if value not in enum.values():
-            raise InvalidArgument(f"There is no {enum.DESCRIPTOR.name} number {value}.")
+    names = _names_of(tenure.term, tenure.purpose, tenure.policy)
     _require_rights(tenure, caller)
     beats = tenure.term == api.TERM_HEARTBEAT
     span = _ttl(request) if beats else _duration(request)
-    command: Row = {
-        "term": api.Term.Name(tenure.term or api.TERM_BOOKING),
-        "purpose": api.Purpose.Name(tenure.purpose or api.PURPOSE_PRODUCTION),
-        "policy": api.HandOverPolicy.Name(
-            tenure.policy or (api.HAND_OVER_POLICY_PREEMPT if beats else api.HAND_OVER_POLICY_WAIT)
-        ),
-        "priority": tenure.priority,
-        "duration": span and span.total_seconds(),
-    }
+    command = names | {"priority": tenure.priority, "duration": span and span.total_seconds()}
     if tenure.HasField("process"):
         process = tenure.process
         command["process"] = place_of(process) | {"pid": process.pid, "start_time": process.start_time}
     if tenure.override_reason:
         command["override_reason"] = required_reason(tenure.override_reason)
     return command
+
+
+@cache
+def _names_of(term: api.Term.ValueType, purpose: api.Purpose.ValueType, policy: api.HandOverPolicy.ValueType) -> Row:
+    for enum, value in ((api.Term, term), (api.Purpose, purpose), (api.HandOverPolicy, policy)):
+        if value not in enum.values():
+            raise InvalidArgument(f"There is no {enum.DESCRIPTOR.name} number {value}.")
+    usual = api.HAND_OVER_POLICY_PREEMPT if term == api.TERM_HEARTBEAT else api.HAND_OVER_POLICY_WAIT
+    return {
+        "term": api.Term.Name(term or api.TERM_BOOKING),
+        "purpose": api.Purpose.Name(purpose or api.PURPOSE_PRODUCTION),
+        "policy": api.HandOverPolicy.Name(policy or usual),
+    }
 
 
 def place_of(process: api.Process) -> Row:

@@ -1,26 +1,34 @@
 """Turns the JSON that the SQL functions give into messages, as one caller may see them."""
 
-from dataclasses import dataclass
-from datetime import datetime, timedelta
-from typing import Any, TypeAlias
+from datetime import UTC, datetime, timedelta
+from typing import Any, NamedTuple, TypeAlias
 
 from google.protobuf.timestamp_pb2 import Timestamp
 
-from bedkeeper.api.leases.v1.lease_pb2 import Ending, Event, HandOver, KeyState, Lease, Process
-from bedkeeper.times import to_duration, to_timestamp
+from bedkeeper.api.leases.v1.lease_pb2 import DESCRIPTOR, Event, KeyState, Lease, Process
 from bedkeeper_common.callers import Caller
 
 Row: TypeAlias = dict[str, Any]
 
+_EPOCH, _DAY_S = datetime.fromtimestamp(0, UTC), 86_400
+# Of every enum value, by its name.
+_NUMBERS: dict[str, Any] = {
+    value.name: value.number for enum in DESCRIPTOR.enum_types_by_name.values() for value in enum.values
+}
 _OVERRIDE_WARNING = "This lease overrides freezes and pins. An operation may still be running on its devices."
 
 
 def moment(text: str | None) -> Timestamp | None:
-    return to_timestamp(datetime.fromisoformat(text)) if text else None
+    return _set(Timestamp(), text) if text else None
 
 
-@dataclass(frozen=True)
-class Viewer:
+def _set(timestamp: Timestamp, text: str) -> Timestamp:
+    since = datetime.fromisoformat(text) - _EPOCH
+    timestamp.seconds, timestamp.nanos = since.days * _DAY_S + since.seconds, since.microseconds * 1000
+    return timestamp
+
+
+class Viewer(NamedTuple):
     caller: Caller
     hide_holders: bool
 
@@ -31,31 +39,30 @@ class Viewer:
         return name if name and self.sees(name) else ""
 
     def lease(self, row: Row) -> Lease:
+        return self.fill(Lease(), row)
+
+    def fill(self, lease: Lease, row: Row) -> Lease:
+        """In place and field by field, which takes half the time of building and copying its parts."""
+        lease.lease_id, lease.version = row["lease_id"], row["version"]
+        lease.state, lease.term = _NUMBERS[row["state"]], _NUMBERS[row["term"]]
+        lease.purpose, lease.policy = _NUMBERS[row["purpose"]], _NUMBERS[row["policy"]]
+        lease.keys.extend(row.get("keys", ()))
         # A note or a station would give a hidden holder away.
-        open_to_caller = self.sees(row["holder"])
-        return Lease(
-            lease_id=row["lease_id"],
-            holder=self.name(row["holder"]),
-            run_id=row["run_id"] or "",
-            keys=row.get("keys"),
-            label=row["label"],
-            state=row["state"],
-            term=row["term"],
-            purpose=row["purpose"],
-            note=row["note"] if open_to_caller else "",
-            station=row["station"] if open_to_caller else "",
-            granted_at=moment(row["granted_at"]),
-            expires_at=moment(row["expires_at"]),
-            confirm_by=None if row["ended_at"] else moment(row["confirm_by"]),
-            ending=self._ending(row) if row["ended_at"] else None,
-            version=row["version"],
-            ttl=to_duration(timedelta(seconds=row["ttl_seconds"])) if row["ttl_seconds"] else None,
-            process=Process(**row["process"]) if row["process"] and open_to_caller else None,
-            policy=row["policy"],
-            hand_over=self._hand_over(row) if row["yield_by"] else None,
-            queued_at=moment(row["queued_at"]),
-            warning=_OVERRIDE_WARNING if row["overrides"] else "",
-        )
+        is_open = self.sees(row["holder"])
+        for name in ("label", "run_id", "holder", "note", "station") if is_open else ("label", "run_id"):
+            if row[name]:
+                setattr(lease, name, row[name])
+        for name in ("granted_at", "expires_at", "queued_at", "confirm_by"):
+            if row[name] and not (name == "confirm_by" and row["ended_at"]):
+                _set(getattr(lease, name), row[name])
+        if row["ttl_seconds"]:
+            lease.ttl.FromTimedelta(timedelta(seconds=row["ttl_seconds"]))
+        if row["process"] and is_open:
+            lease.process.CopyFrom(Process(**row["process"]))
+        if row["overrides"]:
+            lease.warning = _OVERRIDE_WARNING
+        self._fill_others_part(lease, row, is_open=is_open)
+        return lease
 
     def key_state(self, row: Row) -> KeyState:
         state = KeyState(key=row["key"] or "", free_at=moment(row["free_at"]), earmarked=row["earmarked"])
@@ -82,14 +89,13 @@ class Viewer:
             lease=self.lease(row["lease"]) if row["lease"] else None,
         )
 
-    def _hand_over(self, row: Row) -> HandOver:
-        # A holder may always learn who is asking.
-        maintainer = row["maintainer"] if self.sees(row["holder"]) else self.name(row["maintainer"])
-        return HandOver(yield_by=moment(row["yield_by"]), maintainer=maintainer)
-
-    def _ending(self, row: Row) -> Ending:
-        # A holder may always learn who ended their lease.
-        actor = row["end_actor"] if self.sees(row["holder"]) else self.name(row["end_actor"])
-        return Ending(
-            cause=row["end_cause"], ended_at=moment(row["ended_at"]), actor=actor or "", reason=row["end_reason"] or ""
-        )
+    def _fill_others_part(self, lease: Lease, row: Row, *, is_open: bool) -> None:
+        """A holder may always learn who is asking for their lease, and who ended it."""
+        if row["yield_by"]:
+            _set(lease.hand_over.yield_by, row["yield_by"])
+            lease.hand_over.maintainer = row["maintainer"] if is_open else self.name(row["maintainer"])
+        if row["ended_at"]:
+            ending = lease.ending
+            _set(ending.ended_at, row["ended_at"])
+            ending.cause, ending.reason = _NUMBERS[row["end_cause"]], row["end_reason"] or ""
+            ending.actor = row["end_actor"] or "" if is_open else self.name(row["end_actor"])

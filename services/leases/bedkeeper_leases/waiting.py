@@ -6,7 +6,8 @@ from collections import defaultdict
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
+from itertools import islice
 from uuid import uuid4
 
 from bedkeeper.api.leases.v1.lease_service_pb2 import AcquireLeaseRequest, WaitForLeaseResponse
@@ -19,9 +20,13 @@ from bedkeeper_leases.places import Place, places_in
 from bedkeeper_leases.service import Leases
 from bedkeeper_leases.views import Row
 
+_FRESH = timedelta(milliseconds=500)
 _SHORTEST_REST = timedelta(milliseconds=50)
 # Reading places takes at most a fifth of this replica's time, however long the queue.
 _REST_PER_WORK = 4
+# Those this far forward hear of a new place at once, and the rest at 100 a second.
+_FRONT = 10
+_TOLD_AT_ONCE, _TELL_EVERY = 5, timedelta(milliseconds=50)
 
 
 def waiter_name(*, run_id: str, request_id: str) -> str:
@@ -34,6 +39,12 @@ class _Seat:
     place: Place | None = None
     # It is no longer in line: it was granted, timed out or passed over.
     called: bool = False
+    grant: Row | None = None
+
+    def fresh_grant(self) -> Row | None:
+        """One that is old by this clock, as after a pause, may have lapsed. The database is asked about that."""
+        age = self.grant and datetime.now(UTC) - datetime.fromisoformat(self.grant["granted_at"])
+        return self.grant if isinstance(age, timedelta) and abs(age) < _FRESH else None
 
 
 class Waits:
@@ -43,6 +54,9 @@ class Waits:
         self._streams = streams
         self._seats: dict[int, set[_Seat]] = defaultdict(set)
         self._stale = asyncio.Event()
+        # Those whose place has changed, the longest untold first.
+        self._untold: dict[_Seat, None] = {}
+        self._has_untold = asyncio.Event()
 
     async def wait(
         self, request: AcquireLeaseRequest, wish: Row, caller: Caller
@@ -64,6 +78,9 @@ class Waits:
                         seat.news.clear()
                         assert seat.place is not None
                         yield WaitForLeaseResponse(waiter=seat.place.shown_to(viewer))
+                if grant := seat.fresh_grant():
+                    answer, may_be_in_line = {"lease": grant}, False
+                    break
             note_wait(answer)
             yield WaitForLeaseResponse(lease=viewer.lease(self._leases.accepted(answer, caller)["lease"]))
         finally:
@@ -72,9 +89,9 @@ class Waits:
                 with suppress(Unavailable, OutcomeUnknown):
                     await to_completion(self._leases.store.change({"action": "detach", "caller": caller.name} | stream))
 
-    def call(self, ticket: int) -> None:
+    def call(self, ticket: int, grant: Row | None = None) -> None:
         for seat in self._seats.get(ticket, ()):
-            seat.called = True
+            seat.called, seat.grant = True, grant or seat.grant
             seat.news.set()
 
     def refresh(self) -> None:
@@ -101,9 +118,23 @@ class Waits:
         places = places_in(await self._leases.store.queue())
         for ticket, seat in seats:
             if ticket not in places or places[ticket] != seat.place:
-                seat.place = places.get(ticket)
+                is_first_news, seat.place = seat.place is None, places.get(ticket)
                 seat.called |= seat.place is None
+                if is_first_news or seat.place is None or seat.place.position <= _FRONT:
+                    seat.news.set()
+                else:
+                    self._untold[seat] = None
+                    self._has_untold.set()
+
+    async def keep_telling(self) -> None:
+        """Each grant moves everyone up. Told at once, a long queue would hold up the next grant."""
+        while await self._has_untold.wait():
+            for seat in list(islice(self._untold, _TOLD_AT_ONCE)):
+                del self._untold[seat]
                 seat.news.set()
+            if not self._untold:
+                self._has_untold.clear()
+            await asyncio.sleep(_TELL_EVERY.total_seconds())
 
     @contextmanager
     def _seated(self, ticket: int) -> Iterator[_Seat]:
@@ -112,6 +143,7 @@ class Waits:
         try:
             yield seat
         finally:
+            self._untold.pop(seat, None)
             self._seats[ticket].discard(seat)
             if not self._seats[ticket]:
                 del self._seats[ticket]

@@ -2,15 +2,15 @@
 --
 -- An answer is JSON. A refusal is an answer with "refused", not an exception, so that expiries settled on the way are
 -- still committed.
-
-CREATE OR REPLACE FUNCTION leases.change(command jsonb) RETURNS jsonb LANGUAGE plpgsql
+--
+-- Commands that come together are concurrent, so any order among them is right. They share one commit.
+CREATE OR REPLACE FUNCTION leases.change_all(commands jsonb) RETURNS SETOF jsonb LANGUAGE plpgsql
 -- Plans are cached while the tables are still small, and must stay right when they are not.
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off
 AS $$
 DECLARE
     now timestamptz;
-    earlier leases.requests;
-    answer jsonb;
+    answers jsonb[];
 BEGIN
     IF current_setting('transaction_isolation') <> 'read committed' THEN
         RAISE 'leases.change needs READ COMMITTED: any other level would read the state from before the lock';
@@ -23,6 +23,24 @@ BEGIN
     now := clock_timestamp();
     PERFORM leases.settle(now);
 
+    answers := leases.change_plain(commands, now);
+    FOR place IN 1 .. jsonb_array_length(commands) LOOP
+        IF answers[place] IS NOT NULL OR commands->(place - 1)->>'action' = 'take' THEN
+            RETURN NEXT answers[place];
+        ELSE
+            RETURN NEXT leases.change_one(commands->(place - 1), now);
+        END IF;
+    END LOOP;
+END $$;
+
+CREATE OR REPLACE FUNCTION leases.change(command jsonb) RETURNS jsonb
+LANGUAGE sql AS $$ SELECT leases.change_all(jsonb_build_array(command)) $$;
+
+CREATE OR REPLACE FUNCTION leases.change_one(command jsonb, now timestamptz) RETURNS jsonb LANGUAGE plpgsql AS $$
+DECLARE
+    earlier leases.requests;
+    answer jsonb;
+BEGIN
     IF command->>'request_id' <> '' THEN
         SELECT r.* INTO earlier FROM leases.requests r
         WHERE r.caller = command->>'caller' AND r.request_id = command->>'request_id';
@@ -36,6 +54,10 @@ BEGIN
     answer := leases.perform(command, now);
     -- In the same transaction, so that a key passes to its waiter with no free gap.
     PERFORM leases.serve_queue(now);
+    -- With its pin gone, a lease may be due for pre-emption, which the next command must not overtake.
+    IF command->>'action' IN ('unpin', 'thaw') THEN
+        PERFORM leases.settle(now);
+    END IF;
     IF NOT answer ?| '{refused,ticket}' THEN
         PERFORM leases.remember(command, answer, now);
     END IF;

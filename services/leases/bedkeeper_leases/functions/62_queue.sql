@@ -101,13 +101,16 @@ DECLARE
     asker leases.asker := (waiter.rank, waiter.command ? 'override_reason');
     offer leases.offer := leases.best_offer(waiter.list_id, asker);
     term record;
+    lease leases.leases;
+    news text;
 BEGIN
-    UPDATE leases.lines n SET stirred = false, label = offer.label, obstacle = offer.key, pool = offer.pool
-    WHERE n.list_id = waiter.list_id;
     IF offer.grade > 0 THEN
+        UPDATE leases.lines n SET stirred = false, label = offer.label, obstacle = offer.key, pool = offer.pool
+        WHERE n.list_id = waiter.list_id;
         PERFORM leases.earmark(waiter, offer, asker);
         RETURN;
     END IF;
+    -- Each way on from here takes the waiter out of the line, which is then looked at again.
     PERFORM leases.set_earmarks(waiter.list_id, '{}');
     IF waiter.resumes IS NOT NULL THEN
         PERFORM leases.resume(waiter, now);
@@ -116,9 +119,15 @@ BEGIN
     term := leases.term_of(offer.keys, waiter.command);
     IF term.refusal IS NULL THEN
         -- A waiter whose stream has just gone delays the next one no longer than it would have anyway.
-        waiter.offered := (leases.grant(
+        lease := leases.grant(
             offer, term.duration, waiter.command, coalesce(waiter.absent_at, leases.claim_by(now)), waiter.queued_at, now
-        )).lease_id;
+        );
+        waiter.offered := lease.lease_id;
+        -- Spares its stream a query. A notification holds under 8,000 bytes.
+        news := 'granted ' || waiter.ticket || ' ' || to_jsonb(lease);
+        IF octet_length(news) < 8000 THEN
+            PERFORM pg_notify('bedkeeper_leases', news);
+        END IF;
     END IF;
     UPDATE leases.waiters w SET offered = waiter.offered, refusal = term.refusal WHERE w.ticket = waiter.ticket;
     PERFORM leases.step_aside(waiter);

@@ -1,6 +1,6 @@
 """What the groups of RPCs share."""
 
-from typing import TypeAlias
+from typing import Protocol, TypeAlias, TypeVar
 
 from google.protobuf.message import Message
 
@@ -24,6 +24,14 @@ OPERATORS = (Service.DISPATCH, Service.BROKER)
 _Listing: TypeAlias = api.ListLeasesRequest | api.ListKeysRequest | api.ListEventsRequest | api.ListWaitersRequest
 
 
+class _HasLease(Protocol):
+    @property
+    def lease(self) -> Lease: ...
+
+
+_Response = TypeVar("_Response", bound=_HasLease)
+
+
 class Servicer:
     def __init__(self, leases: Leases, authenticator: Authenticator, waits: Waits, watches: Watches) -> None:
         self._waits = waits
@@ -31,8 +39,9 @@ class Servicer:
         self._leases = leases
         self._authenticator = authenticator
 
-    def _lease(self, answer: Row, caller: Caller) -> Lease:
-        return self._leases.viewer(caller).lease(answer["lease"])
+    def _with_lease(self, response: _Response, answer: Row, caller: Caller) -> _Response:
+        self._leases.viewer(caller).fill(response.lease, answer["lease"])
+        return response
 
 
 def seconds(request: Message, field: str) -> float | None:

@@ -16,17 +16,17 @@ class Holding(Servicer):
         answer = await self._leases.change(
             "extend", request, caller, holder_only=True, duration=seconds(request, "duration"), terms=self._leases.terms
         )
-        return api.ExtendLeaseResponse(lease=self._lease(answer, caller))
+        return self._with_lease(api.ExtendLeaseResponse(), answer, caller)
 
     @allow(FEATURE_BEDS, services=AGENTS)
     async def Heartbeat(self, request: api.HeartbeatRequest, caller: Caller) -> api.HeartbeatResponse:
         answer = await self._leases.change("heartbeat", request, caller, holder_only=True)
-        return api.HeartbeatResponse(lease=self._lease(answer, caller))
+        return self._with_lease(api.HeartbeatResponse(), answer, caller)
 
     @allow(FEATURE_BEDS, services=AGENTS)
     async def YieldLease(self, request: api.YieldLeaseRequest, caller: Caller) -> api.YieldLeaseResponse:
         answer = await self._leases.change("yield", request, caller, holder_only=True)
-        return api.YieldLeaseResponse(lease=self._lease(answer, caller))
+        return self._with_lease(api.YieldLeaseResponse(), answer, caller)
 
     @allow(FEATURE_BEDS)
     async def ReclaimLease(self, request: api.ReclaimLeaseRequest, caller: Caller) -> api.ReclaimLeaseResponse:
@@ -34,19 +34,19 @@ class Holding(Servicer):
         if not all(witness.values()):
             raise InvalidArgument("The witness needs its host, boot id and process namespace.")
         answer = await self._leases.change("reclaim", request, caller, holder_only=True, witness=witness)
-        return api.ReclaimLeaseResponse(lease=self._lease(answer, caller))
+        return self._with_lease(api.ReclaimLeaseResponse(), answer, caller)
 
     @allow(FEATURE_BEDS, services=AGENTS)
     async def ReleaseLease(self, request: api.ReleaseLeaseRequest, caller: Caller) -> api.ReleaseLeaseResponse:
         answer = await self._leases.change("release", request, caller, holder_only=True)
-        return api.ReleaseLeaseResponse(lease=self._lease(answer, caller), already_ended="already_ended" in answer)
+        return self._with_lease(api.ReleaseLeaseResponse(already_ended="already_ended" in answer), answer, caller)
 
     @allow(Users.ADMINS)
     async def ForceReleaseLease(
         self, request: api.ForceReleaseLeaseRequest, caller: Caller
     ) -> api.ForceReleaseLeaseResponse:
         answer = await self._leases.change("force_release", request, caller, reason=required_reason(request.reason))
-        return api.ForceReleaseLeaseResponse(lease=self._lease(answer, caller), already_ended="already_ended" in answer)
+        return self._with_lease(api.ForceReleaseLeaseResponse(already_ended="already_ended" in answer), answer, caller)
 
     @allow(FEATURE_BEDS)
     async def TransferLease(self, request: api.TransferLeaseRequest, caller: Caller) -> api.TransferLeaseResponse:
@@ -65,7 +65,7 @@ class Holding(Servicer):
             to_user=name,
             may_maintain=Caller(user).has(FEATURE_MAINTENANCE),
         )
-        return api.TransferLeaseResponse(lease=self._lease(answer, caller))
+        return self._with_lease(api.TransferLeaseResponse(), answer, caller)
 
     @allow(FEATURE_BEDS, services=AGENTS)
     async def CheckFence(self, request: api.CheckFenceRequest, caller: Caller) -> api.CheckFenceResponse:

@@ -1,0 +1,1 @@
+"""`make bench`: Bedkeeper beside labgrid, etcd and a floor, on loopback."""

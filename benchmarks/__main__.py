@@ -1,0 +1,47 @@
+"""Runs the benchmarks that are named, or all."""
+
+import os
+import platform
+from contextlib import AsyncExitStack
+from typing import Annotated
+
+import typer
+import uvloop
+
+from bedkeeper.starting import collect_garbage_less_often
+from benchmarks import burdens, races
+from benchmarks.load import Pace
+
+_BENCHMARKS = {
+    each.__name__.replace("_", "-"): each
+    for each in (
+        *(races.keys, races.booking, races.scale, races.hand_over, races.fence),
+        *(burdens.heartbeats, burdens.publishing, burdens.memory),
+    )
+}
+
+
+async def _run(name: str, pace: Pace) -> None:
+    print(f"\n{name}: {_BENCHMARKS[name].__doc__}", flush=True)
+    async with AsyncExitStack() as stack:
+        await _BENCHMARKS[name](stack, pace)
+
+
+def main(
+    names: Annotated[list[str] | None, typer.Argument(help=", ".join(_BENCHMARKS))] = None,
+    rounds: Annotated[int, typer.Option(min=1)] = 5,
+    seconds: Annotated[float, typer.Option(min=0.1, help="Of each round.")] = 4,
+    soak_seconds: Annotated[float, typer.Option(min=15, help="Of the heartbeat benchmark.")] = 300,
+) -> None:
+    if unknown := set(names or ()) - _BENCHMARKS.keys():
+        raise typer.BadParameter(f"There is no benchmark {unknown.pop()!r}. Choose among {', '.join(_BENCHMARKS)}.")
+    collect_garbage_less_often()
+    print(
+        f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}; medians of {rounds} rounds"
+    )
+    for name in names or _BENCHMARKS:
+        uvloop.run(_run(name, Pace(rounds, seconds, soak_seconds)))
+
+
+if __name__ == "__main__":
+    typer.run(main)

@@ -1,0 +1,142 @@
+"""Bedkeeper as `bedkeeperd up` runs it: tokens, the call log, the event log and fsync. Changes have request ids."""
+
+import asyncio
+import json
+import tempfile
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import AsyncExitStack, ExitStack
+from datetime import timedelta
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from bedkeeper.api.leases.v1 import lease_service_pb2 as leases
+from bedkeeper.api.leases.v1.lease_pb2 import LEASE_STATE_PROVISIONAL, KeySet
+from bedkeeper.api.orchestrator.v1.orchestrator_service_pb2 import StartRunRequest, StartRunResponse
+from bedkeeper.client import Client
+from bedkeeper.connection import CALL_TIMEOUT, new_request_id
+from bedkeeper.times import to_duration
+from bedkeeper_deploy.hub import Hub, running_hub
+from bedkeeper_deploy.plan import Plan
+from bedkeeper_deploy.ports import LOOPBACK
+from benchmarks.load import Call, Cycle, Take, connect, unary
+
+_LEASES = "/bedkeeper.api.leases.v1.LeaseService"
+_BY_BUILD: Any = {"bed_booking": {"acquire": {"booking": {"need": {"build": "R1"}}}}}
+
+
+def manifest(beds: int) -> bytes:
+    """Each bed has a load balancer, a client and a server, on two subnets."""
+
+    def bed(number: int) -> dict[str, object]:
+        front, back = f"2001:db8:{number:x}:1::", f"2001:db8:{number:x}:2::"
+        devices = [
+            {
+                "name": "lb0",
+                "type": "load-balancer",
+                "installed": {"build": "R1"},
+                "ipv6": [f"{front}1/64", f"{back}1/64"],
+            },
+            {"name": "client0", "type": "client", "ipv6": [f"{front}2/64"]},
+            {"name": "server0", "type": "server", "ipv6": [f"{back}2/64"]},
+        ]
+        return {"name": f"bed-{number:05}", "devices": devices}
+
+    return json.dumps({"schema": "test-bed-manifest@1", "beds": list(map(bed, range(beds)))}).encode()
+
+
+class Lab:
+    def __init__(self, stack: AsyncExitStack, hub: Hub, admin: Client) -> None:
+        self._stack = stack
+        self.hub = hub
+        self.admin = admin
+        self.token = admin.users.add("bench").token
+        self._metadata = (("authorization", f"Bearer {self.token}"),)
+
+    @classmethod
+    async def start(cls, stack: AsyncExitStack, beds: int, *, board: bool = False) -> "Lab":
+        def start() -> "Lab":
+            own = stack.enter_context(ExitStack())
+            (folder := Path(own.enter_context(tempfile.TemporaryDirectory(prefix="bedkeeper-bench-")))).chmod(0o711)
+            hub = own.enter_context(running_hub(Plan(folder, board=board)))
+            lab = cls(stack, hub, own.enter_context(hub.admin_client()))
+            if beds:
+                lab.admin.documents.put("beds", manifest(beds))
+            return lab
+
+        return await asyncio.to_thread(start)
+
+    def process(self, service: str) -> psutil.Process:
+        return psutil.Process(next(each.pid for each in self.hub.processes if each.name == service))
+
+    async def lease_calls(self) -> dict[str, Call]:
+        """On one new connection."""
+        channel = await connect(self._stack, f"{LOOPBACK}:{self.hub.ports['leases']}")
+        calls: dict[str, Call] = {}
+        for method in leases.DESCRIPTOR.services_by_name["LeaseService"].methods:
+            path, answer = f"{_LEASES}/{method.name}", getattr(leases, method.output_type.name)
+            if method.server_streaming:
+                stream: Any = channel.unary_stream(path, lambda each: each.SerializeToString(), answer.FromString)
+                calls[method.name] = partial(stream, metadata=self._metadata)
+            else:
+                calls[method.name] = unary(channel, path, answer, metadata=self._metadata)
+        return calls
+
+    async def by_name(self) -> Cycle:
+        calls = await self.lease_calls()
+
+        async def cycle(key: int) -> None:
+            request = leases.AcquireLeaseRequest(keys=KeySet(keys=[f"lock/{key}"]), request_id=new_request_id())
+            lease_id = (await calls["AcquireLease"](request)).lease.lease_id
+            await calls["ReleaseLease"](leases.ReleaseLeaseRequest(lease_id=lease_id, request_id=new_request_id()))
+
+        return cycle
+
+    async def by_build(self, *, releases: bool = True) -> Cycle:
+        start = unary(
+            await connect(self._stack, f"{LOOPBACK}:{self.hub.ports['orchestrator']}"),
+            "/bedkeeper.api.orchestrator.v1.OrchestratorService/StartRun",
+            StartRunResponse,
+            metadata=self._metadata,
+            timeout=CALL_TIMEOUT.total_seconds(),
+        )
+
+        async def cycle(_: int) -> None:
+            lease = (await start(StartRunRequest(parameters=_BY_BUILD, request_id=new_request_id()))).lease
+            if releases:
+                release: Any = {"bed_booking": {"release": {"lease_id": lease.lease_id}}}
+                await start(StartRunRequest(parameters=release, request_id=new_request_id()))
+
+        return cycle
+
+    async def fence_check(self) -> Cycle:
+        calls = await self.lease_calls()
+        lease = (await calls["AcquireLease"](leases.AcquireLeaseRequest(keys=KeySet(keys=["lock/fenced"])))).lease
+        return lambda _: calls["CheckFence"](leases.CheckFenceRequest(lease_id=lease.lease_id))
+
+    async def lock(self, name: str) -> Take:
+        """A grant after a wait is usable only once it has been confirmed."""
+        calls = await self.lease_calls()
+
+        async def take() -> tuple[float, Callable[[], Awaitable[object]]]:
+            wish = leases.AcquireLeaseRequest(keys=KeySet(keys=[f"lock/{name}"]), request_id=new_request_id())
+            stream: Any = calls["WaitForLease"](
+                leases.WaitForLeaseRequest(acquire=wish, timeout=to_duration(timedelta(hours=1)))
+            )
+            try:
+                while not (news := await stream.read()).HasField("lease"):
+                    pass
+            except asyncio.CancelledError:
+                stream.cancel()
+                raise
+            lease_id, heard_at = news.lease.lease_id, time.perf_counter()
+            if news.lease.state == LEASE_STATE_PROVISIONAL:
+                await calls["ConfirmLease"](leases.ConfirmLeaseRequest(lease_id=lease_id, request_id=new_request_id()))
+            return heard_at, partial(
+                calls["ReleaseLease"], leases.ReleaseLeaseRequest(lease_id=lease_id, request_id=new_request_id())
+            )
+
+        return take

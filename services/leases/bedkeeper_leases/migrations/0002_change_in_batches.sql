@@ -1,0 +1,2 @@
+-- Only functions change. This keeps an older replica from putting its own back.
+SELECT;
