@@ -1,0 +1,83 @@
+"""`make chaos`"""
+
+import json
+import random
+import shutil
+import tempfile
+import time
+from collections import Counter
+from dataclasses import asdict
+from itertools import count
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tests.chaos.checks import CHECKS, violations
+from tests.chaos.faults import draw
+from tests.chaos.history import History
+from tests.chaos.run import run
+from tests.chaos.stack import Stack
+from tests.support.postgres import reachable_folder
+
+_RIGS = ("rig0", "rig1")
+_SHOWN = 5
+
+
+def main(
+    seed: Annotated[int | None, typer.Option(help="It fixes the faults and the users' choices.")] = None,
+    faults: Annotated[int, typer.Option(min=1)] = 300,
+    keep: Annotated[bool, typer.Option(help="Keep the history and the logs of a run that passes, too.")] = False,
+):
+    """Inject faults into a whole lab under load, and check what happened."""
+    history, numbers = History(random.randrange(10**6) if seed is None else seed), count(1)
+    print(f"Seed {history.seed}. Starting the lab ...", flush=True)
+
+    def tell(fault):
+        print(f"{next(numbers):4}  {fault.kind:16} {fault.victim} {fault.replica}, {fault.lasting:.1f} s", flush=True)
+
+    with reachable_folder() as folder, Stack(folder) as stack:
+        found = None
+        try:
+            stack.launch(_RIGS)
+            began = time.monotonic()
+            run(stack, history, draw(history.seed, faults, _RIGS), tell)
+            _report(history, found := violations(history), time.monotonic() - began)
+        finally:
+            if keep or found != {}:
+                print(f"The history and the logs are in {_keep(history, stack)}")
+    raise typer.Exit(bool(found))
+
+
+def _report(history, found, seconds):
+    print(f"\nSeed {history.seed}, {seconds:.0f} s, {len(history.events):,} lease events")
+    for title, names in {
+        "faults": (fault.kind for _, fault in history.faults),
+        "calls": (call.action for call in history.calls),
+        "answers": (call.error.lower() or "ok" for call in history.calls),
+        "lease endings": (event.cause for event in history.events if event.kind == "ended"),
+        "jobs": (job.outcome for job in history.jobs),
+        "arrivals at devices": (arrival.key for arrival in history.arrivals),
+    }.items():
+        tally = Counter(names)
+        print(f"{tally.total():,} {title}: {', '.join(f'{name} {n:,}' for name, n in tally.most_common())}")
+    print()
+    for check in CHECKS:
+        broken = found.get(check.__name__, [])
+        print(f"{f'FAILED {len(broken)}' if broken else 'ok':10} {check.__name__.replace('_', ' ')}")
+        for sentence in broken[:_SHOWN]:
+            print(f"    {sentence}")
+
+
+def _keep(history, stack):
+    kept = Path(tempfile.mkdtemp(prefix="bedkeeper-chaos-"))
+    (kept / "history.json").write_text(json.dumps(asdict(history)))
+    for log in stack.folder.glob("*.log"):
+        shutil.copy(log, kept)
+    for rig, gateway in stack.gateways.items():
+        (kept / f"{rig}.log").write_text(gateway.log)
+        shutil.copy(gateway.layout.audit_log, kept / f"{rig}-audit.log")
+    return kept
+
+
+typer.run(main)

@@ -1,0 +1,167 @@
+"""Each check reads a history, and yields a sentence for each broken promise."""
+
+from collections import Counter, defaultdict
+from itertools import pairwise
+
+NEVER_RAN = ("not_sent", "target_rejected", "proven_not_executed")
+_TAKES, _GIVES_UP = ("granted", "resumed"), ("ended", "yielded")
+_RAISES_TOKENS = (*_TAKES, "extended", "transferred")
+_GRANTS = ("book", "hold", "lock", "maintain")
+# What reaches a device.
+_DEEDS = ("command", "submit", "upgrade")
+
+
+def one_holder_in_the_log(history):
+    holders, pinned, tokens = {}, set(), Counter()
+    for event in history.events:
+        for key, token in event.tokens.items():
+            if token < tokens[key] + (event.kind in _RAISES_TOKENS):
+                yield f"Event {event.sequence} ({event.kind}) takes the token of {key} from {tokens[key]} to {token}."
+            if event.kind in _TAKES:
+                if holders.get(key, event.lease_id) != event.lease_id:
+                    yield f"Event {event.sequence} gives {key} to {event.lease_id}, while {holders[key]} holds it."
+                if key in pinned:
+                    yield f"Event {event.sequence} gives {key} to {event.lease_id}, while it is pinned."
+                holders[key] = event.lease_id
+            elif event.kind in _GIVES_UP and holders.get(key) == event.lease_id:
+                del holders[key]
+            tokens[key] = token
+            (pinned.add if key in event.pinned else pinned.discard)(key)
+
+
+def one_holder_as_clients_saw_it(history):
+    """This trusts no log. A lease is held from the answer of one proof to the start of the next, unless it yields."""
+    proven_since, spans = {}, defaultdict(list)
+    for call in sorted(history.calls, key=lambda call: call.began):
+        if call.action == "checkpoint":
+            proven_since.pop(call.lease_id, None)
+        elif call.action in (*_GRANTS, "fence") and not call.error:
+            since = proven_since.setdefault(call.lease_id, call.ended)
+            for key in call.keys if since < call.began else ():
+                spans[key].append((since, call.began, call.lease_id))
+    for key, held in spans.items():
+        for (_, end, first), (start, _, second) in pairwise(sorted(held)):
+            if first != second and start < end:
+                yield f"Both {first} and {second} were told that they held {key} at {start:.3f}."
+
+
+def nothing_is_lost(history):
+    leases = {event.lease_id for event in history.events if event.kind == "granted"}
+    runs, jobs = set(history.runs), {job.job_id for job in history.jobs}
+    for call in history.calls:
+        for name, kept in ((call.lease_id, leases), (call.run_id, runs), (call.job_id, jobs)):
+            if name and name not in kept:
+                yield f"{name} was acknowledged to {call.actor} ({call.action}), and is gone."
+    logged = [(event.sequence, event.kind, event.lease_id) for event in history.events]
+    for place, seen in enumerate(history.watched):
+        if logged[place : place + 1] != [tuple(seen)]:
+            yield f"A watcher's event number {place + 1} was {seen}, which the log does not have there."
+            break
+
+
+def leases_end_for_a_reason(history):
+    acknowledged = {call.lease_id for call in history.calls if call.action in _GRANTS and not call.error}
+    calls = defaultdict(list)
+    for call in history.calls:
+        calls[call.lease_id].append(call)
+    for event in history.events:
+        if event.kind == "ended" and event.lease_id in acknowledged and not _is_due(event, calls[event.lease_id]):
+            yield f"Lease {event.lease_id} was acknowledged, and {event.cause} for no reason at {event.at:.3f}."
+
+
+def _is_due(ending, calls):
+    asked = {call.action for call in calls if call.began <= ending.at}
+    return {
+        # A checkpoint releases when it has waited too long.
+        "released": bool(asked & {"release", "checkpoint"}),
+        "forced": "force" in asked,
+        "expired": ending.at >= max(call.expires_at for call in calls),
+        "preempted": "hold" in asked,
+    }.get(ending.cause, False)
+
+
+def at_most_once(history):
+    for (tag, key), count in Counter((each.tag, each.key) for each in history.arrivals).items():
+        if count > 1:
+            yield f"{key} heard {tag} {count} times."
+
+
+def reports_are_true(history):
+    heard = _by_tag(history.arrivals)
+    retried = _by_tag(call for call in history.calls if call.action == "retry" and not call.is_refusal)
+    jobs = {job.job_id: job for job in history.jobs}
+    for call in history.calls:
+        if call.action in _DEEDS and call.is_refusal and heard[call.tag]:
+            yield f"{call.tag} was refused ({call.error}), and ran."
+        if call.action == "command" and not call.error and (call.result != call.tag or not heard[call.tag]):
+            yield f"{call.tag} was answered with {call.result!r}, and heard {len(heard[call.tag])} times."
+        if call.action == "follow" and call.result in NEVER_RAN:
+            allowed_from = min((each.began for each in retried[call.tag] if each.began >= call.ended), default=None)
+            if any(allowed_from is None or (each.at or allowed_from) < allowed_from for each in heard[call.tag]):
+                yield f"{call.tag} was reported as {call.result}, and ran."
+        if call.action in _DEEDS and (job := jobs.get(call.job_id)):
+            while job.next_job_id in jobs:
+                job = jobs[job.next_job_id]
+            if (job.outcome in NEVER_RAN and heard[call.tag]) or (job.succeeded and not heard[call.tag]):
+                yield f"{call.tag} is recorded as {job.outcome}, and was heard {len(heard[call.tag])} times."
+
+
+def no_stale_command(history):
+    orders = {call.tag: call for call in history.calls if call.action in _DEEDS}
+    changes = defaultdict(list)
+    for event in history.events:
+        for key in event.tokens if event.kind in (*_TAKES, *_GIVES_UP) else ():
+            changes[key].append(event)
+    for arrival in history.arrivals:
+        if arrival.at is None or (call := orders.get(arrival.tag)) is None:
+            continue
+        before = [event for event in changes[arrival.key] if event.at <= arrival.at]
+        taker = next((event for event in reversed(before) if event.kind in _TAKES), None)
+        if taker is None or taker.holder != call.actor or call.lease_id not in ("", taker.lease_id):
+            yield f"{arrival.key} heard {call.tag} of {call.actor}, when it was {taker and taker.lease_id}'s."
+        # A command that was on its way when its lease ended may arrive, since the pin keeps the next holder out.
+        elif any(each.lease_id == taker.lease_id and taker.at < each.at < call.began for each in before):
+            yield f"{arrival.key} heard {call.tag}, which was begun after {taker.lease_id} had let go."
+
+
+def comes_to_rest(history):
+    needed = {job.lease_id for job in history.jobs if job.state != "ended"}
+    for job in history.jobs:
+        if job.state != "ended" and not job.next_action:
+            yield f"Job {job.job_id} is still {job.state}, and names nothing that it needs."
+    notes = {event.lease_id: event.note for event in history.events}
+    for key, leases in history.keys_left.items():
+        for lease_id in sorted(set(leases) - needed):
+            yield f"{key} is kept by {lease_id} ({notes.get(lease_id)}), which nobody is using."
+
+
+def nothing_breaks(history):
+    yield from history.breakages
+    for call in history.calls:
+        if call.error == "INTERNAL":
+            yield f"{call.action} by {call.actor} met a fault in Bedkeeper: {call.message}"
+
+
+CHECKS = (
+    one_holder_in_the_log,
+    one_holder_as_clients_saw_it,
+    nothing_is_lost,
+    leases_end_for_a_reason,
+    at_most_once,
+    reports_are_true,
+    no_stale_command,
+    comes_to_rest,
+    nothing_breaks,
+)
+
+
+def violations(history):
+    """By the name of each check that fails."""
+    return {check.__name__: found for check in CHECKS if (found := list(check(history)))}
+
+
+def _by_tag(things):
+    grouped = defaultdict(list)
+    for each in things:
+        grouped[each.tag].append(each)
+    return grouped

@@ -1,0 +1,82 @@
+"""What a run under faults leaves for the checks. Times are seconds on the one clock of this machine."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass
+class Call:
+    """One call of the Python client, with all its retries."""
+
+    actor: str
+    action: str
+    began: float = 0
+    ended: float = 0
+    # The reason, if it failed.
+    error: str = ""
+    message: str = ""
+    # The error says that nothing was changed.
+    is_refusal: bool = False
+    # The request id. It is also the lease's note, and what a device hears.
+    tag: str = ""
+    lease_id: str = ""
+    keys: list = field(default_factory=list)
+    expires_at: float = 0
+    run_id: str = ""
+    job_id: str = ""
+    # An instrument's reply, or a job's outcome.
+    result: str = ""
+
+
+@dataclass
+class Event:
+    """A row of the lease service's log."""
+
+    sequence: int
+    at: float
+    kind: str
+    lease_id: str = ""
+    # By key, after the event.
+    tokens: dict = field(default_factory=dict)
+    pinned: list = field(default_factory=list)
+    holder: str = ""
+    note: str = ""
+    cause: str = ""
+
+
+@dataclass
+class Arrival:
+    """What a device itself noted."""
+
+    tag: str
+    key: str
+    # None if the device notes no time.
+    at: float | None = None
+
+
+@dataclass
+class Job:
+    """As it stands at the end."""
+
+    job_id: str
+    state: str = "ended"
+    outcome: str = ""
+    succeeded: bool = False
+    lease_id: str = ""
+    next_action: str = ""
+    next_job_id: str = ""
+
+
+@dataclass
+class History:
+    seed: int = 0
+    faults: list = field(default_factory=list)
+    calls: list = field(default_factory=list)
+    events: list = field(default_factory=list)
+    # The sequence, kind and lease of each event that a watcher was given.
+    watched: list = field(default_factory=list)
+    arrivals: list = field(default_factory=list)
+    runs: list = field(default_factory=list)
+    jobs: list = field(default_factory=list)
+    # From each key that is held or pinned at the end, to the leases that do so.
+    keys_left: dict = field(default_factory=dict)
+    breakages: list = field(default_factory=list)

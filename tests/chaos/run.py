@@ -1,0 +1,91 @@
+"""One run: the work and the faults together, then quiet, then what the lab has kept."""
+
+import json
+import threading
+import time
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+from bedkeeper.api.dispatch.v1.job_pb2 import JobState
+from bedkeeper.vocabulary import word_for
+from tests.chaos import checks
+from tests.chaos.faults import Injector
+from tests.chaos.history import Event, Job
+from tests.chaos.work import TASKS, User
+from tests.support.jobs import outcome
+from tests.support.postgres import query
+
+_REST_WITHIN_S = 90
+_EVENTS = """
+    SELECT e.sequence, extract(epoch FROM e.at)::float8, lower(substr(e.kind, 12)), coalesce(e.lease_id::text, ''),
+        jsonb_object_agg(k.key, k.token), array_remove(array_agg(CASE WHEN k.pins IS NOT NULL THEN k.key END), NULL),
+        e.lease->>'holder', e.lease->>'note', lower(substr(e.lease->>'end_cause', 11))
+    FROM leases.events e JOIN leases.event_keys k USING (sequence) GROUP BY e.sequence ORDER BY e.sequence
+"""
+_KEYS_LEFT = """
+    SELECT key, lease_id::text FROM leases.keys WHERE lease_id IS NOT NULL
+    UNION SELECT key, jsonb_path_query(pins, 'strict $.**.lease_id') #>> '{}' FROM leases.keys
+"""
+
+
+def run(stack, history, faults, tell=lambda _: None):
+    """Fills the history."""
+    stop = threading.Event()
+    with ExitStack() as clients, ThreadPoolExecutor(len(TASKS) + 2) as threads:
+
+        def user(name, shell):
+            lab = clients.enter_context(shell.client(retry_for="2m"))
+            lab.users.me()
+            return User(name, lab, stack, history)
+
+        admin, rights = user("admin", stack.admin), ["beds", "jobs", "upgrades", "maintenance"]
+        names = [f"{task.__name__.replace('_', '')}{n}" for n, task in enumerate(TASKS)]
+        users = [user(name, stack.user(name, features=rights)) for name in names]
+        watching = threads.submit(admin.watch)
+        work = [threads.submit(each.keep_doing, task, stop) for each, task in zip(users, TASKS, strict=True)]
+        work.append(threads.submit(admin.keep_doing, User.administer, stop))
+        try:
+            Injector(stack, history).inject(faults, tell)
+        finally:
+            stop.set()
+            admin.lab.release(admin.lab.leases.lock("the-end", note="the end"))
+        for each in (*work, watching):
+            each.result()
+        _await_rest(stack, admin.lab, history)
+        _collect(stack, admin.lab, history)
+
+
+def _await_rest(stack, admin, history):
+    deadline = time.monotonic() + _REST_WITHIN_S
+    while True:
+        history.jobs = [_job(each) for each in admin.jobs.all()]
+        history.keys_left = defaultdict(list)
+        for key, lease_id in query(stack.database_url, _KEYS_LEFT):
+            history.keys_left[key].append(lease_id)
+        history.keys_left = dict(history.keys_left)
+        if not any(checks.comes_to_rest(history)) or time.monotonic() > deadline:
+            return
+        time.sleep(0.5)
+
+
+def _job(job):
+    needs = job.doubt.next_action if job.doubt.needs_admin else ""
+    state = word_for(JobState, job.state)
+    return Job(job.job_id, state, outcome(job), job.succeeded, job.lease_id, needs, job.next_job_id)
+
+
+def _collect(stack, admin, history):
+    history.arrivals = stack.arrivals()
+    history.events = [Event(*row[:4], json.loads(row[4]), *row[5:]) for row in query(stack.database_url, _EVENTS)]
+    history.runs = [run.run_id for run in admin.runs()]
+    audit = admin.leases.audit()
+    for name in (*audit.differing_keys, *audit.differing_lease_ids):
+        history.breakages.append(f"The tables and the events differ about {name}.")
+    for process in stack.every_process():
+        lines = process.log_file.read_text().splitlines()
+        history.breakages += [f"{process.name} logged {line[:3000]}" for line in lines if _is_alarming(line)]
+
+
+def _is_alarming(line):
+    return '"level":"error"' in line.replace(" ", "") or line.startswith("Traceback")

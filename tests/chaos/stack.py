@@ -1,0 +1,130 @@
+"""The lab under test: two replicas of each hub service, a broker, gateways and PostgreSQL, each behind a relay."""
+
+import json
+import time
+from contextlib import suppress
+
+import psutil
+import yaml
+
+from bedkeeper.errors import DeviceUnavailable
+from bedkeeper_deploy import tokens
+from bedkeeper_deploy.plan import HUB_SERVICES
+from bedkeeper_deploy.postgres.cluster import Cluster
+from bedkeeper_deploy.simulation.devices import commands_heard
+from bedkeeper_deploy.simulation.instruments import Scpi, on_socket
+from bedkeeper_deploy.simulation.proxy import proxy_to
+from tests.chaos.history import Arrival
+from tests.chaos.relay import relaying
+from tests.support.booking import bed, device, manifest_of
+from tests.support.containers import Container, Deployment
+from tests.support.gateway import running_gateway
+from tests.support.postgres import hasten_logins
+from tests.support.waiting import wait_until
+
+BENCHES = ("bench0", "bench1", "bench2")
+METER = "shared/dmm"
+_RIG = {"lb0": ("load-balancer", "R1", [])}
+# Short, so that faults of a few seconds outlast them.
+_PACE = {
+    "LEASE_TERMS": '{"": {"ttl": "4s", "grace": "1s"}}',
+    "CONFIRM_WITHIN": "8s",
+    "JOB_READ_EVERY": "0.3s",
+    "JOB_CLAIM_FOR": "2s",
+    "JOB_PATIENCE": "6s",
+}
+_DEFINITION = {"deadline": "4s", "clock_skew_ms": 1000}
+
+
+class Stack(Deployment):
+    def __init__(self, folder):
+        super().__init__(folder)
+        self.relays, self.gateways, self.proxies = {}, {}, {}
+        self.cluster = Cluster(folder, folder / "postgres.log", {"max_connections": "200"})
+        # Each bundle adds a line to it as it runs.
+        self.ledger = folder / "ledger"
+        self._heard = []
+
+    def address(self, name, port=7400):
+        return ",".join(f"127.0.0.1:{self.relays[name, n].port}" for n in range(self.containers[name].replicas))
+
+    def launch(self, rigs):
+        relay_to = self.enter_context(relaying())
+        self.cluster.start(port := self.port("postgres", 5432))
+        self.callback(self.cluster.stop)
+        self.database_url = self.cluster.url(port)
+        hasten_logins(self.database_url)
+        self.relays["postgres", 0] = relay_to(port)
+        for name in (*HUB_SERVICES, "broker"):
+            self.containers[name] = Container(name, ["serve", name], {}, replicas=1 if name == "broker" else 2)
+            for n in range(self.containers[name].replicas):
+                self.relays[name, n] = relay_to(self.port(name, 7400, n))
+        (self.folder / "secrets").mkdir()
+        self.sign_in(tokens.for_admin(self.database_url))
+        for name, container in self.containers.items():
+            container.env = {f"BEDKEEPER_{each}": value for each, value in self._settings(name).items()}
+            self.start(name)
+        for rig in rigs:
+            self.gateways[rig] = gateway = self.enter_context(running_gateway(name=rig, wanted=_RIG))
+            self.proxies[rig] = self.enter_context(proxy_to(gateway.url))
+            (self.folder / "secrets" / f"{rig}-gateway").write_text(gateway.key)
+        for process in self.every_process():
+            process.await_words()
+        self.ledger.touch()
+        self.ledger.chmod(0o666)
+        self._furnish()
+
+    def every_process(self):
+        return [process for replicas in self.processes.values() for process in replicas]
+
+    def crash_postgres(self):
+        server = self.cluster.server()
+        server.suspend()
+        for process in (server, *server.children()):
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+
+    def start_postgres(self):
+        self.cluster.start(self.port("postgres", 5432))
+
+    def arrivals(self):
+        ran = [line.split() for line in self.ledger.read_text().splitlines()]
+        installed = [
+            Arrival(command.split()[1], f"bed/{rig}/lb0")
+            for rig, gateway in self.gateways.items()
+            for command in commands_heard(gateway.bed.device("lb0"))
+            if command.startswith("install")
+        ]
+        return self._heard + installed + [Arrival(tag, f"bed/{rig}/lb0", float(at)) for tag, rig, at in ran]
+
+    def _settings(self, name):
+        settings = _PACE | {
+            "LISTEN": "0.0.0.0:7400",
+            "DATABASE_URL": self.cluster.url(self.relays["postgres", 0].port),
+            "SECRETS": str(self.folder / "secrets"),
+            "BROKER_NAME": "rack",
+            "BROKER_STATE": str(self.folder / "broker"),
+            "BROKER_LOCKS": str(self.folder / "locks"),
+            "ADVERTISE_BROKER": self.address("broker"),
+        }
+        settings |= {f"{each.upper().replace('-', '_')}_ADDRESS": self.address(each) for each in HUB_SERVICES}
+        return settings | ({} if name == "identity" else {"SERVICE_TOKEN": tokens.for_service(self.database_url, name)})
+
+    def _instrument(self, name, key, **fields):
+        def hear(command):
+            if command.startswith("TAG "):
+                self._heard.append(Arrival(command.split()[1], key, time.time()))
+
+        resource = self.enter_context(on_socket(Scpi(name, {}, hear=hear), 0))
+        return device(name, name, connection={"broker": "rack", "visa": resource}, **fields)
+
+    def _furnish(self):
+        supplies = {name: self._instrument("psu", f"bed/{name}/psu", safe_state=["OUTP OFF"]) for name in BENCHES}
+        meter = self._instrument("dmm", METER, access="time-shared")
+        with self.admin.client(retry_for="1m") as admin:
+            admin.documents.put("beds", manifest_of(*(bed(*each) for each in supplies.items()), shared=[meter]))
+            for rig, proxy in self.proxies.items():
+                admin.gateways.connect(rig, proxy.url, approve=["install-build"], observe=False)
+                definition = yaml.safe_load(admin.documents.get(f"{rig}-gateway").content) | _DEFINITION
+                admin.documents.put(f"{rig}-gateway", json.dumps(definition).encode())
+            wait_until(lambda: admin.locate(METER).address, "the broker", ignoring=DeviceUnavailable)

@@ -1,0 +1,123 @@
+"""Each check rejects a history that is known to be bad, and that differs from a good one in one thing."""
+
+from dataclasses import replace
+
+import pytest
+
+from tests.chaos.checks import CHECKS, violations
+from tests.chaos.faults import KINDS, draw
+from tests.chaos.history import Arrival, Call, Event, History, Job
+
+KEY = "bed/one/psu"
+
+
+def good():
+    """Ann books and sends a command. Bob then runs a job, which is first not sent and then retried."""
+    events = [
+        Event(1, 1, "granted", "A", {KEY: 1}, holder="ann"),
+        Event(2, 3, "pinned", "A", {KEY: 1}, [KEY]),
+        Event(3, 8, "ended", "A", {KEY: 1}, [KEY], cause="released"),
+        Event(4, 9, "unpinned", "A", {KEY: 1}),
+        Event(5, 10, "granted", "B", {KEY: 2}, holder="bob"),
+        Event(6, 20, "ended", "B", {KEY: 2}, cause="expired"),
+    ]
+    calls = [
+        Call("ann", "book", 0, 2, lease_id="A", keys=[KEY], run_id="r1", expires_at=100),
+        Call("ann", "command", 2.5, 5, tag="c1", lease_id="A", result="c1"),
+        Call("ann", "fence", 6, 7, lease_id="A", keys=[KEY]),
+        Call("ann", "release", 7.5, 9, lease_id="A"),
+        Call("bob", "book", 4, 11, lease_id="B", keys=[KEY], run_id="r2", expires_at=20),
+        Call("bob", "submit", 11, 12, tag="j1", lease_id="B", job_id="J"),
+        Call("bob", "follow", 12, 13, tag="j1", job_id="J", result="not_sent"),
+        Call("bob", "retry", 14, 15, tag="j1"),
+        Call("bob", "fence", 17, 18, lease_id="B", keys=[KEY]),
+        Call("ann", "command", 17, 18, "LEASE_EXPIRED", is_refusal=True, tag="c2", lease_id="A"),
+    ]
+    return History(
+        calls=calls,
+        events=events,
+        watched=[(event.sequence, event.kind, event.lease_id) for event in events[:4]],
+        arrivals=[Arrival("c1", KEY, 4), Arrival("j1", KEY, 16)],
+        runs=["r1", "r2"],
+        jobs=[Job("J", outcome="accepted", succeeded=True), Job("S", "stuck", lease_id="C", next_action="Dispose.")],
+        keys_left={"bed/two/lb0": ["C"]},
+    )
+
+
+def change(part, place, **fields):
+    def spoil(history):
+        getattr(history, part)[place] = replace(getattr(history, part)[place], **fields)
+
+    return spoil
+
+
+def without(part, place):
+    return lambda history: getattr(history, part).pop(place)
+
+
+def also(part, thing):
+    return lambda history: getattr(history, part).append(thing)
+
+
+BAD = {
+    "one_holder_in_the_log": [
+        ("while A holds it", without("events", 2)),
+        ("while it is pinned", without("events", 3)),
+        ("from 1 to 1", change("events", 4, tokens={KEY: 1})),
+        ("from 2 to 1", change("events", 5, tokens={KEY: 1})),
+    ],
+    "one_holder_as_clients_saw_it": [("Both A and B", change("calls", 2, began=12, ended=13))],
+    "nothing_is_lost": [
+        ("B was acknowledged", without("events", 4)),
+        ("r2 was acknowledged", without("runs", 1)),
+        ("J was acknowledged", without("jobs", 0)),
+        ("event number 2", without("watched", 1)),
+    ],
+    "leases_end_for_a_reason": [
+        ("released for no reason", without("calls", 3)),
+        ("expired for no reason", change("events", 5, at=19)),
+        ("forced for no reason", change("events", 5, cause="forced")),
+        ("preempted for no reason", change("events", 5, cause="preempted")),
+        ("lapsed for no reason", change("events", 5, cause="lapsed")),
+    ],
+    "at_most_once": [("heard j1 2 times", also("arrivals", Arrival("j1", KEY, 17)))],
+    "reports_are_true": [
+        ("c1 was refused", change("calls", 1, error="UNAVAILABLE", is_refusal=True)),
+        ("answered with 'c0'", change("calls", 1, result="c0")),
+        ("heard 0 times", without("arrivals", 0)),
+        ("reported as not_sent", without("calls", 7)),
+        ("reported as not_sent", change("arrivals", 1, at=13.5)),
+        ("recorded as proven_not_executed", change("jobs", 0, outcome="proven_not_executed")),
+        ("recorded as accepted", without("arrivals", 1)),
+    ],
+    "no_stale_command": [
+        ("when it was B's", also("arrivals", Arrival("c2", KEY, 17.5))),
+        ("when it was None's", change("arrivals", 0, at=0.5)),
+        ("begun after B had let go", lambda h: (change("calls", 5, began=21)(h), change("arrivals", 1, at=22)(h))),
+    ],
+    "comes_to_rest": [
+        ("names nothing", change("jobs", 1, next_action="")),
+        ("nobody is using", change("jobs", 1, state="ended")),
+    ],
+    "nothing_breaks": [
+        ("a fault in Bedkeeper", change("calls", 2, error="INTERNAL")),
+        ("exited", also("breakages", "leases exited")),
+    ],
+}
+
+
+def test_a_good_history_passes():
+    assert violations(good()) == {}
+
+
+@pytest.mark.parametrize("check", CHECKS, ids=lambda check: check.__name__)
+def test_each_check_rejects_its_bad_histories(check):
+    for words, spoil in BAD[check.__name__]:
+        spoil(history := good())
+        assert words in " ".join(check(history))
+
+
+def test_a_seed_fixes_the_faults_and_each_round_has_every_kind():
+    faults = draw(7, len(KINDS), ["rig"])
+    assert faults == draw(7, 300, ["rig"])[: len(KINDS)] != draw(8, len(KINDS), ["rig"])
+    assert sorted(fault.kind for fault in faults) == sorted(KINDS)

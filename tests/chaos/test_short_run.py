@@ -1,0 +1,17 @@
+from tests.chaos.checks import violations
+from tests.chaos.faults import KINDS, draw
+from tests.chaos.history import History
+from tests.chaos.run import run
+from tests.chaos.stack import Stack
+from tests.support.postgres import reachable_folder
+
+
+def test_one_fault_of_each_kind_breaks_no_promise():
+    history = History(seed=1)
+    with reachable_folder() as folder, Stack(folder) as stack:
+        stack.launch(["rig"])
+        run(stack, history, draw(history.seed, len(KINDS), ["rig"], longest=4))
+    assert violations(history) == {}
+    assert len(history.faults) == len(KINDS)
+    assert history.arrivals
+    assert history.watched

@@ -1,0 +1,212 @@
+"""What the lab's users do while the faults go on. Each call goes into the history."""
+
+import random
+import time
+from contextlib import closing, contextmanager, suppress
+from itertools import count
+
+from bedkeeper.api.dispatch.v1 import job_pb2
+from bedkeeper.api.leases.v1.lease_pb2 import EventKind
+from bedkeeper.errors import BedkeeperError, LeaseLost, Refused, Unavailable
+from bedkeeper.vocabulary import word_for
+from tests.chaos.checks import NEVER_RAN
+from tests.chaos.history import Call
+from tests.chaos.stack import BENCHES, METER
+from tests.support.gateway import zipped
+from tests.support.jobs import outcome
+
+_BUNDLE = """
+import time
+def test_it():
+    with open({ledger!r}, "a") as ledger:
+        ledger.write(f"{tag} {rig} {{time.time()}}\\n")
+    time.sleep({seconds})
+"""
+
+
+class User:
+    def __init__(self, name, lab, stack, history):
+        self.name, self.lab, self._stack, self._history = name, lab, stack, history
+        self._chance, self._numbers = random.Random(f"{history.seed} {name}"), count()
+
+    def keep_doing(self, task, stop):
+        while not stop.wait(self._chance.uniform(0.1, 0.6)):
+            with suppress(BedkeeperError):
+                task(self)
+
+    def book(self):
+        is_left_to_expire = self._happens(0.15)
+        booking = self._book(self._chance.choice((*BENCHES, None)), "2s" if is_left_to_expire else "1h")
+        supply = f"{booking.bed}/psu"
+        with suppress(BedkeeperError):
+            self._use(booking.lease, supply)
+            if is_left_to_expire:
+                time.sleep(2)
+            elif self._happens(0.3):
+                with self._call("extend", booking.lease) as call:
+                    call.expires_at = _seconds(self.lab.extend(booking, "1s", request_id=call.tag).expires_at)
+            self._use(booking.lease, supply)
+        if not is_left_to_expire:
+            self._release(booking.lease)
+        if self._happens(0.3):
+            self._command(supply, booking.lease)
+
+    def hold(self):
+        with self._call("hold") as call:
+            held = self.lab.hold(need="psu", note=call.tag, wait=self._patience(), preempt=self._happens(0.7))
+            self._granted(call, held.lease, held.run_id)
+        with self._released(held):
+            for _ in range(self._chance.randint(1, 4)):
+                with suppress(LeaseLost):
+                    self._use(held.lease, f"{held.bed}/psu")
+                with self._call("checkpoint", held.lease):
+                    held.checkpoint(wait="20s")
+
+    def maintain(self):
+        with self._call("maintain") as call:
+            held = self.lab.hold(self._chance.choice(BENCHES), maintenance=True, note=call.tag, wait="5s")
+            self._granted(call, held.lease, held.run_id)
+        with self._released(held):
+            self._use(held.lease, f"{held.bed}/psu")
+        time.sleep(self._chance.uniform(0, 2))
+
+    def lock(self):
+        names = self._chance.sample(("a", "b", "c"), self._chance.randint(1, 2))
+        with self._call("lock") as call:
+            lease = self.lab.leases.lock(*names, request_id=call.tag, note=call.tag, wait=self._patience())
+            self._granted(call, lease)
+        with suppress(BedkeeperError):
+            self._use(lease)
+        self._release(lease)
+
+    def measure(self):
+        self._command(METER)
+
+    def run_job(self):
+        rig = self._chance.choice(list(self._stack.gateways))
+        booking = self._book(rig, "1h") if self._happens(0.3) else None
+        try:
+            job, tag = self._start_job(rig, booking)
+            if self._happens(0.15):
+                time.sleep(self._chance.uniform(0, 1.5))
+                with self._call("cancel", tag=tag):
+                    self.lab.jobs.cancel(job)
+            if outcome(job := self._follow(job, tag)) in NEVER_RAN and self._happens(0.7):
+                with self._call("retry", tag=tag):
+                    self.lab.jobs.retry(job)
+                self._follow(job, tag)
+        finally:
+            if booking:
+                self._release(booking.lease)
+
+    def administer(self):
+        for job in self.lab.jobs.all(only_open=True):
+            if job.doubt.needs_admin:
+                with suppress(Refused), self._call("dispose") as call:
+                    call.job_id = job.job_id
+                    self.lab.jobs.dispose(job, "looked at the bed")
+            elif job.HasField("doubt"):
+                self.lab.jobs.resume(job)
+        self.lab.leases.thaw([*(f"bed/{name}/psu" for name in BENCHES), METER], "looked at the bench")
+        if self._happens(0.08) and (leases := list(self.lab.leases.live())):
+            with self._call("force", lease := self._chance.choice(leases)):
+                self.lab.leases.force_release(lease, "somebody needs it")
+        time.sleep(1)
+
+    def watch(self):
+        """Until its client is closed."""
+        with suppress(BedkeeperError, ValueError), closing(self.lab.leases.watch(after=0)) as events:
+            for event in events:
+                self._history.watched.append((event.sequence, word_for(EventKind, event.kind), event.lease.lease_id))
+                if event.lease.note == "the end":
+                    return
+
+    def _book(self, bed, duration):
+        with self._call("book") as call:
+            options = {"request_id": call.tag, "note": call.tag, "wait": self._patience()}
+            booking = self.lab.book(bed, duration=duration, need=None if bed else "psu", **options)
+            self._granted(call, booking.lease, booking.run_id)
+        return booking
+
+    def _start_job(self, rig, booking):
+        with self._call("upgrade" if self._happens(0.25) else "submit", booking and booking.lease) as call:
+            place = {"bed": None, "run": booking} if booking else {"bed": rig, "wait": self._patience()}
+            if call.action == "upgrade":
+                job = self.lab.jobs.upgrade(build=call.tag, request_id=call.tag, **place)
+            else:
+                seconds = self._chance.choice((0, 0, 1, 3))
+                text = _BUNDLE.format(ledger=str(self._stack.ledger), tag=call.tag, rig=rig, seconds=seconds)
+                job = self.lab.jobs.submit(zipped({"test_it.py": text}), request_id=call.tag, **place)
+            call.run_id, call.job_id = job.run_id, job.job_id
+        return job, call.tag
+
+    def _follow(self, job, tag):
+        with self._call("follow", tag=tag) as call:
+            deadline = time.monotonic() + 30
+            while (
+                job := self.lab.jobs.get(job.next_job_id or job)
+            ).state != job_pb2.JOB_STATE_ENDED or job.next_job_id:
+                if job.doubt.needs_admin or time.monotonic() > deadline:
+                    return job
+                time.sleep(0.3)
+            call.job_id, call.result = job.job_id, outcome(job)
+        return job
+
+    def _use(self, lease, instrument=None):
+        if instrument:
+            self._command(instrument, lease)
+        time.sleep(self._chance.uniform(0, 0.4))
+        with self._call("fence", lease) as call:
+            call.keys = list(lease.keys)
+            self.lab.leases.check_fence(lease)
+
+    def _command(self, device, lease=None):
+        with self._call("command", lease) as call:
+            commands = [f"TAG {call.tag}", "TAG?"]
+            call.result = self.lab.instrument(device, lease).sequence(commands, request_id=call.tag)[1]
+
+    def _release(self, lease):
+        with self._call("release", lease):
+            self.lab.release(lease)
+
+    @contextmanager
+    def _released(self, held):
+        try:
+            yield
+        finally:
+            with self._call("release", held.lease):
+                held.release()
+
+    def _granted(self, call, lease, run_id=""):
+        call.lease_id, call.keys, call.run_id = lease.lease_id, list(lease.keys), run_id
+        call.expires_at = _seconds(lease.expires_at)
+
+    def _patience(self):
+        return self._chance.choice((None, None, "2s", "10s"))
+
+    def _happens(self, likelihood):
+        return self._chance.random() < likelihood
+
+    @contextmanager
+    def _call(self, action, lease=None, tag=""):
+        call = Call(self.name, action, time.time(), tag=tag or f"{self.name}-{next(self._numbers)}")
+        call.lease_id = lease.lease_id if lease else ""
+        try:
+            yield call
+        except BedkeeperError as error:
+            call.error, call.message = error.reason, error.message
+            call.is_refusal = isinstance(error, Refused | Unavailable)
+            raise
+        finally:
+            call.ended = time.time()
+            self._history.calls.append(call)
+
+
+def _seconds(timestamp):
+    return timestamp.ToMicroseconds() / 1e6
+
+
+TASKS = (
+    *(User.book, User.book, User.hold, User.hold, User.maintain),
+    *(User.lock, User.lock, User.lock, User.measure, User.measure, User.run_job, User.run_job, User.run_job),
+)
