@@ -80,4 +80,6 @@ def _keep(history, stack):
     return kept
 
 
-typer.run(main)
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+app.command()(main)
+app()

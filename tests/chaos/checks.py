@@ -124,6 +124,13 @@ def no_stale_command(history):
             yield f"{arrival.key} heard {call.tag}, which was begun after {taker.lease_id} had let go."
 
 
+def works_again(history):
+    """A lab that refused everything would pass all the other checks."""
+    done = {call.action for call in list(history.calls) if call.began > history.calm_since and not call.error}
+    for action in sorted({"book", "lock", "command", "submit"} - done):
+        yield f"No {action} has succeeded since the faults stopped."
+
+
 def comes_to_rest(history):
     needed = {job.lease_id for job in history.jobs if job.state != "ended"}
     for job in history.jobs:
@@ -150,6 +157,7 @@ CHECKS = (
     at_most_once,
     reports_are_true,
     no_stale_command,
+    works_again,
     comes_to_rest,
     nothing_breaks,
 )

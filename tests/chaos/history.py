@@ -70,6 +70,8 @@ class Job:
 class History:
     seed: int = 0
     faults: list = field(default_factory=list)
+    # When the last fault was over.
+    calm_since: float = 0
     calls: list = field(default_factory=list)
     events: list = field(default_factory=list)
     # The sequence, kind and lease of each event that a watcher was given.

@@ -39,7 +39,7 @@ def run(stack, history, faults, tell=lambda _: None):
             lab.users.me()
             return User(name, lab, stack, history)
 
-        admin, rights = user("admin", stack.admin), ["beds", "jobs", "upgrades", "maintenance"]
+        admin, rights = user("admin", stack.admin), ["beds", "jobs", "upgrades", "maintenance", "instruments"]
         names = [f"{task.__name__.replace('_', '')}{n}" for n, task in enumerate(TASKS)]
         users = [user(name, stack.user(name, features=rights)) for name in names]
         watching = threads.submit(admin.watch)
@@ -47,6 +47,9 @@ def run(stack, history, faults, tell=lambda _: None):
         work.append(threads.submit(admin.keep_doing, User.administer, stop))
         try:
             Injector(stack, history).inject(faults, tell)
+            history.calm_since = time.time()
+            while any(checks.works_again(history)) and time.time() < history.calm_since + _REST_WITHIN_S:
+                time.sleep(0.5)
         finally:
             stop.set()
             admin.lab.release(admin.lab.leases.lock("the-end", note="the end"))

@@ -104,7 +104,7 @@ class Stack(Deployment):
             "SECRETS": str(self.folder / "secrets"),
             "BROKER_NAME": "rack",
             "BROKER_STATE": str(self.folder / "broker"),
-            "BROKER_LOCKS": str(self.folder / "locks"),
+            "BROKER_LOCKS": str(self.folder),
             "ADVERTISE_BROKER": self.address("broker"),
         }
         settings |= {f"{each.upper().replace('-', '_')}_ADDRESS": self.address(each) for each in HUB_SERVICES}

@@ -32,6 +32,7 @@ def good():
         Call("bob", "retry", 14, 15, tag="j1"),
         Call("bob", "fence", 17, 18, lease_id="B", keys=[KEY]),
         Call("ann", "command", 17, 18, "LEASE_EXPIRED", is_refusal=True, tag="c2", lease_id="A"),
+        Call("cat", "lock", 17, 18),
     ]
     return History(
         calls=calls,
@@ -95,6 +96,7 @@ BAD = {
         ("when it was None's", change("arrivals", 0, at=0.5)),
         ("begun after B had let go", lambda h: (change("calls", 5, began=21)(h), change("arrivals", 1, at=22)(h))),
     ],
+    "works_again": [("No lock has succeeded", change("calls", 10, error="UNAVAILABLE"))],
     "comes_to_rest": [
         ("names nothing", change("jobs", 1, next_action="")),
         ("nobody is using", change("jobs", 1, state="ended")),

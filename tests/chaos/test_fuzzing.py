@@ -27,7 +27,10 @@ BENCH = bed(
         "dmm", "dmm", connection={"broker": "r", "serial": "/dev/x", "baud": 9600, "reads": ["A?"], "timeout": "2s"}
     ),
     device(
-        "can", "can", channels=["a"], connection={"broker": "r", "can": "virtual", "channel": "c", "ids": {"a": "1-2"}}
+        "can",
+        "can",
+        channels=["a"],
+        connection={"broker": "r", "can": "virtual", "channel": "c", "ids": {"a": "0x1-0x2"}},
     ),
 )
 MANIFEST = yaml.safe_load(LAB)

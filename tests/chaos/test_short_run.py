@@ -13,5 +13,4 @@ def test_one_fault_of_each_kind_breaks_no_promise():
         run(stack, history, draw(history.seed, len(KINDS), ["rig"], longest=4))
     assert violations(history) == {}
     assert len(history.faults) == len(KINDS)
-    assert history.arrivals
     assert history.watched

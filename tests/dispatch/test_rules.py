@@ -180,6 +180,8 @@ def test_the_templates_are_valid_however_they_are_saved(name, encoding):
         ("target", "https://me:hunter2@host/mcp", "no user or password"),
         ("receipt/stage", "stage", "starts with a slash"),
         ("probes/build/pattern", "(a)(b)", "one capture group"),
+        ("probes/build/pattern", "(a{99999999999999})", "repeats or nests too much"),
+        ("probes/build/pattern", "(" * 2000, "repeats or nests too much"),
         ("probes/build/expect", "${secret:x}", "expect is"),
         ("submit/bind", {"b": "bundle"}, "must bind request_id"),
         ("status/bind", {"t": "task_id", "b": "bundle"}, "cannot bind bundle"),
@@ -203,7 +205,12 @@ def test_a_bad_definition_names_its_problem_and_no_secret(path, value, words):
 
 
 @pytest.mark.parametrize(
-    "more", ["seats: []", "x: &a [1]\ny: *a", "x: " + "[" * 99, "x: 'hunter2", "#" * 300_000, "? [a]\n: 1"], ids=len
+    "more",
+    [
+        *("seats: []", "x: &a [1]\ny: *a", "x: " + "[" * 99, "x: 'hunter2", "#" * 300_000, "? [a]\n: 1"),
+        *("x: !!bool hunter2", "x: !!timestamp soon", 'x: "\\UFFFFFFFF"', 'changes: ["\\ud800"]', "x: 2026-13-45"),
+    ],
+    ids=lambda more: more[:20],
 )
 def test_yaml_that_is_ambiguous_or_past_a_limit_is_refused(more):
     with pytest.raises(errors.InvalidDocument) as raised:

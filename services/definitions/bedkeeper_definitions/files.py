@@ -16,7 +16,7 @@ TEMPLATES = ("bedkeeper", "cexg")
 _MAX_DEPTH = 32
 
 
-class _Loader(yaml.SafeLoader):
+class _Loader(yaml.CSafeLoader):
     def construct_mapping(self, node: Any, deep: bool = False) -> Any:
         mapping = super().construct_mapping(node, deep)
         if len(mapping) < len(node.value):
@@ -36,10 +36,15 @@ def tree_of(content: bytes) -> Any:
         depth = 0
         for event in yaml.parse(content, _Loader):
             depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
-            if isinstance(event, yaml.AliasEvent) or depth > _MAX_DEPTH:
-                raise _invalid(Violation("", f"A definition has no YAML aliases, and nests at most {_MAX_DEPTH} deep."))
+            if isinstance(event, yaml.AliasEvent) or getattr(event, "tag", None) or depth > _MAX_DEPTH:
+                plain = f"A definition has no YAML aliases or tags, and nests at most {_MAX_DEPTH} deep."
+                raise _invalid(Violation("", plain))
         return yaml.load(content, _Loader)
-    except (yaml.YAMLError, ValueError) as error:
+    except ValueError as error:
+        raise _invalid(
+            Violation("", "A value looks like a date or a number, and is none. Put it in quotes.")
+        ) from error
+    except yaml.YAMLError as error:
         # Not the error's own text, which quotes the line, and so perhaps a key.
         mark = getattr(error, "problem_mark", None)
         where = f" at line {mark.line + 1}: {getattr(error, 'problem', '')}" if mark else ". Save it as UTF-8"

@@ -5,7 +5,16 @@ from collections.abc import Iterator
 from datetime import timedelta
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, JsonValue, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    JsonValue,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+    model_validator,
+)
 
 from bedkeeper_common.spans import Span
 
@@ -23,6 +32,13 @@ def _json_pointer(text: str) -> str:
     return text
 
 
+def _compiles(text: object, compile_it: ValidatorFunctionWrapHandler) -> object:
+    try:
+        return compile_it(text)
+    except (OverflowError, RecursionError) as error:  # Which `re` raises beside its own error.
+        raise ValueError("the pattern repeats or nests too much") from error
+
+
 def _matching(pattern: str, advice: str) -> AfterValidator:
     def check(text: str) -> str:
         if not re.fullmatch(pattern, text, re.ASCII):
@@ -33,6 +49,7 @@ def _matching(pattern: str, advice: str) -> AfterValidator:
 
 
 Pointer = Annotated[str, AfterValidator(_json_pointer)]
+Pattern = Annotated[re.Pattern[str], WrapValidator(_compiles)]
 Version = Annotated[str, _matching(r"\d+(\.\d+)*", "a version is numbers with dots, in quotes")]
 Word = Annotated[str, Field(min_length=1)]
 
@@ -65,7 +82,7 @@ class Call(Part):
 
 class Actor(Part):
     header: Annotated[str, _matching(r"[A-Za-z0-9-]+", "a header's name is letters, digits and dashes")]
-    pattern: re.Pattern[str]
+    pattern: Pattern
 
 
 class Lease(Part):
@@ -145,7 +162,7 @@ class ProbeCall(Call):
 
 class Probe(Part):
     command: Word
-    pattern: re.Pattern[str]
+    pattern: Pattern
     expect: Annotated[
         str,
         _matching(
