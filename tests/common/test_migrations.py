@@ -1,4 +1,5 @@
 import asyncio
+from importlib.resources import files
 
 import pytest
 
@@ -39,3 +40,23 @@ async def test_a_failed_upgrade_changes_nothing(database, database_url, tmp_path
     with pytest.raises(Exception, match="division by zero"):
         await migrate(database, release(tmp_path / "new", "INSERT INTO shop.items VALUES ('one')", "SELECT 1 / 0"))
     assert query(database_url, "SELECT name FROM shop.items") == []
+
+
+async def test_what_each_first_schema_stored_is_there_after_the_upgrade(database_url, tmp_path):
+    rows = {
+        "identity": "signing_keys (key_id, private_key) VALUES ('k', 'a')",
+        "leases": "keys (key, token) VALUES ('lock/a', 7)",
+        "orchestrator": "runs (run_id, owner, workflow, digest, record) VALUES (gen_random_uuid(), 'a', 'w', 'd', '')",
+    }
+    for schema, row in rows.items():
+        first = min((files(f"bedkeeper_{schema}") / "migrations").iterdir(), key=lambda file: file.name)
+        (tmp_path / schema / "migrations").mkdir(parents=True)
+        (tmp_path / schema / "migrations" / first.name).write_text(first.read_text())
+        read = f"SELECT jsonb_strip_nulls(to_jsonb(t)) FROM {schema}.{row.split()[0]} t"
+        async with connect(DatabaseSettings(database_url=database_url), schema) as database:
+            await migrate(database, tmp_path / schema)
+            query(database_url, f"INSERT INTO {schema}.{row}")
+            [before] = query(database_url, read)
+            await migrate(database, f"bedkeeper_{schema}")
+        assert query(database_url, read) == [before]
+        assert query(database_url, f"SELECT version FROM {schema}.schema_version")[0][0] > 1

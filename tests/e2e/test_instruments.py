@@ -11,10 +11,12 @@ import pytest
 from bedkeeper import errors
 from bedkeeper.api.inventory.v1.bed_pb2 import AVAILABILITY_FROZEN
 from bedkeeper.api.inventory.v1.instrument_pb2 import Resource
+from bedkeeper_broker import journal
 from bedkeeper_broker.ports import Ports
 from tests.support.bench import running_bench
 from tests.support.lab import paused, read_until, run
 from tests.support.postgres import query
+from tests.support.proxy import lossy_proxy
 from tests.support.waiting import wait_until
 
 STATION = """
@@ -307,3 +309,33 @@ def test_a_second_broker_gets_neither_the_name_nor_a_device(bench, tmp_path):
     with pytest.raises(OSError, match="another broker"):
         Ports(bench.folder, "@py").of(resource)._open(resource)
     assert bench.devices["dmm"].connections == connections
+
+
+def test_a_command_that_was_refused_is_not_sent_when_its_first_try_arrives_late(bench):
+    booking = bench.maintainer.book("two", need="dmm", maintenance=True)
+    with lossy_proxy(bench.address) as proxy:
+        proxy.hold_next("Execute")
+        bench.user._connection._brokers["shared/dmm"] = proxy.address
+        with pytest.raises(errors.UnderMaintenance):
+            bench.user.instrument("shared/dmm").write("TRIG")
+        bench.maintainer.release(booking)
+        assert proxy.deliver_held() == "UNDER_MAINTENANCE"
+    assert b"TRIG" not in bench.received("dmm")
+
+
+def test_a_lost_answer_stays_unknown_when_the_device_can_no_longer_be_located(bench):
+    with lossy_proxy(bench.address) as proxy, bench.ada.client(retry_for="0.3s") as lab:
+        proxy.hold_next("Execute")
+        lab._connection._brokers["shared/gone"] = proxy.address
+        with pytest.raises(errors.OutcomeUnknown):
+            lab.instrument("shared/gone").write("TRIG")
+
+
+async def test_a_journal_of_the_first_format_opens_whole(tmp_path):
+    with closing(sqlite3.connect(tmp_path / "journal")) as sql:
+        sql.executescript(f"""
+            {journal._MIGRATIONS[0]} PRAGMA user_version = 1;
+            INSERT INTO operations VALUES (1, 'ada', 'r', 'd', 0, 'k', '', 'p', '', 1, 'TRIG', NULL, 'x')
+        """)
+    with closing(journal.Journal(tmp_path / "journal")) as opened:
+        assert await opened.earlier("ada", "r") == journal.Earlier("d", None, "x", None)

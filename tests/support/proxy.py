@@ -1,11 +1,13 @@
-"""A gRPC proxy on loopback that can lose answers."""
+"""A gRPC proxy on loopback that can lose answers, and deliver requests late."""
 
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 
 import grpc
 
 from bedkeeper.channels import Transport
+from bedkeeper.status import from_rpc_error
 
 
 class LossyProxy(grpc.GenericRpcHandler):
@@ -14,22 +16,38 @@ class LossyProxy(grpc.GenericRpcHandler):
     def __init__(self, channel):
         self._channel = channel
         self.losses = {}
+        self._to_hold = None
+
+    def hold_next(self, name):
+        """The caller loses its connection, and the server hears nothing until `deliver_held` is called."""
+        self._to_hold = name
 
     def service(self, details):
         def forward(request, context):
-            metadata = [pair for pair in context.invocation_metadata() if pair[0] == "authorization"]
+            metadata = [pair for pair in context.invocation_metadata() if pair[0].startswith(("auth", "bedkeeper"))]
+            send = partial(self._channel.unary_unary(details.method), request, metadata=metadata)
+            if (name := details.method.rpartition("/")[2]) == self._to_hold:
+                self._to_hold, self.deliver_held = None, partial(_outcome_of, send)
+                context.abort(grpc.StatusCode.UNAVAILABLE, "connection reset")
             try:
-                answer = self._channel.unary_unary(details.method)(request, metadata=metadata)
+                answer = send()
             except grpc.RpcError as failure:
                 context.set_trailing_metadata(failure.trailing_metadata())
                 context.abort(failure.code(), failure.details())
-            name = details.method.rpartition("/")[2]
             if self.losses.get(name):
                 self.losses[name] -= 1
                 context.abort(grpc.StatusCode.UNAVAILABLE, "connection reset")
             return answer
 
         return grpc.unary_unary_rpc_method_handler(forward)
+
+
+def _outcome_of(send):
+    try:
+        send()
+    except grpc.RpcError as failure:
+        return from_rpc_error(failure, peer="the server", changes=True).reason
+    return "OK"
 
 
 @contextmanager

@@ -1,6 +1,5 @@
 """Makes calls: finds the service, sends the token and the trace, retries safely, and raises typed errors."""
 
-import random
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -23,15 +22,15 @@ from bedkeeper.api.inventory.v1.instrument_service_pb2_grpc import InstrumentSer
 from bedkeeper.api.leases.v1.lease_service_pb2_grpc import LeaseServiceStub
 from bedkeeper.api.orchestrator.v1.orchestrator_service_pb2 import GetEndpointsRequest, GetEndpointsResponse
 from bedkeeper.api.orchestrator.v1.orchestrator_service_pb2_grpc import OrchestratorServiceStub
-from bedkeeper.errors import BedkeeperError, InvalidArgument, OutcomeUnknown, Unavailable
-from bedkeeper.status import from_rpc_error
+from bedkeeper.errors import BedkeeperError, InvalidArgument, Refused, Unavailable
+from bedkeeper.retries import Retries
+from bedkeeper.status import AFTER_LOST_ANSWER, from_rpc_error
 from bedkeeper.target import Target
 
 CALL_TIMEOUT = timedelta(seconds=60)
 LARGEST_PAGE = 1000
 # A lab that has never answered this client is more likely mistyped than restarting.
 _FIRST_CONTACT = timedelta(seconds=3)
-_FIRST_PAUSE, _LONGEST_PAUSE = timedelta(milliseconds=50), timedelta(milliseconds=500)
 _ORCHESTRATOR = "orchestrator"
 # By the name of the file that defines a request, less "_service.proto".
 _STUBS: dict[str, Any] = {
@@ -117,26 +116,30 @@ class Connection:
             self._endpoints = found
         return self._endpoints
 
-    def once(self, request: Message, timeout: timedelta, *, changes: bool = False) -> Any:
-        address, method = self._method(request)
+    def once(self, request: Message, timeout: timedelta, *, changes: bool = False, after_loss: bool = False) -> Any:
         try:
-            return method(request, metadata=self._metadata(), timeout=timeout.total_seconds())
+            address, method = self._method(request)
+        except Refused as refusal:
+            # That a broker cannot be located says nothing of what it did before.
+            raise Unavailable(refusal.message) if after_loss else refusal from None
+        try:
+            return method(request, metadata=self._metadata(after_loss), timeout=timeout.total_seconds())
         except grpc.RpcError as failure:
             self._brokers.pop(getattr(request, "device", ""), None)
             raise from_rpc_error(failure, peer=f"the lab at {address}", changes=changes) from failure
 
-    def open(self, request: Message) -> tuple[str, Any]:
+    def open(self, request: Message, *, after_loss: bool = False) -> tuple[str, Any]:
         """The address and the call of a streaming RPC. It has no deadline: keepalive pings find a dead peer."""
         address, method = self._method(request)
-        return address, method(request, metadata=self._metadata())
+        return address, method(request, metadata=self._metadata(after_loss))
 
     def _retrying(self, request: Message, patience: timedelta, timeout: timedelta, *, changes: bool) -> Any:
-        retries = Retries(getattr(request, "request_id", ""), patience)
+        retries, began = Retries(getattr(request, "request_id", "")), time.monotonic()
         while True:
             try:
-                return self.once(request, timeout, changes=changes)
-            except (Unavailable, OutcomeUnknown) as error:
-                retries.pause_or_raise(error)
+                return self.once(request, timeout, changes=changes, after_loss=retries.has_lost_an_answer)
+            except BedkeeperError as error:
+                retries.pause_or_raise(error, began + patience.total_seconds())
 
     def _method(self, request: Message) -> tuple[str, Any]:
         address = self._address_for(request)
@@ -164,30 +167,10 @@ class Connection:
             raise InvalidArgument(f"This lab has no {context} service. Ask an admin.")
         return str(address)
 
-    def _metadata(self) -> tuple[tuple[str, str], ...]:
-        carrier: dict[str, str] = {}
+    def _metadata(self, after_loss: bool) -> tuple[tuple[str, str], ...]:
+        carrier = {AFTER_LOST_ANSWER: "true"} if after_loss else {}
         TraceContextTextMapPropagator().inject(carrier)
         return (self.target.authorization, *carrier.items())
-
-
-class Retries:
-    """Paces the tries of one request, and remembers whether any of them may have taken effect."""
-
-    def __init__(self, request_id: str, patience: timedelta) -> None:
-        self._request_id = request_id
-        self._unknown: OutcomeUnknown | None = None
-        self._deadline = time.monotonic() + patience.total_seconds()
-        self._pause = _FIRST_PAUSE
-
-    def pause_or_raise(self, error: Unavailable | OutcomeUnknown) -> None:
-        # A later try that changed nothing does not undo an earlier one that may have.
-        if isinstance(error, OutcomeUnknown):
-            self._unknown = error
-            error.metadata["request_id"] = self._request_id
-        if time.monotonic() >= self._deadline:
-            raise self._unknown or error
-        time.sleep(self._pause.total_seconds() * random.uniform(0.5, 1))
-        self._pause = min(2 * self._pause, _LONGEST_PAUSE)
 
 
 class Stream:
@@ -209,26 +192,26 @@ class Stream:
 
     def __iter__(self) -> Iterator[Any]:
         self._connection.endpoints()
-        retries = None
+        retries, give_up_at = Retries(self._request_id), None
         while True:
             with self._lock:
                 if self._is_closed:
                     return
                 with _span(self._request):
-                    address, self._call = self._connection.open(self._request)
+                    address, self._call = self._connection.open(self._request, after_loss=retries.has_lost_an_answer)
             try:
                 for message in self._call:
-                    retries = None
+                    give_up_at = None
                     yield message
                 return
             except grpc.RpcError as failure:
                 error = from_rpc_error(failure, peer=f"the lab at {address}", changes=bool(self._request_id))
                 if self._is_closed:
                     return
-                if not isinstance(error, Unavailable | OutcomeUnknown):
-                    raise error from failure
-                retries = retries or Retries(self._request_id, self.patience)
-                retries.pause_or_raise(error)
+                if give_up_at is None:
+                    give_up_at = time.monotonic() + self.patience.total_seconds()
+                    retries.hurry()
+                retries.pause_or_raise(error, give_up_at)
 
     def close(self) -> None:
         """Ends the iteration, from any thread."""

@@ -9,6 +9,8 @@ from grpc_status import rpc_status
 from bedkeeper import errors
 
 DOMAIN = "bedkeeper"
+# The header of a retry whose earlier try may still be on its way. If it is refused, so is that one.
+AFTER_LOST_ANSWER = "bedkeeper-after-lost-answer"
 
 # gRPC clients drop trailers over 8 KiB and report RESOURCE_EXHAUSTED in place of the error. The message travels
 # twice, once percent-encoded, which can triple it.
@@ -18,7 +20,11 @@ _STATUS_BYTES = 3500
 
 
 def to_status(error: errors.BedkeeperError) -> grpc.Status:
-    """The status to send, cut to a size that every client accepts."""
+    return rpc_status.to_status(status_of(error))
+
+
+def status_of(error: errors.BedkeeperError) -> status_pb2.Status:
+    """Cut to a size that every client accepts."""
     status = status_pb2.Status(code=error.code, message=_cut(error.message, _MESSAGE_BYTES))
     metadata = {name: _cut(value, _VALUE_BYTES) for name, value in error.metadata.items()}
     status.details.add().Pack(error_details_pb2.ErrorInfo(reason=error.reason, domain=DOMAIN, metadata=metadata))
@@ -30,7 +36,21 @@ def to_status(error: errors.BedkeeperError) -> grpc.Status:
             break
     if bad_request.field_violations:
         status.details.add().Pack(bad_request)
-    return rpc_status.to_status(status)
+    return status
+
+
+def error_in(status: status_pb2.Status) -> errors.BedkeeperError | None:
+    """None if the status is not one of Bedkeeper's."""
+    info, bad_request = error_details_pb2.ErrorInfo(), error_details_pb2.BadRequest()
+    for detail in status.details:
+        detail.Unpack(info)
+        detail.Unpack(bad_request)
+    if info.domain != DOMAIN:
+        return None
+    error = errors.error_for(info.reason, status.message)
+    error.metadata = dict(info.metadata)
+    error.violations = tuple(errors.Violation(v.field, v.description) for v in bad_request.field_violations)
+    return error
 
 
 def from_rpc_error(failure: grpc.RpcError, *, peer: str, changes: bool) -> errors.BedkeeperError:
@@ -39,14 +59,7 @@ def from_rpc_error(failure: grpc.RpcError, *, peer: str, changes: bool) -> error
     A failure with no ErrorInfo came from the transport. If the call `changes` something, it may have taken effect.
     """
     status = rpc_status.from_call(cast("grpc.Call", failure))
-    info, bad_request = error_details_pb2.ErrorInfo(), error_details_pb2.BadRequest()
-    for detail in status.details if status else ():
-        detail.Unpack(info)
-        detail.Unpack(bad_request)
-    if status and info.domain == DOMAIN:
-        error = errors.error_for(info.reason, status.message)
-        error.metadata = dict(info.metadata)
-        error.violations = tuple(errors.Violation(v.field, v.description) for v in bad_request.field_violations)
+    if status and (error := error_in(status)):
         return error
     if failure.code() is grpc.StatusCode.UNIMPLEMENTED:
         return errors.InvalidArgument(f"{peer} does not offer this call. Check the address and the server's version.")

@@ -1,5 +1,7 @@
 """Takes an operation through its instrument's queue, under the lease that its access mode needs."""
 
+import asyncio
+import time
 from contextlib import suppress
 from dataclasses import replace
 from datetime import timedelta
@@ -8,18 +10,27 @@ from uuid import uuid4
 
 from bedkeeper.api.broker.v1.broker_service_pb2 import ExecuteRequest, ExecuteResponse, Operation
 from bedkeeper.api.inventory.v1.bed_pb2 import ACCESS_SHARED_READ, ACCESS_TIME_SHARED
-from bedkeeper.api.inventory.v1.instrument_pb2 import Instrument
 from bedkeeper.api.leases.v1.lease_pb2 import PURPOSE_MAINTENANCE, KeySet, Lease
 from bedkeeper.api.leases.v1.lease_service_pb2 import AcquireLeaseRequest
-from bedkeeper.errors import BedkeeperError, FencingStale, LimitExceeded, OutcomeUnknown, Unavailable, UnderMaintenance
+from bedkeeper.errors import (
+    BedkeeperError,
+    FencingStale,
+    LimitExceeded,
+    OutcomeUnknown,
+    Refused,
+    Unavailable,
+    UnderMaintenance,
+)
 from bedkeeper.instruments import LONGEST_TIMEOUT
 from bedkeeper.times import to_duration
 from bedkeeper_broker import rules
-from bedkeeper_broker.lanes import Lane, Workshop
+from bedkeeper_broker.journal import Journal
+from bedkeeper_broker.lanes import RETRY_PAUSE, Lane, Workshop
+from bedkeeper_broker.rack import Rack
 from bedkeeper_broker.sending import Sending, unknown
 from bedkeeper_common.arguments import checked_duration, checked_text
 from bedkeeper_common.callers import Caller
-from bedkeeper_common.request_ids import request_key, reused
+from bedkeeper_common.request_ids import RequestKey, refusal_in, request_key, reused
 from bedkeeper_common.tasks import to_completion
 
 _MOST_WAITING = 1000
@@ -28,16 +39,37 @@ _MAX_STATION = 128
 _SHORT_LEASE_MARGIN, _LONGEST_SHORT_LEASE = timedelta(seconds=30), timedelta(hours=1)
 
 
-async def execute(
-    request: ExecuteRequest, instrument: Instrument, lane: Lane, shop: Workshop, caller: Caller
-) -> ExecuteResponse:
+async def execute(request: ExecuteRequest, rack: Rack, caller: Caller) -> ExecuteResponse:
+    key, journal = request_key(caller, request.request_id or str(uuid4()), request), rack.shop.journal
+    try:
+        return await _in_turn(request, key, rack, caller)
+    except Refused as refusal:
+        if key.keeps_refusal:
+            await journal.keep_refusal(key, refusal)
+            if (answer := await _earlier_answer(journal, key)) is not None:
+                return answer
+        raise
+
+
+async def _earlier_answer(journal: Journal, key: RequestKey) -> ExecuteResponse | None:
+    if (earlier := await journal.earlier(key.caller, key.request_id)) is None:
+        return None
+    if earlier.digest != key.digest:
+        raise reused()
+    if earlier.answer is None:
+        raise refusal_in(earlier.refusal) if earlier.refusal else unknown(earlier.trouble)
+    return earlier.answer
+
+
+async def _in_turn(request: ExecuteRequest, key: RequestKey, rack: Rack, caller: Caller) -> ExecuteResponse:
+    instrument = await rack.find(request.device)
+    lane, shop = rack.lane(instrument.key), rack.shop
     rules.require_sendable(request.commands, instrument)
     timeout = checked_duration(request.timeout if request.HasField("timeout") else instrument.timeout, "timeout")
     if timeout > LONGEST_TIMEOUT or lane.waiting >= _MOST_WAITING:
         raise LimitExceeded(
             f"A timeout is at most 10 minutes, and a device's queue holds {_MOST_WAITING:,} operations."
         )
-    key = request_key(caller, request.request_id or str(uuid4()), request)
     station = checked_text(request.station, "station", _MAX_STATION)
     operation = Operation(request_id=key.request_id, user=caller.name, station=station)
     sending = Sending(instrument, request.commands, timeout, operation, key.digest)
@@ -45,12 +77,8 @@ async def execute(
     try:
         async with lane.queue:
             # Here, where no twin of it can still be on its way.
-            if earlier := await shop.journal.earlier(caller.name, key.request_id):
-                if earlier.digest != key.digest:
-                    raise reused()
-                if earlier.answer is None:
-                    raise unknown(earlier.trouble)
-                return earlier.answer
+            if (answer := await _earlier_answer(shop.journal, key)) is not None:
+                return answer
             return await to_completion(_send(sending, request.lease_id, lane, shop, caller))
     finally:
         lane.waiting -= 1
@@ -100,8 +128,16 @@ async def _short_lease(sending: Sending, shop: Workshop, caller: Caller) -> Leas
         duration=to_duration(length),
         station=sending.operation.station,
         note="for one operation",
+        request_id=str(uuid4()),
     )
-    try:
-        return (await shop.leases.peer.change(shop.leases.api.AcquireLease, request, caller)).lease
-    except OutcomeUnknown as error:
-        raise Unavailable("The lease service did not answer, so nothing was sent. Try again.") from error
+    caller = replace(caller, has_lost_an_answer=False)
+    give_up_at = time.monotonic() + _SHORT_LEASE_MARGIN.total_seconds()
+    while True:
+        try:
+            return (await shop.leases.peer.change(shop.leases.api.AcquireLease, request, caller)).lease
+        except (Unavailable, OutcomeUnknown) as error:
+            # A grant whose answer was lost would keep everyone off the device until it expired.
+            caller = replace(caller, has_lost_an_answer=caller.has_lost_an_answer or isinstance(error, OutcomeUnknown))
+            if not caller.has_lost_an_answer or time.monotonic() > give_up_at:
+                raise Unavailable("The lease service did not answer, so nothing was sent. Try again.") from error
+        await asyncio.sleep(RETRY_PAUSE.total_seconds())

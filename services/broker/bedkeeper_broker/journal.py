@@ -4,6 +4,7 @@ import asyncio
 import sqlite3
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,12 +13,12 @@ from bedkeeper.api.broker.v1.broker_service_pb2 import ExecuteResponse, Operatio
 from bedkeeper.api.identity.v1.identity_service_pb2 import User
 from bedkeeper.api.inventory.v1.instrument_pb2 import Instrument
 from bedkeeper.api.leases.v1.lease_pb2 import Purpose
-from bedkeeper.errors import Unavailable
-from bedkeeper_common.request_ids import reused
+from bedkeeper.errors import Refused, Unavailable
+from bedkeeper_common.request_ids import RequestKey, encoded, reused
 
-_FORMAT = 1
-_SCHEMA = f"""
-    BEGIN;
+# Each brings the file to the next format.
+_MIGRATIONS = (
+    """
     CREATE TABLE operations (
         serial INTEGER PRIMARY KEY,
         user TEXT NOT NULL,
@@ -45,8 +46,25 @@ _SCHEMA = f"""
         user BLOB NOT NULL,
         instrument BLOB NOT NULL
     );
-    PRAGMA user_version = {_FORMAT};
-    COMMIT;
+    """,
+    """
+    -- Of retries whose earlier tries may yet arrive. `refusal` is an encoded google.rpc.Status.
+    CREATE TABLE refusals (
+        user TEXT, request_id TEXT, digest TEXT NOT NULL, refusal BLOB NOT NULL, PRIMARY KEY (user, request_id)
+    );
+    """,
+)
+_BEGIN = """
+    INSERT INTO operations SELECT NULL, ?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, NULL, NULL
+    WHERE NOT EXISTS (SELECT 1 FROM refusals WHERE user = ?1 AND request_id = ?2) RETURNING serial
+"""
+_KEEP_REFUSAL = """
+    INSERT OR IGNORE INTO refusals SELECT ?1, ?2, ?3, ?4
+    WHERE NOT EXISTS (SELECT 1 FROM operations WHERE user = ?1 AND request_id = ?2)
+"""
+_EARLIER = """
+    SELECT digest, answer, trouble, NULL FROM operations WHERE user = ?1 AND request_id = ?2
+    UNION ALL SELECT digest, NULL, NULL, refusal FROM refusals WHERE user = ?1 AND request_id = ?2
 """
 
 
@@ -65,6 +83,7 @@ class Earlier:
     digest: str
     answer: ExecuteResponse | None
     trouble: str | None
+    refusal: bytes | None
 
 
 class Journal:
@@ -72,32 +91,34 @@ class Journal:
         self._thread = ThreadPoolExecutor(1)
         self._sql = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
         self._sql.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL")
-        if (found := self._sql.execute("PRAGMA user_version").fetchone()[0]) > _FORMAT:
+        if (found := self._sql.execute("PRAGMA user_version").fetchone()[0]) > len(_MIGRATIONS):
             self.close()
             raise Unavailable(f"{path} is from a newer broker. Run that version.")
-        if not found:
-            self._sql.executescript(_SCHEMA)
+        for number, migration in enumerate(_MIGRATIONS[found:], found + 1):
+            self._sql.executescript(f"BEGIN; {migration} PRAGMA user_version = {number}; COMMIT;")
 
     def close(self) -> None:
         self._thread.shutdown()
         self._sql.close()
 
     async def earlier(self, user: str, request_id: str) -> Earlier | None:
-        query = "SELECT digest, answer, trouble FROM operations WHERE user = ? AND request_id = ?"
-        for digest, answer, trouble in await self._run(query, user, request_id):
-            return Earlier(digest, None if answer is None else ExecuteResponse.FromString(answer), trouble)
+        for digest, answer, trouble, refusal in await self._run(_EARLIER, user, request_id):
+            return Earlier(digest, None if answer is None else ExecuteResponse.FromString(answer), trouble, refusal)
         return None
+
+    async def keep_refusal(self, key: RequestKey, refusal: Refused) -> None:
+        """Unless the request has been begun or refused already."""
+        await self._run(_KEEP_REFUSAL, key.caller, key.request_id, key.digest, encoded(refusal))
 
     async def begin(self, operation: Operation, *, digest: str, key: str, token: int | None) -> int:
         values = (
             *(operation.user, operation.request_id, digest, time.time(), key, operation.station),
             *(Purpose.Name(operation.purpose), operation.lease_id, token, "\n".join(operation.commands)),
         )
-        insert = "INSERT INTO operations VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, NULL, NULL) RETURNING serial"
-        try:
-            return int((await self._run(insert, *values))[0][0])
-        except sqlite3.IntegrityError as error:
-            raise reused() from error
+        with suppress(sqlite3.IntegrityError):
+            for (serial,) in await self._run(_BEGIN, *values):
+                return int(serial)
+        raise reused()
 
     async def finish(self, serial: int, answer: ExecuteResponse | None, trouble: str | None) -> None:
         encoded = None if answer is None else answer.SerializeToString()

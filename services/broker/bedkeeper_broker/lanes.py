@@ -30,7 +30,7 @@ from bedkeeper_common.callers import Caller
 from bedkeeper_common.peers import Peer
 from bedkeeper_common.tasks import exit_on_failure, to_completion
 
-_RETRY_PAUSE = timedelta(milliseconds=500)
+RETRY_PAUSE = timedelta(milliseconds=500)
 _WATCH_FOR = timedelta(hours=1)
 
 
@@ -169,7 +169,7 @@ class Lane:
                     if self.pin is pin:
                         await to_completion(self.settle())
             except BedkeeperError:
-                await asyncio.sleep(_RETRY_PAUSE.total_seconds())
+                await asyncio.sleep(RETRY_PAUSE.total_seconds())
 
     async def _until_let_go(self, pin: Pin) -> None:
         leases, caller = self._shop.leases, Caller(pin.user)

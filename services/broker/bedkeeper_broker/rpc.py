@@ -14,8 +14,7 @@ class BrokerServicer:
 
     @allow(FEATURE_INSTRUMENTS)
     async def Execute(self, request: api.ExecuteRequest, caller: Caller) -> api.ExecuteResponse:
-        instrument = await self._rack.find(request.device)
-        return await execute(request, instrument, self._rack.lane(instrument.key), self._rack.shop, caller)
+        return await execute(request, self._rack, caller)
 
     @allow(FEATURE_INSTRUMENTS, empty_if_denied=True)
     async def ListOperations(self, request: api.ListOperationsRequest, caller: Caller) -> api.ListOperationsResponse:

@@ -9,6 +9,7 @@ from datetime import UTC, datetime, timedelta
 
 from bedkeeper.api.identity.v1.identity_service_pb2 import Trust, User
 from bedkeeper.errors import BedkeeperError, Unauthenticated, Unavailable
+from bedkeeper.status import AFTER_LOST_ANSWER
 from bedkeeper_common import logs, tokens
 from bedkeeper_common.callers import ON_BEHALF_OF, Caller
 
@@ -40,9 +41,11 @@ class Authenticator:
             raise Unauthenticated("The token has expired. Ask an admin for a new one.")
         if caller.token_id in self._revoked:
             raise Unauthenticated("The token has been revoked. Ask an admin for a new one.")
+        if AFTER_LOST_ANSWER in metadata:
+            caller = replace(caller, has_lost_an_answer=True)
         if caller.service is not None:
             user = metadata.get(ON_BEHALF_OF)
-            return Caller(User.FromString(user), caller.service, caller.token_id) if isinstance(user, bytes) else caller
+            return replace(caller, user=User.FromString(user)) if isinstance(user, bytes) else caller
         listed = self._users.get(caller.user.name)
         return replace(caller, user=listed) if listed and listed.revision > caller.user.revision else caller
 

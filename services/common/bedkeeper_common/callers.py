@@ -30,6 +30,8 @@ class Caller:
     user: User
     service: Service | None = None
     token_id: str = ""
+    # An earlier try of this call may still be on its way.
+    has_lost_an_answer: bool = False
 
     @cached_property
     def name(self) -> str:

@@ -8,7 +8,7 @@ from typing import Self, TypeVar
 import grpc
 
 from bedkeeper.errors import BedkeeperError, Unauthenticated, Unavailable
-from bedkeeper.status import from_rpc_error
+from bedkeeper.status import AFTER_LOST_ANSWER, from_rpc_error
 from bedkeeper_common import telemetry
 from bedkeeper_common.callers import ON_BEHALF_OF, Caller, Service
 from bedkeeper_common.settings import PeerSettings
@@ -100,7 +100,8 @@ class Peer:
 
     def _metadata(self, caller: Caller | None) -> tuple[tuple[str, str | bytes], ...]:
         on_behalf = [(ON_BEHALF_OF, caller.user.SerializeToString())] if caller else []
-        return (self._authorization, *on_behalf, *telemetry.outgoing_metadata())
+        after_loss = [(AFTER_LOST_ANSWER, "true")] if caller and caller.has_lost_an_answer else []
+        return (self._authorization, *on_behalf, *after_loss, *telemetry.outgoing_metadata())
 
     def _error(self, failure: grpc.RpcError, *, changes: bool) -> BedkeeperError:
         error = from_rpc_error(failure, peer=self._name, changes=changes)

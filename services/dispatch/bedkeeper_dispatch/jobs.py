@@ -14,6 +14,7 @@ from bedkeeper_common import request_ids, telemetry
 from bedkeeper_common.arguments import checked_duration, checked_id, checked_text, required_reason
 from bedkeeper_common.callers import Caller, not_available
 from bedkeeper_common.database import Connection
+from bedkeeper_common.request_ids import RequestKey
 from bedkeeper_dispatch import store
 from bedkeeper_dispatch.collaborators import Collaborators
 from bedkeeper_dispatch.rules import lifecycle
@@ -49,25 +50,28 @@ class Jobs:
     async def create(self, request: rpc.CreateJobRequest, caller: Caller) -> api.Job:
         job_id = checked_id(request.run_id, "run id")
         if (stored := await self._store.find(job_id)) is None:
-            await self.check(request.order, caller)
-            if not request.placement.owns_lease:
-                lifecycle.time_limit(
-                    request.order, await self._usable(request.lease_id, caller), await self._store.now()
-                )
-            async with self._store.database.transaction() as connection:
-                order = request.order
-                earlier = await store.in_the_way(
-                    connection, request.lease_id, None if order.rerun else order.bundle_digest or None, 0
-                )
-                # Only now, under the lineage's lock, is it certain that a twin of this call has not stored it.
-                if (stored := await store.find(connection, job_id)) is None:
-                    _require_clear(earlier)
-                    await store.insert(connection, _new(request, caller), request.request_digest)
-                    stored = await store.find(connection, job_id)
+            key = RequestKey(caller.name, f"job {job_id}", request.request_digest, caller.has_lost_an_answer)
+            attempt = self._create(request, key, caller)
+            await request_ids.keeping_refusal(self._store.database, key, rpc.CreateJobResponse, attempt)
+            stored = await self._store.find(job_id)
             self._others.bells.work.set()
         if stored is None or stored.request_digest != request.request_digest:
             raise request_ids.reused()
         return stored.record.job
+
+    async def _create(self, request: rpc.CreateJobRequest, key: RequestKey, caller: Caller) -> rpc.CreateJobResponse:
+        order = request.order
+        await self.check(order, caller)
+        if not request.placement.owns_lease:
+            lifecycle.time_limit(order, await self._usable(request.lease_id, caller), await self._store.now())
+
+        async def insert(connection: Connection) -> rpc.CreateJobResponse:
+            bundle = None if order.rerun else order.bundle_digest or None
+            _require_clear(await store.in_the_way(connection, request.lease_id, bundle, 0))
+            await store.insert(connection, _new(request, caller), request.request_digest)
+            return rpc.CreateJobResponse()
+
+        return await request_ids.once(self._store.database, key, rpc.CreateJobResponse, insert)
 
     async def read(self, job_id: str, caller: Caller) -> Record:
         stored = await self._store.find(checked_id(job_id, "job id"))
@@ -85,6 +89,10 @@ class Jobs:
         return await self.nudge(job.next_job_id, caller, cancels=cancels) if job.next_job_id else job
 
     async def retry(self, request: rpc.RetryJobRequest, caller: Caller) -> rpc.RetryJobResponse:
+        key, attempt = request_ids.request_key(caller, request.request_id, request), self._retry(request, caller)
+        return await request_ids.keeping_refusal(self._store.database, key, rpc.RetryJobResponse, attempt)
+
+    async def _retry(self, request: rpc.RetryJobRequest, caller: Caller) -> rpc.RetryJobResponse:
         seen = await self.read(request.job_id, caller)
         if seen.job.owner != caller.name:
             raise not_available()

@@ -58,6 +58,12 @@ class Publisher:
         trees.require_size(request.content)
         request_id = "" if request.dry_run else request.request_id
         key = request_ids.request_key(caller, request_id, without(request, "held_keys"))
+        attempt = self._publish_in_turn(request, key)
+        return await request_ids.keeping_refusal(self._database, key, api.PublishDocumentResponse, attempt)
+
+    async def _publish_in_turn(
+        self, request: api.PublishDocumentRequest, key: request_ids.RequestKey
+    ) -> api.PublishDocumentResponse:
         async with self._turn:
             # Before any check: an import that succeeded might not merge into the manifest as it is now.
             async with self._database.reading() as connection:

@@ -54,6 +54,8 @@ def command_of(action: str, request: Message, caller: Caller, arguments: Row) ->
     if request_id := getattr(request, "request_id", ""):
         key = request_key(caller, request_id, request)
         command |= {"request_id": key.request_id, "digest": key.digest}
+        if key.keeps_refusal:
+            command["keeps_refusal"] = True
     if (lease_id := getattr(request, "lease_id", None)) is not None:
         command["lease_id"] = str(checked_id(lease_id, "lease id"))
     return command

@@ -8,7 +8,7 @@ from bedkeeper.api.leases.v1 import lease_service_pb2 as leases
 from bedkeeper.api.leases.v1.lease_pb2 import Lease
 from bedkeeper.api.orchestrator.v1 import orchestrator_service_pb2 as api
 from bedkeeper.api.orchestrator.v1.run_pb2 import Run
-from bedkeeper.errors import InvalidArgument, NotFound, OutcomeUnknown, Unavailable
+from bedkeeper.errors import InvalidArgument, NotFound, OutcomeUnknown, Refused, RequestIdReused, Unavailable
 from bedkeeper_common import telemetry
 from bedkeeper_common.arguments import checked_id, checked_text
 from bedkeeper_common.callers import Caller, not_available
@@ -46,17 +46,38 @@ class Runs:
         run_id = run_id_for(caller, request.request_id)
         async with self._turns.setdefault(run_id, asyncio.Lock()):
             if not (request.request_id and (earlier := await self._store.find(run_id))):
-                if answer := await self._first_try(workflow, run_id, request, digest, caller, tell):
-                    return answer
+                try:
+                    if answer := await self._first_try(workflow, run_id, request, digest, caller, tell):
+                        return answer
+                except Refused as refusal:
+                    is_kept = request.request_id and caller.has_lost_an_answer
+                    if not is_kept or await self._keep_refusal(run_id, request, digest, caller, refusal):
+                        raise
                 earlier = await self._store.find(run_id)
-            if earlier is None or earlier.digest != digest:
-                raise reused()
-            if earlier.run.HasField("lease_request"):
-                return await self._granted(
-                    earlier.run, await self._granting.confirm(earlier.lease_id, caller), digest, caller
-                )
-            lease = await self._others.lease(earlier.run.lease.lease_id, caller)
-            return api.StartRunResponse(run=earlier.run, lease=lease, job=await self.jobs.of(earlier.run, caller))
+            return await self._again(earlier, digest, caller)
+
+    async def _again(self, earlier: Stored | None, digest: str, caller: Caller) -> api.StartRunResponse:
+        if earlier and earlier.refusal and earlier.digest in ("", digest):
+            raise earlier.refusal
+        if earlier is None or earlier.digest != digest:
+            raise reused()
+        if earlier.run.HasField("lease_request"):
+            return await self._granted(
+                earlier.run, await self._granting.confirm(earlier.lease_id, caller), digest, caller
+            )
+        lease = await self._others.lease(earlier.run.lease.lease_id, caller)
+        return api.StartRunResponse(run=earlier.run, lease=lease, job=await self.jobs.of(earlier.run, caller))
+
+    async def _keep_refusal(
+        self, run_id: UUID, request: api.StartRunRequest, digest: str, caller: Caller, refusal: Refused
+    ) -> bool:
+        """False if another try was stored first."""
+        # A job under a booking is started before its run is stored.
+        if request.predecessor and await self.jobs.of(Run(run_id=str(run_id), parameters=request.parameters), caller):
+            raise OutcomeUnknown(
+                f"An earlier try started job {run_id}, and its run cannot be stored: {refusal.message}"
+            )
+        return await self._store.insert_refusal(run_id, caller.name, digest, refusal)
 
     async def cancel(self, request_id: str, caller: Caller) -> Lease | None:
         if not request_id:
@@ -66,6 +87,9 @@ class Runs:
         leave = leases.LeaveQueueRequest(run_id=str(run_id))
         await self._others.leases.change(self._others.lease_api.LeaveQueue, leave, caller)
         async with self._turns.setdefault(run_id, asyncio.Lock()):
+            # A try that another replica has in hand then gives its grant back.
+            cancelled = RequestIdReused("The request with this id was cancelled. Use a new id.")
+            await self._store.insert_refusal(run_id, caller.name, "", cancelled)
             stored = await self._store.find(run_id)
             # A job gives its lease back by itself.
             if stored is None or await self.jobs.cancel(stored.run, caller) or not stored.run.HasField("lease_request"):
@@ -76,7 +100,7 @@ class Runs:
     async def read(self, run_id: str, caller: Caller) -> tuple[Stored, Lease | None]:
         """A run and its lineage's lease, for the run's owner, that lease's holder and admins."""
         stored = await self._store.find(checked_id(run_id, "run id"))
-        if stored is None:
+        if stored is None or stored.refusal:
             raise (
                 NotFound("There is no run with this id. List the runs to find it.")
                 if caller.is_admin
@@ -156,7 +180,15 @@ class Runs:
         job = await self.jobs.on_booking(run, booked.run, digest, caller)
         run.lease.CopyFrom(lease)
         is_first = await self._store_after("The job was started", run, digest)
-        return api.StartRunResponse(run=run, lease=lease, job=job) if is_first else None
+        if not is_first and await self._is_refused(run):
+            await self.jobs.cancel(run, caller)
+        elif not is_first:
+            return None
+        return api.StartRunResponse(run=run, lease=lease, job=job)
+
+    async def _is_refused(self, run: Run) -> bool:
+        """By a cancel that came too late to stop the change, which the caller must therefore hear of."""
+        return bool((stored := await self._store.find(UUID(run.run_id))) and stored.refusal)
 
     async def _store_after(self, what: str, run: Run, digest: str) -> bool:
         try:
@@ -182,7 +214,7 @@ class Runs:
             run.lease.CopyFrom(released.lease)
             run.result.release.already_ended = released.already_ended
         is_first = await self._store_after("The lease was changed", run, digest)
-        return api.StartRunResponse(run=run, lease=run.lease) if is_first else None
+        return api.StartRunResponse(run=run, lease=run.lease) if is_first or await self._is_refused(run) else None
 
 
 def may_read(run: Run, lease: Lease | None, caller: Caller) -> bool:

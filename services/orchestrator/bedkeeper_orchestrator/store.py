@@ -7,19 +7,25 @@ from uuid import UUID
 import asyncpg
 
 from bedkeeper.api.orchestrator.v1.run_pb2 import Run, Workflow
+from bedkeeper.errors import BedkeeperError, Refused
 from bedkeeper_common.database import Database
+from bedkeeper_common.request_ids import encoded, refusal_in
 
-_COLUMNS = "serial, lease_id, digest, created_at, record"
+_COLUMNS = "serial, lease_id, digest, created_at, record, refusal"
 _INSERT = """
     INSERT INTO orchestrator.runs (run_id, owner, workflow, lease_id, digest, record) VALUES ($1, $2, $3, $4, $5, $6)
     ON CONFLICT ON CONSTRAINT one_run_per_id DO NOTHING RETURNING created_at
 """
+_INSERT_REFUSAL = """
+    INSERT INTO orchestrator.runs (run_id, owner, workflow, digest, record, refusal) VALUES ($1, $2, '', $3, '', $4)
+    ON CONFLICT ON CONSTRAINT one_run_per_id DO NOTHING RETURNING true
+"""
 _FIND = f"SELECT {_COLUMNS} FROM orchestrator.runs WHERE run_id = $1"
-_FIND_ALL = f"SELECT {_COLUMNS} FROM orchestrator.runs WHERE run_id = ANY ($1)"
+_FIND_ALL = f"SELECT {_COLUMNS} FROM orchestrator.runs WHERE run_id = ANY ($1) AND refusal IS NULL"
 _LIST = f"""
     SELECT {_COLUMNS} FROM orchestrator.runs
     WHERE ($1 = '' OR owner = $1) AND ($2 = '' OR workflow = $2) AND ($3::uuid IS NULL OR lease_id = $3)
-        AND ($4 = 0 OR serial < $4::bigint)
+        AND ($4 = 0 OR serial < $4::bigint) AND refusal IS NULL
     ORDER BY serial DESC LIMIT $5
 """
 
@@ -31,6 +37,8 @@ class Stored:
     lease_id: str
     digest: str
     serial: int = 0
+    # With one, there is no run and never will be.
+    refusal: BedkeeperError | None = None
 
 
 class Store:
@@ -46,6 +54,11 @@ class Store:
         if created_at is not None:
             run.created_at.FromDatetime(created_at)
         return created_at is not None
+
+    async def insert_refusal(self, run_id: UUID, owner: str, digest: str, refusal: Refused) -> bool:
+        """False if something else was stored first. An empty digest stands for any request."""
+        async with self._database.writing() as connection:
+            return bool(await connection.fetchval(_INSERT_REFUSAL, run_id, owner, digest, encoded(refusal)))
 
     async def find(self, run_id: UUID) -> Stored | None:
         return next(iter(await self._fetch(_FIND, run_id)), None)
@@ -66,4 +79,5 @@ class Store:
 def _stored(row: asyncpg.Record) -> Stored:
     run = Run.FromString(row["record"])
     run.created_at.FromDatetime(row["created_at"])
-    return Stored(run, str(row["lease_id"] or ""), row["digest"], row["serial"])
+    refusal = refusal_in(row["refusal"]) if row["refusal"] else None
+    return Stored(run, str(row["lease_id"] or ""), row["digest"], row["serial"], refusal)

@@ -58,7 +58,10 @@ BEGIN
     IF command->>'action' IN ('unpin', 'thaw') THEN
         PERFORM leases.settle(now);
     END IF;
-    IF NOT answer ?| '{refused,ticket}' THEN
+    -- A refusal is kept when an earlier try may yet arrive, unless it only asks for the list to be sent.
+    IF NOT answer ?| '{refused,ticket}'
+        OR (command ? 'keeps_refusal' AND answer->>'refused' <> 'REASON_ALTERNATIVES_UNKNOWN')
+    THEN
         PERFORM leases.remember(command, answer, now);
     END IF;
     RETURN answer;
