@@ -24,7 +24,7 @@ test: setup ## Run every check and test; ARGS go to pytest
 
 pytest: setup ## Run only the tests
 	@scripts/install-tools
-	$(BIN)/pytest -n 4 --dist loadgroup $(ARGS)
+	$(BIN)/pytest -n 4 --dist loadgroup --no-loadscope-reorder $(ARGS)
 
 bench: setup ## Measure Bedkeeper beside labgrid, etcd and a floor; ARGS name some benchmarks
 	@scripts/install-peers

@@ -15,10 +15,16 @@ collect_garbage_less_often()
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Tests that share a lab or a gateway go to one worker, so that it is started once."""
+    """Tests that share a lab or a gateway go to one worker, so that it is started once.
+
+    They and the long tests go first, so that the workers end together.
+    """
+    turns = {}
     for item in items:
         shared = [name for name in item.fixturenames if name.startswith("shared_")]
         item.add_marker(pytest.mark.xdist_group(shared[0] if shared else item.path.stem))
+        turns[item] = (not shared, not item.get_closest_marker("long"))
+    items.sort(key=turns.get)
 
 
 @pytest.fixture(scope="session")

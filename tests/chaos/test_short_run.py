@@ -1,3 +1,5 @@
+import pytest
+
 from tests.chaos.checks import violations
 from tests.chaos.faults import KINDS, draw
 from tests.chaos.history import History
@@ -6,6 +8,8 @@ from tests.chaos.stack import Stack
 from tests.support.postgres import reachable_folder
 
 
+@pytest.mark.long
+@pytest.mark.timeout(400)
 def test_one_fault_of_each_kind_breaks_no_promise():
     history = History(seed=1)
     with reachable_folder() as folder, Stack(folder) as stack:

@@ -140,6 +140,7 @@ class Load:
                 self._turns[number] += 1
 
 
+@pytest.mark.long
 @pytest.mark.timeout(400)
 def test_stopping_one_replica_killing_the_other_and_rotating_the_key_fail_no_call(database_url, tmp_path):
     with Cluster(tmp_path, database_url) as lab, ThreadPoolExecutor() as threads, ExitStack() as stack:

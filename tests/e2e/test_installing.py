@@ -14,7 +14,7 @@ from packaging.requirements import Requirement
 from tests.support.lab import BIN, CLEAN_ENV
 
 ROOT = Path(__file__).parents[2]
-pytestmark = pytest.mark.timeout(400)
+pytestmark = [pytest.mark.long, pytest.mark.timeout(400)]
 
 
 def call(*command, cwd):

@@ -1,6 +1,7 @@
 """Runs the `bedkeeper` command in a process that is forked from a warm one, which spares most of its start-up."""
 
 import atexit
+import gc
 import json
 import os
 import subprocess
@@ -8,9 +9,11 @@ import sys
 import tempfile
 import threading
 from functools import cache
+from importlib import import_module
 from pathlib import Path
 
 _ONE_AT_A_TIME = threading.Lock()
+_IMPORTED_LATE = ("bedkeeper.client", "importlib.metadata", "rich.console", "rich.table", "typer._adapters")
 
 
 def run_forked(arguments, env):
@@ -37,12 +40,14 @@ def _parent():
 
 
 def _serve():
-    import rich.table  # noqa: F401 (warms it)
-    import typer._adapters  # noqa: F401 (warms it)
+    import typer
 
-    import bedkeeper.client  # noqa: F401 (warms it)
-    from bedkeeper.cli import main
+    from bedkeeper.cli import app, main
 
+    for module in _IMPORTED_LATE:
+        import_module(module)
+    app.app = typer.main.get_command(app.app)
+    gc.freeze()
     for order in map(json.loads, sys.stdin):
         if (child := os.fork()) == 0:
             for descriptor, path in enumerate([os.devnull, *order["output"]]):

@@ -1,62 +1,10 @@
-"""The `bedkeeper` command."""
+"""The `bedkeeper` command. Its subcommands are imported only to run it, since other programs use this package too."""
 
-import sys
-from itertools import takewhile
-
-import typer
-
-from bedkeeper.cli import (
-    bed_state,
-    beds,
-    booking,
-    documents,
-    executing,
-    gateways,
-    instruments,
-    job_starting,
-    jobs,
-    leases,
-    reports,
-    runs,
-    users,
-)
-from bedkeeper.cli.failures import report
-from bedkeeper.cli.options import group
-from bedkeeper.errors import BedkeeperError, InvalidArgument
 from bedkeeper.starting import collect_garbage_less_often
-
-app = group("Book and share the beds of a hardware test lab. Set BEDKEEPER_ADDRESS and BEDKEEPER_TOKEN first.")
-for module in (beds, booking, executing, job_starting, users):
-    app.add_typer(module.top)
-beds.app.add_typer(bed_state.app)
-app.add_typer(beds.app, name="bed")
-app.add_typer(leases.app, name="lease")
-jobs.app.add_typer(gateways.of_jobs)
-app.add_typer(jobs.app, name="job")
-app.add_typer(gateways.app, name="gateway")
-app.add_typer(instruments.app, name="instrument")
-app.add_typer(reports.app, name="report")
-app.add_typer(runs.app, name="run")
-app.add_typer(documents.app, name="doc")
-app.add_typer(users.app, name="user")
 
 
 def main() -> None:
     collect_garbage_less_often()
-    as_json = "--json" in takewhile(lambda word: word != "--", sys.argv)
-    try:
-        _require_text(sys.argv)
-        sys.exit(app(prog_name="bedkeeper", standalone_mode=False))
-    except typer.TyperException as mistake:
-        if not as_json:
-            mistake.show()  # type: ignore[attr-defined]
-            sys.exit(mistake.exit_code)
-        sys.exit(report(InvalidArgument(mistake.format_message()), as_json=True))
-    except BedkeeperError as error:
-        sys.exit(report(error, as_json=as_json))
+    from bedkeeper.cli.app import run
 
-
-def _require_text(arguments: list[str]) -> None:
-    for argument in takewhile(lambda word: word != "--", arguments[1:]):
-        if any("\ud800" <= letter <= "\udfff" for letter in argument):
-            raise InvalidArgument(f"The argument {argument!r} is not UTF-8. Check the terminal's encoding.")
+    run()

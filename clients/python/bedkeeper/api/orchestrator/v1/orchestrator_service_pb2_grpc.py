@@ -130,7 +130,8 @@ class OrchestratorServiceServicer:
 
     def CancelRun(self, request, context):
         """Gives back whatever the caller's StartRun with this request_id was granted, and ends its wait and its job. For a
-        caller that gave up without seeing the answer, which may already have been on its way. Safe to repeat.
+        caller that gave up without seeing the answer, which may already have been on its way. A try that arrives later
+        is refused with REQUEST_ID_REUSED. Safe to repeat.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

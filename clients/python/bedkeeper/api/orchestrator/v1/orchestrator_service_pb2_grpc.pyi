@@ -55,7 +55,8 @@ class OrchestratorServiceStub:
     """
     CancelRun: _grpc.UnaryUnaryMultiCallable[_orchestrator_service_pb2.CancelRunRequest, _orchestrator_service_pb2.CancelRunResponse]
     """Gives back whatever the caller's StartRun with this request_id was granted, and ends its wait and its job. For a
-    caller that gave up without seeing the answer, which may already have been on its way. Safe to repeat.
+    caller that gave up without seeing the answer, which may already have been on its way. A try that arrives later
+    is refused with REQUEST_ID_REUSED. Safe to repeat.
     """
     GetRun: _grpc.UnaryUnaryMultiCallable[_orchestrator_service_pb2.GetRunRequest, _orchestrator_service_pb2.GetRunResponse]
     """Reads a run and the present state of its lease. For its owner, the holder of its lease, and admins. Others get
@@ -102,7 +103,8 @@ class OrchestratorServiceAsyncStub(OrchestratorServiceStub):
     """
     CancelRun: _aio.UnaryUnaryMultiCallable[_orchestrator_service_pb2.CancelRunRequest, _orchestrator_service_pb2.CancelRunResponse]  # type: ignore[assignment]
     """Gives back whatever the caller's StartRun with this request_id was granted, and ends its wait and its job. For a
-    caller that gave up without seeing the answer, which may already have been on its way. Safe to repeat.
+    caller that gave up without seeing the answer, which may already have been on its way. A try that arrives later
+    is refused with REQUEST_ID_REUSED. Safe to repeat.
     """
     GetRun: _aio.UnaryUnaryMultiCallable[_orchestrator_service_pb2.GetRunRequest, _orchestrator_service_pb2.GetRunResponse]  # type: ignore[assignment]
     """Reads a run and the present state of its lease. For its owner, the holder of its lease, and admins. Others get
@@ -176,7 +178,8 @@ class OrchestratorServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_orchestrator_service_pb2.CancelRunResponse, _abc.Awaitable[_orchestrator_service_pb2.CancelRunResponse]]:
         """Gives back whatever the caller's StartRun with this request_id was granted, and ends its wait and its job. For a
-        caller that gave up without seeing the answer, which may already have been on its way. Safe to repeat.
+        caller that gave up without seeing the answer, which may already have been on its way. A try that arrives later
+        is refused with REQUEST_ID_REUSED. Safe to repeat.
         """
 
     @_abc_1.abstractmethod
