@@ -41,7 +41,7 @@ def install(folder, wheel, *extras):
 
 
 def lend_dependencies(folder, name, extras, seen):
-    """Copies what a distribution declares from this environment, which spares fetching and compiling it all again."""
+    """Links what a distribution declares from this environment, which spares fetching and compiling it all again."""
     [site] = folder.glob("env/lib/*/site-packages")
     for needed in map(Requirement, metadata.requires(name) or ()):
         applies = not needed.marker or any(needed.marker.evaluate({"extra": extra}) for extra in {"", *extras})
@@ -55,7 +55,7 @@ def lend_dependencies(folder, name, extras, seen):
             for file in files | {Path(cache_from_source(each)) for each in files if each.suffix == ".py"}:
                 if (source := Path(lent.locate_file(file))).exists() and not (site / file).exists():
                     (site / file).parent.mkdir(parents=True, exist_ok=True)
-                    shutil.copy2(source, site / file)
+                    (site / file).symlink_to(source)
 
 
 @pytest.fixture(scope="module")

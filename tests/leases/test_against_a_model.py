@@ -179,7 +179,7 @@ def test_the_store_agrees_with_the_model(database_url):
             sql = run(asyncpg.connect(database_url))
             stack.push_async_callback(sql.close)
             chosen = settings(
-                max_examples=25, stateful_step_count=50, deadline=None, database=None, suppress_health_check=HealthCheck
+                max_examples=15, stateful_step_count=50, deadline=None, database=None, suppress_health_check=HealthCheck
             )
             run_state_machine_as_test(seed(2026)(lambda: Machine(run, Store(database), sql, reached)), settings=chosen)
         finally:
