@@ -163,3 +163,9 @@ def test_a_request_that_was_not_found_stays_refused_when_the_clock_steps_back_an
         assert caller("case_request", request_id="any")["gateway_time"] >= seen["gateway_time"]
         assert gateway.runner_starts() == 0
         assert "The clock has stepped back" in gateway.command("check").stdout
+
+        # The clock is two minutes behind, and still a deadline passes and a lease runs down.
+        left = caller("lease_status")["expires_in_s"]
+        deadline = caller("case_request", request_id="any")["gateway_time"] + 0.5
+        wait_until(lambda: caller("case_request", request_id="any")["gateway_time"] > deadline, timeout=30)
+        wait_until(lambda: caller("lease_status")["expires_in_s"] < left, timeout=30)

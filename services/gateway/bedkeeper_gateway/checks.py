@@ -82,9 +82,7 @@ def _state(layout: Layout) -> str:
     if layout.journal.exists():
         with Database(layout).transaction() as transaction:
             if (lag := transaction.now - time.time()) > _TOLERATED_LAG_S:
-                return (
-                    f"The clock has stepped back. The gateway's time stands still for {lag:.0f} s, until it catches up."
-                )
+                return f"The clock has stepped back. The gateway's time is {lag:.0f} s ahead of it, and runs slow."
     return ""
 
 

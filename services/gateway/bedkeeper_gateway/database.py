@@ -17,6 +17,8 @@ from bedkeeper_gateway.layout import Layout
 
 _FORMAT = 1
 _LOCK_TIMEOUT_S = 60
+# Of the gateway's time while the clock is behind it. At 0 no deadline or lease would end, and at 1 it would stay ahead.
+_PACE_WHILE_AHEAD = 0.75
 
 
 @dataclass
@@ -38,6 +40,8 @@ class Database:
 
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
+        # The gateway's time and the monotonic clock's, at this process's last transaction.
+        self._last_seen = (0.0, time.monotonic())
 
     def prepare(self) -> None:
         """Creates the journal, or gives a restored one a new id."""
@@ -56,7 +60,7 @@ class Database:
     def transaction(self) -> Iterator[Transaction]:
         """Queries take the write lock too, and commit the time that they saw, so no admission sees an earlier one."""
         with self._locked() as sql:
-            transaction = _at_present(sql)
+            transaction = self._at_present(sql)
             yield transaction
             has_lines = sql.execute("SELECT length(audit_pending) FROM journal").fetchone()[0]
         if has_lines:
@@ -118,7 +122,7 @@ class Database:
                 str(found.st_ino),
             ),
         )
-        began = _at_present(sql)
+        began = self._at_present(sql)
         began.audit(event, journal_id=began.journal_id, log_size=found.st_size, expected_log_size=expected_size)
 
     def _write_audit(self) -> None:
@@ -137,7 +141,11 @@ class Database:
                 (found.st_size, found.st_ctime_ns),
             )
 
-
-def _at_present(sql: sqlite3.Connection) -> Transaction:
-    sql.execute("UPDATE journal SET latest_time = max(latest_time, ?)", (time.time(),))
-    return Transaction(sql, *sql.execute("SELECT latest_time, journal_id, gc_before FROM journal").fetchone())
+    def _at_present(self, sql: sqlite3.Connection) -> Transaction:
+        """The gateway's time never moves back and never stands still, whatever the clock does."""
+        (then, tick_then), tick = self._last_seen, time.monotonic()
+        at_least = then + _PACE_WHILE_AHEAD * (tick - tick_then)
+        sql.execute("UPDATE journal SET latest_time = max(latest_time, ?, ?)", (time.time(), at_least))
+        present = Transaction(sql, *sql.execute("SELECT latest_time, journal_id, gc_before FROM journal").fetchone())
+        self._last_seen = (present.now, tick)
+        return present
