@@ -33,6 +33,9 @@ CONNECTION_LOST = (
     asyncpg.InsufficientResourcesError,
     asyncpg.ReadOnlySQLTransactionError,
 )
+# All that opening or tidying a connection can raise. asyncpg calls it an internal error when the server has said its
+# last words on an idle connection, and when no host is yet the primary that the URL asks for.
+_ANY_FAILURE = (OSError, asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.InternalClientError)
 _TEXT_NOT_STORABLE = (asyncpg.CharacterNotInRepertoireError, asyncpg.UntranslatableCharacterError)
 
 
@@ -62,12 +65,12 @@ class Database:
         if kept is not None:
             if _is_usable(kept):
                 return kept
-            await self._pool.release(kept)
+            await self._release(kept)
         self._waiting += 1
         try:
             async with asyncio.timeout(_POOL_TIMEOUT.total_seconds()):
                 return await self._pool.acquire()
-        except (OSError, asyncpg.PostgresError, asyncpg.InterfaceError) as error:
+        except _ANY_FAILURE as error:
             raise _unavailable() from error
         finally:
             self._waiting -= 1
@@ -76,6 +79,10 @@ class Database:
         if is_clean and self._kept is None and not self._waiting:
             self._kept = connection
         else:
+            await self._release(connection)
+
+    async def _release(self, connection: Connection) -> None:
+        with suppress(*_ANY_FAILURE):  # The pool has then closed it.
             await self._pool.release(connection)
 
 
@@ -119,11 +126,9 @@ async def connect(settings: DatabaseSettings, schema: str) -> AsyncIterator[Data
             init=_use_json,
             reset=_keep_session,
         )
-    except (OSError, ValueError, asyncpg.PostgresError, asyncpg.InterfaceError) as error:
-        # A parse error may quote a piece of the URL, and so of the password.
-        is_malformed = isinstance(error, ValueError) and not isinstance(
-            error, OSError
-        )  # A refused certificate is both.
+    except (*_ANY_FAILURE, ValueError) as error:
+        # A parse error may quote a piece of the URL, and so of the password. A refused certificate is both kinds.
+        is_malformed = isinstance(error, ValueError) and not isinstance(error, OSError)
         cause = "the URL is malformed" if is_malformed else str(error) or "no answer"
         raise Unavailable(f"Cannot connect to the database: {cause}. Check the database URL.") from error
     try:
@@ -135,7 +140,7 @@ async def connect(settings: DatabaseSettings, schema: str) -> AsyncIterator[Data
 async def listen(settings: DatabaseSettings, channel: str, notified: Callable[[str], None]) -> None:
     """Pass on a channel's notifications for ever. Some are lost while it reconnects, and all behind a pooler."""
     while not settings.database_pooler:
-        with suppress(OSError, asyncpg.PostgresError, asyncpg.InterfaceError):
+        with suppress(*_ANY_FAILURE):
             url = settings.database_url.get_secret_value()
             connection = await asyncpg.connect(url, timeout=_CONNECT_TIMEOUT.total_seconds())
             try:
