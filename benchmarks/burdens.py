@@ -53,7 +53,8 @@ async def heartbeats(stack: AsyncExitStack, pace: Pace) -> None:
     await asyncio.sleep(_BEAT_EVERY_S)
     for _ in range(5):
         rates.append(await throughput(bookers, pace.soak_seconds / 5))
-        sizes.append({each.name: lab.process(each.name).memory_info().rss / _MB for each in lab.hub.processes})
+        # Without mapped files, whose pages the kernel may drop and so hide a leak.
+        sizes.append({each.name: _mb(lab, each.name, "RssAnon", "VmSwap") for each in lab.hub.processes})
     live = await asyncio.to_thread(lambda: len(list(lab.admin.leases.live(key_prefix="lock/"))))
     for holder in holders:
         holder.cancel()
@@ -61,10 +62,11 @@ async def heartbeats(stack: AsyncExitStack, pace: Pace) -> None:
     show("bookings in the last fifth", rates[-1], "cycles/s")
     show("a heartbeat", 1000 * statistics.median(delays), f"ms (the slowest {1000 * max(delays):,.0f})")
     show(
-        "the lease service after each fifth",
+        "the lease service's heap after each fifth",
         sizes[0]["leases"],
         ", ".join(f"{s['leases']:.1f}" for s in sizes[1:]) + " MB",
     )
+    show("the lease service's most resident memory", _peak_mb(lab, "leases"), "MB")
     judge("holders lost", max(_HOLDERS - live, tally.total()), most=0)
     judge(
         "most growth after the first fifth, MB", max(sizes[-1][name] - size for name, size in sizes[0].items()), most=5
@@ -128,5 +130,9 @@ async def memory(stack: AsyncExitStack, pace: Pace) -> None:
 
 
 def _peak_mb(lab: Lab, service: str) -> float:
-    status = Path(f"/proc/{lab.process(service).pid}/status").read_text()
-    return int(status.partition("VmHWM:")[2].split()[0]) * 1024 / _MB
+    return _mb(lab, service, "VmHWM")
+
+
+def _mb(lab: Lab, service: str, *fields: str) -> float:
+    status = Path(f"/proc/{lab.pid(service)}/status").read_text()
+    return sum(int(status.partition(f"{field}:")[2].split()[0]) for field in fields) * 1024 / _MB

@@ -11,8 +11,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import psutil
-
 from bedkeeper.api.leases.v1 import lease_service_pb2 as leases
 from bedkeeper.api.leases.v1.lease_pb2 import LEASE_STATE_PROVISIONAL, KeySet
 from bedkeeper.api.orchestrator.v1.orchestrator_service_pb2 import StartRunRequest, StartRunResponse
@@ -69,8 +67,8 @@ class Lab:
 
         return await asyncio.to_thread(start)
 
-    def process(self, service: str) -> psutil.Process:
-        return psutil.Process(next(each.pid for each in self.hub.processes if each.name == service))
+    def pid(self, service: str) -> int | None:
+        return next(each.pid for each in self.hub.processes if each.name == service)
 
     async def lease_calls(self) -> dict[str, Call]:
         """On one new connection."""
