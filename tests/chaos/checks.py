@@ -126,9 +126,13 @@ def no_stale_command(history):
 
 def works_again(history):
     """A lab that refused everything would pass all the other checks."""
-    done = {call.action for call in list(history.calls) if call.began > history.calm_since and not call.error}
-    for action in sorted({"book", "lock", "command", "submit"} - done):
+    calls = list(history.calls)
+    done = [call for call in calls if call.began > history.calm_since and not call.error]
+    for action in sorted({"book", "lock", "command", "submit"} - {call.action for call in done}):
         yield f"No {action} has succeeded since the faults stopped."
+    rigs = {rig for call in calls if call.action == "follow" for rig in call.keys}
+    for rig in sorted(rigs - {rig for call in done if call.result == "accepted" for rig in call.keys}):
+        yield f"No job has run on {rig} since the faults stopped."
 
 
 def comes_to_rest(history):

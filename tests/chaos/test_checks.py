@@ -33,6 +33,7 @@ def good():
         Call("bob", "fence", 17, 18, lease_id="B", keys=[KEY]),
         Call("ann", "command", 17, 18, "LEASE_EXPIRED", is_refusal=True, tag="c2", lease_id="A"),
         Call("cat", "lock", 17, 18),
+        Call("bob", "follow", 15, 19, tag="j1", keys=["one"], job_id="J", result="accepted"),
     ]
     return History(
         calls=calls,
@@ -96,7 +97,10 @@ BAD = {
         ("when it was None's", change("arrivals", 0, at=0.5)),
         ("begun after B had let go", lambda h: (change("calls", 5, began=21)(h), change("arrivals", 1, at=22)(h))),
     ],
-    "works_again": [("No lock has succeeded", change("calls", 10, error="UNAVAILABLE"))],
+    "works_again": [
+        ("No lock has succeeded", change("calls", 10, error="UNAVAILABLE")),
+        ("No job has run on one", change("calls", 11, result="cancelled")),
+    ],
     "comes_to_rest": [
         ("names nothing", change("jobs", 1, next_action="")),
         ("nobody is using", change("jobs", 1, state="ended")),

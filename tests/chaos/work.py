@@ -91,10 +91,10 @@ class User:
                 time.sleep(self._chance.uniform(0, 1.5))
                 with self._call("cancel", tag=tag):
                     self.lab.jobs.cancel(job)
-            if outcome(job := self._follow(job, tag)) in NEVER_RAN and self._happens(0.7):
+            if outcome(job := self._follow(job, tag, rig)) in NEVER_RAN and self._happens(0.7):
                 with self._call("retry", tag=tag):
                     self.lab.jobs.retry(job)
-                self._follow(job, tag)
+                self._follow(job, tag, rig)
         finally:
             if booking:
                 self._release(booking.lease)
@@ -140,9 +140,9 @@ class User:
             call.run_id, call.job_id = job.run_id, job.job_id
         return job, call.tag
 
-    def _follow(self, job, tag):
+    def _follow(self, job, tag, rig):
         with self._call("follow", tag=tag) as call:
-            deadline = time.monotonic() + 30
+            call.keys, deadline = [rig], time.monotonic() + 30
             while (
                 job := self.lab.jobs.get(job.next_job_id or job)
             ).state != job_pb2.JOB_STATE_ENDED or job.next_job_id:

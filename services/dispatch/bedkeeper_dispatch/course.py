@@ -54,6 +54,11 @@ class Streak:
         return self.count >= TRIES and time.monotonic() - self.since >= patience.total_seconds()
 
 
+def actor_of(job: api.Job) -> str:
+    """Who a gateway takes the job for."""
+    return f"{job.owner}/{job.job_id}"
+
+
 class Course:
     """After a failed `save`, the record is ahead of the database: `reload` it before anything else."""
 
@@ -78,7 +83,7 @@ class Course:
     @property
     def link(self) -> Link:
         keep = partial(self.others.store.put_evidence, self.job.job_id)
-        return Link(self.others, self.definition, self.caller, f"{self.job.owner}/{self.job.job_id}", keep)
+        return Link(self.others, self.definition, self.caller, actor_of(self.job), keep)
 
     @property
     def lease_values(self) -> dict[str, Any]:

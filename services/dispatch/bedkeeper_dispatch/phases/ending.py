@@ -5,9 +5,10 @@ from contextlib import suppress
 from bedkeeper.api.dispatch.v1 import job_pb2 as api
 from bedkeeper.api.dispatch.v1.record_pb2 import Record
 from bedkeeper.api.leases.v1 import lease_service_pb2 as leases
-from bedkeeper.errors import BedkeeperError, Refused
+from bedkeeper.errors import Refused
 from bedkeeper_dispatch.course import Course
 from bedkeeper_dispatch.metrics import note_ending
+from bedkeeper_dispatch.phases import gateway_lease
 from bedkeeper_dispatch.phases.placing import plan_for
 from bedkeeper_dispatch.rules.lifecycle import successor
 
@@ -37,7 +38,7 @@ async def match_freeze_to_doubt(course: Course) -> None:
 
 async def end(course: Course) -> None:
     others, job = course.others, course.job
-    await _release_gateway_lease(course)
+    await gateway_lease.release(course)
     await others.leases.change(others.lease_api.UnpinKeys, leases.UnpinKeysRequest(pin_id=course.pin_id), course.caller)
     following = await _following(course)
     if not (following and following.job.lease_id):
@@ -57,18 +58,6 @@ async def _following(course: Course) -> Record | None:
         except Refused:  # No other bed matches, and this job's own reason is the one to give.
             return None
     return following
-
-
-async def _release_gateway_lease(course: Course) -> None:
-    """If this fails, the gateway's lease runs out by itself."""
-    record, calls = course.record, course.record.definition and course.definition.lease
-    if not (calls and record.HasField("gateway_lease")):
-        return
-    with suppress(BedkeeperError):
-        # A crash may have come between taking it and storing it.
-        values = {} if record.gateway_lease else course.link.lease_values(await course.call(calls.acquire))
-        if values is not None:
-            await course.call(calls.release, **values)
 
 
 async def _release_own_lease(course: Course) -> None:

@@ -7,7 +7,7 @@ from bedkeeper.api.dispatch.v1 import job_pb2 as api
 from bedkeeper.durations import format_duration
 from bedkeeper.vocabulary import word_for
 from bedkeeper_dispatch.course import Course, NotSent, Streak
-from bedkeeper_dispatch.phases import preparing, probing
+from bedkeeper_dispatch.phases import gateway_lease, probing
 from bedkeeper_dispatch.rules import lifecycle, verdicts
 from bedkeeper_dispatch.rules.replies import Reply, quote
 
@@ -145,7 +145,7 @@ async def _finish_upgrade(course: Course, status: Reply, state: str) -> None:
         course.conclude(api.OUTCOME_UNKNOWN, "Nothing is sent to the bed again.")
         return
     try:
-        await preparing.take_gateway_lease(course)  # It may have run out while dispatch was down.
+        await gateway_lease.take(course)  # It may have run out while dispatch was down.
         builds = await probing.record_observations(course, job.order.build)
     except NotSent as unread:
         words = f"The change has ended, but its build was not observed. {unread} Try `bedkeeper observe`."

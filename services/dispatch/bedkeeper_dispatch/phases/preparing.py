@@ -1,7 +1,5 @@
 """PREPARING: pins the bed and takes the gateway's lease, and then does what the kind of job asks."""
 
-import json
-
 from bedkeeper.api.dispatch.v1 import job_pb2 as api
 from bedkeeper.api.inventory.v1.document_service_pb2 import GetDocumentRequest
 from bedkeeper.api.leases.v1.lease_service_pb2 import PinKeysRequest
@@ -9,7 +7,7 @@ from bedkeeper.errors import InvalidArgument, InvalidDocument, NotFound, Refused
 from bedkeeper_definitions.model import Definition
 from bedkeeper_dispatch import premises
 from bedkeeper_dispatch.course import Course, NotSent, definition_in
-from bedkeeper_dispatch.phases import conforming, probing, sending
+from bedkeeper_dispatch.phases import conforming, gateway_lease, probing, sending
 from bedkeeper_dispatch.rules.probes import seat_devices
 from bedkeeper_dispatch.rules.replies import Reply
 
@@ -20,7 +18,7 @@ async def prepare(course: Course) -> None:
     if lack := _lack(job.order, course.definition):
         raise NotSent(lack)
     await _pin(course)
-    await _note_version(course, await take_gateway_lease(course))
+    await _note_version(course, await gateway_lease.take(course))
     if job.order.kind == api.JOB_KIND_CONFORMANCE:
         await conforming.conform(course)
     elif job.order.kind == api.JOB_KIND_OBSERVE:
@@ -80,18 +78,6 @@ async def _pin(course: Course) -> None:
     course.note(f"Pinned {course.job.bed}.")
     record.gateway_lease = record.gateway_lease  # Present from now on, even if empty.
     await course.save()
-
-
-async def take_gateway_lease(course: Course) -> Reply:
-    reply = await course.read(course.definition.lease.acquire)
-    if (values := course.link.lease_values(reply)) is None:
-        if reply.is_certainly_unsent and not course.record.gateway_lease:
-            course.record.ClearField("gateway_lease")
-        raise NotSent(
-            f"The gateway's lease was not taken. {reply.trouble or 'Its answer lacks a field.'}", reply.evidence
-        )
-    course.record.gateway_lease = json.dumps(values)
-    return reply
 
 
 async def _note_version(course: Course, reply: Reply) -> None:
