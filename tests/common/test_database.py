@@ -10,6 +10,7 @@ import pytest
 from bedkeeper.errors import Unavailable
 from bedkeeper_common.database import connect, listen
 from bedkeeper_common.settings import DatabaseSettings
+from tests.support.waiting import eventually
 
 
 @pytest.fixture
@@ -25,10 +26,6 @@ def primary_only(url):
 async def fail_over(admin, *, is_primary):
     name = await admin.fetchval("SELECT current_database()")
     await admin.execute(f'ALTER DATABASE "{name}" SET default_transaction_read_only = {not is_primary}')
-    await end_other_sessions(admin)
-
-
-async def end_other_sessions(admin):
     await admin.execute(
         "SELECT pg_terminate_backend(pid, 60000) FROM pg_stat_activity"
         " WHERE datname = current_database() AND pid <> pg_backend_pid()"
@@ -67,9 +64,12 @@ async def test_a_listener_outlives_a_failed_attempt(admin, database_url, monkeyp
     await fail_over(admin, is_primary=False)
     monkeypatch.setattr(asyncpg, "connect", connect_then_promote)
     listening = asyncio.create_task(listen(primary_only(database_url), "news", heard.put_nowait))
-    while heard.empty() and not listening.done():
+
+    async def is_heard_or_dead():
         await admin.execute("NOTIFY news, 'back'")
-        await asyncio.sleep(0.05)
+        return not heard.empty() or listening.done()
+
+    await eventually(is_heard_or_dead)
     listening.cancel()
     with suppress(asyncio.CancelledError):
         await listening
