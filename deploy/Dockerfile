@@ -1,5 +1,5 @@
 # One image for every hub service and the board. From the repository's root:
-#   docker build --file deploy/Dockerfile --tag bedkeeper:0.1.0 .
+#   docker build --file deploy/Dockerfile --tag bedkeeper:0.2.0 .
 FROM python:3.11-slim-bookworm AS build
 COPY . /source
 RUN python -m venv /opt/bedkeeper

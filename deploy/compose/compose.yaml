@@ -26,7 +26,7 @@ x-kept-running: &kept-running
   logging: {driver: local}
 
 x-image: &image
-  image: bedkeeper:0.1.0
+  image: bedkeeper:0.2.0
   pull_policy: never
   init: true
   read_only: true
