@@ -39,6 +39,11 @@ class Caller:
         return self.user.name or f"service:{self.service}"
 
     @property
+    def actor(self) -> str:
+        """Who makes the call: a service, whichever user it acts for, or else the user."""
+        return f"service:{self.service}" if self.service else self.name
+
+    @property
     def is_admin(self) -> bool:
         return self.user.role == ROLE_ADMIN
 

@@ -30,11 +30,19 @@ class RequestKey(NamedTuple):
     request_id: str
     digest: str
     keeps_refusal: bool = False
+    # The service that chose the id for `caller`, if one did.
+    actor: str = ""
+
+    @property
+    def requester(self) -> str:
+        """Whose id it is. A user can guess the ids that a service will use for them, and must not spend one."""
+        return self.caller if self.actor in ("", self.caller) else f"{self.actor} {self.caller}"
 
 
 def request_key(caller: Caller, request_id: str, arguments: Message) -> RequestKey:
     checked = checked_text(request_id, "request_id", MAX_REQUEST_ID)
-    return RequestKey(caller.name, checked, arguments_digest(arguments), bool(checked) and caller.has_lost_an_answer)
+    keeps_refusal = bool(checked) and caller.has_lost_an_answer
+    return RequestKey(caller.name, checked, arguments_digest(arguments), keeps_refusal, caller.actor)
 
 
 def reused() -> RequestIdReused:
@@ -85,7 +93,7 @@ async def keeping_refusal(
 async def earlier_answer(connection: Connection, schema: str, key: RequestKey) -> bytes | None:
     """Raises a stored refusal."""
     find_answer = f"SELECT digest, answer FROM {schema}.requests WHERE caller = $1 AND request_id = $2"
-    if (earlier := await connection.fetchrow(find_answer, key.caller, key.request_id)) is None:
+    if (earlier := await connection.fetchrow(find_answer, key.requester, key.request_id)) is None:
         return None
     if earlier["digest"] != key.digest:
         raise refusal_in(earlier["answer"]) if earlier["digest"] == _REFUSED + key.digest else reused()
@@ -94,10 +102,10 @@ async def earlier_answer(connection: Connection, schema: str, key: RequestKey) -
 
 async def _take_turn(connection: Connection, schema: str, key: RequestKey) -> bytes | None:
     # A duplicate that arrives at the same time waits here, and then finds the answer.
-    await connection.execute(_LOCK_REQUEST, f"{schema} {key.caller} {key.request_id}")
+    await connection.execute(_LOCK_REQUEST, f"{schema} {key.requester} {key.request_id}")
     return await earlier_answer(connection, schema, key)
 
 
 async def _save(connection: Connection, schema: str, key: RequestKey, digest: str, answer: bytes) -> None:
     save_answer = f"INSERT INTO {schema}.requests (caller, request_id, digest, answer) VALUES ($1, $2, $3, $4)"
-    await connection.execute(save_answer, key.caller, key.request_id, digest, answer)
+    await connection.execute(save_answer, key.requester, key.request_id, digest, answer)

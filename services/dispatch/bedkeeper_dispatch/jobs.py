@@ -50,7 +50,7 @@ class Jobs:
     async def create(self, request: rpc.CreateJobRequest, caller: Caller) -> api.Job:
         job_id = checked_id(request.run_id, "run id")
         if (stored := await self._store.find(job_id)) is None:
-            key = RequestKey(caller.name, f"job {job_id}", request.request_digest, caller.has_lost_an_answer)
+            key = request_ids.request_key(caller, f"job {job_id}", request)._replace(digest=request.request_digest)
             attempt = self._create(request, key, caller)
             await request_ids.keeping_refusal(self._store.database, key, rpc.CreateJobResponse, attempt)
             stored = await self._store.find(job_id)

@@ -51,6 +51,8 @@ class Leases:
 
 def command_of(action: str, request: Message, caller: Caller, arguments: Row) -> Row:
     command: Row = {"action": action, "caller": caller.name, **arguments}
+    if caller.service:
+        command["actor"] = caller.actor
     if request_id := getattr(request, "request_id", ""):
         key = request_key(caller, request_id, request)
         command |= {"request_id": key.request_id, "digest": key.digest}

@@ -29,8 +29,12 @@ _FRONT = 10
 _TOLD_AT_ONCE, _TELL_EVERY = 5, timedelta(milliseconds=50)
 
 
-def waiter_name(*, run_id: str, request_id: str) -> str:
-    return f"run {run_id}" if run_id else f"request {request_id or uuid4()}"
+def waiter_name(caller: Caller, *, run_id: str, request_id: str) -> str:
+    """A run is the user's own request. A wait that a service has named is out of the user's reach."""
+    if run_id:
+        return f"run {run_id}"
+    name = f"request {request_id or uuid4()}"
+    return f"{caller.service} {name}" if caller.service else name
 
 
 @dataclass(eq=False)
@@ -62,7 +66,7 @@ class Waits:
         self, request: AcquireLeaseRequest, wish: Row, caller: Caller
     ) -> AsyncGenerator[WaitForLeaseResponse, None]:
         viewer = self._leases.viewer(caller)
-        name = waiter_name(run_id=request.run_id, request_id=request.request_id)
+        name = waiter_name(caller, run_id=request.run_id, request_id=request.request_id)
         stream = {"waiter": name, "replica": str(self.replica), "stream": str(uuid4())}
         may_be_in_line = True
         try:

@@ -43,7 +43,7 @@ DECLARE
 BEGIN
     IF command->>'request_id' <> '' THEN
         SELECT r.* INTO earlier FROM leases.requests r
-        WHERE r.caller = command->>'caller' AND r.request_id = command->>'request_id';
+        WHERE r.caller = leases.requester(command) AND r.request_id = command->>'request_id';
         IF earlier.digest = command->>'digest' THEN
             RETURN earlier.answer;
         ELSIF FOUND THEN
@@ -67,12 +67,17 @@ BEGIN
     RETURN answer;
 END $$;
 
+-- Whose request id it is. A user can guess the ids that a service will use for them, and must not spend one.
+CREATE OR REPLACE FUNCTION leases.requester(command jsonb) RETURNS text LANGUAGE sql IMMUTABLE AS $$
+    SELECT coalesce(nullif(command->>'actor', command->>'caller') || ' ', '') || (command->>'caller')
+$$;
+
 CREATE OR REPLACE FUNCTION leases.remember(command jsonb, answer jsonb, now timestamptz) RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
     IF command->>'request_id' <> '' THEN
         INSERT INTO leases.requests (caller, request_id, digest, answer, created_at)
-        VALUES (command->>'caller', command->>'request_id', command->>'digest', answer, now) ON CONFLICT DO NOTHING;
+        VALUES (leases.requester(command), command->>'request_id', command->>'digest', answer, now) ON CONFLICT DO NOTHING;
     END IF;
 END $$;
 

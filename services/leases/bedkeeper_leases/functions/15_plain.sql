@@ -22,8 +22,10 @@ BEGIN
     INTO releases, takes
     FROM (
         SELECT r.*, count(*) OVER (PARTITION BY r.caller COLLATE "C", r.request_id COLLATE "C") AS twins
-        FROM ROWS FROM (jsonb_to_recordset(commands) AS (action text, caller text, request_id text))
-            WITH ORDINALITY AS r (action, caller, request_id, place)
+        FROM (
+            SELECT command->>'action', leases.requester(command), command->>'request_id', place
+            FROM jsonb_array_elements(commands) WITH ORDINALITY AS listed (command, place)
+        ) r (action, caller, request_id, place)
     ) c
     WHERE c.request_id IS NULL OR (c.twins = 1 AND (
         SELECT true FROM leases.requests r WHERE r.caller = c.caller AND r.request_id = c.request_id
@@ -43,7 +45,7 @@ BEGIN
         answers[places[n]] := jsonb_build_object('lease', done[n]);
     END LOOP;
     INSERT INTO leases.requests (caller, request_id, digest, answer, created_at)
-    SELECT c.command->>'caller', c.command->>'request_id', c.command->>'digest', c.answer, now
+    SELECT leases.requester(c.command), c.command->>'request_id', c.command->>'digest', c.answer, now
     FROM ROWS FROM (jsonb_array_elements(commands), unnest(answers)) AS c (command, answer)
     WHERE c.answer IS NOT NULL AND c.command ? 'request_id';
     RETURN answers;

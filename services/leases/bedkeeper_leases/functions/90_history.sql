@@ -80,6 +80,10 @@ BEGIN
     DELETE FROM leases.event_keys k WHERE NOT EXISTS (SELECT FROM leases.events e WHERE e.sequence = k.sequence);
     DELETE FROM leases.leases l
     WHERE l.ended_at IS NOT NULL AND NOT EXISTS (SELECT FROM leases.events e WHERE e.lease_id = l.lease_id);
-    DELETE FROM leases.requests r WHERE r.created_at < cutoff;
+    -- Dispatch repeats a freeze to learn which one to lift, however long it has stood.
+    DELETE FROM leases.requests r
+    WHERE r.created_at < cutoff AND coalesce(r.answer->>'freeze_id', '') NOT IN (
+        SELECT jsonb_object_keys(k.freezes) FROM leases.keys k WHERE k.freezes IS NOT NULL
+    );
     RETURN jsonb_build_object('events_deleted', deleted);
 END $$;

@@ -43,22 +43,17 @@ class Marking(Servicer):
         return api.ThawKeysResponse(thawed_keys=answer["thawed"], unpinned_keys=answer["unpinned"])
 
 
-def _actor(caller: Caller) -> str:
-    """A service's marks are its own, whichever user it acts for."""
-    return f"service:{caller.service}" if caller.service else caller.name
-
-
 def _pin(pin_id: str, caller: Caller) -> Row:
     if not pin_id:
         raise InvalidArgument("Give the pin an id, such as a new UUID.")
     return {
         "pin_id": checked_text(pin_id, "pin id", MAX_REQUEST_ID),
         "service": caller.service,
-        "actor": _actor(caller),
+        "actor": caller.actor,
     }
 
 
 def _mark(keys: Iterable[str], reason: str, caller: Caller) -> Row:
     if not (checked := checked_keys(keys)):
         raise InvalidArgument("Name at least one key.")
-    return {"keys": checked, "reason": required_reason(reason), "actor": _actor(caller)}
+    return {"keys": checked, "reason": required_reason(reason), "actor": caller.actor}

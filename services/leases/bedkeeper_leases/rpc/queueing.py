@@ -36,7 +36,7 @@ class Queueing(Granting):
     async def LeaveQueue(self, request: api.LeaveQueueRequest, caller: Caller) -> api.LeaveQueueResponse:
         if not (request.run_id or request.request_id):
             raise InvalidArgument("Give the request_id or the run_id that the waiting request had.")
-        name = waiter_name(run_id=request.run_id, request_id=request.request_id)
+        name = waiter_name(caller, run_id=request.run_id, request_id=request.request_id)
         await self._leases.store.change({"action": "leave", "caller": caller.name, "waiter": name})
         return api.LeaveQueueResponse()
 
