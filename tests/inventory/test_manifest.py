@@ -66,7 +66,7 @@ SAVED = {
         ("192.0.2.10/26", "192.0.2.10/255.255.255.192"), ("198.51.100.1/24", "198.51.100.1 255.255.255.0")
     ),
     "one item for a list": replaced(("[203.0.113.140/25]", "203.0.113.140/25")),
-    "ignored keys": replaced(("  - name: bed-d\n", "  - name: bed-d\n    _id: 4\n    note: new\n    interfaces: {}\n")),
+    "ignored keys": replaced(("  - name: bed-d\n", "  - name: bed-d\n    _id: 4\n    note: new\n")),
     "merge keys": replaced(
         ("beds:\n", "_lb: &lb {name: other, type: load-balancer}\nbeds:\n"),
         ("name: lb0, type: load-balancer", "<<: *lb, name: lb0"),
@@ -181,6 +181,54 @@ def test_an_unknown_key_and_an_address_in_two_beds_are_warnings():
         ("/beds/0/reserverd", "Did you mean 'reserved'?"),
         ("/beds/1/devices/0/ipv4/0", "Change one, unless the beds are isolated."),
     ]
+
+
+@pytest.mark.parametrize(
+    ("kind", "meant"),
+    [("loadbalancers", "load-balancer"), ("Routers", "router"), ("sever", "server"), ("负载均衡器", "load-balancer")],
+)
+def test_a_type_close_to_a_network_type_is_a_warning_that_names_it(kind, meant):
+    _, report = read(manifest_of(bed("a", device("d", kind))))
+    assert not report.problems
+    assert [(each.pointer, each.fix) for each in report.warnings] == [
+        (f"{AT}/devices/0/type", f"Did you mean {meant!r}?")
+    ]
+
+
+def test_a_type_of_the_labs_own_is_no_warning():
+    clean(manifest_of(bed("a", *(device(kind, kind) for kind in ("servo", "web-server", "console-server", "dut")))))
+
+
+PLAIN = f"""{HEAD}beds:
+  - name: a
+    labels: {{site: north}}
+    devices:
+      - name: lb0
+        type: dut # spare
+        product: "X 1"
+        installed:
+          build: R1
+        ipv4: [192.0.2.1/26]
+"""
+# In each, "~" stands for the space.
+PASTED = ["name:~a", "-~name: a", "site:~north", "name:~lb0", "dut~# spare", ': ~"X 1"', "~~build", "ipv4:~[192"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+@pytest.mark.parametrize("space", ["\N{NO-BREAK SPACE}", "\N{IDEOGRAPHIC SPACE}"], ids=["no-break", "ideographic"])
+@pytest.mark.parametrize("pasted", PASTED)
+def test_a_space_that_yaml_takes_for_a_letter_is_named_with_its_line(pasted, space, encoding):
+    plain = pasted.replace(" ~", " ").replace("~", " ")
+    line = PLAIN[: PLAIN.index(plain)].count("\n") + 1
+    _, report = read(PLAIN.replace(plain, pasted.replace("~", space)).encode(encoding))
+    assert report.problems[0].message.startswith(f"Line {line} has a space that is not a plain one: U+{ord(space):04X}")
+
+
+def test_a_no_break_space_inside_text_is_text():
+    text = "Salle\N{NO-BREAK SPACE}:\N{NO-BREAK SPACE}B"
+    content = PLAIN.replace('"X 1"', text).replace("north", f"'{text}'").replace("spare", text)
+    found = clean(content).bed("a")
+    assert (found.devices[0].product, found.labels["site"]) == (text, text)
 
 
 def chain(links, link):

@@ -100,5 +100,4 @@ class Catalog:
             content = await store.content(connection, digest) if version else None
         if content is None:
             raise NotFound("No manifest has this digest. `bedkeeper doc history beds` lists them.")
-        # What was published stays readable, even if a later release would find a problem in it.
-        return await asyncio.to_thread(read_manifest, content, Report())
+        return await asyncio.to_thread(read_manifest, content, Report(is_of_stored_file=True))

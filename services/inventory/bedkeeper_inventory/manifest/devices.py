@@ -7,14 +7,14 @@ from bedkeeper.api.inventory.v1.bed_pb2 import ACCESS_EXCLUSIVE, Access
 from bedkeeper.keys import fold
 from bedkeeper.vocabulary import words_of
 from bedkeeper_inventory.addresses import Address
-from bedkeeper_inventory.manifest.address_fields import read_interface
 from bedkeeper_inventory.manifest.connections import read_connection
-from bedkeeper_inventory.manifest.model import Device, standard_type
+from bedkeeper_inventory.manifest.interfaces import read_device_addresses
+from bedkeeper_inventory.manifest.model import Device, network_type_near, standard_type
 from bedkeeper_inventory.manifest.nodes import Names, Node, nearest
 from bedkeeper_inventory.manifest.report import quoted
 
 DEVICE_KEYS = (
-    *("name", "type", "ipv4", "ipv6", "product", "installed"),
+    *("name", "type", "ipv4", "ipv6", "interfaces", "product", "installed"),
     *("channels", "access", "connection", "safe_state", "labels"),
 )
 _ACCESS = {word.replace("_", "-"): value for word, value in words_of(Access).items()}
@@ -46,11 +46,12 @@ def _read_device(node: Node, key_prefix: str, names: Names) -> Declared:
     name = fields["name"].name()
     names.is_new(name, fields["name"])
     device_type = standard_type(fields["type"].required("type"))
-    listed = [(item, read_interface(item, version)) for version in (4, 6) for item in fields[f"ipv{version}"].items()]
-    addresses: dict[Address, Node] = {}
-    for item, interface in listed:
-        if interface and (first := addresses.setdefault(interface.address, item)) is not item:
-            item.error(f"{interface.address} is on this device twice, also at {first.pointer}.", "Remove one of them.")
+    if meant := network_type_near(device_type):
+        fields["type"].warn(
+            f"The type {quoted(device_type)} is only a label: it gives no listener, trigger or backend.",
+            f"Did you mean {meant!r}?",
+        )
+    addresses = read_device_addresses(fields)
     installed = fields["installed"].fields(("build", "base"))
     build, base = installed["build"].text(), installed["base"].text()
     if base and not build:
@@ -65,14 +66,15 @@ def _read_device(node: Node, key_prefix: str, names: Names) -> Declared:
         product=fields["product"].text(),
         build=build,
         base=base if build else "",
-        interfaces=tuple(interface for _, interface in listed if interface),
+        interfaces=tuple(addresses.interfaces.values()),
+        mentioned=addresses.mentioned,
         channels=own_channels,
         access=access or ACCESS_EXCLUSIVE,
         labels=read_labels(fields["labels"]),
         key_prefix=key_prefix,
         instruments=read_connection(fields["connection"], safe_state, own_channels),
     )
-    return Declared(device, node, addresses, incomplete=any(interface is None for _, interface in listed))
+    return Declared(device, node, addresses.nodes, addresses.incomplete)
 
 
 def read_uses(node: Node, shared: Mapping[str, Declared], names: Names) -> list[Declared]:

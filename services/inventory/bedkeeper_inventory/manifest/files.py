@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import yaml
 
+from bedkeeper_inventory.manifest import odd_spaces
 from bedkeeper_inventory.manifest.report import Report, quoted
 from bedkeeper_inventory.manifest.trees import (
     MAX_DEPTH,
@@ -44,14 +45,18 @@ def dump(parsed: Parsed) -> bytes:
 
 
 def _parse_yaml(content: bytes, report: Report) -> Parsed | None:
+    earlier = len(report.problems)
     try:
         return Parsed(read_yaml(content, report), is_json=False)
     except yaml.MarkedYAMLError as error:
+        del report.problems[earlier:]
         mark = error.problem_mark
+        lines = content.decode(json.detect_encoding(content), "replace").splitlines()
+        if mark and odd_spaces.check_lines(lines[: mark.line + 1], report):
+            return None
         where = f" at line {mark.line + 1}, column {mark.column + 1}" if mark else ""
-        # Quoted, the line shows a tab or a no-break space that an editor hides.
-        line = b"".join(content.split(b"\n", mark.line + 1)[mark.line : mark.line + 1]) if mark else b""
-        shown = f" ({quoted(line.decode(errors='replace').rstrip())})" if line.strip() else ""
+        # Quoted, the line shows a tab that an editor hides.
+        shown = f" ({quoted(line)})" if mark and (line := "".join(lines[mark.line : mark.line + 1]).rstrip()) else ""
         cause = ", ".join(filter(None, [error.context, error.problem]))
         fix = "Check the brackets, quotes and indentation there and just above; indent with spaces."
         report.error("", f"It is not JSON or YAML{where}{shown}: {cause}.", fix)

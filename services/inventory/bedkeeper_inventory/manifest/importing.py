@@ -21,7 +21,8 @@ def import_bed(export: bytes, name: str, current: bytes | None, report: Report) 
     carried = _carried(Node(parsed.tree, report)) if parsed else None
     if carried is None:
         return b"", Manifest({}, ())
-    before = (current and files.parse(current, Report())) or Parsed({"schema": SCHEMA, "beds": []}, is_json=False)
+    stored = current and files.parse(current, Report(is_of_stored_file=True))
+    before = stored or Parsed({"schema": SCHEMA, "beds": []}, is_json=False)
     merger = _Merger()
     tree = merger.manifest(before.tree, name.strip(), carried)
 
@@ -73,6 +74,18 @@ def _without_ignored(tree: Tree) -> Tree:
     return tree
 
 
+def _laid_over(old: Tree, new: Tree) -> Tree:
+    """Keeps the interfaces, and the fields of each, that the export lacks."""
+    if not (isinstance(old, dict) and isinstance(new, dict)):
+        return new
+    merged = dict(old)
+    respelled = {field_name(key): key for key in old if key not in new}
+    for key, value in new.items():
+        own = key if key in old else respelled.pop(field_name(key), key)
+        merged[own] = _laid_over(old.get(own), value)
+    return merged
+
+
 @dataclass
 class _Merger:
     # From a pointer into the new manifest to the pointer into the export that its value came from.
@@ -110,7 +123,8 @@ class _Merger:
             for name, node in fields.items():
                 key = _key_for(devices[place], name)
                 if name != "name" or key not in devices[place]:
-                    devices[place][key] = node.value
+                    old = devices[place].get(key)
+                    devices[place][key] = _laid_over(old, node.value) if name == "interfaces" else node.value
                     self._origins[child_pointer(child_pointer(pointer, place), key)] = node.pointer
         return list(devices)
 

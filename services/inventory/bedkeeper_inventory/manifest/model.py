@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from difflib import get_close_matches
+from functools import cached_property, lru_cache
 
 from bedkeeper import keys
 from bedkeeper.api.inventory.v1.bed_pb2 import Access, Observation, Protocol
@@ -30,6 +31,13 @@ def standard_type(typed: str) -> str:
     return _SPELLINGS.get(squeezed(typed), typed.strip())
 
 
+@lru_cache(maxsize=1024)
+def network_type_near(kind: str) -> str:
+    """The network type that another type may be a slip for, as "loadbalancers" is and "servo" is not. Else empty."""
+    close = [] if kind in NETWORK_TYPES else get_close_matches(squeezed(kind), _SPELLINGS, n=1, cutoff=0.82)
+    return _SPELLINGS[close[0]] if close else ""
+
+
 @dataclass(frozen=True, slots=True)
 class Interface:
     address: Address
@@ -51,6 +59,8 @@ class Device:
     key_prefix: str
     # By folded channel, or under "" if it has none.
     instruments: Mapping[str, Instrument]
+    # Addresses under its `interfaces` that are not in `interfaces` here, such as a gateway's or one with no prefix.
+    mentioned: tuple[Address, ...] = ()
     observed_build: Observation | None = None
     observed_addresses: Observation | None = None
 
@@ -146,6 +156,7 @@ class Manifest:
         """The network, broadcast, interface, service and reserved addresses of every bed, as beds may share wires."""
         interfaces = [interface for device in self.devices for interface in device.interfaces]
         used = [interface.address for interface in interfaces]
+        used += [address for device in self.devices for address in device.mentioned]
         used += [service.address for bed in self.beds.values() for service in bed.services]
         spans = [(place, place) for place in map(point, used)]
         spans += [edge for subnet in {interface.subnet for interface in interfaces} for edge in edges_of(subnet)]

@@ -12,7 +12,6 @@ from bedkeeper_inventory.manifest.trees import Bare, Tree
 MAX_NAME = 128
 MAX_TEXT = 1000
 _NULLS = frozenset({"", "~", "null", "Null", "NULL"})
-_IGNORED = ("interfaces", "note")
 # Control characters and lone surrogates.
 _UNSTORABLE = ("Cc", "Cs")
 
@@ -24,7 +23,7 @@ def field_name(key: str) -> str:
 
 
 def is_ignored(key: str) -> bool:
-    return key.lstrip().startswith("_") or field_name(key) in _IGNORED
+    return key.lstrip().startswith("_") or field_name(key) == "note"
 
 
 def squeezed(word: str) -> str:

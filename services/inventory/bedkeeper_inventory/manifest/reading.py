@@ -102,7 +102,8 @@ def _require_distinct_addresses(declared: Sequence[Declared]) -> None:
     owners: dict[Address, Declared] = {}
     for each in declared:
         for address, node in each.addresses.items():
-            if (owner := owners.setdefault(address, each)) is not each:
+            # Each link has its own link-local addresses, and fe80::1 is often on every router.
+            if (owner := owners.setdefault(address, each)) is not each and not address.is_link_local:
                 node.error(
                     f"{address} is also on {owner.device.name}, at {owner.addresses[address].pointer}.",
                     "Give one of the devices another address.",

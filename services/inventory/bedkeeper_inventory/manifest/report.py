@@ -22,9 +22,11 @@ def child_pointer(pointer: str, step: str | int) -> str:
 class Report:
     problems: list[Problem] = field(default_factory=list)
     warnings: list[Problem] = field(default_factory=list)
+    # What was published stays readable, however many problems a later release finds in it.
+    is_of_stored_file: bool = False
 
     def error(self, pointer: str, message: str, fix: str) -> None:
-        if len(self.problems) == MAX_PROBLEMS:
+        if len(self.problems) == MAX_PROBLEMS and not self.is_of_stored_file:
             first = self.problems[0]
             raise LimitExceeded(
                 f"The file has more than {MAX_PROBLEMS:,} problems. The first is at {first.pointer}: "

@@ -6,6 +6,7 @@ from typing import Any
 import yaml
 
 from bedkeeper.errors import LimitExceeded
+from bedkeeper_inventory.manifest import odd_spaces
 from bedkeeper_inventory.manifest.report import Report
 from bedkeeper_inventory.manifest.trees import (
     MAX_BYTES,
@@ -54,7 +55,9 @@ class _Value:
 class _Open:
     value: _Value
     anchor: str | None
+    is_block: bool
     key: str | None = None
+    key_line: int = 0
     merged: list[dict[str, Tree]] = field(default_factory=list)
 
 
@@ -73,6 +76,7 @@ class _Composer:
             if isinstance(event, yaml.ScalarEvent):
                 value = _Value(Bare(event.value) if event.implicit[0] else event.value, len(event.value) + 1)
                 self._grow(value.size)
+                self._check_spaces(event)
                 self._add(value, event.anchor, event)
             elif isinstance(event, yaml.CollectionStartEvent):
                 self._start(event)
@@ -85,12 +89,23 @@ class _Composer:
                 self._add(self._alias(event), None, event)
         return self._documents[0] if self._documents else None
 
+    def _check_spaces(self, event: yaml.ScalarEvent) -> None:
+        if not self._open:
+            return
+        parent = self._open[-1]
+        assert event.start_mark
+        is_key = isinstance(parent.value.tree, dict) and parent.key is None
+        if is_key:
+            parent.key_line = event.start_mark.line
+        follows = parent.key is not None and parent.key_line == event.start_mark.line
+        odd_spaces.check_scalar(event, self._report, follows_its_key=follows, is_block_key=is_key and parent.is_block)
+
     def _start(self, event: yaml.CollectionStartEvent) -> None:
         if len(self._open) >= MAX_DEPTH:
             raise too_deep()
         empty: Tree = {} if isinstance(event, yaml.MappingStartEvent) else []
         self._grow(1)
-        self._open.append(_Open(_Value(empty, 1, 1), event.anchor))
+        self._open.append(_Open(_Value(empty, 1, 1), event.anchor, is_block=not event.flow_style))
 
     def _alias(self, event: yaml.AliasEvent) -> _Value:
         if (value := self._anchors.get(event.anchor or "")) is None:
