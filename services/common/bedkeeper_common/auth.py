@@ -1,9 +1,8 @@
-"""Verifies tokens locally, against a copy of identity's keys and revocations that is kept fresh."""
+"""Verifies tokens locally, against a copy of identity's keys and list of tokens that is kept fresh."""
 
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Mapping
-from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 
@@ -15,32 +14,45 @@ from bedkeeper_common.callers import ON_BEHALF_OF, Caller
 
 POLL_PERIOD = timedelta(seconds=2)
 _MOST_VERIFIED = 4096
-# Tokens with made-up key ids must not turn into a flood of calls to identity.
+# What a caller can repeat at will, such as a made-up key id, must not turn into a flood of calls to identity.
 _SHORTEST_REFRESH_GAP = timedelta(milliseconds=250)
 
 # Given the version held, gives the current trust, or None if that version is current.
 FetchTrust = Callable[[int], Awaitable[Trust | None]]
 
 
+class ServiceTokenRefused(Unavailable):
+    """Another service does not accept this one's own token."""
+
+
 class Authenticator:
-    """Goes on with the last trust it saw while identity is down, and admits nobody before it has seen any."""
+    """Goes on with the last trust it saw while identity is down.
+
+    It admits nobody before it has seen any, nor once identity refuses to answer it: it would never hear of another
+    revocation.
+    """
 
     def __init__(self, fetch: FetchTrust, last_seen: Trust | None = None) -> None:
         self._fetch = fetch
         self._refreshing = asyncio.Lock()
         self._refreshed_at = -float("inf")
         self._failing = False
+        self._own_refusal = ""
         self._verified: dict[str, tokens.Claims] = {}
+        # Ids that identity has been asked about. Only tokens that this lab signed get here, so it stays small.
+        self._asked_about: set[str] = set()
         self._adopt(last_seen or Trust())
 
     async def authenticate(self, metadata: Mapping[str, str | bytes]) -> Caller:
+        if self._own_refusal:
+            raise ServiceTokenRefused(self._own_refusal)
         header = str(metadata.get("authorization", ""))
         claims = self._verified.get(header) or await self._verify(header)
         caller = claims.caller
         if claims.expires_at <= datetime.now(UTC):
             raise Unauthenticated("The token has expired. Ask an admin for a new one.")
-        if caller.token_id in self._revoked:
-            raise Unauthenticated("The token has been revoked. Ask an admin for a new one.")
+        if not self._is_valid(caller.token_id):
+            await self._ask_about(caller.token_id)
         if AFTER_LOST_ANSWER in metadata:
             caller = replace(caller, has_lost_an_answer=True)
         if caller.service is not None:
@@ -50,35 +62,47 @@ class Authenticator:
         return replace(caller, user=listed) if listed and listed.revision > caller.user.revision else caller
 
     async def current_user(self, name: str) -> User | None:
-        """A user's rights as identity has them now, or as last seen while it is down."""
+        """A user's rights now, or None if they may no longer act: each of their tokens is revoked or has expired.
+
+        While identity is down it gives the rights last seen, and raises `Unavailable` where it would give None.
+        """
         await self.refresh()
-        return self._users.get(name)
+        if self._own_refusal:
+            raise ServiceTokenRefused(self._own_refusal)
+        has_token = self._valid is None or (name in self._expiries and self._expiries[name] > datetime.now(UTC))
+        if has_token and name in self._users:
+            return self._users[name]
+        self._require_answer(f"The user {name[:80]!r}")
+        return None
 
     async def keep_fresh(self) -> None:
         while True:
             await self.refresh()
             await asyncio.sleep(POLL_PERIOD.total_seconds())
 
-    async def refresh(self) -> None:
+    async def refresh(self, *, at_once: bool = False) -> None:
         """Return once a fetch that began after this call has succeeded or failed. Concurrent calls share one."""
         asked_at = time.monotonic()
         async with self._refreshing:
             if self._refreshed_at > asked_at:
                 return
-            await asyncio.sleep(max(0, self._refreshed_at + _SHORTEST_REFRESH_GAP.total_seconds() - time.monotonic()))
+            gap = 0 if at_once and not self._failing else _SHORTEST_REFRESH_GAP.total_seconds()
+            await asyncio.sleep(max(0, self._refreshed_at + gap - time.monotonic()))
             started_at = time.monotonic()
             await self._fetch_once()
             self._refreshed_at = started_at
 
     async def _fetch_once(self) -> None:
         try:
-            trust = await self._fetch(self._version)
+            trust = await self._fetch(0 if self._valid is None else self._version)
         except BedkeeperError as error:
+            if isinstance(error, ServiceTokenRefused) and not self._own_refusal:
+                self._own_refusal, self._failing = error.message, False  # So that it is logged after an outage too.
             if not self._failing:
                 logs.warning("trust_refresh_failed", reason=error.reason, message=error.message)
             self._failing = True
             return
-        self._failing = False
+        self._failing, self._own_refusal = False, ""
         if trust is not None:
             self._adopt(trust)
 
@@ -86,20 +110,47 @@ class Authenticator:
         scheme, _, token = header.partition(" ")
         if scheme.lower() != "bearer" or not token:
             raise Unauthenticated("No token was sent. Set BEDKEEPER_TOKEN, or send 'authorization: Bearer <token>'.")
+        if (key_id := tokens.key_id_of(token)) not in self._public_keys:
+            await self.refresh()  # The key may be newer than the last poll.
+            if key_id not in self._public_keys:
+                self._require_answer("The token")
         if len(self._verified) >= _MOST_VERIFIED:
             self._verified.clear()
-        with suppress(Unauthenticated):
-            self._verified[header] = claims = tokens.verify(token, self._public_keys)
-            return claims
-        if tokens.key_id_of(token) not in self._public_keys:
-            await self.refresh()  # The key may be newer than the last poll.
-        if not self._public_keys:
-            raise Unavailable("Tokens cannot be verified until the identity service has been reached once.")
-        return tokens.verify(token, self._public_keys)
+        self._verified[header] = claims = tokens.verify(token, self._public_keys)
+        return claims
+
+    def _is_valid(self, token_id: str) -> bool:
+        return token_id not in self._revoked and (self._valid is None or token_id in self._valid)
+
+    async def _ask_about(self, token_id: str) -> None:
+        """Returns if the token is only newer than the last poll, and raises otherwise."""
+        if token_id not in self._revoked and token_id not in self._asked_about:
+            await self.refresh(at_once=True)
+            if self._is_valid(token_id):
+                return
+            self._require_answer("The token")
+            # A token is on record before anyone has it, so asking again would change nothing.
+            self._asked_about.add(token_id)
+        if token_id in self._revoked:
+            raise Unauthenticated("The token has been revoked. Ask an admin for a new one.")
+        raise Unauthenticated(
+            "The lab has no record of this token, as happens after a restore from an earlier backup. "
+            "Ask an admin for a new one."
+        )
+
+    def _require_answer(self, what: str) -> None:
+        if self._failing:
+            raise Unavailable(
+                self._own_refusal or f"{what} cannot be checked until the identity service answers. Try again."
+            )
 
     def _adopt(self, trust: Trust) -> None:
+        valid = trust.valid_tokens
         self._version = trust.version
         self._public_keys = dict(trust.public_keys)
+        # A snapshot that release 0.1.0 stored lists only the revoked.
+        self._valid = frozenset(valid.token_ids) if trust.HasField("valid_tokens") else None
+        self._expiries = {name: expiry.ToDatetime(UTC) for name, expiry in valid.last_expiries.items()}
         self._revoked = frozenset(trust.revoked_token_ids)
         self._users = {user.name: user for user in trust.users}
         self._verified.clear()  # A key may have been withdrawn.

@@ -10,6 +10,7 @@ import grpc
 from bedkeeper.errors import BedkeeperError, Unauthenticated, Unavailable
 from bedkeeper.status import AFTER_LOST_ANSWER, from_rpc_error
 from bedkeeper_common import telemetry
+from bedkeeper_common.auth import ServiceTokenRefused
 from bedkeeper_common.callers import ON_BEHALF_OF, Caller, Service
 from bedkeeper_common.settings import PeerSettings
 
@@ -107,5 +108,8 @@ class Peer:
         error = from_rpc_error(failure, peer=self._name, changes=changes)
         if isinstance(error, Unauthenticated):
             # Passed on as it is, it would tell a user that their own token is bad.
-            return Unavailable(f"This service's token was refused by {self._name}. An admin must issue a new one.")
+            return ServiceTokenRefused(
+                f"This service's token was refused by {self._name}. An admin must issue a new one with "
+                "`bedkeeperd service-token`, and restart it."
+            )
         return error

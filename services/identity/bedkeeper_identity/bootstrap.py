@@ -42,10 +42,13 @@ async def admin_token(settings: DatabaseSettings, name: str = "admin") -> str:
 async def service_token(settings: DatabaseSettings, service: Service) -> str:
     """The service's token: the same one each time, until it is revoked, half its life has passed or the key rotates."""
     bearer = Caller(api.User(), service)
-    async with prepared(settings) as database, database.transaction() as connection:
+
+    async def issue(connection: Connection) -> str:
         info = await issuing.newest_lasting(connection, bearer.name, rules.SERVICE_TOKEN_LIFETIME / 2)
         info = info or await issuing.issue(connection, bearer, rules.SERVICE_TOKEN_LIFETIME)
         return await issuing.signed(connection, info)
+
+    return await changing_trust(settings, issue)
 
 
 async def changing_trust(settings: DatabaseSettings, change: Callable[[Connection], Awaitable[_T]]) -> _T:

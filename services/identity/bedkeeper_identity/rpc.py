@@ -71,9 +71,8 @@ class IdentityServicer:
             bearer = Caller(await users.get(connection, name))
             return api.IssueTokenResponse(token_info=await issuing.issue(connection, bearer, lifetime))
 
-        response = await once(
-            self._database, request_key(caller, request.request_id, request), api.IssueTokenResponse, issue
-        )
+        key = request_key(caller, request.request_id, request)
+        response = await once(self._database, key, api.IssueTokenResponse, trust.changing(issue))
         response.token = await self._signed(response.token_info)
         return response
 

@@ -1,4 +1,4 @@
-"""What the services poll: the signing keys' public halves, the revocations and everyone's rights."""
+"""What the services poll: the signing keys' public halves, the valid and revoked tokens, and everyone's rights."""
 
 import secrets
 from collections.abc import Awaitable, Callable
@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from bedkeeper.api.identity.v1.identity_service_pb2 import Trust
+from bedkeeper.api.identity.v1.identity_service_pb2 import Trust, ValidTokens
 from bedkeeper_common.database import Connection, Database
 from bedkeeper_identity import users
 
@@ -18,9 +18,9 @@ _VERSION = "SELECT version FROM identity.trust_version"
 _KEYS = "SELECT key_id, private_key FROM identity.signing_keys WHERE retired_at IS NULL"
 _ADD_KEY = "INSERT INTO identity.signing_keys (key_id, private_key) VALUES ($1, $2)"
 # An expired token is refused anyway. The extra day covers a service whose clock is behind.
-_REVOKED = """
-    SELECT token_id::text FROM identity.tokens WHERE revoked_at IS NOT NULL AND expires_at > now() - interval '1 day'
-"""
+_RECENT = "identity.tokens WHERE expires_at > now() - interval '1 day'"
+_REVOKED = f"SELECT token_id::text FROM {_RECENT} AND revoked_at IS NOT NULL"
+_VALID = f"SELECT subject, max(expires_at), array_agg(token_id::text) FROM {_RECENT} AND revoked_at IS NULL GROUP BY 1"
 
 _T = TypeVar("_T")
 
@@ -54,8 +54,14 @@ async def read(database: Database, known_version: int) -> Trust | None:
         version = await connection.fetchval(_VERSION)
         if version == known_version:
             return None
+        # Then the tokens, so that their keys and users are among those that are read next.
+        valid_tokens = ValidTokens()
+        for subject, last_expiry, token_ids in await connection.fetch(_VALID):
+            valid_tokens.token_ids.extend(token_ids)
+            valid_tokens.last_expiries[subject].FromDatetime(last_expiry)
         return Trust(
             version=version,
+            valid_tokens=valid_tokens,
             public_keys={
                 key_id: Ed25519PrivateKey.from_private_bytes(private_key).public_key().public_bytes_raw()
                 for key_id, private_key in await connection.fetch(_KEYS)

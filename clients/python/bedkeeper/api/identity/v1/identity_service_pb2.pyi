@@ -578,8 +578,9 @@ class Trust(_message.Message):
     PUBLIC_KEYS_FIELD_NUMBER: _builtins.int
     REVOKED_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     USERS_FIELD_NUMBER: _builtins.int
+    VALID_TOKENS_FIELD_NUMBER: _builtins.int
     version: _builtins.int
-    """Rises with each change."""
+    """Rises with each change, and goes back with a restore. Compare it only for equality."""
     @_builtins.property
     def public_keys(self) -> _containers.ScalarMap[_builtins.str, _builtins.bytes]:
         """Raw Ed25519 public keys by key id."""
@@ -588,6 +589,10 @@ class Trust(_message.Message):
     def revoked_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
     def users(self) -> _containers.RepeatedCompositeFieldContainer[Global___User]: ...
+    @_builtins.property
+    def valid_tokens(self) -> Global___ValidTokens:
+        """A token that is not among these is refused, whatever its signature. Absent before release 0.2.0."""
+
     def __init__(
         self,
         *,
@@ -595,11 +600,61 @@ class Trust(_message.Message):
         public_keys: _abc.Mapping[_builtins.str, _builtins.bytes] | None = ...,
         revoked_token_ids: _abc.Iterable[_builtins.str] | None = ...,
         users: _abc.Iterable[Global___User] | None = ...,
+        valid_tokens: Global___ValidTokens | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["valid_tokens", b"valid_tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["public_keys", b"public_keys", "revoked_token_ids", b"revoked_token_ids", "users", b"users", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["public_keys", b"public_keys", "revoked_token_ids", b"revoked_token_ids", "users", b"users", "valid_tokens", b"valid_tokens", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Trust: _TypeAlias = Trust  # noqa: Y015
+
+@_typing.final
+class ValidTokens(_message.Message):
+    """The tokens that are on record and not revoked. Some may have expired within the last day."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class LastExpiriesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        @_builtins.property
+        def value(self) -> _timestamp_pb2.Timestamp: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _timestamp_pb2.Timestamp | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    LAST_EXPIRIES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def last_expiries(self) -> _containers.MessageMap[_builtins.str, _timestamp_pb2.Timestamp]:
+        """When the last of each user's tokens expires, by the user's name."""
+
+    def __init__(
+        self,
+        *,
+        token_ids: _abc.Iterable[_builtins.str] | None = ...,
+        last_expiries: _abc.Mapping[_builtins.str, _timestamp_pb2.Timestamp] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["last_expiries", b"last_expiries", "token_ids", b"token_ids"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ValidTokens: _TypeAlias = ValidTokens  # noqa: Y015

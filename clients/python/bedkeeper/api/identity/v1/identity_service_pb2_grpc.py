@@ -137,7 +137,7 @@ class IdentityServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def GetTrust(self, request, context):
-        """Gives the public keys, revocations and current rights. Services only; they poll it.
+        """Gives the public keys, valid tokens, revocations and current rights. Services only; they poll it.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

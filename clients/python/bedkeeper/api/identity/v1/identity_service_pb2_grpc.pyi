@@ -58,7 +58,7 @@ class IdentityServiceStub:
     Reasons: NOT_FOUND.
     """
     GetTrust: _grpc.UnaryUnaryMultiCallable[_identity_service_pb2.GetTrustRequest, _identity_service_pb2.GetTrustResponse]
-    """Gives the public keys, revocations and current rights. Services only; they poll it."""
+    """Gives the public keys, valid tokens, revocations and current rights. Services only; they poll it."""
 
 @_typing.type_check_only
 class IdentityServiceAsyncStub(IdentityServiceStub):
@@ -90,7 +90,7 @@ class IdentityServiceAsyncStub(IdentityServiceStub):
     Reasons: NOT_FOUND.
     """
     GetTrust: _aio.UnaryUnaryMultiCallable[_identity_service_pb2.GetTrustRequest, _identity_service_pb2.GetTrustResponse]  # type: ignore[assignment]
-    """Gives the public keys, revocations and current rights. Services only; they poll it."""
+    """Gives the public keys, valid tokens, revocations and current rights. Services only; they poll it."""
 
 class IdentityServiceServicer(metaclass=_abc_1.ABCMeta):
     """Users, their tokens, and what other services need to verify those tokens by themselves.
@@ -167,6 +167,6 @@ class IdentityServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _identity_service_pb2.GetTrustRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_identity_service_pb2.GetTrustResponse, _abc.Awaitable[_identity_service_pb2.GetTrustResponse]]:
-        """Gives the public keys, revocations and current rights. Services only; they poll it."""
+        """Gives the public keys, valid tokens, revocations and current rights. Services only; they poll it."""
 
 def add_IdentityServiceServicer_to_server(servicer: IdentityServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
