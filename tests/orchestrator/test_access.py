@@ -40,6 +40,7 @@ FOR_ADMINS = {
         "ForceReleaseLease",
         "AuditLeases",
         "FreezeKeys",
+        "ReopenLab",
         "PruneHistory",
         "DisposeJob",
         "CertifyJob",
@@ -48,6 +49,7 @@ FOR_ADMINS = {
     *(method.name for attribute, method in RPCS if attribute == "documents"),
 }
 FOR_SERVICES = {
+    "CoverNewKeys",
     *("GetTrust", "PutAlternatives", "AbandonLease", "PinKeys", "UnpinKeys", "CheckOrder", "CreateJob", "CallTool"),
     *(method.name for attribute, method in RPCS if attribute == "beds"),
 }

@@ -6,6 +6,8 @@ BED = "bed/"
 SHARED = "shared/"
 ADDRESS = "ip/"
 LOCK = "lock/"
+# The key under which the history has the lab's closing and reopening, and the id of the freeze that shows it closed.
+LAB = "lab"
 DEVICES = (BED, SHARED)
 
 MAX_KEYS = 1024

@@ -30,6 +30,7 @@ class Settings(ServiceSettings):
     lease_terms: dict[str, terms.Terms] = Field(default_factory=dict)
     confirm_within: Span = timedelta(seconds=60)
     hide_holders: bool = False
+    synchronous_replication: bool = False
 
 
 async def assemble(stack: AsyncExitStack, settings: Settings) -> server.App:
@@ -39,6 +40,7 @@ async def assemble(stack: AsyncExitStack, settings: Settings) -> server.App:
     leases = Leases(
         Store(database), terms.by_prefix(settings.lease_terms), settings.confirm_within, settings.hide_holders
     )
+    await leases.store.change({"action": "declare_replication", "is_synchronous": settings.synchronous_replication})
     streams = Streams()
     waits, watches = Waits(leases, streams), Watches(leases.store)
     pulse = Pulse(leases.store, waits, watches)

@@ -62,5 +62,6 @@ class State:
             gauge_by("bedkeeper_leases", "Leases that have not ended.", "term", live),
             GaugeMetricFamily("bedkeeper_queue_length", "Requests in the queue.", figures["waiters"]),
             GaugeMetricFamily("bedkeeper_queue_oldest_seconds", "The longest wait in it so far.", figures["longest"]),
+            GaugeMetricFamily("bedkeeper_lab_closed", "1 from a restore until it is reopened.", figures["is_closed"]),
             hand_overs,
         ]

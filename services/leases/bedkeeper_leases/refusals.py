@@ -7,6 +7,7 @@ from bedkeeper import errors
 from bedkeeper.api.errors.v1 import errors_pb2 as reasons
 from bedkeeper.api.leases.v1 import lease_pb2 as api
 from bedkeeper.durations import format_duration
+from bedkeeper.keys import LAB
 from bedkeeper_common.callers import not_available
 from bedkeeper_common.request_ids import reused
 from bedkeeper_leases.views import Row, Viewer
@@ -29,6 +30,7 @@ _CONFLICTS = {
     "suspended": "has yielded to maintenance. Try again when it has resumed",
     "maintenance": "is for maintenance. It moves only to a user with that feature, and never with an override",
     "pinned": "is pinned: a service is still acting on its devices. Try again when that has finished",
+    "closed": "is on devices that have not been reopened since a restore or a failover. Ask an admin to reopen them",
     "out of sight": "has no process that the caller can see. It ends one TTL after its last heartbeat",
 }
 
@@ -59,6 +61,8 @@ def _until(refusal: Row) -> tuple[str, dict[str, str]]:
 def obstacle_words(state: api.KeyState) -> str:
     """Why a key cannot be granted, as the end of a sentence."""
     holder = (state.holder or "another user") + (f" ({state.note})" if state.note else "")
+    if _is_closed(state):
+        return f"is closed: {state.freezes[0].reason}"
     if state.freezes:
         return f"is frozen by {state.freezes[0].actor or 'another user'}: {state.freezes[0].reason}"
     if state.purpose == api.PURPOSE_MAINTENANCE:
@@ -70,16 +74,36 @@ def obstacle_words(state: api.KeyState) -> str:
     return "is earmarked for a request that is ahead in the queue"
 
 
+def _is_closed(state: api.KeyState) -> bool:
+    return any(freeze.freeze_id == LAB for freeze in state.freezes)
+
+
+def _may_be_renamed(state: api.KeyState, new_key: str) -> errors.BedkeeperError:
+    is_marked = state.freezes or state.lease_id or state.pins
+    words = obstacle_words(state) if is_marked else "is owed to a lease that has yielded"
+    return errors.LeaseUnavailable(
+        f"{state.key} {words}. In this manifest {new_key} may be the same hardware, which could then be booked twice, "
+        f"so nothing was published. Publish when {state.key} has been released or thawed, or while you hold it for "
+        "maintenance and nothing has it pinned.",
+        key=state.key,
+        holder=state.holder,
+    )
+
+
 def _unavailable(refusal: Row, viewer: Viewer) -> errors.BedkeeperError:
     if "withdrawn" in refusal:
         return errors.LeaseUnavailable("The request was taken out of the queue by another call of yours.")
     state = viewer.key_state(refusal["state"])
+    if "renamed_to" in refusal:
+        return _may_be_renamed(state, refusal["renamed_to"])
     what = f"{refusal['label']} ({state.key})" if refusal["label"] else state.key
     metadata = {"key": state.key, "label": refusal["label"], "holder": state.holder}
     message, outlook = f"{what} {obstacle_words(state)}.", "No free time can be promised."
     if state.holder == viewer.caller.name:
         metadata["lease_id"] = state.lease_id
-    if state.freezes:
+    if _is_closed(state):
+        outlook = "An admin checks that, and then runs `bedkeeper lab reopen`."
+    elif state.freezes:
         outlook += " Ask for a thaw; an admin may also take it for maintenance with an override."
     elif state.purpose == api.PURPOSE_MAINTENANCE:
         outlook = "Try again when that is done, or take another."

@@ -94,9 +94,14 @@ _FIGURES = """
             SELECT coalesce(jsonb_object_agg(term, count), '{}')
             FROM (SELECT l.term, count(*) FROM leases.leases l WHERE l.ended_at IS NULL GROUP BY 1) counted
         ),
+        'is_closed', EXISTS (SELECT FROM leases.closure),
         'waiters', count(*),
         'longest', coalesce(extract(epoch FROM clock_timestamp() - min(w.queued_at)), 0)
     ) FROM leases.waiters w WHERE w.in_line
+"""
+_CLOSURE = """
+    SELECT to_jsonb(c) || jsonb_build_object('reopened_keys', ARRAY(SELECT r.key FROM leases.reopened_keys r ORDER BY 1))
+    FROM leases.closure c
 """
 _QUEUE = "SELECT leases.queue()"
 _PULSE = "SELECT leases.pulse($1)"
@@ -120,7 +125,7 @@ class Store:
 
     async def change(self, command: Row) -> Row:
         # The others' commit would have to wait for these.
-        is_slow = command["action"] in ("audit", "prune", "forget_lists")
+        is_slow = command["action"] in ("audit", "prune", "forget_lists", "cover_new_keys")
         answer: Row = (await self._commit([command]))[0] if is_slow else await self._batches.submit(command)
         return answer
 
@@ -172,6 +177,11 @@ class Store:
 
     async def figures(self, after_sequence: int) -> Row:
         return (await self._read(_FIGURES, after_sequence))[0][0]
+
+    async def closure(self) -> Row | None:
+        async with self._database.reading() as connection:
+            closure: Row | None = await connection.fetchval(_CLOSURE)
+        return closure
 
     async def queue(self) -> Row:
         return (await self._read(_QUEUE))[0][0]

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 from google.protobuf.timestamp_pb2 import Timestamp
 
-from bedkeeper.api.leases.v1.lease_pb2 import DESCRIPTOR, Event, KeyState, Lease, Process
+from bedkeeper.api.leases.v1.lease_pb2 import DESCRIPTOR, Closure, Event, Freeze, KeyState, Lease, Process
+from bedkeeper.keys import LAB
 from bedkeeper_common.callers import Caller
 
 Row: TypeAlias = dict[str, Any]
@@ -26,6 +27,15 @@ def _set(timestamp: Timestamp, text: str) -> Timestamp:
     since = datetime.fromisoformat(text) - _EPOCH
     timestamp.seconds, timestamp.nanos = since.days * _DAY_S + since.seconds, since.microseconds * 1000
     return timestamp
+
+
+def closure_of(row: Row | None) -> Closure | None:
+    return Closure(freeze=_closure_as_freeze(row), reopened_keys=row["reopened_keys"]) if row else None
+
+
+def _closure_as_freeze(row: Row) -> Freeze:
+    reason = f"{row['reason']}, so someone may be at work on a lease that the records lack"
+    return Freeze(freeze_id=LAB, actor="service:leases", reason=reason, frozen_at=moment(row["closed_at"]))
 
 
 class Viewer(NamedTuple):
@@ -66,11 +76,22 @@ class Viewer(NamedTuple):
 
     def key_state(self, row: Row) -> KeyState:
         state = KeyState(key=row["key"] or "", free_at=moment(row["free_at"]), earmarked=row["earmarked"])
+        # Refusals are stored under their request ids, and older ones lack these two.
+        bed_keys = row.get("bed_keys") or {}
+        if closure := row.get("closure"):
+            state.freezes.append(_closure_as_freeze(closure))
         for freeze_id, freeze in (row["freezes"] or {}).items():
             actor, frozen_at = self.name(freeze["actor"]), moment(freeze["frozen_at"])
-            state.freezes.add(freeze_id=freeze_id, actor=actor, reason=freeze["reason"], frozen_at=frozen_at)
+            state.freezes.add(
+                freeze_id=freeze_id,
+                actor=actor,
+                reason=freeze["reason"],
+                frozen_at=frozen_at,
+                bed_key=bed_keys.get(freeze_id),
+            )
         for service, pin in (row["pins"] or {}).items():
-            state.pins.add(service=service, **pin | {"pinned_at": moment(pin["pinned_at"])})
+            shown = {"pinned_at": moment(pin["pinned_at"]), "bed_key": bed_keys.get(pin["pin_id"])}
+            state.pins.add(service=service, **pin | shown)
         if row["lease"]:
             lease = self.lease(row["lease"])
             state.lease_id, state.holder, state.note = lease.lease_id, lease.holder, lease.note

@@ -21,6 +21,7 @@ BEGIN
     END IF;
     PERFORM pg_advisory_xact_lock(hashtextextended('bedkeeper leases', 0));
     now := clock_timestamp();
+    PERFORM leases.notice_restore(now);
     PERFORM leases.settle(now);
 
     answers := leases.change_plain(commands, now);
@@ -113,6 +114,10 @@ BEGIN
         WHEN 'unpin' THEN RETURN leases.unpin(command->>'service', command->>'pin_id', command, now);
         WHEN 'freeze' THEN RETURN leases.freeze_keys(leases.keys_in(command), command->>'actor', command->>'reason', now);
         WHEN 'thaw' THEN RETURN leases.thaw(command, now);
+        WHEN 'cover_new_keys' THEN RETURN leases.cover_new_keys(command, now);
+        WHEN 'close' THEN RETURN leases.close(command->>'reason', now);
+        WHEN 'reopen' THEN RETURN leases.reopen(command, now);
+        WHEN 'declare_replication' THEN RETURN leases.declare_replication((command->'is_synchronous')::boolean);
         WHEN 'forget_lists' THEN RETURN leases.forget_lists(now);
         WHEN 'audit' THEN RETURN leases.audit(command, now);
         WHEN 'prune' THEN RETURN leases.prune(command, now);

@@ -24,11 +24,17 @@ BEGIN
     PERFORM leases.drop_hints(lease.keys);
 END $$;
 
+-- No row if the lab is open, or the key has been reopened.
+CREATE OR REPLACE FUNCTION leases.closure_at(wanted text) RETURNS SETOF leases.closure LANGUAGE sql STABLE AS $$
+    SELECT c.* FROM leases.closure c
+    WHERE c.singleton AND (SELECT true FROM leases.reopened_keys r WHERE r.key = wanted) IS NULL
+$$;
+
 -- What keeps a key from an asker; no row if nothing does.
 --   1  booked until free_at, or earmarked if free_at is -infinity
 --   2  held by heartbeat, or pinned: no time can be promised
 --   3  under maintenance
---   4  frozen
+--   4  frozen, or closed after a restore
 --   5  is kept for what could never be met
 CREATE OR REPLACE FUNCTION leases.obstacle_at(wanted text, asker leases.asker) RETURNS SETOF leases.obstacle
 LANGUAGE sql STABLE AS $$
@@ -45,6 +51,8 @@ LANGUAGE sql STABLE AS $$
     ) graded
     WHERE graded.grade IS NOT NULL
     UNION ALL
+    SELECT 4, NULL, wanted FROM leases.closure_at(wanted) WHERE NOT asker.overrides
+    UNION ALL
     SELECT 1, '-infinity', wanted
     WHERE EXISTS (
         SELECT FROM leases.earmarks e
@@ -60,7 +68,11 @@ BEGIN
             'lease', to_jsonb(l) - 'keys',
             'pins', k.pins,
             'freezes', k.freezes,
-            'free_at', (SELECT o.free_at FROM leases.obstacle_at(wanted, (0, false)) o),
+            'bed_keys', CASE WHEN starts_with(wanted, 'shared/') THEN (
+                SELECT jsonb_object_agg(m.id, m.bed_key) FROM leases.marks_on(ARRAY[wanted]) m
+            ) END,
+            'closure', (SELECT to_jsonb(c) FROM leases.closure_at(wanted) c),
+            'free_at', (SELECT o.free_at FROM leases.obstacle_at(wanted, (0, false)) o ORDER BY o.grade DESC LIMIT 1),
             'earmarked', EXISTS (SELECT FROM leases.earmarks e WHERE e.key = wanted)
         )
         FROM (SELECT) always

@@ -54,6 +54,13 @@ BEGIN
     ON CONFLICT DO NOTHING;
 END $$;
 
+CREATE OR REPLACE FUNCTION leases.drop_all_hints() RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    DELETE FROM leases.blocks;
+    UPDATE leases.alternatives a SET grade = 0, free_at = NULL WHERE a.grade > 0;
+    UPDATE leases.lines SET stirred = true;
+END $$;
+
 -- For keys that have come closer to being free. Only the lines that they held up are looked at again.
 CREATE OR REPLACE FUNCTION leases.drop_hints(keys text[]) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE

@@ -56,6 +56,12 @@ BEGIN
         SELECT r.first, r.last FROM leases.pool_ranges r WHERE r.list_id = list AND r.pool = pool_number ORDER BY r.first
     LOOP
         address := span.first;
+        -- Addresses reopen only with the whole lab, so there is no free one to look for.
+        IF NOT asker.overrides AND EXISTS (SELECT FROM leases.closure c WHERE c.singleton) THEN
+            offer.grade := 4;
+            offer.key := leases.address_key(address);
+            RETURN offer;
+        END IF;
         LOOP
             candidate := leases.address_key(address);
             IF NOT candidate = ANY (taken) THEN
@@ -112,7 +118,7 @@ BEGIN
             offer.grade := part.grade;
             offer.free_at := part.free_at;
             offer.key := part.key;
-            offer.pool := wish->>'label';
+            offer.pool := CASE WHEN part.grade <> 4 THEN wish->>'label' END;
         END IF;
     END LOOP;
     IF lacks_named_keys AND offer.key IS NOT NULL THEN

@@ -98,6 +98,10 @@ DECLARE
     now timestamptz := leases.catch_up();
     steady timestamptz;
 BEGIN
+    -- So that readers see a closed lab before anybody asks it for something.
+    IF leases.has_moved() THEN
+        PERFORM leases.change('{"action": "settle"}');
+    END IF;
     -- After a start or an outage of the database every replica looks dead, so only one that has been up for a while judges.
     SELECT r.steady_since INTO steady FROM leases.replicas r WHERE r.replica = me AND r.seen_at > now - interval '3 seconds';
     IF steady <= now - interval '5 seconds' AND EXISTS (SELECT FROM leases.dead_replicas(now)) THEN

@@ -43,6 +43,8 @@ BEGIN
         RETURN leases.conflict(lease, 'maintenance');
     ELSIF EXISTS (SELECT FROM leases.keys k WHERE k.key = ANY (lease.keys) AND k.pins IS NOT NULL) THEN
         RETURN leases.conflict(lease, 'pinned');
+    ELSIF EXISTS (SELECT FROM unnest(lease.keys) named, leases.closure_at(named)) THEN
+        RETURN leases.conflict(lease, 'closed');
     END IF;
     lease.holder := command->>'to_user';
     PERFORM leases.raise_tokens(lease);

@@ -42,8 +42,6 @@ $$;
 CREATE OR REPLACE FUNCTION leases.yield(lease leases.leases, now timestamptz) RETURNS jsonb LANGUAGE plpgsql AS $$
 DECLARE
     name text := 'lease ' || lease.lease_id;
-    same_keys jsonb := jsonb_build_object('count', 1, 'options', jsonb_build_array(lease.keys));
-    alternative jsonb := jsonb_build_object('label', lease.label, 'groups', jsonb_build_array(same_keys));
 BEGIN
     IF leases.unusable(lease) IS NOT NULL THEN
         RETURN leases.unusable(lease);
@@ -52,7 +50,7 @@ BEGIN
     END IF;
     PERFORM leases.free_keys(lease);
     PERFORM leases.enqueue(
-        leases.store_list(name, jsonb_build_object('alternatives', jsonb_build_array(alternative))),
+        leases.list_of_own_keys(lease),
         jsonb_build_object(
             'caller', lease.holder, 'waiter', name, 'resumes', lease.lease_id, 'purpose', lease.purpose, 'priority', 0,
             'note', lease.note
@@ -63,6 +61,18 @@ BEGIN
     lease.yield_by := NULL;
     lease.maintainer := NULL;
     RETURN leases.save(lease, 'EVENT_KIND_YIELDED', lease.holder, NULL, now);
+END $$;
+
+-- What a lease that has yielded waits for. A lease's keys only ever grow, so their count tells its lists apart.
+CREATE OR REPLACE FUNCTION leases.list_of_own_keys(lease leases.leases) RETURNS bigint LANGUAGE plpgsql AS $$
+DECLARE
+    same_keys jsonb := jsonb_build_object('count', 1, 'options', jsonb_build_array(lease.keys));
+    alternative jsonb := jsonb_build_object('label', lease.label, 'groups', jsonb_build_array(same_keys));
+BEGIN
+    RETURN leases.store_list(
+        concat_ws(' ', 'lease', lease.lease_id, cardinality(lease.keys)),
+        jsonb_build_object('alternatives', jsonb_build_array(alternative))
+    );
 END $$;
 
 CREATE OR REPLACE FUNCTION leases.resume(waiter leases.waiters, now timestamptz) RETURNS void LANGUAGE plpgsql AS $$

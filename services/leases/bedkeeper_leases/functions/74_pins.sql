@@ -10,7 +10,7 @@ DECLARE
     taken text := (SELECT min(k.key) FROM leases.keys k WHERE k.key = ANY (wanted) AND k.pins ? owner);
 BEGIN
     SELECT p.* INTO earlier FROM leases.pins p WHERE p.service = owner AND p.pin_id = command->>'pin_id';
-    IF FOUND AND (earlier.retired_at IS NOT NULL OR (earlier.lease_id, earlier.keys) <> (lease.lease_id, wanted)) THEN
+    IF FOUND AND (earlier.retired_at IS NOT NULL OR earlier.lease_id <> lease.lease_id OR NOT earlier.keys @> wanted) THEN
         RETURN leases.refusal('REASON_PIN_CONFLICT');
     ELSIF FOUND OR fence ? 'refused' THEN
         RETURN fence;

@@ -13,22 +13,52 @@ BEGIN
     RETURN jsonb_build_object('freeze_id', id);
 END $$;
 
+-- The freezes and pins on some keys. One on a shared key is a bed's if it is also on a key of that bed, its bed_key.
+CREATE OR REPLACE FUNCTION leases.marks_on(named text[])
+RETURNS TABLE (key text, id text, actor text, pinned_by text, bed_key text) LANGUAGE sql STABLE AS $$
+    SELECT k.key, f.key, f.value->>'actor', NULL, CASE WHEN starts_with(k.key, 'shared/') THEN (
+        SELECT min(n.key) FROM leases.keys n WHERE n.freezes IS NOT NULL AND n.freezes ? f.key AND starts_with(n.key, 'bed/')
+    ) END
+    FROM leases.keys k, jsonb_each(k.freezes) f WHERE k.key = ANY (named)
+    UNION ALL
+    SELECT k.key, p.value->>'pin_id', NULL, p.key, CASE WHEN starts_with(k.key, 'shared/') THEN (
+        SELECT min(pinned) FROM leases.pins r, unnest(r.keys) pinned
+        WHERE r.service = p.key AND r.pin_id = p.value->>'pin_id' AND starts_with(pinned, 'bed/')
+    ) END
+    FROM leases.keys k, jsonb_each(k.pins) p WHERE k.key = ANY (named)
+$$;
+
+-- What a thaw of these keys is about. Mending a bed says nothing of a device that it shares, so a mark that is only on
+-- such a device goes only when the bed has none of its own.
+CREATE OR REPLACE FUNCTION leases.marks_to_lift(command jsonb)
+RETURNS TABLE (id text, actor text, pinned_by text) LANGUAGE sql STABLE AS $$
+    WITH marks AS (
+        SELECT m.*, starts_with(m.key, 'shared/') AS is_shared FROM leases.marks_on(leases.keys_in(command)) m
+        WHERE CASE WHEN m.pinned_by IS NULL THEN command->>'freeze_id' IN ('', m.id) ELSE (command->'force')::boolean END
+    )
+    SELECT DISTINCT m.id, m.actor, m.pinned_by FROM marks m
+    WHERE NOT m.is_shared OR m.id = command->>'freeze_id'
+        OR (m.bed_key IS NULL AND NOT EXISTS (SELECT FROM marks own WHERE NOT own.is_shared))
+$$;
+
 -- A freeze is lifted whole, so that thawing a bed leaves none of its addresses or shared devices behind.
 CREATE OR REPLACE FUNCTION leases.thaw(command jsonb, now timestamptz) RETURNS jsonb LANGUAGE plpgsql AS $$
 DECLARE
-    named text[] := leases.keys_in(command);
     found_ids int;
     ids text[];
     thawed text[];
     unpinned text[] := '{}';
     pin record;
 BEGIN
-    SELECT count(*), array_agg(f.key) FILTER (WHERE (command->'any_freeze')::boolean OR f.value->'actor' = command->'actor')
-    INTO found_ids, ids
-    FROM leases.keys k, jsonb_each(k.freezes) f WHERE k.key = ANY (named) AND command->>'freeze_id' IN ('', f.key);
+    SELECT count(*), array_agg(m.id) FILTER (WHERE (command->'any_freeze')::boolean OR m.actor = command->>'actor')
+    INTO found_ids, ids FROM leases.marks_to_lift(command) m WHERE m.pinned_by IS NULL;
     IF found_ids > 0 AND ids IS NULL THEN
         RETURN leases.refusal('REASON_NOT_AVAILABLE_TO_YOU');
     END IF;
+    -- First, while the freezes still show whether the bed has marks of its own.
+    FOR pin IN SELECT m.* FROM leases.marks_to_lift(command) m WHERE m.pinned_by IS NOT NULL LOOP
+        unpinned := unpinned || leases.keys_in(leases.unpin(pin.pinned_by, pin.id, command, now));
+    END LOOP;
     WITH lifted AS (
         UPDATE leases.keys k SET freezes = nullif(k.freezes - ids, '{}')
         WHERE k.freezes IS NOT NULL AND k.freezes ?| ids RETURNING k.key
@@ -38,11 +68,5 @@ BEGIN
         PERFORM leases.drop_hints(thawed);
         PERFORM leases.record('EVENT_KIND_THAWED', thawed, NULL, command->>'actor', command->>'reason', now);
     END IF;
-    FOR pin IN
-        SELECT DISTINCT p.key AS service, p.value->>'pin_id' AS id FROM leases.keys k, jsonb_each(k.pins) p
-        WHERE k.key = ANY (named) AND (command->'force')::boolean
-    LOOP
-        unpinned := unpinned || leases.keys_in(leases.unpin(pin.service, pin.id, command, now));
-    END LOOP;
     RETURN jsonb_build_object('thawed', thawed, 'unpinned', unpinned);
 END $$;

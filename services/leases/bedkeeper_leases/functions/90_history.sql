@@ -46,9 +46,7 @@ BEGIN
         WHERE l.lease_id = ANY (lease_ids) AND l.term = 'TERM_HEARTBEAT' AND l.ended_at IS NULL;
         DELETE FROM leases.keys k WHERE k.key = ANY (differing_keys);
         INSERT INTO leases.keys SELECT k.* FROM leases.keys_from_events() k WHERE k.key = ANY (differing_keys);
-        DELETE FROM leases.blocks;
-        UPDATE leases.alternatives a SET grade = 0, free_at = NULL WHERE a.grade > 0;
-        UPDATE leases.lines SET stirred = true;
+        PERFORM leases.drop_all_hints();
     END IF;
     RETURN jsonb_build_object('lease_ids', lease_ids[:1000], 'keys', differing_keys[:1000]);
 END $$;

@@ -2,11 +2,14 @@
 
 from collections.abc import Iterable
 
+from google.protobuf.json_format import MessageToDict
+
 from bedkeeper.api.identity.v1.identity_service_pb2 import FEATURE_BEDS
 from bedkeeper.api.leases.v1 import lease_service_pb2 as api
 from bedkeeper.errors import InvalidArgument
+from bedkeeper.keys import MAX_KEYS
 from bedkeeper_common.arguments import checked_text, required_reason
-from bedkeeper_common.callers import Caller, Users, allow, not_available
+from bedkeeper_common.callers import Caller, Service, Users, allow, not_available
 from bedkeeper_common.request_ids import MAX_REQUEST_ID
 from bedkeeper_leases.alternatives import checked_keys
 from bedkeeper_leases.rpc.base import OPERATORS, Servicer
@@ -41,6 +44,12 @@ class Marking(Servicer):
             "thaw", request, caller, **_mark(request.keys, request.reason, caller), **which
         )
         return api.ThawKeysResponse(thawed_keys=answer["thawed"], unpinned_keys=answer["unpinned"])
+
+    @allow(services=(Service.INVENTORY,))
+    async def CoverNewKeys(self, request: api.CoverNewKeysRequest, caller: Caller) -> api.CoverNewKeysResponse:
+        asked = MessageToDict(request, preserving_proto_field_name=True)
+        answer = await self._leases.change("cover_new_keys", request, caller, **asked, most_keys=MAX_KEYS)
+        return api.CoverNewKeysResponse(covered_keys=answer["covered"])
 
 
 def _pin(pin_id: str, caller: Caller) -> Row:

@@ -11,11 +11,12 @@ from bedkeeper.api.leases.v1 import lease_service_pb2 as api
 from bedkeeper.errors import InvalidArgument
 from bedkeeper.times import to_timestamp
 from bedkeeper_common.arguments import checked_duration, checked_id
-from bedkeeper_common.callers import Caller, Users, allow
+from bedkeeper_common.callers import Caller, Service, Users, allow
 from bedkeeper_leases.alternatives import checked_keys
 from bedkeeper_leases.refusals import no_such_lease
 from bedkeeper_leases.rpc.base import AGENTS, Servicer, page_for
 from bedkeeper_leases.store import EventFilter
+from bedkeeper_leases.views import closure_of
 
 _MAX_KEYS_PAGE = 10_000
 _REQUEST_IDS_LAST = timedelta(days=7)
@@ -45,13 +46,18 @@ class Reading(Servicer):
         rows, token = page.cut(found, lambda row: row["serial"])
         return api.ListLeasesResponse(leases=map(viewer.lease, rows), next_page_token=token)
 
-    @allow(FEATURE_BEDS, services=AGENTS, empty_if_denied=True)
+    @allow(FEATURE_BEDS, services=(*AGENTS, Service.INVENTORY), empty_if_denied=True)
     async def ListKeys(self, request: api.ListKeysRequest, caller: Caller) -> api.ListKeysResponse:
         viewer, page = self._leases.viewer(caller), page_for(request, most=_MAX_KEYS_PAGE)
         prefixes = checked_keys(request.prefixes) if request.prefixes and all(request.prefixes) else [""]
         found, now = await self._leases.store.key_states(prefixes, after_key=page.cursor, limit=page.size + 1)
         rows, token = page.cut(found, lambda row: row["key"])
-        return api.ListKeysResponse(keys=map(viewer.key_state, rows), read_at=to_timestamp(now), next_page_token=token)
+        return api.ListKeysResponse(
+            keys=map(viewer.key_state, rows),
+            read_at=to_timestamp(now),
+            next_page_token=token,
+            closure=closure_of(await self._leases.store.closure()),
+        )
 
     @allow(FEATURE_BEDS, empty_if_denied=True)
     async def ListEvents(self, request: api.ListEventsRequest, caller: Caller) -> api.ListEventsResponse:

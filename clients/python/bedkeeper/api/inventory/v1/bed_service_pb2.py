@@ -26,7 +26,7 @@ from bedkeeper.api.inventory.v1 import bed_pb2 as bedkeeper_dot_api_dot_inventor
 from bedkeeper.api.leases.v1 import lease_pb2 as bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n,bedkeeper/api/inventory/v1/bed_service.proto\x12\x1a\x62\x65\x64keeper.api.inventory.v1\x1a$bedkeeper/api/inventory/v1/bed.proto\x1a#bedkeeper/api/leases/v1/lease.proto\"\xeb\x01\n\x11SearchBedsRequest\x12\x17\n\x0fmanifest_digest\x18\x01 \x01(\t\x12.\n\x04need\x18\x02 \x01(\x0b\x32 .bedkeeper.api.inventory.v1.Need\x12\x35\n\nkey_states\x18\x03 \x03(\x0b\x32!.bedkeeper.api.leases.v1.KeyState\x12\x11\n\tpage_size\x18\x04 \x01(\r\x12\x12\n\npage_token\x18\x05 \x01(\t\x12\x11\n\tonly_beds\x18\x06 \x03(\t\x12\x1c\n\x14observations_version\x18\x07 \x01(\x04\"\xd4\x01\n\x12SearchBedsResponse\x12\x17\n\x0fmanifest_digest\x18\x01 \x01(\t\x12\x32\n\x04\x62\x65\x64s\x18\x02 \x03(\x0b\x32$.bedkeeper.api.inventory.v1.BedMatch\x12:\n\x0fkey_states_read\x18\x03 \x03(\x0b\x32!.bedkeeper.api.leases.v1.KeyState\x12\x17\n\x0fnext_page_token\x18\x04 \x01(\t\x12\x1c\n\x14observations_version\x18\x05 \x01(\x04\"o\n\x0fListBedsRequest\x12\x35\n\nkey_states\x18\x01 \x03(\x0b\x32!.bedkeeper.api.leases.v1.KeyState\x12\x11\n\tpage_size\x18\x02 \x01(\r\x12\x12\n\npage_token\x18\x03 \x01(\t\"\xcd\x01\n\x10ListBedsResponse\x12\x17\n\x0fmanifest_digest\x18\x01 \x01(\t\x12\x32\n\x04\x62\x65\x64s\x18\x02 \x03(\x0b\x32$.bedkeeper.api.inventory.v1.BedMatch\x12\x35\n\x08unknowns\x18\x03 \x03(\x0b\x32#.bedkeeper.api.inventory.v1.Unknown\x12\x17\n\x0fnext_page_token\x18\x04 \x01(\t\x12\x1c\n\x14observations_version\x18\x05 \x01(\x04\"X\n\x12GetBedScopeRequest\x12\x17\n\x0fmanifest_digest\x18\x01 \x01(\t\x12\x0b\n\x03\x62\x65\x64\x18\x02 \x01(\t\x12\x1c\n\x14observations_version\x18\x03 \x01(\x04\"b\n\x13GetBedScopeResponse\x12\x17\n\x0fmanifest_digest\x18\x01 \x01(\t\x12\x14\n\x0ckey_prefixes\x18\x02 \x03(\t\x12\x1c\n\x14observations_version\x18\x03 \x01(\x04\"\xa0\x01\n\x12GetBedFactsRequest\x12\x17\n\x0fmanifest_digest\x18\x01 \x01(\t\x12\x0b\n\x03\x62\x65\x64\x18\x02 \x01(\t\x12\x35\n\nkey_states\x18\x03 \x03(\x0b\x32!.bedkeeper.api.leases.v1.KeyState\x12\x0f\n\x07resolve\x18\x04 \x03(\t\x12\x1c\n\x14observations_version\x18\x05 \x01(\x04\"\xfb\x01\n\x13GetBedFactsResponse\x12\x33\n\x05\x66\x61\x63ts\x18\x01 \x01(\x0b\x32$.bedkeeper.api.inventory.v1.BedFacts\x12\x34\n\x06status\x18\x02 \x01(\x0b\x32$.bedkeeper.api.inventory.v1.BedMatch\x12\x42\n\x0bresolutions\x18\x03 \x03(\x0b\x32-.bedkeeper.api.inventory.v1.AddressResolution\x12\x17\n\x0fmanifest_digest\x18\x04 \x01(\t\x12\x1c\n\x14observations_version\x18\x05 \x01(\x04\"\xa0\x01\n\x12PlanBookingRequest\x12\x17\n\x0fmanifest_digest\x18\x01 \x01(\t\x12\x38\n\x07\x62ooking\x18\x02 \x01(\x0b\x32\'.bedkeeper.api.inventory.v1.BookingNeed\x12\x19\n\x11with_alternatives\x18\x03 \x01(\x08\x12\x1c\n\x14observations_version\x18\x04 \x01(\x04\"\xa9\x01\n\x13PlanBookingResponse\x12\x17\n\x0fmanifest_digest\x18\x01 \x01(\t\x12\x1b\n\x13\x61lternatives_digest\x18\x02 \x01(\t\x12>\n\x0c\x61lternatives\x18\x03 \x01(\x0b\x32(.bedkeeper.api.leases.v1.AlternativeList\x12\x1c\n\x14observations_version\x18\x04 \x01(\x04\"\xa4\x01\n\x16\x44\x65scribeBookingRequest\x12\x17\n\x0fmanifest_digest\x18\x01 \x01(\t\x12\x38\n\x07\x62ooking\x18\x02 \x01(\x0b\x32\'.bedkeeper.api.inventory.v1.BookingNeed\x12\x0b\n\x03\x62\x65\x64\x18\x03 \x01(\t\x12\x0c\n\x04keys\x18\x04 \x03(\t\x12\x1c\n\x14observations_version\x18\x05 \x01(\x04\"\x86\x01\n\x17\x44\x65scribeBookingResponse\x12\x17\n\x0fmanifest_digest\x18\x01 \x01(\t\x12\x34\n\x07\x62ooking\x18\x02 \x01(\x0b\x32#.bedkeeper.api.inventory.v1.Booking\x12\x1c\n\x14observations_version\x18\x03 \x01(\x04\">\n\x14GetBuildNamesRequest\x12\x17\n\x0fmanifest_digest\x18\x01 \x01(\t\x12\r\n\x05\x62uild\x18\x02 \x01(\t\"&\n\x15GetBuildNamesResponse\x12\r\n\x05names\x18\x01 \x03(\t\"\x8d\x03\n\x15RecordFindingsRequest\x12\x0b\n\x03\x62\x65\x64\x18\x01 \x01(\t\x12M\n\x06\x62uilds\x18\x02 \x03(\x0b\x32=.bedkeeper.api.inventory.v1.RecordFindingsRequest.BuildsEntry\x12S\n\taddresses\x18\x03 \x03(\x0b\x32@.bedkeeper.api.inventory.v1.RecordFindingsRequest.AddressesEntry\x12\x10\n\x08\x63hanging\x18\x04 \x03(\t\x1aV\n\x0b\x42uildsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x36\n\x05value\x18\x02 \x01(\x0b\x32\'.bedkeeper.api.inventory.v1.Observation:\x02\x38\x01\x1aY\n\x0e\x41\x64\x64ressesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x36\n\x05value\x18\x02 \x01(\x0b\x32\'.bedkeeper.api.inventory.v1.Observation:\x02\x38\x01\"\x18\n\x16RecordFindingsResponse2\x9b\x07\n\nBedService\x12k\n\nSearchBeds\x12-.bedkeeper.api.inventory.v1.SearchBedsRequest\x1a..bedkeeper.api.inventory.v1.SearchBedsResponse\x12\x65\n\x08ListBeds\x12+.bedkeeper.api.inventory.v1.ListBedsRequest\x1a,.bedkeeper.api.inventory.v1.ListBedsResponse\x12n\n\x0bGetBedScope\x12..bedkeeper.api.inventory.v1.GetBedScopeRequest\x1a/.bedkeeper.api.inventory.v1.GetBedScopeResponse\x12n\n\x0bGetBedFacts\x12..bedkeeper.api.inventory.v1.GetBedFactsRequest\x1a/.bedkeeper.api.inventory.v1.GetBedFactsResponse\x12n\n\x0bPlanBooking\x12..bedkeeper.api.inventory.v1.PlanBookingRequest\x1a/.bedkeeper.api.inventory.v1.PlanBookingResponse\x12z\n\x0f\x44\x65scribeBooking\x12\x32.bedkeeper.api.inventory.v1.DescribeBookingRequest\x1a\x33.bedkeeper.api.inventory.v1.DescribeBookingResponse\x12t\n\rGetBuildNames\x12\x30.bedkeeper.api.inventory.v1.GetBuildNamesRequest\x1a\x31.bedkeeper.api.inventory.v1.GetBuildNamesResponse\x12w\n\x0eRecordFindings\x12\x31.bedkeeper.api.inventory.v1.RecordFindingsRequest\x1a\x32.bedkeeper.api.inventory.v1.RecordFindingsResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n,bedkeeper/api/inventory/v1/bed_service.proto\x12\x1a\x62\x65\x64keeper.api.inventory.v1\x1a$bedkeeper/api/inventory/v1/bed.proto\x1a#bedkeeper/api/leases/v1/lease.proto\"\x9e\x02\n\x11SearchBedsRequest\x12\x17\n\x0fmanifest_digest\x18\x01 \x01(\t\x12.\n\x04need\x18\x02 \x01(\x0b\x32 .bedkeeper.api.inventory.v1.Need\x12\x35\n\nkey_states\x18\x03 \x03(\x0b\x32!.bedkeeper.api.leases.v1.KeyState\x12\x11\n\tpage_size\x18\x04 \x01(\r\x12\x12\n\npage_token\x18\x05 \x01(\t\x12\x11\n\tonly_beds\x18\x06 \x03(\t\x12\x1c\n\x14observations_version\x18\x07 \x01(\x04\x12\x31\n\x07\x63losure\x18\x08 \x01(\x0b\x32 .bedkeeper.api.leases.v1.Closure\"\xd4\x01\n\x12SearchBedsResponse\x12\x17\n\x0fmanifest_digest\x18\x01 \x01(\t\x12\x32\n\x04\x62\x65\x64s\x18\x02 \x03(\x0b\x32$.bedkeeper.api.inventory.v1.BedMatch\x12:\n\x0fkey_states_read\x18\x03 \x03(\x0b\x32!.bedkeeper.api.leases.v1.KeyState\x12\x17\n\x0fnext_page_token\x18\x04 \x01(\t\x12\x1c\n\x14observations_version\x18\x05 \x01(\x04\"\xa2\x01\n\x0fListBedsRequest\x12\x35\n\nkey_states\x18\x01 \x03(\x0b\x32!.bedkeeper.api.leases.v1.KeyState\x12\x11\n\tpage_size\x18\x02 \x01(\r\x12\x12\n\npage_token\x18\x03 \x01(\t\x12\x31\n\x07\x63losure\x18\x04 \x01(\x0b\x32 .bedkeeper.api.leases.v1.Closure\"\xcd\x01\n\x10ListBedsResponse\x12\x17\n\x0fmanifest_digest\x18\x01 \x01(\t\x12\x32\n\x04\x62\x65\x64s\x18\x02 \x03(\x0b\x32$.bedkeeper.api.inventory.v1.BedMatch\x12\x35\n\x08unknowns\x18\x03 \x03(\x0b\x32#.bedkeeper.api.inventory.v1.Unknown\x12\x17\n\x0fnext_page_token\x18\x04 \x01(\t\x12\x1c\n\x14observations_version\x18\x05 \x01(\x04\"X\n\x12GetBedScopeRequest\x12\x17\n\x0fmanifest_digest\x18\x01 \x01(\t\x12\x0b\n\x03\x62\x65\x64\x18\x02 \x01(\t\x12\x1c\n\x14observations_version\x18\x03 \x01(\x04\"b\n\x13GetBedScopeResponse\x12\x17\n\x0fmanifest_digest\x18\x01 \x01(\t\x12\x14\n\x0ckey_prefixes\x18\x02 \x03(\t\x12\x1c\n\x14observations_version\x18\x03 \x01(\x04\"\xd3\x01\n\x12GetBedFactsRequest\x12\x17\n\x0fmanifest_digest\x18\x01 \x01(\t\x12\x0b\n\x03\x62\x65\x64\x18\x02 \x01(\t\x12\x35\n\nkey_states\x18\x03 \x03(\x0b\x32!.bedkeeper.api.leases.v1.KeyState\x12\x0f\n\x07resolve\x18\x04 \x03(\t\x12\x1c\n\x14observations_version\x18\x05 \x01(\x04\x12\x31\n\x07\x63losure\x18\x06 \x01(\x0b\x32 .bedkeeper.api.leases.v1.Closure\"\xfb\x01\n\x13GetBedFactsResponse\x12\x33\n\x05\x66\x61\x63ts\x18\x01 \x01(\x0b\x32$.bedkeeper.api.inventory.v1.BedFacts\x12\x34\n\x06status\x18\x02 \x01(\x0b\x32$.bedkeeper.api.inventory.v1.BedMatch\x12\x42\n\x0bresolutions\x18\x03 \x03(\x0b\x32-.bedkeeper.api.inventory.v1.AddressResolution\x12\x17\n\x0fmanifest_digest\x18\x04 \x01(\t\x12\x1c\n\x14observations_version\x18\x05 \x01(\x04\"\xa0\x01\n\x12PlanBookingRequest\x12\x17\n\x0fmanifest_digest\x18\x01 \x01(\t\x12\x38\n\x07\x62ooking\x18\x02 \x01(\x0b\x32\'.bedkeeper.api.inventory.v1.BookingNeed\x12\x19\n\x11with_alternatives\x18\x03 \x01(\x08\x12\x1c\n\x14observations_version\x18\x04 \x01(\x04\"\xa9\x01\n\x13PlanBookingResponse\x12\x17\n\x0fmanifest_digest\x18\x01 \x01(\t\x12\x1b\n\x13\x61lternatives_digest\x18\x02 \x01(\t\x12>\n\x0c\x61lternatives\x18\x03 \x01(\x0b\x32(.bedkeeper.api.leases.v1.AlternativeList\x12\x1c\n\x14observations_version\x18\x04 \x01(\x04\"\xa4\x01\n\x16\x44\x65scribeBookingRequest\x12\x17\n\x0fmanifest_digest\x18\x01 \x01(\t\x12\x38\n\x07\x62ooking\x18\x02 \x01(\x0b\x32\'.bedkeeper.api.inventory.v1.BookingNeed\x12\x0b\n\x03\x62\x65\x64\x18\x03 \x01(\t\x12\x0c\n\x04keys\x18\x04 \x03(\t\x12\x1c\n\x14observations_version\x18\x05 \x01(\x04\"\x86\x01\n\x17\x44\x65scribeBookingResponse\x12\x17\n\x0fmanifest_digest\x18\x01 \x01(\t\x12\x34\n\x07\x62ooking\x18\x02 \x01(\x0b\x32#.bedkeeper.api.inventory.v1.Booking\x12\x1c\n\x14observations_version\x18\x03 \x01(\x04\">\n\x14GetBuildNamesRequest\x12\x17\n\x0fmanifest_digest\x18\x01 \x01(\t\x12\r\n\x05\x62uild\x18\x02 \x01(\t\"&\n\x15GetBuildNamesResponse\x12\r\n\x05names\x18\x01 \x03(\t\"\x8d\x03\n\x15RecordFindingsRequest\x12\x0b\n\x03\x62\x65\x64\x18\x01 \x01(\t\x12M\n\x06\x62uilds\x18\x02 \x03(\x0b\x32=.bedkeeper.api.inventory.v1.RecordFindingsRequest.BuildsEntry\x12S\n\taddresses\x18\x03 \x03(\x0b\x32@.bedkeeper.api.inventory.v1.RecordFindingsRequest.AddressesEntry\x12\x10\n\x08\x63hanging\x18\x04 \x03(\t\x1aV\n\x0b\x42uildsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x36\n\x05value\x18\x02 \x01(\x0b\x32\'.bedkeeper.api.inventory.v1.Observation:\x02\x38\x01\x1aY\n\x0e\x41\x64\x64ressesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x36\n\x05value\x18\x02 \x01(\x0b\x32\'.bedkeeper.api.inventory.v1.Observation:\x02\x38\x01\"\x18\n\x16RecordFindingsResponse2\x9b\x07\n\nBedService\x12k\n\nSearchBeds\x12-.bedkeeper.api.inventory.v1.SearchBedsRequest\x1a..bedkeeper.api.inventory.v1.SearchBedsResponse\x12\x65\n\x08ListBeds\x12+.bedkeeper.api.inventory.v1.ListBedsRequest\x1a,.bedkeeper.api.inventory.v1.ListBedsResponse\x12n\n\x0bGetBedScope\x12..bedkeeper.api.inventory.v1.GetBedScopeRequest\x1a/.bedkeeper.api.inventory.v1.GetBedScopeResponse\x12n\n\x0bGetBedFacts\x12..bedkeeper.api.inventory.v1.GetBedFactsRequest\x1a/.bedkeeper.api.inventory.v1.GetBedFactsResponse\x12n\n\x0bPlanBooking\x12..bedkeeper.api.inventory.v1.PlanBookingRequest\x1a/.bedkeeper.api.inventory.v1.PlanBookingResponse\x12z\n\x0f\x44\x65scribeBooking\x12\x32.bedkeeper.api.inventory.v1.DescribeBookingRequest\x1a\x33.bedkeeper.api.inventory.v1.DescribeBookingResponse\x12t\n\rGetBuildNames\x12\x30.bedkeeper.api.inventory.v1.GetBuildNamesRequest\x1a\x31.bedkeeper.api.inventory.v1.GetBuildNamesResponse\x12w\n\x0eRecordFindings\x12\x31.bedkeeper.api.inventory.v1.RecordFindingsRequest\x1a\x32.bedkeeper.api.inventory.v1.RecordFindingsResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -38,41 +38,41 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_RECORDFINDINGSREQUEST_ADDRESSESENTRY']._loaded_options = None
   _globals['_RECORDFINDINGSREQUEST_ADDRESSESENTRY']._serialized_options = b'8\001'
   _globals['_SEARCHBEDSREQUEST']._serialized_start=152
-  _globals['_SEARCHBEDSREQUEST']._serialized_end=387
-  _globals['_SEARCHBEDSRESPONSE']._serialized_start=390
-  _globals['_SEARCHBEDSRESPONSE']._serialized_end=602
-  _globals['_LISTBEDSREQUEST']._serialized_start=604
-  _globals['_LISTBEDSREQUEST']._serialized_end=715
-  _globals['_LISTBEDSRESPONSE']._serialized_start=718
-  _globals['_LISTBEDSRESPONSE']._serialized_end=923
-  _globals['_GETBEDSCOPEREQUEST']._serialized_start=925
-  _globals['_GETBEDSCOPEREQUEST']._serialized_end=1013
-  _globals['_GETBEDSCOPERESPONSE']._serialized_start=1015
-  _globals['_GETBEDSCOPERESPONSE']._serialized_end=1113
-  _globals['_GETBEDFACTSREQUEST']._serialized_start=1116
-  _globals['_GETBEDFACTSREQUEST']._serialized_end=1276
-  _globals['_GETBEDFACTSRESPONSE']._serialized_start=1279
-  _globals['_GETBEDFACTSRESPONSE']._serialized_end=1530
-  _globals['_PLANBOOKINGREQUEST']._serialized_start=1533
-  _globals['_PLANBOOKINGREQUEST']._serialized_end=1693
-  _globals['_PLANBOOKINGRESPONSE']._serialized_start=1696
-  _globals['_PLANBOOKINGRESPONSE']._serialized_end=1865
-  _globals['_DESCRIBEBOOKINGREQUEST']._serialized_start=1868
-  _globals['_DESCRIBEBOOKINGREQUEST']._serialized_end=2032
-  _globals['_DESCRIBEBOOKINGRESPONSE']._serialized_start=2035
-  _globals['_DESCRIBEBOOKINGRESPONSE']._serialized_end=2169
-  _globals['_GETBUILDNAMESREQUEST']._serialized_start=2171
-  _globals['_GETBUILDNAMESREQUEST']._serialized_end=2233
-  _globals['_GETBUILDNAMESRESPONSE']._serialized_start=2235
-  _globals['_GETBUILDNAMESRESPONSE']._serialized_end=2273
-  _globals['_RECORDFINDINGSREQUEST']._serialized_start=2276
-  _globals['_RECORDFINDINGSREQUEST']._serialized_end=2673
-  _globals['_RECORDFINDINGSREQUEST_BUILDSENTRY']._serialized_start=2496
-  _globals['_RECORDFINDINGSREQUEST_BUILDSENTRY']._serialized_end=2582
-  _globals['_RECORDFINDINGSREQUEST_ADDRESSESENTRY']._serialized_start=2584
-  _globals['_RECORDFINDINGSREQUEST_ADDRESSESENTRY']._serialized_end=2673
-  _globals['_RECORDFINDINGSRESPONSE']._serialized_start=2675
-  _globals['_RECORDFINDINGSRESPONSE']._serialized_end=2699
-  _globals['_BEDSERVICE']._serialized_start=2702
-  _globals['_BEDSERVICE']._serialized_end=3625
+  _globals['_SEARCHBEDSREQUEST']._serialized_end=438
+  _globals['_SEARCHBEDSRESPONSE']._serialized_start=441
+  _globals['_SEARCHBEDSRESPONSE']._serialized_end=653
+  _globals['_LISTBEDSREQUEST']._serialized_start=656
+  _globals['_LISTBEDSREQUEST']._serialized_end=818
+  _globals['_LISTBEDSRESPONSE']._serialized_start=821
+  _globals['_LISTBEDSRESPONSE']._serialized_end=1026
+  _globals['_GETBEDSCOPEREQUEST']._serialized_start=1028
+  _globals['_GETBEDSCOPEREQUEST']._serialized_end=1116
+  _globals['_GETBEDSCOPERESPONSE']._serialized_start=1118
+  _globals['_GETBEDSCOPERESPONSE']._serialized_end=1216
+  _globals['_GETBEDFACTSREQUEST']._serialized_start=1219
+  _globals['_GETBEDFACTSREQUEST']._serialized_end=1430
+  _globals['_GETBEDFACTSRESPONSE']._serialized_start=1433
+  _globals['_GETBEDFACTSRESPONSE']._serialized_end=1684
+  _globals['_PLANBOOKINGREQUEST']._serialized_start=1687
+  _globals['_PLANBOOKINGREQUEST']._serialized_end=1847
+  _globals['_PLANBOOKINGRESPONSE']._serialized_start=1850
+  _globals['_PLANBOOKINGRESPONSE']._serialized_end=2019
+  _globals['_DESCRIBEBOOKINGREQUEST']._serialized_start=2022
+  _globals['_DESCRIBEBOOKINGREQUEST']._serialized_end=2186
+  _globals['_DESCRIBEBOOKINGRESPONSE']._serialized_start=2189
+  _globals['_DESCRIBEBOOKINGRESPONSE']._serialized_end=2323
+  _globals['_GETBUILDNAMESREQUEST']._serialized_start=2325
+  _globals['_GETBUILDNAMESREQUEST']._serialized_end=2387
+  _globals['_GETBUILDNAMESRESPONSE']._serialized_start=2389
+  _globals['_GETBUILDNAMESRESPONSE']._serialized_end=2427
+  _globals['_RECORDFINDINGSREQUEST']._serialized_start=2430
+  _globals['_RECORDFINDINGSREQUEST']._serialized_end=2827
+  _globals['_RECORDFINDINGSREQUEST_BUILDSENTRY']._serialized_start=2650
+  _globals['_RECORDFINDINGSREQUEST_BUILDSENTRY']._serialized_end=2736
+  _globals['_RECORDFINDINGSREQUEST_ADDRESSESENTRY']._serialized_start=2738
+  _globals['_RECORDFINDINGSREQUEST_ADDRESSESENTRY']._serialized_end=2827
+  _globals['_RECORDFINDINGSRESPONSE']._serialized_start=2829
+  _globals['_RECORDFINDINGSRESPONSE']._serialized_end=2853
+  _globals['_BEDSERVICE']._serialized_start=2856
+  _globals['_BEDSERVICE']._serialized_end=3779
 # @@protoc_insertion_point(module_scope)

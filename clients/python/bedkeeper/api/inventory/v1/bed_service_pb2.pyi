@@ -31,6 +31,7 @@ class SearchBedsRequest(_message.Message):
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
     ONLY_BEDS_FIELD_NUMBER: _builtins.int
     OBSERVATIONS_VERSION_FIELD_NUMBER: _builtins.int
+    CLOSURE_FIELD_NUMBER: _builtins.int
     manifest_digest: _builtins.str
     page_size: _builtins.int
     """100 if zero; at most 1,000."""
@@ -47,6 +48,10 @@ class SearchBedsRequest(_message.Message):
     def only_beds(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Rank only these. With the key_states_read of an earlier page, this gives that page's rows again."""
 
+    @_builtins.property
+    def closure(self) -> _lease_pb2.Closure:
+        """If the lab is closed. The answer's key states then show it, so a replay needs none."""
+
     def __init__(
         self,
         *,
@@ -57,10 +62,11 @@ class SearchBedsRequest(_message.Message):
         page_token: _builtins.str = ...,
         only_beds: _abc.Iterable[_builtins.str] | None = ...,
         observations_version: _builtins.int = ...,
+        closure: _lease_pb2.Closure | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["need", b"need"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["closure", b"closure", "need", b"need"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["key_states", b"key_states", "manifest_digest", b"manifest_digest", "need", b"need", "observations_version", b"observations_version", "only_beds", b"only_beds", "page_size", b"page_size", "page_token", b"page_token"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["closure", b"closure", "key_states", b"key_states", "manifest_digest", b"manifest_digest", "need", b"need", "observations_version", b"observations_version", "only_beds", b"only_beds", "page_size", b"page_size", "page_token", b"page_token"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -108,22 +114,26 @@ class ListBedsRequest(_message.Message):
     KEY_STATES_FIELD_NUMBER: _builtins.int
     PAGE_SIZE_FIELD_NUMBER: _builtins.int
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    CLOSURE_FIELD_NUMBER: _builtins.int
     page_size: _builtins.int
     page_token: _builtins.str
     @_builtins.property
     def key_states(self) -> _containers.RepeatedCompositeFieldContainer[_lease_pb2.KeyState]:
         """The states of all "bed/" and "shared/" keys."""
 
+    @_builtins.property
+    def closure(self) -> _lease_pb2.Closure: ...
     def __init__(
         self,
         *,
         key_states: _abc.Iterable[_lease_pb2.KeyState] | None = ...,
         page_size: _builtins.int = ...,
         page_token: _builtins.str = ...,
+        closure: _lease_pb2.Closure | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["closure", b"closure"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["key_states", b"key_states", "page_size", b"page_size", "page_token", b"page_token"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["closure", b"closure", "key_states", b"key_states", "page_size", b"page_size", "page_token", b"page_token"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -226,6 +236,7 @@ class GetBedFactsRequest(_message.Message):
     KEY_STATES_FIELD_NUMBER: _builtins.int
     RESOLVE_FIELD_NUMBER: _builtins.int
     OBSERVATIONS_VERSION_FIELD_NUMBER: _builtins.int
+    CLOSURE_FIELD_NUMBER: _builtins.int
     manifest_digest: _builtins.str
     bed: _builtins.str
     observations_version: _builtins.int
@@ -235,6 +246,8 @@ class GetBedFactsRequest(_message.Message):
     def resolve(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Addresses to resolve."""
 
+    @_builtins.property
+    def closure(self) -> _lease_pb2.Closure: ...
     def __init__(
         self,
         *,
@@ -243,10 +256,11 @@ class GetBedFactsRequest(_message.Message):
         key_states: _abc.Iterable[_lease_pb2.KeyState] | None = ...,
         resolve: _abc.Iterable[_builtins.str] | None = ...,
         observations_version: _builtins.int = ...,
+        closure: _lease_pb2.Closure | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["closure", b"closure"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bed", b"bed", "key_states", b"key_states", "manifest_digest", b"manifest_digest", "observations_version", b"observations_version", "resolve", b"resolve"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bed", b"bed", "closure", b"closure", "key_states", b"key_states", "manifest_digest", b"manifest_digest", "observations_version", b"observations_version", "resolve", b"resolve"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

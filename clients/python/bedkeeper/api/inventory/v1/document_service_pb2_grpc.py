@@ -73,8 +73,9 @@ class DocumentServiceServicer:
     """
 
     def PublishDocument(self, request, context):
-        """Points a name at new content, or changes nothing. It never consults a lease and never ends one.
-        Reasons: INVALID_DOCUMENT, DOCUMENT_CHANGED.
+        """Points a name at new content, or changes nothing. It never ends a lease. A device that a manifest adds to a bed
+        joins the leases and freezes that are on that whole bed.
+        Reasons: INVALID_DOCUMENT, DOCUMENT_CHANGED, LEASE_UNAVAILABLE (a device that is in use may get a new name).
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

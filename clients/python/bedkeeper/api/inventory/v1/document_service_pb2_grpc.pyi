@@ -38,8 +38,9 @@ class DocumentServiceStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> DocumentServiceAsyncStub: ...
     PublishDocument: _grpc.UnaryUnaryMultiCallable[_document_service_pb2.PublishDocumentRequest, _document_service_pb2.PublishDocumentResponse]
-    """Points a name at new content, or changes nothing. It never consults a lease and never ends one.
-    Reasons: INVALID_DOCUMENT, DOCUMENT_CHANGED.
+    """Points a name at new content, or changes nothing. It never ends a lease. A device that a manifest adds to a bed
+    joins the leases and freezes that are on that whole bed.
+    Reasons: INVALID_DOCUMENT, DOCUMENT_CHANGED, LEASE_UNAVAILABLE (a device that is in use may get a new name).
     """
     CheckDocument: _grpc.UnaryUnaryMultiCallable[_document_service_pb2.CheckDocumentRequest, _document_service_pb2.CheckDocumentResponse]
     """Lists every problem that a publish would find, however many; an error has room for only the first few."""
@@ -64,8 +65,9 @@ class DocumentServiceAsyncStub(DocumentServiceStub):
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     PublishDocument: _aio.UnaryUnaryMultiCallable[_document_service_pb2.PublishDocumentRequest, _document_service_pb2.PublishDocumentResponse]  # type: ignore[assignment]
-    """Points a name at new content, or changes nothing. It never consults a lease and never ends one.
-    Reasons: INVALID_DOCUMENT, DOCUMENT_CHANGED.
+    """Points a name at new content, or changes nothing. It never ends a lease. A device that a manifest adds to a bed
+    joins the leases and freezes that are on that whole bed.
+    Reasons: INVALID_DOCUMENT, DOCUMENT_CHANGED, LEASE_UNAVAILABLE (a device that is in use may get a new name).
     """
     CheckDocument: _aio.UnaryUnaryMultiCallable[_document_service_pb2.CheckDocumentRequest, _document_service_pb2.CheckDocumentResponse]  # type: ignore[assignment]
     """Lists every problem that a publish would find, however many; an error has room for only the first few."""
@@ -93,8 +95,9 @@ class DocumentServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _document_service_pb2.PublishDocumentRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_document_service_pb2.PublishDocumentResponse, _abc.Awaitable[_document_service_pb2.PublishDocumentResponse]]:
-        """Points a name at new content, or changes nothing. It never consults a lease and never ends one.
-        Reasons: INVALID_DOCUMENT, DOCUMENT_CHANGED.
+        """Points a name at new content, or changes nothing. It never ends a lease. A device that a manifest adds to a bed
+        joins the leases and freezes that are on that whole bed.
+        Reasons: INVALID_DOCUMENT, DOCUMENT_CHANGED, LEASE_UNAVAILABLE (a device that is in use may get a new name).
         """
 
     @_abc_1.abstractmethod

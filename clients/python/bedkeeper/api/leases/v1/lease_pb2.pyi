@@ -159,6 +159,7 @@ class _EventKindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_EventKind.V
     EVENT_KIND_GRANTED: _EventKind.ValueType  # 1
     EVENT_KIND_CONFIRMED: _EventKind.ValueType  # 2
     EVENT_KIND_EXTENDED: _EventKind.ValueType  # 3
+    """In time or, as the reason then says, by keys that a new manifest added."""
     EVENT_KIND_TRANSFERRED: _EventKind.ValueType  # 4
     EVENT_KIND_ENDED: _EventKind.ValueType  # 5
     """The lease's ending says how."""
@@ -169,6 +170,7 @@ class _EventKindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_EventKind.V
     EVENT_KIND_PINNED: _EventKind.ValueType  # 10
     EVENT_KIND_UNPINNED: _EventKind.ValueType  # 11
     EVENT_KIND_FROZEN: _EventKind.ValueType  # 12
+    """On the key "lab", these two are the closing and the reopening of the lab."""
     EVENT_KIND_THAWED: _EventKind.ValueType  # 13
 
 class EventKind(_EventKind, metaclass=_EventKindEnumTypeWrapper): ...
@@ -177,6 +179,7 @@ EVENT_KIND_UNSPECIFIED: EventKind.ValueType  # 0
 EVENT_KIND_GRANTED: EventKind.ValueType  # 1
 EVENT_KIND_CONFIRMED: EventKind.ValueType  # 2
 EVENT_KIND_EXTENDED: EventKind.ValueType  # 3
+"""In time or, as the reason then says, by keys that a new manifest added."""
 EVENT_KIND_TRANSFERRED: EventKind.ValueType  # 4
 EVENT_KIND_ENDED: EventKind.ValueType  # 5
 """The lease's ending says how."""
@@ -187,6 +190,7 @@ EVENT_KIND_RESUMED: EventKind.ValueType  # 9
 EVENT_KIND_PINNED: EventKind.ValueType  # 10
 EVENT_KIND_UNPINNED: EventKind.ValueType  # 11
 EVENT_KIND_FROZEN: EventKind.ValueType  # 12
+"""On the key "lab", these two are the closing and the reopening of the lab."""
 EVENT_KIND_THAWED: EventKind.ValueType  # 13
 Global___EventKind: _TypeAlias = EventKind  # noqa: Y015
 
@@ -503,10 +507,13 @@ class Pin(_message.Message):
     LEASE_ID_FIELD_NUMBER: _builtins.int
     PINNED_AT_FIELD_NUMBER: _builtins.int
     FORBIDS_PREEMPTION_FIELD_NUMBER: _builtins.int
+    BED_KEY_FIELD_NUMBER: _builtins.int
     service: _builtins.str
     pin_id: _builtins.str
     lease_id: _builtins.str
     forbids_preemption: _builtins.bool
+    bed_key: _builtins.str
+    """As Freeze.bed_key."""
     @_builtins.property
     def pinned_at(self) -> _timestamp_pb2.Timestamp: ...
     def __init__(
@@ -517,10 +524,11 @@ class Pin(_message.Message):
         lease_id: _builtins.str = ...,
         pinned_at: _timestamp_pb2.Timestamp | None = ...,
         forbids_preemption: _builtins.bool = ...,
+        bed_key: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["pinned_at", b"pinned_at"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["forbids_preemption", b"forbids_preemption", "lease_id", b"lease_id", "pin_id", b"pin_id", "pinned_at", b"pinned_at", "service", b"service"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bed_key", b"bed_key", "forbids_preemption", b"forbids_preemption", "lease_id", b"lease_id", "pin_id", b"pin_id", "pinned_at", b"pinned_at", "service", b"service"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -603,11 +611,14 @@ class Freeze(_message.Message):
     REASON_FIELD_NUMBER: _builtins.int
     FROZEN_AT_FIELD_NUMBER: _builtins.int
     FREEZE_ID_FIELD_NUMBER: _builtins.int
+    BED_KEY_FIELD_NUMBER: _builtins.int
     actor: _builtins.str
     """The user or service that set it, or the maintainer whose lease ended unreleased. It and admins may lift it."""
     reason: _builtins.str
     freeze_id: _builtins.str
     """The same on all the keys that were frozen together."""
+    bed_key: _builtins.str
+    """On a "shared/" key: one of the "bed/" keys that were frozen with it, if any. The freeze is then that bed's."""
     @_builtins.property
     def frozen_at(self) -> _timestamp_pb2.Timestamp: ...
     def __init__(
@@ -617,14 +628,45 @@ class Freeze(_message.Message):
         reason: _builtins.str = ...,
         frozen_at: _timestamp_pb2.Timestamp | None = ...,
         freeze_id: _builtins.str = ...,
+        bed_key: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["frozen_at", b"frozen_at"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["actor", b"actor", "freeze_id", b"freeze_id", "frozen_at", b"frozen_at", "reason", b"reason"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["actor", b"actor", "bed_key", b"bed_key", "freeze_id", b"freeze_id", "frozen_at", b"frozen_at", "reason", b"reason"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Freeze: _TypeAlias = Freeze  # noqa: Y015
+
+@_typing.final
+class Closure(_message.Message):
+    """After a restore or a failover, the records may lack leases whose holders are still at work. Until an admin reopens it,
+    each key is granted to nobody, as if it were frozen. Leases that are in the records go on.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FREEZE_FIELD_NUMBER: _builtins.int
+    REOPENED_KEYS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def freeze(self) -> Global___Freeze:
+        """How it shows in the state of a key. Its id is "lab", and no thaw lifts it."""
+
+    @_builtins.property
+    def reopened_keys(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        freeze: Global___Freeze | None = ...,
+        reopened_keys: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["freeze", b"freeze"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["freeze", b"freeze", "reopened_keys", b"reopened_keys"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Closure: _TypeAlias = Closure  # noqa: Y015
 
 @_typing.final
 class AlternativeList(_message.Message):

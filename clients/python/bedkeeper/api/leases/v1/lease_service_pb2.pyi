@@ -581,6 +581,168 @@ class ThawKeysResponse(_message.Message):
 Global___ThawKeysResponse: _TypeAlias = ThawKeysResponse  # noqa: Y015
 
 @_typing.final
+class CoverNewKeysRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ADDITIONS_FIELD_NUMBER: _builtins.int
+    RENAMINGS_FIELD_NUMBER: _builtins.int
+    DRY_RUN_FIELD_NUMBER: _builtins.int
+    dry_run: _builtins.bool
+    """Answer, and change nothing."""
+    @_builtins.property
+    def additions(self) -> _containers.RepeatedCompositeFieldContainer[Global___Addition]: ...
+    @_builtins.property
+    def renamings(self) -> _containers.RepeatedCompositeFieldContainer[Global___Renaming]: ...
+    def __init__(
+        self,
+        *,
+        additions: _abc.Iterable[Global___Addition] | None = ...,
+        renamings: _abc.Iterable[Global___Renaming] | None = ...,
+        dry_run: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["additions", b"additions", "dry_run", b"dry_run", "renamings", b"renamings"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CoverNewKeysRequest: _TypeAlias = CoverNewKeysRequest  # noqa: Y015
+
+@_typing.final
+class Addition(_message.Message):
+    """Each lease, freeze and job's pin that is on all of a set of keys gains the keys that join that set."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    WHOLE_FIELD_NUMBER: _builtins.int
+    FOR_PRODUCTION_FIELD_NUMBER: _builtins.int
+    FOR_MAINTENANCE_FIELD_NUMBER: _builtins.int
+    FOR_FREEZES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def whole(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def for_production(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """What a production lease and a pin gain, what a maintenance lease gains, and what a freeze gains."""
+
+    @_builtins.property
+    def for_maintenance(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def for_freezes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        whole: _abc.Iterable[_builtins.str] | None = ...,
+        for_production: _abc.Iterable[_builtins.str] | None = ...,
+        for_maintenance: _abc.Iterable[_builtins.str] | None = ...,
+        for_freezes: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["for_freezes", b"for_freezes", "for_maintenance", b"for_maintenance", "for_production", b"for_production", "whole", b"whole"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Addition: _TypeAlias = Addition  # noqa: Y015
+
+@_typing.final
+class Renaming(_message.Message):
+    """Any of the new keys may stand for the same thing as any of the old ones. So whatever is on an old key must be on all
+    the new ones too. It is put there if one maintenance lease holds those old keys and they have no pin.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    OLD_KEYS_FIELD_NUMBER: _builtins.int
+    NEW_KEYS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def old_keys(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def new_keys(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        old_keys: _abc.Iterable[_builtins.str] | None = ...,
+        new_keys: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["new_keys", b"new_keys", "old_keys", b"old_keys"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Renaming: _TypeAlias = Renaming  # noqa: Y015
+
+@_typing.final
+class CoverNewKeysResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    COVERED_KEYS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def covered_keys(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Those that something has gained."""
+
+    def __init__(
+        self,
+        *,
+        covered_keys: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["covered_keys", b"covered_keys"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CoverNewKeysResponse: _TypeAlias = CoverNewKeysResponse  # noqa: Y015
+
+@_typing.final
+class ReopenLabRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KEYS_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
+    reason: _builtins.str
+    """Required."""
+    request_id: _builtins.str
+    @_builtins.property
+    def keys(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The whole lab if empty."""
+
+    def __init__(
+        self,
+        *,
+        keys: _abc.Iterable[_builtins.str] | None = ...,
+        reason: _builtins.str = ...,
+        request_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["keys", b"keys", "reason", b"reason", "request_id", b"request_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReopenLabRequest: _TypeAlias = ReopenLabRequest  # noqa: Y015
+
+@_typing.final
+class ReopenLabResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    WAS_CLOSED_FIELD_NUMBER: _builtins.int
+    was_closed: _builtins.bool
+    def __init__(
+        self,
+        *,
+        was_closed: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["was_closed", b"was_closed"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReopenLabResponse: _TypeAlias = ReopenLabResponse  # noqa: Y015
+
+@_typing.final
 class WatchEventsRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -1145,6 +1307,7 @@ class ListKeysResponse(_message.Message):
     KEYS_FIELD_NUMBER: _builtins.int
     READ_AT_FIELD_NUMBER: _builtins.int
     NEXT_PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    CLOSURE_FIELD_NUMBER: _builtins.int
     next_page_token: _builtins.str
     @_builtins.property
     def keys(self) -> _containers.RepeatedCompositeFieldContainer[_lease_pb2.KeyState]: ...
@@ -1152,16 +1315,21 @@ class ListKeysResponse(_message.Message):
     def read_at(self) -> _timestamp_pb2.Timestamp:
         """The database time at which the page was read."""
 
+    @_builtins.property
+    def closure(self) -> _lease_pb2.Closure:
+        """Set while the lab is closed. Keys that are not listed cannot then be granted either, unless they were reopened."""
+
     def __init__(
         self,
         *,
         keys: _abc.Iterable[_lease_pb2.KeyState] | None = ...,
         read_at: _timestamp_pb2.Timestamp | None = ...,
         next_page_token: _builtins.str = ...,
+        closure: _lease_pb2.Closure | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["read_at", b"read_at"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["closure", b"closure", "read_at", b"read_at"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["keys", b"keys", "next_page_token", b"next_page_token", "read_at", b"read_at"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["closure", b"closure", "keys", b"keys", "next_page_token", b"next_page_token", "read_at", b"read_at"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -131,6 +131,16 @@ class LeaseServiceStub:
                 request_serializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ThawKeysRequest.SerializeToString,
                 response_deserializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ThawKeysResponse.FromString,
                 _registered_method=True)
+        self.CoverNewKeys = channel.unary_unary(
+                '/bedkeeper.api.leases.v1.LeaseService/CoverNewKeys',
+                request_serializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.CoverNewKeysRequest.SerializeToString,
+                response_deserializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.CoverNewKeysResponse.FromString,
+                _registered_method=True)
+        self.ReopenLab = channel.unary_unary(
+                '/bedkeeper.api.leases.v1.LeaseService/ReopenLab',
+                request_serializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ReopenLabRequest.SerializeToString,
+                response_deserializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ReopenLabResponse.FromString,
+                _registered_method=True)
         self.GetLease = channel.unary_unary(
                 '/bedkeeper.api.leases.v1.LeaseService/GetLease',
                 request_serializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.GetLeaseRequest.SerializeToString,
@@ -324,6 +334,24 @@ class LeaseServiceServicer:
 
     def ThawKeys(self, request, context):
         """Lifts the freezes on these keys, each from all the keys that it covers. An admin lifts any, and others their own.
+        Unless freeze_id names it, a freeze or pin that is found only on a "shared/" key stays if it is another bed's, or if
+        one of the other keys named has a freeze or pin to lift.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CoverNewKeys(self, request, context):
+        """Makes leases, freezes and pins cover the keys that a new manifest adds, in one transaction or not at all. Safe to
+        repeat. The inventory only.
+        Reasons: LEASE_UNAVAILABLE (a key that may be renamed is in use).
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ReopenLab(self, request, context):
+        """Lets keys be granted again after a restore or a failover. If the lab is open, nothing changes. Admins only.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -479,6 +507,16 @@ def add_LeaseServiceServicer_to_server(servicer, server):
                     servicer.ThawKeys,
                     request_deserializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ThawKeysRequest.FromString,
                     response_serializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ThawKeysResponse.SerializeToString,
+            ),
+            'CoverNewKeys': grpc.unary_unary_rpc_method_handler(
+                    servicer.CoverNewKeys,
+                    request_deserializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.CoverNewKeysRequest.FromString,
+                    response_serializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.CoverNewKeysResponse.SerializeToString,
+            ),
+            'ReopenLab': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReopenLab,
+                    request_deserializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ReopenLabRequest.FromString,
+                    response_serializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ReopenLabResponse.SerializeToString,
             ),
             'GetLease': grpc.unary_unary_rpc_method_handler(
                     servicer.GetLease,
@@ -1031,6 +1069,60 @@ class LeaseService:
             '/bedkeeper.api.leases.v1.LeaseService/ThawKeys',
             bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ThawKeysRequest.SerializeToString,
             bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ThawKeysResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CoverNewKeys(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/bedkeeper.api.leases.v1.LeaseService/CoverNewKeys',
+            bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.CoverNewKeysRequest.SerializeToString,
+            bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.CoverNewKeysResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReopenLab(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/bedkeeper.api.leases.v1.LeaseService/ReopenLab',
+            bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ReopenLabRequest.SerializeToString,
+            bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ReopenLabResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -110,7 +110,17 @@ class LeaseServiceStub:
     FreezeKeys: _grpc.UnaryUnaryMultiCallable[_lease_service_pb2.FreezeKeysRequest, _lease_service_pb2.FreezeKeysResponse]
     """Keeps keys from every new lease and fails their fence checks. It ends no lease. Admins, dispatch and the broker."""
     ThawKeys: _grpc.UnaryUnaryMultiCallable[_lease_service_pb2.ThawKeysRequest, _lease_service_pb2.ThawKeysResponse]
-    """Lifts the freezes on these keys, each from all the keys that it covers. An admin lifts any, and others their own."""
+    """Lifts the freezes on these keys, each from all the keys that it covers. An admin lifts any, and others their own.
+    Unless freeze_id names it, a freeze or pin that is found only on a "shared/" key stays if it is another bed's, or if
+    one of the other keys named has a freeze or pin to lift.
+    """
+    CoverNewKeys: _grpc.UnaryUnaryMultiCallable[_lease_service_pb2.CoverNewKeysRequest, _lease_service_pb2.CoverNewKeysResponse]
+    """Makes leases, freezes and pins cover the keys that a new manifest adds, in one transaction or not at all. Safe to
+    repeat. The inventory only.
+    Reasons: LEASE_UNAVAILABLE (a key that may be renamed is in use).
+    """
+    ReopenLab: _grpc.UnaryUnaryMultiCallable[_lease_service_pb2.ReopenLabRequest, _lease_service_pb2.ReopenLabResponse]
+    """Lets keys be granted again after a restore or a failover. If the lab is open, nothing changes. Admins only."""
     GetLease: _grpc.UnaryUnaryMultiCallable[_lease_service_pb2.GetLeaseRequest, _lease_service_pb2.GetLeaseResponse]
     """Reads one lease, ended or not.
     Reasons: NOT_FOUND.
@@ -215,7 +225,17 @@ class LeaseServiceAsyncStub(LeaseServiceStub):
     FreezeKeys: _aio.UnaryUnaryMultiCallable[_lease_service_pb2.FreezeKeysRequest, _lease_service_pb2.FreezeKeysResponse]  # type: ignore[assignment]
     """Keeps keys from every new lease and fails their fence checks. It ends no lease. Admins, dispatch and the broker."""
     ThawKeys: _aio.UnaryUnaryMultiCallable[_lease_service_pb2.ThawKeysRequest, _lease_service_pb2.ThawKeysResponse]  # type: ignore[assignment]
-    """Lifts the freezes on these keys, each from all the keys that it covers. An admin lifts any, and others their own."""
+    """Lifts the freezes on these keys, each from all the keys that it covers. An admin lifts any, and others their own.
+    Unless freeze_id names it, a freeze or pin that is found only on a "shared/" key stays if it is another bed's, or if
+    one of the other keys named has a freeze or pin to lift.
+    """
+    CoverNewKeys: _aio.UnaryUnaryMultiCallable[_lease_service_pb2.CoverNewKeysRequest, _lease_service_pb2.CoverNewKeysResponse]  # type: ignore[assignment]
+    """Makes leases, freezes and pins cover the keys that a new manifest adds, in one transaction or not at all. Safe to
+    repeat. The inventory only.
+    Reasons: LEASE_UNAVAILABLE (a key that may be renamed is in use).
+    """
+    ReopenLab: _aio.UnaryUnaryMultiCallable[_lease_service_pb2.ReopenLabRequest, _lease_service_pb2.ReopenLabResponse]  # type: ignore[assignment]
+    """Lets keys be granted again after a restore or a failover. If the lab is open, nothing changes. Admins only."""
     GetLease: _aio.UnaryUnaryMultiCallable[_lease_service_pb2.GetLeaseRequest, _lease_service_pb2.GetLeaseResponse]  # type: ignore[assignment]
     """Reads one lease, ended or not.
     Reasons: NOT_FOUND.
@@ -431,7 +451,29 @@ class LeaseServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _lease_service_pb2.ThawKeysRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_lease_service_pb2.ThawKeysResponse, _abc.Awaitable[_lease_service_pb2.ThawKeysResponse]]:
-        """Lifts the freezes on these keys, each from all the keys that it covers. An admin lifts any, and others their own."""
+        """Lifts the freezes on these keys, each from all the keys that it covers. An admin lifts any, and others their own.
+        Unless freeze_id names it, a freeze or pin that is found only on a "shared/" key stays if it is another bed's, or if
+        one of the other keys named has a freeze or pin to lift.
+        """
+
+    @_abc_1.abstractmethod
+    def CoverNewKeys(
+        self,
+        request: _lease_service_pb2.CoverNewKeysRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_lease_service_pb2.CoverNewKeysResponse, _abc.Awaitable[_lease_service_pb2.CoverNewKeysResponse]]:
+        """Makes leases, freezes and pins cover the keys that a new manifest adds, in one transaction or not at all. Safe to
+        repeat. The inventory only.
+        Reasons: LEASE_UNAVAILABLE (a key that may be renamed is in use).
+        """
+
+    @_abc_1.abstractmethod
+    def ReopenLab(
+        self,
+        request: _lease_service_pb2.ReopenLabRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_lease_service_pb2.ReopenLabResponse, _abc.Awaitable[_lease_service_pb2.ReopenLabResponse]]:
+        """Lets keys be granted again after a restore or a failover. If the lab is open, nothing changes. Admins only."""
 
     @_abc_1.abstractmethod
     def GetLease(

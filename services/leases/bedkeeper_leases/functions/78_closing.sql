@@ -1,0 +1,72 @@
+-- After a restore or a failover the records may lack leases whose holders are still at work, so nothing is granted until
+-- an admin has reopened it. The history of that is under the key 'lab'.
+
+CREATE OR REPLACE FUNCTION leases.present_origin(OUT storage text, OUT timeline text) LANGUAGE plpgsql AS $$
+BEGIN
+    storage := concat_ws(
+        ' ', (pg_control_system()).system_identifier,
+        (SELECT d.oid FROM pg_database d WHERE d.datname = current_database()), 'leases.leases'::regclass::oid
+    );
+    timeline := left(pg_walfile_name(pg_current_wal_lsn()), 8);
+END $$;
+
+-- Before every change, since a pool's connections move to a new server with no word to the service.
+CREATE OR REPLACE FUNCTION leases.notice_restore(now timestamptz) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    present record := leases.present_origin();
+    stored leases.origin := (SELECT o FROM leases.origin o WHERE o.singleton);
+BEGIN
+    IF (stored.storage, stored.timeline) IS NOT DISTINCT FROM (present.storage, present.timeline) THEN
+        RETURN;
+    ELSIF stored.storage <> present.storage THEN
+        PERFORM leases.close('the database was restored from a backup', now);
+    ELSIF stored.timeline <> present.timeline AND NOT stored.is_synchronous THEN
+        PERFORM leases.close('the database failed over, or was recovered to an earlier time', now);
+    END IF;
+    UPDATE leases.origin o SET storage = present.storage, timeline = present.timeline WHERE o.singleton;
+END $$;
+
+CREATE OR REPLACE FUNCTION leases.has_moved() RETURNS boolean LANGUAGE sql AS $$
+    SELECT (o.storage, o.timeline) IS DISTINCT FROM (present.storage, present.timeline)
+    FROM leases.origin o, leases.present_origin() present WHERE o.singleton
+$$;
+
+-- It counts from now on: a failover that has already happened was judged before this runs.
+CREATE OR REPLACE FUNCTION leases.declare_replication(is_synchronous boolean) RETURNS jsonb LANGUAGE sql AS $$
+    UPDATE leases.origin o SET is_synchronous = $1 WHERE o.singleton RETURNING '{}'::jsonb
+$$;
+
+CREATE OR REPLACE FUNCTION leases.close(reason text, now timestamptz) RETURNS jsonb LANGUAGE plpgsql AS $$
+BEGIN
+    DELETE FROM leases.closure;
+    DELETE FROM leases.reopened_keys;
+    INSERT INTO leases.closure (reason, closed_at) VALUES (reason, now);
+    INSERT INTO leases.keys (key, token) VALUES ('lab', 0) ON CONFLICT DO NOTHING;
+    PERFORM leases.record('EVENT_KIND_FROZEN', '{lab}', NULL, 'service:leases', reason, now);
+    -- A grant that nobody has confirmed is not yet in use, and the lost records may have given its keys to another.
+    PERFORM leases.finish(l, 'END_CAUSE_LAPSED', NULL, reason, now)
+    FROM leases.leases l WHERE l.ended_at IS NULL AND l.confirm_by IS NOT NULL;
+    PERFORM leases.drop_all_hints();
+    PERFORM leases.serve_queue(now);
+    RETURN '{}';
+END $$;
+
+CREATE OR REPLACE FUNCTION leases.reopen(command jsonb, now timestamptz) RETURNS jsonb LANGUAGE plpgsql AS $$
+DECLARE
+    named text[] := leases.keys_in(command);
+BEGIN
+    IF NOT EXISTS (SELECT FROM leases.closure) THEN
+        RETURN '{"was_closed": false}';
+    ELSIF cardinality(named) = 0 THEN
+        DELETE FROM leases.closure;
+        DELETE FROM leases.reopened_keys;
+        PERFORM leases.drop_all_hints();
+        named := '{lab}';
+    ELSE
+        INSERT INTO leases.reopened_keys SELECT unnest(named) ON CONFLICT DO NOTHING;
+        INSERT INTO leases.keys (key, token) SELECT unnest(named), 0 ON CONFLICT DO NOTHING;
+        PERFORM leases.drop_hints(named);
+    END IF;
+    PERFORM leases.record('EVENT_KIND_THAWED', named, NULL, command->>'caller', 'reopened: ' || (command->>'reason'), now);
+    RETURN '{"was_closed": true}';
+END $$;
