@@ -116,6 +116,17 @@ def service_token(
             tokens.save(token, into / name / "token") if into else print(token)
 
 
+@app.command()
+def close(state: State = None, database_url: DatabaseUrl = None) -> None:
+    """Grant nothing until `bedkeeper lab reopen`. Run it before you start a hub on a disk snapshot."""
+    require_server()
+    from bedkeeper_deploy import tokens
+
+    with tokens.database_of(state or default_state(), database_url) as url:
+        tokens.close_lab(url)
+    print("The lab is closed. Start the hub, and see `bedkeeper lab status`.")
+
+
 @gateway.app.command()
 def simulate(
     folder: Annotated[Path, typer.Argument(metavar="DIR")],

@@ -1,4 +1,4 @@
-"""Issues tokens straight from a lab's database."""
+"""Works straight on a lab's database: issues tokens, and closes the lab."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterator
@@ -18,6 +18,7 @@ from bedkeeper_deploy.ports import Ports
 from bedkeeper_deploy.postgres.cluster import Cluster
 from bedkeeper_deploy.state import StateDirectory
 from bedkeeper_identity import bootstrap
+from bedkeeper_leases import closing
 
 _T = TypeVar("_T")
 
@@ -30,6 +31,10 @@ def for_service(database_url: str, service: str) -> str:
     return asyncio.run(
         bootstrap.service_token(DatabaseSettings(database_url=SecretStr(database_url)), Service(service))
     )
+
+
+def close_lab(database_url: str) -> None:
+    asyncio.run(closing.close_lab(DatabaseSettings(database_url=SecretStr(database_url))))
 
 
 def save(token: str, path: Path) -> None:

@@ -9,14 +9,14 @@ from bedkeeper import keys
 from bedkeeper.acquiring import acquire_bed
 from bedkeeper.api.inventory.v1.bed_pb2 import BedMatch
 from bedkeeper.api.inventory.v1.instrument_service_pb2 import LocateInstrumentRequest, LocateInstrumentResponse
-from bedkeeper.api.leases.v1.lease_pb2 import Lease
+from bedkeeper.api.leases.v1.lease_pb2 import KeyState, Lease
 from bedkeeper.api.leases.v1.lease_service_pb2 import ThawKeysResponse
 from bedkeeper.api.orchestrator.v1 import orchestrator_service_pb2 as api
 from bedkeeper.api.orchestrator.v1 import run_pb2
 from bedkeeper.bookings import Booking
 from bedkeeper.connection import LARGEST_PAGE, Connection
 from bedkeeper.documents import Documents
-from bedkeeper.errors import InvalidArgument
+from bedkeeper.errors import InvalidArgument, NotFound
 from bedkeeper.gateways import Gateways
 from bedkeeper.held_beds import HeldBed
 from bedkeeper.holding import Holding, OnLost
@@ -60,7 +60,7 @@ class Client:
     ) -> None:
         self._connection = Connection(find_target(address, token, ca, insecure), span_of(retry_for), endpoints)
         self.leases = Leases(self._connection)
-        self.documents = Documents(self._connection)
+        self.documents = Documents(self._connection, self.leases)
         self.users = Users(self._connection)
         self.jobs = Jobs(self._connection, self.leases)
         self.gateways = Gateways(self._connection, self.jobs)
@@ -178,13 +178,36 @@ class Client:
 
     def freeze(self, bed: str, reason: str, *, request_id: str = "") -> str:
         """For admins: keep a bed's own devices from everyone. It ends no lease. Gives the freeze's id."""
-        return self.leases.freeze(self._own_keys(bed), reason, request_id=request_id)
+        freeze_id = self.leases.freeze(frozen := self._own_keys(bed), reason, request_id=request_id)
+        # A publish that came between the read and the freeze found no freeze to put on the devices that it added.
+        while not set(frozen).issuperset(own := self._own_keys(bed)):
+            self.leases.freeze(frozen := own, reason)
+        return freeze_id
 
     def thaw(self, bed: str, reason: str, *, force: bool = False, request_id: str = "") -> ThawKeysResponse:
-        """Lift a bed's freezes: an admin any, and a maintainer their own. `force` also clears its pins."""
-        found = self.bed(bed).facts
-        marked = [state.key for state in found.key_states if state.key.startswith(keys.DEVICES)]
+        """Lift a bed's freezes: an admin any, and a maintainer their own. `force` also clears its pins.
+
+        What is another bed's stays, though it be on a device that they share. `bed` may also be "shared/DEVICE", or a
+        bed that the manifest has dropped.
+        """
+        marked = [state.key for state in self.device_states(bed)]
         return self.leases.thaw(marked or self._own_keys(bed), reason, force=force, request_id=request_id)
+
+    def device_states(self, bed: str) -> list[KeyState]:
+        """Of the devices that are not free, for a name that `thaw` takes."""
+        try:
+            return [state for state in self.bed(bed).facts.key_states if state.key.startswith(keys.DEVICES)]
+        except NotFound:
+            prefix = f"{keys.fold(bed)}/" if keys.fold(bed).startswith(keys.SHARED) else keys.bed_prefix(bed)
+            return [state for state in self.leases.key_states(prefix[:-1]) if f"{state.key}/".startswith(prefix)]
+
+    def reopen(self, bed: str | None = None, *, reason: str) -> bool:
+        """For admins: after a restore or a failover, let a bed or the whole lab be granted. False if it was open."""
+        if bed is None:
+            return self.leases.reopen((), reason)
+        if not (every := [key for device in self.bed(bed).facts.devices for key in device.keys]):
+            raise InvalidArgument(f"{bed} has no devices, so there is nothing to reopen.")
+        return self.leases.reopen(every, reason)
 
     def start_run(
         self, parameters: run_pb2.Parameters, *, predecessor: str = "", request_id: str = ""

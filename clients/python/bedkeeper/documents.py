@@ -5,18 +5,18 @@ from datetime import timedelta
 
 from bedkeeper import keys
 from bedkeeper.api.inventory.v1 import document_service_pb2 as api
-from bedkeeper.api.leases.v1.lease_service_pb2 import ListKeysRequest, ListKeysResponse
 from bedkeeper.connection import Connection
 from bedkeeper.errors import InvalidDocument, LimitExceeded, Violation
+from bedkeeper.leases import Leases
 
 MAX_BYTES = 32 * 1024 * 1024
 _PUBLISH_TIMEOUT = timedelta(minutes=10)
-_KEYS_PAGE = 10_000
 
 
 class Documents:
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, connection: Connection, leases: Leases) -> None:
         self._connection = connection
+        self._leases = leases
 
     def put(
         self, name: str, content: bytes, *, bed: str = "", expect: str = "", dry_run: bool = False, request_id: str = ""
@@ -28,9 +28,8 @@ class Documents:
             name=name, content=content, import_bed=bed, expected_digest=expect, dry_run=dry_run, request_id=request_id
         )
         if keys.fold(name).removeprefix("doc:") == "beds":
-            held = ListKeysRequest(prefixes=[*keys.DEVICES, keys.ADDRESS], page_size=_KEYS_PAGE)
-            pages = self._connection.pages(held, ListKeysResponse)
-            request.held_keys.extend(state.key for page in pages for state in page.keys if state.lease_id)
+            states = self._leases.key_states(*keys.DEVICES, keys.ADDRESS)
+            request.held_keys.extend(each.key for each in states if each.lease_id or each.pins or each.freezes)
         try:
             return self._connection.call(request, api.PublishDocumentResponse, timeout=_PUBLISH_TIMEOUT)
         except InvalidDocument as error:

@@ -27,5 +27,10 @@ def bed_prefix(bed: str) -> str:
     return f"{BED}{fold(bed)}/"
 
 
+def bed_of(key: str) -> str:
+    """The folded name of the bed in a "bed/" key."""
+    return key.split("/")[1]
+
+
 def instrument_name(typed: str) -> str:
     return "/".join(map(fold, typed.split("/")))

@@ -9,7 +9,7 @@ from typing import TypeAlias, Unpack
 from bedkeeper import keys
 from bedkeeper.acquiring import acquire_locks
 from bedkeeper.api.leases.v1 import lease_service_pb2 as api
-from bedkeeper.api.leases.v1.lease_pb2 import EVENT_KIND_GRANTED, Event, KeySet, Lease, Waiter
+from bedkeeper.api.leases.v1.lease_pb2 import EVENT_KIND_GRANTED, Closure, Event, KeySet, KeyState, Lease, Waiter
 from bedkeeper.bookings import Booking
 from bedkeeper.connection import LARGEST_PAGE, Connection, Stream
 from bedkeeper.errors import InvalidArgument, NotFound
@@ -22,6 +22,7 @@ from bedkeeper.times import to_timestamp
 # A lease, its id, or the name of a bed or lock on which the caller has one lease.
 LeaseReference: TypeAlias = Booking | Holding | Lease | str
 
+_KEYS_PAGE = 10_000
 _LONGEST_PERIOD = timedelta(days=3660)
 
 
@@ -134,6 +135,22 @@ class Leases:
     ) -> api.ThawKeysResponse:
         request = api.ThawKeysRequest(keys=map(keys.fold, of_keys), reason=reason, force=force, request_id=request_id)
         return self._connection.call(request, api.ThawKeysResponse)
+
+    def key_states(self, *prefixes: str) -> Iterator[KeyState]:
+        """The keys that are held, frozen, pinned or earmarked."""
+        request = api.ListKeysRequest(prefixes=prefixes, page_size=_KEYS_PAGE)
+        for page in self._connection.pages(request, api.ListKeysResponse):
+            yield from page.keys
+
+    def closure(self) -> Closure | None:
+        """Why the lab grants nothing after a restore or a failover. None if it is open."""
+        answer = self._connection.call(api.ListKeysRequest(page_size=1), api.ListKeysResponse)
+        return answer.closure if answer.HasField("closure") else None
+
+    def reopen(self, of_keys: Iterable[str], reason: str) -> bool:
+        """For admins. With no keys, the whole lab. False if it was open."""
+        request = api.ReopenLabRequest(keys=map(keys.fold, of_keys), reason=reason)
+        return self._connection.call(request, api.ReopenLabResponse).was_closed
 
     def check_fence(self, lease: LeaseReference) -> None:
         """Raises unless the lease gives the caller the right to touch its devices now."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 
 from bedkeeper.api.leases.v1 import lease_pb2 as api
-from bedkeeper.keys import BED, fold
+from bedkeeper.keys import BED, bed_of, fold
 
 _NEVER_USABLE = (api.END_CAUSE_LAPSED, api.END_CAUSE_ABANDONED, api.END_CAUSE_REPLACED)
 
@@ -75,7 +75,7 @@ def stretches_of(events: Sequence[api.Event], since: datetime, until: datetime) 
     # An expiry is recorded a little after it happens, so the lease's own time counts and not its event's.
     end = min(last.ending.ended_at.ToDatetime(UTC), until) if last.HasField("ending") else until
     wait = granted - first.queued_at.ToDatetime(UTC) if first.HasField("queued_at") and granted >= since else None
-    beds = {key.split("/")[1] for key in first.keys if key.startswith(BED)}
+    beds = {bed_of(key) for key in first.keys if key.startswith(BED)}
     is_maintenance = first.purpose == api.PURPOSE_MAINTENANCE
     starts = [granted, *(event.at.ToDatetime(UTC) for event in events[1:])]
     for event, began, next_began in zip(events, starts, [*starts[1:], end], strict=True):

@@ -61,6 +61,8 @@ class Actions:
 
     def thaw(self, visit: Visit) -> Response:
         lifted = visit.lab.thaw(visit["bed"], visit["reason"], request_id=_request_id(visit))
+        if any(state.freezes or state.pins for state in visit.lab.device_states(visit["bed"])):
+            return _to_bed(visit["bed"], "still marked")
         return _to_bed(visit["bed"], "thawed" if lifted.thawed_keys else "not frozen")
 
     def dispose(self, visit: Visit) -> Response:

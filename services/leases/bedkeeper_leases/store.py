@@ -100,8 +100,9 @@ _FIGURES = """
     ) FROM leases.waiters w WHERE w.in_line
 """
 _CLOSURE = """
-    SELECT to_jsonb(c) || jsonb_build_object('reopened_keys', ARRAY(SELECT r.key FROM leases.reopened_keys r ORDER BY 1))
-    FROM leases.closure c
+    SELECT to_jsonb(c) || jsonb_build_object('reopened_keys', ARRAY(
+        SELECT r.key FROM leases.reopened_keys r ORDER BY r.key
+    )) FROM leases.closure c
 """
 _QUEUE = "SELECT leases.queue()"
 _PULSE = "SELECT leases.pulse($1)"

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from bedkeeper.api.dispatch.v1.dispatch_service_pb2_grpc import DispatchServiceStub
 from bedkeeper.api.inventory.v1.bed_service_pb2_grpc import BedServiceStub
-from bedkeeper.api.leases.v1.lease_pb2 import Lease
+from bedkeeper.api.leases.v1.lease_pb2 import Closure, Lease
 from bedkeeper.api.leases.v1.lease_service_pb2 import GetLeaseRequest, ListKeysRequest, ListKeysResponse
 from bedkeeper.api.leases.v1.lease_service_pb2_grpc import LeaseServiceStub
 from bedkeeper.errors import InvalidArgument, NotFound
@@ -16,6 +16,10 @@ if TYPE_CHECKING:
     from bedkeeper.api.dispatch.v1.dispatch_service_pb2_grpc import DispatchServiceAsyncStub
 
 _KEYS_PAGE = 10_000
+
+
+def closure_in(view: ListKeysResponse) -> Closure | None:
+    return view.closure if view.HasField("closure") else None
 
 
 class Collaborators:

@@ -43,6 +43,10 @@ _DEFAULT_WAIT = timedelta(seconds=60)
 Tell: TypeAlias = Callable[[Waiter], None]
 
 
+class PlanOutdated(ManifestChanged):
+    """The request has not waited, so it loses nothing by being planned again."""
+
+
 class Granting:
     def __init__(self, others: Collaborators, store: Store) -> None:
         self._others = others
@@ -58,12 +62,11 @@ class Granting:
         stored = False
         try:
             lease = await asyncio.shield(acquiring)
-            if lease.HasField("queued_at"):
-                described = await self.recheck(run, lease, caller)
+            # Even with no wait: a publish or an upgrade may have come between the plan and the grant.
+            described = await self.recheck(run, lease, caller)
+            if known_in(described) != known_in(run.context):
                 run.context.granted_manifest_digest = described.manifest_digest
                 run.context.granted_observations_version = described.observations_version
-            else:
-                described = await self.describe(run, lease, known_in(run.context), caller)
             run.MergeFrom(Run(lease=lease, result=Result(booking=described.booking)))
             stored = await self._store.insert(Stored(run, lease.lease_id, digest))
         finally:
@@ -93,7 +96,8 @@ class Granting:
         try:
             return await self.describe(run, lease, {}, caller)
         except (NotFound, NoMatchingBed) as error:
-            raise ManifestChanged(
+            kind = ManifestChanged if lease.HasField("queued_at") else PlanOutdated
+            raise kind(
                 f"The manifest changed during the wait, and what was granted on {lease.label} no longer meets the "
                 "need. Ask again."
             ) from error

@@ -17,7 +17,7 @@ from bedkeeper_common.arguments import checked_id
 from bedkeeper_common.callers import Caller, Users, allow
 from bedkeeper_common.digests import arguments_digest, without
 from bedkeeper_common.paging import page_of
-from bedkeeper_orchestrator.collaborators import Collaborators
+from bedkeeper_orchestrator.collaborators import Collaborators, closure_in
 from bedkeeper_orchestrator.runs import Runs, may_read
 from bedkeeper_orchestrator.store import Store
 from bedkeeper_orchestrator.workflows import project_facts
@@ -96,7 +96,7 @@ class OrchestratorServicer:
     async def ListBeds(self, request: api.ListBedsRequest, caller: Caller) -> api.ListBedsResponse:
         view = await self._others.lease_view(keys.DEVICES, caller)
         asked = inventory.ListBedsRequest(
-            key_states=view.keys, page_size=request.page_size, page_token=request.page_token
+            key_states=view.keys, closure=closure_in(view), page_size=request.page_size, page_token=request.page_token
         )
         found = await self._others.inventory.read(self._others.bed_api.ListBeds, asked, caller)
         return api.ListBedsResponse(

@@ -1,6 +1,8 @@
 """Starts, retries, cancels, reads and replays runs."""
 
 import asyncio
+from contextlib import suppress
+from copy import deepcopy
 from uuid import UUID, uuid4, uuid5
 from weakref import WeakValueDictionary
 
@@ -16,12 +18,13 @@ from bedkeeper_common.digests import arguments_digest
 from bedkeeper_common.request_ids import MAX_REQUEST_ID, reused
 from bedkeeper_common.tasks import to_completion
 from bedkeeper_orchestrator.collaborators import Collaborators
-from bedkeeper_orchestrator.granting import Granting, Tell
-from bedkeeper_orchestrator.job_orders import job_in, require_no_other_bed
+from bedkeeper_orchestrator.granting import Granting, PlanOutdated, Tell
+from bedkeeper_orchestrator.job_orders import acquire_of, job_in, require_no_other_bed
 from bedkeeper_orchestrator.jobs import Jobs
 from bedkeeper_orchestrator.store import Store, Stored
 from bedkeeper_orchestrator.workflows import Known, Workflow, changes_a_lease, known_in, workflow_of
 
+_REPLANS = 3
 _RUN_IDS = UUID("6f1c7d0e-5b0a-4c57-9d0b-8a6e2f3b41c9")
 
 
@@ -132,10 +135,13 @@ class Runs:
         )
 
     async def recheck(self, run_id: str, caller: Caller) -> api.RecheckRunResponse:
-        run = (await self.read(run_id, caller))[0].run
+        stored, now = await self.read(run_id, caller)
+        run = stored.run
         if not run.HasField("lease_request"):
             raise InvalidArgument("This run booked nothing. Give the run that acquired the lease.")
-        return api.RecheckRunResponse(booking=(await self._granting.recheck(run, run.lease, caller)).booking)
+        # A lease of a whole bed has gained the devices that were added since.
+        lease = now if now and not acquire_of(run.parameters).booking.need.devices else run.lease
+        return api.RecheckRunResponse(booking=(await self._granting.recheck(run, lease, caller)).booking)
 
     async def _first_try(
         self, workflow: Workflow, run_id: UUID, request: api.StartRunRequest, digest: str, caller: Caller, tell: Tell
@@ -158,6 +164,14 @@ class Runs:
             if lineage:
                 require_no_other_bed(job)
                 return await to_completion(self._join_lineage(run, lineage, digest, caller))
+        for _ in range(_REPLANS):
+            with suppress(PlanOutdated):
+                return await self._project(workflow, deepcopy(run), lineage, digest, caller, tell)
+        return await self._project(workflow, run, lineage, digest, caller, tell)
+
+    async def _project(
+        self, workflow: Workflow, run: Run, lineage: str, digest: str, caller: Caller, tell: Tell
+    ) -> api.StartRunResponse | None:
         projection = await workflow.project(self._others, run, caller)
         run.MergeFrom(Run(context=projection.context, result=projection.result, lease_request=projection.lease_request))
         if projection.lease_request:

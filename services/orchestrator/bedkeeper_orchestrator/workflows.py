@@ -16,7 +16,7 @@ from bedkeeper.api.leases.v1.lease_service_pb2 import AcquireLeaseRequest
 from bedkeeper.api.orchestrator.v1 import run_pb2 as api
 from bedkeeper.errors import InvalidArgument
 from bedkeeper_common.callers import Caller
-from bedkeeper_orchestrator.collaborators import Collaborators
+from bedkeeper_orchestrator.collaborators import Collaborators, closure_in
 from bedkeeper_orchestrator.declarations import Declaration
 from bedkeeper_orchestrator.job_orders import acquire_of
 
@@ -64,7 +64,7 @@ async def project_search(others: Collaborators, run: api.Run, caller: Caller) ->
     else:
         view = await others.lease_view(keys.DEVICES, caller)
         request.page_token, read_at = query.page_token, view.read_at
-        request.key_states.extend(view.keys)
+        request.MergeFrom(inventory.SearchBedsRequest(key_states=view.keys, closure=closure_in(view)))
     found = await others.inventory.read(others.bed_api.SearchBeds, request, caller)
     context = api.Context(
         **known_in(found),
@@ -77,14 +77,15 @@ async def project_search(others: Collaborators, run: api.Run, caller: Caller) ->
 
 
 async def project_facts(others: Collaborators, run: api.Run, caller: Caller) -> Projection:
-    query, context = run.parameters.bed_facts, run.context
+    query, context, closure = run.parameters.bed_facts, run.context, None
     if not context.manifest_digest:
         asked = inventory.GetBedScopeRequest(bed=query.bed)
         scope = await others.inventory.read(others.bed_api.GetBedScope, asked, caller)
         view = await others.lease_view(scope.key_prefixes, caller)
         context = api.Context(**known_in(scope), key_states=view.keys, read_at=view.read_at)
+        closure = closure_in(view)
     request = inventory.GetBedFactsRequest(
-        **known_in(context), bed=query.bed, key_states=context.key_states, resolve=query.resolve
+        **known_in(context), bed=query.bed, key_states=context.key_states, resolve=query.resolve, closure=closure
     )
     found = await others.inventory.read(others.bed_api.GetBedFacts, request, caller)
     return Projection(

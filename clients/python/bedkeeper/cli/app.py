@@ -15,6 +15,7 @@ from bedkeeper.cli import (
     instruments,
     job_starting,
     jobs,
+    lab_state,
     leases,
     reports,
     runs,
@@ -29,6 +30,7 @@ for module in (beds, booking, executing, job_starting, users):
     app.add_typer(module.top)
 beds.app.add_typer(bed_state.app)
 app.add_typer(beds.app, name="bed")
+app.add_typer(lab_state.app, name="lab")
 app.add_typer(leases.app, name="lease")
 jobs.app.add_typer(gateways.of_jobs)
 app.add_typer(jobs.app, name="job")

@@ -5,13 +5,15 @@ from typing import Annotated
 
 import typer
 
+from bedkeeper import keys
 from bedkeeper.api.identity.v1.identity_service_pb2 import FEATURE_MAINTENANCE, ROLE_ADMIN, User
 from bedkeeper.api.inventory.v1 import bed_pb2 as api
-from bedkeeper.api.leases.v1.lease_pb2 import PURPOSE_MAINTENANCE, TERM_HEARTBEAT
+from bedkeeper.api.leases.v1.lease_pb2 import PURPOSE_MAINTENANCE, TERM_HEARTBEAT, Freeze, Pin
 from bedkeeper.api.orchestrator.v1.orchestrator_service_pb2 import GetBedResponse
 from bedkeeper.cli import wording
 from bedkeeper.cli.options import BedName, Json, Reason, connected, group
 from bedkeeper.cli.output import details, print_json, say, some, table, when
+from bedkeeper.errors import NotFound
 from bedkeeper.job_words import standing
 from bedkeeper.json_form import json_form
 from bedkeeper.vocabulary import word_for
@@ -89,14 +91,24 @@ def thaw(
 ) -> None:
     """Put a frozen bed back in use. For admins, and for the maintainer who left it frozen."""
     with connected() as lab:
-        thawed, found = lab.thaw(bed, reason, force=force), lab.bed(bed)
+        thawed, me = lab.thaw(bed, reason, force=force), lab.users.me().user
+        try:
+            found = lab.bed(bed)
+        except NotFound:  # It is a shared device, or the manifest has dropped it.
+            found = GetBedResponse(status=api.BedMatch(bed=bed), facts=api.BedFacts(key_states=lab.device_states(bed)))
+    name, marks = found.status.bed, _marks(found)
     if as_json:
-        print_json({"bed": found.status.bed} | json_form(thawed))
+        print_json({"bed": name, "still": marks, "next": _next_step(found, me) if marks else ""} | json_form(thawed))
         return
-    done = "Thawed" if thawed.thawed_keys or thawed.unpinned_keys else "Nothing was lifted from"
-    say(f"{done} {found.status.bed}. It is {wording.availability(found.status)}.")
-    for mark in _marks(found):
-        say(mark)
+    has_lifted = thawed.thawed_keys or thawed.unpinned_keys
+    if not marks:
+        state = f" It is {wording.availability(found.status)}." if found.status.availability else ""
+        say(f"{'Thawed' if has_lifted else 'Nothing was lifted from'} {name}.{state}")
+        return
+    say(f"{'Something was lifted, but' if has_lifted else 'Nothing was lifted, and'} this still holds {name}:")
+    for mark in marks:
+        say(f"  {mark}")
+    say(f"Next: {_next_step(found, me)}")
 
 
 def _device(device: api.Device, found: GetBedResponse) -> tuple[str, ...]:
@@ -109,23 +121,53 @@ def _device(device: api.Device, found: GetBedResponse) -> tuple[str, ...]:
 
 
 def _marks(found: GetBedResponse) -> list[str]:
-    lines = []
-    for state in found.facts.key_states:
-        lines += [f"Frozen by {f.actor or 'another user'} at {when(f.frozen_at)}: {f.reason}" for f in state.freezes]
-        lines += [f"Pinned by the {p.service} service at {when(p.pinned_at)}: {p.pin_id}" for p in state.pins]
-    return list(dict.fromkeys(lines))
+    """A line for each freeze and pin. One that is not on the bed's own devices says what it is on."""
+    lines: dict[str, str] = {}
+    for state in sorted(found.facts.key_states, key=lambda state: not state.key.startswith(keys.BED)):
+        for f in state.freezes:
+            by = f"Frozen by {f.actor or 'another user'}{_place(state.key, f.bed_key)}"
+            what = "Closed" if f.freeze_id == keys.LAB else by
+            lines.setdefault(f.freeze_id, f"{what} at {when(f.frozen_at)}: {f.reason}")
+        for p in state.pins:
+            by = f"Pinned by the {p.service} service{_place(state.key, p.bed_key)}"
+            lines.setdefault(p.pin_id, f"{by} at {when(p.pinned_at)}: {p.pin_id}")
+    return list(lines.values())
+
+
+def _place(key: str, bed_key: str) -> str:
+    if key.startswith(keys.BED):
+        return ""
+    return f", on {key}" + (f" with {keys.bed_of(bed_key)}," if bed_key else ",")
+
+
+def _how_to_lift(found: GetBedResponse, me: User) -> str:
+    """Empty if nothing but a lease, or the pin of one, is in the way."""
+    states = [state for state in found.facts.key_states if state.key.startswith(keys.DEVICES)]
+    marks: list[Freeze | Pin] = [mark for state in states for mark in (*state.freezes, *state.pins)]
+    freezes = [mark for mark in marks if isinstance(mark, Freeze)]
+    name = shlex.quote(found.status.bed)
+    who = "" if me.role == ROLE_ADMIN or {each.actor for each in freezes} == {me.name} else "ask an admin to "
+    if any(each.freeze_id == keys.LAB for each in freezes):
+        return f"{who}check that nobody is on the bed, then `bedkeeper lab reopen {name} --reason TEXT`"
+    if not freezes:
+        return ""
+    others = {keys.bed_of(mark.bed_key) if mark.bed_key else "" for mark in marks}
+    if others.isdisjoint({"", keys.fold(found.status.bed)}):
+        other = shlex.quote(min(others))
+        return f"{other} has a device that this bed shares; `bedkeeper bed show {other}` gives the next step"
+    if len(marks) > len(freezes):
+        return "ask an admin to settle what has pinned it; `bedkeeper job list --open` shows them its job"
+    return f"{who}check the bed, then `bedkeeper bed thaw {name} --reason TEXT`"
 
 
 def _next_step(found: GetBedResponse, me: User) -> str:
     name, state = shlex.quote(found.status.bed), found.status.availability
     if unknown := [job.doubt.next_action for job in found.jobs if job.HasField("doubt")]:
         return unknown[0]
-    if state == api.AVAILABILITY_FROZEN:
-        if any(each.pins for each in found.facts.key_states):
-            return "ask an admin to settle what has pinned it; `bedkeeper job list --open` shows them its job"
-        freezers = {freeze.actor for each in found.facts.key_states for freeze in each.freezes}
-        who = "" if me.role == ROLE_ADMIN or freezers == {me.name} else "ask an admin to "
-        return f"{who}check the bed, then `bedkeeper bed thaw {name} --reason TEXT`"
+    if lifting := _how_to_lift(found, me):
+        return lifting
+    if not state:
+        return f"if the service that pinned it is gone for good, `bedkeeper bed thaw {name} --force --reason TEXT`"
     if mine := [lease for lease in found.leases if lease.holder == me.name]:
         lease = name if len(mine) == 1 and mine[0].label == found.status.bed else mine[0].lease_id
         if mine[0].term == TERM_HEARTBEAT:
