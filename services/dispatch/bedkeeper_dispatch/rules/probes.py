@@ -43,11 +43,11 @@ def values_in(reply: Reply, probe: Probe, definition: Definition, expected: Expe
     if reply.at(call.rejected):
         raise Unreadable(f"The device rejected {probe.command!r}. Check the probe in the executor's definition.")
     values = list(dict.fromkeys(quote(found[1].strip()) for found in probe.pattern.finditer(output) if found[1]))
+    if not values:
+        raise Unreadable(f"Nothing in the output of {probe.command!r} matches the probe's pattern.")
     if probe.expect == SEAT_ADDRESSES:
         own = {ip_interface(address).ip for address in expected.lease_addresses}
         return [_spelled(value) for value in values if _interface(value).ip not in own]
-    if not values:
-        raise Unreadable(f"Nothing in the output of {probe.command!r} matches the probe's pattern.")
     return values
 
 
