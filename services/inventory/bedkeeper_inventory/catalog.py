@@ -8,10 +8,10 @@ from bedkeeper.api.inventory.v1.bed_pb2 import BookingNeed
 from bedkeeper.api.leases.v1.lease_pb2 import AlternativeList
 from bedkeeper.errors import NotFound
 from bedkeeper_common.caching import SharedCache
-from bedkeeper_common.database import Database
+from bedkeeper_common.database import Connection, Database
 from bedkeeper_common.digests import digest_of
 from bedkeeper_inventory import store
-from bedkeeper_inventory.findings import Finding, overlaid
+from bedkeeper_inventory.findings import Finding, after_publish, overlaid
 from bedkeeper_inventory.manifest.model import Manifest
 from bedkeeper_inventory.manifest.reading import read_manifest
 from bedkeeper_inventory.manifest.report import Report
@@ -76,6 +76,11 @@ class Catalog:
     async def record(self, found: list[Finding]) -> None:
         async with self._database.transaction() as connection:
             await store.add_findings(connection, found)
+
+    async def note_publish(self, connection: Connection, previous_digest: str, manifest: Manifest) -> None:
+        """In the publish's transaction, so that no reader has the new manifest with observations that it ends."""
+        before = (await self.snapshot(previous_digest)).manifest
+        await store.add_findings(connection, await asyncio.to_thread(after_publish, before, manifest))
 
     def remember(self, digest: str, manifest: Manifest) -> None:
         self._manifests.put(digest, manifest)

@@ -14,6 +14,7 @@ class Kind(StrEnum):
     BUILD = auto()
     ADDRESSES = auto()
     CHANGING = auto()
+    DECLARED = auto()
     CERTIFIED = auto()
 
 
@@ -24,6 +25,16 @@ class Finding:
     device: str
     observation: Observation
     serial: int = 0
+
+
+def after_publish(before: Manifest, after: Manifest) -> list[Finding]:
+    installed = {(name, fold(d.name)): (d.build, d.base) for name, bed in before.beds.items() for d in bed.devices}
+    return [
+        Finding(Kind.DECLARED, name, fold(device.name), Observation())
+        for name, bed in after.beds.items()
+        for device in bed.devices
+        if installed.get((name, fold(device.name))) not in (None, (device.build, device.base))
+    ]
 
 
 def overlaid(manifest: Manifest, latest: Iterable[Finding]) -> Manifest:
@@ -46,8 +57,9 @@ def _observed(device: Device, found: dict[tuple[str, str], Finding], manifest: M
     def latest(kind: Kind) -> Observation | None:
         if (finding := found.get((fold(device.name), kind))) is None:
             return None
-        change = found.get((fold(device.name), Kind.CHANGING))
-        finding.observation.stale = change is not None and change.serial > finding.serial
+        ending = (Kind.CHANGING, Kind.DECLARED) if kind == Kind.BUILD else (Kind.CHANGING,)
+        changes = [found.get((fold(device.name), each)) for each in ending]
+        finding.observation.stale = any(change and change.serial > finding.serial for change in changes)
         return finding.observation
 
     build, addresses = latest(Kind.BUILD), latest(Kind.ADDRESSES)

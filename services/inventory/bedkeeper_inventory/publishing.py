@@ -103,9 +103,7 @@ class Publisher:
                 version = current
             elif not request.dry_run:
                 version = await store.add(connection, version, draft.content)
-                if draft.is_certified is not None:
-                    claim = Observation(values=[digest] if draft.is_certified else [])
-                    await store.add_findings(connection, [Finding(Kind.CERTIFIED, draft.name, "", claim)])
+                await self._add_findings(connection, draft, digest, current.digest)
             return api.PublishDocumentResponse(
                 version=version,
                 previous_digest=current.digest,
@@ -117,6 +115,13 @@ class Publisher:
         if draft.manifest and not request.dry_run:
             self._catalog.remember(digest, draft.manifest)
         return answer
+
+    async def _add_findings(self, connection: Connection, draft: Draft, digest: str, previous_digest: str) -> None:
+        if draft.manifest and previous_digest:
+            await self._catalog.note_publish(connection, previous_digest, draft.manifest)
+        if draft.is_certified is not None:
+            claim = Observation(values=[digest] if draft.is_certified else [])
+            await store.add_findings(connection, [Finding(Kind.CERTIFIED, draft.name, "", claim)])
 
     async def _draft(self, request: api.PublishDocumentRequest | api.CheckDocumentRequest) -> Draft:
         name, content, report = document_name(request.name), request.content, Report()
