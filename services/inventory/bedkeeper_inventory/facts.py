@@ -58,6 +58,7 @@ def declared_facts(bed: Bed) -> api.BedFacts:
         backends=_backends(bed),
         unknowns=[_unaddressed(d) for d in bed.devices if d.type in model.NETWORK_TYPES and not d.interfaces],
     )
+    facts.unknowns.extend(withheld_devices(bed.devices))
     for device, interface in _balancer_interfaces(bed):
         at = _interface(device, interface)
         if found := [_interface(*each) for each in triggers.on(interface.subnet)]:
@@ -93,6 +94,19 @@ def dropped_keys(manifest: Manifest, held: Iterable[str]) -> list[api.Unknown]:
         )
         for key in sorted(held)
         if key.startswith(keys.DEVICES) and key not in manifest.device_keys
+    ]
+
+
+def withheld_devices(devices: Iterable[Device]) -> list[api.Unknown]:
+    return [
+        api.Unknown(
+            kind=api.UNKNOWN_KIND_DEVICE_WITHHELD,
+            subject=device.path.removeprefix(keys.BED),
+            missing_fact=f"It is withheld, so nobody can book or use it. {device.withheld}",
+            next_action="An admin must publish a corrected manifest.",
+        )
+        for device in devices
+        if device.withheld
     ]
 
 

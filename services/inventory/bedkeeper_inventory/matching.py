@@ -22,6 +22,7 @@ class Option:
     verdict: api.BuildVerdict.ValueType
     # Those that a booking takes.
     keys: tuple[str, ...]
+    is_withheld: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +41,12 @@ class Candidate:
     @property
     def spare_devices(self) -> int:
         return len(self.bed.devices) - sum(slot.count for slot in self.slots)
+
+    @property
+    def withheld(self) -> str:
+        """Names a withheld device that the need cannot do without, and why it is withheld. Usually empty."""
+        devices = (option.device for slot in self.slots for option in slot.options if option.is_withheld)
+        return next((f"has {each.name} withheld ({each.withheld})" for each in devices), "")
 
     @property
     def best_options(self) -> list[Option]:
@@ -64,14 +71,18 @@ def match(bed: Bed, wish: Wish) -> Candidate | Miss:
     judged = _judged_kinds({kind: by_kind[kind] for kind in counts}) if wish.build else set()
     slots = []
     for kind, count in counts.items():
-        options = (
+        options = [
             Option(
                 device,
                 wish.verdict_on(device) if kind in judged else api.BUILD_VERDICT_UNSPECIFIED,
                 wish.keys_of(device),
+                # A whole bed can be booked without a device that such a booking would not take.
+                bool(device.withheld and (wish.counts or wish.keys_of(device))),
             )
             for device in by_kind[kind]
-        )
+        ]
+        if len(usable := [option for option in options if not option.is_withheld]) >= count:
+            options = usable
         # A device that needs no booking goes first, since choosing it keeps nobody out.
         slots.append(Slot(count, tuple(sorted(options, key=lambda o: (o.verdict, bool(o.keys))))))
     return Candidate(bed, tuple(slots))

@@ -125,6 +125,8 @@ class Planner:
         candidate = self._match(bed)
         if isinstance(candidate, Miss):
             return _Unfit(candidate)
+        if candidate.withheld:
+            return _Unfit(Miss(bed, (candidate.withheld,)))
         if matching.verdict_of(candidate.best_options) > self._worst_allowed:
             build = matching.judgement(candidate.best_options)
             found = f"carries {', '.join(build.builds)} ({matching.source_words(build)}), not {self._wish.build}"

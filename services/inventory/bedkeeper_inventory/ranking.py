@@ -22,6 +22,7 @@ _AVAILABILITY = {
     api.AVAILABILITY_FROZEN: "frozen",
     api.AVAILABILITY_PINNED: "pinned: a service may still be acting on it",
     api.AVAILABILITY_EARMARKED: "earmarked for a waiter",
+    api.AVAILABILITY_WITHHELD: "not held",
 }
 
 
@@ -44,7 +45,12 @@ def ranked(beds: Iterable[Bed], wish: Wish, view: LeaseView) -> list[Standing]:
         raise matching.no_matching_bed([each for each in matched if isinstance(each, Miss)])
     return sorted(
         standings,
-        key=lambda s: (_rank(s.chosen, s.obstacles), s.candidate.spare_devices, fold(s.candidate.bed.name)),
+        key=lambda s: (
+            bool(s.candidate.withheld),
+            _rank(s.chosen, s.obstacles),
+            s.candidate.spare_devices,
+            fold(s.candidate.bed.name),
+        ),
     )
 
 
@@ -57,11 +63,11 @@ def whole_bed_row(bed: Bed, view: LeaseView) -> api.BedMatch:
 
 
 def row(standing: Standing) -> api.BedMatch:
-    bed, obstacles = standing.candidate.bed, standing.obstacles
+    bed, obstacles, withheld = standing.candidate.bed, standing.obstacles, standing.candidate.withheld
     match = api.BedMatch(
         bed=bed.name,
         build=matching.judgement(standing.chosen),
-        availability=_availability(obstacles),
+        availability=api.AVAILABILITY_WITHHELD if withheld and not obstacles else _availability(obstacles),
         holders=list(dict.fromkeys(state.holder for state in obstacles if state.holder)),
         devices=[option.device.name for option in standing.chosen],
         spare_devices=standing.candidate.spare_devices,
@@ -69,7 +75,8 @@ def row(standing: Standing) -> api.BedMatch:
     )
     if obstacles and _free_at(obstacles) < inf:
         match.free_at.CopyFrom(max(obstacles, key=lambda state: state.free_at.ToMicroseconds()).free_at)
-    match.reason = "; ".join(filter(None, [_build_reason(standing, match.build), _lease_reason(obstacles, match)]))
+    reasons = [_build_reason(standing, match.build), _lease_reason(obstacles, match), withheld]
+    match.reason = "; ".join(filter(None, reasons))
     return match
 
 

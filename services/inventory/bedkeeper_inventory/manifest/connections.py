@@ -1,6 +1,8 @@
 """Reads how a broker reaches a device."""
 
 import re
+from collections import defaultdict
+from collections.abc import Iterable
 from datetime import timedelta
 from itertools import pairwise
 
@@ -8,8 +10,10 @@ from bedkeeper.api.inventory.v1.instrument_pb2 import Instrument, Resource
 from bedkeeper.durations import parse_duration
 from bedkeeper.errors import InvalidArgument
 from bedkeeper.instruments import LONGEST_TIMEOUT, USUAL_TIMEOUT
-from bedkeeper.keys import fold
+from bedkeeper.keys import BED, fold
+from bedkeeper.resources import endpoint_of
 from bedkeeper.times import to_duration
+from bedkeeper_inventory.manifest.model import Device
 from bedkeeper_inventory.manifest.nodes import Fields, Node
 from bedkeeper_inventory.manifest.report import quoted
 
@@ -50,6 +54,30 @@ def read_connection(node: Node, safe_state: list[str], channels: tuple[str, ...]
             _read_can(instrument, fields, channel)
     _require_apart(list(instruments.values()), node)
     return instruments
+
+
+def require_own_resources(declared: Iterable[tuple[Device, Node]]) -> None:
+    """Reports each device whose resource is another's too. Devices may share a CAN bus if their frame ids differ."""
+    users: dict[tuple[str, str], list[tuple[int, int, Device, Node]]] = defaultdict(list)
+    for device, node in declared:
+        for each in device.instruments.values():
+            endpoint = str(endpoint_of(each.resource))
+            users[each.broker, endpoint].append((each.first_frame_id, each.last_frame_id, device, node))
+    others: dict[Node, Device] = {}
+    for sharing in users.values():
+        sharing.sort(key=lambda user: user[0])
+        _, reach, earlier, earlier_node = sharing[0]
+        for first, last, device, node in sharing[1:]:
+            if first <= reach and node is not earlier_node:
+                others.setdefault(earlier_node, device)
+                others.setdefault(node, earlier)
+            if last > reach:
+                reach, earlier, earlier_node = last, device, node
+    for node, other in others.items():
+        node.child("connection").error(
+            f"Its connection reaches the same instrument as that of {other.path.removeprefix(BED)}.",
+            "Correct one, or declare the instrument once in shared. On one CAN bus, give each device its own ids.",
+        )
 
 
 def _read_can(instrument: Instrument, fields: Fields, channel: str) -> None:

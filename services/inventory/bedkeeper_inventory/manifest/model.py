@@ -1,7 +1,7 @@
-"""A manifest that has passed every check."""
+"""A manifest that has passed every check, or a stored one in which the devices that fail a check are withheld."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from functools import cached_property, lru_cache
 
@@ -9,6 +9,7 @@ from bedkeeper import keys
 from bedkeeper.api.inventory.v1.bed_pb2 import Access, Observation, Protocol
 from bedkeeper.api.inventory.v1.instrument_pb2 import Instrument
 from bedkeeper.errors import NotFound
+from bedkeeper.resources import endpoint_of
 from bedkeeper_inventory.addresses import Address, AddressSet, Network, Span, edges_of, point, span_of
 from bedkeeper_inventory.manifest.builds import Builds
 from bedkeeper_inventory.manifest.nodes import nearest, squeezed
@@ -38,6 +39,12 @@ def network_type_near(kind: str) -> str:
     return _SPELLINGS[close[0]] if close else ""
 
 
+def normalised_resource(instrument: Instrument) -> str:
+    """The broker and what it opens, the same however the manifest spells them. On CAN, with the frame ids."""
+    ids = f" {instrument.first_frame_id:#x}-{instrument.last_frame_id:#x}" if instrument.resource.can else ""
+    return f"{instrument.broker} {endpoint_of(instrument.resource)}{ids}"
+
+
 @dataclass(frozen=True, slots=True)
 class Interface:
     address: Address
@@ -63,6 +70,8 @@ class Device:
     mentioned: tuple[Address, ...] = ()
     observed_build: Observation | None = None
     observed_addresses: Observation | None = None
+    # Why no booking takes it and no broker serves it, in whole sentences. Empty for a device that is in use as usual.
+    withheld: str = ""
 
     @property
     def is_observed(self) -> bool:
@@ -79,9 +88,18 @@ class Device:
         return keys.fold(self.type)
 
     @property
+    def path(self) -> str:
+        """Its key, or what the keys of its channels begin with."""
+        return self.key_prefix + keys.fold(self.name)
+
+    @property
     def keys(self) -> tuple[str, ...]:
-        key = self.key_prefix + keys.fold(self.name)
-        return tuple(f"{key}/{keys.fold(channel)}" for channel in self.channels) or (key,)
+        return tuple(f"{self.path}/{keys.fold(channel)}" for channel in self.channels) or (self.path,)
+
+    @property
+    def resources(self) -> frozenset[str]:
+        """The normalised resources of its connection. They stay the same when the device is renamed or moved."""
+        return frozenset(map(normalised_resource, self.instruments.values()))
 
 
 @dataclass(frozen=True, slots=True)
@@ -127,6 +145,22 @@ class Manifest:
         yield from self.shared
         for bed in self.beds.values():
             yield from (device for device in bed.devices if device.key_prefix != keys.SHARED)
+
+    def withholding(self, reasons: Mapping[str, str]) -> "Manifest":
+        """A copy in which the devices with these paths are withheld, each for its reason."""
+
+        def marked(devices: tuple[Device, ...]) -> tuple[Device, ...]:
+            return tuple(replace(d, withheld=reasons[d.path]) if d.path in reasons else d for d in devices)
+
+        if not reasons:
+            return self
+        beds = {name: replace(bed, devices=marked(bed.devices)) for name, bed in self.beds.items()}
+        return replace(self, beds=beds, shared=marked(self.shared))
+
+    @cached_property
+    def withheld(self) -> Mapping[str, Device]:
+        """The devices that are withheld, under each of their keys."""
+        return {key: device for device in self.devices if device.withheld for key in device.keys}
 
     @cached_property
     def device_keys(self) -> frozenset[str]:

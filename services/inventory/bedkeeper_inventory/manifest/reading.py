@@ -8,6 +8,7 @@ from bedkeeper.vocabulary import words_of
 from bedkeeper_inventory.addresses import Address, AddressSet, Span, span_of
 from bedkeeper_inventory.manifest import files, trees
 from bedkeeper_inventory.manifest.address_fields import read_address, read_range
+from bedkeeper_inventory.manifest.connections import require_own_resources
 from bedkeeper_inventory.manifest.devices import Declared, read_devices, read_labels, read_uses
 from bedkeeper_inventory.manifest.model import Bed, Manifest, Service
 from bedkeeper_inventory.manifest.nodes import Names, Node, field_name, nearest
@@ -21,7 +22,7 @@ _SUBNETS_SHOWN = 5
 
 
 def read_manifest(content: bytes, report: Report) -> Manifest:
-    """The manifest, which means nothing if the report has problems."""
+    """A problem that is reported at a device, or at any of its fields, also withholds that device."""
     parsed = files.parse(content, report)
     return read_tree(parsed.tree, report) if parsed else Manifest({}, ())
 
@@ -40,7 +41,23 @@ def read_tree(tree: trees.Tree, report: Report) -> Manifest:
     reader = _BedReader({keys.fold(each.device.name): each for each in shared})
     beds = [reader.read(item) for item in fields["beds"].items() if item.is_mapping("a bed")]
     by_name = {keys.fold(bed.name): bed for bed in beds}
-    return Manifest(dict(sorted(by_name.items())), tuple(each.device for each in shared))
+    declared = shared + reader.devices
+    require_own_resources((each.device, each.node) for each in declared)
+    manifest = Manifest(dict(sorted(by_name.items())), tuple(each.device for each in shared))
+    return manifest.withholding(_doubts(declared, report))
+
+
+def _doubts(declared: Sequence[Declared], report: Report) -> dict[str, str]:
+    """The first problem of each device that has one, by the device's path."""
+    paths = {each.node.pointer: each.device.path for each in declared} if report.problems else {}
+    doubts: dict[str, str] = {}
+    for problem in report.problems:
+        pointer = problem.pointer
+        while pointer and pointer not in paths:
+            pointer = pointer.rpartition("/")[0]
+        if pointer:
+            doubts.setdefault(paths[pointer], f"{problem.message} {problem.fix}")
+    return doubts
 
 
 def _looks_like_a_manifest(root: Node) -> bool:
@@ -59,6 +76,7 @@ class _BedReader:
     """Remembers what earlier beds declared."""
 
     def __init__(self, shared: Mapping[str, Declared]) -> None:
+        self.devices: list[Declared] = []
         self._shared = shared
         self._names = Names("bed")
         self._addresses: dict[Address, str] = {}
@@ -70,6 +88,7 @@ class _BedReader:
         self._names.is_new(name, fields["name"])
         device_names = Names("device")
         own = read_devices(fields["devices"], keys.bed_prefix(name), device_names)
+        self.devices += own
         declared = own + read_uses(fields["uses"], self._shared, device_names)
         if not declared:
             fields["devices"].warn("This bed has no device, so it cannot be booked.", "List its devices.")

@@ -6,7 +6,7 @@ from itertools import islice
 from bedkeeper.api.inventory.v1 import bed_service_pb2 as api
 from bedkeeper.api.inventory.v1.bed_pb2 import Observation
 from bedkeeper.errors import LimitExceeded
-from bedkeeper.keys import fold
+from bedkeeper.keys import SHARED, fold
 from bedkeeper_common.callers import Caller, Service, allow
 from bedkeeper_common.digests import digest_of
 from bedkeeper_common.paging import page_of
@@ -56,10 +56,18 @@ class BedServicer:
             view = ranking.lease_view(request.key_states)
             following = (bed for name, bed in known.manifest.beds.items() if name > page.cursor)
             shown, token = page.cut(list(islice(following, page.size + 1)), lambda bed: fold(bed.name))
+            manifest = known.manifest
+            unknowns = [] if page.cursor else facts.dropped_keys(manifest, view)
+            unknowns += facts.withheld_devices(
+                [
+                    *(() if page.cursor else manifest.shared),
+                    *(device for bed in shown for device in bed.devices if device.key_prefix != SHARED),
+                ]
+            )
             return api.ListBedsResponse(
                 **known.names,
                 beds=[ranking.whole_bed_row(bed, view) for bed in shown],
-                unknowns=[] if page.cursor else facts.dropped_keys(known.manifest, view),
+                unknowns=unknowns,
                 next_page_token=token,
             )
 

@@ -23,7 +23,8 @@ class InstrumentServicer:
             await store.save_broker(connection, fold(request.broker), request.address)
         answer = api.AnnounceBrokerResponse(manifest_digest=(await self._catalog.present())[0])
         if answer.manifest_digest not in ("", request.known_manifest_digest):
-            every = (await self._catalog.snapshot(answer.manifest_digest)).manifest.instruments.values()
+            manifest = (await self._catalog.snapshot(answer.manifest_digest)).manifest
+            every = (each for each in manifest.instruments.values() if each.key not in manifest.withheld)
             answer.instruments.extend(
                 {each.key: each for each in every if each.broker == fold(request.broker)}.values()
             )
@@ -34,6 +35,10 @@ class InstrumentServicer:
         manifest = (await self._catalog.snapshot((await self._catalog.present())[0])).manifest
         if (instrument := manifest.instruments.get(instrument_name(request.device))) is None:
             raise _not_found(request.device, manifest)
+        if device := manifest.withheld.get(instrument.key):
+            raise DeviceUnavailable(
+                f"{instrument.names[0]} is withheld until an admin corrects the manifest. {device.withheld}"
+            )
         async with self._database.reading() as connection:
             if not (address := await store.broker_address(connection, instrument.broker)):
                 raise DeviceUnavailable(f"Its broker, {instrument.broker}, has never run. Ask an admin to start it.")

@@ -83,6 +83,8 @@ class _AvailabilityEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Availabi
     """Its lease has ended, but a service may still be acting on it."""
     AVAILABILITY_EARMARKED: _Availability.ValueType  # 6
     """Nobody holds it, but a waiter has first claim."""
+    AVAILABILITY_WITHHELD: _Availability.ValueType  # 7
+    """Nobody holds it, but one of its devices is withheld, so it cannot be booked."""
 
 class Availability(_Availability, metaclass=_AvailabilityEnumTypeWrapper): ...
 
@@ -96,6 +98,8 @@ AVAILABILITY_PINNED: Availability.ValueType  # 5
 """Its lease has ended, but a service may still be acting on it."""
 AVAILABILITY_EARMARKED: Availability.ValueType  # 6
 """Nobody holds it, but a waiter has first claim."""
+AVAILABILITY_WITHHELD: Availability.ValueType  # 7
+"""Nobody holds it, but one of its devices is withheld, so it cannot be booked."""
 Global___Availability: _TypeAlias = Availability  # noqa: Y015
 
 class _Access:
@@ -151,12 +155,16 @@ class _UnknownKindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_UnknownKi
     UNKNOWN_KIND_UNSPECIFIED: _UnknownKind.ValueType  # 0
     UNKNOWN_KIND_DEVICE_WITHOUT_ADDRESS: _UnknownKind.ValueType  # 1
     UNKNOWN_KIND_KEY_NOT_IN_MANIFEST: _UnknownKind.ValueType  # 2
+    UNKNOWN_KIND_DEVICE_WITHHELD: _UnknownKind.ValueType  # 3
+    """The manifest is in doubt about the device, so no booking takes it and no broker serves it."""
 
 class UnknownKind(_UnknownKind, metaclass=_UnknownKindEnumTypeWrapper): ...
 
 UNKNOWN_KIND_UNSPECIFIED: UnknownKind.ValueType  # 0
 UNKNOWN_KIND_DEVICE_WITHOUT_ADDRESS: UnknownKind.ValueType  # 1
 UNKNOWN_KIND_KEY_NOT_IN_MANIFEST: UnknownKind.ValueType  # 2
+UNKNOWN_KIND_DEVICE_WITHHELD: UnknownKind.ValueType  # 3
+"""The manifest is in doubt about the device, so no booking takes it and no broker serves it."""
 Global___UnknownKind: _TypeAlias = UnknownKind  # noqa: Y015
 
 class _AddressKind:

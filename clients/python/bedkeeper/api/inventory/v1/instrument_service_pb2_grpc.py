@@ -60,7 +60,7 @@ class InstrumentServiceServicer:
 
     def LocateInstrument(self, request, context):
         """Says which broker to call for a device. Needs the instruments feature.
-        Reasons: NOT_FOUND, DEVICE_UNAVAILABLE (its broker has never run).
+        Reasons: NOT_FOUND, DEVICE_UNAVAILABLE (it is withheld, or its broker has never run).
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -37,7 +37,7 @@ class InstrumentServiceStub:
     """Records where a broker listens, and gives its instruments. Brokers call it every few seconds."""
     LocateInstrument: _grpc.UnaryUnaryMultiCallable[_instrument_service_pb2.LocateInstrumentRequest, _instrument_service_pb2.LocateInstrumentResponse]
     """Says which broker to call for a device. Needs the instruments feature.
-    Reasons: NOT_FOUND, DEVICE_UNAVAILABLE (its broker has never run).
+    Reasons: NOT_FOUND, DEVICE_UNAVAILABLE (it is withheld, or its broker has never run).
     """
 
 @_typing.type_check_only
@@ -49,7 +49,7 @@ class InstrumentServiceAsyncStub(InstrumentServiceStub):
     """Records where a broker listens, and gives its instruments. Brokers call it every few seconds."""
     LocateInstrument: _aio.UnaryUnaryMultiCallable[_instrument_service_pb2.LocateInstrumentRequest, _instrument_service_pb2.LocateInstrumentResponse]  # type: ignore[assignment]
     """Says which broker to call for a device. Needs the instruments feature.
-    Reasons: NOT_FOUND, DEVICE_UNAVAILABLE (its broker has never run).
+    Reasons: NOT_FOUND, DEVICE_UNAVAILABLE (it is withheld, or its broker has never run).
     """
 
 class InstrumentServiceServicer(metaclass=_abc_1.ABCMeta):
@@ -70,7 +70,7 @@ class InstrumentServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_instrument_service_pb2.LocateInstrumentResponse, _abc.Awaitable[_instrument_service_pb2.LocateInstrumentResponse]]:
         """Says which broker to call for a device. Needs the instruments feature.
-        Reasons: NOT_FOUND, DEVICE_UNAVAILABLE (its broker has never run).
+        Reasons: NOT_FOUND, DEVICE_UNAVAILABLE (it is withheld, or its broker has never run).
         """
 
 def add_InstrumentServiceServicer_to_server(servicer: InstrumentServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
