@@ -195,6 +195,20 @@ def test_a_safe_state_that_fails_freezes_the_device(bench):
     assert "its safe state failed" in bench.ada.ok("bed", "show", "one")
 
 
+def test_a_queued_command_is_not_sent_once_its_user_is_revoked(bench, lab, threads):
+    dmm, slow = bench.user.instrument("dmm"), bench.hold("dmm", "MEAS:VOLT?")
+    with lab.user("rex", features=["beds", "instruments"]).client() as rex:
+        assert rex.instrument("dmm").query("MEAS:TEMP?") == "23.5"
+        first = threads.submit(dmm.query, "MEAS:VOLT?", timeout="1m")
+        slow.reached.wait()
+        queued = threads.submit(rex.instrument("dmm").write, "RANGE 10")
+        bench.admin.users.revoke_all_tokens("rex")
+        assert "revoked" in queued.exception(60).message
+    slow.let_go.set()
+    assert (first.result(), dmm.query("MEAS:TEMP?")) == ("5.0", "23.5")
+    assert b"RANGE 10" not in bench.received("dmm")
+
+
 def test_a_repeated_operation_runs_once_and_one_that_a_crash_interrupts_is_unknown(bench, threads):
     scope = bench.user.instrument("one/scope", bench.user.book("one"))
     assert {each.result() for each in [threads.submit(scope.query, "*OPC?", request_id="a") for _ in range(3)]} == {"1"}

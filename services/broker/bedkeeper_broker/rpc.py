@@ -12,7 +12,7 @@ class BrokerServicer:
     def __init__(self, rack: Rack) -> None:
         self._rack = rack
 
-    @allow(FEATURE_INSTRUMENTS)
+    @allow(FEATURE_INSTRUMENTS, may_wait=True)
     async def Execute(self, request: api.ExecuteRequest, caller: Caller) -> api.ExecuteResponse:
         return await execute(request, self._rack, caller)
 

@@ -50,6 +50,13 @@ class Caller:
     def has(self, feature: Feature.ValueType) -> bool:
         return self.is_admin or feature in self.user.features
 
+    def has_all_rights_of(self, other: "Caller") -> bool:
+        return (
+            (self.is_admin or not other.is_admin)
+            and all(map(self.has, other.user.features))
+            and self.user.priority_ceiling >= other.user.priority_ceiling
+        )
+
 
 class Users(Enum):
     NONE = auto()
@@ -62,6 +69,7 @@ class Policy:
     users: Users | Feature.ValueType
     services: frozenset[Service]
     empty_if_denied: bool
+    may_wait: bool
 
     def admits(self, caller: Caller) -> bool:
         if caller.service is not None:
@@ -75,15 +83,20 @@ _Method = TypeVar("_Method", bound=Callable[..., object])
 
 
 def allow(
-    users: Users | Feature.ValueType = Users.NONE, *, services: Collection[Service] = (), empty_if_denied: bool = False
+    users: Users | Feature.ValueType = Users.NONE,
+    *,
+    services: Collection[Service] = (),
+    empty_if_denied: bool = False,
+    may_wait: bool = False,
 ) -> Callable[[_Method], _Method]:
     """Say who may call an RPC: some users, or those with a feature, and some services. A server needs one on each RPC.
 
-    A list sets `empty_if_denied`, and then answers everyone else with no rows.
+    A list sets `empty_if_denied`, and then answers everyone else with no rows. A change that may stand in a queue
+    sets `may_wait`, and is then ended, as a stream is, when its caller loses their token or a right.
     """
 
     def mark(method: _Method) -> _Method:
-        vars(method)["policy"] = Policy(users, frozenset(services), empty_if_denied)
+        vars(method)["policy"] = Policy(users, frozenset(services), empty_if_denied, may_wait)
         return method
 
     return mark

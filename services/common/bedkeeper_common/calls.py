@@ -8,6 +8,7 @@ import hashlib
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing
+from functools import partial
 from typing import Any, NoReturn, Self, TypeAlias
 
 import grpc
@@ -15,7 +16,7 @@ from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
 from google.protobuf.message import DecodeError, Message
 from google.protobuf.message_factory import GetMessageClass
 
-from bedkeeper.errors import BedkeeperError, Internal, InvalidArgument
+from bedkeeper.errors import BedkeeperError, Internal, InvalidArgument, OutcomeUnknown, Unavailable
 from bedkeeper.status import to_status
 from bedkeeper_common import logs, metrics, telemetry
 from bedkeeper_common.auth import Authenticator
@@ -60,25 +61,42 @@ class _Method:
                 if self._policy.empty_if_denied:
                     return b""
                 raise not_available()
-            response: Message = await self._run(self._parse(arguments), caller)
+            response: Message
+            if self._policy.may_wait:
+                with self._streams.open(partial(self._recheck_change, call, caller), ends_at_shutdown=False):
+                    response = await self._run(self._parse(arguments), caller)
+            else:
+                response = await self._run(self._parse(arguments), caller)
             return response.SerializeToString()
         return await call.abort()
 
     async def _stream(self, arguments: bytes, context: _Context) -> AsyncIterator[bytes]:
-        async def check() -> Caller:
-            call.caller = await self._authenticator.authenticate(call.metadata)
-            if not self._policy.admits(call.caller):
-                raise not_available()
-            return call.caller
-
         with _Call(self._name, arguments, context, is_timed=False) as call:
-            caller = await check()
-            with self._streams.open(check):
+            caller = await self._admit(call)
+            with self._streams.open(partial(self._recheck, call, caller)):
                 async with aclosing(self._run(self._parse(arguments), caller)) as responses:
                     async for response in responses:
                         yield response.SerializeToString()
             return
         await call.abort()
+
+    async def _admit(self, call: "_Call") -> Caller:
+        call.caller = await self._authenticator.authenticate(call.metadata)
+        if not self._policy.admits(call.caller):
+            raise not_available()
+        return call.caller
+
+    async def _recheck(self, call: "_Call", at_first: Caller) -> None:
+        # The policy does not know all that the request needed, such as a priority. A repeat is judged afresh.
+        if not (await self._admit(call)).has_all_rights_of(at_first):
+            raise Unavailable("Your rights have changed. Call again: nothing is lost.")
+
+    async def _recheck_change(self, call: "_Call", at_first: Caller) -> None:
+        try:
+            await self._recheck(call, at_first)
+        except BedkeeperError as error:
+            # Its turn may have just come, so this is no definite refusal.
+            raise OutcomeUnknown(f"The call was stopped, and may have taken effect. {error.message}") from error
 
     def _parse(self, arguments: bytes) -> Message:
         try:

@@ -1,4 +1,4 @@
-"""Ends open streams that must not go on: at shutdown, and when their caller's token or rights have gone."""
+"""Ends streams and waiting calls that must not go on: at shutdown, or when their caller loses a token or a right."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterator
@@ -13,6 +13,7 @@ from bedkeeper_common.auth import POLL_PERIOD
 class _Stream:
     task: asyncio.Task[object]
     recheck: Callable[[], Awaitable[object]]
+    ends_at_shutdown: bool
     ended_by: BedkeeperError | None = None
 
     def end(self, error: BedkeeperError) -> None:
@@ -27,11 +28,11 @@ class Streams:
         self.stopping = False
 
     @contextmanager
-    def open(self, recheck: Callable[[], Awaitable[object]]) -> Iterator[None]:
+    def open(self, recheck: Callable[[], Awaitable[object]], *, ends_at_shutdown: bool = True) -> Iterator[None]:
         """For the length of the current task's stream. `recheck` raises if its caller may no longer have it."""
         task = asyncio.current_task()
         assert task is not None
-        self._open.add(stream := _Stream(task, recheck))
+        self._open.add(stream := _Stream(task, recheck, ends_at_shutdown))
         try:
             yield
         except asyncio.CancelledError:
@@ -48,10 +49,12 @@ class Streams:
                 try:
                     await stream.recheck()
                 except BedkeeperError as error:
-                    stream.end(error)
+                    if stream in self._open:  # It may have ended during a check, and its task gone on to answer.
+                        stream.end(error)
 
     def end_all(self) -> None:
         """A stream would otherwise use up the whole grace of a shutdown, during which no new call is served."""
         self.stopping = True
         for stream in self._open:
-            stream.end(Unavailable("The service is stopping. Call again: nothing is lost."))
+            if stream.ends_at_shutdown:
+                stream.end(Unavailable("The service is stopping. Call again: nothing is lost."))

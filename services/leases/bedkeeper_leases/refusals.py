@@ -121,6 +121,14 @@ def _unavailable(refusal: Row, viewer: Viewer) -> errors.BedkeeperError:
     return error
 
 
+def _not_found(refusal: Row, _: Viewer) -> errors.BedkeeperError:
+    if "user" not in refusal:
+        return no_such_lease()
+    return errors.NotFound(
+        f"There is no user {refusal['user'][:80]!r} who has a valid token and may hold beds. Check the name."
+    )
+
+
 def _frozen(refusal: Row, viewer: Viewer) -> errors.BedkeeperError:
     state = viewer.key_state(refusal["state"])
     return errors.KeyFrozen(f"{state.key} {obstacle_words(state)}. Do not touch it until it is thawed.", key=state.key)
@@ -185,7 +193,7 @@ def _conflict(refusal: Row, viewer: Viewer) -> errors.BedkeeperError:
 
 
 _EXPLAIN: dict[int, Callable[[Row, Viewer], errors.BedkeeperError]] = {
-    reasons.REASON_NOT_FOUND: lambda *_: no_such_lease(),
+    reasons.REASON_NOT_FOUND: _not_found,
     reasons.REASON_NOT_AVAILABLE_TO_YOU: lambda *_: not_available(),
     reasons.REASON_REQUEST_ID_REUSED: lambda *_: reused(),
     reasons.REASON_ALTERNATIVES_UNKNOWN: lambda *_: errors.AlternativesUnknown(

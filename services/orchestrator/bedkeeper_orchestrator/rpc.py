@@ -34,7 +34,7 @@ class OrchestratorServicer:
     async def GetEndpoints(self, _request: api.GetEndpointsRequest, _: Caller) -> api.GetEndpointsResponse:
         return self._endpoints
 
-    @allow(FEATURE_BEDS)
+    @allow(FEATURE_BEDS, may_wait=True)
     async def StartRun(self, request: api.StartRunRequest, caller: Caller) -> api.StartRunResponse:
         return await self._runs.start(request, caller)
 

@@ -8,6 +8,7 @@ import typer
 from bedkeeper.api.identity.v1 import identity_service_pb2 as api
 from bedkeeper.cli.options import Json, connected, group
 from bedkeeper.cli.output import details, print_json, say, table, warn, when
+from bedkeeper.cli.remains import Remains
 from bedkeeper.errors import InvalidArgument
 from bedkeeper.ids import as_id
 from bedkeeper.json_form import json_form
@@ -79,10 +80,15 @@ def set_rights(
         raise InvalidArgument("Say what to change: --admin, --no-admin, --assign or --priority-ceiling.")
     with connected() as lab:
         user = lab.users.update(name, admin=admin, features=_assigned(assign), priority_ceiling=priority_ceiling)
+        # Without this feature they can no longer release what they hold.
+        is_shut_out = user.role != api.ROLE_ADMIN and api.FEATURE_BEDS not in user.features
+        remains = Remains.of(lab, user.name) if is_shut_out and not as_json else None
     if as_json:
         print_json(json_form(user) | {"user": user})
     else:
         _show_users([user])
+        if remains:
+            remains.show(to_admin=True)
 
 
 @app.command()
@@ -106,10 +112,19 @@ def revoke(
     target: Annotated[str, typer.Argument(metavar="TOKEN_ID|NAME", help="One token, or all of a user's.")],
     as_json: Json = False,
 ) -> None:
-    """Revoke tokens. Every service refuses them within 10 s."""
+    """Revoke tokens, and list the leases, waits and jobs that their user still has. They stop working within 10 s."""
     with connected() as lab:
-        revoked = lab.users.revoke_token(target) if as_id(target) else lab.users.revoke_all_tokens(target)
-    _show_tokens(revoked, as_json=as_json)
+        me, token_id = lab.users.me(), as_id(target)
+        # Afterwards, whoever revokes the token that they are using could ask nothing.
+        is_own = token_id == me.token_info.token_id or target.strip().lower() == me.user.name
+        before = Remains.of(lab, me.user.name) if is_own else None
+        revoked = lab.users.revoke_token(token_id) if token_id else lab.users.revoke_all_tokens(target)
+        remains = before or Remains.of(lab, revoked[0].user)
+    if as_json:
+        print_json({"tokens": revoked} | remains.as_json())
+    else:
+        _show_tokens(revoked, as_json=False)
+        remains.show(to_admin=me.user.role == api.ROLE_ADMIN)
 
 
 def _assigned(typed: str | None) -> list[str] | None:

@@ -20,6 +20,8 @@ BEGIN
         RETURN leases.unusable(lease);
     ELSIF lease.term <> 'TERM_BOOKING' THEN
         RETURN leases.conflict(lease, 'not a booking');
+    ELSIF lease.purpose = 'PURPOSE_MAINTENANCE' AND NOT (command->'may_maintain')::boolean THEN
+        RETURN leases.refusal('REASON_NOT_AVAILABLE_TO_YOU');
     ELSIF duration > terms.per_grant THEN
         RETURN leases.over_cap('per_grant', terms.per_grant);
     ELSIF lease.expires_at + duration > lease.granted_at + terms.total THEN
@@ -33,7 +35,10 @@ END $$;
 CREATE OR REPLACE FUNCTION leases.transfer(lease leases.leases, command jsonb, now timestamptz) RETURNS jsonb
 LANGUAGE plpgsql AS $$
 BEGIN
-    IF leases.unusable(lease) IS NOT NULL THEN
+    -- The bed would be left with someone who can never release it.
+    IF NOT (command->'may_hold')::boolean THEN
+        RETURN leases.refusal('REASON_NOT_FOUND', jsonb_build_object('user', command->'to_user'));
+    ELSIF leases.unusable(lease) IS NOT NULL THEN
         RETURN leases.unusable(lease);
     ELSIF lease.term <> 'TERM_BOOKING' THEN
         RETURN leases.conflict(lease, 'not a booking');

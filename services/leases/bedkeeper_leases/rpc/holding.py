@@ -1,9 +1,9 @@
 """The RPCs that use, change or end a lease."""
 
-from bedkeeper.api.identity.v1.identity_service_pb2 import FEATURE_BEDS, FEATURE_MAINTENANCE
+from bedkeeper.api.identity.v1.identity_service_pb2 import FEATURE_BEDS, FEATURE_MAINTENANCE, User
 from bedkeeper.api.leases.v1 import lease_service_pb2 as api
-from bedkeeper.errors import InvalidArgument, NotFound
-from bedkeeper_common.arguments import checked_id, required_reason
+from bedkeeper.errors import InvalidArgument
+from bedkeeper_common.arguments import MAX_NOTE, checked_id, checked_text, required_reason
 from bedkeeper_common.callers import Caller, Users, allow
 from bedkeeper_leases.alternatives import checked_keys
 from bedkeeper_leases.rpc.base import AGENTS, OPERATORS, Servicer, seconds
@@ -14,7 +14,13 @@ class Holding(Servicer):
     @allow(FEATURE_BEDS, services=AGENTS)
     async def ExtendLease(self, request: api.ExtendLeaseRequest, caller: Caller) -> api.ExtendLeaseResponse:
         answer = await self._leases.change(
-            "extend", request, caller, holder_only=True, duration=seconds(request, "duration"), terms=self._leases.terms
+            "extend",
+            request,
+            caller,
+            holder_only=True,
+            duration=seconds(request, "duration"),
+            terms=self._leases.terms,
+            may_maintain=caller.has(FEATURE_MAINTENANCE),
         )
         return self._with_lease(api.ExtendLeaseResponse(), answer, caller)
 
@@ -50,20 +56,19 @@ class Holding(Servicer):
 
     @allow(FEATURE_BEDS)
     async def TransferLease(self, request: api.TransferLeaseRequest, caller: Caller) -> api.TransferLeaseResponse:
-        name = request.to_user.strip().lower()
+        name = checked_text(request.to_user, "user name", MAX_NOTE).strip().lower()
         if name == caller.name:
             raise InvalidArgument("Name another user: a lease cannot be transferred to its own holder.")
         user = await self._authenticator.current_user(name)
-        # A mistyped name would leave the bed with someone who can never release it.
-        if user is None or not Caller(user).has(FEATURE_BEDS):
-            raise NotFound(f"There is no user {name[:80]!r} who may hold beds. Check the name.")
+        recipient = Caller(user or User())
         answer = await self._leases.change(
             "transfer",
             request,
             caller,
             holder_only=True,
             to_user=name,
-            may_maintain=Caller(user).has(FEATURE_MAINTENANCE),
+            may_hold=recipient.has(FEATURE_BEDS),
+            may_maintain=recipient.has(FEATURE_MAINTENANCE),
         )
         return self._with_lease(api.TransferLeaseResponse(), answer, caller)
 
