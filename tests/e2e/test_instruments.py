@@ -196,12 +196,12 @@ def test_a_safe_state_that_fails_freezes_the_device(bench):
 
 
 def test_a_queued_command_is_not_sent_once_its_user_is_revoked(bench, lab, threads):
-    dmm, slow = bench.user.instrument("dmm"), bench.hold("dmm", "MEAS:VOLT?")
+    dmm, slow = bench.user.instrument("shared/dmm"), bench.hold("dmm", "MEAS:VOLT?")
     with lab.user("rex", features=["beds", "instruments"]).client() as rex:
-        assert rex.instrument("dmm").query("MEAS:TEMP?") == "23.5"
+        assert rex.instrument("shared/dmm").query("MEAS:TEMP?") == "23.5"
         first = threads.submit(dmm.query, "MEAS:VOLT?", timeout="1m")
         slow.reached.wait()
-        queued = threads.submit(rex.instrument("dmm").write, "RANGE 10")
+        queued = threads.submit(rex.instrument("shared/dmm").write, "RANGE 10")
         bench.admin.users.revoke_all_tokens("rex")
         assert "revoked" in queued.exception(60).message
     slow.let_go.set()
