@@ -7,6 +7,7 @@ from bedkeeper.api.adapter.v1.adapter_service_pb2_grpc import AdapterServiceStub
 from bedkeeper.api.inventory.v1.bed_service_pb2_grpc import BedServiceStub
 from bedkeeper.api.inventory.v1.document_service_pb2_grpc import DocumentServiceStub
 from bedkeeper.api.leases.v1.lease_service_pb2_grpc import LeaseServiceStub
+from bedkeeper_common.auth import Authenticator
 from bedkeeper_common.peers import Peer
 from bedkeeper_dispatch.bells import Bells
 from bedkeeper_dispatch.store import Store
@@ -23,10 +24,13 @@ class Pace:
 
 
 class Collaborators:
-    def __init__(self, store: Store, pace: Pace, *, leases: Peer, inventory: Peer, adapter: Peer) -> None:
+    def __init__(
+        self, store: Store, pace: Pace, authenticator: Authenticator, *, leases: Peer, inventory: Peer, adapter: Peer
+    ) -> None:
         self.store = store
         self.bells = Bells(store)
         self.pace = pace
+        self.authenticator = authenticator
         self.leases = leases
         self.inventory = inventory
         self.adapter = adapter

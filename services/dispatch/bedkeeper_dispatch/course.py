@@ -17,6 +17,7 @@ from bedkeeper_definitions.files import read_definition
 from bedkeeper_definitions.model import Call, Definition
 from bedkeeper_dispatch.collaborators import Collaborators
 from bedkeeper_dispatch.link import Link
+from bedkeeper_dispatch.rules import rights
 from bedkeeper_dispatch.rules.outcomes import Premises
 from bedkeeper_dispatch.rules.replies import Reply, is_worth_retrying
 
@@ -66,7 +67,6 @@ class Course:
         self.others = others
         self.record = record
         self.claim = claim
-        self.caller = Caller(record.user)
         self.failures, self.stopping = Streak(), Streak()
         self.last_status = ""
         self._back_off = _FIRST_BACK_OFF
@@ -75,6 +75,10 @@ class Course:
     @property
     def job(self) -> api.Job:
         return self.record.job
+
+    @property
+    def caller(self) -> Caller:
+        return Caller(self.record.user)
 
     @property
     def definition(self) -> Definition:
@@ -96,6 +100,16 @@ class Course:
     def certified_for(self, reply: Reply) -> Premises:
         is_same = reply.version == self.job.gateway_version
         return [each for each in api.Premise.values() if is_same and each not in self.job.uncertified]
+
+    async def missing_right(self) -> str:
+        """By the owner's present rights, which the job acts with from here on."""
+        if user := await self.others.authenticator.current_user(self.job.owner):
+            self.record.user.CopyFrom(user)
+        return rights.missing_right(self.record, user)
+
+    async def require_rights(self) -> None:
+        if missing := await self.missing_right():
+            raise NotSent(missing)
 
     async def lease(self) -> Lease:
         request = GetLeaseRequest(lease_id=self.job.lease_id)

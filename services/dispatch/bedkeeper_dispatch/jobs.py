@@ -17,7 +17,7 @@ from bedkeeper_common.database import Connection
 from bedkeeper_common.request_ids import RequestKey
 from bedkeeper_dispatch import store
 from bedkeeper_dispatch.collaborators import Collaborators
-from bedkeeper_dispatch.rules import lifecycle
+from bedkeeper_dispatch.rules import lifecycle, rights
 from bedkeeper_dispatch.store import Stored
 
 _LONGEST_TIME_LIMIT = timedelta(days=7)
@@ -102,9 +102,12 @@ class Jobs:
             and seen.job.outcome in lifecycle.NEVER_RAN
         ):
             await self._usable(seen.job.lease_id, caller)
+        owner = await self._others.authenticator.current_user(caller.name)
 
         async def reopen(connection: Connection, stored: Stored) -> None:
             record, job = stored.record, stored.record.job
+            if not rights.may_retry(record, owner):
+                raise not_available()
             lifecycle.require_retryable(job)
             if not record.placement.owns_lease:
                 _require_clear(

@@ -33,16 +33,17 @@ class Settings(ServiceSettings):
 async def assemble(stack: AsyncExitStack, settings: Settings) -> server.App:
     database = await stack.enter_async_context(connect(settings, Service.DISPATCH))
     await migrate(database, "bedkeeper_dispatch")
+    authenticator = await follow_identity(stack, settings, database)
     others = Collaborators(
         Store(database),
         Pace(settings.job_read_every, settings.job_patience, settings.job_claim_for),
+        authenticator,
         leases=await stack.enter_async_context(Peer(Service.LEASES, settings.leases_address, settings)),
         inventory=await stack.enter_async_context(Peer(Service.INVENTORY, settings.inventory_address, settings)),
         adapter=await stack.enter_async_context(
             Peer(Service.GATEWAY_ADAPTER, settings.gateway_adapter_address, settings)
         ),
     )
-    authenticator = await follow_identity(stack, settings, database)
     await stack.enter_async_context(background(Drivers(others).keep_claiming()))
     servicers = {DESCRIPTOR.services_by_name["DispatchService"]: DispatchServicer(others)}
     return server.App(servicers, authenticator, read_state=partial(read_state, others.store))

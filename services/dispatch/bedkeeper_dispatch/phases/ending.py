@@ -53,6 +53,8 @@ async def end(course: Course) -> None:
 async def _following(course: Course) -> Record | None:
     following = successor(course.record)
     if following and following.job.state == api.JOB_STATE_WAITING:
+        if await course.missing_right():  # No other bed would help.
+            return None
         try:
             await plan_for(course, following.placement)
         except Refused:  # No other bed matches, and this job's own reason is the one to give.

@@ -15,6 +15,7 @@ from bedkeeper_dispatch.course import Course, NotSent
 
 async def place(course: Course) -> None:
     others, job, placement = course.others, course.job, course.record.placement
+    await _require_rights(course)
     try:
         if not job.lease_id and (lease := await _unless_cancelled(course)):
             job.lease_id, job.bed = lease.lease_id, lease.label
@@ -43,13 +44,24 @@ async def _unless_cancelled(course: Course) -> Lease | None:
         while not (await asyncio.wait([acquiring], timeout=others.pace.read_every.total_seconds()))[0]:
             await course.pause(0)
             if course.job.cancelled_by:
-                leave = leases.LeaveQueueRequest(request_id=course.pin_id)
-                await others.leases.change(others.lease_api.LeaveQueue, leave, course.caller)
+                await _leave_queue(course)
                 return None
+            await _require_rights(course)
         return acquiring.result()
     finally:
         acquiring.cancel()
         await asyncio.gather(acquiring, return_exceptions=True)
+
+
+async def _require_rights(course: Course) -> None:
+    if missing := await course.missing_right():
+        await _leave_queue(course)
+        raise NotSent(missing)
+
+
+async def _leave_queue(course: Course) -> None:
+    leave = leases.LeaveQueueRequest(request_id=course.pin_id)
+    await course.others.leases.change(course.others.lease_api.LeaveQueue, leave, course.caller)
 
 
 async def _acquire(course: Course) -> Lease:

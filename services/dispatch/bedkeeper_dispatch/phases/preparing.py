@@ -14,6 +14,7 @@ from bedkeeper_dispatch.rules.replies import Reply
 
 async def prepare(course: Course) -> None:
     job = course.job
+    await course.require_rights()
     await _freeze_definition(course)
     if lack := _lack(job.order, course.definition):
         raise NotSent(lack)

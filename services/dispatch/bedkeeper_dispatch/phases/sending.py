@@ -136,11 +136,15 @@ async def _attempt(course: Course, request_id: str, digest: str, asked: Reply) -
 async def _submit(course: Course, call: Call, values: dict[str, Any]) -> Reply:
     others = course.others
     try:
+        if missing := await course.missing_right():
+            return Reply(trouble=missing, is_certainly_unsent=True)
         await others.leases.read(
             others.lease_api.CheckFence, CheckFenceRequest(lease_id=course.job.lease_id), course.caller
         )
     except BedkeeperError as error:
-        return Reply(trouble=f"The fence check did not pass. {quote(error.message)}", is_certainly_unsent=True)
+        return Reply(
+            trouble=f"The last check before the submit did not pass. {quote(error.message)}", is_certainly_unsent=True
+        )
     try:
         return await course.call(call, only_on_this_version=True, **values)
     except (Refused, Unavailable) as error:
