@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 app = group("Run the gateway on a bed's jump host.")
 
+_EXTRA = ("asyncssh", "junitparser", "mcp", "orjson", "pydantic", "pydantic_settings", "pytest", "starlette", "uvicorn")
+
 ConfigFile = Annotated[Path, typer.Option("--config", metavar="FILE", envvar="BEDKEEPER_GATEWAY_CONFIG")]
 
 
@@ -99,7 +101,7 @@ def audit_verify(config: ConfigFile) -> None:
 
 
 def require_extra() -> None:
-    if not all(map(find_spec, ("asyncssh", "junitparser", "mcp", "uvicorn"))):
+    if not all(map(find_spec, _EXTRA)):
         raise InvalidArgument("The gateway is not installed. Install its [gateway] extra: pip install '.[gateway]'")
 
 
