@@ -8,15 +8,22 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-PATH = os.pathsep.join([f"{ROOT}/.tools/programs/bin", f"{ROOT}/.tools/debian/usr/bin", os.environ["PATH"]])
+UNPACKED = ROOT / ".tools/debian/usr"
+PATH = os.pathsep.join(
+    [f"{ROOT}/.tools/programs/bin", f"{UNPACKED}/bin", f"{UNPACKED}/sbin", os.environ["PATH"], "/usr/sbin"]
+)
 
 
 def tool(*names):
     """The first of these that is installed."""
     if found := next(filter(None, (shutil.which(name, path=PATH) for name in names)), None):
         return found
+    return lacking(names[0])
+
+
+def lacking(name):
     give_up = pytest.fail if os.getenv("BEDKEEPER_TEST_NEEDS_TOOLS") else pytest.skip
-    return give_up(f"{names[0]} is not installed; see scripts/install-tools")
+    return give_up(f"{name} is not installed; see scripts/install-tools")
 
 
 def output_of(*command, **options):

@@ -28,7 +28,9 @@ class Device:
     build: str
     addresses: list[str]
     # What `install` does. One that lies reports success and keeps the old build.
-    install: Literal["works", "lies", "fails", "hangs up", "waits"] = "works"
+    install: Literal["works", "lies", "fails", "is invalid", "hangs up", "waits"] = "works"
+    # Many network devices send none, and say only in words that a command has failed.
+    sends_exit_status: bool = True
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -69,6 +71,8 @@ def respond(device: Device, command: str) -> tuple[Device, str, int]:
             return replace(device, addresses=[*others, address] if verb == "add" else others), "", 0
         case ["install", _] if device.install == "fails":
             return device, "% The image is damaged\n", 1
+        case ["install", _] if device.install == "is invalid":
+            return device, "        ^\r\n% Invalid input detected at '^' marker.\r\n", 1
         case ["install", build]:
             return device if device.install == "lies" else replace(device, build=build), f"Installed {build}\n", 0
         case ["clear", "sessions"]:
@@ -121,7 +125,10 @@ async def _serve_command(path: Path, process: "asyncssh.SSHServerProcess[str]") 
         process.get_extra_info("connection").abort()
         return
     process.stdout.write(output)
-    process.exit(status)
+    if before.sends_exit_status:
+        process.exit(status)
+    else:
+        process.close()
 
 
 def _note(path: Path, command: str) -> None:

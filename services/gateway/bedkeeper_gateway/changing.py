@@ -22,6 +22,7 @@ async def apply(logins: dict[str, dict[str, object]], commands: list[str]) -> in
                     reply = await device.ask(command, timeout=None)
                     print(reply.output.rstrip(), flush=True)
                     if reply.is_error:
+                        print(f"{name} rejected that command, so nothing more was sent.", flush=True)
                         return REFUSED
         except Refusal as failure:
             print(failure, flush=True)

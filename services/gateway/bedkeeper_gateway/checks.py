@@ -6,6 +6,7 @@ import pwd
 import ssl
 import subprocess
 import time
+from importlib import import_module
 from pathlib import Path
 
 from bedkeeper.errors import InvalidArgument
@@ -35,6 +36,7 @@ def runner_check(config: Config) -> Answer:
 def check_host(config: Config, path: Path) -> list[Answer]:
     runner = runner_check(config)
     return [
+        check("install", _install()),
         check("keys", _keys(config)),
         check("secrets", _secrets(config, path, has_user=bool(config.runner.user) and runner["ok"])),
         check("state", _state(Layout(config.state))),
@@ -53,6 +55,15 @@ def tls_problem(config: Config) -> str:
     return ""
 
 
+def _install() -> str:
+    try:
+        import_module("bedkeeper_gateway.server")
+        import_module("bedkeeper_gateway.runner")
+    except ImportError as error:
+        return f"{error}. Install the gateway again: pip install '.[gateway]'"
+    return ""
+
+
 def _keys(config: Config) -> str:
     try:
         if config.keys.exists() and RUN in read_keys(config.keys):
@@ -63,12 +74,15 @@ def _keys(config: Config) -> str:
 
 
 def _secrets(config: Config, path: Path, *, has_user: bool) -> str:
-    if config.logins and path.stat().st_mode & 0o004:
+    if any(login.password for login in config.logins.values()) and path.stat().st_mode & 0o004:
         return f"Everyone can read the passwords in {path}. Close it with chmod o-r."
+    device_keys = [login.private_key for login in config.logins.values() if login.private_key]
+    if open_key := next((key for key in device_keys if key.stat().st_mode & 0o004), None):
+        return f"Everyone can read the private key {open_key}. Close it with chmod o-r."
     if has_user:
         user = pwd.getpwnam(config.runner.user)
         groups = os.getgrouplist(user.pw_name, user.pw_gid)
-        for secret in filter(None, (path, Layout(config.state).private, config.tls_key)):
+        for secret in filter(None, (path, Layout(config.state).private, config.tls_key, *device_keys)):
             if subprocess.call(["test", "-r", secret], user=user.pw_uid, group=user.pw_gid, extra_groups=groups) == 0:
                 return f"{user.pw_name}, who runs the bundles, can read {secret}."
     return ""
@@ -89,7 +103,7 @@ def _state(layout: Layout) -> str:
 async def _logins(config: Config) -> list[Answer]:
     async def try_login(name: str) -> Answer:
         try:
-            async with logged_in(name, plain_login(config.logins[name])):
+            async with logged_in(name, plain_login(config.device(name))):
                 return check(name, "")
         except Refusal as failure:
             return check(name, str(failure))

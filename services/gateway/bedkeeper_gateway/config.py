@@ -4,6 +4,7 @@ import re
 import string
 import tomllib
 from datetime import timedelta
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Self
 
@@ -49,6 +50,27 @@ def _public_key(line: str) -> str:
     return asyncssh.import_public_key(found[0] if found else line).export_public_key().decode().strip()
 
 
+def _private_key_in(path: Path) -> str:
+    import asyncssh
+
+    if "PRIVATE KEY-----" in str(path):  # The messages below would show it.
+        raise ValueError("private_key is the name of a file, and not the key itself")
+    try:
+        text = path.read_text(encoding="utf-8-sig").strip() + "\n"
+        asyncssh.import_private_key(text)
+    except OSError as error:
+        raise ValueError(f"cannot read the private key {path}: {error.strerror}") from error
+    except ValueError as error:
+        raise ValueError(f"{path} is not a private key in OpenSSH or PEM form with no passphrase ({error})") from error
+    return text
+
+
+def _not_every_line(pattern: re.Pattern[str]) -> re.Pattern[str]:
+    if pattern.search("") and pattern.search("ok"):
+        raise ValueError("it matches every line, so every command would fail")
+    return pattern
+
+
 FilePath = Annotated[Path, AfterValidator(_beside_the_file)]
 
 
@@ -60,8 +82,26 @@ class Login(_Section):
     host: str
     port: int = Field(default=22, ge=1, le=65535)
     username: str
-    password: Annotated[SecretStr, AfterValidator(_one_line)]
+    password: Annotated[SecretStr, AfterValidator(_one_line)] | None = None
+    private_key: FilePath | None = None
     host_key: Annotated[str, AfterValidator(_public_key)]
+
+    @cached_property
+    def key_text(self) -> SecretStr:
+        """Read once, so that the key that is used is the one that is masked."""
+        return SecretStr(_private_key_in(self.private_key) if self.private_key else "")
+
+    @property
+    def secrets(self) -> list[str]:
+        """What no answer may hold. A key counts line by line, since logs are cut between lines."""
+        key_lines = re.findall(r"(?m)^[A-Za-z0-9+/=]{16,}$", self.key_text.get_secret_value())
+        return [*([self.password.get_secret_value()] if self.password else []), *key_lines]
+
+    @model_validator(mode="after")
+    def _has_a_secret(self) -> Self:
+        if not self.secrets:
+            raise ValueError("give a password or a private_key")
+        return self
 
 
 class Device(_Section):
@@ -74,6 +114,8 @@ class Device(_Section):
     # Empty if the addresses above are all that is known.
     address_command: str = ""
     init: tuple[str, ...] = ()
+    # A line of output that matches it means that the command failed. None stands for the usual ones.
+    error_pattern: Annotated[re.Pattern[str], AfterValidator(_not_every_line)] | None = None
 
 
 class Service(_Section):
@@ -93,6 +135,7 @@ class Runner(_Section):
     user: str = ""
     env: dict[str, str] = {}
     share_logins: bool = True
+    share_keys: bool = False
 
 
 class Probes(_Section):
@@ -134,6 +177,9 @@ class Config(_Section):
     def logins(self) -> dict[str, Login]:
         """By device name, in the order of `device_index`."""
         return {device.name: device.ssh for device in self.devices if device.ssh}
+
+    def device(self, name: str) -> Device:
+        return next(device for device in self.devices if device.name == name)
 
     @model_validator(mode="after")
     def _holds_together(self) -> Self:

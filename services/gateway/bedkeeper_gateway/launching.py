@@ -77,7 +77,7 @@ class Launcher:
             return record
         excuse = files.output.read_text(errors="replace").strip() if files.output.exists() else ""
         why = excuse.rpartition("\n")[2] if len(excuse) < _LONGEST_EXCUSE else "see its output.log"
-        files.logins.unlink(missing_ok=True)
+        files.remove_secrets()
         refusal = Refusal(Stage.LAUNCH, f"The runner did not start. {why or 'The gateway stopped before it could.'}")
         return self._move(record, State.NOT_STARTED, refusal)
 

@@ -1,5 +1,7 @@
 """Where things are in the state directory. A runner's user can enter only its own task's work folder."""
 
+import shutil
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -54,8 +56,18 @@ class TaskFiles:
         return self.work / "logins.json"
 
     @property
+    def device_keys(self) -> Path:
+        return self.work / "keys"
+
+    @property
     def report(self) -> Path:
         return self.work / "out" / "report.xml"
+
+    def remove_secrets(self) -> None:
+        # The command may have put anything in their place.
+        with suppress(OSError):
+            self.logins.unlink()
+        shutil.rmtree(self.device_keys, ignore_errors=True)
 
 
 class Layout:

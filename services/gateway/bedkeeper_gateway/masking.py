@@ -1,4 +1,4 @@
-"""Keeps device passwords out of answers."""
+"""Keeps device passwords and keys out of answers."""
 
 import json
 import re

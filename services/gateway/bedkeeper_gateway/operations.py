@@ -93,7 +93,7 @@ class Operations:
             yield
 
     async def _read(self, device: Device, command: str) -> Reply:
-        async with logged_in(device.name, plain_login(self._config.logins[device.name])) as session:
+        async with logged_in(device.name, plain_login(device)) as session:
             return await session.ask(command, timeout=self._config.probes.timeout)
 
     async def _check(self, device: Device, build: str) -> Answer:
@@ -101,6 +101,8 @@ class Operations:
             reply = await self._read(device, device.build_command)
         except Refusal as failure:
             return check(device.name, str(failure))
+        if build and reply.is_error:
+            return check(device.name, f"It rejected {device.build_command!r}. Check its build_command.")
         carries_it = re.search(rf"(?<![\w.-]){re.escape(build)}(?![\w.-])", reply.output, re.IGNORECASE)
         return check(device.name, f"It does not show {build}." if build and not carries_it else "")
 
@@ -123,7 +125,7 @@ class Operations:
     async def _init(self, device: Device) -> Answer:
         outcome: Answer = {"device": device.name, "ok": False, "reached_device": False, "output": ""}
         try:
-            async with logged_in(device.name, plain_login(self._config.logins[device.name])) as session:
+            async with logged_in(device.name, plain_login(device)) as session:
                 outcome["reached_device"] = True
                 for command in device.init:
                     reply = await session.ask(command, timeout=_INIT_TIMEOUT)

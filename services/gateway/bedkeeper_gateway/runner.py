@@ -37,7 +37,7 @@ def run(files: TaskFiles, bed_lock: int) -> None:
     if order.user:
         os.chown(files.work, os.getuid(), os.getgid())
     files.work.chmod(0o700)
-    files.logins.unlink(missing_ok=True)
+    files.remove_secrets()
     results = read_report(files.report, files.start_marker.stat().st_mtime, identity.get("user", os.getuid()))
     write_durably(files.results, json.dumps(results).encode())
     os.close(bed_lock)  # First, so that whoever sees the ending finds the bed free.

@@ -16,6 +16,7 @@ from bedkeeper_gateway import bundles
 from bedkeeper_gateway.arguments import ApplyChange, Submit
 from bedkeeper_gateway.config import Config
 from bedkeeper_gateway.devices import plain_login
+from bedkeeper_gateway.files import write_durably
 from bedkeeper_gateway.layout import TaskFiles
 from bedkeeper_gateway.orders import Order
 from bedkeeper_gateway.probes import PLAIN_WORDS
@@ -74,7 +75,7 @@ class Run:
             # Ends pytest's search for settings and conftest files before it leaves the task's folder.
             (files.work / "pytest.ini").touch()
         files.context.write_text(json.dumps(self._asked.context or _own_context(self._config), indent=2))
-        _share_logins(files, self._config, list(self._config.logins) if runner.share_logins else [])
+        _share_logins(files, self._config)
         known = {"python": sys.executable, "report": files.report, "payload": staged, "module": self._asked.module}
         return Order(
             _filled_in(runner.command, known, self._asked.args),
@@ -114,7 +115,7 @@ class Change:
 
     def stage(self, files: TaskFiles) -> Order:
         change = self.config.changes[self.asked.change]
-        _share_logins(files, self.config, list(change.devices))
+        files.logins.write_text(json.dumps({name: plain_login(self.config.device(name)) for name in change.devices}))
         command = [sys.executable, "-P", "-m", "bedkeeper_gateway.changing", *self._commands()]
         return Order(
             command, _environment(files, self.config.bed), change.time_limit.total_seconds(), 0, is_change=True
@@ -144,8 +145,17 @@ def _environment(files: TaskFiles, bed: str) -> dict[str, str]:
     }
 
 
-def _share_logins(files: TaskFiles, config: Config, devices: list[str]) -> None:
-    files.logins.write_text(json.dumps({name: plain_login(config.logins[name]) for name in devices}))
+def _share_logins(files: TaskFiles, config: Config) -> None:
+    shared = {}
+    for index, (name, login) in enumerate(config.logins.items() if config.runner.share_logins else ()):
+        shared[name] = login.model_dump(include={"host", "port", "username", "host_key"})
+        if login.password:
+            shared[name]["password"] = login.password.get_secret_value()
+        if login.private_key and config.runner.share_keys:
+            files.device_keys.mkdir(0o700, exist_ok=True)
+            write_durably(copy := files.device_keys / str(index), login.key_text.get_secret_value().encode())
+            shared[name]["private_key"] = str(copy)
+    files.logins.write_text(json.dumps(shared))
 
 
 def _own_context(config: Config) -> dict[str, object]:

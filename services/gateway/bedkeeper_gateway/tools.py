@@ -41,7 +41,7 @@ class Tool:
 class Tools:
     def __init__(self, config: Config, layout: Layout, database: Database) -> None:
         self._database = database
-        self._mask = Mask(login.password.get_secret_value() for login in config.logins.values())
+        self._mask = Mask(secret for login in config.logins.values() for secret in login.secrets)
         lease = BedLease(database, layout.bed_lock, config.lease_ttl)
         launcher = Launcher(layout, database, lease)
         launcher.recover()
