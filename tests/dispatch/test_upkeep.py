@@ -60,6 +60,7 @@ def test_a_restore_forgets_later_leases_and_never_sends_a_job_again(rig, tmp_pat
         for name in ("dispatch", "leases"):
             rig.lab.kill(name)
     rig.lab.await_recovery()
+    assert rig.admin.reopen(reason="nobody is on a bed")
 
     again = rig.ended(job)
     assert "has a record of this request already" in str(again.steps)

@@ -114,7 +114,7 @@ def test_documents(lab, alice, tmp_path):
     alice.ok("book", "bed-d")
     (tmp_path / "less.json").write_bytes(manifest_of(bed("other")))
     [warning] = admin.json("doc", "put", "beds", tmp_path / "less.json", "--dry-run")["warnings"]
-    assert "bed/bed-d/lb0 is held" in warning["message"]
+    assert "bed/bed-d/lb0 is held, frozen or pinned, and this manifest lacks it" in warning["message"]
     (tmp_path / "bad.json").write_bytes(manifest_of(*(bed(f"a/{n}") for n in range(200))))
     refused = admin("doc", "put", "beds", tmp_path / "bad.json")
     assert (refused.returncode, refused.stderr.count("holds a '/'")) == (1, 200)

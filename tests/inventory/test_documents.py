@@ -18,7 +18,7 @@ EXPORT = (SAMPLES / "gateway-export.json").read_bytes()
 
 @pytest.fixture
 async def hub(migrated_url):
-    async with running_hub(migrated_url, Service.INVENTORY) as hub:
+    async with running_hub(migrated_url, Service.LEASES, Service.INVENTORY) as hub:
         yield hub
 
 

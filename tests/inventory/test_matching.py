@@ -28,7 +28,8 @@ def held(key, until=None, **fields):
 
 def rows(manifest, *states, **wanted):
     wish = wish_of(need_of(**wanted), manifest)
-    return [ranking.row(each) for each in ranking.ranked(manifest.beds.values(), wish, ranking.lease_view(states))]
+    view = {state.key: state for state in states}
+    return [ranking.row(each) for each in ranking.ranked(manifest.beds.values(), wish, view)]
 
 
 def on(name, build, *more):

@@ -95,6 +95,14 @@ async def test_a_service_lifts_only_its_own_freeze(hub, alice):
     assert [freeze.reason for freeze in (await alice.leases.ListKeys()).keys[0].freezes] == ["broken"]
 
 
+async def test_a_forced_thaw_leaves_the_pin_of_another_bed_s_job_on_a_device_that_they_share(hub, dispatch):
+    lease = await acquire(dispatch, "bed/b/lb0", "shared/scope")
+    await dispatch.leases.PinKeys(lease_id=lease.lease_id, pin_id="job")
+    thawed = await hub.admin.leases.ThawKeys(keys=["bed/a/lb0", "shared/scope"], reason="gone", force=True)
+    assert not thawed.unpinned_keys
+    assert (await hub.admin.leases.ListKeys(prefixes=["shared/"])).keys[0].pins[0].bed_key == "bed/b/lb0"
+
+
 async def test_only_a_forced_thaw_by_an_admin_clears_the_pin_of_a_service_that_is_gone(hub, alice, dispatch):
     lease = await acquire(alice, "lock/a")
     await dispatch.leases.PinKeys(lease_id=lease.lease_id, pin_id="p")

@@ -112,6 +112,7 @@ async def test_a_user_cannot_act_for_another(hub, alice):
 
 
 async def test_a_service_is_accepted_only_on_the_methods_it_needs(hub):
+    await book(hub.admin, "bed-a")
     inventory = await hub.service(Service.INVENTORY, hub.admin)
     accepted = {
         method.name
@@ -119,7 +120,7 @@ async def test_a_service_is_accepted_only_on_the_methods_it_needs(hub):
         if (answer := await outcome(inventory, attribute, method)) != "empty"
         and not (isinstance(answer, tuple) and answer[0] == "NOT_AVAILABLE_TO_YOU")
     }
-    assert accepted == {"GetTrust"}
+    assert accepted == {"GetTrust", "ListKeys"}
 
 
 async def test_no_answer_to_a_user_holds_a_fencing_token(hub, alice, sql):

@@ -192,7 +192,7 @@ async def test_a_replay_notices_a_record_that_does_not_follow_from_its_context(a
 async def test_a_held_device_that_the_manifest_dropped_stays_held_and_shows_as_unknown(hub, alice):
     booked = await book(alice, "bed-a")
     published = await publish(hub, LAB.replace(b"name: psu0", b"name: psu1"), held_keys=booked.lease.keys)
-    assert [warning.message.split()[0] for warning in published.warnings] == ["bed/bed-a/psu0"]
+    assert published.warnings[0].message.startswith("bed/bed-a/psu0 is held")
     await alice.leases.CheckFence(lease_id=booked.lease.lease_id, keys=["bed/bed-a/psu0"])
     for unknowns in (
         (await facts(alice, "bed-a")).result.facts.facts.unknowns,

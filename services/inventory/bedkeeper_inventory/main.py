@@ -7,9 +7,11 @@ from bedkeeper_common import server
 from bedkeeper_common.callers import Service
 from bedkeeper_common.database import connect
 from bedkeeper_common.migrations import migrate
+from bedkeeper_common.peers import Peer
 from bedkeeper_common.settings import ServiceSettings
 from bedkeeper_common.trust import follow_identity
 from bedkeeper_inventory.catalog import Catalog
+from bedkeeper_inventory.covering import Covering
 from bedkeeper_inventory.publishing import Publisher
 from bedkeeper_inventory.rpc.beds import BedServicer
 from bedkeeper_inventory.rpc.documents import DocumentServicer
@@ -17,14 +19,17 @@ from bedkeeper_inventory.rpc.instruments import InstrumentServicer
 
 
 class Settings(ServiceSettings):
-    pass
+    # Without it, a manifest that adds or moves devices is refused.
+    leases_address: str | None = None
 
 
 async def assemble(stack: AsyncExitStack, settings: Settings) -> server.App:
     database = await stack.enter_async_context(connect(settings, Service.INVENTORY))
     await migrate(database, "bedkeeper_inventory")
     catalog = Catalog(database)
-    documents = DocumentServicer(database, Publisher(database, catalog))
+    address = settings.leases_address
+    leases = await stack.enter_async_context(Peer(Service.LEASES, address, settings)) if address else None
+    documents = DocumentServicer(database, Publisher(database, catalog, Covering(leases)))
     servicers = {
         document_service_pb2.DESCRIPTOR.services_by_name["DocumentService"]: documents,
         bed_service_pb2.DESCRIPTOR.services_by_name["BedService"]: BedServicer(catalog),

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from bedkeeper.api.inventory.v1 import document_service_pb2 as api
 from bedkeeper.api.inventory.v1.bed_pb2 import Observation
+from bedkeeper.api.leases.v1.lease_service_pb2 import CoverNewKeysRequest
 from bedkeeper.errors import DocumentChanged, InvalidArgument, InvalidDocument
 from bedkeeper.keys import fold
 from bedkeeper_common import request_ids
@@ -15,6 +16,7 @@ from bedkeeper_common.digests import without
 from bedkeeper_definitions import files as definitions
 from bedkeeper_inventory import store
 from bedkeeper_inventory.catalog import Catalog
+from bedkeeper_inventory.covering import Covering
 from bedkeeper_inventory.findings import Finding, Kind
 from bedkeeper_inventory.manifest import differences, trees
 from bedkeeper_inventory.manifest.importing import import_bed
@@ -23,7 +25,7 @@ from bedkeeper_inventory.manifest.reading import SCHEMA, read_manifest
 from bedkeeper_inventory.manifest.report import Report
 from bedkeeper_inventory.references import MANIFEST, digest_start, document_name
 
-_IMPORT_TRIES = 20
+_TRIES = 20
 
 
 @dataclass(frozen=True)
@@ -32,21 +34,23 @@ class Draft:
     content: bytes
     report: Report
     manifest: Manifest | None = None
-    # For an import: the digest that it was merged into, and what it changes.
-    merged_into: str | None = None
+    # For a manifest: the digest of the one that it is compared with or was merged into. Empty for the first.
+    replaces: str | None = None
+    # What an import changes.
     changes: list[str] = field(default_factory=list)
     # For an executor's definition: whether it claims that results belong to their dispatch.
     is_certified: bool | None = None
 
 
 class _Overtaken(Exception):
-    """Another publish came between an import's merge and its commit."""
+    """Another publish came between the reading of the present manifest and the commit."""
 
 
 class Publisher:
-    def __init__(self, database: Database, catalog: Catalog) -> None:
+    def __init__(self, database: Database, catalog: Catalog, covering: Covering) -> None:
         self._database = database
         self._catalog = catalog
+        self._covering = covering
         # Two large manifests at once would double the memory, and finish no sooner.
         self._turn = asyncio.Lock()
 
@@ -58,33 +62,36 @@ class Publisher:
         trees.require_size(request.content)
         request_id = "" if request.dry_run else request.request_id
         key = request_ids.request_key(caller, request_id, without(request, "held_keys"))
-        attempt = self._publish_in_turn(request, key)
+        attempt = self._publish_in_turn(request, key, caller)
         return await request_ids.keeping_refusal(self._database, key, api.PublishDocumentResponse, attempt)
 
     async def _publish_in_turn(
-        self, request: api.PublishDocumentRequest, key: request_ids.RequestKey
+        self, request: api.PublishDocumentRequest, key: request_ids.RequestKey, caller: Caller
     ) -> api.PublishDocumentResponse:
         async with self._turn:
             # Before any check: an import that succeeded might not merge into the manifest as it is now.
             async with self._database.reading() as connection:
                 if (earlier := await request_ids.earlier_answer(connection, self._database.schema, key)) is not None:
                     return api.PublishDocumentResponse.FromString(earlier)
-            for _ in range(_IMPORT_TRIES):
+            for _ in range(_TRIES):
                 try:
-                    return await self._publish(request, key)
+                    return await self._publish(request, key, caller)
                 except _Overtaken:
                     continue
-        raise DocumentChanged("Others keep publishing the manifest. Nothing was imported; try again.")
+        raise DocumentChanged("Others keep publishing the manifest. Nothing was published; try again.")
 
     async def _publish(
-        self, request: api.PublishDocumentRequest, key: request_ids.RequestKey
+        self, request: api.PublishDocumentRequest, key: request_ids.RequestKey, caller: Caller
     ) -> api.PublishDocumentResponse:
         expected = digest_start(request.expected_digest) if request.expected_digest else None
         draft = await self._draft(request)
         if draft.report.problems:
             raise draft.report.refusal()
-        warnings = Report()
-        if draft.manifest:
+        warnings, cover = Report(), CoverNewKeysRequest()
+        if draft.manifest and draft.replaces:
+            before = (await self._catalog.snapshot(draft.replaces)).manifest
+            cover = await self._covering.plan(before, draft.manifest, caller)
+            cover.dry_run = request.dry_run
             await asyncio.to_thread(differences.warn_of_held_keys, draft.manifest, request.held_keys, warnings)
         digest = hashlib.sha256(draft.content).hexdigest()
 
@@ -94,7 +101,7 @@ class Publisher:
             if expected and not current.digest.startswith(expected):
                 now = f"is now {current.digest[:12]}, by {current.published_by}" if current.digest else "does not exist"
                 raise DocumentChanged(f"doc:{draft.name} {now}. Read it, then publish again.", digest=current.digest)
-            if draft.merged_into not in (None, current.digest):
+            if draft.replaces not in (None, current.digest):
                 raise _Overtaken
             version = api.DocumentVersion(
                 name=draft.name, digest=digest, size=len(draft.content), published_by=key.caller
@@ -104,6 +111,7 @@ class Publisher:
             elif not request.dry_run:
                 version = await store.add(connection, version, draft.content)
                 await self._add_findings(connection, draft, digest, current.digest)
+            await self._covering.carry_out(connection, cover, caller, warnings)
             return api.PublishDocumentResponse(
                 version=version,
                 previous_digest=current.digest,
@@ -131,7 +139,8 @@ class Publisher:
                 raise InvalidArgument(f"A bed is imported into the manifest, whose name is {MANIFEST}, not {name}.")
             return await self._import(content, request.import_bed, report)
         if name == MANIFEST:
-            return Draft(name, content, report, await asyncio.to_thread(read_manifest, content, report))
+            manifest = await asyncio.to_thread(read_manifest, content, report)
+            return Draft(name, content, report, manifest, (await self._catalog.present())[0])
         if definitions.claims_to_be_one(content):
             return await asyncio.to_thread(_definition_draft, name, content)
         if SCHEMA.encode() in content:

@@ -6,10 +6,10 @@ from math import inf
 from typing import TypeAlias
 
 from bedkeeper.api.inventory.v1 import bed_pb2 as api
-from bedkeeper.api.leases.v1.lease_pb2 import PURPOSE_MAINTENANCE, KeyState
-from bedkeeper.keys import fold
+from bedkeeper.api.leases.v1.lease_pb2 import PURPOSE_MAINTENANCE, Closure, KeyState
+from bedkeeper.keys import LAB, fold
 from bedkeeper_inventory import matching
-from bedkeeper_inventory.manifest.model import Bed
+from bedkeeper_inventory.manifest.model import Bed, Manifest
 from bedkeeper_inventory.matching import Candidate, Miss, Option
 from bedkeeper_inventory.needs import WHOLE_BED, Wish
 
@@ -26,8 +26,10 @@ _AVAILABILITY = {
 }
 
 
-def lease_view(states: Iterable[KeyState]) -> LeaseView:
-    return {state.key: state for state in states}
+def lease_view(states: Iterable[KeyState], closure: Closure, manifest: Manifest) -> LeaseView:
+    """In a closed lab, each device that has no state of its own shows the closure."""
+    closed = manifest.device_keys.difference(closure.reopened_keys) if closure.HasField("freeze") else ()
+    return {key: KeyState(key=key, freezes=[closure.freeze]) for key in closed} | {state.key: state for state in states}
 
 
 @dataclass(frozen=True, slots=True)
@@ -135,5 +137,6 @@ def _lease_reason(obstacles: list[KeyState], match: api.BedMatch) -> str:
     state = _AVAILABILITY[match.availability]
     if match.availability == api.AVAILABILITY_FROZEN:
         reasons = dict.fromkeys(freeze.reason for obstacle in obstacles for freeze in obstacle.freezes)
-        return f"{state}: {', '.join(reasons)}. Once that is settled, thaw it"
+        is_closed = any(freeze.freeze_id == LAB for obstacle in obstacles for freeze in obstacle.freezes)
+        return f"{state}: {', '.join(reasons)}. Once that is settled, {'reopen' if is_closed else 'thaw'} it"
     return f"{state} by {', '.join(match.holders)}" if match.holders else state

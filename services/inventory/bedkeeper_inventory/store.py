@@ -29,9 +29,11 @@ _HISTORY = f"""
     SELECT version, {_VERSION} FROM inventory.versions WHERE name = $1 AND ($2 = 0 OR version < $2::bigint)
     ORDER BY version DESC LIMIT $3
 """
-_PRESENT = """
-    SELECT (SELECT digest FROM inventory.versions WHERE name = $1 ORDER BY version DESC LIMIT 1),
-        (SELECT max(serial) FROM inventory.findings)
+_PRESENT = "SELECT digest, findings FROM inventory.present($1)"
+# The time limit is for a replica that hangs with the lock, and would otherwise stop every booking.
+_HOLD_UP_READERS = """
+    SELECT set_config('idle_in_transaction_session_timeout', '25s', true),
+        pg_advisory_xact_lock(hashtextextended('bedkeeper readers of the manifest', 0))
 """
 _LATEST_FINDINGS = """
     SELECT DISTINCT ON (kind, subject, device) kind, subject, device, observation, serial, found_at
@@ -61,6 +63,11 @@ async def present(connection: Connection, name: str) -> tuple[str, int]:
     """A document's digest, and the version of the findings."""
     [(digest, version)] = await connection.fetch(_PRESENT, name)
     return digest or "", version or 0
+
+
+async def hold_up_readers(connection: Connection) -> None:
+    """Makes `present` wait until this transaction ends."""
+    await connection.execute(_HOLD_UP_READERS)
 
 
 async def latest_findings(connection: Connection, version: int) -> list[Finding]:

@@ -1,13 +1,15 @@
 """`lab status` and `lab reopen`."""
 
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from bedkeeper import keys
 from bedkeeper.cli.options import Json, Reason, connected, group
 from bedkeeper.cli.output import print_json, say, some, when
-from bedkeeper.client import Client
+
+if TYPE_CHECKING:
+    from bedkeeper.client import Client
 
 app = group("See whether a restore or a failover has closed the lab, and reopen it.")
 
@@ -35,7 +37,7 @@ def reopen(
         _show(lab, as_json=as_json)
 
 
-def _show(lab: Client, *, as_json: bool) -> None:
+def _show(lab: "Client", *, as_json: bool) -> None:
     closure = lab.leases.closure()
     reopened_keys = closure.reopened_keys if closure else ()
     reopened = sorted({keys.bed_of(key) for key in reopened_keys if key.startswith(keys.BED)})

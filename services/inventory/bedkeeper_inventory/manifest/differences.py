@@ -38,8 +38,8 @@ def warn_of_held_keys(manifest: Manifest, held: Iterable[str], report: Report) -
         if key.startswith(keys.DEVICES) and key not in manifest.device_keys:
             report.warn(
                 "",
-                f"{key} is held, and this manifest lacks it. Its lease goes on.",
-                "If the device was renamed, its new name can be booked at once: wait for that lease to end.",
+                f"{key} is held, frozen or pinned, and this manifest lacks it. That goes on.",
+                "Until it is released or thawed, a manifest that adds any device is refused, as it could be this one.",
             )
         elif (address := address_in(key)) and address in manifest.never_handed_out:
             report.warn(

@@ -31,7 +31,7 @@ class BedServicer:
         start = int(page.cursor or 0)
 
         def search() -> api.SearchBedsResponse:
-            view = ranking.lease_view(request.key_states)
+            view = ranking.lease_view(request.key_states, request.closure, known.manifest)
             beds = [known.manifest.bed(name) for name in request.only_beds] or known.manifest.beds.values()
             standings = ranking.ranked(beds, wish_of(request.need, known.manifest), view)
             shown, token = page.cut(standings[start:], lambda _: start + page.size)
@@ -53,7 +53,7 @@ class BedServicer:
         page = page_of(request.page_size, request.page_token, "beds")
 
         def listing() -> api.ListBedsResponse:
-            view = ranking.lease_view(request.key_states)
+            view = ranking.lease_view(request.key_states, request.closure, known.manifest)
             following = (bed for name, bed in known.manifest.beds.items() if name > page.cursor)
             shown, token = page.cut(list(islice(following, page.size + 1)), lambda bed: fold(bed.name))
             manifest = known.manifest
@@ -85,7 +85,10 @@ class BedServicer:
         known = await self._catalog.snapshot(request.manifest_digest, request.observations_version)
 
         def work_out() -> api.GetBedFactsResponse:
-            bed, view = known.manifest.bed(request.bed), ranking.lease_view(request.key_states)
+            bed, view = (
+                known.manifest.bed(request.bed),
+                ranking.lease_view(request.key_states, request.closure, known.manifest),
+            )
             return api.GetBedFactsResponse(
                 **known.names,
                 facts=facts.bed_facts(known.manifest, bed, view),

@@ -1,0 +1,72 @@
+"""Has the lease service cover the keys that a manifest adds, before any booking can see that manifest."""
+
+import asyncio
+
+from bedkeeper import keys
+from bedkeeper.api.leases.v1.lease_service_pb2 import CoverNewKeysRequest, ListKeysRequest
+from bedkeeper.api.leases.v1.lease_service_pb2_grpc import LeaseServiceStub
+from bedkeeper.errors import OutcomeUnknown, Unavailable
+from bedkeeper_common.callers import Caller
+from bedkeeper_common.database import Connection
+from bedkeeper_common.peers import Peer
+from bedkeeper_inventory import store
+from bedkeeper_inventory.manifest.model import Manifest
+from bedkeeper_inventory.manifest.new_keys import cover_for
+from bedkeeper_inventory.manifest.report import Report
+
+_KEYS_PAGE = 10_000
+_KEYS_SHOWN = 5
+
+
+class Covering:
+    def __init__(self, leases: Peer | None) -> None:
+        self._leases = leases
+
+    async def plan(self, before: Manifest, after: Manifest, caller: Caller) -> CoverNewKeysRequest:
+        # Nothing new can take a key that the present manifest lacks, so this reading needs no lock.
+        in_use = [] if after.device_keys <= before.device_keys else await self._keys_in_use(caller)
+        return await asyncio.to_thread(cover_for, before, after, in_use)
+
+    async def carry_out(
+        self, connection: Connection, cover: CoverNewKeysRequest, caller: Caller, report: Report
+    ) -> None:
+        """The last step of the publish's transaction. Raises if a device that is in use may get a new name.
+
+        Each booking reads the manifest again after its grant. While those reads wait here, a grant is either early
+        enough to be covered, or is judged by the new manifest. If the commit fails, the marks only cover too much.
+        """
+        if not (cover.additions or cover.renamings):
+            return
+        leases = self._peer()
+        if not cover.dry_run:
+            await store.hold_up_readers(connection)
+        try:
+            covered = (await leases.change(LeaseServiceStub(leases.channel).CoverNewKeys, cover, caller)).covered_keys
+        except OutcomeUnknown as error:
+            raise Unavailable("The lease service did not answer, so nothing was published. Try again.") from error
+        if covered:
+            more = f" and {len(covered) - _KEYS_SHOWN:,} more" if len(covered) > _KEYS_SHOWN else ""
+            listed = ", ".join(covered[:_KEYS_SHOWN]) + more
+            report.warn(
+                "",
+                f"With this manifest, the leases, freezes or pins of the same hardware also cover {listed}.",
+                "Nobody else can book that until they end.",
+            )
+
+    async def _keys_in_use(self, caller: Caller) -> list[str]:
+        leases, request = self._peer(), ListKeysRequest(prefixes=keys.DEVICES, page_size=_KEYS_PAGE)
+        found: list[str] = []
+        while True:
+            page = await leases.read(LeaseServiceStub(leases.channel).ListKeys, request, caller)
+            found += [state.key for state in page.keys]
+            if not page.next_page_token:
+                return found
+            request.page_token = page.next_page_token
+
+    def _peer(self) -> Peer:
+        if self._leases is None:
+            raise Unavailable(
+                "This manifest adds or moves devices, and only the lease service knows whether they are in use. "
+                "Nothing was published. Set BEDKEEPER_LEASES_ADDRESS for the inventory service."
+            )
+        return self._leases

@@ -1,0 +1,82 @@
+"""Which keys of a new manifest may stand for hardware that is in use under another key, or belong with it."""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator
+
+from bedkeeper import keys
+from bedkeeper.api.inventory.v1.bed_pb2 import ACCESS_EXCLUSIVE
+from bedkeeper.api.leases.v1.lease_service_pb2 import Addition, CoverNewKeysRequest, Renaming
+from bedkeeper_inventory.manifest.model import Bed, Device, Manifest
+
+
+def cover_for(before: Manifest, after: Manifest, in_use: Collection[str]) -> CoverNewKeysRequest:
+    """Of the keys in use, only those matter that an earlier manifest dropped."""
+    dropped_earlier = set(in_use) - before.device_keys
+    dropped = (before.device_keys | dropped_earlier) - after.device_keys
+    new = after.device_keys - before.device_keys - dropped_earlier
+    cover = CoverNewKeysRequest(additions=_additions(before, after, dropped_earlier))
+    # A name, a type and an address can all change at once, so nothing proves that a new device is not a dropped one.
+    if dropped and new:
+        cover.renamings.add(old_keys=sorted(dropped), new_keys=sorted(new))
+    cover.renamings.extend(
+        Renaming(old_keys=sorted(lost), new_keys=sorted(gained))
+        for lost, gained in _moves(before, after)
+        if not (lost <= dropped and gained <= new)
+    )
+    return cover
+
+
+def _additions(before: Manifest, after: Manifest, dropped_earlier: Collection[str]) -> Iterator[Addition]:
+    returning: dict[str, list[str]] = defaultdict(list)
+    for key in sorted(key for key in dropped_earlier if key.startswith(keys.BED)):
+        returning[keys.bed_of(key)].append(key)
+
+    def is_booked_with_it(device: Device) -> bool:
+        """A shared device that the lab already has may be in use through another bed, and stays out of it."""
+        return _is_exclusive(device) and (_is_own(device) or before.device_keys.isdisjoint(device.keys))
+
+    for name, bed in after.beds.items():
+        old = before.beds.get(name)
+        whole = _whole(old) if old else returning[name]
+        own = _keys(bed, _is_own, but=_keys(old, _is_own) if old else whole)
+        booked = _keys(bed, is_booked_with_it, but=_keys(old, _is_exclusive) if old else whole)
+        if whole and (own or booked):
+            maintained = dict.fromkeys(booked + own)
+            yield Addition(whole=whole, for_production=booked, for_maintenance=maintained, for_freezes=own)
+
+
+def _whole(bed: Bed) -> list[str]:
+    """The keys that a booking, a maintenance lease and a freeze of the whole bed have in common."""
+    return (
+        _keys(bed, lambda device: _is_own(device) and _is_exclusive(device))
+        or _keys(bed, _is_own)
+        or _keys(bed, _is_exclusive)
+    )
+
+
+def _keys(bed: Bed, counts: Callable[[Device], bool], but: Collection[str] = ()) -> list[str]:
+    left_out = set(but)
+    return [key for device in bed.devices if counts(device) for key in device.keys if key not in left_out]
+
+
+def _is_own(device: Device) -> bool:
+    return device.key_prefix != keys.SHARED
+
+
+def _is_exclusive(device: Device) -> bool:
+    return device.access == ACCESS_EXCLUSIVE
+
+
+def _moves(before: Manifest, after: Manifest) -> Iterator[tuple[frozenset[str], frozenset[str]]]:
+    """The keys that have lost an address or an instrument's connection, and those that have gained it."""
+    old, new = _by_sign(before), _by_sign(after)
+    moves = ((frozenset(had - new[sign]), frozenset(new[sign] - had)) for sign, had in old.items() if sign in new)
+    return iter(dict.fromkeys(move for move in moves if all(move)))
+
+
+def _by_sign(manifest: Manifest) -> dict[object, set[str]]:
+    found: dict[object, set[str]] = defaultdict(set)
+    for device in manifest.devices:
+        for sign in (*(interface.address for interface in device.interfaces), *device.resources):
+            found[sign].update(device.keys)
+    return found

@@ -1,0 +1,75 @@
+"""A thaw lifts only its own bed's marks, and the command says what still holds the bed."""
+
+import pytest
+
+from tests.support.booking import LAB, bed, device, manifest_of
+from tests.support.lab import run
+from tests.support.leasing import HOUR, pass_time
+
+SHARING = manifest_of(bed("a", uses=["scope"]), bed("b", uses=["scope"]), shared=[device("scope", "scope")])
+
+
+@pytest.fixture
+def admin(lab):
+    lab.admin.ok("doc", "put", "beds", "-", input=SHARING.decode())
+    yield lab.admin
+    lab.release_everything()
+    lab.admin.ok("doc", "put", "beds", "-", input=LAB.decode())
+
+
+def thaw(shell, name, *options):
+    return shell.ok("bed", "thaw", name, "--reason", "mended", *options)
+
+
+async def test_thawing_a_bed_leaves_the_freeze_of_a_bed_that_it_shares_a_device_with(admin, mia, sql):
+    admin.ok("bed", "freeze", "a", "--reason", "burnt fuse")
+    mia.ok("book", "b", "--maintenance")
+    await pass_time(sql, 3 * HOUR)
+
+    for words in ("Something was lifted, but this still holds a:", "Nothing was lifted, and this still holds a:"):
+        answer = thaw(admin, "a", "--force")
+        assert (answer.splitlines()[0], "burnt fuse" in answer) == (words, False)
+        assert "Frozen by mia, on shared/scope with b, at" in answer
+        assert "Next: b has a device that this bed shares; `bedkeeper bed show b`" in answer
+    assert "half wired" in admin("book", "b").stderr
+    assert thaw(mia, "b") == "Thawed b. It is free.\n"
+
+
+def test_a_freeze_of_a_shared_device_alone_does_not_go_with_a_bed_s_own(admin):
+    with admin.client() as lab:
+        lab.leases.freeze(["shared/scope"], "it may be live")
+    admin.ok("bed", "freeze", "a", "--reason", "burnt fuse")
+    answer = admin.json("bed", "thaw", "a", "--reason", "mended")
+    assert (answer["thawed_keys"], len(answer["still"])) == (["bed/a/lb0"], 1)
+    assert "it may be live" in answer["still"][0]
+    assert thaw(admin, "shared/scope") == "Thawed shared/scope.\n"
+
+
+async def test_a_maintainer_hears_of_the_admin_s_freeze_that_remains(admin, mia, sql):
+    mia.ok("book", "a", "--maintenance")
+    admin.ok("bed", "freeze", "a", "--reason", "burnt fuse")
+    await pass_time(sql, 3 * HOUR)
+    answer = thaw(mia, "a")
+    assert ("Thawed" in answer, "half wired" in answer, "burnt fuse" in answer) == (False, False, True)
+    assert "Next: ask an admin to check the bed, then `bedkeeper bed thaw a --reason TEXT`" in answer
+
+
+def test_a_bed_that_the_manifest_has_dropped_can_be_thawed(admin):
+    admin.ok("bed", "freeze", "a", "--reason", "burnt fuse")
+    assert "bed/a/lb0 is held, frozen" in admin("doc", "put", "beds", "-", input=manifest_of(bed("b")).decode()).stderr
+    assert thaw(admin, "a") == "Thawed a.\n"
+    assert "NOT_FOUND" in admin("bed", "thaw", "a", "--reason", "again").stderr
+
+
+def test_the_commands_close_a_lab_and_reopen_it_bed_by_bed(lab, admin, alice):
+    assert run("bedkeeperd", "close", "--database-url", lab.database_url).returncode == 0
+    try:
+        assert alice("book", "a").returncode == 3
+        assert "`bedkeeper lab reopen a --reason TEXT`" in thaw(admin, "a")
+        assert alice("lab", "reopen", "--reason", "I need it").returncode == 1
+        assert "NOT_FOUND" in admin("lab", "reopen", "a", "c", "--reason", "checked").stderr
+        assert alice.json("lab", "status")["reopened_beds"] == []
+        assert "Reopened: a." in admin.ok("lab", "reopen", "a", "--reason", "checked")
+        assert (alice("book", "b", "--need", "load-balancer").returncode, alice("book", "a").returncode) == (3, 0)
+    finally:
+        assert admin.ok("lab", "reopen", "--reason", "all checked") == "The lab is open.\n"
