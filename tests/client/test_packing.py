@@ -15,7 +15,7 @@ def write(folder, files):
 
 
 def names_in(bundle):
-    return zipfile.ZipFile(io.BytesIO(bundle)).namelist()
+    return zipfile.ZipFile(io.BytesIO(bundle.content)).namelist()
 
 
 def test_what_git_ignores_environments_and_caches_are_left_out(tmp_path):
@@ -29,6 +29,24 @@ def test_what_git_ignores_environments_and_caches_are_left_out(tmp_path):
     write(tmp_path, ignores | {f"suite/{name}": "" for name in kept + left_out})
     assert names_in(pack(tmp_path / "suite")) == ["a/.gitignore", *kept]
     assert names_in(pack(tmp_path / "suite/out")) == ["x"]
+
+
+def test_test_files_that_are_left_out_are_named_with_their_rule(tmp_path):
+    left_out = {
+        "check_boot.py": "../.git/info/exclude ignores it",
+        "env/test_mine.py": "env holds pyvenv.cfg, so it counts as an environment or a cache",
+        "local/conftest.py": "../.gitignore ignores it",
+        "local/deep/boot.robot": "../.gitignore ignores it",
+        "sub/test_coverage.py": "sub/.gitignore ignores it",
+        ".old_cache/flash_test": ".old_cache is never packed",
+    }
+    no_tests = ["local/settings.py", "local/test_run.log", "env/pyvenv.cfg", "env/lib/python3.11/test/test_os.py"]
+    no_tests += [".tox/py/lib/site-packages/x/test_x.py", "__pycache__/test_it.cpython-311.pyc"]
+    write(tmp_path, {".gitignore": "local/", ".git/info/exclude": "check_*"})
+    write(tmp_path / "suite", dict.fromkeys([*left_out, *no_tests, "test_it.py"], ""))
+    write(tmp_path / "suite", {"sub/.gitignore": "*coverage*", "check_boot.py": "class TestIt:\n  def test_it(_): 0"})
+    packed = pack(tmp_path / "suite")
+    assert (names_in(packed), packed.left_out) == (["sub/.gitignore", "test_it.py"], left_out)
 
 
 def test_the_same_files_give_the_same_bytes(tmp_path):

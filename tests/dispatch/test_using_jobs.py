@@ -43,6 +43,16 @@ def test_connect_does_the_first_day_and_a_repeat_does_not_certify_again(rig):
     assert f"the file {rig.lab.state}/secrets/other-gateway" in refused.stderr
 
 
+def test_a_job_names_the_test_file_that_git_ignores(rig, tmp_path):
+    for name, text in {".gitignore": "*coverage*", "test_it.py": "def test_it(): pass", "test_coverage.py": ""}.items():
+        (tmp_path / name).write_text(text)
+    done = rig.lab.alice("job", "submit", tmp_path, "rig", "--json")
+    job, words = json.loads(done.stdout), "not run: test_coverage.py (.gitignore ignores it)"
+    assert (done.returncode, job["order"]["left_out"]) == (0, {"test_coverage.py": ".gitignore ignores it"})
+    assert words in done.stderr
+    assert words in rig.lab.alice.ok("job", "status", job["job_id"])
+
+
 def test_submit_prints_verdicts_writes_junit_releases_the_bed_and_leaks_no_key(rig, tmp_path):
     (tmp_path / "test_it.py").write_text(SUITE)
     effects = [

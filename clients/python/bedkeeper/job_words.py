@@ -26,3 +26,9 @@ def case_words(case: api.Case) -> str:
 
 def side_effect_words(effect: api.SideEffect) -> str:
     return f"Side effect, {effect.name}: {_SIGHTINGS.get(effect.sighting, 'unknown').format(effect.reference)}."
+
+
+def left_out_words(order: api.Order) -> list[str]:
+    lines = [f"Left out of the bundle, and not run: {name} ({rule})." for name, rule in sorted(order.left_out.items())]
+    more = order.left_out_count - len(lines)
+    return [*lines, f"So were {more:,} more test files."] if more > 0 else lines

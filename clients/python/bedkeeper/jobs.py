@@ -1,8 +1,10 @@
 """`Client.jobs`: running bundles, observing and upgrading."""
 
+import logging
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from datetime import timedelta
+from itertools import islice
 from pathlib import Path
 from typing import TypeAlias, Unpack
 
@@ -13,17 +15,20 @@ from bedkeeper.api.dispatch.v1.job_pb2 import Job, Order
 from bedkeeper.api.orchestrator.v1.orchestrator_service_pb2 import StartRunRequest
 from bedkeeper.api.orchestrator.v1.run_pb2 import BedJob, Parameters
 from bedkeeper.bookings import Booking
-from bedkeeper.bundles import require_size
+from bedkeeper.bundles import MAX_LEFT_OUT, require_size
 from bedkeeper.connection import Connection, Stream
+from bedkeeper.job_words import left_out_words
 from bedkeeper.leases import Leases
 from bedkeeper.needs import BookingOptions, Span, acquire_of, duration_of
-from bedkeeper.packing import pack
+from bedkeeper.packing import Packed, pack
 
 JobReference: TypeAlias = Job | str
 # A booking, its run's id, or its bed's name.
 RunReference: TypeAlias = Booking | str
 
 _UPLOAD_TIMEOUT = timedelta(minutes=10)
+
+_log = logging.getLogger(__name__)
 
 
 class Jobs:
@@ -49,10 +54,18 @@ class Jobs:
         request_id: str = "",
         **options: Unpack[BookingOptions],
     ) -> Job:
-        """Run a folder, a file or an archive's bytes, at most once."""
+        """Run a folder, a file or an archive's bytes, at most once.
+
+        Test files that packing leaves out are logged as a warning, and are in the job's `order.left_out`.
+        """
         order = Order(arguments=arguments, parameters=parameters, time_limit=duration_of(time_limit), rerun=rerun)
-        require_size(len(content := bundle if isinstance(bundle, bytes) else pack(Path(bundle))))
-        upload = api.PutBundleRequest(content=content)
+        packed = Packed(bundle) if isinstance(bundle, bytes) else pack(Path(bundle))
+        require_size(len(packed.content))
+        if packed.left_out:
+            order.left_out.update(islice(packed.left_out.items(), MAX_LEFT_OUT))
+            order.left_out_count = len(packed.left_out)
+            _log.warning("%s", "\n".join(left_out_words(order)))
+        upload = api.PutBundleRequest(content=packed.content)
         order.bundle_digest = self._connection.call(upload, api.PutBundleResponse, timeout=_UPLOAD_TIMEOUT).digest
         return self._start("bed_job", order, bed, run, request_id, options)
 

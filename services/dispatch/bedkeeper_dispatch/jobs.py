@@ -36,9 +36,10 @@ class Jobs:
             raise not_available()
         if order.HasField("time_limit") and checked_duration(order.time_limit, "time limit") > _LONGEST_TIME_LIMIT:
             raise LimitExceeded(f"A job's time limit is at most {_LONGEST_TIME_LIMIT.days} days.")
-        if max(len(order.arguments), len(order.parameters)) > _MOST_WORDS:
+        if max(len(order.arguments), len(order.parameters), len(order.left_out)) > _MOST_WORDS:
             raise LimitExceeded(f"A job takes at most {_MOST_WORDS} arguments and {_MOST_WORDS} parameters.")
-        for word in (*order.arguments, *order.parameters, *order.parameters.values(), order.change, order.build):
+        named = (*order.parameters, *order.parameters.values(), *order.left_out, *order.left_out.values())
+        for word in (*order.arguments, *named, order.change, order.build):
             checked_text(word, "argument or parameter", _LONGEST_WORD)
         if order.kind == api.JOB_KIND_UPGRADE and not order.build:
             raise InvalidArgument("Name the build to install.")

@@ -7,7 +7,7 @@ import typer
 
 from bedkeeper.api.dispatch.v1 import job_pb2 as api
 from bedkeeper.cli.output import clock, details, print_json, say, table, warn, when
-from bedkeeper.job_words import case_words, side_effect_words, standing
+from bedkeeper.job_words import case_words, left_out_words, side_effect_words, standing
 from bedkeeper.vocabulary import word_for
 
 if TYPE_CHECKING:
@@ -100,6 +100,8 @@ def show_result(job: api.Job) -> None:
     table(("verdict", "case", "note"), map(row, job.cases))
     if job.cases:
         say("Local operations on the bed during the run are not excluded.")
+    for line in left_out_words(job.order):
+        say(line)
     for effect in job.side_effects:
         say(side_effect_words(effect))
     if job.uncertified and job.attempts:

@@ -409,6 +409,26 @@ class Order(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class LeftOutEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     KIND_FIELD_NUMBER: _builtins.int
     BUILD_FIELD_NUMBER: _builtins.int
     BUNDLE_DIGEST_FIELD_NUMBER: _builtins.int
@@ -417,6 +437,8 @@ class Order(_message.Message):
     TIME_LIMIT_FIELD_NUMBER: _builtins.int
     RERUN_FIELD_NUMBER: _builtins.int
     CHANGE_FIELD_NUMBER: _builtins.int
+    LEFT_OUT_FIELD_NUMBER: _builtins.int
+    LEFT_OUT_COUNT_FIELD_NUMBER: _builtins.int
     kind: Global___JobKind.ValueType
     build: _builtins.str
     """The build that the seats must carry, or that an upgrade installs."""
@@ -426,6 +448,8 @@ class Order(_message.Message):
     """Run bytes that an earlier job of this lineage had, once that job has ended."""
     change: _builtins.str
     """The approved class of change that an upgrade uses. The definition's usual one if empty."""
+    left_out_count: _builtins.int
+    """How many there were in all."""
     @_builtins.property
     def arguments(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """For the runner."""
@@ -438,6 +462,10 @@ class Order(_message.Message):
     def time_limit(self) -> _duration_pb2.Duration:
         """An hour if absent, or less if the booking has less left. At most 7 days."""
 
+    @_builtins.property
+    def left_out(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """Test files that the client left out of the bundle: each one's path, and the rule that left it out. At most 100."""
+
     def __init__(
         self,
         *,
@@ -449,10 +477,12 @@ class Order(_message.Message):
         time_limit: _duration_pb2.Duration | None = ...,
         rerun: _builtins.bool = ...,
         change: _builtins.str = ...,
+        left_out: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        left_out_count: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["time_limit", b"time_limit"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["arguments", b"arguments", "build", b"build", "bundle_digest", b"bundle_digest", "change", b"change", "kind", b"kind", "parameters", b"parameters", "rerun", b"rerun", "time_limit", b"time_limit"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arguments", b"arguments", "build", b"build", "bundle_digest", b"bundle_digest", "change", b"change", "kind", b"kind", "left_out", b"left_out", "left_out_count", b"left_out_count", "parameters", b"parameters", "rerun", b"rerun", "time_limit", b"time_limit"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
