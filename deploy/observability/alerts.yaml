@@ -10,6 +10,12 @@ groups:
         annotations:
           summary: "{{ $labels.bed }} is frozen, so nobody can use it."
           description: "`bedkeeper bed show {{ $labels.bed }}` says why."
+      - alert: LabClosed
+        expr: max(bedkeeper_lab_closed) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "The database was restored or failed over, and the lab grants nothing until it is reopened."
+          description: "`bedkeeper lab status` gives the next step."
       - alert: JobUnknownTooLong
         expr: max(bedkeeper_oldest_unknown_seconds) > 3600
         labels: {severity: critical}

@@ -16,6 +16,20 @@ tests:
               summary: bed-a is frozen, so nobody can use it.
               description: "`bedkeeper bed show bed-a` says why."
       - {eval_time: 35m, alertname: BedFrozen, exp_alerts: []}
+  - name: a closed lab alerts until it is reopened
+    interval: 1m
+    input_series:
+      - {series: 'bedkeeper_lab_closed{instance="one"}', values: 0 1 0}
+    alert_rule_test:
+      - {eval_time: 0m, alertname: LabClosed, exp_alerts: []}
+      - eval_time: 1m
+        alertname: LabClosed
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations:
+              summary: The database was restored or failed over, and the lab grants nothing until it is reopened.
+              description: "`bedkeeper lab status` gives the next step."
+      - {eval_time: 2m, alertname: LabClosed, exp_alerts: []}
   - name: an unknown alerts after an hour
     interval: 1m
     input_series:

@@ -4,6 +4,7 @@ import asyncio
 import subprocess
 from contextlib import ExitStack
 from importlib.resources import files
+from urllib.parse import urlsplit
 
 import pytest
 
@@ -29,9 +30,10 @@ from tests.support.waiting import eventually
 SERVICES = (Service.LEASES, Service.INVENTORY, Service.ORCHESTRATOR)
 
 
-def restore(source_url, target_url):
+def restore(source_url, target_url, *options):
     dump = subprocess.check_output([find_programs() / "pg_dump", "--format", "custom", source_url])
-    subprocess.run([find_programs() / "pg_restore", "--no-owner", "--dbname", target_url], input=dump, check=True)
+    restoring = [find_programs() / "pg_restore", "--no-owner", *options, "--dbname", target_url]
+    subprocess.run(restoring, input=dump, check=True)
 
 
 async def close(hub):
@@ -132,6 +134,17 @@ async def test_one_bed_can_be_reopened_and_every_view_says_which(hub, alice):
     await hub.admin.leases.ReopenLab(reason="all clear")
     for run in (searched, shown):
         assert (await alice.orchestrator.ReplayRun(run_id=run.run_id)).identical
+
+
+async def test_an_ordinary_role_notices_a_restore_into_the_same_database(database_url):
+    role = urlsplit(database_url).path[1:]
+    query(database_url, f"CREATE ROLE {role} LOGIN PASSWORD 'ordinary'")
+    query(database_url, f"GRANT CREATE ON DATABASE {role} TO {role}")
+    url = urlsplit(database_url)._replace(netloc=f"{role}:ordinary@{urlsplit(database_url).netloc.partition('@')[2]}")
+    for is_restored in (False, True):
+        async with running_hub(url.geturl(), Service.LEASES) as hub:
+            assert await is_closed(hub) == is_restored
+        restore(url.geturl(), url.geturl(), "--clean")
 
 
 async def test_a_running_hub_closes_at_a_failover_unless_replication_is_declared_synchronous():
