@@ -135,9 +135,9 @@ class Administered:
 
 
 class Lab(Administered):
-    def __init__(self, state, arguments, env):
+    def __init__(self, state, arguments, env, program="bedkeeperd"):
         self.state = state
-        self._command = [BIN / "bedkeeperd", "up", "--state", state, "--port", "0", "--no-board", *map(str, arguments)]
+        self._command = [BIN / program, "up", "--state", state, "--port", "0", "--no-board", *map(str, arguments)]
         self._env = CLEAN_ENV | dict(env)
         self._output = state.with_suffix(".out")
         self.launcher = None
