@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from bedkeeper.cli.options import group
+from bedkeeper.cli.options import program
 from bedkeeper.errors import BedkeeperError
 from bedkeeper.starting import collect_garbage_less_often
 from bedkeeper_deploy import signing_keys
@@ -18,7 +18,7 @@ from bedkeeper_deploy.ports import LOOPBACK
 from bedkeeper_deploy.serving import BOARD, exit_with_launcher, serve_service
 from bedkeeper_gateway import cli as gateway
 
-app = group("Run a Bedkeeper lab.")
+app = program("bedkeeperd", "Run a Bedkeeper lab.")
 app.add_typer(gateway.app, name="gateway")
 app.add_typer(signing_keys.app, name="signing-key")
 

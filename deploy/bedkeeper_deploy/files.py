@@ -11,11 +11,14 @@ _TAIL_BYTES = 8192
 def write_private(path: Path, text: str) -> None:
     """Replace the file in one step, with mode 0600 from its first byte, so that no reader sees a part of it."""
     descriptor, new = tempfile.mkstemp(prefix=f".{path.name}-", dir=path.parent)
-    with os.fdopen(descriptor, "w", encoding="utf-8") as file:
-        file.write(text)
-        file.flush()
-        os.fsync(descriptor)
-    Path(new).replace(path)
+    try:
+        with os.fdopen(descriptor, "w", encoding="utf-8") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(descriptor)
+        Path(new).replace(path)
+    finally:
+        Path(new).unlink(missing_ok=True)
 
 
 def last_lines(log: Path, count: int = 5, *, since: int = 0) -> str:

@@ -38,10 +38,12 @@ class Hub:
     processes: list[ServiceProcess]
     cluster: Cluster | None
     _restarted_at: dict[str, float] = field(default_factory=dict)
+    _has_told_of_full_disk: bool = False
 
     @property
     def admin_settings(self) -> dict[str, str]:
-        return self.plan.client_settings(self.ports) | {"BEDKEEPER_TOKEN": self.admin_token}
+        own = {"BEDKEEPER_TOKEN": self.admin_token, "BEDKEEPER_BOARD": self.board_url if self.plan.board else ""}
+        return self.plan.client_settings(self.ports) | own
 
     @property
     def board_url(self) -> str:
@@ -68,12 +70,15 @@ class Hub:
         _await_health(process, address, Transport(self.plan.ca, self.plan.insecure))
 
     def restart_the_dead(self, tell: Callable[[str], None]) -> None:
+        if (full_disk := self.state.full_disk()) and not self._has_told_of_full_disk:
+            tell(full_disk)
+        self._has_told_of_full_disk = bool(full_disk)
         if self.cluster and not self.cluster.running and self._may_restart(_POSTGRES):
             tell(f"PostgreSQL stopped, and is restarted. See {self.cluster.log}")
             try:
                 self.cluster.start(self.ports[_POSTGRES])
-            except LaunchError as error:
-                tell(str(error))
+            except (LaunchError, OSError) as error:
+                tell(self.state.full_disk() or str(error))
         for process in self.processes:
             if not process.running and self._may_restart(process.name):
                 tell(f"The {process.name} service stopped, and is restarted. See {process.log}")
@@ -93,7 +98,7 @@ def running_hub(plan: Plan) -> Iterator[Hub]:
     plan.check()
     state = StateDirectory(plan.state)
     cluster = None if plan.database_url else Cluster(state.path, state.log(_POSTGRES))
-    with ExitStack() as stack:
+    with state.naming_a_full_disk(), ExitStack() as stack:
         # A second launcher on a directory in use hears of that, and not of the first one's port.
         if existed := state.path.exists():
             stack.enter_context(state.owned())

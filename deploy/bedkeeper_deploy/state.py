@@ -1,17 +1,22 @@
 """A lab's state directory, which has one owner at a time."""
 
+import errno
 import fcntl
 import json
+import os
 import shlex
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from bedkeeper.errors import BedkeeperError
 from bedkeeper_deploy.errors import LaunchError
 from bedkeeper_deploy.files import write_private
 
 # PostgreSQL's user must pass through it. Everything inside guards itself.
 _PASSABLE = 0o711
+# A new cluster takes about 40 MB, and PostgreSQL stops if it has no room for the next 16 MB of its write-ahead log.
+_LEAST_FREE_BYTES = 48_000_000
 
 
 class StateDirectory:
@@ -47,6 +52,26 @@ class StateDirectory:
                     f"Another bedkeeperd is using {self.path}. Stop it, or give another --state."
                 ) from error
             yield
+
+    def full_disk(self) -> str:
+        """A sentence that says so, or nothing. PostgreSQL and the services cannot, as their logs are on it."""
+        disk = os.statvfs(next(folder for folder in (self.path, *self.path.parents) if os.access(folder, os.F_OK)))
+        if disk.f_files and not disk.f_favail:
+            return f"The disk that holds {self.path} is full: it has no free inodes. Make room on it."
+        if disk.f_blocks and (free := disk.f_bavail * disk.f_frsize) < _LEAST_FREE_BYTES:
+            return f"The disk that holds {self.path} is full: it has {free // 1_000_000} MB free. Make room on it."
+        return ""
+
+    @contextmanager
+    def naming_a_full_disk(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, LaunchError, BedkeeperError) as error:
+            if words := self.full_disk():
+                raise LaunchError(f"{words}\n{error}") from error
+            if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+                raise LaunchError(f"A disk is full: {error}. Make room on the one that holds {self.path}.") from error
+            raise
 
     def last_ports(self) -> dict[str, int]:
         with suppress(OSError, ValueError):

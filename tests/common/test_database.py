@@ -52,13 +52,14 @@ async def test_no_primary_for_a_while(admin, database_url):
 
 
 async def test_a_listener_outlives_a_failed_attempt(admin, database_url, monkeypatch):
-    heard, real_connect = asyncio.Queue(), asyncpg.connect
+    heard, real_connect, promoted = asyncio.Queue(), asyncpg.connect, asyncio.Event()
 
     async def connect_then_promote(*arguments, **options):
         try:
             return await real_connect(*arguments, **options)
         except Exception:
             await fail_over(admin, is_primary=True)
+            promoted.set()
             raise
 
     await fail_over(admin, is_primary=False)
@@ -69,6 +70,7 @@ async def test_a_listener_outlives_a_failed_attempt(admin, database_url, monkeyp
         await admin.execute("NOTIFY news, 'back'")
         return not heard.empty() or listening.done()
 
+    await promoted.wait()
     await eventually(is_heard_or_dead)
     listening.cancel()
     with suppress(asyncio.CancelledError):

@@ -4,6 +4,7 @@ import os
 import re
 import socket
 import stat
+import tomllib
 from urllib.request import Request
 
 import pytest
@@ -14,6 +15,7 @@ from tests.support.certificates import self_signed
 from tests.support.gateway import opener_trusting
 from tests.support.lab import Shell, command_of, is_gone, run, running_lab
 from tests.support.postgres import reachable_folder
+from tests.support.tools import ROOT
 from tests.support.waiting import wait_until
 
 
@@ -122,8 +124,16 @@ def test_the_demo_lab_under_tls_has_its_board_and_serves_only_those_who_trust_it
             with Client(address, token, ca=ca, retry_for="0s") as client, pytest.raises(errors.Unavailable):
                 client.beds()
         board, port = re.search(r"The lab board is at (https://127.0.0.1:(\d+)/)", lab.output).groups()
+        assert lab.admin.env["BEDKEEPER_BOARD"] == board
         with opener_trusting(cert).open(Request(board, headers={"Cookie": f"bedkeeper-{port}={token}"})) as page:
             assert b"/bed?name=bed-a" in page.read()
+
+
+@pytest.mark.parametrize("program", ["bedkeeper", "bedkeeperd"])
+def test_each_command_tells_its_version(program):
+    declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    done = run(program, "--version")
+    assert (done.returncode, done.stdout) == (0, f"{program} {declared}\n")
 
 
 def test_each_hub_service_gets_a_metrics_port_of_its_own(tmp_path):

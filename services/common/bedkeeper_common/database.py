@@ -10,7 +10,7 @@ import asyncpg
 import orjson
 from asyncpg.pool import PoolConnectionProxy
 
-from bedkeeper.errors import BedkeeperError, InvalidArgument, OutcomeUnknown, Unavailable
+from bedkeeper.errors import InvalidArgument, OutcomeUnknown, Unavailable
 from bedkeeper_common.settings import DatabaseSettings
 
 if TYPE_CHECKING:
@@ -37,6 +37,10 @@ CONNECTION_LOST = (
 # last words on an idle connection, and when no host is yet the primary that the URL asks for.
 _ANY_FAILURE = (OSError, asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.InternalClientError)
 _TEXT_NOT_STORABLE = (asyncpg.CharacterNotInRepertoireError, asyncpg.UntranslatableCharacterError)
+_STATEMENT_MISPLACED = (asyncpg.DuplicatePreparedStatementError, asyncpg.InvalidSQLStatementNameError)
+_POOLER_PROBES = 5
+_DISK_FULL = "The database's disk is full"
+_BEHIND_A_POOLER = "The database is behind a pooler such as PgBouncer, so set BEDKEEPER_DATABASE_POOLER=true"
 
 
 class Database:
@@ -46,14 +50,16 @@ class Database:
         # The last one used. Giving it back to the pool and taking it again costs more than a short statement.
         self._kept: Connection | None = None
         self._waiting = 0
+        # With no room for its log, PostgreSQL says so to one caller and stops. The others should hear it too.
+        self.stopped_on_full_disk = False
 
     def reading(self) -> AbstractAsyncContextManager[Connection]:
         """A connection for statements that change nothing. Losing it is `Unavailable`."""
-        return _Loan(self, _unavailable)
+        return _Loan(self, may_write=False)
 
     def writing(self) -> AbstractAsyncContextManager[Connection]:
         """A connection for one statement that commits by itself. Losing it is `OutcomeUnknown`."""
-        return _Loan(self, _outcome_unknown)
+        return _Loan(self, may_write=True)
 
     @asynccontextmanager
     async def transaction(self) -> AsyncIterator[Connection]:
@@ -71,7 +77,7 @@ class Database:
             async with asyncio.timeout(_POOL_TIMEOUT.total_seconds()):
                 return await self._pool.acquire()
         except _ANY_FAILURE as error:
-            raise _unavailable() from error
+            raise self.unavailable(error) from error
         finally:
             self._waiting -= 1
 
@@ -81,15 +87,26 @@ class Database:
         else:
             await self._release(connection)
 
+    def unavailable(self, error: BaseException) -> Unavailable:
+        if self.stopped_on_full_disk or isinstance(error, asyncpg.DiskFullError):
+            return Unavailable(f"{_DISK_FULL}, and nothing was changed. An admin must make room on it.")
+        if isinstance(error, asyncpg.InsufficientResourcesError):
+            return Unavailable(f"The database is at a limit ({error.message}), and nothing was changed. Tell an admin.")
+        return Unavailable("The database cannot be reached, and nothing was changed. Try again shortly.")
+
+    def outcome_unknown(self) -> OutcomeUnknown:
+        what = f"{_DISK_FULL}, and it stopped" if self.stopped_on_full_disk else "The database went away"
+        return OutcomeUnknown(f"{what} during the call. Repeat it with the same request id.")
+
     async def _release(self, connection: Connection) -> None:
         with suppress(*_ANY_FAILURE):  # The pool has then closed it.
             await self._pool.release(connection)
 
 
 class _Loan(AbstractAsyncContextManager[Connection]):
-    def __init__(self, database: Database, if_lost: Callable[[], BedkeeperError]) -> None:
+    def __init__(self, database: Database, *, may_write: bool) -> None:
         self._database = database
-        self._if_lost = if_lost
+        self._may_write = may_write
 
     async def __aenter__(self) -> Connection:
         self._connection = await self._database.lend()
@@ -97,14 +114,25 @@ class _Loan(AbstractAsyncContextManager[Connection]):
 
     async def __aexit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
         if error is None:
+            self._database.stopped_on_full_disk = False
             await self._database.take_back(self._connection, is_clean=True)
             return
         is_lost = isinstance(error, CONNECTION_LOST) or (
             isinstance(error, asyncpg.InterfaceError | asyncpg.InternalClientError) and not _is_usable(self._connection)
         )
         await self._database.take_back(self._connection, is_clean=False)
+        if any(
+            isinstance(each, asyncpg.DiskFullError) and each.severity_en == "PANIC" for each in (error, error.__cause__)
+        ):
+            self._database.stopped_on_full_disk = True
+        # The server has rolled back what it had no room for, unless it stopped.
+        is_rolled_back = isinstance(error, asyncpg.InsufficientResourcesError) and error.severity_en == "ERROR"
+        if is_lost and self._may_write and not is_rolled_back:
+            raise self._database.outcome_unknown() from error
         if is_lost:
-            raise self._if_lost() from error
+            raise self._database.unavailable(error) from error
+        if isinstance(error, _STATEMENT_MISPLACED):
+            raise Unavailable(f"{_BEHIND_A_POOLER} for every service. Nothing was changed.") from error
         if isinstance(error, _TEXT_NOT_STORABLE):
             raise InvalidArgument("Text may not hold a NUL character. Remove it.") from error
 
@@ -127,14 +155,38 @@ async def connect(settings: DatabaseSettings, schema: str) -> AsyncIterator[Data
             reset=_keep_session,
         )
     except (*_ANY_FAILURE, ValueError) as error:
+        if isinstance(error, asyncpg.ProtocolViolationError) and "startup parameter" in str(error):
+            # PgBouncer has one code for all that it refuses.
+            raise Unavailable(f"{_BEHIND_A_POOLER}. It said: {error}.") from error
         # A parse error may quote a piece of the URL, and so of the password. A refused certificate is both kinds.
         is_malformed = isinstance(error, ValueError) and not isinstance(error, OSError)
         cause = "the URL is malformed" if is_malformed else str(error) or "no answer"
         raise Unavailable(f"Cannot connect to the database: {cause}. Check the database URL.") from error
     try:
-        yield Database(pool, schema)
+        database = Database(pool, schema)
+        if not settings.database_pooler and await _shares_sessions(database, settings):
+            raise Unavailable(f"{_BEHIND_A_POOLER}.")
+        yield database
     finally:
         pool.terminate()
+
+
+async def _shares_sessions(database: Database, settings: DatabaseSettings) -> bool:
+    """Whether a pooler lends one session to several clients, so that one could run another's prepared statement."""
+    # Statements without arguments are not prepared. Their status, such as "SELECT 1", counts the rows.
+    async with database.reading() as first:
+        if await first.execute(f"SELECT WHERE pg_backend_pid() = {first.get_server_pid()}") == "SELECT 1":
+            return False
+        url, timeout = settings.database_url.get_secret_value(), _CONNECT_TIMEOUT.total_seconds()
+        second = await asyncpg.connect(url, timeout=timeout, command_timeout=timeout, statement_cache_size=0)
+        try:
+            for _ in range(_POOLER_PROBES):
+                session = await second.fetchval("SELECT pg_backend_pid()")
+                if await first.execute(f"SELECT WHERE pg_backend_pid() = {session}") == "SELECT 1":
+                    return True
+        finally:
+            second.terminate()
+    return False
 
 
 async def listen(settings: DatabaseSettings, channel: str, notified: Callable[[str], None]) -> None:
@@ -170,11 +222,3 @@ def _is_usable(connection: Connection) -> bool:
         return not connection.is_closed()
     except asyncpg.InterfaceError:  # The pool has already taken a broken connection back.
         return False
-
-
-def _unavailable() -> Unavailable:
-    return Unavailable("The database cannot be reached, and nothing was changed. Try again shortly.")
-
-
-def _outcome_unknown() -> OutcomeUnknown:
-    return OutcomeUnknown("The database went away during the call. Repeat it with the same request id.")

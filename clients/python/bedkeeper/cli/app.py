@@ -22,10 +22,12 @@ from bedkeeper.cli import (
     users,
 )
 from bedkeeper.cli.failures import report
-from bedkeeper.cli.options import group
+from bedkeeper.cli.options import program
 from bedkeeper.errors import BedkeeperError, InvalidArgument
 
-app = group("Book and share the beds of a hardware test lab. Set BEDKEEPER_ADDRESS and BEDKEEPER_TOKEN first.")
+app = program(
+    "bedkeeper", "Book and share the beds of a hardware test lab. Set BEDKEEPER_ADDRESS and BEDKEEPER_TOKEN first."
+)
 for module in (beds, booking, executing, job_starting, users):
     app.add_typer(module.top)
 beds.app.add_typer(bed_state.app)

@@ -39,6 +39,28 @@ def group(purpose: str | None = None) -> typer.Typer:
     )
 
 
+def program(name: str, purpose: str) -> typer.Typer:
+    """The top of a command, which has --version."""
+
+    def print_version(is_asked: bool) -> None:
+        if is_asked:
+            from importlib.metadata import version
+
+            print(name, version("bedkeeper"))
+            raise typer.Exit
+
+    def options(
+        _: Annotated[
+            bool, typer.Option("--version", callback=print_version, is_eager=True, help="Print the version and exit.")
+        ] = False,
+    ) -> None:
+        pass
+
+    app = group(purpose)
+    app.callback()(options)
+    return app
+
+
 class CommandWithDashes(TyperCommand):
     """Keeps the words after "--" in `context.meta["after_dashes"]`, so that none is taken for an argument."""
 
