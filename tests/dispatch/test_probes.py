@@ -2,6 +2,7 @@
 
 import pytest
 
+from bedkeeper.api.inventory.v1.bed_pb2 import Device
 from bedkeeper_definitions.files import read_definition, template
 from bedkeeper_dispatch.rules import probes
 from bedkeeper_dispatch.rules.replies import Reply
@@ -9,9 +10,19 @@ from bedkeeper_dispatch.rules.replies import Reply
 DEFINITION = read_definition(template("bedkeeper"))
 
 
+def values_in(output, name, device):
+    reply = Reply({"output": output}, is_ok=True)
+    return probes.values_in(reply, DEFINITION.probes[name], DEFINITION, device, probes.Expectation("", (), ()))
+
+
 @pytest.mark.parametrize("name", ["build", "addresses"])
 @pytest.mark.parametrize("output", ["", 'ip address "port1" 192.0.2.70 255.255.255.0'])
 def test_a_probe_whose_pattern_finds_nothing_has_read_nothing(name, output):
-    reply = Reply({"output": output}, is_ok=True)
     with pytest.raises(probes.Unreadable, match="matches the probe's pattern"):
-        probes.values_in(reply, DEFINITION.probes[name], DEFINITION, probes.Expectation("", (), ()))
+        values_in(output, name, Device(addresses=["192.0.2.70/24"]))
+
+
+def test_a_device_that_declares_no_address_needs_no_reading_of_addresses():
+    assert values_in("", "addresses", Device()) is None
+    with pytest.raises(probes.Unreadable):
+        values_in("", "build", Device())

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from bedkeeper.api.dispatch.v1 import job_pb2 as api
+from bedkeeper.api.inventory.v1.bed_pb2 import Device
 from bedkeeper.api.inventory.v1.bed_service_pb2 import GetBuildNamesRequest, RecordFindingsRequest
 from bedkeeper_definitions.model import JOB_BUILD, SEAT_ADDRESSES, Probe
 from bedkeeper_dispatch.course import TRIES, Course, NotSent
@@ -62,21 +63,24 @@ async def _read_seats(course: Course, build: str) -> None:
     devices = probes.seat_devices(definition, placement.booking, course.record.pinned_keys)
     for seat, device in zip(definition.seats, devices, strict=True):
         for name, probe in definition.probes_of(seat).items():
-            values, evidence = await _probe(course, seat.index, probe, expected, f"the {name} of {device.name}")
+            values, evidence = await _probe(course, seat.index, probe, device, expected, f"the {name} of {device.name}")
+            if values is None:
+                course.note(f"Found no {name} on {device.name}, which declares none.", evidence)
+                continue
             mismatch = probes.mismatch(values, probe, device, expected)
             course.job.readings.add(device=device.name, probe=name, values=values, mismatch=mismatch, evidence=evidence)
             course.note(f"Read the {name} of {device.name}: {probes.listed(values) or 'none'}.", evidence)
 
 
 async def _probe(
-    course: Course, index: int, probe: Probe, expected: probes.Expectation, what: str
-) -> tuple[list[str], str]:
+    course: Course, index: int, probe: Probe, device: Device, expected: probes.Expectation, what: str
+) -> tuple[list[str] | None, str]:
     tries = 0
     while True:
         tries += 1
         reply = await course.call(course.definition.probe, command=probe.command, device_index=index)
         try:
-            return probes.values_in(reply, probe, course.definition, expected), reply.evidence
+            return probes.values_in(reply, probe, course.definition, device, expected), reply.evidence
         except probes.Unreadable as error:
             if tries == TRIES or not (reply.is_ok or is_worth_retrying(reply, course.definition)):
                 raise NotSent(f"Cannot read {what}. {error}", reply.evidence) from error

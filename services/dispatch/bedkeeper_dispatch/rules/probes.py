@@ -34,7 +34,10 @@ def seat_devices(definition: Definition, booking: Booking, lease_keys: Collectio
     return [devices[fold(seat.device)] for seat in definition.seats]
 
 
-def values_in(reply: Reply, probe: Probe, definition: Definition, expected: Expectation) -> list[str]:
+def values_in(
+    reply: Reply, probe: Probe, definition: Definition, device: Device, expected: Expectation
+) -> list[str] | None:
+    """None if there is no reading and the job can do without: no address was found, and the device declares none."""
     call = definition.probe
     if not reply.is_ok:
         raise Unreadable(reply.trouble)
@@ -44,6 +47,8 @@ def values_in(reply: Reply, probe: Probe, definition: Definition, expected: Expe
         raise Unreadable(f"The device rejected {probe.command!r}. Check the probe in the executor's definition.")
     values = list(dict.fromkeys(quote(found[1].strip()) for found in probe.pattern.finditer(output) if found[1]))
     if not values:
+        if probe.expect == SEAT_ADDRESSES and not device.addresses:
+            return None
         raise Unreadable(f"Nothing in the output of {probe.command!r} matches the probe's pattern.")
     if probe.expect == SEAT_ADDRESSES:
         own = {ip_interface(address).ip for address in expected.lease_addresses}
