@@ -66,8 +66,8 @@ class Machine(RuleBasedStateMachine):
         outcome = "granted" if "lease" in answer else "queued" if "ticket" in answer else "refused"
         assert outcome == self.model.ask(request, waits=bool(waits))
 
-    @rule(key=st.sampled_from("abc"), then=st.sampled_from(["nothing", "yield", "grace"]))
-    def interrupt(self, key, then):
+    @rule(key=st.sampled_from("abc"), then=st.sampled_from(["nothing", "yield", "grace"]), ends=st.booleans())
+    def interrupt(self, key, then, ends):
         """A hand-over takes more steps in a row than chance often gives."""
         for kind in ("production", "maintenance"):
             self.ask(frozenset(key), hours=4, waits=600, beats=True, kind=kind)
@@ -75,7 +75,14 @@ class Machine(RuleBasedStateMachine):
         if then == "grace":
             self.time_passes(GRACE)
         elif then == "yield" and self.model.asked_to_yield:
-            self.give_way()
+            self.give_way(elsewhere=False)
+        self.agrees_with_the_model()
+        if ends:
+            for request in self.model.requests[-2:]:
+                if request in self.model.stopping or (request.maintains and request.state == "holding"):
+                    self.change("release", lease_id=self.lease_ids[request.name])
+                    self.model.end(request)
+                    self.agrees_with_the_model()
 
     @precondition(lambda self: self.model.in_state("waiting"))
     @rule(pick=PICK)
@@ -85,9 +92,10 @@ class Machine(RuleBasedStateMachine):
         self.model.end(request)
 
     @precondition(lambda self: self.lease_ids)
-    @rule(pick=PICK, forced=st.booleans())
-    def release(self, pick, forced):
-        self.model.end(self.on_lease("force_release" if forced else "release", pick)[0], forced=forced)
+    @rule(pick=PICK, forced=st.booleans(), elsewhere=st.booleans())
+    def release(self, pick, forced, elsewhere):
+        request, _ = self.on_lease("force_release" if forced else "release", pick, process_may_be_running=elsewhere)
+        self.model.end(request, forced=forced, elsewhere=elsewhere)
 
     @precondition(lambda self: self.lease_ids)
     @rule(pick=PICK, beat=st.booleans())
@@ -99,11 +107,11 @@ class Machine(RuleBasedStateMachine):
             self.model.tokens.update(request.keys if request.state == "holding" and not beat else ())
 
     @precondition(lambda self: self.model.asked_to_yield)
-    @rule()
-    def give_way(self):
+    @rule(elsewhere=st.booleans())
+    def give_way(self, elsewhere):
         request = self.model.asked_to_yield[0]
-        self.change("yield", lease_id=self.lease_ids[request.name])
-        self.model.give_way(request)
+        self.change("yield", lease_id=self.lease_ids[request.name], process_may_be_running=elsewhere)
+        self.model.give_way(request, elsewhere=elsewhere)
 
     @precondition(lambda self: self.lease_ids)
     @rule(pick=PICK)
@@ -161,7 +169,7 @@ class Machine(RuleBasedStateMachine):
 
     def teardown(self):
         assert self.change("audit", rebuild=False) == {"keys": [], "lease_ids": []}
-        happened = "SELECT coalesce(lease->>'end_cause', kind) FROM leases.events"
+        happened = "SELECT unnest(ARRAY[lease->>'end_cause', kind, reason]) FROM leases.events"
         self.reached.update(row[0] for row in self.run(self.sql.fetch(happened)))
 
 
@@ -185,3 +193,4 @@ def test_the_store_agrees_with_the_model(database_url):
         finally:
             run(stack.aclose())
     assert reached >= {"granted after a wait", "EVENT_KIND_RESUMED", "END_CAUSE_PREEMPTED", "END_CAUSE_EXPIRED"}
+    assert reached >= {"its process has stopped", "its TTL has passed"}

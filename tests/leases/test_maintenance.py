@@ -108,6 +108,7 @@ async def test_preempt_forces_the_holder_out_when_the_grace_runs_out(alice, mia,
     await alice.leases.CheckFence(lease_id=held.lease_id)
 
     await pass_time(sql, GRACE)
+    await give_back(alice, held)
     await maintenance.granted()
     assert await token_of(sql, "lock/a") == 3
     for call in (alice.leases.CheckFence, alice.leases.Heartbeat, alice.leases.YieldLease):

@@ -34,6 +34,8 @@ class Model:
         self.tokens = Counter()
         self.pins = {}
         self.freezes = []
+        # Heartbeat leases that were taken from a process which may still be running.
+        self.stopping = set()
         self._tickets = 0
 
     def in_state(self, *states):
@@ -57,7 +59,7 @@ class Model:
 
     @property
     def pinned(self):
-        return set().union(*self.pins.values())
+        return set().union(*self.pins.values(), *(each.keys for each in self.stopping))
 
     def ask(self, request, *, waits):
         """Gives "granted", "queued" or "refused"."""
@@ -70,15 +72,22 @@ class Model:
         self.serve()
         return "granted" if request.state == "holding" else "queued"
 
-    def end(self, request, *, forced=False, expired=False):
+    def end(self, request, *, forced=False, expired=False, elsewhere=False):
+        """`elsewhere` is a release that does not come from the lease's own process."""
         if forced and request.state == "holding":
             self.tokens.update(request.keys)
+        if not (forced or elsewhere):
+            self.stopping.discard(request)
+        elif request.beats and request.state == "holding":
+            self.stopping.add(request)
         if expired and request.maintains and request.state != "waiting":
             self.freezes.append(request.keys)
         request.state = "over"
 
-    def give_way(self, request):
-        if request.state == "holding" and request.yield_by is not None:
+    def give_way(self, request, *, elsewhere=False):
+        if elsewhere and request.beats:
+            self.end(request, forced=True)
+        elif request.state == "holding" and request.yield_by is not None:
             request.state, request.yield_by, request.deadline = "suspended", None, float("inf")
             self._take_ticket(request)
 
@@ -87,6 +96,7 @@ class Model:
 
     def pass_time(self, minutes):
         self.now += minutes
+        self.stopping = {each for each in self.stopping if each.expires > self.now}
         for each in self.in_state("waiting", "holding", "suspended"):
             if (each.deadline if each.state == "waiting" else each.expires) <= self.now:
                 self.end(each, expired=True)

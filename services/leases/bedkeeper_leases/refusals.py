@@ -69,8 +69,11 @@ def obstacle_words(state: api.KeyState) -> str:
         return f"is under maintenance by {holder}"
     if state.lease_id:
         return f"is held by {holder}" + (", who renews it by heartbeat" if state.term == api.TERM_HEARTBEAT else "")
-    if state.pins:
-        return f"is pinned by the {state.pins[0].service} service, which may still be acting on it"
+    if state.pins and all(pin.HasField("stop_by") for pin in state.pins):
+        whose, stop_by = state.pins[0].holder or "another user", state.pins[0].stop_by.ToDatetime(UTC)
+        return f"is pinned until the process of {whose} has stopped, at {_clock(stop_by)} at the latest"
+    if services := [pin.service for pin in state.pins if not pin.HasField("stop_by")]:
+        return f"is pinned by the {services[0]} service, which may still be acting on it"
     return "is earmarked for a request that is ahead in the queue"
 
 

@@ -27,8 +27,12 @@ _STORE_LIST = "SELECT leases.store_list($1, $2)"
 _CATCH_UP = "SELECT leases.catch_up()"
 _GET_LEASE = "SELECT to_jsonb(l) FROM leases.leases l WHERE l.lease_id = $1"
 _LIST_LEASES = """
-    SELECT to_jsonb(l) FROM leases.leases l
-    WHERE l.ended_at IS NULL AND l.serial > $1 AND $2 IN ('', l.holder) AND $5 IN ('', l.process->>'host')
+    SELECT to_jsonb(l) FROM (
+        SELECT l.* FROM leases.leases l WHERE l.ended_at IS NULL
+        UNION ALL
+        SELECT l.* FROM leases.leases l WHERE $6 AND l.stop_by IS NOT NULL
+    ) l
+    WHERE l.serial > $1 AND $2 IN ('', l.holder) AND $5 IN ('', l.process->>'host')
         AND ($3 = '' OR EXISTS (SELECT FROM unnest(l.keys) named WHERE starts_with(named, $3)))
     ORDER BY l.serial LIMIT $4
 """
@@ -154,8 +158,10 @@ class Store:
         rows, _ = await self._read(_GET_LEASE, lease_id)
         return rows[0] if rows else None
 
-    async def leases(self, *, holder: str, key_prefix: str, host: str, after_serial: int, limit: int) -> list[Row]:
-        return (await self._read(_LIST_LEASES, after_serial, holder, key_prefix, limit, host))[0]
+    async def leases(
+        self, *, holder: str, key_prefix: str, host: str, after_serial: int, limit: int, with_stopping: bool = False
+    ) -> list[Row]:
+        return (await self._read(_LIST_LEASES, after_serial, holder, key_prefix, limit, host, with_stopping))[0]
 
     async def key_states(self, prefixes: Sequence[str], *, after_key: str, limit: int) -> tuple[list[Row], datetime]:
         return await self._read(_LIST_KEYS, prefixes, after_key, limit)

@@ -16,6 +16,8 @@ _EPOCH, _DAY_S = datetime.fromtimestamp(0, UTC), 86_400
 _NUMBERS: dict[str, Any] = {
     value.name: value.number for enum in DESCRIPTOR.enum_types_by_name.values() for value in enum.values
 }
+# The owner of the pin that waits for a holder's process to stop.
+_STOPPING = "lease"
 _OVERRIDE_WARNING = "This lease overrides freezes and pins. An operation may still be running on its devices."
 
 
@@ -91,6 +93,8 @@ class Viewer(NamedTuple):
             )
         for service, pin in (row["pins"] or {}).items():
             shown = {"pinned_at": moment(pin["pinned_at"]), "bed_key": bed_keys.get(pin["pin_id"])}
+            if service == _STOPPING and (stopping := row["stopping"]):
+                shown |= {"holder": self.name(stopping["holder"]), "stop_by": moment(stopping["stop_by"])}
             state.pins.add(service=service, **pin | shown)
         if row["lease"]:
             lease = self.lease(row["lease"])
@@ -111,7 +115,13 @@ class Viewer(NamedTuple):
         )
 
     def _fill_others_part(self, lease: Lease, row: Row, *, is_open: bool) -> None:
-        """A holder may always learn who is asking for their lease, and who ended it."""
+        """A holder may always learn who is asking for their lease, who froze its keys, and who ended it."""
+        # Older events and stored answers lack these two.
+        if stop_by := row.get("stop_by"):
+            _set(lease.stop_by, stop_by)
+        if freeze := row.get("last_freeze"):
+            actor = freeze["actor"] if is_open else self.name(freeze["actor"])
+            lease.last_freeze.CopyFrom(Freeze(**freeze | {"actor": actor, "frozen_at": moment(freeze["frozen_at"])}))
         if row["yield_by"]:
             _set(lease.hand_over.yield_by, row["yield_by"])
             lease.hand_over.maintainer = row["maintainer"] if is_open else self.name(row["maintainer"])

@@ -223,7 +223,8 @@ class Runs:
             extend = leases.ExtendLeaseRequest(lease_id=lease_id, duration=duration, request_id=run.run_id)
             run.lease.CopyFrom((await others.leases.change(others.lease_api.ExtendLease, extend, caller)).lease)
         else:
-            release = leases.ReleaseLeaseRequest(lease_id=lease_id, request_id=run.run_id)
+            # A process that holds by heartbeat releases at the lease service, so this comes from somewhere else.
+            release = leases.ReleaseLeaseRequest(lease_id=lease_id, request_id=run.run_id, process_may_be_running=True)
             released = await others.leases.change(others.lease_api.ReleaseLease, release, caller)
             run.lease.CopyFrom(released.lease)
             run.result.release.already_ended = released.already_ended

@@ -105,7 +105,7 @@ BEGIN
         WHEN 'force_release' THEN RETURN leases.release(lease, 'END_CAUSE_FORCED', command, now);
         WHEN 'heartbeat' THEN RETURN leases.heartbeat(lease, now);
         WHEN 'reclaim' THEN RETURN leases.reclaim(lease, command, now);
-        WHEN 'yield' THEN RETURN leases.yield(lease, now);
+        WHEN 'yield' THEN RETURN leases.yield(lease, command, now);
         WHEN 'wait' THEN RETURN leases.wait(command, now);
         WHEN 'detach' THEN RETURN leases.detach(command, now);
         WHEN 'leave' THEN RETURN leases.leave(command, now);

@@ -51,7 +51,7 @@ BEGIN
     RETURN answers;
 END $$;
 
--- Active leases, by their own holders.
+-- Active leases, by their own holders, with no process left to wait for.
 CREATE OR REPLACE FUNCTION leases.release_plain(
     commands jsonb, asked int[], now timestamptz, OUT places int[], OUT documents jsonb[]
 ) LANGUAGE plpgsql AS $$
@@ -64,8 +64,10 @@ BEGIN
     FROM (
         SELECT DISTINCT ON (id) place, (commands->(place - 1)->>'lease_id')::uuid AS id FROM unnest(asked) place ORDER BY id
     ) c
-    WHERE commands->(c.place - 1)->>'caller'
-        = (SELECT l.holder FROM leases.leases l WHERE l.lease_id = c.id AND l.state = 'LEASE_STATE_ACTIVE');
+    WHERE commands->(c.place - 1)->>'caller' = (
+        SELECT l.holder FROM leases.leases l
+        WHERE l.lease_id = c.id AND l.state = 'LEASE_STATE_ACTIVE' AND NOT leases.may_be_running(l, commands->(c.place - 1))
+    );
     IF ids IS NULL THEN
         RETURN;
     END IF;

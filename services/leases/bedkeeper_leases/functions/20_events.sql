@@ -28,7 +28,7 @@ BEGIN
     SET version = lease.version, holder = lease.holder, state = lease.state, expires_at = lease.expires_at,
         confirm_by = lease.confirm_by, yield_by = lease.yield_by, maintainer = lease.maintainer,
         ended_at = lease.ended_at, end_cause = lease.end_cause, end_actor = lease.end_actor,
-        end_reason = lease.end_reason
+        end_reason = lease.end_reason, stop_by = lease.stop_by, last_freeze = lease.last_freeze
     WHERE l.lease_id = lease.lease_id;
     PERFORM leases.record(kind, lease.keys, lease, actor, reason, now);
     RETURN leases.answer(lease);

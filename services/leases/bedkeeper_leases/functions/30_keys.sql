@@ -45,6 +45,8 @@ LANGUAGE sql STABLE AS $$
             WHEN l.purpose = 'PURPOSE_MAINTENANCE' THEN 3
             WHEN l.term = 'TERM_BOOKING' THEN 1
             WHEN k.lease_id IS NOT NULL OR (k.pins IS NOT NULL AND NOT asker.overrides) THEN 2
+            -- Even an override waits for a holder to stop, since that wait has an end.
+            WHEN k.pins ? 'lease' THEN 2
         END AS grade
         FROM leases.keys k LEFT JOIN leases.leases l ON l.lease_id = k.lease_id
         WHERE k.key = wanted
@@ -67,6 +69,10 @@ BEGIN
             'key', wanted,
             'lease', to_jsonb(l) - 'keys',
             'pins', k.pins,
+            'stopping', (
+                SELECT jsonb_build_object('holder', s.holder, 'stop_by', s.stop_by) FROM leases.leases s
+                WHERE s.lease_id = (k.pins->'lease'->>'lease_id')::uuid
+            ),
             'freezes', k.freezes,
             'bed_keys', CASE WHEN starts_with(wanted, 'shared/') THEN (
                 SELECT jsonb_object_agg(m.id, m.bed_key) FROM leases.marks_on(ARRAY[wanted]) m

@@ -39,7 +39,8 @@ CREATE OR REPLACE FUNCTION leases.preemptible() RETURNS SETOF leases.leases LANG
         )
 $$;
 
-CREATE OR REPLACE FUNCTION leases.yield(lease leases.leases, now timestamptz) RETURNS jsonb LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION leases.yield(lease leases.leases, command jsonb, now timestamptz) RETURNS jsonb
+LANGUAGE plpgsql AS $$
 DECLARE
     name text := 'lease ' || lease.lease_id;
 BEGIN
@@ -47,6 +48,11 @@ BEGIN
         RETURN leases.unusable(lease);
     ELSIF lease.yield_by IS NULL THEN
         RETURN leases.answer(lease);
+    ELSIF leases.may_be_running(lease, command) THEN
+        -- A process can pause only at its own checkpoint. Anywhere else it has to be stopped.
+        RETURN leases.take_away(
+            lease, 'END_CAUSE_PREEMPTED', lease.holder, 'yielded to maintenance from outside its process', now
+        );
     END IF;
     PERFORM leases.free_keys(lease);
     PERFORM leases.enqueue(

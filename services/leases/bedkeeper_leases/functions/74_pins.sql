@@ -17,15 +17,24 @@ BEGIN
     ELSIF taken IS NOT NULL THEN
         RETURN leases.refusal('REASON_PIN_CONFLICT', jsonb_build_object('key', taken));
     END IF;
-    INSERT INTO leases.pins (service, pin_id, lease_id, keys) VALUES (owner, command->>'pin_id', lease.lease_id, wanted);
+    PERFORM leases.set_pin(
+        owner, command->>'pin_id', lease, wanted, (command->'forbids_preemption')::boolean, command->>'actor', NULL, now
+    );
+    RETURN fence;
+END $$;
+
+CREATE OR REPLACE FUNCTION leases.set_pin(
+    owner text, id text, lease leases.leases, wanted text[], forbids_preemption boolean, actor text, reason text,
+    now timestamptz
+) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    INSERT INTO leases.pins (service, pin_id, lease_id, keys) VALUES (owner, id, lease.lease_id, wanted);
     UPDATE leases.keys k
     SET pins = coalesce(k.pins, '{}') || jsonb_build_object(owner, jsonb_build_object(
-        'pin_id', command->'pin_id', 'lease_id', lease.lease_id, 'pinned_at', now,
-        'forbids_preemption', command->'forbids_preemption'
+        'pin_id', id, 'lease_id', lease.lease_id, 'pinned_at', now, 'forbids_preemption', forbids_preemption
     ))
     WHERE k.key = ANY (wanted);
-    PERFORM leases.record('EVENT_KIND_PINNED', wanted, lease, command->>'actor', NULL, now);
-    RETURN fence;
+    PERFORM leases.record('EVENT_KIND_PINNED', wanted, lease, actor, reason, now);
 END $$;
 
 -- The id is retired even if its pin has not arrived, so that the late pin cannot leak.
@@ -37,6 +46,9 @@ BEGIN
     INSERT INTO leases.pins AS p (service, pin_id, retired_at) VALUES (owner, id, now)
     ON CONFLICT ON CONSTRAINT one_use_per_pin_id DO UPDATE SET retired_at = now WHERE p.retired_at IS NULL
     RETURNING p.* INTO pin;
+    IF owner = 'lease' THEN
+        UPDATE leases.leases l SET stop_by = NULL, version = l.version + 1 WHERE l.lease_id = id::uuid;
+    END IF;
     IF pin.keys IS NOT NULL THEN
         UPDATE leases.keys k SET pins = nullif(k.pins - owner, '{}')
         WHERE k.key = ANY (pin.keys) AND k.pins->owner->>'pin_id' = id;

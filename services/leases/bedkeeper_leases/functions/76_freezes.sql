@@ -10,7 +10,23 @@ BEGIN
     ON CONFLICT ON CONSTRAINT one_row_per_key DO UPDATE SET freezes = coalesce(k.freezes, '{}') || mark;
     PERFORM leases.stir_earmarkers(keys);
     PERFORM leases.record('EVENT_KIND_FROZEN', keys, NULL, actor, reason, now);
+    PERFORM leases.tell_holders(keys, mark->id || jsonb_build_object('freeze_id', id), now);
     RETURN jsonb_build_object('freeze_id', id);
+END $$;
+
+-- On the lease itself, so that its holder hears at once, and can tell at its release even if the thaw has come since.
+CREATE OR REPLACE FUNCTION leases.tell_holders(frozen text[], mark jsonb, now timestamptz) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+    lease leases.leases;
+BEGIN
+    FOR lease IN
+        SELECT l.* FROM leases.leases l
+        WHERE l.lease_id = ANY (ARRAY(SELECT k.lease_id FROM leases.keys k WHERE k.key = ANY (frozen))) AND NOT l.overrides
+    LOOP
+        lease.last_freeze := mark;
+        PERFORM leases.save(lease, 'EVENT_KIND_FROZEN', mark->>'actor', mark->>'reason', now);
+    END LOOP;
 END $$;
 
 -- The freezes and pins on some keys. One on a shared key is a bed's if it is also on a key of that bed, its bed_key.

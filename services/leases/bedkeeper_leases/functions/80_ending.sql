@@ -30,13 +30,47 @@ BEGIN
     RETURN answer;
 END $$;
 
-CREATE OR REPLACE FUNCTION leases.release(lease leases.leases, cause text, command jsonb, now timestamptz)
+-- Whether a command comes from outside the process that a heartbeat lease is for.
+CREATE OR REPLACE FUNCTION leases.may_be_running(lease leases.leases, command jsonb) RETURNS boolean
+LANGUAGE sql IMMUTABLE AS $$
+    SELECT lease.term = 'TERM_HEARTBEAT' AND command @> '{"process_may_be_running": true}'
+$$;
+
+-- Ends a lease whose holder has not said that it has stopped. A heartbeat lease's process counts on its keys until the
+-- expiry, and may not even hear of the ending, so they stay pinned until then unless it is known to have stopped.
+CREATE OR REPLACE FUNCTION leases.take_away(lease leases.leases, cause text, actor text, reason text, now timestamptz)
 RETURNS jsonb LANGUAGE plpgsql AS $$
 BEGIN
-    IF lease.ended_at IS NOT NULL THEN
-        RETURN leases.answer(lease) || '{"already_ended": true}';
+    IF lease.term = 'TERM_HEARTBEAT' AND lease.state = 'LEASE_STATE_ACTIVE' THEN
+        PERFORM leases.set_pin(
+            'lease', lease.lease_id::text, lease, lease.keys, false, 'service:leases', 'until its process has stopped', now
+        );
+        lease.stop_by := lease.expires_at;
     END IF;
-    RETURN leases.finish(lease, cause, command->>'caller', command->>'reason', now);
+    RETURN leases.finish(lease, cause, actor, reason, now);
+END $$;
+
+CREATE OR REPLACE FUNCTION leases.stop_waiting_for(lease leases.leases, reason text, now timestamptz)
+RETURNS leases.leases LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM leases.unpin('lease', lease.lease_id::text, jsonb_build_object('actor', 'service:leases', 'reason', reason), now);
+    RETURN (SELECT l FROM leases.leases l WHERE l.lease_id = lease.lease_id);
+END $$;
+
+CREATE OR REPLACE FUNCTION leases.release(lease leases.leases, cause text, command jsonb, now timestamptz)
+RETURNS jsonb LANGUAGE plpgsql AS $$
+DECLARE
+    has_stopped boolean := cause <> 'END_CAUSE_FORCED' AND NOT leases.may_be_running(lease, command);
+BEGIN
+    IF lease.ended_at IS NOT NULL THEN
+        IF lease.stop_by IS NOT NULL AND has_stopped THEN
+            lease := leases.stop_waiting_for(lease, 'its process has stopped', now);
+        END IF;
+        RETURN leases.answer(lease) || '{"already_ended": true}';
+    ELSIF has_stopped THEN
+        RETURN leases.finish(lease, cause, command->>'caller', command->>'reason', now);
+    END IF;
+    RETURN leases.take_away(lease, cause, command->>'caller', command->>'reason', now);
 END $$;
 
 CREATE OR REPLACE FUNCTION leases.reclaim(lease leases.leases, command jsonb, now timestamptz) RETURNS jsonb
@@ -65,13 +99,16 @@ BEGIN
             lease, CASE WHEN lease.confirm_by IS NULL THEN 'END_CAUSE_EXPIRED' ELSE 'END_CAUSE_LAPSED' END, NULL, NULL, now
         );
     END LOOP;
+    FOR lease IN SELECT l.* FROM leases.leases l WHERE l.stop_by <= now LOOP
+        PERFORM leases.stop_waiting_for(lease, 'its TTL has passed', now);
+    END LOOP;
     FOR waiter IN SELECT w.* FROM leases.waiters w WHERE w.in_line AND least(w.deadline, w.absent_at) <= now LOOP
         PERFORM leases.step_aside(waiter);
     END LOOP;
     -- Before pre-empting, so that nobody is forced out for a maintainer who has gone.
     PERFORM leases.serve_queue(now);
     FOR lease IN SELECT l.* FROM leases.preemptible() l WHERE l.yield_by <= now LOOP
-        PERFORM leases.finish(lease, 'END_CAUSE_PREEMPTED', lease.maintainer, 'for maintenance', now);
+        PERFORM leases.take_away(lease, 'END_CAUSE_PREEMPTED', lease.maintainer, 'for maintenance', now);
     END LOOP;
     PERFORM leases.serve_queue(now);
 END $$;
@@ -82,6 +119,7 @@ BEGIN
     RETURN least(
         (SELECT min(least(l.expires_at, l.confirm_by)) FROM leases.leases l WHERE l.ended_at IS NULL),
         (SELECT min(least(w.deadline, w.absent_at)) FROM leases.waiters w WHERE w.in_line),
+        (SELECT min(l.stop_by) FROM leases.leases l WHERE l.stop_by IS NOT NULL),
         (SELECT min(l.yield_by) FROM leases.preemptible() l)
     );
 END $$;

@@ -63,7 +63,7 @@ BEGIN
     WITH needed AS (
         SELECT max(k.sequence) AS sequence FROM leases.event_keys k GROUP BY k.key
     ), kept_leases AS (
-        SELECT l.lease_id FROM leases.leases l WHERE l.ended_at IS NULL
+        SELECT l.lease_id FROM leases.leases l WHERE l.ended_at IS NULL OR l.stop_by IS NOT NULL
         UNION SELECT e.lease_id FROM leases.events e JOIN needed USING (sequence)
     ), gone AS (
         DELETE FROM leases.events e

@@ -31,7 +31,9 @@ class Holding(Servicer):
 
     @allow(FEATURE_BEDS, services=AGENTS)
     async def YieldLease(self, request: api.YieldLeaseRequest, caller: Caller) -> api.YieldLeaseResponse:
-        answer = await self._leases.change("yield", request, caller, holder_only=True)
+        answer = await self._leases.change(
+            "yield", request, caller, holder_only=True, process_may_be_running=request.process_may_be_running
+        )
         return self._with_lease(api.YieldLeaseResponse(), answer, caller)
 
     @allow(FEATURE_BEDS)
@@ -44,7 +46,9 @@ class Holding(Servicer):
 
     @allow(FEATURE_BEDS, services=AGENTS)
     async def ReleaseLease(self, request: api.ReleaseLeaseRequest, caller: Caller) -> api.ReleaseLeaseResponse:
-        answer = await self._leases.change("release", request, caller, holder_only=True)
+        answer = await self._leases.change(
+            "release", request, caller, holder_only=True, process_may_be_running=request.process_may_be_running
+        )
         return self._with_lease(api.ReleaseLeaseResponse(already_ended="already_ended" in answer), answer, caller)
 
     @allow(Users.ADMINS)

@@ -40,6 +40,7 @@ class Reading(Servicer):
             holder=holder,
             key_prefix=request.key_prefix,
             host=request.host if request.mine else "",
+            with_stopping=request.with_stopping,
             after_serial=int(page.cursor or 0),
             limit=page.size + 1,
         )

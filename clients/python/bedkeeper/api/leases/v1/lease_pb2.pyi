@@ -126,7 +126,7 @@ class _EndCauseEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_EndCause.Val
     END_CAUSE_REPLACED: _EndCause.ValueType  # 6
     """Provisional, and the same run asked again."""
     END_CAUSE_PREEMPTED: _EndCause.ValueType  # 7
-    """It had not yielded to maintenance when the grace ran out."""
+    """It had not yielded to maintenance when the grace ran out, or was yielded from outside its process."""
     END_CAUSE_RECLAIMED: _EndCause.ValueType  # 8
     """Its process was found gone."""
 
@@ -144,7 +144,7 @@ END_CAUSE_ABANDONED: EndCause.ValueType  # 5
 END_CAUSE_REPLACED: EndCause.ValueType  # 6
 """Provisional, and the same run asked again."""
 END_CAUSE_PREEMPTED: EndCause.ValueType  # 7
-"""It had not yielded to maintenance when the grace ran out."""
+"""It had not yielded to maintenance when the grace ran out, or was yielded from outside its process."""
 END_CAUSE_RECLAIMED: EndCause.ValueType  # 8
 """Its process was found gone."""
 Global___EndCause: _TypeAlias = EndCause  # noqa: Y015
@@ -221,6 +221,8 @@ class Lease(_message.Message):
     HAND_OVER_FIELD_NUMBER: _builtins.int
     QUEUED_AT_FIELD_NUMBER: _builtins.int
     WARNING_FIELD_NUMBER: _builtins.int
+    STOP_BY_FIELD_NUMBER: _builtins.int
+    LAST_FREEZE_FIELD_NUMBER: _builtins.int
     lease_id: _builtins.str
     holder: _builtins.str
     """Empty where the lab hides holders from other users."""
@@ -266,6 +268,16 @@ class Lease(_message.Message):
     def queued_at(self) -> _timestamp_pb2.Timestamp:
         """Set if the lease was granted after a wait."""
 
+    @_builtins.property
+    def stop_by(self) -> _timestamp_pb2.Timestamp:
+        """Set on a heartbeat lease that was taken from its process, while that process may still be using the devices. Its
+        keys are pinned until the process releases the lease or is reclaimed, or until this time, which is its expiry.
+        """
+
+    @_builtins.property
+    def last_freeze(self) -> Global___Freeze:
+        """The last freeze of a key while this lease held it. It stays after the thaw."""
+
     def __init__(
         self,
         *,
@@ -290,10 +302,12 @@ class Lease(_message.Message):
         hand_over: Global___HandOver | None = ...,
         queued_at: _timestamp_pb2.Timestamp | None = ...,
         warning: _builtins.str = ...,
+        stop_by: _timestamp_pb2.Timestamp | None = ...,
+        last_freeze: Global___Freeze | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["confirm_by", b"confirm_by", "ending", b"ending", "expires_at", b"expires_at", "granted_at", b"granted_at", "hand_over", b"hand_over", "process", b"process", "queued_at", b"queued_at", "ttl", b"ttl"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["confirm_by", b"confirm_by", "ending", b"ending", "expires_at", b"expires_at", "granted_at", b"granted_at", "hand_over", b"hand_over", "last_freeze", b"last_freeze", "process", b"process", "queued_at", b"queued_at", "stop_by", b"stop_by", "ttl", b"ttl"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["confirm_by", b"confirm_by", "ending", b"ending", "expires_at", b"expires_at", "granted_at", b"granted_at", "hand_over", b"hand_over", "holder", b"holder", "keys", b"keys", "label", b"label", "lease_id", b"lease_id", "note", b"note", "policy", b"policy", "process", b"process", "purpose", b"purpose", "queued_at", b"queued_at", "run_id", b"run_id", "state", b"state", "station", b"station", "term", b"term", "ttl", b"ttl", "version", b"version", "warning", b"warning"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["confirm_by", b"confirm_by", "ending", b"ending", "expires_at", b"expires_at", "granted_at", b"granted_at", "hand_over", b"hand_over", "holder", b"holder", "keys", b"keys", "label", b"label", "last_freeze", b"last_freeze", "lease_id", b"lease_id", "note", b"note", "policy", b"policy", "process", b"process", "purpose", b"purpose", "queued_at", b"queued_at", "run_id", b"run_id", "state", b"state", "station", b"station", "stop_by", b"stop_by", "term", b"term", "ttl", b"ttl", "version", b"version", "warning", b"warning"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -508,14 +522,20 @@ class Pin(_message.Message):
     PINNED_AT_FIELD_NUMBER: _builtins.int
     FORBIDS_PREEMPTION_FIELD_NUMBER: _builtins.int
     BED_KEY_FIELD_NUMBER: _builtins.int
+    HOLDER_FIELD_NUMBER: _builtins.int
+    STOP_BY_FIELD_NUMBER: _builtins.int
     service: _builtins.str
     pin_id: _builtins.str
     lease_id: _builtins.str
     forbids_preemption: _builtins.bool
     bed_key: _builtins.str
     """As Freeze.bed_key."""
+    holder: _builtins.str
+    """Set if the service is "lease": whose process is being waited for, and for how long. See Lease.stop_by."""
     @_builtins.property
     def pinned_at(self) -> _timestamp_pb2.Timestamp: ...
+    @_builtins.property
+    def stop_by(self) -> _timestamp_pb2.Timestamp: ...
     def __init__(
         self,
         *,
@@ -525,10 +545,12 @@ class Pin(_message.Message):
         pinned_at: _timestamp_pb2.Timestamp | None = ...,
         forbids_preemption: _builtins.bool = ...,
         bed_key: _builtins.str = ...,
+        holder: _builtins.str = ...,
+        stop_by: _timestamp_pb2.Timestamp | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["pinned_at", b"pinned_at"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["pinned_at", b"pinned_at", "stop_by", b"stop_by"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bed_key", b"bed_key", "forbids_preemption", b"forbids_preemption", "lease_id", b"lease_id", "pin_id", b"pin_id", "pinned_at", b"pinned_at", "service", b"service"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bed_key", b"bed_key", "forbids_preemption", b"forbids_preemption", "holder", b"holder", "lease_id", b"lease_id", "pin_id", b"pin_id", "pinned_at", b"pinned_at", "service", b"service", "stop_by", b"stop_by"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -851,7 +873,9 @@ class Event(_message.Message):
     def keys(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
     def lease(self) -> Global___Lease:
-        """The lease as the change left it. Absent for a freeze or a thaw."""
+        """The lease as the change left it. Absent for a freeze or a thaw. A freeze is followed by one more event of its kind
+        for each lease that holds one of its keys.
+        """
 
     def __init__(
         self,

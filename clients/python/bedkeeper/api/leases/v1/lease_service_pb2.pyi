@@ -285,17 +285,21 @@ class YieldLeaseRequest(_message.Message):
 
     LEASE_ID_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
+    PROCESS_MAY_BE_RUNNING_FIELD_NUMBER: _builtins.int
     lease_id: _builtins.str
     request_id: _builtins.str
+    process_may_be_running: _builtins.bool
+    """As in ReleaseLeaseRequest. A heartbeat lease is then pre-empted at once, since its process is at no checkpoint."""
     def __init__(
         self,
         *,
         lease_id: _builtins.str = ...,
         request_id: _builtins.str = ...,
+        process_may_be_running: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["lease_id", b"lease_id", "request_id", b"request_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["lease_id", b"lease_id", "process_may_be_running", b"process_may_be_running", "request_id", b"request_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -970,17 +974,23 @@ class ReleaseLeaseRequest(_message.Message):
 
     LEASE_ID_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
+    PROCESS_MAY_BE_RUNNING_FIELD_NUMBER: _builtins.int
     lease_id: _builtins.str
     request_id: _builtins.str
+    process_may_be_running: _builtins.bool
+    """Set it unless the caller is the process that uses the devices, and has stopped. A heartbeat lease then gets a
+    stop_by. The orchestrator sets it for every release run.
+    """
     def __init__(
         self,
         *,
         lease_id: _builtins.str = ...,
         request_id: _builtins.str = ...,
+        process_may_be_running: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["lease_id", b"lease_id", "request_id", b"request_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["lease_id", b"lease_id", "process_may_be_running", b"process_may_be_running", "request_id", b"request_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1220,6 +1230,7 @@ class ListLeasesRequest(_message.Message):
     PAGE_SIZE_FIELD_NUMBER: _builtins.int
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
     HOST_FIELD_NUMBER: _builtins.int
+    WITH_STOPPING_FIELD_NUMBER: _builtins.int
     holder: _builtins.str
     """Filters; a lease must pass all that are set."""
     mine: _builtins.bool
@@ -1230,6 +1241,8 @@ class ListLeasesRequest(_message.Message):
     page_token: _builtins.str
     host: _builtins.str
     """The host of a heartbeat lease's process. Only with mine."""
+    with_stopping: _builtins.bool
+    """Also the ended leases that have a stop_by."""
     def __init__(
         self,
         *,
@@ -1239,10 +1252,11 @@ class ListLeasesRequest(_message.Message):
         page_size: _builtins.int = ...,
         page_token: _builtins.str = ...,
         host: _builtins.str = ...,
+        with_stopping: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["holder", b"holder", "host", b"host", "key_prefix", b"key_prefix", "mine", b"mine", "page_size", b"page_size", "page_token", b"page_token"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["holder", b"holder", "host", b"host", "key_prefix", b"key_prefix", "mine", b"mine", "page_size", b"page_size", "page_token", b"page_token", "with_stopping", b"with_stopping"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

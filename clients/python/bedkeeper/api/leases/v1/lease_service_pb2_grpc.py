@@ -269,7 +269,7 @@ class LeaseServiceServicer:
 
     def ReclaimLease(self, request, context):
         """Ends a heartbeat lease whose process the caller has found gone. The caller must be its holder, in the same process
-        namespace of the same boot of the same host. Safe to repeat.
+        namespace of the same boot of the same host. If the lease has ended, it clears its stop_by. Safe to repeat.
         Reasons: NOT_FOUND, LEASE_STATE_CONFLICT (the caller cannot see that process).
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -277,7 +277,8 @@ class LeaseServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def ReleaseLease(self, request, context):
-        """Ends a lease. Releasing one that has ended changes nothing, so it never frees the next holder's keys. The holder only.
+        """Ends a lease. Releasing one that has ended only clears its stop_by, so it never frees the next holder's keys. The
+        holder only.
         Reasons: NOT_FOUND.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -285,7 +286,8 @@ class LeaseServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def ForceReleaseLease(self, request, context):
-        """Ends anyone's lease and records why. Its fence checks fail from then on. Admins only.
+        """Ends anyone's lease and records why. Its fence checks fail from then on. A heartbeat lease gets a stop_by.
+        Admins only.
         Reasons: NOT_FOUND.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)

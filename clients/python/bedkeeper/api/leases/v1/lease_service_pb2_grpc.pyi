@@ -79,15 +79,17 @@ class LeaseServiceStub:
     """
     ReclaimLease: _grpc.UnaryUnaryMultiCallable[_lease_service_pb2.ReclaimLeaseRequest, _lease_service_pb2.ReclaimLeaseResponse]
     """Ends a heartbeat lease whose process the caller has found gone. The caller must be its holder, in the same process
-    namespace of the same boot of the same host. Safe to repeat.
+    namespace of the same boot of the same host. If the lease has ended, it clears its stop_by. Safe to repeat.
     Reasons: NOT_FOUND, LEASE_STATE_CONFLICT (the caller cannot see that process).
     """
     ReleaseLease: _grpc.UnaryUnaryMultiCallable[_lease_service_pb2.ReleaseLeaseRequest, _lease_service_pb2.ReleaseLeaseResponse]
-    """Ends a lease. Releasing one that has ended changes nothing, so it never frees the next holder's keys. The holder only.
+    """Ends a lease. Releasing one that has ended only clears its stop_by, so it never frees the next holder's keys. The
+    holder only.
     Reasons: NOT_FOUND.
     """
     ForceReleaseLease: _grpc.UnaryUnaryMultiCallable[_lease_service_pb2.ForceReleaseLeaseRequest, _lease_service_pb2.ForceReleaseLeaseResponse]
-    """Ends anyone's lease and records why. Its fence checks fail from then on. Admins only.
+    """Ends anyone's lease and records why. Its fence checks fail from then on. A heartbeat lease gets a stop_by.
+    Admins only.
     Reasons: NOT_FOUND.
     """
     TransferLease: _grpc.UnaryUnaryMultiCallable[_lease_service_pb2.TransferLeaseRequest, _lease_service_pb2.TransferLeaseResponse]
@@ -194,15 +196,17 @@ class LeaseServiceAsyncStub(LeaseServiceStub):
     """
     ReclaimLease: _aio.UnaryUnaryMultiCallable[_lease_service_pb2.ReclaimLeaseRequest, _lease_service_pb2.ReclaimLeaseResponse]  # type: ignore[assignment]
     """Ends a heartbeat lease whose process the caller has found gone. The caller must be its holder, in the same process
-    namespace of the same boot of the same host. Safe to repeat.
+    namespace of the same boot of the same host. If the lease has ended, it clears its stop_by. Safe to repeat.
     Reasons: NOT_FOUND, LEASE_STATE_CONFLICT (the caller cannot see that process).
     """
     ReleaseLease: _aio.UnaryUnaryMultiCallable[_lease_service_pb2.ReleaseLeaseRequest, _lease_service_pb2.ReleaseLeaseResponse]  # type: ignore[assignment]
-    """Ends a lease. Releasing one that has ended changes nothing, so it never frees the next holder's keys. The holder only.
+    """Ends a lease. Releasing one that has ended only clears its stop_by, so it never frees the next holder's keys. The
+    holder only.
     Reasons: NOT_FOUND.
     """
     ForceReleaseLease: _aio.UnaryUnaryMultiCallable[_lease_service_pb2.ForceReleaseLeaseRequest, _lease_service_pb2.ForceReleaseLeaseResponse]  # type: ignore[assignment]
-    """Ends anyone's lease and records why. Its fence checks fail from then on. Admins only.
+    """Ends anyone's lease and records why. Its fence checks fail from then on. A heartbeat lease gets a stop_by.
+    Admins only.
     Reasons: NOT_FOUND.
     """
     TransferLease: _aio.UnaryUnaryMultiCallable[_lease_service_pb2.TransferLeaseRequest, _lease_service_pb2.TransferLeaseResponse]  # type: ignore[assignment]
@@ -372,7 +376,7 @@ class LeaseServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_lease_service_pb2.ReclaimLeaseResponse, _abc.Awaitable[_lease_service_pb2.ReclaimLeaseResponse]]:
         """Ends a heartbeat lease whose process the caller has found gone. The caller must be its holder, in the same process
-        namespace of the same boot of the same host. Safe to repeat.
+        namespace of the same boot of the same host. If the lease has ended, it clears its stop_by. Safe to repeat.
         Reasons: NOT_FOUND, LEASE_STATE_CONFLICT (the caller cannot see that process).
         """
 
@@ -382,7 +386,8 @@ class LeaseServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _lease_service_pb2.ReleaseLeaseRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_lease_service_pb2.ReleaseLeaseResponse, _abc.Awaitable[_lease_service_pb2.ReleaseLeaseResponse]]:
-        """Ends a lease. Releasing one that has ended changes nothing, so it never frees the next holder's keys. The holder only.
+        """Ends a lease. Releasing one that has ended only clears its stop_by, so it never frees the next holder's keys. The
+        holder only.
         Reasons: NOT_FOUND.
         """
 
@@ -392,7 +397,8 @@ class LeaseServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _lease_service_pb2.ForceReleaseLeaseRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_lease_service_pb2.ForceReleaseLeaseResponse, _abc.Awaitable[_lease_service_pb2.ForceReleaseLeaseResponse]]:
-        """Ends anyone's lease and records why. Its fence checks fail from then on. Admins only.
+        """Ends anyone's lease and records why. Its fence checks fail from then on. A heartbeat lease gets a stop_by.
+        Admins only.
         Reasons: NOT_FOUND.
         """
 
