@@ -36,7 +36,7 @@ def main(
     def tell(fault):
         print(f"{next(numbers):4}  {fault.kind:16} {fault.victim} {fault.replica}, {fault.lasting:.1f} s", flush=True)
 
-    with reachable_folder() as folder, Stack(folder) as stack:
+    with reachable_folder() as folder, Stack(folder, is_synchronous=history.seed % 2 == 0) as stack:
         found = None
         try:
             stack.launch(_RIGS)
@@ -55,9 +55,11 @@ def _report(history, found, seconds):
         "faults": (fault.kind for _, fault in history.faults),
         "calls": (call.action for call in history.calls),
         "answers": (call.error.lower() or "ok" for call in history.calls),
+        "publishes": (call.error.lower() or "ok" for call in history.calls if call.action == "publish"),
+        "transfers": (call.error.lower() or "ok" for call in history.calls if call.action == "transfer"),
         "lease endings": (event.cause for event in history.events if event.kind == "ended"),
         "jobs": (job.outcome for job in history.jobs),
-        "arrivals at devices": (arrival.key for arrival in history.arrivals),
+        "arrivals at devices": (arrival.hardware for arrival in history.arrivals),
     }.items():
         tally = Counter(names)
         print(f"{tally.total():,} {title}: {', '.join(f'{name} {n:,}' for name, n in tally.most_common())}")

@@ -15,7 +15,7 @@ def one_holder_in_the_log(history):
     holders, pinned, tokens = {}, set(), Counter()
     for event in history.events:
         for key, token in event.tokens.items():
-            if token < tokens[key] + (event.kind in _RAISES_TOKENS):
+            if token < tokens[key] + (event.kind in _RAISES_TOKENS and event.state != "suspended"):
                 yield f"Event {event.sequence} ({event.kind}) takes the token of {key} from {tokens[key]} to {token}."
             if event.kind in _TAKES:
                 if holders.get(key, event.lease_id) != event.lease_id:
@@ -23,22 +23,56 @@ def one_holder_in_the_log(history):
                 if key in pinned:
                     yield f"Event {event.sequence} gives {key} to {event.lease_id}, while it is pinned."
                 holders[key] = event.lease_id
+            elif event.kind == "extended" and event.state != "suspended":
+                if holders.setdefault(key, event.lease_id) != event.lease_id:
+                    yield f"Event {event.sequence} adds {key} to {event.lease_id}, while {holders[key]} holds it."
             elif event.kind in _GIVES_UP and holders.get(key) == event.lease_id:
                 del holders[key]
             tokens[key] = token
             (pinned.add if key in event.pinned else pinned.discard)(key)
 
 
+def one_holder_under_any_name(history):
+    """This follows hardware, whatever manifests call it. A grant by an old name may be made, but not confirmed."""
+    names, users, marked = defaultdict(set), {}, set()
+    for event in history.events:
+        for key in event.tokens:
+            names[history.hardware_of(key)].add(key)
+            (marked.add if key in event.pinned or key in event.frozen else marked.discard)(key)
+            if event.kind in _GIVES_UP and users.get(key) == event.lease_id:
+                del users[key]
+        if event.kind in (*_TAKES, "confirmed", "extended") and event.state == "active":
+            users |= dict.fromkeys(event.tokens, event.lease_id)
+            for other in {name for key in event.tokens for name in names[history.hardware_of(key)]} - {*event.tokens}:
+                if other in users or (other in marked and event.kind != "extended"):
+                    how = f"held by {users[other]}" if other in users else "frozen or pinned"
+                    yield f"Event {event.sequence} gives {event.lease_id} the hardware of {other}, which is {how}."
+
+
+def closed_by_a_failover(history):
+    closings = [event for event in history.events if "lab" in event.tokens and event.kind == "frozen"]
+    if history.is_synchronous:
+        yield from (f"Event {event.sequence} closes a lab whose replication is synchronous." for event in closings)
+        return
+    for promoted_at in history.failovers:
+        for event in (event for event in history.events if event.at > promoted_at):
+            if "lab" in event.tokens and event.kind == "thawed":
+                break
+            if event.kind in (*_TAKES, "transferred"):
+                yield f"Event {event.sequence} ({event.kind}) comes after a failover, and before the lab was reopened."
+
+
 def one_holder_as_clients_saw_it(history):
     """This trusts no log. A lease is held from the answer of one proof to the start of the next, unless it yields."""
     proven_since, spans = {}, defaultdict(list)
     for call in sorted(history.calls, key=lambda call: call.began):
+        holder = f"{call.lease_id} of {call.actor}"
         if call.action == "checkpoint":
-            proven_since.pop(call.lease_id, None)
+            proven_since.pop(holder, None)
         elif call.action in (*_GRANTS, "fence") and not call.error:
-            since = proven_since.setdefault(call.lease_id, call.ended)
+            since = proven_since.setdefault(holder, call.ended)
             for key in call.keys if since < call.began else ():
-                spans[key].append((since, call.began, call.lease_id))
+                spans[history.hardware_of(key)].append((since, call.began, holder))
     for key, held in spans.items():
         for (_, end, first), (start, _, second) in pairwise(sorted(held)):
             if first != second and start < end:
@@ -81,9 +115,9 @@ def _is_due(ending, calls):
 
 
 def at_most_once(history):
-    for (tag, key), count in Counter((each.tag, each.key) for each in history.arrivals).items():
+    for (tag, hardware), count in Counter((each.tag, each.hardware) for each in history.arrivals).items():
         if count > 1:
-            yield f"{key} heard {tag} {count} times."
+            yield f"{hardware} heard {tag} {count} times."
 
 
 def reports_are_true(history):
@@ -108,27 +142,29 @@ def reports_are_true(history):
 
 def no_stale_command(history):
     orders = {call.tag: call for call in history.calls if call.action in _DEEDS}
-    changes = defaultdict(list)
+    changes, new_holder = defaultdict(list), (*_TAKES, "transferred")
+    confirmed = {event.lease_id for event in history.events if event.state == "active"}
     for event in history.events:
-        for key in event.tokens if event.kind in (*_TAKES, *_GIVES_UP) else ():
-            changes[key].append(event)
+        if event.kind in (*new_holder, *_GIVES_UP) and event.lease_id in confirmed:
+            for hardware in set(map(history.hardware_of, event.tokens)):
+                changes[hardware].append(event)
     for arrival in history.arrivals:
         if arrival.at is None or (call := orders.get(arrival.tag)) is None:
             continue
-        before = [event for event in changes[arrival.key] if event.at <= arrival.at]
-        taker = next((event for event in reversed(before) if event.kind in _TAKES), None)
+        before = [event for event in changes[arrival.hardware] if event.at <= arrival.at]
+        taker = next((event for event in reversed(before) if event.kind in new_holder), None)
         if taker is None or taker.holder != call.actor or call.lease_id not in ("", taker.lease_id):
-            yield f"{arrival.key} heard {call.tag} of {call.actor}, when it was {taker and taker.lease_id}'s."
+            yield f"{arrival.hardware} heard {call.tag} of {call.actor}, when it was {taker and taker.lease_id}'s."
         # A command that was on its way when its lease ended may arrive, since the pin keeps the next holder out.
         elif any(each.lease_id == taker.lease_id and taker.at < each.at < call.began for each in before):
-            yield f"{arrival.key} heard {call.tag}, which was begun after {taker.lease_id} had let go."
+            yield f"{arrival.hardware} heard {call.tag}, which was begun after {taker.lease_id} had let go."
 
 
 def works_again(history):
     """A lab that refused everything would pass all the other checks."""
     calls = list(history.calls)
     done = [call for call in calls if call.began > history.calm_since and not call.error]
-    for action in sorted({"book", "lock", "command", "submit"} - {call.action for call in done}):
+    for action in sorted({"book", "lock", "command", "submit", "publish"} - {call.action for call in done}):
         yield f"No {action} has succeeded since the faults stopped."
     rigs = {rig for call in calls if call.action == "follow" for rig in call.keys}
     for rig in sorted(rigs - {rig for call in done if call.result == "accepted" for rig in call.keys}):
@@ -155,6 +191,8 @@ def nothing_breaks(history):
 
 CHECKS = (
     one_holder_in_the_log,
+    one_holder_under_any_name,
+    closed_by_a_failover,
     one_holder_as_clients_saw_it,
     nothing_is_lost,
     leases_end_for_a_reason,

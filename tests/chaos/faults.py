@@ -18,7 +18,8 @@ _SERVICES = (*HUB_SERVICES, "orchestrator", "leases", "leases", "dispatch", "bro
 _OF_SERVICES = ("kill", "kill", "pause")
 _OF_LINKS = ("drop_replies", "delay_replies", "deliver_late", "deliver_late")
 _OF_GATEWAYS = ("restart_gateway", "skew_clock", "drop_receipt", "submit_late")
-KINDS = (*_OF_SERVICES, *_OF_LINKS, *_OF_GATEWAYS, "crash_postgres")
+_OF_POSTGRES = ("crash_postgres", "fail_over")
+KINDS = (*_OF_SERVICES, *_OF_LINKS, *_OF_GATEWAYS, *_OF_POSTGRES)
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ def draw(seed, count, rigs, *, longest=13):
     while len(faults) < count:
         for kind in chance.sample(KINDS, len(KINDS)):
             victims = (*_SERVICES, "postgres") if kind in _OF_LINKS else rigs if kind in _OF_GATEWAYS else _SERVICES
-            victim = "postgres" if kind == "crash_postgres" else chance.choice(victims)
+            victim = "postgres" if kind in _OF_POSTGRES else chance.choice(victims)
             lasting = chance.uniform(longest / 2, longest) if chance.random() < 0.2 else chance.uniform(0.2, 2)
             faults.append(
                 Fault(
@@ -105,6 +106,13 @@ class Injector:
         self._stack.crash_postgres()
         time.sleep(fault.lasting)
         self._stack.start_postgres()
+
+    def _fail_over(self, fault):
+        self._stack.await_standby()
+        self._stack.crash_postgres()
+        time.sleep(fault.lasting)
+        self._history.failovers.append(time.time())
+        self._stack.promote_standby()
 
     def _restart_gateway(self, fault):
         gateway = self._stack.gateways[fault.victim]

@@ -41,6 +41,9 @@ class Event:
     holder: str = ""
     note: str = ""
     cause: str = ""
+    frozen: list = field(default_factory=list)
+    # The lease's, after the event.
+    state: str = "active"
 
 
 @dataclass
@@ -48,7 +51,7 @@ class Arrival:
     """What a device itself noted."""
 
     tag: str
-    key: str
+    hardware: str
     # None if the device notes no time.
     at: float | None = None
 
@@ -72,6 +75,11 @@ class History:
     faults: list = field(default_factory=list)
     # When the last fault was over.
     calm_since: float = 0
+    # When each standby was promoted, and whether the lab had declared its replication synchronous.
+    failovers: list = field(default_factory=list)
+    is_synchronous: bool = False
+    # What each key stands for, where manifests have given one thing several keys.
+    hardware: dict = field(default_factory=dict)
     calls: list = field(default_factory=list)
     events: list = field(default_factory=list)
     # The sequence, kind and lease of each event that a watcher was given.
@@ -82,3 +90,6 @@ class History:
     # From each key that is held or pinned at the end, to the leases that do so.
     keys_left: dict = field(default_factory=dict)
     breakages: list = field(default_factory=list)
+
+    def hardware_of(self, key):
+        return self.hardware.get(key, key)

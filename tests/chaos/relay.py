@@ -21,7 +21,7 @@ class Relay:
     """Its troubles block for as long as they last."""
 
     def __init__(self, loop, port):
-        self._loop, self._target, self._links, self._tasks = loop, port, set(), set()
+        self._loop, self.target, self._links, self._tasks = loop, port, set(), set()
         self._server = self._await(asyncio.start_server(self._serve, LOOPBACK, 0))
         self.port = self._server.sockets[0].getsockname()[1]
 
@@ -69,7 +69,7 @@ class Relay:
         task.add_done_callback(self._tasks.discard)
         try:
             with suppress(OSError, asyncio.CancelledError):
-                from_server, server = await asyncio.open_connection(LOOPBACK, self._target)
+                from_server, server = await asyncio.open_connection(LOOPBACK, self.target)
                 self._links.add(link := Link(caller, server))
                 try:
                     await asyncio.gather(_pass_requests(from_caller, link), _pass_replies(from_server, link))

@@ -20,7 +20,9 @@ _REST_WITHIN_S = 90
 _EVENTS = """
     SELECT e.sequence, extract(epoch FROM e.at)::float8, lower(substr(e.kind, 12)), coalesce(e.lease_id::text, ''),
         jsonb_object_agg(k.key, k.token), array_remove(array_agg(CASE WHEN k.pins IS NOT NULL THEN k.key END), NULL),
-        e.lease->>'holder', e.lease->>'note', lower(substr(e.lease->>'end_cause', 11))
+        e.lease->>'holder', e.lease->>'note', lower(substr(e.lease->>'end_cause', 11)),
+        array_remove(array_agg(CASE WHEN k.freezes IS NOT NULL THEN k.key END), NULL),
+        lower(substr(e.lease->>'state', 13))
     FROM leases.events e JOIN leases.event_keys k USING (sequence) GROUP BY e.sequence ORDER BY e.sequence
 """
 _KEYS_LEFT = """
@@ -31,8 +33,8 @@ _KEYS_LEFT = """
 
 def run(stack, history, faults, tell=lambda _: None):
     """Fills the history."""
-    stop = threading.Event()
-    with ExitStack() as clients, ThreadPoolExecutor(len(TASKS) + 2) as threads:
+    stop, history.is_synchronous = threading.Event(), stack.is_synchronous
+    with ExitStack() as clients, ThreadPoolExecutor(len(TASKS) + 3) as threads:
 
         def user(name, shell):
             lab = clients.enter_context(shell.client(retry_for="2m"))
@@ -42,9 +44,12 @@ def run(stack, history, faults, tell=lambda _: None):
         admin, rights = user("admin", stack.admin), ["beds", "jobs", "upgrades", "maintenance", "instruments"]
         names = [f"{task.__name__.replace('_', '')}{n}" for n, task in enumerate(TASKS)]
         users = [user(name, stack.user(name, features=rights)) for name in names]
+        users[TASKS.index(User.transfer)].heir = user("heir", stack.user("heir", features=rights))
+        publisher = user("publisher", stack.user("publisher", admin=True))
         watching = threads.submit(admin.watch)
         work = [threads.submit(each.keep_doing, task, stop) for each, task in zip(users, TASKS, strict=True)]
         work.append(threads.submit(admin.keep_doing, User.administer, stop))
+        work.append(threads.submit(publisher.keep_doing, User.publish, stop))
         try:
             Injector(stack, history).inject(faults, tell)
             history.calm_since = time.time()
@@ -52,6 +57,7 @@ def run(stack, history, faults, tell=lambda _: None):
                 time.sleep(0.5)
         finally:
             stop.set()
+            admin.lab.reopen(reason="the run is over")
             admin.lab.release(admin.lab.leases.lock("the-end", note="the end"))
         for each in (*work, watching):
             each.result()
@@ -81,6 +87,7 @@ def _job(job):
 def _collect(stack, admin, history):
     history.arrivals = stack.arrivals()
     history.events = [Event(*row[:4], json.loads(row[4]), *row[5:]) for row in query(stack.database_url, _EVENTS)]
+    history.hardware = {key: stack.hardware_of(key) for event in history.events for key in event.tokens}
     history.runs = [run.run_id for run in admin.runs()]
     audit = admin.leases.audit()
     for name in (*audit.differing_keys, *audit.differing_lease_ids):

@@ -1,8 +1,13 @@
-"""The lab under test: two replicas of each hub service, a broker, gateways and PostgreSQL, each behind a relay."""
+"""The lab under test: two replicas of each hub service, a broker, gateways and PostgreSQL, each behind a relay.
+
+PostgreSQL has a standby, for which each commit waits.
+"""
 
 import json
+import shutil
 import time
 from contextlib import suppress
+from itertools import count
 
 import psutil
 import yaml
@@ -19,10 +24,11 @@ from tests.chaos.relay import relaying
 from tests.support.booking import bed, device, manifest_of
 from tests.support.containers import Container, Deployment
 from tests.support.gateway import running_gateway
-from tests.support.postgres import hasten_logins
+from tests.support.postgres import hasten_logins, query
+from tests.support.standby import await_replay, promote, start_standby
 from tests.support.waiting import wait_until
 
-BENCHES = ("bench0", "bench1", "bench2")
+_SUPPLIES = ("psu0", "psu1", "psu2")
 METER = "shared/dmm"
 _RIG = {"lb0": ("load-balancer", "R1", [])}
 # Short, so that faults of a few seconds outlast them.
@@ -33,14 +39,19 @@ _PACE = {
     "JOB_CLAIM_FOR": "2s",
     "JOB_PATIENCE": "6s",
 }
+_POSTGRES = {"max_connections": "200", "wal_keep_size": "256MB", "wal_retrieve_retry_interval": "100ms"}
 _DEFINITION = {"deadline": "4s", "clock_skew_ms": 1000}
 
 
 class Stack(Deployment):
-    def __init__(self, folder):
+    def __init__(self, folder, *, is_synchronous):
         super().__init__(folder)
+        self.is_synchronous = is_synchronous
+        # As the first manifest declares them. Later ones call a supply by its first name, a hyphen and more.
+        self.supplies, self.benches = {}, []
+        self._primary_folder, self._standbys = folder, count()
         self.relays, self.gateways, self.proxies = {}, {}, {}
-        self.cluster = Cluster(folder, folder / "postgres.log", {"max_connections": "200"})
+        self.cluster = Cluster(folder, folder / "postgres.log", _POSTGRES)
         # Each bundle adds a line to it as it runs.
         self.ledger = folder / "ledger"
         self._heard = []
@@ -50,11 +61,12 @@ class Stack(Deployment):
 
     def launch(self, rigs):
         relay_to = self.enter_context(relaying())
-        self.cluster.start(port := self.port("postgres", 5432))
+        self.relays["postgres", 0] = relay_to(port := self.port("postgres", 5432))
+        self.start_postgres()
         self.callback(self.cluster.stop)
         self.database_url = self.cluster.url(port)
         hasten_logins(self.database_url)
-        self.relays["postgres", 0] = relay_to(port)
+        self._add_standby()
         for name in (*HUB_SERVICES, "broker"):
             self.containers[name] = Container(name, ["serve", name], {}, replicas=1 if name == "broker" else 2)
             for n in range(self.containers[name].replicas):
@@ -85,7 +97,25 @@ class Stack(Deployment):
                 process.kill()
 
     def start_postgres(self):
-        self.cluster.start(self.port("postgres", 5432))
+        self.cluster.start(self.relays["postgres", 0].target)
+
+    def await_standby(self):
+        """A commit that the primary's last crash cut off from the standby is visible since, and must reach it."""
+        await_replay(self.database_url, self._standby.url(self._standby_port))
+
+    def promote_standby(self):
+        """In place of a primary that has crashed. It gets a standby of its own."""
+        self.cluster.stop()
+        shutil.rmtree(self._primary_folder / "postgres")
+        self.cluster, self._primary_folder = self._standby, self._standby.log.parent
+        self.database_url = self.cluster.url(self._standby_port)
+        promote(self.database_url)
+        self.relays["postgres", 0].target = self._standby_port
+        self._add_standby()
+
+    def hardware_of(self, key):
+        name = key.rpartition("/")[2].partition("-")[0]
+        return name if name in self.supplies else key
 
     def arrivals(self):
         ran = [line.split() for line in self.ledger.read_text().splitlines()]
@@ -97,8 +127,18 @@ class Stack(Deployment):
         ]
         return self._heard + installed + [Arrival(tag, f"bed/{rig}/lb0", float(at)) for tag, rig, at in ran]
 
+    def _add_standby(self):
+        folder, self._standby_port = self.folder / f"standby{(n := next(self._standbys))}", self.port("standby", n)
+        self._standby = start_standby(self._primary_folder, self.database_url, folder, self._standby_port, _POSTGRES)
+        self.callback(self._standby.stop)
+        query(self.database_url, "ALTER SYSTEM SET synchronous_standby_names = '*'")
+        query(self.database_url, "SELECT pg_reload_conf()")
+        is_waited_for = "SELECT true FROM pg_stat_replication WHERE sync_state = 'sync'"
+        wait_until(lambda: query(self.database_url, is_waited_for), "the standby to stream")
+
     def _settings(self, name):
         settings = _PACE | {
+            "SYNCHRONOUS_REPLICATION": str(self.is_synchronous),
             "LISTEN": "0.0.0.0:7400",
             "DATABASE_URL": self.cluster.url(self.relays["postgres", 0].port),
             "SECRETS": str(self.folder / "secrets"),
@@ -110,19 +150,21 @@ class Stack(Deployment):
         settings |= {f"{each.upper().replace('-', '_')}_ADDRESS": self.address(each) for each in HUB_SERVICES}
         return settings | ({} if name == "identity" else {"SERVICE_TOKEN": tokens.for_service(self.database_url, name)})
 
-    def _instrument(self, name, key, **fields):
+    def _instrument(self, name, kind, hardware, **fields):
         def hear(command):
             if command.startswith("TAG "):
-                self._heard.append(Arrival(command.split()[1], key, time.time()))
+                self._heard.append(Arrival(command.split()[1], hardware, time.time()))
 
         resource = self.enter_context(on_socket(Scpi(name, {}, hear=hear), 0))
-        return device(name, name, connection={"broker": "rack", "visa": resource}, **fields)
+        return device(name, kind, connection={"broker": "rack", "visa": resource}, **fields)
 
     def _furnish(self):
-        supplies = {name: self._instrument("psu", f"bed/{name}/psu", safe_state=["OUTP OFF"]) for name in BENCHES}
-        meter = self._instrument("dmm", METER, access="time-shared")
+        self.supplies = {name: self._instrument(name, "psu", name, safe_state=["OUTP OFF"]) for name in _SUPPLIES}
+        benches = {f"bench{n}": supply for n, supply in enumerate(self.supplies.values())}
+        self.benches = list(benches)
+        meter = self._instrument("dmm", "dmm", METER, access="time-shared")
         with self.admin.client(retry_for="1m") as admin:
-            admin.documents.put("beds", manifest_of(*(bed(*each) for each in supplies.items()), shared=[meter]))
+            admin.documents.put("beds", manifest_of(*(bed(*each) for each in benches.items()), shared=[meter]))
             for rig, proxy in self.proxies.items():
                 admin.gateways.connect(rig, proxy.url, approve=["install-build"], observe=False)
                 definition = yaml.safe_load(admin.documents.get(f"{rig}-gateway").content) | _DEFINITION

@@ -8,7 +8,7 @@ from tests.chaos.checks import CHECKS, violations
 from tests.chaos.faults import KINDS, draw
 from tests.chaos.history import Arrival, Call, Event, History, Job
 
-KEY = "bed/one/psu"
+KEY, RENAMED = "bed/one/psu", "bed/uno/supply"
 
 
 def good():
@@ -34,8 +34,10 @@ def good():
         Call("ann", "command", 17, 18, "LEASE_EXPIRED", is_refusal=True, tag="c2", lease_id="A"),
         Call("cat", "lock", 17, 18),
         Call("bob", "follow", 15, 19, tag="j1", keys=["one"], job_id="J", result="accepted"),
+        Call("dee", "publish", 17, 18),
     ]
     return History(
+        hardware={RENAMED: KEY},
         calls=calls,
         events=events,
         watched=[(event.sequence, event.kind, event.lease_id) for event in events[:4]],
@@ -61,14 +63,46 @@ def also(part, thing):
     return lambda history: getattr(history, part).append(thing)
 
 
+def renamed_for_bob(spoil):
+    def both(history):
+        for place in (4, 5):
+            change("events", place, tokens={RENAMED: 1})(history)
+        for place in (4, 8):
+            change("calls", place, keys=[RENAMED])(history)
+        assert violations(history) == {}
+        spoil(history)
+
+    return both
+
+
 BAD = {
     "one_holder_in_the_log": [
         ("while A holds it", without("events", 2)),
         ("while it is pinned", without("events", 3)),
         ("from 1 to 1", change("events", 4, tokens={KEY: 1})),
         ("from 2 to 1", change("events", 5, tokens={KEY: 1})),
+        ("adds bed/one/psu to C", change("events", 5, kind="extended", lease_id="C")),
     ],
-    "one_holder_as_clients_saw_it": [("Both A and B", change("calls", 2, began=12, ended=13))],
+    "one_holder_under_any_name": [
+        ("which is held by A", renamed_for_bob(without("events", 2))),
+        ("which is frozen or pinned", renamed_for_bob(without("events", 3))),
+        ("which is frozen or pinned", renamed_for_bob(change("events", 3, frozen=[KEY]))),
+    ],
+    "closed_by_a_failover": [
+        ("Event 5 (granted) comes after a failover", also("failovers", 9.5)),
+        (
+            "closes a lab",
+            lambda h: (setattr(h, "is_synchronous", True), h.events.append(Event(7, 21, "frozen", tokens={"lab": 0}))),
+        ),
+    ],
+    "one_holder_as_clients_saw_it": [
+        ("Both A of ann and B of bob", change("calls", 2, began=12, ended=13)),
+        ("Both A of ann and B of bob", renamed_for_bob(change("calls", 2, began=12, ended=13))),
+        (
+            "Both B of bob and B of cat",
+            lambda h: h.calls.extend(Call("cat", "fence", n, n, lease_id="B", keys=[KEY]) for n in (12, 13)),
+        ),
+    ],
     "nothing_is_lost": [
         ("B was acknowledged", without("events", 4)),
         ("r2 was acknowledged", without("runs", 1)),
@@ -94,6 +128,8 @@ BAD = {
     ],
     "no_stale_command": [
         ("when it was B's", also("arrivals", Arrival("c2", KEY, 17.5))),
+        ("when it was B's", renamed_for_bob(also("arrivals", Arrival("c2", KEY, 17.5)))),
+        ("j1 of bob, when", lambda h: h.events.insert(5, Event(6, 15, "transferred", "B", {KEY: 3}, holder="cat"))),
         ("when it was None's", change("arrivals", 0, at=0.5)),
         ("begun after B had let go", lambda h: (change("calls", 5, began=21)(h), change("arrivals", 1, at=22)(h))),
     ],

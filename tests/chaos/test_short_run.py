@@ -12,7 +12,7 @@ from tests.support.postgres import reachable_folder
 @pytest.mark.timeout(400)
 def test_one_fault_of_each_kind_breaks_no_promise():
     history = History(seed=1)
-    with reachable_folder() as folder, Stack(folder) as stack:
+    with reachable_folder() as folder, Stack(folder, is_synchronous=False) as stack:
         stack.launch(["rig"])
         run(stack, history, draw(history.seed, len(KINDS), ["rig"], longest=4))
     assert violations(history) == {}

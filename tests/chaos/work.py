@@ -1,17 +1,20 @@
 """What the lab's users do while the faults go on. Each call goes into the history."""
 
+import json
 import random
 import time
-from contextlib import closing, contextmanager, suppress
-from itertools import count
+from contextlib import ExitStack, closing, contextmanager, suppress
+from itertools import count, product
 
 from bedkeeper.api.dispatch.v1 import job_pb2
 from bedkeeper.api.leases.v1.lease_pb2 import EventKind
 from bedkeeper.errors import BedkeeperError, LeaseLost, Refused, Unavailable
+from bedkeeper.keys import bed_of
 from bedkeeper.vocabulary import word_for
 from tests.chaos.checks import NEVER_RAN
 from tests.chaos.history import Call
-from tests.chaos.stack import BENCHES, METER
+from tests.chaos.rewiring import benches_of, rewire
+from tests.chaos.stack import METER
 from tests.support.gateway import zipped
 from tests.support.jobs import outcome
 
@@ -36,8 +39,8 @@ class User:
 
     def book(self):
         is_left_to_expire = self._happens(0.15)
-        booking = self._book(self._chance.choice((*BENCHES, None)), "2s" if is_left_to_expire else "1h")
-        supply = f"{booking.bed}/psu"
+        booking = self._book(self._chance.choice((*self._stack.benches, None)), "2s" if is_left_to_expire else "1h")
+        supply = _supply(booking)
         with suppress(BedkeeperError):
             self._use(booking.lease, supply)
             if is_left_to_expire:
@@ -48,8 +51,41 @@ class User:
             self._use(booking.lease, supply)
         if not is_left_to_expire:
             self._release(booking.lease)
-        if self._happens(0.3):
+        if supply and self._happens(0.3):
             self._command(supply, booking.lease)
+
+    def transfer(self):
+        """To `self.heir`, while the old holder goes on trying."""
+        booking = self._book(None, "1h")
+        lease, supply = booking.lease, _supply(booking)
+        with suppress(BedkeeperError):
+            self._use(lease, supply if self._happens(0.5) else None)
+            with self._call("transfer", lease) as call:
+                self.lab.leases.transfer(lease, self.heir.name, request_id=call.tag)
+        for user, instrument in product((self.heir, self), (supply, None)):
+            with suppress(BedkeeperError):
+                user._use(lease, instrument)
+        for user in (self, self.heir):
+            with suppress(Refused):
+                user._release(lease)
+
+    def publish(self):
+        """For an admin. Some edits are made to a bench that is frozen, and some under maintenance."""
+        manifest = json.loads(self.lab.documents.get("beds").content)
+        self._stack.benches = [bench["name"] for bench in benches_of(manifest)]
+        bench = self._chance.choice(benches_of(manifest))
+        with ExitStack() as stack:
+            if self._happens(0.6):
+                with suppress(Refused):
+                    stack.enter_context(self._maintaining(bench["name"]))
+            if self._happens(0.2) and bench["devices"]:
+                with self._call("freeze"):
+                    self.lab.freeze(bench["name"], "it smells")
+            rewire(manifest, bench, self._stack.supplies, self._chance, next(self._numbers))
+            with self._call("publish") as call:
+                self.lab.documents.put("beds", json.dumps(manifest).encode(), request_id=call.tag)
+        self._stack.benches = [bench["name"] for bench in benches_of(manifest)]
+        time.sleep(self._chance.uniform(0, 2))
 
     def hold(self):
         with self._call("hold") as call:
@@ -58,16 +94,13 @@ class User:
         with self._released(held):
             for _ in range(self._chance.randint(1, 4)):
                 with suppress(LeaseLost):
-                    self._use(held.lease, f"{held.bed}/psu")
+                    self._use(held.lease, _supply(held))
                 with self._call("checkpoint", held.lease):
                     held.checkpoint(wait="20s")
 
     def maintain(self):
-        with self._call("maintain") as call:
-            held = self.lab.hold(self._chance.choice(BENCHES), maintenance=True, note=call.tag, wait="5s")
-            self._granted(call, held.lease, held.run_id)
-        with self._released(held):
-            self._use(held.lease, f"{held.bed}/psu")
+        with self._maintaining(self._chance.choice(self._stack.benches)) as held:
+            self._use(held.lease, _supply(held))
         time.sleep(self._chance.uniform(0, 2))
 
     def lock(self):
@@ -107,7 +140,13 @@ class User:
                     self.lab.jobs.dispose(job, "looked at the bed")
             elif job.HasField("doubt"):
                 self.lab.jobs.resume(job)
-        self.lab.leases.thaw([*(f"bed/{name}/psu" for name in BENCHES), METER], "looked at the bench")
+        frozen = [state.key for state in self.lab.leases.key_states("bed/bench", METER) if state.freezes]
+        for name in {key if key == METER else bed_of(key) for key in frozen}:
+            with suppress(Refused), self._call("thaw"):
+                self.lab.thaw(name, "looked at the bench")
+        if self.lab.leases.closure():
+            with self._call("reopen"):
+                self.lab.reopen(reason="the standby had every commit")
         if self._happens(0.08) and (leases := list(self.lab.leases.live())):
             with self._call("force", lease := self._chance.choice(leases)):
                 self.lab.leases.force_release(lease, "somebody needs it")
@@ -170,6 +209,14 @@ class User:
             self.lab.release(lease)
 
     @contextmanager
+    def _maintaining(self, bench):
+        with self._call("maintain") as call:
+            held = self.lab.hold(bench, maintenance=True, note=call.tag, wait="5s")
+            self._granted(call, held.lease, held.run_id)
+        with self._released(held):
+            yield held
+
+    @contextmanager
     def _released(self, held):
         try:
             yield
@@ -202,11 +249,15 @@ class User:
             self._history.calls.append(call)
 
 
+def _supply(booking):
+    return next((f"{booking.bed}/{device.name}" for device in booking.devices if device.type == "psu"), None)
+
+
 def _seconds(timestamp):
     return timestamp.ToMicroseconds() / 1e6
 
 
 TASKS = (
-    *(User.book, User.book, User.hold, User.hold, User.maintain),
+    *(User.book, User.book, User.hold, User.hold, User.maintain, User.transfer),
     *(User.lock, User.lock, User.lock, User.measure, User.measure, User.run_job, User.run_job, User.run_job),
 )
