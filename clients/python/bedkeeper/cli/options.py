@@ -73,13 +73,11 @@ class CommandWithDashes(TyperCommand):
 @contextmanager
 def connected() -> Iterator["Client"]:
     """The lab that the environment names. All of a command's calls are one trace."""
-    from opentelemetry import trace
-
     from bedkeeper.client import Client
-    from bedkeeper.tracing import start_tracing
+    from bedkeeper.tracing import start_tracing, tracer
 
     start_tracing("bedkeeper-cli")
-    span = trace.get_tracer("bedkeeper").start_as_current_span("bedkeeper", record_exception=False)
+    span = tracer().start_as_current_span("bedkeeper", record_exception=False)
     with span, Client() as lab:
         yield lab
 
