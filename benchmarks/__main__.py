@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 import uvloop
 
-from bedkeeper.starting import collect_garbage_less_often
+from bedkeeper.starting import collect_garbage_less_often, turn_off_grpc_fork_handlers
 from benchmarks import burdens, races
 from benchmarks.load import Pace
 
@@ -36,6 +36,7 @@ def main(
     if unknown := set(names or ()) - _BENCHMARKS.keys():
         raise typer.BadParameter(f"There is no benchmark {unknown.pop()!r}. Choose among {', '.join(_BENCHMARKS)}.")
     collect_garbage_less_often()
+    turn_off_grpc_fork_handlers()
     print(
         f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}; medians of {rounds} rounds"
     )

@@ -2,7 +2,7 @@
 
 import pytest
 
-from bedkeeper.starting import collect_garbage_less_often
+from bedkeeper.starting import collect_garbage_less_often, turn_off_grpc_fork_handlers
 from bedkeeper_common.callers import Service
 from bedkeeper_common.database import connect
 from bedkeeper_common.migrations import migrate
@@ -11,6 +11,7 @@ from tests.support.compose import running_compose
 from tests.support.postgres import running_postgres
 
 collect_garbage_less_often()
+turn_off_grpc_fork_handlers()
 
 
 @pytest.hookimpl(tryfirst=True)

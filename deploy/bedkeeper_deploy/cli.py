@@ -8,7 +8,7 @@ import typer
 
 from bedkeeper.cli.options import program
 from bedkeeper.errors import BedkeeperError
-from bedkeeper.starting import collect_garbage_less_often
+from bedkeeper.starting import collect_garbage_less_often, ignore_opentelemetry_plugins, turn_off_grpc_fork_handlers
 from bedkeeper_deploy import signing_keys
 from bedkeeper_deploy.errors import LaunchError
 from bedkeeper_deploy.extras import require_instruments, require_server
@@ -141,6 +141,8 @@ def simulate(
 
 def main() -> None:
     collect_garbage_less_often()
+    turn_off_grpc_fork_handlers()
+    ignore_opentelemetry_plugins()
     exit_with_launcher()
     try:
         app(prog_name="bedkeeperd")

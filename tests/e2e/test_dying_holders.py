@@ -13,7 +13,7 @@ import pytest
 from bedkeeper import errors
 from bedkeeper.api.leases.v1.lease_pb2 import END_CAUSE_EXPIRED, END_CAUSE_RECLAIMED, Process
 from bedkeeper.processes import identity_of, is_gone
-from tests.support.lab import Shell, ended, read_until
+from tests.support.lab import ended, read_until
 from tests.support.postgres import query
 from tests.support.waiting import wait_until
 
@@ -174,15 +174,3 @@ lab.leases.lock("a", "b", wait="1h", on_wait=lambda place: print("queued"))
             read_until(waiter, "queued")
             replica.kill()
             assert client.leases.lock("b", wait="1m").HasField("queued_at")
-
-
-def test_a_holder_can_fork_without_a_word_from_grpc(alice):
-    script = """
-import subprocess
-from bedkeeper import Client
-with Client() as lab, lab.hold():
-    for _ in range(20):
-        subprocess.run(["true"], preexec_fn=lambda: None, check=True)
-"""
-    with Shell(alice.env | {"GRPC_VERBOSITY": "info"}).python(script) as holder:
-        assert ("fork" in holder.communicate()[0], holder.returncode) == (False, 0)

@@ -16,6 +16,7 @@ from bedkeeper.api.orchestrator.v1 import orchestrator_service_pb2_grpc as orche
 from bedkeeper.api.orchestrator.v1.orchestrator_service_pb2 import GetEndpointsRequest
 from bedkeeper.connection import CALL_TIMEOUT
 from bedkeeper.errors import BedkeeperError
+from bedkeeper.forks import refuse_in_forked_child
 from bedkeeper.status import from_rpc_error
 from bedkeeper.target import Target, find_target
 
@@ -67,6 +68,7 @@ class _Signer:
     target: Target
 
     async def sign(self, continuation: Callable[..., Any], details: Any, request: object) -> Any:
+        refuse_in_forked_child()
         metadata = grpc.aio.Metadata(*(details.metadata or ()), self.target.authorization)
         return await continuation(details._replace(metadata=metadata), request)
 

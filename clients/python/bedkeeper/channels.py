@@ -1,7 +1,6 @@
 """How every Bedkeeper program connects to a service."""
 
 import ipaddress
-import os
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -11,9 +10,7 @@ from typing import Any
 import grpc
 
 from bedkeeper.errors import InvalidArgument
-
-# A holder always has a call open. gRPC's fork handlers then log a line for each child process, and can crash it.
-os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+from bedkeeper.forks import open_grpc
 
 # Room for the largest document, 32 MiB, and for an input a little past it to reach the check that names the limit.
 MAX_MESSAGE_BYTES = 64 * 1024 * 1024
@@ -77,12 +74,18 @@ class Transport:
     insecure: bool = False
 
     def channel(self, address: str) -> grpc.Channel:
+        return open_grpc(lambda: self._channel(address))
+
+    def aio_channel(self, address: str, interceptors: Sequence[Any] | None = None) -> grpc.aio.Channel:
+        return open_grpc(lambda: self._aio_channel(address, interceptors))
+
+    def _channel(self, address: str) -> grpc.Channel:
         credentials = self._credentials(address)
         if credentials is None:
             return grpc.insecure_channel(_target(address), _options(address))
         return grpc.secure_channel(_target(address), credentials, _options(address))
 
-    def aio_channel(self, address: str, interceptors: Sequence[Any] | None = None) -> grpc.aio.Channel:
+    def _aio_channel(self, address: str, interceptors: Sequence[Any] | None) -> grpc.aio.Channel:
         credentials = self._credentials(address)
         if credentials is None:
             return grpc.aio.insecure_channel(_target(address), _options(address), interceptors=interceptors)

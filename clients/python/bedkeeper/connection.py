@@ -23,9 +23,11 @@ from bedkeeper.api.leases.v1.lease_service_pb2_grpc import LeaseServiceStub
 from bedkeeper.api.orchestrator.v1.orchestrator_service_pb2 import GetEndpointsRequest, GetEndpointsResponse
 from bedkeeper.api.orchestrator.v1.orchestrator_service_pb2_grpc import OrchestratorServiceStub
 from bedkeeper.errors import BedkeeperError, InvalidArgument, Refused, Unavailable
+from bedkeeper.forks import is_forked_child, open_grpc, refuse_in_forked_child
 from bedkeeper.retries import Retries
 from bedkeeper.status import AFTER_LOST_ANSWER, from_rpc_error
 from bedkeeper.target import Target
+from bedkeeper.tracing import tracer
 
 CALL_TIMEOUT = timedelta(seconds=60)
 LARGEST_PAGE = 1000
@@ -79,6 +81,8 @@ class Connection:
         self._closers.discard(closer)
 
     def close(self) -> None:
+        if is_forked_child():
+            return
         for closer in list(self._closers):
             with suppress(BedkeeperError):
                 closer()
@@ -131,7 +135,7 @@ class Connection:
     def open(self, request: Message, *, after_loss: bool = False) -> tuple[str, Any]:
         """The address and the call of a streaming RPC. It has no deadline: keepalive pings find a dead peer."""
         address, method = self._method(request)
-        return address, method(request, metadata=self._metadata(after_loss))
+        return address, open_grpc(lambda: method(request, metadata=self._metadata(after_loss)))
 
     def _retrying(self, request: Message, patience: timedelta, timeout: timedelta, *, changes: bool) -> Any:
         retries, began = Retries(getattr(request, "request_id", "")), time.monotonic()
@@ -142,6 +146,7 @@ class Connection:
                 retries.pause_or_raise(error, began + patience.total_seconds())
 
     def _method(self, request: Message) -> tuple[str, Any]:
+        refuse_in_forked_child()
         address = self._address_for(request)
         service = request.DESCRIPTOR.file.name.rpartition("/")[2].removesuffix("_service.proto")
         with self._lock:
@@ -191,6 +196,7 @@ class Stream:
         self._is_closed = False
 
     def __iter__(self) -> Iterator[Any]:
+        refuse_in_forked_child()
         self._connection.endpoints()
         retries, give_up_at = Retries(self._request_id), None
         while True:
@@ -203,6 +209,7 @@ class Stream:
                 for message in self._call:
                     give_up_at = None
                     yield message
+                    refuse_in_forked_child()
                 return
             except grpc.RpcError as failure:
                 error = from_rpc_error(failure, peer=f"the lab at {address}", changes=bool(self._request_id))
@@ -215,6 +222,8 @@ class Stream:
 
     def close(self) -> None:
         """Ends the iteration, from any thread."""
+        if is_forked_child():
+            return
         with self._lock:
             self._is_closed = True
             if self._call is not None:
@@ -227,6 +236,6 @@ def _rpc_name(request: Message) -> str:
 
 def _span(request: Message) -> AbstractContextManager[trace.Span]:
     # An error's text quotes arguments, which belong in no span.
-    return trace.get_tracer("bedkeeper").start_as_current_span(
+    return tracer().start_as_current_span(
         _rpc_name(request), kind=trace.SpanKind.CLIENT, record_exception=False, set_status_on_exception=False
     )

@@ -12,6 +12,7 @@ from bedkeeper.connection import Connection, Stream
 from bedkeeper.durations import format_duration
 from bedkeeper.endings import loss_in
 from bedkeeper.errors import BedkeeperError, LeaseExpired, LeaseLost, UnderMaintenance
+from bedkeeper.forks import is_forked_child, refuse_in_forked_child
 from bedkeeper.heartbeats import Heartbeats
 from bedkeeper.keys import fold
 from bedkeeper.needs import Span, span_of
@@ -51,6 +52,8 @@ class Holding:
         return self
 
     def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        if is_forked_child():
+            return
         # What went wrong inside the block is the news, unless that is an exit with success.
         with suppress(*([] if failure in (None, SystemExit) else [BedkeeperError])):
             self.release()
@@ -58,6 +61,7 @@ class Holding:
     @property
     def lost(self) -> LeaseLost | None:
         """Why the lease is lost, as far as is known without asking."""
+        refuse_in_forked_child()
         if self._heartbeats and not self._stop.is_set() and (error := self._heartbeats.overdue()):
             self._lose(error)
         return self._lost
@@ -95,6 +99,7 @@ class Holding:
     @contextmanager
     def device(self, name: str) -> Iterator[None]:
         """This thread's turn on a device, after a fence check. No checkpoint yields during a turn."""
+        refuse_in_forked_child()
         with self._turns.take(fold(name)):
             self.fence()
             yield
