@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Self, Unpack
 
@@ -10,16 +11,16 @@ from bedkeeper.acquiring import acquire_bed
 from bedkeeper.api.inventory.v1.bed_pb2 import BedMatch
 from bedkeeper.api.inventory.v1.instrument_service_pb2 import LocateInstrumentRequest, LocateInstrumentResponse
 from bedkeeper.api.leases.v1.lease_pb2 import KeyState, Lease
-from bedkeeper.api.leases.v1.lease_service_pb2 import ThawKeysResponse
+from bedkeeper.api.leases.v1.lease_service_pb2 import ReleaseLeaseRequest, ReleaseLeaseResponse, ThawKeysResponse
 from bedkeeper.api.orchestrator.v1 import orchestrator_service_pb2 as api
 from bedkeeper.api.orchestrator.v1 import run_pb2
 from bedkeeper.bookings import Booking
 from bedkeeper.connection import LARGEST_PAGE, Connection
 from bedkeeper.documents import Documents
-from bedkeeper.errors import InvalidArgument, NotFound
+from bedkeeper.errors import BedkeeperError, InvalidArgument, NotFound
 from bedkeeper.gateways import Gateways
 from bedkeeper.held_beds import HeldBed
-from bedkeeper.holding import Holding, OnLost
+from bedkeeper.holding import Holding, OnLost, is_renewed_by
 from bedkeeper.instruments import Instrument
 from bedkeeper.jobs import Jobs
 from bedkeeper.leases import LeaseReference, Leases
@@ -35,6 +36,7 @@ from bedkeeper.needs import (
     span_of,
 )
 from bedkeeper.processes import identity_of
+from bedkeeper.reclaiming import reclaim_if_gone
 from bedkeeper.target import find_target
 from bedkeeper.usage import Usage, usage_of
 from bedkeeper.users import Users
@@ -139,12 +141,19 @@ class Client:
         ).lease
 
     def release(self, lease: LeaseReference, *, request_id: str = "") -> Lease:
-        """End a lease. One that has ended already stays as it is."""
+        """End a lease. One that has ended already stays as it is.
+
+        If another process holds it by heartbeat, the next holder waits until that has stopped: see `Lease.stop_by`.
+        """
         if isinstance(lease, Holding) and lease.held_until is not None:
             lease.release()
             return lease.lease
         booking = run_pb2.BedBooking(release=run_pb2.Release(lease_id=self.leases.id_of(lease)))
-        return self.start_run(run_pb2.Parameters(bed_booking=booking), request_id=request_id).lease
+        ended = self.start_run(run_pb2.Parameters(bed_booking=booking), request_id=request_id).lease
+        if ended.HasField("stop_by") and is_renewed_by(self._connection, ended.lease_id):
+            with suppress(BedkeeperError):
+                return self._connection.call(ReleaseLeaseRequest(lease_id=ended.lease_id), ReleaseLeaseResponse).lease
+        return reclaim_if_gone(self._connection, ended)
 
     def cancel(self, request_id: str) -> None:
         """Withdraw the booking or the job that was asked for with this id, whether it waits or has been granted."""

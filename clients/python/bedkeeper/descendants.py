@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from collections.abc import Collection
 from contextlib import suppress
 from datetime import timedelta
 
@@ -34,10 +35,16 @@ def exit_code(command: "subprocess.Popen[bytes]") -> int | None:
     return command.returncode
 
 
-def stop_descendants(patience: timedelta, first: signal.Signals = signal.SIGTERM) -> None:
+def descendants() -> list[psutil.Process]:
+    return psutil.Process().children(recursive=True)
+
+
+def stop_descendants(
+    patience: timedelta, first: signal.Signals = signal.SIGTERM, *, sparing: Collection[psutil.Process] = ()
+) -> None:
     """Asks each once, kills what is left after `patience`, and returns when none is left."""
     deadline, has_asked = time.monotonic() + patience.total_seconds(), False
-    while left := psutil.Process().children(recursive=True):
+    while left := [process for process in descendants() if process not in sparing]:
         is_late = time.monotonic() >= deadline
         for process in left:
             # What runs under sudo cannot be signalled, and is waited for.

@@ -3,7 +3,7 @@
 It is the process that the lease records. It kills the command and all that the command started when `exec` dies, or
 stops reporting that the lease is held; and it exits only after them, so no lease is reclaimed under a live command.
 
-It talks to `exec` in JSON messages. It hears "run", "signal", "held_until" and "stop", and says "exited" once.
+It talks to `exec` in JSON messages. It hears "run", "ttl", "signal", "held_until" and "stop", and says "exited" once.
 """
 
 import json
@@ -23,6 +23,8 @@ FORWARDED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signa
 CANNOT_RUN = 126
 
 _TIME_TO_STOP = timedelta(seconds=3)
+# Of a short TTL, so that one late heartbeat does not stop the command.
+_SHARE_TO_STOP = 0.2
 _LOOK_EVERY = timedelta(milliseconds=50)
 
 
@@ -53,17 +55,23 @@ def _run(line: Connection, order: dict[str, Any]) -> dict[str, Any]:
         )
     except OSError as error:
         return {"exited": CANNOT_RUN, "error": error.strerror}
+    notice = min(_TIME_TO_STOP.total_seconds(), _SHARE_TO_STOP * order["ttl"])
     while (code := exit_code(command)) is None:
         if line.poll(_LOOK_EVERY.total_seconds()):
             order |= json.loads(line.recv_bytes())
-        elif order.get("stop") or uptime() >= order["held_until"]:
-            stop_descendants(_TIME_TO_STOP)
+        elif order.get("stop") or uptime() >= order["held_until"] - notice:
+            _stop_by(order["held_until"])
             return {"exited": 128 + signal.SIGTERM, "stopped": True}
         if number := order.pop("signal", None):
             with suppress(ProcessLookupError):
                 (os.kill if order["group"] else os.killpg)(command.pid, number)
-    stop_descendants(_TIME_TO_STOP)
+    _stop_by(order["held_until"])
     return {"exited": code if code >= 0 else 128 - code}
+
+
+def _stop_by(held_until: float) -> None:
+    """SIGKILL comes while the lab still keeps the bed from others, even if that cuts the clean-up short."""
+    stop_descendants(min(_TIME_TO_STOP, timedelta(seconds=held_until - uptime())))
 
 
 if __name__ == "__main__":

@@ -7,11 +7,12 @@ from datetime import timedelta
 from bedkeeper.api.leases.v1.lease_pb2 import Lease
 from bedkeeper.api.leases.v1.lease_service_pb2 import HeartbeatRequest, HeartbeatResponse
 from bedkeeper.connection import Connection
-from bedkeeper.errors import BedkeeperError, LeaseExpired, LeaseLost
+from bedkeeper.endings import loss_from
+from bedkeeper.errors import BedkeeperError, LeaseExpired, LeaseLost, Refused
 from bedkeeper.uptime import uptime
 
 _BEATS_PER_TTL = 3
-# The rest of the TTL is for the holder to stop in, and for clocks that run at different rates.
+# The rest of the TTL is for a kill to take effect, and for clocks that run at different rates.
 _TRUSTED_SHARE = 0.9
 _RETRY_PAUSE = timedelta(milliseconds=200)
 
@@ -23,8 +24,10 @@ class Heartbeats:
         self._ttl = lease.ttl.ToTimedelta()
         self._period = self._ttl / _BEATS_PER_TTL
         self._last_failure = "This process was paused or starved."
+        self._has_failed = False
         # The lab counts the TTL from some time after the request was sent, so counting from the sending is safe.
         self._sent_at = uptime()
+        self._woken = threading.Event()
 
     @property
     def held_until(self) -> float:
@@ -45,21 +48,28 @@ class Heartbeats:
             lease_id=self._request.lease_id,
         )
 
+    def wake(self) -> None:
+        """Has `run` send its next heartbeat, or see its `stop`, now."""
+        self._woken.set()
+
     def run(self, stop: threading.Event, heard: Callable[[Lease], None], lose: Callable[[LeaseLost], None]) -> None:
-        while not stop.wait(max(self._until_next_beat(), _RETRY_PAUSE.total_seconds())):
+        while True:
+            self._woken.wait(max(self._until_next_beat(), _RETRY_PAUSE.total_seconds()))
+            self._woken.clear()
+            if stop.is_set():
+                return None
             if error := self.overdue():
                 return lose(error)
             sent_at = uptime()
             try:
                 timeout = min(self._period, timedelta(seconds=self.held_until - sent_at))
                 heard(self._connection.once(self._request, timeout).lease)
-            except LeaseLost as refusal:
-                return lose(refusal)
+            except Refused as refusal:
+                return lose(loss_from(refusal, self._request.lease_id))
             except BedkeeperError as failure:
-                self._last_failure = f"The last heartbeat failed: {failure.message}"
+                self._last_failure, self._has_failed = f"The last heartbeat failed: {failure.message}", True
             else:
-                self._sent_at = sent_at
-        return None
+                self._sent_at, self._has_failed = sent_at, False
 
     def _until_next_beat(self) -> float:
-        return self._sent_at + self._period.total_seconds() - uptime()
+        return 0 if self._has_failed else self._sent_at + self._period.total_seconds() - uptime()

@@ -10,8 +10,17 @@ from bedkeeper.api.leases.v1 import lease_service_pb2 as api
 from bedkeeper.api.leases.v1.lease_pb2 import LEASE_STATE_SUSPENDED, PURPOSE_MAINTENANCE, Lease
 from bedkeeper.connection import Connection, Stream
 from bedkeeper.durations import format_duration
-from bedkeeper.endings import loss_in
-from bedkeeper.errors import BedkeeperError, LeaseExpired, LeaseLost, UnderMaintenance
+from bedkeeper.endings import freeze_of, loss_from, loss_in
+from bedkeeper.errors import (
+    BedkeeperError,
+    InvalidArgument,
+    KeyFrozen,
+    LeaseExpired,
+    LeaseLost,
+    LeaseStateConflict,
+    Refused,
+    UnderMaintenance,
+)
 from bedkeeper.forks import is_forked_child, refuse_in_forked_child
 from bedkeeper.heartbeats import Heartbeats
 from bedkeeper.keys import fold
@@ -21,12 +30,19 @@ from bedkeeper.turns import Turns
 OnLost: TypeAlias = Callable[[LeaseLost], object]
 
 _PARTING_TIMEOUT = timedelta(seconds=2)
+_RENEWED: set[tuple[Connection, str]] = set()
+
+
+def is_renewed_by(connection: Connection, lease_id: str) -> bool:
+    """Then whoever uses this client is the lease's own process, and knows when it has stopped."""
+    return (connection, lease_id) in _RENEWED
 
 
 class Holding:
     """A context manager. Leaving it releases the lease, and raises `LeaseLost` if the lease did not last until then.
 
-    A `borrowed` lease is another process's to renew and release.
+    Leaving also tells the lab that the work has stopped. If the lease was taken away, the next holder waits for that,
+    or for the TTL. A `borrowed` lease is another process's to renew and release.
     """
 
     def __init__(
@@ -42,6 +58,8 @@ class Holding:
         self._lost: LeaseLost | None = None
         self._is_releasing = False
         self._has_yielded = False
+        # The ids of the last freeze that the program has been told of, and of the last that is known to be over.
+        self._reported_freeze = self._lifted_freeze = lease.last_freeze.freeze_id if borrowed else ""
         self._stop = threading.Event()
         self._turns = Turns()
         self._watch_request = api.WatchEventsRequest(lease_id=lease.lease_id, after=0)
@@ -67,12 +85,22 @@ class Holding:
         return self._lost
 
     @property
+    def frozen(self) -> KeyFrozen | None:
+        """A freeze during the lease that no checkpoint or fence check has raised yet, even if it has been lifted."""
+        return freeze_of(self.lease) if self.lease.last_freeze.freeze_id != self._reported_freeze else None
+
+    @property
+    def has_yielded(self) -> bool:
+        """Whether something else has yielded the lease since the last checkpoint."""
+        return self._has_yielded
+
+    @property
     def held_until(self) -> float | None:
         """The `bedkeeper.uptime.uptime()` until which the lease cannot have expired. None if it is borrowed."""
         return self._heartbeats.held_until if self._heartbeats else None
 
     def checkpoint(self, *, wait: Span = "8h") -> None:
-        """Call between steps. Raises if the lease is lost. If maintenance is asking, yields and waits to resume.
+        """Call between steps. Raises if the lease is lost or frozen. If maintenance asks, yields and waits to resume.
 
         It makes no call otherwise. If the lease has not resumed within `wait`, it is released and `UnderMaintenance`
         raised. Inside `device` it does not yield.
@@ -81,20 +109,26 @@ class Holding:
         while self._must_stand_aside() and not self._turns.is_taken_by_this_thread():
             with self._turns.pause():
                 self._stand_aside(span_of(wait))
+        if self.lease.last_freeze.freeze_id != self._lifted_freeze:
+            self.fence()
 
     def fence(self) -> None:
         """Call before each command to a device. Raises unless the lease service says that it may be sent now."""
         self._require_held()
+        freeze_id = self.lease.last_freeze.freeze_id
         try:
             self._connection.call(api.CheckFenceRequest(lease_id=self.lease.lease_id), api.CheckFenceResponse)
-        except LeaseLost:
-            # A lease that is suspended or frozen fails the check, and is not lost.
-            with suppress(BedkeeperError):
-                self._hear(
-                    self._connection.once(api.GetLeaseRequest(lease_id=self.lease.lease_id), _PARTING_TIMEOUT).lease
-                )
+        except (LeaseLost, LeaseStateConflict) as refusal:
+            # A lease that is suspended, frozen or not confirmed yet fails the check, and is not lost.
+            self._read_lease()
+            if isinstance(refusal, KeyFrozen):
+                self._reported_freeze = self.lease.last_freeze.freeze_id
             raise
+        except Refused as refusal:
+            self.mark_lost(loss_from(refusal, self.lease.lease_id))
         self._require_held()
+        self._lifted_freeze = freeze_id
+        self._report_freeze()
 
     @contextmanager
     def device(self, name: str) -> Iterator[None]:
@@ -105,7 +139,7 @@ class Holding:
             yield
 
     def release(self) -> None:
-        """Raises `LeaseLost` if the lease did not last until now. A second call sends nothing."""
+        """Call when the work has stopped. Raises `LeaseLost` if the lease did not last. A second call sends nothing."""
         lost = self.lost
         with self._changed:
             is_first, self._is_releasing = not self._is_releasing, True
@@ -116,8 +150,15 @@ class Holding:
         finally:
             self._stop_threads()
             self._connection.forget(self.release)
+            if self._heartbeats:
+                _RENEWED.discard((self._connection, self.lease.lease_id))
         if self._lost:
             raise self._lost
+        self._report_freeze()
+
+    def mark_lost(self, error: LeaseLost) -> None:
+        """Stops renewing the lease, for work that is being cut short. Leaving the block then raises `error`."""
+        self._lose(error)
 
     def _resumed(self) -> None:
         """For subclasses: the lease has its keys again after maintenance."""
@@ -125,6 +166,7 @@ class Holding:
     def _start(self) -> None:
         self._connection.before_close(self.release)
         if self._heartbeats:
+            _RENEWED.add((self._connection, self.lease.lease_id))
             try:
                 self._hear(self._heartbeats.first())
             except BaseException:
@@ -139,17 +181,35 @@ class Holding:
     def _keep_watching(self) -> None:
         # If the watch is refused, heartbeats and fence checks still bring the news.
         with suppress(BedkeeperError):
-            for batch in self._watch:
-                self._watch_request.after = batch.cursor
-                for event in batch.events:
-                    self._hear(event.lease)
+            while not self._stop.is_set():
+                try:
+                    return self._watch_events()
+                except InvalidArgument:
+                    if not self._watch_request.after:
+                        raise
+                    self._watch_request.after = 0  # A restore or a failover has lost the events up to the cursor.
+        return self._beat_now()
+
+    def _watch_events(self) -> None:
+        for batch in self._watch:
+            # A watch that has begun anew may have reached a lab that no longer knows the lease.
+            if not batch.events:
+                self._beat_now()
+            self._watch_request.after = batch.cursor
+            for event in batch.events:
+                self._hear(event.lease)
+
+    def _beat_now(self) -> None:
+        if self._heartbeats:
+            self._heartbeats.wake()
+
+    def _read_lease(self) -> None:
+        with suppress(BedkeeperError):
+            self._hear(self._connection.once(api.GetLeaseRequest(lease_id=self.lease.lease_id), _PARTING_TIMEOUT).lease)
 
     def _hear(self, lease: Lease) -> None:
         with self._changed:
-            if (lease.version, lease.expires_at.ToDatetime()) >= (
-                self.lease.version,
-                self.lease.expires_at.ToDatetime(),
-            ):
+            if _age_of(lease) >= _age_of(self.lease):
                 self.lease = lease
                 self._has_yielded |= lease.state == LEASE_STATE_SUSPENDED
                 self._changed.notify_all()
@@ -170,6 +230,7 @@ class Holding:
 
     def _stop_threads(self) -> None:
         self._stop.set()
+        self._beat_now()
         self._watch.close()
 
     def _require_held(self) -> None:
@@ -177,6 +238,12 @@ class Holding:
             raise lost
         if self._is_releasing:
             raise LeaseExpired("This lease has been released. Hold the bed again.", lease_id=self.lease.lease_id)
+
+    def _report_freeze(self) -> None:
+        with self._changed:
+            frozen, self._reported_freeze = self.frozen, self.lease.last_freeze.freeze_id
+        if frozen:
+            raise frozen
 
     def _must_stand_aside(self) -> bool:
         return self._has_yielded or self.lease.HasField("hand_over")
@@ -186,8 +253,8 @@ class Holding:
             request = api.YieldLeaseRequest(lease_id=self.lease.lease_id)
             try:
                 self._hear(self._connection.call(request, api.YieldLeaseResponse).lease)
-            except LeaseLost as refusal:
-                self._lose(refusal)
+            except Refused as refusal:
+                self._lose(loss_from(refusal, self.lease.lease_id))
         with self._changed:
             is_over = self._changed.wait_for(
                 lambda: self._lost or self._is_releasing or self.lease.state != LEASE_STATE_SUSPENDED,
@@ -205,12 +272,28 @@ class Holding:
 
     def _send_release(self, *, is_lost: bool) -> None:
         request = api.ReleaseLeaseRequest(lease_id=self.lease.lease_id)
-        if not is_lost:
+        if is_lost:
+            return self._say_stopped(request)
+        try:
             answer = self._connection.call(request, api.ReleaseLeaseResponse)
-            self._hear(answer.lease)
-            if answer.already_ended and (loss := loss_in(answer.lease, self._holder)):
-                self._lose(loss, at_release=True)
+        except Refused as refusal:
+            return self._lose(loss_from(refusal, self.lease.lease_id), at_release=True)
+        self._hear(answer.lease)
+        if answer.already_ended and (loss := loss_in(answer.lease, self._holder)):
+            self._lose(loss, at_release=True)
+        return None
+
+    def _say_stopped(self, request: api.ReleaseLeaseRequest) -> None:
+        """If it does not arrive, the next holder only waits longer."""
+        maintains = self.lease.purpose == PURPOSE_MAINTENANCE
+        if maintains and not self.lease.HasField("ending"):
+            self._read_lease()
         # Maintenance that was cut short must expire, which freezes its bed.
-        elif self.lease.purpose != PURPOSE_MAINTENANCE and not self.lease.HasField("ending"):
+        if self.lease.HasField("stop_by") or not (maintains or self.lease.HasField("ending")):
             with suppress(BedkeeperError):
-                self._connection.once(request, _PARTING_TIMEOUT)
+                self._hear(self._connection.once(request, _PARTING_TIMEOUT).lease)
+
+
+def _age_of(lease: Lease) -> tuple[bool, int, int]:
+    """The ending first, since a failover can take a version back."""
+    return lease.HasField("ending"), lease.version, lease.expires_at.ToMicroseconds()

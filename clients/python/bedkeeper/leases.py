@@ -2,21 +2,35 @@
 
 import os
 from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from datetime import UTC, datetime, timedelta
 from typing import TypeAlias, Unpack
+
+from google.protobuf.message import Message
 
 from bedkeeper import keys
 from bedkeeper.acquiring import acquire_locks
 from bedkeeper.api.leases.v1 import lease_service_pb2 as api
-from bedkeeper.api.leases.v1.lease_pb2 import EVENT_KIND_GRANTED, Closure, Event, KeySet, KeyState, Lease, Waiter
+from bedkeeper.api.leases.v1.lease_pb2 import (
+    EVENT_KIND_GRANTED,
+    LEASE_STATE_SUSPENDED,
+    TERM_HEARTBEAT,
+    Closure,
+    Event,
+    KeySet,
+    KeyState,
+    Lease,
+    Waiter,
+)
+from bedkeeper.api.orchestrator.v1.orchestrator_service_pb2 import GetRunRequest, GetRunResponse
 from bedkeeper.bookings import Booking
 from bedkeeper.connection import LARGEST_PAGE, Connection, Stream
-from bedkeeper.errors import InvalidArgument, NotFound
-from bedkeeper.holding import Holding, OnLost
+from bedkeeper.errors import BedkeeperError, InvalidArgument, NotAvailableToYou, NotFound
+from bedkeeper.holding import Holding, OnLost, is_renewed_by
 from bedkeeper.ids import as_id
 from bedkeeper.needs import LockOptions, Span, duration_of, heartbeat_tenure, require_known, tenure_of, wait_of
-from bedkeeper.processes import identity_of
+from bedkeeper.processes import descends_from, identity_of
+from bedkeeper.reclaiming import reclaim_if_gone
 from bedkeeper.times import to_timestamp
 
 # A lease, its id, or the name of a bed or lock on which the caller has one lease.
@@ -30,8 +44,10 @@ class Leases:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
 
-    def get(self, lease: LeaseReference) -> Lease:
-        return self._connection.call(api.GetLeaseRequest(lease_id=self.id_of(lease)), api.GetLeaseResponse).lease
+    def get(self, lease: LeaseReference, *, mine: bool = True) -> Lease:
+        """A bed's name stands for the caller's lease on it or, without `mine`, for anyone's."""
+        request = api.GetLeaseRequest(lease_id=self.id_of(lease, mine=mine))
+        return self._connection.call(request, api.GetLeaseResponse).lease
 
     def live(self, *, mine: bool = False, holder: str = "", key_prefix: str = "") -> Iterator[Lease]:
         """The leases that have not ended, oldest first."""
@@ -116,14 +132,37 @@ class Leases:
         return Holding(self._connection, self._lock(names, request, options), on_lost=on_lost)
 
     def checkpoint(self, lease: LeaseReference, *, wait: Span = "8h") -> None:
-        """`Holding.checkpoint` and a fence check, for a lease that something else keeps."""
-        with Holding(self._connection, self.get(lease), borrowed=True) as holding:
-            holding.checkpoint(wait=wait)
+        """`Holding.checkpoint` and a fence check, for a lease that something else keeps.
+
+        Only the work that a heartbeat lease is for can be between steps. Anywhere else this yields as `give_way` does.
+        """
+        found = self.get(lease)
+        beats = found.term == TERM_HEARTBEAT
+        if beats and not (isinstance(lease, Booking | Holding) or _is_held_for_this_process(found)):
+            self.give_way(found)
+            self.check_fence(found)
+            return
+        with Holding(self._connection, found, borrowed=True) as holding:
+            try:
+                holding.checkpoint(wait=wait)
+            except BaseException:
+                # The caller may go on to its next step, so the process that keeps the lease must stop it.
+                if beats and holding.lease.state == LEASE_STATE_SUSPENDED:
+                    with suppress(BedkeeperError):
+                        ending = api.ReleaseLeaseRequest(lease_id=found.lease_id, process_may_be_running=True)
+                        self._connection.call(ending, api.ReleaseLeaseResponse)
+                raise
             holding.fence()
 
     def give_way(self, lease: LeaseReference) -> Lease:
-        """Yield to the maintenance that is asking, if any. The lease is suspended until it has its keys again."""
-        return self._connection.call(api.YieldLeaseRequest(lease_id=self.id_of(lease)), api.YieldLeaseResponse).lease
+        """Yield to the maintenance that is asking, if any. The lease is suspended until it has its keys again.
+
+        A lease that another process holds by heartbeat is pre-empted instead, since that process is in mid-step.
+        """
+        lease_id = self.id_of(lease)
+        is_own = isinstance(lease, Holding) or is_renewed_by(self._connection, lease_id)
+        request = api.YieldLeaseRequest(lease_id=lease_id, process_may_be_running=not is_own)
+        return reclaim_if_gone(self._connection, self._connection.call(request, api.YieldLeaseResponse).lease)
 
     def freeze(self, of_keys: Iterable[str], reason: str, *, request_id: str = "") -> str:
         """For admins. Gives the freeze's id."""
@@ -141,6 +180,14 @@ class Leases:
         request = api.ListKeysRequest(prefixes=prefixes, page_size=_KEYS_PAGE)
         for page in self._connection.pages(request, api.ListKeysResponse):
             yield from page.keys
+
+    def marks_left_by(self, lease: Lease) -> list[KeyState]:
+        """The keys of an ended lease that are frozen, or still pinned for its job, instrument or process."""
+        return [
+            state
+            for state in self.key_states(*lease.keys)
+            if state.key in lease.keys and (state.freezes or any(pin.lease_id == lease.lease_id for pin in state.pins))
+        ]
 
     def closure(self) -> Closure | None:
         """Why the lab grants nothing after a restore or a failover. None if it is open."""
@@ -163,7 +210,7 @@ class Leases:
     def force_release(self, lease: LeaseReference, reason: str) -> Lease:
         """For admins. A bed's name stands for the one lease on it, whoever holds that."""
         request = api.ForceReleaseLeaseRequest(lease_id=self.id_of(lease, mine=False), reason=reason)
-        return self._connection.call(request, api.ForceReleaseLeaseResponse).lease
+        return reclaim_if_gone(self._connection, self._connection.call(request, api.ForceReleaseLeaseResponse).lease)
 
     def audit(self, *, rebuild: bool = False) -> api.AuditLeasesResponse:
         return self._connection.call(api.AuditLeasesRequest(rebuild=rebuild), api.AuditLeasesResponse)
@@ -178,10 +225,12 @@ class Leases:
             return lease.lease.lease_id
         if not isinstance(lease, str):
             return lease.lease_id
-        return as_id(lease) or self._only_lease_on(lease, mine=mine).lease_id
+        named = self._named_lease(lease, api.GetLeaseRequest(lease_id=as_id(lease)), api.GetLeaseResponse, mine=mine)
+        return named.lease_id if named else as_id(lease)
 
     def run_id_of(self, run: str) -> str:
-        return as_id(run) or self._only_lease_on(run, mine=True).run_id
+        named = self._named_lease(run, GetRunRequest(run_id=as_id(run)), GetRunResponse, mine=True)
+        return named.run_id if named else as_id(run)
 
     def _lock(self, names: Iterable[str], request: api.AcquireLeaseRequest, options: LockOptions) -> Lease:
         require_known(options, LockOptions.__optional_keys__)
@@ -189,6 +238,17 @@ class Leases:
         note, station = options.get("note", ""), options.get("station", "")
         request.MergeFrom(api.AcquireLeaseRequest(keys=wanted, note=note, station=station, tenure=tenure_of(options)))
         return acquire_locks(self._connection, request, wait_of(options), options.get("on_wait"))
+
+    def _named_lease(self, text: str, read_by_id: Message, answer: type[Message], *, mine: bool) -> Lease | None:
+        """None if the text is to be taken as an id. A bed's name can look like one, so the lab is asked."""
+        if not as_id(text):
+            return self._only_lease_on(text, mine=mine)
+        try:
+            self._connection.call(read_by_id, answer)
+        except (NotFound, NotAvailableToYou):
+            with suppress(NotFound):
+                return self._only_lease_on(text, mine=mine)
+        return None
 
     def _only_lease_on(self, name: str, *, mine: bool) -> Lease:
         if not (folded := keys.fold(name)):
@@ -201,3 +261,7 @@ class Leases:
             ids = ", ".join(lease.lease_id for lease in found)
             raise InvalidArgument(f"There are {len(found)} leases on {name}. Name one by its id: {ids}.")
         return found[0]
+
+
+def _is_held_for_this_process(lease: Lease) -> bool:
+    return os.getenv("BEDKEEPER_LEASE") == lease.lease_id or descends_from(lease.process)

@@ -2,12 +2,13 @@
 
 import os
 import socket
+from contextlib import suppress
 from pathlib import Path
 
 from bedkeeper.api.leases.v1.lease_pb2 import Process
 
 # Fields of /proc/PID/stat, counted from the one after the command's name. See proc_pid_stat(5).
-_STATE, _THREADS, _START_TIME = 0, 17, 19
+_STATE, _PARENT, _THREADS, _START_TIME = 0, 1, 17, 19
 
 
 def identity_of(pid: int) -> Process | None:
@@ -26,6 +27,15 @@ def identity_of(pid: int) -> Process | None:
         )
     except OSError:
         return None
+
+
+def descends_from(process: Process) -> bool:
+    """Whether the calling process is this one, or was started by it."""
+    pid = os.getpid()
+    with suppress(OSError):
+        while pid and pid != process.pid:
+            pid = int(_stat(pid)[_PARENT])
+    return pid == process.pid and identity_of(pid) == process
 
 
 def is_gone(process: Process, witness: Process) -> bool:

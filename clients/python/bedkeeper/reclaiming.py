@@ -1,4 +1,7 @@
-"""Ends the caller's own leases whose processes have died on this host, so that nobody waits out their TTL."""
+"""Ends the caller's own leases whose processes have died on this host, so that nobody waits out their TTL.
+
+That includes a lease which has been taken from its process, and whose keys wait for that process to stop.
+"""
 
 import os
 import threading
@@ -17,6 +20,15 @@ _LOOK_EVERY = timedelta(milliseconds=250)
 _LIST_AT_MOST_EVERY = timedelta(seconds=1)
 _TIMEOUT = timedelta(seconds=2)
 _MOST_LEASES = 1000
+
+
+def reclaim_if_gone(connection: Connection, lease: Lease) -> Lease:
+    """For a lease that has just been taken away: nobody need wait for a process that is known to be dead."""
+    me = identity_of(os.getpid())
+    if lease.HasField("stop_by") and me and is_gone(lease.process, me):
+        with suppress(BedkeeperError):
+            lease = connection.once(api.ReclaimLeaseRequest(lease_id=lease.lease_id, witness=me), _TIMEOUT).lease
+    return lease
 
 
 class Reclaimer:
@@ -64,8 +76,9 @@ class Reclaimer:
 
     def _list(self, host: str) -> None:
         self._is_stale, self._next_listing = False, time.monotonic() + _LIST_AT_MOST_EVERY.total_seconds()
+        request = api.ListLeasesRequest(mine=True, host=host, with_stopping=True, page_size=_MOST_LEASES)
         try:
-            page = self._connection.once(api.ListLeasesRequest(mine=True, host=host, page_size=_MOST_LEASES), _TIMEOUT)
+            page = self._connection.once(request, _TIMEOUT)
         except BedkeeperError:
             self._is_stale = True
             raise

@@ -2,6 +2,7 @@
 
 from starlette.responses import RedirectResponse, Response
 
+from bedkeeper.api.leases.v1.lease_pb2 import Lease
 from bedkeeper.cli.options import whole_number
 from bedkeeper.errors import InvalidArgument
 from bedkeeper.needs import BookingOptions
@@ -48,12 +49,10 @@ class Actions:
         return _to_bed(visit["bed"], "transferred")
 
     def release(self, visit: Visit) -> Response:
-        visit.lab.release(visit["lease"], request_id=_request_id(visit))
-        return _to_bed(visit["bed"], "released")
+        return _after_release(visit, visit.lab.release(visit["lease"], request_id=_request_id(visit)))
 
     def force_release(self, visit: Visit) -> Response:
-        visit.lab.leases.force_release(visit["lease"], visit["reason"])
-        return _to_bed(visit["bed"], "released")
+        return _after_release(visit, visit.lab.leases.force_release(visit["lease"], visit["reason"]))
 
     def freeze(self, visit: Visit) -> Response:
         visit.lab.freeze(visit["bed"], visit["reason"], request_id=_request_id(visit))
@@ -74,6 +73,10 @@ class Actions:
     def sign_out(self, visit: Visit) -> Response:
         remember("", visit.request, response := RedirectResponse("/", 303))
         return response
+
+
+def _after_release(visit: Visit, lease: Lease) -> Response:
+    return _to_bed(visit["bed"], "still in use" if visit.lab.leases.marks_left_by(lease) else "released")
 
 
 def _request_id(visit: Visit) -> str:

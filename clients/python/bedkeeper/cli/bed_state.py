@@ -1,24 +1,34 @@
 """`bed show`, `bed freeze` and `bed thaw`."""
 
 import shlex
-from typing import Annotated
+from contextlib import suppress
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from bedkeeper import keys
 from bedkeeper.api.identity.v1.identity_service_pb2 import FEATURE_MAINTENANCE, ROLE_ADMIN, User
 from bedkeeper.api.inventory.v1 import bed_pb2 as api
-from bedkeeper.api.leases.v1.lease_pb2 import PURPOSE_MAINTENANCE, TERM_HEARTBEAT, Freeze, Pin
+from bedkeeper.api.leases.v1.lease_pb2 import PURPOSE_MAINTENANCE, TERM_HEARTBEAT, Freeze, Lease, Pin
 from bedkeeper.api.orchestrator.v1.orchestrator_service_pb2 import GetBedResponse
 from bedkeeper.cli import wording
 from bedkeeper.cli.options import BedName, Json, Reason, connected, group
 from bedkeeper.cli.output import details, print_json, say, some, table, when
-from bedkeeper.errors import NotFound
+from bedkeeper.errors import BedkeeperError, NotFound
 from bedkeeper.job_words import standing
 from bedkeeper.json_form import json_form
 from bedkeeper.vocabulary import word_for
 
+if TYPE_CHECKING:
+    from bedkeeper.client import Client
+
 app = group()
+
+# By whether the lease is held by heartbeat.
+_FROZEN_HOLDERS = {
+    True: "Its fence checks and checkpoints fail, and an `exec` stops its command.",
+    False: "Its jobs and instrument commands are refused. Tell them, in case they are working on it by hand.",
+}
 
 
 @app.command()
@@ -79,7 +89,7 @@ def freeze(bed: BedName, reason: Reason, as_json: Json = False) -> None:
         return
     say(f"Froze {found.status.bed}.")
     for lease in found.leases:
-        say(f"{lease.holder} still has lease {lease.lease_id}. Its fence checks fail, but it may not be making any.")
+        say(f"{lease.holder} still has lease {lease.lease_id}. {_FROZEN_HOLDERS[lease.term == TERM_HEARTBEAT]}")
 
 
 @app.command()
@@ -111,6 +121,36 @@ def thaw(
     say(f"Next: {_next_step(found, me)}")
 
 
+def show_ending(lab: "Client", lease: Lease, *, as_json: bool) -> None:
+    """That a lease has ended does not mean that its devices are free, so this says what still holds them."""
+    ended = f"The lease on {wording.subject(lease)} has ended: {wording.standing(lease)}."
+    try:
+        marks, step = _what_is_left(lab, lease)
+    except BedkeeperError as error:
+        marks, step = [f"Unknown, since its state could not be read. {error.message}"], "`bedkeeper bed list`"
+    if as_json:
+        print_json(json_form(lease) | {"bed": lease.label, "still": marks, "next": step})
+    elif marks:
+        say(f"{ended} This still holds it:")
+        for mark in marks:
+            say(f"  {mark}")
+        say(f"Next: {step}")
+    else:
+        say(ended)
+
+
+def _what_is_left(lab: "Client", lease: Lease) -> tuple[list[str], str]:
+    states = lab.leases.marks_left_by(lease)
+    if not (marks := _marks(GetBedResponse(facts=api.BedFacts(key_states=states)))):
+        return [], ""
+    with suppress(NotFound):
+        if lease.label:
+            found = lab.bed(lease.label)
+            marks += [f"Job {job.job_id}: {job.owner}, {standing(job)}" for job in found.jobs]
+            return marks, _next_step(found, lab.users.me().user)
+    return marks, "ask for it with `--wait`, which ends when it is free"
+
+
 def _device(device: api.Device, found: GetBedResponse) -> tuple[str, ...]:
     states = [state for state in found.facts.key_states if state.key in device.keys]
     holders = dict.fromkeys(state.holder or "another user" for state in states if state.lease_id)
@@ -130,7 +170,11 @@ def _marks(found: GetBedResponse) -> list[str]:
             lines.setdefault(f.freeze_id, f"{what} at {when(f.frozen_at)}: {f.reason}")
         for p in state.pins:
             by = f"Pinned by the {p.service} service{_place(state.key, p.bed_key)}"
-            lines.setdefault(p.pin_id, f"{by} at {when(p.pinned_at)}: {p.pin_id}")
+            process = f"Pinned{_place(state.key, p.bed_key)} until the process of {p.holder or 'another user'}"
+            stopping = f"{process} has stopped, {when(p.stop_by)} at the latest: lease {p.lease_id}"
+            lines.setdefault(
+                p.pin_id, stopping if p.HasField("stop_by") else f"{by} at {when(p.pinned_at)}: {p.pin_id}"
+            )
     return list(lines.values())
 
 
@@ -155,9 +199,18 @@ def _how_to_lift(found: GetBedResponse, me: User) -> str:
     if others.isdisjoint({"", keys.fold(found.status.bed)}):
         other = shlex.quote(min(others))
         return f"{other} has a device that this bed shares; `bedkeeper bed show {other}` gives the next step"
-    if len(marks) > len(freezes):
+    if any(isinstance(mark, Pin) and not mark.HasField("stop_by") for mark in marks):
         return "ask an admin to settle what has pinned it; `bedkeeper job list --open` shows them its job"
     return f"{who}check the bed, then `bedkeeper bed thaw {name} --reason TEXT`"
+
+
+def _how_to_unpin(found: GetBedResponse) -> str:
+    if found.jobs:
+        return f", or stop its job with `bedkeeper job cancel {found.jobs[0].job_id}`"
+    pins = [pin for each in found.facts.key_states for pin in each.pins]
+    what = "process" if all(pin.HasField("stop_by") for pin in pins) else "service"
+    thawing = f"bedkeeper bed thaw {shlex.quote(found.status.bed)} --force --reason TEXT"
+    return f". If that {what} is gone for good: `{thawing}`"
 
 
 def _next_step(found: GetBedResponse, me: User) -> str:
@@ -180,7 +233,7 @@ def _next_step(found: GetBedResponse, me: User) -> str:
         return "ask its maintainer, or find another bed with `bedkeeper search`"
     step = f"queue with `bedkeeper book {name} --wait 1h`"
     if state == api.AVAILABILITY_PINNED:
-        return f"{step}. If that service is gone for good: `bedkeeper bed thaw {name} --force --reason TEXT`"
+        return step + _how_to_unpin(found)
     if me.role == ROLE_ADMIN or FEATURE_MAINTENANCE in me.features:
         return f"{step}, or ask its holder to yield with `bedkeeper book {name} --maintenance`"
     return f"{step}, or find another bed with `bedkeeper search`"

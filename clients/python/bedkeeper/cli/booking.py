@@ -11,6 +11,7 @@ from bedkeeper.api.inventory.v1.bed_pb2 import BUILD_SOURCE_DECLARED
 from bedkeeper.api.leases.v1.lease_pb2 import Lease
 from bedkeeper.bookings import Booking
 from bedkeeper.cli import wording
+from bedkeeper.cli.bed_state import show_ending
 from bedkeeper.cli.booking_options import BookingFlags, exit_on_termination, with_booking_flags
 from bedkeeper.cli.options import (
     Json,
@@ -75,7 +76,7 @@ def extend(lease: LeaseName, duration: For = None, request_id: RequestId = "", a
 def release(lease: LeaseName, request_id: RequestId = "", as_json: Json = False) -> None:
     """Give a bed back."""
     with connected() as lab:
-        show_change(lab.release(lease, request_id=request_id), as_json=as_json)
+        show_ending(lab, lab.release(lease, request_id=request_id), as_json=as_json)
 
 
 def _print_exports(booking: Booking) -> None:

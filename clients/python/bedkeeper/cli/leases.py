@@ -8,6 +8,7 @@ import typer
 from bedkeeper import keys
 from bedkeeper.api.leases.v1 import lease_pb2 as api
 from bedkeeper.cli import wording
+from bedkeeper.cli.bed_state import show_ending
 from bedkeeper.cli.booking import For, show_change
 from bedkeeper.cli.booking_options import Note, Progress, Wait, exit_on_termination
 from bedkeeper.cli.options import Json, LeaseName, Limit, RequestId, connected, group
@@ -48,7 +49,7 @@ def list_leases(
 def show(lease: LeaseName, as_json: Json = False) -> None:
     """Show one lease with all its keys."""
     with connected() as lab:
-        found = lab.leases.get(lab.leases.id_of(lease, mine=False))
+        found = lab.leases.get(lease, mine=False)
     show_change(found, as_json=as_json)
     if not as_json:
         listed = (("lease", found.lease_id), ("run", found.run_id), ("since", when(found.granted_at)))
@@ -134,15 +135,19 @@ def checkpoint(
     wait: Annotated[str, typer.Option(metavar="DURATION", help="How long to wait to resume.")] = "8h",
 ) -> None:
     """For scripts, between steps: fail if the lease is lost, and let maintenance go first if it is asking."""
+    exit_on_termination()
     with connected() as lab:
         lab.leases.checkpoint(lease, wait=wait)
 
 
 @app.command("yield")
 def give_way(lease: LeaseName, as_json: Json = False) -> None:
-    """Let the maintenance that is asking go first. You get the same devices and addresses back afterwards."""
+    """Let the maintenance that is asking go first. A booking resumes afterwards, and a running `exec` is stopped."""
     with connected() as lab:
         found = lab.leases.give_way(lease)
+        if found.HasField("ending"):
+            show_ending(lab, found, as_json=as_json)
+            return
     if as_json:
         show_change(found, as_json=True)
     elif found.state == api.LEASE_STATE_SUSPENDED:
@@ -176,7 +181,7 @@ def release(
     if reason and not force:
         raise InvalidArgument("Only a forced release records a reason. Add --force, or leave --reason out.")
     with connected() as lab:
-        show_change(lab.leases.force_release(lease, reason) if force else lab.release(lease), as_json=as_json)
+        show_ending(lab, lab.leases.force_release(lease, reason) if force else lab.release(lease), as_json=as_json)
 
 
 @app.command()

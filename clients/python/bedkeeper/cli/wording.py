@@ -64,7 +64,8 @@ def subject(lease: leases.Lease) -> str:
 def standing(lease: leases.Lease) -> str:
     """How a lease stands now, such as "until 14:20:00 (in 2 h)"."""
     if lease.HasField("ending"):
-        return f"{ending_words(lease)} at {clock(lease.ending.ended_at)}"
+        stopping = ", and its process may still be running" if lease.HasField("stop_by") else ""
+        return f"{ending_words(lease)} at {clock(lease.ending.ended_at)}{stopping}"
     term = "by heartbeat" if lease.term == leases.TERM_HEARTBEAT else f"until {when(lease.expires_at)}"
     words = [f"for maintenance {term}" if lease.purpose == leases.PURPOSE_MAINTENANCE else term]
     if lease.state != leases.LEASE_STATE_ACTIVE:
