@@ -7,6 +7,7 @@ from xml.etree import ElementTree
 import pytest
 
 from tests.support.lab import BIN, Shell, read_until
+from tests.support.tools import ROOT, lacking
 from tests.support.waiting import wait_until
 
 SUITE = """
@@ -163,3 +164,71 @@ def test_with_only_a_context_file_or_with_no_use_of_it_the_plugin_needs_no_lab(a
     unused = "import sys\ndef test_it(): assert not {'grpc', 'bedkeeper.errors', 'google.protobuf'} & set(sys.modules)"
     with suite(Shell({}), unused) as running:
         assert "1 passed" in running.communicate()[0]
+
+
+MARKED = """
+import pytest
+from bedkeeper import Client
+
+pytestmark = pytest.mark.bed(build="Edge_10_6_2")
+
+@pytest.mark.bed(need="load-balancer")
+def test_has_the_modules_build(bed):
+    assert (bed.bed in ("bed-a", "bed-b"), [device.name for device in bed.devices]) == (True, ["lb0"])
+
+@pytest.mark.bed("bed-a", addresses=1)
+class Base: pass
+
+@pytest.mark.bed("bed-b")
+class TestDerived(Base):
+    def test_has_its_own_class_bed(self, bed):
+        assert (bed.bed, len(bed.addresses), bed.build.builds) == ("bed-b", 1, ["SecureEdge_10_6_2"])
+
+    @pytest.mark.bed(name="bed-a", addresses=0)
+    @pytest.mark.parametrize("name", ["bed-a", pytest.param("bed-c", marks=pytest.mark.bed("bed-c", build=None))])
+    def test_has_the_nearest(self, bed, name):
+        assert (bed.bed, bed.addresses) == (name, [])
+
+@pytest.mark.xfail
+def test_loses_it(bed):
+    with Client() as lab:
+        lab.release(bed.lease_id)
+    assert False
+"""
+ONE_PARAMETER = """
+import pytest
+from bedkeeper import Client
+
+@pytest.mark.parametrize("n, leases", [(1, 0), pytest.param(2, 1, marks=pytest.mark.bed), (3, 0)])
+def test_it(n, leases):
+    with Client() as lab:
+        assert len(list(lab.leases.live())) == leases
+"""
+
+
+@pytest.mark.parametrize("version", ["6.2.5", "7.0.1", pytest.__version__])
+def test_markers_merge_and_one_on_a_parameter_books_for_that_alone(alice, tmp_path, version):
+    folder = ROOT / f".tools/pytest-{version}"
+    if version != pytest.__version__ and not folder.exists():
+        lacking(f"pytest {version}")
+    (tmp_path / "test_parameter.py").write_text(ONE_PARAMETER)
+    (tmp_path / "test_suite.py").write_text(MARKED)
+    shell = Shell(alice.env | {"PYTHONPATH": str(folder), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"})
+    with shell.running("-m", "pytest", "-pbedkeeper", program="python", cwd=tmp_path) as running:
+        output = running.communicate()[0]
+    for words in (f"pytest-{version}", "1 failed, 7 passed", "The bed was lost"):
+        assert words in output, output
+    assert leases_of(alice) == []
+
+
+def test_a_child_that_outlives_its_test_does_not_keep_the_next_one_waiting(alice, suite):
+    source = """
+import multiprocessing, signal
+
+def test_first(bed):
+    multiprocessing.get_context("fork").Process(target=signal.pause, daemon=True).start()
+
+def test_second(bed): pass
+"""
+    with suite(alice, source, under=EXEC) as running:
+        assert "2 passed" in running.communicate()[0]

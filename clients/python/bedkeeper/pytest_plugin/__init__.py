@@ -1,4 +1,9 @@
-"""The `bed` fixture and marker. Until a test uses one, nothing else of Bedkeeper is imported."""
+"""The `bed` fixture and marker. Until a test uses one, nothing else of Bedkeeper is imported.
+
+pytest loads this wherever the client is installed, so it uses nothing that pytest 6 lacks, such as the stash.
+"""
+
+from __future__ import annotations
 
 from collections.abc import Generator
 from typing import TYPE_CHECKING, Any
@@ -9,9 +14,9 @@ if TYPE_CHECKING:
     from bedkeeper.bookings import Booking
     from bedkeeper.pytest_plugin.keeper import Keeper
 
-_KEEPER: "pytest.StashKey[Keeper]" = pytest.StashKey()
+_keepers: dict[pytest.Config, Keeper] = {}
 # Why the phase that is running must fail, whatever the test's marks say.
-_FAILURE: pytest.StashKey[str] = pytest.StashKey()
+_failures: dict[pytest.Item, str] = {}
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -27,50 +32,49 @@ def pytest_configure(config: pytest.Config) -> None:
 def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
     for item in items:
         if isinstance(item, pytest.Function) and item.get_closest_marker("bed") and "bed" not in item.fixturenames:
-            item.fixturenames.insert(0, "bed")
+            # A new list, since the parameters of one function share theirs.
+            item.fixturenames = ["bed", *item.fixturenames]
 
 
 @pytest.fixture
-def bed(request: pytest.FixtureRequest) -> "Booking":
-    """A bed that meets the test's `bed` marker, held until the test and its fixtures have finished."""
+def bed(request: pytest.FixtureRequest) -> Booking:
+    """A bed that meets the test's `bed` markers, held until the test and its fixtures have finished."""
     from bedkeeper.errors import BedkeeperError
     from bedkeeper.pytest_plugin.keeper import Keeper
 
     config, item = request.config, request.node
-    if _KEEPER not in config.stash:
-        config.stash[_KEEPER] = Keeper(config)
-        config.add_cleanup(config.stash[_KEEPER].close)
+    if config not in _keepers:
+        _keepers[config] = Keeper(config)
+        config.add_cleanup(lambda: _keepers.pop(config).close())
     try:
-        held = config.stash[_KEEPER].begin(item)
+        held = _keepers[config].begin(item)
     except BedkeeperError as error:
-        item.stash[_FAILURE] = f"No bed for this test. {error.reason}: {error.message}"
+        _failures[item] = f"No bed for this test. {error.reason}: {error.message}"
     else:
         item.user_properties += [("bed", held.bed), ("build", ", ".join(held.build.builds)), ("run_id", held.run_id)]
         return held
-    pytest.fail(item.stash[_FAILURE], pytrace=False)
+    pytest.fail(_failures[item], pytrace=False)
 
 
 @pytest.hookimpl(hookwrapper=True, tryfirst=True)
 def pytest_runtest_call(item: pytest.Item) -> Generator[None, Any, None]:
     yield
-    if (keeper := item.config.stash.get(_KEEPER, None)) and (failure := keeper.loss_during(item)):
-        item.stash[_FAILURE] = failure
+    if (keeper := _keepers.get(item.config)) and (failure := keeper.loss_during(item)):
+        _failures[item] = failure
 
 
 @pytest.hookimpl(hookwrapper=True, tryfirst=True)
 def pytest_runtest_teardown(item: pytest.Item, nextitem: pytest.Item | None) -> Generator[None, Any, None]:
     yield
-    if (keeper := item.config.stash.get(_KEEPER, None)) and (failure := keeper.end(item, nextitem)):
-        item.stash[_FAILURE] = failure
+    if (keeper := _keepers.get(item.config)) and (failure := keeper.end(item, nextitem)):
+        _failures[item] = failure
 
 
 @pytest.hookimpl(hookwrapper=True, tryfirst=True)
 def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, Any, None]:
     """Outermost, so that xfail cannot take a lost bed for the failure that it expects."""
     report = (yield).get_result()
-    if _FAILURE in item.stash:
-        failure = item.stash[_FAILURE]
-        del item.stash[_FAILURE]
+    if failure := _failures.pop(item, ""):
         own = report.longreprtext if report.failed and failure not in report.longreprtext else ""
         report.outcome, report.longrepr = "failed", f"{failure}\n\n{own}".strip()
         vars(report).pop("wasxfail", None)

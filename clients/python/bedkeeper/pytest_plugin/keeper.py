@@ -1,5 +1,7 @@
 """Finds each test its bed: a lease of its own, that of an enclosing `exec`, or the one that a job runs under."""
 
+from __future__ import annotations
+
 import fcntl
 import os
 import time
@@ -18,7 +20,8 @@ from bedkeeper.contexts import read_context
 from bedkeeper.errors import BedkeeperError, LeaseLost, Unavailable, UnderMaintenance
 from bedkeeper.held_beds import HeldBed
 from bedkeeper.needs import Span, span_of
-from bedkeeper.pytest_plugin.lent import JobBed, Wish, require_fit, wish_of
+from bedkeeper.pytest_plugin.lent import JobBed, require_fit
+from bedkeeper.pytest_plugin.markers import Wish, wish_of
 
 _MAINTENANCE_PAUSE = timedelta(seconds=2)
 
@@ -102,7 +105,9 @@ class Keeper:
     def _lent(self, path: Path, wish: Wish) -> Booking:
         booking = read_context(path)
         # xdist workers share the one bed, so they take turns. No test is running when one of them yields.
-        fcntl.flock(self._turn.enter_context(path.open("rb")), fcntl.LOCK_EX)
+        fcntl.flock(file := self._turn.enter_context(path.open("rb")), fcntl.LOCK_EX)
+        # Closing it is not enough, if the test has forked a child that lives on.
+        self._turn.callback(fcntl.flock, file, fcntl.LOCK_UN)
         lab = self._lab if os.getenv("BEDKEEPER_LEASE") else None
         if wish not in self._fitting:
             require_fit(booking, wish, lab)

@@ -1,12 +1,9 @@
-"""What a test asks for, and whether a bed that was booked for the whole session meets it."""
+"""Whether a bed that was booked for the whole session meets what a test asks for."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
-from typing import Any, NoReturn
-
-import pytest
+from typing import NoReturn
 
 from bedkeeper.api.inventory.v1 import bed_pb2 as api
 from bedkeeper.bookings import Booking
@@ -14,16 +11,11 @@ from bedkeeper.client import Client
 from bedkeeper.errors import NoMatchingBed, NotAvailableToYou
 from bedkeeper.keys import fold
 from bedkeeper.needs import BookingOptions, NeedOptions, require_known
+from bedkeeper.pytest_plugin.markers import Wish
 from bedkeeper.turns import Turns
 
 _EVERY_BED = 20_000
 _TURNS = Turns()
-
-
-@dataclass(frozen=True)
-class Wish:
-    name: str | None
-    options: Mapping[str, Any]
 
 
 class JobBed(Booking):
@@ -40,12 +32,6 @@ class JobBed(Booking):
 
     def instrument(self, name: str) -> NoReturn:
         raise NotAvailableToYou(f"A job has no token, so it cannot reach {name}. Run this test with `bedkeeper exec`.")
-
-
-def wish_of(test: pytest.Item) -> Wish:
-    marker = test.get_closest_marker("bed")
-    options = dict(marker.kwargs) if marker else {}
-    return Wish(options.pop("name", marker.args[0] if marker and marker.args else None), options)
 
 
 def require_fit(booking: Booking, wish: Wish, lab: Client | None) -> None:
