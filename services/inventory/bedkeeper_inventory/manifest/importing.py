@@ -1,12 +1,13 @@
 """Merges a gateway's export of one bed into a manifest. It changes only what the export carries."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from bedkeeper.api.inventory.v1.document_service_pb2 import Problem
 from bedkeeper.keys import fold
 from bedkeeper_inventory.manifest import files
 from bedkeeper_inventory.manifest.devices import DEVICE_KEYS
+from bedkeeper_inventory.manifest.exports import sift
 from bedkeeper_inventory.manifest.files import Parsed
 from bedkeeper_inventory.manifest.model import Manifest
 from bedkeeper_inventory.manifest.nodes import Fields, Node, field_name, is_ignored
@@ -23,11 +24,16 @@ def import_bed(export: bytes, name: str, current: bytes | None, report: Report) 
         return b"", Manifest({}, ())
     stored = current and files.parse(current, Report(is_of_stored_file=True))
     before = stored or Parsed({"schema": SCHEMA, "beds": []}, is_json=False)
+    sifted = sift(carried, carried.pop("observation", Node(None, report)).value)
     merger = _Merger()
     tree = merger.manifest(before.tree, name.strip(), carried)
-
-    found = Report()
-    manifest = read_tree(tree, found)
+    manifest = read_tree(tree, found := Report())
+    # Both depend on the bed's subnets, which are known only once it is merged.
+    if bed := manifest.beds.get(fold(name)):
+        in_use = sifted.to_reserve(manifest, bed)
+        if sifted.drop_stranded_services(carried["services"], bed) or in_use:
+            tree = merger.manifest(before.tree, name.strip(), carried, in_use)
+            manifest = read_tree(tree, found := Report())
     report.problems += map(merger.traced_back, found.problems)
     report.warnings += map(merger.traced_back, found.warnings)
     if report.problems or (current and tree == before.tree):
@@ -42,7 +48,7 @@ def import_bed(export: bytes, name: str, current: bytes | None, report: Report) 
 def _carried(root: Node) -> Fields | None:
     if not root.is_mapping("a gateway's export"):
         return None
-    carried = root.fields((*BED_KEYS, "topology"))
+    carried = root.fields((*BED_KEYS, "topology", "observation"))
     for name, node in carried["topology"].fields(BED_KEYS).items():
         if carried.setdefault(name, node) is not node:
             node.error(f"{name} is both in topology and beside it.", "Keep one of them.")
@@ -91,7 +97,7 @@ class _Merger:
     # From a pointer into the new manifest to the pointer into the export that its value came from.
     _origins: dict[str, str] = field(default_factory=dict)
 
-    def manifest(self, before: Tree, name: str, carried: Fields) -> Tree:
+    def manifest(self, before: Tree, name: str, carried: Fields, in_use: Sequence[str] = ()) -> Tree:
         assert isinstance(before, dict)
         beds_key = _key_for(before, "beds")
         beds = _mappings(before[beds_key])
@@ -107,6 +113,9 @@ class _Merger:
             elif field_key not in ("name", "topology"):
                 bed[key] = _without_ignored(node.value)
                 self._origins[pointer] = node.pointer
+        if in_use:
+            reserved = Node(bed.get(key := _key_for(bed, "reserved")), Report())
+            bed[key] = [*(item.value for item in reserved.items()), *in_use]
         return before | {beds_key: list(beds)}
 
     def _devices(self, devices: list[dict[str, Tree]], exported: Node, pointer: str) -> Tree:
