@@ -51,6 +51,7 @@ FOR_ADMINS = {
 FOR_SERVICES = {
     "CoverNewKeys",
     *("GetTrust", "PutAlternatives", "AbandonLease", "PinKeys", "UnpinKeys", "CheckOrder", "CreateJob", "CallTool"),
+    "CheckPin",
     *(method.name for attribute, method in RPCS if attribute == "beds"),
 }
 

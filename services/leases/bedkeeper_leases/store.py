@@ -23,6 +23,11 @@ _PLAIN_FENCE = """
         AND l.expires_at > clock_timestamp()
 """
 _CHECK_FENCE = "SELECT leases.check_fence($1, $2, $3)"
+_NOTICE_RESTORE = """SELECT leases.change('{"action": "settle"}') WHERE leases.has_moved()"""
+_PIN_HISTORY = """
+    SELECT jsonb_build_object('disturbance', (SELECT to_jsonb(e) FROM leases.events e WHERE e.sequence = h.disturbed))
+    FROM leases.pins p, leases.pin_history(p) h WHERE p.service = $1 AND p.pin_id = $2 AND h.pinned IS NOT NULL
+"""
 _STORE_LIST = "SELECT leases.store_list($1, $2)"
 _CATCH_UP = "SELECT leases.catch_up()"
 _GET_LEASE = "SELECT to_jsonb(l) FROM leases.leases l WHERE l.lease_id = $1"
@@ -171,6 +176,10 @@ class Store:
             of_key=_OF_KEY if wanted.key else "$1 = ''", of_prefix=_OF_PREFIX if wanted.key_prefix else "$2 = ''"
         )
         return (await self._read(query, *astuple(wanted), before_sequence, limit))[0]
+
+    async def pin_history(self, service: str, pin_id: str) -> Row | None:
+        await self._read(_NOTICE_RESTORE)  # Or a failover that no change has noticed yet would be missed.
+        return next(iter((await self._read(_PIN_HISTORY, service, pin_id))[0]), None)
 
     async def events_after(self, cursor: int | None, key_prefix: str, lease_id: UUID | None, limit: int) -> Row:
         query = _EVENTS_AFTER.format(of_lease="e.lease_id = $3" if lease_id else "true")

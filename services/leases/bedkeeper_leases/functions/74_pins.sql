@@ -60,3 +60,23 @@ BEGIN
     END IF;
     RETURN jsonb_build_object('keys', coalesce(pin.keys, '{}'));
 END $$;
+
+-- The numbers of the event that set a pin, and of the first since then after which others may have touched its keys.
+CREATE OR REPLACE FUNCTION leases.pin_history(pin leases.pins, OUT pinned bigint, OUT disturbed bigint)
+LANGUAGE sql STABLE AS $$
+    SELECT first.sequence, (
+        SELECT min(e.sequence) FROM leases.event_keys k JOIN leases.events e ON e.sequence = k.sequence
+        WHERE k.key = ANY (pin.keys || 'lab'::text) AND k.sequence > first.sequence AND CASE e.kind
+            -- A service freezes its own keys while it has a doubt, which may yet settle.
+            WHEN 'EVENT_KIND_FROZEN' THEN e.actor <> first.actor
+            WHEN 'EVENT_KIND_GRANTED' THEN e.lease_id <> pin.lease_id
+            WHEN 'EVENT_KIND_UNPINNED' THEN k.pins->pin.service->>'pin_id' IS DISTINCT FROM pin.pin_id
+            WHEN 'EVENT_KIND_ENDED' THEN
+                e.lease_id = pin.lease_id AND e.lease->>'end_cause' IN ('END_CAUSE_FORCED', 'END_CAUSE_PREEMPTED')
+        END
+    )
+    FROM leases.events first JOIN leases.event_keys marked ON marked.key = pin.keys[1] AND marked.sequence = first.sequence
+    WHERE first.lease_id = pin.lease_id AND first.kind = 'EVENT_KIND_PINNED'
+        AND marked.pins->pin.service->>'pin_id' = pin.pin_id
+    ORDER BY first.sequence LIMIT 1
+$$;

@@ -62,6 +62,9 @@ DECLARE
 BEGIN
     WITH needed AS (
         SELECT max(k.sequence) AS sequence FROM leases.event_keys k GROUP BY k.key
+        -- However long a job runs, its pin must still show whether it was disturbed.
+        UNION SELECT unnest(ARRAY[h.pinned, h.disturbed]) FROM leases.pins p, leases.pin_history(p) h
+        WHERE p.retired_at IS NULL
     ), kept_leases AS (
         SELECT l.lease_id FROM leases.leases l WHERE l.ended_at IS NULL OR l.stop_by IS NOT NULL
         UNION SELECT e.lease_id FROM leases.events e JOIN needed USING (sequence)

@@ -23,6 +23,14 @@ class Marking(Servicer):
         answer = await self._leases.change("pin", request, caller, keys=checked_keys(request.keys), **pin)
         return api.PinKeysResponse(tokens=answer["tokens"])
 
+    @allow(services=(Service.DISPATCH,))
+    async def CheckPin(self, request: api.CheckPinRequest, caller: Caller) -> api.CheckPinResponse:
+        pin = _pin(request.pin_id, caller)
+        if (history := await self._leases.store.pin_history(pin["service"], pin["pin_id"])) is None:
+            return api.CheckPinResponse()
+        event = history["disturbance"] and self._leases.viewer(caller).event(history["disturbance"])
+        return api.CheckPinResponse(is_known=True, disturbance=event)
+
     @allow(services=OPERATORS)
     async def UnpinKeys(self, request: api.UnpinKeysRequest, caller: Caller) -> api.UnpinKeysResponse:
         await self._leases.change("unpin", request, caller, **_pin(request.pin_id, caller))

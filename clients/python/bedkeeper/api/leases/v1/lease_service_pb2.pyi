@@ -446,6 +446,53 @@ class PinKeysResponse(_message.Message):
 Global___PinKeysResponse: _TypeAlias = PinKeysResponse  # noqa: Y015
 
 @_typing.final
+class CheckPinRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PIN_ID_FIELD_NUMBER: _builtins.int
+    pin_id: _builtins.str
+    def __init__(
+        self,
+        *,
+        pin_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["pin_id", b"pin_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CheckPinRequest: _TypeAlias = CheckPinRequest  # noqa: Y015
+
+@_typing.final
+class CheckPinResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    IS_KNOWN_FIELD_NUMBER: _builtins.int
+    DISTURBANCE_FIELD_NUMBER: _builtins.int
+    is_known: _builtins.bool
+    """False if the history does not have this pin, so that nothing can be said."""
+    @_builtins.property
+    def disturbance(self) -> _lease_pb2.Event:
+        """The first of these since the pin was set, if any: a freeze by someone else, a closing of the lab, a grant to another
+        lease, the clearing of the pin, or a forced end of its lease.
+        """
+
+    def __init__(
+        self,
+        *,
+        is_known: _builtins.bool = ...,
+        disturbance: _lease_pb2.Event | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["disturbance", b"disturbance"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["disturbance", b"disturbance", "is_known", b"is_known"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CheckPinResponse: _TypeAlias = CheckPinResponse  # noqa: Y015
+
+@_typing.final
 class UnpinKeysRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 

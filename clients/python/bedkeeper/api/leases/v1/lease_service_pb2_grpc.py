@@ -116,6 +116,11 @@ class LeaseServiceStub:
                 request_serializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.PinKeysRequest.SerializeToString,
                 response_deserializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.PinKeysResponse.FromString,
                 _registered_method=True)
+        self.CheckPin = channel.unary_unary(
+                '/bedkeeper.api.leases.v1.LeaseService/CheckPin',
+                request_serializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.CheckPinRequest.SerializeToString,
+                response_deserializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.CheckPinResponse.FromString,
+                _registered_method=True)
         self.UnpinKeys = channel.unary_unary(
                 '/bedkeeper.api.leases.v1.LeaseService/UnpinKeys',
                 request_serializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.UnpinKeysRequest.SerializeToString,
@@ -319,6 +324,13 @@ class LeaseServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def CheckPin(self, request, context):
+        """Says whether others may have touched a pin's keys at any time since it was set. Dispatch only.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def UnpinKeys(self, request, context):
         """Clears a pin and retires its id, even if the pin has not arrived yet. Repeat it until it is answered. Dispatch and
         the broker only.
@@ -494,6 +506,11 @@ def add_LeaseServiceServicer_to_server(servicer, server):
                     servicer.PinKeys,
                     request_deserializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.PinKeysRequest.FromString,
                     response_serializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.PinKeysResponse.SerializeToString,
+            ),
+            'CheckPin': grpc.unary_unary_rpc_method_handler(
+                    servicer.CheckPin,
+                    request_deserializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.CheckPinRequest.FromString,
+                    response_serializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.CheckPinResponse.SerializeToString,
             ),
             'UnpinKeys': grpc.unary_unary_rpc_method_handler(
                     servicer.UnpinKeys,
@@ -990,6 +1007,33 @@ class LeaseService:
             '/bedkeeper.api.leases.v1.LeaseService/PinKeys',
             bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.PinKeysRequest.SerializeToString,
             bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.PinKeysResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CheckPin(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/bedkeeper.api.leases.v1.LeaseService/CheckPin',
+            bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.CheckPinRequest.SerializeToString,
+            bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.CheckPinResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -105,6 +105,8 @@ class LeaseServiceStub:
     happens to the lease. A repeat checks the fence again and changes nothing. Dispatch and the broker only.
     Reasons: as CheckFence, and PIN_CONFLICT.
     """
+    CheckPin: _grpc.UnaryUnaryMultiCallable[_lease_service_pb2.CheckPinRequest, _lease_service_pb2.CheckPinResponse]
+    """Says whether others may have touched a pin's keys at any time since it was set. Dispatch only."""
     UnpinKeys: _grpc.UnaryUnaryMultiCallable[_lease_service_pb2.UnpinKeysRequest, _lease_service_pb2.UnpinKeysResponse]
     """Clears a pin and retires its id, even if the pin has not arrived yet. Repeat it until it is answered. Dispatch and
     the broker only.
@@ -222,6 +224,8 @@ class LeaseServiceAsyncStub(LeaseServiceStub):
     happens to the lease. A repeat checks the fence again and changes nothing. Dispatch and the broker only.
     Reasons: as CheckFence, and PIN_CONFLICT.
     """
+    CheckPin: _aio.UnaryUnaryMultiCallable[_lease_service_pb2.CheckPinRequest, _lease_service_pb2.CheckPinResponse]  # type: ignore[assignment]
+    """Says whether others may have touched a pin's keys at any time since it was set. Dispatch only."""
     UnpinKeys: _aio.UnaryUnaryMultiCallable[_lease_service_pb2.UnpinKeysRequest, _lease_service_pb2.UnpinKeysResponse]  # type: ignore[assignment]
     """Clears a pin and retires its id, even if the pin has not arrived yet. Repeat it until it is answered. Dispatch and
     the broker only.
@@ -432,6 +436,14 @@ class LeaseServiceServicer(metaclass=_abc_1.ABCMeta):
         happens to the lease. A repeat checks the fence again and changes nothing. Dispatch and the broker only.
         Reasons: as CheckFence, and PIN_CONFLICT.
         """
+
+    @_abc_1.abstractmethod
+    def CheckPin(
+        self,
+        request: _lease_service_pb2.CheckPinRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_lease_service_pb2.CheckPinResponse, _abc.Awaitable[_lease_service_pb2.CheckPinResponse]]:
+        """Says whether others may have touched a pin's keys at any time since it was set. Dispatch only."""
 
     @_abc_1.abstractmethod
     def UnpinKeys(
