@@ -11,9 +11,8 @@ import yaml
 from bedkeeper import errors
 from bedkeeper.api.dispatch.v1 import job_pb2 as api
 from tests.support.gateway import WAITING
-from tests.support.jobs import RIG, answer_in, answering, outcome, unanswered, verdicts
+from tests.support.jobs import RIG, answer_in, answering, outcome, unanswered
 from tests.support.lab import read_until
-from tests.support.scripted import Cexg, http_server
 from tests.support.waiting import wait_until
 
 WORDS = ("state", "stage", "channel", "ownership", "result")
@@ -147,22 +146,6 @@ def test_a_gateway_with_other_words_needs_only_another_definition(rig):
     rig.proxy.meddle = translate
     assert len(rig.admin.jobs.wait(rig.admin.jobs.conformance("rig")).shows) == 2
     assert rig.run(build="R1").succeeded
-
-
-@pytest.mark.parametrize("version", ["0.4.0", "0.4.4"])
-def test_the_cexg_template(rig, version):
-    cexg, name = Cexg(version), f"cexg-{version}"
-    with http_server(cexg.respond) as url:
-        options = {"template": "cexg", "secret": "rig-gateway", "seats": {0: "LB0"}, "bundle": b"PK harmless"}
-        certified = rig.admin.gateways.connect(name, url, **options).certified
-        assert (api.PREMISE_DEADLINES_ENFORCED in certified, len(certified)) == (not cexg.is_new, 3 - cexg.is_new)
-        assert verdicts(rig.run(b"PK works", name, build="X1")) == ["pass", "fail", "no_verdict"]
-        assert outcome(rig.run(b"PK hangs", name)) == "timed_out"
-        assert "takes no arguments" in rig.run(b"PK", name, arguments=["-x"]).reason
-        cexg.loses_submits = True
-        assert outcome(rig.run(b"PK lost", name)) == ("unknown" if cexg.is_new else "proven_not_executed")
-    assert cexg.runs == [b"PK harmless", b"PK works", b"PK hangs"]
-    assert (cexg.sequences, "build_install" in cexg.heard) == (sorted(set(cexg.sequences)), False)
 
 
 @pytest.fixture

@@ -13,7 +13,8 @@ from bedkeeper.errors import GatewayUnusable
 from bedkeeper.jobs import Jobs
 from bedkeeper.needs import Span
 
-_CONNECT_TIMEOUT = timedelta(minutes=5)
+# A gateway may log in to every host and device for its topology. The definition's own time-out ends the call sooner.
+_CONNECT_TIMEOUT = timedelta(hours=1)
 _HARMLESS = 'def test_nothing():\n    """It touches no device."""\n'
 _OF_THE_JOURNAL = {job_pb2.PREMISE_REQUESTS_RECORDED, job_pb2.PREMISE_DEADLINES_ENFORCED}
 
@@ -34,6 +35,7 @@ class Gateways:
         insecure: bool = False,
         seats: Mapping[int, str] | None = None,
         approve: Iterable[str] = (),
+        renew: bool = False,
         bundle: Path | bytes | None = None,
         observe: bool = True,
         wait: Span | None = None,
@@ -43,9 +45,11 @@ class Gateways:
         request = ConnectGatewayRequest(
             bed=bed, url=url, template=template, secret=secret, ca=ca, insecure=insecure, seats=seats, approve=approve
         )
+        request.renew = renew
         found = self._connection.call(request, ConnectGatewayResponse, timeout=_CONNECT_TIMEOUT)
-        for line in (*found.changes, f"doc:{found.executor} describes gateway version {found.gateway_version}."):
+        for line in (*found.changes, *found.warnings):
             tell(line)
+        tell(f"doc:{found.executor} describes gateway version {found.gateway_version}.")
 
         def finish(what: str, started: job_pb2.Job) -> job_pb2.Job:
             job = self._jobs.wait(started)

@@ -16,6 +16,7 @@ from pydantic import (
     model_validator,
 )
 
+from bedkeeper.keys import fold
 from bedkeeper_common.spans import Span
 
 SCHEMA = "executor-definition@1"
@@ -48,6 +49,13 @@ def _matching(pattern: str, advice: str) -> AfterValidator:
     return AfterValidator(check)
 
 
+def is_at_least(version: str, since: str) -> bool:
+    def numbers(text: str) -> list[int]:
+        return [int(each) for each in re.findall(r"[0-9]{1,9}", text)]
+
+    return numbers(version) >= numbers(since)
+
+
 Pointer = Annotated[str, AfterValidator(_json_pointer)]
 Pattern = Annotated[re.Pattern[str], WrapValidator(_compiles)]
 Version = Annotated[str, _matching(r"\d+(\.\d+)*", "a version is numbers with dots, in quotes")]
@@ -73,16 +81,15 @@ class Call(Part):
         return {source for bindings in (self.bind, *self.bind_since.values()) for source in bindings.values()}
 
     def bindings(self, version: str) -> dict[str, str]:
-        def numbers(text: str) -> list[int]:
-            return [int(each) for each in re.findall(r"[0-9]{1,9}", text)]
-
-        later = [each for since, each in self.bind_since.items() if numbers(version) >= numbers(since)]
+        later = [each for since, each in self.bind_since.items() if is_at_least(version, since)]
         return {name: source for bindings in (self.bind, *later) for name, source in bindings.items()}
 
 
 class Actor(Part):
     header: Annotated[str, _matching(r"[A-Za-z0-9-]+", "a header's name is letters, digits and dashes")]
     pattern: Pattern
+    # Whether each job is a holder of its own at the gateway, or all the jobs of a bed are one.
+    per: Literal["job", "bed"] = "job"
 
 
 class Lease(Part):
@@ -92,6 +99,17 @@ class Lease(Part):
     # From the answer to acquire. Each is bound as "lease.<name>".
     values: dict[str, Pointer]
     keep_every: Span = timedelta(seconds=60)
+    # True in the answer to acquire if the holder had the lease already.
+    renewed: Pointer | None = None
+
+
+class Preparation(Call):
+    # An older version of the gateway is not asked.
+    since: Version = "0"
+    ready: Pointer
+    # A list of what it checked, and inside each item whether that passed.
+    checks: Pointer | None = None
+    passed: Pointer | None = None
 
 
 class Receipt(Part):
@@ -128,6 +146,8 @@ class Status(Call):
     states: dict[str, Literal["running", "done", "lost", "cancelled", "timed_out"]]
     # A run that is done with one of these was stopped for its time.
     timeout_codes: tuple[int, ...] = ()
+    # If given, a run that is done with any other code has died, and counts as lost.
+    settled_codes: tuple[int, ...] | None = None
 
 
 class CaseFields(Part):
@@ -160,9 +180,16 @@ class ProbeCall(Call):
     rejected: Pointer | None = None
 
 
+class Rewrite(Part):
+    pattern: Pattern
+    to: str
+
+
 class Probe(Part):
     command: Word
     pattern: Pattern
+    # Applied in order to what the pattern captured, where the devices spell it otherwise than the manifest does.
+    rewrite: tuple[Rewrite, ...] = ()
     expect: Annotated[
         str,
         _matching(
@@ -176,6 +203,11 @@ class Probe(Part):
         if self.pattern.groups != 1:
             raise ValueError("the pattern needs exactly one capture group")
         return self
+
+    def respell(self, captured: str) -> str:
+        for each in self.rewrite:
+            captured = each.pattern.sub(each.to.replace("\\", r"\\"), captured)
+        return captured
 
 
 class Seat(Part):
@@ -196,9 +228,16 @@ class Topology(Call):
 class ChangeCall(Call):
     # The class of change that installs a build, and its parameter for the build.
     upgrade: Word
-    build_parameter: Word
+    build_parameter: Word = "build"
+    # For a gateway that takes a JSON document in place of a class and parameters: the one that installs each build.
+    documents: dict[str, dict[str, JsonValue]] | None = None
+    # Its results list cases, which must all pass.
+    has_cases: bool = False
     # After any other exit code, nobody knows what the devices were left with.
     settled_codes: tuple[int, ...]
+
+    def document_for(self, build: str) -> dict[str, JsonValue] | None:
+        return next((each for name, each in (self.documents or {}).items() if fold(name) == fold(build)), None)
 
 
 class RetryWhen(Part):
@@ -233,6 +272,7 @@ class Definition(Part):
     error: Pointer
 
     lease: Lease
+    prepare: Preparation | None = None
     submit: Call
     receipt: Receipt
     request: Call
@@ -259,20 +299,26 @@ class Definition(Part):
     def probes_of(self, seat: Seat) -> dict[str, Probe]:
         return {name: probe for name, probe in self.probes.items() if seat.probes is None or name in seat.probes}
 
+    @property
+    def can_limit_time(self) -> bool:
+        return self.cancel is not None or "time_limit_s" in self.submit.sources
+
     def contradictions(self) -> Iterator[tuple[str, str]]:
         """Each with its JSON pointer."""
         leased = {LEASE_VALUE + name for name in self.lease.values}
+        changing = {"change", "parameters"} if self.change and self.change.documents is None else {"bundle"}
         # What each call must bind, and what else it may.
         calls: dict[str, tuple[Call | None, set[str], set[str]]] = {
             "/lease/acquire": (self.lease.acquire, set(), set()),
             "/lease/keep": (self.lease.keep, set(), leased),
             "/lease/release": (self.lease.release, set(), leased),
+            "/prepare": (self.prepare, set(), leased),
             "/submit": (
                 self.submit,
                 {"bundle", "request_id"},
                 leased | _JOURNALED | {"context", "arguments", "time_limit_s"},
             ),
-            "/change": (self.change, {"change", "parameters", "request_id"}, leased | _JOURNALED),
+            "/change": (self.change, changing | {"request_id"}, leased | _JOURNALED),
             "/request": (self.request, {"request_id"}, leased),
             "/status": (self.status, {"task_id"}, leased),
             "/results": (self.results, {"task_id"}, leased),

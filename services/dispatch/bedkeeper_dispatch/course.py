@@ -18,6 +18,7 @@ from bedkeeper_definitions.model import Call, Definition
 from bedkeeper_dispatch.collaborators import Collaborators
 from bedkeeper_dispatch.link import Link
 from bedkeeper_dispatch.rules import rights
+from bedkeeper_dispatch.rules.actors import actor_of
 from bedkeeper_dispatch.rules.outcomes import Premises
 from bedkeeper_dispatch.rules.replies import Reply, is_worth_retrying
 
@@ -55,11 +56,6 @@ class Streak:
         return self.count >= TRIES and time.monotonic() - self.since >= patience.total_seconds()
 
 
-def actor_of(job: api.Job) -> str:
-    """Who a gateway takes the job for."""
-    return f"{job.owner}/{job.job_id}"
-
-
 class Course:
     """After a failed `save`, the record is ahead of the database: `reload` it before anything else."""
 
@@ -87,7 +83,7 @@ class Course:
     @property
     def link(self) -> Link:
         keep = partial(self.others.store.put_evidence, self.job.job_id)
-        return Link(self.others, self.definition, self.caller, actor_of(self.job), keep)
+        return Link(self.others, self.definition, self.caller, actor_of(self.job, self.definition.actor.per), keep)
 
     @property
     def lease_values(self) -> dict[str, Any]:

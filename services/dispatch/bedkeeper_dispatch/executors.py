@@ -18,6 +18,9 @@ from bedkeeper_dispatch.collaborators import Collaborators
 from bedkeeper_dispatch.link import Link, digest_only
 from bedkeeper_dispatch.rules.replies import Reply
 
+# The keys of a definition that no template can know.
+_OF_THE_LAB = ("credential", "ca", "insecure", "seats", "changes", "side_effects", "premises")
+
 
 class Executors:
     def __init__(self, others: Collaborators) -> None:
@@ -71,6 +74,7 @@ class Executors:
             certified=await premises.certified(self._others.store, executor, definition, topology.version),
             changes=imported.changes,
             seats=seats,
+            warnings=[f"{each.message} {each.fix}" for each in imported.warnings],
         )
 
     async def _read_topology(self, definition: Definition, call: Topology, caller: Caller) -> Reply:
@@ -115,9 +119,13 @@ class Executors:
 
 
 def _drafted(request: rpc.ConnectGatewayRequest, executor: str, current: bytes) -> Any:
+    if request.renew and not request.template:
+        raise InvalidArgument("Name the template to renew the definition from, with --template.")
     if current:
         read_definition(current)
     tree = tree_of(current or template(request.template or "bedkeeper"))
+    if request.renew:
+        tree = _renewed(tree, tree_of(template(request.template)))
     tree["target"] = request.url.strip()
     if request.secret or not current:
         tree["credential"] = f"${{secret:{request.secret or executor}}}"
@@ -125,6 +133,12 @@ def _drafted(request: rpc.ConnectGatewayRequest, executor: str, current: bytes) 
     if request.approve:
         tree["changes"] = list(dict.fromkeys([*tree.get("changes", ()), *request.approve]))
     return tree
+
+
+def _renewed(old: Any, new: Any) -> Any:
+    if (documents := (old.get("change") or {}).get("documents")) and "documents" in new["change"]:
+        new["change"]["documents"] = documents
+    return new | {name: old[name] for name in _OF_THE_LAB if name in old}
 
 
 def _seats(topology: Reply, call: Topology) -> dict[int, str]:

@@ -23,7 +23,10 @@ of_jobs = group()
 def connect(
     bed: BedName,
     url: Annotated[str, typer.Argument(metavar="URL", help="Such as https://jump-host:7450/mcp.")],
-    template: Annotated[str, typer.Option(metavar="NAME", help="bedkeeper or cexg.")] = "bedkeeper",
+    template: Annotated[
+        str, typer.Option(metavar="NAME", help="bedkeeper, the default, or cexg.", show_default=False)
+    ] = "",
+    renew: Annotated[bool, typer.Option("--renew", help="Write its definition anew from --template.")] = False,
     secret: Annotated[
         str,
         typer.Option(
@@ -55,6 +58,7 @@ def connect(
             insecure=insecure,
             seats={int(index): device for index, device in seats.items()},
             approve=approve or (),
+            renew=renew,
             bundle=bundle,
             wait=wait,
             tell=warn,

@@ -2,8 +2,8 @@
 schema: executor-definition@1
 target: https://gateway.example:8443/mcp
 credential: ${secret:gateway}
-actor: {header: X-Circle-Hub-Actor, pattern: "[A-Za-z0-9][A-Za-z0-9._@/-]{0,127}"}
-# From 0.4.4 the run key also sees build_install, which reboots devices. No call here names it.
+# One holder for the bed, since `cexg journal-gc` frees the records of only one holder at a time.
+actor: {header: X-Circle-Hub-Actor, pattern: "[A-Za-z0-9][A-Za-z0-9._@/-]{0,127}", per: bed}
 refused_tools: [init_device]
 success: /ok
 error: /error
@@ -13,7 +13,18 @@ lease:
   keep: {tool: lease_heartbeat, bind: {lease_id: lease.id, token: lease.token}}
   release: {tool: lease_release, bind: {lease_id: lease.id, token: lease.token}}
   values: {id: /lease_id, token: /token}
+  renewed: /renewed
   keep_every: 30s
+
+# Without this call, the lab's result database files the run under the build in cexg's configuration.
+prepare:
+  tool: env_prepare
+  since: "0.4.4"
+  timeout: 5m
+  bind: {lease_id: lease.id, token: lease.token}
+  ready: /ready
+  checks: /checks
+  passed: /ok
 
 submit:
   tool: case_submit
@@ -68,10 +79,13 @@ status:
   exit_code: /rc
   log: /log_tail
   states: {running: running, done: done, lost: lost}
-  # Of timeout(1), without and with SIGKILL.
-  timeout_codes: [124, 137]
+  # Of timeout(1). It gives 137 for a run that it had to kill, but so does the kernel's out-of-memory killer.
+  timeout_codes: [124]
+  # pytest's own.
+  settled_codes: [0, 1, 2, 3, 4, 5]
 results:
   tool: case_results
+  timeout: 3m
   bind: {task_id: task_id}
   channel: /channel
   ready: ready
@@ -87,21 +101,54 @@ results:
 
 topology:
   tool: bed_topology
+  # It would otherwise answer from a cache that never expires. The hosts may take 240 s, and each device 90 s.
+  arguments: {refresh: true}
+  timeout: 20m
   bind: {lease_id: lease.id, token: lease.token}
-  export: [topology, services]
+  export: [topology, services, observation]
   devices: /topology/devices
 probe:
   tool: probe_show
+  timeout: 2m
   bind: {lease_id: lease.id, token: lease.token, command: command, device_index: device_index}
   output: /output
   truncated: /truncated
   rejected: /syntax_error
-# These two fit the simulated devices. Write them for your own.
 probes:
-  build: {command: show version, pattern: '(?im)^\s*build\s*:\s*(\S+)', expect: "${job.build}"}
-  addresses: {command: show ip address, pattern: '([0-9a-fA-F]*[.:][0-9a-fA-F.:]+/\d+)', expect: "${seat.addresses}"}
+  build:
+    command: show version
+    pattern: '(?im)^[ \t]*Software Version[ \t]*:[ \t]*(\S.*)$'
+    # A device says "Vendor Beta.X-1.10.5", where cexg says Vendor_Beta_X_1_10_5.
+    rewrite:
+      - {pattern: '[^0-9A-Za-z_]+', to: _}
+      - {pattern: '^_+|_+$', to: ""}
+      - {pattern: '^(?=[0-9])', to: b_}
+    expect: ${job.build}
+  addresses:
+    command: show ip address
+    # Such as: ip address "port1" 192.0.2.70 255.255.255.0
+    pattern: '(?m)^[ \t]*ip address "[^"]+"[ \t]+(\S+[ \t]+\S+)'
+    rewrite: [{pattern: '\s+', to: /}]
+    expect: ${seat.addresses}
 seats: []
 
+# From 0.4.4. It reboots the devices, and is called only once install-build is listed under changes.
+change:
+  tool: build_install
+  timeout: 5m
+  bind:
+    lease_id: lease.id
+    token: lease.token
+    request_id: request_id
+    install_b64: bundle
+    dispatch_sequence: sequence
+    sequence_scope: scope
+  upgrade: install-build
+  settled_codes: [0, 1]
+  has_cases: true
+  # An image's name cannot be worked out from a build's, so list each build that may be installed. For example:
+  # Vendor_Beta_X_1_10_6: {schema: bed-install@1, build: Beta_X-1_10_6, image: Vendor-Beta_X-1_10_6.click}
+  documents: {}
 changes: []
 side_effects:
   - {name: whatever the workbook and its fixtures do to the devices}

@@ -27,7 +27,7 @@ async def follow(course: Course) -> None:
         course.doubt(loss, needs_admin=True)
     record.runner_lives = state == "running"
     job.log_tail = (status.text(definition.status.log) or job.log_tail)[-_LONGEST_TAIL:]
-    is_overtime = elapsed >= attempt.time_limit.ToTimedelta()
+    is_overtime = definition.can_limit_time and elapsed >= attempt.time_limit.ToTimedelta()
 
     if state is None:
         _note_silence(course, status)
@@ -35,7 +35,8 @@ async def follow(course: Course) -> None:
         course.failures = Streak()
         await _let_run(course, status, elapsed, must_stop=is_overtime or bool(job.cancelled_by))
     elif job.order.kind == api.JOB_KIND_UPGRADE:
-        await _finish_upgrade(course, status, state)
+        if not (definition.change and definition.change.has_cases) or await _collect(course, status, state):
+            await _finish_upgrade(course, status, state)
     else:
         await _finish_run(
             course, status, "timed_out" if state == "cancelled" and is_overtime and not job.cancelled_by else state
@@ -75,27 +76,36 @@ async def _let_run(course: Course, status: Reply, elapsed: timedelta, *, must_st
         course.clear_doubt(api.OUTCOME_ACCEPTED, "The runner is running.")
 
 
-async def _finish_run(course: Course, status: Reply, state: str) -> None:
+async def _collect(course: Course, status: Reply, state: str) -> Reply | None:
+    """Reads the results and judges their cases. None if they are to be read again later."""
     job, definition, attempt = course.job, course.definition, course.job.attempts[-1]
     results = await course.call(definition.results, task_id=attempt.task_id)
     if not results.is_ok:
         course.failures.add()
         if not course.failures.outlasts(course.others.pace.patience):
             course.postpone(1)
-            return
-    _note_exit(course, status)
-    is_complete = state == "done"
-    is_undisturbed = is_complete and not job.doubt.needs_admin
+            return None
+    is_undisturbed = state == "done" and not job.doubt.needs_admin
     cases = verdicts.cases_of(
         results, attempt, definition.results, course.certified_for(results), is_complete=is_undisturbed
     )
+    del job.cases[:]  # An upgrade's end may be begun again after these were stored.
     job.cases.extend(cases)
-    job.side_effects.extend(verdicts.side_effects(status, results, attempt, definition))
     course.record.results_evidence = results.evidence
+    _note_exit(course, status)
+    return results
+
+
+async def _finish_run(course: Course, status: Reply, state: str) -> None:
+    job, definition, attempt = course.job, course.definition, course.job.attempts[-1]
+    if (results := await _collect(course, status, state)) is None:
+        return
+    is_undisturbed = state == "done" and not job.doubt.needs_admin
+    job.side_effects.extend(verdicts.side_effects(status, results, attempt, definition))
     is_ours = all(verdicts.attribution(results, attempt, definition.results).values())
-    if is_undisturbed and is_ours and cases and results.version == job.gateway_version:
+    if is_undisturbed and is_ours and job.cases and results.version == job.gateway_version:
         job.shows.append(api.PREMISE_RESULTS_BELONG)
-    job.succeeded = is_undisturbed and verdicts.is_success(cases, job.exit_code)
+    job.succeeded = is_undisturbed and verdicts.is_success(job.cases, job.exit_code)
 
     if state == "lost":
         course.doubt(
@@ -106,11 +116,8 @@ async def _finish_run(course: Course, status: Reply, state: str) -> None:
         course.conclude(api.OUTCOME_CANCELLED, "The runner was stopped.", results.evidence)
     elif state == "timed_out":
         limit = format_duration(attempt.time_limit.ToTimedelta(), parts=2)
-        course.conclude(
-            api.OUTCOME_TIMED_OUT,
-            f"The runner was stopped for its time; the job's limit was {limit}.",
-            results.evidence,
-        )
+        which = f"the job's limit was {limit}" if definition.can_limit_time else "the limit is the gateway's own"
+        course.conclude(api.OUTCOME_TIMED_OUT, f"The runner was stopped for its time; {which}.", results.evidence)
     else:
         course.conclude(api.OUTCOME_ACCEPTED, _tally(job, results, definition.results.channel), results.evidence)
 
@@ -155,4 +162,6 @@ async def _finish_upgrade(course: Course, status: Reply, state: str) -> None:
     reported = "reported a failure" if job.exit_code else "reported success"
     words = f"The install {reported}, and {wrong}" if wrong else f"{job.bed} is observed to carry {job.order.build}."
     job.succeeded = not wrong
+    if job.succeeded and change and change.has_cases and not verdicts.is_success(job.cases, job.exit_code):
+        words, job.succeeded = f"Not all of the install's cases passed, although {words}", False
     course.conclude(api.OUTCOME_ACCEPTED, words, builds[0].evidence)

@@ -6,8 +6,10 @@ from dataclasses import replace
 
 from bedkeeper.api.dispatch.v1 import job_pb2 as api
 from bedkeeper.errors import BedkeeperError
-from bedkeeper_dispatch.course import Course, NotSent, actor_of
-from bedkeeper_dispatch.rules.replies import Reply, job_id_in
+from bedkeeper_dispatch.course import Course, NotSent
+from bedkeeper_dispatch.link import Link
+from bedkeeper_dispatch.rules.actors import actor_of, job_id_in
+from bedkeeper_dispatch.rules.replies import Reply
 
 # A job that waits has no bed, so whatever it holds is from before a retry.
 _AT_NO_GATEWAY = (api.JOB_STATE_ENDED, api.JOB_STATE_WAITING)
@@ -16,8 +18,12 @@ _AT_NO_GATEWAY = (api.JOB_STATE_ENDED, api.JOB_STATE_WAITING)
 async def take(course: Course) -> Reply:
     reply = await course.read(course.definition.lease.acquire)
     if not reply.is_ok and (former := await _former_holder(course, reply)):
-        if await _release_for(course, former):
+        if await _release_through(replace(course.link, actor=actor_of(former, "job"))):
             course.note(f"Released the gateway's lease, which job {former.job_id} had left.", reply.evidence)
+        reply = await course.read(course.definition.lease.acquire)
+    if reply.is_ok and reply.at(course.definition.lease.renewed) is True and not course.record.gateway_lease:
+        # An earlier job of this holder has left it. A new lease shuts out that job's late submit or release.
+        await _release_through(course.link)
         reply = await course.read(course.definition.lease.acquire)
     if (values := course.link.lease_values(reply)) is None:
         if reply.is_certainly_unsent and not course.record.gateway_lease:
@@ -36,7 +42,7 @@ async def release(course: Course) -> None:
         if record.gateway_lease:
             await course.call(course.definition.lease.release)
         elif record.HasField("gateway_lease"):  # A crash may have come between taking it and storing it.
-            await _release_for(course, course.job)
+            await _release_through(course.link)
 
 
 async def _former_holder(course: Course, refusal: Reply) -> api.Job | None:
@@ -46,8 +52,8 @@ async def _former_holder(course: Course, refusal: Reply) -> api.Job | None:
     return stored.record.job if stored and stored.record.job.state in _AT_NO_GATEWAY else None
 
 
-async def _release_for(course: Course, job: api.Job) -> bool:
+async def _release_through(link: Link) -> bool:
     """Asking again as the holder gives the values that a release needs."""
-    link, calls = replace(course.link, actor=actor_of(job)), course.definition.lease
+    calls = link.definition.lease
     values = link.lease_values(acquired := await link.call(calls.acquire, {}))
     return values is not None and (await link.call(calls.release, values, version=acquired.version)).is_ok

@@ -4,12 +4,12 @@ from bedkeeper.api.dispatch.v1 import job_pb2 as api
 from bedkeeper.api.inventory.v1.document_service_pb2 import GetDocumentRequest
 from bedkeeper.api.leases.v1.lease_service_pb2 import PinKeysRequest
 from bedkeeper.errors import InvalidArgument, InvalidDocument, NotFound, Refused
-from bedkeeper_definitions.model import Definition
+from bedkeeper_definitions.model import Definition, is_at_least
 from bedkeeper_dispatch import premises
 from bedkeeper_dispatch.course import Course, NotSent, definition_in
 from bedkeeper_dispatch.phases import conforming, gateway_lease, probing, sending
 from bedkeeper_dispatch.rules.probes import seat_devices
-from bedkeeper_dispatch.rules.replies import Reply
+from bedkeeper_dispatch.rules.replies import Reply, quote
 
 
 async def prepare(course: Course) -> None:
@@ -26,11 +26,14 @@ async def prepare(course: Course) -> None:
         await probing.observe(course)
     elif job.order.kind == api.JOB_KIND_PRECHECK:
         await probing.require_match(course)
+        await _require_ready(course)
         course.conclude(api.OUTCOME_CHECKED, "A job could be sent now. Nothing was submitted.")
         job.succeeded = True
         await course.save()
     else:
-        await sending.send(course, is_probed=await probing.require_match(course))
+        is_probed = await probing.require_match(course)
+        await _require_ready(course)
+        await sending.send(course, is_probed=is_probed)
 
 
 async def _freeze_definition(course: Course) -> None:
@@ -56,6 +59,15 @@ def _lack(order: api.Order, definition: Definition) -> str:
             return "This bed's gateway applies no changes."
         if (change := order.change or definition.change.upgrade) not in definition.changes:
             return f"The class of change {change!r} is not approved. An admin lists it under changes in the definition."
+        if definition.change.documents is not None and (
+            change != definition.change.upgrade or definition.change.document_for(order.build) is None
+        ):
+            return (
+                f"This bed's gateway only applies {definition.change.upgrade}, for the builds that an admin has listed "
+                f"under change.documents in the definition. It cannot apply {change} for {order.build}."
+            )
+    if order.time_limit.ToTimedelta() and not definition.can_limit_time:
+        return "This bed's gateway takes no time limit and cannot stop a run. Leave the limit out: its own applies."
     needs = {"arguments": order.arguments, "context": order.parameters}
     if unbound := [source for source, given in needs.items() if given and source not in definition.submit.sources]:
         return f"This bed's gateway takes no {unbound[0]}, so the runner would not get what the job gives it."
@@ -79,6 +91,17 @@ async def _pin(course: Course) -> None:
     course.note(f"Pinned {course.job.bed}.")
     record.gateway_lease = record.gateway_lease  # Present from now on, even if empty.
     await course.save()
+
+
+async def _require_ready(course: Course) -> None:
+    call = course.definition.prepare
+    if call is None or not is_at_least(course.job.gateway_version, call.since):
+        return
+    reply = await course.read(call)
+    if not reply.is_ok or reply.at(call.ready) is not True:
+        failed = [each.value for each in reply.items(call.checks) if each.at(call.passed) is not True]
+        raise NotSent(f"The gateway does not find the bed ready. {reply.trouble or quote(failed)}", reply.evidence)
+    course.note("The gateway finds the bed ready.", reply.evidence)
 
 
 async def _note_version(course: Course, reply: Reply) -> None:

@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import json
 from datetime import UTC, datetime
 from typing import Any
 
@@ -103,6 +104,8 @@ def bundle_values(content: bytes) -> dict[str, Any]:
 async def _payload(course: Course) -> tuple[Call, dict[str, Any]]:
     job, order, change = course.job, course.job.order, course.definition.change
     if order.kind == api.JOB_KIND_UPGRADE and change:
+        if (document := change.document_for(order.build)) is not None:
+            return change, bundle_values(json.dumps(document).encode())
         name, parameters = order.change or change.upgrade, {change.build_parameter: order.build}
         digest = hashlib.sha256(change_payload(name, parameters)).hexdigest()
         return change, {"change": name, "parameters": parameters, "digest": digest}

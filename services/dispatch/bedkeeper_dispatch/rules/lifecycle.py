@@ -41,7 +41,12 @@ def time_limit(order: api.Order, lease: leases.Lease, now: datetime) -> timedelt
 def run_state(reply: Reply, fields: Status) -> str | None:
     """One of the definition's five meanings, or None if the answer is none of them."""
     state = fields.states.get(reply.text(fields.state) or "") if reply.is_ok else None
-    return "timed_out" if state == "done" and reply.number(fields.exit_code) in fields.timeout_codes else state
+    code = reply.number(fields.exit_code)
+    if state == "done" and code in fields.timeout_codes:
+        return "timed_out"
+    if state == "done" and fields.settled_codes is not None and code not in fields.settled_codes:
+        return "lost"
+    return state
 
 
 def lease_loss(lease: leases.Lease, record: Record, *, may_have_run_past_expiry: bool) -> str:

@@ -101,6 +101,9 @@ def _not_found(reply: Reply, attempt: api.Attempt, definition: Definition, certi
         return _unknown(f"The gateway has no record of the request. {problem}")
     if not_after <= gc_before:
         return _unknown("The gateway has no record of the request, but has removed records that are as old.")
+    # The conformance test has then shown that deadlines are not enforced, so certifying again would change nothing.
+    if api.PREMISE_REQUESTS_RECORDED in certified and api.PREMISE_DEADLINES_ENFORCED not in certified:
+        return _unknown("The gateway has no record of the request, but it accepts late ones, so this may yet arrive.")
     absent = "The gateway has no record of the request, and its deadline has passed."
     needed = api.PREMISE_REQUESTS_RECORDED, api.PREMISE_DEADLINES_ENFORCED
     return _proof(Conclusion(api.OUTCOME_PROVEN_NOT_EXECUTED, absent), certified, *needed)

@@ -45,7 +45,8 @@ def values_in(
         raise Unreadable("Its output is missing or truncated.")
     if reply.at(call.rejected):
         raise Unreadable(f"The device rejected {probe.command!r}. Check the probe in the executor's definition.")
-    values = list(dict.fromkeys(quote(found[1].strip()) for found in probe.pattern.finditer(output) if found[1]))
+    captured = (found[1].strip() for found in probe.pattern.finditer(output) if found[1])
+    values = list(dict.fromkeys(quote(text) for text in map(probe.respell, captured) if text))
     if not values:
         if probe.expect == SEAT_ADDRESSES and not device.addresses:
             return None

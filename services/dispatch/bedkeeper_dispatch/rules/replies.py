@@ -2,7 +2,6 @@
 
 import json
 import math
-import re
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -22,12 +21,6 @@ def clean(text: str) -> str:
 def quote(value: object) -> str:
     text = clean(value if isinstance(value, str) else json.dumps(value))
     return text if len(text) <= _LONGEST_QUOTE else f"{text[:_LONGEST_QUOTE]}..."
-
-
-def job_id_in(words: str) -> str:
-    """Of the first job that a gateway's words name as an actor, or empty."""
-    found = re.search(r"/([0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12})", words)
-    return found[1] if found else ""
 
 
 @dataclass(frozen=True)

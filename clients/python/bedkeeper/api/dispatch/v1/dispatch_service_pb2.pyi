@@ -670,16 +670,21 @@ class ConnectGatewayRequest(_message.Message):
     INSECURE_FIELD_NUMBER: _builtins.int
     SEATS_FIELD_NUMBER: _builtins.int
     APPROVE_FIELD_NUMBER: _builtins.int
+    RENEW_FIELD_NUMBER: _builtins.int
     bed: _builtins.str
     url: _builtins.str
     """Its MCP endpoint."""
     template: _builtins.str
-    """"bedkeeper" if empty, or "cexg". Only for a bed that has no definition yet."""
+    """"bedkeeper" if empty, or "cexg". Only for a bed that has no definition yet, or with renew."""
     secret: _builtins.str
     """The name of the secret that holds its run key. The executor's name if empty."""
     ca: _builtins.str
     """PEM."""
     insecure: _builtins.bool
+    renew: _builtins.bool
+    """Write the definition anew from the template, which must be named. How the gateway is reached, the seats, the
+    approved changes and their documents, the side effects and the premises stay.
+    """
     @_builtins.property
     def seats(self) -> _containers.ScalarMap[_builtins.int, _builtins.str]:
         """Device names by the gateway's device index. From the topology if empty."""
@@ -699,10 +704,11 @@ class ConnectGatewayRequest(_message.Message):
         insecure: _builtins.bool = ...,
         seats: _abc.Mapping[_builtins.int, _builtins.str] | None = ...,
         approve: _abc.Iterable[_builtins.str] | None = ...,
+        renew: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["approve", b"approve", "bed", b"bed", "ca", b"ca", "insecure", b"insecure", "seats", b"seats", "secret", b"secret", "template", b"template", "url", b"url"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["approve", b"approve", "bed", b"bed", "ca", b"ca", "insecure", b"insecure", "renew", b"renew", "seats", b"seats", "secret", b"secret", "template", b"template", "url", b"url"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -738,6 +744,7 @@ class ConnectGatewayResponse(_message.Message):
     CERTIFIED_FIELD_NUMBER: _builtins.int
     CHANGES_FIELD_NUMBER: _builtins.int
     SEATS_FIELD_NUMBER: _builtins.int
+    WARNINGS_FIELD_NUMBER: _builtins.int
     executor: _builtins.str
     definition_digest: _builtins.str
     gateway_version: _builtins.str
@@ -749,6 +756,10 @@ class ConnectGatewayResponse(_message.Message):
 
     @_builtins.property
     def seats(self) -> _containers.ScalarMap[_builtins.int, _builtins.str]: ...
+    @_builtins.property
+    def warnings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """What the import left out or found doubtful, a line each."""
+
     def __init__(
         self,
         *,
@@ -758,10 +769,11 @@ class ConnectGatewayResponse(_message.Message):
         certified: _abc.Iterable[_job_pb2.Premise.ValueType] | None = ...,
         changes: _abc.Iterable[_builtins.str] | None = ...,
         seats: _abc.Mapping[_builtins.int, _builtins.str] | None = ...,
+        warnings: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["certified", b"certified", "changes", b"changes", "definition_digest", b"definition_digest", "executor", b"executor", "gateway_version", b"gateway_version", "seats", b"seats"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["certified", b"certified", "changes", b"changes", "definition_digest", b"definition_digest", "executor", b"executor", "gateway_version", b"gateway_version", "seats", b"seats", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -218,8 +218,8 @@ class DispatchServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def ConnectGateway(self, request, context):
-        """Imports a gateway's topology as a bed, and writes its definition or updates the one that it has. It asks for no
-        refresh of the topology. Safe to repeat. Admins only.
+        """Imports a gateway's topology as a bed, and writes its definition or updates the one that it has. It lasts as long
+        as the definition's topology call may. Safe to repeat. Admins only.
         Reasons: GATEWAY_UNUSABLE, INVALID_DOCUMENT, DOCUMENT_CHANGED.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)

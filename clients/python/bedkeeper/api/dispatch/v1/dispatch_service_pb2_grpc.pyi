@@ -75,8 +75,8 @@ class DispatchServiceStub:
     Reasons: JOB_CONFLICT (it shows none), DOCUMENT_CHANGED.
     """
     ConnectGateway: _grpc.UnaryUnaryMultiCallable[_dispatch_service_pb2.ConnectGatewayRequest, _dispatch_service_pb2.ConnectGatewayResponse]
-    """Imports a gateway's topology as a bed, and writes its definition or updates the one that it has. It asks for no
-    refresh of the topology. Safe to repeat. Admins only.
+    """Imports a gateway's topology as a bed, and writes its definition or updates the one that it has. It lasts as long
+    as the definition's topology call may. Safe to repeat. Admins only.
     Reasons: GATEWAY_UNUSABLE, INVALID_DOCUMENT, DOCUMENT_CHANGED.
     """
     PruneJobs: _grpc.UnaryUnaryMultiCallable[_dispatch_service_pb2.PruneJobsRequest, _dispatch_service_pb2.PruneJobsResponse]
@@ -131,8 +131,8 @@ class DispatchServiceAsyncStub(DispatchServiceStub):
     Reasons: JOB_CONFLICT (it shows none), DOCUMENT_CHANGED.
     """
     ConnectGateway: _aio.UnaryUnaryMultiCallable[_dispatch_service_pb2.ConnectGatewayRequest, _dispatch_service_pb2.ConnectGatewayResponse]  # type: ignore[assignment]
-    """Imports a gateway's topology as a bed, and writes its definition or updates the one that it has. It asks for no
-    refresh of the topology. Safe to repeat. Admins only.
+    """Imports a gateway's topology as a bed, and writes its definition or updates the one that it has. It lasts as long
+    as the definition's topology call may. Safe to repeat. Admins only.
     Reasons: GATEWAY_UNUSABLE, INVALID_DOCUMENT, DOCUMENT_CHANGED.
     """
     PruneJobs: _aio.UnaryUnaryMultiCallable[_dispatch_service_pb2.PruneJobsRequest, _dispatch_service_pb2.PruneJobsResponse]  # type: ignore[assignment]
@@ -268,8 +268,8 @@ class DispatchServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _dispatch_service_pb2.ConnectGatewayRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_dispatch_service_pb2.ConnectGatewayResponse, _abc.Awaitable[_dispatch_service_pb2.ConnectGatewayResponse]]:
-        """Imports a gateway's topology as a bed, and writes its definition or updates the one that it has. It asks for no
-        refresh of the topology. Safe to repeat. Admins only.
+        """Imports a gateway's topology as a bed, and writes its definition or updates the one that it has. It lasts as long
+        as the definition's topology call may. Safe to repeat. Admins only.
         Reasons: GATEWAY_UNUSABLE, INVALID_DOCUMENT, DOCUMENT_CHANGED.
         """
 

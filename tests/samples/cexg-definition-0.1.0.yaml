@@ -1,0 +1,108 @@
+# For cexg, 0.4.0 and later, whose payload is one xlsx workbook. It follows cexg's source, and has not met a real one.
+schema: executor-definition@1
+target: https://gateway.example:8443/mcp
+credential: ${secret:gateway}
+actor: {header: X-Circle-Hub-Actor, pattern: "[A-Za-z0-9][A-Za-z0-9._@/-]{0,127}"}
+# From 0.4.4 the run key also sees build_install, which reboots devices. No call here names it.
+refused_tools: [init_device]
+success: /ok
+error: /error
+
+lease:
+  acquire: {tool: lease_acquire}
+  keep: {tool: lease_heartbeat, bind: {lease_id: lease.id, token: lease.token}}
+  release: {tool: lease_release, bind: {lease_id: lease.id, token: lease.token}}
+  values: {id: /lease_id, token: /token}
+  keep_every: 30s
+
+submit:
+  tool: case_submit
+  timeout: 5m
+  bind: {lease_id: lease.id, token: lease.token, request_id: request_id, not_after: not_after, xlsx_b64: bundle}
+  bind_since:
+    "0.4.3": {dispatch_sequence: sequence, sequence_scope: scope}
+receipt:
+  request_id: /request_id
+  digest: /sha256
+  task_id: /task_id
+  stage: /stage
+  reached_device: /reached_device
+  deadline_stage: admission
+  deadline_ignored: /not_after_ignored
+  stages:
+    admission: target_rejected
+    lease: target_rejected
+    precheck: target_rejected
+    bed_busy: target_rejected
+    staging: target_rejected
+    launch: target_rejected
+    duplicate: unknown
+    collected: unknown
+    interrupted: unknown
+    redaction: unknown
+
+request: {tool: case_request, bind: {request_id: request_id}}
+reconciliation:
+  found: /found
+  request_id: /request_id
+  state: /state
+  stage: /stage
+  reached_device: /reached_device
+  digest: /xlsx_sha256
+  task_id: /task_id
+  journal_id: /journal_id
+  subject: /subject
+  gateway_time: /gateway_time
+  gc_before: /gc_before
+  states: {received: admitting, starting: admitting, started: started, rejected: refused, not_started: never_started}
+deadline: 2m
+clock_skew_ms: 5000
+retry_safety: never_resend
+read_retry_when:
+  - {pointer: /stage, values: [lease, bed_busy, null]}
+
+status:
+  tool: case_status
+  bind: {task_id: task_id}
+  state: /state
+  exit_code: /rc
+  log: /log_tail
+  states: {running: running, done: done, lost: lost}
+  # Of timeout(1), without and with SIGKILL.
+  timeout_codes: [124, 137]
+results:
+  tool: case_results
+  bind: {task_id: task_id}
+  channel: /channel
+  ready: ready
+  request_id: /request_id
+  task_id: /task_id
+  digest: /xlsx_sha256
+  ownership: /ownership
+  own_directory: staging_directory
+  cases: /cases
+  case: {id: /case_id, result: /result, log: /log, stale: /log_stale, sessions: /sessions}
+  words: {PASS: pass, FAIL: fail}
+  end_marker: "end case: "
+
+topology:
+  tool: bed_topology
+  bind: {lease_id: lease.id, token: lease.token}
+  export: [topology, services]
+  devices: /topology/devices
+probe:
+  tool: probe_show
+  bind: {lease_id: lease.id, token: lease.token, command: command, device_index: device_index}
+  output: /output
+  truncated: /truncated
+  rejected: /syntax_error
+# These two fit the simulated devices. Write them for your own.
+probes:
+  build: {command: show version, pattern: '(?im)^\s*build\s*:\s*(\S+)', expect: "${job.build}"}
+  addresses: {command: show ip address, pattern: '([0-9a-fA-F]*[.:][0-9a-fA-F.:]+/\d+)', expect: "${seat.addresses}"}
+seats: []
+
+changes: []
+side_effects:
+  - {name: whatever the workbook and its fixtures do to the devices}
+premises: {}
