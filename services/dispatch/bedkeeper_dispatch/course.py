@@ -11,13 +11,13 @@ from uuid import UUID
 from bedkeeper.api.dispatch.v1 import job_pb2 as api
 from bedkeeper.api.dispatch.v1.record_pb2 import Record
 from bedkeeper.api.leases.v1.lease_pb2 import Lease
-from bedkeeper.api.leases.v1.lease_service_pb2 import GetLeaseRequest
+from bedkeeper.api.leases.v1.lease_service_pb2 import CheckPinRequest, GetLeaseRequest
 from bedkeeper_common.callers import Caller
 from bedkeeper_definitions.files import read_definition
 from bedkeeper_definitions.model import Call, Definition
 from bedkeeper_dispatch.collaborators import Collaborators
 from bedkeeper_dispatch.link import Link
-from bedkeeper_dispatch.rules import rights
+from bedkeeper_dispatch.rules import disturbances, rights
 from bedkeeper_dispatch.rules.actors import actor_of
 from bedkeeper_dispatch.rules.outcomes import Premises
 from bedkeeper_dispatch.rules.replies import Reply, is_worth_retrying
@@ -110,6 +110,18 @@ class Course:
     async def lease(self) -> Lease:
         request = GetLeaseRequest(lease_id=self.job.lease_id)
         return (await self.others.leases.read(self.others.lease_api.GetLease, request, self.caller)).lease
+
+    async def disturbance(self) -> str:
+        """Why others may have touched the bed at some time since it was pinned, or empty."""
+        request = CheckPinRequest(pin_id=self.pin_id)
+        found = await self.others.leases.read(self.others.lease_api.CheckPin, request, self.caller)
+        if not found.is_known:
+            return disturbances.NO_HISTORY
+        return disturbances.words_for(found.disturbance) if found.HasField("disturbance") else ""
+
+    async def require_undisturbed(self) -> None:
+        if cause := await self.disturbance():
+            raise NotSent(cause)
 
     async def call(self, call: Call, *, only_on_this_version: bool = False, **values: Any) -> Reply:
         values |= self.lease_values

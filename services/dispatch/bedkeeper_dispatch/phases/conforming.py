@@ -37,6 +37,7 @@ async def conform(course: Course) -> None:
     state, digest = quote(recorded.at(query.state)), quote(recorded.at(query.digest))[:12]
     course.note(f"Asked about it: state {state}, digest {digest}.", recorded.evidence)
 
+    await course.require_undisturbed()
     shown, why_not = shown_by(
         Trial(unused, submits[0], submits[1], recorded, bundle_values(_PAYLOADS[0])["digest"]), definition
     )

@@ -23,8 +23,11 @@ async def follow(course: Course) -> None:
     state, before = lifecycle.run_state(status, definition.status), record.SerializeToString()
     is_bounded = job.order.kind == api.JOB_KIND_RUN and "time_limit_s" in definition.submit.sources
     is_late = state == "running" or (state is not None and not is_bounded)
-    if loss := lifecycle.lease_loss(lease, record, may_have_run_past_expiry=is_late):
-        course.doubt(loss, needs_admin=True)
+    # After the status, so that a run that has ended is checked to its last moment.
+    if not job.doubt.needs_admin and (
+        cause := lifecycle.lease_loss(lease, record, may_have_run_past_expiry=is_late) or await course.disturbance()
+    ):
+        course.doubt(cause, needs_admin=True)
     record.runner_lives = state == "running"
     job.log_tail = (status.text(definition.status.log) or job.log_tail)[-_LONGEST_TAIL:]
     is_overtime = definition.can_limit_time and elapsed >= attempt.time_limit.ToTimedelta()
@@ -89,6 +92,9 @@ async def _collect(course: Course, status: Reply, state: str) -> Reply | None:
     cases = verdicts.cases_of(
         results, attempt, definition.results, course.certified_for(results), is_complete=is_undisturbed
     )
+    for case in cases:
+        if job.doubt.needs_admin and case.verdict == api.VERDICT_NO_VERDICT:
+            case.next_action = f"{job.reason} {job.doubt.next_action}"
     del job.cases[:]  # An upgrade's end may be begun again after these were stored.
     job.cases.extend(cases)
     course.record.results_evidence = results.evidence

@@ -27,6 +27,7 @@ async def prepare(course: Course) -> None:
     elif job.order.kind == api.JOB_KIND_PRECHECK:
         await probing.require_match(course)
         await _require_ready(course)
+        await course.require_undisturbed()
         course.conclude(api.OUTCOME_CHECKED, "A job could be sent now. Nothing was submitted.")
         job.succeeded = True
         await course.save()

@@ -70,6 +70,7 @@ async def _read_seats(course: Course, build: str) -> None:
             mismatch = probes.mismatch(values, probe, device, expected)
             course.job.readings.add(device=device.name, probe=name, values=values, mismatch=mismatch, evidence=evidence)
             course.note(f"Read the {name} of {device.name}: {probes.listed(values) or 'none'}.", evidence)
+    await course.require_undisturbed()
 
 
 async def _probe(

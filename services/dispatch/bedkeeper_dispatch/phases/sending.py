@@ -35,6 +35,7 @@ async def send(course: Course, *, is_probed: bool) -> None:
         raise NotSent(f"The gateway's journal cannot be read. {asked.trouble}", asked.evidence)
     if asked.version != job.gateway_version:
         raise NotSent(f"The gateway has changed from version {job.gateway_version} to {asked.version}.")
+    await course.require_undisturbed()
     if job.order.kind == api.JOB_KIND_UPGRADE:
         changing = RecordFindingsRequest(bed=job.bed, changing=[seat.device for seat in definition.seats])
         await course.others.inventory.change(course.others.bed_api.RecordFindings, changing, course.caller)

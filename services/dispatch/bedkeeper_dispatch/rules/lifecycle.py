@@ -8,10 +8,10 @@ from bedkeeper.api.dispatch.v1.record_pb2 import Record
 from bedkeeper.api.inventory.v1.bed_pb2 import BUILD_SOURCE_OBSERVED, BUILD_VERDICT_MATCH, BuildJudgement
 from bedkeeper.api.leases.v1 import lease_pb2 as leases
 from bedkeeper.durations import format_duration
-from bedkeeper.endings import ending_words
 from bedkeeper.errors import JobConflict, LeaseTermExceeded
 from bedkeeper.vocabulary import word_for
 from bedkeeper_definitions.model import Status
+from bedkeeper_dispatch.rules.disturbances import lease_ended
 from bedkeeper_dispatch.rules.replies import Reply
 
 NEVER_RAN = (api.OUTCOME_NOT_SENT, api.OUTCOME_TARGET_REJECTED, api.OUTCOME_PROVEN_NOT_EXECUTED)
@@ -58,7 +58,7 @@ def lease_loss(lease: leases.Lease, record: Record, *, may_have_run_past_expiry:
         record.job.order.kind == api.JOB_KIND_UPGRADE and not record.placement.owns_lease
     )
     if is_forced or (cause == leases.END_CAUSE_EXPIRED and matters and may_have_run_past_expiry):
-        return f"The lease ended in mid-run ({ending_words(lease)}), so nobody knows who else has touched the bed."
+        return lease_ended(lease)
     return ""
 
 
