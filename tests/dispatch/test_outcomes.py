@@ -176,6 +176,12 @@ def test_a_runner_that_died_makes_the_job_unknown(rig):
     )
 
 
+def test_a_run_that_exits_midway_with_0_is_no_success(rig):
+    source = "import pytest\ndef test_a(): pass\ndef test_b(): pytest.exit('gone', returncode=0)\ndef test_c(): 1 / 0"
+    job = rig.run({"test_it.py": source})
+    assert (job.succeeded, verdicts(job), rig.bed_is()) == (False, ["pass", "no_verdict", "no_verdict"], "free")
+
+
 def test_dangling_or_unfit_evidence_voids_a_premise(rig):
     premises = rig.definition()["premises"]
     first_job = premises["results_belong"]

@@ -1,17 +1,32 @@
-"""The pytest plugin of the default runner: one log per case, with an end marker once the case has finished."""
+"""The pytest plugin of the default runner: a list of the cases, and a log for each, which ends once the case has."""
 
-import hashlib
+import json
 import os
 from pathlib import Path
 
 import pytest
+
+from bedkeeper_gateway.files import write_durably
+from bedkeeper_gateway.reports import COLLECTED, end_marker, log_name
+
+# Read before any test can change the environment.
+_OUT = Path(os.getenv("BEDKEEPER_OUT", "."))
+# The cases whose outcome is known. With --setup-only a case is set up and torn down, and has none.
+_decided: set[str] = set()
+
+
+def pytest_collection_finish(session: pytest.Session) -> None:
+    """pytest's report leaves out what it never reached. Under xdist each worker writes the same list."""
+    write_durably(_OUT / COLLECTED, json.dumps([item.nodeid for item in session.items]).encode())
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_logreport(report: pytest.TestReport) -> None:
     if os.getenv("PYTEST_XDIST_WORKER"):  # Its controller hears the same report.
         return
-    name = f"logs/{hashlib.sha256(report.nodeid.encode(errors='replace')).hexdigest()[:32]}.log"
+    if report.when == "call" or not report.passed:
+        _decided.add(report.nodeid)
+    name = log_name(report.nodeid)
     path = _OUT / name
     path.parent.mkdir(exist_ok=True)
     with path.open("a", encoding="utf-8", errors="replace") as log:
@@ -21,9 +36,6 @@ def pytest_runtest_logreport(report: pytest.TestReport) -> None:
         for part in filter(None, [*parts, report.longreprtext]):
             print(part.rstrip("\n"), file=log)
         if report.when == "teardown":
-            print(f"end case: {report.nodeid}", file=log)
+            if report.nodeid in _decided:
+                print(end_marker(report.nodeid), file=log)
             report.user_properties += [("case_id", report.nodeid), ("log", name)]
-
-
-# Read before any test can change the environment.
-_OUT = Path(os.getenv("BEDKEEPER_OUT", "."))

@@ -73,14 +73,15 @@ class Tasks:
 
 
 def results_of(status: Status, report: dict[str, Any]) -> Answer:
+    # For a run that was cut short. The logs say what was done to the devices, and no result counts.
+    known = report.get("cases") or report.get("unreported")
+    logs = {"cases": [case | {"result": None} for case in known]} if known else {}
     if status.state != RunState.DONE:
-        # The logs say what was done to the devices. No result counts, since the run was cut short.
-        logs = {"cases": [case | {"result": None} for case in report["cases"]]} if "cases" in report else {}
         return {"channel": "runner_lost" if status.state == RunState.LOST else "not_completed"} | logs
     if "problem" in report:
         return {"channel": "query_error", "error": report["problem"]}
     if "cases" not in report:
-        return {"channel": "missing_after_done"}
+        return {"channel": "missing_after_done"} | logs
     return {"channel": "ready", "summary": _summary(status.rc, report["cases"]), "cases": report["cases"]}
 
 
