@@ -128,6 +128,15 @@ def test_the_demo_lab_under_tls_has_its_board_and_serves_only_those_who_trust_it
         with opener_trusting(cert).open(Request(board, headers={"Cookie": f"bedkeeper-{port}={token}"})) as page:
             assert b"/bed?name=bed-a" in page.read()
 
+        # A job cannot read the admin's token. This is tested here, as a second demo lab would be slow.
+        secret = lab.state / "admin.env"
+        assert secret.exists()
+        (suite := tmp_path / "test_it.py").write_text(
+            f"import pytest\ndef test_it():\n    with pytest.raises(OSError): open({str(secret)!r})"
+        )
+        lab.admin.ok("release", "bed-a")
+        lab.admin.ok("job", "submit", suite, "bed-a")
+
 
 @pytest.mark.parametrize("program", ["bedkeeper", "bedkeeperd"])
 def test_each_command_tells_its_version(program):

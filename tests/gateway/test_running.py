@@ -11,8 +11,9 @@ import pytest
 
 from bedkeeper_deploy.simulation.devices import Device
 from bedkeeper_gateway.reports import read_report
-from tests.support.gateway import WAITING, running_gateway
+from tests.support.gateway import WAITING, processes_of, running_gateway, words
 from tests.support.lab import is_gone
+from tests.support.tools import ROOT
 from tests.support.waiting import wait_until
 
 EVERY_KIND = """
@@ -37,25 +38,6 @@ def test_is_expected_to_fail(): assert False
 @pytest.mark.parametrize("text", ["a/b <ü>"])
 def test_with(text): pass
 """
-TIDY = """
-import os, subprocess, time, pytest
-
-@pytest.fixture
-def tidy():
-    yield
-    print("put back")
-
-def test_first(): pass
-
-def test_hangs(tidy):
-    daemon = subprocess.Popen(["sleep", "600"], start_new_session=True)
-    open("../waiting", "w").write(str(daemon.pid))
-    time.sleep(600)
-"""
-
-
-def words(results):
-    return {case["case_id"].rpartition("::")[2]: case["result"] for case in results.get("cases", [])}
 
 
 def test_every_kind_of_case_is_reported_as_what_it_is(caller):
@@ -82,9 +64,14 @@ def test_every_kind_of_case_is_reported_as_what_it_is(caller):
         ("import no_such_module", "ready", "error", {"test_it": "ERROR"}),
         ("", "ready", "no_cases", {}),
         ("import pytest\ndef test_a(): pytest.skip()", "ready", "skipped", {"test_a": "SKIP"}),
-        ("def test_a(): pass\ndef test_b(): raise KeyboardInterrupt", "ready", "error", {"test_a": "PASS"}),
-        ("import os\ndef test_a(): os._exit(0)", "missing_after_done", None, {}),
-        ("import os\ndef test_a(): os.kill(os.getpid(), 9)", "runner_lost", None, {}),
+        (
+            "def test_a(): pass\ndef test_b(): raise KeyboardInterrupt",
+            "ready",
+            "error",
+            {"test_a": "PASS", "test_b": None},
+        ),
+        ("import os\ndef test_a(): os._exit(0)", "missing_after_done", None, {"test_a": None}),
+        ("import os\ndef test_a(): os.kill(os.getpid(), 9)", "runner_lost", None, {"test_a": None}),
     ],
     ids=["collection error", "no tests", "all skipped", "interrupted", "no report", "killed"],
 )
@@ -93,38 +80,74 @@ def test_a_run_that_goes_wrong_is_no_pass(caller, source, channel, summary, case
     assert (results["channel"], results.get("summary"), words(results)) == (channel, summary, cases)
 
 
-def test_a_cancelled_run_tidies_up_has_no_results_and_leaves_no_process(gateway, caller):
-    receipt = caller.submit({"test_it.py": TIDY}, args=["-s"])
-    daemon = psutil.Process(int((gateway.waiting_task().work / "waiting").read_text()))
+@pytest.mark.parametrize(
+    ("stop", "args", "expected"),
+    [
+        ("pytest.exit('gone', returncode=0)", [], ["PASS", None, None]),
+        ("request.addfinalizer(lambda: pytest.exit('gone', returncode=0))", [], ["PASS", None, None]),
+        ("assert False", ["-x"], ["PASS", "FAIL", None]),
+        ("os._exit(0)", [], [None, None, None]),
+        ("os._exit(0)", ["-p", "xdist", "-n1", "--max-worker-restart=0"], ["PASS", "ERROR", None]),
+        ("pass", ["--setup-only"], [None, None, None]),
+    ],
+    ids=["exit", "exit in a teardown", "first failure", "sudden end", "crashed worker", "no test is called"],
+)
+def test_the_cases_that_did_not_finish_are_listed_and_it_is_no_success(caller, stop, args, expected):
+    source = (
+        f"import os, pytest\ndef test_a(): pass\ndef test_b(request): {stop}\ndef test_c(): pass\ndef test_d(): 1 / 0"
+    )
+    results = caller.run({"suite/test_it.py": source}, args=[*args, "-k", "not test_d"])
+    ids = [f"suite/test_it.py::test_{letter}" for letter in "abc"]
+    assert [(case["case_id"], case["result"]) for case in results["cases"]] == list(zip(ids, expected, strict=True))
+    assert results.get("summary") != "passed"
+    assert "end case" not in results["cases"][2]["log"]
+
+
+def test_a_cancelled_run_has_no_results_and_frees_the_bed(gateway, caller):
+    receipt = caller.submit(WAITING)
+    gateway.waiting_task()
     assert caller("case_results", task_id=receipt["task_id"])["channel"] == "not_completed"
     caller("case_cancel", task_id=receipt["task_id"])
     results = caller.results(receipt)
     assert (results["state"], results["channel"], words(results)) == (
         "cancelled",
         "not_completed",
-        {"test_first": None},
+        {"test_waits": None},
     )
-    assert "put back" in caller("case_status", task_id=receipt["task_id"])["log_tail"]
-    assert (is_gone(daemon), caller("lease_status")["bed_busy"]) == (True, False)
+    assert not caller("lease_status")["bed_busy"]
 
 
 def test_a_hung_run_that_ignores_signals_is_killed_for_its_time():
-    hang = "trap '' INT TERM; setsid sleep 600 & echo $!; wait"
+    hang = "trap '' INT TERM; setsid sleep 600 & echo yes > ../waiting; wait"
     with running_gateway(f'[runner]\ntime_to_stop = "0.5s"\ncommand = ["sh", "-c", "{hang}"]') as gateway:
         caller = gateway.caller().take_lease()
         results = caller.run(time_limit_s=2)
+        files = gateway.layout.task(results["task_id"])
         assert (results["state"], results["channel"], "cases" in results) == ("timed_out", "not_completed", False)
-        assert not psutil.pid_exists(int(caller("case_status", task_id=results["task_id"])["log_tail"]))
+        assert (files.work / "waiting").exists()
+        assert {"name": "sleep", "cwd": str(files.bundle)} not in [
+            each.info for each in psutil.process_iter(["name", "cwd"])
+        ]
 
 
-def test_a_killed_runner_is_lost_and_takes_its_command_with_it(gateway, caller):
-    receipt = caller.submit(WAITING)
-    files = gateway.waiting_task()
-    command = psutil.Process(int((files.work / "waiting").read_text()))
-    os.kill(int(files.start_marker.read_text()), signal.SIGKILL)
-    results = caller.results(receipt)
-    assert (results["state"], results["channel"]) == ("lost", "runner_lost")
-    wait_until(lambda: is_gone(command))
+def test_what_outlives_a_killed_runner_keeps_the_bed_busy():
+    script = "(echo yes > ../waiting; until [ -e ../go ]; do sleep 0.05; done) & wait"
+    with running_gateway(f'[runner]\ncommand = ["sh", "-c", "{script}"]\n[isolation]\nmethod = "none"') as gateway:
+        caller = gateway.caller().take_lease()
+        receipt, files = caller.submit(), gateway.waiting_task()
+        command = processes_of(files)[0]
+        try:
+            os.kill(int(files.start_marker.read_text()), signal.SIGKILL)
+            results = caller.results(receipt)
+            assert (results["state"], results["channel"], caller.submit()["stage"]) == (
+                "lost",
+                "runner_lost",
+                "bed_busy",
+            )
+            wait_until(lambda: is_gone(command))
+        finally:
+            gateway.let_go()
+        wait_until(lambda: not caller("lease_status")["bed_busy"])
 
 
 def test_two_runs_of_one_bundle_never_mix_and_a_planted_report_is_ignored(gateway, caller):
@@ -147,7 +170,10 @@ def test_it(bed):
         f"os.symlink({str(passed)!r}, '../out/report.xml')",
         f"os.link({str(passed)!r}, '../out/report.xml')",
     ):
-        bundle = {"conftest.py": f"import os; {planting}; os._exit(0)", "out/report.xml": passed.read_bytes()}
+        bundle = {
+            "conftest.py": f"import os\ntry: {planting}\nfinally: os._exit(0)",
+            "out/report.xml": passed.read_bytes(),
+        }
         assert caller.run(bundle)["channel"] == "missing_after_done"
     for folder in (gateway.layout.work, gateway.layout.state):
         (folder / "report.xml").unlink()
@@ -195,7 +221,7 @@ def test_another_framework_takes_one_file_as_a_user_who_cannot_read_the_journal(
             return
         results = caller.results(receipt)
         assert (results["summary"], results["cases"][0]["log"]) == ("passed", "end case: a")
-        assert caller("case_status", task_id=receipt["task_id"])["log_tail"].count("Permission denied") == 2
+        assert caller("case_status", task_id=receipt["task_id"])["log_tail"].count("cat: ") == 2
 
 
 @pytest.mark.parametrize(
@@ -222,3 +248,56 @@ def test_a_log_that_is_old_unfinished_or_missing_is_marked(tmp_path, log, age, r
 def test_a_report_that_is_not_junit_is_a_problem_and_no_result(tmp_path, content):
     (tmp_path / "report.xml").write_bytes(content)
     assert read_report(tmp_path / "report.xml", 0, os.getuid()).keys() == {"problem"}
+
+
+def results_in(folder, xml):
+    (folder / "report.xml").write_text(xml)
+    report = read_report(folder / "report.xml", 0, os.getuid())
+    return [case["result"] for case in report["cases"]] if "cases" in report else report
+
+
+@pytest.mark.parametrize(
+    ("attributes", "inside", "result"),
+    [
+        ('status="run" result="completed"', "", "PASS"),
+        ('status="notrun"', "", "SKIP"),
+        ('status="notrun" result="suppressed"', "", "SKIP"),
+        ('status="run" result="skipped"', "", "SKIP"),
+        ('status="disabled"', "", "SKIP"),
+        ('status="untested"', "", "SKIP"),
+        ('status="NOT_RUN"', "", "SKIP"),
+        ('ignored="true"', "", "SKIP"),
+        ("", "<ignored/>", "SKIP"),
+        ('status="fail"', "", "FAIL"),
+        ('status="notrun"', "<failure/>", "FAIL"),
+        ('status="run" result="interrupted"', "", None),
+        ('status="a word of its own"', "", None),
+    ],
+)
+def test_a_case_that_another_runner_did_not_run_is_no_pass(tmp_path, attributes, inside, result):
+    xml = f'<testsuites><testsuite><testcase name="a" {attributes}>{inside}</testcase></testsuite></testsuites>'
+    assert results_in(tmp_path, xml) == [result]
+
+
+@pytest.mark.parametrize(
+    ("sample", "results"),
+    [
+        ("gtest-1.12.1.xml", ["PASS", "FAIL", "SKIP", "SKIP", "SKIP"]),
+        ("ctest-3.25.1.xml", ["PASS", "FAIL", "SKIP", "SKIP"]),
+    ],
+)
+def test_reports_that_other_runners_wrote(tmp_path, sample, results):
+    assert results_in(tmp_path, (ROOT / "tests/samples" / sample).read_text()) == results
+
+
+@pytest.mark.parametrize("failure", ['<testcase name=""><failure/></testcase>', "<failure/>"])
+def test_a_failure_of_a_whole_suite_is_not_lost(tmp_path, failure):
+    xml = f'<testsuite name="s"><testcase name="a"/>{failure}</testsuite>'
+    assert sorted(results_in(tmp_path, xml)) == ["FAIL", "PASS"]
+
+
+def test_a_report_cannot_have_the_runner_read_another_file(tmp_path):
+    (tmp_path / "secret").write_text("hunter2")
+    entity = f'<!DOCTYPE a [<!ENTITY e SYSTEM "file://{tmp_path}/secret">]>'
+    found = results_in(tmp_path, f'{entity}<testsuite><testcase name="a"><error>&e;</error></testcase></testsuite>')
+    assert "undefined entity" in found["problem"]

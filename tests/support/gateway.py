@@ -14,6 +14,8 @@ from contextlib import AsyncExitStack, contextmanager
 from datetime import UTC, datetime, timedelta
 from uuid import uuid4
 
+import psutil
+
 from bedkeeper_deploy.ports import Ports
 from bedkeeper_deploy.simulation import devices
 from bedkeeper_deploy.simulation.bed import BED_A, SimulatedBed
@@ -35,6 +37,21 @@ def test_waits():
         time.sleep(0.02)
 """
 }
+TIDY = """
+import subprocess, time, pytest
+
+@pytest.fixture
+def tidy():
+    yield
+    print("put back")
+
+def test_first(): pass
+
+def test_hangs(tidy):
+    subprocess.Popen(["sleep", "600"], start_new_session=True)
+    open("../waiting", "w").write("yes")
+    time.sleep(600)
+"""
 # The real program, with its clock and its start of a runner under the control of files in the working directory.
 _STEERABLE = """
 import os, pathlib, time
@@ -89,6 +106,15 @@ def request_for(bundle=PASSING, **arguments):
     return {name: value for name, value in fields.items() if value is not None}
 
 
+def words(results):
+    return {case["case_id"].rpartition("::")[2]: case["result"] for case in results.get("cases", [])}
+
+
+def processes_of(files):
+    """All that a task's runner has started. Their own idea of their ids may be a namespace's."""
+    return psutil.Process(int(files.start_marker.read_text())).children(recursive=True)
+
+
 class Caller:
     def __init__(self, url, key, actor=None):
         self.url = url
@@ -137,6 +163,7 @@ class Gateway:
         self.key = self.bed.run_key.read_text()
         self.opener = _DIRECT
         self.process = None
+        self.env = {}
 
     def use_tls(self, certificate, key):
         self.bed.config.write_text(f'tls_cert = "{certificate}"\ntls_key = "{key}"\n{self.bed.config.read_text()}')
@@ -145,7 +172,7 @@ class Gateway:
     def start(self):
         command = [sys.executable, "-c", _STEERABLE, "gateway", "serve", "--config", self.bed.config]
         with (self.folder / "gateway.out").open("a") as log:
-            env = CLEAN_ENV | {"A_SECRET_OF_THE_GATEWAY": "1"}
+            env = CLEAN_ENV | {"A_SECRET_OF_THE_GATEWAY": "1"} | self.env
             self.process = subprocess.Popen(command, cwd=self.folder, env=env, stdout=log, stderr=log)
 
         def answers():
@@ -176,7 +203,7 @@ class Gateway:
         return Caller(self.url, key or self.key, actor)
 
     def command(self, *arguments):
-        return run("bedkeeperd", "gateway", *arguments, "--config", self.bed.config)
+        return run("bedkeeperd", "gateway", *arguments, "--config", self.bed.config, env=self.env)
 
     def runner_starts(self):
         """Counted on disk."""
@@ -217,11 +244,12 @@ def serving_devices(paths):
 
 
 @contextmanager
-def running_gateway(more_config="", *, name="bed-a", wanted=BED_A, tls=None):
+def running_gateway(more_config="", *, name="bed-a", wanted=BED_A, tls=None, env=()):
     with reachable_folder() as folder, Ports() as ports:
         gateway = Gateway(folder, SimulatedBed(folder).write(name, ports, wanted))
         with gateway.bed.config.open("a") as config:
             config.write(more_config)
+        gateway.env |= env
         if tls:
             gateway.use_tls(*tls)
         with serving_devices(list(folder.glob("*.json"))):

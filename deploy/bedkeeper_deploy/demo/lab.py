@@ -37,7 +37,7 @@ def demo_gateway(hub: Hub) -> Iterator[str]:
     """Its URL. The hub keeps its processes running from now on."""
     bed = SimulatedBed(hub.state.demo_bed)
     with Ports() as ports:
-        port = bed.write(BED, ports)
+        port = bed.write(BED, ports, hidden=[hub.state.path])
         write_private(hub.plan.secrets / f"{BED}-gateway", bed.run_key.read_text())
         started = [
             ServiceProcess(name, {}, hub.state.log(name), ("gateway", *arguments))

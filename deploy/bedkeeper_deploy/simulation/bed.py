@@ -9,11 +9,14 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from bedkeeper.cli.output import warn
 from bedkeeper_deploy.errors import LaunchError
 from bedkeeper_deploy.files import write_private
 from bedkeeper_deploy.ports import LOOPBACK, Ports
 from bedkeeper_deploy.simulation import devices
 from bedkeeper_gateway import access
+from bedkeeper_gateway.checks import can_isolate
+from bedkeeper_gateway.config import read_config
 
 # The devices of bed-a in the demo manifest: each with its type, its build if it has a login, and its addresses.
 BED_A = {
@@ -38,7 +41,13 @@ class SimulatedBed:
     def device(self, name: str) -> Path:
         return self.folder / f"{name}.json"
 
-    def write(self, name: str, ports: Ports, wanted: Mapping[str, tuple[str, str, Sequence[str]]] = BED_A) -> int:
+    def write(
+        self,
+        name: str,
+        ports: Ports,
+        wanted: Mapping[str, tuple[str, str, Sequence[str]]] = BED_A,
+        hidden: Sequence[Path] = (),
+    ) -> int:
         """Gives the gateway's port. A bed that is there already keeps its key, its builds and, if it can, its ports."""
         self.folder.mkdir(mode=0o711, parents=True, exist_ok=True)
         port = ports.remembered(self.folder / "port")
@@ -56,7 +65,12 @@ class SimulatedBed:
             lines += self._login(device, build, addresses, ports) if build else []
         upgradable = json.dumps([device for device, (_, build, _) in wanted.items() if build])
         lines += ["", "[changes.install-build]", f"devices = {upgradable}", 'commands = ["install $build"]']
-        write_private(self.config, "\n".join([*lines, r"parameters = { build = '[\w.-]+' }", ""]))
+        lines += [r"parameters = { build = '[\w.-]+' }", ""]
+        isolation = [f"isolation.hidden = {json.dumps([*map(str, hidden)], ensure_ascii=False)}"] if hidden else []
+        write_private(self.config, "\n".join([*isolation, *lines]))
+        if not can_isolate(read_config(self.config)):
+            warn(f"This host cannot isolate jobs, so those of the simulated {name} can read and change all your files.")
+            write_private(self.config, "\n".join(['isolation.method = "none"', *lines]))
         if not self.run_key.exists():
             write_private(self.run_key, access.new_key(self.folder / "keys.toml", access.RUN))
         return port

@@ -5,13 +5,13 @@ import secrets
 import threading
 from dataclasses import astuple, dataclass, replace
 from datetime import timedelta
-from pathlib import Path
 from typing import BinaryIO
 from uuid import uuid4
 
 from bedkeeper_gateway.arguments import Leased
 from bedkeeper_gateway.database import Database, Transaction
 from bedkeeper_gateway.files import is_locked, try_lock
+from bedkeeper_gateway.layout import Layout
 from bedkeeper_gateway.refusals import Answer, Refusal, Stage
 
 
@@ -28,9 +28,10 @@ class _Lease:
 
 
 class BedLease:
-    def __init__(self, database: Database, bed_lock: Path, ttl: timedelta) -> None:
+    def __init__(self, database: Database, layout: Layout, ttl: timedelta) -> None:
         self._database = database
-        self._bed_lock = bed_lock
+        self._bed_lock = layout.bed_lock
+        self._command_lock = layout.command_lock
         self._ttl = ttl.total_seconds()
         # Looking at the lock takes it for an instant, which must not turn a submit away.
         self._looking = threading.Lock()
@@ -66,7 +67,7 @@ class BedLease:
             status = {
                 "leased": live is not None,
                 "holder": live and live.subject,
-                "bed_busy": is_locked(self._bed_lock),
+                "bed_busy": is_locked(self._bed_lock) or is_locked(self._command_lock),
             }
         return status | (live.answer(transaction.now) if live and live.subject == subject else {})
 
@@ -77,7 +78,9 @@ class BedLease:
     def lock_bed(self) -> BinaryIO:
         with self._looking:
             if lock := try_lock(self._bed_lock):
-                return lock
+                if not is_locked(self._command_lock):
+                    return lock
+                lock.close()
         raise Refusal(Stage.BED_BUSY, "A run or another operation is using the bed. Try again when it has ended.")
 
     def _renew(self, transaction: Transaction, lease: _Lease) -> Answer:

@@ -5,43 +5,77 @@ import os
 import pwd
 import ssl
 import subprocess
+import sys
+import tempfile
 import time
 from importlib import import_module
 from pathlib import Path
 
 from bedkeeper.errors import InvalidArgument
 from bedkeeper_gateway.access import RUN, read_keys
-from bedkeeper_gateway.config import Config
+from bedkeeper_gateway.config import PYTEST, Config
 from bedkeeper_gateway.database import Database
 from bedkeeper_gateway.devices import logged_in, plain_login
-from bedkeeper_gateway.layout import Layout
+from bedkeeper_gateway.isolation import CannotIsolate, sandbox_for
+from bedkeeper_gateway.layout import PASSABLE, Layout, TaskFiles
 from bedkeeper_gateway.refusals import Answer, Refusal
-from bedkeeper_gateway.runner import obstacle_to
+from bedkeeper_gateway.runner import hand_over, obstacle_to
+from bedkeeper_gateway.staging import environment, isolation_rules
 
 _TOLERATED_LAG_S = 5
+_NOT_ISOLATED = 'None, as isolation.method is "none". A job can read and change all that its user can.'
 
 
 def check(name: str, problem: str) -> Answer:
     return {"check": name, "ok": not problem, "detail": problem}
 
 
-def runner_check(config: Config) -> Answer:
-    program = config.runner.command[0]
+def runner_checks(config: Config) -> list[Answer]:
+    """Of the runner's command, and then of its isolation."""
+    runner = config.runner
     # A placeholder or a relative path is known only inside a task.
-    is_known = "{" not in program and not program.startswith(".")
-    path = config.runner.env.get("PATH", os.getenv("PATH"))
-    return check("runner", obstacle_to(program if is_known else "/bin/sh", path, config.runner.user))
+    is_known = "{" not in runner.command[0] and not runner.command[0].startswith(".")
+    path = runner.env.get("PATH", os.getenv("PATH"))
+    if obstacle := obstacle_to(runner.command[0] if is_known else "/bin/sh", path, runner.user):
+        return [check("runner", obstacle)]
+    trial = [sys.executable, "-c", "import bedkeeper_gateway.case_logs"] if runner.command == PYTEST else []
+    try:
+        method, trouble = _try_as_a_job(config, trial)
+    except CannotIsolate as error:
+        return [check("isolation", f"{error} Until then every job is refused.")]
+    how = _NOT_ISOLATED if method == "none" else f"By {method}."
+    return [
+        check("runner", trouble and f"A job cannot start pytest: {trouble}."),
+        check("isolation", "") | {"detail": how},
+    ]
 
 
-def check_host(config: Config, path: Path) -> list[Answer]:
-    runner = runner_check(config)
+def can_isolate(config: Config) -> bool:
+    try:
+        return _try_as_a_job(config, [])[0] != "none"
+    except CannotIsolate:
+        return False
+
+
+def _try_as_a_job(config: Config, command: list[str]) -> tuple[str, str]:
+    """How a job would be isolated, and what goes wrong with the command there, if one is given."""
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder).chmod(PASSABLE)
+        (files := TaskFiles(Path(folder, "private"), Path(folder, "work"))).create()
+        env, identity = environment(files, config.bed) | config.runner.env, hand_over(files.work, config.runner.user)
+        sandbox = sandbox_for(isolation_rules(config), env, files, identity)
+        return sandbox.method, sandbox.trouble_with(command, env, cwd=files.bundle, **identity) if command else ""
+
+
+def check_host(config: Config) -> list[Answer]:
+    runner = runner_checks(config)
     return [
         check("install", _install()),
         check("keys", _keys(config)),
-        check("secrets", _secrets(config, path, has_user=bool(config.runner.user) and runner["ok"])),
+        check("secrets", _secrets(config, has_user=bool(config.runner.user) and runner[0]["ok"])),
         check("state", _state(Layout(config.state))),
         *([check("tls", tls_problem(config))] if config.tls_cert else []),
-        runner,
+        *runner,
         *asyncio.run(_logins(config)),
     ]
 
@@ -58,7 +92,6 @@ def tls_problem(config: Config) -> str:
 def _install() -> str:
     try:
         import_module("bedkeeper_gateway.server")
-        import_module("bedkeeper_gateway.runner")
     except ImportError as error:
         return f"{error}. Install the gateway again: pip install '.[gateway]'"
     return ""
@@ -73,10 +106,10 @@ def _keys(config: Config) -> str:
     return "There is no run key. Make one with `bedkeeperd gateway new-key`."
 
 
-def _secrets(config: Config, path: Path, *, has_user: bool) -> str:
+def _secrets(config: Config, *, has_user: bool) -> str:
+    path, device_keys = config.path, config.device_keys
     if any(login.password for login in config.logins.values()) and path.stat().st_mode & 0o004:
         return f"Everyone can read the passwords in {path}. Close it with chmod o-r."
-    device_keys = [login.private_key for login in config.logins.values() if login.private_key]
     if open_key := next((key for key in device_keys if key.stat().st_mode & 0o004), None):
         return f"Everyone can read the private key {open_key}. Close it with chmod o-r."
     if has_user:

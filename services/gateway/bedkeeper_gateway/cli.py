@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 app = group("Run the gateway on a bed's jump host.")
 
-_EXTRA = ("asyncssh", "junitparser", "mcp", "orjson", "pydantic", "pydantic_settings", "pytest", "starlette", "uvicorn")
+_EXTRA = ("asyncssh", "mcp", "orjson", "pydantic", "pydantic_settings", "pytest", "starlette", "uvicorn")
 
 ConfigFile = Annotated[Path, typer.Option("--config", metavar="FILE", envvar="BEDKEEPER_GATEWAY_CONFIG")]
 
@@ -56,13 +56,11 @@ def check(config: ConfigFile) -> None:
     settings = _read(config)
     from bedkeeper_gateway.checks import check_host
 
-    checks = check_host(settings, config)
+    checks = check_host(settings)
     table(
-        ("check", "result", "why"),
+        ("check", "result", "detail"),
         [(each["check"], "ok" if each["ok"] else "FAILED", each["detail"]) for each in checks],
     )
-    if not settings.runner.user:
-        say("Bundles run as the gateway's own user, so they can read its passwords and journal. See runner.user.")
     raise typer.Exit(0 if all(each["ok"] for each in checks) else 1)
 
 

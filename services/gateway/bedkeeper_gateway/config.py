@@ -6,7 +6,7 @@ import tomllib
 from datetime import timedelta
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
 from pydantic import (
     AfterValidator,
@@ -14,6 +14,7 @@ from pydantic import (
     ConfigDict,
     Field,
     IPvAnyInterface,
+    PrivateAttr,
     SecretStr,
     ValidationError,
     ValidationInfo,
@@ -23,6 +24,7 @@ from pydantic import (
 from bedkeeper.channels import is_loopback
 from bedkeeper.errors import InvalidArgument
 from bedkeeper_common.spans import Span
+from bedkeeper_gateway.isolation import Method
 
 PYTEST = (
     *("{python}", "-m", "pytest", "-v", "-p", "no:cacheprovider", "-p", "bedkeeper_gateway.case_logs"),
@@ -31,8 +33,8 @@ PYTEST = (
 
 
 def _beside_the_file(path: Path, info: ValidationInfo) -> Path:
-    folder: Path = (info.context or {})["folder"]
-    return folder / path.expanduser()
+    file: Path = (info.context or {})["path"]
+    return file.parent / path.expanduser()
 
 
 def _one_line(secret: SecretStr) -> SecretStr:
@@ -138,6 +140,13 @@ class Runner(_Section):
     share_keys: bool = False
 
 
+class Isolation(_Section):
+    method: Method = "auto"
+    readable: tuple[FilePath, ...] = ()
+    writable: tuple[FilePath, ...] = ()
+    hidden: tuple[FilePath, ...] = ()
+
+
 class Probes(_Section):
     allowed: tuple[str, ...] = ("show", "get")
     timeout: Span = timedelta(seconds=20)
@@ -168,10 +177,23 @@ class Config(_Section):
     lease_ttl: Span = timedelta(minutes=5)
     forbidden: tuple[re.Pattern[str], ...] = ()
     runner: Runner = Runner()
+    isolation: Isolation = Isolation()
     probes: Probes = Probes()
     devices: tuple[Device, ...] = ()
     services: tuple[Service, ...] = ()
     changes: dict[str, Change] = {}
+    _path: Path = PrivateAttr()
+
+    def model_post_init(self, context: Any) -> None:
+        self._path = context["path"]
+
+    @property
+    def path(self) -> Path:
+        return self._path
+
+    @property
+    def device_keys(self) -> list[Path]:
+        return [login.private_key for login in self.logins.values() if login.private_key]
 
     @property
     def logins(self) -> dict[str, Login]:
@@ -208,7 +230,7 @@ def read_toml(path: Path) -> dict[str, object]:
 
 def read_config(path: Path) -> Config:
     try:
-        return Config.model_validate(read_toml(path), context={"folder": path.absolute().parent})
+        return Config.model_validate(read_toml(path), context={"path": path.absolute()})
     except ValidationError as error:
         raise InvalidArgument(f"{path} has problems. {problems_in(error)}.") from error
 

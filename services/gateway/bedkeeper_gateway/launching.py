@@ -29,7 +29,7 @@ from bedkeeper_gateway.staging import Work
 
 RUNNER = (sys.executable, "-P", "-m", "bedkeeper_gateway.runner")
 _LOOK_EVERY_S = 0.02
-_LONGEST_EXCUSE = 500
+_LONGEST_EXCUSE = 800
 
 
 class Launcher:
@@ -96,7 +96,7 @@ class Launcher:
                 return self._move(record, State.REJECTED, refusal)
             record = self._move(record, State.STARTING)
             if record.state == State.STARTING:
-                spawn(files, bed_lock, liveness_lock)
+                spawn(self._layout, files, bed_lock, liveness_lock)
         return record
 
     def _move(self, record: Record, state: State, refusal: Refusal | None = None) -> Record:
@@ -106,8 +106,7 @@ class Launcher:
 
 def _stage(work: Work, files: TaskFiles) -> BinaryIO:
     try:
-        for folder in (files.private, files.work, files.bundle, files.report.parent):
-            folder.mkdir(0o700)
+        files.create()
         # Or a power cut could take the folder, and the marker in it, from a task that ran.
         sync_folder(files.private.parent)
         work.stage(files).save(files)
@@ -118,11 +117,11 @@ def _stage(work: Work, files: TaskFiles) -> BinaryIO:
     return lock
 
 
-def spawn(files: TaskFiles, bed_lock: BinaryIO, liveness_lock: BinaryIO) -> None:
+def spawn(layout: Layout, files: TaskFiles, bed_lock: BinaryIO, liveness_lock: BinaryIO) -> None:
     with files.output.open("ab") as output:
         try:
             runner = subprocess.Popen(
-                [*RUNNER, str(files.private), str(files.work), str(bed_lock.fileno())],
+                [*RUNNER, str(layout.state), files.private.name, str(bed_lock.fileno())],
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,

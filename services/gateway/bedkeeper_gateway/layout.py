@@ -60,8 +60,16 @@ class TaskFiles:
         return self.work / "keys"
 
     @property
+    def temporary(self) -> Path:
+        return self.work / "tmp"
+
+    @property
     def report(self) -> Path:
         return self.work / "out" / "report.xml"
+
+    def create(self) -> None:
+        for folder in (self.private, self.work, self.bundle, self.temporary, self.report.parent):
+            folder.mkdir(0o700)
 
     def remove_secrets(self) -> None:
         # The command may have put anything in their place.
@@ -76,8 +84,11 @@ class Layout:
         self.private = state / "private"
         self.journal = self.private / "journal.sqlite"
         self.audit_log = self.private / "audit.log"
+        self.last_boot = self.private / "last_boot"
         self.server_lock = self.private / "server.lock"
         self.bed_lock = self.private / "bed.lock"
+        # Held by a task's command and by what it starts, which may outlive a runner that is killed.
+        self.command_lock = self.private / "command.lock"
         self.tasks = self.private / "tasks"
         self.work = state / "work"
 

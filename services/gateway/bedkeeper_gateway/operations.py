@@ -15,7 +15,7 @@ from bedkeeper_gateway import arguments
 from bedkeeper_gateway.access import Caller
 from bedkeeper_gateway.bed_lease import BedLease
 from bedkeeper_gateway.bundles import require_allowed
-from bedkeeper_gateway.checks import check, runner_check
+from bedkeeper_gateway.checks import check, runner_checks
 from bedkeeper_gateway.config import Config, Device
 from bedkeeper_gateway.database import Database
 from bedkeeper_gateway.devices import Reply, logged_in, plain_login
@@ -52,7 +52,7 @@ class Operations:
     async def prepare(self, caller: Caller, asked: arguments.Prepare) -> Answer:
         async with self._the_bed(caller, asked):
             found = await asyncio.gather(*(self._check(device, asked.device_build) for device in self._reachable))
-        checks = [runner_check(self._config), *found]
+        checks = [*await asyncio.to_thread(runner_checks, self._config), *found]
         return {"ready": all(each["ok"] for each in checks), "checks": checks, "device_count": len(self._reachable)}
 
     async def topology(self, caller: Caller, asked: arguments.Topology) -> Answer:

@@ -6,6 +6,7 @@ from enum import StrEnum, auto
 from typing import Self
 
 from bedkeeper_gateway.files import is_locked, write_durably
+from bedkeeper_gateway.isolation import Rules
 from bedkeeper_gateway.layout import TaskFiles
 
 
@@ -25,6 +26,8 @@ class Order:
     time_to_stop_s: float
     user: str = ""
     is_change: bool = False
+    # None for a change, whose command is the gateway's own.
+    isolation: Rules | None = None
 
     def save(self, files: TaskFiles) -> None:
         write_durably(files.order, json.dumps(asdict(self)).encode())

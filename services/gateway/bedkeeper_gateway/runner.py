@@ -1,20 +1,24 @@
 """The process that runs one task. It needs nothing from the gateway, and so outlives a restart of it."""
 
+import fcntl
 import json
 import os
 import pwd
 import shutil
 import signal
-import subprocess
 import sys
 import time
+from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from bedkeeper.descendants import adopt_orphans, die_with_parent, exit_code, stop_descendants
 from bedkeeper_gateway.files import write_durably
-from bedkeeper_gateway.layout import TaskFiles
+from bedkeeper_gateway.isolation import CannotIsolate, Identity, Sandbox, sandbox_for
+from bedkeeper_gateway.layout import Layout, TaskFiles
 from bedkeeper_gateway.orders import Order, RunState, Status
 from bedkeeper_gateway.reports import read_report
 
@@ -22,25 +26,38 @@ _LOOK_EVERY_S = 0.05
 _CANNOT_RUN = 126
 
 
-def run(files: TaskFiles, bed_lock: int) -> None:
+def run(layout: Layout, task_id: str, bed_lock: int) -> None:
+    files = layout.task(task_id)
     order = Order.of(files)
     os.chdir(files.bundle)
     if obstacle := obstacle_to(order.command[0], order.env.get("PATH"), order.user):
         sys.exit(obstacle)
-    identity = _hand_over(files.work, order.user) if order.user else {}
+    identity = hand_over(files.work, order.user)
+    try:
+        sandbox = sandbox_for(order.isolation, order.env, files, identity)
+    except CannotIsolate as error:
+        sys.exit(str(error))
+    # The command inherits a lock of its own, since it could unlock the runner's. Nothing in bubblewrap needs one, as
+    # nothing there outlives the runner.
+    command_lock = os.open(layout.command_lock, os.O_RDONLY | os.O_CREAT, 0o600)
+    fcntl.flock(command_lock, fcntl.LOCK_EX)
+    inherited = [] if sandbox.method == "bubblewrap" else [command_lock]
     write_durably(files.start_marker, f"{os.getpid()}\n".encode())
 
     adopt_orphans()
-    status = _supervise(order, files, bed_lock, identity)
+    status = _supervise(order, files, sandbox, {"pass_fds": inherited, **identity})
     # What the command left running could touch a device under the next task.
     stop_descendants(timedelta(seconds=min(order.time_to_stop_s, 1)))
     if order.user:
         os.chown(files.work, os.getuid(), os.getgid())
     files.work.chmod(0o700)
     files.remove_secrets()
+    shutil.rmtree(files.temporary, ignore_errors=True)
     results = read_report(files.report, files.start_marker.stat().st_mtime, identity.get("user", os.getuid()))
     write_durably(files.results, json.dumps(results).encode())
-    os.close(bed_lock)  # First, so that whoever sees the ending finds the bed free.
+    # First, so that whoever sees the ending finds the bed free.
+    os.close(command_lock)
+    os.close(bed_lock)
     status.save(files)
 
 
@@ -56,36 +73,47 @@ def obstacle_to(program: str, path: str | None, user: str) -> str:
     return ""
 
 
-def _hand_over(work: Path, name: str) -> dict[str, Any]:
+def hand_over(work: Path, name: str) -> Identity:
+    if not name:
+        return {}
     user = pwd.getpwnam(name)
     for path in [*work.rglob("*"), work]:
         os.chown(path, user.pw_uid, user.pw_gid)
     return {"user": user.pw_uid, "group": user.pw_gid, "extra_groups": os.getgrouplist(name, user.pw_gid)}
 
 
-def _supervise(order: Order, files: TaskFiles, bed_lock: int, identity: dict[str, Any]) -> Status:
+def _supervise(order: Order, files: TaskFiles, sandbox: Sandbox, options: dict[str, Any]) -> Status:
     def prepare() -> None:
         die_with_parent()
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # A gateway that a shell put in the background ignores it.
 
     deadline = time.monotonic() + order.time_limit_s
     try:
-        command = subprocess.Popen(
-            order.command, env=order.env, process_group=0, pass_fds=[bed_lock], preexec_fn=prepare, **identity
-        )
+        command = sandbox.start(order.command, order.env, prepare, process_group=0, **options)
     except OSError as error:
         print(f"Cannot run {order.command[0]}: {error.strerror}.", flush=True)
         return Status(RunState.DONE, _CANNOT_RUN)
     while (code := exit_code(command)) is None:
         is_cancelled = files.cancel_request.exists()
         if is_cancelled or time.monotonic() >= deadline:
-            # As Ctrl-C, so that the tests' fixtures put the devices back.
-            stop_descendants(timedelta(seconds=order.time_to_stop_s), signal.SIGINT)
+            _interrupt(command.pid, sandbox, timedelta(seconds=order.time_to_stop_s))
             return Status(RunState.CANCELLED if is_cancelled else RunState.TIMED_OUT)
         time.sleep(_LOOK_EVERY_S)
-    # A command that a signal killed has put nothing back.
+    # A command that a signal killed has put nothing back. One that has written its report chose its exit code.
+    if sandbox.may_mean_killed(code) and not os.access(files.report, os.F_OK):
+        return Status(RunState.LOST, code)
     return Status(RunState.DONE, code) if code >= 0 else Status(RunState.LOST, 128 - code)
 
 
+def _interrupt(command: int, sandbox: Sandbox, patience: timedelta) -> None:
+    """As Ctrl-C, so that the tests' fixtures put the devices back."""
+    for process in psutil.Process().children(recursive=True):
+        # bubblewrap would die of it at once, and take the tests with it.
+        if not (process.pid == command and sandbox.method == "bubblewrap"):
+            with suppress(psutil.NoSuchProcess, psutil.AccessDenied):
+                process.send_signal(signal.SIGINT)
+    stop_descendants(patience, signal.SIGCONT)
+
+
 if __name__ == "__main__":
-    run(TaskFiles(Path(sys.argv[1]), Path(sys.argv[2])), int(sys.argv[3]))
+    run(Layout(Path(sys.argv[1])), sys.argv[2], int(sys.argv[3]))

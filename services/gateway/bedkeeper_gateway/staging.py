@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 import re
+import shutil
 import string
 import sys
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from bedkeeper_gateway.arguments import ApplyChange, Submit
 from bedkeeper_gateway.config import Config
 from bedkeeper_gateway.devices import plain_login
 from bedkeeper_gateway.files import write_durably
+from bedkeeper_gateway.isolation import Rules
 from bedkeeper_gateway.layout import TaskFiles
 from bedkeeper_gateway.orders import Order
 from bedkeeper_gateway.probes import PLAIN_WORDS
@@ -79,10 +81,11 @@ class Run:
         known = {"python": sys.executable, "report": files.report, "payload": staged, "module": self._asked.module}
         return Order(
             _filled_in(runner.command, known, self._asked.args),
-            _environment(files, self._config.bed) | runner.env,
+            environment(files, self._config.bed) | runner.env,
             self._asked.time_limit_s or runner.time_limit.total_seconds(),
             runner.time_to_stop.total_seconds(),
             runner.user,
+            isolation=isolation_rules(self._config),
         )
 
 
@@ -117,9 +120,7 @@ class Change:
         change = self.config.changes[self.asked.change]
         files.logins.write_text(json.dumps({name: plain_login(self.config.device(name)) for name in change.devices}))
         command = [sys.executable, "-P", "-m", "bedkeeper_gateway.changing", *self._commands()]
-        return Order(
-            command, _environment(files, self.config.bed), change.time_limit.total_seconds(), 0, is_change=True
-        )
+        return Order(command, environment(files, self.config.bed), change.time_limit.total_seconds(), 0, is_change=True)
 
     def _commands(self) -> list[str]:
         templates = self.config.changes[self.asked.change].commands
@@ -133,7 +134,22 @@ def _filled_in(command: tuple[str, ...], known: dict[str, object], args: tuple[s
     return [each for word in command for each in (args if word == "{args}" else [fill(word)])]
 
 
-def _environment(files: TaskFiles, bed: str) -> dict[str, str]:
+def isolation_rules(config: Config) -> Rules:
+    said = config.isolation
+    secrets = (config.path, config.keys, config.tls_key, config.state, *config.device_keys, *said.hidden)
+    return Rules(
+        method=said.method,
+        bwrap=shutil.which("bwrap"),
+        command=list(config.runner.command),
+        readable=[os.path.normpath(each) for each in said.readable],
+        writable=[os.path.normpath(each) for each in said.writable],
+        secrets=[str(each) for each in secrets if each],
+        # An editor leaves its copies of the configuration there.
+        config_folders=[str(config.path.parent), str(config.path.resolve().parent)],
+    )
+
+
+def environment(files: TaskFiles, bed: str) -> dict[str, str]:
     """Nothing else of the gateway's is passed on."""
     return {name: os.environ[name] for name in _INHERITED if name in os.environ} | {
         "HOME": str(files.work),

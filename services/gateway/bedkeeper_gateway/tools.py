@@ -42,7 +42,7 @@ class Tools:
     def __init__(self, config: Config, layout: Layout, database: Database) -> None:
         self._database = database
         self._mask = Mask(secret for login in config.logins.values() for secret in login.secrets)
-        lease = BedLease(database, layout.bed_lock, config.lease_ttl)
+        lease = BedLease(database, layout, config.lease_ttl)
         launcher = Launcher(layout, database, lease)
         launcher.recover()
         self._tools = _tools(
