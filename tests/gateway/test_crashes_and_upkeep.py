@@ -106,6 +106,20 @@ def test_a_restored_or_new_journal_has_a_new_id(database, tmp_path, restored):
     assert database.verify_audit()[1] == ""
 
 
+def test_a_journal_has_a_new_id_after_a_boot_since_its_disk_may_have_been_rolled_back(database, tmp_path):
+    last_boot, before = Layout(tmp_path).last_boot, write(database, 3)
+    last_boot.unlink()  # As 0.1.0 left it.
+    database.prepare()
+    assert write(database, 4).journal_id == before.journal_id
+
+    last_boot.write_text("an earlier boot")
+    database.prepare()
+    after = write(database, 5)
+    assert (after.journal_id != before.journal_id, after.gc_before >= before.now) == (True, True)
+    database.prepare()
+    assert (write(database, 6).journal_id, database.verify_audit()[1]) == (after.journal_id, "")
+
+
 def test_gc_keeps_what_it_must_and_raises_gc_before():
     with running_gateway() as gateway:
         caller = gateway.caller().take_lease()

@@ -8,14 +8,17 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from importlib.resources import files
+from pathlib import Path
 from uuid import uuid4
 
 from bedkeeper.errors import InvalidArgument
 from bedkeeper_common import logs
 from bedkeeper_gateway import audit
+from bedkeeper_gateway.files import write_durably
 from bedkeeper_gateway.layout import Layout
 
 _FORMAT = 1
+_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 _LOCK_TIMEOUT_S = 60
 # Of the gateway's time while the clock is behind it. At 0 no deadline or lease would end, and at 1 it would stay ahead.
 _PACE_WHILE_AHEAD = 0.75
@@ -44,7 +47,9 @@ class Database:
         self._last_seen = (0.0, time.monotonic())
 
     def prepare(self) -> None:
-        """Creates the journal, or gives a restored one a new id."""
+        """Creates the journal, or gives a new id to one that was restored, or may have been."""
+        # The demo also runs where there is no /proc.
+        boot, last_boot = _BOOT_ID.read_bytes() if _BOOT_ID.exists() else b"", self._layout.last_boot
         with self._locked() as sql:
             if is_new := self._format(sql) == 0:
                 for statement in (files(__package__) / "schema.sql").read_text().split(";\n"):
@@ -54,6 +59,10 @@ class Database:
             self._layout.audit_log.open("ab").close()
             if is_new or self._is_restored(sql):
                 self._begin_anew(sql, "journal_created" if is_new else "journal_restored")
+            elif last_boot.exists() and last_boot.read_bytes() != boot:
+                # A disk that was rolled back to a snapshot shows no other sign of it.
+                self._begin_anew(sql, "host_restarted")
+        write_durably(last_boot, boot, mode=0o644)  # `gc` may run as root.
         self._write_audit()
 
     @contextmanager
