@@ -1,11 +1,14 @@
 """The `bed` fixture, in real pytest processes."""
 
+import json
 import os
 import signal
 from xml.etree import ElementTree
 
 import pytest
+import yaml
 
+from tests.support.booking import LAB, bed, device
 from tests.support.lab import BIN, Shell, read_until
 from tests.support.tools import ROOT, lacking
 from tests.support.waiting import wait_until
@@ -137,6 +140,31 @@ def test_second(bed):
     assert running.returncode == 0
 
 
+def test_under_exec_a_marker_is_judged_again_after_maintenance(lab, alice, mia, suite):
+    source = """
+import time, pytest
+pytestmark = pytest.mark.bed(build="Edge_10_6_0")
+
+def test_first(bed):
+    print("first")
+    while not bed.lease.HasField("hand_over"):
+        time.sleep(0.02)
+
+def test_second(bed): pass
+"""
+    with lab.admin.client() as admin, suite(alice, source, "-s", under=[*EXEC[:2], "bed-c", "--"]) as running:
+        read_until(running, "first")
+        mia.ok("book", "bed-c", "--maintenance")
+        admin.documents.put("beds", LAB.replace(b"Edge_10_6_0", b"Edge_11"))
+        try:
+            mia.ok("release", "bed-c")
+            output = running.communicate()[0]
+        finally:
+            admin.documents.put("beds", LAB)
+    for words in ("1 passed, 1 error", "carries Edge_11, not Edge_10_6_0"):
+        assert words in output, output
+
+
 def test_a_test_is_not_run_on_an_enclosing_lease_that_does_not_meet_its_marker(alice, suite):
     source = """
 import pytest
@@ -153,6 +181,30 @@ def test_it(bed, _): pass
         output = running.communicate()[0]
     for words in ("1 passed, 4 errors", "carries Edge_10_6_0, not Edge_10_6_2", "booked without client", "not bed-a"):
         assert words in output
+
+
+def test_an_enclosing_lease_is_judged_by_the_devices_that_it_holds(lab, alice, suite):
+    pair = bed("pair", device("lb0", build="R1"), device("lb1", build="R2"))
+    source = """
+import pytest
+
+@pytest.mark.parametrize("_", [
+    pytest.param(0, marks=pytest.mark.bed(need="load-balancer", build=build)) for build in ("R1", "R2", "SecureR1")
+])
+def test_it(_): pass
+"""
+    secure = bed("secure", device("lb0", installed={"build": "SecureR1", "base": "R1"}))
+    under = [*EXEC[:2], "pair", "--need", "load-balancer", "--build", "R1", "--"]
+    with lab.admin.client() as admin:
+        beds = yaml.safe_load(LAB)
+        admin.documents.put("beds", json.dumps(beds | {"beds": [*beds["beds"], pair, secure]}).encode())
+        try:
+            with suite(alice, source, under=under) as running:
+                output = running.communicate()[0]
+        finally:
+            admin.documents.put("beds", LAB)
+    for words in ("2 passed, 1 error", "carries R1, not R2"):
+        assert words in output, output
 
 
 def test_with_only_a_context_file_or_with_no_use_of_it_the_plugin_needs_no_lab(alice, suite, tmp_path):

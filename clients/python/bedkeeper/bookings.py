@@ -1,6 +1,6 @@
 """What a booking gave."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 
 from bedkeeper.api.inventory.v1.bed_pb2 import BedFacts, BuildJudgement, Device
@@ -9,7 +9,13 @@ from bedkeeper.api.orchestrator.v1.run_pb2 import Run
 
 
 class Booking:
-    def __init__(self, run: Run, lease: Lease, parameters: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self,
+        run: Run,
+        lease: Lease,
+        parameters: Mapping[str, str] | None = None,
+        build_names: Mapping[str, Sequence[str]] | None = None,
+    ) -> None:
         self.run = run
         # As it was when the lab answered.
         self.lease = lease
@@ -17,6 +23,8 @@ class Booking:
         self.granted = run.result.booking
         # What `--param` gave the command or the job.
         self.parameters = parameters or {}
+        # In a job, which cannot ask the lab: for each build on the bed, the folded names that stand for it.
+        self.build_names = build_names or {}
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} of {self.bed}, lease {self.lease_id}>"

@@ -17,7 +17,8 @@ SCHEMA = "bedkeeper-context@1"
 
 def context_of(booking: Booking) -> dict[str, Any]:
     ids = {"schema": SCHEMA, "lease_id": booking.lease_id, "run_id": booking.run_id}
-    return ids | dict(json_form(booking.granted)) | {"parameters": dict(booking.parameters)}
+    names = {"build_names": dict(booking.build_names)} if booking.build_names else {}
+    return ids | dict(json_form(booking.granted)) | names | {"parameters": dict(booking.parameters)}
 
 
 def read_context(path: Path) -> Booking:
@@ -27,7 +28,8 @@ def read_context(path: Path) -> Booking:
             raise ValueError(f"its schema is not {SCHEMA}")
         run = Run(run_id=context.get("run_id", ""))
         from_json_form(context, run.result.booking)
-        return Booking(run, Lease(lease_id=context.get("lease_id", "")), dict(context.get("parameters", {})))
+        lease, names = Lease(lease_id=context.get("lease_id", "")), dict(context.get("build_names", {}))
+        return Booking(run, lease, dict(context.get("parameters", {})), names)
     except (OSError, ValueError, TypeError, ParseError) as error:
         raise InvalidArgument(
             f"Cannot read the context file {path}: {error}. If it is left over, unset BEDKEEPER_CONTEXT."

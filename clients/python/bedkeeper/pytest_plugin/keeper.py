@@ -32,16 +32,19 @@ class Keeper:
         self._context = Path(path) if (path := os.getenv("BEDKEEPER_CONTEXT")) else None
         self._held: HeldBed | None = None
         self._fitting: list[Wish] = []
+        self._judged: object = None
         self._test: pytest.Item | None = None
         self._turn = ExitStack()
         self._closing = ExitStack()
 
     def begin(self, test: pytest.Item) -> Booking:
         wish = wish_of(test)
-        bed = self._own(wish) if self._context is None else self._lent(self._context, wish)
+        bed = self._own(wish) if self._context is None else self._lent(self._context)
         if self._held:
             self._held.checkpoint()
             self._verify(self._held)
+        if self._context is not None:
+            self._require_fit(bed, wish)
         self._test = test
         return bed
 
@@ -102,20 +105,24 @@ class Keeper:
                     raise
                 time.sleep(_MAINTENANCE_PAUSE.total_seconds())
 
-    def _lent(self, path: Path, wish: Wish) -> Booking:
+    def _lent(self, path: Path) -> Booking:
         booking = read_context(path)
         # xdist workers share the one bed, so they take turns. No test is running when one of them yields.
         fcntl.flock(file := self._turn.enter_context(path.open("rb")), fcntl.LOCK_EX)
         # Closing it is not enough, if the test has forked a child that lives on.
         self._turn.callback(fcntl.flock, file, fcntl.LOCK_UN)
-        lab = self._lab if os.getenv("BEDKEEPER_LEASE") else None
-        if wish not in self._fitting:
-            require_fit(booking, wish, lab)
-            self._fitting.append(wish)
-        if lab is None:
-            return JobBed(booking.run, booking.lease, booking.parameters)
-        self._held = self._held or lab.borrow(booking)
+        if not os.getenv("BEDKEEPER_LEASE"):
+            return JobBed(booking.run, booking.lease, booking.parameters, booking.build_names)
+        self._held = self._held or self._lab.borrow(booking)
         return self._held
+
+    def _require_fit(self, bed: Booking, wish: Wish) -> None:
+        # The lease gets new facts when it resumes after maintenance, which may have changed the build.
+        if self._held and self._held.granted is not self._judged:
+            self._judged, self._fitting = self._held.granted, []
+        if wish not in self._fitting:
+            require_fit(bed, wish, self._lab if self._held else None)
+            self._fitting.append(wish)
 
     def _verify(self, held: HeldBed) -> None:
         try:

@@ -8,16 +8,13 @@ from typing import Any
 
 from bedkeeper.api.dispatch.v1 import job_pb2 as api
 from bedkeeper.api.inventory.v1.bed_service_pb2 import RecordFindingsRequest
-from bedkeeper.api.leases.v1.lease_pb2 import Lease
 from bedkeeper.api.leases.v1.lease_service_pb2 import CheckFenceRequest
-from bedkeeper.api.orchestrator.v1.run_pb2 import Result, Run
-from bedkeeper.bookings import Booking
 from bedkeeper.bundles import change_payload
-from bedkeeper.contexts import context_of
 from bedkeeper.errors import BedkeeperError, LeaseTermExceeded, Refused, Unavailable
 from bedkeeper.times import to_duration, to_timestamp
 from bedkeeper_definitions.model import Call
 from bedkeeper_dispatch.course import Course, NotSent
+from bedkeeper_dispatch.phases.context import job_context
 from bedkeeper_dispatch.rules import lifecycle, outcomes
 from bedkeeper_dispatch.rules.replies import Reply, quote
 
@@ -103,15 +100,14 @@ def bundle_values(content: bytes) -> dict[str, Any]:
 
 
 async def _payload(course: Course) -> tuple[Call, dict[str, Any]]:
-    job, order, change = course.job, course.job.order, course.definition.change
+    order, change = course.job.order, course.definition.change
     if order.kind == api.JOB_KIND_UPGRADE and change:
         if (document := change.document_for(order.build)) is not None:
             return change, bundle_values(json.dumps(document).encode())
         name, parameters = order.change or change.upgrade, {change.build_parameter: order.build}
         digest = hashlib.sha256(change_payload(name, parameters)).hexdigest()
         return change, {"change": name, "parameters": parameters, "digest": digest}
-    run = Run(run_id=job.run_id, result=Result(booking=course.record.placement.booking))
-    context = context_of(Booking(run, Lease(lease_id=job.lease_id), order.parameters))
+    context = await job_context(course)
     if (content := await course.others.store.bundle(order.bundle_digest)) is None:
         raise NotSent("Its bundle has been pruned. Submit it anew.")
     values = bundle_values(content)

@@ -4,12 +4,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from bedkeeper.api.inventory.v1.bed_pb2 import ACCESS_EXCLUSIVE, Access
+from bedkeeper.device_types import standard_type
 from bedkeeper.keys import fold
 from bedkeeper.vocabulary import words_of
 from bedkeeper_inventory.addresses import Address
 from bedkeeper_inventory.manifest.connections import read_connection
 from bedkeeper_inventory.manifest.interfaces import read_device_addresses
-from bedkeeper_inventory.manifest.model import Device, network_type_near, standard_type
+from bedkeeper_inventory.manifest.model import Device, network_type_near
 from bedkeeper_inventory.manifest.nodes import Names, Node, nearest
 from bedkeeper_inventory.manifest.report import quoted
 

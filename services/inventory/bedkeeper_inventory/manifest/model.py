@@ -5,38 +5,25 @@ from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from functools import cached_property, lru_cache
 
-from bedkeeper import keys
+from bedkeeper import device_types, keys
 from bedkeeper.api.inventory.v1.bed_pb2 import Access, Observation, Protocol
 from bedkeeper.api.inventory.v1.instrument_pb2 import Instrument
+from bedkeeper.device_types import SPELLINGS, squeezed
 from bedkeeper.errors import NotFound
 from bedkeeper.resources import endpoint_of
 from bedkeeper_inventory.addresses import Address, AddressSet, Network, Span, edges_of, point, span_of
 from bedkeeper_inventory.manifest.builds import Builds
-from bedkeeper_inventory.manifest.nodes import nearest, squeezed
+from bedkeeper_inventory.manifest.nodes import nearest
 from bedkeeper_inventory.manifest.report import quoted
 
-LOAD_BALANCER, ROUTER, CLIENT, SERVER, CONSOLE = NETWORK_TYPES = (
-    "load-balancer",
-    "router",
-    "client",
-    "server",
-    "console",
-)
-_SPELLINGS = {squeezed(name): name for name in NETWORK_TYPES} | dict(
-    zip(("负载均衡", "路由器", "客户端", "服务器", "控制台"), NETWORK_TYPES, strict=True)
-)
-
-
-def standard_type(typed: str) -> str:
-    """A network type in its standard spelling, and any other as typed."""
-    return _SPELLINGS.get(squeezed(typed), typed.strip())
+LOAD_BALANCER, ROUTER, CLIENT, SERVER, CONSOLE = NETWORK_TYPES = device_types.NETWORK_TYPES
 
 
 @lru_cache(maxsize=1024)
 def network_type_near(kind: str) -> str:
     """The network type that another type may be a slip for, as "loadbalancers" is and "servo" is not. Else empty."""
-    close = [] if kind in NETWORK_TYPES else get_close_matches(squeezed(kind), _SPELLINGS, n=1, cutoff=0.82)
-    return _SPELLINGS[close[0]] if close else ""
+    close = [] if kind in NETWORK_TYPES else get_close_matches(squeezed(kind), SPELLINGS, n=1, cutoff=0.82)
+    return SPELLINGS[close[0]] if close else ""
 
 
 def normalised_resource(instrument: Instrument) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 from difflib import get_close_matches
 from typing import TypeVar
 
+from bedkeeper.device_types import squeezed
 from bedkeeper.keys import fold
 from bedkeeper_inventory.manifest.report import Report, child_pointer, quoted
 from bedkeeper_inventory.manifest.trees import Bare, Tree
@@ -24,11 +25,6 @@ def field_name(key: str) -> str:
 
 def is_ignored(key: str) -> bool:
     return key.lstrip().startswith("_") or field_name(key) == "note"
-
-
-def squeezed(word: str) -> str:
-    """The same for "load-balancer", "Load Balancer", "load_balancer" and "LoadBalancer"."""
-    return "".join(fold(word).replace("-", " ").replace("_", " ").split())
 
 
 def nearest(word: str, known: Collection[str]) -> str:

@@ -1,0 +1,16 @@
+"""What a device's facts say of its build."""
+
+from bedkeeper.api.inventory.v1.bed_pb2 import Device
+from bedkeeper.keys import fold
+
+
+def builds_on(device: Device) -> list[str]:
+    """An observation outranks the declaration."""
+    if device.observed_build.values and not device.observed_build.stale:
+        return list(device.observed_build.values)
+    return [device.build] if device.build else []
+
+
+def base_of(build: str, device: Device) -> str:
+    """The folded name that one of the device's builds is matched by."""
+    return fold((build == device.build and device.base) or build)
