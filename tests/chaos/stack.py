@@ -77,7 +77,8 @@ class Stack(Deployment):
             container.env = {f"BEDKEEPER_{each}": value for each, value in self._settings(name).items()}
             self.start(name)
         for rig in rigs:
-            self.gateways[rig] = gateway = self.enter_context(running_gateway(name=rig, wanted=_RIG))
+            shown = f'[isolation]\nwritable = ["{self.ledger}"]'
+            self.gateways[rig] = gateway = self.enter_context(running_gateway(shown, name=rig, wanted=_RIG))
             self.proxies[rig] = self.enter_context(proxy_to(gateway.url))
             (self.folder / "secrets" / f"{rig}-gateway").write_text(gateway.key)
         for process in self.every_process():
