@@ -2,6 +2,7 @@
 
 import asyncio
 from dataclasses import dataclass
+from functools import partial
 from typing import TypedDict
 
 from bedkeeper.api.inventory.v1.bed_pb2 import BookingNeed
@@ -11,12 +12,13 @@ from bedkeeper_common.caching import SharedCache
 from bedkeeper_common.database import Connection, Database
 from bedkeeper_common.digests import digest_of
 from bedkeeper_inventory import store
-from bedkeeper_inventory.findings import Finding, after_publish, overlaid
+from bedkeeper_inventory.findings import Finding, by_place, overlaid
 from bedkeeper_inventory.manifest.model import Manifest
 from bedkeeper_inventory.manifest.reading import read_manifest
 from bedkeeper_inventory.manifest.report import Report
 from bedkeeper_inventory.planning import Planner
 from bedkeeper_inventory.references import MANIFEST
+from bedkeeper_inventory.succession import after_publish
 
 _MANIFESTS_KEPT = 3
 _PLAN_BYTES_KEPT = 16 * 1024 * 1024
@@ -37,6 +39,8 @@ class Snapshot:
     manifest: Manifest
     digest: str
     version: int
+    # An earlier version, if the findings since then change no plan.
+    plan_version: int
 
     @property
     def names(self) -> "_Names":
@@ -52,7 +56,8 @@ class Catalog:
     def __init__(self, database: Database) -> None:
         self._database = database
         self._manifests: SharedCache[Manifest] = SharedCache(_MANIFESTS_KEPT)
-        self._overlaid: SharedCache[Manifest] = SharedCache(_MANIFESTS_KEPT)
+        self._overlaid: SharedCache[Snapshot] = SharedCache(_MANIFESTS_KEPT)
+        self._latest = Snapshot(Manifest({}, ()), "", 0, 0)
         self._plans: SharedCache[Plan] = SharedCache(_PLAN_BYTES_KEPT, lambda p: len(p.alternatives) + _PLAN_OVERHEAD)
 
     async def present(self) -> tuple[str, int]:
@@ -62,16 +67,17 @@ class Catalog:
 
     async def snapshot(self, digest: str, version: int = 0) -> Snapshot:
         """With no digest, the present one."""
-        if not digest:
+        is_present = not digest
+        if is_present:
             digest, version = await self.present()
         if not digest:
             raise NotFound("The lab has no manifest yet. An admin publishes one with `bedkeeper doc put beds FILE`.")
-        declared = await self._manifests.get(digest, lambda: self._load(digest))
-        if not version:
-            return Snapshot(declared, digest, 0)
-        return Snapshot(
-            await self._overlaid.get((digest, version), lambda: self._overlay(declared, version)), digest, version
-        )
+        known = Snapshot(await self._manifests.get(digest, lambda: self._load(digest)), digest, 0, 0)
+        if version:
+            known = await self._overlaid.get((digest, version), partial(self._overlay, known, version))
+        if is_present:
+            self._latest = known
+        return known
 
     async def record(self, found: list[Finding]) -> None:
         async with self._database.transaction() as connection:
@@ -80,7 +86,9 @@ class Catalog:
     async def note_publish(self, connection: Connection, previous_digest: str, manifest: Manifest) -> None:
         """In the publish's transaction, so that no reader has the new manifest with observations that it ends."""
         before = (await self.snapshot(previous_digest)).manifest
-        await store.add_findings(connection, await asyncio.to_thread(after_publish, before, manifest))
+        await store.lock_findings(connection)
+        latest = by_place(await store.latest_findings(connection))
+        await store.add_findings(connection, await asyncio.to_thread(after_publish, before, manifest, latest))
 
     def remember(self, digest: str, manifest: Manifest) -> None:
         self._manifests.put(digest, manifest)
@@ -91,13 +99,19 @@ class Catalog:
             return Plan(digest_of(listed), listed.SerializeToString())
 
         return await self._plans.get(
-            (snapshot.digest, snapshot.version, digest_of(booking)), lambda: asyncio.to_thread(work_out)
+            (snapshot.digest, snapshot.plan_version, digest_of(booking)), lambda: asyncio.to_thread(work_out)
         )
 
-    async def _overlay(self, declared: Manifest, version: int) -> Manifest:
+    async def _overlay(self, declared: Snapshot, version: int) -> Snapshot:
+        """Goes on from the latest snapshot where it can, since every job adds findings."""
+        base = self._latest
         async with self._database.reading() as connection:
-            latest = await store.latest_findings(connection, version)
-        return await asyncio.to_thread(overlaid, declared, latest)
+            is_behind = base.digest == declared.digest and base.version <= version
+            if not (is_behind and await store.has_version(connection, base.version)):
+                base = declared
+            news = await store.latest_findings(connection, version, since=base.version)
+        manifest, changes_plans = await asyncio.to_thread(overlaid, base.manifest, by_place(news))
+        return Snapshot(manifest, declared.digest, version, version if changes_plans else base.plan_version)
 
     async def _load(self, digest: str) -> Manifest:
         async with self._database.reading() as connection:

@@ -1,5 +1,6 @@
 """What follows from a manifest, a bed and a lease view."""
 
+import shlex
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
 from ipaddress import ip_address
@@ -7,7 +8,16 @@ from ipaddress import ip_address
 from bedkeeper import keys
 from bedkeeper.api.inventory.v1 import bed_pb2 as api
 from bedkeeper.errors import InvalidArgument
-from bedkeeper_inventory.addresses import AddressSet, Network, address_at, address_in, key_prefixes, point, span_of
+from bedkeeper_inventory.addresses import (
+    Address,
+    AddressSet,
+    Network,
+    address_at,
+    address_in,
+    key_prefixes,
+    point,
+    span_of,
+)
 from bedkeeper_inventory.manifest import model
 from bedkeeper_inventory.manifest.model import Bed, Device, Interface, Manifest
 from bedkeeper_inventory.manifest.report import quoted
@@ -59,6 +69,7 @@ def declared_facts(bed: Bed) -> api.BedFacts:
         unknowns=[_unaddressed(d) for d in bed.devices if d.type in model.NETWORK_TYPES and not d.interfaces],
     )
     facts.unknowns.extend(withheld_devices(bed.devices))
+    facts.unknowns.extend(_unknown_build(bed, device) for device in bed.devices if device.build_doubt)
     for device, interface in _balancer_interfaces(bed):
         at = _interface(device, interface)
         if found := [_interface(*each) for each in triggers.on(interface.subnet)]:
@@ -72,9 +83,15 @@ def bed_facts(manifest: Manifest, bed: Bed, view: LeaseView) -> api.BedFacts:
     facts = declared_facts(bed)
     within = AddressSet(map(span_of, bed.subnets))
     allocated = {key: address for key in view if (address := address_in(key)) and address in within}
+    seen = _seen_in_use(manifest, within)
     held = AddressSet((place, place) for place in map(point, allocated.values()))
     for message, subnet in zip(facts.subnets, bed.subnets, strict=True):
         free = manifest.pool(subnet).without(held)
+        message.in_use.extend(
+            api.Interface(device=_named_from(bed, device), address=str(address), subnet=str(subnet))
+            for address, device in seen.items()
+            if address in subnet
+        )
         message.free_count = str(free.size)
         message.first_free = str(address_at(free.spans[0][0])) if free.spans else ""
     prefix = keys.bed_prefix(bed.name)
@@ -110,7 +127,8 @@ def withheld_devices(devices: Iterable[Device]) -> list[api.Unknown]:
     ]
 
 
-def resolve(bed: Bed, view: LeaseView, typed: Iterable[str]) -> Iterator[api.AddressResolution]:
+def resolve(manifest: Manifest, bed: Bed, view: LeaseView, typed: Iterable[str]) -> Iterator[api.AddressResolution]:
+    seen = _seen_in_use(manifest, AddressSet(map(span_of, bed.subnets)))
     devices = {interface.address: device.name for device in bed.devices for interface in device.interfaces}
     leases = {address_in(key): state.lease_id for key, state in view.items()}
     narrowest_first = sorted(bed.subnets, key=lambda subnet: -subnet.prefixlen)
@@ -126,12 +144,14 @@ def resolve(bed: Bed, view: LeaseView, typed: Iterable[str]) -> Iterator[api.Add
             api.ADDRESS_KIND_DEVICE: address in devices,
             api.ADDRESS_KIND_SERVICE: bool(services),
             api.ADDRESS_KIND_ALLOCATION: address in leases,
+            api.ADDRESS_KIND_IN_USE: address in seen,
         }
+        host = services[0].device if services else _named_from(bed, seen[address]) if address in seen else ""
         yield api.AddressResolution(
             address=str(address),
             kind=next((kind for kind, holds in kinds.items() if holds), api.ADDRESS_KIND_REACHABLE),
             subnet=str(subnet or ""),
-            device=devices.get(address, services[0].device if services else ""),
+            device=devices.get(address, host),
             services=services,
             lease_id=leases.get(address, "") if subnet else "",
         )
@@ -153,6 +173,28 @@ def device_message(device: Device) -> api.Device:
         keys=device.keys,
         observed_build=device.observed_build,
         observed_addresses=device.observed_addresses,
+        upgraded_to=device.upgraded_to,
+        build_doubt=device.build_doubt,
+    )
+
+
+def _seen_in_use(manifest: Manifest, within: AddressSet) -> dict[Address, Device]:
+    """In order. On any bed's device, as beds may share wires."""
+    devices = manifest.devices if any(map(manifest.in_use.touches, within.spans)) else ()
+    seen = [(address, device) for device in devices for address in device.undeclared_addresses if address in within]
+    return dict(sorted(seen, key=lambda each: point(each[0])))
+
+
+def _named_from(bed: Bed, device: Device) -> str:
+    return device.name if device.key_prefix == keys.bed_prefix(bed.name) else device.path.removeprefix(keys.BED)
+
+
+def _unknown_build(bed: Bed, device: Device) -> api.Unknown:
+    return api.Unknown(
+        kind=api.UNKNOWN_KIND_BUILD,
+        subject=device.name,
+        missing_fact=f"Its build is unknown, and matches none that is asked for. {device.build_doubt}",
+        next_action=f"Read it with `bedkeeper observe {shlex.quote(bed.name)}`, or publish another `installed` for it.",
     )
 
 

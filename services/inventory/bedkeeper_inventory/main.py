@@ -10,6 +10,7 @@ from bedkeeper_common.migrations import migrate
 from bedkeeper_common.peers import Peer
 from bedkeeper_common.settings import ServiceSettings
 from bedkeeper_common.trust import follow_identity
+from bedkeeper_inventory.backfill import backfill_findings
 from bedkeeper_inventory.catalog import Catalog
 from bedkeeper_inventory.covering import Covering
 from bedkeeper_inventory.publishing import Publisher
@@ -27,6 +28,7 @@ async def assemble(stack: AsyncExitStack, settings: Settings) -> server.App:
     database = await stack.enter_async_context(connect(settings, Service.INVENTORY))
     await migrate(database, "bedkeeper_inventory")
     catalog = Catalog(database)
+    await backfill_findings(database, catalog)
     address = settings.leases_address
     leases = await stack.enter_async_context(Peer(Service.LEASES, address, settings)) if address else None
     documents = DocumentServicer(database, Publisher(database, catalog, Covering(leases)))

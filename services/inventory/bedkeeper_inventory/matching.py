@@ -1,5 +1,6 @@
 """Which beds could meet a need, and with which devices. It knows nothing of leases."""
 
+import shlex
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -88,26 +89,45 @@ def match(bed: Bed, wish: Wish) -> Candidate | Miss:
     return Candidate(bed, tuple(slots))
 
 
-def judgement(chosen: Iterable[Option]) -> api.BuildJudgement:
-    judged = [option for option in chosen if option.verdict]
+def judgement(chosen: Sequence[Option]) -> api.BuildJudgement:
+    """With no build asked for, it still says what the devices carry."""
+    judged = [option for option in chosen if option.verdict] or chosen
     return builds_of([option.device for option in judged], verdict_of(judged))
 
 
 def builds_of(devices: Iterable[Device], verdict: api.BuildVerdict.ValueType) -> api.BuildJudgement:
-    recorded = [device for device in devices if device.known_build]
+    recorded = [device for device in devices if _has_record(device)]
     source = api.BUILD_SOURCE_OBSERVED if all(device.is_observed for device in recorded) else api.BUILD_SOURCE_DECLARED
+    if any(device.build_doubt for device in recorded):
+        source = api.BUILD_SOURCE_UNKNOWN
     return api.BuildJudgement(
         verdict=verdict,
         source=source if recorded else api.BUILD_SOURCE_UNSPECIFIED,
-        builds=dict.fromkeys(device.known_build for device in recorded),
+        builds=dict.fromkeys(build for device in recorded for build in device.known_builds),
         declared_builds=dict.fromkeys(device.build for device in recorded if device.build),
         drift=any(device.observed_build and device.observed_build.drift for device in recorded),
     )
 
 
 def source_words(build: api.BuildJudgement) -> str:
-    drift = f"; declared {', '.join(build.declared_builds)}" if build.drift else ""
-    return word_for(api.BuildSource, build.source) + drift
+    declared = ", ".join(build.declared_builds)
+    differs = build.drift and declared and build.builds != build.declared_builds
+    return word_for(api.BuildSource, build.source) + (f"; declared {declared}" if differs else "")
+
+
+def mismatch_words(bed: Bed, chosen: Sequence[Option], wanted: str) -> str:
+    """Why the build is no match. They follow the bed's name."""
+    if unknown := unknown_on(chosen):
+        return f"has an unknown build on {unknown}, until `bedkeeper observe {shlex.quote(bed.name)}` reads it"
+    build = judgement(chosen)
+    if build.verdict == api.BUILD_VERDICT_NEEDS_UPGRADE:
+        return f"carries {', '.join(build.builds)} ({source_words(build)}), not {wanted}"
+    return "has no record of its build"
+
+
+def unknown_on(chosen: Iterable[Option]) -> str:
+    """The judged devices whose build is unknown."""
+    return ", ".join(option.device.name for option in chosen if option.verdict and option.device.build_doubt)
 
 
 def verdict_of(chosen: Iterable[Option]) -> api.BuildVerdict.ValueType:
@@ -127,7 +147,11 @@ def _judged_kinds(chosen: dict[str, list[Device]]) -> set[str]:
     if LOAD_BALANCER in chosen:
         return {LOAD_BALANCER}
     # A power supply has no build, and must not turn the match of the device that it powers into "no record".
-    return {kind for kind, devices in chosen.items() if any(device.known_build for device in devices)} or set(chosen)
+    return {kind for kind, devices in chosen.items() if any(map(_has_record, devices))} or set(chosen)
+
+
+def _has_record(device: Device) -> bool:
+    return bool(device.known_builds or device.build_doubt)
 
 
 def _lacking_devices(by_kind: dict[str, list[Device]], wish: Wish) -> Iterable[str]:

@@ -36,10 +36,14 @@ class Wish:
         return device.keys if is_taken or device.access == api.ACCESS_EXCLUSIVE else ()
 
     def verdict_on(self, device: Device) -> api.BuildVerdict.ValueType:
-        if not device.known_build:
+        if device.build_doubt:  # Worse than no record: it may be half installed.
+            return api.BUILD_VERDICT_NEEDS_UPGRADE
+        if not (builds := device.known_builds):
             return api.BUILD_VERDICT_NO_RECORD
-        base = device.known_build if device.is_observed else device.base or device.build
-        same = fold(device.known_build) == fold(self.build) or fold(base) in self.family
+        same = all(
+            fold(build) == fold(self.build) or fold((build == device.build and device.base) or build) in self.family
+            for build in builds
+        )
         return api.BUILD_VERDICT_MATCH if same else api.BUILD_VERDICT_NEEDS_UPGRADE
 
 

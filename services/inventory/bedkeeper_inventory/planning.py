@@ -74,7 +74,10 @@ class Planner:
         """Raises unless this plan could have given these keys."""
         fit = self._fit(self._manifest.bed(bed_name))
         if isinstance(fit, _Unfit):
-            raise matching.no_matching_bed([fit.miss])
+            raise NoMatchingBed(f"{fit.miss.bed.name} {' and '.join(fit.miss.reasons)}. Book again.")
+        for address in filter(None, map(address_in, granted)):
+            if address in self._manifest.in_use:
+                raise NoMatchingBed(f"{address} has been seen in use on a device. Book again, for another address.")
         chosen = [option for slot in fit.candidate.slots for option in _chosen(slot, set(granted))]
         addresses = self._booked_addresses(fit, granted)
         device_keys = {key for option in chosen for key in option.keys}
@@ -128,10 +131,8 @@ class Planner:
         if candidate.withheld:
             return _Unfit(Miss(bed, (candidate.withheld,)))
         if matching.verdict_of(candidate.best_options) > self._worst_allowed:
-            build = matching.judgement(candidate.best_options)
-            found = f"carries {', '.join(build.builds)} ({matching.source_words(build)}), not {self._wish.build}"
-            upgrade = build.verdict == api.BUILD_VERDICT_NEEDS_UPGRADE
-            return _Unfit(Miss(bed, (found if upgrade else "has no record of its build",)), BuildMismatch)
+            words = matching.mismatch_words(bed, candidate.best_options, self._wish.build)
+            return _Unfit(Miss(bed, (words,)), BuildMismatch)
         addresses = self._place_addresses(bed)
         if isinstance(addresses, _Unfit):
             return addresses

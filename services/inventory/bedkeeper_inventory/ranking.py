@@ -59,16 +59,15 @@ def ranked(beds: Iterable[Bed], wish: Wish, view: LeaseView) -> list[Standing]:
 def whole_bed_row(bed: Bed, view: LeaseView) -> api.BedMatch:
     matched = matching.match(bed, WHOLE_BED)
     candidate = matched if isinstance(matched, Candidate) else Candidate(bed, ())
-    whole = row(_standing(candidate, view))
-    whole.build.CopyFrom(matching.builds_of(bed.devices, api.BUILD_VERDICT_UNSPECIFIED))
-    return whole
+    return row(_standing(candidate, view))
 
 
 def row(standing: Standing) -> api.BedMatch:
     bed, obstacles, withheld = standing.candidate.bed, standing.obstacles, standing.candidate.withheld
+    verdict = matching.verdict_of(standing.chosen)
     match = api.BedMatch(
         bed=bed.name,
-        build=matching.judgement(standing.chosen),
+        build=matching.judgement(standing.chosen) if verdict else matching.builds_of(bed.devices, verdict),
         availability=api.AVAILABILITY_WITHHELD if withheld and not obstacles else _availability(obstacles),
         holders=list(dict.fromkeys(state.holder for state in obstacles if state.holder)),
         devices=[option.device.name for option in standing.chosen],
@@ -127,6 +126,8 @@ def _build_reason(standing: Standing, build: api.BuildJudgement) -> str:
     if build.verdict == api.BUILD_VERDICT_MATCH:
         bases = ", ".join(dict.fromkeys(o.device.base for o in standing.chosen if o.verdict and o.device.base))
         return f"match: {builds} ({matching.source_words(build)}{f', base {bases}' if bases else ''})"
+    if unknown := matching.unknown_on(standing.chosen):
+        return f"the build on {unknown} is unknown"
     if build.verdict == api.BUILD_VERDICT_NEEDS_UPGRADE:
         return f"needs upgrade from {builds} ({matching.source_words(build)})"
     unrecorded = [o.device.name for o in standing.chosen if o.verdict == api.BUILD_VERDICT_NO_RECORD]

@@ -7,7 +7,7 @@ import asyncpg
 from bedkeeper.api.inventory.v1.bed_pb2 import Observation
 from bedkeeper.api.inventory.v1.document_service_pb2 import DocumentVersion
 from bedkeeper_common.database import Connection
-from bedkeeper_inventory.findings import Finding
+from bedkeeper_inventory.findings import Finding, Kind, overtaking
 
 _VERSION = "name, digest, size, published_by, published_at"
 _LOCK_NAME = "SELECT pg_advisory_xact_lock(hashtextextended('bedkeeper document ' || $1, 0))"
@@ -35,14 +35,39 @@ _HOLD_UP_READERS = """
     SELECT set_config('idle_in_transaction_session_timeout', '25s', true),
         pg_advisory_xact_lock(hashtextextended('bedkeeper readers of the manifest', 0))
 """
-_LATEST_FINDINGS = """
-    SELECT DISTINCT ON (kind, subject, device) kind, subject, device, observation, serial, found_at
-    FROM inventory.findings WHERE serial <= $1 ORDER BY kind, subject, device, serial DESC
+_FINDING = "kind, subject, device, observation, attempt, serial, found_at"
+_EVERY_FINDING = f"SELECT {_FINDING} FROM inventory.findings ORDER BY serial"
+_HAS_VERSION = "SELECT EXISTS (SELECT FROM inventory.findings WHERE serial = $1)"
+_LATEST_FINDINGS = f"""
+    SELECT {_FINDING}
+    FROM (SELECT DISTINCT subject, device FROM inventory.findings WHERE serial > $1 AND serial <= $2) AS place (s, d),
+    unnest($3::text[]) AS kinds (k),
+    LATERAL (
+        SELECT {_FINDING} FROM inventory.findings f
+        WHERE (kind, subject, device) = (k, s, d) AND serial <= $2 AND NOT (kind = 'changing' AND EXISTS (
+            SELECT FROM inventory.findings
+            WHERE attempt = f.attempt AND attempt <> '' AND kind = 'unchanged' AND serial <= $2
+        ))
+        ORDER BY serial DESC LIMIT 1
+    ) AS latest
 """
+# Serials follow the clock, so that one which a restore or a failover has lost never names other findings in a cache.
+# A late request adds nothing: no reading that something newer has overtaken, and no announcement of a finished upgrade.
 _ADD_FINDING = """
-    INSERT INTO inventory.findings (serial, kind, subject, device, observation)
-    SELECT coalesce(max(serial), 0) + 1, $1, $2, $3, $4 FROM inventory.findings
+    INSERT INTO inventory.findings (serial, kind, subject, device, observation, attempt, read_after)
+    SELECT greatest(
+        (SELECT max(serial) + 1 FROM inventory.findings), (extract(epoch FROM clock_timestamp()) * 1000000)::bigint
+    ), $1, $2, $3, $4, $5, $6
+    WHERE NOT EXISTS (
+        SELECT FROM inventory.findings
+        WHERE kind = ANY($7::text[]) AND subject = $2 AND device = $3
+            AND serial > $6::bigint AND coalesce(read_after, serial) > $6::bigint
+    ) AND NOT ($1::text = 'changing' AND EXISTS (
+        SELECT FROM inventory.findings
+        WHERE attempt = $5::text AND attempt <> '' AND kind = 'build' AND subject = $2 AND device = $3
+    ))
 """
+_NO_LIMIT = 2**63 - 1
 _SAVE_BROKER = """
     INSERT INTO inventory.brokers (broker, address)
     SELECT $1, $2 WHERE NOT EXISTS (SELECT FROM inventory.brokers WHERE broker = $1 AND address = $2)
@@ -70,19 +95,31 @@ async def hold_up_readers(connection: Connection) -> None:
     await connection.execute(_HOLD_UP_READERS)
 
 
-async def latest_findings(connection: Connection, version: int) -> list[Finding]:
-    found = []
-    for kind, subject, device, encoded, serial, found_at in await connection.fetch(_LATEST_FINDINGS, version):
-        observation = Observation.FromString(encoded)
-        observation.observed_at.FromDatetime(found_at)
-        found.append(Finding(kind, subject, device, observation, serial))
-    return found
+async def has_version(connection: Connection, version: int) -> bool:
+    return bool(await connection.fetchval(_HAS_VERSION, version))
+
+
+async def latest_findings(connection: Connection, version: int = _NO_LIMIT, *, since: int = 0) -> list[Finding]:
+    """The latest of each kind, for each place that has a finding after `since`. A withdrawn upgrade is left out."""
+    return list(map(_finding, await connection.fetch(_LATEST_FINDINGS, since, version, list(Kind))))
+
+
+async def every_finding(connection: Connection) -> list[Finding]:
+    return list(map(_finding, await connection.fetch(_EVERY_FINDING)))
+
+
+async def lock_findings(connection: Connection) -> None:
+    """So that serials commit in order, and a version never gains a row."""
+    await lock(connection, "/findings")
 
 
 async def add_findings(connection: Connection, findings: Iterable[Finding]) -> None:
-    """In a transaction. Under one lock, so that serials commit in order, and a version never gains a row."""
-    await lock(connection, "/findings")
-    rows = [(each.kind, each.subject, each.device, each.observation.SerializeToString()) for each in findings]
+    """In a transaction."""
+    await lock_findings(connection)
+    rows = [
+        (f.kind, f.subject, f.device, f.observation.SerializeToString(), f.attempt, f.read_after, overtaking(f.kind))
+        for f in findings
+    ]
     await connection.executemany(_ADD_FINDING, rows)
 
 
@@ -124,3 +161,10 @@ async def history(connection: Connection, name: str, before: int, limit: int) ->
 
 def _version(row: asyncpg.Record) -> DocumentVersion:
     return DocumentVersion(**{name: value for name, value in row.items() if name != "version"})
+
+
+def _finding(row: asyncpg.Record) -> Finding:
+    observation = Observation.FromString(row["observation"])
+    if not observation.HasField("observed_at"):  # A copy of an earlier reading keeps that one's time.
+        observation.observed_at.FromDatetime(row["found_at"])
+    return Finding(row["kind"], row["subject"], row["device"], observation, row["attempt"], serial=row["serial"])

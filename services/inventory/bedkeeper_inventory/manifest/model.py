@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from functools import cached_property, lru_cache
+from ipaddress import ip_interface
 
 from bedkeeper import device_types, keys
 from bedkeeper.api.inventory.v1.bed_pb2 import Access, Observation, Protocol
@@ -57,6 +58,10 @@ class Device:
     mentioned: tuple[Address, ...] = ()
     observed_build: Observation | None = None
     observed_addresses: Observation | None = None
+    # The build of a successful upgrade, until a publish changes `installed`.
+    upgraded_to: str = ""
+    # Why nobody knows its build, whatever is declared or was observed. Usually empty.
+    build_doubt: str = ""
     # Why no booking takes it and no broker serves it, in whole sentences. Empty for a device that is in use as usual.
     withheld: str = ""
 
@@ -65,9 +70,19 @@ class Device:
         return self.observed_build is not None and not self.observed_build.stale
 
     @property
-    def known_build(self) -> str:
-        """An observation outranks the declaration."""
-        return ", ".join(self.observed_build.values) if self.observed_build and self.is_observed else self.build
+    def known_builds(self) -> tuple[str, ...]:
+        """An observation outranks the declaration. A probe may read several, as on a device with two boards."""
+        if self.observed_build and self.is_observed:
+            return tuple(self.observed_build.values)
+        return (self.build,) if self.build and not self.build_doubt else ()
+
+    @property
+    def undeclared_addresses(self) -> frozenset[Address]:
+        """Seen on it, and not seen gone since. A stale reading counts too."""
+        if self.observed_addresses is None:
+            return frozenset()
+        seen = frozenset(ip_interface(value).ip for value in self.observed_addresses.values)
+        return seen.difference(interface.address for interface in self.interfaces)
 
     @property
     def kind(self) -> str:
@@ -119,6 +134,8 @@ class Manifest:
     shared: tuple[Device, ...]
     # The folded names of the executors whose definitions claim that results belong to their dispatch.
     certified: frozenset[str] = frozenset()
+    # Addresses that a probe has seen on a device, where the manifest does not give them to it.
+    in_use: AddressSet = field(default_factory=AddressSet, compare=False)
     _pools: dict[Network, AddressSet] = field(default_factory=dict, compare=False, repr=False)
 
     def bed(self, name: str) -> Bed:
@@ -187,4 +204,5 @@ class Manifest:
         """The subnet's addresses that may be leased."""
         if subnet not in self._pools:
             self._pools[subnet] = AddressSet(self.never_handed_out.gaps(span_of(subnet)))
-        return self._pools[subnet]
+        pool = self._pools[subnet]
+        return pool.without(self.in_use) if self.in_use.touches(span_of(subnet)) else pool

@@ -1,18 +1,21 @@
 """BedService."""
 
 import asyncio
+from dataclasses import replace
+from ipaddress import ip_interface
 from itertools import islice
 
 from bedkeeper.api.inventory.v1 import bed_service_pb2 as api
-from bedkeeper.api.inventory.v1.bed_pb2 import Observation
-from bedkeeper.errors import LimitExceeded
+from bedkeeper.api.inventory.v1.bed_pb2 import BUILD_VERDICT_UNSPECIFIED, Observation
+from bedkeeper.errors import InvalidArgument, LimitExceeded
 from bedkeeper.keys import SHARED, fold
 from bedkeeper_common.callers import Caller, Service, allow
 from bedkeeper_common.digests import digest_of
 from bedkeeper_common.paging import page_of
-from bedkeeper_inventory import facts, ranking
+from bedkeeper_inventory import facts, matching, ranking
+from bedkeeper_inventory.addresses import AddressSet
 from bedkeeper_inventory.catalog import Catalog
-from bedkeeper_inventory.findings import Finding, Kind
+from bedkeeper_inventory.findings import Finding, Kind, Place
 from bedkeeper_inventory.needs import MAX_ENTRIES, wish_of
 from bedkeeper_inventory.planning import Planner
 
@@ -93,7 +96,7 @@ class BedServicer:
                 **known.names,
                 facts=facts.bed_facts(known.manifest, bed, view),
                 status=ranking.whole_bed_row(bed, view),
-                resolutions=facts.resolve(bed, view, request.resolve),
+                resolutions=facts.resolve(known.manifest, bed, view, request.resolve),
             )
 
         return await asyncio.to_thread(work_out)
@@ -110,26 +113,44 @@ class BedServicer:
     @_for_services
     async def DescribeBooking(self, request: api.DescribeBookingRequest, _: Caller) -> api.DescribeBookingResponse:
         known = await self._catalog.snapshot(request.manifest_digest, request.observations_version)
-        booking = Planner(known.manifest, request.booking).describe(request.bed, request.keys)
+        manifest = replace(known.manifest, in_use=AddressSet()) if request.was_in_use else known.manifest
+        booking = Planner(manifest, request.booking).describe(request.bed, request.keys)
         return api.DescribeBookingResponse(**known.names, booking=booking)
 
     @allow(services=(Service.DISPATCH,))
     async def GetBuildNames(self, request: api.GetBuildNamesRequest, _: Caller) -> api.GetBuildNamesResponse:
         builds = (await self._catalog.snapshot(request.manifest_digest)).manifest.builds
-        return api.GetBuildNamesResponse(names=sorted(builds.family_of(fold(request.build))))
+        return api.GetBuildNamesResponse(
+            names=sorted(builds.family_of(fold(request.build))), observations_version=(await self._catalog.present())[1]
+        )
 
     @allow(services=(Service.DISPATCH,))
     async def RecordFindings(self, request: api.RecordFindingsRequest, _: Caller) -> api.RecordFindingsResponse:
-        by_kind = {
-            Kind.BUILD: dict(request.builds),
-            Kind.ADDRESSES: dict(request.addresses),
-            Kind.CHANGING: dict.fromkeys(request.changing, Observation()),
-        }
-        await self._catalog.record(
-            [
-                Finding(kind, fold(request.bed), fold(name), each)
-                for kind, found in by_kind.items()
-                for name, each in found.items()
-            ]
-        )
-        return api.RecordFindingsResponse()
+        await self._catalog.record(_findings_in(request))
+        bed = (await self._catalog.snapshot("")).manifest.beds.get(fold(request.bed)) if request.builds else None
+        read = set(map(fold, request.builds))
+        devices = [device for device in bed.devices if fold(device.name) in read] if bed else []
+        return api.RecordFindingsResponse(build=matching.builds_of(devices, BUILD_VERDICT_UNSPECIFIED))
+
+
+def _findings_in(request: api.RecordFindingsRequest) -> list[Finding]:
+    try:
+        for reading in request.addresses.values():
+            for value in reading.values:
+                ip_interface(value)
+    except ValueError as error:  # Once stored, it would fail every later read.
+        raise InvalidArgument(f"A reading of addresses is wrong: {error}.") from error
+    shared = set(map(fold, request.shared_devices))
+    read_after = request.read_after if request.HasField("read_after") else None
+    marks = {Kind.CHANGING: request.changing, Kind.UNCHANGED: request.unchanged}
+    upgraded = dict.fromkeys(request.builds if request.upgraded_to else (), Observation(values=[request.upgraded_to]))
+    readings = {Kind.BUILD: request.builds, Kind.ADDRESSES: request.addresses, Kind.UPGRADED: upgraded}
+
+    def place(name: str) -> Place:
+        return SHARED if fold(name) in shared else fold(request.bed), fold(name)
+
+    return [Finding(kind, *place(name), attempt=request.attempt) for kind, names in marks.items() for name in names] + [
+        Finding(kind, *place(name), reading, request.attempt, read_after)
+        for kind, by_device in readings.items()
+        for name, reading in by_device.items()
+    ]

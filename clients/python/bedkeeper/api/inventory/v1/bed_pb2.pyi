@@ -33,6 +33,7 @@ class _BuildVerdictEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_BuildVer
     BUILD_VERDICT_NO_RECORD: _BuildVerdict.ValueType  # 2
     """Not a mismatch: nobody has said what the device carries."""
     BUILD_VERDICT_NEEDS_UPGRADE: _BuildVerdict.ValueType  # 3
+    """A device carries another build, or its build is unknown."""
 
 class BuildVerdict(_BuildVerdict, metaclass=_BuildVerdictEnumTypeWrapper): ...
 
@@ -42,6 +43,7 @@ BUILD_VERDICT_MATCH: BuildVerdict.ValueType  # 1
 BUILD_VERDICT_NO_RECORD: BuildVerdict.ValueType  # 2
 """Not a mismatch: nobody has said what the device carries."""
 BUILD_VERDICT_NEEDS_UPGRADE: BuildVerdict.ValueType  # 3
+"""A device carries another build, or its build is unknown."""
 Global___BuildVerdict: _TypeAlias = BuildVerdict  # noqa: Y015
 
 class _BuildSource:
@@ -56,6 +58,8 @@ class _BuildSourceEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_BuildSour
     """From the manifest: declared, not verified."""
     BUILD_SOURCE_OBSERVED: _BuildSource.ValueType  # 2
     """A probe read it, on every judged device that has a build."""
+    BUILD_SOURCE_UNKNOWN: _BuildSource.ValueType  # 3
+    """The build of a judged device is unknown: see Device.build_doubt. The builds are those of the others."""
 
 class BuildSource(_BuildSource, metaclass=_BuildSourceEnumTypeWrapper): ...
 
@@ -65,6 +69,8 @@ BUILD_SOURCE_DECLARED: BuildSource.ValueType  # 1
 """From the manifest: declared, not verified."""
 BUILD_SOURCE_OBSERVED: BuildSource.ValueType  # 2
 """A probe read it, on every judged device that has a build."""
+BUILD_SOURCE_UNKNOWN: BuildSource.ValueType  # 3
+"""The build of a judged device is unknown: see Device.build_doubt. The builds are those of the others."""
 Global___BuildSource: _TypeAlias = BuildSource  # noqa: Y015
 
 class _Availability:
@@ -157,6 +163,7 @@ class _UnknownKindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_UnknownKi
     UNKNOWN_KIND_KEY_NOT_IN_MANIFEST: _UnknownKind.ValueType  # 2
     UNKNOWN_KIND_DEVICE_WITHHELD: _UnknownKind.ValueType  # 3
     """The manifest is in doubt about the device, so no booking takes it and no broker serves it."""
+    UNKNOWN_KIND_BUILD: _UnknownKind.ValueType  # 4
 
 class UnknownKind(_UnknownKind, metaclass=_UnknownKindEnumTypeWrapper): ...
 
@@ -165,6 +172,7 @@ UNKNOWN_KIND_DEVICE_WITHOUT_ADDRESS: UnknownKind.ValueType  # 1
 UNKNOWN_KIND_KEY_NOT_IN_MANIFEST: UnknownKind.ValueType  # 2
 UNKNOWN_KIND_DEVICE_WITHHELD: UnknownKind.ValueType  # 3
 """The manifest is in doubt about the device, so no booking takes it and no broker serves it."""
+UNKNOWN_KIND_BUILD: UnknownKind.ValueType  # 4
 Global___UnknownKind: _TypeAlias = UnknownKind  # noqa: Y015
 
 class _AddressKind:
@@ -181,6 +189,8 @@ class _AddressKindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_AddressKi
     ADDRESS_KIND_REACHABLE: _AddressKind.ValueType  # 4
     """In one of the bed's subnets, and nothing more is known."""
     ADDRESS_KIND_UNREACHABLE: _AddressKind.ValueType  # 5
+    ADDRESS_KIND_IN_USE: _AddressKind.ValueType  # 6
+    """Neither declared nor leased, but a probe has seen it on the device."""
 
 class AddressKind(_AddressKind, metaclass=_AddressKindEnumTypeWrapper): ...
 
@@ -192,6 +202,8 @@ ADDRESS_KIND_ALLOCATION: AddressKind.ValueType  # 3
 ADDRESS_KIND_REACHABLE: AddressKind.ValueType  # 4
 """In one of the bed's subnets, and nothing more is known."""
 ADDRESS_KIND_UNREACHABLE: AddressKind.ValueType  # 5
+ADDRESS_KIND_IN_USE: AddressKind.ValueType  # 6
+"""Neither declared nor leased, but a probe has seen it on the device."""
 Global___AddressKind: _TypeAlias = AddressKind  # noqa: Y015
 
 @_typing.final
@@ -353,10 +365,12 @@ class BuildJudgement(_message.Message):
     verdict: Global___BuildVerdict.ValueType
     source: Global___BuildSource.ValueType
     drift: _builtins.bool
-    """An observed build differs from the declared one."""
+    """An observed build differs from the declared one, or from that of a later successful upgrade."""
     @_builtins.property
     def builds(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """The distinct builds on record for the judged devices. An observation outranks the declaration."""
+        """The distinct builds on record for the judged devices. An observation outranks the declaration. If no build was
+        asked for, they are those of the whole bed, or in a booking those of its devices.
+        """
 
     @_builtins.property
     def declared_builds(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
@@ -395,9 +409,9 @@ class Observation(_message.Message):
     """The job that read it, and the digest of the reply."""
     evidence: _builtins.str
     stale: _builtins.bool
-    """An upgrade has been attempted since, so it no longer counts."""
+    """It no longer counts: an upgrade may have reached the device since, or a publish has changed what is declared."""
     drift: _builtins.bool
-    """It counts, and differs from the declaration."""
+    """It counts, and differs from the declaration, or from the build of a later successful upgrade."""
     @_builtins.property
     def values(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
@@ -535,6 +549,8 @@ class Device(_message.Message):
     KEYS_FIELD_NUMBER: _builtins.int
     OBSERVED_BUILD_FIELD_NUMBER: _builtins.int
     OBSERVED_ADDRESSES_FIELD_NUMBER: _builtins.int
+    UPGRADED_TO_FIELD_NUMBER: _builtins.int
+    BUILD_DOUBT_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     type: _builtins.str
     """A network type in its standard spelling, any other as the manifest has it."""
@@ -545,6 +561,10 @@ class Device(_message.Message):
     build_source: Global___BuildSource.ValueType
     access: Global___Access.ValueType
     shared: _builtins.bool
+    upgraded_to: _builtins.str
+    """The build of a successful upgrade, until a publish changes what is declared."""
+    build_doubt: _builtins.str
+    """Why its build is unknown, whatever is declared or was observed. Empty if it is not."""
     @_builtins.property
     def addresses(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Interface addresses with their prefix length, such as "192.0.2.10/26"."""
@@ -578,10 +598,12 @@ class Device(_message.Message):
         keys: _abc.Iterable[_builtins.str] | None = ...,
         observed_build: Global___Observation | None = ...,
         observed_addresses: Global___Observation | None = ...,
+        upgraded_to: _builtins.str = ...,
+        build_doubt: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["observed_addresses", b"observed_addresses", "observed_build", b"observed_build"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["access", b"access", "addresses", b"addresses", "base", b"base", "build", b"build", "build_source", b"build_source", "channels", b"channels", "keys", b"keys", "labels", b"labels", "name", b"name", "observed_addresses", b"observed_addresses", "observed_build", b"observed_build", "product", b"product", "shared", b"shared", "type", b"type"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["access", b"access", "addresses", b"addresses", "base", b"base", "build", b"build", "build_doubt", b"build_doubt", "build_source", b"build_source", "channels", b"channels", "keys", b"keys", "labels", b"labels", "name", b"name", "observed_addresses", b"observed_addresses", "observed_build", b"observed_build", "product", b"product", "shared", b"shared", "type", b"type", "upgraded_to", b"upgraded_to"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -698,6 +720,7 @@ class Subnet(_message.Message):
     MEMBERS_FIELD_NUMBER: _builtins.int
     FREE_COUNT_FIELD_NUMBER: _builtins.int
     FIRST_FREE_FIELD_NUMBER: _builtins.int
+    IN_USE_FIELD_NUMBER: _builtins.int
     subnet: _builtins.str
     free_count: _builtins.str
     """How many addresses could be booked now, in decimal because a large IPv6 subnet overflows 64 bits. Both fields are
@@ -706,6 +729,12 @@ class Subnet(_message.Message):
     first_free: _builtins.str
     @_builtins.property
     def members(self) -> _containers.RepeatedCompositeFieldContainer[Global___Interface]: ...
+    @_builtins.property
+    def in_use(self) -> _containers.RepeatedCompositeFieldContainer[Global___Interface]:
+        """Seen on a device that the manifest does not give them to, and so not handed out. A device that is not the bed's
+        own is named "bed/device" or "shared/device". Empty in a booking's facts.
+        """
+
     def __init__(
         self,
         *,
@@ -713,10 +742,11 @@ class Subnet(_message.Message):
         members: _abc.Iterable[Global___Interface] | None = ...,
         free_count: _builtins.str = ...,
         first_free: _builtins.str = ...,
+        in_use: _abc.Iterable[Global___Interface] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["first_free", b"first_free", "free_count", b"free_count", "members", b"members", "subnet", b"subnet"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["first_free", b"first_free", "free_count", b"free_count", "in_use", b"in_use", "members", b"members", "subnet", b"subnet"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

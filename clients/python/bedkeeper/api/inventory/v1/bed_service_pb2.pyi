@@ -375,10 +375,13 @@ class DescribeBookingRequest(_message.Message):
     BED_FIELD_NUMBER: _builtins.int
     KEYS_FIELD_NUMBER: _builtins.int
     OBSERVATIONS_VERSION_FIELD_NUMBER: _builtins.int
+    WAS_IN_USE_FIELD_NUMBER: _builtins.int
     manifest_digest: _builtins.str
     bed: _builtins.str
     """The label and keys of the lease, the keys in the order of the groups that they fill."""
     observations_version: _builtins.int
+    was_in_use: _builtins.bool
+    """The holder has had the lease before, so it may itself have put the lease's addresses on a device."""
     @_builtins.property
     def booking(self) -> _bed_pb2.BookingNeed: ...
     @_builtins.property
@@ -391,10 +394,11 @@ class DescribeBookingRequest(_message.Message):
         bed: _builtins.str = ...,
         keys: _abc.Iterable[_builtins.str] | None = ...,
         observations_version: _builtins.int = ...,
+        was_in_use: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["booking", b"booking"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bed", b"bed", "booking", b"booking", "keys", b"keys", "manifest_digest", b"manifest_digest", "observations_version", b"observations_version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bed", b"bed", "booking", b"booking", "keys", b"keys", "manifest_digest", b"manifest_digest", "observations_version", b"observations_version", "was_in_use", b"was_in_use"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -453,16 +457,20 @@ class GetBuildNamesResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     NAMES_FIELD_NUMBER: _builtins.int
+    OBSERVATIONS_VERSION_FIELD_NUMBER: _builtins.int
+    observations_version: _builtins.int
+    """The present one, for RecordFindingsRequest.read_after."""
     @_builtins.property
     def names(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     def __init__(
         self,
         *,
         names: _abc.Iterable[_builtins.str] | None = ...,
+        observations_version: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["names", b"names"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["names", b"names", "observations_version", b"observations_version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -518,7 +526,20 @@ class RecordFindingsRequest(_message.Message):
     BUILDS_FIELD_NUMBER: _builtins.int
     ADDRESSES_FIELD_NUMBER: _builtins.int
     CHANGING_FIELD_NUMBER: _builtins.int
+    ATTEMPT_FIELD_NUMBER: _builtins.int
+    UNCHANGED_FIELD_NUMBER: _builtins.int
+    UPGRADED_TO_FIELD_NUMBER: _builtins.int
+    READ_AFTER_FIELD_NUMBER: _builtins.int
+    SHARED_DEVICES_FIELD_NUMBER: _builtins.int
     bed: _builtins.str
+    attempt: _builtins.str
+    """Names one try at an upgrade. With builds, it says that they were read after the change had ended."""
+    upgraded_to: _builtins.str
+    """The attempt has succeeded in installing this on the devices in builds."""
+    read_after: _builtins.int
+    """The observations_version from before the first probe. A reading is left out if a later one, an upgrade or a publish
+    has overtaken it.
+    """
     @_builtins.property
     def builds(self) -> _containers.MessageMap[_builtins.str, _bed_pb2.Observation]:
         """By device name. Their times are set here."""
@@ -527,7 +548,15 @@ class RecordFindingsRequest(_message.Message):
     def addresses(self) -> _containers.MessageMap[_builtins.str, _bed_pb2.Observation]: ...
     @_builtins.property
     def changing(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Devices whose earlier observations no longer count."""
+        """Devices that the attempt may reach. Their builds are unknown until they are read again."""
+
+    @_builtins.property
+    def unchanged(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Devices that the attempt has not reached and never will. They are as if it had not been announced."""
+
+    @_builtins.property
+    def shared_devices(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Those of the bed's devices that are shared."""
 
     def __init__(
         self,
@@ -536,12 +565,19 @@ class RecordFindingsRequest(_message.Message):
         builds: _abc.Mapping[_builtins.str, _bed_pb2.Observation] | None = ...,
         addresses: _abc.Mapping[_builtins.str, _bed_pb2.Observation] | None = ...,
         changing: _abc.Iterable[_builtins.str] | None = ...,
+        attempt: _builtins.str = ...,
+        unchanged: _abc.Iterable[_builtins.str] | None = ...,
+        upgraded_to: _builtins.str = ...,
+        read_after: _builtins.int | None = ...,
+        shared_devices: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_read_after", b"_read_after", "read_after", b"read_after"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["addresses", b"addresses", "bed", b"bed", "builds", b"builds", "changing", b"changing"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_read_after", b"_read_after", "addresses", b"addresses", "attempt", b"attempt", "bed", b"bed", "builds", b"builds", "changing", b"changing", "read_after", b"read_after", "shared_devices", b"shared_devices", "unchanged", b"unchanged", "upgraded_to", b"upgraded_to"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__read_after: _TypeAlias = _typing.Literal["read_after"]  # noqa: Y015
+    _WhichOneofArgType__read_after: _TypeAlias = _typing.Literal["_read_after", b"_read_after"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__read_after) -> _WhichOneofReturnType__read_after | None: ...
 
 Global___RecordFindingsRequest: _TypeAlias = RecordFindingsRequest  # noqa: Y015
 
@@ -549,12 +585,19 @@ Global___RecordFindingsRequest: _TypeAlias = RecordFindingsRequest  # noqa: Y015
 class RecordFindingsResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    BUILD_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def build(self) -> _bed_pb2.BuildJudgement:
+        """What is now on record for the devices in builds. It has no verdict."""
+
     def __init__(
         self,
+        *,
+        build: _bed_pb2.BuildJudgement | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["build", b"build"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["build", b"build"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -141,7 +141,8 @@ class BedServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def RecordFindings(self, request, context):
-        """Records what probes read, or that a change is about to be sent. Safe to repeat. Dispatch only.
+        """Records what probes read, that a change is about to be sent, or that it reached nothing. It is safe to repeat, and
+        to arrive late. Dispatch only.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

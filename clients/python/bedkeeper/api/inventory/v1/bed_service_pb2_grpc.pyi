@@ -62,7 +62,9 @@ class BedServiceStub:
     GetBuildNames: _grpc.UnaryUnaryMultiCallable[_bed_service_pb2.GetBuildNamesRequest, _bed_service_pb2.GetBuildNamesResponse]
     """Gives every name that stands for the same build, folded."""
     RecordFindings: _grpc.UnaryUnaryMultiCallable[_bed_service_pb2.RecordFindingsRequest, _bed_service_pb2.RecordFindingsResponse]
-    """Records what probes read, or that a change is about to be sent. Safe to repeat. Dispatch only."""
+    """Records what probes read, that a change is about to be sent, or that it reached nothing. It is safe to repeat, and
+    to arrive late. Dispatch only.
+    """
 
 @_typing.type_check_only
 class BedServiceAsyncStub(BedServiceStub):
@@ -98,7 +100,9 @@ class BedServiceAsyncStub(BedServiceStub):
     GetBuildNames: _aio.UnaryUnaryMultiCallable[_bed_service_pb2.GetBuildNamesRequest, _bed_service_pb2.GetBuildNamesResponse]  # type: ignore[assignment]
     """Gives every name that stands for the same build, folded."""
     RecordFindings: _aio.UnaryUnaryMultiCallable[_bed_service_pb2.RecordFindingsRequest, _bed_service_pb2.RecordFindingsResponse]  # type: ignore[assignment]
-    """Records what probes read, or that a change is about to be sent. Safe to repeat. Dispatch only."""
+    """Records what probes read, that a change is about to be sent, or that it reached nothing. It is safe to repeat, and
+    to arrive late. Dispatch only.
+    """
 
 class BedServiceServicer(metaclass=_abc_1.ABCMeta):
     """Matching and facts. Given a manifest_digest and an observations_version, each read is a pure function of its request,
@@ -179,6 +183,8 @@ class BedServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _bed_service_pb2.RecordFindingsRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_bed_service_pb2.RecordFindingsResponse, _abc.Awaitable[_bed_service_pb2.RecordFindingsResponse]]:
-        """Records what probes read, or that a change is about to be sent. Safe to repeat. Dispatch only."""
+        """Records what probes read, that a change is about to be sent, or that it reached nothing. It is safe to repeat, and
+        to arrive late. Dispatch only.
+        """
 
 def add_BedServiceServicer_to_server(servicer: BedServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
