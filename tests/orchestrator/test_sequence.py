@@ -31,11 +31,11 @@ async def first_try_paused(monkeypatch, step, call):
     """Runs `call` up to a step of Granting, and lets it go on when the block ends. Gives its task."""
     reached, go_on, original = asyncio.Event(), asyncio.Event(), getattr(Granting, step)
 
-    async def pausing(*arguments):
+    async def pausing(*arguments, **options):
         if not reached.is_set():
             reached.set()
             await go_on.wait()
-        return await original(*arguments)
+        return await original(*arguments, **options)
 
     monkeypatch.setattr(Granting, step, pausing)
     task = asyncio.create_task(call)

@@ -43,10 +43,6 @@ _DEFAULT_WAIT = timedelta(seconds=60)
 Tell: TypeAlias = Callable[[Waiter], None]
 
 
-class PlanOutdated(ManifestChanged):
-    """The request has not waited, so it loses nothing by being planned again."""
-
-
 class Granting:
     def __init__(self, others: Collaborators, store: Store) -> None:
         self._others = others
@@ -85,21 +81,26 @@ class Granting:
                 "The booking is stored but could not be confirmed. Repeat it with the same request id, or it lapses."
             ) from error
 
-    async def describe(self, run: Run, lease: Lease, known: Known, caller: Caller) -> DescribeBookingResponse:
+    async def describe(
+        self, run: Run, lease: Lease, known: Known, caller: Caller, *, was_in_use: bool = False
+    ) -> DescribeBookingResponse:
         """The devices and addresses that the lease's keys stand for."""
         booking = acquire_of(run.parameters).booking
-        request = DescribeBookingRequest(**known, booking=booking, bed=lease.label, keys=lease.keys)
+        request = DescribeBookingRequest(
+            **known, booking=booking, bed=lease.label, keys=lease.keys, was_in_use=was_in_use
+        )
         return await self._others.inventory.read(self._others.bed_api.DescribeBooking, request, caller)
 
-    async def recheck(self, run: Run, lease: Lease, caller: Caller) -> DescribeBookingResponse:
-        """`describe` by the current manifest, which may be newer than the run's."""
+    async def recheck(
+        self, run: Run, lease: Lease, caller: Caller, *, was_in_use: bool = False
+    ) -> DescribeBookingResponse:
+        """`describe` by the current manifest and observations, which may be newer than the run's."""
         try:
-            return await self.describe(run, lease, {}, caller)
+            return await self.describe(run, lease, {}, caller, was_in_use=was_in_use)
         except (NotFound, NoMatchingBed) as error:
-            kind = ManifestChanged if lease.HasField("queued_at") else PlanOutdated
-            raise kind(
-                f"The manifest changed during the wait, and what was granted on {lease.label} no longer meets the "
-                "need. Ask again."
+            raise ManifestChanged(
+                f"The manifest, a build or an address in use changed during the wait, and what was granted on "
+                f"{lease.label} no longer meets the need. {error.message}"
             ) from error
 
     async def _acquire(self, run: Run, declaration: Declaration, caller: Caller, tell: Tell) -> Lease:

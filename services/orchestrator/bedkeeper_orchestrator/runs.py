@@ -1,16 +1,26 @@
 """Starts, retries, cancels, reads and replays runs."""
 
 import asyncio
-from contextlib import suppress
 from copy import deepcopy
 from uuid import UUID, uuid4, uuid5
 from weakref import WeakValueDictionary
 
+from bedkeeper.api.inventory.v1.bed_pb2 import BedMatch, Booking
 from bedkeeper.api.leases.v1 import lease_service_pb2 as leases
 from bedkeeper.api.leases.v1.lease_pb2 import Lease
 from bedkeeper.api.orchestrator.v1 import orchestrator_service_pb2 as api
-from bedkeeper.api.orchestrator.v1.run_pb2 import Run
-from bedkeeper.errors import InvalidArgument, NotFound, OutcomeUnknown, Refused, RequestIdReused, Unavailable
+from bedkeeper.api.orchestrator.v1.run_pb2 import Result, Run
+from bedkeeper.errors import (
+    BuildMismatch,
+    InvalidArgument,
+    ManifestChanged,
+    NoMatchingBed,
+    NotFound,
+    OutcomeUnknown,
+    Refused,
+    RequestIdReused,
+    Unavailable,
+)
 from bedkeeper_common import telemetry
 from bedkeeper_common.arguments import checked_id, checked_text
 from bedkeeper_common.callers import Caller, not_available
@@ -18,11 +28,11 @@ from bedkeeper_common.digests import arguments_digest
 from bedkeeper_common.request_ids import MAX_REQUEST_ID, reused
 from bedkeeper_common.tasks import to_completion
 from bedkeeper_orchestrator.collaborators import Collaborators
-from bedkeeper_orchestrator.granting import Granting, PlanOutdated, Tell
+from bedkeeper_orchestrator.granting import Granting, Tell
 from bedkeeper_orchestrator.job_orders import acquire_of, job_in, require_no_other_bed
 from bedkeeper_orchestrator.jobs import Jobs
 from bedkeeper_orchestrator.store import Store, Stored
-from bedkeeper_orchestrator.workflows import Known, Workflow, changes_a_lease, known_in, workflow_of
+from bedkeeper_orchestrator.workflows import Known, Workflow, changes_a_lease, known_in, waits, workflow_of
 
 _REPLANS = 3
 _RUN_IDS = UUID("6f1c7d0e-5b0a-4c57-9d0b-8a6e2f3b41c9")
@@ -131,7 +141,7 @@ class Runs:
         return api.ReplayRunResponse(
             lease_request=projection.lease_request,
             result=again.result,
-            identical=(again.lease_request, again.result) == (run.lease_request, run.result),
+            identical=again.lease_request == run.lease_request and _is_same(again.result, run.result),
         )
 
     async def recheck(self, run_id: str, caller: Caller) -> api.RecheckRunResponse:
@@ -141,7 +151,8 @@ class Runs:
             raise InvalidArgument("This run booked nothing. Give the run that acquired the lease.")
         # A lease of a whole bed has gained the devices that were added since.
         lease = now if now and not acquire_of(run.parameters).booking.need.devices else run.lease
-        return api.RecheckRunResponse(booking=(await self._granting.recheck(run, lease, caller)).booking)
+        described = await self._granting.recheck(run, lease, caller, was_in_use=True)
+        return api.RecheckRunResponse(booking=described.booking)
 
     async def _first_try(
         self, workflow: Workflow, run_id: UUID, request: api.StartRunRequest, digest: str, caller: Caller, tell: Tell
@@ -164,9 +175,16 @@ class Runs:
             if lineage:
                 require_no_other_bed(job)
                 return await to_completion(self._join_lineage(run, lineage, digest, caller))
+        outdated: ManifestChanged | None = None
         for _ in range(_REPLANS):
-            with suppress(PlanOutdated):
+            try:
                 return await self._project(workflow, deepcopy(run), lineage, digest, caller, tell)
+            except ManifestChanged as error:
+                outdated = error  # The lease service keeps a waiter's place and deadline under the run's id.
+            except (NotFound, NoMatchingBed, BuildMismatch) as error:
+                if outdated and waits(acquire_of(run.parameters)):
+                    raise outdated from error
+                raise
         return await self._project(workflow, run, lineage, digest, caller, tell)
 
     async def _project(
@@ -230,6 +248,16 @@ class Runs:
             run.result.release.already_ended = released.already_ended
         is_first = await self._store_after("The lease was changed", run, digest)
         return api.StartRunResponse(run=run, lease=run.lease) if is_first or await self._is_refused(run) else None
+
+
+def _is_same(replayed: Result, stored: Result) -> bool:
+    """A stored result may give no builds where none was asked for, as those of release 0.1.0 do."""
+    replayed = deepcopy(replayed)
+    pairs: list[tuple[Booking | BedMatch, Booking | BedMatch]] = [(replayed.booking, stored.booking)]
+    for again, first in (*pairs, *zip(replayed.search.beds, stored.search.beds, strict=False)):
+        if first.HasField("build") and not first.build.ByteSize():
+            again.build.Clear()
+    return replayed == stored
 
 
 def may_read(run: Run, lease: Lease | None, caller: Caller) -> bool:
