@@ -148,7 +148,7 @@ def running_compose():
         lab.up()
         lab.gateway = lab.enter_context(running_gateway(tls=(certificate, key)))
         (lab.files / "secrets/gateways/bed-a-gateway").write_text(lab.gateway.key)
-        lab.admin.ok("gateway", "connect", "bed-a", lab.gateway.url, "--ca", certificate)
+        lab.admin.ok("gateway", "connect", "bed-a", lab.gateway.url, "--ca", certificate, "--approve", "install-build")
         lab.alice, lab.bob = lab.user("alice"), lab.user("bob")
         lab.mia = lab.user("mia", features=["beds", "maintenance"])
         yield lab

@@ -154,6 +154,17 @@ async def test_drift_odd_names_and_a_thousand_beds(compose, visit):
             devices.edit(lb0, build="Edge_9")
             admin.jobs.wait(admin.jobs.observe("bed-a"))
             await expect(row(page, "bed-a")).to_contain_text("Edge_9 drift")
+            await send(page, "Search", devices="load-balancer")
+            await expect(row(page, "bed-a")).to_contain_text("Edge_9 drift")
+
+            await page.goto("/")
+            devices.edit(lb0, install="waits")
+            upgrade = admin.jobs.upgrade("bed-a", build="Edge_10_6_2")
+            await expect(row(page, "bed-a")).to_contain_text("unknown")
+            await says(await visit(compose.admin, "/bed?name=bed-a"), "build unknown")
+            devices.edit(lb0, install="works")
+            assert admin.jobs.wait(upgrade).succeeded
+            await expect(row(page, "bed-a")).not_to_contain_text(re.compile("unknown|drift"))
 
             name = "<b>&x=1#?.."
             odd = bed(name, device("<i>lb", build=MARKUP, ipv4=["192.0.2.1/24"]), labels={"a": MARKUP})
@@ -175,7 +186,7 @@ async def test_drift_odd_names_and_a_thousand_beds(compose, visit):
         finally:
             compose.release_everything()
             admin.documents.put("beds", usual)
-            devices.edit(lb0, build="Edge_10_6_2")
+            devices.edit(lb0, build="Edge_10_6_2", install="works")
             admin.jobs.wait(admin.jobs.observe("bed-a"))
 
 

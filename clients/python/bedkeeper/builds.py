@@ -5,10 +5,10 @@ from bedkeeper.keys import fold
 
 
 def builds_on(device: Device) -> list[str]:
-    """An observation outranks the declaration."""
+    """An observation outranks the declaration. Empty if it has no record, or its build is unknown."""
     if device.observed_build.values and not device.observed_build.stale:
         return list(device.observed_build.values)
-    return [device.build] if device.build else []
+    return [device.build] if device.build and not device.build_doubt else []
 
 
 def base_of(build: str, device: Device) -> str:

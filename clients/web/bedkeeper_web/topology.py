@@ -6,6 +6,7 @@ from itertools import chain, count
 from typing import TypeAlias
 
 from bedkeeper.api.inventory.v1.bed_pb2 import BedFacts, Device
+from bedkeeper.builds import builds_on
 
 _LETTER = 7.4  # The width of one, in the picture's monospace font.
 _NARROWEST_BOX, _GAP, _WIRE_GAP = 120, 16, 12
@@ -19,6 +20,7 @@ _Addresses: TypeAlias = dict[str, dict[str, list[tuple[str, str]]]]
 @dataclass(frozen=True)
 class Box:
     device: Device
+    build: str
     x: float
     y: float
     width: float
@@ -87,11 +89,15 @@ def _boxes(facts: BedFacts, addresses: _Addresses, x: float) -> Iterator[Box]:
     for device in sorted(facts.devices, key=lambda each: not addresses[each.name]):
         labels = [f"{address} {role}" for found in addresses[device.name].values() for address, role in found]
         wires = _WIRE_GAP * (len(addresses[device.name]) + 1)
-        texts = (device.name, device.type, device.build)
+        texts = (device.name, device.type, _present_build(device))
         width = max(_NARROWEST_BOX, _LETTER * max(map(len, texts)) + 2 * _WIRE_GAP)
         width = round(max([width, *(wires + _LETTER * len(label) for label in labels)]))
-        yield Box(device, round(x), _BOX_TOP, width)
+        yield Box(device, _present_build(device), round(x), _BOX_TOP, width)
         x += width + _GAP
+
+
+def _present_build(device: Device) -> str:
+    return "build unknown" if device.build_doubt else ", ".join(builds_on(device))
 
 
 def _label_x(box: Box, addresses: _Addresses) -> float:

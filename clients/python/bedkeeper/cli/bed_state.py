@@ -41,7 +41,11 @@ def show(bed: BedName, as_json: Json = False) -> None:
         print_json({"bed": found.status.bed} | json_form(found))
         return
     say(f"{found.status.bed}: {wording.availability(found.status)}")
-    details(("labels", wording.labels(found.status.labels.items())), ("executor", found.facts.executor))
+    details(
+        ("build", wording.builds(found.status.build)),
+        ("labels", wording.labels(found.status.labels.items())),
+        ("executor", found.facts.executor),
+    )
     say()
     table(
         ("device", "type", "declared build", "addresses", "access", "state"),

@@ -115,9 +115,15 @@ def _address_roles(found: api.BedFacts) -> list[tuple[str, str, str]]:
         )
         for each in found.backends
     ]
-    return listeners + blind + backends
+    in_use = [
+        (each.address, each.device, "seen in use, and not handed out until it is seen gone")
+        for subnet in found.subnets
+        for each in subnet.in_use
+    ]
+    return listeners + blind + backends + in_use
 
 
 def _resolved(found: api.AddressResolution) -> tuple[str, str, str]:
     lease = f" of lease {found.lease_id}" if found.kind == api.ADDRESS_KIND_ALLOCATION else ""
-    return found.address, found.device, f"resolves to: {word_for(api.AddressKind, found.kind)}{lease}"
+    kind = word_for(api.AddressKind, found.kind).replace("_", " ")
+    return found.address, found.device, f"resolves to: {kind}{lease}"

@@ -91,10 +91,13 @@ def _print_exports(booking: Booking) -> None:
 
 def show_booking(booking: Booking) -> None:
     build = ", ".join(filter(None, [wording.verdict(booking.build), wording.builds(booking.build)]))
+    is_declared = (
+        booking.build.source == BUILD_SOURCE_DECLARED and booking.build.builds == booking.build.declared_builds
+    )
     held = [device.name for device in booking.devices if set(device.keys) & set(booking.lease.keys)]
     say(f"Booked {booking.bed} {wording.standing(booking.lease)}.")
     details(
-        ("build", f"{build} (declared, not verified)" if booking.build.source == BUILD_SOURCE_DECLARED else build),
+        ("build", f"{build} (declared, not verified)" if is_declared else build),
         ("devices", ", ".join(held)),
         ("not held", ", ".join(device.name for device in booking.devices if device.name not in held)),
         (

@@ -35,26 +35,34 @@ def verdict(build: beds.BuildJudgement) -> str:
 
 
 def builds(build: beds.BuildJudgement) -> str:
-    drift = f"; DRIFT from the declared {some(build.declared_builds)}" if build.drift else ""
+    known, is_as_declared = some(build.builds), build.builds == build.declared_builds
+    if build.source == beds.BUILD_SOURCE_UNKNOWN:
+        return f"{known} (partly unknown{'; DRIFT' if build.drift else ''})" if known else "unknown"
     source = "observed" if build.source == beds.BUILD_SOURCE_OBSERVED else "partly observed"
-    return some(build.builds) + (f" ({source}{drift})" if drift or build.source == beds.BUILD_SOURCE_OBSERVED else "")
+    if not build.drift:
+        return known if is_as_declared and build.source != beds.BUILD_SOURCE_OBSERVED else f"{known} ({source})"
+    if is_as_declared or not build.declared_builds:
+        return f"{known} ({source}; DRIFT from its last upgrade)"
+    return f"{known} ({source}; DRIFT from the declared {some(build.declared_builds)})"
 
 
 def observations_table(devices: Iterable[beds.Device]) -> None:
     rows = [
-        (device.name, item, declared, ", ".join(seen.values) or "none", when(seen.observed_at), _standing_of(seen))
+        (device.name, item, declared, ", ".join(seen.values), when(seen.observed_at), _standing_of(seen, upgrade))
         for device in devices
-        for item, declared, seen in (
-            ("build", device.build or "no record", device.observed_build),
-            ("addresses", ", ".join(device.addresses) or "none", device.observed_addresses),
+        for item, declared, seen, upgrade in (
+            ("build", device.build or "no record", device.observed_build, device.upgraded_to),
+            ("addresses", ", ".join(device.addresses) or "none", device.observed_addresses, ""),
         )
         if seen.HasField("observed_at")
     ]
     table(("device", "item", "declared", "observed", "at", "finding"), rows)
 
 
-def _standing_of(seen: beds.Observation) -> str:
-    return "stale: an upgrade was attempted since" if seen.stale else "DRIFT" if seen.drift else "no drift"
+def _standing_of(seen: beds.Observation, upgraded_to: str) -> str:
+    if seen.stale:
+        return "stale: an upgrade or a new manifest came after it"
+    return (f"upgraded to {upgraded_to}; " if upgraded_to else "") + ("DRIFT" if seen.drift else "no drift")
 
 
 def subject(lease: leases.Lease) -> str:

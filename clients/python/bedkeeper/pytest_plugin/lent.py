@@ -92,14 +92,15 @@ def _lacking_build(booked: list[api.Device], need: api.Need, names: set[str], al
     def meets(device: api.Device) -> bool:
         builds = builds_on(device)
         is_same = all(fold(build) == fold(need.build) or base_of(build, device) in names for build in builds)
-        return is_same if builds else allow_no_record
+        return is_same if builds else allow_no_record and not device.build_doubt
 
     counts = _counts(need) or Counter(fold(device.type) for device in booked)
     for kind in _judged_kinds(booked, counts):
         devices = _of_kind(booked, kind)
         if sum(map(meets, devices)) < counts[kind]:
             others = dict.fromkeys(build for device in devices if not meets(device) for build in builds_on(device))
-            yield f"carries {', '.join(others) or 'no build on record'}, not {need.build}"
+            lack = "an unknown build" if any(device.build_doubt for device in devices) else "no build on record"
+            yield f"carries {', '.join(others) or lack}, not {need.build}"
 
 
 def _names_in(booking: Booking, build: str) -> set[str]:
@@ -121,7 +122,8 @@ def _judged_kinds(devices: list[api.Device], kinds: Collection[str]) -> list[str
     """As the lab chooses them: the load balancers, or else the kinds that have a build on record."""
     if LOAD_BALANCER in kinds:
         return [LOAD_BALANCER]
-    return [kind for kind in kinds if any(map(builds_on, _of_kind(devices, kind)))] or list(kinds)
+    recorded = [kind for kind in kinds if any(builds_on(each) or each.build_doubt for each in _of_kind(devices, kind))]
+    return recorded or list(kinds)
 
 
 def _counts(need: api.Need) -> Counter[str]:
