@@ -136,6 +136,6 @@ def read_every_way(reply, definition):
     expected = probes.Expectation("R1", ["r1"], [])
     for probe in definition.probes.values():
         with suppress(probes.Unreadable):
-            values = probes.values_in(reply, probe, definition, expected)
+            values = probes.values_in(reply, probe, definition, Device())
             job.readings.add(values=values, mismatch=probes.mismatch(values, probe, Device(), expected))
     return submitted.outcome, queried and queried.outcome, job.cases

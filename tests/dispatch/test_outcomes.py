@@ -233,6 +233,9 @@ def test_a_seat_that_is_wrong_or_cannot_be_read_is_not_sent_with_the_cause(rig, 
     assert (outcome(job), rig.counts[0], rig.bed_is()) == ("not_sent", 0, "free")
     assert words in job.reason
     assert rig.heard.count("probe_show") == (3 if fault in ("busy", "truncated") else 4)
+    if fault == "build":  # The reading is on record, and would keep later jobs for R1 off the bed.
+        rig.device("lb1", build="R1")
+        assert rig.alice.jobs.wait(rig.alice.jobs.observe("rig")).succeeded
 
 
 def test_a_seat_may_carry_the_leases_own_addresses_and_the_lease_must_cover_every_seat(rig):

@@ -12,7 +12,7 @@ DEFINITION = read_definition(template("bedkeeper"))
 
 def values_in(output, name, device):
     reply = Reply({"output": output}, is_ok=True)
-    return probes.values_in(reply, DEFINITION.probes[name], DEFINITION, device, probes.Expectation("", (), ()))
+    return probes.values_in(reply, DEFINITION.probes[name], DEFINITION, device)
 
 
 @pytest.mark.parametrize("name", ["build", "addresses"])
@@ -23,6 +23,6 @@ def test_a_probe_whose_pattern_finds_nothing_has_read_nothing(name, output):
 
 
 def test_a_device_that_declares_no_address_needs_no_reading_of_addresses():
-    assert values_in("", "addresses", Device()) is None
+    assert values_in("", "addresses", Device()) == []
     with pytest.raises(probes.Unreadable):
         values_in("", "build", Device())

@@ -1,4 +1,4 @@
-"""The job commands, other kinds of gateway, observations and upgrades."""
+"""The job commands, and other kinds of gateway."""
 
 import json
 import re
@@ -6,14 +6,10 @@ import signal
 from xml.etree import ElementTree
 
 import pytest
-import yaml
 
-from bedkeeper import errors
-from bedkeeper.api.dispatch.v1 import job_pb2 as api
 from tests.support.gateway import WAITING
-from tests.support.jobs import RIG, answer_in, answering, outcome, unanswered
+from tests.support.jobs import answer_in, answering, outcome
 from tests.support.lab import read_until
-from tests.support.waiting import wait_until
 
 WORDS = ("state", "stage", "channel", "ownership", "result")
 SUITE = """
@@ -146,109 +142,3 @@ def test_a_gateway_with_other_words_needs_only_another_definition(rig):
     rig.proxy.meddle = translate
     assert len(rig.admin.jobs.wait(rig.admin.jobs.conformance("rig")).shows) == 2
     assert rig.run(build="R1").succeeded
-
-
-@pytest.fixture
-def declared(rig):
-    """The manifest declares R1. Afterwards the bed is observed as that again, and was never told to reboot."""
-    manifest = yaml.safe_load(rig.admin.documents.get("beds").content)
-    for device in manifest["beds"][-1]["devices"][:2]:
-        device["installed"] = {"build": "R1"}
-    rig.admin.documents.put("beds", json.dumps(manifest).encode())
-    before = len(rig.commands("lb0"))
-    yield lambda: [each for each in rig.commands("lb0")[before:] if not each.startswith(("show", "(password)"))]
-    assert {each.split()[0] for each in rig.commands("lb0") + rig.commands("lb1")} <= {"show", "install", "(password)"}
-    rig.reset()
-    for name in ("lb0", "lb1"):
-        rig.device(name, install="works")
-    rig.close_jobs()
-    rig.lab.release_everything()
-    for name, (_, build, addresses) in list(RIG.items())[:2]:
-        rig.device(name, build=build, addresses=addresses)
-    assert rig.alice.jobs.wait(rig.alice.jobs.observe("rig")).succeeded
-
-
-def row_of(rig, build):
-    return next(row for row in rig.lab.alice.json("search", "--build", build)["beds"] if row["bed"] == "rig")["build"]
-
-
-@pytest.mark.usefixtures("declared")
-def test_an_observation_shows_drift_and_outranks_the_declaration_but_not_in_a_replay(rig):
-    rig.alice.search(build="R1")
-    earlier = next(rig.alice.runs())
-    rig.device("lb0", build="R2")
-    rig.device("lb1", build="R2", addresses=["198.51.100.141/28"])
-    shown = rig.lab.alice.ok("observe", "rig")
-    assert re.findall(r"(?m)^(lb\d) +(\w+) +(\S+) +(\S+) .*DRIFT$", shown) == [
-        ("lb0", "build", "R1", "R2"),
-        ("lb1", "build", "R1", "R2"),
-        ("lb1", "addresses", "198.51.100.131/28", "198.51.100.141/28"),
-    ]
-    assert row_of(rig, "R2") == {
-        "verdict": "match",
-        "source": "observed",
-        "builds": ["R2"],
-        "declared_builds": ["R1"],
-        "drift": True,
-    }
-    with pytest.raises(errors.BuildMismatch, match=r"R2 \(observed; declared R1\)"):
-        rig.alice.book("rig", build="R1")
-    assert rig.alice.replay(earlier.run_id).identical
-
-
-def test_an_upgrade_whose_reply_is_lost_installs_once_and_the_old_observation_is_stale_meanwhile(rig, declared):
-    rig.device("lb0", install="waits")
-    rig.faults["change_apply"] = unanswered
-    job = rig.alice.jobs.upgrade("rig", build="R3")
-    wait_until(declared)
-    rig.alice.jobs.cancel(job)
-    assert row_of(rig, "R1")["source"] == "declared"
-    assert "stale" in rig.lab.alice.ok("bed", "show", "rig")
-    rig.device("lb0", install="works")
-
-    assert (rig.ended(job).succeeded, declared(), rig.heard.count("change_apply")) == (True, ["install R3"], 1)
-    assert (row_of(rig, "R3")["verdict"], rig.bed_is()) == ("match", "free")
-
-
-@pytest.mark.parametrize(
-    ("install", "code", "words", "bed"),
-    [
-        ("lies", 7, "reported success, and lb1 carries R1, not R3", "free"),
-        ("fails", 7, "reported a failure", "free"),
-        ("hangs up", 5, "broke off", "frozen"),
-    ],
-)
-@pytest.mark.usefixtures("declared")
-def test_only_an_observation_of_the_new_build_makes_an_upgrade_a_success(rig, install, code, words, bed):
-    rig.device("lb1", install=install)
-    done = rig.lab.alice("upgrade", "rig", "--build", "R3")
-    assert (done.returncode, words in done.stdout, rig.bed_is()) == (code, True, bed)
-
-
-def test_an_unapproved_class_and_an_unassigned_user_change_nothing(rig, declared):
-    assert "'wipe' is not approved" in rig.lab.alice("upgrade", "rig", "--build", "R3", "--change", "wipe").stdout
-    rig.define(changes=[])
-    assert "not approved" in rig.alice.jobs.wait(rig.alice.jobs.upgrade("rig", build="R3")).reason
-    for command in (("upgrade", "rig"), ("job", "submit", __file__, "--allow-upgrade")):
-        assert "NOT_AVAILABLE_TO_YOU" in rig.lab.bob(*command, "--build", "R3").stderr
-    assert (rig.heard, declared()) == ([], [])
-
-
-def test_a_lease_that_expires_in_mid_upgrade_freezes_the_bed(rig, declared):
-    rig.device("lb0", install="waits")
-    job = rig.alice.jobs.upgrade(None, run=(booking := rig.alice.book("rig")), build="R3")
-    wait_until(declared)
-    rig.expire(booking.lease_id)
-    assert (outcome(rig.alice.jobs.wait(job)), rig.bed_is()) == ("unknown", "frozen")
-    rig.device("lb0", install="works")
-    assert not rig.until(job, lambda job: job.state == api.JOB_STATE_STUCK).succeeded
-
-
-def test_a_job_that_allows_an_upgrade_does_it_first_under_the_same_lease(rig, declared):
-    with pytest.raises(errors.BuildMismatch):
-        rig.submit(build="R3")
-    bundle = {"test_it.py": "def test_it(bed): assert bed.build.builds == ['R3']"}
-    first = rig.submit(bundle, build="R3", allow_upgrade=True)
-    last = rig.alice.jobs.wait(first)
-    assert (last.succeeded, last.lease_id, declared()) == (True, first.lease_id, ["install R3"])
-    assert (rig.counts, rig.bed_is()) == ((1, 2), "free")

@@ -23,6 +23,7 @@ async def job_context(course: Course) -> dict[str, Any]:
         if read := [each for each in readings if each.device == device.name]:
             values = dict.fromkeys(value for each in read for value in each.values)
             if list(values) != builds_on(device):
+                device.ClearField("build_doubt")
                 device.observed_build.CopyFrom(
                     Observation(values=values, job_id=job.job_id, evidence=read[-1].evidence)
                 )

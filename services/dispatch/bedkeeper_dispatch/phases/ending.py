@@ -8,7 +8,7 @@ from bedkeeper.api.leases.v1 import lease_service_pb2 as leases
 from bedkeeper.errors import Refused
 from bedkeeper_dispatch.course import Course
 from bedkeeper_dispatch.metrics import note_ending
-from bedkeeper_dispatch.phases import gateway_lease
+from bedkeeper_dispatch.phases import gateway_lease, upgrading
 from bedkeeper_dispatch.phases.placing import plan_for
 from bedkeeper_dispatch.rules.lifecycle import successor
 
@@ -39,6 +39,7 @@ async def match_freeze_to_doubt(course: Course) -> None:
 async def end(course: Course) -> None:
     others, job = course.others, course.job
     await gateway_lease.release(course)
+    await upgrading.withdraw_if_unsent(course)
     await others.leases.change(others.lease_api.UnpinKeys, leases.UnpinKeysRequest(pin_id=course.pin_id), course.caller)
     following = await _following(course)
     if not (following and following.job.lease_id):

@@ -6,8 +6,8 @@ from datetime import UTC, timedelta
 from bedkeeper.api.dispatch.v1 import job_pb2 as api
 from bedkeeper.durations import format_duration
 from bedkeeper.vocabulary import word_for
-from bedkeeper_dispatch.course import Course, NotSent, Streak
-from bedkeeper_dispatch.phases import gateway_lease, probing
+from bedkeeper_dispatch.course import Course, Streak
+from bedkeeper_dispatch.phases import upgrading
 from bedkeeper_dispatch.rules import lifecycle, verdicts
 from bedkeeper_dispatch.rules.replies import Reply, quote
 
@@ -39,7 +39,8 @@ async def follow(course: Course) -> None:
         await _let_run(course, status, elapsed, must_stop=is_overtime or bool(job.cancelled_by))
     elif job.order.kind == api.JOB_KIND_UPGRADE:
         if not (definition.change and definition.change.has_cases) or await _collect(course, status, state):
-            await _finish_upgrade(course, status, state)
+            _note_exit(course, status)
+            await upgrading.finish(course, status, state)
     else:
         await _finish_run(
             course, status, "timed_out" if state == "cancelled" and is_overtime and not job.cancelled_by else state
@@ -145,29 +146,3 @@ def _note_exit(course: Course, status: Reply) -> None:
     if (code := status.number(course.definition.status.exit_code)) is not None:
         course.job.exit_code = int(code)
     course.note(f"The task has ended as {quote(status.at(course.definition.status.state))}.", status.evidence)
-
-
-async def _finish_upgrade(course: Course, status: Reply, state: str) -> None:
-    job, change = course.job, course.definition.change
-    _note_exit(course, status)
-    if state != "done" or not job.HasField("exit_code") or not change or job.exit_code not in change.settled_codes:
-        course.doubt(
-            "The change broke off, so nobody knows how it left the devices.", status.evidence, needs_admin=True
-        )
-    if job.doubt.needs_admin:
-        course.conclude(api.OUTCOME_UNKNOWN, "Nothing is sent to the bed again.")
-        return
-    try:
-        await gateway_lease.take(course)  # It may have run out while dispatch was down.
-        builds = await probing.record_observations(course, job.order.build)
-    except NotSent as unread:
-        words = f"The change has ended, but its build was not observed. {unread} Try `bedkeeper observe`."
-        course.conclude(api.OUTCOME_ACCEPTED, words, unread.evidence)
-        return
-    wrong = " ".join(f"{each.device} {each.mismatch}." for each in builds if each.mismatch)
-    reported = "reported a failure" if job.exit_code else "reported success"
-    words = f"The install {reported}, and {wrong}" if wrong else f"{job.bed} is observed to carry {job.order.build}."
-    job.succeeded = not wrong
-    if job.succeeded and change and change.has_cases and not verdicts.is_success(job.cases, job.exit_code):
-        words, job.succeeded = f"Not all of the install's cases passed, although {words}", False
-    course.conclude(api.OUTCOME_ACCEPTED, words, builds[0].evidence)

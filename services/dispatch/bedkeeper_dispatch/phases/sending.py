@@ -7,13 +7,13 @@ from datetime import UTC, datetime
 from typing import Any
 
 from bedkeeper.api.dispatch.v1 import job_pb2 as api
-from bedkeeper.api.inventory.v1.bed_service_pb2 import RecordFindingsRequest
 from bedkeeper.api.leases.v1.lease_service_pb2 import CheckFenceRequest
 from bedkeeper.bundles import change_payload
 from bedkeeper.errors import BedkeeperError, LeaseTermExceeded, Refused, Unavailable
 from bedkeeper.times import to_duration, to_timestamp
 from bedkeeper_definitions.model import Call
 from bedkeeper_dispatch.course import Course, NotSent
+from bedkeeper_dispatch.phases import upgrading
 from bedkeeper_dispatch.phases.context import job_context
 from bedkeeper_dispatch.rules import lifecycle, outcomes
 from bedkeeper_dispatch.rules.replies import Reply, quote
@@ -34,8 +34,7 @@ async def send(course: Course, *, is_probed: bool) -> None:
         raise NotSent(f"The gateway has changed from version {job.gateway_version} to {asked.version}.")
     await course.require_undisturbed()
     if job.order.kind == api.JOB_KIND_UPGRADE:
-        changing = RecordFindingsRequest(bed=job.bed, changing=[seat.device for seat in definition.seats])
-        await course.others.inventory.change(course.others.bed_api.RecordFindings, changing, course.caller)
+        await upgrading.announce(course)
     attempt = await _attempt(course, request_id, values["digest"], asked)
     attempt.probed = is_probed
     values |= await journal_values(course, request_id, attempt.not_after.ToDatetime(UTC))

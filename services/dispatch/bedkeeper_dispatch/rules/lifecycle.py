@@ -5,7 +5,6 @@ from uuid import UUID, uuid5
 
 from bedkeeper.api.dispatch.v1 import job_pb2 as api
 from bedkeeper.api.dispatch.v1.record_pb2 import Record
-from bedkeeper.api.inventory.v1.bed_pb2 import BUILD_SOURCE_OBSERVED, BUILD_VERDICT_MATCH, BuildJudgement
 from bedkeeper.api.leases.v1 import lease_pb2 as leases
 from bedkeeper.durations import format_duration
 from bedkeeper.errors import JobConflict, LeaseTermExceeded
@@ -106,10 +105,7 @@ def successor(record: Record) -> Record | None:
         return None
     if record.HasField("then"):
         # It has had its upgrade, so a build that still differs is not installed again.
-        run = _following(record, record.then, allow_upgrade=False)
-        installed = BuildJudgement(verdict=BUILD_VERDICT_MATCH, source=BUILD_SOURCE_OBSERVED, builds=[job.order.build])
-        run.placement.booking.build.CopyFrom(installed)
-        return run if job.succeeded else None
+        return _following(record, record.then, allow_upgrade=False) if job.succeeded else None
     if job.outcome != api.OUTCOME_NOT_SENT or job.order.kind != api.JOB_KIND_RUN or not job.bed:
         return None
     if record.only_build_differs and need.allow_upgrade:

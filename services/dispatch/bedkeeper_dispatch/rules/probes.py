@@ -34,10 +34,8 @@ def seat_devices(definition: Definition, booking: Booking, lease_keys: Collectio
     return [devices[fold(seat.device)] for seat in definition.seats]
 
 
-def values_in(
-    reply: Reply, probe: Probe, definition: Definition, device: Device, expected: Expectation
-) -> list[str] | None:
-    """None if there is no reading and the job can do without: no address was found, and the device declares none."""
+def values_in(reply: Reply, probe: Probe, definition: Definition, device: Device) -> list[str]:
+    """Empty only if no address was found on a device that declares none, which is no reason to stop a job."""
     call = definition.probe
     if not reply.is_ok:
         raise Unreadable(reply.trouble)
@@ -47,20 +45,16 @@ def values_in(
         raise Unreadable(f"The device rejected {probe.command!r}. Check the probe in the executor's definition.")
     captured = (found[1].strip() for found in probe.pattern.finditer(output) if found[1])
     values = list(dict.fromkeys(quote(text) for text in map(probe.respell, captured) if text))
-    if not values:
-        if probe.expect == SEAT_ADDRESSES and not device.addresses:
-            return None
+    if not values and (probe.expect != SEAT_ADDRESSES or device.addresses):
         raise Unreadable(f"Nothing in the output of {probe.command!r} matches the probe's pattern.")
-    if probe.expect == SEAT_ADDRESSES:
-        own = {ip_interface(address).ip for address in expected.lease_addresses}
-        return [_spelled(value) for value in values if _interface(value).ip not in own]
-    return values
+    return list(dict.fromkeys(map(_spelled, values))) if probe.expect == SEAT_ADDRESSES else values
 
 
 def mismatch(values: list[str], probe: Probe, device: Device, expected: Expectation) -> str:
     if probe.expect == SEAT_ADDRESSES:
         declared = {*device.addresses, *(address.partition("/")[0] for address in device.addresses)}
-        extra = [value for value in values if value not in declared]
+        own = {ip_interface(address).ip for address in expected.lease_addresses}
+        extra = [value for value in values if value not in declared and _interface(value).ip not in own]
         missing = [each for each in device.addresses if not {each, each.partition("/")[0]} & set(values)]
         parts = [
             extra and f"has {listed(extra)}, which the manifest does not give it",
