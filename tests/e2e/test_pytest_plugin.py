@@ -85,6 +85,39 @@ def test_hangs(tidied):
     assert (running.returncode, (tmp_path / "tidied").exists(), leases_of(alice)) == (2, True, []), output
 
 
+@pytest.mark.parametrize(("workers", "moment"), [("0", "setup"), ("1", "test")])
+def test_a_test_is_stopped_and_torn_down_before_the_next_holder_starts(
+    lab, alice, bob, suite, tmp_path, workers, moment
+):
+    source = f"""
+import os, time, pytest
+
+def work(moment):
+    if moment == {moment!r}:
+        os.mkdir("in use")
+        time.sleep(600)
+
+@pytest.fixture
+def tidied(bed):
+    yield
+    os.rmdir("in use")
+
+@pytest.fixture
+def flashed(tidied):
+    work("setup")
+
+@pytest.mark.bed("bed-a", ttl="1h")
+def test_long(flashed):
+    work("test")
+"""
+    with suite(alice, source, "-n", workers) as running, bob.client() as other:
+        wait_until((tmp_path / "in use").exists)
+        lab.admin.ok("lease", "release", "bed-a", "--force", "--reason", "smoke")
+        other.book("bed-a", wait="1m")
+        assert not (tmp_path / "in use").exists()
+        assert ("its bed was lost. FENCING_STALE" in running.communicate()[0], running.returncode) == (True, 1)
+
+
 @pytest.mark.parametrize(("workers", "moment"), [("0", "test"), ("2", "teardown")])
 def test_a_lost_lease_fails_even_a_test_that_may_fail(alice, suite, workers, moment):
     source = f"""

@@ -57,10 +57,21 @@ def bed(request: pytest.FixtureRequest) -> Booking:
 
 
 @pytest.hookimpl(hookwrapper=True, tryfirst=True)
-def pytest_runtest_call(item: pytest.Item) -> Generator[None, Any, None]:
+def pytest_runtest_setup(item: pytest.Item) -> Generator[None, Any, None]:
     yield
-    if (keeper := _keepers.get(item.config)) and (failure := keeper.loss_during(item)):
-        _failures[item] = failure
+    if keeper := _keepers.get(item.config):
+        keeper.interrupter.disarm()
+
+
+@pytest.hookimpl(hookwrapper=True, tryfirst=True)
+def pytest_runtest_call(item: pytest.Item) -> Generator[None, Any, None]:
+    if keeper := _keepers.get(item.config):
+        keeper.guard(item)
+    yield
+    if keeper := _keepers.get(item.config):
+        keeper.interrupter.disarm()
+        if failure := keeper.loss_during(item):
+            _failures[item] = failure
 
 
 @pytest.hookimpl(hookwrapper=True, tryfirst=True)

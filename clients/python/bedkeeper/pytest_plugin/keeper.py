@@ -7,7 +7,7 @@ import os
 import time
 from contextlib import ExitStack
 from datetime import timedelta
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,9 @@ from bedkeeper.client import Client
 from bedkeeper.contexts import read_context
 from bedkeeper.errors import BedkeeperError, LeaseLost, Unavailable, UnderMaintenance
 from bedkeeper.held_beds import HeldBed
+from bedkeeper.holding import OnLost
 from bedkeeper.needs import Span, span_of
+from bedkeeper.pytest_plugin.interrupting import Interrupter
 from bedkeeper.pytest_plugin.lent import JobBed, require_fit
 from bedkeeper.pytest_plugin.markers import Wish, wish_of
 
@@ -36,6 +38,7 @@ class Keeper:
         self._test: pytest.Item | None = None
         self._turn = ExitStack()
         self._closing = ExitStack()
+        self.interrupter = Interrupter()
 
     def begin(self, test: pytest.Item) -> Booking:
         wish = wish_of(test)
@@ -46,7 +49,16 @@ class Keeper:
         if self._context is not None:
             self._require_fit(bed, wish)
         self._test = test
+        self.guard(test)
         return bed
+
+    def guard(self, test: pytest.Item) -> None:
+        """Until the interrupter is disarmed, a loss stops the test. It does not start on a bed that is lost."""
+        if self._test is test and self._held:
+            self.interrupter.arm()
+            if lost := self._held.lost:
+                self.interrupter.disarm()
+                pytest.fail(_words(lost), pytrace=False)
 
     def loss_during(self, test: pytest.Item) -> str:
         if self._test is test and self._held:
@@ -89,6 +101,7 @@ class Keeper:
     def _own(self, wish: Wish) -> HeldBed:
         if self._held is None:
             options: dict[str, Any] = {"on_wait": self._tell, "note": "pytest", **wish.options}
+            options["on_lost"] = partial(self._on_lost, options.get("on_lost"))
             self._held = self._hold(wish.name, options.pop("wait", self._config.getoption("--bed-wait")), options)
             self._fitting = [wish]
         return self._held
@@ -113,7 +126,7 @@ class Keeper:
         self._turn.callback(fcntl.flock, file, fcntl.LOCK_UN)
         if not os.getenv("BEDKEEPER_LEASE"):
             return JobBed(booking.run, booking.lease, booking.parameters, booking.build_names)
-        self._held = self._held or self._lab.borrow(booking)
+        self._held = self._held or self._lab.borrow(booking, on_lost=self.interrupter.interrupt)
         return self._held
 
     def _require_fit(self, bed: Booking, wish: Wish) -> None:
@@ -123,6 +136,11 @@ class Keeper:
         if wish not in self._fitting:
             require_fit(bed, wish, self._lab if self._held else None)
             self._fitting.append(wish)
+
+    def _on_lost(self, of_marker: OnLost | None, loss: LeaseLost) -> None:
+        self.interrupter.interrupt(loss)
+        if of_marker:
+            of_marker(loss)
 
     def _verify(self, held: HeldBed) -> None:
         try:
