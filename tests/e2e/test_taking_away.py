@@ -172,6 +172,29 @@ def test_a_hold_that_the_lab_no_longer_knows_ends_without_waiting_for_a_heartbea
             pass
 
 
+def test_a_command_is_stopped_at_the_first_heartbeat_that_finds_its_lease_unknown(lab, alice):
+    with executing(alice, CLEANS_UP, "--ttl", "15s") as (running, _):
+        query(lab.database_url, "UPDATE leases.keys SET lease_id = NULL WHERE lease_id IS NOT NULL")
+        query(lab.database_url, "DELETE FROM leases.leases WHERE ended_at IS NULL")
+        assert ("The lab answered NOT_FOUND" in running.communicate(timeout=60)[0], running.returncode) == (True, 6)
+    lab.admin.ok("lease", "audit", "--rebuild")
+
+
+def test_a_lock_that_is_granted_as_its_caller_is_interrupted_is_given_back(alice, monkeypatch):
+    with alice.client() as lab:
+        call = lab._connection.call
+
+        def interrupted(request, answer):
+            call(request, answer)
+            raise KeyboardInterrupt
+
+        monkeypatch.setattr(lab._connection, "call", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            lab.leases.lock("licence")
+        monkeypatch.undo()
+        assert not list(lab.leases.live())
+
+
 @pytest.mark.parametrize("call", ["fence", "release"])
 def test_any_call_that_finds_the_lease_unknown_reports_it_as_lost(lab, alice, call):
     with alice.client() as client:
@@ -203,6 +226,8 @@ def test_a_bed_that_is_named_like_an_id_is_found_by_its_name(lab, alice):
                 assert alice.json(*command, name)["lease_id"] == booked["lease_id"]
             assert "NOT_FOUND" in alice("release", name).stderr
             alice.ok("book", name)
+            with alice.client() as own:
+                assert own.leases.transfer(name, "bob").holder == "bob"
             assert admin.leases.force_release(name, "smoke").label == name
         finally:
             lab.release_everything()

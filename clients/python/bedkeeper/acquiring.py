@@ -58,11 +58,11 @@ def acquire_locks(
     connection: Connection, request: leases.AcquireLeaseRequest, wait: timedelta | None, on_wait: OnWait | None
 ) -> Lease:
     request.request_id = request.request_id or new_request_id()
-    if not wait and request.tenure.purpose != PURPOSE_MAINTENANCE:
-        return _at_once(connection, partial(connection.call, request, leases.AcquireLeaseResponse)).lease
-    wait = wait or _DEFAULT_WAIT
-    waiting = leases.WaitForLeaseRequest(acquire=request, timeout=to_duration(wait))
-    with _undone_if_interrupted(connection, leases.LeaveQueueRequest(request_id=request.request_id)):
+    with _undone_if_interrupted(connection, leases.LeaveQueueRequest(undo=request)):
+        if not wait and request.tenure.purpose != PURPOSE_MAINTENANCE:
+            return _at_once(connection, partial(connection.call, request, leases.AcquireLeaseResponse)).lease
+        wait = wait or _DEFAULT_WAIT
+        waiting = leases.WaitForLeaseRequest(acquire=request, timeout=to_duration(wait))
         while True:
             lease: Lease = _wait(connection, waiting, request.request_id, wait, on_wait).lease
             if lease.state != LEASE_STATE_PROVISIONAL:

@@ -88,7 +88,24 @@ BEGIN
         PERFORM leases.finish(l, 'END_CAUSE_ABANDONED', waiter.caller, NULL, now)
         FROM leases.leases l WHERE l.lease_id = waiter.offered;
     END IF;
+    IF asked ? 'undo' THEN
+        PERFORM leases.undo_request(asked->'undo', now);
+    END IF;
     RETURN '{}';
+END $$;
+
+-- The digest keeps an id that was spent on something else from ending that lease.
+CREATE OR REPLACE FUNCTION leases.undo_request(command jsonb, now timestamptz) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    granted uuid;
+BEGIN
+    DELETE FROM leases.requests r
+    WHERE r.caller = leases.requester(command) AND r.request_id = command->>'request_id' AND r.digest = command->>'digest'
+        AND NOT r.answer ? 'refused'
+    RETURNING r.answer->'lease'->>'lease_id' INTO granted;
+    PERFORM leases.release(l, 'END_CAUSE_RELEASED', command, now)
+    FROM leases.leases l WHERE l.lease_id = granted AND l.holder = command->>'caller';
+    PERFORM leases.remember(command, leases.refusal('REASON_LEASE_UNAVAILABLE', '{"withdrawn": true}'), now);
 END $$;
 
 -- What each replica calls once a second. It takes the lock only if something is due.

@@ -13,6 +13,7 @@ from bedkeeper_leases.alternatives import checked_keys
 from bedkeeper_leases.places import places_in
 from bedkeeper_leases.rpc.base import AGENTS, page_for
 from bedkeeper_leases.rpc.granting import Granting
+from bedkeeper_leases.service import command_of
 from bedkeeper_leases.waiting import waiter_name
 
 _DEFAULT_TIMEOUT = timedelta(seconds=60)
@@ -34,10 +35,12 @@ class Queueing(Granting):
 
     @allow(FEATURE_BEDS, services=AGENTS)
     async def LeaveQueue(self, request: api.LeaveQueueRequest, caller: Caller) -> api.LeaveQueueResponse:
-        if not (request.run_id or request.request_id):
+        request_id = request.request_id or request.undo.request_id
+        if not (request.run_id or request_id):
             raise InvalidArgument("Give the request_id or the run_id that the waiting request had.")
-        name = waiter_name(caller, run_id=request.run_id, request_id=request.request_id)
-        await self._leases.store.change({"action": "leave", "caller": caller.name, "waiter": name})
+        name = waiter_name(caller, run_id=request.run_id, request_id=request_id)
+        undo = {"undo": command_of("acquire", request.undo, caller, {})} if request.HasField("undo") else {}
+        await self._leases.store.change({"action": "leave", "caller": caller.name, "waiter": name, **undo})
         return api.LeaveQueueResponse()
 
     @allow(FEATURE_BEDS, services=AGENTS, empty_if_denied=True)

@@ -156,19 +156,27 @@ class LeaveQueueRequest(_message.Message):
 
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     RUN_ID_FIELD_NUMBER: _builtins.int
+    UNDO_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     run_id: _builtins.str
+    @_builtins.property
+    def undo(self) -> Global___AcquireLeaseRequest:
+        """The whole request, with or without a wait, from a caller who never learned its answer. Its lease is released even
+        if it is confirmed, and the request is refused from now on, so that it cannot arrive late.
+        """
+
     def __init__(
         self,
         *,
         request_id: _builtins.str = ...,
         run_id: _builtins.str = ...,
+        undo: Global___AcquireLeaseRequest | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["request_id", b"request_id", "run_id", b"run_id", "waiter", b"waiter"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["request_id", b"request_id", "run_id", b"run_id", "undo", b"undo", "waiter", b"waiter"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["request_id", b"request_id", "run_id", b"run_id", "waiter", b"waiter"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["request_id", b"request_id", "run_id", b"run_id", "undo", b"undo", "waiter", b"waiter"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_waiter: _TypeAlias = _typing.Literal["request_id", "run_id"]  # noqa: Y015
+    _WhichOneofReturnType_waiter: _TypeAlias = _typing.Literal["request_id", "run_id", "undo"]  # noqa: Y015
     _WhichOneofArgType_waiter: _TypeAlias = _typing.Literal["waiter", b"waiter"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_waiter) -> _WhichOneofReturnType_waiter | None: ...
 
