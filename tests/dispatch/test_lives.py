@@ -114,7 +114,12 @@ def test_a_booking_that_ends_in_mid_run_freezes_the_bed_and_the_evidence_is_stil
     booking = rig.alice.book("rig", duration="10m")
     job = running(rig, run=booking)
     assert 500 < job.attempts[0].time_limit.seconds <= 540
-    rig.expire(booking.lease_id) if ending == "expired" else rig.admin.leases.force_release(booking, "smoke")
+    if ending == "expired":
+        rig.expire(booking.lease_id)
+    else:
+        answer = rig.lab.admin.ok("lease", "release", "rig", "--force", "--reason", "smoke")
+        still, _, next_step = answer.partition("This still holds it:")[2].partition("Next: ")
+        assert (f"Job {job.job_id}" in still, "`bedkeeper job " in next_step) == (True, True), answer
     assert ending in rig.alice.jobs.wait(job).doubt.missing_fact
     with pytest.raises(errors.JobConflict, match="still running"):
         rig.admin.jobs.dispose(job, "too early")

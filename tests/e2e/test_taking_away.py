@@ -67,6 +67,7 @@ def test_a_forced_release_says_what_still_holds_the_bed_and_a_dead_process_is_no
             assert "Pinned until the process of alice has stopped" in said
             assert "Next: queue with `bedkeeper book bed-a --wait 1h`. If that process is gone for good" in said
         assert "until the process of alice has stopped" in bob("book", "bed-a").stderr
+        assert "the process of alice may still be running" in bob.json("bed", "show", "bed-a")["status"]["reason"]
         running.kill()
         alice.ok("book", "bed-a", "--wait", "1m")
         assert is_gone(command)

@@ -140,4 +140,7 @@ def _lease_reason(obstacles: list[KeyState], match: api.BedMatch) -> str:
         reasons = dict.fromkeys(freeze.reason for obstacle in obstacles for freeze in obstacle.freezes)
         is_closed = any(freeze.freeze_id == LAB for obstacle in obstacles for freeze in obstacle.freezes)
         return f"{state}: {', '.join(reasons)}. Once that is settled, {'reopen' if is_closed else 'thaw'} it"
+    stopping = [pin for obstacle in obstacles for pin in obstacle.pins if pin.HasField("stop_by")]
+    if match.availability == api.AVAILABILITY_PINNED and stopping:
+        return f"pinned: the process of {stopping[0].holder or 'another user'} may still be running on it"
     return f"{state} by {', '.join(match.holders)}" if match.holders else state
