@@ -3,6 +3,7 @@
 import pytest
 
 from bedkeeper import errors
+from bedkeeper.api.dispatch.v1 import job_pb2 as api
 from bedkeeper_deploy.postgres.programs import find_programs
 from tests.support.jobs import outcome, verdicts
 from tests.support.tools import output_of
@@ -62,9 +63,10 @@ def test_a_restore_forgets_later_leases_and_never_sends_a_job_again(rig, tmp_pat
     rig.lab.await_recovery()
     assert rig.admin.reopen(reason="nobody is on a bed")
 
-    again = rig.ended(job)
+    again = rig.until(job, lambda job: job.state == api.JOB_STATE_STUCK and job.frozen)
     assert "has a record of this request already" in str(again.steps)
-    assert (outcome(again), verdicts(again), rig.counts) == ("accepted", ["pass"], (1, 1))
+    assert (outcome(again), verdicts(again), rig.counts) == ("unknown", ["no_verdict"], (1, 1))
+    assert ("restored from a backup" in again.reason, again.cases[0].raw_result) == (True, "PASS")
     with pytest.raises(errors.NotFound):
         rig.alice.leases.check_fence(later)
     assert (rig.sql(GRANTS)[0][0], rig.admin.leases.audit().ByteSize()) == (token, 0)

@@ -42,6 +42,10 @@ class NotSent(Exception):
         self.evidence = evidence
 
 
+class Disturbed(NotSent):
+    """Others may have touched the bed since it was pinned."""
+
+
 @dataclass
 class Streak:
     """Reads in a row that settled nothing. It is not stored, so the time that dispatch is down never counts."""
@@ -121,7 +125,7 @@ class Course:
 
     async def require_undisturbed(self) -> None:
         if cause := await self.disturbance():
-            raise NotSent(cause)
+            raise Disturbed(cause)
 
     async def call(self, call: Call, *, only_on_this_version: bool = False, **values: Any) -> Reply:
         values |= self.lease_values

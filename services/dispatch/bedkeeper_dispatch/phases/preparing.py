@@ -6,7 +6,7 @@ from bedkeeper.api.leases.v1.lease_service_pb2 import PinKeysRequest
 from bedkeeper.errors import InvalidArgument, InvalidDocument, NotFound, Refused
 from bedkeeper_definitions.model import Definition, is_at_least
 from bedkeeper_dispatch import premises
-from bedkeeper_dispatch.course import Course, NotSent, definition_in
+from bedkeeper_dispatch.course import Course, Disturbed, NotSent, definition_in
 from bedkeeper_dispatch.phases import conforming, gateway_lease, probing, sending
 from bedkeeper_dispatch.rules.probes import seat_devices
 from bedkeeper_dispatch.rules.replies import Reply, quote
@@ -32,8 +32,13 @@ async def prepare(course: Course) -> None:
         job.succeeded = True
         await course.save()
     else:
-        is_probed = await probing.require_match(course)
-        await _require_ready(course)
+        try:
+            is_probed = await probing.require_match(course)
+            await _require_ready(course)
+        except Disturbed:
+            # After a restore it may have run already, and "not sent" would move it to another bed. `send` asks the
+            # gateway's journal, and submits nothing either way.
+            is_probed = False
         await sending.send(course, is_probed=is_probed)
 
 

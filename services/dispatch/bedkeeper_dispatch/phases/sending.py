@@ -32,7 +32,8 @@ async def send(course: Course, *, is_probed: bool) -> None:
         raise NotSent(f"The gateway's journal cannot be read. {asked.trouble}", asked.evidence)
     if asked.version != job.gateway_version:
         raise NotSent(f"The gateway has changed from version {job.gateway_version} to {asked.version}.")
-    await course.require_undisturbed()
+    if asked.at(definition.reconciliation.found) is not True:
+        await course.require_undisturbed()
     if job.order.kind == api.JOB_KIND_UPGRADE:
         await upgrading.announce(course)
     attempt = await _attempt(course, request_id, values["digest"], asked)
