@@ -191,8 +191,8 @@ def _place(key: str, bed_key: str) -> str:
 def _how_to_lift(found: GetBedResponse, me: User) -> str:
     """Empty if nothing but a lease, or the pin of one, is in the way."""
     states = [state for state in found.facts.key_states if state.key.startswith(keys.DEVICES)]
-    marks: list[Freeze | Pin] = [mark for state in states for mark in (*state.freezes, *state.pins)]
-    freezes = [mark for mark in marks if isinstance(mark, Freeze)]
+    freezes = [freeze for state in states for freeze in state.freezes]
+    marks: list[Freeze | Pin] = [*freezes, *(pin for state in states for pin in state.pins)]
     name = shlex.quote(found.status.bed)
     who = "" if me.role == ROLE_ADMIN or {each.actor for each in freezes} == {me.name} else "ask an admin to "
     if any(each.freeze_id == keys.LAB for each in freezes):
