@@ -67,7 +67,7 @@ class _Method:
                     response = await self._run(self._parse(arguments), caller)
             else:
                 response = await self._run(self._parse(arguments), caller)
-            return response.SerializeToString()
+            return bytes(response.SerializeToString())
         return await call.abort()
 
     async def _stream(self, arguments: bytes, context: _Context) -> AsyncIterator[bytes]:

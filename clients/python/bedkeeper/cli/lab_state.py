@@ -31,7 +31,7 @@ def reopen(
     with connected() as lab:
         for bed in beds or ():  # So that a misspelt name reopens none.
             lab.bed(bed)
-        were_closed = [lab.reopen(bed, reason=reason) for bed in beds or [None]]
+        were_closed = [lab.reopen(bed, reason=reason) for bed in beds] if beds else [lab.reopen(reason=reason)]
         if not (as_json or any(were_closed)):
             say("Nothing changed.")
         _show(lab, as_json=as_json)
