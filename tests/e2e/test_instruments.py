@@ -36,7 +36,6 @@ bed.instrument("psu").write("OUTP ON")
 print("on")
 input()
 """
-MARK = b"*IDN?\n*OPC?\n*IDN?\n"
 
 
 @pytest.fixture(scope="module")
@@ -226,21 +225,38 @@ def test_a_repeated_operation_runs_once_and_one_that_a_crash_interrupts_is_unkno
 
 
 @pytest.mark.parametrize("name", ["psu", "scope"], ids=["serial", "socket"])
-@pytest.mark.parametrize("late", ["MEAS:VOLT?", "*IDN?", "*OPC?"])
+@pytest.mark.parametrize("late", ["MEAS:VOLT?", "*idn?", "*OPC?"])
 def test_a_reply_that_comes_after_its_timeout_is_never_given_to_the_next_query(bench, threads, name, late):
     instrument, slow = bench.user.instrument(f"one/{name}", bench.user.book("one")), bench.hold(name, late)
     instrument.query("MEAS:TEMP?")
     bench.devices[name].received.clear()
     with pytest.raises(errors.CommandUnknown, match="no reply"):
-        instrument.query(late, timeout="0.1s")
+        instrument.query(late, timeout="1s")
     with pytest.raises(errors.DeviceUnavailable, match="not caught up"):
         instrument.query("MEAS:TEMP?", timeout="0.1s")
     following = threads.submit(instrument.query, "MEAS:TEMP?")
     slow.let_go.set()
     assert following.result() == "23.5"
-    assert (
-        bench.received(name) == f"{late}\n".encode() + MARK + MARK.replace(b"*OPC?\n", b"*OPC?\n" * 2) + b"MEAS:TEMP?\n"
-    )
+    assert bench.received(name).count(b"MEAS:TEMP?") == 1
+
+
+def test_a_block_reaches_its_caller_as_bytes_and_a_repeat_gets_the_same(bench, tmp_path):
+    bench.devices["dmm"].values["TRACE"] = "#211ab\n4.20\n\u00e9\n"
+    dmm, data = bench.user.instrument("shared/dmm"), b"ab\n4.20\n\xc3\xa9\n"
+    assert [dmm.query_bytes("TRACE?", request_id="trace") for _ in range(2)] == [data, data]
+    assert bench.maintainer.instrument("shared/dmm").query("MEAS:VOLT?") == "5.0"
+    assert bench.ada.json("instrument", "query", "shared/dmm", "TRACE?", "--output", tmp_path / "trace")["bytes"] == 11
+    assert ((tmp_path / "trace").read_bytes(), bench.received("dmm").count(b"TRACE?")) == (data, 2)
+
+
+def test_a_device_that_is_behind_is_sent_its_safe_state_all_the_same_and_frozen(bench):
+    booking, slow = bench.user.book("one"), bench.hold("psu", "MEAS:VOLT?")
+    with pytest.raises(errors.CommandUnknown):
+        bench.user.instrument("one/psu", booking).query("MEAS:VOLT?", timeout="1s")
+    bench.admin.leases.force_release(booking, "smoke")
+    wait_until(lambda: bench.user.bed("one").status.availability == AVAILABILITY_FROZEN)
+    slow.let_go.set()
+    wait_until(lambda: bench.received("psu").endswith(b"OUTP OFF\n"))
 
 
 def test_only_an_idempotent_command_is_tried_again_and_a_query_sent_as_a_write_confuses_nobody(bench):

@@ -114,6 +114,8 @@ MISTAKES = [
     (connected(serial="/dev/ttyS0", broker=None), f"{LINE}/broker", "missing"),
     (connected(serial="/dev/ttyS0", baud="9k6"), f"{LINE}/baud", "9600"),
     (connected(serial="/dev/ttyS0", termination="nul"), f"{LINE}/termination", "crlf"),
+    (connected(serial="/dev/ttyS0", data_bits=9), f"{LINE}/data_bits", "7, 8"),
+    (connected(visa="GPIB::1", parity="odd"), f"{LINE}/parity", "Only a serial line"),
     (connected(serial="/dev/ttyS0", timeout=5), f"{LINE}/timeout", "no unit"),
     (connected(serial="/dev/ttyS0", timeout="1h"), f"{LINE}/timeout", "at most 10m"),
     (connected(can="socketcan"), f"{LINE}/channel", "missing"),

@@ -105,7 +105,8 @@ class Bench:
         return held
 
     def received(self, name):
-        return bytes(self.devices[name].received)
+        """Without the broker's own question, which comes before each query."""
+        return bytes(self.devices[name].received).replace(b"*IDN?\n", b"")
 
     def start(self):
         with (self.folder / "broker.log").open("a") as log:

@@ -1,151 +1,276 @@
 """Commands and replies on an open connection, kept in step so that no reply is given to another query."""
 
 import re
-import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from queue import Empty, SimpleQueue
+from collections import deque
+from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Protocol
-
-import can
 
 from bedkeeper.api.broker.v1.broker_service_pb2 import Command
 from bedkeeper.api.inventory.v1.instrument_pb2 import Instrument, Resource
+from bedkeeper.instruments import LONGEST_TIMEOUT
 from bedkeeper_broker.lines import Line
-from bedkeeper_broker.rules import Frame, frame_in
+from bedkeeper_broker.replies import GAP_S, Replies, data_in
 
 _LONGEST_MARK = 8
-_RECEIVE_EVERY_S = 0.1
+_ECHOES_REMEMBERED = 256
+_IDENTIFY, _COMPLETE = b"*IDN?", b"*OPC?"
+_ONE = re.compile(rb"\+?1")
+_BEHIND = "it has not caught up since a reply was late"
+
+
+@dataclass(frozen=True)
+class Exchange:
+    command: Command
+    instrument: Instrument
+    timeout_s: float
+    user: str
+
+    @property
+    def patience_s(self) -> float:
+        """A caller's short timeout says nothing of how slow the device may be."""
+        return max(self.timeout_s, self.instrument.timeout.ToTimedelta().total_seconds())
 
 
 class Conversation(Protocol):
-    def prepare(self, timeout_s: float) -> None:
-        """Sends nobody's command. Raises OSError unless one could be sent now."""
+    def prepare(self, exchange: Exchange) -> None:
+        """Sends nobody's command. Raises OSError unless this one could be sent now, and its reply be told."""
 
-    def say(self, command: Command, instrument: Instrument, timeout_s: float) -> str: ...
+    def say(self, exchange: Exchange) -> bytes: ...
 
     def close(self) -> None: ...
 
 
 @dataclass
 class Debt:
-    """Outlasts a connection, since a serial device does not notice one closing."""
+    """What a device may yet say. It outlasts a connection, since a serial device does not notice one closing."""
 
-    may_owe_reply: bool = False
+    # Replies that were asked for and not read, and when the last was asked for.
+    replies: int = 0
+    since: float = 0
     # How many marks have been sent since it was last in step.
     marks: int = 0
+    # The lines sent since the last reply, which it may echo.
+    echoes: deque[bytes] = field(default_factory=lambda: deque(maxlen=_ECHOES_REMEMBERED))
+    # Who sent the last command, when, and until when the device may answer it.
+    user: str = ""
+    sent_at: float = 0
+    open_until: float = 0
+
+    def add(self, replies: int = 1) -> None:
+        self.replies, self.since = self.replies + replies, time.monotonic()
+
+
+def _is_identity(reply: bytes) -> bool:
+    """A maker, a model, a serial number and a version."""
+    return reply.count(b",") >= 3 and bool(re.search(rb"[A-Za-z]{2}", reply.partition(b",")[0]))
 
 
 class Text:
     def __init__(self, line: Line, resource: Resource, debt: Debt) -> None:
         self._line = line
-        self._is_scpi = not resource.is_not_scpi
+        self._resource = resource
+        self._replies = Replies(line, resource.termination.encode())
         self._debt = debt
+        # Its answer to *IDN?, and how many lines, such as an OK, follow that.
+        self._identity, self._lines_after_identity = b"", 0
+        # It is not declared as text, yet it let *IDN? pass. Until it answers something else, it may only be slow.
+        self._ignores_identify = self._may_yet_identify = False
+        # It has sent lines that nobody asked for.
+        self._says_more = False
+        # Unknown until it has answered something. `_skipped` holds the last lines that were taken for echoes.
+        self._echoes_nothing: bool | None = None
+        self._skipped: deque[bytes] = deque(maxlen=2)
 
-    def prepare(self, timeout_s: float) -> None:
-        debt = self._debt
-        if debt.may_owe_reply and not self._line.clear():
-            if self._is_scpi:
-                self._find_mark(timeout_s)
-            else:
-                with suppress(TimeoutError):
-                    self._line.read(timeout_s)
-        debt.may_owe_reply, debt.marks = False, 0
-        self._line.drain()
+    def prepare(self, exchange: Exchange) -> None:
+        debt, is_read = self._debt, self._is_answered(exchange.command)
+        if debt.replies and self._line.clear():
+            debt.replies = 0
+        if self._resource.is_not_scpi or (self._ignores_identify and not debt.replies):
+            if is_read:
+                self._collect_late_replies(exchange)
+                self._await_silence(exchange)
+            elif not debt.replies:
+                self._replies.discard()
+            return
+        self._replies.discard()
+        if debt.replies:
+            self._find_mark(exchange.timeout_s)
+        if is_read:
+            self._prove_in_step(exchange)
 
-    def say(self, command: Command, _: Instrument, timeout_s: float) -> str:
+    def say(self, exchange: Exchange) -> bytes:
+        command, debt = exchange.command, self._debt
+        is_read, text = self._is_answered(command), command.text.encode()
+        debt.user, debt.open_until = exchange.user, time.monotonic() + exchange.patience_s
         # A query that was sent as a write is answered all the same.
-        self._debt.may_owe_reply = command.expects_reply or "?" in command.text
-        self._line.write(command.text.encode())
-        if not command.expects_reply:
-            return ""
-        reply = self._line.read(timeout_s)
-        self._debt.may_owe_reply = False
-        return reply.decode(errors="backslashreplace").rstrip("\r\n")
+        if is_read or b"?" in text:
+            debt.add()
+        self._write(text)
+        if not is_read:
+            return b""
+        reply = self._read_reply(exchange)
+        if self._may_yet_identify and _is_identity(reply):
+            raise OSError("what came may be its late answer to *IDN?")
+        self._may_yet_identify = False
+        # An identity that came on a line of its own, after this reply, would pass for the next proof.
+        if _IDENTIFY not in text.upper() or b";" not in text:
+            debt.replies -= 1
+        return data_in(reply) if command.wants_bytes else reply
 
     def close(self) -> None:
         self._line.close()
 
+    def _is_answered(self, command: Command) -> bool:
+        return command.expects_reply or self._resource.answers_writes
+
+    def _write(self, text: bytes) -> None:
+        if not self._resource.termination and self._line.is_stream:
+            time.sleep(max(self._debt.sent_at + GAP_S - time.monotonic(), 0))
+        self._debt.echoes.append(text.strip())
+        self._line.write(text + self._resource.termination.encode())
+        self._debt.sent_at = time.monotonic()
+
+    def _read(self, deadline: float, *, has_blocks: bool = False, is_binary: bool = False) -> bytes:
+        """The next reply that is no echo."""
+        echoes = self._debt.echoes
+        while True:
+            reply = self._replies.read(deadline, has_blocks=has_blocks, is_binary=is_binary)
+            if not self._resource.termination and echoes and reply.startswith(echoes[-1]):
+                if reply := reply.removeprefix(echoes[-1]).lstrip(b"\r\n"):
+                    return reply
+                continue
+            # An echo may follow a prompt, such as "SCPI> ".
+            echo = next((each for each in (reply.strip(), reply.partition(b">")[2].strip()) if each in echoes), None)
+            if echo is None:
+                return reply
+            self._skipped.append(reply)
+            while echoes.popleft() != echo:
+                continue
+
+    def _read_reply(self, exchange: Exchange) -> bytes:
+        command, echoes, self._skipped = exchange.command, self._debt.echoes, deque(maxlen=2)
+        while self._echoes_nothing and len(echoes) > 1:
+            echoes.popleft()
+        try:
+            reply = self._read(
+                time.monotonic() + exchange.timeout_s,
+                has_blocks=command.wants_bytes or not self._resource.is_not_scpi,
+                is_binary=command.wants_bytes,
+            )
+        except TimeoutError:
+            # "ON" may be the echo of a write, or the answer to "STATE?". An echoing device echoes the query too.
+            if self._echoes_nothing is not None or len(self._skipped) != 1 or not echoes:
+                raise
+            reply = self._skipped[0]
+        self._echoes_nothing = bool(echoes)
+        echoes.clear()
+        return reply
+
+    def _prove_in_step(self, exchange: Exchange) -> None:
+        """Replies come in order, so whatever else earlier commands made it say comes before its identity."""
+        is_known = bool(self._identity)
+        deadline = time.monotonic() + (exchange.timeout_s if is_known else exchange.patience_s)
+        self._debt.add()
+        try:
+            self._write(_IDENTIFY)
+            if is_known:
+                while not self._read(deadline).strip().endswith(self._identity):
+                    continue
+            elif not self._learn_identity(deadline):
+                self._ignores_identify = self._may_yet_identify = True
+            for _ in range(self._lines_after_identity):
+                self._read(deadline)
+        except TimeoutError as error:
+            raise TimeoutError("it has not answered *IDN?, so its replies cannot be told apart") from error
+        self._debt.replies = 0
+        self._debt.echoes.clear()
+        self._replies.discard()
+
+    def _learn_identity(self, deadline: float) -> bool:
+        """Asks a second time, since a stray line may look like an identity. False if it gives none."""
+        try:
+            while not _is_identity(last := self._read(deadline).strip()):
+                continue
+        except TimeoutError:
+            return False
+        self._write(_IDENTIFY)
+        between = 0
+        while not (_is_identity(reply := self._read(deadline).strip()) and last.endswith(reply)):
+            last, between = (reply, 0) if _is_identity(reply) else (last, between + 1)
+        self._identity, self._lines_after_identity = reply, between
+        return True
+
     def _find_mark(self, timeout_s: float) -> None:
-        """Replies come in order, so what is owed comes before these. The count tells this mark from earlier ones."""
+        """What is owed comes before these answers, whatever it is. The count tells this mark from earlier ones."""
         self._debt.marks += 1
         count = (self._debt.marks - 1) % _LONGEST_MARK + 1
-        for query in (b"*IDN?", *[b"*OPC?"] * count, b"*IDN?"):
-            self._line.write(query)
-        deadline, heard = time.monotonic() + timeout_s, ""
+        deadline, heard, mark = time.monotonic() + timeout_s, "", f"i{'1' * count}i"
+
+        def hear() -> str:
+            reply = self._read(deadline).strip()
+            return "1" if _ONE.fullmatch(reply) else "i" if reply.count(b",") >= 3 else ""
+
         try:
-            while not heard.endswith(f"i{'1' * count}i"):
-                if (left := deadline - time.monotonic()) <= 0:
-                    raise TimeoutError
-                reply = self._line.read(left).strip()
-                heard += "1" if re.fullmatch(rb"\+?1", reply) else "i" if reply.count(b",") >= 3 else "?"
+            # One at a time: under IEEE 488.2 a new command makes a device drop a reply that has not been read.
+            for wanted in mark:
+                self._write(_IDENTIFY if wanted == "i" else _COMPLETE)
+                while (last := hear()) != wanted:
+                    heard += last
+                heard += last
+            while not heard.endswith(mark):
+                heard += hear()
         except TimeoutError as error:
-            raise TimeoutError("it has not caught up since a reply was late") from error
+            raise TimeoutError(f"{_BEHIND}. If it does not know *IDN? and *OPC?, it needs `protocol: text`") from error
+        self._debt.replies = self._debt.marks = 0
+        self._identity, self._lines_after_identity = b"", 0
+        self._ignores_identify = self._may_yet_identify = False
 
+    def _collect_late_replies(self, exchange: Exchange) -> None:
+        """With no *IDN?, only a count can show that nothing is owed."""
+        debt, deadline = self._debt, time.monotonic() + exchange.timeout_s
+        if not debt.replies:
+            return
+        with suppress(TimeoutError):
+            while debt.replies:
+                self._read(deadline)
+                debt.replies -= 1
+        if debt.replies and exchange.instrument.reads:
+            # One reply more than it owes shows that it has reached these reads, and left the rest behind.
+            with suppress(TimeoutError):
+                for _ in range(debt.replies + 1):
+                    debt.replies += 1
+                    self._write(exchange.instrument.reads[0].encode())
+                    self._read(time.monotonic() + exchange.patience_s)
+                    debt.replies -= 1
+                debt.replies = 0
+        if debt.replies and time.monotonic() < debt.since + LONGEST_TIMEOUT.total_seconds():
+            raise TimeoutError(
+                f"{_BEHIND}. Queries wait for that reply, for up to 10 minutes, unless its connection lists `reads`"
+            )
+        # The rest of a late reply, or the answers to those reads, may be on their way.
+        debt.replies, debt.user, debt.open_until = 0, "", time.monotonic() + exchange.patience_s
 
-class Frames:
-    """One bus, which the channels that are ranges of its ids use at once."""
-
-    def __init__(self, resource: Resource) -> None:
-        speed = {"bitrate": resource.speed} if resource.speed else {}
-        try:
-            self._bus = can.Bus(resource.can_channel, resource.can, ignore_config=True, **speed)  # type: ignore[arg-type]
-        except Exception as error:  # Each interface's driver has errors of its own.
-            raise OSError(str(error)) from error
-        self._sending = threading.Lock()
-        self._inboxes: set[SimpleQueue[can.Message]] = set()
-        self._failure = ""
-        self._receiver = threading.Thread(target=self._keep_receiving, daemon=True)
-        self._receiver.start()
-
-    def prepare(self, _: float) -> None:
-        if self._failure:
-            raise OSError(self._failure)
-
-    def say(self, command: Command, instrument: Instrument, timeout_s: float) -> str:
-        frame, deadline = frame_in(command.text, instrument), time.monotonic() + timeout_s
-        first, last = instrument.first_frame_id, instrument.last_frame_id
-        with self._listening() as inbox:
+    def _await_silence(self, exchange: Exchange) -> None:
+        """The device has its whole timeout to finish with one user before it is asked anything for the next."""
+        debt = self._debt
+        if not self._line.is_stream:  # It speaks only when it is read.
+            if debt.user != exchange.user and not self._line.clear():
+                with suppress(TimeoutError):
+                    while True:
+                        self._replies.read(debt.open_until)
+            self._replies.discard()
+            return
+        give_up_at = max(debt.open_until, time.monotonic()) + exchange.patience_s
+        quiet_at = debt.sent_at + GAP_S
+        while True:
+            if debt.user != exchange.user or self._says_more:
+                quiet_at = max(quiet_at, debt.open_until)
             try:
-                with self._sending:
-                    self._bus.send(
-                        can.Message(arbitration_id=frame.id, is_extended_id=frame.is_extended, data=frame.data),
-                        timeout_s,
-                    )
-                while command.expects_reply:
-                    if (left := deadline - time.monotonic()) <= 0:
-                        raise TimeoutError
-                    heard = inbox.get(timeout=left)
-                    if first <= heard.arbitration_id <= last and frame.reply_id in (None, heard.arbitration_id):
-                        return str(Frame(heard.arbitration_id, heard.is_extended_id, bytes(heard.data)))
-            except Empty as error:
-                raise TimeoutError from error
-            except can.CanError as error:
-                raise OSError(str(error)) from error
-        return ""
-
-    def close(self) -> None:
-        self._failure = self._failure or "it has been closed"
-        self._receiver.join()
-        with suppress(can.CanError, OSError):
-            self._bus.shutdown()
-
-    @contextmanager
-    def _listening(self) -> Iterator[SimpleQueue[can.Message]]:
-        inbox: SimpleQueue[can.Message] = SimpleQueue()
-        self._inboxes.add(inbox)
-        try:
-            yield inbox
-        finally:
-            self._inboxes.discard(inbox)
-
-    def _keep_receiving(self) -> None:
-        try:
-            while not self._failure:
-                if (message := self._bus.recv(_RECEIVE_EVERY_S)) and message.is_rx and not message.is_error_frame:
-                    for inbox in self._inboxes.copy():
-                        inbox.put(message)
-        except (can.CanError, OSError) as error:
-            self._failure = str(error) or "the bus has failed"
+                self._says_more |= bool(self._read(quiet_at).strip() and debt.user)
+            except TimeoutError:
+                if not self._replies.discard():
+                    return
+            if (quiet_at := max(quiet_at, time.monotonic() + GAP_S)) > give_up_at + GAP_S:
+                raise TimeoutError("it does not stop talking, so its replies cannot be told apart")

@@ -6,6 +6,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -124,9 +125,16 @@ class Journal:
         encoded = None if answer is None else answer.SerializeToString()
         await self._run("UPDATE operations SET answer = ?, trouble = ? WHERE serial = ?", encoded, trouble, serial)
 
-    async def may_be_owed_a_reply(self, key: str) -> bool:
-        last = await self._run("SELECT answer IS NULL FROM operations WHERE key = ? ORDER BY serial DESC LIMIT 1", key)
-        return bool(last and last[0][0])
+    async def replies_owed(self, key: str, *, within: timedelta) -> int:
+        """How many operations, since the last that was answered, were left unfinished or hid a query in a write."""
+        query = "SELECT at, commands, answer FROM operations WHERE key = ? ORDER BY serial DESC LIMIT 100"
+        owed = 0
+        for at, commands, stored in await self._run(query, key):
+            answer = ExecuteResponse.FromString(stored or b"")
+            if at < time.time() - within.total_seconds() or any(answer.replies) or answer.data:
+                break
+            owed += stored is None or "?" in commands
+        return owed
 
     async def operations(self, key: str, *, user: str, before: int, limit: int) -> list[tuple[int, Operation]]:
         query = """

@@ -152,7 +152,7 @@ class Lane:
         port = self._shop.ports.of(instrument.resource)
         try:
             rules.require_sendable(commands, instrument)
-            sending = Sending(instrument, commands, instrument.timeout.ToTimedelta(), operation, "")
+            sending = Sending(instrument, commands, instrument.timeout.ToTimedelta(), operation, "", is_urgent=True)
             await sending.through(port, self._shop.journal)
         except BedkeeperError as error:
             logs.warning("safe_state_failed", key=self._key, reason=error.reason)

@@ -11,9 +11,9 @@ from datetime import timedelta
 from pathlib import Path
 from typing import TypeVar
 
-from bedkeeper.api.broker.v1.broker_service_pb2 import Command
-from bedkeeper.api.inventory.v1.instrument_pb2 import Instrument, Resource
-from bedkeeper_broker.conversations import Conversation, Debt, Frames, Text
+from bedkeeper.api.inventory.v1.instrument_pb2 import Resource
+from bedkeeper_broker.conversations import Conversation, Debt, Exchange, Text
+from bedkeeper_broker.frames import Frames
 from bedkeeper_broker.lines import SerialLine, VisaLine
 from bedkeeper_broker.locks import lock
 from bedkeeper_common import logs
@@ -48,23 +48,21 @@ class Port:
         """The channels of a text device share its one line. Those of a CAN bus do not wait for each other."""
         return nullcontext() if resource.can else self._turn
 
-    async def prepare(self, resource: Resource, timeout: timedelta) -> None:
+    async def prepare(self, exchange: Exchange) -> None:
+        resource = exchange.instrument.resource
+
         def prepare() -> None:
             try:
-                self._using(resource, lambda each: each.prepare(timeout.total_seconds()))
+                self._using(resource, lambda each: each.prepare(exchange))
             except TimeoutError:
                 raise
             except OSError:  # It may have been plugged in again since it was last used.
-                self._using(resource, lambda each: each.prepare(timeout.total_seconds()))
+                self._using(resource, lambda each: each.prepare(exchange))
 
         await self._in_thread(prepare)
 
-    async def say(self, command: Command, instrument: Instrument, timeout: timedelta) -> str:
-        return await self._in_thread(
-            lambda: self._using(
-                instrument.resource, lambda each: each.say(command, instrument, timeout.total_seconds())
-            )
-        )
+    async def say(self, exchange: Exchange) -> bytes:
+        return await self._in_thread(lambda: self._using(exchange.instrument.resource, lambda each: each.say(exchange)))
 
     def tend(self, resource: Resource) -> None:
         """Opens it in the background if it is closed."""

@@ -7,6 +7,7 @@ from bedkeeper.api.inventory.v1.instrument_pb2 import Instrument
 from bedkeeper.api.inventory.v1.instrument_service_pb2 import AnnounceBrokerRequest
 from bedkeeper.api.inventory.v1.instrument_service_pb2_grpc import InstrumentServiceStub
 from bedkeeper.errors import BedkeeperError, NotFound, Unavailable
+from bedkeeper.instruments import LONGEST_TIMEOUT
 from bedkeeper.keys import instrument_name
 from bedkeeper_broker.lanes import Lane, Workshop
 from bedkeeper_broker.ports import name_of
@@ -75,5 +76,6 @@ class Rack:
         """The last process may have left a query unanswered."""
         if instrument.key not in self._seen:
             self._seen.add(instrument.key)
-            if await self.shop.journal.may_be_owed_a_reply(instrument.key) and not instrument.resource.can:
-                self.shop.ports.of(instrument.resource).debt.may_owe_reply = True
+            # An operation is dated by its start, and its reply may come a timeout after it has timed out.
+            if owed := await self.shop.journal.replies_owed(instrument.key, within=2 * LONGEST_TIMEOUT):
+                self.shop.ports.of(instrument.resource).debt.add(owed)

@@ -11,7 +11,7 @@ from bedkeeper.errors import InvalidArgument, LimitExceeded
 
 _MOST_COMMANDS, _LONGEST_COMMAND = 100, 64 * 1024
 _ID = "[0-9A-Fa-f]{1,8}"
-_FRAME = re.compile(rf"({_ID})#((?:[0-9A-Fa-f]{{2}}){{0,8}})(?: ({_ID}))?")
+_FRAME = re.compile(rf"({_ID})#((?:[0-9A-Fa-f]{{2}}){{0,8}})(?: ({_ID})(?:#((?:[0-9A-Fa-f]{{2}}){{1,8}}))?)?")
 _LAST_STANDARD_ID = 0x7FF
 
 
@@ -21,6 +21,11 @@ class Frame:
     is_extended: bool
     data: bytes
     reply_id: int | None = None
+    reply_start: bytes = b""
+
+    def is_answered_by(self, heard: "Frame", instrument: Instrument) -> bool:
+        is_ours = instrument.first_frame_id <= heard.id <= instrument.last_frame_id
+        return is_ours and self.reply_id in (None, heard.id) and heard.data.startswith(self.reply_start)
 
     def __str__(self) -> str:
         return f"{self.id:0{8 if self.is_extended else 3}X}#{self.data.hex().upper()}"
@@ -33,7 +38,8 @@ def frame_in(text: str, instrument: Instrument) -> Frame:
     first, last = instrument.first_frame_id, instrument.last_frame_id
     if not all(first <= each <= last for each in (sent, reply) if each is not None):
         raise InvalidArgument(f"This channel has the frame ids {first:03X} to {last:03X}. Nothing was sent.")
-    return Frame(sent, len(found[1]) > 3 or sent > _LAST_STANDARD_ID, bytes.fromhex(found[2]), reply)
+    is_extended = len(found[1]) > 3 or sent > _LAST_STANDARD_ID
+    return Frame(sent, is_extended, bytes.fromhex(found[2]), reply, bytes.fromhex(found[4] or ""))
 
 
 def require_sendable(commands: Sequence[Command], instrument: Instrument) -> None:

@@ -36,6 +36,10 @@ def query(
     lease: Lease = None,
     idempotent: Idempotent = False,
     timeout: Annotated[str | None, typer.Option(metavar="DURATION", help="For the reply. [default: 5s]")] = None,
+    output: Annotated[
+        typer.FileBinaryWrite | None,
+        typer.Option(metavar="FILE", lazy=True, help="Save the reply as bytes: of a binary block, only its data."),
+    ] = None,
     station: Station = "",
     request_id: RequestId = "",
     as_json: Json = False,
@@ -43,6 +47,12 @@ def query(
     """Send a command, and print its reply."""
     with connected() as lab:
         instrument = _instrument(lab, device, lease, station)
+        if output:
+            data = instrument.query_bytes(command, idempotent=idempotent, timeout=timeout, request_id=request_id)
+            output.write(data)
+            if as_json:
+                print_json({"device": device, "bytes": len(data)})
+            return
         reply = instrument.query(command, idempotent=idempotent, timeout=timeout, request_id=request_id)
     if as_json:
         print_json({"device": device, "reply": reply})
@@ -60,11 +70,13 @@ def write(
     request_id: RequestId = "",
     as_json: Json = False,
 ) -> None:
-    """Send a command that has no reply."""
+    """Send a command that is no query."""
     with connected() as lab:
-        _instrument(lab, device, lease, station).write(command, idempotent=idempotent, request_id=request_id)
+        reply = _instrument(lab, device, lease, station).write(command, idempotent=idempotent, request_id=request_id)
     if as_json:
-        print_json({"device": device, "sent": True})
+        print_json({"device": device, "sent": True} | ({"reply": reply} if reply else {}))
+    elif reply:
+        say(reply)
 
 
 @app.command()

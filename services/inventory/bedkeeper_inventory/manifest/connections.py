@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from datetime import timedelta
 from itertools import pairwise
 
+from bedkeeper.api.inventory.v1 import instrument_pb2 as api
 from bedkeeper.api.inventory.v1.instrument_pb2 import Instrument, Resource
 from bedkeeper.durations import parse_duration
 from bedkeeper.errors import InvalidArgument
@@ -18,8 +19,22 @@ from bedkeeper_inventory.manifest.nodes import Fields, Node
 from bedkeeper_inventory.manifest.report import quoted
 
 _KINDS = ("visa", "serial", "can")
-_KEYS = ("broker", *_KINDS, "baud", "bitrate", "channel", "ids", "termination", "protocol", "timeout", "reads")
-_TERMINATIONS = {"lf": "\n", "crlf": "\r\n", "cr": "\r"}
+# Each key's field of the resource, and the values that it takes.
+_SERIAL_CHOICES: dict[str, tuple[str, dict[str, object]]] = {
+    "data_bits": ("data_bits", {"7": 7, "8": 8}),
+    "stop_bits": ("stop_bits", {"1": 1, "2": 2}),
+    "parity": ("parity", {"none": 0, "odd": api.PARITY_ODD, "even": api.PARITY_EVEN}),
+    "flow_control": (
+        "flow_control",
+        {"none": 0, "rtscts": api.FLOW_CONTROL_RTS_CTS, "xonxoff": api.FLOW_CONTROL_XON_XOFF},
+    ),
+}
+_CHOICES: dict[str, tuple[str, dict[str, object]]] = _SERIAL_CHOICES | {
+    "termination": ("termination", {"lf": "\n", "crlf": "\r\n", "cr": "\r", "none": ""}),
+    "protocol": ("is_not_scpi", {"scpi": False, "text": True}),
+    "writes": ("answers_writes", {"silent": False, "answered": True}),
+}
+_KEYS = ("broker", *_KINDS, "baud", "bitrate", "channel", "ids", *_CHOICES, "timeout", "reads")
 _LAST_FRAME_ID = 0x1FFFFFFF
 _RANGE = re.compile(r"0x([0-9a-f]{1,8})\s*-\s*0x([0-9a-f]{1,8})", re.IGNORECASE)
 
@@ -33,12 +48,12 @@ def read_connection(node: Node, safe_state: list[str], channels: tuple[str, ...]
         return {}
     resource = Resource(speed=_speed(fields["bitrate" if fields["can"].text() else "baud"]))
     setattr(resource, kind := next(kind for kind in _KINDS if fields[kind].text()), fields[kind].text())
-    resource.termination = (
-        fields["termination"].text() and fields["termination"].choice("termination", _TERMINATIONS)
-    ) or "\n"
-    resource.is_not_scpi = bool(
-        fields["protocol"].text() and fields["protocol"].choice("protocol", {"scpi": False, "text": True})
-    )
+    resource.termination = "\n"
+    for key, (name, choices) in _CHOICES.items():
+        if fields[key].text() and (chosen := fields[key].choice(key.replace("_", " "), choices)) is not None:
+            setattr(resource, name, chosen)
+            if key in _SERIAL_CHOICES and not (resource.serial or resource.visa.upper().startswith("ASRL")):
+                fields[key].error(f"Only a serial line has {key}.", "Remove it, or name a serial port.")
     shared = Instrument(
         broker=fold(fields["broker"].required("broker")),
         resource=resource,

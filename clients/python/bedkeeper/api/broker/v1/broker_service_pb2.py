@@ -27,7 +27,7 @@ from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n,bedkeeper/api/broker/v1/broker_service.proto\x12\x17\x62\x65\x64keeper.api.broker.v1\x1a#bedkeeper/api/leases/v1/lease.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"B\n\x07\x43ommand\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x15\n\rexpects_reply\x18\x02 \x01(\x08\x12\x12\n\nidempotent\x18\x03 \x01(\x08\"\xb7\x01\n\x0e\x45xecuteRequest\x12\x0e\n\x06\x64\x65vice\x18\x01 \x01(\t\x12\x32\n\x08\x63ommands\x18\x02 \x03(\x0b\x32 .bedkeeper.api.broker.v1.Command\x12\x10\n\x08lease_id\x18\x03 \x01(\t\x12*\n\x07timeout\x18\x04 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x0f\n\x07station\x18\x05 \x01(\t\x12\x12\n\nrequest_id\x18\x06 \x01(\t\"\"\n\x0f\x45xecuteResponse\x12\x0f\n\x07replies\x18\x01 \x03(\t\"N\n\x15ListOperationsRequest\x12\x0e\n\x06\x64\x65vice\x18\x01 \x01(\t\x12\x11\n\tpage_size\x18\x02 \x01(\r\x12\x12\n\npage_token\x18\x03 \x01(\t\"i\n\x16ListOperationsResponse\x12\x36\n\noperations\x18\x01 \x03(\x0b\x32\".bedkeeper.api.broker.v1.Operation\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"\xe1\x01\n\tOperation\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12&\n\x02\x61t\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0c\n\x04user\x18\x03 \x01(\t\x12\x0f\n\x07station\x18\x04 \x01(\t\x12\x31\n\x07purpose\x18\x05 \x01(\x0e\x32 .bedkeeper.api.leases.v1.Purpose\x12\x10\n\x08lease_id\x18\x06 \x01(\t\x12\x10\n\x08\x63ommands\x18\x07 \x03(\t\x12\x11\n\tcompleted\x18\x08 \x01(\x08\x12\x0f\n\x07trouble\x18\t \x01(\t2\xe0\x01\n\rBrokerService\x12\\\n\x07\x45xecute\x12\'.bedkeeper.api.broker.v1.ExecuteRequest\x1a(.bedkeeper.api.broker.v1.ExecuteResponse\x12q\n\x0eListOperations\x12..bedkeeper.api.broker.v1.ListOperationsRequest\x1a/.bedkeeper.api.broker.v1.ListOperationsResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n,bedkeeper/api/broker/v1/broker_service.proto\x12\x17\x62\x65\x64keeper.api.broker.v1\x1a#bedkeeper/api/leases/v1/lease.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"W\n\x07\x43ommand\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x15\n\rexpects_reply\x18\x02 \x01(\x08\x12\x12\n\nidempotent\x18\x03 \x01(\x08\x12\x13\n\x0bwants_bytes\x18\x04 \x01(\x08\"\xb7\x01\n\x0e\x45xecuteRequest\x12\x0e\n\x06\x64\x65vice\x18\x01 \x01(\t\x12\x32\n\x08\x63ommands\x18\x02 \x03(\x0b\x32 .bedkeeper.api.broker.v1.Command\x12\x10\n\x08lease_id\x18\x03 \x01(\t\x12*\n\x07timeout\x18\x04 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x0f\n\x07station\x18\x05 \x01(\t\x12\x12\n\nrequest_id\x18\x06 \x01(\t\"0\n\x0f\x45xecuteResponse\x12\x0f\n\x07replies\x18\x01 \x03(\t\x12\x0c\n\x04\x64\x61ta\x18\x02 \x03(\x0c\"N\n\x15ListOperationsRequest\x12\x0e\n\x06\x64\x65vice\x18\x01 \x01(\t\x12\x11\n\tpage_size\x18\x02 \x01(\r\x12\x12\n\npage_token\x18\x03 \x01(\t\"i\n\x16ListOperationsResponse\x12\x36\n\noperations\x18\x01 \x03(\x0b\x32\".bedkeeper.api.broker.v1.Operation\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"\xe1\x01\n\tOperation\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12&\n\x02\x61t\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0c\n\x04user\x18\x03 \x01(\t\x12\x0f\n\x07station\x18\x04 \x01(\t\x12\x31\n\x07purpose\x18\x05 \x01(\x0e\x32 .bedkeeper.api.leases.v1.Purpose\x12\x10\n\x08lease_id\x18\x06 \x01(\t\x12\x10\n\x08\x63ommands\x18\x07 \x03(\t\x12\x11\n\tcompleted\x18\x08 \x01(\x08\x12\x0f\n\x07trouble\x18\t \x01(\t2\xe0\x01\n\rBrokerService\x12\\\n\x07\x45xecute\x12\'.bedkeeper.api.broker.v1.ExecuteRequest\x1a(.bedkeeper.api.broker.v1.ExecuteResponse\x12q\n\x0eListOperations\x12..bedkeeper.api.broker.v1.ListOperationsRequest\x1a/.bedkeeper.api.broker.v1.ListOperationsResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,17 +35,17 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'bedkeeper.api.broker.v1.bro
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_COMMAND']._serialized_start=175
-  _globals['_COMMAND']._serialized_end=241
-  _globals['_EXECUTEREQUEST']._serialized_start=244
-  _globals['_EXECUTEREQUEST']._serialized_end=427
-  _globals['_EXECUTERESPONSE']._serialized_start=429
-  _globals['_EXECUTERESPONSE']._serialized_end=463
-  _globals['_LISTOPERATIONSREQUEST']._serialized_start=465
-  _globals['_LISTOPERATIONSREQUEST']._serialized_end=543
-  _globals['_LISTOPERATIONSRESPONSE']._serialized_start=545
-  _globals['_LISTOPERATIONSRESPONSE']._serialized_end=650
-  _globals['_OPERATION']._serialized_start=653
-  _globals['_OPERATION']._serialized_end=878
-  _globals['_BROKERSERVICE']._serialized_start=881
-  _globals['_BROKERSERVICE']._serialized_end=1105
+  _globals['_COMMAND']._serialized_end=262
+  _globals['_EXECUTEREQUEST']._serialized_start=265
+  _globals['_EXECUTEREQUEST']._serialized_end=448
+  _globals['_EXECUTERESPONSE']._serialized_start=450
+  _globals['_EXECUTERESPONSE']._serialized_end=498
+  _globals['_LISTOPERATIONSREQUEST']._serialized_start=500
+  _globals['_LISTOPERATIONSREQUEST']._serialized_end=578
+  _globals['_LISTOPERATIONSRESPONSE']._serialized_start=580
+  _globals['_LISTOPERATIONSRESPONSE']._serialized_end=685
+  _globals['_OPERATION']._serialized_start=688
+  _globals['_OPERATION']._serialized_end=913
+  _globals['_BROKERSERVICE']._serialized_start=916
+  _globals['_BROKERSERVICE']._serialized_end=1140
 # @@protoc_insertion_point(module_scope)

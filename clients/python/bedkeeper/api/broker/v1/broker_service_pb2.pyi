@@ -28,21 +28,25 @@ class Command(_message.Message):
     TEXT_FIELD_NUMBER: _builtins.int
     EXPECTS_REPLY_FIELD_NUMBER: _builtins.int
     IDEMPOTENT_FIELD_NUMBER: _builtins.int
+    WANTS_BYTES_FIELD_NUMBER: _builtins.int
     text: _builtins.str
-    """One line. On CAN, "ID#DATA" in hex, and for a query perhaps a space and the id of its reply."""
+    """One line. On CAN, "ID#DATA" in hex, and for a query perhaps a space and its reply's "ID" or "ID#FIRST_BYTES"."""
     expects_reply: _builtins.bool
     idempotent: _builtins.bool
     """Sending it twice does no harm, so it is tried again after a timeout or a lost connection."""
+    wants_bytes: _builtins.bool
+    """Its reply comes in ExecuteResponse.data."""
     def __init__(
         self,
         *,
         text: _builtins.str = ...,
         expects_reply: _builtins.bool = ...,
         idempotent: _builtins.bool = ...,
+        wants_bytes: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["expects_reply", b"expects_reply", "idempotent", b"idempotent", "text", b"text"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["expects_reply", b"expects_reply", "idempotent", b"idempotent", "text", b"text", "wants_bytes", b"wants_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -96,18 +100,24 @@ class ExecuteResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     REPLIES_FIELD_NUMBER: _builtins.int
+    DATA_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def replies(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """One for each command; empty for one that expects none."""
+        """One for each command; empty for one that wants bytes, and for a write unless the device answers writes."""
+
+    @_builtins.property
+    def data(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """One for each command that wants bytes: the data of a block or of a CAN frame, or else the whole reply."""
 
     def __init__(
         self,
         *,
         replies: _abc.Iterable[_builtins.str] | None = ...,
+        data: _abc.Iterable[_builtins.bytes] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["replies", b"replies"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "replies", b"replies"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

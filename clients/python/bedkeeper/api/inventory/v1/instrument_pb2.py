@@ -26,15 +26,19 @@ from bedkeeper.api.inventory.v1 import bed_pb2 as bedkeeper_dot_api_dot_inventor
 from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n+bedkeeper/api/inventory/v1/instrument.proto\x12\x1a\x62\x65\x64keeper.api.inventory.v1\x1a$bedkeeper/api/inventory/v1/bed.proto\x1a\x1egoogle/protobuf/duration.proto\"\xa2\x02\n\nInstrument\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05names\x18\x02 \x03(\t\x12\x0e\n\x06\x62roker\x18\x03 \x01(\t\x12\x32\n\x06\x61\x63\x63\x65ss\x18\x04 \x01(\x0e\x32\".bedkeeper.api.inventory.v1.Access\x12\x36\n\x08resource\x18\x05 \x01(\x0b\x32$.bedkeeper.api.inventory.v1.Resource\x12\r\n\x05reads\x18\x06 \x03(\t\x12\x12\n\nsafe_state\x18\x07 \x03(\t\x12*\n\x07timeout\x18\x08 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x16\n\x0e\x66irst_frame_id\x18\t \x01(\r\x12\x15\n\rlast_frame_id\x18\n \x01(\r\"\x94\x01\n\x08Resource\x12\x0e\n\x04visa\x18\x01 \x01(\tH\x00\x12\x10\n\x06serial\x18\x02 \x01(\tH\x00\x12\r\n\x03\x63\x61n\x18\x03 \x01(\tH\x00\x12\x13\n\x0b\x63\x61n_channel\x18\x04 \x01(\t\x12\r\n\x05speed\x18\x05 \x01(\r\x12\x13\n\x0btermination\x18\x06 \x01(\t\x12\x13\n\x0bis_not_scpi\x18\x07 \x01(\x08\x42\t\n\x07\x61\x64\x64ressb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n+bedkeeper/api/inventory/v1/instrument.proto\x12\x1a\x62\x65\x64keeper.api.inventory.v1\x1a$bedkeeper/api/inventory/v1/bed.proto\x1a\x1egoogle/protobuf/duration.proto\"\xa2\x02\n\nInstrument\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05names\x18\x02 \x03(\t\x12\x0e\n\x06\x62roker\x18\x03 \x01(\t\x12\x32\n\x06\x61\x63\x63\x65ss\x18\x04 \x01(\x0e\x32\".bedkeeper.api.inventory.v1.Access\x12\x36\n\x08resource\x18\x05 \x01(\x0b\x32$.bedkeeper.api.inventory.v1.Resource\x12\r\n\x05reads\x18\x06 \x03(\t\x12\x12\n\nsafe_state\x18\x07 \x03(\t\x12*\n\x07timeout\x18\x08 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x16\n\x0e\x66irst_frame_id\x18\t \x01(\r\x12\x15\n\rlast_frame_id\x18\n \x01(\r\"\xc5\x02\n\x08Resource\x12\x0e\n\x04visa\x18\x01 \x01(\tH\x00\x12\x10\n\x06serial\x18\x02 \x01(\tH\x00\x12\r\n\x03\x63\x61n\x18\x03 \x01(\tH\x00\x12\x13\n\x0b\x63\x61n_channel\x18\x04 \x01(\t\x12\r\n\x05speed\x18\x05 \x01(\r\x12\x13\n\x0btermination\x18\x06 \x01(\t\x12\x13\n\x0bis_not_scpi\x18\x07 \x01(\x08\x12\x16\n\x0e\x61nswers_writes\x18\x08 \x01(\x08\x12\x11\n\tdata_bits\x18\t \x01(\r\x12\x11\n\tstop_bits\x18\n \x01(\r\x12\x32\n\x06parity\x18\x0b \x01(\x0e\x32\".bedkeeper.api.inventory.v1.Parity\x12=\n\x0c\x66low_control\x18\x0c \x01(\x0e\x32\'.bedkeeper.api.inventory.v1.FlowControlB\t\n\x07\x61\x64\x64ress*A\n\x06Parity\x12\x16\n\x12PARITY_UNSPECIFIED\x10\x00\x12\x0e\n\nPARITY_ODD\x10\x01\x12\x0f\n\x0bPARITY_EVEN\x10\x02*`\n\x0b\x46lowControl\x12\x1c\n\x18\x46LOW_CONTROL_UNSPECIFIED\x10\x00\x12\x19\n\x15\x46LOW_CONTROL_XON_XOFF\x10\x01\x12\x18\n\x14\x46LOW_CONTROL_RTS_CTS\x10\x02\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'bedkeeper.api.inventory.v1.instrument_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
+  _globals['_PARITY']._serialized_start=766
+  _globals['_PARITY']._serialized_end=831
+  _globals['_FLOWCONTROL']._serialized_start=833
+  _globals['_FLOWCONTROL']._serialized_end=929
   _globals['_INSTRUMENT']._serialized_start=146
   _globals['_INSTRUMENT']._serialized_end=436
   _globals['_RESOURCE']._serialized_start=439
-  _globals['_RESOURCE']._serialized_end=587
+  _globals['_RESOURCE']._serialized_end=764
 # @@protoc_insertion_point(module_scope)

@@ -9,6 +9,7 @@ from google.protobuf import descriptor as _descriptor
 from google.protobuf import duration_pb2 as _duration_pb2
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -19,6 +20,44 @@ else:
     from typing_extensions import TypeAlias as _TypeAlias, Never as _Never
 
 DESCRIPTOR: _descriptor.FileDescriptor
+
+class _Parity:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _ParityEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Parity.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    PARITY_UNSPECIFIED: _Parity.ValueType  # 0
+    """None."""
+    PARITY_ODD: _Parity.ValueType  # 1
+    PARITY_EVEN: _Parity.ValueType  # 2
+
+class Parity(_Parity, metaclass=_ParityEnumTypeWrapper): ...
+
+PARITY_UNSPECIFIED: Parity.ValueType  # 0
+"""None."""
+PARITY_ODD: Parity.ValueType  # 1
+PARITY_EVEN: Parity.ValueType  # 2
+Global___Parity: _TypeAlias = Parity  # noqa: Y015
+
+class _FlowControl:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _FlowControlEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_FlowControl.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    FLOW_CONTROL_UNSPECIFIED: _FlowControl.ValueType  # 0
+    """None."""
+    FLOW_CONTROL_XON_XOFF: _FlowControl.ValueType  # 1
+    FLOW_CONTROL_RTS_CTS: _FlowControl.ValueType  # 2
+
+class FlowControl(_FlowControl, metaclass=_FlowControlEnumTypeWrapper): ...
+
+FLOW_CONTROL_UNSPECIFIED: FlowControl.ValueType  # 0
+"""None."""
+FLOW_CONTROL_XON_XOFF: FlowControl.ValueType  # 1
+FLOW_CONTROL_RTS_CTS: FlowControl.ValueType  # 2
+Global___FlowControl: _TypeAlias = FlowControl  # noqa: Y015
 
 @_typing.final
 class Instrument(_message.Message):
@@ -93,6 +132,11 @@ class Resource(_message.Message):
     SPEED_FIELD_NUMBER: _builtins.int
     TERMINATION_FIELD_NUMBER: _builtins.int
     IS_NOT_SCPI_FIELD_NUMBER: _builtins.int
+    ANSWERS_WRITES_FIELD_NUMBER: _builtins.int
+    DATA_BITS_FIELD_NUMBER: _builtins.int
+    STOP_BITS_FIELD_NUMBER: _builtins.int
+    PARITY_FIELD_NUMBER: _builtins.int
+    FLOW_CONTROL_FIELD_NUMBER: _builtins.int
     visa: _builtins.str
     serial: _builtins.str
     """A path or a pyserial URL."""
@@ -102,9 +146,16 @@ class Resource(_message.Message):
     speed: _builtins.int
     """Baud or bits a second. The library's default if zero."""
     termination: _builtins.str
-    """Ends each command and each reply."""
+    """Ends each command and each reply. If it is empty, a silence does."""
     is_not_scpi: _builtins.bool
-    """It does not answer *IDN? and *OPC?, so after a timeout the broker can only wait for silence."""
+    """It does not answer *IDN? and *OPC?."""
+    answers_writes: _builtins.bool
+    """It answers every write with one line, such as "OK"."""
+    data_bits: _builtins.int
+    """Of a serial line. 8 and 1 if zero."""
+    stop_bits: _builtins.int
+    parity: Global___Parity.ValueType
+    flow_control: Global___FlowControl.ValueType
     def __init__(
         self,
         *,
@@ -115,10 +166,15 @@ class Resource(_message.Message):
         speed: _builtins.int = ...,
         termination: _builtins.str = ...,
         is_not_scpi: _builtins.bool = ...,
+        answers_writes: _builtins.bool = ...,
+        data_bits: _builtins.int = ...,
+        stop_bits: _builtins.int = ...,
+        parity: Global___Parity.ValueType = ...,
+        flow_control: Global___FlowControl.ValueType = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "can", b"can", "serial", b"serial", "visa", b"visa"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "can", b"can", "can_channel", b"can_channel", "is_not_scpi", b"is_not_scpi", "serial", b"serial", "speed", b"speed", "termination", b"termination", "visa", b"visa"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "answers_writes", b"answers_writes", "can", b"can", "can_channel", b"can_channel", "data_bits", b"data_bits", "flow_control", b"flow_control", "is_not_scpi", b"is_not_scpi", "parity", b"parity", "serial", b"serial", "speed", b"speed", "stop_bits", b"stop_bits", "termination", b"termination", "visa", b"visa"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_address: _TypeAlias = _typing.Literal["visa", "serial", "can"]  # noqa: Y015
     _WhichOneofArgType_address: _TypeAlias = _typing.Literal["address", b"address"]  # noqa: Y015
