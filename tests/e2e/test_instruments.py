@@ -31,10 +31,10 @@ with Client() as lab:
 """
 HOLDER = """
 from bedkeeper import Client
-bed = Client().hold("one", ttl="1h")
-bed.instrument("psu").write("OUTP ON")
-print("on")
-input()
+with Client().hold("one", ttl="1h") as bed:
+    bed.instrument("psu").write("OUTP ON")
+    print("on")
+    input()
 """
 
 
@@ -135,7 +135,7 @@ def test_a_command_that_was_queued_before_a_hand_over_sends_no_byte_and_a_shared
                 bed.instrument(name).write("OUTP ON")
             assert bed.instrument(name).query("meas:temp?") == "23.5"
             assert bench.maintainer.instrument(f"one/{name}", maintenance).query("*OPC?") == "1"
-    assert bench.received("psu") == b"MEAS:VOLT?\nmeas:temp?\n*OPC?\n"
+    assert bench.received("psu") == b"MEAS:VOLT?\nOUTP OFF\nmeas:temp?\n*OPC?\n"
     assert bench.received("dmm") == bench.received("chamber") == b"meas:temp?\n*OPC?\n"
 
 
@@ -162,16 +162,18 @@ def test_a_holder_that_is_cut_short_is_followed_by_the_safe_state_before_any_oth
         read_until(holder, "on")
         [lease] = bench.admin.leases.live()
         if ending == "pre-empted":
-            following = threads.submit(bench.maintainer.book, "one", maintenance=True)
+            following = threads.submit(bench.maintainer.book, "one", maintenance=True, wait="1m")
             wait_until(
                 lambda: query(
                     lab.database_url, "UPDATE leases.leases SET yield_by = now() WHERE yield_by > now() RETURNING 1"
                 )
             )
+            wait_until(lambda: bench.admin.leases.get(lease).HasField("ending"))
+            print(file=holder.stdin, flush=True)  # Maintenance waits for its process to stop.
         elif ending == "expired":
             query(lab.database_url, "UPDATE leases.leases SET expires_at = now() WHERE ended_at IS NULL")
         elif ending == "released":
-            bench.user.release(lease)
+            print(file=holder.stdin, flush=True)
         else:
             holder.kill()
             if ending == "killed with the broker":
@@ -183,6 +185,41 @@ def test_a_holder_that_is_cut_short_is_followed_by_the_safe_state_before_any_oth
     with pytest.raises(errors.BedkeeperError):
         bench.user.instrument("one/psu", lease).write("OUTP ON")
     assert bench.received("psu") == b"OUTP ON\n" + b"OUTP OFF\n" * (ending != "released") + b"*OPC?\n"
+
+
+@pytest.mark.parametrize("is_busy", [False, True])
+def test_a_booking_whose_instrument_was_used_is_transferred_and_the_safe_state_comes_between(bench, threads, is_busy):
+    booking, slow = bench.user.book("one"), bench.hold("psu", "MEAS:VOLT?")
+    old, new = (lab.instrument("one/psu", booking) for lab in (bench.user, bench.maintainer))
+    old.write("OUTP ON")
+    if is_busy:
+        running = threads.submit(old.sequence, ["MEAS:VOLT?", "VOLT 24"], timeout="1m")
+        slow.reached.wait()
+    assert bench.user.leases.transfer(booking, "max").holder == "max"
+    if is_busy:
+        with pytest.raises(errors.LeaseStateConflict, match="pinned"):
+            bench.maintainer.leases.check_fence(booking)
+        slow.let_go.set()
+        assert "command 2 of 2" in running.exception().message
+    else:
+        wait_until(lambda: bench.received("psu").endswith(b"OUTP OFF\n"))
+    assert new.query("OUTP?") == "OFF"
+    with pytest.raises(errors.FencingStale):
+        old.write("OUTP ON")
+    bench.maintainer.leases.check_fence(booking)
+    assert bench.received("psu") == b"OUTP ON\n" + b"MEAS:VOLT?\n" * is_busy + b"OUTP OFF\nOUTP?\n"
+    assert not bench.admin.leases.audit().differing_keys
+
+
+def test_a_lease_for_one_operation_does_not_outlast_a_crash_before_its_pin(bench):
+    (bench.folder / "crash").touch()
+    with bench.ada.client(retry_for="0s") as lab, pytest.raises(errors.BedkeeperError):
+        lab.instrument("shared/dmm").query("MEAS:VOLT?", timeout="10m")
+    bench.kill()
+    assert len(list(bench.admin.leases.live())) == 1
+    bench.start()
+    wait_until(lambda: not list(bench.admin.leases.live()))
+    assert bench.maintainer.instrument("shared/dmm").query("MEAS:TEMP?") == "23.5"
 
 
 def test_a_safe_state_that_fails_freezes_the_device(bench):

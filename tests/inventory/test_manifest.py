@@ -5,6 +5,7 @@ import json
 import pytest
 import yaml
 
+from bedkeeper.api.inventory.v1.instrument_pb2 import Resource
 from bedkeeper.errors import LimitExceeded
 from bedkeeper_inventory.manifest.reading import read_manifest
 from bedkeeper_inventory.manifest.report import Report
@@ -259,3 +260,16 @@ def test_input_past_a_limit_is_refused(make, words):
 def test_input_at_the_limits_is_read():
     nested = json.loads("[" * 31 + "]" * 31)
     assert len(clean(manifest_of(*(bed(f"b{n}") for n in range(20_000)), _deep=nested)).beds) == 20_000
+
+
+def test_a_serial_line_takes_its_settings():
+    settings = {"parity": "odd", "data_bits": 7, "stop_bits": 2, "flow_control": "rtscts", "termination": "none"}
+    [instrument] = clean(connected(serial="/dev/ttyUSB7", writes="answered", **settings)).instruments.values()
+    assert instrument.resource == Resource(
+        serial="/dev/ttyUSB7",
+        parity="PARITY_ODD",
+        data_bits=7,
+        stop_bits=2,
+        flow_control="FLOW_CONTROL_RTS_CTS",
+        answers_writes=True,
+    )

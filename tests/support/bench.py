@@ -18,6 +18,7 @@ from tests.support.waiting import wait_until
 
 # A virtual bus exists inside one process, so its other node runs there. It answers id N with id N + 8, and answers the
 # data "AA" only when the other channel has asked too. The file "pause" stops the broker after its last fence check.
+# The file "crash" kills it just before it pins.
 _BROKER = """
 import os, signal, threading, can
 from bedkeeper_broker.journal import Journal
@@ -39,7 +40,13 @@ async def begin(*arguments, real=Journal.begin, **more):
         os.kill(os.getpid(), signal.SIGSTOP)
     return await real(*arguments, **more)
 
-Journal.begin = begin
+async def add_pin(*arguments, real=Journal.add_pin):
+    if os.path.exists("crash"):
+        os.remove("crash")
+        os.kill(os.getpid(), signal.SIGKILL)
+    await real(*arguments)
+
+Journal.begin, Journal.add_pin = begin, add_pin
 threading.Thread(target=node, args=[can.Bus("bench", "virtual")], daemon=True).start()
 main()
 """

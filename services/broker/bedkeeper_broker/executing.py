@@ -24,7 +24,7 @@ from bedkeeper.errors import (
 from bedkeeper.instruments import LONGEST_TIMEOUT
 from bedkeeper.times import to_duration
 from bedkeeper_broker import rules
-from bedkeeper_broker.journal import Journal
+from bedkeeper_broker.journal import Journal, ShortLease
 from bedkeeper_broker.lanes import RETRY_PAUSE, Lane, Workshop
 from bedkeeper_broker.rack import Rack
 from bedkeeper_broker.sending import Sending, unknown
@@ -35,7 +35,7 @@ from bedkeeper_common.tasks import to_completion
 
 _MOST_WAITING = 1000
 _MAX_STATION = 128
-# A short lease is released as soon as its work is done, so its length matters only after a crash.
+# A short lease is released as soon as its work is done, so its length matters only while the broker is down.
 _SHORT_LEASE_MARGIN, _LONGEST_SHORT_LEASE = timedelta(seconds=30), timedelta(hours=1)
 
 
@@ -107,12 +107,26 @@ async def _send(sending: Sending, lease_id: str, lane: Lane, shop: Workshop, cal
         raise FencingStale(f"This command needs your lease on {instrument.names[0]}. Book it first. Nothing was sent.")
     if lane.pin and lane.pin.is_short:
         await lane.settle()
-    short = await _short_lease(sending, shop, caller)
+    return await _under_short_lease(sending, lane, shop, caller)
+
+
+async def _under_short_lease(sending: Sending, lane: Lane, shop: Workshop, caller: Caller) -> ExecuteResponse:
+    asked, port = ShortLease(caller.user, _short_lease_request(sending)), shop.ports.of(sending.instrument.resource)
+    await shop.journal.add_short_lease(asked)
+    try:
+        short = await _acquire(asked.request, shop, caller)
+    except Refused:
+        await shop.journal.remove_short_lease(asked)
+        raise
     try:
         return await _under(short, sending, lane, caller, is_short=True).through(port, shop.journal)
     finally:
-        with suppress(BedkeeperError):  # The lane's watch goes on trying.
-            await lane.settle(is_orderly=True)
+        with suppress(BedkeeperError):  # The lane's watch goes on trying, or else the rack does.
+            if lane.pin and lane.pin.lease_id == short.lease_id:
+                await lane.settle(is_orderly=True)
+            else:
+                await shop.leases.release(short.lease_id, caller)
+            await shop.journal.remove_short_lease(asked)
 
 
 def _under(lease: Lease, sending: Sending, lane: Lane, caller: Caller, *, is_short: bool) -> Sending:
@@ -121,15 +135,18 @@ def _under(lease: Lease, sending: Sending, lane: Lane, caller: Caller, *, is_sho
     return replace(sending, fence=partial(lane.fence, sending.instrument, lease.lease_id, caller, is_short=is_short))
 
 
-async def _short_lease(sending: Sending, shop: Workshop, caller: Caller) -> Lease:
+def _short_lease_request(sending: Sending) -> AcquireLeaseRequest:
     length = min(4 * len(sending.commands) * sending.timeout + _SHORT_LEASE_MARGIN, _LONGEST_SHORT_LEASE)
-    request = AcquireLeaseRequest(
+    return AcquireLeaseRequest(
         keys=KeySet(keys=[sending.instrument.key]),
         duration=to_duration(length),
         station=sending.operation.station,
         note="for one operation",
         request_id=str(uuid4()),
     )
+
+
+async def _acquire(request: AcquireLeaseRequest, shop: Workshop, caller: Caller) -> Lease:
     caller = replace(caller, has_lost_an_answer=False)
     give_up_at = time.monotonic() + _SHORT_LEASE_MARGIN.total_seconds()
     while True:

@@ -14,6 +14,7 @@ from bedkeeper.api.broker.v1.broker_service_pb2 import ExecuteResponse, Operatio
 from bedkeeper.api.identity.v1.identity_service_pb2 import User
 from bedkeeper.api.inventory.v1.instrument_pb2 import Instrument
 from bedkeeper.api.leases.v1.lease_pb2 import Purpose
+from bedkeeper.api.leases.v1.lease_service_pb2 import AcquireLeaseRequest
 from bedkeeper.errors import Refused, Unavailable
 from bedkeeper_common.request_ids import RequestKey, encoded, reused
 
@@ -54,6 +55,10 @@ _MIGRATIONS = (
         user TEXT, request_id TEXT, digest TEXT NOT NULL, refusal BLOB NOT NULL, PRIMARY KEY (user, request_id)
     );
     """,
+    """
+    -- Each lease for one operation, from before it is asked for until a pin or its release has taken care of it.
+    CREATE TABLE short_leases (request_id TEXT PRIMARY KEY, user BLOB NOT NULL, request BLOB NOT NULL);
+    """,
 )
 _BEGIN = """
     INSERT INTO operations SELECT NULL, ?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, NULL, NULL
@@ -77,6 +82,12 @@ class Pin:
     is_short: bool
     user: User
     instrument: Instrument
+
+
+@dataclass(frozen=True)
+class ShortLease:
+    user: User
+    request: AcquireLeaseRequest
 
 
 @dataclass(frozen=True)
@@ -164,6 +175,17 @@ class Journal:
 
     async def remove_pin(self, pin: Pin) -> None:
         await self._run("DELETE FROM pins WHERE pin_id = ?", pin.pin_id)
+
+    async def short_leases(self) -> list[ShortLease]:
+        rows = await self._run("SELECT user, request FROM short_leases")
+        return [ShortLease(User.FromString(user), AcquireLeaseRequest.FromString(request)) for user, request in rows]
+
+    async def add_short_lease(self, asked: ShortLease) -> None:
+        stored = asked.user.SerializeToString(), asked.request.SerializeToString()
+        await self._run("INSERT INTO short_leases VALUES (?, ?, ?)", asked.request.request_id, *stored)
+
+    async def remove_short_lease(self, asked: ShortLease) -> None:
+        await self._run("DELETE FROM short_leases WHERE request_id = ?", asked.request.request_id)
 
     async def _run(self, query: str, *values: object) -> list[Any]:
         return await asyncio.wrap_future(self._thread.submit(lambda: self._sql.execute(query, values).fetchall()))

@@ -22,7 +22,7 @@ from bedkeeper.errors import (
     Unavailable,
 )
 from bedkeeper_broker import rules
-from bedkeeper_broker.journal import Journal, Pin
+from bedkeeper_broker.journal import Journal, Pin, ShortLease
 from bedkeeper_broker.ports import Ports
 from bedkeeper_broker.sending import Sending
 from bedkeeper_common import logs
@@ -41,6 +41,10 @@ class LeaseCalls:
 
     async def lease(self, lease_id: str, caller: Caller) -> Lease:
         return (await self.peer.read(self.api.GetLease, api.GetLeaseRequest(lease_id=lease_id), caller)).lease
+
+    async def release(self, lease_id: str, caller: Caller) -> None:
+        with suppress(Refused):
+            await self.peer.change(self.api.ReleaseLease, api.ReleaseLeaseRequest(lease_id=lease_id), caller)
 
     async def state_of(self, key: str, caller: Caller) -> KeyState:
         found = await self.peer.read(self.api.ListKeys, api.ListKeysRequest(prefixes=[key], page_size=1), caller)
@@ -76,6 +80,8 @@ class Lane:
                 check = api.CheckFenceRequest(lease_id=lease_id, keys=[self._key])
                 await leases.peer.read(leases.api.CheckFence, check, caller)
                 await self.settle()  # An admin's override has come before the last holder's pin has gone.
+            elif self.pin and self.pin.user.name != caller.name and await self._has_let_go(self.pin):
+                await self.settle()  # It has been transferred, and the watch has not had its turn yet.
             if self.pin:
                 with suppress(PinConflict):
                     return await self._repeat_pin(self.pin, caller)
@@ -97,7 +103,7 @@ class Lane:
         self._watch.add_done_callback(exit_on_failure)
 
     async def settle(self, *, is_orderly: bool = False) -> None:
-        """Unpins, after the safe state if the lease was cut short. `is_orderly`: a short lease's work is done."""
+        """Unpins, after the safe state unless its holder released it. `is_orderly`: a short lease's work is done."""
         if (pin := self.pin) is None:
             return
         leases, caller = self._shop.leases, Caller(pin.user)
@@ -112,11 +118,16 @@ class Lane:
                 await leases.peer.change(leases.api.FreezeKeys, freeze, caller)
         await leases.peer.change(leases.api.UnpinKeys, api.UnpinKeysRequest(pin_id=pin.pin_id), caller)
         if pin.is_short:
-            with suppress(Refused):
-                await leases.peer.change(
-                    leases.api.ReleaseLease, api.ReleaseLeaseRequest(lease_id=pin.lease_id), caller
-                )
+            await leases.release(pin.lease_id, caller)
         await self._forget(pin)
+
+    async def give_back(self, asked: ShortLease) -> None:
+        """Ends a short lease that may have been granted. Repeating its request is what finds it."""
+        leases, caller = self._shop.leases, Caller(asked.user, has_lost_an_answer=True)
+        with suppress(Refused):
+            granted = await leases.peer.change(leases.api.AcquireLease, asked.request, caller)
+            await leases.release(granted.lease.lease_id, caller)
+        await self._shop.journal.remove_short_lease(asked)
 
     async def stop(self) -> None:
         """The pin stays, for the next start."""
@@ -137,12 +148,15 @@ class Lane:
         if self._watch:
             self._watch.cancel()
 
+    async def _has_let_go(self, pin: Pin) -> bool:
+        return rules.has_let_go(await self._shop.leases.lease(pin.lease_id, Caller(pin.user)), pin.user.name)
+
     async def _needs_safe_state(self, pin: Pin) -> bool:
         leases, caller = self._shop.leases, Caller(pin.user)
         # If the pin never arrived, nothing was sent. If an admin has cleared it, the device may be someone else's.
         if pin.pin_id not in (each.pin_id for each in (await leases.state_of(self._key, caller)).pins):
             return False
-        return pin.is_short or rules.was_cut_short(await leases.lease(pin.lease_id, caller))
+        return pin.is_short or rules.needs_safe_state(await leases.lease(pin.lease_id, caller), caller.name)
 
     async def _make_safe(self, pin: Pin) -> str:
         instrument = pin.instrument
@@ -178,7 +192,7 @@ class Lane:
         async with aclosing(leases.peer.follow(leases.api.WatchEvents, request, caller, lasting=_WATCH_FOR)) as news:
             async for _ in news:
                 try:
-                    if rules.has_let_go(await leases.lease(pin.lease_id, caller)):
+                    if await self._has_let_go(pin):
                         return
                 except NotFound:
                     return

@@ -1,6 +1,7 @@
 """This broker's instruments, as the manifest has them now."""
 
 import asyncio
+from contextlib import suppress
 from datetime import timedelta
 
 from bedkeeper.api.inventory.v1.instrument_pb2 import Instrument
@@ -62,6 +63,7 @@ class Rack:
     async def keep_fresh(self) -> None:
         try:
             while True:
+                await self._end_stray_leases()
                 await self.refresh()
                 resources = {name_of(each.resource): each.resource for each in self._by_name.values()}
                 await self.shop.ports.close_all_but(set(resources))
@@ -71,6 +73,14 @@ class Rack:
         finally:
             await asyncio.gather(*(lane.stop() for lane in self._lanes.values()))
             await self.shop.ports.close_all_but(set())
+
+    async def _end_stray_leases(self) -> None:
+        """A crash or a lost answer may have left a lease for one operation that no operation is using."""
+        for asked in await self.shop.journal.short_leases():
+            if not (lane := self.lane(asked.request.keys.keys[0])).queue.locked():
+                async with lane.queue:
+                    with suppress(BedkeeperError):
+                        await lane.give_back(asked)
 
     async def _note(self, instrument: Instrument) -> None:
         """The last process may have left a query unanswered."""

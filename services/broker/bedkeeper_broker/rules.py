@@ -65,10 +65,10 @@ def safe_state_of(instrument: Instrument) -> list[Command]:
     return [Command(text=text, expects_reply="?" in text, idempotent=True) for text in instrument.safe_state]
 
 
-def has_let_go(lease: leases.Lease) -> bool:
-    return lease.state in (leases.LEASE_STATE_ENDED, leases.LEASE_STATE_SUSPENDED)
+def has_let_go(lease: leases.Lease, user: str) -> bool:
+    return lease.holder != user or lease.state in (leases.LEASE_STATE_ENDED, leases.LEASE_STATE_SUSPENDED)
 
 
-def was_cut_short(lease: leases.Lease) -> bool:
-    """A holder that releases or yields has left the device as it meant to."""
-    return lease.HasField("ending") and lease.ending.cause != leases.END_CAUSE_RELEASED
+def needs_safe_state(lease: leases.Lease, user: str) -> bool:
+    """Only a holder that releases has finished with the device, and left it as it meant to."""
+    return has_let_go(lease, user) and not (lease.holder == user and lease.ending.cause == leases.END_CAUSE_RELEASED)

@@ -16,6 +16,7 @@ _PLAIN_FENCE = """
     SELECT (
         SELECT jsonb_object_agg(k.key, k.token) FROM leases.keys k
         WHERE k.key = ANY (wanted) AND k.lease_id = l.lease_id AND k.freezes IS NULL
+            AND k.pins #> '{broker,holder}' IS NULL
         HAVING count(*) = cardinality(wanted)
     )
     FROM leases.leases l, coalesce($3::text[], l.keys) wanted

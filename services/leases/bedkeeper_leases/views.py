@@ -95,6 +95,8 @@ class Viewer(NamedTuple):
             shown = {"pinned_at": moment(pin["pinned_at"]), "bed_key": bed_keys.get(pin["pin_id"])}
             if service == _STOPPING and (stopping := row["stopping"]):
                 shown |= {"holder": self.name(stopping["holder"]), "stop_by": moment(stopping["stop_by"])}
+            elif "holder" in pin:
+                shown["holder"] = self.name(pin["holder"])
             state.pins.add(service=service, **pin | shown)
         if row["lease"]:
             lease = self.lease(row["lease"])

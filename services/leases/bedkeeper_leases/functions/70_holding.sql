@@ -46,11 +46,14 @@ BEGIN
         RETURN leases.conflict(lease, 'suspended');
     ELSIF lease.purpose = 'PURPOSE_MAINTENANCE' AND (lease.overrides OR NOT (command->'may_maintain')::boolean) THEN
         RETURN leases.conflict(lease, 'maintenance');
-    ELSIF EXISTS (SELECT FROM leases.keys k WHERE k.key = ANY (lease.keys) AND k.pins IS NOT NULL) THEN
+    ELSIF EXISTS (SELECT FROM leases.keys k WHERE k.key = ANY (lease.keys) AND k.pins - 'broker' <> '{}') THEN
         RETURN leases.conflict(lease, 'pinned');
     ELSIF EXISTS (SELECT FROM unnest(lease.keys) named, leases.closure_at(named)) THEN
         RETURN leases.conflict(lease, 'closed');
     END IF;
+    -- A broker's pin lasts until it has made the device safe. It now names whose it is, and fails anyone else's fence.
+    UPDATE leases.keys k SET pins = jsonb_set(k.pins, '{broker,holder}', to_jsonb(lease.holder))
+    WHERE k.key = ANY (lease.keys) AND k.pins ? 'broker' AND NOT k.pins->'broker' ? 'holder';
     lease.holder := command->>'to_user';
     PERFORM leases.raise_tokens(lease);
     RETURN leases.save(lease, 'EVENT_KIND_TRANSFERRED', command->>'caller', NULL, now);
@@ -77,13 +80,15 @@ DECLARE
     held int;
     elsewhere int;
     frozen text;
+    is_changing_hands boolean;
 BEGIN
     IF cardinality(wanted) = 0 THEN
         wanted := lease.keys;
     END IF;
     SELECT jsonb_object_agg(k.key, k.token), count(*) FILTER (WHERE k.lease_id = lease.lease_id),
-        count(*) FILTER (WHERE k.lease_id <> lease.lease_id), min(k.key) FILTER (WHERE k.freezes IS NOT NULL)
-    INTO tokens, held, elsewhere, frozen FROM leases.keys k WHERE k.key = ANY (wanted);
+        count(*) FILTER (WHERE k.lease_id <> lease.lease_id), min(k.key) FILTER (WHERE k.freezes IS NOT NULL),
+        bool_or(k.pins #>> '{broker,holder}' <> lease.holder AND (k.pins #>> '{broker,lease_id}')::uuid = lease.lease_id)
+    INTO tokens, held, elsewhere, frozen, is_changing_hands FROM leases.keys k WHERE k.key = ANY (wanted);
 
     IF lease.holder <> holder OR elsewhere > 0 THEN
         RETURN leases.refusal('REASON_FENCING_STALE', leases.answer(lease));
@@ -93,6 +98,8 @@ BEGIN
         RETURN leases.refusal('REASON_FENCING_STALE', leases.answer(lease));
     ELSIF frozen IS NOT NULL AND NOT lease.overrides THEN
         RETURN leases.refusal('REASON_KEY_FROZEN', jsonb_build_object('state', leases.key_state(frozen)));
+    ELSIF is_changing_hands THEN
+        RETURN leases.conflict(lease, 'pinned');
     END IF;
     RETURN jsonb_build_object('tokens', tokens);
 END $$;

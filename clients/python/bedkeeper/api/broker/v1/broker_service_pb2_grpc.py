@@ -54,7 +54,7 @@ class BrokerServiceServicer:
     """
 
     def Execute(self, request, context):
-        """Sends commands in order, with nobody else's between them, each after a fence check. The request_id is the
+        """Sends commands in order, with no other user's between them, each after a fence check. The request_id is the
         operation's id and is recorded first: a repeat gives the first answer or error, and never sends again. A refusal
         means that no command was sent.
         Reasons: NOT_FOUND, FENCING_STALE, LEASE_EXPIRED, KEY_FROZEN, UNDER_MAINTENANCE, LEASE_UNAVAILABLE,

@@ -36,7 +36,7 @@ class BrokerServiceStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> BrokerServiceAsyncStub: ...
     Execute: _grpc.UnaryUnaryMultiCallable[_broker_service_pb2.ExecuteRequest, _broker_service_pb2.ExecuteResponse]
-    """Sends commands in order, with nobody else's between them, each after a fence check. The request_id is the
+    """Sends commands in order, with no other user's between them, each after a fence check. The request_id is the
     operation's id and is recorded first: a repeat gives the first answer or error, and never sends again. A refusal
     means that no command was sent.
     Reasons: NOT_FOUND, FENCING_STALE, LEASE_EXPIRED, KEY_FROZEN, UNDER_MAINTENANCE, LEASE_UNAVAILABLE,
@@ -55,7 +55,7 @@ class BrokerServiceAsyncStub(BrokerServiceStub):
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Execute: _aio.UnaryUnaryMultiCallable[_broker_service_pb2.ExecuteRequest, _broker_service_pb2.ExecuteResponse]  # type: ignore[assignment]
-    """Sends commands in order, with nobody else's between them, each after a fence check. The request_id is the
+    """Sends commands in order, with no other user's between them, each after a fence check. The request_id is the
     operation's id and is recorded first: a repeat gives the first answer or error, and never sends again. A refusal
     means that no command was sent.
     Reasons: NOT_FOUND, FENCING_STALE, LEASE_EXPIRED, KEY_FROZEN, UNDER_MAINTENANCE, LEASE_UNAVAILABLE,
@@ -77,7 +77,7 @@ class BrokerServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _broker_service_pb2.ExecuteRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_broker_service_pb2.ExecuteResponse, _abc.Awaitable[_broker_service_pb2.ExecuteResponse]]:
-        """Sends commands in order, with nobody else's between them, each after a fence check. The request_id is the
+        """Sends commands in order, with no other user's between them, each after a fence check. The request_id is the
         operation's id and is recorded first: a repeat gives the first answer or error, and never sends again. A refusal
         means that no command was sent.
         Reasons: NOT_FOUND, FENCING_STALE, LEASE_EXPIRED, KEY_FROZEN, UNDER_MAINTENANCE, LEASE_UNAVAILABLE,

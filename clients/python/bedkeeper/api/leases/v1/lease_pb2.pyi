@@ -531,7 +531,9 @@ class Pin(_message.Message):
     bed_key: _builtins.str
     """As Freeze.bed_key."""
     holder: _builtins.str
-    """Set if the service is "lease": whose process is being waited for, and for how long. See Lease.stop_by."""
+    """Set if the service is "lease": whose process is being waited for, and for how long. See Lease.stop_by. A
+    broker's pin has a holder once its lease has been transferred: the one who used the device.
+    """
     @_builtins.property
     def pinned_at(self) -> _timestamp_pb2.Timestamp: ...
     @_builtins.property

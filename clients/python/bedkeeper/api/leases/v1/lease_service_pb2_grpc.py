@@ -300,7 +300,8 @@ class LeaseServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def TransferLease(self, request, context):
-        """Hands an unpinned booking to another user with no free gap. Its id, keys, expiry and run stay. The holder only.
+        """Hands a booking to another user with no free gap. Its id, keys, expiry and run stay. The holder only. It may have no
+        pin but a broker's, and until that has gone the new holder's fence fails for the key with LEASE_STATE_CONFLICT.
         Reasons: NOT_FOUND (the lease, or a user who may hold it), LEASE_EXPIRED, FENCING_STALE, LEASE_STATE_CONFLICT.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)

@@ -93,7 +93,8 @@ class LeaseServiceStub:
     Reasons: NOT_FOUND.
     """
     TransferLease: _grpc.UnaryUnaryMultiCallable[_lease_service_pb2.TransferLeaseRequest, _lease_service_pb2.TransferLeaseResponse]
-    """Hands an unpinned booking to another user with no free gap. Its id, keys, expiry and run stay. The holder only.
+    """Hands a booking to another user with no free gap. Its id, keys, expiry and run stay. The holder only. It may have no
+    pin but a broker's, and until that has gone the new holder's fence fails for the key with LEASE_STATE_CONFLICT.
     Reasons: NOT_FOUND (the lease, or a user who may hold it), LEASE_EXPIRED, FENCING_STALE, LEASE_STATE_CONFLICT.
     """
     CheckFence: _grpc.UnaryUnaryMultiCallable[_lease_service_pb2.CheckFenceRequest, _lease_service_pb2.CheckFenceResponse]
@@ -212,7 +213,8 @@ class LeaseServiceAsyncStub(LeaseServiceStub):
     Reasons: NOT_FOUND.
     """
     TransferLease: _aio.UnaryUnaryMultiCallable[_lease_service_pb2.TransferLeaseRequest, _lease_service_pb2.TransferLeaseResponse]  # type: ignore[assignment]
-    """Hands an unpinned booking to another user with no free gap. Its id, keys, expiry and run stay. The holder only.
+    """Hands a booking to another user with no free gap. Its id, keys, expiry and run stay. The holder only. It may have no
+    pin but a broker's, and until that has gone the new holder's fence fails for the key with LEASE_STATE_CONFLICT.
     Reasons: NOT_FOUND (the lease, or a user who may hold it), LEASE_EXPIRED, FENCING_STALE, LEASE_STATE_CONFLICT.
     """
     CheckFence: _aio.UnaryUnaryMultiCallable[_lease_service_pb2.CheckFenceRequest, _lease_service_pb2.CheckFenceResponse]  # type: ignore[assignment]
@@ -412,7 +414,8 @@ class LeaseServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _lease_service_pb2.TransferLeaseRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_lease_service_pb2.TransferLeaseResponse, _abc.Awaitable[_lease_service_pb2.TransferLeaseResponse]]:
-        """Hands an unpinned booking to another user with no free gap. Its id, keys, expiry and run stay. The holder only.
+        """Hands a booking to another user with no free gap. Its id, keys, expiry and run stay. The holder only. It may have no
+        pin but a broker's, and until that has gone the new holder's fence fails for the key with LEASE_STATE_CONFLICT.
         Reasons: NOT_FOUND (the lease, or a user who may hold it), LEASE_EXPIRED, FENCING_STALE, LEASE_STATE_CONFLICT.
         """
 
