@@ -57,9 +57,10 @@ class Talk:
     def __init__(self, conversation, instrument, device=None):
         self.conversation, self.instrument, self.device = conversation, instrument, device
 
-    def __call__(self, text, timeout=10, user="ada", **fields):
+    def __call__(self, text, timeout=None, user="ada", **fields):
         command = Command(text=text, expects_reply="?" in text or "#" in text, **fields)
-        exchange = Exchange(command, self.instrument, timeout, user)
+        # A text device's first write is waited out.
+        exchange = Exchange(command, self.instrument, timeout or (10 if command.expects_reply else 1), user)
         self.conversation.prepare(exchange)
         return self.conversation.say(exchange)
 
@@ -117,7 +118,7 @@ def test_an_ok_after_every_reply_is_no_answer_either(connect):
 @pytest.mark.parametrize("is_not_scpi", [False, True])
 def test_a_write_that_is_declared_as_answered_gives_its_answer(connect, is_not_scpi):
     ask = connect("serial", SCPI | PLAIN | {b"ON": [0.2, b"OK\n"]}, answers_writes=True, is_not_scpi=is_not_scpi)
-    assert [ask("ON"), ask("VOLT?")] == [b"OK", b"12.0"]
+    assert [ask("ON", timeout=10), ask("VOLT?")] == [b"OK", b"12.0"]
 
 
 @every_line
@@ -176,6 +177,11 @@ def test_a_listed_read_gets_a_text_device_back_in_step(connect, steps):
         ask("SLOW?", timeout=0.05)
     ask.conversation.prepare(Exchange(Command(expects_reply=True), ask.instrument, 0.05, "ada"))
     assert ask("VOLT?") == b"12.0"
+
+
+def test_a_text_device_that_is_slow_to_say_ok_need_not_be_declared(connect):
+    ask = connect("serial", PLAIN | {b"ON": [0.3, b"OK\n"]}, is_not_scpi=True)
+    assert [ask(each, timeout=1) for each in ("VOLT?", "ON", "CURR?", "ON", "VOLT?")][::2] == [b"12.0", b"0.5", b"12.0"]
 
 
 def test_a_text_device_finishes_with_one_user_before_the_next_asks(connect):

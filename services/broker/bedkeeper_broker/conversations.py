@@ -15,6 +15,8 @@ from bedkeeper_broker.replies import GAP_S, Replies, data_in
 
 _LONGEST_MARK = 8
 _ECHOES_REMEMBERED = 256
+# Long enough to read what has already arrived.
+_GLANCE_S = 0.01
 _IDENTIFY, _COMPLETE = b"*IDN?", b"*OPC?"
 _ONE = re.compile(rb"\+?1")
 _BEHIND = "it has not caught up since a reply was late"
@@ -79,6 +81,8 @@ class Text:
         self._ignores_identify = self._may_yet_identify = False
         # It has sent lines that nobody asked for.
         self._says_more = False
+        # Its first write is given a whole timeout, to learn whether it answers writes.
+        self._has_written = self._has_heard_out_a_write = False
         # Unknown until it has answered something. `_skipped` holds the last lines that were taken for echoes.
         self._echoes_nothing: bool | None = None
         self._skipped: deque[bytes] = deque(maxlen=2)
@@ -108,6 +112,7 @@ class Text:
         if is_read or b"?" in text:
             debt.add()
         self._write(text)
+        self._has_written = not is_read
         if not is_read:
             return b""
         reply = self._read_reply(exchange)
@@ -263,7 +268,9 @@ class Text:
             self._replies.discard()
             return
         give_up_at = max(debt.open_until, time.monotonic()) + exchange.patience_s
-        quiet_at = debt.sent_at + GAP_S
+        quiet_at = max(debt.sent_at + GAP_S, time.monotonic() + _GLANCE_S)
+        if self._has_written and not self._has_heard_out_a_write:
+            quiet_at, self._has_heard_out_a_write = max(quiet_at, debt.open_until), True
         while True:
             if debt.user != exchange.user or self._says_more:
                 quiet_at = max(quiet_at, debt.open_until)
