@@ -1,196 +1,282 @@
-"""Random sequences of changes give the same holders, tokens and queue in PostgreSQL as in the model."""
+"""Random sequences of changes give the same holders, tokens, queue and earmarks in PostgreSQL as in the model."""
 
 import asyncio
-from contextlib import AsyncExitStack
+import os
+import random
+from collections.abc import Callable
+from copy import deepcopy
+from dataclasses import replace
 from datetime import timedelta
-from itertools import count
+from itertools import count, permutations
+from typing import NamedTuple
 from uuid import uuid4
 
 import asyncpg
-from hypothesis import HealthCheck, seed, settings
-from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule, run_state_machine_as_test
 
+from bedkeeper.api.leases.v1 import lease_pb2 as api
 from bedkeeper_common.database import connect
-from bedkeeper_common.migrations import migrate
 from bedkeeper_common.settings import DatabaseSettings
 from bedkeeper_leases import alternatives, terms
 from bedkeeper_leases.store import Store
-from tests.support.lease_model import GRACE, Model, Request
+from tests.support.lease_model import GRACE, Group, Model, Request
 from tests.support.leasing import pass_time
 
-KEYS = st.frozensets(st.sampled_from("abc"), min_size=1, max_size=2)
-PICK = st.integers(0, 20)
+STORIES, STEPS = int(os.environ.get("BEDKEEPER_TEST_STORIES", 20)), 60
+KEYS = "abcde"
+ADDRESSES = [f"ip/192.0.2.0/192.0.2.{n}" for n in (1, 2, 3, 8)]
+POOL = api.AddressPool(
+    label="pool", ranges=[{"first": "192.0.2.1", "last": "192.0.2.3"}, {"first": "192.0.2.8", "last": "192.0.2.8"}]
+)
 TERMS = terms.by_prefix({"": terms.Terms(grace=timedelta(minutes=GRACE), total=timedelta(days=999))})
 STREAM = {"replica": str(uuid4()), "stream": str(uuid4())}
 TABLES = "leases, keys, pins, events, event_keys, lists, alternatives, pool_ranges, blocks, waiters, lines, earmarks"
+# In minutes. It orders the steps as the database's clock does.
+TICK = 1e-6
 
 
-class Machine(RuleBasedStateMachine):
-    def __init__(self, run, store, sql, reached):
-        super().__init__()
-        self.run, self.store, self.sql, self.reached = run, store, sql, reached
+class Step(NamedTuple):
+    command: dict
+    # Makes the same change in a model, and gives the outcome. None accepts any.
+    in_model: Callable
+
+
+def command(action, **arguments):
+    return {"action": action, "caller": "u", "terms": TERMS, **arguments}
+
+
+def as_list(wanted):
+    def group(each):
+        if each.is_pool:
+            return api.Group(count=each.count, pool=0)
+        return api.Group(count=each.count, options=[api.KeySet(keys=keys) for keys in each.options])
+
+    return api.AlternativeList(alternatives=[{"groups": map(group, groups)} for groups in wanted], pools=[POOL])
+
+
+class Story:
+    def __init__(self, seed, store, sql, reached):
+        self.chance, self.store, self.sql, self.reached = random.Random(seed), store, sql, reached
         self.model, self.names, self.lease_ids = Model(), map(str, count()), {}
-        run(sql.execute(";".join(f"DELETE FROM leases.{table}" for table in TABLES.split(", ")[::-1])))
+        # Few, so that waiters share lines.
+        self.lists = [self._alternatives() for _ in range(6)]
 
-    def change(self, action, **arguments):
-        return self.run(self.store.change({"action": action, "caller": "u", "terms": TERMS, **arguments}))
+    async def play(self):
+        await self.sql.execute(";".join(f"DELETE FROM leases.{table}" for table in TABLES.split(", ")[::-1]))
+        for _ in range(STEPS):
+            await self.chance.choices((self._one, self._batch, self._interrupt, self._time_passes), (12, 5, 1, 2))[0]()
+        assert await self.store.change(command("audit", rebuild=False)) == {"keys": [], "lease_ids": []}
+        happened = "SELECT unnest(ARRAY[lease->>'end_cause', kind, reason]) FROM leases.events"
+        self.reached.update(row[0] for row in await self.sql.fetch(happened))
 
-    def leases(self):
-        return [each for each in self.model.requests if each.name in self.lease_ids][-5:]
+    async def _one(self):
+        await self._take(self._any_step())
 
-    def on_lease(self, action, pick, **arguments):
-        request = self.leases()[pick % len(self.leases())]
-        return request, "refused" not in self.change(action, lease_id=self.lease_ids[request.name], **arguments)
+    async def _batch(self):
+        await self._take(*(self._any_step() for _ in range(self.chance.randint(2, 3))))
 
-    @rule(keys=KEYS, hours=st.sampled_from([1, 4]), waits=st.sampled_from([None, 90, 600, 600]), beats=st.booleans(),
-          kind=st.sampled_from(["production", "production", "urgent", "maintenance"]))  # fmt: skip
-    def ask(self, keys, hours, waits, beats, kind):
-        request = Request(next(self.names), keys, 60 * hours, kind == "maintenance", beats, int(kind == "urgent"))
-        request.deadline = self.model.now + (waits or 0)
-        answer = self.change(
+    async def _interrupt(self):
+        """A hand-over takes more steps in a row than chance often gives."""
+        wanted = ((Group(1, ((self.chance.choice(KEYS),),)),),)
+        for kind in ("production", "maintenance"):
+            await self._take(self._ask(wanted, kind, waits=600, beats=True))
+        if self._happens(0.4):
+            await self._time_passes(GRACE)
+        elif step := self._give_way():
+            await self._take(step)
+        for name in list(self.model.requests)[-2:]:
+            if name in self.lease_ids and self._happens(0.6):
+                await self._take(self._release(name))
+
+    async def _time_passes(self, minutes=None):
+        minutes = minutes or self.chance.choice((25, 45, 70))
+        await pass_time(self.sql, timedelta(minutes=minutes))
+        await self._take(Step(command("settle"), lambda model: model.pass_time(minutes)))
+
+    async def _take(self, *steps):
+        """Steps that are sent together share a batch. They are concurrent, so any order of them is right."""
+        answers = await asyncio.gather(*(self.store.change(step.command) for step in steps))
+        seen, self.model.favourites = await self._read()
+        self.model.now += TICK
+        expected = []
+        for order in permutations(zip(steps, answers, strict=True)):
+            model = deepcopy(self.model)
+            outcomes = [(step.in_model(model), model.serve())[0] in (None, _outcome(answer)) for step, answer in order]
+            expected.append(_state_of(model) if all(outcomes) else {"outcomes": outcomes})
+            if expected[-1] == seen:
+                self.model = model
+                return
+        assert seen == expected[0], (steps, answers)
+
+    async def _read(self):
+        live = await self.store.leases(holder="", key_prefix="", host="", after_serial=0, limit=999)
+        for lease in live:
+            self.lease_ids[lease["note"]] = lease["lease_id"]
+            if lease["confirm_by"]:
+                await self.store.change(command("confirm", lease_id=lease["lease_id"]))
+                self.reached.add(
+                    "an address after a wait" if {*ADDRESSES} & {*lease["keys"]} else "a grant after a wait"
+                )
+        rows = await self.sql.fetch("SELECT k.*, l.note FROM leases.keys k LEFT JOIN leases.leases l USING (lease_id)")
+        queue = await self.store.queue()
+        lines = {line["list_id"]: frozenset(line["earmarks"]) for line in queue["lines"]}
+        earmarks = {waiter["note"]: lines[waiter["list_id"]] for waiter in queue["waiters"]}
+        seen = {
+            "holders": {row["key"]: row["note"] for row in rows if row["note"]},
+            "tokens": {row["key"]: row["token"] for row in rows if row["token"]},
+            "pinned": {row["key"] for row in rows if row["pins"]},
+            "frozen": {row["key"] for row in rows if row["freezes"]},
+            "queue": list(earmarks.items()),
+            "asked to yield": {lease["note"] for lease in live if lease["yield_by"]},
+        }
+        return seen, {self.lists[int(name.split()[1])]: keys for name, keys in earmarks.items() if " " in name}
+
+    def _alternatives(self):
+        def groups():
+            keys = self.chance.sample(KEYS, 3)
+            named = self.chance.choice(
+                (Group(1, ((keys[0],),)), Group(1, (tuple(keys[:2]),)), Group(2, tuple((key,) for key in keys)))
+            )
+            pool = Group(self.chance.choice((1, 2, 2, 3, 5)), tuple((key,) for key in ADDRESSES), is_pool=True)
+            return (named, pool) if self._happens(0.3) else (named,)
+
+        return tuple(groups() for _ in range(self.chance.choice((1, 1, 2, 3))))
+
+    def _any_step(self):
+        kinds = (self._ask,) * 5 + (self._release,) * 3 + (self._renew, self._give_way, self._leave)
+        while not (step := self.chance.choice((*kinds, self._pin, self._unpin, self._freeze, self._thaw))()):
+            pass
+        return step
+
+    def _ask(self, wanted=None, kind=None, *, waits=None, beats=None):
+        name = next(self.names)
+        if wanted is None:
+            wanted, beats = self.chance.choice(self.lists), self._happens(0.5)
+            kind = self.chance.choice(("production", "production", "production", "urgent", "maintenance"))
+            waits, name = self.chance.choice((None, 90, 600, 600)), f"{name} {self.lists.index(wanted)}"
+        minutes = self.chance.choice((60, 240))
+        request = Request(name, wanted, minutes, kind == "maintenance", beats, int(kind == "urgent"))
+        asking = command(
             "wait" if waits else "acquire",
-            list_digest="".join(sorted(keys)),
-            list=alternatives.storable(alternatives.all_of(sorted(keys)), most=1),
-            duration=3600 * hours,
+            list_digest=str(wanted),
+            list=alternatives.storable(as_list(wanted), most=3),
+            duration=60 * minutes,
             timeout=60 * (waits or 0),
             term="TERM_HEARTBEAT" if beats else "TERM_BOOKING",
             policy="HAND_OVER_POLICY_PREEMPT" if beats else "HAND_OVER_POLICY_WAIT",
             purpose="PURPOSE_MAINTENANCE" if request.maintains else "PURPOSE_PRODUCTION",
             priority=request.priority,
-            note=request.name,
-            waiter=request.name,
+            note=name,
+            waiter=name,
             station="",
             **STREAM,
         )
-        outcome = "granted" if "lease" in answer else "queued" if "ticket" in answer else "refused"
-        assert outcome == self.model.ask(request, waits=bool(waits))
+        return Step(asking, lambda model: model.ask(replace(request, deadline=model.now + (waits or 0)), waits=waits))
 
-    @rule(key=st.sampled_from("abc"), then=st.sampled_from(["nothing", "yield", "grace"]), ends=st.booleans())
-    def interrupt(self, key, then, ends):
-        """A hand-over takes more steps in a row than chance often gives."""
-        for kind in ("production", "maintenance"):
-            self.ask(frozenset(key), hours=4, waits=600, beats=True, kind=kind)
-            self.agrees_with_the_model()
-        if then == "grace":
-            self.time_passes(GRACE)
-        elif then == "yield" and self.model.asked_to_yield:
-            self.give_way(elsewhere=False)
-        self.agrees_with_the_model()
-        if ends:
-            for request in self.model.requests[-2:]:
-                if request in self.model.stopping or (request.maintains and request.state == "holding"):
-                    self.change("release", lease_id=self.lease_ids[request.name])
-                    self.model.end(request)
-                    self.agrees_with_the_model()
+    def _leave(self):
+        if waiting := self.model.in_state("waiting"):
+            name = self.chance.choice(waiting).name
+            return Step(command("leave", waiter=name), lambda model: model.end(model.requests[name]))
+        return None
 
-    @precondition(lambda self: self.model.in_state("waiting"))
-    @rule(pick=PICK)
-    def leave(self, pick):
-        waiting = self.model.in_state("waiting")
-        self.change("leave", waiter=(request := waiting[pick % len(waiting)]).name)
-        self.model.end(request)
-
-    @precondition(lambda self: self.lease_ids)
-    @rule(pick=PICK, forced=st.booleans(), elsewhere=st.booleans())
-    def release(self, pick, forced, elsewhere):
-        request, _ = self.on_lease("force_release" if forced else "release", pick, process_may_be_running=elsewhere)
-        self.model.end(request, forced=forced, elsewhere=elsewhere)
-
-    @precondition(lambda self: self.lease_ids)
-    @rule(pick=PICK, beat=st.booleans())
-    def renew(self, pick, beat):
-        request, done = self.on_lease("heartbeat" if beat else "extend", pick, duration=3600)
-        assert done == (request.state != "over" and request.beats == beat)
-        if done:
-            request.expires = self.model.now + request.minutes if beat else request.expires + 60
-            self.model.tokens.update(request.keys if request.state == "holding" and not beat else ())
-
-    @precondition(lambda self: self.model.asked_to_yield)
-    @rule(elsewhere=st.booleans())
-    def give_way(self, elsewhere):
-        request = self.model.asked_to_yield[0]
-        self.change("yield", lease_id=self.lease_ids[request.name], process_may_be_running=elsewhere)
-        self.model.give_way(request, elsewhere=elsewhere)
-
-    @precondition(lambda self: self.lease_ids)
-    @rule(pick=PICK)
-    def pin(self, pick):
-        pin = {"pin_id": next(self.names), "service": "dispatch", "keys": [], "forbids_preemption": False}
-        request, done = self.on_lease("pin", pick, **pin)
-        assert done == (self.model.may_touch(request) and not request.keys & self.model.pinned)
-        if done:
-            self.model.pins[pin["pin_id"]] = request.keys
-
-    @precondition(lambda self: self.model.pins)
-    @rule()
-    def unpin(self):
-        self.change("unpin", service="dispatch", pin_id=self.model.pins.popitem()[0])
-
-    @precondition(lambda self: not self.model.freezes)
-    @rule(key=st.sampled_from("abc"))
-    def freeze(self, key):
-        self.change("freeze", keys=[key], actor="u", reason="broken")
-        self.model.freezes.append({key})
-
-    @precondition(lambda self: self.model.freezes)
-    @rule(keys=KEYS)
-    def thaw(self, keys):
-        self.change("thaw", keys=sorted(keys), actor="u", reason="mended", freeze_id="", any_freeze=True, force=False)
-        self.model.freezes = [each for each in self.model.freezes if not each & keys]
-
-    @rule(minutes=st.sampled_from([25, 45, 70]))
-    def time_passes(self, minutes):
-        self.run(pass_time(self.sql, timedelta(minutes=minutes)))
-        self.model.pass_time(minutes)
-
-    @invariant()
-    def agrees_with_the_model(self):
-        self.model.serve()
-        live = self.run(self.store.leases(holder="", key_prefix="", host="", after_serial=0, limit=999))
-        for lease in live:
-            self.lease_ids[lease["note"]] = lease["lease_id"]
-            if lease["confirm_by"]:
-                self.change("confirm", lease_id=lease["lease_id"])
-                self.reached.add("granted after a wait")
-        rows = self.run(
-            self.sql.fetch("SELECT k.*, l.note FROM leases.keys k LEFT JOIN leases.leases l USING (lease_id)")
-        )
-        assert {row["key"]: row["note"] for row in rows if row["note"]} == {
-            key: holder.name for key, holder in self.model.holders.items()
-        }
-        assert {row["key"]: row["token"] for row in rows if row["token"]} == self.model.tokens
-        assert {row["key"] for row in rows if row["pins"]} == self.model.pinned
-        assert {row["key"] for row in rows if row["freezes"]} == self.model.frozen
-        assert [row["note"] for row in self.run(self.store.queue())["waiters"]] == [w.name for w in self.model.queue]
-        assert {lease["note"] for lease in live if lease["yield_by"]} == {
-            each.name for each in self.model.asked_to_yield
-        }
-
-    def teardown(self):
-        assert self.change("audit", rebuild=False) == {"keys": [], "lease_ids": []}
-        happened = "SELECT unnest(ARRAY[lease->>'end_cause', kind, reason]) FROM leases.events"
-        self.reached.update(row[0] for row in self.run(self.sql.fetch(happened)))
-
-
-def test_the_store_agrees_with_the_model(database_url):
-    reached, stack = set(), AsyncExitStack()
-    # A loop of its own, which leaves the one that async tests share in place.
-    with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
-
-        def run(work):
-            return runner.get_loop().run_until_complete(work)
-
-        database = run(stack.enter_async_context(connect(DatabaseSettings(database_url=database_url), "leases")))
-        try:
-            run(migrate(database, "bedkeeper_leases"))
-            sql = run(asyncpg.connect(database_url))
-            stack.push_async_callback(sql.close)
-            chosen = settings(
-                max_examples=15, stateful_step_count=50, deadline=None, database=None, suppress_health_check=HealthCheck
+    def _release(self, name=None):
+        forced, elsewhere = (False, False) if name else (self._happens(0.3), self._happens(0.3))
+        if name := name or self._a_lease():
+            action = "force_release" if forced else "release"
+            return Step(
+                command(action, lease_id=self.lease_ids[name], process_may_be_running=elsewhere),
+                lambda model: model.end(model.requests[name], forced=forced, elsewhere=elsewhere),
             )
-            run_state_machine_as_test(seed(2026)(lambda: Machine(run, Store(database), sql, reached)), settings=chosen)
+        return None
+
+    def _renew(self):
+        beat = self._happens(0.5)
+        if name := self._a_lease():
+            return Step(
+                command("heartbeat" if beat else "extend", lease_id=self.lease_ids[name], duration=3600),
+                lambda model: "granted" if model.renew(model.requests[name], by_heartbeat=beat) else "refused",
+            )
+        return None
+
+    def _give_way(self):
+        elsewhere = self._happens(0.2)
+        if asked := self.model.asked_to_yield:
+            name = self.chance.choice(asked).name
+            return Step(
+                command("yield", lease_id=self.lease_ids[name], process_may_be_running=elsewhere),
+                lambda model: model.give_way(model.requests[name], elsewhere=elsewhere),
+            )
+        return None
+
+    def _pin(self):
+        pin = {"pin_id": next(self.names), "service": "dispatch", "keys": [], "forbids_preemption": False}
+        if name := self._a_lease():
+            return Step(
+                command("pin", lease_id=self.lease_ids[name], **pin),
+                lambda model: "done" if model.pin(model.requests[name], pin["pin_id"]) else "refused",
+            )
+        return None
+
+    def _unpin(self):
+        if pin_id := next(iter(self.model.pins), None):
+            unpin = command("unpin", service="dispatch", pin_id=pin_id)
+            return Step(unpin, lambda model: model.pins.pop(pin_id, None) and None)
+        return None
+
+    def _freeze(self):
+        key = self.chance.choice((*KEYS, ADDRESSES[0]))
+        if len(self.model.freezes) < 2:
+            freeze = command("freeze", keys=[key], actor="u", reason="broken")
+            return Step(freeze, lambda model: model.freezes.append({key}))
+        return None
+
+    def _thaw(self):
+        if not self.model.frozen:
+            return None
+        key = self.chance.choice(sorted(self.model.frozen))
+
+        def thaw(model):
+            model.freezes = [each for each in model.freezes if key not in each]
+
+        which = {"freeze_id": "", "any_freeze": True, "force": False}
+        return Step(command("thaw", keys=[key], actor="u", reason="mended", **which), thaw)
+
+    def _a_lease(self):
+        recent = list(self.lease_ids)[-5:]
+        return self.chance.choice(recent) if recent else None
+
+    def _happens(self, likelihood):
+        return self.chance.random() < likelihood
+
+
+def _outcome(answer):
+    if "refused" in answer:
+        return "refused"
+    return "queued" if "ticket" in answer else "granted" if "lease" in answer else "done"
+
+
+def _state_of(model):
+    return {
+        "holders": {key: holder.name for key, holder in model.holders.items()},
+        "tokens": dict(model.tokens),
+        "pinned": model.pinned,
+        "frozen": model.frozen,
+        "queue": [(each.name, model.earmarks[each.line]) for each in model.queue],
+        "asked to yield": {each.name for each in model.asked_to_yield},
+    }
+
+
+async def test_the_store_agrees_with_the_model(migrated_url):
+    reached, sql = set(), await asyncpg.connect(migrated_url)
+    async with connect(DatabaseSettings(database_url=migrated_url), "leases") as database:
+        try:
+            for seed in range(STORIES):
+                await Story(seed, Store(database), sql, reached).play()
         finally:
-            run(stack.aclose())
-    assert reached >= {"granted after a wait", "EVENT_KIND_RESUMED", "END_CAUSE_PREEMPTED", "END_CAUSE_EXPIRED"}
-    assert reached >= {"its process has stopped", "its TTL has passed"}
+            await sql.close()
+    assert reached >= {
+        "a grant after a wait",
+        "an address after a wait",
+        "its process has stopped",
+        "its TTL has passed",
+    }
+    assert reached >= {"EVENT_KIND_RESUMED", "END_CAUSE_PREEMPTED", "END_CAUSE_EXPIRED"}

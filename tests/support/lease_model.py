@@ -1,9 +1,38 @@
-"""What the lease service should do, with no hints, no lines, and the whole queue looked at each time."""
+"""What the lease service should do, with no hints, and the whole queue looked at each time."""
 
 from collections import Counter
 from dataclasses import dataclass
+from enum import IntEnum
+from math import inf
+from typing import NamedTuple
 
 GRACE = 40
+
+
+class Grade(IntEnum):
+    FREE, BOOKED, BUSY, MAINTENANCE, FROZEN, IMPOSSIBLE = range(6)
+
+
+class Obstacle(NamedTuple):
+    grade: Grade
+    free_at: float = inf
+
+
+NO_OBSTACLE, EARMARKED = Obstacle(Grade.FREE), Obstacle(Grade.BOOKED, -inf)
+
+
+class Group(NamedTuple):
+    """So many of the options, each a tuple of keys. A pool's options are its addresses."""
+
+    count: int
+    options: tuple
+    is_pool: bool = False
+
+
+class Offer(NamedTuple):
+    obstacle: Obstacle
+    keys: frozenset
+    named: frozenset
 
 
 @dataclass(eq=False)
@@ -11,39 +40,56 @@ class Request:
     """Waiting, holding, suspended or over. Times are minutes."""
 
     name: str
-    keys: frozenset
+    # Each alternative is a tuple of groups.
+    alternatives: tuple
     minutes: int
     maintains: bool
     beats: bool
     priority: int
-    deadline: float = float("inf")
-    ticket: float = float("inf")
+    keys: frozenset = frozenset()
+    deadline: float = inf
+    ticket: float = inf
     state: str = "waiting"
-    expires: int | None = None
-    yield_by: int | None = None
+    expires: float | None = None
+    yield_by: float | None = None
 
     @property
     def rank(self):
         return not self.maintains, self.state != "suspended", self.state == "waiting" and -self.priority, self.ticket
 
+    @property
+    def line(self):
+        return self.name if self.state == "suspended" else self.alternatives
+
 
 class Model:
     def __init__(self):
         self.now = 0
-        self.requests = []
+        self.requests = {}
         self.tokens = Counter()
         self.pins = {}
         self.freezes = []
         # Heartbeat leases that were taken from a process which may still be running.
         self.stopping = set()
+        self.earmarks = {}
+        # Either of two equally good alternatives may be earmarked. By line, these are the ones to prefer.
+        self.favourites = {}
         self._tickets = 0
 
     def in_state(self, *states):
-        return [each for each in self.requests if each.state in states]
+        return [each for each in self.requests.values() if each.state in states]
 
     @property
     def queue(self):
         return sorted(self.in_state("waiting", "suspended"), key=lambda each: each.rank)
+
+    @property
+    def firsts(self):
+        """The first waiter of each line, in the order of service."""
+        firsts = {}
+        for each in self.queue:
+            firsts.setdefault(each.line, each)
+        return firsts
 
     @property
     def holders(self):
@@ -63,14 +109,16 @@ class Model:
 
     def ask(self, request, *, waits):
         """Gives "granted", "queued" or "refused"."""
-        under_maintenance = any(each.maintains and each.keys & request.keys for each in self.in_state("holding"))
-        waiting_helps = not request.maintains if request.keys & self.frozen else not under_maintenance
-        if not self._is_free_for(request) and not (waits and waiting_helps):
+        grade = (offer := self._best_offer(request)).obstacle.grade
+        waiting_helps = grade in (Grade.BOOKED, Grade.BUSY) or (grade == Grade.FROZEN and not request.maintains)
+        if grade != Grade.FREE and not (waits and waiting_helps):
             return "refused"
-        self.requests.append(request)
+        self.requests[request.name] = request
+        if grade == Grade.FREE:
+            self._grant(request, offer)
+            return "granted"
         self._take_ticket(request)
-        self.serve()
-        return "granted" if request.state == "holding" else "queued"
+        return "queued"
 
     def end(self, request, *, forced=False, expired=False, elsewhere=False):
         """`elsewhere` is a release that does not come from the lease's own process."""
@@ -84,15 +132,28 @@ class Model:
             self.freezes.append(request.keys)
         request.state = "over"
 
+    def renew(self, request, *, by_heartbeat):
+        if request.state == "over" or request.beats != by_heartbeat:
+            return False
+        request.expires = self.now + request.minutes if by_heartbeat else request.expires + 60
+        self.tokens.update(request.keys if request.state == "holding" and not by_heartbeat else ())
+        return True
+
     def give_way(self, request, *, elsewhere=False):
+        if request.state != "holding" or request.yield_by is None:
+            return
         if elsewhere and request.beats:
             self.end(request, forced=True)
-        elif request.state == "holding" and request.yield_by is not None:
-            request.state, request.yield_by, request.deadline = "suspended", None, float("inf")
+        else:
+            request.state, request.yield_by, request.deadline = "suspended", None, inf
+            request.alternatives = ((Group(1, (tuple(request.keys),)),),)
             self._take_ticket(request)
 
-    def may_touch(self, request):
-        return request.state == "holding" and not request.keys & self.frozen
+    def pin(self, request, pin_id):
+        if request.state != "holding" or request.keys & (self.frozen | self.pinned):
+            return False
+        self.pins[pin_id] = request.keys
+        return True
 
     def pass_time(self, minutes):
         self.now += minutes
@@ -106,25 +167,68 @@ class Model:
                 self.end(each, forced=True)
 
     def serve(self):
-        while ready := next(filter(self._is_free_for, self.queue), None):
-            if ready.state == "waiting":
-                ready.expires = self.now + ready.minutes
-            ready.state = "holding"
-            self.tokens.update(ready.keys)
-        wanted = set().union(*(self._earmarks(each) for each in self.queue if each.maintains))
+        while any(self._serve(first) for first in self.firsts.values()):
+            pass
+        self.earmarks = {line: self.earmarks.get(line, frozenset()) for line in self.firsts}
+        wanted = set().union(*(self.earmarks[line] for line, first in self.firsts.items() if first.maintains))
         for each in self.in_state("holding"):
             if each.maintains or not each.keys & wanted:
                 each.yield_by = None
             elif each.yield_by is None:
                 each.yield_by = self.now + GRACE
 
+    def _serve(self, first):
+        """Whether anything changed."""
+        offer, marked = self._best_offer(first), self.earmarks.get(first.line, frozenset())
+        grade = offer.obstacle.grade
+        worst = max((self._obstacle(key, first).grade for key in marked), default=Grade.IMPOSSIBLE)
+        if grade == Grade.FREE:
+            self.earmarks.pop(first.line, None)
+            self._grant(first, offer)
+            return True
+        if grade >= Grade.FROZEN and first.state != "suspended":
+            self.earmarks[first.line] = frozenset()
+        elif not marked or (worst >= Grade.MAINTENANCE and grade < worst):
+            self.earmarks[first.line] = offer.named
+        return self.earmarks[first.line] != marked
+
+    def _grant(self, request, offer):
+        if request.state == "waiting":
+            request.expires = self.now + request.minutes
+        request.state, request.keys = "holding", offer.keys
+        self.tokens.update(request.keys)
+
     def _take_ticket(self, request):
         self._tickets += 1
         request.ticket = self._tickets
 
-    def _earmarks(self, request):
-        return request.keys if request.state == "suspended" or not request.keys & self.frozen else set()
+    def _best_offer(self, request):
+        offers = [self._offer(groups, request) for groups in request.alternatives]
+        best = [each for each in offers if each.obstacle == min(offer.obstacle for offer in offers)]
+        favourite = None if best[0].obstacle == NO_OBSTACLE else self.favourites.get(request.line)
+        return next((each for each in best if each.named == favourite), best[0])
 
-    def _is_free_for(self, request):
-        ahead = (self._earmarks(each) for each in self.queue if each.rank < request.rank)
-        return not request.keys & set(self.holders).union(self.pinned, self.frozen, *ahead)
+    def _offer(self, groups, request):
+        worst, keys, named = NO_OBSTACLE, set(), set()
+        for group in groups:
+            options = [(max(self._obstacle(key, request) for key in each), each) for each in group.options]
+            if group.is_pool:  # Whatever holds an address, the pool is only short of it.
+                options = [(min(obstacle, Obstacle(Grade.BUSY)), each) for obstacle, each in options]
+            chosen = sorted(options, key=lambda option: option[0])[: group.count]
+            worst = max(worst, chosen[-1][0] if len(chosen) == group.count else Obstacle(Grade.IMPOSSIBLE))
+            keys.update(*(each for _, each in chosen))
+            named.update(*(each for _, each in chosen if not group.is_pool))
+        return Offer(Obstacle(Grade.BUSY) if worst == EARMARKED else worst, frozenset(keys), frozenset(named))
+
+    def _obstacle(self, key, request):
+        holder = self.holders.get(key)
+        if key in self.frozen:
+            return Obstacle(Grade.FROZEN)
+        if holder and holder.maintains:
+            return Obstacle(Grade.MAINTENANCE)
+        if holder and not holder.beats:
+            return Obstacle(Grade.BOOKED, holder.expires)
+        if holder or key in self.pinned:
+            return Obstacle(Grade.BUSY)
+        ahead = (line for line, first in self.firsts.items() if first.rank < request.rank)
+        return EARMARKED if any(key in self.earmarks.get(line, ()) for line in ahead) else NO_OBSTACLE
