@@ -4,10 +4,9 @@ import asyncio
 import os
 import random
 from collections.abc import Callable
-from copy import deepcopy
 from dataclasses import replace
 from datetime import timedelta
-from itertools import count, permutations
+from itertools import count
 from typing import NamedTuple
 from uuid import uuid4
 
@@ -16,7 +15,7 @@ import asyncpg
 from bedkeeper.api.leases.v1 import lease_pb2 as api
 from bedkeeper_common.database import connect
 from bedkeeper_common.settings import DatabaseSettings
-from bedkeeper_leases import alternatives, terms
+from bedkeeper_leases import alternatives, commands, terms
 from bedkeeper_leases.store import Store
 from tests.support.lease_model import GRACE, Group, Model, Request
 from tests.support.leasing import pass_time
@@ -27,21 +26,18 @@ ADDRESSES = [f"ip/192.0.2.0/192.0.2.{n}" for n in (1, 2, 3, 8)]
 POOL = api.AddressPool(
     label="pool", ranges=[{"first": "192.0.2.1", "last": "192.0.2.3"}, {"first": "192.0.2.8", "last": "192.0.2.8"}]
 )
-TERMS = terms.by_prefix({"": terms.Terms(grace=timedelta(minutes=GRACE), total=timedelta(days=999))})
-STREAM = {"replica": str(uuid4()), "stream": str(uuid4())}
-TABLES = "leases, keys, pins, events, event_keys, lists, alternatives, pool_ranges, blocks, waiters, lines, earmarks"
+TERMS = terms.rows_of({"": terms.Terms(grace=timedelta(minutes=GRACE), total=timedelta(days=999))})
+STREAM = {"replica": uuid4(), "stream": uuid4()}
+USER = commands.Sender("u", "u")
+TABLES = "leases, keys, pins, events, event_keys, lists, alternatives, pool_ranges, hint_keys, waiters, lines, earmarks"
 # In minutes. It orders the steps as the database's clock does.
 TICK = 1e-6
 
 
 class Step(NamedTuple):
-    command: dict
+    command: commands.Command
     # Makes the same change in a model, and gives the outcome. None accepts any.
     in_model: Callable
-
-
-def command(action, **arguments):
-    return {"action": action, "caller": "u", "terms": TERMS, **arguments}
 
 
 def as_list(wanted):
@@ -64,8 +60,8 @@ class Story:
         await self.sql.execute(";".join(f"DELETE FROM leases.{table}" for table in TABLES.split(", ")[::-1]))
         for _ in range(STEPS):
             await self.chance.choices((self._one, self._batch, self._interrupt, self._time_passes), (12, 5, 1, 2))[0]()
-        assert await self.store.change(command("audit", rebuild=False)) == {"keys": [], "lease_ids": []}
-        happened = "SELECT unnest(ARRAY[lease->>'end_cause', kind, reason]) FROM leases.events"
+        assert await self.store.change(commands.Audit(rebuild=False)) == {"keys": [], "lease_ids": []}
+        happened = "SELECT unnest(ARRAY[lease->>'end_cause', kind::text, reason]) FROM leases.events"
         self.reached.update(row[0] for row in await self.sql.fetch(happened))
 
     async def _one(self):
@@ -90,29 +86,24 @@ class Story:
     async def _time_passes(self, minutes=None):
         minutes = minutes or self.chance.choice((25, 45, 70))
         await pass_time(self.sql, timedelta(minutes=minutes))
-        await self._take(Step(command("settle"), lambda model: model.pass_time(minutes)))
+        await self._take(Step(commands.Leave(waiter="nobody"), lambda model: model.pass_time(minutes)))
 
     async def _take(self, *steps):
-        """Steps that are sent together share a batch. They are concurrent, so any order of them is right."""
-        answers = await asyncio.gather(*(self.store.change(step.command) for step in steps))
+        """Steps that are sent together share a batch, and run in their order."""
+        answers = await asyncio.gather(*(self.store.change(step.command, USER) for step in steps))
         seen, self.model.favourites = await self._read()
         self.model.now += TICK
-        expected = []
-        for order in permutations(zip(steps, answers, strict=True)):
-            model = deepcopy(self.model)
-            outcomes = [(step.in_model(model), model.serve())[0] in (None, _outcome(answer)) for step, answer in order]
-            expected.append(_state_of(model) if all(outcomes) else {"outcomes": outcomes})
-            if expected[-1] == seen:
-                self.model = model
-                return
-        assert seen == expected[0], (steps, answers)
+        for step, answer in zip(steps, answers, strict=True):
+            assert step.in_model(self.model) in (None, _outcome(answer)), step.command
+            self.model.serve()
+        assert seen == _state_of(self.model), steps
 
     async def _read(self):
         live = await self.store.leases(holder="", key_prefix="", host="", after_serial=0, limit=999)
         for lease in live:
             self.lease_ids[lease["note"]] = lease["lease_id"]
             if lease["confirm_by"]:
-                await self.store.change(command("confirm", lease_id=lease["lease_id"]))
+                await self.store.change(commands.Confirm(lease_id=lease["lease_id"]), USER)
                 self.reached.add(
                     "an address after a wait" if {*ADDRESSES} & {*lease["keys"]} else "a grant after a wait"
                 )
@@ -155,35 +146,36 @@ class Story:
             waits, name = self.chance.choice((None, 90, 600, 600)), f"{name} {self.lists.index(wanted)}"
         minutes = self.chance.choice((60, 240))
         request = Request(name, wanted, minutes, kind == "maintenance", beats, int(kind == "urgent"))
-        asking = command(
-            "wait" if waits else "acquire",
+        asking = commands.Acquire(
             list_digest=str(wanted),
             list=alternatives.storable(as_list(wanted), most=3),
-            duration=60 * minutes,
-            timeout=60 * (waits or 0),
+            duration=timedelta(minutes=minutes),
             term="TERM_HEARTBEAT" if beats else "TERM_BOOKING",
             policy="HAND_OVER_POLICY_PREEMPT" if beats else "HAND_OVER_POLICY_WAIT",
             purpose="PURPOSE_MAINTENANCE" if request.maintains else "PURPOSE_PRODUCTION",
             priority=request.priority,
             note=name,
-            waiter=name,
-            station="",
-            **STREAM,
         )
+        if len(wanted) == 1 and len(wanted[0]) == 1 and len(wanted[0][0].options) == 1:
+            asking = replace(asking, keys=wanted[0][0].options[0], list_digest=None, list=None)
+        if waits:
+            asking = commands.Wait(request=asking, waiter=name, timeout=timedelta(minutes=waits), **STREAM)
         return Step(asking, lambda model: model.ask(replace(request, deadline=model.now + (waits or 0)), waits=waits))
 
     def _leave(self):
         if waiting := self.model.in_state("waiting"):
             name = self.chance.choice(waiting).name
-            return Step(command("leave", waiter=name), lambda model: model.end(model.requests[name]))
+            return Step(commands.Leave(waiter=name), lambda model: model.end(model.requests[name]))
         return None
 
     def _release(self, name=None):
         forced, elsewhere = (False, False) if name else (self._happens(0.3), self._happens(0.3))
         if name := name or self._a_lease():
-            action = "force_release" if forced else "release"
+            lease_id = self.lease_ids[name]
             return Step(
-                command(action, lease_id=self.lease_ids[name], process_may_be_running=elsewhere),
+                commands.ForceRelease(lease_id=lease_id, reason="needed")
+                if forced
+                else commands.Release(lease_id=lease_id, process_may_be_running=elsewhere),
                 lambda model: model.end(model.requests[name], forced=forced, elsewhere=elsewhere),
             )
         return None
@@ -191,8 +183,11 @@ class Story:
     def _renew(self):
         beat = self._happens(0.5)
         if name := self._a_lease():
+            lease_id = self.lease_ids[name]
             return Step(
-                command("heartbeat" if beat else "extend", lease_id=self.lease_ids[name], duration=3600),
+                commands.Heartbeat(lease_id=lease_id)
+                if beat
+                else commands.Extend(lease_id=lease_id, duration=timedelta(hours=1), may_maintain=True),
                 lambda model: "granted" if model.renew(model.requests[name], by_heartbeat=beat) else "refused",
             )
         return None
@@ -202,7 +197,7 @@ class Story:
         if asked := self.model.asked_to_yield:
             name = self.chance.choice(asked).name
             return Step(
-                command("yield", lease_id=self.lease_ids[name], process_may_be_running=elsewhere),
+                commands.Yield(lease_id=self.lease_ids[name], process_may_be_running=elsewhere),
                 lambda model: model.give_way(model.requests[name], elsewhere=elsewhere),
             )
         return None
@@ -211,21 +206,21 @@ class Story:
         pin = {"pin_id": next(self.names), "service": "dispatch", "keys": [], "forbids_preemption": False}
         if name := self._a_lease():
             return Step(
-                command("pin", lease_id=self.lease_ids[name], **pin),
+                commands.Pin(lease_id=self.lease_ids[name], **pin),
                 lambda model: "done" if model.pin(model.requests[name], pin["pin_id"]) else "refused",
             )
         return None
 
     def _unpin(self):
         if pin_id := next(iter(self.model.pins), None):
-            unpin = command("unpin", service="dispatch", pin_id=pin_id)
+            unpin = commands.Unpin(service="dispatch", pin_id=pin_id)
             return Step(unpin, lambda model: model.pins.pop(pin_id, None) and None)
         return None
 
     def _freeze(self):
         key = self.chance.choice((*KEYS, ADDRESSES[0]))
         if len(self.model.freezes) < 2:
-            freeze = command("freeze", keys=[key], actor="u", reason="broken")
+            freeze = commands.Freeze(keys=[key], reason="broken")
             return Step(freeze, lambda model: model.freezes.append({key}))
         return None
 
@@ -238,7 +233,7 @@ class Story:
             model.freezes = [each for each in model.freezes if key not in each]
 
         which = {"freeze_id": "", "any_freeze": True, "force": False}
-        return Step(command("thaw", keys=[key], actor="u", reason="mended", **which), thaw)
+        return Step(commands.Thaw(keys=[key], reason="mended", **which), thaw)
 
     def _a_lease(self):
         recent = list(self.lease_ids)[-5:]
@@ -268,6 +263,7 @@ def _state_of(model):
 async def test_the_store_agrees_with_the_model(migrated_url):
     reached, sql = set(), await asyncpg.connect(migrated_url)
     async with connect(DatabaseSettings(database_url=migrated_url), "leases") as database:
+        await Store(database).change(commands.Configure(terms=TERMS, is_synchronous=False))
         try:
             for seed in range(STORIES):
                 await Story(seed, Store(database), sql, reached).play()

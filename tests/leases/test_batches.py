@@ -1,34 +1,16 @@
-"""Changes that share a commit, and the plain ones among them that are made all at once."""
+"""Changes that share a commit."""
 
 import asyncio
-import json
-import re
-from itertools import count
-
-import pytest
 
 from bedkeeper import errors
-from bedkeeper.api.leases.v1.lease_pb2 import Process, Tenure
 from bedkeeper_common.callers import Service
 from bedkeeper_leases.batching import Batches
-from tests.support.hub import running_hub
 from tests.support.leasing import (
-    HEARTBEAT,
-    HOUR,
-    MAINTENANCE,
     acquire,
-    any_of,
     give_back,
     queue_up,
 )
 from tests.support.waiting import eventually
-
-TERMS = {"lock/short/": {"per_grant": "10m", "ttl": "1m", "may_opt_out": False}}
-
-
-@pytest.fixture
-def settings():
-    return {"lease_terms": TERMS}
 
 
 async def in_one_batch(hub, *calls):
@@ -64,7 +46,7 @@ async def test_one_batch_grants_each_key_once_and_answers_twins_alike(hub, alice
     assert await sql.fetchval("SELECT max(token) FROM leases.keys") == 1
 
 
-async def test_a_plain_request_never_overtakes_the_queue_or_a_freeze(hub, alice, bob, mia):
+async def test_a_request_in_a_batch_never_overtakes_the_queue_or_a_freeze(hub, alice, bob, mia):
     held, _ = await acquire(alice, "lock/a"), await hub.admin.leases.FreezeKeys(keys=["lock/frozen"], reason="x")
     large = await queue_up(mia, "lock/a", "lock/earmarked")
     answers = await in_one_batch(
@@ -90,62 +72,6 @@ async def test_a_lost_commit_is_unknown_to_each_and_is_not_sent_again():
     batches = Batches(commit)
     one, other = await asyncio.gather(batches.submit({"n": 1}), batches.submit({"n": 2}), return_exceptions=True)
     assert (sent, type(one), type(other), one is other) == ([[{"n": 1}, {"n": 2}]], *[errors.OutcomeUnknown] * 2, False)
-
-
-async def test_plain_changes_leave_what_the_general_ones_would(hub, postgres, migrated_template):
-    """The same story twice: once by named keys, and once as a list of alternatives with the plain path taken out."""
-    beating = Tenure(
-        term="TERM_HEARTBEAT", process=Process(host="h", boot_id="b", pid_namespace="n", pid=7), priority=0
-    )
-    wishes = [
-        (["lock/a", "lock/b"], {"note": "n", "station": "s", "duration": HOUR / 7}),
-        (["lock/short/a"], {}),
-        (["lock/short/b"], {"tenure": beating}),
-        (["lock/c"], {"tenure": HEARTBEAT}),
-        (["lock/d", "lock/short/d"], {}),
-        (["lock/short/e"], {"duration": HOUR}),
-        (["lock/short/f"], {"tenure": Tenure(term="TERM_HEARTBEAT", policy="HAND_OVER_POLICY_WAIT")}),
-    ]
-
-    async def story(hub, want):
-        alice, ids, sql = await hub.add_user("alice"), map(str, count()), await hub.sql()
-        answers = [
-            (
-                await asyncio.gather(
-                    acquire(alice, **want(keys), **fields, request_id=next(ids)), return_exceptions=True
-                )
-            )[0]
-            for keys, fields in wishes
-        ]
-        maintenance = await queue_up(hub.admin, "lock/b", tenure=MAINTENANCE, request_id="m")
-        for lease in answers[:5]:
-            await alice.leases.ReleaseLease(lease_id=lease.lease_id, request_id=next(ids))
-        await acquire(alice, **want(["lock/a"]))
-        await maintenance.granted()
-        tables = [
-            await sql.fetchval(f"SELECT jsonb_agg({row} ORDER BY {order}) FROM leases.{table} t")
-            for table, row, order in (
-                ("leases", "to_jsonb(t) || jsonb_build_object('span', expires_at - granted_at)", "serial"),
-                ("keys", "t", "key"),
-                ("events", "t", "sequence"),
-                ("event_keys", "t", "sequence, key"),
-                ("requests", "to_jsonb(t) - 'digest'", "request_id"),
-            )
-        ]
-        ids_seen = {}
-        text = re.sub(
-            r"[0-9a-f-]{36}", lambda found: str(ids_seen.setdefault(found[0], len(ids_seen))), "\n".join(tables)
-        )
-        return list(map(json.loads, re.sub(r"\d{4}-\d\d-\d\dT[^\"]+", "time", text).splitlines())), str(answers[5:])
-
-    plain = await story(hub, lambda keys: {"keys": {"keys": keys}})
-    async with running_hub(postgres.new_database(like=migrated_template), Service.LEASES, lease_terms=TERMS) as other:
-        await (await other.sql()).execute(
-            "CREATE OR REPLACE FUNCTION leases.change_plain(commands jsonb, now timestamptz) RETURNS jsonb[] "
-            "LANGUAGE sql AS 'SELECT NULL::jsonb[]'"
-        )
-        assert plain == await story(other, lambda keys: {"alternatives": any_of(keys)})
-    assert (len(plain[0][0]), plain[1].count("LeaseTermExceeded")) == (7, 2)
 
 
 async def test_those_far_back_in_the_queue_hear_their_places_too(alice, bob):

@@ -6,6 +6,8 @@ import pytest
 
 from bedkeeper import errors
 from bedkeeper.api.leases.v1 import lease_pb2 as api
+from bedkeeper_common.database import to_json
+from bedkeeper_leases.commands import Acquire, Sender
 from tests.support.leasing import (
     HOUR,
     acquire,
@@ -153,9 +155,9 @@ async def test_a_grant_reads_no_more_rows_in_a_long_list_than_in_a_short_one(age
         stored = await agent.leases.PutAlternatives(alternatives=any_of(*(f"bed/{size}/{n}" for n in range(size))))
         for _ in range(size // 10):
             await acquire(agent, alternatives_digest=stored.digest)
-        command = f"""{{"action": "acquire", "caller": "a", "list_digest": "{stored.digest}", "note": "", "station": "",
-            "term": "TERM_BOOKING", "purpose": "PURPOSE_PRODUCTION", "policy": "HAND_OVER_POLICY_WAIT", "priority": 0,
-            "terms": {{"": {{"default": 60, "per_grant": 60, "total": 60}}}}}}"""
+        tenure = {"term": "TERM_BOOKING", "purpose": "PURPOSE_PRODUCTION", "policy": "HAND_OVER_POLICY_WAIT"}
+        arguments = Acquire(list_digest=stored.digest, **tenure)
+        command = to_json([{"action": "acquire", "sender": Sender("a", "a"), "arguments": arguments}])
         read = "SELECT sum(seq_tup_read + idx_tup_fetch) FROM pg_stat_xact_all_tables WHERE schemaname = 'leases'"
         async with sql.transaction():
             before = await sql.fetchval(read)

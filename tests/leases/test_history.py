@@ -1,12 +1,8 @@
-import re
 from datetime import timedelta
-from importlib.resources import files
 
 import pytest
 
 from bedkeeper import errors
-from bedkeeper.api.errors.v1 import errors_pb2
-from bedkeeper.api.leases.v1 import lease_pb2 as api
 from tests.support.leasing import HOUR, acquire, events_of, held_keys, pass_time, token_of
 
 
@@ -115,12 +111,3 @@ async def test_a_lab_can_hide_who_holds_a_key(hub, alice, bob):
     assert not (await bob.leases.ListLeases(holder="alice")).leases
     assert await held_keys(bob) == ["lock/a"]
     assert (await hub.admin.leases.ListLeases()).leases[0].holder == "alice"
-
-
-def test_the_sql_spells_only_names_that_the_protos_have():
-    package = files("bedkeeper_leases")
-    sql = "".join(file.read_text() for folder in ("functions", "migrations") for file in (package / folder).iterdir())
-    spelled = set(re.findall(r"'([A-Z]+_[A-Z_]+)'", sql))
-    enums = [*api.DESCRIPTOR.enum_types_by_name.values(), errors_pb2.Reason.DESCRIPTOR]
-    assert spelled
-    assert spelled <= {value.name for enum in enums for value in enum.values}

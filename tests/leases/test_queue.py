@@ -208,15 +208,15 @@ async def test_a_thousand_idle_waiters_and_watching_holders_cost_no_connection_a
     # Each statement that finishes moves its connection's state_change, so sampling them sees any poll per waiter.
     activity = "SELECT pid, query, state_change FROM pg_stat_activity WHERE datname = current_database() AND pid <> $1"
 
-    async def are_two_pulses_alone():
+    async def are_two_polls_alone():
         seen, earlier = set(), {tuple(row) for row in await sql.fetch(activity, sql.get_server_pid())}
-        while len({row for row in seen if "leases.pulse" in row[1]}) < 3:
+        while len({row for row in seen if "leases.poll" in row[1]}) < 3:
             seen |= {tuple(row) for row in await sql.fetch(activity, sql.get_server_pid())} - earlier
         statements = {query for _, query, _ in seen if "leases." in query and "leases.trust" not in query}
-        return statements == {"SELECT leases.pulse($1)"}
+        return statements == {"SELECT leases.poll($1)"}
 
     # At first, the last waiters' arrival is still being told to the others. A poll would never stop.
-    await eventually(are_two_pulses_alone, "the queries to stop")
+    await eventually(are_two_polls_alone, "the queries to stop")
     assert len(await sql.fetch(activity, sql.get_server_pid())) <= 10
 
     for waiter in waiters:

@@ -56,7 +56,7 @@ async def test_a_watcher_that_reads_nothing_holds_up_nobody_and_misses_nothing(h
 async def test_events_arrive_although_their_notification_is_lost(alice, sql):
     async with aclosing(alice.leases.WatchEvents()) as watch:
         await anext(watch)
-        source = await sql.fetchval("SELECT pg_get_functiondef('leases.record'::regproc)")
+        source = await sql.fetchval("SELECT pg_get_functiondef('leases.announce_events'::regproc)")
         assert "'bedkeeper_leases'" in source
         await sql.execute(source.replace("'bedkeeper_leases'", "'nobody_listens'"))
         lease = await acquire(alice, "lock/a")

@@ -208,9 +208,12 @@ async def listen(settings: DatabaseSettings, channel: str, notified: Callable[[s
 
 
 async def _use_json(connection: "asyncpg.Connection[asyncpg.Record]") -> None:
-    await connection.set_type_codec(
-        "jsonb", schema="pg_catalog", encoder=lambda value: orjson.dumps(value).decode(), decoder=orjson.loads
-    )
+    await connection.set_type_codec("jsonb", schema="pg_catalog", encoder=to_json, decoder=orjson.loads)
+
+
+def to_json(value: object) -> str:
+    """A timedelta becomes seconds. Unlike days, they do not stretch when the session's time zone changes its clocks."""
+    return orjson.dumps(value, default=timedelta.total_seconds).decode()
 
 
 async def _keep_session(_: "asyncpg.Connection[asyncpg.Record]") -> None:

@@ -1,8 +1,9 @@
 """Brings a service's schema up to date from the SQL files in its package.
 
 `migrations/NNNN_name.sql` files run once each, in order, and are frozen once released. `functions/*.sql` files hold
-CREATE OR REPLACE FUNCTION statements and run again whenever any of them changes. A release that changes a function also
-adds a migration, if only a comment, so that an older replica refuses to start and cannot put the old function back.
+all of the schema's functions and composite types, which are dropped and made again whenever any file changes. A release
+that changes one also adds a migration, if only a comment, so that an older replica refuses to start and cannot put the
+old function back.
 """
 
 import hashlib
@@ -17,6 +18,13 @@ from bedkeeper_common.database import Connection, Database
 _OLDEST_POSTGRESQL = 15
 _LOCK_SCHEMA = "SELECT pg_advisory_xact_lock(hashtextextended('bedkeeper migrations of ' || $1, 0))"
 _SCHEMA_EXISTS = "SELECT to_regnamespace($1) IS NOT NULL"
+_DROP_STATEMENTS = """
+    SELECT 'DROP FUNCTION ' || string_agg(p.oid::regprocedure::text, ', ') FROM pg_proc p
+    WHERE p.pronamespace = $1::text::regnamespace
+    UNION ALL
+    SELECT 'DROP TYPE ' || string_agg(c.oid::regclass::text, ', ') FROM pg_class c
+    WHERE c.relnamespace = $1::text::regnamespace AND c.relkind = 'c'
+"""
 
 
 async def migrate(database: Database, package: str | Traversable) -> None:
@@ -55,7 +63,9 @@ async def _apply(connection: Connection, schema: str, folder: Traversable) -> No
     for number in range(version + 1, newest + 1):
         await connection.execute(migrations[number])
     if functions and (version, applied_digest) != (newest, functions_digest):
-        await connection.execute(functions)
+        drops = [row[0] for row in await connection.fetch(_DROP_STATEMENTS, schema) if row[0]]
+        # Unchecked, a function may call one from a later file, and name an enum value that this transaction has added.
+        await connection.execute(";".join([*drops, "SET LOCAL check_function_bodies = off", functions]))
     await connection.execute(
         f"UPDATE {schema}.schema_version SET version = $1, functions_digest = $2", newest, functions_digest
     )

@@ -4,7 +4,7 @@ import ipaddress
 from collections.abc import Iterable, Iterator
 from itertools import pairwise
 
-from bedkeeper.api.leases.v1.lease_pb2 import AddressPool, Alternative, AlternativeList, Group, KeySet
+from bedkeeper.api.leases.v1.lease_pb2 import AddressPool, Alternative, AlternativeList, Group
 from bedkeeper.errors import InvalidArgument, LimitExceeded
 from bedkeeper.keys import LOCK, MAX_KEYS, MAX_OPTION_KEYS
 from bedkeeper_common.arguments import checked_text
@@ -13,11 +13,6 @@ MAX_KEY_LENGTH = 512
 MAX_ALTERNATIVES = 100_000
 # A list that comes with the request is stored while the lock is held.
 MAX_INLINE_ALTERNATIVES = 1000
-
-
-def all_of(keys: Iterable[str]) -> AlternativeList:
-    group = Group(count=1, options=[KeySet(keys=list(dict.fromkeys(keys)))])
-    return AlternativeList(alternatives=[Alternative(groups=[group])])
 
 
 def checked_keys(keys: Iterable[str]) -> list[str]:
@@ -93,14 +88,14 @@ def _group(group: Group, listed: AlternativeList) -> dict[str, object]:
 
 def _ranges(number: int, pool: AddressPool) -> list[dict[str, object]]:
     try:
-        spans = [(ipaddress.ip_address(span.first), ipaddress.ip_address(span.last)) for span in pool.ranges]
+        ranges = [(ipaddress.ip_address(each.first), ipaddress.ip_address(each.last)) for each in pool.ranges]
     except ValueError as error:
         raise InvalidArgument(f"The pool {pool.label!r} is malformed: {error}.") from error
-    ends = [(int(first), int(last)) for first, last in spans]
+    ends = [(int(first), int(last)) for first, last in ranges]
     if (
-        len({address.version for span in spans for address in span}) > 1
+        len({address.version for each in ranges for address in each}) > 1
         or any(first > last for first, last in ends)
         or any(one[1] >= other[0] for one, other in pairwise(ends))
     ):
         raise InvalidArgument(f"The ranges of the pool {pool.label!r} must be of one family, ascending and disjoint.")
-    return [{"pool": number, "first": str(first), "last": str(last)} for first, last in spans]
+    return [{"pool": number, "first": str(first), "last": str(last)} for first, last in ranges]

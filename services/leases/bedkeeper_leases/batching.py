@@ -11,10 +11,9 @@ import asyncpg
 from bedkeeper.errors import InvalidArgument, OutcomeUnknown, Unavailable
 from bedkeeper_leases.views import Row
 
-# A notification names each of a batch's leases, and holds at most 8,000 bytes.
 _LARGEST_BATCH = 128
 # Then the next goes on another connection, so that a dead one holds up only its own batch.
-_PATIENCE = timedelta(milliseconds=100)
+_NEXT_BATCH_AFTER = timedelta(milliseconds=100)
 
 
 class _Entry(NamedTuple):
@@ -49,7 +48,7 @@ class Batches:
             self._latest = asyncio.create_task(self._send_waiting(), context=self._waiting[0].context)
             self._sending.add(self._latest)
             self._latest.add_done_callback(self._ended)
-            self._timer = asyncio.get_running_loop().call_later(_PATIENCE.total_seconds(), self._start_next)
+            self._timer = asyncio.get_running_loop().call_later(_NEXT_BATCH_AFTER.total_seconds(), self._start_next)
 
     def _ended(self, task: asyncio.Task[None]) -> None:
         self._sending.discard(task)

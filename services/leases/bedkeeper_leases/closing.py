@@ -4,10 +4,11 @@ from bedkeeper_common.callers import Service
 from bedkeeper_common.database import connect
 from bedkeeper_common.migrations import migrate
 from bedkeeper_common.settings import DatabaseSettings
+from bedkeeper_leases.commands import Close
 from bedkeeper_leases.store import Store
 
 
 async def close_lab(settings: DatabaseSettings) -> None:
     async with connect(settings, Service.LEASES) as database:
         await migrate(database, "bedkeeper_leases")
-        await Store(database).change({"action": "close", "reason": "the database was restored from a snapshot"})
+        await Store(database).change(Close(reason="the database was restored from a snapshot"))

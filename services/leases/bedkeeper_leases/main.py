@@ -17,8 +17,9 @@ from bedkeeper_common.streams import Streams
 from bedkeeper_common.tasks import background
 from bedkeeper_common.trust import follow_identity
 from bedkeeper_leases import terms
+from bedkeeper_leases.commands import Configure
 from bedkeeper_leases.metrics import State
-from bedkeeper_leases.pulse import CHANNEL, Pulse
+from bedkeeper_leases.poller import CHANNEL, Poller
 from bedkeeper_leases.rpc import LeaseServicer
 from bedkeeper_leases.service import Leases
 from bedkeeper_leases.store import Store
@@ -37,24 +38,24 @@ async def assemble(stack: AsyncExitStack, settings: Settings) -> server.App:
     database = await stack.enter_async_context(connect(settings, Service.LEASES))
     await migrate(database, "bedkeeper_leases")
     authenticator = await follow_identity(stack, settings, database)
-    leases = Leases(
-        Store(database), terms.by_prefix(settings.lease_terms), settings.confirm_within, settings.hide_holders
+    leases = Leases(Store(database), settings.confirm_within, settings.hide_holders)
+    await leases.store.change(
+        Configure(terms=terms.rows_of(settings.lease_terms), is_synchronous=settings.synchronous_replication)
     )
-    await leases.store.change({"action": "declare_replication", "is_synchronous": settings.synchronous_replication})
     streams = Streams()
     waits, watches = Waits(leases, streams), Watches(leases.store)
-    pulse = Pulse(leases.store, waits, watches)
-    await pulse.beat()  # Before the first watcher, so that the fallback knows where to start.
+    poller = Poller(leases.store, waits, watches)
+    await poller.poll()  # Before the first watcher, so that the fallback knows where to start.
     for loop in (
-        leases.keep_tidy,
-        waits.keep_places,
-        waits.keep_telling,
-        pulse.keep_beating,
-        partial(listen, settings, CHANNEL, pulse.notified),
+        leases.forget_old_lists,
+        waits.read_positions,
+        waits.send_positions,
+        poller.poll_for_ever,
+        partial(listen, settings, CHANNEL, poller.notified),
     ):
         await stack.enter_async_context(background(loop()))
     servicer = LeaseServicer(leases, authenticator, waits, watches)
-    state = State(leases.store, pulse.sequence or 0)
+    state = State(leases.store, poller.sequence or 0)
     return server.App({DESCRIPTOR.services_by_name["LeaseService"]: servicer}, authenticator, streams, state.read)
 
 

@@ -8,11 +8,12 @@ from uuid import UUID
 
 from bedkeeper_common.database import Database
 from bedkeeper_leases.batching import Batches
+from bedkeeper_leases.commands import THE_SERVICE, Command, Sender
 from bedkeeper_leases.views import Row
 
-_CHANGE = "SELECT leases.change_all($1)"
-# With nothing in doubt. No other lease's end can change this answer, so nothing need be settled first.
-_PLAIN_FENCE = """
+_CHANGE = "SELECT leases.change($1)"
+# For a lease with nothing in doubt. No other lease's end can change this answer, so no deadline need be applied first.
+_CLEAR_FENCE = """
     SELECT (
         SELECT jsonb_object_agg(k.key, k.token) FROM leases.keys k
         WHERE k.key = ANY (wanted) AND k.lease_id = l.lease_id AND k.freezes IS NULL
@@ -24,7 +25,7 @@ _PLAIN_FENCE = """
         AND l.expires_at > clock_timestamp()
 """
 _CHECK_FENCE = "SELECT leases.check_fence($1, $2, $3)"
-_NOTICE_RESTORE = """SELECT leases.change('{"action": "settle"}') WHERE leases.has_moved()"""
+_NOTICE_RESTORE = "SELECT leases.change('[]') WHERE leases.has_moved()"
 _PIN_HISTORY = """
     SELECT jsonb_build_object('disturbance', (SELECT to_jsonb(e) FROM leases.events e WHERE e.sequence = h.disturbed))
     FROM leases.pins p, leases.pin_history(p) h WHERE p.service = $1 AND p.pin_id = $2 AND h.pinned IS NOT NULL
@@ -96,7 +97,8 @@ _FIGURES = """
         'sequence', coalesce((SELECT max(e.sequence) FROM leases.events e), 0),
         'happenings', (
             SELECT coalesce(jsonb_object_agg(name, count), '{}') FROM (
-                SELECT CASE e.kind WHEN 'EVENT_KIND_ENDED' THEN e.lease->>'end_cause' ELSE e.kind END AS name, count(*)
+                SELECT CASE e.kind WHEN 'EVENT_KIND_ENDED' THEN e.lease->>'end_cause' ELSE e.kind::text END AS name,
+                    count(*)
                 FROM leases.events e WHERE e.sequence > $1 GROUP BY 1
             ) counted
         ),
@@ -115,7 +117,7 @@ _CLOSURE = """
     )) FROM leases.closure c
 """
 _QUEUE = "SELECT leases.queue()"
-_PULSE = "SELECT leases.pulse($1)"
+_POLL = "SELECT leases.poll($1)"
 
 
 @dataclass(frozen=True)
@@ -134,15 +136,9 @@ class Store:
         self._database = database
         self._batches = Batches(self._commit)
 
-    async def change(self, command: Row) -> Row:
-        # The others' commit would have to wait for these.
-        is_slow = command["action"] in ("audit", "prune", "forget_lists", "cover_new_keys")
-        answer: Row = (await self._commit([command]))[0] if is_slow else await self._batches.submit(command)
-        return answer
-
-    async def take(self, command: Row) -> Row | None:
-        """None, with nothing changed, unless it is a first try and its keys are free."""
-        answer: Row | None = await self._batches.submit(command)
+    async def change(self, command: Command, sender: Sender = THE_SERVICE) -> Row:
+        sent = {"action": command.action, "sender": sender, "arguments": command}
+        answer: Row = (await self._commit([sent]))[0] if command.is_slow else await self._batches.submit(sent)
         return answer
 
     async def _commit(self, commands: Sequence[Row]) -> list[Any]:
@@ -151,7 +147,7 @@ class Store:
 
     async def check_fence(self, lease_id: UUID, holder: str, keys: Sequence[str]) -> Row:
         async with self._database.reading() as connection:
-            if tokens := await connection.fetchval(_PLAIN_FENCE, lease_id, holder, keys or None):
+            if tokens := await connection.fetchval(_CLEAR_FENCE, lease_id, holder, keys or None):
                 return {"tokens": tokens}
             answer: Row = await connection.fetchval(_CHECK_FENCE, lease_id, holder, keys)
         return answer
@@ -203,10 +199,10 @@ class Store:
     async def queue(self) -> Row:
         return (await self._read(_QUEUE))[0][0]
 
-    async def pulse(self, replica: UUID) -> Row:
+    async def poll(self, replica: UUID) -> Row:
         async with self._database.reading() as connection:  # It changes only what time would have changed anyway.
-            pulse: Row = await connection.fetchval(_PULSE, replica)
-        return pulse
+            state: Row = await connection.fetchval(_POLL, replica)
+        return state
 
     async def _read(self, query: str, *arguments: object) -> tuple[list[Row], datetime]:
         """The rows with every due lease ended, and the database time of that."""

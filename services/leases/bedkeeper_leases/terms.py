@@ -1,20 +1,18 @@
 """How long keys may be held. The lab sets this per key prefix."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from datetime import timedelta
 from typing import Self
 
 from pydantic import BaseModel, ConfigDict, model_validator
 
-from bedkeeper.api.leases.v1.lease_pb2 import TERM_HEARTBEAT, Term
 from bedkeeper_common.spans import Span
-from bedkeeper_leases.views import Row
 
 SHORTEST_TTL = timedelta(seconds=2)
 
 
 class Terms(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", ser_json_timedelta="float")
+    model_config = ConfigDict(frozen=True, extra="forbid")
 
     # 2 h, or per_grant if that is shorter.
     default: Span | None = None
@@ -36,19 +34,11 @@ class Terms(BaseModel):
         return self
 
 
-def by_prefix(settings: Mapping[str, Terms]) -> dict[str, dict[str, object]]:
-    """The terms as the SQL functions read them. The empty prefix covers every other key."""
-    return {
-        prefix.casefold(): terms.model_dump(mode="json")
-        | {"default": (terms.default or min(timedelta(hours=2), terms.per_grant)).total_seconds()}
-        for prefix, terms in {"": Terms(), **settings}.items()
-    }
-
-
-def plain_duration(terms: Row, keys: Sequence[str], tenure: Row) -> float | None:
-    """The seconds that `leases.term_of` would give, if the keys have one prefix and it would not refuse."""
-    prefixes = {max((prefix for prefix in terms if key.startswith(prefix)), key=len) for key in keys}
-    own, beats = terms[prefixes.pop()], tenure["term"] == Term.Name(TERM_HEARTBEAT)
-    duration: float = tenure["duration"] or own["ttl" if beats else "default"]
-    may_be_refused = duration > own["per_grant"] or (beats and not own["may_opt_out"])
-    return None if prefixes or may_be_refused else duration
+def rows_of(settings: Mapping[str, Terms]) -> list[dict[str, object]]:
+    """For leases.terms. The empty prefix covers every other key."""
+    by_prefix = {prefix.casefold(): terms for prefix, terms in {"": Terms(), **settings}.items()}
+    return [
+        terms.model_dump(exclude={"default"})
+        | {"prefix": prefix, "usual": terms.default or min(timedelta(hours=2), terms.per_grant)}
+        for prefix, terms in by_prefix.items()
+    ]

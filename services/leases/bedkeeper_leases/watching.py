@@ -19,15 +19,15 @@ class Watches:
     def __init__(self, store: Store) -> None:
         self._store = store
         # By lease id, so that an event wakes one of a thousand holders.
-        self._bells: dict[str, set[asyncio.Event]] = defaultdict(set)
+        self._wakeups: dict[str, set[asyncio.Event]] = defaultdict(set)
 
     async def watch(self, request: WatchEventsRequest, viewer: Viewer) -> AsyncGenerator[WatchEventsResponse, None]:
         lease_id = checked_id(request.lease_id, "lease id") if request.lease_id else None
         cursor = min(request.after, 2**63 - 1) if request.HasField("after") else None
         is_first = True
-        with self._bell(str(lease_id or _EVERY_LEASE)) as bell:
+        with self._wakeup(str(lease_id or _EVERY_LEASE)) as wakeup:
             while True:
-                bell.clear()
+                wakeup.clear()
                 batch = await self._store.events_after(cursor, request.key_prefix, lease_id, _BATCH)
                 # A live lease's events are never pruned, so its watcher misses nothing however long it was idle.
                 if cursor and cursor < batch["pruned_through"] and not batch["lease_is_kept"]:
@@ -45,25 +45,25 @@ class Watches:
                     yield WatchEventsResponse(events=events, cursor=cursor or 0)
                 is_first = False
                 if not has_more:
-                    await bell.wait()
+                    await wakeup.wait()
 
-    def ring(self, lease_id: str) -> None:
+    def wake(self, lease_id: str) -> None:
         for topic in (lease_id, _EVERY_LEASE):
-            for bell in self._bells.get(topic, ()):
-                bell.set()
+            for wakeup in self._wakeups.get(topic, ()):
+                wakeup.set()
 
-    async def ring_for(self, after: int, through: int) -> None:
+    async def wake_for(self, after: int, through: int) -> None:
         """For events whose notification may have been lost."""
-        if self._bells:
+        if self._wakeups:
             for lease_id in await self._store.leases_with_events(after, through):
-                self.ring(lease_id)
+                self.wake(lease_id)
 
     @contextmanager
-    def _bell(self, topic: str) -> Iterator[asyncio.Event]:
-        self._bells[topic].add(bell := asyncio.Event())
+    def _wakeup(self, topic: str) -> Iterator[asyncio.Event]:
+        self._wakeups[topic].add(wakeup := asyncio.Event())
         try:
-            yield bell
+            yield wakeup
         finally:
-            self._bells[topic].discard(bell)
-            if not self._bells[topic]:
-                del self._bells[topic]
+            self._wakeups[topic].discard(wakeup)
+            if not self._wakeups[topic]:
+                del self._wakeups[topic]

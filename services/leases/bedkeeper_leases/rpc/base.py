@@ -1,25 +1,27 @@
 """What the groups of RPCs share."""
 
 from typing import Protocol, TypeAlias, TypeVar
+from uuid import UUID
 
 from google.protobuf.message import Message
 
 from bedkeeper.api.leases.v1 import lease_service_pb2 as api
 from bedkeeper.api.leases.v1.lease_pb2 import Lease
-from bedkeeper_common.arguments import checked_duration
+from bedkeeper_common.arguments import checked_id
 from bedkeeper_common.auth import Authenticator
 from bedkeeper_common.callers import Caller, Service
 from bedkeeper_common.digests import arguments_digest, without
 from bedkeeper_common.paging import MAX_PAGE_SIZE, Page, page_of
+from bedkeeper_leases.commands import Command
 from bedkeeper_leases.service import Leases
 from bedkeeper_leases.views import Row
 from bedkeeper_leases.waiting import Waits
 from bedkeeper_leases.watching import Watches
 
 # The services that hold leases for users.
-AGENTS = (Service.ORCHESTRATOR, Service.DISPATCH, Service.BROKER)
+HOLDING_SERVICES = (Service.ORCHESTRATOR, Service.DISPATCH, Service.BROKER)
 # The services that act on hardware.
-OPERATORS = (Service.DISPATCH, Service.BROKER)
+HARDWARE_SERVICES = (Service.DISPATCH, Service.BROKER)
 
 _Listing: TypeAlias = api.ListLeasesRequest | api.ListKeysRequest | api.ListEventsRequest | api.ListWaitersRequest
 
@@ -27,6 +29,10 @@ _Listing: TypeAlias = api.ListLeasesRequest | api.ListKeysRequest | api.ListEven
 class _HasLease(Protocol):
     @property
     def lease(self) -> Lease: ...
+
+
+class _NamesLease(Protocol):
+    lease_id: str
 
 
 _Response = TypeVar("_Response", bound=_HasLease)
@@ -39,14 +45,16 @@ class Servicer:
         self._leases = leases
         self._authenticator = authenticator
 
+    async def _change(self, command: Command, request: Message, caller: Caller, response: _Response) -> _Response:
+        return self._with_lease(response, await self._leases.change(command, request, caller), caller)
+
     def _with_lease(self, response: _Response, answer: Row, caller: Caller) -> _Response:
         self._leases.viewer(caller).fill(response.lease, answer["lease"])
         return response
 
 
-def seconds(request: Message, field: str) -> float | None:
-    """A duration field for the SQL functions, or None if it is absent."""
-    return checked_duration(getattr(request, field), field).total_seconds() if request.HasField(field) else None
+def lease_id_in(request: _NamesLease) -> UUID:
+    return checked_id(request.lease_id, "lease id")
 
 
 def page_for(request: _Listing, most: int = MAX_PAGE_SIZE) -> Page:

@@ -3,59 +3,54 @@
 from bedkeeper.api.identity.v1.identity_service_pb2 import FEATURE_BEDS, FEATURE_MAINTENANCE, User
 from bedkeeper.api.leases.v1 import lease_service_pb2 as api
 from bedkeeper.errors import InvalidArgument
-from bedkeeper_common.arguments import MAX_NOTE, checked_id, checked_text, required_reason
+from bedkeeper_common.arguments import MAX_NOTE, checked_duration, checked_text, required_reason
 from bedkeeper_common.callers import Caller, Users, allow
+from bedkeeper_leases import commands
+from bedkeeper_leases.acquire_requests import whereabouts_of
 from bedkeeper_leases.alternatives import checked_keys
-from bedkeeper_leases.rpc.base import AGENTS, OPERATORS, Servicer, seconds
-from bedkeeper_leases.tenure import place_of
+from bedkeeper_leases.rpc.base import HARDWARE_SERVICES, HOLDING_SERVICES, Servicer, lease_id_in
 
 
 class Holding(Servicer):
-    @allow(FEATURE_BEDS, services=AGENTS)
+    @allow(FEATURE_BEDS, services=HOLDING_SERVICES)
     async def ExtendLease(self, request: api.ExtendLeaseRequest, caller: Caller) -> api.ExtendLeaseResponse:
-        answer = await self._leases.change(
-            "extend",
-            request,
-            caller,
-            holder_only=True,
-            duration=seconds(request, "duration"),
-            terms=self._leases.terms,
+        command = commands.Extend(
+            lease_id=lease_id_in(request),
+            duration=checked_duration(request.duration, "duration") if request.HasField("duration") else None,
             may_maintain=caller.has(FEATURE_MAINTENANCE),
         )
-        return self._with_lease(api.ExtendLeaseResponse(), answer, caller)
+        return await self._change(command, request, caller, api.ExtendLeaseResponse())
 
-    @allow(FEATURE_BEDS, services=AGENTS)
+    @allow(FEATURE_BEDS, services=HOLDING_SERVICES)
     async def Heartbeat(self, request: api.HeartbeatRequest, caller: Caller) -> api.HeartbeatResponse:
-        answer = await self._leases.change("heartbeat", request, caller, holder_only=True)
-        return self._with_lease(api.HeartbeatResponse(), answer, caller)
+        command = commands.Heartbeat(lease_id=lease_id_in(request))
+        return await self._change(command, request, caller, api.HeartbeatResponse())
 
-    @allow(FEATURE_BEDS, services=AGENTS)
+    @allow(FEATURE_BEDS, services=HOLDING_SERVICES)
     async def YieldLease(self, request: api.YieldLeaseRequest, caller: Caller) -> api.YieldLeaseResponse:
-        answer = await self._leases.change(
-            "yield", request, caller, holder_only=True, process_may_be_running=request.process_may_be_running
-        )
-        return self._with_lease(api.YieldLeaseResponse(), answer, caller)
+        command = commands.Yield(lease_id=lease_id_in(request), process_may_be_running=request.process_may_be_running)
+        return await self._change(command, request, caller, api.YieldLeaseResponse())
 
     @allow(FEATURE_BEDS)
     async def ReclaimLease(self, request: api.ReclaimLeaseRequest, caller: Caller) -> api.ReclaimLeaseResponse:
-        witness = place_of(request.witness)
+        witness = whereabouts_of(request.witness)
         if not all(witness.values()):
             raise InvalidArgument("The witness needs its host, boot id and process namespace.")
-        answer = await self._leases.change("reclaim", request, caller, holder_only=True, witness=witness)
-        return self._with_lease(api.ReclaimLeaseResponse(), answer, caller)
+        command = commands.Reclaim(lease_id=lease_id_in(request), witness=witness)
+        return await self._change(command, request, caller, api.ReclaimLeaseResponse())
 
-    @allow(FEATURE_BEDS, services=AGENTS)
+    @allow(FEATURE_BEDS, services=HOLDING_SERVICES)
     async def ReleaseLease(self, request: api.ReleaseLeaseRequest, caller: Caller) -> api.ReleaseLeaseResponse:
-        answer = await self._leases.change(
-            "release", request, caller, holder_only=True, process_may_be_running=request.process_may_be_running
-        )
+        command = commands.Release(lease_id=lease_id_in(request), process_may_be_running=request.process_may_be_running)
+        answer = await self._leases.change(command, request, caller)
         return self._with_lease(api.ReleaseLeaseResponse(already_ended="already_ended" in answer), answer, caller)
 
     @allow(Users.ADMINS)
     async def ForceReleaseLease(
         self, request: api.ForceReleaseLeaseRequest, caller: Caller
     ) -> api.ForceReleaseLeaseResponse:
-        answer = await self._leases.change("force_release", request, caller, reason=required_reason(request.reason))
+        command = commands.ForceRelease(lease_id=lease_id_in(request), reason=required_reason(request.reason))
+        answer = await self._leases.change(command, request, caller)
         return self._with_lease(api.ForceReleaseLeaseResponse(already_ended="already_ended" in answer), answer, caller)
 
     @allow(FEATURE_BEDS)
@@ -63,22 +58,17 @@ class Holding(Servicer):
         name = checked_text(request.to_user, "user name", MAX_NOTE).strip().lower()
         if name == caller.name:
             raise InvalidArgument("Name another user: a lease cannot be transferred to its own holder.")
-        user = await self._authenticator.current_user(name)
-        recipient = Caller(user or User())
-        answer = await self._leases.change(
-            "transfer",
-            request,
-            caller,
-            holder_only=True,
+        recipient = Caller(await self._authenticator.current_user(name) or User())
+        command = commands.Transfer(
+            lease_id=lease_id_in(request),
             to_user=name,
             may_hold=recipient.has(FEATURE_BEDS),
             may_maintain=recipient.has(FEATURE_MAINTENANCE),
         )
-        return self._with_lease(api.TransferLeaseResponse(), answer, caller)
+        return await self._change(command, request, caller, api.TransferLeaseResponse())
 
-    @allow(FEATURE_BEDS, services=AGENTS)
+    @allow(FEATURE_BEDS, services=HOLDING_SERVICES)
     async def CheckFence(self, request: api.CheckFenceRequest, caller: Caller) -> api.CheckFenceResponse:
-        lease_id = checked_id(request.lease_id, "lease id")
-        answer = await self._leases.store.check_fence(lease_id, caller.name, checked_keys(request.keys))
+        answer = await self._leases.store.check_fence(lease_id_in(request), caller.name, checked_keys(request.keys))
         tokens = self._leases.accepted(answer, caller)["tokens"]
-        return api.CheckFenceResponse(tokens=tokens if caller.service in OPERATORS else None)
+        return api.CheckFenceResponse(tokens=tokens if caller.service in HARDWARE_SERVICES else None)

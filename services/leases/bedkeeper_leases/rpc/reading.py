@@ -10,11 +10,12 @@ from bedkeeper.api.identity.v1.identity_service_pb2 import FEATURE_BEDS
 from bedkeeper.api.leases.v1 import lease_service_pb2 as api
 from bedkeeper.errors import InvalidArgument
 from bedkeeper.times import to_timestamp
-from bedkeeper_common.arguments import checked_duration, checked_id
+from bedkeeper_common.arguments import checked_duration
 from bedkeeper_common.callers import Caller, Service, Users, allow
 from bedkeeper_leases.alternatives import checked_keys
+from bedkeeper_leases.commands import Audit, Prune
 from bedkeeper_leases.refusals import no_such_lease
-from bedkeeper_leases.rpc.base import AGENTS, Servicer, page_for
+from bedkeeper_leases.rpc.base import HOLDING_SERVICES, Servicer, lease_id_in, page_for
 from bedkeeper_leases.store import EventFilter
 from bedkeeper_leases.views import closure_of
 
@@ -23,14 +24,14 @@ _REQUEST_IDS_LAST = timedelta(days=7)
 
 
 class Reading(Servicer):
-    @allow(FEATURE_BEDS, services=AGENTS)
+    @allow(FEATURE_BEDS, services=HOLDING_SERVICES)
     async def GetLease(self, request: api.GetLeaseRequest, caller: Caller) -> api.GetLeaseResponse:
-        row = await self._leases.store.lease(checked_id(request.lease_id, "lease id"))
+        row = await self._leases.store.lease(lease_id_in(request))
         if row is None:
             raise no_such_lease()
         return api.GetLeaseResponse(lease=self._leases.viewer(caller).lease(row))
 
-    @allow(FEATURE_BEDS, services=AGENTS, empty_if_denied=True)
+    @allow(FEATURE_BEDS, services=HOLDING_SERVICES, empty_if_denied=True)
     async def ListLeases(self, request: api.ListLeasesRequest, caller: Caller) -> api.ListLeasesResponse:
         viewer, page = self._leases.viewer(caller), page_for(request)
         holder = caller.name if request.mine else request.holder.strip().lower()
@@ -47,7 +48,7 @@ class Reading(Servicer):
         rows, token = page.cut(found, lambda row: row["serial"])
         return api.ListLeasesResponse(leases=map(viewer.lease, rows), next_page_token=token)
 
-    @allow(FEATURE_BEDS, services=(*AGENTS, Service.INVENTORY), empty_if_denied=True)
+    @allow(FEATURE_BEDS, services=(*HOLDING_SERVICES, Service.INVENTORY), empty_if_denied=True)
     async def ListKeys(self, request: api.ListKeysRequest, caller: Caller) -> api.ListKeysResponse:
         viewer, page = self._leases.viewer(caller), page_for(request, most=_MAX_KEYS_PAGE)
         prefixes = checked_keys(request.prefixes) if request.prefixes and all(request.prefixes) else [""]
@@ -67,7 +68,7 @@ class Reading(Servicer):
             key=request.key,
             key_prefix=request.key_prefix,
             user=request.user.strip().lower(),
-            lease_id=checked_id(request.lease_id, "lease id") if request.lease_id else None,
+            lease_id=lease_id_in(request) if request.lease_id else None,
             within=checked_duration(request.within, "time to look back") if request.HasField("within") else None,
             after=_time(request.after) if request.HasField("after") else None,
             before=_time(request.before) if request.HasField("before") else None,
@@ -78,7 +79,7 @@ class Reading(Servicer):
         rows, token = page.cut(found, lambda row: row["sequence"])
         return api.ListEventsResponse(events=map(viewer.event, rows), next_page_token=token)
 
-    @allow(FEATURE_BEDS, services=AGENTS)
+    @allow(FEATURE_BEDS, services=HOLDING_SERVICES)
     async def WatchEvents(
         self, request: api.WatchEventsRequest, caller: Caller
     ) -> AsyncIterator[api.WatchEventsResponse]:
@@ -88,7 +89,7 @@ class Reading(Servicer):
 
     @allow(Users.ADMINS)
     async def AuditLeases(self, request: api.AuditLeasesRequest, caller: Caller) -> api.AuditLeasesResponse:
-        answer = await self._leases.change("audit", request, caller, rebuild=request.rebuild)
+        answer = await self._leases.change(Audit(rebuild=request.rebuild), request, caller)
         return api.AuditLeasesResponse(differing_keys=answer["keys"], differing_lease_ids=answer["lease_ids"])
 
     @allow(Users.ADMINS)
@@ -96,7 +97,7 @@ class Reading(Servicer):
         age = checked_duration(request.older_than, "age")
         if age < _REQUEST_IDS_LAST:
             raise InvalidArgument("Keep at least 7 days, for which request ids are promised to be remembered.")
-        answer = await self._leases.change("prune", request, caller, older_than=age.total_seconds())
+        answer = await self._leases.change(Prune(older_than=age), request, caller)
         return api.PruneHistoryResponse(events_deleted=answer["events_deleted"])
 
 

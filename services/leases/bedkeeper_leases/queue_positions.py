@@ -10,9 +10,9 @@ from bedkeeper_leases.views import Row, Viewer, moment
 
 
 @dataclass(frozen=True)
-class Place:
+class Position:
     waiter: Row
-    position: int
+    number: int
     line: Row
     # The leases that its maintenance has asked to yield.
     interrupts: list[Row]
@@ -25,7 +25,7 @@ class Place:
         short_of_addresses = self.line["pool"] and f"{self.line['pool']} has too few free addresses"
         return Waiter(
             user=viewer.name(row["caller"]),
-            position=self.position,
+            position=self.number,
             purpose=row["purpose"],
             priority=row["priority"],
             note=row["note"] if viewer.sees(row["caller"]) else "",
@@ -39,30 +39,30 @@ class Place:
         )
 
 
-def places_in(queue: Row) -> dict[int, Place]:
+def positions_in(queue: Row) -> dict[int, Position]:
     """By ticket, in the order of service. A position counts those ahead in any line that shares a key."""
     lines = {line["list_id"]: line for line in queue["lines"]}
     ranks: dict[int, list[int]] = defaultdict(list)
     for waiter in queue["waiters"]:
         ranks[waiter["list_id"]].append(waiter["rank"])
-    wanted = {number: {*line["earmarks"], line["state"]["key"]} for number, line in lines.items()}
+    wanted = {list_id: {*line["earmarks"], line["state"]["key"]} for list_id, line in lines.items()}
     claimants: dict[str, set[int]] = defaultdict(set)
-    for number, keys in wanted.items():
+    for list_id, keys in wanted.items():
         for key in keys:
-            claimants[key].add(number)
-    rivals = {number: set().union(*(claimants[key] for key in keys)) for number, keys in wanted.items()}
+            claimants[key].add(list_id)
+    rivals = {list_id: set().union(*(claimants[key] for key in keys)) for list_id, keys in wanted.items()}
 
-    def place(waiter: Row) -> Place:
-        number = waiter["list_id"]
+    def position_of(waiter: Row) -> Position:
+        list_id = waiter["list_id"]
         maintains = Purpose.Value(waiter["purpose"]) == PURPOSE_MAINTENANCE
         asked = (
-            [lease for lease in queue["yielding"] if wanted[number].intersection(lease["keys"])] if maintains else []
+            [lease for lease in queue["yielding"] if wanted[list_id].intersection(lease["keys"])] if maintains else []
         )
-        return Place(
+        return Position(
             waiter,
-            1 + sum(bisect_left(ranks[rival], waiter["rank"]) for rival in rivals[number]),
-            lines[number],
+            1 + sum(bisect_left(ranks[rival], waiter["rank"]) for rival in rivals[list_id]),
+            lines[list_id],
             [lease | {"keys": []} for lease in asked],
         )
 
-    return {waiter["ticket"]: place(waiter) for waiter in queue["waiters"]}
+    return {waiter["ticket"]: position_of(waiter) for waiter in queue["waiters"]}

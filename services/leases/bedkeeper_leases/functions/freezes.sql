@@ -1,6 +1,9 @@
 -- Freezes: keys that nobody may be given or touch.
 
-CREATE OR REPLACE FUNCTION leases.freeze_keys(keys text[], actor text, reason text, now timestamptz) RETURNS jsonb
+CREATE FUNCTION leases.freeze(command leases.freeze_command, sender leases.sender, now timestamptz) RETURNS jsonb
+LANGUAGE sql AS $$ SELECT leases.set_freeze(command.keys, sender.actor, command.reason, now) $$;
+
+CREATE FUNCTION leases.set_freeze(keys text[], actor text, reason text, now timestamptz) RETURNS jsonb
 LANGUAGE plpgsql AS $$
 DECLARE
     id text := gen_random_uuid();
@@ -8,14 +11,14 @@ DECLARE
 BEGIN
     INSERT INTO leases.keys AS k (key, token, freezes) SELECT unnest(keys), 0, mark
     ON CONFLICT ON CONSTRAINT one_row_per_key DO UPDATE SET freezes = coalesce(k.freezes, '{}') || mark;
-    PERFORM leases.stir_earmarkers(keys);
+    PERFORM leases.review_lines_waiting_for(keys);
     PERFORM leases.record('EVENT_KIND_FROZEN', keys, NULL, actor, reason, now);
-    PERFORM leases.tell_holders(keys, mark->id || jsonb_build_object('freeze_id', id), now);
+    PERFORM leases.note_freeze_on_leases(keys, mark->id || jsonb_build_object('freeze_id', id), now);
     RETURN jsonb_build_object('freeze_id', id);
 END $$;
 
 -- On the lease itself, so that its holder hears at once, and can tell at its release even if the thaw has come since.
-CREATE OR REPLACE FUNCTION leases.tell_holders(frozen text[], mark jsonb, now timestamptz) RETURNS void
+CREATE FUNCTION leases.note_freeze_on_leases(frozen text[], mark jsonb, now timestamptz) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
     lease leases.leases;
@@ -30,7 +33,7 @@ BEGIN
 END $$;
 
 -- The freezes and pins on some keys. One on a shared key is a bed's if it is also on a key of that bed, its bed_key.
-CREATE OR REPLACE FUNCTION leases.marks_on(named text[])
+CREATE FUNCTION leases.freezes_and_pins_on(named text[])
 RETURNS TABLE (key text, id text, actor text, pinned_by text, bed_key text) LANGUAGE sql STABLE AS $$
     SELECT k.key, f.key, f.value->>'actor', NULL, CASE WHEN starts_with(k.key, 'shared/') THEN (
         SELECT min(n.key) FROM leases.keys n WHERE n.freezes IS NOT NULL AND n.freezes ? f.key AND starts_with(n.key, 'bed/')
@@ -46,19 +49,20 @@ $$;
 
 -- What a thaw of these keys is about. Mending a bed says nothing of a device that it shares, so a mark that is only on
 -- such a device goes only when the bed has none of its own.
-CREATE OR REPLACE FUNCTION leases.marks_to_lift(command jsonb)
+CREATE FUNCTION leases.to_be_thawed(command leases.thaw_command)
 RETURNS TABLE (id text, actor text, pinned_by text) LANGUAGE sql STABLE AS $$
     WITH marks AS (
-        SELECT m.*, starts_with(m.key, 'shared/') AS is_shared FROM leases.marks_on(leases.keys_in(command)) m
-        WHERE CASE WHEN m.pinned_by IS NULL THEN command->>'freeze_id' IN ('', m.id) ELSE (command->'force')::boolean END
+        SELECT m.*, starts_with(m.key, 'shared/') AS is_shared FROM leases.freezes_and_pins_on(command.keys) m
+        WHERE CASE WHEN m.pinned_by IS NULL THEN command.freeze_id IN ('', m.id) ELSE command.force END
     )
     SELECT DISTINCT m.id, m.actor, m.pinned_by FROM marks m
-    WHERE NOT m.is_shared OR m.id = command->>'freeze_id'
+    WHERE NOT m.is_shared OR m.id = command.freeze_id
         OR (m.bed_key IS NULL AND NOT EXISTS (SELECT FROM marks own WHERE NOT own.is_shared))
 $$;
 
 -- A freeze is lifted whole, so that thawing a bed leaves none of its addresses or shared devices behind.
-CREATE OR REPLACE FUNCTION leases.thaw(command jsonb, now timestamptz) RETURNS jsonb LANGUAGE plpgsql AS $$
+CREATE FUNCTION leases.thaw(command leases.thaw_command, sender leases.sender, now timestamptz) RETURNS jsonb
+LANGUAGE plpgsql AS $$
 DECLARE
     found_ids int;
     ids text[];
@@ -66,14 +70,14 @@ DECLARE
     unpinned text[] := '{}';
     pin record;
 BEGIN
-    SELECT count(*), array_agg(m.id) FILTER (WHERE (command->'any_freeze')::boolean OR m.actor = command->>'actor')
-    INTO found_ids, ids FROM leases.marks_to_lift(command) m WHERE m.pinned_by IS NULL;
+    SELECT count(*), array_agg(m.id) FILTER (WHERE command.any_freeze OR m.actor = sender.actor)
+    INTO found_ids, ids FROM leases.to_be_thawed(command) m WHERE m.pinned_by IS NULL;
     IF found_ids > 0 AND ids IS NULL THEN
         RETURN leases.refusal('REASON_NOT_AVAILABLE_TO_YOU');
     END IF;
     -- First, while the freezes still show whether the bed has marks of its own.
-    FOR pin IN SELECT m.* FROM leases.marks_to_lift(command) m WHERE m.pinned_by IS NOT NULL LOOP
-        unpinned := unpinned || leases.keys_in(leases.unpin(pin.pinned_by, pin.id, command, now));
+    FOR pin IN SELECT m.* FROM leases.to_be_thawed(command) m WHERE m.pinned_by IS NOT NULL LOOP
+        unpinned := unpinned || leases.clear_pin(pin.pinned_by, pin.id, sender.actor, command.reason, now);
     END LOOP;
     WITH lifted AS (
         UPDATE leases.keys k SET freezes = nullif(k.freezes - ids, '{}')
@@ -82,7 +86,7 @@ BEGIN
     SELECT array_agg(lifted.key ORDER BY lifted.key) INTO thawed FROM lifted;
     IF thawed IS NOT NULL THEN
         PERFORM leases.drop_hints(thawed);
-        PERFORM leases.record('EVENT_KIND_THAWED', thawed, NULL, command->>'actor', command->>'reason', now);
+        PERFORM leases.record('EVENT_KIND_THAWED', thawed, NULL, sender.actor, command.reason, now);
     END IF;
     RETURN jsonb_build_object('thawed', thawed, 'unpinned', unpinned);
 END $$;

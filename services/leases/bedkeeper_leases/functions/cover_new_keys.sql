@@ -1,24 +1,22 @@
 -- A new manifest can give hardware a new key. These put the leases, freezes and pins of that hardware on the new key too.
 
-CREATE OR REPLACE FUNCTION leases.cover_new_keys(command jsonb, now timestamptz) RETURNS jsonb LANGUAGE plpgsql AS $$
+CREATE FUNCTION leases.cover_new_keys(command leases.cover_new_keys_command, sender leases.sender, now timestamptz)
+RETURNS jsonb LANGUAGE plpgsql AS $$
 DECLARE
-    addition record;
-    renaming record;
+    addition leases.key_addition;
+    renaming leases.key_renaming;
     covered text[] := '{}';
     obstacle text;
     answer jsonb;
 BEGIN
-    FOR addition IN
-        SELECT a.* FROM jsonb_to_recordset(command->'additions')
-            AS a (whole text[], for_production text[], for_maintenance text[], for_freezes text[])
-    LOOP
+    FOREACH addition IN ARRAY command.additions LOOP
         covered := covered
-            || leases.cover_by_leases(addition.whole, addition.for_production, addition.for_maintenance, command, now)
-            || leases.cover_by_pins(addition.whole, addition.for_production, command, now)
-            || leases.cover_by_freezes(addition.whole, addition.for_freezes, command, now);
+            || leases.cover_by_leases(addition, command.most_keys, sender.caller, now)
+            || leases.cover_by_pins(addition.whole, addition.for_production, sender.caller, now)
+            || leases.cover_by_freezes(addition.whole, addition.for_freezes, sender.caller, now);
     END LOOP;
-    FOR renaming IN SELECT r.* FROM jsonb_to_recordset(command->'renamings') AS r (old_keys text[], new_keys text[]) LOOP
-        covered := covered || leases.cover_under_maintenance(renaming.old_keys, renaming.new_keys, command, now);
+    FOREACH renaming IN ARRAY command.renamings LOOP
+        covered := covered || leases.cover_under_maintenance(renaming, command.most_keys, sender.caller, now);
         obstacle := (SELECT min(key) FROM leases.uncovered(renaming.old_keys, renaming.new_keys) key);
         IF obstacle IS NOT NULL THEN
             answer := leases.refusal('REASON_LEASE_UNAVAILABLE', jsonb_build_object(
@@ -28,7 +26,7 @@ BEGIN
         END IF;
     END LOOP;
     answer := jsonb_build_object('covered', ARRAY(SELECT DISTINCT unnest(covered) ORDER BY 1));
-    IF (command->'dry_run')::boolean THEN
+    IF command.dry_run THEN
         RAISE transaction_rollback;
     END IF;
     RETURN answer;
@@ -41,14 +39,14 @@ EXCEPTION WHEN transaction_rollback THEN
 END $$;
 
 -- The leases that hold a key, or have yielded it and will get it back.
-CREATE OR REPLACE FUNCTION leases.claimants(wanted text) RETURNS SETOF leases.leases LANGUAGE sql STABLE AS $$
+CREATE FUNCTION leases.claimants(wanted text) RETURNS SETOF leases.leases LANGUAGE sql STABLE AS $$
     SELECT l.* FROM leases.keys k JOIN leases.leases l ON l.lease_id = k.lease_id WHERE k.key = wanted
     UNION ALL
     SELECT l.* FROM leases.waiters w JOIN leases.leases l ON l.lease_id = w.resumes WHERE wanted = ANY (l.keys)
 $$;
 
 -- The old keys that have a lease, freeze or pin which some new key lacks.
-CREATE OR REPLACE FUNCTION leases.uncovered(old_keys text[], new_keys text[]) RETURNS SETOF text LANGUAGE sql STABLE AS $$
+CREATE FUNCTION leases.uncovered(old_keys text[], new_keys text[]) RETURNS SETOF text LANGUAGE sql STABLE AS $$
     SELECT k.key FROM leases.keys k
     WHERE k.key = ANY (old_keys) AND (
         EXISTS (SELECT FROM leases.claimants(k.key) l WHERE NOT l.keys @> new_keys)
@@ -61,69 +59,68 @@ CREATE OR REPLACE FUNCTION leases.uncovered(old_keys text[], new_keys text[]) RE
 $$;
 
 -- Whoever maintains a device may rename it. Nobody else is then using it, and so nobody goes on under its old name.
-CREATE OR REPLACE FUNCTION leases.cover_under_maintenance(old_keys text[], new_keys text[], command jsonb, now timestamptz)
+CREATE FUNCTION leases.cover_under_maintenance(renaming leases.key_renaming, most_keys int, actor text, now timestamptz)
 RETURNS text[] LANGUAGE plpgsql AS $$
 DECLARE
     maintained text;
+    added text[] := renaming.new_keys;
     covered text[] := '{}';
 BEGIN
     FOR maintained IN
         SELECT k.key FROM leases.keys k JOIN leases.leases l ON l.lease_id = k.lease_id
-        WHERE k.key = ANY (old_keys) AND l.purpose = 'PURPOSE_MAINTENANCE' AND l.confirm_by IS NULL
+        WHERE k.key = ANY (renaming.old_keys) AND l.purpose = 'PURPOSE_MAINTENANCE' AND l.confirm_by IS NULL
     LOOP
         covered := covered
-            || leases.cover_by_leases(ARRAY[maintained], new_keys, new_keys, command, now)
-            || leases.cover_by_freezes(ARRAY[maintained], new_keys, command, now);
+            || leases.cover_by_leases((ARRAY[maintained], added, added, added), most_keys, actor, now)
+            || leases.cover_by_freezes(ARRAY[maintained], added, actor, now);
     END LOOP;
     RETURN covered;
 END $$;
 
 -- Each of these three gives the keys that something has gained.
-CREATE OR REPLACE FUNCTION leases.cover_by_leases(
-    whole text[], for_production text[], for_maintenance text[], command jsonb, now timestamptz
-) RETURNS text[] LANGUAGE plpgsql AS $$
+CREATE FUNCTION leases.cover_by_leases(addition leases.key_addition, most_keys int, actor text, now timestamptz)
+RETURNS text[] LANGUAGE plpgsql AS $$
 DECLARE
     lease leases.leases;
     gained leases.leases;
     covered text[] := '{}';
 BEGIN
-    FOR lease IN SELECT l.* FROM leases.claimants(whole[1]) l WHERE l.keys @> whole LOOP
+    FOR lease IN SELECT l.* FROM leases.claimants(addition.whole[1]) l WHERE l.keys @> addition.whole LOOP
         gained := lease;
         -- A lease that has yielded takes nothing now, so it may gain what maintenance holds.
         gained.keys := ARRAY(
-            SELECT named
-            FROM unnest(CASE lease.purpose WHEN 'PURPOSE_MAINTENANCE' THEN for_maintenance ELSE for_production END) named
+            SELECT named FROM unnest(
+                CASE lease.purpose WHEN 'PURPOSE_MAINTENANCE' THEN addition.for_maintenance ELSE addition.for_production END
+            ) named
             WHERE named <> ALL (lease.keys) AND (lease.state = 'LEASE_STATE_SUSPENDED' OR NOT EXISTS (
                 SELECT FROM leases.keys k WHERE k.key = named AND (k.lease_id IS NOT NULL OR k.pins IS NOT NULL)
             ))
         );
-        CONTINUE WHEN cardinality(gained.keys) = 0
-            OR cardinality(lease.keys || gained.keys) > (command->'most_keys')::int;
+        CONTINUE WHEN cardinality(gained.keys) = 0 OR cardinality(lease.keys || gained.keys) > most_keys;
         PERFORM leases.raise_tokens(lease);
         lease.keys := lease.keys || gained.keys;
-        UPDATE leases.leases l SET keys = lease.keys WHERE l.lease_id = lease.lease_id;
         IF lease.state = 'LEASE_STATE_SUSPENDED' THEN
             PERFORM leases.wait_for_own_keys(lease);
         ELSE
             PERFORM leases.take_keys(gained);
         END IF;
-        PERFORM leases.save(lease, 'EVENT_KIND_EXTENDED', command->>'caller', leases.added_words(gained.keys), now);
+        PERFORM leases.save(lease, 'EVENT_KIND_EXTENDED', actor, leases.added_words(gained.keys), now);
         covered := covered || gained.keys;
     END LOOP;
     RETURN covered;
 END $$;
 
-CREATE OR REPLACE FUNCTION leases.wait_for_own_keys(lease leases.leases) RETURNS void LANGUAGE plpgsql AS $$
+CREATE FUNCTION leases.wait_for_own_keys(lease leases.leases) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     waiter leases.waiters := (SELECT w FROM leases.waiters w WHERE w.resumes = lease.lease_id);
     list bigint := leases.list_of_own_keys(lease);
 BEGIN
     UPDATE leases.waiters w SET list_id = list WHERE w.ticket = waiter.ticket;
-    PERFORM leases.reline(waiter.list_id), leases.reline(list);
+    PERFORM leases.update_line(waiter.list_id), leases.update_line(list);
 END $$;
 
 -- A broker's pin is about one instrument, even where that is all that its bed has.
-CREATE OR REPLACE FUNCTION leases.cover_by_pins(whole text[], added text[], command jsonb, now timestamptz)
+CREATE FUNCTION leases.cover_by_pins(whole text[], added text[], actor text, now timestamptz)
 RETURNS text[] LANGUAGE plpgsql AS $$
 DECLARE
     pin record;
@@ -146,15 +143,14 @@ BEGIN
         CONTINUE WHEN gained IS NULL;
         UPDATE leases.pins p SET keys = p.keys || gained WHERE (p.service, p.pin_id) = (pin.service, pin.pin_id);
         PERFORM leases.record(
-            'EVENT_KIND_PINNED', gained, (SELECT l FROM leases.leases l WHERE l.lease_id = pin.lease_id),
-            command->>'caller', leases.added_words(gained), now
+            'EVENT_KIND_PINNED', gained, leases.find_lease(pin.lease_id), actor, leases.added_words(gained), now
         );
         covered := covered || gained;
     END LOOP;
     RETURN covered;
 END $$;
 
-CREATE OR REPLACE FUNCTION leases.cover_by_freezes(whole text[], added text[], command jsonb, now timestamptz)
+CREATE FUNCTION leases.cover_by_freezes(whole text[], added text[], actor text, now timestamptz)
 RETURNS text[] LANGUAGE plpgsql AS $$
 DECLARE
     marks jsonb := (
@@ -172,13 +168,13 @@ BEGIN
     )
     SELECT array_agg(marked.key) INTO gained FROM marked;
     IF gained IS NOT NULL THEN
-        PERFORM leases.stir_earmarkers(gained);
-        PERFORM leases.record('EVENT_KIND_FROZEN', gained, NULL, command->>'caller', leases.added_words(gained), now);
+        PERFORM leases.review_lines_waiting_for(gained);
+        PERFORM leases.record('EVENT_KIND_FROZEN', gained, NULL, actor, leases.added_words(gained), now);
     END IF;
     RETURN gained;
 END $$;
 
-CREATE OR REPLACE FUNCTION leases.added_words(keys text[]) RETURNS text LANGUAGE sql IMMUTABLE AS $$
+CREATE FUNCTION leases.added_words(keys text[]) RETURNS text LANGUAGE sql IMMUTABLE AS $$
     SELECT 'the manifest added ' || keys[1]
         || CASE WHEN cardinality(keys) > 1 THEN ' and ' || cardinality(keys) - 1 || ' more' ELSE '' END
 $$;

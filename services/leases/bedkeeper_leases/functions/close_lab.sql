@@ -1,7 +1,7 @@
 -- After a restore or a failover the records may lack leases whose holders are still at work, so nothing is granted until
 -- an admin has reopened it. The history of that is under the key 'lab'.
 
-CREATE OR REPLACE FUNCTION leases.present_origin(OUT storage text, OUT timeline text) LANGUAGE plpgsql AS $$
+CREATE FUNCTION leases.present_origin(OUT storage text, OUT timeline text) LANGUAGE plpgsql AS $$
 BEGIN
     storage := concat_ws(
         ' ', (pg_control_system()).system_identifier,
@@ -11,7 +11,7 @@ BEGIN
 END $$;
 
 -- Before every change, since a pool's connections move to a new server with no word to the service.
-CREATE OR REPLACE FUNCTION leases.notice_restore(now timestamptz) RETURNS void LANGUAGE plpgsql AS $$
+CREATE FUNCTION leases.notice_restore(now timestamptz) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     present record := leases.present_origin();
     stored leases.origin := (SELECT o FROM leases.origin o WHERE o.singleton);
@@ -26,17 +26,18 @@ BEGIN
     UPDATE leases.origin o SET storage = present.storage, timeline = present.timeline WHERE o.singleton;
 END $$;
 
-CREATE OR REPLACE FUNCTION leases.has_moved() RETURNS boolean LANGUAGE sql AS $$
+CREATE FUNCTION leases.has_moved() RETURNS boolean LANGUAGE sql AS $$
     SELECT (o.storage, o.timeline) IS DISTINCT FROM (present.storage, present.timeline)
     FROM leases.origin o, leases.present_origin() present WHERE o.singleton
 $$;
 
--- It counts from now on: a failover that has already happened was judged before this runs.
-CREATE OR REPLACE FUNCTION leases.declare_replication(is_synchronous boolean) RETURNS jsonb LANGUAGE sql AS $$
-    UPDATE leases.origin o SET is_synchronous = $1 WHERE o.singleton RETURNING '{}'::jsonb
+-- No row if the lab is open, or the key has been reopened.
+CREATE FUNCTION leases.closure_at(wanted text) RETURNS SETOF leases.closure LANGUAGE sql STABLE AS $$
+    SELECT c.* FROM leases.closure c
+    WHERE c.singleton AND (SELECT true FROM leases.reopened_keys r WHERE r.key = wanted) IS NULL
 $$;
 
-CREATE OR REPLACE FUNCTION leases.close(reason text, now timestamptz) RETURNS jsonb LANGUAGE plpgsql AS $$
+CREATE FUNCTION leases.close(reason text, now timestamptz) RETURNS jsonb LANGUAGE plpgsql AS $$
 BEGIN
     DELETE FROM leases.closure;
     DELETE FROM leases.reopened_keys;
@@ -51,9 +52,10 @@ BEGIN
     RETURN '{}';
 END $$;
 
-CREATE OR REPLACE FUNCTION leases.reopen(command jsonb, now timestamptz) RETURNS jsonb LANGUAGE plpgsql AS $$
+CREATE FUNCTION leases.reopen(command leases.reopen_command, sender leases.sender, now timestamptz) RETURNS jsonb
+LANGUAGE plpgsql AS $$
 DECLARE
-    named text[] := leases.keys_in(command);
+    named text[] := command.keys;
 BEGIN
     IF NOT EXISTS (SELECT FROM leases.closure) THEN
         RETURN '{"was_closed": false}';
@@ -67,6 +69,6 @@ BEGIN
         INSERT INTO leases.keys (key, token) SELECT unnest(named), 0 ON CONFLICT DO NOTHING;
         PERFORM leases.drop_hints(named);
     END IF;
-    PERFORM leases.record('EVENT_KIND_THAWED', named, NULL, command->>'caller', 'reopened: ' || (command->>'reason'), now);
+    PERFORM leases.record('EVENT_KIND_THAWED', named, NULL, sender.caller, 'reopened: ' || command.reason, now);
     RETURN '{"was_closed": true}';
 END $$;

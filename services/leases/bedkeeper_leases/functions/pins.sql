@@ -1,15 +1,18 @@
--- Pins: expired does not mean clean.
+-- A pin keeps keys from the next holder while a service may still be acting on them, even once their lease has ended.
 
-CREATE OR REPLACE FUNCTION leases.pin(lease leases.leases, command jsonb, now timestamptz) RETURNS jsonb
+CREATE FUNCTION leases.pin(command leases.pin_command, sender leases.sender, now timestamptz) RETURNS jsonb
 LANGUAGE plpgsql AS $$
 DECLARE
-    owner text := command->>'service';
-    wanted text[] := coalesce(nullif(leases.keys_in(command), '{}'), lease.keys);
-    fence jsonb := leases.fence(lease, command->>'caller', wanted);
+    lease leases.leases := leases.find_lease(command.lease_id);
+    wanted text[] := coalesce(nullif(command.keys, '{}'), lease.keys);
+    fence jsonb := leases.fence(lease, sender.caller, wanted);
     earlier leases.pins;
-    taken text := (SELECT min(k.key) FROM leases.keys k WHERE k.key = ANY (wanted) AND k.pins ? owner);
+    taken text := (SELECT min(k.key) FROM leases.keys k WHERE k.key = ANY (wanted) AND k.pins ? command.service);
 BEGIN
-    SELECT p.* INTO earlier FROM leases.pins p WHERE p.service = owner AND p.pin_id = command->>'pin_id';
+    IF leases.unless_found(lease) IS NOT NULL THEN
+        RETURN leases.unless_found(lease);
+    END IF;
+    SELECT p.* INTO earlier FROM leases.pins p WHERE p.service = command.service AND p.pin_id = command.pin_id;
     IF FOUND AND (earlier.retired_at IS NOT NULL OR earlier.lease_id <> lease.lease_id OR NOT earlier.keys @> wanted) THEN
         RETURN leases.refusal('REASON_PIN_CONFLICT');
     ELSIF FOUND OR fence ? 'refused' THEN
@@ -18,12 +21,17 @@ BEGIN
         RETURN leases.refusal('REASON_PIN_CONFLICT', jsonb_build_object('key', taken));
     END IF;
     PERFORM leases.set_pin(
-        owner, command->>'pin_id', lease, wanted, (command->'forbids_preemption')::boolean, command->>'actor', NULL, now
+        command.service, command.pin_id, lease, wanted, command.forbids_preemption, sender.actor, NULL, now
     );
     RETURN fence;
 END $$;
 
-CREATE OR REPLACE FUNCTION leases.set_pin(
+CREATE FUNCTION leases.unpin(command leases.unpin_command, sender leases.sender, now timestamptz) RETURNS jsonb
+LANGUAGE sql AS $$
+    SELECT jsonb_build_object('keys', leases.clear_pin(command.service, command.pin_id, sender.actor, NULL, now))
+$$;
+
+CREATE FUNCTION leases.set_pin(
     owner text, id text, lease leases.leases, wanted text[], forbids_preemption boolean, actor text, reason text,
     now timestamptz
 ) RETURNS void LANGUAGE plpgsql AS $$
@@ -37,8 +45,8 @@ BEGIN
     PERFORM leases.record('EVENT_KIND_PINNED', wanted, lease, actor, reason, now);
 END $$;
 
--- The id is retired even if its pin has not arrived, so that the late pin cannot leak.
-CREATE OR REPLACE FUNCTION leases.unpin(owner text, id text, command jsonb, now timestamptz) RETURNS jsonb
+-- Gives the pin's keys. The id is retired even if its pin has not arrived, so that the late pin cannot leak.
+CREATE FUNCTION leases.clear_pin(owner text, id text, actor text, reason text, now timestamptz) RETURNS text[]
 LANGUAGE plpgsql AS $$
 DECLARE
     pin leases.pins;
@@ -53,16 +61,13 @@ BEGIN
         UPDATE leases.keys k SET pins = nullif(k.pins - owner, '{}')
         WHERE k.key = ANY (pin.keys) AND k.pins->owner->>'pin_id' = id;
         PERFORM leases.drop_hints(pin.keys);
-        PERFORM leases.record(
-            'EVENT_KIND_UNPINNED', pin.keys, (SELECT l FROM leases.leases l WHERE l.lease_id = pin.lease_id),
-            command->>'actor', command->>'reason', now
-        );
+        PERFORM leases.record('EVENT_KIND_UNPINNED', pin.keys, leases.find_lease(pin.lease_id), actor, reason, now);
     END IF;
-    RETURN jsonb_build_object('keys', coalesce(pin.keys, '{}'));
+    RETURN coalesce(pin.keys, '{}');
 END $$;
 
 -- The numbers of the event that set a pin, and of the first since then after which others may have touched its keys.
-CREATE OR REPLACE FUNCTION leases.pin_history(pin leases.pins, OUT pinned bigint, OUT disturbed bigint)
+CREATE FUNCTION leases.pin_history(pin leases.pins, OUT pinned bigint, OUT disturbed bigint)
 LANGUAGE sql STABLE AS $$
     SELECT first.sequence, (
         SELECT min(e.sequence) FROM leases.event_keys k JOIN leases.events e ON e.sequence = k.sequence

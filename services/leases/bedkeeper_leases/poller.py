@@ -15,7 +15,7 @@ _PERIOD = timedelta(seconds=1)
 _SHORTEST_PAUSE = timedelta(milliseconds=5)
 
 
-class Pulse:
+class Poller:
     def __init__(self, store: Store, waits: Waits, watches: Watches) -> None:
         self._store = store
         self._waits = waits
@@ -26,27 +26,27 @@ class Pulse:
     def notified(self, payload: str) -> None:
         topic, _, subject = payload.partition(" ")
         if topic == "waiter":
-            self._waits.call(int(subject))
+            self._waits.wake(int(subject))
         elif topic == "granted":
             ticket, _, lease = subject.partition(" ")
-            self._waits.call(int(ticket), json.loads(lease))
+            self._waits.wake(int(ticket), json.loads(lease))
         else:
             for lease_id in subject.split(" "):
-                self._watches.ring(lease_id)
+                self._watches.wake(lease_id)
 
-    async def keep_beating(self) -> None:
+    async def poll_for_ever(self) -> None:
         """Also wakes at the instant that a lease or a wait is due, so that the next waiter does not have to ask."""
         while True:
             pause = _PERIOD
             with suppress(Unavailable):
-                pause = await self.beat()
+                pause = await self.poll()
             await asyncio.sleep(max(pause, _SHORTEST_PAUSE).total_seconds())
 
-    async def beat(self) -> timedelta:
-        pulse = await self._store.pulse(self._waits.replica)
-        if (pulse["queue_version"], pulse["sequence"]) != (self._queue_version, self.sequence):
+    async def poll(self) -> timedelta:
+        state = await self._store.poll(self._waits.replica)
+        if (state["queue_version"], state["sequence"]) != (self._queue_version, self.sequence):
             self._waits.refresh()
-        if self.sequence is not None and pulse["sequence"] > self.sequence:
-            await self._watches.ring_for(self.sequence, pulse["sequence"])
-        self._queue_version, self.sequence = pulse["queue_version"], pulse["sequence"]
-        return _PERIOD if pulse["due_in"] is None else min(_PERIOD, timedelta(seconds=pulse["due_in"]))
+        if self.sequence is not None and state["sequence"] > self.sequence:
+            await self._watches.wake_for(self.sequence, state["sequence"])
+        self._queue_version, self.sequence = state["queue_version"], state["sequence"]
+        return _PERIOD if state["due_in"] is None else min(_PERIOD, timedelta(seconds=state["due_in"]))

@@ -1,0 +1,107 @@
+-- The types that several files use. Files load in the order of their names, so this one is first.
+
+-- Each command has one type here, and a dataclass with the same fields in commands.py.
+
+CREATE TYPE leases.sender AS (
+    -- Who answers for the command: a user, or a service on its own.
+    caller text,
+    -- Who sent it: the service that acts for the caller, or else the caller.
+    actor text,
+    request_id text,
+    -- Of the request, to tell a retry from a reuse of its id.
+    digest text,
+    -- An earlier try may yet arrive, and must get the same refusal.
+    keeps_refusal boolean
+);
+
+CREATE TYPE leases.acquire_command AS (
+    -- Either all of these keys, or one alternative of a list. A list that is not stored yet comes with its digest.
+    keys text[],
+    list_digest text,
+    list jsonb,
+    term leases.term,
+    purpose leases.purpose,
+    policy leases.hand_over_policy,
+    priority int,
+    -- A heartbeat lease's TTL. Null for the lab's usual one.
+    duration interval,
+    process jsonb,
+    -- With one, freezes and pins are no obstacle.
+    override_reason text,
+    note text,
+    station text,
+    run_id text,
+    -- With one, the grant is provisional.
+    confirm_within interval
+);
+CREATE TYPE leases.wait_command AS (
+    -- A leases.acquire_command.
+    request jsonb,
+    waiter text,
+    replica uuid,
+    stream uuid,
+    timeout interval,
+    -- This stream has had a ticket, so a waiter that is missing was withdrawn.
+    rejoins boolean
+);
+CREATE TYPE leases.detach_command AS (waiter text, stream uuid);
+-- `undo` is the leases.sender of a request whose answer its caller never got.
+CREATE TYPE leases.leave_command AS (waiter text, undo jsonb);
+CREATE TYPE leases.confirm_command AS (lease_id uuid);
+CREATE TYPE leases.abandon_command AS (lease_id uuid);
+CREATE TYPE leases.heartbeat_command AS (lease_id uuid);
+CREATE TYPE leases.extend_command AS (lease_id uuid, duration interval, may_maintain boolean);
+-- The rights are the new holder's.
+CREATE TYPE leases.transfer_command AS (lease_id uuid, to_user text, may_hold boolean, may_maintain boolean);
+CREATE TYPE leases.yield_command AS (lease_id uuid, process_may_be_running boolean);
+CREATE TYPE leases.release_command AS (lease_id uuid, process_may_be_running boolean);
+CREATE TYPE leases.force_release_command AS (lease_id uuid, reason text);
+CREATE TYPE leases.reclaim_command AS (lease_id uuid, witness jsonb);
+CREATE TYPE leases.pin_command AS (lease_id uuid, service text, pin_id text, keys text[], forbids_preemption boolean);
+CREATE TYPE leases.unpin_command AS (service text, pin_id text);
+CREATE TYPE leases.freeze_command AS (keys text[], reason text);
+CREATE TYPE leases.thaw_command AS (
+    keys text[],
+    reason text,
+    -- Empty for every freeze on the keys.
+    freeze_id text,
+    -- Also those that others set.
+    any_freeze boolean,
+    -- Also pins.
+    force boolean
+);
+CREATE TYPE leases.key_addition AS (whole text[], for_production text[], for_maintenance text[], for_freezes text[]);
+CREATE TYPE leases.key_renaming AS (old_keys text[], new_keys text[]);
+CREATE TYPE leases.cover_new_keys_command AS (
+    additions leases.key_addition[], renamings leases.key_renaming[], most_keys int, dry_run boolean
+);
+CREATE TYPE leases.close_command AS (reason text);
+-- No keys stand for the whole lab.
+CREATE TYPE leases.reopen_command AS (keys text[], reason text);
+CREATE TYPE leases.configure_command AS (terms leases.terms[], is_synchronous boolean);
+CREATE TYPE leases.audit_command AS (rebuild boolean);
+CREATE TYPE leases.prune_command AS (older_than interval);
+
+-- Why a key cannot be granted. Only a booking has a free_at.
+CREATE TYPE leases.obstacle AS (grade leases.grade, free_at timestamptz, key text);
+
+-- Who is asking: only earmarks of a lower rank are in their way.
+CREATE TYPE leases.asker AS (rank bigint, overrides boolean);
+
+-- The keys that would fill an alternative, and the worst obstacle among them. It can be granted if its grade is 'free'.
+CREATE TYPE leases.offer AS (
+    preference int,
+    label text,
+    keys text[],
+    grade leases.grade,
+    free_at timestamptz,
+    key text,
+    -- Set if nothing but a lack of addresses is in the way.
+    pool text,
+    -- Every key whose freeing could improve the offer.
+    hint_keys text[],
+    -- The keys that did not come from a pool.
+    named_keys text[],
+    -- An earmark or an override has shaped it, so it can be no hint for others.
+    depends_on_asker boolean
+);

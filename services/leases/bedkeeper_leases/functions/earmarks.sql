@@ -1,0 +1,31 @@
+-- The first waiter of a line earmarks the keys that it expects to get, so that smaller requests cannot starve it.
+
+CREATE FUNCTION leases.earmarks_of(list bigint) RETURNS text[] LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN ARRAY(SELECT e.key FROM leases.earmarks e WHERE e.list_id = list);
+END $$;
+
+CREATE FUNCTION leases.set_earmarks(list bigint, keys text[]) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM leases.drop_hints(leases.earmarks_of(list));
+    DELETE FROM leases.earmarks e WHERE e.list_id = list;
+    INSERT INTO leases.earmarks (key, list_id) SELECT unnest(keys), list;
+END $$;
+
+-- Earmarks stay where they are unless their keys have gone out of use. A waiter that always chased the nearest
+-- alternative could be starved on all of them.
+CREATE FUNCTION leases.earmark(waiter leases.waiters, offer leases.offer, asker leases.asker) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+    marked text[] := leases.earmarks_of(waiter.list_id);
+    worst leases.grade := (SELECT o.grade FROM leases.worst_obstacle(marked, asker) o);
+BEGIN
+    -- A lease that yielded is owed these very keys, frozen or not.
+    IF offer.grade >= 'frozen' AND waiter.resumes IS NULL THEN
+        IF cardinality(marked) > 0 THEN
+            PERFORM leases.set_earmarks(waiter.list_id, '{}');
+        END IF;
+    ELSIF cardinality(marked) = 0 OR (worst >= 'maintenance' AND offer.grade < worst) THEN
+        PERFORM leases.set_earmarks(waiter.list_id, offer.named_keys);
+    END IF;
+END $$;

@@ -1,0 +1,43 @@
+-- Whether a holder may act on its keys now.
+
+-- The tokens of `wanted`, or of all the lease's keys if it is empty, while `holder` may act on them.
+CREATE FUNCTION leases.fence(lease leases.leases, holder text, wanted text[]) RETURNS jsonb LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    tokens jsonb;
+    held int;
+    elsewhere int;
+    frozen text;
+    is_changing_hands boolean;
+BEGIN
+    IF cardinality(wanted) = 0 THEN
+        wanted := lease.keys;
+    END IF;
+    SELECT jsonb_object_agg(k.key, k.token), count(*) FILTER (WHERE k.lease_id = lease.lease_id),
+        count(*) FILTER (WHERE k.lease_id <> lease.lease_id), min(k.key) FILTER (WHERE k.freezes IS NOT NULL),
+        bool_or(k.pins #>> '{broker,holder}' <> lease.holder AND (k.pins #>> '{broker,lease_id}')::uuid = lease.lease_id)
+    INTO tokens, held, elsewhere, frozen, is_changing_hands FROM leases.keys k WHERE k.key = ANY (wanted);
+
+    IF lease.holder <> holder OR elsewhere > 0 THEN
+        RETURN leases.refusal('REASON_FENCING_STALE', leases.answer(lease));
+    ELSIF leases.unless_usable(lease) IS NOT NULL THEN
+        RETURN leases.unless_usable(lease);
+    ELSIF held < cardinality(wanted) THEN
+        RETURN leases.refusal('REASON_FENCING_STALE', leases.answer(lease));
+    ELSIF frozen IS NOT NULL AND NOT lease.overrides THEN
+        RETURN leases.refusal('REASON_KEY_FROZEN', jsonb_build_object('state', leases.key_state(frozen)));
+    ELSIF is_changing_hands THEN
+        RETURN leases.conflict(lease, 'pinned');
+    END IF;
+    RETURN jsonb_build_object('tokens', tokens);
+END $$;
+
+CREATE FUNCTION leases.check_fence(id uuid, holder text, wanted text[]) RETURNS jsonb
+LANGUAGE plpgsql SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET jit = off AS $$
+BEGIN
+    PERFORM leases.catch_up();
+    -- One statement, so the lease and its keys are read in one snapshot.
+    RETURN coalesce(
+        (SELECT leases.fence(l, check_fence.holder, wanted) FROM leases.leases l WHERE l.lease_id = id),
+        leases.refusal('REASON_NOT_FOUND')
+    );
+END $$;

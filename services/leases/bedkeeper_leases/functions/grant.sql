@@ -1,0 +1,118 @@
+-- From a request to a confirmed lease.
+
+CREATE FUNCTION leases.acquire(request leases.acquire_command, sender leases.sender, now timestamptz) RETURNS jsonb
+LANGUAGE plpgsql AS $$
+DECLARE
+    earlier leases.leases;
+    offer leases.offer;
+    answer jsonb;
+BEGIN
+    IF request.run_id IS NOT NULL THEN
+        SELECT l.* INTO earlier FROM leases.leases l
+        WHERE l.run_id = request.run_id AND (l.ended_at IS NULL OR l.confirm_by IS NULL);
+        IF FOUND AND earlier.confirm_by IS NULL THEN
+            RETURN leases.answer(earlier);
+        ELSIF FOUND AND leases.list_of(request) IS NOT NULL THEN
+            PERFORM leases.finish(earlier, 'END_CAUSE_REPLACED', sender.caller, NULL, now);
+            PERFORM leases.serve_queue(now);
+        END IF;
+    END IF;
+
+    offer := leases.offer_for(request, leases.asker_of(request, leases.rank_of(request, NULL)));
+    IF offer.grade IS NULL THEN
+        RETURN leases.refusal('REASON_ALTERNATIVES_UNKNOWN');
+    ELSIF offer.grade = 'free' THEN
+        RETURN leases.grant(offer, request, sender.caller, now + request.confirm_within, NULL, now);
+    END IF;
+    RETURN coalesce(leases.unless_within(request, leases.terms_for(offer.keys)), leases.unavailable(offer, now));
+END $$;
+
+CREATE FUNCTION leases.unavailable(offer leases.offer, now timestamptz) RETURNS jsonb LANGUAGE sql STABLE AS $$
+    SELECT leases.refusal(
+        CASE
+            WHEN offer.pool IS NOT NULL THEN 'REASON_ADDRESSES_EXHAUSTED'
+            WHEN offer.grade = 'maintenance' THEN 'REASON_UNDER_MAINTENANCE'
+            ELSE 'REASON_LEASE_UNAVAILABLE'
+        END,
+        jsonb_build_object(
+            'label', offer.label, 'pool', offer.pool, 'grade', offer.grade, 'free_at', offer.free_at, 'now', now,
+            'state', leases.key_state(offer.key)
+        )
+    )
+$$;
+
+-- The one way that a lease begins, with or without a wait. The offer is free. With a confirm_by it is provisional.
+CREATE FUNCTION leases.grant(
+    offer leases.offer, request leases.acquire_command, holder text, confirm_by timestamptz, queued_at timestamptz,
+    now timestamptz
+) RETURNS jsonb LANGUAGE plpgsql AS $$
+DECLARE
+    terms leases.terms := leases.terms_for(offer.keys);
+    refusal jsonb := leases.unless_within(request, terms);
+    duration interval := leases.duration_of(request, terms);
+    lease leases.leases;
+BEGIN
+    IF refusal IS NOT NULL THEN
+        RETURN refusal;
+    END IF;
+    INSERT INTO leases.leases AS l (
+        lease_id, serial, version, holder, run_id, keys, label, state, term, purpose, policy, overrides, note, station,
+        ttl_seconds, process, queued_at, granted_at, expires_at, confirm_by
+    ) VALUES (
+        gen_random_uuid(), leases.next_sequence(), 1, holder, request.run_id, offer.keys, offer.label,
+        CASE WHEN confirm_by IS NULL THEN 'LEASE_STATE_ACTIVE'::leases.lease_state ELSE 'LEASE_STATE_PROVISIONAL' END,
+        request.term, request.purpose, request.policy, request.override_reason IS NOT NULL, request.note, request.station,
+        CASE request.term WHEN 'TERM_HEARTBEAT' THEN extract(epoch FROM duration) END, request.process, queued_at, now,
+        now + duration, confirm_by
+    ) RETURNING l.* INTO lease;
+    PERFORM leases.take_keys(lease);
+    IF lease.purpose = 'PURPOSE_MAINTENANCE' THEN
+        PERFORM leases.review_lines_waiting_for(lease.keys);
+    END IF;
+    PERFORM leases.record('EVENT_KIND_GRANTED', lease.keys, lease, lease.holder, request.override_reason, now);
+    RETURN leases.answer(lease);
+END $$;
+
+CREATE FUNCTION leases.confirm(command leases.confirm_command, sender leases.sender, now timestamptz) RETURNS jsonb
+LANGUAGE plpgsql AS $$
+DECLARE
+    lease leases.leases := leases.find_lease(command.lease_id);
+    is_by_user boolean := NOT starts_with(sender.actor, 'service:');
+    refusal jsonb := CASE WHEN is_by_user THEN leases.unless_holder(lease, sender) ELSE leases.unless_found(lease) END;
+    answer jsonb;
+    waited jsonb;
+BEGIN
+    IF refusal IS NOT NULL THEN
+        RETURN refusal;
+    -- A user must not confirm a grant whose run may never be stored.
+    ELSIF is_by_user AND lease.run_id IS NOT NULL THEN
+        RETURN leases.refusal('REASON_NOT_AVAILABLE_TO_YOU');
+    ELSIF lease.confirm_by IS NULL THEN
+        RETURN leases.answer(lease);
+    ELSIF lease.state = 'LEASE_STATE_ENDED' THEN
+        RETURN leases.refusal('REASON_LEASE_EXPIRED', leases.answer(lease));
+    END IF;
+    lease.confirm_by := NULL;
+    lease.state := 'LEASE_STATE_ACTIVE';
+    lease.expires_at := greatest(lease.expires_at, now + make_interval(secs => lease.ttl_seconds));
+    answer := leases.save(lease, 'EVENT_KIND_CONFIRMED', sender.caller, NULL, now);
+    IF lease.queued_at IS NOT NULL THEN
+        DELETE FROM leases.waiters w WHERE w.offered = lease.lease_id RETURNING w.sender INTO waited;
+        PERFORM leases.remember(jsonb_populate_record(NULL::leases.sender, waited), answer, now);
+    END IF;
+    RETURN answer;
+END $$;
+
+CREATE FUNCTION leases.abandon(command leases.abandon_command, sender leases.sender, now timestamptz) RETURNS jsonb
+LANGUAGE plpgsql AS $$
+DECLARE
+    lease leases.leases := leases.find_lease(command.lease_id);
+BEGIN
+    IF leases.unless_found(lease) IS NOT NULL THEN
+        RETURN leases.unless_found(lease);
+    -- A slow first try must not give back what its retry has confirmed.
+    ELSIF lease.confirm_by IS NULL THEN
+        RETURN leases.conflict(lease, 'confirmed');
+    END IF;
+    RETURN leases.end_stopped(lease, 'END_CAUSE_ABANDONED', sender.caller, now);
+END $$;

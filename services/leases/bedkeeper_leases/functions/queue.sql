@@ -1,0 +1,164 @@
+-- Serves the queue. The waiters for one list form a line. Only the first of a line is looked at, and only when
+-- something in its way has changed.
+
+-- Lower goes first. Within a tier the earlier ticket goes first, and a request with no ticket comes last.
+CREATE FUNCTION leases.rank_in(tier int, ticket bigint) RETURNS bigint LANGUAGE sql IMMUTABLE AS $$
+    SELECT (tier::bigint << 48) + coalesce(ticket, (1::bigint << 48) - 1)
+$$;
+
+CREATE FUNCTION leases.override_tier() RETURNS int LANGUAGE sql IMMUTABLE AS 'SELECT 0';
+CREATE FUNCTION leases.maintenance_tier() RETURNS int LANGUAGE sql IMMUTABLE AS 'SELECT 1';
+CREATE FUNCTION leases.yielded_tier() RETURNS int LANGUAGE sql IMMUTABLE AS 'SELECT 2';
+CREATE FUNCTION leases.production_tier(priority int) RETURNS int LANGUAGE sql IMMUTABLE AS 'SELECT 1003 - priority';
+
+CREATE FUNCTION leases.rank_of(request leases.acquire_command, ticket bigint) RETURNS bigint LANGUAGE sql IMMUTABLE AS $$
+    SELECT leases.rank_in(
+        CASE
+            WHEN request.override_reason IS NOT NULL THEN leases.override_tier()
+            WHEN request.purpose = 'PURPOSE_MAINTENANCE' THEN leases.maintenance_tier()
+            ELSE leases.production_tier(request.priority)
+        END,
+        ticket
+    )
+$$;
+
+CREATE FUNCTION leases.asker_of(request leases.acquire_command, rank bigint) RETURNS leases.asker
+LANGUAGE sql IMMUTABLE AS $$ SELECT ROW (rank, request.override_reason IS NOT NULL)::leases.asker $$;
+
+-- `resumes` is the lease that has yielded, if the waiter stands for one.
+CREATE FUNCTION leases.enqueue(
+    list bigint, name text, request leases.acquire_command, sender leases.sender, deadline timestamptz, resumes uuid,
+    now timestamptz
+) RETURNS leases.waiters LANGUAGE plpgsql AS $$
+DECLARE
+    number bigint := nextval('leases.tickets');
+    waiter leases.waiters;
+BEGIN
+    INSERT INTO leases.waiters AS w (
+        ticket, rank, caller, name, list_id, request, sender, queued_at, deadline, resumes, in_line
+    ) VALUES (
+        number,
+        CASE WHEN resumes IS NULL THEN leases.rank_of(request, number) ELSE leases.rank_in(leases.yielded_tier(), number) END,
+        sender.caller, name, list, to_jsonb(request) - 'list', to_jsonb(sender), now, deadline, resumes, true
+    ) RETURNING w.* INTO waiter;
+    PERFORM leases.update_line(list);
+    RETURN waiter;
+END $$;
+
+CREATE FUNCTION leases.dequeue(waiter leases.waiters) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM leases.take_out_of_line(waiter);
+    DELETE FROM leases.waiters w WHERE w.ticket = waiter.ticket;
+END $$;
+
+-- The waiter keeps its rank. Its stream is woken, and asks why.
+CREATE FUNCTION leases.take_out_of_line(waiter leases.waiters) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    UPDATE leases.waiters w SET in_line = false WHERE w.ticket = waiter.ticket;
+    PERFORM leases.update_line(waiter.list_id);
+    PERFORM pg_notify('bedkeeper_leases', 'waiter ' || waiter.ticket);
+END $$;
+
+-- After any change to who is in a line.
+CREATE FUNCTION leases.update_line(list bigint) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    first bigint := (SELECT w.rank FROM leases.waiters w WHERE w.list_id = list AND w.in_line ORDER BY w.rank LIMIT 1);
+    before bigint := (SELECT n.rank FROM leases.lines n WHERE n.list_id = list);
+BEGIN
+    INSERT INTO leases.lines (list_id, rank, needs_review) VALUES (list, first, true)
+    ON CONFLICT ON CONSTRAINT one_line_per_list DO UPDATE SET rank = first, needs_review = true;
+    -- Its earmarks no longer hold up those who are now ahead of it.
+    IF before IS NOT NULL AND (first IS NULL OR first > before) THEN
+        PERFORM leases.drop_hints(leases.earmarks_of(list));
+    END IF;
+END $$;
+
+-- For keys that have gone out of use, so that whoever waits for them can look for others.
+CREATE FUNCTION leases.review_lines_waiting_for(keys text[]) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    UPDATE leases.lines n SET needs_review = true
+    WHERE n.list_id = ANY (ARRAY(SELECT e.list_id FROM leases.earmarks e WHERE e.key = ANY (keys)));
+END $$;
+
+CREATE FUNCTION leases.serve_queue(now timestamptz) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    line leases.lines;
+    served boolean := false;
+BEGIN
+    LOOP
+        SELECT n.* INTO line FROM leases.lines n WHERE n.needs_review ORDER BY n.rank NULLS FIRST LIMIT 1;
+        EXIT WHEN NOT FOUND;
+        served := true;
+        IF line.rank IS NULL THEN
+            DELETE FROM leases.lines n WHERE n.list_id = line.list_id;
+        ELSE
+            PERFORM leases.serve((SELECT w FROM leases.waiters w WHERE w.rank = line.rank), now);
+        END IF;
+    END LOOP;
+    IF served THEN
+        PERFORM leases.request_hand_overs(now);
+        UPDATE leases.counters SET queue_version = queue_version + 1 WHERE singleton;
+    END IF;
+END $$;
+
+CREATE FUNCTION leases.serve(waiter leases.waiters, now timestamptz) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    request leases.acquire_command := jsonb_populate_record(NULL::leases.acquire_command, waiter.request);
+    asker leases.asker := leases.asker_of(request, waiter.rank);
+    offer leases.offer := leases.best_offer(waiter.list_id, asker);
+    answer jsonb;
+    news text;
+BEGIN
+    IF offer.grade > 'free' THEN
+        UPDATE leases.lines n SET needs_review = false, label = offer.label, obstacle = offer.key, pool = offer.pool
+        WHERE n.list_id = waiter.list_id;
+        PERFORM leases.earmark(waiter, offer, asker);
+        RETURN;
+    END IF;
+    -- Each way on from here takes the waiter out of the line, which is then looked at again.
+    PERFORM leases.set_earmarks(waiter.list_id, '{}');
+    IF waiter.resumes IS NOT NULL THEN
+        PERFORM leases.resume(waiter, now);
+        RETURN;
+    END IF;
+    -- A waiter whose stream has just gone delays the next one no longer than it would have anyway.
+    answer := leases.grant(
+        offer, request, waiter.caller, coalesce(waiter.absent_at, leases.confirm_deadline(now)), waiter.queued_at, now
+    );
+    -- This spares its stream a query. A notification holds under 8,000 bytes.
+    news := 'granted ' || waiter.ticket || ' ' || (answer->'lease');
+    IF octet_length(news) < 8000 THEN
+        PERFORM pg_notify('bedkeeper_leases', news);
+    END IF;
+    UPDATE leases.waiters w
+    SET offered = (answer->'lease'->>'lease_id')::uuid, refusal = CASE WHEN answer ? 'refused' THEN answer END
+    WHERE w.ticket = waiter.ticket;
+    PERFORM leases.take_out_of_line(waiter);
+END $$;
+
+-- For a grant after a wait.
+CREATE FUNCTION leases.confirm_deadline(now timestamptz) RETURNS timestamptz
+LANGUAGE sql STABLE AS $$ SELECT now + interval '5 seconds' $$;
+
+-- The whole queue in one snapshot.
+CREATE FUNCTION leases.queue() RETURNS jsonb LANGUAGE plpgsql STABLE SET jit = off AS $$
+BEGIN
+    RETURN jsonb_build_object(
+        'waiters', ARRAY(
+            SELECT jsonb_build_object(
+                'ticket', w.ticket, 'rank', w.rank, 'list_id', w.list_id, 'caller', w.caller, 'queued_at', w.queued_at,
+                'deadline', w.deadline, 'resumes', w.resumes, 'purpose', w.request->'purpose',
+                'priority', w.request->'priority', 'note', w.request->'note'
+            )
+            FROM leases.waiters w WHERE w.in_line ORDER BY w.rank
+        ),
+        'lines', ARRAY(
+            SELECT jsonb_build_object(
+                'list_id', n.list_id, 'label', n.label, 'pool', n.pool, 'state', leases.key_state(n.obstacle),
+                'earmarks', leases.earmarks_of(n.list_id)
+            )
+            FROM leases.lines n
+        ),
+        'yielding', ARRAY(SELECT to_jsonb(l) FROM leases.leases l WHERE l.yield_by IS NOT NULL)
+    );
+END $$;

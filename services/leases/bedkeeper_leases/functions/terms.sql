@@ -1,0 +1,48 @@
+-- How long keys may be held.
+
+-- It counts from now on: a failover that has already happened was judged before this runs.
+CREATE FUNCTION leases.configure(command leases.configure_command) RETURNS jsonb LANGUAGE plpgsql AS $$
+BEGIN
+    DELETE FROM leases.terms;
+    INSERT INTO leases.terms SELECT t.* FROM unnest(command.terms) t;
+    UPDATE leases.origin o SET is_synchronous = command.is_synchronous WHERE o.singleton;
+    RETURN '{}';
+END $$;
+
+-- Each key follows its longest prefix, and a lease follows the strictest of its keys.
+CREATE FUNCTION leases.terms_for(keys text[]) RETURNS leases.terms LANGUAGE plpgsql AS $$
+DECLARE
+    strictest leases.terms;
+BEGIN
+    -- An offer from a pool that has run out has no keys.
+    IF cardinality(keys) = 0 THEN
+        keys := '{ip/}';
+    END IF;
+    SELECT NULL, min(t.usual), min(t.per_grant), min(t.total), min(t.ttl), min(t.grace), bool_and(t.may_opt_out)
+    INTO strictest
+    FROM unnest(keys) named, LATERAL (
+        SELECT t.* FROM leases.terms t WHERE starts_with(named, t.prefix) ORDER BY t.prefix DESC LIMIT 1
+    ) t;
+    RETURN strictest;
+END $$;
+
+CREATE FUNCTION leases.duration_of(request leases.acquire_command, terms leases.terms) RETURNS interval
+LANGUAGE sql IMMUTABLE AS $$
+    SELECT coalesce(request.duration, CASE request.term WHEN 'TERM_HEARTBEAT' THEN terms.ttl ELSE terms.usual END)
+$$;
+
+CREATE FUNCTION leases.unless_within(request leases.acquire_command, terms leases.terms) RETURNS jsonb
+LANGUAGE sql STABLE AS $$
+    SELECT CASE
+        WHEN leases.duration_of(request, terms) > terms.per_grant THEN leases.over_cap('per_grant', terms.per_grant)
+        WHEN request.term = 'TERM_HEARTBEAT' AND request.policy = 'HAND_OVER_POLICY_WAIT' AND NOT terms.may_opt_out
+            THEN leases.over_cap('grace', terms.grace)
+    END
+$$;
+
+CREATE FUNCTION leases.over_cap(cap_name text, cap interval, facts jsonb DEFAULT '{}') RETURNS jsonb
+LANGUAGE sql STABLE AS $$
+    SELECT leases.refusal(
+        'REASON_LEASE_TERM_EXCEEDED', jsonb_build_object('cap_name', cap_name, 'cap', extract(epoch FROM cap)) || facts
+    )
+$$;

@@ -1,0 +1,33 @@
+-- A holder gives a booking to another user.
+
+CREATE FUNCTION leases.transfer(command leases.transfer_command, sender leases.sender, now timestamptz) RETURNS jsonb
+LANGUAGE plpgsql AS $$
+DECLARE
+    lease leases.leases := leases.find_lease(command.lease_id);
+    refusal jsonb := coalesce(
+        leases.unless_holder(lease, sender),
+        -- The bed would be left with someone who can never release it.
+        CASE WHEN NOT command.may_hold THEN leases.refusal('REASON_NOT_FOUND', jsonb_build_object('user', command.to_user)) END,
+        leases.unless_usable(lease)
+    );
+BEGIN
+    IF refusal IS NOT NULL THEN
+        RETURN refusal;
+    ELSIF lease.term <> 'TERM_BOOKING' THEN
+        RETURN leases.conflict(lease, 'not a booking');
+    ELSIF lease.state = 'LEASE_STATE_SUSPENDED' THEN
+        RETURN leases.conflict(lease, 'suspended');
+    ELSIF lease.purpose = 'PURPOSE_MAINTENANCE' AND (lease.overrides OR NOT command.may_maintain) THEN
+        RETURN leases.conflict(lease, 'maintenance');
+    ELSIF EXISTS (SELECT FROM leases.keys k WHERE k.key = ANY (lease.keys) AND k.pins - 'broker' <> '{}') THEN
+        RETURN leases.conflict(lease, 'pinned');
+    ELSIF EXISTS (SELECT FROM unnest(lease.keys) named, leases.closure_at(named)) THEN
+        RETURN leases.conflict(lease, 'closed');
+    END IF;
+    -- A broker's pin lasts until it has made the device safe. It now names whose it is, and fails anyone else's fence.
+    UPDATE leases.keys k SET pins = jsonb_set(k.pins, '{broker,holder}', to_jsonb(lease.holder))
+    WHERE k.key = ANY (lease.keys) AND k.pins ? 'broker' AND NOT k.pins->'broker' ? 'holder';
+    lease.holder := command.to_user;
+    PERFORM leases.raise_tokens(lease);
+    RETURN leases.save(lease, 'EVENT_KIND_TRANSFERRED', sender.caller, NULL, now);
+END $$;

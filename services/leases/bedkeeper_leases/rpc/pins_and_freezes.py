@@ -1,0 +1,89 @@
+"""The RPCs for pins and freezes."""
+
+from collections.abc import Iterable
+
+from bedkeeper.api.identity.v1.identity_service_pb2 import FEATURE_BEDS
+from bedkeeper.api.leases.v1 import lease_service_pb2 as api
+from bedkeeper.errors import InvalidArgument
+from bedkeeper.keys import MAX_KEYS
+from bedkeeper_common.arguments import checked_text, required_reason
+from bedkeeper_common.callers import Caller, Service, Users, allow, not_available
+from bedkeeper_common.request_ids import MAX_REQUEST_ID
+from bedkeeper_leases import commands
+from bedkeeper_leases.alternatives import checked_keys
+from bedkeeper_leases.rpc.base import HARDWARE_SERVICES, Servicer, lease_id_in
+
+
+class PinsAndFreezes(Servicer):
+    @allow(services=HARDWARE_SERVICES)
+    async def PinKeys(self, request: api.PinKeysRequest, caller: Caller) -> api.PinKeysResponse:
+        command = commands.Pin(
+            pin_id=_checked_pin_id(request.pin_id),
+            lease_id=lease_id_in(request),
+            service=str(caller.service),
+            keys=checked_keys(request.keys),
+            forbids_preemption=request.forbids_preemption,
+        )
+        return api.PinKeysResponse(tokens=(await self._leases.change(command, request, caller))["tokens"])
+
+    @allow(services=(Service.DISPATCH,))
+    async def CheckPin(self, request: api.CheckPinRequest, caller: Caller) -> api.CheckPinResponse:
+        history = await self._leases.store.pin_history(str(caller.service), _checked_pin_id(request.pin_id))
+        if history is None:
+            return api.CheckPinResponse()
+        event = history["disturbance"] and self._leases.viewer(caller).event(history["disturbance"])
+        return api.CheckPinResponse(is_known=True, disturbance=event)
+
+    @allow(services=HARDWARE_SERVICES)
+    async def UnpinKeys(self, request: api.UnpinKeysRequest, caller: Caller) -> api.UnpinKeysResponse:
+        command = commands.Unpin(service=str(caller.service), pin_id=_checked_pin_id(request.pin_id))
+        await self._leases.change(command, request, caller)
+        return api.UnpinKeysResponse()
+
+    @allow(Users.ADMINS, services=HARDWARE_SERVICES)
+    async def FreezeKeys(self, request: api.FreezeKeysRequest, caller: Caller) -> api.FreezeKeysResponse:
+        command = commands.Freeze(keys=_some_keys(request.keys), reason=required_reason(request.reason))
+        return api.FreezeKeysResponse(freeze_id=(await self._leases.change(command, request, caller))["freeze_id"])
+
+    @allow(FEATURE_BEDS, services=HARDWARE_SERVICES)
+    async def ThawKeys(self, request: api.ThawKeysRequest, caller: Caller) -> api.ThawKeysResponse:
+        # A service that acts for an admin still lifts only its own.
+        is_admin = caller.is_admin and caller.service is None
+        if request.force and not is_admin:
+            raise not_available()
+        command = commands.Thaw(
+            keys=_some_keys(request.keys),
+            reason=required_reason(request.reason),
+            freeze_id=request.freeze_id,
+            any_freeze=is_admin,
+            force=request.force,
+        )
+        answer = await self._leases.change(command, request, caller)
+        return api.ThawKeysResponse(thawed_keys=answer["thawed"], unpinned_keys=answer["unpinned"])
+
+    @allow(services=(Service.INVENTORY,))
+    async def CoverNewKeys(self, request: api.CoverNewKeysRequest, caller: Caller) -> api.CoverNewKeysResponse:
+        command = commands.CoverNewKeys(
+            additions=[
+                commands.KeyAddition(
+                    [*each.whole], [*each.for_production], [*each.for_maintenance], [*each.for_freezes]
+                )
+                for each in request.additions
+            ],
+            renamings=[commands.KeyRenaming([*each.old_keys], [*each.new_keys]) for each in request.renamings],
+            most_keys=MAX_KEYS,
+            dry_run=request.dry_run,
+        )
+        return api.CoverNewKeysResponse(covered_keys=(await self._leases.change(command, request, caller))["covered"])
+
+
+def _checked_pin_id(pin_id: str) -> str:
+    if not pin_id:
+        raise InvalidArgument("Give the pin an id, such as a new UUID.")
+    return checked_text(pin_id, "pin id", MAX_REQUEST_ID)
+
+
+def _some_keys(keys: Iterable[str]) -> list[str]:
+    if not (checked := checked_keys(keys)):
+        raise InvalidArgument("Name at least one key.")
+    return checked
