@@ -17,9 +17,9 @@ from bedkeeper.api.orchestrator.v1.orchestrator_service_pb2 import StartRunReque
 from bedkeeper.client import Client
 from bedkeeper.connection import CALL_TIMEOUT, new_request_id
 from bedkeeper.times import to_duration
-from bedkeeper_deploy.hub import Hub, running_hub
-from bedkeeper_deploy.plan import Plan
-from bedkeeper_deploy.ports import LOOPBACK
+from bedkeeper_common.ports import LOOPBACK
+from bedkeeper_launcher.hub import Hub, running_hub
+from bedkeeper_launcher.plan import Plan
 from benchmarks.load import Call, Cycle, Take, connect, unary
 
 _LEASES = "/bedkeeper.api.leases.v1.LeaseService"

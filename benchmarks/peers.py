@@ -17,7 +17,7 @@ from typing import Any
 
 import grpc
 
-from bedkeeper_deploy.ports import LOOPBACK, Ports
+from bedkeeper_common.ports import LOOPBACK, Ports
 from benchmarks.load import KEYS, Cycle, Take, connect, unary
 
 _TOOLS = Path(__file__).parents[1] / ".tools"

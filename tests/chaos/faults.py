@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
-from bedkeeper_deploy.plan import HUB_SERVICES
+from bedkeeper_launcher.plan import HUB_SERVICES
 from tests.support.jobs import tool_of
 
 _SUBMITS = ("case_submit", "change_apply")

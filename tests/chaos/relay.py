@@ -4,7 +4,7 @@ import asyncio
 import threading
 from contextlib import contextmanager, suppress
 
-from bedkeeper_deploy.ports import LOOPBACK
+from bedkeeper_common.ports import LOOPBACK
 
 
 class Link:

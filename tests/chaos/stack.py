@@ -13,12 +13,12 @@ import psutil
 import yaml
 
 from bedkeeper.errors import DeviceUnavailable
-from bedkeeper_deploy import tokens
-from bedkeeper_deploy.plan import HUB_SERVICES
-from bedkeeper_deploy.postgres.cluster import Cluster
-from bedkeeper_deploy.simulation.devices import commands_heard
-from bedkeeper_deploy.simulation.instruments import Scpi, on_socket
-from bedkeeper_deploy.simulation.proxy import proxy_to
+from bedkeeper_launcher import tokens
+from bedkeeper_launcher.plan import HUB_SERVICES
+from bedkeeper_launcher.postgres.cluster import Cluster
+from bedkeeper_simulation.devices import commands_heard
+from bedkeeper_simulation.instruments import Scpi, on_socket
+from bedkeeper_simulation.proxy import proxy_to
 from tests.chaos.history import Arrival
 from tests.chaos.relay import relaying
 from tests.support.booking import bed, device, manifest_of

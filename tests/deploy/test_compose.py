@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from bedkeeper import Client, errors
-from bedkeeper_deploy.plan import HUB_SERVICES
+from bedkeeper_launcher.plan import HUB_SERVICES
 from tests.support.certificates import self_signed
 from tests.support.compose import HOST, prepared
 from tests.support.lab import CLEAN_ENV

@@ -13,7 +13,7 @@ from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from bedkeeper import errors
 from bedkeeper.api.leases.v1.lease_pb2 import END_CAUSE_RELEASED
-from bedkeeper_deploy.plan import HUB_SERVICES
+from bedkeeper_launcher.plan import HUB_SERVICES
 from tests.support.booking import many_beds
 from tests.support.compose import prepared
 from tests.support.containers import Container, Deployment

@@ -1,6 +1,6 @@
 import pytest
 
-from bedkeeper_deploy.simulation.proxy import proxy_to
+from bedkeeper_simulation.proxy import proxy_to
 from tests.support.gateway import running_gateway
 from tests.support.jobs import PACE, RIG, Rig
 from tests.support.lab import running_lab

@@ -4,7 +4,7 @@ import pytest
 
 from bedkeeper import errors
 from bedkeeper.api.dispatch.v1 import job_pb2 as api
-from bedkeeper_deploy.postgres.programs import find_programs
+from bedkeeper_launcher.postgres.programs import find_programs
 from tests.support.jobs import outcome, verdicts
 from tests.support.tools import output_of
 

@@ -8,7 +8,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from bedkeeper_deploy.ports import Ports
+from bedkeeper_common.ports import Ports
 from tests.support.booking import LAB, SAMPLES, bed, manifest_of
 from tests.support.lab import Shell
 from tests.support.leasing import changes_held_up, pass_time
@@ -168,7 +168,7 @@ async def test_an_interrupted_booking_leaves_nothing_held(alice, sql, stop):
     assert alice.json("lease", "list")["leases"] == []
 
 
-@pytest.mark.parametrize("module", ["bedkeeper", "bedkeeper_deploy"])
+@pytest.mark.parametrize("module", ["bedkeeper", "bedkeeper_launcher"])
 def test_help_does_not_import_grpc(module):
     done = subprocess.run([sys.executable, "-X", "importtime", "-m", module, "--help"], capture_output=True, text=True)
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}

@@ -8,9 +8,9 @@ import pytest
 
 from bedkeeper import errors
 from bedkeeper_common.database import connect
+from bedkeeper_common.ports import Ports
 from bedkeeper_common.settings import DatabaseSettings
-from bedkeeper_deploy.ports import Ports
-from bedkeeper_deploy.postgres.cluster import Cluster
+from bedkeeper_launcher.postgres.cluster import Cluster
 from tests.support.booking import LAB
 from tests.support.lab import Lab, run
 from tests.support.postgres import reachable_folder

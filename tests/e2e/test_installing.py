@@ -14,7 +14,7 @@ import pytest
 import yaml
 from packaging.requirements import Requirement
 
-from bedkeeper_deploy.ports import Ports
+from bedkeeper_common.ports import Ports
 from tests.support.gateway import Caller
 from tests.support.lab import BIN, CLEAN_ENV, ended, read_until, running_lab
 from tests.support.openssh import running_sshd
@@ -159,7 +159,7 @@ def test_the_server_extra_alone_runs_the_demo_without_instruments(wheel, tmp_pat
 
 def test_the_instruments_extra_alone_runs_the_whole_demo(wheel, tmp_path):
     programs = install(tmp_path, wheel, "instruments")
-    import_all(programs, "bedkeeper_broker", "bedkeeper_deploy")
+    import_all(programs, "bedkeeper_broker", "bedkeeper_launcher", "bedkeeper_simulation")
     tour = succeed(programs / "bedkeeperd", "demo", cwd=tmp_path)
     for words in (
         "Booked bed-a",

@@ -10,7 +10,7 @@ from urllib.request import Request
 import pytest
 
 from bedkeeper import Client, errors
-from bedkeeper_deploy.plan import HUB_SERVICES, Plan
+from bedkeeper_launcher.plan import HUB_SERVICES, Plan
 from tests.support.certificates import self_signed
 from tests.support.gateway import opener_trusting
 from tests.support.lab import Shell, command_of, is_gone, run, running_lab

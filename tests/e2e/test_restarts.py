@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from bedkeeper import errors
-from bedkeeper_deploy.tokens import database_of
+from bedkeeper_launcher.tokens import database_of
 from tests.support.lab import is_gone, read_until
 from tests.support.postgres import query
 from tests.support.waiting import wait_until

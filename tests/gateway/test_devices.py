@@ -4,15 +4,15 @@ import asyncssh
 import pytest
 
 from bedkeeper import errors
-from bedkeeper_deploy.ports import Ports
-from bedkeeper_deploy.simulation import devices
-from bedkeeper_deploy.simulation.bed import SimulatedBed
+from bedkeeper_common.ports import Ports
 from bedkeeper_gateway import changing
 from bedkeeper_gateway.config import read_config
 from bedkeeper_gateway.devices import ErrorWatch, logged_in, plain_login
 from bedkeeper_gateway.layout import TaskFiles
 from bedkeeper_gateway.refusals import Refusal
 from bedkeeper_gateway.staging import _share_logins
+from bedkeeper_simulation import devices
+from bedkeeper_simulation.bed import SimulatedBed
 from tests.support.openssh import Sshd, new_key, running_sshd
 
 
@@ -128,7 +128,7 @@ def test_a_login_that_cannot_work_is_refused_with_its_cause_and_no_secret(tmp_pa
     public = new_key(tmp_path / "key")
     secret = (tmp_path / "key").read_text()
     (tmp_path / "key.pub").write_text(public)
-    asyncssh.read_private_key(tmp_path / "key").write_private_key(tmp_path / "locked", "pkcs8-pem", "hunter2")
+    asyncssh.read_private_key(tmp_path / "key").write_durably_key(tmp_path / "locked", "pkcs8-pem", "hunter2")
     for lines, words in {
         "": "give a password or a private_key",
         'ssh.private_key = "gone"': "No such file",

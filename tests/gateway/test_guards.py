@@ -10,10 +10,10 @@ from mcp import Client
 from mcp.client.streamable_http import streamable_http_client
 
 from bedkeeper import errors
-from bedkeeper_deploy.simulation import devices
 from bedkeeper_gateway import VERSION, access, bundles
 from bedkeeper_gateway.config import read_config
 from bedkeeper_gateway.refusals import Refusal
+from bedkeeper_simulation import devices
 from tests.support.gateway import WAITING, in_seconds, request_for, zipped
 from tests.support.lab import run
 

@@ -8,12 +8,12 @@ from pathlib import Path
 import psutil
 import pytest
 
-from bedkeeper_deploy.ports import Ports
-from bedkeeper_deploy.simulation.bed import SimulatedBed
+from bedkeeper_common.ports import Ports
 from bedkeeper_gateway import landlock
 from bedkeeper_gateway.checks import runner_checks
 from bedkeeper_gateway.config import read_config
 from bedkeeper_gateway.visibility import View, closed_to_others, needed_to_run
+from bedkeeper_simulation.bed import SimulatedBed
 from tests.support.gateway import TIDY, WAITING, processes_of, running_gateway, words
 from tests.support.lab import is_gone
 from tests.support.openssh import new_key

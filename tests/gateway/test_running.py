@@ -9,8 +9,8 @@ import tarfile
 import psutil
 import pytest
 
-from bedkeeper_deploy.simulation.devices import Device
 from bedkeeper_gateway.reports import read_report
+from bedkeeper_simulation.devices import Device
 from tests.support.gateway import WAITING, processes_of, running_gateway, words
 from tests.support.lab import is_gone
 from tests.support.tools import ROOT

@@ -15,10 +15,10 @@ from bedkeeper.api.orchestrator.v1.run_pb2 import Acquire
 from bedkeeper_common.callers import Service
 from bedkeeper_common.database import connect
 from bedkeeper_common.migrations import migrate
+from bedkeeper_common.ports import Ports
 from bedkeeper_common.settings import DatabaseSettings
-from bedkeeper_deploy.ports import Ports
-from bedkeeper_deploy.postgres.cluster import Cluster
-from bedkeeper_deploy.postgres.programs import find_programs
+from bedkeeper_launcher.postgres.cluster import Cluster
+from bedkeeper_launcher.postgres.programs import find_programs
 from bedkeeper_leases.closing import close_lab
 from tests.support.booking import LAB, LB, book, booking_need, change, facts, publish, search
 from tests.support.hub import running_hub

@@ -4,7 +4,7 @@ import pytest
 
 from bedkeeper import errors
 from bedkeeper.api.dispatch.v1.job_pb2 import JOB_STATE_ENDED
-from bedkeeper_deploy.tokens import database_of
+from bedkeeper_launcher.tokens import database_of
 from tests.support.jobs import outcome, verdicts
 from tests.support.lab import Shell
 from tests.support.postgres import query

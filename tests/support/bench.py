@@ -9,10 +9,10 @@ import grpc
 
 from bedkeeper import errors
 from bedkeeper.channels import Transport
-from bedkeeper_deploy import tokens
-from bedkeeper_deploy.ports import Ports
-from bedkeeper_deploy.serving import LIFELINE
-from bedkeeper_deploy.simulation.instruments import Scpi, on_socket, on_terminal
+from bedkeeper_common.ports import Ports
+from bedkeeper_launcher import tokens
+from bedkeeper_launcher.serving import LIFELINE
+from bedkeeper_simulation.instruments import Scpi, on_socket, on_terminal
 from tests.support.booking import LAB, bed, device, manifest_of
 from tests.support.waiting import wait_until
 
@@ -22,7 +22,7 @@ from tests.support.waiting import wait_until
 _BROKER = """
 import os, signal, threading, can
 from bedkeeper_broker.journal import Journal
-from bedkeeper_deploy.cli import main
+from bedkeeper_launcher.cli import main
 
 def node(bus, held=[]):
     while frame := bus.recv():

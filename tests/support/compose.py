@@ -14,9 +14,9 @@ import yaml
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_service_pb2_grpc
 
 from bedkeeper.api.dispatch.v1.job_pb2 import JOB_STATE_STUCK
-from bedkeeper_deploy.plan import HUB_SERVICES
-from bedkeeper_deploy.postgres.account import choose_account
-from bedkeeper_deploy.postgres.cluster import Cluster
+from bedkeeper_launcher.plan import HUB_SERVICES
+from bedkeeper_launcher.postgres.account import choose_account
+from bedkeeper_launcher.postgres.cluster import Cluster
 from tests.support.booking import LAB
 from tests.support.certificates import self_signed
 from tests.support.containers import Container, Deployment

@@ -11,7 +11,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from bedkeeper_deploy.ports import Ports
+from bedkeeper_common.ports import Ports
 from tests.support.lab import BIN, CLEAN_ENV, Administered, Shell
 from tests.support.waiting import wait_until
 

@@ -16,12 +16,12 @@ from uuid import uuid4
 
 import psutil
 
-from bedkeeper_deploy.ports import Ports
-from bedkeeper_deploy.simulation import devices
-from bedkeeper_deploy.simulation.bed import BED_A, SimulatedBed
+from bedkeeper_common.ports import Ports
 from bedkeeper_gateway import access
 from bedkeeper_gateway.layout import Layout
 from bedkeeper_gateway.orders import is_running
+from bedkeeper_simulation import devices
+from bedkeeper_simulation.bed import BED_A, SimulatedBed
 from tests.support.lab import CLEAN_ENV, run
 from tests.support.postgres import reachable_folder
 from tests.support.waiting import wait_until
@@ -55,7 +55,7 @@ def test_hangs(tidy):
 # The real program, with its clock and its start of a runner under the control of files in the working directory.
 _STEERABLE = """
 import os, pathlib, time
-from bedkeeper_deploy.cli import main
+from bedkeeper_launcher.cli import main
 from bedkeeper_gateway import launching
 
 def order(name):

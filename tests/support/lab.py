@@ -16,7 +16,7 @@ from bedkeeper import Client
 from bedkeeper.api.inventory.v1.bed_pb2 import AVAILABILITY_FREE_IN_RECORDS
 from bedkeeper.channels import Transport
 from bedkeeper.errors import Unavailable
-from bedkeeper_deploy.ports import Ports
+from bedkeeper_common.ports import Ports
 from tests.support.booking import LAB
 from tests.support.forking import run_forked
 from tests.support.postgres import reachable_folder

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import asyncssh
 
-from bedkeeper_deploy.ports import Ports
+from bedkeeper_common.ports import Ports
 from tests.support.lab import ended
 from tests.support.postgres import reachable_folder
 from tests.support.tools import UNPACKED, lacking, tool
@@ -36,7 +36,7 @@ def new_key(path, kind="ssh-ed25519"):
     """Gives its public half."""
     key = asyncssh.generate_private_key(kind)
     path.touch(0o600)
-    key.write_private_key(path)
+    key.write_durably_key(path)
     return key.export_public_key().decode().strip()
 
 

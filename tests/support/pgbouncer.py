@@ -6,7 +6,7 @@ import subprocess
 from contextlib import contextmanager
 from urllib.parse import urlsplit
 
-from bedkeeper_deploy.ports import Ports
+from bedkeeper_common.ports import Ports
 from tests.support.lab import ended
 from tests.support.postgres import reachable_folder
 from tests.support.tools import UNPACKED, tool

@@ -16,8 +16,8 @@ from urllib.parse import urlsplit
 
 import asyncpg
 
-from bedkeeper_deploy.ports import Ports
-from bedkeeper_deploy.postgres.cluster import Cluster
+from bedkeeper_common.ports import Ports
+from bedkeeper_launcher.postgres.cluster import Cluster
 
 URL_SETTING = "BEDKEEPER_TEST_DATABASE_URL"
 _IMAGE = "postgres:15"

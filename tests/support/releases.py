@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from bedkeeper_deploy.postgres.programs import SETTING, find_programs
+from bedkeeper_launcher.postgres.programs import SETTING, find_programs
 from tests.support.lab import BIN, CLEAN_ENV, run
 from tests.support.tools import ROOT, output_of, tool
 

@@ -5,8 +5,8 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from bedkeeper_deploy.postgres.cluster import Cluster
-from bedkeeper_deploy.postgres.programs import find_programs
+from bedkeeper_launcher.postgres.cluster import Cluster
+from bedkeeper_launcher.postgres.programs import find_programs
 from tests.support.postgres import query
 from tests.support.waiting import wait_until
 

@@ -6,8 +6,8 @@ import subprocess
 import tomllib
 from contextlib import ExitStack, contextmanager
 
-from bedkeeper_deploy.ports import Ports
-from bedkeeper_deploy.simulation.instruments import Scpi, on_terminal
+from bedkeeper_common.ports import Ports
+from bedkeeper_simulation.instruments import Scpi, on_terminal
 from tests.support.booking import bed, device, manifest_of
 from tests.support.lab import Lab, ended, read_until
 from tests.support.postgres import reachable_folder

@@ -6,7 +6,7 @@ import re
 
 from playwright.async_api import expect
 
-from bedkeeper_deploy.simulation import devices
+from bedkeeper_simulation import devices
 from tests.support.booking import bed, device, manifest_of, many_beds
 from tests.support.compose import unknown_job
 from tests.support.gateway import zipped

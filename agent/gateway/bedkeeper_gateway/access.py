@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from bedkeeper.errors import InvalidArgument
+from bedkeeper_common.durable_files import write_durably
 from bedkeeper_gateway.config import read_toml
-from bedkeeper_gateway.files import write_durably
 
 RUN, ADMIN = "run", "admin"
 ACTOR_HEADER = "X-Circle-Hub-Actor"

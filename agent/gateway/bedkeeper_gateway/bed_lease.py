@@ -8,9 +8,9 @@ from datetime import timedelta
 from typing import BinaryIO
 from uuid import uuid4
 
+from bedkeeper_common.durable_files import is_locked, try_lock
 from bedkeeper_gateway.arguments import Leased
 from bedkeeper_gateway.database import Database, Transaction
-from bedkeeper_gateway.files import is_locked, try_lock
 from bedkeeper_gateway.layout import Layout
 from bedkeeper_gateway.refusals import Answer, Refusal, Stage
 

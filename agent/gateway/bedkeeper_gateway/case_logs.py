@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from bedkeeper_gateway.files import write_durably
+from bedkeeper_common.durable_files import write_durably
 from bedkeeper_gateway.reports import COLLECTED, end_marker, log_name
 
 # Read before any test can change the environment.

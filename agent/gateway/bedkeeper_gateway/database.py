@@ -13,8 +13,8 @@ from uuid import uuid4
 
 from bedkeeper.errors import InvalidArgument
 from bedkeeper_common import logs
+from bedkeeper_common.durable_files import write_durably
 from bedkeeper_gateway import audit
-from bedkeeper_gateway.files import write_durably
 from bedkeeper_gateway.layout import Layout
 
 _FORMAT = 1

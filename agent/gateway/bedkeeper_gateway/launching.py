@@ -16,11 +16,11 @@ from contextlib import ExitStack
 from typing import BinaryIO
 from uuid import uuid4
 
+from bedkeeper_common.durable_files import sync_folder, try_lock
 from bedkeeper_gateway import journal
 from bedkeeper_gateway.arguments import Journaled
 from bedkeeper_gateway.bed_lease import BedLease
 from bedkeeper_gateway.database import Database
-from bedkeeper_gateway.files import sync_folder, try_lock
 from bedkeeper_gateway.journal import Record, State
 from bedkeeper_gateway.layout import Layout, TaskFiles
 from bedkeeper_gateway.orders import is_running

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 from enum import StrEnum, auto
 from typing import Self
 
-from bedkeeper_gateway.files import is_locked, write_durably
+from bedkeeper_common.durable_files import is_locked, write_durably
 from bedkeeper_gateway.isolation import Rules
 from bedkeeper_gateway.layout import TaskFiles
 

@@ -16,7 +16,7 @@ from typing import Any
 import psutil
 
 from bedkeeper.descendants import adopt_orphans, die_with_parent, exit_code, stop_descendants
-from bedkeeper_gateway.files import write_durably
+from bedkeeper_common.durable_files import write_durably
 from bedkeeper_gateway.isolation import CannotIsolate, Identity, Sandbox, sandbox_for
 from bedkeeper_gateway.layout import Layout, TaskFiles
 from bedkeeper_gateway.orders import Order, RunState, Status

@@ -22,12 +22,12 @@ from starlette.types import Receive, Scope, Send
 from bedkeeper.errors import InvalidArgument, Unavailable
 from bedkeeper.tracing import start_tracing
 from bedkeeper_common import logs
+from bedkeeper_common.durable_files import try_lock
 from bedkeeper_common.http import listen_on
 from bedkeeper_gateway import VERSION, access
 from bedkeeper_gateway.checks import tls_problem
 from bedkeeper_gateway.config import Config
 from bedkeeper_gateway.database import Database
-from bedkeeper_gateway.files import try_lock
 from bedkeeper_gateway.layout import Layout
 from bedkeeper_gateway.tools import Tools
 

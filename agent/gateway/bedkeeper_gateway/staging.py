@@ -13,11 +13,11 @@ from typing import Protocol
 
 from bedkeeper.bundles import change_payload
 from bedkeeper.contexts import SCHEMA
+from bedkeeper_common.durable_files import write_durably
 from bedkeeper_gateway import bundles
 from bedkeeper_gateway.arguments import ApplyChange, Submit
 from bedkeeper_gateway.config import Config
 from bedkeeper_gateway.devices import plain_login
-from bedkeeper_gateway.files import write_durably
 from bedkeeper_gateway.isolation import Rules
 from bedkeeper_gateway.layout import TaskFiles
 from bedkeeper_gateway.orders import Order

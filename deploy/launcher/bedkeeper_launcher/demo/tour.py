@@ -8,15 +8,15 @@ import sys
 import tempfile
 from pathlib import Path
 
-from bedkeeper_deploy.demo.instruments import demo_instruments
-from bedkeeper_deploy.demo.lab import connect_demo_gateway, demo_gateway, publish_demo_beds
-from bedkeeper_deploy.errors import LaunchError
-from bedkeeper_deploy.extras import has_instruments
-from bedkeeper_deploy.hub import Hub, running_hub
-from bedkeeper_deploy.plan import Plan
-from bedkeeper_deploy.simulation.proxy import Proxy, proxy_to
-from bedkeeper_deploy.up import stop_on_signals
+from bedkeeper_common.launch_error import LaunchError
 from bedkeeper_gateway.layout import Layout
+from bedkeeper_launcher.demo.instruments import demo_instruments
+from bedkeeper_launcher.demo.lab import connect_demo_gateway, demo_gateway, publish_demo_beds
+from bedkeeper_launcher.extras import has_instruments
+from bedkeeper_launcher.hub import Hub, running_hub
+from bedkeeper_launcher.plan import Plan
+from bedkeeper_launcher.up import stop_on_signals
+from bedkeeper_simulation.proxy import Proxy, proxy_to
 
 _BUSY = 3
 _LOSS = "Again, but the network loses the gateway's receipt. Bedkeeper asks what happened, and does not resend."

@@ -1,4 +1,4 @@
-"""The launcher's one kind of failure."""
+"""The failure of a program that cannot start."""
 
 
 class LaunchError(Exception):

@@ -2,7 +2,7 @@
 
 from importlib.util import find_spec
 
-from bedkeeper_deploy.errors import LaunchError
+from bedkeeper_common.launch_error import LaunchError
 
 _SERVER = ("asyncpg", "grpc_health", "jinja2", "jwt", "mcp", "prometheus_client", "pydantic_settings", "uvloop", "yaml")
 _INSTRUMENTS = ("can", "pyvisa", "serial")

@@ -8,10 +8,10 @@ from contextlib import ExitStack, suppress
 from datetime import timedelta
 
 from bedkeeper.errors import Refused
-from bedkeeper_deploy.demo.instruments import demo_instruments
-from bedkeeper_deploy.demo.lab import connect_demo_gateway, demo_gateway, has_own_manifest, publish_demo_beds
-from bedkeeper_deploy.hub import Hub, running_hub
-from bedkeeper_deploy.plan import Plan
+from bedkeeper_launcher.demo.instruments import demo_instruments
+from bedkeeper_launcher.demo.lab import connect_demo_gateway, demo_gateway, has_own_manifest, publish_demo_beds
+from bedkeeper_launcher.hub import Hub, running_hub
+from bedkeeper_launcher.plan import Plan
 
 _POLL = timedelta(milliseconds=100)
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)

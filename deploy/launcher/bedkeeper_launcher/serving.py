@@ -16,9 +16,8 @@ def exit_with_launcher() -> None:
 
 
 def serve_service(service: str) -> None:
-    import_module(
-        "bedkeeper_deploy.board" if service == BOARD else f"bedkeeper_{service.replace('-', '_')}.main"
-    ).main()
+    package = "web" if service == BOARD else service.replace("-", "_")
+    import_module(f"bedkeeper_{package}.main").main()
 
 
 def _exit_at_end_of_input() -> None:

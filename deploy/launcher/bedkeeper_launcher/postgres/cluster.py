@@ -15,11 +15,12 @@ from pathlib import Path
 
 import psutil
 
-from bedkeeper_deploy.errors import LaunchError
-from bedkeeper_deploy.files import last_lines, write_private
-from bedkeeper_deploy.postgres import tether
-from bedkeeper_deploy.postgres.account import choose_account, require_reach
-from bedkeeper_deploy.postgres.programs import SETTING, find_programs
+from bedkeeper_common.durable_files import write_durably
+from bedkeeper_common.launch_error import LaunchError
+from bedkeeper_launcher.log_tail import last_lines
+from bedkeeper_launcher.postgres import tether
+from bedkeeper_launcher.postgres.account import choose_account, require_reach
+from bedkeeper_launcher.postgres.programs import SETTING, find_programs
 
 _USER = "bedkeeper"
 _SETTINGS = {"listen_addresses": "127.0.0.1", "unix_socket_directories": "", "fsync": "on"}
@@ -100,7 +101,7 @@ class Cluster:
             shutil.rmtree(abandoned, ignore_errors=True)
         # Built under another name, so that an interrupted start leaves no half of a cluster.
         new = Path(tempfile.mkdtemp(prefix="postgres-new-", dir=self._folder))
-        write_private(self._password, secrets.token_hex(24))
+        write_durably(self._password, secrets.token_hex(24))
         for path in (new, self._password):
             os.chown(path, self._account.pw_uid, self._account.pw_gid)
         options = [f"--username={_USER}", f"--pwfile={self._password}", "--auth=scram-sha-256"]

@@ -4,10 +4,10 @@ import json
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from bedkeeper_deploy.extras import has_instruments
-from bedkeeper_deploy.hub import Hub
-from bedkeeper_deploy.ports import LOOPBACK, Ports
-from bedkeeper_deploy.simulation.instruments import Scpi, on_socket, on_terminal
+from bedkeeper_common.ports import LOOPBACK, Ports
+from bedkeeper_launcher.extras import has_instruments
+from bedkeeper_launcher.hub import Hub
+from bedkeeper_simulation.instruments import Scpi, on_socket, on_terminal
 
 
 @contextmanager

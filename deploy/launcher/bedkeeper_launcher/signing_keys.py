@@ -8,8 +8,8 @@ import typer
 
 from bedkeeper.cli.options import group
 from bedkeeper.cli.output import say, table
-from bedkeeper_deploy.extras import require_server
-from bedkeeper_deploy.options import DatabaseUrl, State
+from bedkeeper_launcher.extras import require_server
+from bedkeeper_launcher.options import DatabaseUrl, State
 
 app = group("Rotate the key that signs tokens, straight in the database.")
 app.callback()(require_server)
@@ -18,8 +18,8 @@ app.callback()(require_server)
 @app.command("list")
 def list_keys(state: State = None, database_url: DatabaseUrl = None) -> None:
     """List the trusted keys, and who has no token from a newer one."""
-    from bedkeeper_deploy.tokens import in_identity
     from bedkeeper_identity import signing_keys
+    from bedkeeper_launcher.tokens import in_identity
 
     keys = in_identity(state, database_url, signing_keys.trusted)
     rows = [
@@ -37,8 +37,8 @@ def list_keys(state: State = None, database_url: DatabaseUrl = None) -> None:
 @app.command()
 def rotate(state: State = None, database_url: DatabaseUrl = None) -> None:
     """Sign new tokens with a new key. Every token goes on working."""
-    from bedkeeper_deploy.tokens import in_identity
     from bedkeeper_identity import trust
+    from bedkeeper_launcher.tokens import in_identity
 
     say(
         f"Key {in_identity(state, database_url, trust.add_signing_key)} signs from now on. Every token goes on working."
@@ -53,8 +53,8 @@ def retire(
     database_url: DatabaseUrl = None,
 ) -> None:
     """Stop trusting an old key, and revoke its tokens."""
-    from bedkeeper_deploy.tokens import in_identity
     from bedkeeper_identity import signing_keys
+    from bedkeeper_launcher.tokens import in_identity
 
     revoked = in_identity(state, database_url, partial(signing_keys.retire, key_id=key.strip(), force=force))
     say(f"Every service stops trusting it within 10 s. Tokens revoked: {revoked:,}.")

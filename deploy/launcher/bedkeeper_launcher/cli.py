@@ -9,14 +9,14 @@ import typer
 from bedkeeper.cli.options import program
 from bedkeeper.errors import BedkeeperError
 from bedkeeper.starting import collect_garbage_less_often, ignore_opentelemetry_plugins, turn_off_grpc_fork_handlers
-from bedkeeper_deploy import signing_keys
-from bedkeeper_deploy.errors import LaunchError
-from bedkeeper_deploy.extras import require_instruments, require_server
-from bedkeeper_deploy.options import DatabaseUrl, State
-from bedkeeper_deploy.plan import DEFAULT_PORT, HUB_SERVICES, Plan, default_state
-from bedkeeper_deploy.ports import LOOPBACK
-from bedkeeper_deploy.serving import BOARD, exit_with_launcher, serve_service
+from bedkeeper_common.launch_error import LaunchError
+from bedkeeper_common.ports import LOOPBACK
 from bedkeeper_gateway import cli as gateway
+from bedkeeper_launcher import signing_keys
+from bedkeeper_launcher.extras import require_instruments, require_server
+from bedkeeper_launcher.options import DatabaseUrl, State
+from bedkeeper_launcher.plan import DEFAULT_PORT, HUB_SERVICES, Plan, default_state
+from bedkeeper_launcher.serving import BOARD, exit_with_launcher, serve_service
 
 app = program("bedkeeperd", "Run a Bedkeeper lab.")
 app.add_typer(gateway.app, name="gateway")
@@ -46,7 +46,7 @@ def up(
 ) -> None:
     """Run every service until Ctrl-C, and restart any that dies."""
     require_server()
-    from bedkeeper_deploy.up import run_until_stopped
+    from bedkeeper_launcher.up import run_until_stopped
 
     plan = Plan(
         state=(state or default_state()).absolute(),
@@ -68,7 +68,7 @@ def up(
 def demo() -> None:
     """Book a bed and run a job in a throw-away lab, step by step, and exit."""
     require_server()
-    from bedkeeper_deploy.demo.tour import tour
+    from bedkeeper_launcher.demo.tour import tour
 
     tour()
 
@@ -90,7 +90,7 @@ def admin_token(
 ) -> None:
     """Print a new token for an admin, straight from the database."""
     require_server()
-    from bedkeeper_deploy import tokens
+    from bedkeeper_launcher import tokens
 
     with tokens.database_of(state or default_state(), database_url) as url:
         print(tokens.for_admin(url, name))
@@ -107,7 +107,7 @@ def service_token(
 ) -> None:
     """Print the BEDKEEPER_SERVICE_TOKEN that `serve SERVICE` needs."""
     require_server()
-    from bedkeeper_deploy import tokens
+    from bedkeeper_launcher import tokens
 
     names = [_known(service, _SERVICES) for service in services]
     with tokens.database_of(state or default_state(), database_url) as url:
@@ -120,7 +120,7 @@ def service_token(
 def close(state: State = None, database_url: DatabaseUrl = None) -> None:
     """Grant nothing until `bedkeeper lab reopen`. Run it before you start a hub on a disk snapshot."""
     require_server()
-    from bedkeeper_deploy import tokens
+    from bedkeeper_launcher import tokens
 
     with tokens.database_of(state or default_state(), database_url) as url:
         tokens.close_lab(url)
@@ -134,7 +134,7 @@ def simulate(
 ) -> None:
     """Run a simulated bed's devices until Ctrl-C, and write a gateway's configuration for them."""
     gateway.require_extra()
-    from bedkeeper_deploy.simulation.bed import simulate_bed
+    from bedkeeper_simulation.bed import simulate_bed
 
     simulate_bed(folder.absolute(), is_written=keep)
 

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from bedkeeper_deploy.errors import LaunchError
-from bedkeeper_deploy.ports import LOOPBACK, join
+from bedkeeper_common.launch_error import LaunchError
+from bedkeeper_common.ports import LOOPBACK, join
 
 DEFAULT_PORT = 7400
 # Where it can, each listens on the port after the one before it.

@@ -9,7 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any, TypeAlias
 from urllib.parse import urlsplit
 
-from bedkeeper_deploy.ports import LOOPBACK
+from bedkeeper_common.ports import LOOPBACK
 
 Message: TypeAlias = dict[str, Any]
 # Given a JSON-RPC request and the way to pass one on, it gives the response. None hangs up with no answer.

@@ -6,7 +6,7 @@ import subprocess
 from contextlib import suppress
 from pathlib import Path
 
-from bedkeeper_deploy.errors import LaunchError
+from bedkeeper_common.launch_error import LaunchError
 
 _UNPRIVILEGED_USERS = ("postgres", "nobody")
 

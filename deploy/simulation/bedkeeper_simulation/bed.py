@@ -10,13 +10,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from bedkeeper.cli.output import warn
-from bedkeeper_deploy.errors import LaunchError
-from bedkeeper_deploy.files import write_private
-from bedkeeper_deploy.ports import LOOPBACK, Ports
-from bedkeeper_deploy.simulation import devices
+from bedkeeper_common.durable_files import write_durably
+from bedkeeper_common.launch_error import LaunchError
+from bedkeeper_common.ports import LOOPBACK, Ports
 from bedkeeper_gateway import access
 from bedkeeper_gateway.checks import can_isolate
 from bedkeeper_gateway.config import read_config
+from bedkeeper_simulation import devices
 
 # The devices of bed-a in the demo manifest: each with its type, its build if it has a login, and its addresses.
 BED_A = {
@@ -67,12 +67,12 @@ class SimulatedBed:
         lines += ["", "[changes.install-build]", f"devices = {upgradable}", 'commands = ["install $build"]']
         lines += [r"parameters = { build = '[\w.-]+' }", ""]
         isolation = [f"isolation.hidden = {json.dumps([*map(str, hidden)], ensure_ascii=False)}"] if hidden else []
-        write_private(self.config, "\n".join([*isolation, *lines]))
+        write_durably(self.config, "\n".join([*isolation, *lines]))
         if not can_isolate(read_config(self.config)):
             warn(f"This host cannot isolate jobs, so those of the simulated {name} can read and change all your files.")
-            write_private(self.config, "\n".join(['isolation.method = "none"', *lines]))
+            write_durably(self.config, "\n".join(['isolation.method = "none"', *lines]))
         if not self.run_key.exists():
-            write_private(self.run_key, access.new_key(self.folder / "keys.toml", access.RUN))
+            write_durably(self.run_key, access.new_key(self.folder / "keys.toml", access.RUN))
         return port
 
     async def serve_devices(self) -> None:

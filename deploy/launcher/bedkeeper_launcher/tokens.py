@@ -10,14 +10,14 @@ from pydantic import SecretStr
 
 from bedkeeper_common.callers import Service
 from bedkeeper_common.database import Connection
+from bedkeeper_common.durable_files import write_durably
+from bedkeeper_common.launch_error import LaunchError
+from bedkeeper_common.ports import Ports
 from bedkeeper_common.settings import DatabaseSettings
-from bedkeeper_deploy.errors import LaunchError
-from bedkeeper_deploy.files import write_private
-from bedkeeper_deploy.plan import default_state
-from bedkeeper_deploy.ports import Ports
-from bedkeeper_deploy.postgres.cluster import Cluster
-from bedkeeper_deploy.state import StateDirectory
 from bedkeeper_identity import bootstrap
+from bedkeeper_launcher.plan import default_state
+from bedkeeper_launcher.postgres.cluster import Cluster
+from bedkeeper_launcher.state import StateDirectory
 from bedkeeper_leases import closing
 
 _T = TypeVar("_T")
@@ -40,7 +40,7 @@ def close_lab(database_url: str) -> None:
 def save(token: str, path: Path) -> None:
     try:
         path.parent.mkdir(exist_ok=True)
-        write_private(path, token)
+        write_durably(path, token)
     except OSError as error:
         raise LaunchError(f"Cannot write {path}: {error.strerror}.") from error
 

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import BinaryIO
 
 
-def write_durably(path: Path, content: bytes, *, mode: int = 0o600) -> None:
-    """Whole or not at all."""
+def write_durably(path: Path, content: bytes | str, *, mode: int = 0o600) -> None:
+    """Whole or not at all, and with its mode from the first byte."""
     draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
     with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
-        file.write(content)
+        file.write(content.encode() if isinstance(content, str) else content)
         file.flush()
         os.fsync(file.fileno())
     draft.replace(path)

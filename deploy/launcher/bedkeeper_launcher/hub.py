@@ -12,14 +12,14 @@ from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from bedkeeper.channels import Transport
 from bedkeeper.client import Client
-from bedkeeper_deploy import tokens
-from bedkeeper_deploy.errors import LaunchError
-from bedkeeper_deploy.plan import HUB_SERVICES, Plan
-from bedkeeper_deploy.ports import LOOPBACK, Ports, join
-from bedkeeper_deploy.postgres.cluster import Cluster
-from bedkeeper_deploy.processes import ServiceProcess, stop_all
-from bedkeeper_deploy.serving import BOARD
-from bedkeeper_deploy.state import StateDirectory
+from bedkeeper_common.launch_error import LaunchError
+from bedkeeper_common.ports import LOOPBACK, Ports, join
+from bedkeeper_launcher import tokens
+from bedkeeper_launcher.plan import HUB_SERVICES, Plan
+from bedkeeper_launcher.postgres.cluster import Cluster
+from bedkeeper_launcher.processes import ServiceProcess, stop_all
+from bedkeeper_launcher.serving import BOARD
+from bedkeeper_launcher.state import StateDirectory
 
 _START_TIMEOUT = timedelta(seconds=60)
 _POLL = timedelta(milliseconds=50)

@@ -10,8 +10,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from bedkeeper.errors import BedkeeperError
-from bedkeeper_deploy.errors import LaunchError
-from bedkeeper_deploy.files import write_private
+from bedkeeper_common.durable_files import write_durably
+from bedkeeper_common.launch_error import LaunchError
 
 # PostgreSQL's user must pass through it. Everything inside guards itself.
 _PASSABLE = 0o711
@@ -79,7 +79,7 @@ class StateDirectory:
         return {}
 
     def save_ports(self, ports: Mapping[str, int]) -> None:
-        write_private(self._ports, json.dumps(ports))
+        write_durably(self._ports, json.dumps(ports))
 
     def save_admin_env(self, settings: Mapping[str, str]) -> None:
-        write_private(self.admin_env, "".join(f"export {name}={shlex.quote(v)}\n" for name, v in settings.items() if v))
+        write_durably(self.admin_env, "".join(f"export {name}={shlex.quote(v)}\n" for name, v in settings.items() if v))

@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from bedkeeper_deploy.ports import LOOPBACK
+from bedkeeper_common.ports import LOOPBACK
 
 _LOOK_EVERY_S = 0.05
 

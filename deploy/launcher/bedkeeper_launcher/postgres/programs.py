@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from bedkeeper_deploy.errors import LaunchError
+from bedkeeper_common.launch_error import LaunchError
 
 SETTING = "BEDKEEPER_POSTGRES_BIN"
 OLDEST_VERSION = 15

@@ -6,8 +6,8 @@ import sys
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from bedkeeper_deploy.errors import LaunchError
-from bedkeeper_deploy.files import write_private
+from bedkeeper_common.durable_files import write_durably
+from bedkeeper_common.launch_error import LaunchError
 
 LOOPBACK = "127.0.0.1"
 
@@ -42,7 +42,7 @@ class Ports(ExitStack):
     def remembered(self, file: Path, host: str = LOOPBACK) -> int:
         """The same port as last time, if it is free."""
         port = self.any(host, *([int(file.read_text())] if file.exists() else []))
-        write_private(file, str(port))
+        write_durably(file, str(port))
         return port
 
     def _reserve(self, host: str, port: int) -> int:

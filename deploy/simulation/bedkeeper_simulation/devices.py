@@ -14,8 +14,8 @@ from typing import Any, Literal, Self
 
 import asyncssh
 
-from bedkeeper_deploy.files import write_private
-from bedkeeper_deploy.ports import LOOPBACK
+from bedkeeper_common.durable_files import write_durably
+from bedkeeper_common.ports import LOOPBACK
 
 USERNAME = "admin"
 
@@ -37,7 +37,7 @@ class Device:
         return cls(**json.loads(path.read_bytes()))
 
     def save(self, path: Path) -> None:
-        write_private(path, json.dumps(asdict(self), indent=2))
+        write_durably(path, json.dumps(asdict(self), indent=2))
 
     @property
     def public_key(self) -> str:

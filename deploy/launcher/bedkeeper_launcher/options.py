@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from bedkeeper_deploy.plan import default_state
+from bedkeeper_launcher.plan import default_state
 
 State = Annotated[
     Path | None, typer.Option(metavar="DIR", help=f"The lab's data and logs. [default: {default_state()}]")

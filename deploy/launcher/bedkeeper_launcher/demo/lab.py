@@ -6,12 +6,12 @@ from contextlib import contextmanager
 from importlib.resources import files
 from string import Template
 
-from bedkeeper_deploy.files import write_private
-from bedkeeper_deploy.hub import Hub
-from bedkeeper_deploy.ports import LOOPBACK, Ports
-from bedkeeper_deploy.processes import ServiceProcess
-from bedkeeper_deploy.simulation.bed import SimulatedBed
-from bedkeeper_deploy.simulation.devices import Device
+from bedkeeper_common.durable_files import write_durably
+from bedkeeper_common.ports import LOOPBACK, Ports
+from bedkeeper_launcher.hub import Hub
+from bedkeeper_launcher.processes import ServiceProcess
+from bedkeeper_simulation.bed import SimulatedBed
+from bedkeeper_simulation.devices import Device
 
 BED = "bed-a"
 
@@ -38,7 +38,7 @@ def demo_gateway(hub: Hub) -> Iterator[str]:
     bed = SimulatedBed(hub.state.demo_bed)
     with Ports() as ports:
         port = bed.write(BED, ports, hidden=[hub.state.path])
-        write_private(hub.plan.secrets / f"{BED}-gateway", bed.run_key.read_text())
+        write_durably(hub.plan.secrets / f"{BED}-gateway", bed.run_key.read_text())
         started = [
             ServiceProcess(name, {}, hub.state.log(name), ("gateway", *arguments))
             for name, arguments in (

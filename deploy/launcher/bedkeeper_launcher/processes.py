@@ -10,9 +10,9 @@ from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 
-from bedkeeper_deploy.errors import LaunchError
-from bedkeeper_deploy.files import last_lines
-from bedkeeper_deploy.serving import LIFELINE
+from bedkeeper_common.launch_error import LaunchError
+from bedkeeper_launcher.log_tail import last_lines
+from bedkeeper_launcher.serving import LIFELINE
 
 _START_TIMEOUT, _STOP_TIMEOUT = timedelta(seconds=60), timedelta(seconds=15)
 _POLL = timedelta(milliseconds=50)
@@ -42,7 +42,7 @@ class ServiceProcess:
             self._log_start = log.tell()
             self._process = subprocess.Popen(
                 # -P: a folder in the operator's working directory must not stand in for a package.
-                [sys.executable, "-P", "-m", "bedkeeper_deploy", *self._arguments],
+                [sys.executable, "-P", "-m", "bedkeeper_launcher", *self._arguments],
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,

@@ -1,3 +1,0 @@
-from bedkeeper_deploy.cli import main
-
-main()

@@ -1,0 +1,3 @@
+from bedkeeper_launcher.cli import main
+
+main()
