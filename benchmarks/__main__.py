@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 import uvloop
 
-from bedkeeper.starting import collect_garbage_less_often, turn_off_grpc_fork_handlers
+from bedkeeper.transport.program_setup import collect_garbage_less_often, turn_off_grpc_fork_handlers
 from benchmarks import burdens, races
 from benchmarks.load import Pace
 

@@ -14,7 +14,7 @@ import httpx2
 
 from bedkeeper.api.leases.v1 import lease_service_pb2 as api
 from bedkeeper.api.leases.v1.lease_pb2 import TERM_HEARTBEAT, KeySet, Tenure
-from bedkeeper.times import to_duration
+from bedkeeper.contract.timestamps import to_duration
 from benchmarks.lab import Lab, manifest
 from benchmarks.load import CLIENTS, KEYS, Call, Pace, judge, latency_ms, show, throughput
 

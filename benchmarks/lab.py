@@ -15,8 +15,8 @@ from bedkeeper.api.leases.v1 import lease_service_pb2 as leases
 from bedkeeper.api.leases.v1.lease_pb2 import LEASE_STATE_PROVISIONAL, KeySet
 from bedkeeper.api.orchestrator.v1.orchestrator_service_pb2 import StartRunRequest, StartRunResponse
 from bedkeeper.client import Client
-from bedkeeper.connection import CALL_TIMEOUT, new_request_id
-from bedkeeper.times import to_duration
+from bedkeeper.contract.timestamps import to_duration
+from bedkeeper.transport.connection import CALL_TIMEOUT, new_request_id
 from bedkeeper_common.ports import LOOPBACK
 from bedkeeper_launcher.hub import Hub, running_hub
 from bedkeeper_launcher.plan import Plan

@@ -12,7 +12,7 @@ import grpc
 import psutil
 from google.protobuf.message import Message
 
-from bedkeeper.channels import Transport
+from bedkeeper.transport.channels import Transport
 
 CLIENTS, KEYS = 32, 1000
 _LOOK_S, _MOST_LOOKS, _QUIET_PERCENT = 0.3, 50, 25

@@ -2,7 +2,7 @@
 
 import pytest
 
-from bedkeeper.starting import collect_garbage_less_often, turn_off_grpc_fork_handlers
+from bedkeeper.transport.program_setup import collect_garbage_less_often, turn_off_grpc_fork_handlers
 from bedkeeper_common.callers import Service
 from bedkeeper_common.database import connect
 from bedkeeper_common.migrations import migrate

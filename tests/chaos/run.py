@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 from bedkeeper.api.dispatch.v1.job_pb2 import JobState
-from bedkeeper.vocabulary import word_for
+from bedkeeper.contract.enums import word_for
 from tests.chaos import checks
 from tests.chaos.faults import Injector
 from tests.chaos.history import Event, Job

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from bedkeeper.api.dispatch.v1 import job_pb2 as api
 from bedkeeper.api.inventory.v1.bed_pb2 import Device
+from bedkeeper.contract.statuses import to_status
 from bedkeeper.errors import InvalidDocument, LimitExceeded
-from bedkeeper.status import to_status
 from bedkeeper_definitions.files import TEMPLATES, content_of, read_definition, template, tree_of
 from bedkeeper_dispatch.rules import lifecycle, outcomes, probes, verdicts
 from bedkeeper_dispatch.rules.replies import is_worth_retrying, read_reply

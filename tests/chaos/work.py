@@ -8,9 +8,9 @@ from itertools import count, product
 
 from bedkeeper.api.dispatch.v1 import job_pb2
 from bedkeeper.api.leases.v1.lease_pb2 import EventKind
+from bedkeeper.contract.enums import word_for
+from bedkeeper.contract.keys import bed_of
 from bedkeeper.errors import BedkeeperError, LeaseLost, Refused, Unavailable
-from bedkeeper.keys import bed_of
-from bedkeeper.vocabulary import word_for
 from tests.chaos.checks import NEVER_RAN
 from tests.chaos.history import Call
 from tests.chaos.rewiring import benches_of, rewire

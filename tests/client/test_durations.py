@@ -2,7 +2,7 @@ from datetime import timedelta
 
 import pytest
 
-from bedkeeper.durations import format_duration, parse_duration
+from bedkeeper.contract.durations import format_duration, parse_duration
 from bedkeeper.errors import InvalidArgument
 
 

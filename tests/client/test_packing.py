@@ -5,7 +5,7 @@ import zipfile
 import pytest
 
 from bedkeeper import errors
-from bedkeeper.packing import pack
+from bedkeeper.resources.packing import pack
 
 
 def write(folder, files):

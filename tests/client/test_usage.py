@@ -7,7 +7,7 @@ import pytest
 
 from bedkeeper.api.leases.v1 import lease_pb2 as api
 from bedkeeper.cli.reports import csv_of
-from bedkeeper.usage import usage_of
+from bedkeeper.contract.usage import usage_of
 
 START, HOUR = datetime(2026, 1, 1, tzinfo=UTC), timedelta(hours=1)
 YIELDED, RESUMED = {"state": api.LEASE_STATE_SUSPENDED}, {"state": api.LEASE_STATE_ACTIVE}

@@ -7,7 +7,7 @@ import pytest
 
 from bedkeeper import errors
 from bedkeeper.api.dispatch.v1 import job_pb2 as api
-from bedkeeper.junit import junit_of
+from bedkeeper.resources.junit import junit_of
 from tests.support.gateway import WAITING
 from tests.support.jobs import outcome, verdicts
 from tests.support.lab import paused

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from bedkeeper import errors
 from bedkeeper.api.dispatch.v1 import job_pb2 as api
-from bedkeeper.vocabulary import word_for
+from bedkeeper.contract.enums import word_for
 from bedkeeper_definitions.files import TEMPLATES, content_of, read_definition, template, tree_of
 from bedkeeper_dispatch.rules import outcomes, verdicts
 from bedkeeper_dispatch.rules.replies import read_reply

@@ -9,9 +9,9 @@ import yaml
 from bedkeeper import errors
 from bedkeeper.api.dispatch.v1 import job_pb2 as api
 from bedkeeper.api.inventory.v1.bed_pb2 import BuildSource
-from bedkeeper.pytest_plugin.lent import require_fit
+from bedkeeper.contract.enums import word_for
 from bedkeeper.pytest_plugin.markers import Wish
-from bedkeeper.vocabulary import word_for
+from bedkeeper.pytest_plugin.session_bed import require_fit
 from tests.support.jobs import RIG, edited, outcome, unanswered, with_arguments
 from tests.support.waiting import wait_until
 

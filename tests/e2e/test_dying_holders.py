@@ -12,7 +12,7 @@ import pytest
 
 from bedkeeper import errors
 from bedkeeper.api.leases.v1.lease_pb2 import END_CAUSE_EXPIRED, END_CAUSE_RECLAIMED, Process
-from bedkeeper.processes import identity_of, is_gone
+from bedkeeper.holding.dead_processes import identity_of, is_gone
 from tests.support.lab import ended, read_until
 from tests.support.postgres import query
 from tests.support.waiting import wait_until

@@ -9,7 +9,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoRe
 from bedkeeper import Client, aio, errors
 from bedkeeper.api.leases.v1.lease_service_pb2 import AcquireLeaseRequest
 from bedkeeper.api.orchestrator.v1.orchestrator_service_pb2 import GetEndpointsRequest
-from bedkeeper.channels import Transport
+from bedkeeper.transport.channels import Transport
 from tests.support.proxy import lossy_proxy
 
 

@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 import grpc
 
 from bedkeeper import errors
-from bedkeeper.channels import Transport
+from bedkeeper.transport.channels import Transport
 from bedkeeper_common.ports import Ports
 from bedkeeper_launcher import tokens
 from bedkeeper_launcher.serving import LIFELINE

@@ -14,8 +14,8 @@ from bedkeeper.api.dispatch.v1 import dispatch_service_pb2  # noqa: F401 (fills 
 from bedkeeper.api.identity.v1 import identity_service_pb2 as identity_api
 from bedkeeper.api.inventory.v1 import bed_service_pb2, document_service_pb2  # noqa: F401 (fills the descriptor pool)
 from bedkeeper.api.orchestrator.v1 import orchestrator_service_pb2  # noqa: F401 (fills the descriptor pool)
-from bedkeeper.channels import Transport
-from bedkeeper.status import from_rpc_error
+from bedkeeper.contract.statuses import from_rpc_error
+from bedkeeper.transport.channels import Transport
 from bedkeeper_common import server
 from bedkeeper_common.callers import ON_BEHALF_OF, Service
 from bedkeeper_common.settings import DatabaseSettings

@@ -8,7 +8,7 @@ import yaml
 from bedkeeper import errors
 from bedkeeper.api.dispatch.v1 import job_pb2 as api
 from bedkeeper.api.inventory.v1.bed_pb2 import Availability
-from bedkeeper.vocabulary import word_for
+from bedkeeper.contract.enums import word_for
 from bedkeeper_simulation import devices
 from tests.support.gateway import PASSING, zipped
 from tests.support.postgres import query

@@ -14,8 +14,8 @@ import psutil
 
 from bedkeeper import Client
 from bedkeeper.api.inventory.v1.bed_pb2 import AVAILABILITY_FREE_IN_RECORDS
-from bedkeeper.channels import Transport
 from bedkeeper.errors import Unavailable
+from bedkeeper.transport.channels import Transport
 from bedkeeper_common.ports import Ports
 from tests.support.booking import LAB
 from tests.support.forking import run_forked

@@ -6,8 +6,8 @@ from functools import partial
 
 import grpc
 
-from bedkeeper.channels import Transport
-from bedkeeper.status import from_rpc_error
+from bedkeeper.contract.statuses import from_rpc_error
+from bedkeeper.transport.channels import Transport
 
 
 class LossyProxy(grpc.GenericRpcHandler):

@@ -12,6 +12,8 @@ from bedkeeper.api.broker.v1.broker_service_pb2 import ExecuteRequest, ExecuteRe
 from bedkeeper.api.inventory.v1.bed_pb2 import ACCESS_SHARED_READ, ACCESS_TIME_SHARED
 from bedkeeper.api.leases.v1.lease_pb2 import PURPOSE_MAINTENANCE, KeySet, Lease
 from bedkeeper.api.leases.v1.lease_service_pb2 import AcquireLeaseRequest
+from bedkeeper.contract.limits import LONGEST_TIMEOUT
+from bedkeeper.contract.timestamps import to_duration
 from bedkeeper.errors import (
     BedkeeperError,
     FencingStale,
@@ -21,8 +23,6 @@ from bedkeeper.errors import (
     Unavailable,
     UnderMaintenance,
 )
-from bedkeeper.instruments import LONGEST_TIMEOUT
-from bedkeeper.times import to_duration
 from bedkeeper_broker import rules
 from bedkeeper_broker.journal import Journal, ShortLease
 from bedkeeper_broker.lanes import RETRY_PAUSE, Lane, Workshop

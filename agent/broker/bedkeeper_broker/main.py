@@ -8,8 +8,8 @@ from pydantic import Field
 
 from bedkeeper.api.broker.v1.broker_service_pb2 import DESCRIPTOR
 from bedkeeper.api.inventory.v1.instrument_service_pb2 import AnnounceBrokerRequest
+from bedkeeper.contract.keys import fold
 from bedkeeper.errors import InvalidArgument, Unavailable
-from bedkeeper.keys import fold
 from bedkeeper_broker.journal import Journal
 from bedkeeper_broker.lanes import LeaseCalls, Workshop
 from bedkeeper_broker.locks import lock

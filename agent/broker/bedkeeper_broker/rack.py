@@ -7,9 +7,9 @@ from datetime import timedelta
 from bedkeeper.api.inventory.v1.instrument_pb2 import Instrument
 from bedkeeper.api.inventory.v1.instrument_service_pb2 import AnnounceBrokerRequest
 from bedkeeper.api.inventory.v1.instrument_service_pb2_grpc import InstrumentServiceStub
+from bedkeeper.contract.keys import instrument_name
+from bedkeeper.contract.limits import LONGEST_TIMEOUT
 from bedkeeper.errors import BedkeeperError, NotFound, Unavailable
-from bedkeeper.instruments import LONGEST_TIMEOUT
-from bedkeeper.keys import instrument_name
 from bedkeeper_broker.lanes import Lane, Workshop
 from bedkeeper_broker.ports import name_of
 from bedkeeper_common import logs

@@ -7,8 +7,8 @@ from datetime import timedelta
 
 from bedkeeper.api.broker.v1.broker_service_pb2 import Command, ExecuteResponse, Operation
 from bedkeeper.api.inventory.v1.instrument_pb2 import Instrument
-from bedkeeper.channels import MAX_MESSAGE_BYTES
-from bedkeeper.durations import format_duration
+from bedkeeper.contract.durations import format_duration
+from bedkeeper.contract.limits import MAX_MESSAGE_BYTES
 from bedkeeper.errors import BedkeeperError, CommandUnknown, DeviceUnavailable
 from bedkeeper_broker.conversations import Exchange
 from bedkeeper_broker.journal import Journal

@@ -14,7 +14,7 @@ from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import IO
 
-from bedkeeper.bundles import MAX_FILES, MAX_PACKED, MAX_UNPACKED
+from bedkeeper.contract.bundles import MAX_FILES, MAX_PACKED, MAX_UNPACKED
 from bedkeeper_gateway.refusals import Refusal, Stage
 
 _MIB = 1024 * 1024

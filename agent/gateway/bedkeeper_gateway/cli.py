@@ -10,7 +10,7 @@ import typer
 
 from bedkeeper.cli.options import group
 from bedkeeper.cli.output import say, table
-from bedkeeper.durations import parse_duration
+from bedkeeper.contract.durations import parse_duration
 from bedkeeper.errors import InvalidArgument
 from bedkeeper_gateway.layout import Layout
 

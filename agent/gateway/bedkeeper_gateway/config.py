@@ -21,7 +21,7 @@ from pydantic import (
     model_validator,
 )
 
-from bedkeeper.channels import is_loopback
+from bedkeeper.contract.loopback import is_loopback
 from bedkeeper.errors import InvalidArgument
 from bedkeeper_common.spans import Span
 from bedkeeper_gateway.isolation import Method

@@ -15,7 +15,7 @@ from typing import Any
 
 import psutil
 
-from bedkeeper.descendants import adopt_orphans, die_with_parent, exit_code, stop_descendants
+from bedkeeper.holding.process_tree import adopt_orphans, die_with_parent, exit_code, stop_descendants
 from bedkeeper_common.durable_files import write_durably
 from bedkeeper_gateway.isolation import CannotIsolate, Identity, Sandbox, sandbox_for
 from bedkeeper_gateway.layout import Layout, TaskFiles

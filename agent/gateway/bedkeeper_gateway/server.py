@@ -20,7 +20,7 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from bedkeeper.errors import InvalidArgument, Unavailable
-from bedkeeper.tracing import start_tracing
+from bedkeeper.transport.tracing import start_tracing
 from bedkeeper_common import logs
 from bedkeeper_common.durable_files import try_lock
 from bedkeeper_common.http import listen_on

@@ -11,8 +11,8 @@ import sys
 from dataclasses import dataclass
 from typing import Protocol
 
-from bedkeeper.bundles import change_payload
-from bedkeeper.contexts import SCHEMA
+from bedkeeper.contract.bundles import change_payload
+from bedkeeper.contract.context_format import SCHEMA
 from bedkeeper_common.durable_files import write_durably
 from bedkeeper_gateway import bundles
 from bedkeeper_gateway.arguments import ApplyChange, Submit

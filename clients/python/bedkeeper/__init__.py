@@ -10,17 +10,20 @@ if TYPE_CHECKING:
     from bedkeeper.bookings import Booking
     from bedkeeper.client import Client
     from bedkeeper.errors import BedkeeperError
-    from bedkeeper.held_beds import HeldBed
-    from bedkeeper.holding import Holding
+    from bedkeeper.holding.held_bed import HeldBed
+    from bedkeeper.holding.held_lease import Holding
+    from bedkeeper.resources.options import BookingOptions, NeedOptions
 
-__all__ = ["BedkeeperError", "Booking", "Client", "HeldBed", "Holding"]
+__all__ = ["BedkeeperError", "Booking", "BookingOptions", "Client", "HeldBed", "Holding", "NeedOptions"]
 
 _HOMES = {
     "BedkeeperError": "errors",
     "Booking": "bookings",
+    "BookingOptions": "resources.options",
     "Client": "client",
-    "HeldBed": "held_beds",
-    "Holding": "holding",
+    "HeldBed": "holding.held_bed",
+    "Holding": "holding.held_lease",
+    "NeedOptions": "resources.options",
 }
 
 

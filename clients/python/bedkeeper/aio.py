@@ -14,11 +14,11 @@ from bedkeeper.api.inventory.v1 import document_service_pb2_grpc as documents
 from bedkeeper.api.leases.v1 import lease_service_pb2_grpc as leases
 from bedkeeper.api.orchestrator.v1 import orchestrator_service_pb2_grpc as orchestrator
 from bedkeeper.api.orchestrator.v1.orchestrator_service_pb2 import GetEndpointsRequest
-from bedkeeper.connection import CALL_TIMEOUT
+from bedkeeper.contract.statuses import from_rpc_error
 from bedkeeper.errors import BedkeeperError
-from bedkeeper.forks import refuse_in_forked_child
-from bedkeeper.status import from_rpc_error
-from bedkeeper.target import Target, find_target
+from bedkeeper.transport.connection import CALL_TIMEOUT
+from bedkeeper.transport.forks import refuse_in_forked_child
+from bedkeeper.transport.target import Target, find_target
 
 
 @dataclass(frozen=True)

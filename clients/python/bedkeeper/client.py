@@ -6,8 +6,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Self, Unpack
 
-from bedkeeper import keys
-from bedkeeper.acquiring import acquire_bed
 from bedkeeper.api.inventory.v1.bed_pb2 import BedMatch
 from bedkeeper.api.inventory.v1.instrument_service_pb2 import LocateInstrumentRequest, LocateInstrumentResponse
 from bedkeeper.api.leases.v1.lease_pb2 import KeyState, Lease
@@ -15,16 +13,20 @@ from bedkeeper.api.leases.v1.lease_service_pb2 import ReleaseLeaseRequest, Relea
 from bedkeeper.api.orchestrator.v1 import orchestrator_service_pb2 as api
 from bedkeeper.api.orchestrator.v1 import run_pb2
 from bedkeeper.bookings import Booking
-from bedkeeper.connection import LARGEST_PAGE, Connection
-from bedkeeper.documents import Documents
+from bedkeeper.contract import keys
+from bedkeeper.contract.usage import Usage, usage_of
 from bedkeeper.errors import BedkeeperError, InvalidArgument, NotFound
-from bedkeeper.gateways import Gateways
-from bedkeeper.held_beds import HeldBed
-from bedkeeper.holding import Holding, OnLost, is_renewed_by
-from bedkeeper.instruments import Instrument
-from bedkeeper.jobs import Jobs
-from bedkeeper.leases import LeaseReference, Leases
-from bedkeeper.needs import (
+from bedkeeper.holding.acquiring import acquire_bed
+from bedkeeper.holding.dead_processes import identity_of
+from bedkeeper.holding.held_bed import HeldBed
+from bedkeeper.holding.held_lease import Holding, OnLost, is_renewed_by
+from bedkeeper.holding.reclaiming import reclaim_if_gone
+from bedkeeper.resources.documents import Documents
+from bedkeeper.resources.gateways import Gateways
+from bedkeeper.resources.instruments import Instrument
+from bedkeeper.resources.jobs import Jobs
+from bedkeeper.resources.leases import LeaseReference, Leases
+from bedkeeper.resources.options import (
     BookingOptions,
     NeedOptions,
     Span,
@@ -35,11 +37,9 @@ from bedkeeper.needs import (
     require_known,
     span_of,
 )
-from bedkeeper.processes import identity_of
-from bedkeeper.reclaiming import reclaim_if_gone
-from bedkeeper.target import find_target
-from bedkeeper.usage import Usage, usage_of
-from bedkeeper.users import Users
+from bedkeeper.resources.users import Users
+from bedkeeper.transport.connection import LARGEST_PAGE, Connection
+from bedkeeper.transport.target import find_target
 
 
 class Client:

@@ -2,23 +2,15 @@
 
 import json
 from pathlib import Path
-from typing import Any
 
 from google.protobuf.json_format import ParseError
 
 from bedkeeper.api.leases.v1.lease_pb2 import Lease
 from bedkeeper.api.orchestrator.v1.run_pb2 import Run
 from bedkeeper.bookings import Booking
+from bedkeeper.contract.context_format import SCHEMA, context_of
+from bedkeeper.contract.json_form import from_json_form
 from bedkeeper.errors import InvalidArgument
-from bedkeeper.json_form import from_json_form, json_form
-
-SCHEMA = "bedkeeper-context@1"
-
-
-def context_of(booking: Booking) -> dict[str, Any]:
-    ids = {"schema": SCHEMA, "lease_id": booking.lease_id, "run_id": booking.run_id}
-    names = {"build_names": dict(booking.build_names)} if booking.build_names else {}
-    return ids | dict(json_form(booking.granted)) | names | {"parameters": dict(booking.parameters)}
 
 
 def read_context(path: Path) -> Booking:
@@ -38,7 +30,14 @@ def read_context(path: Path) -> Booking:
 
 def exports(booking: Booking, path: Path) -> dict[str, str]:
     """Writes the file, and gives the variables for a command that is to use the booking."""
-    path.write_text(json.dumps(context_of(booking), indent=2))
+    context = context_of(
+        booking.granted,
+        lease_id=booking.lease_id,
+        run_id=booking.run_id,
+        parameters=booking.parameters,
+        build_names=booking.build_names,
+    )
+    path.write_text(json.dumps(context, indent=2))
     return {
         "BEDKEEPER_BED": booking.bed,
         "BEDKEEPER_LEASE": booking.lease_id,

@@ -2,10 +2,10 @@
 
 from starlette.responses import RedirectResponse, Response
 
+from bedkeeper import BookingOptions
 from bedkeeper.api.leases.v1.lease_pb2 import Lease
-from bedkeeper.cli.options import whole_number
+from bedkeeper.contract.typed_values import whole_number
 from bedkeeper.errors import InvalidArgument
-from bedkeeper.needs import BookingOptions
 from bedkeeper_web.pages import need_in
 from bedkeeper_web.rendering import link
 from bedkeeper_web.visits import Visit, remember

@@ -3,7 +3,7 @@
 from contextlib import AsyncExitStack
 from functools import partial
 
-from bedkeeper.client import Client
+from bedkeeper import Client
 from bedkeeper_common import server
 from bedkeeper_common.http import serving_http
 from bedkeeper_common.settings import ServerSettings

@@ -12,12 +12,12 @@ from itertools import islice
 
 from starlette.responses import Response
 
-from bedkeeper import keys
+from bedkeeper import NeedOptions
 from bedkeeper.api.dispatch.v1.job_pb2 import Job
-from bedkeeper.cli.options import pairs, whole_number
+from bedkeeper.contract import keys
+from bedkeeper.contract.typed_values import pairs, whole_number
+from bedkeeper.contract.usage import usage_of
 from bedkeeper.errors import InvalidArgument, NoMatchingBed, Unavailable
-from bedkeeper.needs import NeedOptions
-from bedkeeper.usage import usage_of
 from bedkeeper_web.rendering import page
 from bedkeeper_web.rows import rows_of
 from bedkeeper_web.timeline import timeline_of

@@ -12,10 +12,10 @@ from bedkeeper.api.dispatch.v1 import job_pb2
 from bedkeeper.api.identity.v1 import identity_service_pb2
 from bedkeeper.api.inventory.v1 import bed_pb2
 from bedkeeper.api.leases.v1 import lease_pb2
-from bedkeeper.durations import format_duration
-from bedkeeper.endings import ending_words
-from bedkeeper.job_words import case_words, side_effect_words, standing
-from bedkeeper.vocabulary import word_for
+from bedkeeper.contract.durations import format_duration
+from bedkeeper.contract.enums import word_for
+from bedkeeper.contract.job_words import case_words, side_effect_words, standing
+from bedkeeper.contract.lease_words import ending_words
 from bedkeeper_web.rows import state_of
 from bedkeeper_web.visits import Visit, seal_of
 

@@ -4,10 +4,10 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from bedkeeper import keys
 from bedkeeper.api.inventory.v1.bed_pb2 import AVAILABILITY_FREE_IN_RECORDS, Availability, BedMatch
 from bedkeeper.api.leases.v1.lease_pb2 import LEASE_STATE_SUSPENDED, Lease, Waiter
-from bedkeeper.vocabulary import word_for
+from bedkeeper.contract import keys
+from bedkeeper.contract.enums import word_for
 
 
 @dataclass(frozen=True)

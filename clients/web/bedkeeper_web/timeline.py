@@ -6,8 +6,8 @@ from datetime import UTC, datetime, timedelta
 
 from bedkeeper.api.dispatch.v1.job_pb2 import Job
 from bedkeeper.api.leases.v1.lease_pb2 import Event
-from bedkeeper.times import time_of
-from bedkeeper.usage import Stretch, stretches_of
+from bedkeeper.contract.timestamps import time_of
+from bedkeeper.contract.usage import Stretch, stretches_of
 
 # In percent. Anything narrower would not be seen.
 _NARROWEST = 0.3

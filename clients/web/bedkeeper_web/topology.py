@@ -6,7 +6,7 @@ from itertools import chain, count
 from typing import TypeAlias
 
 from bedkeeper.api.inventory.v1.bed_pb2 import BedFacts, Device
-from bedkeeper.builds import builds_on
+from bedkeeper.contract.builds import builds_on
 
 _LETTER = 7.4  # The width of one, in the picture's monospace font.
 _NARROWEST_BOX, _GAP, _WIRE_GAP = 120, 16, 12

@@ -10,8 +10,8 @@ from urllib.parse import urlsplit
 from starlette.requests import Request
 from starlette.responses import Response
 
+from bedkeeper import Client
 from bedkeeper.api.identity.v1.identity_service_pb2 import ROLE_ADMIN, Feature, User
-from bedkeeper.client import Client
 from bedkeeper.errors import Unauthenticated
 
 # Gives the lab as a token's bearer.

@@ -4,9 +4,9 @@ import threading
 from dataclasses import dataclass, field
 from typing import Unpack
 
-from bedkeeper import keys
+from bedkeeper import BookingOptions
+from bedkeeper.contract import keys
 from bedkeeper.errors import BedkeeperError, LimitExceeded
-from bedkeeper.needs import BookingOptions
 from bedkeeper_web.visits import Connect, Visit
 
 _MOST_PER_USER = 20

@@ -8,7 +8,11 @@ import typer
 
 from bedkeeper.cli.options import program
 from bedkeeper.errors import BedkeeperError
-from bedkeeper.starting import collect_garbage_less_often, ignore_opentelemetry_plugins, turn_off_grpc_fork_handlers
+from bedkeeper.transport.program_setup import (
+    collect_garbage_less_often,
+    ignore_opentelemetry_plugins,
+    turn_off_grpc_fork_handlers,
+)
 from bedkeeper_common.launch_error import LaunchError
 from bedkeeper_common.ports import LOOPBACK
 from bedkeeper_gateway import cli as gateway

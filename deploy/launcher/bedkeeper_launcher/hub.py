@@ -10,8 +10,8 @@ import grpc
 from grpc_health.v1.health_pb2 import HealthCheckRequest
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
-from bedkeeper.channels import Transport
 from bedkeeper.client import Client
+from bedkeeper.transport.channels import Transport
 from bedkeeper_common.launch_error import LaunchError
 from bedkeeper_common.ports import LOOPBACK, Ports, join
 from bedkeeper_launcher import tokens

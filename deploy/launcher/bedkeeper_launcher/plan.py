@@ -42,7 +42,7 @@ class Plan:
         return Path(os.getenv("BEDKEEPER_SECRETS") or self.state / "secrets")
 
     def check(self) -> None:
-        from bedkeeper.channels import is_loopback
+        from bedkeeper.contract.loopback import is_loopback
 
         if (self.tls_cert is None) != (self.tls_key is None) or (self.ca and not self.tls_cert):
             raise LaunchError("TLS needs both --tls-cert and --tls-key.")

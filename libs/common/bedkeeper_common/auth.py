@@ -7,8 +7,8 @@ from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 
 from bedkeeper.api.identity.v1.identity_service_pb2 import Trust, User
+from bedkeeper.contract.statuses import AFTER_LOST_ANSWER
 from bedkeeper.errors import BedkeeperError, Unauthenticated, Unavailable
-from bedkeeper.status import AFTER_LOST_ANSWER
 from bedkeeper_common import logs, tokens
 from bedkeeper_common.callers import ON_BEHALF_OF, Caller
 

@@ -16,8 +16,8 @@ from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
 from google.protobuf.message import DecodeError, Message
 from google.protobuf.message_factory import GetMessageClass
 
+from bedkeeper.contract.statuses import to_status
 from bedkeeper.errors import BedkeeperError, Internal, InvalidArgument, OutcomeUnknown, Unavailable
-from bedkeeper.status import to_status
 from bedkeeper_common import logs, metrics, telemetry
 from bedkeeper_common.auth import Authenticator
 from bedkeeper_common.callers import Caller, Policy, not_available

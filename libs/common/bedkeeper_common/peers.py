@@ -7,8 +7,8 @@ from typing import Self, TypeVar
 
 import grpc
 
+from bedkeeper.contract.statuses import AFTER_LOST_ANSWER, from_rpc_error
 from bedkeeper.errors import BedkeeperError, Unauthenticated, Unavailable
-from bedkeeper.status import AFTER_LOST_ANSWER, from_rpc_error
 from bedkeeper_common import telemetry
 from bedkeeper_common.auth import ServiceTokenRefused
 from bedkeeper_common.callers import ON_BEHALF_OF, Caller, Service

@@ -10,8 +10,8 @@ from typing import NamedTuple, TypeVar
 from google.protobuf.message import Message
 from google.rpc.status_pb2 import Status
 
+from bedkeeper.contract.statuses import error_in, status_of
 from bedkeeper.errors import BedkeeperError, Refused, RequestIdReused
-from bedkeeper.status import error_in, status_of
 from bedkeeper_common.arguments import checked_text
 from bedkeeper_common.callers import Caller
 from bedkeeper_common.database import Connection, Database

@@ -18,8 +18,8 @@ from grpc_reflection.v1alpha import reflection
 from pydantic import ValidationError
 from pydantic_settings import SettingsError
 
-from bedkeeper.channels import SHARED_OPTIONS
 from bedkeeper.errors import BedkeeperError, InvalidArgument, Unavailable
+from bedkeeper.transport.channels import SHARED_OPTIONS
 from bedkeeper_common import calls, logs, metrics, telemetry
 from bedkeeper_common.auth import Authenticator
 from bedkeeper_common.callers import Service

@@ -6,7 +6,8 @@ from typing import Any, Self
 from pydantic import Field, SecretStr, model_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
-from bedkeeper.channels import Transport, is_loopback
+from bedkeeper.contract.loopback import is_loopback
+from bedkeeper.transport.channels import Transport
 
 _HOST_AND_PORT = r"^.+:\d+$"
 

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from pydantic import BeforeValidator, Field
 
-from bedkeeper.durations import parse_duration
+from bedkeeper.contract.durations import parse_duration
 from bedkeeper.errors import InvalidArgument
 
 

@@ -9,7 +9,7 @@ import grpc
 from opentelemetry import trace
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from bedkeeper.tracing import start_tracing
+from bedkeeper.transport.tracing import start_tracing
 
 _TRACEPARENT = "traceparent"
 _TRACE_ID_DIGITS = 32

@@ -16,7 +16,7 @@ from pydantic import (
     model_validator,
 )
 
-from bedkeeper.keys import fold
+from bedkeeper.contract.keys import fold
 from bedkeeper_common.spans import Span
 
 SCHEMA = "executor-definition@1"

@@ -8,8 +8,8 @@ from uuid import UUID
 
 from bedkeeper.api.dispatch.v1 import job_pb2 as api
 from bedkeeper.api.leases.v1.lease_service_pb2 import HeartbeatRequest
+from bedkeeper.contract.job_leases import JOB_TTL
 from bedkeeper.errors import BedkeeperError, OutcomeUnknown, Unavailable
-from bedkeeper.needs import JOB_TTL
 from bedkeeper_common import logs, telemetry
 from bedkeeper_common.tasks import to_completion
 from bedkeeper_dispatch.collaborators import Collaborators

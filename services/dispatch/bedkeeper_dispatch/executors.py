@@ -7,9 +7,9 @@ from bedkeeper.api.dispatch.v1 import dispatch_service_pb2 as rpc
 from bedkeeper.api.dispatch.v1.job_pb2 import Job, Premise
 from bedkeeper.api.inventory.v1 import document_service_pb2 as documents
 from bedkeeper.api.inventory.v1.bed_service_pb2 import GetBedFactsRequest
+from bedkeeper.contract.enums import word_for
+from bedkeeper.contract.keys import fold
 from bedkeeper.errors import GatewayUnusable, InvalidArgument, JobConflict, NotFound
-from bedkeeper.keys import fold
-from bedkeeper.vocabulary import word_for
 from bedkeeper_common.callers import Caller
 from bedkeeper_definitions.files import content_of, read_definition, template, tree_of
 from bedkeeper_definitions.model import Definition, Topology

@@ -8,8 +8,8 @@ from datetime import timedelta
 from typing import Any
 
 from bedkeeper.api.adapter.v1.adapter_service_pb2 import CallToolRequest, Gateway
+from bedkeeper.contract.timestamps import to_duration
 from bedkeeper.errors import OutcomeUnknown, Unavailable
-from bedkeeper.times import to_duration
 from bedkeeper_common.callers import Caller
 from bedkeeper_definitions.model import LEASE_VALUE, Call, Definition
 from bedkeeper_dispatch.collaborators import Collaborators

@@ -8,7 +8,7 @@ import prometheus_client
 from prometheus_client.core import GaugeMetricFamily
 
 from bedkeeper.api.dispatch.v1 import job_pb2 as api
-from bedkeeper.vocabulary import words_of
+from bedkeeper.contract.enums import words_of
 from bedkeeper_common.metrics import gauge_by
 from bedkeeper_dispatch.store import Store
 

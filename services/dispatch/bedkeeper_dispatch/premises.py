@@ -1,8 +1,8 @@
 """Which premises hold: each needs a certificate for this very version, whose evidence is still there and shows it."""
 
 from bedkeeper.api.dispatch.v1 import job_pb2 as api
-from bedkeeper.ids import as_id
-from bedkeeper.vocabulary import words_of
+from bedkeeper.contract.enums import words_of
+from bedkeeper.contract.ids import as_id
 from bedkeeper_definitions.model import Definition
 from bedkeeper_dispatch.store import Store
 

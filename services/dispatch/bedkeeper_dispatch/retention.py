@@ -5,8 +5,8 @@ from datetime import timedelta
 
 from bedkeeper.api.dispatch.v1.dispatch_service_pb2 import PruneJobsResponse
 from bedkeeper.api.inventory.v1.document_service_pb2 import GetDocumentRequest, ListDocumentsRequest
+from bedkeeper.contract.ids import as_id
 from bedkeeper.errors import InvalidArgument, InvalidDocument
-from bedkeeper.ids import as_id
 from bedkeeper_common.callers import Caller
 from bedkeeper_definitions import files
 from bedkeeper_dispatch.collaborators import Collaborators

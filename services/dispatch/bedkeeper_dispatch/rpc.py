@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 from bedkeeper.api.dispatch.v1 import dispatch_service_pb2 as api
 from bedkeeper.api.dispatch.v1.job_pb2 import JOB_STATE_ENDED
 from bedkeeper.api.identity.v1.identity_service_pb2 import FEATURE_BEDS, FEATURE_JOBS
-from bedkeeper.bundles import require_size
+from bedkeeper.contract.bundles import require_size
 from bedkeeper.errors import NotFound
 from bedkeeper_common.arguments import checked_duration
 from bedkeeper_common.callers import Caller, Service, Users, allow

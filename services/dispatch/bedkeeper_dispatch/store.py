@@ -11,7 +11,7 @@ import asyncpg
 
 from bedkeeper.api.dispatch.v1.job_pb2 import JOB_STATE_ENDED
 from bedkeeper.api.dispatch.v1.record_pb2 import Record
-from bedkeeper.keys import fold
+from bedkeeper.contract.keys import fold
 from bedkeeper_common.database import Connection, Database
 from bedkeeper_dispatch.rules.lifecycle import needs_driver
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import httpx2
 
 from bedkeeper.api.adapter.v1 import adapter_service_pb2 as api
-from bedkeeper.channels import is_loopback
+from bedkeeper.contract.loopback import is_loopback
 from bedkeeper_common import telemetry
 from bedkeeper_common.callers import Caller, Service, allow
 from bedkeeper_gateway_adapter.secrets import NotSent, Secrets

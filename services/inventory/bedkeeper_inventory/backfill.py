@@ -6,7 +6,7 @@ from dataclasses import replace
 from datetime import UTC, datetime
 from itertools import count
 
-from bedkeeper.keys import fold
+from bedkeeper.contract.keys import fold
 from bedkeeper_common.database import Database
 from bedkeeper_inventory import store
 from bedkeeper_inventory.catalog import Catalog

@@ -2,9 +2,9 @@
 
 import asyncio
 
-from bedkeeper import keys
 from bedkeeper.api.leases.v1.lease_service_pb2 import CoverNewKeysRequest, ListKeysRequest
 from bedkeeper.api.leases.v1.lease_service_pb2_grpc import LeaseServiceStub
+from bedkeeper.contract import keys
 from bedkeeper.errors import OutcomeUnknown, Unavailable
 from bedkeeper_common.callers import Caller
 from bedkeeper_common.database import Connection

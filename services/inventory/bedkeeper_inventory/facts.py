@@ -5,8 +5,8 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
 from ipaddress import ip_address
 
-from bedkeeper import keys
 from bedkeeper.api.inventory.v1 import bed_pb2 as api
+from bedkeeper.contract import keys
 from bedkeeper.errors import InvalidArgument
 from bedkeeper_inventory.addresses import (
     Address,

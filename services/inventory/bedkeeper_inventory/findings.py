@@ -6,9 +6,9 @@ from dataclasses import dataclass, field, replace
 from enum import StrEnum, auto
 from typing import TypeAlias
 
-from bedkeeper import keys
 from bedkeeper.api.inventory.v1.bed_pb2 import Observation
-from bedkeeper.keys import fold
+from bedkeeper.contract import keys
+from bedkeeper.contract.keys import fold
 from bedkeeper_inventory.addresses import AddressSet, point
 from bedkeeper_inventory.manifest.builds import Builds
 from bedkeeper_inventory.manifest.model import Device, Manifest

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from heapq import nsmallest
 
 from bedkeeper.api.inventory.v1 import bed_pb2 as api
+from bedkeeper.contract.enums import word_for
+from bedkeeper.contract.keys import fold
 from bedkeeper.errors import NoMatchingBed
-from bedkeeper.keys import fold
-from bedkeeper.vocabulary import word_for
 from bedkeeper_inventory.manifest.model import LOAD_BALANCER, Bed, Device
 from bedkeeper_inventory.needs import Wish
 

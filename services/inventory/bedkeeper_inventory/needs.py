@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from ipaddress import ip_network
 
 from bedkeeper.api.inventory.v1 import bed_pb2 as api
-from bedkeeper.device_types import standard_type
+from bedkeeper.contract.device_types import standard_type
+from bedkeeper.contract.keys import MAX_KEYS, SHARED, fold
 from bedkeeper.errors import InvalidArgument, LimitExceeded
-from bedkeeper.keys import MAX_KEYS, SHARED, fold
 from bedkeeper_common.arguments import checked_text
 from bedkeeper_inventory.addresses import Network
 from bedkeeper_inventory.manifest.model import Device, Manifest

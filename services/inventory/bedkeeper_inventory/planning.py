@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 
 from bedkeeper.api.inventory.v1 import bed_pb2 as api
 from bedkeeper.api.leases.v1.lease_pb2 import AddressRange, AlternativeList, Group, KeySet
+from bedkeeper.contract.keys import MAX_KEYS, MAX_OPTION_KEYS, fold
 from bedkeeper.errors import AddressesExhausted, BedkeeperError, BuildMismatch, NoMatchingBed
-from bedkeeper.keys import MAX_KEYS, MAX_OPTION_KEYS, fold
 from bedkeeper_inventory import facts, matching
 from bedkeeper_inventory.addresses import Network, address_at, address_in
 from bedkeeper_inventory.manifest.model import Bed, Manifest

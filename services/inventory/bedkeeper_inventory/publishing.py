@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from bedkeeper.api.inventory.v1 import document_service_pb2 as api
 from bedkeeper.api.inventory.v1.bed_pb2 import Observation
 from bedkeeper.api.leases.v1.lease_service_pb2 import CoverNewKeysRequest
+from bedkeeper.contract.keys import fold
 from bedkeeper.errors import DocumentChanged, InvalidArgument, InvalidDocument
-from bedkeeper.keys import fold
 from bedkeeper_common import request_ids
 from bedkeeper_common.callers import Caller
 from bedkeeper_common.database import Connection, Database

@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 from bedkeeper.api.inventory.v1 import bed_pb2 as api
 from bedkeeper.api.leases.v1.lease_pb2 import PURPOSE_MAINTENANCE, Closure, KeyState
-from bedkeeper.keys import LAB, fold
+from bedkeeper.contract.keys import LAB, fold
 from bedkeeper_inventory import matching
 from bedkeeper_inventory.manifest.model import Bed, Manifest
 from bedkeeper_inventory.matching import Candidate, Miss, Option

@@ -2,8 +2,8 @@
 
 import re
 
+from bedkeeper.contract.keys import fold
 from bedkeeper.errors import InvalidArgument
-from bedkeeper.keys import fold
 from bedkeeper_inventory.manifest.report import quoted
 
 MANIFEST = "beds"

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass
 
 from bedkeeper.api.inventory.v1.bed_pb2 import Observation
-from bedkeeper.keys import fold
+from bedkeeper.contract.keys import fold
 from bedkeeper_inventory.findings import Finding, Found, Kind, Place, differ, observed, place_of
 from bedkeeper_inventory.manifest.builds import Builds
 from bedkeeper_inventory.manifest.model import Device, Manifest

@@ -7,8 +7,8 @@ from functools import cache
 from bedkeeper.api.identity.v1.identity_service_pb2 import FEATURE_MAINTENANCE
 from bedkeeper.api.leases.v1 import lease_pb2 as api
 from bedkeeper.api.leases.v1.lease_service_pb2 import AcquireLeaseRequest
+from bedkeeper.contract.keys import LOCK
 from bedkeeper.errors import InvalidArgument, LimitExceeded
-from bedkeeper.keys import LOCK
 from bedkeeper_common.arguments import MAX_NOTE, checked_duration, checked_text, required_reason
 from bedkeeper_common.callers import Caller, not_available
 from bedkeeper_common.digests import digest_of

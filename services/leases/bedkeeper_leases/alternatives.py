@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 from itertools import pairwise
 
 from bedkeeper.api.leases.v1.lease_pb2 import AddressPool, Alternative, AlternativeList, Group
+from bedkeeper.contract.keys import LOCK, MAX_KEYS, MAX_OPTION_KEYS
 from bedkeeper.errors import InvalidArgument, LimitExceeded
-from bedkeeper.keys import LOCK, MAX_KEYS, MAX_OPTION_KEYS
 from bedkeeper_common.arguments import checked_text
 
 MAX_KEY_LENGTH = 512

@@ -8,7 +8,7 @@ from prometheus_client import Histogram, Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
 from bedkeeper.api.leases.v1 import lease_pb2 as api
-from bedkeeper.vocabulary import word_for, words_of
+from bedkeeper.contract.enums import word_for, words_of
 from bedkeeper_common.metrics import gauge_by
 from bedkeeper_leases.store import Store
 from bedkeeper_leases.views import Row

@@ -6,8 +6,8 @@ from datetime import UTC, datetime, timedelta
 from bedkeeper import errors
 from bedkeeper.api.errors.v1 import errors_pb2 as reasons
 from bedkeeper.api.leases.v1 import lease_pb2 as api
-from bedkeeper.durations import format_duration
-from bedkeeper.keys import LAB
+from bedkeeper.contract.durations import format_duration
+from bedkeeper.contract.keys import LAB
 from bedkeeper_common.callers import not_available
 from bedkeeper_common.request_ids import reused
 from bedkeeper_leases.views import Row, Viewer

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 from google.protobuf.timestamp_pb2 import Timestamp
 
 from bedkeeper.api.leases.v1.lease_pb2 import DESCRIPTOR, Closure, Event, Freeze, KeyState, Lease, Process
-from bedkeeper.keys import LAB
+from bedkeeper.contract.keys import LAB
 from bedkeeper_common.callers import Caller
 
 Row: TypeAlias = dict[str, Any]

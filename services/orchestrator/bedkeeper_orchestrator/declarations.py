@@ -6,10 +6,10 @@ from datetime import timedelta
 
 from google.protobuf.duration_pb2 import Duration
 
-from bedkeeper import keys
 from bedkeeper.api.leases.v1.lease_pb2 import AlternativeList
 from bedkeeper.api.leases.v1.lease_service_pb2 import AcquireLeaseRequest
-from bedkeeper.durations import format_duration
+from bedkeeper.contract import keys
+from bedkeeper.contract.durations import format_duration
 from bedkeeper.errors import LeaseTermExceeded, UndeclaredLease
 
 

@@ -4,8 +4,8 @@ from bedkeeper.api.dispatch.v1 import job_pb2 as jobs
 from bedkeeper.api.identity.v1.identity_service_pb2 import FEATURE_JOBS, FEATURE_UPGRADES
 from bedkeeper.api.leases.v1.lease_pb2 import PURPOSE_MAINTENANCE
 from bedkeeper.api.orchestrator.v1.run_pb2 import Acquire, BedJob, Parameters
+from bedkeeper.contract.job_leases import job_tenure
 from bedkeeper.errors import InvalidArgument
-from bedkeeper.needs import job_tenure
 from bedkeeper_common.callers import Caller, not_available
 from bedkeeper_common.digests import without
 

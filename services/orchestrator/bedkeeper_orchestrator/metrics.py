@@ -5,11 +5,11 @@ from collections.abc import Sequence
 
 from prometheus_client import Metric
 
-from bedkeeper import keys
 from bedkeeper.api.identity.v1.identity_service_pb2 import User
 from bedkeeper.api.inventory.v1.bed_pb2 import AVAILABILITY_FROZEN, Availability, BedMatch
 from bedkeeper.api.inventory.v1.bed_service_pb2 import ListBedsRequest
-from bedkeeper.vocabulary import words_of
+from bedkeeper.contract import keys
+from bedkeeper.contract.enums import words_of
 from bedkeeper_common.callers import Caller, Service
 from bedkeeper_common.metrics import gauge_by
 from bedkeeper_common.paging import MAX_PAGE_SIZE

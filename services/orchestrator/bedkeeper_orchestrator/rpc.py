@@ -5,13 +5,13 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import suppress
 from uuid import UUID
 
-from bedkeeper import keys
 from bedkeeper.api.identity.v1.identity_service_pb2 import FEATURE_BEDS
 from bedkeeper.api.inventory.v1 import bed_service_pb2 as inventory
 from bedkeeper.api.leases.v1.lease_pb2 import Waiter
 from bedkeeper.api.leases.v1.lease_service_pb2 import ListWaitersRequest
 from bedkeeper.api.orchestrator.v1 import orchestrator_service_pb2 as api
 from bedkeeper.api.orchestrator.v1.run_pb2 import BedFactsQuery, Parameters, Run, Workflow
+from bedkeeper.contract import keys
 from bedkeeper.errors import InvalidArgument, Unavailable
 from bedkeeper_common.arguments import checked_id
 from bedkeeper_common.callers import Caller, Users, allow

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Protocol, TypedDict
 
-from bedkeeper import keys
 from bedkeeper.api.inventory.v1 import bed_service_pb2 as inventory
 from bedkeeper.api.leases.v1.lease_pb2 import PURPOSE_MAINTENANCE
 from bedkeeper.api.leases.v1.lease_service_pb2 import AcquireLeaseRequest
 from bedkeeper.api.orchestrator.v1 import run_pb2 as api
+from bedkeeper.contract import keys
 from bedkeeper.errors import InvalidArgument
 from bedkeeper_common.callers import Caller
 from bedkeeper_orchestrator.collaborators import Collaborators, closure_in

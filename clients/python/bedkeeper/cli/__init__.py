@@ -1,6 +1,6 @@
 """The `bedkeeper` command. Its subcommands are imported only to run it, since other programs use this package too."""
 
-from bedkeeper.starting import collect_garbage_less_often
+from bedkeeper.transport.program_setup import collect_garbage_less_often
 
 
 def main() -> None:

@@ -5,23 +5,12 @@ from itertools import takewhile
 
 import typer
 
-from bedkeeper.cli import (
-    bed_state,
-    beds,
-    booking,
-    documents,
-    executing,
-    gateways,
-    instruments,
-    job_starting,
-    jobs,
-    lab_state,
-    leases,
-    reports,
-    runs,
-    users,
-)
-from bedkeeper.cli.failures import report
+from bedkeeper.cli import bed_status as bed_state
+from bedkeeper.cli import beds, booking, documents, gateways, instruments, jobs, leases, reports, runs, users
+from bedkeeper.cli import exec as executing
+from bedkeeper.cli import job_start as job_starting
+from bedkeeper.cli import lab as lab_state
+from bedkeeper.cli.exit_codes import report
 from bedkeeper.cli.options import program
 from bedkeeper.errors import BedkeeperError, InvalidArgument
 

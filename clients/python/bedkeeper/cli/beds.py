@@ -8,8 +8,8 @@ from bedkeeper.api.inventory.v1 import bed_pb2 as api
 from bedkeeper.cli import wording
 from bedkeeper.cli.options import BedName, Build, Json, Labels, Limit, Needs, connected, group, need_options
 from bedkeeper.cli.output import print_json, say, some, table
-from bedkeeper.json_form import json_form
-from bedkeeper.vocabulary import word_for
+from bedkeeper.contract.enums import word_for
+from bedkeeper.contract.json_form import json_form
 
 top = group()
 app = group("See, freeze and thaw beds.")

@@ -11,19 +11,13 @@ from bedkeeper.api.inventory.v1.bed_pb2 import BUILD_SOURCE_DECLARED
 from bedkeeper.api.leases.v1.lease_pb2 import Lease
 from bedkeeper.bookings import Booking
 from bedkeeper.cli import wording
-from bedkeeper.cli.bed_state import show_ending
+from bedkeeper.cli.bed_status import show_ending
 from bedkeeper.cli.booking_options import BookingFlags, exit_on_termination, with_booking_flags
-from bedkeeper.cli.options import (
-    Json,
-    LeaseName,
-    RequestId,
-    connected,
-    group,
-)
+from bedkeeper.cli.options import Json, LeaseName, RequestId, connected, group
 from bedkeeper.cli.output import details, print_json, say, warn
-from bedkeeper.durations import parse_duration
+from bedkeeper.contract.durations import parse_duration
+from bedkeeper.contract.json_form import json_form
 from bedkeeper.errors import InvalidArgument
-from bedkeeper.json_form import json_form
 
 top = group()
 

@@ -11,11 +11,12 @@ from typing import Annotated, Any
 import typer
 
 from bedkeeper.api.leases.v1.lease_pb2 import HAND_OVER_POLICY_PREEMPT, Waiter
-from bedkeeper.cli.options import Build, Labels, Needs, address_counts, need_options, pairs
+from bedkeeper.cli.options import Build, Labels, Needs, address_counts, need_options
 from bedkeeper.cli.output import clock, warn
-from bedkeeper.durations import parse_duration
+from bedkeeper.contract.durations import parse_duration
+from bedkeeper.contract.typed_values import pairs
 from bedkeeper.errors import InvalidArgument
-from bedkeeper.needs import BookingOptions
+from bedkeeper.resources.options import BookingOptions
 
 Note = Annotated[str, typer.Option(metavar="TEXT", help="Shown to others beside your name.", show_default=False)]
 Wait = Annotated[str | None, typer.Option(metavar="DURATION", help="Queue for this long if it is not free.")]

@@ -10,8 +10,8 @@ import typer
 from bedkeeper.api.inventory.v1.document_service_pb2 import DocumentVersion, PublishDocumentResponse
 from bedkeeper.cli.options import Json, RequestId, connected, group
 from bedkeeper.cli.output import print_json, say, table, warn, when
+from bedkeeper.contract.json_form import json_form
 from bedkeeper.errors import InvalidArgument
-from bedkeeper.json_form import json_form
 
 app = group("Publish the manifest and other documents. For admins.")
 
@@ -31,7 +31,7 @@ def put(
     as_json: Json = False,
 ) -> None:
     """Publish a file under a name."""
-    from bedkeeper.documents import MAX_BYTES
+    from bedkeeper.resources.documents import MAX_BYTES
 
     if bed is not None and not bed.strip():
         raise InvalidArgument("--bed is empty. Name the bed, or leave the option out.")

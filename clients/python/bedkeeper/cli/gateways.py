@@ -9,11 +9,12 @@ import typer
 from bedkeeper.api.dispatch.v1.job_pb2 import Premise
 from bedkeeper.cli.booking_options import Progress, Wait, exit_on_termination
 from bedkeeper.cli.job_output import finish, followed
-from bedkeeper.cli.job_starting import place_of
-from bedkeeper.cli.options import BedName, JobId, Json, connected, group, pairs
+from bedkeeper.cli.job_start import place_of
+from bedkeeper.cli.options import BedName, JobId, Json, connected, group
 from bedkeeper.cli.output import print_json, say, warn
+from bedkeeper.contract.enums import words_of
+from bedkeeper.contract.typed_values import pairs
 from bedkeeper.errors import InvalidArgument
-from bedkeeper.vocabulary import words_of
 
 app = group("Connect a bed's gateway. For admins.")
 of_jobs = group()

@@ -9,11 +9,11 @@ from bedkeeper.api.broker.v1.broker_service_pb2 import Operation
 from bedkeeper.api.leases.v1.lease_pb2 import TERM_BOOKING, Purpose
 from bedkeeper.cli.options import Json, Limit, RequestId, connected, group
 from bedkeeper.cli.output import clock, print_json, say, table
-from bedkeeper.vocabulary import word_for
+from bedkeeper.contract.enums import word_for
 
 if TYPE_CHECKING:
     from bedkeeper.client import Client
-    from bedkeeper.instruments import Instrument
+    from bedkeeper.resources.instruments import Instrument
 
 app = group("Send commands to instruments through their broker.")
 

@@ -7,8 +7,8 @@ import typer
 
 from bedkeeper.api.dispatch.v1 import job_pb2 as api
 from bedkeeper.cli.output import clock, details, print_json, say, table, warn, when
-from bedkeeper.job_words import case_words, left_out_words, side_effect_words, standing
-from bedkeeper.vocabulary import word_for
+from bedkeeper.contract.enums import word_for
+from bedkeeper.contract.job_words import case_words, left_out_words, side_effect_words, standing
 
 if TYPE_CHECKING:
     from bedkeeper.client import Client

@@ -9,15 +9,15 @@ from typing import Annotated
 import typer
 
 from bedkeeper.api.dispatch.v1 import job_pb2 as api
-from bedkeeper.cli import job_starting
+from bedkeeper.cli import job_start as job_starting
 from bedkeeper.cli.job_output import Narrator, exit_code, finish, show_status
-from bedkeeper.cli.job_starting import Junit, write_junit
+from bedkeeper.cli.job_start import Junit, write_junit
 from bedkeeper.cli.leases import OfUser
 from bedkeeper.cli.options import JobId, Json, Limit, Reason, connected, group
 from bedkeeper.cli.output import clock, print_json, say, table
-from bedkeeper.job_words import standing
-from bedkeeper.junit import junit_of
-from bedkeeper.vocabulary import word_for
+from bedkeeper.contract.enums import word_for
+from bedkeeper.contract.job_words import standing
+from bedkeeper.resources.junit import junit_of
 
 app = group("Run tests on a bed through its gateway, and settle what is unknown.")
 app.add_typer(job_starting.app)

@@ -5,17 +5,17 @@ from typing import Annotated
 
 import typer
 
-from bedkeeper import keys
 from bedkeeper.api.leases.v1 import lease_pb2 as api
 from bedkeeper.cli import wording
-from bedkeeper.cli.bed_state import show_ending
+from bedkeeper.cli.bed_status import show_ending
 from bedkeeper.cli.booking import For, show_change
 from bedkeeper.cli.booking_options import Note, Progress, Wait, exit_on_termination
 from bedkeeper.cli.options import Json, LeaseName, Limit, RequestId, connected, group
 from bedkeeper.cli.output import clock, details, print_json, say, some, table, warn, when
-from bedkeeper.endings import ending_words
+from bedkeeper.contract import keys
+from bedkeeper.contract.enums import word_for
+from bedkeeper.contract.lease_words import ending_words
 from bedkeeper.errors import InvalidArgument
-from bedkeeper.vocabulary import word_for
 
 app = group("See, hand over and end leases.")
 

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer.core import TyperCommand
 
+from bedkeeper.contract.typed_values import whole_number
 from bedkeeper.errors import InvalidArgument
-from bedkeeper.needs import NeedOptions
+from bedkeeper.resources.options import NeedOptions
 
 if TYPE_CHECKING:
     from bedkeeper.client import Client
@@ -74,7 +75,7 @@ class CommandWithDashes(TyperCommand):
 def connected() -> Iterator["Client"]:
     """The lab that the environment names. All of a command's calls are one trace."""
     from bedkeeper.client import Client
-    from bedkeeper.tracing import start_tracing, tracer
+    from bedkeeper.transport.tracing import start_tracing, tracer
 
     start_tracing("bedkeeper-cli")
     span = tracer().start_as_current_span("bedkeeper", record_exception=False)
@@ -93,26 +94,9 @@ def need_options(needs: list[str] | None, build: str | None, labels: list[str] |
     return {"need": counts, "build": build, "labels": pairs(labels, "--label", "site=north")}
 
 
-def pairs(typed: list[str] | None, option: str, example: str) -> dict[str, str]:
-    found: dict[str, str] = {}
-    for each in typed or ():
-        name, has_value, value = (part.strip() for part in each.partition("="))
-        if not (name and has_value):
-            raise InvalidArgument(f"{option} {each} is not KEY=VALUE. Write it like {example}.")
-        if found.setdefault(name, value) != value:
-            raise InvalidArgument(f"{option} {name} is given two values. Keep one.")
-    return found
-
-
 def address_counts(typed: list[str] | None) -> dict[str, int]:
     counts: Counter[str] = Counter()
     for each in typed or ():
         subnet, _, count = each.rpartition("=")
         counts[subnet.strip()] += whole_number(count, f"--addresses {each}")
     return counts
-
-
-def whole_number(text: str, option: str) -> int:
-    if not (text.strip().isdecimal() and len(text) < 20 and int(text) > 0):
-        raise InvalidArgument(f"In {option}, {text!r} is not a count. Give a whole number from 1.")
-    return int(text)

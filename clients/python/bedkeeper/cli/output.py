@@ -7,8 +7,8 @@ from datetime import UTC, datetime
 
 from google.protobuf.timestamp_pb2 import Timestamp
 
-from bedkeeper.durations import format_duration
-from bedkeeper.json_form import json_form
+from bedkeeper.contract.durations import format_duration
+from bedkeeper.contract.json_form import json_form
 
 # A piped table is never wrapped, so that a row stays a line.
 _UNBOUNDED_WIDTH = 100_000

@@ -13,9 +13,9 @@ import typer
 
 from bedkeeper.cli.options import Json, connected, group
 from bedkeeper.cli.output import print_json, printable, say, table
-from bedkeeper.durations import format_duration
+from bedkeeper.contract.durations import format_duration
+from bedkeeper.contract.usage import Usage, Use
 from bedkeeper.errors import InvalidArgument
-from bedkeeper.usage import Usage, Use
 
 app = group("Sum up the lab's history.")
 

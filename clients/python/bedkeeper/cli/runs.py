@@ -10,9 +10,9 @@ from bedkeeper.cli import wording
 from bedkeeper.cli.leases import OfUser
 from bedkeeper.cli.options import Json, Limit, connected, group
 from bedkeeper.cli.output import clock, details, print_json, say, some, table, when
-from bedkeeper.job_words import standing
-from bedkeeper.json_form import json_form
-from bedkeeper.vocabulary import word_for
+from bedkeeper.contract.enums import word_for
+from bedkeeper.contract.job_words import standing
+from bedkeeper.contract.json_form import json_form
 
 app = group("Read the record of each search and booking.")
 

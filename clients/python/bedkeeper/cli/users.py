@@ -8,11 +8,11 @@ import typer
 from bedkeeper.api.identity.v1 import identity_service_pb2 as api
 from bedkeeper.cli.options import Json, connected, group
 from bedkeeper.cli.output import details, print_json, say, table, warn, when
-from bedkeeper.cli.remains import Remains
+from bedkeeper.cli.user_holdings import Remains
+from bedkeeper.contract.enums import word_for, words_of
+from bedkeeper.contract.ids import as_id
+from bedkeeper.contract.json_form import json_form
 from bedkeeper.errors import InvalidArgument
-from bedkeeper.ids import as_id
-from bedkeeper.json_form import json_form
-from bedkeeper.vocabulary import word_for, words_of
 
 top = group()
 app = group("Manage users and their tokens. Mostly for admins.")

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from bedkeeper.api.inventory.v1 import bed_pb2 as beds
 from bedkeeper.api.leases.v1 import lease_pb2 as leases
 from bedkeeper.cli.output import clock, say, some, table, when
-from bedkeeper.endings import ending_words
-from bedkeeper.vocabulary import word_for
+from bedkeeper.contract.enums import word_for
+from bedkeeper.contract.lease_words import ending_words
 
 
 def qualifiers(rows: Iterable[beds.BedMatch]) -> None:

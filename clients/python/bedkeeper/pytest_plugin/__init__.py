@@ -12,7 +12,7 @@ import pytest
 
 if TYPE_CHECKING:
     from bedkeeper.bookings import Booking
-    from bedkeeper.pytest_plugin.keeper import Keeper
+    from bedkeeper.pytest_plugin.bed_provider import Keeper
 
 _keepers: dict[pytest.Config, Keeper] = {}
 # Why the phase that is running must fail, whatever the test's marks say.
@@ -40,7 +40,7 @@ def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
 def bed(request: pytest.FixtureRequest) -> Booking:
     """A bed that meets the test's `bed` markers, held until the test and its fixtures have finished."""
     from bedkeeper.errors import BedkeeperError
-    from bedkeeper.pytest_plugin.keeper import Keeper
+    from bedkeeper.pytest_plugin.bed_provider import Keeper
 
     config, item = request.config, request.node
     if config not in _keepers:

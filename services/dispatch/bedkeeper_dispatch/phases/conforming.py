@@ -4,7 +4,7 @@ from datetime import timedelta
 from uuid import uuid4
 
 from bedkeeper.api.dispatch.v1 import job_pb2 as api
-from bedkeeper.vocabulary import word_for
+from bedkeeper.contract.enums import word_for
 from bedkeeper_dispatch.course import Course, NotSent
 from bedkeeper_dispatch.phases.sending import bundle_values, gateway_time, journal_values
 from bedkeeper_dispatch.rules.conformance import Trial, shown_by

@@ -1,22 +1,19 @@
 """What a job's tests are told of their bed. They have no token, so it must be enough to judge their markers by."""
 
+from copy import deepcopy
 from typing import Any
 
 from bedkeeper.api.inventory.v1.bed_pb2 import Observation
 from bedkeeper.api.inventory.v1.bed_service_pb2 import GetBuildNamesRequest
-from bedkeeper.api.leases.v1.lease_pb2 import Lease
-from bedkeeper.api.orchestrator.v1.run_pb2 import Result, Run
-from bedkeeper.bookings import Booking
-from bedkeeper.builds import base_of, builds_on
-from bedkeeper.contexts import context_of
+from bedkeeper.contract.builds import base_of, builds_on
+from bedkeeper.contract.context_format import context_of
 from bedkeeper_definitions.model import JOB_BUILD
 from bedkeeper_dispatch.course import Course
 
 
 async def job_context(course: Course) -> dict[str, Any]:
     job, others, placement = course.job, course.others, course.record.placement
-    run = Run(run_id=job.run_id, result=Result(booking=placement.booking))
-    bed = run.result.booking
+    bed = deepcopy(placement.booking)
     readings = [each for each in job.readings if course.definition.probes[each.probe].expect == JOB_BUILD]
     for device in (*bed.devices, *bed.facts.devices):
         # What this job has read is newer than the record that the bed was booked by.
@@ -31,4 +28,4 @@ async def job_context(course: Course) -> dict[str, Any]:
     for base in sorted({base_of(build, device) for device in bed.devices for build in builds_on(device)}):
         request = GetBuildNamesRequest(manifest_digest=placement.manifest_digest, build=base)
         names[base] = list((await others.inventory.read(others.bed_api.GetBuildNames, request, course.caller)).names)
-    return context_of(Booking(run, Lease(lease_id=job.lease_id), job.order.parameters, names))
+    return context_of(bed, lease_id=job.lease_id, run_id=job.run_id, parameters=job.order.parameters, build_names=names)

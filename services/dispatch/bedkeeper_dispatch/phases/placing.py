@@ -8,8 +8,8 @@ from bedkeeper.api.dispatch.v1.record_pb2 import Placement
 from bedkeeper.api.inventory.v1.bed_service_pb2 import DescribeBookingRequest, PlanBookingRequest, PlanBookingResponse
 from bedkeeper.api.leases.v1 import lease_service_pb2 as leases
 from bedkeeper.api.leases.v1.lease_pb2 import Lease
+from bedkeeper.contract.job_leases import job_tenure
 from bedkeeper.errors import Refused
-from bedkeeper.needs import job_tenure
 from bedkeeper_dispatch.course import Course, NotSent
 
 

@@ -8,9 +8,9 @@ from typing import Any
 
 from bedkeeper.api.dispatch.v1 import job_pb2 as api
 from bedkeeper.api.leases.v1.lease_service_pb2 import CheckFenceRequest
-from bedkeeper.bundles import change_payload
+from bedkeeper.contract.bundles import change_payload
+from bedkeeper.contract.timestamps import to_duration, to_timestamp
 from bedkeeper.errors import BedkeeperError, LeaseTermExceeded, Refused, Unavailable
-from bedkeeper.times import to_duration, to_timestamp
 from bedkeeper_definitions.model import Call
 from bedkeeper_dispatch.course import Course, NotSent
 from bedkeeper_dispatch.phases import upgrading

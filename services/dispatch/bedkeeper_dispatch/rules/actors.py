@@ -4,7 +4,7 @@ import re
 from typing import Literal
 
 from bedkeeper.api.dispatch.v1 import job_pb2 as api
-from bedkeeper.keys import fold
+from bedkeeper.contract.keys import fold
 
 _LONGEST_ACTOR = 128
 

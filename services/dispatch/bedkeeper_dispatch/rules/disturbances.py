@@ -1,8 +1,8 @@
 """What it means for a job that others may have touched its bed."""
 
 from bedkeeper.api.leases.v1 import lease_pb2 as leases
-from bedkeeper.endings import ending_words
-from bedkeeper.keys import LAB
+from bedkeeper.contract.keys import LAB
+from bedkeeper.contract.lease_words import ending_words
 
 NO_HISTORY = "The lab's history no longer covers this job, so nobody knows who else has touched the bed."
 

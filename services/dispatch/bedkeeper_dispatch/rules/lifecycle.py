@@ -6,9 +6,9 @@ from uuid import UUID, uuid5
 from bedkeeper.api.dispatch.v1 import job_pb2 as api
 from bedkeeper.api.dispatch.v1.record_pb2 import Record
 from bedkeeper.api.leases.v1 import lease_pb2 as leases
-from bedkeeper.durations import format_duration
+from bedkeeper.contract.durations import format_duration
+from bedkeeper.contract.enums import word_for
 from bedkeeper.errors import JobConflict, LeaseTermExceeded
-from bedkeeper.vocabulary import word_for
 from bedkeeper_definitions.model import Status
 from bedkeeper_dispatch.rules.disturbances import lease_ended
 from bedkeeper_dispatch.rules.replies import Reply

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from bedkeeper.api.dispatch.v1 import job_pb2 as api
-from bedkeeper.vocabulary import word_for
+from bedkeeper.contract.enums import word_for
 from bedkeeper_definitions.model import Definition, Receipt, Reconciliation
 from bedkeeper_dispatch.rules.replies import Reply, quote
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from ipaddress import IPv4Interface, IPv6Interface, ip_interface
 
 from bedkeeper.api.inventory.v1.bed_pb2 import Booking, Device
-from bedkeeper.keys import fold
+from bedkeeper.contract.keys import fold
 from bedkeeper_definitions.model import JOB_BUILD, SEAT_ADDRESSES, Definition, Probe
 from bedkeeper_dispatch.rules.replies import Reply, quote
 

@@ -3,7 +3,7 @@
 from bedkeeper.api.dispatch.v1 import job_pb2 as api
 from bedkeeper.api.dispatch.v1.record_pb2 import Record
 from bedkeeper.api.identity.v1 import identity_service_pb2 as identity
-from bedkeeper.vocabulary import word_for
+from bedkeeper.contract.enums import word_for
 from bedkeeper_common.callers import Caller
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from bedkeeper.api.dispatch.v1 import job_pb2 as api
 from bedkeeper.api.dispatch.v1.dispatch_service_pb2 import CaseLog
-from bedkeeper.vocabulary import words_of
+from bedkeeper.contract.enums import words_of
 from bedkeeper_definitions.model import Definition, Results
 from bedkeeper_dispatch.rules.outcomes import Premises
 from bedkeeper_dispatch.rules.replies import Fields, Reply, clean, quote

@@ -8,12 +8,12 @@ from itertools import pairwise
 
 from bedkeeper.api.inventory.v1 import instrument_pb2 as api
 from bedkeeper.api.inventory.v1.instrument_pb2 import Instrument, Resource
-from bedkeeper.durations import parse_duration
+from bedkeeper.contract.durations import parse_duration
+from bedkeeper.contract.instrument_resources import endpoint_of
+from bedkeeper.contract.keys import BED, fold
+from bedkeeper.contract.limits import LONGEST_TIMEOUT, USUAL_TIMEOUT
+from bedkeeper.contract.timestamps import to_duration
 from bedkeeper.errors import InvalidArgument
-from bedkeeper.instruments import LONGEST_TIMEOUT, USUAL_TIMEOUT
-from bedkeeper.keys import BED, fold
-from bedkeeper.resources import endpoint_of
-from bedkeeper.times import to_duration
 from bedkeeper_inventory.manifest.model import Device
 from bedkeeper_inventory.manifest.nodes import Fields, Node
 from bedkeeper_inventory.manifest.report import quoted

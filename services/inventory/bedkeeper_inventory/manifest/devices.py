@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from bedkeeper.api.inventory.v1.bed_pb2 import ACCESS_EXCLUSIVE, Access
-from bedkeeper.device_types import standard_type
-from bedkeeper.keys import fold
-from bedkeeper.vocabulary import words_of
+from bedkeeper.contract.device_types import standard_type
+from bedkeeper.contract.enums import words_of
+from bedkeeper.contract.keys import fold
 from bedkeeper_inventory.addresses import Address
 from bedkeeper_inventory.manifest.connections import read_connection
 from bedkeeper_inventory.manifest.interfaces import read_device_addresses

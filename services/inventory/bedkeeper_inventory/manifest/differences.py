@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable, Iterator
 
-from bedkeeper import keys
 from bedkeeper.api.inventory.v1.bed_pb2 import Access, Protocol
-from bedkeeper.vocabulary import word_for
+from bedkeeper.contract import keys
+from bedkeeper.contract.enums import word_for
 from bedkeeper_inventory.addresses import address_at, address_in
 from bedkeeper_inventory.manifest.model import Bed, Manifest
 from bedkeeper_inventory.manifest.report import Report

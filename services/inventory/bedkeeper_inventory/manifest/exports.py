@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from ipaddress import ip_address
 
-from bedkeeper.keys import fold
+from bedkeeper.contract.keys import fold
 from bedkeeper_inventory.addresses import Address, AddressSet, span_of
 from bedkeeper_inventory.manifest.model import Bed, Manifest
 from bedkeeper_inventory.manifest.nodes import Fields, Node, field_name

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from bedkeeper.api.inventory.v1.document_service_pb2 import Problem
-from bedkeeper.keys import fold
+from bedkeeper.contract.keys import fold
 from bedkeeper_inventory.manifest import files
 from bedkeeper_inventory.manifest.devices import DEVICE_KEYS
 from bedkeeper_inventory.manifest.exports import sift

@@ -6,12 +6,12 @@ from difflib import get_close_matches
 from functools import cached_property, lru_cache
 from ipaddress import ip_interface
 
-from bedkeeper import device_types, keys
 from bedkeeper.api.inventory.v1.bed_pb2 import Access, Observation, Protocol
 from bedkeeper.api.inventory.v1.instrument_pb2 import Instrument
-from bedkeeper.device_types import SPELLINGS, squeezed
+from bedkeeper.contract import device_types, keys
+from bedkeeper.contract.device_types import SPELLINGS, squeezed
+from bedkeeper.contract.instrument_resources import endpoint_of
 from bedkeeper.errors import NotFound
-from bedkeeper.resources import endpoint_of
 from bedkeeper_inventory.addresses import Address, AddressSet, Network, Span, edges_of, point, span_of
 from bedkeeper_inventory.manifest.builds import Builds
 from bedkeeper_inventory.manifest.nodes import nearest

@@ -3,9 +3,9 @@
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
 
-from bedkeeper import keys
 from bedkeeper.api.inventory.v1.bed_pb2 import ACCESS_EXCLUSIVE
 from bedkeeper.api.leases.v1.lease_service_pb2 import Addition, CoverNewKeysRequest, Renaming
+from bedkeeper.contract import keys
 from bedkeeper_inventory.manifest.model import Bed, Device, Manifest
 
 

@@ -5,8 +5,8 @@ from collections.abc import Collection, Mapping
 from difflib import get_close_matches
 from typing import TypeVar
 
-from bedkeeper.device_types import squeezed
-from bedkeeper.keys import fold
+from bedkeeper.contract.device_types import squeezed
+from bedkeeper.contract.keys import fold
 from bedkeeper_inventory.manifest.report import Report, child_pointer, quoted
 from bedkeeper_inventory.manifest.trees import Bare, Tree
 

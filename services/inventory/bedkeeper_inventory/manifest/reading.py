@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 
-from bedkeeper import keys
 from bedkeeper.api.inventory.v1.bed_pb2 import Protocol
-from bedkeeper.vocabulary import words_of
+from bedkeeper.contract import keys
+from bedkeeper.contract.enums import words_of
 from bedkeeper_inventory.addresses import Address, AddressSet, Span, span_of
 from bedkeeper_inventory.manifest import files, trees
 from bedkeeper_inventory.manifest.address_fields import read_address, read_range

@@ -7,8 +7,8 @@ from itertools import islice
 
 from bedkeeper.api.inventory.v1 import bed_service_pb2 as api
 from bedkeeper.api.inventory.v1.bed_pb2 import BUILD_VERDICT_UNSPECIFIED, Observation
+from bedkeeper.contract.keys import SHARED, fold
 from bedkeeper.errors import InvalidArgument, LimitExceeded
-from bedkeeper.keys import SHARED, fold
 from bedkeeper_common.callers import Caller, Service, allow
 from bedkeeper_common.digests import digest_of
 from bedkeeper_common.paging import page_of

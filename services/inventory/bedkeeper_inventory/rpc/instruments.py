@@ -2,8 +2,8 @@
 
 from bedkeeper.api.identity.v1.identity_service_pb2 import FEATURE_INSTRUMENTS
 from bedkeeper.api.inventory.v1 import instrument_service_pb2 as api
+from bedkeeper.contract.keys import fold, instrument_name
 from bedkeeper.errors import DeviceUnavailable, NotFound
-from bedkeeper.keys import fold, instrument_name
 from bedkeeper_common.callers import Caller, Service, allow
 from bedkeeper_common.database import Database
 from bedkeeper_inventory import store

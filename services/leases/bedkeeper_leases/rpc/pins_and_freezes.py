@@ -4,8 +4,8 @@ from collections.abc import Iterable
 
 from bedkeeper.api.identity.v1.identity_service_pb2 import FEATURE_BEDS
 from bedkeeper.api.leases.v1 import lease_service_pb2 as api
+from bedkeeper.contract.keys import MAX_KEYS
 from bedkeeper.errors import InvalidArgument
-from bedkeeper.keys import MAX_KEYS
 from bedkeeper_common.arguments import checked_text, required_reason
 from bedkeeper_common.callers import Caller, Service, Users, allow, not_available
 from bedkeeper_common.request_ids import MAX_REQUEST_ID

@@ -8,8 +8,8 @@ from google.protobuf.timestamp_pb2 import Timestamp
 
 from bedkeeper.api.identity.v1.identity_service_pb2 import FEATURE_BEDS
 from bedkeeper.api.leases.v1 import lease_service_pb2 as api
+from bedkeeper.contract.timestamps import to_timestamp
 from bedkeeper.errors import InvalidArgument
-from bedkeeper.times import to_timestamp
 from bedkeeper_common.arguments import checked_duration
 from bedkeeper_common.callers import Caller, Service, Users, allow
 from bedkeeper_leases.alternatives import checked_keys

@@ -1,0 +1,243 @@
+"""`bed show`, `bed freeze` and `bed thaw`."""
+
+import shlex
+from contextlib import suppress
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from bedkeeper.api.identity.v1.identity_service_pb2 import FEATURE_MAINTENANCE, ROLE_ADMIN, User
+from bedkeeper.api.inventory.v1 import bed_pb2 as api
+from bedkeeper.api.leases.v1.lease_pb2 import PURPOSE_MAINTENANCE, TERM_HEARTBEAT, Freeze, Lease, Pin
+from bedkeeper.api.orchestrator.v1.orchestrator_service_pb2 import GetBedResponse
+from bedkeeper.cli import wording
+from bedkeeper.cli.options import BedName, Json, Reason, connected, group
+from bedkeeper.cli.output import details, print_json, say, some, table, when
+from bedkeeper.contract import keys
+from bedkeeper.contract.enums import word_for
+from bedkeeper.contract.job_words import standing
+from bedkeeper.contract.json_form import json_form
+from bedkeeper.errors import BedkeeperError, NotFound
+
+if TYPE_CHECKING:
+    from bedkeeper.client import Client
+
+app = group()
+
+# By whether the lease is held by heartbeat.
+_FROZEN_HOLDERS = {
+    True: "Its fence checks and checkpoints fail, and an `exec` stops its command.",
+    False: "Its jobs and instrument commands are refused. Tell them, in case they are working on it by hand.",
+}
+
+
+@app.command()
+def show(bed: BedName, as_json: Json = False) -> None:
+    """Show who has a bed, why, and what to do next."""
+    with connected() as lab:
+        found = lab.bed(bed)
+        me = User() if as_json else lab.users.me().user
+    if as_json:
+        print_json({"bed": found.status.bed} | json_form(found))
+        return
+    say(f"{found.status.bed}: {wording.availability(found.status)}")
+    details(
+        ("build", wording.builds(found.status.build)),
+        ("labels", wording.labels(found.status.labels.items())),
+        ("executor", found.facts.executor),
+    )
+    say()
+    table(
+        ("device", "type", "declared build", "addresses", "access", "state"),
+        [_device(each, found) for each in found.facts.devices],
+    )
+    wording.qualifiers([found.status])
+    if any(each.HasField("observed_build") or each.HasField("observed_addresses") for each in found.facts.devices):
+        say()
+        wording.observations_table(found.facts.devices)
+    for lease in found.leases:
+        say()
+        say(f"Lease {lease.lease_id}: {lease.holder or 'another user'}, {wording.standing(lease)}")
+        details(
+            ("since", when(lease.granted_at)),
+            ("note", lease.note),
+            ("station", lease.station),
+            ("process", f"{lease.process.pid} on {lease.process.host}" if lease.process.pid else ""),
+            ("warning", lease.warning),
+            ("run", lease.run_id),
+            ("trace", found.trace_ids.get(lease.run_id, "")),
+        )
+    for job in found.jobs:
+        say()
+        say(f"Job {job.job_id}: {job.owner}, {standing(job)}. {job.reason}".strip())
+        details(("run", job.run_id), ("trace", job.trace_id))
+    if marks := _marks(found):
+        say()
+        for mark in marks:
+            say(mark)
+    if found.waiters:
+        say()
+        wording.queue_table(found.waiters)
+    wording.unknowns(list(found.facts.unknowns))
+    say()
+    say(f"Next: {_next_step(found, me)}")
+
+
+@app.command()
+def freeze(bed: BedName, reason: Reason, as_json: Json = False) -> None:
+    """Keep a broken bed from everyone until it is thawed. For admins."""
+    with connected() as lab:
+        freeze_id, found = lab.freeze(bed, reason), lab.bed(bed)
+    if as_json:
+        print_json({"bed": found.status.bed, "freeze_id": freeze_id})
+        return
+    say(f"Froze {found.status.bed}.")
+    for lease in found.leases:
+        say(f"{lease.holder} still has lease {lease.lease_id}. {_FROZEN_HOLDERS[lease.term == TERM_HEARTBEAT]}")
+
+
+@app.command()
+def thaw(
+    bed: BedName,
+    reason: Reason,
+    force: Annotated[bool, typer.Option("--force", help="Also clear the pins of a service that is gone.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Put a frozen bed back in use. For admins, and for the maintainer who left it frozen."""
+    with connected() as lab:
+        thawed, me = lab.thaw(bed, reason, force=force), lab.users.me().user
+        try:
+            found = lab.bed(bed)
+        except NotFound:  # It is a shared device, or the manifest has dropped it.
+            found = GetBedResponse(status=api.BedMatch(bed=bed), facts=api.BedFacts(key_states=lab.device_states(bed)))
+    name, marks = found.status.bed, _marks(found)
+    if as_json:
+        print_json({"bed": name, "still": marks, "next": _next_step(found, me) if marks else ""} | json_form(thawed))
+        return
+    has_lifted = thawed.thawed_keys or thawed.unpinned_keys
+    if not marks:
+        state = f" It is {wording.availability(found.status)}." if found.status.availability else ""
+        say(f"{'Thawed' if has_lifted else 'Nothing was lifted from'} {name}.{state}")
+        return
+    say(f"{'Something was lifted, but' if has_lifted else 'Nothing was lifted, and'} this still holds {name}:")
+    for mark in marks:
+        say(f"  {mark}")
+    say(f"Next: {_next_step(found, me)}")
+
+
+def show_ending(lab: "Client", lease: Lease, *, as_json: bool) -> None:
+    """That a lease has ended does not mean that its devices are free, so this says what still holds them."""
+    ended = f"The lease on {wording.subject(lease)} has ended: {wording.standing(lease)}."
+    try:
+        marks, step = _what_is_left(lab, lease)
+    except BedkeeperError as error:
+        marks, step = [f"Unknown, since its state could not be read. {error.message}"], "`bedkeeper bed list`"
+    if as_json:
+        print_json(json_form(lease) | {"bed": lease.label, "still": marks, "next": step})
+    elif marks:
+        say(f"{ended} This still holds it:")
+        for mark in marks:
+            say(f"  {mark}")
+        say(f"Next: {step}")
+    else:
+        say(ended)
+
+
+def _what_is_left(lab: "Client", lease: Lease) -> tuple[list[str], str]:
+    states = lab.leases.marks_left_by(lease)
+    if not (marks := _marks(GetBedResponse(facts=api.BedFacts(key_states=states)))):
+        return [], ""
+    with suppress(NotFound):
+        if lease.label:
+            found = lab.bed(lease.label)
+            marks += [f"Job {job.job_id}: {job.owner}, {standing(job)}" for job in found.jobs]
+            return marks, _next_step(found, lab.users.me().user)
+    return marks, "ask for it with `--wait`, which ends when it is free"
+
+
+def _device(device: api.Device, found: GetBedResponse) -> tuple[str, ...]:
+    states = [state for state in found.facts.key_states if state.key in device.keys]
+    holders = dict.fromkeys(state.holder or "another user" for state in states if state.lease_id)
+    name = f"{device.name}/{','.join(device.channels)}" if device.channels else device.name
+    access = "" if device.access == api.ACCESS_EXCLUSIVE else word_for(api.Access, device.access).replace("_", "-")
+    state = f"held by {', '.join(holders)}" if holders else ""
+    return name, device.type, device.build, some(device.addresses), access, state
+
+
+def _marks(found: GetBedResponse) -> list[str]:
+    """A line for each freeze and pin. One that is not on the bed's own devices says what it is on."""
+    lines: dict[str, str] = {}
+    for state in sorted(found.facts.key_states, key=lambda state: not state.key.startswith(keys.BED)):
+        for f in state.freezes:
+            by = f"Frozen by {f.actor or 'another user'}{_place(state.key, f.bed_key)}"
+            what = "Closed" if f.freeze_id == keys.LAB else by
+            lines.setdefault(f.freeze_id, f"{what} at {when(f.frozen_at)}: {f.reason}")
+        for p in state.pins:
+            by = f"Pinned by the {p.service} service{_place(state.key, p.bed_key)}"
+            process = f"Pinned{_place(state.key, p.bed_key)} until the process of {p.holder or 'another user'}"
+            stopping = f"{process} has stopped, {when(p.stop_by)} at the latest: lease {p.lease_id}"
+            lines.setdefault(
+                p.pin_id, stopping if p.HasField("stop_by") else f"{by} at {when(p.pinned_at)}: {p.pin_id}"
+            )
+    return list(lines.values())
+
+
+def _place(key: str, bed_key: str) -> str:
+    if key.startswith(keys.BED):
+        return ""
+    return f", on {key}" + (f" with {keys.bed_of(bed_key)}," if bed_key else ",")
+
+
+def _how_to_lift(found: GetBedResponse, me: User) -> str:
+    """Empty if nothing but a lease, or the pin of one, is in the way."""
+    states = [state for state in found.facts.key_states if state.key.startswith(keys.DEVICES)]
+    freezes = [freeze for state in states for freeze in state.freezes]
+    marks: list[Freeze | Pin] = [*freezes, *(pin for state in states for pin in state.pins)]
+    name = shlex.quote(found.status.bed)
+    who = "" if me.role == ROLE_ADMIN or {each.actor for each in freezes} == {me.name} else "ask an admin to "
+    if any(each.freeze_id == keys.LAB for each in freezes):
+        return f"{who}check that nobody is on the bed, then `bedkeeper lab reopen {name} --reason TEXT`"
+    if not freezes:
+        return ""
+    others = {keys.bed_of(mark.bed_key) if mark.bed_key else "" for mark in marks}
+    if others.isdisjoint({"", keys.fold(found.status.bed)}):
+        other = shlex.quote(min(others))
+        return f"{other} has a device that this bed shares; `bedkeeper bed show {other}` gives the next step"
+    if any(isinstance(mark, Pin) and not mark.HasField("stop_by") for mark in marks):
+        return "ask an admin to settle what has pinned it; `bedkeeper job list --open` shows them its job"
+    return f"{who}check the bed, then `bedkeeper bed thaw {name} --reason TEXT`"
+
+
+def _how_to_unpin(found: GetBedResponse) -> str:
+    if found.jobs:
+        return f", or stop its job with `bedkeeper job cancel {found.jobs[0].job_id}`"
+    pins = [pin for each in found.facts.key_states for pin in each.pins]
+    what = "process" if all(pin.HasField("stop_by") for pin in pins) else "service"
+    thawing = f"bedkeeper bed thaw {shlex.quote(found.status.bed)} --force --reason TEXT"
+    return f". If that {what} is gone for good: `{thawing}`"
+
+
+def _next_step(found: GetBedResponse, me: User) -> str:
+    name, state = shlex.quote(found.status.bed), found.status.availability
+    if unknown := [job.doubt.next_action for job in found.jobs if job.HasField("doubt")]:
+        return unknown[0]
+    if lifting := _how_to_lift(found, me):
+        return lifting
+    if not state:
+        return f"if the service that pinned it is gone for good, `bedkeeper bed thaw {name} --force --reason TEXT`"
+    if mine := [lease for lease in found.leases if lease.holder == me.name]:
+        lease = name if len(mine) == 1 and mine[0].label == found.status.bed else mine[0].lease_id
+        if mine[0].term == TERM_HEARTBEAT:
+            return f"stop the process that holds it, or `bedkeeper release {lease}`"
+        keep = "lease yield {}" if mine[0].HasField("hand_over") else "extend {} --for 1h"
+        return f"`bedkeeper {keep.format(lease)}` or `bedkeeper release {lease}`"
+    if state == api.AVAILABILITY_FREE_IN_RECORDS:
+        return f"`bedkeeper book {name} --for 2h`"
+    if any(lease.purpose == PURPOSE_MAINTENANCE for lease in found.leases):
+        return "ask its maintainer, or find another bed with `bedkeeper search`"
+    step = f"queue with `bedkeeper book {name} --wait 1h`"
+    if state == api.AVAILABILITY_PINNED:
+        return step + _how_to_unpin(found)
+    if me.role == ROLE_ADMIN or FEATURE_MAINTENANCE in me.features:
+        return f"{step}, or ask its holder to yield with `bedkeeper book {name} --maintenance`"
+    return f"{step}, or find another bed with `bedkeeper search`"

@@ -1,0 +1,84 @@
+"""`exec`."""
+
+import shutil
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from bedkeeper.api.leases.v1.lease_pb2 import HAND_OVER_POLICY_PREEMPT, LEASE_STATE_SUSPENDED
+from bedkeeper.cli.booking_options import (
+    BookingFlags,
+    Parameters,
+    exit_on_termination,
+    parameters_of,
+    with_booking_flags,
+)
+from bedkeeper.cli.options import CommandWithDashes, connected, group
+from bedkeeper.cli.output import warn, when
+from bedkeeper.errors import InvalidArgument
+
+if TYPE_CHECKING:
+    from bedkeeper.holding.held_bed import HeldBed
+
+top = group()
+
+_NOT_FOUND = 127
+
+
+@top.command("exec", cls=CommandWithDashes)
+@with_booking_flags
+def execute(
+    context: typer.Context,
+    flags: BookingFlags,
+    ttl: Annotated[
+        str | None, typer.Option(metavar="DURATION", help="How long the lease outlives this host. [default: 30s]")
+    ] = None,
+    no_preempt: Annotated[bool, typer.Option("--no-preempt", help="Make maintenance wait for the command.")] = False,
+    param: Parameters = None,
+) -> None:
+    """Hold a bed for as long as a command runs: exec [OPTIONS] [BED] -- COMMAND..."""
+    from bedkeeper.cli.guarded_command import guarded
+    from bedkeeper.contexts import exports
+
+    command, parameters = context.meta["after_dashes"], parameters_of(param)
+    if not command:
+        raise InvalidArgument("Put the command after two dashes, as in `bedkeeper exec bed-a -- pytest`.")
+    if not (shutil.which(command[0]) or Path(command[0]).exists()):
+        warn(f"bedkeeper: {command[0]}: command not found. No bed was booked.")
+        raise typer.Exit(_NOT_FOUND)
+    exit_on_termination()
+    with (
+        guarded() as guardian,
+        tempfile.TemporaryDirectory(prefix="bedkeeper-") as folder,
+        connected() as lab,
+        lab.hold(flags.bed, ttl=ttl, preempt=not no_preempt, pid=guardian.pid, **flags.options) as bed,
+    ):
+        bed.parameters = parameters
+        warn(f"bedkeeper: holding {bed.bed}, lease {bed.lease_id}. {bed.lease.warning}".rstrip())
+        code, error = guardian.run(command, exports(bed, Path(folder, "context.json")), bed, _Narrator(bed).tell)
+    if error:
+        warn(f"bedkeeper: {command[0]}: {error}.")
+    raise typer.Exit(code)
+
+
+class _Narrator:
+    """Says what maintenance is doing to the lease, since the command may not."""
+
+    def __init__(self, bed: "HeldBed") -> None:
+        self._bed = bed
+        self._told = (False, False)
+
+    def tell(self) -> None:
+        lease = self._bed.lease
+        asked, suspended = state = lease.HasField("hand_over"), lease.state == LEASE_STATE_SUSPENDED
+        if state == self._told or self._bed.lost:
+            return
+        self._told = state
+        if asked:
+            stops = f" The command is stopped at {when(lease.hand_over.yield_by)} unless it yields."
+            news = f"{lease.hand_over.maintainer} is waiting to maintain {lease.label}."
+            warn(f"bedkeeper: {news}{stops if lease.policy == HAND_OVER_POLICY_PREEMPT else ''}")
+        else:
+            warn(f"bedkeeper: {lease.label} is {'yielded to maintenance' if suspended else 'yours again'}.")

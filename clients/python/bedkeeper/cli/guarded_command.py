@@ -1,0 +1,100 @@
+"""Runs a command under a guardian. See `bedkeeper.holding.guardian`."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from multiprocessing.connection import Connection, Pipe
+from typing import TYPE_CHECKING, Any
+
+from bedkeeper.api.leases.v1.lease_pb2 import LEASE_STATE_SUSPENDED
+from bedkeeper.errors import FencingStale, Internal, LeaseExpired
+from bedkeeper.holding.guardian import FORWARDED
+from bedkeeper.holding.process_tree import adopt_orphans, descendants, stop_descendants
+
+if TYPE_CHECKING:
+    from bedkeeper.holding.held_lease import Holding
+
+_LOOK_EVERY = timedelta(milliseconds=100)
+_KEYBOARD = (signal.SIGINT, signal.SIGQUIT)
+
+
+class Guarded:
+    def __init__(self, pid: int, line: Connection) -> None:
+        self.pid = pid
+        self._line = line
+
+    def run(
+        self, command: Sequence[str], env: Mapping[str, str], holding: "Holding", meanwhile: Callable[[], None]
+    ) -> tuple[int, str]:
+        """The exit code, and why the command could not be started if so. From here on, signals are the command's."""
+        if loss := holding.lost or holding.frozen:
+            raise loss
+        # Such as the other end of a shell's `> >(tee log)`.
+        bystanders = [process for process in descendants() if process.pid != self.pid]
+        adopt_orphans()
+        try:
+            ending = self._follow(command, env, holding, meanwhile)
+        except BaseException:
+            # The release that comes next says that the command has stopped, with all that it started.
+            stop_descendants(timedelta(), sparing=bystanders)
+            holding.mark_lost(LeaseExpired("The command was cut short."))
+            raise
+        if ending.get("stopped"):
+            late = LeaseExpired("The lease was not renewed in time, so the command was stopped.")
+            holding.mark_lost(late)
+            raise holding.lost or late
+        if ending["exited"] == 0 and holding.lease.state == LEASE_STATE_SUSPENDED:
+            raise FencingStale("The command ran on while the bed was yielded to maintenance, so it proves nothing.")
+        return ending["exited"], ending.get("error", "")
+
+    def _follow(
+        self, command: Sequence[str], env: Mapping[str, str], holding: "Holding", meanwhile: Callable[[], None]
+    ) -> dict[str, Any]:
+        # At a terminal the command joins this process group, so that it can read keys and hears Ctrl-C directly, once.
+        group = os.getpgrp() if _is_in_foreground() else 0
+        signals: list[int] = []
+        for number in FORWARDED:
+            if signal.getsignal(number) != signal.SIG_IGN:
+                signal.signal(number, lambda heard, _: signals.append(heard))
+        ttl = holding.lease.ttl.ToTimedelta().total_seconds()
+        try:
+            self._tell(run=command, env=env, group=group, ttl=ttl, held_until=holding.held_until)
+            while not self._line.poll(_LOOK_EVERY.total_seconds()):
+                while signals:
+                    if (heard := signals.pop(0)) not in _KEYBOARD or not group:
+                        self._tell(signal=heard)
+                # The command makes no fence checks, so nothing else would keep it off a frozen bed.
+                if frozen := holding.frozen:
+                    holding.mark_lost(frozen)
+                self._tell(held_until=holding.held_until, stop=holding.lost is not None)
+                with suppress(OSError):  # That nobody reads standard error any more is no reason to stop.
+                    meanwhile()
+            ending: dict[str, Any] = json.loads(self._line.recv_bytes())
+        except (EOFError, ConnectionError) as error:
+            raise Internal("The process that guards the command was killed, and the command with it.") from error
+        return ending
+
+    def _tell(self, **message: Any) -> None:
+        self._line.send_bytes(json.dumps(message).encode())
+
+
+@contextmanager
+def guarded() -> Iterator[Guarded]:
+    """Enter it before any connection is made: the guardian passes its open files on to the command."""
+    ours, theirs = Pipe()
+    os.set_inheritable(theirs.fileno(), True)
+    command = [sys.executable, "-P", "-m", "bedkeeper.holding.guardian", str(theirs.fileno())]
+    with subprocess.Popen(command, close_fds=False, process_group=0) as guardian, ours:
+        theirs.close()
+        yield Guarded(guardian.pid, ours)
+
+
+def _is_in_foreground() -> bool:
+    with suppress(OSError):
+        return os.tcgetpgrp(0) == os.getpgrp()
+    return False

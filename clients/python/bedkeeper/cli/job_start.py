@@ -1,0 +1,166 @@
+"""The commands that start a job: `job submit`, `job precheck`, `job retry`, `observe` and `upgrade`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from bedkeeper.api.dispatch.v1.job_pb2 import Job
+from bedkeeper.api.leases.v1.lease_pb2 import TERM_BOOKING
+from bedkeeper.cli import wording
+from bedkeeper.cli.booking_options import (
+    BookingFlags,
+    Parameters,
+    Progress,
+    Wait,
+    exit_on_termination,
+    parameters_of,
+    with_booking_flags,
+)
+from bedkeeper.cli.job_output import finish, followed, show_result
+from bedkeeper.cli.options import BedName, CommandWithDashes, JobId, Json, RequestId, connected, group
+from bedkeeper.cli.output import print_json, say
+from bedkeeper.contract.json_form import json_form
+from bedkeeper.contract.keys import bed_prefix
+from bedkeeper.errors import InvalidArgument
+from bedkeeper.resources.junit import junit_of
+
+if TYPE_CHECKING:
+    from bedkeeper.client import Client
+
+top = group()
+app = group()
+
+Run = Annotated[str | None, typer.Option("--run", metavar="RUN", help="Use this booking: its run's id, or its bed.")]
+Detach = Annotated[bool, typer.Option("--detach", help="Print the job's id, and leave it to go on alone.")]
+Junit = Annotated[Path | None, typer.Option(metavar="FILE", help="Write the verdicts as JUnit XML.")]
+
+
+@app.command(cls=CommandWithDashes)
+@with_booking_flags
+def submit(
+    context: typer.Context,
+    path: Annotated[Path, typer.Argument(metavar="PATH", help="A folder of tests, one test file, or an archive.")],
+    flags: BookingFlags,
+    run: Run = None,
+    time_limit: Annotated[str | None, typer.Option(metavar="DURATION", help="[default: 1h]")] = None,
+    param: Parameters = None,
+    rerun: Annotated[bool, typer.Option("--rerun", help="Run bytes that this booking has run before.")] = False,
+    detach: Detach = False,
+    junit: Junit = None,
+    request_id: RequestId = "",
+    as_json: Json = False,
+) -> None:
+    """Run tests on a bed through its gateway, at most once. Words after -- go to the runner."""
+    _check_junit(junit, detach=detach)
+    exit_on_termination()
+    with connected() as lab:
+        job = lab.jobs.submit(
+            path,
+            flags.bed,
+            run=run,
+            arguments=context.meta["after_dashes"],
+            parameters=parameters_of(param),
+            time_limit=time_limit,
+            rerun=rerun,
+            request_id=request_id,
+            **flags.options,
+        )
+        raise see_through(lab, job, detach=detach, junit=junit, as_json=as_json)
+
+
+@app.command()
+@with_booking_flags
+def precheck(flags: BookingFlags, run: Run = None, as_json: Json = False) -> None:
+    """Probe a bed as a job would, and submit nothing."""
+    exit_on_termination()
+    with connected() as lab:
+        raise see_through(lab, lab.jobs.precheck(flags.bed, run=run, **flags.options), as_json=as_json)
+
+
+@app.command()
+def retry(
+    job: JobId, detach: Detach = False, junit: Junit = None, request_id: RequestId = "", as_json: Json = False
+) -> None:
+    """Make a further attempt at a job that cannot have run."""
+    _check_junit(junit, detach=detach)
+    exit_on_termination()
+    with connected() as lab:
+        raise see_through(lab, lab.jobs.retry(job, request_id=request_id), detach=detach, junit=junit, as_json=as_json)
+
+
+@top.command()
+def observe(bed: BedName, wait: Wait = None, as_json: Json = False) -> None:
+    """Read a bed's builds and addresses from its devices, and show them beside the declared ones."""
+    exit_on_termination()
+    with connected() as lab:
+        name, run = place_of(lab, bed)
+        job, code = followed(lab, lab.jobs.observe(name, run=run, wait=wait, on_wait=Progress()))
+        devices = [each for each in lab.bed(bed).facts.devices if each.name in {r.device for r in job.readings}]
+    if as_json:
+        drift = any(each.observed_build.drift or each.observed_addresses.drift for each in devices)
+        print_json(json_form(job) | {"devices": devices, "drift": drift})
+    elif job.succeeded:
+        wording.observations_table(devices)
+    else:
+        show_result(job)
+    raise typer.Exit(code)
+
+
+@top.command()
+def upgrade(
+    bed: BedName,
+    build: Annotated[str, typer.Option(metavar="B", help="The build to install.")],
+    change: Annotated[
+        str, typer.Option(metavar="CLASS", help="Another approved class of change.", show_default=False)
+    ] = "",
+    wait: Wait = None,
+    detach: Detach = False,
+    request_id: RequestId = "",
+    as_json: Json = False,
+) -> None:
+    """Install a build, at most once, and observe the result."""
+    exit_on_termination()
+    with connected() as lab:
+        name, run = place_of(lab, bed)
+        job = lab.jobs.upgrade(
+            name, run=run, build=build, change=change, wait=wait, on_wait=Progress(), request_id=request_id
+        )
+        raise see_through(lab, job, detach=detach, as_json=as_json)
+
+
+def place_of(lab: "Client", bed: str) -> tuple[str | None, str | None]:
+    """The bed, or else the run of the caller's own booking of it."""
+    runs = [each.run_id for each in lab.leases.live(mine=True, key_prefix=bed_prefix(bed)) if each.term == TERM_BOOKING]
+    return (None, runs[0]) if len(runs) == 1 else (bed, None)
+
+
+def see_through(
+    lab: "Client", job: Job, *, detach: bool = False, junit: Path | None = None, as_json: bool
+) -> typer.Exit:
+    if detach and as_json:
+        print_json(job)
+    elif detach:
+        say(job.job_id)
+    else:
+        job, code = followed(lab, job, steps_told=max(len(job.steps) - 1, 0) if job.attempts else 0)
+        if junit:
+            write_junit(junit, junit_of(job, lab.jobs.logs(job).cases))
+        return finish(job, code, as_json=as_json)
+    return typer.Exit()
+
+
+def _check_junit(junit: Path | None, *, detach: bool) -> None:
+    """Before the job, and so that an older run's report is never taken for this one's."""
+    if junit and detach:
+        raise InvalidArgument("A detached job has no verdicts yet. Use `bedkeeper job status --follow --junit`.")
+    if junit:
+        write_junit(junit, junit_of(Job(reason="The job was not started, or not followed to its end."), []))
+
+
+def write_junit(path: Path, report: bytes) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(report)
+    except OSError as error:
+        raise InvalidArgument(f"Cannot write {path}: {error.strerror}.") from error

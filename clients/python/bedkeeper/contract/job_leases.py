@@ -1,0 +1,12 @@
+"""The lease that a job takes for itself."""
+
+from datetime import timedelta
+
+from bedkeeper.api.leases.v1.lease_pb2 import TERM_HEARTBEAT, Tenure
+from bedkeeper.contract.timestamps import to_duration
+
+JOB_TTL = timedelta(seconds=60)
+
+
+def job_tenure(priority: int) -> Tenure:
+    return Tenure(term=TERM_HEARTBEAT, ttl=to_duration(JOB_TTL), priority=priority)

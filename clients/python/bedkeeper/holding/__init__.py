@@ -1,0 +1,1 @@
+"""Getting a lease and keeping it: waiting, heartbeats, loss, and reclaiming from dead processes."""

@@ -1,0 +1,109 @@
+"""Asks for a bed or a lock, waits if told to, and leaves nothing behind when it is interrupted."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
+from datetime import timedelta
+from functools import partial
+from typing import Any, TypeVar
+
+from google.protobuf.message import Message
+
+from bedkeeper.api.leases.v1 import lease_service_pb2 as leases
+from bedkeeper.api.leases.v1.lease_pb2 import LEASE_STATE_PROVISIONAL, PURPOSE_MAINTENANCE, Lease
+from bedkeeper.api.orchestrator.v1 import orchestrator_service_pb2 as runs
+from bedkeeper.api.orchestrator.v1.run_pb2 import Acquire, BedBooking, Parameters
+from bedkeeper.bookings import Booking
+from bedkeeper.contract.timestamps import to_duration
+from bedkeeper.errors import BedkeeperError, Busy, LeaseExpired, OutcomeUnknown
+from bedkeeper.holding.reclaiming import Reclaimer
+from bedkeeper.resources.options import OnWait
+from bedkeeper.transport.connection import Connection, Stream, new_request_id
+
+_CANCEL_TIMEOUT = timedelta(seconds=10)
+_DEFAULT_WAIT = timedelta(seconds=60)
+
+_Answer = TypeVar("_Answer")
+
+
+def start_run(
+    connection: Connection, request: runs.StartRunRequest, acquire: Acquire, on_wait: OnWait | None
+) -> runs.StartRunResponse:
+    request.request_id = request.request_id or new_request_id()
+    with _undone_if_interrupted(connection, runs.CancelRunRequest(request_id=request.request_id)):
+        if not acquire.HasField("wait") and acquire.tenure.purpose != PURPOSE_MAINTENANCE:
+            return _at_once(connection, partial(connection.call, request, runs.StartRunResponse))
+        wait = acquire.wait.timeout.ToTimedelta() or _DEFAULT_WAIT
+        last: runs.FollowRunResponse = _wait(
+            connection, runs.FollowRunRequest(start=request), request.request_id, wait, on_wait
+        )
+        return last.answer
+
+
+def acquire_bed(connection: Connection, acquire: Acquire, request_id: str, on_wait: OnWait | None) -> Booking:
+    request = runs.StartRunRequest(
+        parameters=Parameters(bed_booking=BedBooking(acquire=acquire)), request_id=request_id
+    )
+    answer = start_run(connection, request, acquire, on_wait)
+    if answer.lease.HasField("ending") or not answer.HasField("lease"):
+        raise LeaseExpired(
+            f"This request id booked {answer.run.lease.label} before, and that lease has ended. Use a new id.",
+            lease_id=answer.run.lease.lease_id,
+            run_id=answer.run.run_id,
+        )
+    return Booking(answer.run, answer.lease)
+
+
+def acquire_locks(
+    connection: Connection, request: leases.AcquireLeaseRequest, wait: timedelta | None, on_wait: OnWait | None
+) -> Lease:
+    request.request_id = request.request_id or new_request_id()
+    with _undone_if_interrupted(connection, leases.LeaveQueueRequest(undo=request)):
+        if not wait and request.tenure.purpose != PURPOSE_MAINTENANCE:
+            return _at_once(connection, partial(connection.call, request, leases.AcquireLeaseResponse)).lease
+        wait = wait or _DEFAULT_WAIT
+        waiting = leases.WaitForLeaseRequest(acquire=request, timeout=to_duration(wait))
+        while True:
+            lease: Lease = _wait(connection, waiting, request.request_id, wait, on_wait).lease
+            if lease.state != LEASE_STATE_PROVISIONAL:
+                return lease
+            # A grant that lapsed while this process was held up leaves it its place in the queue.
+            with suppress(LeaseExpired):
+                confirm = leases.ConfirmLeaseRequest(lease_id=lease.lease_id)
+                return connection.call(confirm, leases.ConfirmLeaseResponse).lease
+
+
+def _at_once(connection: Connection, ask: Callable[[], _Answer]) -> _Answer:
+    try:
+        return ask()
+    except Busy:
+        if not Reclaimer(connection).sweep():
+            raise
+    return ask()
+
+
+def _wait(connection: Connection, request: Message, request_id: str, wait: timedelta, on_wait: OnWait | None) -> Any:
+    """The last message. Once it has a place, it outlasts an outage for as long as it would have waited anyway."""
+    deadline, reclaimer = time.monotonic() + wait.total_seconds(), Reclaimer(connection)
+    with closing(Stream(connection, request, request_id=request_id)) as stream, reclaimer.sweeping():
+        for news in stream:
+            if not news.HasField("waiter"):
+                return news
+            stream.patience = max(connection.retry_for, timedelta(seconds=deadline - time.monotonic()))
+            reclaimer.holders_may_have_changed()
+            if on_wait:
+                on_wait(news.waiter)
+    raise OutcomeUnknown("The wait ended with no answer. Repeat it with the same request id.", request_id=request_id)
+
+
+@contextmanager
+def _undone_if_interrupted(connection: Connection, undo: Message) -> Iterator[None]:
+    try:
+        yield
+    except BedkeeperError:
+        raise
+    except BaseException:
+        # The grant may already be on its way here.
+        with suppress(BedkeeperError):
+            connection.once(undo, _CANCEL_TIMEOUT)
+        raise

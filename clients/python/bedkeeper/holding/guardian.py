@@ -1,0 +1,80 @@
+"""The process that stands between `bedkeeper exec` and its command, so that the command never outlives the lease.
+
+It is the process that the lease records. It kills the command and all that the command started when `exec` dies, or
+stops reporting that the lease is held; and it exits only after them, so no lease is reclaimed under a live command.
+
+It talks to `exec` in JSON messages. It hears "run", "ttl", "signal", "held_until" and "stop", and says "exited" once.
+"""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+from datetime import timedelta
+from multiprocessing.connection import Connection
+from typing import Any
+
+from bedkeeper.holding.process_tree import adopt_orphans, die_with_parent, exit_code, stop_descendants
+from bedkeeper.holding.ttl_clock import uptime
+
+FORWARDED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
+CANNOT_RUN = 126
+
+_TIME_TO_STOP = timedelta(seconds=3)
+# Of a short TTL, so that one late heartbeat does not stop the command.
+_SHARE_TO_STOP = 0.2
+_LOOK_EVERY = timedelta(milliseconds=50)
+
+
+def guard(line: Connection) -> None:
+    # Handlers, because an ignored signal would stay ignored in the command.
+    for number in FORWARDED:
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
+    adopt_orphans()
+    try:
+        with suppress(EOFError, ConnectionError):
+            line.send_bytes(json.dumps(_run(line, json.loads(line.recv_bytes()))).encode())
+            # Until the lease is released, or a waiter would reclaim it first.
+            while line.recv_bytes():
+                pass
+    finally:
+        stop_descendants(timedelta())
+
+
+def _run(line: Connection, order: dict[str, Any]) -> dict[str, Any]:
+    try:
+        command = subprocess.Popen(
+            order["run"],
+            env=os.environ | order["env"],
+            process_group=order["group"],
+            close_fds=False,
+            preexec_fn=die_with_parent,
+        )
+    except OSError as error:
+        return {"exited": CANNOT_RUN, "error": error.strerror}
+    notice = min(_TIME_TO_STOP.total_seconds(), _SHARE_TO_STOP * order["ttl"])
+    while (code := exit_code(command)) is None:
+        if line.poll(_LOOK_EVERY.total_seconds()):
+            order |= json.loads(line.recv_bytes())
+        elif order.get("stop") or uptime() >= order["held_until"] - notice:
+            _stop_by(order["held_until"])
+            return {"exited": 128 + signal.SIGTERM, "stopped": True}
+        if number := order.pop("signal", None):
+            with suppress(ProcessLookupError):
+                (os.kill if order["group"] else os.killpg)(command.pid, number)
+    _stop_by(order["held_until"])
+    return {"exited": code if code >= 0 else 128 - code}
+
+
+def _stop_by(held_until: float) -> None:
+    """SIGKILL comes while the lab still keeps the bed from others, even if that cuts the clean-up short."""
+    stop_descendants(min(_TIME_TO_STOP, timedelta(seconds=held_until - uptime())))
+
+
+if __name__ == "__main__":
+    descriptor = int(sys.argv[1])
+    os.set_inheritable(descriptor, False)
+    guard(Connection(descriptor))

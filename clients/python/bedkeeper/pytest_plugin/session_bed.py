@@ -1,0 +1,137 @@
+"""Whether a bed that was booked for the whole session meets what a test asks for."""
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager
+from ipaddress import ip_network
+from typing import NoReturn, cast
+
+from bedkeeper.api.inventory.v1 import bed_pb2 as api
+from bedkeeper.bookings import Booking
+from bedkeeper.client import Client
+from bedkeeper.contract.builds import base_of, builds_on
+from bedkeeper.contract.device_types import LOAD_BALANCER, standard_type
+from bedkeeper.contract.keys import fold
+from bedkeeper.errors import NoMatchingBed, NotAvailableToYou
+from bedkeeper.holding.device_locks import Turns
+from bedkeeper.pytest_plugin.markers import Wish
+from bedkeeper.resources.options import BookingOptions, NeedOptions, need_of, require_known
+
+_EVERY_BED = 20_000
+_TURNS = Turns()
+
+
+class JobBed(Booking):
+    """The bed of a job on a gateway. The job's pin keeps it from everyone else, so there is nothing to ask."""
+
+    def checkpoint(self, **_: object) -> None:
+        pass
+
+    def fence(self) -> None:
+        pass
+
+    def device(self, name: str) -> AbstractContextManager[None]:
+        return _TURNS.take(fold(name))
+
+    def instrument(self, name: str) -> NoReturn:
+        raise NotAvailableToYou(f"A job has no token, so it cannot reach {name}. Run this test with `bedkeeper exec`.")
+
+
+def require_fit(booking: Booking, wish: Wish, lab: Client | None) -> None:
+    """With no `lab`, the bed is judged by what its context file says."""
+    require_known(wish.options, BookingOptions.__optional_keys__ | {"ttl", "preempt", "on_lost"})
+    need = need_of(cast(NeedOptions, wish.options))
+    lacks = [*_lacking_addresses(booking, wish)]
+    if wish.name and fold(wish.name) != fold(booking.bed):
+        lacks.append(f"is not {wish.name}")
+    if need.ByteSize():
+        # An upgrade may have changed the bed since it was booked.
+        facts = lab.facts(booking.bed).facts if lab else booking.facts
+        booked = {device.name for device in booking.devices}
+        devices = [device for device in facts.devices if device.name in booked]
+        lacks += [*_lacking_labels(facts, need), *_lacking_devices(facts, devices, need)]
+        if need.build and not lacks and not wish.options.get("allow_upgrade"):
+            names = _names_by_lab(lab, facts, wish) if lab else _names_in(booking, need.build)
+            lacks += _lacking_build(devices, need, names, bool(wish.name or wish.options.get("allow_no_record")))
+    if lacks:
+        raise NoMatchingBed(
+            f"This session runs on {booking.bed}, which {'; '.join(lacks)}. Book what the test's marker asks for."
+        )
+
+
+def _lacking_addresses(booking: Booking, wish: Wish) -> Iterator[str]:
+    wanted = wish.options.get("addresses") or 0
+    by_subnet: Mapping[str, int] = wanted if isinstance(wanted, Mapping) else {"": wanted}
+    if (total := sum(by_subnet.values())) > len(booking.addresses):
+        yield f"has {len(booking.addresses)} addresses booked, not {total}"
+        return
+    booked = Counter(ip_network(each.subnet) for each in booking.granted.addresses)
+    for subnet, count in by_subnet.items():
+        if subnet and (present := booked[ip_network(subnet.strip(), strict=False)]) < count:
+            yield f"has {present} addresses booked in {subnet}, not {count}"
+
+
+def _lacking_labels(facts: api.BedFacts, need: api.Need) -> Iterator[str]:
+    labels = {fold(name): value for name, value in facts.labels.items()}
+    for name, value in sorted(need.labels.items()):
+        if fold(name) not in labels:
+            yield f"has no label {name}"
+        elif fold(labels[fold(name)]) != fold(value):
+            yield f"has {name}={labels[fold(name)]}, not {value}"
+
+
+def _lacking_devices(facts: api.BedFacts, booked: list[api.Device], need: api.Need) -> Iterator[str]:
+    for kind, count in _counts(need).items():
+        if (present := len(_of_kind(facts.devices, kind))) < count:
+            yield f"has {present} {kind}, not {count}" if present else f"has no {kind}"
+        elif len(_of_kind(booked, kind)) < count:
+            yield f"was booked without {kind}"
+
+
+def _lacking_build(booked: list[api.Device], need: api.Need, names: set[str], allow_no_record: bool) -> Iterator[str]:
+    def meets(device: api.Device) -> bool:
+        builds = builds_on(device)
+        is_same = all(fold(build) == fold(need.build) or base_of(build, device) in names for build in builds)
+        return is_same if builds else allow_no_record and not device.build_doubt
+
+    counts = _counts(need) or Counter(fold(device.type) for device in booked)
+    for kind in _judged_kinds(booked, counts):
+        devices = _of_kind(booked, kind)
+        if sum(map(meets, devices)) < counts[kind]:
+            others = dict.fromkeys(build for device in devices if not meets(device) for build in builds_on(device))
+            lack = "an unknown build" if any(device.build_doubt for device in devices) else "no build on record"
+            yield f"carries {', '.join(others) or lack}, not {need.build}"
+
+
+def _names_in(booking: Booking, build: str) -> set[str]:
+    return {fold(build)} | {base for base, names in booking.build_names.items() if fold(build) in names}
+
+
+def _names_by_lab(lab: Client, facts: api.BedFacts, wish: Wish) -> set[str]:
+    """A search says whether the bed's best devices match. Those that were booked may be others."""
+    need = {name: value for name, value in wish.options.items() if name in NeedOptions.__optional_keys__}
+    names = {fold(need["build"])}
+    for row in lab.search(limit=_EVERY_BED, **need):
+        if row.bed == facts.bed and row.build.verdict != api.BUILD_VERDICT_NEEDS_UPGRADE:
+            chosen = [device for device in facts.devices if device.name in row.devices]
+            names |= {base_of(build, each) for each in chosen for build in builds_on(each) if build in row.build.builds}
+    return names
+
+
+def _judged_kinds(devices: list[api.Device], kinds: Collection[str]) -> list[str]:
+    """As the lab chooses them: the load balancers, or else the kinds that have a build on record."""
+    if LOAD_BALANCER in kinds:
+        return [LOAD_BALANCER]
+    recorded = [kind for kind in kinds if any(builds_on(each) or each.build_doubt for each in _of_kind(devices, kind))]
+    return recorded or list(kinds)
+
+
+def _counts(need: api.Need) -> Counter[str]:
+    counts: Counter[str] = Counter()
+    for device in need.devices:
+        counts[fold(standard_type(device.type))] += device.count
+    return counts
+
+
+def _of_kind(devices: Iterable[api.Device], kind: str) -> list[api.Device]:
+    return [device for device in devices if fold(device.type) == kind]

@@ -1,0 +1,1 @@
+"""The calls on each kind of thing in a lab, such as `Client.jobs` and `Client.users`."""

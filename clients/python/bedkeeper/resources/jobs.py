@@ -1,0 +1,179 @@
+"""`Client.jobs`: running bundles, observing and upgrading."""
+
+import logging
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import closing
+from datetime import timedelta
+from itertools import islice
+from pathlib import Path
+from typing import TypeAlias, Unpack
+
+from bedkeeper.api.dispatch.v1 import dispatch_service_pb2 as api
+from bedkeeper.api.dispatch.v1 import job_pb2
+from bedkeeper.api.dispatch.v1.job_pb2 import Job, Order
+from bedkeeper.api.orchestrator.v1.orchestrator_service_pb2 import StartRunRequest
+from bedkeeper.api.orchestrator.v1.run_pb2 import BedJob, Parameters
+from bedkeeper.bookings import Booking
+from bedkeeper.contract.bundles import MAX_LEFT_OUT, require_size
+from bedkeeper.contract.job_words import left_out_words
+from bedkeeper.holding.acquiring import start_run
+from bedkeeper.resources.leases import Leases
+from bedkeeper.resources.options import BookingOptions, Span, acquire_of, duration_of
+from bedkeeper.resources.packing import Packed, pack
+from bedkeeper.transport.connection import Connection, Stream
+
+JobReference: TypeAlias = Job | str
+# A booking, its run's id, or its bed's name.
+RunReference: TypeAlias = Booking | str
+
+_UPLOAD_TIMEOUT = timedelta(minutes=10)
+
+_log = logging.getLogger(__name__)
+
+
+class Jobs:
+    """The calls that start a job return at once, and the job goes on whatever the client does.
+
+    Each runs under the booking `run`, or else takes a lease of its own with the options of `Client.book`.
+    """
+
+    def __init__(self, connection: Connection, leases: Leases) -> None:
+        self._connection = connection
+        self._leases = leases
+
+    def submit(
+        self,
+        bundle: Path | str | bytes,
+        bed: str | None = None,
+        *,
+        run: RunReference | None = None,
+        arguments: Sequence[str] = (),
+        parameters: Mapping[str, str] | None = None,
+        time_limit: Span | None = None,
+        rerun: bool = False,
+        request_id: str = "",
+        **options: Unpack[BookingOptions],
+    ) -> Job:
+        """Run a folder, a file or an archive's bytes, at most once.
+
+        Test files that packing leaves out are logged as a warning, and are in the job's `order.left_out`.
+        """
+        order = Order(arguments=arguments, parameters=parameters, time_limit=duration_of(time_limit), rerun=rerun)
+        packed = Packed(bundle) if isinstance(bundle, bytes) else pack(Path(bundle))
+        require_size(len(packed.content))
+        if packed.left_out:
+            order.left_out.update(islice(packed.left_out.items(), MAX_LEFT_OUT))
+            order.left_out_count = len(packed.left_out)
+            _log.warning("%s", "\n".join(left_out_words(order)))
+        upload = api.PutBundleRequest(content=packed.content)
+        order.bundle_digest = self._connection.call(upload, api.PutBundleResponse, timeout=_UPLOAD_TIMEOUT).digest
+        return self._start("bed_job", order, bed, run, request_id, options)
+
+    def precheck(
+        self, bed: str | None = None, *, run: RunReference | None = None, **options: Unpack[BookingOptions]
+    ) -> Job:
+        """All that comes before a submit, and no submit."""
+        return self._start("bed_job", Order(kind=job_pb2.JOB_KIND_PRECHECK), bed, run, "", options)
+
+    def conformance(
+        self, bed: str | None, *, run: RunReference | None = None, **options: Unpack[BookingOptions]
+    ) -> Job:
+        """For admins: test what the gateway's journal promises. It touches no device."""
+        return self._start("bed_job", Order(kind=job_pb2.JOB_KIND_CONFORMANCE), bed, run, "", options)
+
+    def observe(self, bed: str | None, *, run: RunReference | None = None, **options: Unpack[BookingOptions]) -> Job:
+        """Read builds and addresses from the devices. `Client.bed` then shows them."""
+        return self._start("bed_observe", Order(), bed, run, "", options)
+
+    def upgrade(
+        self,
+        bed: str | None,
+        *,
+        run: RunReference | None = None,
+        change: str = "",
+        request_id: str = "",
+        **options: Unpack[BookingOptions],
+    ) -> Job:
+        """Install `build`, at most once. It has succeeded only if that build is then observed."""
+        return self._start("bed_upgrade", Order(change=change), bed, run, request_id, options)
+
+    def follow(self, job: JobReference) -> Generator[Job, None, None]:
+        """Each change of the job, and of any that takes its place, until it has ended or has frozen its bed."""
+        job_id = _id(job)
+        while job_id:
+            with closing(Stream(self._connection, api.WatchJobRequest(job_id=job_id))) as stream:
+                for news in stream:
+                    stream.patience = timedelta.max
+                    yield news.job
+                    if news.job.frozen and news.job.HasField("doubt"):
+                        return
+            job_id = news.job.next_job_id
+
+    def wait(self, job: JobReference) -> Job:
+        """The last that `follow` gives."""
+        for latest in self.follow(job):  # noqa: B007 (only the last is wanted)
+            pass
+        return latest
+
+    def get(self, job: JobReference) -> Job:
+        return self._connection.call(api.GetJobRequest(job_id=_id(job)), api.GetJobResponse).job
+
+    def all(self, *, owner: str = "", bed: str = "", only_open: bool = False) -> Iterator[Job]:
+        """Newest first, without their steps and cases."""
+        for page in self._connection.pages(
+            api.ListJobsRequest(owner=owner, bed=bed, open=only_open), api.ListJobsResponse
+        ):
+            yield from page.jobs
+
+    def logs(self, job: JobReference) -> api.GetJobLogsResponse:
+        return self._connection.call(api.GetJobLogsRequest(job_id=_id(job)), api.GetJobLogsResponse)
+
+    def evidence(self, job: JobReference, digest: str) -> bytes:
+        return self._connection.call(
+            api.GetEvidenceRequest(job_id=_id(job), digest=digest), api.GetEvidenceResponse
+        ).content
+
+    def cancel(self, job: JobReference) -> Job:
+        return self._connection.call(api.CancelJobRequest(job_id=_id(job)), api.CancelJobResponse).job
+
+    def resume(self, job: JobReference) -> Job:
+        """Have the gateway read again now."""
+        return self._connection.call(api.ResumeJobRequest(job_id=_id(job)), api.ResumeJobResponse).job
+
+    def retry(self, job: JobReference, *, request_id: str = "") -> Job:
+        """A further attempt, if no earlier one can have run."""
+        return self._connection.call(
+            api.RetryJobRequest(job_id=_id(job), request_id=request_id), api.RetryJobResponse
+        ).job
+
+    def dispose(self, job: JobReference, reason: str, *, force: bool = False, request_id: str = "") -> Job:
+        """For admins: settle an unknown by hand."""
+        request = api.DisposeJobRequest(job_id=_id(job), reason=reason, force=force, request_id=request_id)
+        return self._connection.call(request, api.DisposeJobResponse).job
+
+    def certify(self, job: JobReference) -> api.CertifyJobResponse:
+        """For admins: publish the premises that this job is evidence for."""
+        return self._connection.call(api.CertifyJobRequest(job_id=_id(job)), api.CertifyJobResponse)
+
+    def prune(self, older_than: Span) -> api.PruneJobsResponse:
+        """For admins: delete old evidence and bundles."""
+        return self._connection.call(api.PruneJobsRequest(older_than=duration_of(older_than)), api.PruneJobsResponse)
+
+    def _start(
+        self,
+        workflow: str,
+        order: Order,
+        bed: str | None,
+        run: RunReference | None,
+        request_id: str,
+        options: BookingOptions,
+    ) -> Job:
+        job, parameters = BedJob(acquire=acquire_of(bed, options), order=order), Parameters()
+        getattr(parameters, workflow).CopyFrom(job)
+        predecessor = "" if run is None else run.run_id if isinstance(run, Booking) else self._leases.run_id_of(run)
+        request = StartRunRequest(parameters=parameters, predecessor=predecessor, request_id=request_id)
+        return start_run(self._connection, request, job.acquire, options.get("on_wait")).job
+
+
+def _id(job: JobReference) -> str:
+    return job if isinstance(job, str) else job.job_id

@@ -1,0 +1,275 @@
+"""`Client.leases`: reading leases and their history, and the changes that need no run."""
+
+import os
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing, suppress
+from datetime import UTC, datetime, timedelta
+from typing import TypeAlias, Unpack
+
+from google.protobuf.message import Message
+
+from bedkeeper.api.leases.v1 import lease_service_pb2 as api
+from bedkeeper.api.leases.v1.lease_pb2 import (
+    EVENT_KIND_GRANTED,
+    LEASE_STATE_SUSPENDED,
+    TERM_HEARTBEAT,
+    Closure,
+    Event,
+    KeySet,
+    KeyState,
+    Lease,
+    Waiter,
+)
+from bedkeeper.api.orchestrator.v1.orchestrator_service_pb2 import GetRunRequest, GetRunResponse
+from bedkeeper.bookings import Booking
+from bedkeeper.contract import keys
+from bedkeeper.contract.ids import as_id
+from bedkeeper.contract.timestamps import to_timestamp
+from bedkeeper.errors import BedkeeperError, InvalidArgument, NotAvailableToYou, NotFound
+from bedkeeper.holding.acquiring import acquire_locks
+from bedkeeper.holding.dead_processes import descends_from, identity_of
+from bedkeeper.holding.held_lease import Holding, OnLost, is_renewed_by
+from bedkeeper.holding.reclaiming import reclaim_if_gone
+from bedkeeper.resources.options import (
+    LockOptions,
+    Span,
+    duration_of,
+    heartbeat_tenure,
+    require_known,
+    tenure_of,
+    wait_of,
+)
+from bedkeeper.transport.connection import LARGEST_PAGE, Connection, Stream
+
+# A lease, its id, or the name of a bed or lock on which the caller has one lease.
+LeaseReference: TypeAlias = Booking | Holding | Lease | str
+
+_KEYS_PAGE = 10_000
+_LONGEST_PERIOD = timedelta(days=3660)
+
+
+class Leases:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+
+    def get(self, lease: LeaseReference, *, mine: bool = True) -> Lease:
+        """A bed's name stands for the caller's lease on it or, without `mine`, for anyone's."""
+        request = api.GetLeaseRequest(lease_id=self.id_of(lease, mine=mine))
+        return self._connection.call(request, api.GetLeaseResponse).lease
+
+    def live(self, *, mine: bool = False, holder: str = "", key_prefix: str = "") -> Iterator[Lease]:
+        """The leases that have not ended, oldest first."""
+        request = api.ListLeasesRequest(
+            mine=mine, holder=holder, key_prefix=keys.fold(key_prefix), page_size=LARGEST_PAGE
+        )
+        for page in self._connection.pages(request, api.ListLeasesResponse):
+            yield from page.leases
+
+    def history(
+        self, *, key: str = "", key_prefix: str = "", user: str = "", lease_id: str = "", within: Span | None = None
+    ) -> Iterator[Event]:
+        """Newest first."""
+        request = api.ListEventsRequest(
+            key=keys.fold(key),
+            key_prefix=keys.fold(key_prefix),
+            user=user,
+            lease_id=lease_id,
+            within=duration_of(within),
+        )
+        for page in self._connection.pages(request, api.ListEventsResponse):
+            yield from page.events
+
+    def histories(self, period: timedelta, key_prefix: str) -> tuple[datetime, datetime, list[list[Event]]]:
+        """The start and end of the period just past, and all events, oldest first, of each lease that lived in it."""
+        if not timedelta() < period <= _LONGEST_PERIOD:
+            raise InvalidArgument(f"Give a period of more than nothing and at most {_LONGEST_PERIOD.days} days.")
+        end = self._connection.call(api.ListKeysRequest(page_size=1), api.ListKeysResponse).read_at.ToDatetime(UTC)
+        # Before the events, so that a lease that ends meanwhile is among one or the other.
+        found: dict[str, list[Event]] = {lease.lease_id: [] for lease in self.live(key_prefix=key_prefix)}
+        request = api.ListEventsRequest(
+            key_prefix=keys.fold(key_prefix), after=to_timestamp(end - period), page_size=LARGEST_PAGE
+        )
+        for page in self._connection.pages(request, api.ListEventsResponse):
+            for event in page.events:
+                if event.HasField("lease"):
+                    found.setdefault(event.lease.lease_id, []).append(event)
+        for lease_id, events in found.items():
+            if not events or events[-1].kind != EVENT_KIND_GRANTED:
+                events[:] = self.history(lease_id=lease_id)
+        return end - period, end, [events[::-1] for events in found.values() if events]
+
+    def watch(
+        self, *, key_prefix: str = "", after: int | None = None, on_start: Callable[[int], object] | None = None
+    ) -> Generator[Event, None, None]:
+        """Events as they happen, from now or from after a sequence number. It outlasts outages with no gap or repeat.
+
+        The watch begins at the first read, and `on_start` then hears the sequence that it follows.
+        """
+        request = api.WatchEventsRequest(key_prefix=keys.fold(key_prefix), after=after)
+        with closing(Stream(self._connection, request)) as stream:
+            for batch in stream:
+                if on_start and stream.patience != timedelta.max:
+                    on_start(batch.cursor if after is None else after)
+                request.after, stream.patience = batch.cursor, timedelta.max
+                yield from batch.events
+
+    def queue(self, of_keys: Iterable[str] = ()) -> Iterator[Waiter]:
+        """In the order of service."""
+        request = api.ListWaitersRequest(keys=of_keys, page_size=LARGEST_PAGE)
+        for page in self._connection.pages(request, api.ListWaitersResponse):
+            yield from page.waiters
+
+    def lock(
+        self, *names: str, duration: Span | None = None, request_id: str = "", **options: Unpack[LockOptions]
+    ) -> Lease:
+        """Book things that are not in the manifest, such as licences: all of them or none."""
+        return self._lock(
+            names, api.AcquireLeaseRequest(duration=duration_of(duration), request_id=request_id), options
+        )
+
+    def hold(
+        self,
+        *names: str,
+        ttl: Span | None = None,
+        preempt: bool = True,
+        on_lost: OnLost | None = None,
+        **options: Unpack[LockOptions],
+    ) -> Holding:
+        """`lock`, by heartbeat. See `Client.hold`."""
+        request = api.AcquireLeaseRequest(tenure=heartbeat_tenure(ttl, identity_of(os.getpid()), preempt=preempt))
+        return Holding(self._connection, self._lock(names, request, options), on_lost=on_lost)
+
+    def checkpoint(self, lease: LeaseReference, *, wait: Span = "8h") -> None:
+        """`Holding.checkpoint` and a fence check, for a lease that something else keeps.
+
+        Only the work that a heartbeat lease is for can be between steps. Anywhere else this yields as `give_way` does.
+        """
+        found = self.get(lease)
+        beats = found.term == TERM_HEARTBEAT
+        if beats and not (isinstance(lease, Booking | Holding) or _is_held_for_this_process(found)):
+            self.give_way(found)
+            self.check_fence(found)
+            return
+        with Holding(self._connection, found, borrowed=True) as holding:
+            try:
+                holding.checkpoint(wait=wait)
+            except BaseException:
+                # The caller may go on to its next step, so the process that keeps the lease must stop it.
+                if beats and holding.lease.state == LEASE_STATE_SUSPENDED:
+                    with suppress(BedkeeperError):
+                        ending = api.ReleaseLeaseRequest(lease_id=found.lease_id, process_may_be_running=True)
+                        self._connection.call(ending, api.ReleaseLeaseResponse)
+                raise
+            holding.fence()
+
+    def give_way(self, lease: LeaseReference) -> Lease:
+        """Yield to the maintenance that is asking, if any. The lease is suspended until it has its keys again.
+
+        A lease that another process holds by heartbeat is pre-empted instead, since that process is in mid-step.
+        """
+        lease_id = self.id_of(lease)
+        is_own = isinstance(lease, Holding) or is_renewed_by(self._connection, lease_id)
+        request = api.YieldLeaseRequest(lease_id=lease_id, process_may_be_running=not is_own)
+        return reclaim_if_gone(self._connection, self._connection.call(request, api.YieldLeaseResponse).lease)
+
+    def freeze(self, of_keys: Iterable[str], reason: str, *, request_id: str = "") -> str:
+        """For admins. Gives the freeze's id."""
+        request = api.FreezeKeysRequest(keys=map(keys.fold, of_keys), reason=reason, request_id=request_id)
+        return self._connection.call(request, api.FreezeKeysResponse).freeze_id
+
+    def thaw(
+        self, of_keys: Iterable[str], reason: str, *, force: bool = False, request_id: str = ""
+    ) -> api.ThawKeysResponse:
+        request = api.ThawKeysRequest(keys=map(keys.fold, of_keys), reason=reason, force=force, request_id=request_id)
+        return self._connection.call(request, api.ThawKeysResponse)
+
+    def key_states(self, *prefixes: str) -> Iterator[KeyState]:
+        """The keys that are held, frozen, pinned or earmarked."""
+        request = api.ListKeysRequest(prefixes=prefixes, page_size=_KEYS_PAGE)
+        for page in self._connection.pages(request, api.ListKeysResponse):
+            yield from page.keys
+
+    def marks_left_by(self, lease: Lease) -> list[KeyState]:
+        """The keys of an ended lease that are frozen, or still pinned for its job, instrument or process."""
+        return [
+            state
+            for state in self.key_states(*lease.keys)
+            if state.key in lease.keys and (state.freezes or any(pin.lease_id == lease.lease_id for pin in state.pins))
+        ]
+
+    def closure(self) -> Closure | None:
+        """Why the lab grants nothing after a restore or a failover. None if it is open."""
+        answer = self._connection.call(api.ListKeysRequest(page_size=1), api.ListKeysResponse)
+        return answer.closure if answer.HasField("closure") else None
+
+    def reopen(self, of_keys: Iterable[str], reason: str) -> bool:
+        """For admins. With no keys, the whole lab. False if it was open."""
+        request = api.ReopenLabRequest(keys=map(keys.fold, of_keys), reason=reason)
+        return self._connection.call(request, api.ReopenLabResponse).was_closed
+
+    def check_fence(self, lease: LeaseReference) -> None:
+        """Raises unless the lease gives the caller the right to touch its devices now."""
+        self._connection.call(api.CheckFenceRequest(lease_id=self.id_of(lease)), api.CheckFenceResponse)
+
+    def transfer(self, lease: LeaseReference, to: str, *, request_id: str = "") -> Lease:
+        request = api.TransferLeaseRequest(lease_id=self.id_of(lease), to_user=to, request_id=request_id)
+        return self._connection.call(request, api.TransferLeaseResponse).lease
+
+    def force_release(self, lease: LeaseReference, reason: str) -> Lease:
+        """For admins. A bed's name stands for the one lease on it, whoever holds that."""
+        request = api.ForceReleaseLeaseRequest(lease_id=self.id_of(lease, mine=False), reason=reason)
+        return reclaim_if_gone(self._connection, self._connection.call(request, api.ForceReleaseLeaseResponse).lease)
+
+    def audit(self, *, rebuild: bool = False) -> api.AuditLeasesResponse:
+        return self._connection.call(api.AuditLeasesRequest(rebuild=rebuild), api.AuditLeasesResponse)
+
+    def prune(self, older_than: Span) -> int:
+        """Gives the number of events deleted."""
+        request = api.PruneHistoryRequest(older_than=duration_of(older_than))
+        return self._connection.call(request, api.PruneHistoryResponse).events_deleted
+
+    def id_of(self, lease: LeaseReference, *, mine: bool = True) -> str:
+        if isinstance(lease, Holding):
+            return lease.lease.lease_id
+        if not isinstance(lease, str):
+            return lease.lease_id
+        named = self._named_lease(lease, api.GetLeaseRequest(lease_id=as_id(lease)), api.GetLeaseResponse, mine=mine)
+        return named.lease_id if named else as_id(lease)
+
+    def run_id_of(self, run: str) -> str:
+        named = self._named_lease(run, GetRunRequest(run_id=as_id(run)), GetRunResponse, mine=True)
+        return named.run_id if named else as_id(run)
+
+    def _lock(self, names: Iterable[str], request: api.AcquireLeaseRequest, options: LockOptions) -> Lease:
+        require_known(options, LockOptions.__optional_keys__)
+        wanted = KeySet(keys=[keys.LOCK + keys.fold(name).removeprefix(keys.LOCK) for name in names])
+        note, station = options.get("note", ""), options.get("station", "")
+        request.MergeFrom(api.AcquireLeaseRequest(keys=wanted, note=note, station=station, tenure=tenure_of(options)))
+        return acquire_locks(self._connection, request, wait_of(options), options.get("on_wait"))
+
+    def _named_lease(self, text: str, read_by_id: Message, answer: type[Message], *, mine: bool) -> Lease | None:
+        """None if the text is to be taken as an id. A bed's name can look like one, so the lab is asked."""
+        if not as_id(text):
+            return self._only_lease_on(text, mine=mine)
+        try:
+            self._connection.call(read_by_id, answer)
+        except (NotFound, NotAvailableToYou):
+            with suppress(NotFound):
+                return self._only_lease_on(text, mine=mine)
+        return None
+
+    def _only_lease_on(self, name: str, *, mine: bool) -> Lease:
+        if not (folded := keys.fold(name)):
+            raise InvalidArgument("The lease is empty. Give its id, or the name of its bed.")
+        found = [lease for lease in self.live(mine=mine) if keys.fold(lease.label) == folded or folded in lease.keys]
+        if not found:
+            whose = "You hold no" if mine else "There is no"
+            raise NotFound(f"{whose} lease on {name!r}, and it is not a lease id. `bedkeeper lease list` shows them.")
+        if len(found) > 1:
+            ids = ", ".join(lease.lease_id for lease in found)
+            raise InvalidArgument(f"There are {len(found)} leases on {name}. Name one by its id: {ids}.")
+        return found[0]
+
+
+def _is_held_for_this_process(lease: Lease) -> bool:
+    return os.getenv("BEDKEEPER_LEASE") == lease.lease_id or descends_from(lease.process)

@@ -1,0 +1,131 @@
+"""Turns what a caller types in Python into the messages that say it."""
+
+from collections.abc import Callable, Iterable, Mapping
+from datetime import timedelta
+from typing import TypeAlias, TypedDict
+
+from google.protobuf.duration_pb2 import Duration
+
+from bedkeeper.api.inventory.v1.bed_pb2 import AddressNeed, BookingNeed, DeviceNeed, Need
+from bedkeeper.api.leases.v1.lease_pb2 import (
+    HAND_OVER_POLICY_UNSPECIFIED,
+    HAND_OVER_POLICY_WAIT,
+    PURPOSE_MAINTENANCE,
+    PURPOSE_UNSPECIFIED,
+    TERM_HEARTBEAT,
+    Process,
+    Tenure,
+    Waiter,
+)
+from bedkeeper.api.orchestrator.v1.run_pb2 import Acquire, Wait
+from bedkeeper.contract.durations import parse_duration
+from bedkeeper.contract.timestamps import to_duration
+from bedkeeper.errors import InvalidArgument
+
+# "2h" or a timedelta.
+Span: TypeAlias = str | timedelta
+# {"load-balancer": 2}, ["client", "server"] or "load-balancer".
+Devices: TypeAlias = Mapping[str, int] | Iterable[str] | str
+# Hears each new place in the queue.
+OnWait: TypeAlias = Callable[[Waiter], object]
+
+_HIGHEST_PRIORITY = 1000
+_LARGEST_COUNT = 1_000_000
+
+
+class NeedOptions(TypedDict, total=False):
+    need: Devices | None
+    build: str | None
+    labels: Mapping[str, str] | None
+
+
+class LockOptions(TypedDict, total=False):
+    note: str
+    station: str
+    # How long to queue for. Maintenance always queues, for 60 s unless this says otherwise.
+    wait: Span | None
+    on_wait: OnWait | None
+    priority: int
+    maintenance: bool
+    # For admins: the reason for taking keys for maintenance although they are frozen or pinned.
+    override: str
+
+
+class BookingOptions(NeedOptions, LockOptions, total=False):
+    # A count in the bed's first listener subnet, or counts by subnet.
+    addresses: int | Mapping[str, int] | None
+    allow_no_record: bool
+    allow_upgrade: bool
+
+
+def span_of(span: Span) -> timedelta:
+    return span if isinstance(span, timedelta) else parse_duration(str(span))
+
+
+def duration_of(span: Span | None) -> Duration | None:
+    return None if span is None else to_duration(span_of(span))
+
+
+def need_of(options: NeedOptions) -> Need:
+    need = options.get("need") or ()
+    types = [need] if isinstance(need, str) else need
+    counts = types.items() if isinstance(types, Mapping) else ((name, 1) for name in types)
+    return Need(
+        devices=[DeviceNeed(type=name, count=_count(count, name)) for name, count in counts],
+        build=options.get("build") or "",
+        labels=options.get("labels"),
+    )
+
+
+def acquire_of(bed: str | None, options: BookingOptions) -> Acquire:
+    require_known(options, BookingOptions.__optional_keys__)
+    addresses = options.get("addresses") or {}
+    by_subnet = addresses if isinstance(addresses, Mapping) else {"": addresses}
+    if bed is not None and not bed.strip():
+        # As from an unset shell variable. Taken for "any bed", it would book one that the caller did not mean.
+        raise InvalidArgument("The bed's name is empty. Name a bed, or leave it out to take the best match.")
+    booking = BookingNeed(
+        bed=bed or "",
+        need=need_of(options),
+        addresses=[AddressNeed(subnet=subnet, count=_count(count, "addresses")) for subnet, count in by_subnet.items()],
+        allow_no_record=options.get("allow_no_record", False),
+        allow_upgrade=options.get("allow_upgrade", False),
+    )
+    wait = wait_of(options)
+    return Acquire(
+        booking=booking,
+        note=options.get("note", ""),
+        station=options.get("station", ""),
+        tenure=tenure_of(options),
+        wait=Wait(timeout=to_duration(wait)) if wait else None,
+    )
+
+
+def wait_of(options: LockOptions) -> timedelta | None:
+    return None if (wait := options.get("wait")) is None else span_of(wait)
+
+
+def tenure_of(options: LockOptions) -> Tenure | None:
+    priority = options.get("priority", 0)
+    if not 0 <= priority <= _HIGHEST_PRIORITY:
+        raise InvalidArgument(f"The priority is {priority}. Give one from 0 to {_HIGHEST_PRIORITY:,}.")
+    purpose = PURPOSE_MAINTENANCE if options.get("maintenance") else PURPOSE_UNSPECIFIED
+    tenure = Tenure(purpose=purpose, priority=priority, override_reason=options.get("override", ""))
+    return tenure if tenure.ByteSize() else None
+
+
+def heartbeat_tenure(ttl: Span | None, process: Process | None, *, preempt: bool) -> Tenure:
+    policy = HAND_OVER_POLICY_UNSPECIFIED if preempt else HAND_OVER_POLICY_WAIT
+    return Tenure(term=TERM_HEARTBEAT, ttl=duration_of(ttl), process=process, policy=policy)
+
+
+def require_known(options: Mapping[str, object], known: frozenset[str]) -> None:
+    """A mistyped `biuld=` must not book a bed with any build."""
+    if unknown := sorted(options.keys() - known):
+        raise TypeError(f"Unknown argument {unknown[0]!r}. The known ones include {', '.join(sorted(known))}.")
+
+
+def _count(count: int, of: str) -> int:
+    if not isinstance(count, int) or not 1 <= count <= _LARGEST_COUNT:
+        raise InvalidArgument(f"The count of {of} is {count!r}. Give a whole number from 1 to {_LARGEST_COUNT:,}.")
+    return count

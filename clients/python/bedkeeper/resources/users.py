@@ -1,0 +1,71 @@
+"""`Client.users`: users and their tokens. Mostly for admins."""
+
+from collections.abc import Iterable, Iterator
+
+from bedkeeper.api.identity.v1 import identity_service_pb2 as api
+from bedkeeper.contract.enums import words_of
+from bedkeeper.errors import InvalidArgument
+from bedkeeper.resources.options import Span, duration_of
+from bedkeeper.transport.connection import Connection
+
+
+class Users:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+
+    def me(self) -> api.WhoAmIResponse:
+        return self._connection.call(api.WhoAmIRequest(), api.WhoAmIResponse)
+
+    def add(
+        self, name: str, *, admin: bool = False, features: Iterable[str] | None = None, lifetime: Span | None = None
+    ) -> api.CreateUserResponse:
+        """The answer holds the user's first token."""
+        request = api.CreateUserRequest(
+            name=name, role=_role(admin), assignment=_assignment(features), token_lifetime=duration_of(lifetime)
+        )
+        return self._connection.call(request, api.CreateUserResponse)
+
+    def update(
+        self,
+        name: str,
+        *,
+        admin: bool | None = None,
+        features: Iterable[str] | None = None,
+        priority_ceiling: int | None = None,
+    ) -> api.User:
+        request = api.UpdateUserRequest(
+            name=name, role=_role(admin), assignment=_assignment(features), priority_ceiling=priority_ceiling
+        )
+        return self._connection.call(request, api.UpdateUserResponse).user
+
+    def all(self) -> Iterator[api.User]:
+        for page in self._connection.pages(api.ListUsersRequest(), api.ListUsersResponse):
+            yield from page.users
+
+    def issue_token(self, name: str, *, lifetime: Span | None = None) -> api.IssueTokenResponse:
+        request = api.IssueTokenRequest(user=name, lifetime=duration_of(lifetime))
+        return self._connection.call(request, api.IssueTokenResponse)
+
+    def tokens(self, name: str = "") -> Iterator[api.TokenInfo]:
+        for page in self._connection.pages(api.ListTokensRequest(user=name), api.ListTokensResponse):
+            yield from page.tokens
+
+    def revoke_token(self, token_id: str) -> list[api.TokenInfo]:
+        return list(self._connection.call(api.RevokeTokensRequest(token_id=token_id), api.RevokeTokensResponse).tokens)
+
+    def revoke_all_tokens(self, name: str) -> list[api.TokenInfo]:
+        return list(self._connection.call(api.RevokeTokensRequest(user=name), api.RevokeTokensResponse).tokens)
+
+
+def _role(admin: bool | None) -> api.Role.ValueType:
+    return {None: api.ROLE_UNSPECIFIED, False: api.ROLE_USER, True: api.ROLE_ADMIN}[admin]
+
+
+def _assignment(features: Iterable[str] | None) -> api.Assignment | None:
+    if features is None:
+        return None
+    known = words_of(api.Feature)
+    words = [word.strip().lower() for word in features]
+    if unknown := [word for word in words if word not in known]:
+        raise InvalidArgument(f"There is no feature {unknown[0]!r}. Choose among {', '.join(known)}.")
+    return api.Assignment(features=[known[word] for word in words])

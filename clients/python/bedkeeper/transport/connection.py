@@ -1,0 +1,241 @@
+"""Makes calls: finds the service, sends the token and the trace, retries safely, and raises typed errors."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, suppress
+from datetime import timedelta
+from typing import Any, Protocol, TypeVar
+from uuid import uuid4
+
+import grpc
+from google.protobuf.message import Message
+from opentelemetry import trace
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+from bedkeeper.api.broker.v1.broker_service_pb2_grpc import BrokerServiceStub
+from bedkeeper.api.dispatch.v1.dispatch_service_pb2_grpc import DispatchServiceStub
+from bedkeeper.api.identity.v1.identity_service_pb2_grpc import IdentityServiceStub
+from bedkeeper.api.inventory.v1.document_service_pb2_grpc import DocumentServiceStub
+from bedkeeper.api.inventory.v1.instrument_service_pb2 import LocateInstrumentRequest, LocateInstrumentResponse
+from bedkeeper.api.inventory.v1.instrument_service_pb2_grpc import InstrumentServiceStub
+from bedkeeper.api.leases.v1.lease_service_pb2_grpc import LeaseServiceStub
+from bedkeeper.api.orchestrator.v1.orchestrator_service_pb2 import GetEndpointsRequest, GetEndpointsResponse
+from bedkeeper.api.orchestrator.v1.orchestrator_service_pb2_grpc import OrchestratorServiceStub
+from bedkeeper.contract.statuses import AFTER_LOST_ANSWER, from_rpc_error
+from bedkeeper.errors import BedkeeperError, InvalidArgument, Refused, Unavailable
+from bedkeeper.transport.forks import is_forked_child, open_grpc, refuse_in_forked_child
+from bedkeeper.transport.retries import Retries
+from bedkeeper.transport.target import Target
+from bedkeeper.transport.tracing import tracer
+
+CALL_TIMEOUT = timedelta(seconds=60)
+LARGEST_PAGE = 1000
+# A lab that has never answered this client is more likely mistyped than restarting.
+_FIRST_CONTACT = timedelta(seconds=3)
+_ORCHESTRATOR = "orchestrator"
+# By the name of the file that defines a request, less "_service.proto".
+_STUBS: dict[str, Any] = {
+    "dispatch": DispatchServiceStub,
+    "identity": IdentityServiceStub,
+    "document": DocumentServiceStub,
+    "instrument": InstrumentServiceStub,
+    "broker": BrokerServiceStub,
+    "lease": LeaseServiceStub,
+    _ORCHESTRATOR: OrchestratorServiceStub,
+}
+
+_Response = TypeVar("_Response", bound=Message)
+
+
+class _Page(Protocol):
+    next_page_token: str
+
+
+_PageResponse = TypeVar("_PageResponse", bound=_Page)
+
+
+def new_request_id() -> str:
+    return str(uuid4())
+
+
+class Connection:
+    """Safe across threads. It connects at the first call."""
+
+    def __init__(self, target: Target, retry_for: timedelta, endpoints: Mapping[str, str] | None = None) -> None:
+        self.target = target
+        self._own_endpoints = GetEndpointsResponse(**endpoints or {})
+        self.retry_for = retry_for
+        self._closers: set[Callable[[], None]] = set()
+        self._lock = threading.Lock()
+        self._channels: dict[str, grpc.Channel] = {}
+        self._stubs: dict[tuple[str, str], Any] = {}
+        # By device, until a call to one fails.
+        self._brokers: dict[str, str] = {}
+        self._endpoints: GetEndpointsResponse | None = None
+
+    def before_close(self, closer: Callable[[], None]) -> None:
+        self._closers.add(closer)
+
+    def forget(self, closer: Callable[[], None]) -> None:
+        self._closers.discard(closer)
+
+    def close(self) -> None:
+        if is_forked_child():
+            return
+        for closer in list(self._closers):
+            with suppress(BedkeeperError):
+                closer()
+        with self._lock:
+            for channel in self._channels.values():
+                channel.close()
+            self._channels.clear()
+            self._stubs.clear()
+
+    def call(self, request: Message, _: type[_Response], *, timeout: timedelta = CALL_TIMEOUT) -> _Response:
+        """Call the RPC that takes this request. One with a request_id gets one, and every retry reuses it."""
+        changes = "request_id" in request.DESCRIPTOR.fields_by_name
+        if changes and not getattr(request, "request_id", ""):
+            setattr(request, "request_id", new_request_id())  # noqa: B010 (not every Message has the field)
+        with _span(request):
+            self.endpoints()  # So that a wrong address is a definite "unreachable", and never an unknown outcome.
+            answer: _Response = self._retrying(request, self.retry_for, timeout, changes=changes)
+            return answer
+
+    def pages(self, request: Any, answer: type[_PageResponse]) -> Iterator[_PageResponse]:
+        while True:
+            page: _PageResponse = self.call(request, answer)  # type: ignore[type-var]
+            yield page
+            if not page.next_page_token:
+                return
+            request.page_token = page.next_page_token
+
+    def endpoints(self) -> GetEndpointsResponse:
+        if self._endpoints is None:
+            patience = min(self.retry_for, _FIRST_CONTACT)
+            found: GetEndpointsResponse = self._retrying(
+                GetEndpointsRequest(), patience, 2 * _FIRST_CONTACT, changes=False
+            )
+            found.MergeFrom(self._own_endpoints)
+            self._endpoints = found
+        return self._endpoints
+
+    def once(self, request: Message, timeout: timedelta, *, changes: bool = False, after_loss: bool = False) -> Any:
+        try:
+            address, method = self._method(request)
+        except Refused as refusal:
+            # That a broker cannot be located says nothing of what it did before.
+            raise Unavailable(refusal.message) if after_loss else refusal from None
+        try:
+            return method(request, metadata=self._metadata(after_loss), timeout=timeout.total_seconds())
+        except grpc.RpcError as failure:
+            self._brokers.pop(getattr(request, "device", ""), None)
+            raise from_rpc_error(failure, peer=f"the lab at {address}", changes=changes) from failure
+
+    def open(self, request: Message, *, after_loss: bool = False) -> tuple[str, Any]:
+        """The address and the call of a streaming RPC. It has no deadline: keepalive pings find a dead peer."""
+        address, method = self._method(request)
+        return address, open_grpc(lambda: method(request, metadata=self._metadata(after_loss)))
+
+    def _retrying(self, request: Message, patience: timedelta, timeout: timedelta, *, changes: bool) -> Any:
+        retries, began = Retries(getattr(request, "request_id", "")), time.monotonic()
+        while True:
+            try:
+                return self.once(request, timeout, changes=changes, after_loss=retries.has_lost_an_answer)
+            except BedkeeperError as error:
+                retries.pause_or_raise(error, began + patience.total_seconds())
+
+    def _method(self, request: Message) -> tuple[str, Any]:
+        refuse_in_forked_child()
+        address = self._address_for(request)
+        service = request.DESCRIPTOR.file.name.rpartition("/")[2].removesuffix("_service.proto")
+        with self._lock:
+            if address not in self._channels:
+                self._channels[address] = self.target.transport.channel(address)
+            if (address, service) not in self._stubs:
+                self._stubs[address, service] = _STUBS[service](self._channels[address])
+            return address, getattr(self._stubs[address, service], _rpc_name(request))
+
+    def _address_for(self, request: Any) -> str:
+        # A request's package is bedkeeper.api.<context>.v1.
+        context = request.DESCRIPTOR.full_name.split(".")[2]
+        if context == _ORCHESTRATOR:
+            return self.target.address
+        if context == "broker":
+            if (address := self._brokers.get(request.device)) is None:
+                located: LocateInstrumentResponse = self.once(
+                    LocateInstrumentRequest(device=request.device), CALL_TIMEOUT
+                )
+                address = self._brokers[request.device] = located.address
+            return address
+        if not (address := getattr(self.endpoints(), context)):
+            raise InvalidArgument(f"This lab has no {context} service. Ask an admin.")
+        return str(address)
+
+    def _metadata(self, after_loss: bool) -> tuple[tuple[str, str], ...]:
+        carrier = {AFTER_LOST_ANSWER: "true"} if after_loss else {}
+        TraceContextTextMapPropagator().inject(carrier)
+        return (self.target.authorization, *carrier.items())
+
+
+class Stream:
+    """The messages of a streaming RPC. After a break it sends `request` again, as its reader has left it.
+
+    It gives up when a break outlasts `patience`. A `request_id` says that the call changes something.
+    """
+
+    def __init__(
+        self, connection: Connection, request: Message, *, request_id: str = "", patience: timedelta | None = None
+    ) -> None:
+        self.patience = connection.retry_for if patience is None else patience
+        self._connection = connection
+        self._request = request
+        self._request_id = request_id
+        self._lock = threading.Lock()
+        self._call: Any = None
+        self._is_closed = False
+
+    def __iter__(self) -> Iterator[Any]:
+        refuse_in_forked_child()
+        self._connection.endpoints()
+        retries, give_up_at = Retries(self._request_id), None
+        while True:
+            with self._lock:
+                if self._is_closed:
+                    return
+                with _span(self._request):
+                    address, self._call = self._connection.open(self._request, after_loss=retries.has_lost_an_answer)
+            try:
+                for message in self._call:
+                    give_up_at = None
+                    yield message
+                    refuse_in_forked_child()
+                return
+            except grpc.RpcError as failure:
+                error = from_rpc_error(failure, peer=f"the lab at {address}", changes=bool(self._request_id))
+                if self._is_closed:
+                    return
+                if give_up_at is None:
+                    give_up_at = time.monotonic() + self.patience.total_seconds()
+                    retries.hurry()
+                retries.pause_or_raise(error, give_up_at)
+
+    def close(self) -> None:
+        """Ends the iteration, from any thread."""
+        if is_forked_child():
+            return
+        with self._lock:
+            self._is_closed = True
+            if self._call is not None:
+                self._call.cancel()
+
+
+def _rpc_name(request: Message) -> str:
+    return str(request.DESCRIPTOR.name).removesuffix("Request")
+
+
+def _span(request: Message) -> AbstractContextManager[trace.Span]:
+    # An error's text quotes arguments, which belong in no span.
+    return tracer().start_as_current_span(
+        _rpc_name(request), kind=trace.SpanKind.CLIENT, record_exception=False, set_status_on_exception=False
+    )

@@ -1,0 +1,42 @@
+"""Which lab a client talks to, and as whom."""
+
+import os
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from bedkeeper.errors import InvalidArgument, Unauthenticated
+from bedkeeper.transport.channels import Transport
+
+DEFAULT_ADDRESS = "127.0.0.1:7400"
+_ADDRESS = re.compile(r"(\[[0-9a-fA-F:.]+\]|[\w.-]+):[0-9]{1,5}")
+_TOKEN = re.compile(r"[!-~]+")
+
+
+@dataclass(frozen=True)
+class Target:
+    address: str
+    token: str = field(repr=False)
+    transport: Transport
+
+    @property
+    def authorization(self) -> tuple[str, str]:
+        return "authorization", f"Bearer {self.token}"
+
+
+def find_target(address: str | None, token: str | None, ca: str | Path | None, insecure: bool | None) -> Target:
+    """What is not given is read from BEDKEEPER_ADDRESS, BEDKEEPER_TOKEN, BEDKEEPER_CA and BEDKEEPER_INSECURE."""
+    address = (address or os.getenv("BEDKEEPER_ADDRESS") or DEFAULT_ADDRESS).strip()
+    token = (token or os.getenv("BEDKEEPER_TOKEN") or "").strip()
+    ca = os.getenv("BEDKEEPER_CA") if ca is None else ca
+    if insecure is None:
+        insecure = os.getenv("BEDKEEPER_INSECURE", "").strip().lower() in ("1", "true", "yes", "on")
+    if not all(_ADDRESS.fullmatch(each.strip()) for each in address.split(",")):
+        raise InvalidArgument(f"{address!r} is not HOST:PORT. Set BEDKEEPER_ADDRESS like {DEFAULT_ADDRESS}.")
+    if not token:
+        raise Unauthenticated(
+            "No token is set. Set BEDKEEPER_TOKEN, or source the admin.env that `bedkeeperd up` wrote."
+        )
+    if not _TOKEN.fullmatch(token):
+        raise Unauthenticated("The token holds a space or a character that no token has. Copy it again, whole.")
+    return Target(address, token, Transport(Path(ca) if ca else None, insecure))
