@@ -4,8 +4,8 @@ import shutil
 
 import pytest
 
-from bedkeeper_gateway.database import Database
-from bedkeeper_gateway.layout import Layout
+from bedkeeper_gateway.journal.database import Database
+from bedkeeper_gateway.state_directory import Layout
 from tests.support.gateway import WAITING, in_seconds, request_for, running_gateway
 
 

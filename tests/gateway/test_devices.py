@@ -7,10 +7,10 @@ from bedkeeper import errors
 from bedkeeper_common.ports import Ports
 from bedkeeper_gateway import changing
 from bedkeeper_gateway.config import read_config
-from bedkeeper_gateway.devices import ErrorWatch, logged_in, plain_login
-from bedkeeper_gateway.layout import TaskFiles
-from bedkeeper_gateway.refusals import Refusal
-from bedkeeper_gateway.staging import _share_logins
+from bedkeeper_gateway.devices.ssh import ErrorWatch, logged_in, plain_login
+from bedkeeper_gateway.server.refusals import Refusal
+from bedkeeper_gateway.state_directory import TaskFiles
+from bedkeeper_gateway.tasks.staging import _share_logins
 from bedkeeper_simulation import devices
 from bedkeeper_simulation.bed import SimulatedBed
 from tests.support.openssh import Sshd, new_key, running_sshd

@@ -10,9 +10,11 @@ from mcp import Client
 from mcp.client.streamable_http import streamable_http_client
 
 from bedkeeper import errors
-from bedkeeper_gateway import VERSION, access, bundles
+from bedkeeper_gateway import VERSION
 from bedkeeper_gateway.config import read_config
-from bedkeeper_gateway.refusals import Refusal
+from bedkeeper_gateway.server import keys as access
+from bedkeeper_gateway.server.refusals import Refusal
+from bedkeeper_gateway.tasks import bundles
 from bedkeeper_simulation import devices
 from tests.support.gateway import WAITING, in_seconds, request_for, zipped
 from tests.support.lab import run

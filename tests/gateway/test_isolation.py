@@ -9,10 +9,10 @@ import psutil
 import pytest
 
 from bedkeeper_common.ports import Ports
-from bedkeeper_gateway import landlock
-from bedkeeper_gateway.checks import runner_checks
 from bedkeeper_gateway.config import read_config
-from bedkeeper_gateway.visibility import View, closed_to_others, needed_to_run
+from bedkeeper_gateway.server.host_checks import runner_checks
+from bedkeeper_gateway.tasks import landlock
+from bedkeeper_gateway.tasks.visible_files import View, closed_to_others, needed_to_run
 from bedkeeper_simulation.bed import SimulatedBed
 from tests.support.gateway import TIDY, WAITING, processes_of, running_gateway, words
 from tests.support.lab import is_gone

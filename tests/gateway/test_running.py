@@ -9,7 +9,7 @@ import tarfile
 import psutil
 import pytest
 
-from bedkeeper_gateway.reports import read_report
+from bedkeeper_gateway.tasks.reports import read_report
 from bedkeeper_simulation.devices import Device
 from tests.support.gateway import WAITING, processes_of, running_gateway, words
 from tests.support.lab import is_gone

@@ -17,9 +17,9 @@ from uuid import uuid4
 import psutil
 
 from bedkeeper_common.ports import Ports
-from bedkeeper_gateway import access
-from bedkeeper_gateway.layout import Layout
-from bedkeeper_gateway.orders import is_running
+from bedkeeper_gateway.server import keys as access
+from bedkeeper_gateway.state_directory import Layout
+from bedkeeper_gateway.tasks.orders import is_running
 from bedkeeper_simulation import devices
 from bedkeeper_simulation.bed import BED_A, SimulatedBed
 from tests.support.lab import CLEAN_ENV, run
@@ -56,7 +56,7 @@ def test_hangs(tidy):
 _STEERABLE = """
 import os, pathlib, time
 from bedkeeper_launcher.cli import main
-from bedkeeper_gateway import launching
+from bedkeeper_gateway.tasks import launching
 
 def order(name):
     return pathlib.Path(name).read_text() if os.path.exists(name) else ""

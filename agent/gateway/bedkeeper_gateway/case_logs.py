@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from bedkeeper_common.durable_files import write_durably
-from bedkeeper_gateway.reports import COLLECTED, end_marker, log_name
+from bedkeeper_gateway.tasks.reports import COLLECTED, end_marker, log_name
 
 # Read before any test can change the environment.
 _OUT = Path(os.getenv("BEDKEEPER_OUT", "."))

@@ -6,8 +6,8 @@ import os
 import sys
 from pathlib import Path
 
-from bedkeeper_gateway.devices import logged_in
-from bedkeeper_gateway.refusals import Refusal
+from bedkeeper_gateway.devices.ssh import logged_in
+from bedkeeper_gateway.server.refusals import Refusal
 
 # Every device took every command; a device refused one, or could not be logged in to; a command was not answered.
 APPLIED, REFUSED, UNANSWERED = 0, 1, 2

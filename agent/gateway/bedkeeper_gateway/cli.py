@@ -12,7 +12,7 @@ from bedkeeper.cli.options import group
 from bedkeeper.cli.output import say, table
 from bedkeeper.contract.durations import parse_duration
 from bedkeeper.errors import InvalidArgument
-from bedkeeper_gateway.layout import Layout
+from bedkeeper_gateway.state_directory import Layout
 
 if TYPE_CHECKING:
     from bedkeeper_gateway.config import Config
@@ -42,7 +42,7 @@ def new_key(
 ) -> None:
     """Print a new key, once. It replaces the old one at once."""
     keys = _read(config).keys
-    from bedkeeper_gateway import access
+    from bedkeeper_gateway.server import keys as access
 
     try:
         print(access.new_key(keys, access.ADMIN if admin else access.RUN))
@@ -54,7 +54,7 @@ def new_key(
 def check(config: ConfigFile) -> None:
     """Check the configuration, this host, and the login to each device."""
     settings = _read(config)
-    from bedkeeper_gateway.checks import check_host
+    from bedkeeper_gateway.server.host_checks import check_host
 
     checks = check_host(settings)
     table(
@@ -68,7 +68,7 @@ def check(config: ConfigFile) -> None:
 def serve(config: ConfigFile) -> None:
     """Serve until SIGINT or SIGTERM. A running job goes on."""
     settings = _read(config)
-    from bedkeeper_gateway import server
+    from bedkeeper_gateway.server import http as server
 
     server.serve(settings)
 
@@ -77,8 +77,8 @@ def serve(config: ConfigFile) -> None:
 def gc(config: ConfigFile, older_than: Annotated[str, typer.Option(metavar="DURATION")] = "30d") -> None:
     """Remove old records and folders. It is safe while the gateway serves."""
     layout = _layout(config)
-    from bedkeeper_gateway.collecting import collect
-    from bedkeeper_gateway.database import Database
+    from bedkeeper_gateway.journal.database import Database
+    from bedkeeper_gateway.journal.gc import collect
 
     database = Database(layout)
     database.prepare()
@@ -91,7 +91,7 @@ def gc(config: ConfigFile, older_than: Annotated[str, typer.Option(metavar="DURA
 def audit_verify(config: ConfigFile) -> None:
     """Check that no line of the audit log was edited, added or removed."""
     layout = _layout(config)
-    from bedkeeper_gateway.database import Database
+    from bedkeeper_gateway.journal.database import Database
 
     count, fault = Database(layout).verify_audit()
     say(f"{layout.audit_log}: {fault}." if fault else f"{layout.audit_log}: all {count:,} lines are sound.")

@@ -24,7 +24,7 @@ from pydantic import (
 from bedkeeper.contract.loopback import is_loopback
 from bedkeeper.errors import InvalidArgument
 from bedkeeper_common.spans import Span
-from bedkeeper_gateway.isolation import Method
+from bedkeeper_gateway.tasks.isolation import Method
 
 PYTEST = (
     *("{python}", "-m", "pytest", "-v", "-p", "no:cacheprovider", "-p", "bedkeeper_gateway.case_logs"),

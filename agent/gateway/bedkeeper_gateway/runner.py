@@ -17,10 +17,10 @@ import psutil
 
 from bedkeeper.holding.process_tree import adopt_orphans, die_with_parent, exit_code, stop_descendants
 from bedkeeper_common.durable_files import write_durably
-from bedkeeper_gateway.isolation import CannotIsolate, Identity, Sandbox, sandbox_for
-from bedkeeper_gateway.layout import Layout, TaskFiles
-from bedkeeper_gateway.orders import Order, RunState, Status
-from bedkeeper_gateway.reports import read_report
+from bedkeeper_gateway.state_directory import Layout, TaskFiles
+from bedkeeper_gateway.tasks.isolation import CannotIsolate, Identity, Sandbox, sandbox_for
+from bedkeeper_gateway.tasks.orders import Order, RunState, Status
+from bedkeeper_gateway.tasks.reports import read_report
 
 _LOOK_EVERY_S = 0.05
 _CANNOT_RUN = 126

@@ -13,9 +13,9 @@ from bedkeeper.cli.output import warn
 from bedkeeper_common.durable_files import write_durably
 from bedkeeper_common.launch_error import LaunchError
 from bedkeeper_common.ports import LOOPBACK, Ports
-from bedkeeper_gateway import access
-from bedkeeper_gateway.checks import can_isolate
 from bedkeeper_gateway.config import read_config
+from bedkeeper_gateway.server import keys as access
+from bedkeeper_gateway.server.host_checks import can_isolate
 from bedkeeper_simulation import devices
 
 # The devices of bed-a in the demo manifest: each with its type, its build if it has a login, and its addresses.

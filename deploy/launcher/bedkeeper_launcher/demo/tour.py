@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 
 from bedkeeper_common.launch_error import LaunchError
-from bedkeeper_gateway.layout import Layout
+from bedkeeper_gateway.state_directory import Layout
 from bedkeeper_launcher.demo.instruments import demo_instruments
 from bedkeeper_launcher.demo.lab import connect_demo_gateway, demo_gateway, publish_demo_beds
 from bedkeeper_launcher.extras import has_instruments

@@ -3,11 +3,11 @@
 import shutil
 from datetime import timedelta
 
-from bedkeeper_gateway import journal
-from bedkeeper_gateway.database import Database
-from bedkeeper_gateway.journal import Record, State
-from bedkeeper_gateway.layout import Layout
-from bedkeeper_gateway.orders import is_running
+from bedkeeper_gateway.journal import requests as journal
+from bedkeeper_gateway.journal.database import Database
+from bedkeeper_gateway.journal.requests import Record, State
+from bedkeeper_gateway.state_directory import Layout
+from bedkeeper_gateway.tasks.orders import is_running
 
 
 def collect(layout: Layout, database: Database, older_than: timedelta) -> tuple[int, float]:

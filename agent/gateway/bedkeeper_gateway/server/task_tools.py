@@ -3,16 +3,17 @@
 import json
 from typing import Any
 
-from bedkeeper_gateway import arguments, journal
-from bedkeeper_gateway.access import ADMIN, Caller
-from bedkeeper_gateway.database import Database
-from bedkeeper_gateway.excerpts import excerpt
-from bedkeeper_gateway.journal import Record, State
-from bedkeeper_gateway.launching import Launcher
-from bedkeeper_gateway.layout import Layout
-from bedkeeper_gateway.orders import Order, RunState, Status
-from bedkeeper_gateway.refusals import Answer, Refusal, Stage
-from bedkeeper_gateway.reports import ERROR, FAIL, PASS, SKIP
+from bedkeeper_gateway.journal import requests as journal
+from bedkeeper_gateway.journal.database import Database
+from bedkeeper_gateway.journal.requests import Record, State
+from bedkeeper_gateway.server import arguments
+from bedkeeper_gateway.server.excerpts import excerpt
+from bedkeeper_gateway.server.keys import ADMIN, Caller
+from bedkeeper_gateway.server.refusals import Answer, Refusal, Stage
+from bedkeeper_gateway.state_directory import Layout
+from bedkeeper_gateway.tasks.launching import Launcher
+from bedkeeper_gateway.tasks.orders import Order, RunState, Status
+from bedkeeper_gateway.tasks.reports import ERROR, FAIL, PASS, SKIP
 
 _TAIL = 16 * 1024
 

@@ -14,15 +14,15 @@ from typing import Protocol
 from bedkeeper.contract.bundles import change_payload
 from bedkeeper.contract.context_format import SCHEMA
 from bedkeeper_common.durable_files import write_durably
-from bedkeeper_gateway import bundles
-from bedkeeper_gateway.arguments import ApplyChange, Submit
 from bedkeeper_gateway.config import Config
-from bedkeeper_gateway.devices import plain_login
-from bedkeeper_gateway.isolation import Rules
-from bedkeeper_gateway.layout import TaskFiles
-from bedkeeper_gateway.orders import Order
-from bedkeeper_gateway.probes import PLAIN_WORDS
-from bedkeeper_gateway.refusals import Refusal, Stage
+from bedkeeper_gateway.devices.probes import PLAIN_WORDS
+from bedkeeper_gateway.devices.ssh import plain_login
+from bedkeeper_gateway.server.arguments import ApplyChange, Submit
+from bedkeeper_gateway.server.refusals import Refusal, Stage
+from bedkeeper_gateway.state_directory import TaskFiles
+from bedkeeper_gateway.tasks import bundles
+from bedkeeper_gateway.tasks.isolation import Rules
+from bedkeeper_gateway.tasks.orders import Order
 
 _INHERITED = ("PATH", "LANG", "LC_ALL", "TZ")
 

@@ -15,7 +15,7 @@ from pathlib import Path, PurePosixPath
 from typing import IO
 
 from bedkeeper.contract.bundles import MAX_FILES, MAX_PACKED, MAX_UNPACKED
-from bedkeeper_gateway.refusals import Refusal, Stage
+from bedkeeper_gateway.server.refusals import Refusal, Stage
 
 _MIB = 1024 * 1024
 _LONGEST_MATCH = 4096

@@ -11,7 +11,7 @@ from typing import Any
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
 
-from bedkeeper_gateway.excerpts import excerpt
+from bedkeeper_gateway.server.excerpts import excerpt
 
 PASS, SKIP, ERROR, FAIL = "PASS", "SKIP", "ERROR", "FAIL"
 # Where a report lists a case twice, as pytest does for a failure and then a teardown error, the later here counts.

@@ -9,10 +9,10 @@ from typing import BinaryIO
 from uuid import uuid4
 
 from bedkeeper_common.durable_files import is_locked, try_lock
-from bedkeeper_gateway.arguments import Leased
-from bedkeeper_gateway.database import Database, Transaction
-from bedkeeper_gateway.layout import Layout
-from bedkeeper_gateway.refusals import Answer, Refusal, Stage
+from bedkeeper_gateway.journal.database import Database, Transaction
+from bedkeeper_gateway.server.arguments import Leased
+from bedkeeper_gateway.server.refusals import Answer, Refusal, Stage
+from bedkeeper_gateway.state_directory import Layout
 
 
 @dataclass(frozen=True)

@@ -11,16 +11,16 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from datetime import timedelta
 
-from bedkeeper_gateway import arguments
-from bedkeeper_gateway.access import Caller
-from bedkeeper_gateway.bed_lease import BedLease
-from bedkeeper_gateway.bundles import require_allowed
-from bedkeeper_gateway.checks import check, runner_checks
 from bedkeeper_gateway.config import Config, Device
-from bedkeeper_gateway.database import Database
-from bedkeeper_gateway.devices import Reply, logged_in, plain_login
-from bedkeeper_gateway.probes import require_read_only
-from bedkeeper_gateway.refusals import Answer, Refusal, Stage
+from bedkeeper_gateway.devices.probes import require_read_only
+from bedkeeper_gateway.devices.ssh import Reply, logged_in, plain_login
+from bedkeeper_gateway.journal.database import Database
+from bedkeeper_gateway.server import arguments
+from bedkeeper_gateway.server.bed_lease import BedLease
+from bedkeeper_gateway.server.host_checks import check, runner_checks
+from bedkeeper_gateway.server.keys import Caller
+from bedkeeper_gateway.server.refusals import Answer, Refusal, Stage
+from bedkeeper_gateway.tasks.bundles import require_allowed
 
 _CONFIRM_WITHIN = timedelta(minutes=5)
 _INIT_TIMEOUT = timedelta(minutes=5)

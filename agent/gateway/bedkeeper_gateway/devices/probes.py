@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from bedkeeper_gateway.refusals import Refusal, Stage
+from bedkeeper_gateway.server.refusals import Refusal, Stage
 
 # A list of what is allowed, since each device's command line has its own ways to chain and redirect.
 PLAIN_WORDS = re.compile(r"[A-Za-z0-9 _.:/,=@+-]+")

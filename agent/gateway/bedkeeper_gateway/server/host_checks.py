@@ -12,15 +12,15 @@ from importlib import import_module
 from pathlib import Path
 
 from bedkeeper.errors import InvalidArgument
-from bedkeeper_gateway.access import RUN, read_keys
 from bedkeeper_gateway.config import PYTEST, Config
-from bedkeeper_gateway.database import Database
-from bedkeeper_gateway.devices import logged_in, plain_login
-from bedkeeper_gateway.isolation import CannotIsolate, sandbox_for
-from bedkeeper_gateway.layout import PASSABLE, Layout, TaskFiles
-from bedkeeper_gateway.refusals import Answer, Refusal
+from bedkeeper_gateway.devices.ssh import logged_in, plain_login
+from bedkeeper_gateway.journal.database import Database
 from bedkeeper_gateway.runner import hand_over, obstacle_to
-from bedkeeper_gateway.staging import environment, isolation_rules
+from bedkeeper_gateway.server.keys import RUN, read_keys
+from bedkeeper_gateway.server.refusals import Answer, Refusal
+from bedkeeper_gateway.state_directory import PASSABLE, Layout, TaskFiles
+from bedkeeper_gateway.tasks.isolation import CannotIsolate, sandbox_for
+from bedkeeper_gateway.tasks.staging import environment, isolation_rules
 
 _TOLERATED_LAG_S = 5
 _NOT_ISOLATED = 'None, as isolation.method is "none". A job can read and change all that its user can.'
@@ -91,7 +91,7 @@ def tls_problem(config: Config) -> str:
 
 def _install() -> str:
     try:
-        import_module("bedkeeper_gateway.server")
+        import_module("bedkeeper_gateway.server.http")
     except ImportError as error:
         return f"{error}. Install the gateway again: pip install '.[gateway]'"
     return ""

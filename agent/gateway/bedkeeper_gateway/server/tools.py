@@ -10,17 +10,18 @@ from typing import Any
 from pydantic import ValidationError
 
 from bedkeeper_common import logs
-from bedkeeper_gateway import arguments, staging
-from bedkeeper_gateway.access import ADMIN, Caller
-from bedkeeper_gateway.bed_lease import BedLease
 from bedkeeper_gateway.config import Config, problems_in
-from bedkeeper_gateway.database import Database
-from bedkeeper_gateway.launching import Launcher
-from bedkeeper_gateway.layout import Layout
-from bedkeeper_gateway.masking import Mask
-from bedkeeper_gateway.operations import Operations
-from bedkeeper_gateway.refusals import Answer, Refusal, Stage
-from bedkeeper_gateway.tasks import Tasks
+from bedkeeper_gateway.journal.database import Database
+from bedkeeper_gateway.server import arguments
+from bedkeeper_gateway.server.bed_lease import BedLease
+from bedkeeper_gateway.server.device_tools import Operations
+from bedkeeper_gateway.server.keys import ADMIN, Caller
+from bedkeeper_gateway.server.masking import Mask
+from bedkeeper_gateway.server.refusals import Answer, Refusal, Stage
+from bedkeeper_gateway.server.task_tools import Tasks
+from bedkeeper_gateway.state_directory import Layout
+from bedkeeper_gateway.tasks import staging
+from bedkeeper_gateway.tasks.launching import Launcher
 
 _LONGEST_NAME = 128
 

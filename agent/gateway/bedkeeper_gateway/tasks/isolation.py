@@ -9,9 +9,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal, TypeAlias, TypedDict
 
-from bedkeeper_gateway import landlock
-from bedkeeper_gateway.layout import TaskFiles
-from bedkeeper_gateway.visibility import View, closed_to_others, needed_to_run
+from bedkeeper_gateway.state_directory import TaskFiles
+from bedkeeper_gateway.tasks import landlock
+from bedkeeper_gateway.tasks.visible_files import View, closed_to_others, needed_to_run
 
 Method: TypeAlias = Literal["auto", "bubblewrap", "landlock", "none"]
 # Arguments of `subprocess.Popen` that name another user, or none.

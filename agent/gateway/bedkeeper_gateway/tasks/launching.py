@@ -17,15 +17,15 @@ from typing import BinaryIO
 from uuid import uuid4
 
 from bedkeeper_common.durable_files import sync_folder, try_lock
-from bedkeeper_gateway import journal
-from bedkeeper_gateway.arguments import Journaled
-from bedkeeper_gateway.bed_lease import BedLease
-from bedkeeper_gateway.database import Database
-from bedkeeper_gateway.journal import Record, State
-from bedkeeper_gateway.layout import Layout, TaskFiles
-from bedkeeper_gateway.orders import is_running
-from bedkeeper_gateway.refusals import Answer, Refusal, Stage
-from bedkeeper_gateway.staging import Work
+from bedkeeper_gateway.journal import requests as journal
+from bedkeeper_gateway.journal.database import Database
+from bedkeeper_gateway.journal.requests import Record, State
+from bedkeeper_gateway.server.arguments import Journaled
+from bedkeeper_gateway.server.bed_lease import BedLease
+from bedkeeper_gateway.server.refusals import Answer, Refusal, Stage
+from bedkeeper_gateway.state_directory import Layout, TaskFiles
+from bedkeeper_gateway.tasks.orders import is_running
+from bedkeeper_gateway.tasks.staging import Work
 
 RUNNER = (sys.executable, "-P", "-m", "bedkeeper_gateway.runner")
 _LOOK_EVERY_S = 0.02

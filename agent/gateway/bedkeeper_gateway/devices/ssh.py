@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 import asyncssh
 
-from bedkeeper_gateway.excerpts import whole_lines
-from bedkeeper_gateway.refusals import Refusal, Stage
+from bedkeeper_gateway.server.excerpts import whole_lines
+from bedkeeper_gateway.server.refusals import Refusal, Stage
 
 if TYPE_CHECKING:
     from bedkeeper_gateway.config import Device

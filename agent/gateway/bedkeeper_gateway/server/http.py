@@ -24,12 +24,13 @@ from bedkeeper.transport.tracing import start_tracing
 from bedkeeper_common import logs
 from bedkeeper_common.durable_files import try_lock
 from bedkeeper_common.http import listen_on
-from bedkeeper_gateway import VERSION, access
-from bedkeeper_gateway.checks import tls_problem
+from bedkeeper_gateway import VERSION
 from bedkeeper_gateway.config import Config
-from bedkeeper_gateway.database import Database
-from bedkeeper_gateway.layout import Layout
-from bedkeeper_gateway.tools import Tools
+from bedkeeper_gateway.journal.database import Database
+from bedkeeper_gateway.server import keys as access
+from bedkeeper_gateway.server.host_checks import tls_problem
+from bedkeeper_gateway.server.tools import Tools
+from bedkeeper_gateway.state_directory import Layout
 
 _LARGEST_REQUEST = 64 * 1024 * 1024
 _SHUTDOWN_GRACE_S = 10

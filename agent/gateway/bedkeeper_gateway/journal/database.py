@@ -14,8 +14,8 @@ from uuid import uuid4
 from bedkeeper.errors import InvalidArgument
 from bedkeeper_common import logs
 from bedkeeper_common.durable_files import write_durably
-from bedkeeper_gateway import audit
-from bedkeeper_gateway.layout import Layout
+from bedkeeper_gateway.journal import audit_log as audit
+from bedkeeper_gateway.state_directory import Layout
 
 _FORMAT = 1
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")

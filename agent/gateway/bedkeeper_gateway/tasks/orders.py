@@ -6,8 +6,8 @@ from enum import StrEnum, auto
 from typing import Self
 
 from bedkeeper_common.durable_files import is_locked, write_durably
-from bedkeeper_gateway.isolation import Rules
-from bedkeeper_gateway.layout import TaskFiles
+from bedkeeper_gateway.state_directory import TaskFiles
+from bedkeeper_gateway.tasks.isolation import Rules
 
 
 class RunState(StrEnum):

@@ -4,8 +4,8 @@ import sqlite3
 from dataclasses import asdict, dataclass, replace
 from enum import StrEnum, auto
 
-from bedkeeper_gateway.database import Transaction
-from bedkeeper_gateway.refusals import Answer, Refusal, Stage
+from bedkeeper_gateway.journal.database import Transaction
+from bedkeeper_gateway.server.refusals import Answer, Refusal, Stage
 
 
 class State(StrEnum):

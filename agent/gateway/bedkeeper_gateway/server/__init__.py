@@ -1,0 +1,1 @@
+"""What callers reach: MCP over HTTP, its keys and its tools."""
