@@ -5,8 +5,8 @@ from google.rpc import code_pb2
 
 from bedkeeper import errors
 from bedkeeper.api.errors.v1.errors_pb2 import Reason
+from tests.support.tools import ROOT
 
-ROOT = Path(__file__).parents[2]
 REASONS = Reason.keys()[1:]
 
 

@@ -15,6 +15,7 @@ from bedkeeper import errors
 from bedkeeper.api.dispatch.v1 import job_pb2 as api
 from bedkeeper_definitions.files import read_definition, template
 from bedkeeper_dispatch.rules.actors import actor_of
+from tests.support.booking import SAMPLES
 from tests.support.cexg import Cexg
 from tests.support.jobs import outcome, verdicts
 from tests.support.scripted import http_server
@@ -22,7 +23,7 @@ from tests.support.scripted import http_server
 BUILD, NEWER = "Vendor_Beta_X_1_10_5_0_585", "Vendor_Beta_X_1_10_6_0_7"
 INSTALL = {"schema": "bed-install@1", "build": "Beta_X-1_10_6_0_7", "image": "Vendor-Beta_X-1_10_6_0_7.click"}
 TEMPLATE = read_definition(template("cexg"))
-OF_0_1_0 = (Path(__file__).parents[1] / "samples" / "cexg-definition-0.1.0.yaml").read_bytes()
+OF_0_1_0 = (SAMPLES / "cexg-definition-0.1.0.yaml").read_bytes()
 _numbers = count()
 
 

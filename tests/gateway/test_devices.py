@@ -128,7 +128,7 @@ def test_a_login_that_cannot_work_is_refused_with_its_cause_and_no_secret(tmp_pa
     public = new_key(tmp_path / "key")
     secret = (tmp_path / "key").read_text()
     (tmp_path / "key.pub").write_text(public)
-    asyncssh.read_private_key(tmp_path / "key").write_durably_key(tmp_path / "locked", "pkcs8-pem", "hunter2")
+    asyncssh.read_private_key(tmp_path / "key").write_private_key(tmp_path / "locked", "pkcs8-pem", "hunter2")
     for lines, words in {
         "": "give a password or a private_key",
         'ssh.private_key = "gone"': "No such file",

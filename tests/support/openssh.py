@@ -36,7 +36,7 @@ def new_key(path, kind="ssh-ed25519"):
     """Gives its public half."""
     key = asyncssh.generate_private_key(kind)
     path.touch(0o600)
-    key.write_durably_key(path)
+    key.write_private_key(path)
     return key.export_public_key().decode().strip()
 
 

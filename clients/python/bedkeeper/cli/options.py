@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from bedkeeper.contract.typed_values import whole_number
+from bedkeeper.contract.typed_values import pairs, whole_number
 from bedkeeper.errors import InvalidArgument
 from bedkeeper.resources.options import NeedOptions
 

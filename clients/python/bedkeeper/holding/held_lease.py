@@ -96,7 +96,7 @@ class Holding:
 
     @property
     def held_until(self) -> float | None:
-        """The `bedkeeper.holding.ttl_clock.uptime()` until which the lease cannot have expired. None if it is borrowed."""
+        """The `ttl_clock.uptime()` until which the lease cannot have expired. None if it is borrowed."""
         return self._heartbeats.held_until if self._heartbeats else None
 
     def checkpoint(self, *, wait: Span = "8h") -> None:
