@@ -1,5 +1,4 @@
 import re
-from pathlib import Path
 
 from google.rpc import code_pb2
 

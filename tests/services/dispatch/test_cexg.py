@@ -6,7 +6,6 @@ import time
 from contextlib import contextmanager
 from datetime import timedelta
 from itertools import count
-from pathlib import Path
 
 import pytest
 import yaml

@@ -11,17 +11,17 @@ from pathlib import Path
 
 import can
 import pytest
-from bedkeeper.times import to_duration
-from bedkeeper_deploy.simulation.instruments import on_socket, on_terminal
 from pyvisa.constants import StatusCode
 from pyvisa_py.sessions import Session
 from pyvisa_py.tcpip import TCPIPSocketSession
 
 from bedkeeper.api.broker.v1.broker_service_pb2 import Command
 from bedkeeper.api.inventory.v1 import instrument_pb2 as api
+from bedkeeper.contract.timestamps import to_duration
 from bedkeeper_broker.conversations import Debt, Exchange, Text
 from bedkeeper_broker.frames import Frames
 from bedkeeper_broker.lines import SerialLine, VisaLine
+from bedkeeper_simulation.instruments import on_socket, on_terminal
 
 every_line = pytest.mark.parametrize("kind", ["serial", "visa serial", "socket", "serial url"])
 SCPI = {b"*IDN?": [b"Mock,Scope,1,1\n"], b"*OPC?": [b"1\n"]}
