@@ -12,7 +12,7 @@ from bedkeeper import errors
 from bedkeeper.api.inventory.v1.bed_pb2 import AVAILABILITY_FROZEN
 from bedkeeper.api.inventory.v1.instrument_pb2 import Resource
 from bedkeeper_broker import journal
-from bedkeeper_broker.ports import Ports
+from bedkeeper_broker.open_resources import Ports
 from tests.support.bench import running_bench
 from tests.support.lab import paused, read_until, run
 from tests.support.postgres import query

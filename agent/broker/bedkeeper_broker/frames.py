@@ -11,7 +11,7 @@ from queue import Empty, SimpleQueue
 import can
 
 from bedkeeper.api.inventory.v1.instrument_pb2 import Instrument, Resource
-from bedkeeper_broker.conversations import Exchange
+from bedkeeper_broker.protocols import Exchange
 from bedkeeper_broker.rules import Frame, frame_in
 
 _RECEIVE_EVERY_S = 0.1

@@ -10,11 +10,11 @@ from bedkeeper.api.broker.v1.broker_service_pb2 import DESCRIPTOR
 from bedkeeper.api.inventory.v1.instrument_service_pb2 import AnnounceBrokerRequest
 from bedkeeper.contract.keys import fold
 from bedkeeper.errors import InvalidArgument, Unavailable
+from bedkeeper_broker.device_queue import LeaseCalls, Workshop
+from bedkeeper_broker.host_locks import lock
+from bedkeeper_broker.instruments import Rack
 from bedkeeper_broker.journal import Journal
-from bedkeeper_broker.lanes import LeaseCalls, Workshop
-from bedkeeper_broker.locks import lock
-from bedkeeper_broker.ports import Ports
-from bedkeeper_broker.rack import Rack
+from bedkeeper_broker.open_resources import Ports
 from bedkeeper_broker.rpc import BrokerServicer
 from bedkeeper_common import server
 from bedkeeper_common.callers import Service

@@ -4,7 +4,7 @@ import re
 import time
 from collections.abc import Iterator
 
-from bedkeeper_broker.lines import Line
+from bedkeeper_broker.transports import Line
 
 LONGEST_REPLY = 1024 * 1024
 # With no terminator, this much silence ends a command or a reply.

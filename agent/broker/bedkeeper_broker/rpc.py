@@ -2,8 +2,8 @@
 
 from bedkeeper.api.broker.v1 import broker_service_pb2 as api
 from bedkeeper.api.identity.v1.identity_service_pb2 import FEATURE_INSTRUMENTS
-from bedkeeper_broker.executing import execute
-from bedkeeper_broker.rack import Rack
+from bedkeeper_broker.instruments import Rack
+from bedkeeper_broker.operations import execute
 from bedkeeper_common.callers import Caller, allow
 from bedkeeper_common.paging import page_of
 

@@ -10,9 +10,9 @@ from bedkeeper.api.inventory.v1.instrument_pb2 import Instrument
 from bedkeeper.contract.durations import format_duration
 from bedkeeper.contract.limits import MAX_MESSAGE_BYTES
 from bedkeeper.errors import BedkeeperError, CommandUnknown, DeviceUnavailable
-from bedkeeper_broker.conversations import Exchange
 from bedkeeper_broker.journal import Journal
-from bedkeeper_broker.ports import Port
+from bedkeeper_broker.open_resources import Port
+from bedkeeper_broker.protocols import Exchange
 
 # More could not reach the caller.
 _LONGEST_ANSWER = MAX_MESSAGE_BYTES // 2

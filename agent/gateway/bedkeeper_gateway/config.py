@@ -23,7 +23,7 @@ from pydantic import (
 
 from bedkeeper.contract.loopback import is_loopback
 from bedkeeper.errors import InvalidArgument
-from bedkeeper_common.spans import Span
+from bedkeeper_common.durations import Span
 from bedkeeper_gateway.tasks.isolation import Method
 
 PYTEST = (

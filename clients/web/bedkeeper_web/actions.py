@@ -8,7 +8,7 @@ from bedkeeper.contract.typed_values import whole_number
 from bedkeeper.errors import InvalidArgument
 from bedkeeper_web.pages import need_in
 from bedkeeper_web.rendering import link
-from bedkeeper_web.visits import Visit, remember
+from bedkeeper_web.visitors import Visit, remember
 from bedkeeper_web.waits import Waits
 
 

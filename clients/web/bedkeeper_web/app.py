@@ -13,11 +13,11 @@ from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 
 from bedkeeper import errors
-from bedkeeper_web import visits
+from bedkeeper_web import visitors
 from bedkeeper_web.actions import Actions
 from bedkeeper_web.pages import Pages
 from bedkeeper_web.rendering import page
-from bedkeeper_web.visits import Connect, Visit
+from bedkeeper_web.visitors import Connect, Visit
 from bedkeeper_web.waits import Waits
 
 _Handler: TypeAlias = Callable[[Request, Mapping[str, str]], Response]
@@ -76,10 +76,10 @@ def _endpoint(handle: _Handler) -> Callable[[Request], Awaitable[Response]]:
         fields: Mapping[str, str] = request.query_params
         try:
             if request.method == "POST":
-                visits.require_own_origin(request)
+                visitors.require_own_origin(request)
                 fields = await _form_in(request)
             response = await run_in_threadpool(handle, request, fields)
-        except visits.CrossSite:
+        except visitors.CrossSite:
             refusal = errors.NotAvailableToYou("This form did not come from the board. Load the board's page again.")
             response = _failure(refusal, request, {})
         except errors.BedkeeperError as error:
@@ -100,9 +100,9 @@ async def _form_in(request: Request) -> dict[str, str]:
 
 def _signed_in(connect: Connect, handle: Callable[[Visit], Response]) -> _Handler:
     def run(request: Request, fields: Mapping[str, str]) -> Response:
-        token = visits.token_in(request)
+        token = visitors.token_in(request)
         if request.method == "POST":
-            visits.require_seal(token, fields)
+            visitors.require_seal(token, fields)
         with connect(token) as lab:
             return handle(Visit(request, token, lab, fields))
 
@@ -114,7 +114,7 @@ def _sign_in(connect: Connect, request: Request, fields: Mapping[str, str]) -> R
         raise errors.Unauthenticated("Paste your token.")
     with connect(token) as lab:
         lab.users.me()
-    visits.remember(token, request, response := RedirectResponse(visits.local_page(fields.get("next", "")), 303))
+    visitors.remember(token, request, response := RedirectResponse(visitors.local_page(fields.get("next", "")), 303))
     return response
 
 

@@ -18,11 +18,11 @@ from bedkeeper.contract import keys
 from bedkeeper.contract.typed_values import pairs, whole_number
 from bedkeeper.contract.usage import usage_of
 from bedkeeper.errors import InvalidArgument, NoMatchingBed, Unavailable
+from bedkeeper_web.bed_table import rows_of
 from bedkeeper_web.rendering import page
-from bedkeeper_web.rows import rows_of
 from bedkeeper_web.timeline import timeline_of
 from bedkeeper_web.topology import picture_of
-from bedkeeper_web.visits import Visit
+from bedkeeper_web.visitors import Visit
 from bedkeeper_web.waits import Waits
 
 PERIODS = {"1h": timedelta(hours=1), "24h": timedelta(hours=24), "7d": timedelta(days=7), "30d": timedelta(days=30)}

@@ -16,8 +16,8 @@ from bedkeeper.contract.durations import format_duration
 from bedkeeper.contract.enums import word_for
 from bedkeeper.contract.job_words import case_words, side_effect_words, standing
 from bedkeeper.contract.lease_words import ending_words
-from bedkeeper_web.rows import state_of
-from bedkeeper_web.visits import Visit, seal_of
+from bedkeeper_web.bed_table import state_of
+from bedkeeper_web.visitors import Visit, seal_of
 
 
 def link(path: str, **query: str) -> str:

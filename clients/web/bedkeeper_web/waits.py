@@ -7,7 +7,7 @@ from typing import Unpack
 from bedkeeper import BookingOptions
 from bedkeeper.contract import keys
 from bedkeeper.errors import BedkeeperError, LimitExceeded
-from bedkeeper_web.visits import Connect, Visit
+from bedkeeper_web.visitors import Connect, Visit
 
 _MOST_PER_USER = 20
 

@@ -20,7 +20,7 @@ from pydantic_settings import SettingsError
 
 from bedkeeper.errors import BedkeeperError, InvalidArgument, Unavailable
 from bedkeeper.transport.channels import SHARED_OPTIONS
-from bedkeeper_common import calls, logs, metrics, telemetry
+from bedkeeper_common import logs, metrics, rpc_handling, telemetry
 from bedkeeper_common.auth import Authenticator
 from bedkeeper_common.callers import Service
 from bedkeeper_common.settings import ServerSettings, Settings
@@ -112,7 +112,7 @@ async def serving(
     server = grpc.aio.server(interceptors=interceptors, options=_OPTIONS)
     server.add_generic_rpc_handlers(
         [
-            calls.handlers(service, servicer, app.authenticator, app.streams)
+            rpc_handling.handlers(service, servicer, app.authenticator, app.streams)
             for service, servicer in app.servicers.items()
         ]
     )

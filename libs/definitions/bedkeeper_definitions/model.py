@@ -17,7 +17,7 @@ from pydantic import (
 )
 
 from bedkeeper.contract.keys import fold
-from bedkeeper_common.spans import Span
+from bedkeeper_common.durations import Span
 
 SCHEMA = "executor-definition@1"
 JOB_BUILD, SEAT_ADDRESSES = "${job.build}", "${seat.addresses}"

@@ -14,8 +14,8 @@ from bedkeeper_common.callers import Caller
 from bedkeeper_definitions.files import content_of, read_definition, template, tree_of
 from bedkeeper_definitions.model import Definition, Topology
 from bedkeeper_dispatch import premises
-from bedkeeper_dispatch.collaborators import Collaborators
-from bedkeeper_dispatch.link import Link, digest_only
+from bedkeeper_dispatch.dependencies import Collaborators
+from bedkeeper_dispatch.gateway_client import Link, digest_only
 from bedkeeper_dispatch.rules.replies import Reply
 
 # The keys of a definition that no template can know.

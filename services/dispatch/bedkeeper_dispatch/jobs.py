@@ -16,7 +16,7 @@ from bedkeeper_common.callers import Caller, not_available
 from bedkeeper_common.database import Connection
 from bedkeeper_common.request_ids import RequestKey
 from bedkeeper_dispatch import store
-from bedkeeper_dispatch.collaborators import Collaborators
+from bedkeeper_dispatch.dependencies import Collaborators
 from bedkeeper_dispatch.rules import lifecycle, rights
 from bedkeeper_dispatch.store import Stored
 

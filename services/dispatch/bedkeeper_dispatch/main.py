@@ -8,17 +8,17 @@ from bedkeeper.api.dispatch.v1.dispatch_service_pb2 import DESCRIPTOR
 from bedkeeper_common import server
 from bedkeeper_common.callers import Service
 from bedkeeper_common.database import connect
+from bedkeeper_common.durations import Span
 from bedkeeper_common.migrations import migrate
 from bedkeeper_common.peers import Peer
 from bedkeeper_common.settings import ServiceSettings
-from bedkeeper_common.spans import Span
 from bedkeeper_common.tasks import background
 from bedkeeper_common.trust import follow_identity
-from bedkeeper_dispatch.collaborators import Collaborators, Pace
-from bedkeeper_dispatch.driving import Drivers
+from bedkeeper_dispatch.dependencies import Collaborators, Pace
 from bedkeeper_dispatch.metrics import read_state
 from bedkeeper_dispatch.rpc import DispatchServicer
 from bedkeeper_dispatch.store import Store
+from bedkeeper_dispatch.worker import Drivers
 
 
 class Settings(ServiceSettings):

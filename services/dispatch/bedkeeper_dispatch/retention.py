@@ -9,8 +9,8 @@ from bedkeeper.contract.ids import as_id
 from bedkeeper.errors import InvalidArgument, InvalidDocument
 from bedkeeper_common.callers import Caller
 from bedkeeper_definitions import files
-from bedkeeper_dispatch.collaborators import Collaborators
-from bedkeeper_dispatch.course import definition_in
+from bedkeeper_dispatch.claimed_job import definition_in
+from bedkeeper_dispatch.dependencies import Collaborators
 
 _SHORTEST = timedelta(days=7)
 

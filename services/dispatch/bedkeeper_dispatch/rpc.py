@@ -12,8 +12,8 @@ from bedkeeper_common.arguments import checked_duration
 from bedkeeper_common.callers import Caller, Service, Users, allow
 from bedkeeper_common.digests import arguments_digest, without
 from bedkeeper_common.paging import page_of
-from bedkeeper_dispatch.collaborators import Collaborators
-from bedkeeper_dispatch.course import definition_in
+from bedkeeper_dispatch.claimed_job import definition_in
+from bedkeeper_dispatch.dependencies import Collaborators
 from bedkeeper_dispatch.executors import Executors
 from bedkeeper_dispatch.jobs import Jobs
 from bedkeeper_dispatch.retention import prune

@@ -12,13 +12,13 @@ from bedkeeper_common.caching import SharedCache
 from bedkeeper_common.database import Connection, Database
 from bedkeeper_common.digests import digest_of
 from bedkeeper_inventory import store
-from bedkeeper_inventory.findings import Finding, by_place, overlaid
+from bedkeeper_inventory.document_names import MANIFEST
 from bedkeeper_inventory.manifest.model import Manifest
 from bedkeeper_inventory.manifest.reading import read_manifest
 from bedkeeper_inventory.manifest.report import Report
+from bedkeeper_inventory.observations import Finding, by_place, overlaid
+from bedkeeper_inventory.observations_after_publish import after_publish
 from bedkeeper_inventory.planning import Planner
-from bedkeeper_inventory.references import MANIFEST
-from bedkeeper_inventory.succession import after_publish
 
 _MANIFESTS_KEPT = 3
 _PLAN_BYTES_KEPT = 16 * 1024 * 1024

@@ -10,9 +10,9 @@ from bedkeeper_common.migrations import migrate
 from bedkeeper_common.peers import Peer
 from bedkeeper_common.settings import ServiceSettings
 from bedkeeper_common.trust import follow_identity
-from bedkeeper_inventory.backfill import backfill_findings
 from bedkeeper_inventory.catalog import Catalog
-from bedkeeper_inventory.covering import Covering
+from bedkeeper_inventory.cover_new_keys import Covering
+from bedkeeper_inventory.observations_upgrade import backfill_findings
 from bedkeeper_inventory.publishing import Publisher
 from bedkeeper_inventory.rpc.beds import BedServicer
 from bedkeeper_inventory.rpc.documents import DocumentServicer

@@ -16,14 +16,14 @@ from bedkeeper_common.digests import without
 from bedkeeper_definitions import files as definitions
 from bedkeeper_inventory import store
 from bedkeeper_inventory.catalog import Catalog
-from bedkeeper_inventory.covering import Covering
-from bedkeeper_inventory.findings import Finding, Kind
+from bedkeeper_inventory.cover_new_keys import Covering
+from bedkeeper_inventory.document_names import MANIFEST, digest_start, document_name
 from bedkeeper_inventory.manifest import differences, trees
 from bedkeeper_inventory.manifest.importing import import_bed
 from bedkeeper_inventory.manifest.model import Manifest
 from bedkeeper_inventory.manifest.reading import SCHEMA, read_manifest
 from bedkeeper_inventory.manifest.report import Report
-from bedkeeper_inventory.references import MANIFEST, digest_start, document_name
+from bedkeeper_inventory.observations import Finding, Kind
 
 _TRIES = 20
 

@@ -7,7 +7,7 @@ import asyncpg
 from bedkeeper.api.inventory.v1.bed_pb2 import Observation
 from bedkeeper.api.inventory.v1.document_service_pb2 import DocumentVersion
 from bedkeeper_common.database import Connection
-from bedkeeper_inventory.findings import Finding, Kind, overtaking
+from bedkeeper_inventory.observations import Finding, Kind, overtaking
 
 _VERSION = "name, digest, size, published_by, published_at"
 _LOCK_NAME = "SELECT pg_advisory_xact_lock(hashtextextended('bedkeeper document ' || $1, 0))"

@@ -10,9 +10,9 @@ from bedkeeper.api.leases.v1.lease_service_pb2 import DESCRIPTOR
 from bedkeeper_common import server
 from bedkeeper_common.callers import Service
 from bedkeeper_common.database import connect, listen
+from bedkeeper_common.durations import Span
 from bedkeeper_common.migrations import migrate
 from bedkeeper_common.settings import ServiceSettings
-from bedkeeper_common.spans import Span
 from bedkeeper_common.streams import Streams
 from bedkeeper_common.tasks import background
 from bedkeeper_common.trust import follow_identity

@@ -6,7 +6,7 @@ from typing import Self
 
 from pydantic import BaseModel, ConfigDict, model_validator
 
-from bedkeeper_common.spans import Span
+from bedkeeper_common.durations import Span
 
 SHORTEST_TTL = timedelta(seconds=2)
 

@@ -30,8 +30,8 @@ from bedkeeper_common.arguments import checked_duration
 from bedkeeper_common.caching import SharedCache
 from bedkeeper_common.callers import Caller
 from bedkeeper_common.tasks import to_completion
-from bedkeeper_orchestrator.collaborators import Collaborators
 from bedkeeper_orchestrator.declarations import Declaration
+from bedkeeper_orchestrator.dependencies import Collaborators
 from bedkeeper_orchestrator.job_orders import acquire_of
 from bedkeeper_orchestrator.store import Store, Stored
 from bedkeeper_orchestrator.workflows import Known, known_in, waits

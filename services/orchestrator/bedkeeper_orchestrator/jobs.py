@@ -9,7 +9,7 @@ from bedkeeper.api.inventory.v1.bed_service_pb2 import GetBedFactsRequest
 from bedkeeper.api.orchestrator.v1.run_pb2 import Run
 from bedkeeper.errors import BedkeeperError, NotAvailableToYou, NotFound, OutcomeUnknown, Unavailable
 from bedkeeper_common.callers import Caller
-from bedkeeper_orchestrator.collaborators import Collaborators
+from bedkeeper_orchestrator.dependencies import Collaborators
 from bedkeeper_orchestrator.job_orders import acquire_of, job_in, order_of
 
 

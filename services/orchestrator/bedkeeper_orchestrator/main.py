@@ -11,7 +11,7 @@ from bedkeeper_common.migrations import migrate
 from bedkeeper_common.peers import Peer
 from bedkeeper_common.settings import ServiceSettings
 from bedkeeper_common.trust import follow_identity
-from bedkeeper_orchestrator.collaborators import Collaborators
+from bedkeeper_orchestrator.dependencies import Collaborators
 from bedkeeper_orchestrator.metrics import read_state
 from bedkeeper_orchestrator.rpc import OrchestratorServicer
 from bedkeeper_orchestrator.store import Store

@@ -13,7 +13,7 @@ from bedkeeper.contract.enums import words_of
 from bedkeeper_common.callers import Caller, Service
 from bedkeeper_common.metrics import gauge_by
 from bedkeeper_common.paging import MAX_PAGE_SIZE
-from bedkeeper_orchestrator.collaborators import Collaborators
+from bedkeeper_orchestrator.dependencies import Collaborators
 
 
 async def read_state(others: Collaborators) -> Sequence[Metric]:

@@ -17,7 +17,7 @@ from bedkeeper_common.arguments import checked_id
 from bedkeeper_common.callers import Caller, Users, allow
 from bedkeeper_common.digests import arguments_digest, without
 from bedkeeper_common.paging import page_of
-from bedkeeper_orchestrator.collaborators import Collaborators, closure_in
+from bedkeeper_orchestrator.dependencies import Collaborators, closure_in
 from bedkeeper_orchestrator.runs import Runs, may_read
 from bedkeeper_orchestrator.store import Store
 from bedkeeper_orchestrator.workflows import project_facts

@@ -27,7 +27,7 @@ from bedkeeper_common.callers import Caller, not_available
 from bedkeeper_common.digests import arguments_digest
 from bedkeeper_common.request_ids import MAX_REQUEST_ID, reused
 from bedkeeper_common.tasks import to_completion
-from bedkeeper_orchestrator.collaborators import Collaborators
+from bedkeeper_orchestrator.dependencies import Collaborators
 from bedkeeper_orchestrator.granting import Granting, Tell
 from bedkeeper_orchestrator.job_orders import acquire_of, job_in, require_no_other_bed
 from bedkeeper_orchestrator.jobs import Jobs

@@ -16,8 +16,8 @@ from bedkeeper.api.orchestrator.v1 import run_pb2 as api
 from bedkeeper.contract import keys
 from bedkeeper.errors import InvalidArgument
 from bedkeeper_common.callers import Caller
-from bedkeeper_orchestrator.collaborators import Collaborators, closure_in
 from bedkeeper_orchestrator.declarations import Declaration
+from bedkeeper_orchestrator.dependencies import Collaborators, closure_in
 from bedkeeper_orchestrator.job_orders import acquire_of
 
 

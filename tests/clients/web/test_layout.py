@@ -7,7 +7,7 @@ from bedkeeper.api.dispatch.v1.job_pb2 import Job
 from bedkeeper.api.inventory.v1.bed_pb2 import BedFacts
 from bedkeeper_web.timeline import Span, timeline_of
 from bedkeeper_web.topology import picture_of
-from bedkeeper_web.visits import local_page
+from bedkeeper_web.visitors import local_page
 
 NOON = datetime(2030, 1, 1, 12, tzinfo=UTC)
 

@@ -8,11 +8,11 @@ import pytest
 from bedkeeper import errors
 from bedkeeper.api.inventory.v1 import bed_pb2 as api
 from bedkeeper_inventory import matching
-from bedkeeper_inventory.findings import Finding, Kind, by_place, overlaid, place_of
 from bedkeeper_inventory.manifest.reading import read_manifest
 from bedkeeper_inventory.manifest.report import Report
+from bedkeeper_inventory.observations import Finding, Kind, by_place, overlaid, place_of
+from bedkeeper_inventory.observations_after_publish import after_publish
 from bedkeeper_inventory.planning import Planner
-from bedkeeper_inventory.succession import after_publish
 from tests.support.booking import bed, booking_need, device, manifest_of
 
 STRAY = "192.0.2.9"

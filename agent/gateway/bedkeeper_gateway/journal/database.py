@@ -14,7 +14,7 @@ from uuid import uuid4
 from bedkeeper.errors import InvalidArgument
 from bedkeeper_common import logs
 from bedkeeper_common.durable_files import write_durably
-from bedkeeper_gateway.journal import audit_log as audit
+from bedkeeper_gateway.journal import audit_log
 from bedkeeper_gateway.state_directory import Layout
 
 _FORMAT = 1
@@ -34,8 +34,10 @@ class Transaction:
     def audit(self, event: str, **fields: object) -> None:
         """The line commits with the change that it is about."""
         head, pending = self.sql.execute("SELECT audit_head, audit_pending FROM journal").fetchone()
-        line = audit.line_after(head, {"time": self.now, "event": event, **fields})
-        self.sql.execute("UPDATE journal SET audit_head = ?, audit_pending = ?", (audit.hash_of(line), pending + line))
+        line = audit_log.line_after(head, {"time": self.now, "event": event, **fields})
+        self.sql.execute(
+            "UPDATE journal SET audit_head = ?, audit_pending = ?", (audit_log.hash_of(line), pending + line)
+        )
 
 
 class Database:
@@ -54,7 +56,7 @@ class Database:
             if is_new := self._format(sql) == 0:
                 for statement in (files(__package__) / "schema.sql").read_text().split(";\n"):
                     sql.execute(statement)
-                sql.execute("INSERT INTO journal VALUES ('', 0, 0, ?, x'', 0, '', 0)", (audit.FIRST,))
+                sql.execute("INSERT INTO journal VALUES ('', 0, 0, ?, x'', 0, '', 0)", (audit_log.FIRST,))
                 sql.execute(f"PRAGMA user_version = {_FORMAT}")
             self._layout.audit_log.open("ab").close()
             if is_new or self._is_restored(sql):
@@ -88,7 +90,7 @@ class Database:
                 content = self._layout.audit_log.read_bytes()
         if pending.startswith(content[size:]):
             content = content[:size] + pending
-        return audit.first_fault(content.splitlines(keepends=True), head)
+        return audit_log.first_fault(content.splitlines(keepends=True), head)
 
     @contextmanager
     def _locked(self) -> Iterator[sqlite3.Connection]:
@@ -126,7 +128,7 @@ class Database:
             (
                 str(uuid4()),
                 time.time(),
-                audit.hash_of(last[0]) if last else audit.FIRST,
+                audit_log.hash_of(last[0]) if last else audit_log.FIRST,
                 found.st_size,
                 str(found.st_ino),
             ),

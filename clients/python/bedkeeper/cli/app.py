@@ -5,10 +5,21 @@ from itertools import takewhile
 
 import typer
 
-from bedkeeper.cli import bed_status as bed_state
-from bedkeeper.cli import beds, booking, documents, gateways, instruments, jobs, leases, reports, runs, users
+from bedkeeper.cli import (
+    bed_status,
+    beds,
+    booking,
+    documents,
+    gateways,
+    instruments,
+    job_start,
+    jobs,
+    leases,
+    reports,
+    runs,
+    users,
+)
 from bedkeeper.cli import exec as executing
-from bedkeeper.cli import job_start as job_starting
 from bedkeeper.cli import lab as lab_state
 from bedkeeper.cli.exit_codes import report
 from bedkeeper.cli.options import program
@@ -17,9 +28,9 @@ from bedkeeper.errors import BedkeeperError, InvalidArgument
 app = program(
     "bedkeeper", "Book and share the beds of a hardware test lab. Set BEDKEEPER_ADDRESS and BEDKEEPER_TOKEN first."
 )
-for module in (beds, booking, executing, job_starting, users):
+for module in (beds, booking, executing, job_start, users):
     app.add_typer(module.top)
-beds.app.add_typer(bed_state.app)
+beds.app.add_typer(bed_status.app)
 app.add_typer(beds.app, name="bed")
 app.add_typer(lab_state.app, name="lab")
 app.add_typer(leases.app, name="lease")

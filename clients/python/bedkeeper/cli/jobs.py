@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from bedkeeper.api.dispatch.v1 import job_pb2 as api
-from bedkeeper.cli import job_start as job_starting
+from bedkeeper.cli import job_start
 from bedkeeper.cli.job_output import Narrator, exit_code, finish, show_status
 from bedkeeper.cli.job_start import Junit, write_junit
 from bedkeeper.cli.leases import OfUser
@@ -20,7 +20,7 @@ from bedkeeper.contract.job_words import standing
 from bedkeeper.resources.junit import junit_of
 
 app = group("Run tests on a bed through its gateway, and settle what is unknown.")
-app.add_typer(job_starting.app)
+app.add_typer(job_start.app)
 
 _READ_WITHIN, _LOOK_EVERY = timedelta(seconds=30), timedelta(milliseconds=200)
 

@@ -8,7 +8,7 @@ from bedkeeper.api.inventory.v1.bed_service_pb2 import GetBuildNamesRequest
 from bedkeeper.contract.builds import base_of, builds_on
 from bedkeeper.contract.context_format import context_of
 from bedkeeper_definitions.model import JOB_BUILD
-from bedkeeper_dispatch.course import Course
+from bedkeeper_dispatch.claimed_job import Course
 
 
 async def job_context(course: Course) -> dict[str, Any]:

@@ -6,10 +6,10 @@ from bedkeeper.api.dispatch.v1 import job_pb2 as api
 from bedkeeper.api.dispatch.v1.record_pb2 import Record
 from bedkeeper.api.leases.v1 import lease_service_pb2 as leases
 from bedkeeper.errors import Refused
-from bedkeeper_dispatch.course import Course
+from bedkeeper_dispatch.claimed_job import Course
 from bedkeeper_dispatch.metrics import note_ending
 from bedkeeper_dispatch.phases import gateway_lease, upgrading
-from bedkeeper_dispatch.phases.placing import plan_for
+from bedkeeper_dispatch.phases.waiting import plan_for
 from bedkeeper_dispatch.rules.lifecycle import successor
 
 

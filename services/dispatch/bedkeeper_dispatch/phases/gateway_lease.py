@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from bedkeeper.api.dispatch.v1 import job_pb2 as api
 from bedkeeper.errors import BedkeeperError
-from bedkeeper_dispatch.course import Course, NotSent
-from bedkeeper_dispatch.link import Link
+from bedkeeper_dispatch.claimed_job import Course, NotSent
+from bedkeeper_dispatch.gateway_client import Link
 from bedkeeper_dispatch.rules.actors import actor_of, job_id_in
 from bedkeeper_dispatch.rules.replies import Reply
 

@@ -6,8 +6,8 @@ from bedkeeper.api.leases.v1.lease_service_pb2 import PinKeysRequest
 from bedkeeper.errors import InvalidArgument, InvalidDocument, NotFound, Refused
 from bedkeeper_definitions.model import Definition, is_at_least
 from bedkeeper_dispatch import premises
-from bedkeeper_dispatch.course import Course, Disturbed, NotSent, definition_in
-from bedkeeper_dispatch.phases import conforming, gateway_lease, probing, sending
+from bedkeeper_dispatch.claimed_job import Course, Disturbed, NotSent, definition_in
+from bedkeeper_dispatch.phases import conformance_test, gateway_lease, probing, sending
 from bedkeeper_dispatch.rules.probes import seat_devices
 from bedkeeper_dispatch.rules.replies import Reply, quote
 
@@ -21,7 +21,7 @@ async def prepare(course: Course) -> None:
     await _pin(course)
     await _note_version(course, await gateway_lease.take(course))
     if job.order.kind == api.JOB_KIND_CONFORMANCE:
-        await conforming.conform(course)
+        await conformance_test.conform(course)
     elif job.order.kind == api.JOB_KIND_OBSERVE:
         await probing.observe(course)
     elif job.order.kind == api.JOB_KIND_PRECHECK:

@@ -7,7 +7,7 @@ from bedkeeper.api.dispatch.v1 import job_pb2 as api
 from bedkeeper.api.inventory.v1.bed_pb2 import BUILD_VERDICT_MATCH, BuildJudgement, Device
 from bedkeeper.api.inventory.v1.bed_service_pb2 import GetBuildNamesRequest, RecordFindingsRequest
 from bedkeeper_definitions.model import JOB_BUILD, SEAT_ADDRESSES, Probe
-from bedkeeper_dispatch.course import TRIES, Course, NotSent
+from bedkeeper_dispatch.claimed_job import TRIES, Course, NotSent
 from bedkeeper_dispatch.rules import probes
 from bedkeeper_dispatch.rules.replies import is_worth_retrying
 

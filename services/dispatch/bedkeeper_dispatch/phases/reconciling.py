@@ -3,7 +3,7 @@
 from datetime import UTC, timedelta
 
 from bedkeeper.api.dispatch.v1 import job_pb2 as api
-from bedkeeper_dispatch.course import TRIES, Course, Streak
+from bedkeeper_dispatch.claimed_job import TRIES, Course, Streak
 from bedkeeper_dispatch.phases.sending import adopt
 from bedkeeper_dispatch.rules.outcomes import Conclusion, after_query
 

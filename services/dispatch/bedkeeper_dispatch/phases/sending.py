@@ -12,7 +12,7 @@ from bedkeeper.contract.bundles import change_payload
 from bedkeeper.contract.timestamps import to_duration, to_timestamp
 from bedkeeper.errors import BedkeeperError, LeaseTermExceeded, Refused, Unavailable
 from bedkeeper_definitions.model import Call
-from bedkeeper_dispatch.course import Course, NotSent
+from bedkeeper_dispatch.claimed_job import Course, NotSent
 from bedkeeper_dispatch.phases import upgrading
 from bedkeeper_dispatch.phases.context import job_context
 from bedkeeper_dispatch.rules import lifecycle, outcomes

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from bedkeeper.api.dispatch.v1 import job_pb2 as api
 from bedkeeper.api.inventory.v1.bed_service_pb2 import RecordFindingsRequest
-from bedkeeper_dispatch.course import Course, NotSent
+from bedkeeper_dispatch.claimed_job import Course, NotSent
 from bedkeeper_dispatch.phases import gateway_lease, probing
 from bedkeeper_dispatch.rules import lifecycle, verdicts
 from bedkeeper_dispatch.rules.replies import Reply

@@ -15,8 +15,8 @@ from bedkeeper_common.paging import page_of
 from bedkeeper_inventory import facts, matching, ranking
 from bedkeeper_inventory.addresses import AddressSet
 from bedkeeper_inventory.catalog import Catalog
-from bedkeeper_inventory.findings import Finding, Kind, Place
 from bedkeeper_inventory.needs import MAX_ENTRIES, wish_of
+from bedkeeper_inventory.observations import Finding, Kind, Place
 from bedkeeper_inventory.planning import Planner
 
 _SHORT_LIST_BYTES = 2048

@@ -6,8 +6,8 @@ from bedkeeper_common.callers import Caller, Service, Users, allow, not_availabl
 from bedkeeper_common.database import Database
 from bedkeeper_common.paging import page_of
 from bedkeeper_inventory import store
+from bedkeeper_inventory.document_names import document_name, split_reference
 from bedkeeper_inventory.publishing import Publisher
-from bedkeeper_inventory.references import document_name, split_reference
 
 
 class DocumentServicer:

@@ -24,9 +24,9 @@ from bedkeeper.errors import (
     UnderMaintenance,
 )
 from bedkeeper_broker import rules
+from bedkeeper_broker.device_queue import RETRY_PAUSE, Lane, Workshop
+from bedkeeper_broker.instruments import Rack
 from bedkeeper_broker.journal import Journal, ShortLease
-from bedkeeper_broker.lanes import RETRY_PAUSE, Lane, Workshop
-from bedkeeper_broker.rack import Rack
 from bedkeeper_broker.sending import Sending, unknown
 from bedkeeper_common.arguments import checked_duration, checked_text
 from bedkeeper_common.callers import Caller

@@ -23,7 +23,7 @@ from bedkeeper.errors import (
 )
 from bedkeeper_broker import rules
 from bedkeeper_broker.journal import Journal, Pin, ShortLease
-from bedkeeper_broker.ports import Ports
+from bedkeeper_broker.open_resources import Ports
 from bedkeeper_broker.sending import Sending
 from bedkeeper_common import logs
 from bedkeeper_common.callers import Caller

@@ -10,8 +10,8 @@ from bedkeeper.api.inventory.v1.instrument_service_pb2_grpc import InstrumentSer
 from bedkeeper.contract.keys import instrument_name
 from bedkeeper.contract.limits import LONGEST_TIMEOUT
 from bedkeeper.errors import BedkeeperError, NotFound, Unavailable
-from bedkeeper_broker.lanes import Lane, Workshop
-from bedkeeper_broker.ports import name_of
+from bedkeeper_broker.device_queue import Lane, Workshop
+from bedkeeper_broker.open_resources import name_of
 from bedkeeper_common import logs
 from bedkeeper_common.peers import Peer
 

@@ -6,7 +6,7 @@ from datetime import UTC, timedelta
 from bedkeeper.api.dispatch.v1 import job_pb2 as api
 from bedkeeper.contract.durations import format_duration
 from bedkeeper.contract.enums import word_for
-from bedkeeper_dispatch.course import Course, Streak
+from bedkeeper_dispatch.claimed_job import Course, Streak
 from bedkeeper_dispatch.phases import upgrading
 from bedkeeper_dispatch.rules import lifecycle, verdicts
 from bedkeeper_dispatch.rules.replies import Reply, quote

@@ -12,10 +12,12 @@ from bedkeeper.contract.job_leases import JOB_TTL
 from bedkeeper.errors import BedkeeperError, OutcomeUnknown, Unavailable
 from bedkeeper_common import logs, telemetry
 from bedkeeper_common.tasks import to_completion
-from bedkeeper_dispatch.collaborators import Collaborators
-from bedkeeper_dispatch.course import Course, NotSent, Superseded
-from bedkeeper_dispatch.link import digest_only
-from bedkeeper_dispatch.phases import ending, following, placing, preparing, reconciling, sending
+from bedkeeper_dispatch.claimed_job import Course, NotSent, Superseded
+from bedkeeper_dispatch.dependencies import Collaborators
+from bedkeeper_dispatch.gateway_client import digest_only
+from bedkeeper_dispatch.phases import ending, preparing, reconciling, sending
+from bedkeeper_dispatch.phases import running as following
+from bedkeeper_dispatch.phases import waiting as placing
 from bedkeeper_dispatch.rules.lifecycle import needs_driver
 
 _PHASES = {

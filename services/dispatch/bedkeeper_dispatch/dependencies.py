@@ -9,8 +9,8 @@ from bedkeeper.api.inventory.v1.document_service_pb2_grpc import DocumentService
 from bedkeeper.api.leases.v1.lease_service_pb2_grpc import LeaseServiceStub
 from bedkeeper_common.auth import Authenticator
 from bedkeeper_common.peers import Peer
-from bedkeeper_dispatch.bells import Bells
 from bedkeeper_dispatch.store import Store
+from bedkeeper_dispatch.wakeups import Bells
 
 
 @dataclass(frozen=True)

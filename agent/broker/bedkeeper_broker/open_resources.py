@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import TypeVar
 
 from bedkeeper.api.inventory.v1.instrument_pb2 import Resource
-from bedkeeper_broker.conversations import Conversation, Debt, Exchange, Text
 from bedkeeper_broker.frames import Frames
-from bedkeeper_broker.lines import SerialLine, VisaLine
-from bedkeeper_broker.locks import lock
+from bedkeeper_broker.host_locks import lock
+from bedkeeper_broker.protocols import Conversation, Debt, Exchange, Text
+from bedkeeper_broker.transports import SerialLine, VisaLine
 from bedkeeper_common import logs
 
 _FIRST_PAUSE, _LONGEST_PAUSE = timedelta(milliseconds=200), timedelta(seconds=5)

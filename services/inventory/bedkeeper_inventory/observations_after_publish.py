@@ -11,9 +11,9 @@ from dataclasses import asdict, dataclass
 
 from bedkeeper.api.inventory.v1.bed_pb2 import Observation
 from bedkeeper.contract.keys import fold
-from bedkeeper_inventory.findings import Finding, Found, Kind, Place, differ, observed, place_of
 from bedkeeper_inventory.manifest.builds import Builds
 from bedkeeper_inventory.manifest.model import Device, Manifest
+from bedkeeper_inventory.observations import Finding, Found, Kind, Place, differ, observed, place_of
 
 
 @dataclass(frozen=True)

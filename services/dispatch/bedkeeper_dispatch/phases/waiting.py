@@ -10,7 +10,7 @@ from bedkeeper.api.leases.v1 import lease_service_pb2 as leases
 from bedkeeper.api.leases.v1.lease_pb2 import Lease
 from bedkeeper.contract.job_leases import job_tenure
 from bedkeeper.errors import Refused
-from bedkeeper_dispatch.course import Course, NotSent
+from bedkeeper_dispatch.claimed_job import Course, NotSent
 
 
 async def place(course: Course) -> None:

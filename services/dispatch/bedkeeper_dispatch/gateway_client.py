@@ -12,7 +12,7 @@ from bedkeeper.contract.timestamps import to_duration
 from bedkeeper.errors import OutcomeUnknown, Unavailable
 from bedkeeper_common.callers import Caller
 from bedkeeper_definitions.model import LEASE_VALUE, Call, Definition
-from bedkeeper_dispatch.collaborators import Collaborators
+from bedkeeper_dispatch.dependencies import Collaborators
 from bedkeeper_dispatch.rules.replies import Reply, quote, read_reply
 
 # For the adapter to open and close its session in.

@@ -10,8 +10,8 @@ from typing import Protocol
 from bedkeeper.api.broker.v1.broker_service_pb2 import Command
 from bedkeeper.api.inventory.v1.instrument_pb2 import Instrument, Resource
 from bedkeeper.contract.limits import LONGEST_TIMEOUT
-from bedkeeper_broker.lines import Line
 from bedkeeper_broker.replies import GAP_S, Replies, data_in
+from bedkeeper_broker.transports import Line
 
 _LONGEST_MARK = 8
 _ECHOES_REMEMBERED = 256

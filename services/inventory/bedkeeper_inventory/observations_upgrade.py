@@ -10,10 +10,10 @@ from bedkeeper.contract.keys import fold
 from bedkeeper_common.database import Database
 from bedkeeper_inventory import store
 from bedkeeper_inventory.catalog import Catalog
-from bedkeeper_inventory.findings import Finding, Kind, Place, place_of
+from bedkeeper_inventory.document_names import MANIFEST
 from bedkeeper_inventory.manifest.model import Manifest
-from bedkeeper_inventory.references import MANIFEST
-from bedkeeper_inventory.succession import after_publish
+from bedkeeper_inventory.observations import Finding, Kind, Place, place_of
+from bedkeeper_inventory.observations_after_publish import after_publish
 
 _IS_DUE = "SELECT EXISTS (SELECT FROM inventory.backfill_due)"
 _CLAIM = "DELETE FROM inventory.backfill_due RETURNING true"

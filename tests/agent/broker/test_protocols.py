@@ -18,9 +18,9 @@ from pyvisa_py.tcpip import TCPIPSocketSession
 from bedkeeper.api.broker.v1.broker_service_pb2 import Command
 from bedkeeper.api.inventory.v1 import instrument_pb2 as api
 from bedkeeper.contract.timestamps import to_duration
-from bedkeeper_broker.conversations import Debt, Exchange, Text
 from bedkeeper_broker.frames import Frames
-from bedkeeper_broker.lines import SerialLine, VisaLine
+from bedkeeper_broker.protocols import Debt, Exchange, Text
+from bedkeeper_broker.transports import SerialLine, VisaLine
 from bedkeeper_simulation.instruments import on_socket, on_terminal
 
 every_line = pytest.mark.parametrize("kind", ["serial", "visa serial", "socket", "serial url"])

@@ -15,8 +15,8 @@ from bedkeeper.api.leases.v1.lease_service_pb2 import CheckPinRequest, GetLeaseR
 from bedkeeper_common.callers import Caller
 from bedkeeper_definitions.files import read_definition
 from bedkeeper_definitions.model import Call, Definition
-from bedkeeper_dispatch.collaborators import Collaborators
-from bedkeeper_dispatch.link import Link
+from bedkeeper_dispatch.dependencies import Collaborators
+from bedkeeper_dispatch.gateway_client import Link
 from bedkeeper_dispatch.rules import disturbances, rights
 from bedkeeper_dispatch.rules.actors import actor_of
 from bedkeeper_dispatch.rules.outcomes import Premises

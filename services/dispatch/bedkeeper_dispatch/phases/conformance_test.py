@@ -5,7 +5,7 @@ from uuid import uuid4
 
 from bedkeeper.api.dispatch.v1 import job_pb2 as api
 from bedkeeper.contract.enums import word_for
-from bedkeeper_dispatch.course import Course, NotSent
+from bedkeeper_dispatch.claimed_job import Course, NotSent
 from bedkeeper_dispatch.phases.sending import bundle_values, gateway_time, journal_values
 from bedkeeper_dispatch.rules.conformance import Trial, shown_by
 from bedkeeper_dispatch.rules.replies import Reply, quote
