@@ -23,7 +23,7 @@ from pydantic import (
 
 from bedkeeper.contract.loopback import is_loopback
 from bedkeeper.errors import InvalidArgument
-from bedkeeper_common.durations import Span
+from bedkeeper_common.durations import PositiveDuration
 from bedkeeper_gateway.tasks.isolation import Method
 
 PYTEST = (
@@ -131,9 +131,9 @@ class Runner(_Section):
     command: tuple[str, ...] = Field(default=PYTEST, min_length=1)
     # If set, the payload is one file of this name, and no archive.
     file: str = Field(default="", pattern=r"^(\w[\w.-]*)?$")
-    time_limit: Span = timedelta(hours=1)
-    longest_time_limit: Span = timedelta(hours=24)
-    time_to_stop: Span = timedelta(seconds=20)
+    time_limit: PositiveDuration = timedelta(hours=1)
+    longest_time_limit: PositiveDuration = timedelta(hours=24)
+    time_to_stop: PositiveDuration = timedelta(seconds=20)
     user: str = ""
     env: dict[str, str] = {}
     share_logins: bool = True
@@ -149,14 +149,14 @@ class Isolation(_Section):
 
 class Probes(_Section):
     allowed: tuple[str, ...] = ("show", "get")
-    timeout: Span = timedelta(seconds=20)
+    timeout: PositiveDuration = timedelta(seconds=20)
 
 
 class Change(_Section):
     devices: tuple[str, ...] = Field(min_length=1)
     commands: tuple[str, ...] = Field(min_length=1)
     parameters: dict[str, re.Pattern[str]] = {}
-    time_limit: Span = timedelta(hours=1)
+    time_limit: PositiveDuration = timedelta(hours=1)
 
     @model_validator(mode="after")
     def _parameters_are_declared(self) -> Self:
@@ -174,7 +174,7 @@ class Config(_Section):
     insecure: bool = False
     state: FilePath = Path("state")
     keys: FilePath = Path("keys.toml")
-    lease_ttl: Span = timedelta(minutes=5)
+    lease_ttl: PositiveDuration = timedelta(minutes=5)
     forbidden: tuple[re.Pattern[str], ...] = ()
     runner: Runner = Runner()
     isolation: Isolation = Isolation()

@@ -20,7 +20,7 @@ def checked_text(text: str, name: str, limit: int) -> str:
 
 
 def checked_duration(duration: Duration, name: str) -> timedelta:
-    """A span that is positive and small enough to add to a date."""
+    """A duration that is positive and small enough to add to a date."""
     if duration.seconds > _LONGEST_DURATION.total_seconds():
         raise LimitExceeded(f"The {name} is over 100 years. Give a shorter one.")
     if duration.seconds < 0 or duration.nanos < 0 or not duration.ToTimedelta():

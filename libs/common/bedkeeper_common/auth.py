@@ -13,7 +13,7 @@ from bedkeeper_common import logs, tokens
 from bedkeeper_common.callers import ON_BEHALF_OF, Caller
 
 POLL_PERIOD = timedelta(seconds=2)
-_MOST_VERIFIED = 4096
+_MAX_CACHED_TOKENS = 4096
 # What a caller can repeat at will, such as a made-up key id, must not turn into a flood of calls to identity.
 _SHORTEST_REFRESH_GAP = timedelta(milliseconds=250)
 
@@ -37,22 +37,22 @@ class Authenticator:
         self._refreshing = asyncio.Lock()
         self._refreshed_at = -float("inf")
         self._failing = False
-        self._own_refusal = ""
+        self._service_token_error = ""
         self._verified: dict[str, tokens.Claims] = {}
         # Ids that identity has been asked about. Only tokens that this lab signed get here, so it stays small.
-        self._asked_about: set[str] = set()
-        self._adopt(last_seen or Trust())
+        self._rechecked_ids: set[str] = set()
+        self._set_trust(last_seen or Trust())
 
     async def authenticate(self, metadata: Mapping[str, str | bytes]) -> Caller:
-        if self._own_refusal:
-            raise ServiceTokenRefused(self._own_refusal)
+        if self._service_token_error:
+            raise ServiceTokenRefused(self._service_token_error)
         header = str(metadata.get("authorization", ""))
         claims = self._verified.get(header) or await self._verify(header)
         caller = claims.caller
         if claims.expires_at <= datetime.now(UTC):
             raise Unauthenticated("The token has expired. Ask an admin for a new one.")
         if not self._is_valid(caller.token_id):
-            await self._ask_about(caller.token_id)
+            await self._recheck_token(caller.token_id)
         if AFTER_LOST_ANSWER in metadata:
             caller = replace(caller, has_lost_an_answer=True)
         if caller.service is not None:
@@ -67,12 +67,12 @@ class Authenticator:
         While identity is down it gives the rights last seen, and raises `Unavailable` where it would give None.
         """
         await self.refresh()
-        if self._own_refusal:
-            raise ServiceTokenRefused(self._own_refusal)
+        if self._service_token_error:
+            raise ServiceTokenRefused(self._service_token_error)
         has_token = self._valid is None or (name in self._expiries and self._expiries[name] > datetime.now(UTC))
         if has_token and name in self._users:
             return self._users[name]
-        self._require_answer(f"The user {name[:80]!r}")
+        self._require_identity_reachable(f"The user {name[:80]!r}")
         return None
 
     async def keep_fresh(self) -> None:
@@ -96,15 +96,18 @@ class Authenticator:
         try:
             trust = await self._fetch(0 if self._valid is None else self._version)
         except BedkeeperError as error:
-            if isinstance(error, ServiceTokenRefused) and not self._own_refusal:
-                self._own_refusal, self._failing = error.message, False  # So that it is logged after an outage too.
+            if isinstance(error, ServiceTokenRefused) and not self._service_token_error:
+                self._service_token_error, self._failing = (
+                    error.message,
+                    False,
+                )  # So that it is logged after an outage too.
             if not self._failing:
                 logs.warning("trust_refresh_failed", reason=error.reason, message=error.message)
             self._failing = True
             return
-        self._failing, self._own_refusal = False, ""
+        self._failing, self._service_token_error = False, ""
         if trust is not None:
-            self._adopt(trust)
+            self._set_trust(trust)
 
     async def _verify(self, header: str) -> tokens.Claims:
         scheme, _, token = header.partition(" ")
@@ -113,8 +116,8 @@ class Authenticator:
         if (key_id := tokens.key_id_of(token)) not in self._public_keys:
             await self.refresh()  # The key may be newer than the last poll.
             if key_id not in self._public_keys:
-                self._require_answer("The token")
-        if len(self._verified) >= _MOST_VERIFIED:
+                self._require_identity_reachable("The token")
+        if len(self._verified) >= _MAX_CACHED_TOKENS:
             self._verified.clear()
         self._verified[header] = claims = tokens.verify(token, self._public_keys)
         return claims
@@ -122,15 +125,15 @@ class Authenticator:
     def _is_valid(self, token_id: str) -> bool:
         return token_id not in self._revoked and (self._valid is None or token_id in self._valid)
 
-    async def _ask_about(self, token_id: str) -> None:
+    async def _recheck_token(self, token_id: str) -> None:
         """Returns if the token is only newer than the last poll, and raises otherwise."""
-        if token_id not in self._revoked and token_id not in self._asked_about:
+        if token_id not in self._revoked and token_id not in self._rechecked_ids:
             await self.refresh(at_once=True)
             if self._is_valid(token_id):
                 return
-            self._require_answer("The token")
+            self._require_identity_reachable("The token")
             # A token is on record before anyone has it, so asking again would change nothing.
-            self._asked_about.add(token_id)
+            self._rechecked_ids.add(token_id)
         if token_id in self._revoked:
             raise Unauthenticated("The token has been revoked. Ask an admin for a new one.")
         raise Unauthenticated(
@@ -138,13 +141,13 @@ class Authenticator:
             "Ask an admin for a new one."
         )
 
-    def _require_answer(self, what: str) -> None:
+    def _require_identity_reachable(self, what: str) -> None:
         if self._failing:
             raise Unavailable(
-                self._own_refusal or f"{what} cannot be checked until the identity service answers. Try again."
+                self._service_token_error or f"{what} cannot be checked until the identity service answers. Try again."
             )
 
-    def _adopt(self, trust: Trust) -> None:
+    def _set_trust(self, trust: Trust) -> None:
         valid = trust.valid_tokens
         self._version = trust.version
         self._public_keys = dict(trust.public_keys)

@@ -35,7 +35,7 @@ class Caller:
 
     @cached_property
     def name(self) -> str:
-        """Who answers for the call. A user's name holds no colon, so the two kinds never collide."""
+        """Who is responsible for the call. A user's name holds no colon, so the two kinds never collide."""
         return self.user.name or f"service:{self.service}"
 
     @property

@@ -33,8 +33,8 @@ CONNECTION_LOST = (
     asyncpg.InsufficientResourcesError,
     asyncpg.ReadOnlySQLTransactionError,
 )
-# All that opening or tidying a connection can raise. asyncpg calls it an internal error when the server has said its
-# last words on an idle connection, and when no host is yet the primary that the URL asks for.
+# All that opening or resetting a connection can raise. asyncpg calls it an internal error when the server has sent a
+# fatal error on an idle connection, and when no host is yet the primary that the URL asks for.
 _ANY_FAILURE = (OSError, asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.InternalClientError)
 _TEXT_NOT_STORABLE = (asyncpg.CharacterNotInRepertoireError, asyncpg.UntranslatableCharacterError)
 _STATEMENT_MISPLACED = (asyncpg.DuplicatePreparedStatementError, asyncpg.InvalidSQLStatementNameError)
@@ -48,30 +48,30 @@ class Database:
         self._pool = pool
         self.schema = schema
         # The last one used. Giving it back to the pool and taking it again costs more than a short statement.
-        self._kept: Connection | None = None
+        self._cached: Connection | None = None
         self._waiting = 0
-        # With no room for its log, PostgreSQL says so to one caller and stops. The others should hear it too.
+        # With no room for its log, PostgreSQL says so to one caller and stops. Later callers get the same cause.
         self.stopped_on_full_disk = False
 
     def reading(self) -> AbstractAsyncContextManager[Connection]:
         """A connection for statements that change nothing. Losing it is `Unavailable`."""
-        return _Loan(self, may_write=False)
+        return _AcquiredConnection(self, may_write=False)
 
     def writing(self) -> AbstractAsyncContextManager[Connection]:
         """A connection for one statement that commits by itself. Losing it is `OutcomeUnknown`."""
-        return _Loan(self, may_write=True)
+        return _AcquiredConnection(self, may_write=True)
 
     @asynccontextmanager
     async def transaction(self) -> AsyncIterator[Connection]:
         async with self.writing() as connection, connection.transaction():
             yield connection
 
-    async def lend(self) -> Connection:
-        kept, self._kept = self._kept, None
-        if kept is not None:
-            if _is_usable(kept):
-                return kept
-            await self._release(kept)
+    async def acquire(self) -> Connection:
+        cached, self._cached = self._cached, None
+        if cached is not None:
+            if _is_usable(cached):
+                return cached
+            await self._return_to_pool(cached)
         self._waiting += 1
         try:
             async with asyncio.timeout(_POOL_TIMEOUT.total_seconds()):
@@ -81,11 +81,11 @@ class Database:
         finally:
             self._waiting -= 1
 
-    async def take_back(self, connection: Connection, *, is_clean: bool) -> None:
-        if is_clean and self._kept is None and not self._waiting:
-            self._kept = connection
+    async def release(self, connection: Connection, *, is_clean: bool) -> None:
+        if is_clean and self._cached is None and not self._waiting:
+            self._cached = connection
         else:
-            await self._release(connection)
+            await self._return_to_pool(connection)
 
     def unavailable(self, error: BaseException) -> Unavailable:
         if self.stopped_on_full_disk or isinstance(error, asyncpg.DiskFullError):
@@ -98,29 +98,29 @@ class Database:
         what = f"{_DISK_FULL}, and it stopped" if self.stopped_on_full_disk else "The database went away"
         return OutcomeUnknown(f"{what} during the call. Repeat it with the same request id.")
 
-    async def _release(self, connection: Connection) -> None:
+    async def _return_to_pool(self, connection: Connection) -> None:
         with suppress(*_ANY_FAILURE):  # The pool has then closed it.
             await self._pool.release(connection)
 
 
-class _Loan(AbstractAsyncContextManager[Connection]):
+class _AcquiredConnection(AbstractAsyncContextManager[Connection]):
     def __init__(self, database: Database, *, may_write: bool) -> None:
         self._database = database
         self._may_write = may_write
 
     async def __aenter__(self) -> Connection:
-        self._connection = await self._database.lend()
+        self._connection = await self._database.acquire()
         return self._connection
 
     async def __aexit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
         if error is None:
             self._database.stopped_on_full_disk = False
-            await self._database.take_back(self._connection, is_clean=True)
+            await self._database.release(self._connection, is_clean=True)
             return
         is_lost = isinstance(error, CONNECTION_LOST) or (
             isinstance(error, asyncpg.InterfaceError | asyncpg.InternalClientError) and not _is_usable(self._connection)
         )
-        await self._database.take_back(self._connection, is_clean=False)
+        await self._database.release(self._connection, is_clean=False)
         if any(
             isinstance(each, asyncpg.DiskFullError) and each.severity_en == "PANIC" for each in (error, error.__cause__)
         ):
@@ -152,7 +152,7 @@ async def connect(settings: DatabaseSettings, schema: str) -> AsyncIterator[Data
             server_settings={"application_name": f"bedkeeper-{schema}"}
             | ({} if settings.database_pooler else _SESSION),
             init=_use_json,
-            reset=_keep_session,
+            reset=_skip_reset,
         )
     except (*_ANY_FAILURE, ValueError) as error:
         if isinstance(error, asyncpg.ProtocolViolationError) and "startup parameter" in str(error):
@@ -172,7 +172,7 @@ async def connect(settings: DatabaseSettings, schema: str) -> AsyncIterator[Data
 
 
 async def _shares_sessions(database: Database, settings: DatabaseSettings) -> bool:
-    """Whether a pooler lends one session to several clients, so that one could run another's prepared statement."""
+    """Whether a pooler gives one session to several clients, so that one could run another's prepared statement."""
     # Statements without arguments are not prepared. Their status, such as "SELECT 1", counts the rows.
     async with database.reading() as first:
         if await first.execute(f"SELECT WHERE pg_backend_pid() = {first.get_server_pid()}") == "SELECT 1":
@@ -216,7 +216,7 @@ def to_json(value: object) -> str:
     return orjson.dumps(value, default=timedelta.total_seconds).decode()
 
 
-async def _keep_session(_: "asyncpg.Connection[asyncpg.Record]") -> None:
+async def _skip_reset(_: "asyncpg.Connection[asyncpg.Record]") -> None:
     """Replaces the pool's reset query, a round trip at each release. No query here leaves session state behind."""
 
 

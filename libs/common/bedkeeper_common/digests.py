@@ -1,4 +1,4 @@
-"""Names for messages."""
+"""Digests of protobuf messages."""
 
 import hashlib
 from typing import TypeVar
@@ -14,7 +14,7 @@ def digest_of(message: Message) -> str:
 
 
 def arguments_digest(request: Message) -> str:
-    """Tells a repeat from a reuse of its request id, by another RPC too."""
+    """Equal for a repeat of a request, and different if its request id is reused with other arguments or RPC."""
     return f"{request.DESCRIPTOR.name}:{digest_of(request)}"
 
 

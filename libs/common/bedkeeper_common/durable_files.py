@@ -37,7 +37,7 @@ def try_lock(path: Path, kind: int = fcntl.LOCK_EX) -> BinaryIO | None:
 
 
 def is_locked(path: Path) -> bool:
-    # Shared, so that two who look at once do not take each other for the holder.
+    # Shared, so that two concurrent checks do not mistake each other for the holder.
     file = try_lock(path, fcntl.LOCK_SH)
     if file is not None:
         file.close()

@@ -9,11 +9,11 @@ from bedkeeper.contract.durations import parse_duration
 from bedkeeper.errors import InvalidArgument
 
 
-def _as_typed(value: object) -> timedelta:
+def _parse(value: object) -> timedelta:
     try:
         return value if isinstance(value, timedelta) else parse_duration(str(value))
     except InvalidArgument as error:
         raise ValueError(error.message) from error
 
 
-Span = Annotated[timedelta, BeforeValidator(_as_typed), Field(gt=timedelta(0), le=timedelta(days=3650))]
+PositiveDuration = Annotated[timedelta, BeforeValidator(_parse), Field(gt=timedelta(0), le=timedelta(days=3650))]

@@ -18,7 +18,7 @@ _SHUTDOWN_GRACE_S = 5
 class _Server(uvicorn.Server):
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
-        """They belong to the process's owner."""
+        """Leave signal handling to the program that runs this server."""
         yield
 
 

@@ -31,7 +31,7 @@ def call(**fields: object) -> None:
 
 
 def _write_calls() -> None:
-    """Those of one turn of the event loop, in one write."""
+    """Write all call lines from one iteration of the event loop at once."""
     now = datetime.now(UTC).isoformat(timespec="milliseconds")
     head = {"time": now, "level": "info", "service": _service, "event": "call"}
     lines = b"".join([orjson.dumps(head | fields, option=orjson.OPT_APPEND_NEWLINE) for fields in _unwritten])

@@ -10,7 +10,7 @@ from bedkeeper.errors import InvalidArgument
 
 DEFAULT_PAGE_SIZE = 100
 MAX_PAGE_SIZE = 1000
-_SEAL_BYTES = 8
+_CHECKSUM_BYTES = 8
 
 _Row = TypeVar("_Row")
 
@@ -23,7 +23,7 @@ class Page:
     scope: str
 
     def token(self, cursor: str) -> str:
-        return base64.urlsafe_b64encode(_seal(self.scope, cursor) + cursor.encode()).decode()
+        return base64.urlsafe_b64encode(_checksum(self.scope, cursor) + cursor.encode()).decode()
 
     def cut(self, rows: Sequence[_Row], cursor_of: Callable[[_Row], object]) -> tuple[Sequence[_Row], str]:
         """Split `size + 1` fetched rows into this page and the next page's token."""
@@ -37,16 +37,16 @@ def page_of(page_size: int, page_token: str, scope: str, *, most: int = MAX_PAGE
     size = min(page_size or DEFAULT_PAGE_SIZE, most)
     if not page_token:
         return Page(size, "", scope)
-    foreign = InvalidArgument("The page token belongs to another list or filter. Start again from the first page.")
+    wrong_list = InvalidArgument("The page token belongs to another list or filter. Start again from the first page.")
     try:
         raw = base64.urlsafe_b64decode(page_token)
-        cursor = raw[_SEAL_BYTES:].decode()
+        cursor = raw[_CHECKSUM_BYTES:].decode()
     except ValueError as error:
-        raise foreign from error
-    if raw[:_SEAL_BYTES] != _seal(scope, cursor):
-        raise foreign
+        raise wrong_list from error
+    if raw[:_CHECKSUM_BYTES] != _checksum(scope, cursor):
+        raise wrong_list
     return Page(size, cursor, scope)
 
 
-def _seal(scope: str, cursor: str) -> bytes:
-    return hashlib.sha256(f"{scope}\0{cursor}".encode()).digest()[:_SEAL_BYTES]
+def _checksum(scope: str, cursor: str) -> bytes:
+    return hashlib.sha256(f"{scope}\0{cursor}".encode()).digest()[:_CHECKSUM_BYTES]

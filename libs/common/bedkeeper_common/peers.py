@@ -1,4 +1,4 @@
-"""Calls from one service to another: credentials, deadlines, and a definite no told apart from a lost answer."""
+"""Calls from one service to another: credentials, deadlines, and separate errors for refusals and lost answers."""
 
 import asyncio
 from collections.abc import AsyncGenerator

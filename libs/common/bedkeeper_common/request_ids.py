@@ -66,7 +66,7 @@ async def once(
         async with database.transaction() as connection:
             if not key.request_id:
                 return await change(connection)
-            if (earlier := await _take_turn(connection, database.schema, key)) is not None:
+            if (earlier := await _lock_and_find_answer(connection, database.schema, key)) is not None:
                 return answer_type.FromString(earlier)
             answer = await change(connection)
             await _save(connection, database.schema, key, key.digest, answer.SerializeToString())
@@ -84,7 +84,7 @@ async def keeping_refusal(
     except Refused as refusal:
         if key.keeps_refusal:
             async with database.transaction() as connection:
-                if (earlier := await _take_turn(connection, database.schema, key)) is not None:
+                if (earlier := await _lock_and_find_answer(connection, database.schema, key)) is not None:
                     return answer_type.FromString(earlier)
                 await _save(connection, database.schema, key, _REFUSED + key.digest, encoded(refusal))
         raise
@@ -100,7 +100,7 @@ async def earlier_answer(connection: Connection, schema: str, key: RequestKey) -
     return bytes(earlier["answer"])
 
 
-async def _take_turn(connection: Connection, schema: str, key: RequestKey) -> bytes | None:
+async def _lock_and_find_answer(connection: Connection, schema: str, key: RequestKey) -> bytes | None:
     # A duplicate that arrives at the same time waits here, and then finds the answer.
     await connection.execute(_LOCK_REQUEST, f"{schema} {key.requester} {key.request_id}")
     return await earlier_answer(connection, schema, key)

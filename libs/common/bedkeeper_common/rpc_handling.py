@@ -86,16 +86,16 @@ class _Method:
             raise not_available()
         return call.caller
 
-    async def _recheck(self, call: "_Call", at_first: Caller) -> None:
+    async def _recheck(self, call: "_Call", original_caller: Caller) -> None:
         # The policy does not know all that the request needed, such as a priority. A repeat is judged afresh.
-        if not (await self._admit(call)).has_all_rights_of(at_first):
+        if not (await self._admit(call)).has_all_rights_of(original_caller):
             raise Unavailable("Your rights have changed. Call again: nothing is lost.")
 
-    async def _recheck_change(self, call: "_Call", at_first: Caller) -> None:
+    async def _recheck_change(self, call: "_Call", original_caller: Caller) -> None:
         try:
-            await self._recheck(call, at_first)
+            await self._recheck(call, original_caller)
         except BedkeeperError as error:
-            # Its turn may have just come, so this is no definite refusal.
+            # The request may have just been granted, so this is not a definite refusal.
             raise OutcomeUnknown(f"The call was stopped, and may have taken effect. {error.message}") from error
 
     def _parse(self, arguments: bytes) -> Message:

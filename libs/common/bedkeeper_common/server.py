@@ -46,7 +46,7 @@ _ServerSettings = TypeVar("_ServerSettings", bound=ServerSettings)
 
 @dataclass(frozen=True)
 class App:
-    """What a service's `assemble` function gives: its servicers, and who vouches for their callers."""
+    """What a service's `assemble` function gives: its servicers, and the authenticator of their callers."""
 
     servicers: Mapping[ServiceDescriptor, object]
     authenticator: Authenticator
@@ -125,14 +125,14 @@ async def serving(
         await checks.set(name, health_pb2.HealthCheckResponse.SERVING)
     await server.start()
     try:
-        async with background(app.streams.keep_checking()), AsyncExitStack() as others:
+        async with background(app.streams.keep_checking()), AsyncExitStack() as side_servers:
             if settings.metrics_listen:
                 from bedkeeper_common.http import serving_http
 
                 exporter = metrics.exporter(app.read_state)
-                await others.enter_async_context(serving_http(exporter, settings.metrics_listen, settings))
+                await side_servers.enter_async_context(serving_http(exporter, settings.metrics_listen, settings))
             if settings.health_listen:
-                await others.enter_async_context(_serving_health(checks, settings.health_listen))
+                await side_servers.enter_async_context(_serving_health(checks, settings.health_listen))
             yield port
     finally:
         app.streams.end_all()

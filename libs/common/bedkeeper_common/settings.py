@@ -43,7 +43,7 @@ class ServerSettings(Settings):
         return Transport(self.ca, self.insecure)
 
     @model_validator(mode="after")
-    def _tokens_stay_private(self) -> Self:
+    def _require_tls_off_loopback(self) -> Self:
         if (self.tls_cert is None) != (self.tls_key is None):
             raise ValueError("give both BEDKEEPER_TLS_CERT and BEDKEEPER_TLS_KEY, or neither")
         if not (is_loopback(self.listen) or self.tls_cert or self.insecure):
@@ -55,11 +55,11 @@ class ServerSettings(Settings):
 
 
 class PeerSettings(ServerSettings):
-    """For every service but identity, which needs no one's word to verify a token."""
+    """For every service but identity, which verifies tokens by itself."""
 
     identity_address: str
     service_token: SecretStr
-    # Takes the place of service_token.
+    # Read instead of service_token.
     service_token_file: Path | None = None
 
     @model_validator(mode="before")

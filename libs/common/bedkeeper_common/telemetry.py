@@ -55,8 +55,8 @@ def enter_trace(metadata: Mapping[str, str | bytes]) -> str:
     if not trace_id and _TRACEPARENT in metadata:
         with suppress(ValueError, IndexError):
             trace_id = int(str(metadata[_TRACEPARENT]).split("-")[1][:_TRACE_ID_DIGITS], 16)
-    _trace_id.set(spelled := f"{trace_id or random.getrandbits(128):032x}")
-    return spelled
+    _trace_id.set(hex_id := f"{trace_id or random.getrandbits(128):032x}")
+    return hex_id
 
 
 def current_trace_id() -> str:

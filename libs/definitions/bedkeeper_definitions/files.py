@@ -24,7 +24,7 @@ class _Loader(yaml.CSafeLoader):
         return mapping
 
 
-def claims_to_be_one(content: bytes) -> bool:
+def looks_like_definition(content: bytes) -> bool:
     # Without its NULs, UTF-16 reads as ASCII.
     return SCHEMA.partition("@")[0].encode() + b"@" in content[:MAX_BYTES].replace(b"\0", b"")
 

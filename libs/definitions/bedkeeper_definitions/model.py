@@ -1,4 +1,4 @@
-"""Every word that is particular to one kind of gateway."""
+"""The model of an executor definition: the tool names, fields and values that one kind of gateway uses."""
 
 import re
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ from pydantic import (
 )
 
 from bedkeeper.contract.keys import fold
-from bedkeeper_common.durations import Span
+from bedkeeper_common.durations import PositiveDuration
 
 SCHEMA = "executor-definition@1"
 JOB_BUILD, SEAT_ADDRESSES = "${job.build}", "${seat.addresses}"
@@ -74,7 +74,7 @@ class Call(Part):
     bind: dict[str, str] = {}
     # More of those, from a version of the gateway on.
     bind_since: dict[Version, dict[str, str]] = {}
-    timeout: Span = timedelta(seconds=60)
+    timeout: PositiveDuration = timedelta(seconds=60)
 
     @property
     def sources(self) -> set[str]:
@@ -98,7 +98,7 @@ class Lease(Part):
     release: Call
     # From the answer to acquire. Each is bound as "lease.<name>".
     values: dict[str, Pointer]
-    keep_every: Span = timedelta(seconds=60)
+    keep_every: PositiveDuration = timedelta(seconds=60)
     # True in the answer to acquire if the holder had the lease already.
     renewed: Pointer | None = None
 
@@ -211,6 +211,8 @@ class Probe(Part):
 
 
 class Seat(Part):
+    """An entry of `seats`: maps a device index at the gateway to a device in the manifest."""
+
     index: int = Field(ge=0)
     device: Word
     # All of them if absent.
@@ -285,7 +287,7 @@ class Definition(Part):
     change: ChangeCall | None = None
 
     # From the commit of an attempt to its not_after.
-    deadline: Span = timedelta(minutes=2)
+    deadline: PositiveDuration = timedelta(minutes=2)
     clock_skew_ms: int = Field(ge=0, le=3_600_000)
     retry_safety: Literal["never_resend"]
     read_retry_when: tuple[RetryWhen, ...] = ()
@@ -304,7 +306,7 @@ class Definition(Part):
         return self.cancel is not None or "time_limit_s" in self.submit.sources
 
     def contradictions(self) -> Iterator[tuple[str, str]]:
-        """Each with its JSON pointer."""
+        """The fields that conflict with each other, as pairs of a JSON pointer and a message."""
         leased = {LEASE_VALUE + name for name in self.lease.values}
         changing = {"change", "parameters"} if self.change and self.change.documents is None else {"bundle"}
         # What each call must bind, and what else it may.
@@ -338,8 +340,8 @@ class Definition(Part):
                 yield f"{pointer}/tool", "This tool is among refused_tools."
             if call.tool in submitting and pointer not in ("/submit", "/change"):
                 yield f"{pointer}/tool", "This call is repeated freely, so it cannot be the tool that submits."
-        for place, seat in enumerate(self.seats):
+        for position, seat in enumerate(self.seats):
             if unknown := set(seat.probes or ()) - self.probes.keys():
-                yield f"/seats/{place}/probes", f"There is no probe {min(unknown)}."
-            if any(seat.index == other.index or seat.device == other.device for other in self.seats[:place]):
-                yield f"/seats/{place}", "An earlier seat has the same index or device."
+                yield f"/seats/{position}/probes", f"There is no probe {min(unknown)}."
+            if any(seat.index == other.index or seat.device == other.device for other in self.seats[:position]):
+                yield f"/seats/{position}", "An earlier seat has the same index or device."

@@ -8,7 +8,7 @@ from bedkeeper.api.dispatch.v1.dispatch_service_pb2 import DESCRIPTOR
 from bedkeeper_common import server
 from bedkeeper_common.callers import Service
 from bedkeeper_common.database import connect
-from bedkeeper_common.durations import Span
+from bedkeeper_common.durations import PositiveDuration
 from bedkeeper_common.migrations import migrate
 from bedkeeper_common.peers import Peer
 from bedkeeper_common.settings import ServiceSettings
@@ -25,9 +25,9 @@ class Settings(ServiceSettings):
     leases_address: str
     inventory_address: str
     gateway_adapter_address: str
-    job_read_every: Span = timedelta(seconds=1)
-    job_patience: Span = timedelta(minutes=2)
-    job_claim_for: Span = timedelta(seconds=6)
+    job_read_every: PositiveDuration = timedelta(seconds=1)
+    job_patience: PositiveDuration = timedelta(minutes=2)
+    job_claim_for: PositiveDuration = timedelta(seconds=6)
 
 
 async def assemble(stack: AsyncExitStack, settings: Settings) -> server.App:

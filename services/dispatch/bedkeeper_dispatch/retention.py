@@ -32,7 +32,7 @@ async def _certifying_jobs(others: Collaborators, caller: Caller) -> list[str]:
             request = GetDocumentRequest(reference=version.name)
             content = (await others.inventory.read(others.document_api.GetDocument, request, caller)).content
             with suppress(InvalidDocument):
-                premises = definition_in(content).premises.values() if files.claims_to_be_one(content) else ()
+                premises = definition_in(content).premises.values() if files.looks_like_definition(content) else ()
                 cited += filter(None, (as_id(certificate.evidence) for certificate in premises))
         if not page.next_page_token:
             return cited

@@ -141,7 +141,7 @@ class Publisher:
         if name == MANIFEST:
             manifest = await asyncio.to_thread(read_manifest, content, report)
             return Draft(name, content, report, manifest, (await self._catalog.present())[0])
-        if definitions.claims_to_be_one(content):
+        if definitions.looks_like_definition(content):
             return await asyncio.to_thread(_definition_draft, name, content)
         if SCHEMA.encode() in content:
             report.warn(

@@ -10,7 +10,7 @@ from bedkeeper.api.leases.v1.lease_service_pb2 import DESCRIPTOR
 from bedkeeper_common import server
 from bedkeeper_common.callers import Service
 from bedkeeper_common.database import connect, listen
-from bedkeeper_common.durations import Span
+from bedkeeper_common.durations import PositiveDuration
 from bedkeeper_common.migrations import migrate
 from bedkeeper_common.settings import ServiceSettings
 from bedkeeper_common.streams import Streams
@@ -29,7 +29,7 @@ from bedkeeper_leases.watching import Watches
 
 class Settings(ServiceSettings):
     lease_terms: dict[str, terms.Terms] = Field(default_factory=dict)
-    confirm_within: Span = timedelta(seconds=60)
+    confirm_within: PositiveDuration = timedelta(seconds=60)
     hide_holders: bool = False
     synchronous_replication: bool = False
 

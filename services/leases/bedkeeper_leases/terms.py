@@ -6,7 +6,7 @@ from typing import Self
 
 from pydantic import BaseModel, ConfigDict, model_validator
 
-from bedkeeper_common.durations import Span
+from bedkeeper_common.durations import PositiveDuration
 
 SHORTEST_TTL = timedelta(seconds=2)
 
@@ -15,13 +15,13 @@ class Terms(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     # 2 h, or per_grant if that is shorter.
-    default: Span | None = None
-    per_grant: Span = timedelta(hours=8)
-    total: Span = timedelta(hours=24)
+    default: PositiveDuration | None = None
+    per_grant: PositiveDuration = timedelta(hours=8)
+    total: PositiveDuration = timedelta(hours=24)
     # For a heartbeat lease that names none.
-    ttl: Span = timedelta(seconds=30)
+    ttl: PositiveDuration = timedelta(seconds=30)
     # How long a holder has to yield to maintenance.
-    grace: Span = timedelta(seconds=30)
+    grace: PositiveDuration = timedelta(seconds=30)
     # Whether a heartbeat lease may refuse to be pre-empted.
     may_opt_out: bool = True
 
