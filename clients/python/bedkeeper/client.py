@@ -14,6 +14,7 @@ from bedkeeper.api.orchestrator.v1 import orchestrator_service_pb2 as api
 from bedkeeper.api.orchestrator.v1 import run_pb2
 from bedkeeper.bookings import Booking
 from bedkeeper.contract import keys
+from bedkeeper.contract.limits import MAX_PAGE_SIZE
 from bedkeeper.contract.usage import Usage, usage_of
 from bedkeeper.errors import BedkeeperError, InvalidArgument, NotFound
 from bedkeeper.holding.acquiring import acquire_bed
@@ -38,7 +39,7 @@ from bedkeeper.resources.options import (
     span_of,
 )
 from bedkeeper.resources.users import Users
-from bedkeeper.transport.connection import LARGEST_PAGE, Connection
+from bedkeeper.transport.connection import Connection
 from bedkeeper.transport.target import find_target
 
 
@@ -83,7 +84,7 @@ class Client:
         query = run_pb2.BedSearch(need=need_of(need))
         rows: list[BedMatch] = []
         while len(rows) < limit:
-            query.page_size = min(limit - len(rows), LARGEST_PAGE)
+            query.page_size = min(limit - len(rows), MAX_PAGE_SIZE)
             page = self.start_run(run_pb2.Parameters(bed_search=query)).run.result.search
             rows += page.beds
             if not page.next_page_token:
@@ -164,7 +165,7 @@ class Client:
     def beds(self) -> api.ListBedsResponse:
         """Every bed by name, and the held keys that the manifest lacks."""
         listing = api.ListBedsResponse()
-        for page in self._connection.pages(api.ListBedsRequest(page_size=LARGEST_PAGE), api.ListBedsResponse):
+        for page in self._connection.pages(api.ListBedsRequest(page_size=MAX_PAGE_SIZE), api.ListBedsResponse):
             listing.MergeFrom(page)
         listing.ClearField("next_page_token")
         return listing

@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
+from bedkeeper.contract.limits import MAX_PAGE_SIZE
 from bedkeeper.errors import InvalidArgument
 
 DEFAULT_PAGE_SIZE = 100
-MAX_PAGE_SIZE = 1000
 _CHECKSUM_BYTES = 8
 
 _Row = TypeVar("_Row")

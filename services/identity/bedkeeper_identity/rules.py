@@ -4,12 +4,12 @@ import re
 from datetime import timedelta
 
 from bedkeeper.api.identity.v1 import identity_service_pb2 as api
+from bedkeeper.contract.limits import HIGHEST_PRIORITY
 from bedkeeper.errors import InvalidArgument, LimitExceeded
 
 DEFAULT_TOKEN_LIFETIME = timedelta(days=90)
 # A hub must not stop because nobody renewed a service's token. It can be revoked like any other.
 SERVICE_TOKEN_LIFETIME = timedelta(days=3650)
-HIGHEST_PRIORITY = 1000
 _DEFAULT_FEATURES = (api.FEATURE_BEDS, api.FEATURE_JOBS)
 # The name also goes into a gateway's actor header, which takes no other characters.
 _NAME = re.compile(r"[a-z0-9][a-z0-9._@-]{0,63}")

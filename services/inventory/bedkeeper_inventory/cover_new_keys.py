@@ -5,6 +5,7 @@ import asyncio
 from bedkeeper.api.leases.v1.lease_service_pb2 import CoverNewKeysRequest, ListKeysRequest
 from bedkeeper.api.leases.v1.lease_service_pb2_grpc import LeaseServiceStub
 from bedkeeper.contract import keys
+from bedkeeper.contract.limits import MAX_KEYS_PAGE_SIZE
 from bedkeeper.errors import OutcomeUnknown, Unavailable
 from bedkeeper_common.callers import Caller
 from bedkeeper_common.database import Connection
@@ -14,7 +15,6 @@ from bedkeeper_inventory.manifest.model import Manifest
 from bedkeeper_inventory.manifest.new_keys import cover_for
 from bedkeeper_inventory.manifest.report import Report
 
-_KEYS_PAGE = 10_000
 _KEYS_SHOWN = 5
 
 
@@ -54,7 +54,7 @@ class Covering:
             )
 
     async def _keys_in_use(self, caller: Caller) -> list[str]:
-        leases, request = self._peer(), ListKeysRequest(prefixes=keys.DEVICES, page_size=_KEYS_PAGE)
+        leases, request = self._peer(), ListKeysRequest(prefixes=keys.DEVICES, page_size=MAX_KEYS_PAGE_SIZE)
         found: list[str] = []
         while True:
             page = await leases.read(LeaseServiceStub(leases.channel).ListKeys, request, caller)

@@ -8,6 +8,7 @@ from bedkeeper.api.identity.v1.identity_service_pb2 import FEATURE_MAINTENANCE
 from bedkeeper.api.leases.v1 import lease_pb2 as api
 from bedkeeper.api.leases.v1.lease_service_pb2 import AcquireLeaseRequest
 from bedkeeper.contract.keys import LOCK
+from bedkeeper.contract.limits import HIGHEST_PRIORITY
 from bedkeeper.errors import InvalidArgument, LimitExceeded
 from bedkeeper_common.arguments import MAX_NOTE, checked_duration, checked_text, required_reason
 from bedkeeper_common.callers import Caller, not_available
@@ -16,7 +17,6 @@ from bedkeeper_leases import alternatives
 from bedkeeper_leases.commands import Acquire
 from bedkeeper_leases.terms import SHORTEST_TTL
 
-_HIGHEST_PRIORITY = 1000
 _MAX_HOST = 255
 _MAX_NAME = 128
 
@@ -91,8 +91,8 @@ def _require_rights(tenure: api.Tenure, caller: Caller) -> None:
         or (tenure.priority > caller.user.priority_ceiling and not caller.is_admin)
     ):
         raise not_available()
-    if tenure.priority > _HIGHEST_PRIORITY:
-        raise LimitExceeded(f"A priority is at most {_HIGHEST_PRIORITY:,}.")
+    if tenure.priority > HIGHEST_PRIORITY:
+        raise LimitExceeded(f"A priority is at most {HIGHEST_PRIORITY:,}.")
     if tenure.override_reason and not maintains:
         raise InvalidArgument("Only maintenance may override freezes and pins. Ask for maintenance too.")
 

@@ -8,14 +8,13 @@ from bedkeeper.api.inventory.v1.bed_service_pb2_grpc import BedServiceStub
 from bedkeeper.api.leases.v1.lease_pb2 import Closure, Lease
 from bedkeeper.api.leases.v1.lease_service_pb2 import GetLeaseRequest, ListKeysRequest, ListKeysResponse
 from bedkeeper.api.leases.v1.lease_service_pb2_grpc import LeaseServiceStub
+from bedkeeper.contract.limits import MAX_KEYS_PAGE_SIZE
 from bedkeeper.errors import InvalidArgument, NotFound
 from bedkeeper_common.callers import Caller
 from bedkeeper_common.peers import Peer
 
 if TYPE_CHECKING:
     from bedkeeper.api.dispatch.v1.dispatch_service_pb2_grpc import DispatchServiceAsyncStub
-
-_KEYS_PAGE = 10_000
 
 
 def closure_in(view: ListKeysResponse) -> Closure | None:
@@ -37,7 +36,7 @@ class Collaborators:
 
     async def lease_view(self, prefixes: Iterable[str], caller: Caller) -> ListKeysResponse:
         """Every page, as one."""
-        request = ListKeysRequest(prefixes=prefixes, page_size=_KEYS_PAGE)
+        request = ListKeysRequest(prefixes=prefixes, page_size=MAX_KEYS_PAGE_SIZE)
         view = page = await self.leases.read(self.lease_api.ListKeys, request, caller)
         while page.next_page_token:
             request.page_token = page.next_page_token

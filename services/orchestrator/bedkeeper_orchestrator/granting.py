@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import Callable
 from contextlib import aclosing, suppress
-from datetime import timedelta
 from typing import TypeAlias
 
 from cachetools import LRUCache
@@ -16,6 +15,7 @@ from bedkeeper.api.inventory.v1.bed_service_pb2 import (
 from bedkeeper.api.leases.v1 import lease_service_pb2 as leases
 from bedkeeper.api.leases.v1.lease_pb2 import Lease, Waiter
 from bedkeeper.api.orchestrator.v1.run_pb2 import Result, Run
+from bedkeeper.contract.limits import DEFAULT_WAIT
 from bedkeeper.errors import (
     AlternativesUnknown,
     BedkeeperError,
@@ -37,7 +37,6 @@ from bedkeeper_orchestrator.store import Store, Stored
 from bedkeeper_orchestrator.workflows import Known, known_in, waits
 
 _LISTS_KEPT = 1024
-_DEFAULT_WAIT = timedelta(seconds=60)
 
 # Hears each new place in the queue.
 Tell: TypeAlias = Callable[[Waiter], None]
@@ -119,7 +118,7 @@ class Granting:
             return (await others.leases.change(others.lease_api.AcquireLease, run.lease_request, caller)).lease
         timeout = acquire.wait.timeout if acquire.wait.HasField("timeout") else None
         request = leases.WaitForLeaseRequest(acquire=run.lease_request, timeout=timeout)
-        lasting = checked_duration(timeout, "wait") if timeout else _DEFAULT_WAIT
+        lasting = checked_duration(timeout, "wait") if timeout else DEFAULT_WAIT
         async with aclosing(
             others.leases.follow(others.lease_api.WaitForLease, request, caller, lasting=lasting)
         ) as stream:

@@ -10,9 +10,9 @@ from bedkeeper.api.inventory.v1.bed_pb2 import AVAILABILITY_FROZEN, Availability
 from bedkeeper.api.inventory.v1.bed_service_pb2 import ListBedsRequest
 from bedkeeper.contract import keys
 from bedkeeper.contract.enums import words_of
+from bedkeeper.contract.limits import MAX_PAGE_SIZE
 from bedkeeper_common.callers import Caller, Service
 from bedkeeper_common.metrics import gauge_by
-from bedkeeper_common.paging import MAX_PAGE_SIZE
 from bedkeeper_orchestrator.dependencies import Collaborators
 
 

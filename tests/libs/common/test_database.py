@@ -82,7 +82,7 @@ async def test_a_connection_that_dies_on_its_way_back_does_not_hide_the_error(da
     async def die(connection):
         await connection.execute("SELECT pg_terminate_backend(pg_backend_pid())")
 
-    monkeypatch.setattr("bedkeeper_common.database._keep_session", die)
+    monkeypatch.setattr("bedkeeper_common.database._skip_reset", die)
     async with connect(DatabaseSettings(database_url=database_url), "shop") as database:
         with pytest.raises(asyncpg.DivisionByZeroError):
             async with database.writing() as connection:

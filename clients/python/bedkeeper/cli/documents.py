@@ -11,6 +11,7 @@ from bedkeeper.api.inventory.v1.document_service_pb2 import DocumentVersion, Pub
 from bedkeeper.cli.options import Json, RequestId, connected, group
 from bedkeeper.cli.output import print_json, say, table, warn, when
 from bedkeeper.contract.json_form import json_form
+from bedkeeper.contract.limits import MAX_DOCUMENT_BYTES
 from bedkeeper.errors import InvalidArgument
 
 app = group("Publish the manifest and other documents. For admins.")
@@ -31,11 +32,9 @@ def put(
     as_json: Json = False,
 ) -> None:
     """Publish a file under a name."""
-    from bedkeeper.resources.documents import MAX_BYTES
-
     if bed is not None and not bed.strip():
         raise InvalidArgument("--bed is empty. Name the bed, or leave the option out.")
-    content = file.read(MAX_BYTES + 1)
+    content = file.read(MAX_DOCUMENT_BYTES + 1)
     with connected() as lab:
         answer = lab.documents.put(name, content, bed=bed or "", expect=expect, dry_run=dry_run, request_id=request_id)
     if as_json:

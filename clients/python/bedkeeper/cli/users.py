@@ -12,6 +12,7 @@ from bedkeeper.cli.user_holdings import Remains
 from bedkeeper.contract.enums import word_for, words_of
 from bedkeeper.contract.ids import as_id
 from bedkeeper.contract.json_form import json_form
+from bedkeeper.contract.limits import HIGHEST_PRIORITY
 from bedkeeper.errors import InvalidArgument
 
 top = group()
@@ -71,7 +72,8 @@ def set_rights(
     admin: Annotated[bool | None, typer.Option("--admin/--no-admin", help="Give or take every right.")] = None,
     assign: Assign = None,
     priority_ceiling: Annotated[
-        int | None, typer.Option(min=0, max=1000, metavar="N", help="The highest queue priority to ask for.")
+        int | None,
+        typer.Option(min=0, max=HIGHEST_PRIORITY, metavar="N", help="The highest queue priority to ask for."),
     ] = None,
     as_json: Json = False,
 ) -> None:

@@ -2,7 +2,15 @@
 
 from datetime import timedelta
 
+HIGHEST_PRIORITY = 1000
+# How long a request queues if it names no time.
+DEFAULT_WAIT = timedelta(seconds=60)
+MAX_PAGE_SIZE = 1000
+# ListKeys allows larger pages than the other lists.
+MAX_KEYS_PAGE_SIZE = 10_000
+MAX_DOCUMENT_BYTES = 32 * 1024 * 1024
+MAX_BEDS = 20_000
 # For one reply of an instrument.
-USUAL_TIMEOUT, LONGEST_TIMEOUT = timedelta(seconds=5), timedelta(minutes=10)
+DEFAULT_REPLY_TIMEOUT, LONGEST_TIMEOUT = timedelta(seconds=5), timedelta(minutes=10)
 # Room for the largest document, 32 MiB, and for an input a little past it to reach the check that names the limit.
 MAX_MESSAGE_BYTES = 64 * 1024 * 1024

@@ -14,6 +14,7 @@ from bedkeeper.api.leases.v1.lease_pb2 import LEASE_STATE_PROVISIONAL, PURPOSE_M
 from bedkeeper.api.orchestrator.v1 import orchestrator_service_pb2 as runs
 from bedkeeper.api.orchestrator.v1.run_pb2 import Acquire, BedBooking, Parameters
 from bedkeeper.bookings import Booking
+from bedkeeper.contract.limits import DEFAULT_WAIT
 from bedkeeper.contract.timestamps import to_duration
 from bedkeeper.errors import BedkeeperError, Busy, LeaseExpired, OutcomeUnknown
 from bedkeeper.holding.reclaiming import Reclaimer
@@ -21,7 +22,6 @@ from bedkeeper.resources.options import OnWait
 from bedkeeper.transport.connection import Connection, Stream, new_request_id
 
 _CANCEL_TIMEOUT = timedelta(seconds=10)
-_DEFAULT_WAIT = timedelta(seconds=60)
 
 _Answer = TypeVar("_Answer")
 
@@ -33,7 +33,7 @@ def start_run(
     with _undone_if_interrupted(connection, runs.CancelRunRequest(request_id=request.request_id)):
         if not acquire.HasField("wait") and acquire.tenure.purpose != PURPOSE_MAINTENANCE:
             return _at_once(connection, partial(connection.call, request, runs.StartRunResponse))
-        wait = acquire.wait.timeout.ToTimedelta() or _DEFAULT_WAIT
+        wait = acquire.wait.timeout.ToTimedelta() or DEFAULT_WAIT
         last: runs.FollowRunResponse = _wait(
             connection, runs.FollowRunRequest(start=request), request.request_id, wait, on_wait
         )
@@ -61,7 +61,7 @@ def acquire_locks(
     with _undone_if_interrupted(connection, leases.LeaveQueueRequest(undo=request)):
         if not wait and request.tenure.purpose != PURPOSE_MAINTENANCE:
             return _at_once(connection, partial(connection.call, request, leases.AcquireLeaseResponse)).lease
-        wait = wait or _DEFAULT_WAIT
+        wait = wait or DEFAULT_WAIT
         waiting = leases.WaitForLeaseRequest(acquire=request, timeout=to_duration(wait))
         while True:
             lease: Lease = _wait(connection, waiting, request.request_id, wait, on_wait).lease

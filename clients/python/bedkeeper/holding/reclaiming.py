@@ -12,6 +12,7 @@ from datetime import timedelta
 
 from bedkeeper.api.leases.v1 import lease_service_pb2 as api
 from bedkeeper.api.leases.v1.lease_pb2 import Lease
+from bedkeeper.contract.limits import MAX_PAGE_SIZE
 from bedkeeper.errors import BedkeeperError
 from bedkeeper.holding.dead_processes import identity_of, is_gone
 from bedkeeper.transport.connection import Connection
@@ -19,7 +20,6 @@ from bedkeeper.transport.connection import Connection
 _LOOK_EVERY = timedelta(milliseconds=250)
 _LIST_AT_MOST_EVERY = timedelta(seconds=1)
 _TIMEOUT = timedelta(seconds=2)
-_MOST_LEASES = 1000
 
 
 def reclaim_if_gone(connection: Connection, lease: Lease) -> Lease:
@@ -76,7 +76,7 @@ class Reclaimer:
 
     def _list(self, host: str) -> None:
         self._is_stale, self._next_listing = False, time.monotonic() + _LIST_AT_MOST_EVERY.total_seconds()
-        request = api.ListLeasesRequest(mine=True, host=host, with_stopping=True, page_size=_MOST_LEASES)
+        request = api.ListLeasesRequest(mine=True, host=host, with_stopping=True, page_size=MAX_PAGE_SIZE)
         try:
             page = self._connection.once(request, _TIMEOUT)
         except BedkeeperError:

@@ -12,12 +12,12 @@ from bedkeeper.client import Client
 from bedkeeper.contract.builds import base_of, builds_on
 from bedkeeper.contract.device_types import LOAD_BALANCER, standard_type
 from bedkeeper.contract.keys import fold
+from bedkeeper.contract.limits import MAX_BEDS
 from bedkeeper.errors import NoMatchingBed, NotAvailableToYou
 from bedkeeper.holding.device_locks import Turns
 from bedkeeper.pytest_plugin.markers import Wish
 from bedkeeper.resources.options import BookingOptions, NeedOptions, need_of, require_known
 
-_EVERY_BED = 20_000
 _TURNS = Turns()
 
 
@@ -111,7 +111,7 @@ def _names_by_lab(lab: Client, facts: api.BedFacts, wish: Wish) -> set[str]:
     """A search says whether the bed's best devices match. Those that were booked may be others."""
     need = {name: value for name, value in wish.options.items() if name in NeedOptions.__optional_keys__}
     names = {fold(need["build"])}
-    for row in lab.search(limit=_EVERY_BED, **need):
+    for row in lab.search(limit=MAX_BEDS, **need):
         if row.bed == facts.bed and row.build.verdict != api.BUILD_VERDICT_NEEDS_UPGRADE:
             chosen = [device for device in facts.devices if device.name in row.devices]
             names |= {base_of(build, each) for each in chosen for build in builds_on(each) if build in row.build.builds}

@@ -5,11 +5,11 @@ from datetime import timedelta
 
 from bedkeeper.api.inventory.v1 import document_service_pb2 as api
 from bedkeeper.contract import keys
+from bedkeeper.contract.limits import MAX_DOCUMENT_BYTES
 from bedkeeper.errors import InvalidDocument, LimitExceeded, Violation
 from bedkeeper.resources.leases import Leases
 from bedkeeper.transport.connection import Connection
 
-MAX_BYTES = 32 * 1024 * 1024
 _PUBLISH_TIMEOUT = timedelta(minutes=10)
 
 
@@ -22,7 +22,7 @@ class Documents:
         self, name: str, content: bytes, *, bed: str = "", expect: str = "", dry_run: bool = False, request_id: str = ""
     ) -> api.PublishDocumentResponse:
         """Publish, or with `bed` import a gateway's export. `InvalidDocument.violations` lists every problem."""
-        if len(content) > MAX_BYTES:
+        if len(content) > MAX_DOCUMENT_BYTES:
             raise LimitExceeded("The file is over 32 MiB, which is the limit. Make it smaller.")
         request = api.PublishDocumentRequest(
             name=name, content=content, import_bed=bed, expected_digest=expect, dry_run=dry_run, request_id=request_id

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from bedkeeper.api.broker.v1 import broker_service_pb2 as api
 from bedkeeper.api.broker.v1.broker_service_pb2 import Command
-from bedkeeper.contract.limits import USUAL_TIMEOUT
+from bedkeeper.contract.limits import DEFAULT_REPLY_TIMEOUT
 from bedkeeper.errors import CommandUnknown
 from bedkeeper.resources.options import Span, duration_of, span_of
 from bedkeeper.transport.connection import CALL_TIMEOUT, Connection
@@ -54,7 +54,7 @@ class Instrument:
             request_id=request_id,
         )
         request.MergeFrom(self._request)
-        patience = CALL_TIMEOUT + _WAITS_PER_COMMAND * len(commands) * span_of(timeout or USUAL_TIMEOUT)
+        patience = CALL_TIMEOUT + _WAITS_PER_COMMAND * len(commands) * span_of(timeout or DEFAULT_REPLY_TIMEOUT)
         return self._connection.call(request, api.ExecuteResponse, timeout=patience)
 
     def operations(self) -> Iterator[api.Operation]:

@@ -24,6 +24,7 @@ from bedkeeper.api.orchestrator.v1.orchestrator_service_pb2 import GetRunRequest
 from bedkeeper.bookings import Booking
 from bedkeeper.contract import keys
 from bedkeeper.contract.ids import as_id
+from bedkeeper.contract.limits import MAX_KEYS_PAGE_SIZE, MAX_PAGE_SIZE
 from bedkeeper.contract.timestamps import to_timestamp
 from bedkeeper.errors import BedkeeperError, InvalidArgument, NotAvailableToYou, NotFound
 from bedkeeper.holding.acquiring import acquire_locks
@@ -39,12 +40,11 @@ from bedkeeper.resources.options import (
     tenure_of,
     wait_of,
 )
-from bedkeeper.transport.connection import LARGEST_PAGE, Connection, Stream
+from bedkeeper.transport.connection import Connection, Stream
 
 # A lease, its id, or the name of a bed or lock on which the caller has one lease.
 LeaseReference: TypeAlias = Booking | Holding | Lease | str
 
-_KEYS_PAGE = 10_000
 _LONGEST_PERIOD = timedelta(days=3660)
 
 
@@ -60,7 +60,7 @@ class Leases:
     def live(self, *, mine: bool = False, holder: str = "", key_prefix: str = "") -> Iterator[Lease]:
         """The leases that have not ended, oldest first."""
         request = api.ListLeasesRequest(
-            mine=mine, holder=holder, key_prefix=keys.fold(key_prefix), page_size=LARGEST_PAGE
+            mine=mine, holder=holder, key_prefix=keys.fold(key_prefix), page_size=MAX_PAGE_SIZE
         )
         for page in self._connection.pages(request, api.ListLeasesResponse):
             yield from page.leases
@@ -87,7 +87,7 @@ class Leases:
         # Before the events, so that a lease that ends meanwhile is among one or the other.
         found: dict[str, list[Event]] = {lease.lease_id: [] for lease in self.live(key_prefix=key_prefix)}
         request = api.ListEventsRequest(
-            key_prefix=keys.fold(key_prefix), after=to_timestamp(end - period), page_size=LARGEST_PAGE
+            key_prefix=keys.fold(key_prefix), after=to_timestamp(end - period), page_size=MAX_PAGE_SIZE
         )
         for page in self._connection.pages(request, api.ListEventsResponse):
             for event in page.events:
@@ -115,7 +115,7 @@ class Leases:
 
     def queue(self, of_keys: Iterable[str] = ()) -> Iterator[Waiter]:
         """In the order of service."""
-        request = api.ListWaitersRequest(keys=of_keys, page_size=LARGEST_PAGE)
+        request = api.ListWaitersRequest(keys=of_keys, page_size=MAX_PAGE_SIZE)
         for page in self._connection.pages(request, api.ListWaitersResponse):
             yield from page.waiters
 
@@ -185,7 +185,7 @@ class Leases:
 
     def key_states(self, *prefixes: str) -> Iterator[KeyState]:
         """The keys that are held, frozen, pinned or earmarked."""
-        request = api.ListKeysRequest(prefixes=prefixes, page_size=_KEYS_PAGE)
+        request = api.ListKeysRequest(prefixes=prefixes, page_size=MAX_KEYS_PAGE_SIZE)
         for page in self._connection.pages(request, api.ListKeysResponse):
             yield from page.keys
 

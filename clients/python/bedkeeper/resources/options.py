@@ -19,6 +19,7 @@ from bedkeeper.api.leases.v1.lease_pb2 import (
 )
 from bedkeeper.api.orchestrator.v1.run_pb2 import Acquire, Wait
 from bedkeeper.contract.durations import parse_duration
+from bedkeeper.contract.limits import HIGHEST_PRIORITY
 from bedkeeper.contract.timestamps import to_duration
 from bedkeeper.errors import InvalidArgument
 
@@ -29,7 +30,6 @@ Devices: TypeAlias = Mapping[str, int] | Iterable[str] | str
 # Hears each new place in the queue.
 OnWait: TypeAlias = Callable[[Waiter], object]
 
-_HIGHEST_PRIORITY = 1000
 _LARGEST_COUNT = 1_000_000
 
 
@@ -107,8 +107,8 @@ def wait_of(options: LockOptions) -> timedelta | None:
 
 def tenure_of(options: LockOptions) -> Tenure | None:
     priority = options.get("priority", 0)
-    if not 0 <= priority <= _HIGHEST_PRIORITY:
-        raise InvalidArgument(f"The priority is {priority}. Give one from 0 to {_HIGHEST_PRIORITY:,}.")
+    if not 0 <= priority <= HIGHEST_PRIORITY:
+        raise InvalidArgument(f"The priority is {priority}. Give one from 0 to {HIGHEST_PRIORITY:,}.")
     purpose = PURPOSE_MAINTENANCE if options.get("maintenance") else PURPOSE_UNSPECIFIED
     tenure = Tenure(purpose=purpose, priority=priority, override_reason=options.get("override", ""))
     return tenure if tenure.ByteSize() else None

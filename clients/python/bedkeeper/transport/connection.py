@@ -30,7 +30,6 @@ from bedkeeper.transport.target import Target
 from bedkeeper.transport.tracing import tracer
 
 CALL_TIMEOUT = timedelta(seconds=60)
-LARGEST_PAGE = 1000
 # A lab that has never answered this client is more likely mistyped than restarting.
 _FIRST_CONTACT = timedelta(seconds=3)
 _ORCHESTRATOR = "orchestrator"

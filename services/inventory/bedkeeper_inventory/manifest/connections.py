@@ -11,7 +11,7 @@ from bedkeeper.api.inventory.v1.instrument_pb2 import Instrument, Resource
 from bedkeeper.contract.durations import parse_duration
 from bedkeeper.contract.instrument_resources import endpoint_of
 from bedkeeper.contract.keys import BED, fold
-from bedkeeper.contract.limits import LONGEST_TIMEOUT, USUAL_TIMEOUT
+from bedkeeper.contract.limits import DEFAULT_REPLY_TIMEOUT, LONGEST_TIMEOUT
 from bedkeeper.contract.timestamps import to_duration
 from bedkeeper.errors import InvalidArgument
 from bedkeeper_inventory.manifest.model import Device
@@ -130,9 +130,13 @@ def _speed(node: Node) -> int:
 
 def _timeout(node: Node) -> timedelta:
     try:
-        if timedelta() < (timeout := parse_duration(node.text()) if node.text() else USUAL_TIMEOUT) <= LONGEST_TIMEOUT:
+        if (
+            timedelta()
+            < (timeout := parse_duration(node.text()) if node.text() else DEFAULT_REPLY_TIMEOUT)
+            <= LONGEST_TIMEOUT
+        ):
             return timeout
         node.error("This timeout is out of range.", "Give one of at most 10m.")
     except InvalidArgument as error:
         node.error(error.message, "Give a timeout such as 5s.")
-    return USUAL_TIMEOUT
+    return DEFAULT_REPLY_TIMEOUT

@@ -2,12 +2,11 @@
 
 from typing import Any, TypeAlias
 
+from bedkeeper.contract.limits import MAX_BEDS, MAX_DOCUMENT_BYTES
 from bedkeeper.errors import LimitExceeded
 from bedkeeper_inventory.manifest.report import Report, child_pointer, quoted
 
-MAX_BYTES = 32 * 1024 * 1024
 MAX_DEPTH = 32
-MAX_BEDS = 20_000
 
 Tree: TypeAlias = dict[str, "Tree"] | list["Tree"] | str | None
 
@@ -19,7 +18,7 @@ class Bare(str):
 
 
 def require_size(content: bytes) -> None:
-    if len(content) > MAX_BYTES:
+    if len(content) > MAX_DOCUMENT_BYTES:
         raise LimitExceeded(f"The file has {len(content):,} bytes, and the limit is 32 MiB. Make it smaller.")
 
 

@@ -5,11 +5,11 @@ from typing import Any
 
 import yaml
 
+from bedkeeper.contract.limits import MAX_DOCUMENT_BYTES
 from bedkeeper.errors import LimitExceeded
 from bedkeeper_inventory.manifest import odd_spaces
 from bedkeeper_inventory.manifest.report import Report
 from bedkeeper_inventory.manifest.trees import (
-    MAX_BYTES,
     MAX_DEPTH,
     Bare,
     Tree,
@@ -117,7 +117,7 @@ class _Composer:
 
     def _grow(self, size: int) -> None:
         self._size += size
-        if self._size > MAX_BYTES:
+        if self._size > MAX_DOCUMENT_BYTES:
             raise LimitExceeded("With its aliases expanded the file is over 32 MiB, which is the limit. Use fewer.")
 
     def _add(self, value: _Value, anchor: str | None, event: yaml.Event) -> None:

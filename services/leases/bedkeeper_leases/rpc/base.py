@@ -7,11 +7,12 @@ from google.protobuf.message import Message
 
 from bedkeeper.api.leases.v1 import lease_service_pb2 as api
 from bedkeeper.api.leases.v1.lease_pb2 import Lease
+from bedkeeper.contract.limits import MAX_PAGE_SIZE
 from bedkeeper_common.arguments import checked_id
 from bedkeeper_common.auth import Authenticator
 from bedkeeper_common.callers import Caller, Service
 from bedkeeper_common.digests import arguments_digest, without
-from bedkeeper_common.paging import MAX_PAGE_SIZE, Page, page_of
+from bedkeeper_common.paging import Page, page_of
 from bedkeeper_leases.commands import Command
 from bedkeeper_leases.service import Leases
 from bedkeeper_leases.views import Row

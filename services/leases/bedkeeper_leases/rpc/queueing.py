@@ -6,6 +6,7 @@ from datetime import timedelta
 
 from bedkeeper.api.identity.v1.identity_service_pb2 import FEATURE_BEDS
 from bedkeeper.api.leases.v1 import lease_service_pb2 as api
+from bedkeeper.contract.limits import DEFAULT_WAIT
 from bedkeeper.errors import InvalidArgument, LimitExceeded
 from bedkeeper_common.arguments import checked_duration
 from bedkeeper_common.callers import Caller, allow
@@ -17,7 +18,6 @@ from bedkeeper_leases.rpc.base import HOLDING_SERVICES, Servicer, page_for
 from bedkeeper_leases.service import sender_of
 from bedkeeper_leases.waiting import waiter_name
 
-_DEFAULT_TIMEOUT = timedelta(seconds=60)
 _LONGEST_TIMEOUT = timedelta(days=7)
 
 
@@ -26,7 +26,7 @@ class Queueing(Servicer):
     async def WaitForLease(
         self, request: api.WaitForLeaseRequest, caller: Caller
     ) -> AsyncIterator[api.WaitForLeaseResponse]:
-        timeout = checked_duration(request.timeout, "wait") if request.HasField("timeout") else _DEFAULT_TIMEOUT
+        timeout = checked_duration(request.timeout, "wait") if request.HasField("timeout") else DEFAULT_WAIT
         if timeout > _LONGEST_TIMEOUT:
             raise LimitExceeded(f"A wait lasts at most {_LONGEST_TIMEOUT.days} days. Give a shorter one.")
         command = acquire_command(request.acquire, caller, self._leases.confirm_within)

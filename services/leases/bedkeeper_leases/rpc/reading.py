@@ -8,6 +8,7 @@ from google.protobuf.timestamp_pb2 import Timestamp
 
 from bedkeeper.api.identity.v1.identity_service_pb2 import FEATURE_BEDS
 from bedkeeper.api.leases.v1 import lease_service_pb2 as api
+from bedkeeper.contract.limits import MAX_KEYS_PAGE_SIZE
 from bedkeeper.contract.timestamps import to_timestamp
 from bedkeeper.errors import InvalidArgument
 from bedkeeper_common.arguments import checked_duration
@@ -19,7 +20,6 @@ from bedkeeper_leases.rpc.base import HOLDING_SERVICES, Servicer, lease_id_in, p
 from bedkeeper_leases.store import EventFilter
 from bedkeeper_leases.views import closure_of
 
-_MAX_KEYS_PAGE = 10_000
 _REQUEST_IDS_LAST = timedelta(days=7)
 
 
@@ -50,7 +50,7 @@ class Reading(Servicer):
 
     @allow(FEATURE_BEDS, services=(*HOLDING_SERVICES, Service.INVENTORY), empty_if_denied=True)
     async def ListKeys(self, request: api.ListKeysRequest, caller: Caller) -> api.ListKeysResponse:
-        viewer, page = self._leases.viewer(caller), page_for(request, most=_MAX_KEYS_PAGE)
+        viewer, page = self._leases.viewer(caller), page_for(request, most=MAX_KEYS_PAGE_SIZE)
         prefixes = checked_keys(request.prefixes) if request.prefixes and all(request.prefixes) else [""]
         found, now = await self._leases.store.key_states(prefixes, after_key=page.cursor, limit=page.size + 1)
         rows, token = page.cut(found, lambda row: row["key"])
