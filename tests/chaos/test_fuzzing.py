@@ -126,7 +126,7 @@ def read_every_way(reply, definition):
     submitted = outcomes.after_submit(reply, ATTEMPT, definition, certified)
     queried = outcomes.after_query(reply, ATTEMPT, definition, certified) if reply.is_ok else None
     job = api.Job(
-        reason=submitted.words + (queried.words if queried else ""),
+        reason=submitted.reason + (queried.reason if queried else ""),
         cases=verdicts.cases_of(reply, ATTEMPT, definition.results, certified, is_complete=True),
         side_effects=verdicts.side_effects(reply, reply, ATTEMPT, definition),
     )

@@ -1,4 +1,4 @@
-"""All that dispatch works with."""
+"""The store, the timing settings and the services that dispatch calls."""
 
 from dataclasses import dataclass
 from datetime import timedelta
@@ -10,26 +10,33 @@ from bedkeeper.api.leases.v1.lease_service_pb2_grpc import LeaseServiceStub
 from bedkeeper_common.auth import Authenticator
 from bedkeeper_common.peers import Peer
 from bedkeeper_dispatch.store import Store
-from bedkeeper_dispatch.wakeups import Bells
+from bedkeeper_dispatch.wakeups import Wakeups
 
 
 @dataclass(frozen=True)
-class Pace:
-    # Between reads of a gateway. Back-offs are multiples of it.
-    read_every: timedelta
+class Timing:
+    # The time between polls of a gateway. Back-offs are multiples of it.
+    poll_interval: timedelta
     # How long a running job's gateway may be unreadable, or a stop unconfirmed, before the job is unknown.
-    patience: timedelta
-    # How long a dead replica's jobs go without a driver.
-    claim_for: timedelta
+    unknown_after: timedelta
+    # How long a dead replica's jobs wait before another replica claims them.
+    claim_ttl: timedelta
 
 
-class Collaborators:
+class Dependencies:
     def __init__(
-        self, store: Store, pace: Pace, authenticator: Authenticator, *, leases: Peer, inventory: Peer, adapter: Peer
+        self,
+        store: Store,
+        timing: Timing,
+        authenticator: Authenticator,
+        *,
+        leases: Peer,
+        inventory: Peer,
+        adapter: Peer,
     ) -> None:
         self.store = store
-        self.bells = Bells(store)
-        self.pace = pace
+        self.wakeups = Wakeups(store)
+        self.timing = timing
         self.authenticator = authenticator
         self.leases = leases
         self.inventory = inventory

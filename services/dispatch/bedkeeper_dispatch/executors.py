@@ -14,20 +14,20 @@ from bedkeeper_common.callers import Caller
 from bedkeeper_definitions.files import content_of, read_definition, template, tree_of
 from bedkeeper_definitions.model import Definition, Topology
 from bedkeeper_dispatch import premises
-from bedkeeper_dispatch.dependencies import Collaborators
-from bedkeeper_dispatch.gateway_client import Link, digest_only
+from bedkeeper_dispatch.dependencies import Dependencies
+from bedkeeper_dispatch.gateway_client import GatewayClient, digest_only
 from bedkeeper_dispatch.rules.replies import Reply
 
 # The keys of a definition that no template can know.
-_OF_THE_LAB = ("credential", "ca", "insecure", "seats", "changes", "side_effects", "premises")
+_LAB_SPECIFIC_KEYS = ("credential", "ca", "insecure", "seats", "changes", "side_effects", "premises")
 
 
 class Executors:
-    def __init__(self, others: Collaborators) -> None:
-        self._others = others
+    def __init__(self, deps: Dependencies) -> None:
+        self._deps = deps
 
     async def certify(self, job: Job, caller: Caller) -> rpc.CertifyJobResponse:
-        if not (shown := await premises.shown(self._others.store, job)):
+        if not (shown := await premises.shown(self._deps.store, job)):
             raise JobConflict(
                 "This job is evidence for no premise. Give a conformance test that passed, or a run whose results "
                 "echo its ids.",
@@ -38,7 +38,7 @@ class Executors:
         certificate = {"version": job.gateway_version, "evidence": job.job_id}
         tree["premises"] = (tree.get("premises") or {}) | {word_for(Premise, each): certificate for each in shown}
         digest, definition = await self._publish(job.executor, tree, current, caller)
-        certified = await premises.certified(self._others.store, job.executor, definition, job.gateway_version)
+        certified = await premises.certified(self._deps.store, job.executor, definition, job.gateway_version)
         return rpc.CertifyJobResponse(
             executor=job.executor, definition_digest=digest, gateway_version=job.gateway_version, certified=certified
         )
@@ -66,35 +66,33 @@ class Executors:
         importing = documents.PublishDocumentRequest(
             name="beds", import_bed=request.bed, content=json.dumps(export | {"executor": executor}).encode()
         )
-        imported = await self._others.inventory.change(self._others.document_api.PublishDocument, importing, caller)
+        imported = await self._deps.inventory.change(self._deps.document_api.PublishDocument, importing, caller)
         return rpc.ConnectGatewayResponse(
             executor=executor,
             definition_digest=digest,
             gateway_version=topology.version,
-            certified=await premises.certified(self._others.store, executor, definition, topology.version),
+            certified=await premises.certified(self._deps.store, executor, definition, topology.version),
             changes=imported.changes,
             seats=seats,
             warnings=[f"{each.message} {each.fix}" for each in imported.warnings],
         )
 
     async def _read_topology(self, definition: Definition, call: Topology, caller: Caller) -> Reply:
-        link = Link(self._others, definition, caller, f"{caller.name}/connect", digest_only)
-        acquired = await link.call(definition.lease.acquire, {})
-        if (lease := link.lease_values(acquired)) is None:
-            raise GatewayUnusable(acquired.trouble or "The gateway's lease lacks a field. Check the template.")
+        gateway = GatewayClient(self._deps, definition, caller, f"{caller.name}/connect", digest_only)
+        acquired = await gateway.call(definition.lease.acquire, {})
+        if (lease := gateway.lease_values(acquired)) is None:
+            raise GatewayUnusable(acquired.error or "The gateway's lease lacks a field. Check the template.")
         try:
-            topology = await link.call(call, lease, version=acquired.version)
+            topology = await gateway.call(call, lease, version=acquired.version)
         finally:
-            await link.call(definition.lease.release, lease, version=acquired.version)
+            await gateway.call(definition.lease.release, lease, version=acquired.version)
         if not topology.is_ok:
-            raise GatewayUnusable(topology.trouble)
+            raise GatewayUnusable(topology.error)
         return topology
 
     async def _executor_of(self, bed: str, caller: Caller) -> str:
         try:
-            found = await self._others.inventory.read(
-                self._others.bed_api.GetBedFacts, GetBedFactsRequest(bed=bed), caller
-            )
+            found = await self._deps.inventory.read(self._deps.bed_api.GetBedFacts, GetBedFactsRequest(bed=bed), caller)
         except NotFound:
             found = None
         return fold((found and found.facts.executor) or f"{'-'.join(bed.split())}-gateway").removeprefix("doc:")
@@ -102,7 +100,7 @@ class Executors:
     async def _document(self, name: str, caller: Caller) -> documents.GetDocumentResponse:
         try:
             request = documents.GetDocumentRequest(reference=name)
-            return await self._others.inventory.read(self._others.document_api.GetDocument, request, caller)
+            return await self._deps.inventory.read(self._deps.document_api.GetDocument, request, caller)
         except NotFound:
             return documents.GetDocumentResponse()
 
@@ -110,11 +108,11 @@ class Executors:
         self, name: str, tree: Any, current: documents.GetDocumentResponse, caller: Caller
     ) -> tuple[str, Definition]:
         definition = read_definition(content := content_of(tree))
-        # Writing it anew loses its comments, so only a change does.
+        # Publishing rewrites the document and loses its comments, so publish only if it has changed.
         if current.content and tree == tree_of(current.content):
             return current.version.digest, definition
         request = documents.PublishDocumentRequest(name=name, content=content, expected_digest=current.version.digest)
-        answer = await self._others.inventory.change(self._others.document_api.PublishDocument, request, caller)
+        answer = await self._deps.inventory.change(self._deps.document_api.PublishDocument, request, caller)
         return answer.version.digest, definition
 
 
@@ -138,7 +136,7 @@ def _drafted(request: rpc.ConnectGatewayRequest, executor: str, current: bytes) 
 def _renewed(old: Any, new: Any) -> Any:
     if (documents := (old.get("change") or {}).get("documents")) and "documents" in new["change"]:
         new["change"]["documents"] = documents
-    return new | {name: old[name] for name in _OF_THE_LAB if name in old}
+    return new | {name: old[name] for name in _LAB_SPECIFIC_KEYS if name in old}
 
 
 def _seats(topology: Reply, call: Topology) -> dict[int, str]:

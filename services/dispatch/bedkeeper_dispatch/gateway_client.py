@@ -1,4 +1,4 @@
-"""Calls one gateway through the adapter, in the words of its definition."""
+"""Calls one gateway through the adapter, with the tool and argument names that its definition gives."""
 
 import hashlib
 import json
@@ -12,31 +12,31 @@ from bedkeeper.contract.timestamps import to_duration
 from bedkeeper.errors import OutcomeUnknown, Unavailable
 from bedkeeper_common.callers import Caller
 from bedkeeper_definitions.model import LEASE_VALUE, Call, Definition
-from bedkeeper_dispatch.dependencies import Collaborators
+from bedkeeper_dispatch.dependencies import Dependencies
 from bedkeeper_dispatch.rules.replies import Reply, quote, read_reply
 
-# For the adapter to open and close its session in.
+# Time for the adapter to open and close its session.
 _MARGIN = timedelta(seconds=30)
 
 
 async def digest_only(reply: bytes) -> str:
-    """For a reply that no conclusion about a job rests on."""
+    """Does not store the reply. For replies that no conclusion about a job depends on."""
     return hashlib.sha256(reply).hexdigest()
 
 
 @dataclass(frozen=True)
-class Link:
-    others: Collaborators
+class GatewayClient:
+    deps: Dependencies
     definition: Definition
     caller: Caller
     actor: str
     # Stores a raw reply, and gives its digest.
-    keep: Callable[[bytes], Awaitable[str]]
+    store_reply: Callable[[bytes], Awaitable[str]]
 
     async def call(
-        self, call: Call, values: Mapping[str, Any], *, version: str = "", only_there: bool = False
+        self, call: Call, values: Mapping[str, Any], *, version: str = "", only_on_this_version: bool = False
     ) -> Reply:
-        """Once. It raises only for trouble on this side of the gateway, where `Unavailable` means not sent."""
+        """Calls once. Raises only for a failure inside the hub, where `Unavailable` means that nothing was sent."""
         definition = self.definition
         bound = {name: values[source] for name, source in call.bindings(version).items() if source in values}
         request = CallToolRequest(
@@ -52,19 +52,19 @@ class Link:
             actor=self.actor,
             tool=call.tool,
             arguments=json.dumps(call.arguments | bound).encode(),
-            required_version=version if only_there else None,
+            required_version=version if only_on_this_version else None,
             timeout=to_duration(call.timeout),
         )
-        answer = await self.others.adapter.change(
-            self.others.adapter_api.CallTool, request, self.caller, timeout=call.timeout + _MARGIN
+        answer = await self.deps.adapter.change(
+            self.deps.adapter_api.CallTool, request, self.caller, timeout=call.timeout + _MARGIN
         )
         if not answer.HasField("reply"):
-            trouble = quote(answer.not_sent or answer.may_have_been_sent)
-            return Reply(version=answer.version, trouble=trouble, is_certainly_unsent=answer.HasField("not_sent"))
+            error = quote(answer.not_sent or answer.may_have_been_sent)
+            return Reply(version=answer.version, error=error, is_certainly_unsent=answer.HasField("not_sent"))
         try:
-            evidence = await self.keep(answer.reply)
-        except Unavailable as error:
-            raise OutcomeUnknown("A gateway's reply could not be stored.") from error
+            evidence = await self.store_reply(answer.reply)
+        except Unavailable as cause:
+            raise OutcomeUnknown("A gateway's reply could not be stored.") from cause
         return read_reply(answer.reply, definition, evidence=evidence, version=answer.version)
 
     def lease_values(self, acquired: Reply) -> dict[str, Any] | None:

@@ -16,31 +16,31 @@ from bedkeeper_common.callers import Caller, not_available
 from bedkeeper_common.database import Connection
 from bedkeeper_common.request_ids import RequestKey
 from bedkeeper_dispatch import store
-from bedkeeper_dispatch.dependencies import Collaborators
+from bedkeeper_dispatch.dependencies import Dependencies
 from bedkeeper_dispatch.rules import lifecycle, rights
-from bedkeeper_dispatch.store import Stored
+from bedkeeper_dispatch.store import JobRow
 
-_LONGEST_TIME_LIMIT = timedelta(days=7)
-_MOST_WORDS, _LONGEST_WORD = 256, 4096
+_MAX_TIME_LIMIT = timedelta(days=7)
+_MAX_ARGUMENTS, _MAX_ARGUMENT_LENGTH = 256, 4096
 
 _Answer = TypeVar("_Answer", rpc.RetryJobResponse, rpc.DisposeJobResponse)
 
 
 class Jobs:
-    def __init__(self, others: Collaborators) -> None:
-        self._others = others
-        self._store = others.store
+    def __init__(self, deps: Dependencies) -> None:
+        self._deps = deps
+        self._store = deps.store
 
     async def check(self, order: api.Order, caller: Caller) -> None:
         if order.kind == api.JOB_KIND_CONFORMANCE and not caller.is_admin:
             raise not_available()
-        if order.HasField("time_limit") and checked_duration(order.time_limit, "time limit") > _LONGEST_TIME_LIMIT:
-            raise LimitExceeded(f"A job's time limit is at most {_LONGEST_TIME_LIMIT.days} days.")
-        if max(len(order.arguments), len(order.parameters), len(order.left_out)) > _MOST_WORDS:
-            raise LimitExceeded(f"A job takes at most {_MOST_WORDS} arguments and {_MOST_WORDS} parameters.")
+        if order.HasField("time_limit") and checked_duration(order.time_limit, "time limit") > _MAX_TIME_LIMIT:
+            raise LimitExceeded(f"A job's time limit is at most {_MAX_TIME_LIMIT.days} days.")
+        if max(len(order.arguments), len(order.parameters), len(order.left_out)) > _MAX_ARGUMENTS:
+            raise LimitExceeded(f"A job takes at most {_MAX_ARGUMENTS} arguments and {_MAX_ARGUMENTS} parameters.")
         named = (*order.parameters, *order.parameters.values(), *order.left_out, *order.left_out.values())
         for word in (*order.arguments, *named, order.change, order.build):
-            checked_text(word, "argument or parameter", _LONGEST_WORD)
+            checked_text(word, "argument or parameter", _MAX_ARGUMENT_LENGTH)
         if order.kind == api.JOB_KIND_UPGRADE and not order.build:
             raise InvalidArgument("Name the build to install.")
         if order.kind != api.JOB_KIND_RUN and order.bundle_digest:
@@ -55,7 +55,7 @@ class Jobs:
             attempt = self._create(request, key, caller)
             await request_ids.keeping_refusal(self._store.database, key, rpc.CreateJobResponse, attempt)
             stored = await self._store.find(job_id)
-            self._others.bells.work.set()
+            self._deps.wakeups.claimable.set()
         if stored is None or stored.request_digest != request.request_digest:
             raise request_ids.reused()
         return stored.record.job
@@ -64,11 +64,13 @@ class Jobs:
         order = request.order
         await self.check(order, caller)
         if not request.placement.owns_lease:
-            lifecycle.time_limit(order, await self._usable(request.lease_id, caller), await self._store.now())
+            lifecycle.time_limit(
+                order, await self._require_live_lease(request.lease_id, caller), await self._store.now()
+            )
 
         async def insert(connection: Connection) -> rpc.CreateJobResponse:
             bundle = None if order.rerun else order.bundle_digest or None
-            _require_clear(await store.in_the_way(connection, request.lease_id, bundle, 0))
+            _require_no_conflict(await store.conflicting_job(connection, request.lease_id, bundle, 0))
             await store.insert(connection, _new(request, caller), request.request_digest)
             return rpc.CreateJobResponse()
 
@@ -82,12 +84,12 @@ class Jobs:
             raise not_available()
         return stored.record
 
-    async def nudge(self, job_id: str, caller: Caller, *, cancels: bool) -> api.Job:
+    async def resume_or_cancel(self, job_id: str, caller: Caller, *, cancels: bool) -> api.Job:
         job = (await self.read(job_id, caller)).job
-        await self._store.nudge(job.job_id, caller.name if cancels else "")
-        self._others.bells.ring(job.job_id)
+        await self._store.wake(job.job_id, caller.name if cancels else "")
+        self._deps.wakeups.notify(job.job_id)
         job = (await self.read(job_id, caller)).job
-        return await self.nudge(job.next_job_id, caller, cancels=cancels) if job.next_job_id else job
+        return await self.resume_or_cancel(job.next_job_id, caller, cancels=cancels) if job.next_job_id else job
 
     async def retry(self, request: rpc.RetryJobRequest, caller: Caller) -> rpc.RetryJobResponse:
         key, attempt = request_ids.request_key(caller, request.request_id, request), self._retry(request, caller)
@@ -102,17 +104,19 @@ class Jobs:
             and seen.job.state == api.JOB_STATE_ENDED
             and seen.job.outcome in lifecycle.NEVER_RAN
         ):
-            await self._usable(seen.job.lease_id, caller)
-        owner = await self._others.authenticator.current_user(caller.name)
+            await self._require_live_lease(seen.job.lease_id, caller)
+        owner = await self._deps.authenticator.current_user(caller.name)
 
-        async def reopen(connection: Connection, stored: Stored) -> None:
+        async def reopen(connection: Connection, stored: JobRow) -> None:
             record, job = stored.record, stored.record.job
             if not rights.may_retry(record, owner):
                 raise not_available()
             lifecycle.require_retryable(job)
             if not record.placement.owns_lease:
-                _require_clear(
-                    await store.in_the_way(connection, job.lease_id, job.order.bundle_digest or None, stored.serial)
+                _require_no_conflict(
+                    await store.conflicting_job(
+                        connection, job.lease_id, job.order.bundle_digest or None, stored.serial
+                    )
                 )
             lifecycle.reopen(record)
             job.steps.add(summary=f"{caller.name} asked for retry {record.round}.").at.FromDatetime(stored.now)
@@ -123,7 +127,7 @@ class Jobs:
         reason = required_reason(request.reason)
         await self.read(request.job_id, caller)
 
-        async def settle(_: Connection, stored: Stored) -> None:
+        async def settle(_: Connection, stored: JobRow) -> None:
             job = stored.record.job
             lifecycle.require_disposable(stored.record, force=request.force)
             job.disposal.actor, job.disposal.reason, job.disposal.forced = caller.name, reason, request.force
@@ -139,7 +143,7 @@ class Jobs:
         request: rpc.RetryJobRequest | rpc.DisposeJobRequest,
         caller: Caller,
         answer: type[_Answer],
-        change: Callable[[Connection, Stored], Awaitable[None]],
+        change: Callable[[Connection, JobRow], Awaitable[None]],
     ) -> _Answer:
         async def commit(connection: Connection) -> _Answer:
             stored = await store.find(connection, checked_id(request.job_id, "job id"), lock=True)
@@ -150,12 +154,12 @@ class Jobs:
 
         key = request_ids.request_key(caller, request.request_id, request)
         changed = await request_ids.once(self._store.database, key, answer, commit)
-        self._others.bells.ring(changed.job.job_id)
-        self._others.bells.work.set()
+        self._deps.wakeups.notify(changed.job.job_id)
+        self._deps.wakeups.claimable.set()
         return changed
 
-    async def _usable(self, lease_id: str, caller: Caller) -> Lease:
-        leases, calls = self._others.leases, self._others.lease_api
+    async def _require_live_lease(self, lease_id: str, caller: Caller) -> Lease:
+        leases, calls = self._deps.leases, self._deps.lease_api
         lease = (await leases.read(calls.GetLease, GetLeaseRequest(lease_id=lease_id), caller)).lease
         if lease.holder != caller.name:
             raise not_available()
@@ -177,7 +181,7 @@ def _new(request: rpc.CreateJobRequest, caller: Caller) -> Record:
     return Record(job=job, user=caller.user, placement=request.placement, traceparent=telemetry.current_traceparent())
 
 
-def _require_clear(earlier: Stored | None) -> None:
+def _require_no_conflict(earlier: JobRow | None) -> None:
     if earlier is None:
         return
     job = earlier.record.job

@@ -14,11 +14,11 @@ from bedkeeper_common.peers import Peer
 from bedkeeper_common.settings import ServiceSettings
 from bedkeeper_common.tasks import background
 from bedkeeper_common.trust import follow_identity
-from bedkeeper_dispatch.dependencies import Collaborators, Pace
+from bedkeeper_dispatch.dependencies import Dependencies, Timing
 from bedkeeper_dispatch.metrics import read_state
 from bedkeeper_dispatch.rpc import DispatchServicer
 from bedkeeper_dispatch.store import Store
-from bedkeeper_dispatch.worker import Drivers
+from bedkeeper_dispatch.worker import Worker
 
 
 class Settings(ServiceSettings):
@@ -34,9 +34,9 @@ async def assemble(stack: AsyncExitStack, settings: Settings) -> server.App:
     database = await stack.enter_async_context(connect(settings, Service.DISPATCH))
     await migrate(database, "bedkeeper_dispatch")
     authenticator = await follow_identity(stack, settings, database)
-    others = Collaborators(
+    deps = Dependencies(
         Store(database),
-        Pace(settings.job_read_every, settings.job_patience, settings.job_claim_for),
+        Timing(settings.job_read_every, settings.job_patience, settings.job_claim_for),
         authenticator,
         leases=await stack.enter_async_context(Peer(Service.LEASES, settings.leases_address, settings)),
         inventory=await stack.enter_async_context(Peer(Service.INVENTORY, settings.inventory_address, settings)),
@@ -44,9 +44,9 @@ async def assemble(stack: AsyncExitStack, settings: Settings) -> server.App:
             Peer(Service.GATEWAY_ADAPTER, settings.gateway_adapter_address, settings)
         ),
     )
-    await stack.enter_async_context(background(Drivers(others).keep_claiming()))
-    servicers = {DESCRIPTOR.services_by_name["DispatchService"]: DispatchServicer(others)}
-    return server.App(servicers, authenticator, read_state=partial(read_state, others.store))
+    await stack.enter_async_context(background(Worker(deps).run()))
+    servicers = {DESCRIPTOR.services_by_name["DispatchService"]: DispatchServicer(deps)}
+    return server.App(servicers, authenticator, read_state=partial(read_state, deps.store))
 
 
 def main() -> None:

@@ -13,11 +13,11 @@ from bedkeeper_common.metrics import gauge_by
 from bedkeeper_dispatch.store import Store
 
 _ENDED = prometheus_client.Counter("bedkeeper_jobs_ended", "Jobs that have ended.", ["outcome"])
-# Each from the start, or its first job would not show as an increase.
+# Export every outcome from the start, or its first job would not show as an increase.
 _BY_OUTCOME = {value: _ENDED.labels(word) for word, value in words_of(api.Outcome).items()}
 
 
-def note_ending(job: api.Job) -> None:
+def count_ended_job(job: api.Job) -> None:
     _BY_OUTCOME[job.outcome].inc()
 
 

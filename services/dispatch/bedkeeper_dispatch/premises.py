@@ -1,4 +1,4 @@
-"""Which premises hold: each needs a certificate for this very version, whose evidence is still there and shows it."""
+"""Which premises about a gateway hold. Each needs a certificate for its exact version, with the evidence stored."""
 
 from bedkeeper.api.dispatch.v1 import job_pb2 as api
 from bedkeeper.contract.enums import words_of

@@ -12,38 +12,38 @@ from bedkeeper_common.arguments import checked_duration
 from bedkeeper_common.callers import Caller, Service, Users, allow
 from bedkeeper_common.digests import arguments_digest, without
 from bedkeeper_common.paging import page_of
-from bedkeeper_dispatch.claimed_job import definition_in
-from bedkeeper_dispatch.dependencies import Collaborators
+from bedkeeper_dispatch.claimed_job import parse_definition
+from bedkeeper_dispatch.dependencies import Dependencies
 from bedkeeper_dispatch.executors import Executors
 from bedkeeper_dispatch.jobs import Jobs
 from bedkeeper_dispatch.retention import prune
 from bedkeeper_dispatch.rules.replies import read_reply
 from bedkeeper_dispatch.rules.verdicts import logs_in
 
-_DOOR = (Service.ORCHESTRATOR,)
+_ORCHESTRATOR = (Service.ORCHESTRATOR,)
 
 
 class DispatchServicer:
-    def __init__(self, others: Collaborators) -> None:
-        self._others = others
-        self._jobs = Jobs(others)
-        self._executors = Executors(others)
+    def __init__(self, deps: Dependencies) -> None:
+        self._deps = deps
+        self._jobs = Jobs(deps)
+        self._executors = Executors(deps)
 
     @allow(FEATURE_JOBS)
     async def PutBundle(self, request: api.PutBundleRequest, caller: Caller) -> api.PutBundleResponse:
         require_size(len(request.content))
-        return api.PutBundleResponse(digest=await self._others.store.put_bundle(caller.name, request.content))
+        return api.PutBundleResponse(digest=await self._deps.store.put_bundle(caller.name, request.content))
 
-    @allow(services=_DOOR)
+    @allow(services=_ORCHESTRATOR)
     async def CheckOrder(self, request: api.CheckOrderRequest, caller: Caller) -> api.CheckOrderResponse:
         await self._jobs.check(request.order, caller)
         return api.CheckOrderResponse()
 
-    @allow(services=_DOOR)
+    @allow(services=_ORCHESTRATOR)
     async def CreateJob(self, request: api.CreateJobRequest, caller: Caller) -> api.CreateJobResponse:
         return api.CreateJobResponse(job=await self._jobs.create(request, caller))
 
-    @allow(FEATURE_BEDS, services=_DOOR)
+    @allow(FEATURE_BEDS, services=_ORCHESTRATOR)
     async def GetJob(self, request: api.GetJobRequest, caller: Caller) -> api.GetJobResponse:
         return api.GetJobResponse(job=(await self._jobs.read(request.job_id, caller)).job)
 
@@ -54,9 +54,9 @@ class DispatchServicer:
             yield api.WatchJobResponse(job=job)
             if job.state == JOB_STATE_ENDED:
                 return
-            await self._others.bells.change_of(job)
+            await self._deps.wakeups.wait_for_change(job)
 
-    @allow(FEATURE_BEDS, services=_DOOR, empty_if_denied=True)
+    @allow(FEATURE_BEDS, services=_ORCHESTRATOR, empty_if_denied=True)
     async def ListJobs(self, request: api.ListJobsRequest, caller: Caller) -> api.ListJobsResponse:
         owner = request.owner.strip().lower()
         if not caller.is_admin and owner not in ("", caller.name):
@@ -64,7 +64,7 @@ class DispatchServicer:
         page = page_of(
             request.page_size, request.page_token, arguments_digest(without(request, "page_size", "page_token"))
         )
-        found = await self._others.store.listed(
+        found = await self._deps.store.listed(
             owner=owner if caller.is_admin else caller.name,
             bed=request.bed,
             only_open=request.open,
@@ -80,9 +80,9 @@ class DispatchServicer:
         record = await self._jobs.read(request.job_id, caller)
         logs = api.GetJobLogsResponse(log_tail=record.job.log_tail)
         if record.results_evidence and (
-            raw := await self._others.store.evidence(record.job.job_id, record.results_evidence)
+            raw := await self._deps.store.evidence(record.job.job_id, record.results_evidence)
         ):
-            definition = definition_in(record.definition)
+            definition = parse_definition(record.definition)
             logs.cases.extend(
                 logs_in(read_reply(raw, definition, evidence=record.results_evidence), definition.results)
             )
@@ -92,19 +92,19 @@ class DispatchServicer:
     async def GetEvidence(self, request: api.GetEvidenceRequest, caller: Caller) -> api.GetEvidenceResponse:
         job, digest = (await self._jobs.read(request.job_id, caller)).job, request.digest.strip().lower()
         content = (
-            await self._others.store.evidence(job.job_id, digest) if re.fullmatch("[0-9a-f]{12,64}", digest) else None
+            await self._deps.store.evidence(job.job_id, digest) if re.fullmatch("[0-9a-f]{12,64}", digest) else None
         )
         if content is None:
             raise NotFound("This job has no such evidence, or it has been pruned. Give 12 digits of a step's digest.")
         return api.GetEvidenceResponse(content=content)
 
-    @allow(FEATURE_BEDS, services=_DOOR)
+    @allow(FEATURE_BEDS, services=_ORCHESTRATOR)
     async def CancelJob(self, request: api.CancelJobRequest, caller: Caller) -> api.CancelJobResponse:
-        return api.CancelJobResponse(job=await self._jobs.nudge(request.job_id, caller, cancels=True))
+        return api.CancelJobResponse(job=await self._jobs.resume_or_cancel(request.job_id, caller, cancels=True))
 
     @allow(FEATURE_BEDS)
     async def ResumeJob(self, request: api.ResumeJobRequest, caller: Caller) -> api.ResumeJobResponse:
-        return api.ResumeJobResponse(job=await self._jobs.nudge(request.job_id, caller, cancels=False))
+        return api.ResumeJobResponse(job=await self._jobs.resume_or_cancel(request.job_id, caller, cancels=False))
 
     @allow(FEATURE_BEDS)
     async def RetryJob(self, request: api.RetryJobRequest, caller: Caller) -> api.RetryJobResponse:
@@ -124,4 +124,4 @@ class DispatchServicer:
 
     @allow(Users.ADMINS)
     async def PruneJobs(self, request: api.PruneJobsRequest, caller: Caller) -> api.PruneJobsResponse:
-        return await prune(self._others, checked_duration(request.older_than, "age"), caller)
+        return await prune(self._deps, checked_duration(request.older_than, "age"), caller)

@@ -13,10 +13,10 @@ from bedkeeper.api.dispatch.v1.job_pb2 import JOB_STATE_ENDED
 from bedkeeper.api.dispatch.v1.record_pb2 import Record
 from bedkeeper.contract.keys import fold
 from bedkeeper_common.database import Connection, Database
-from bedkeeper_dispatch.rules.lifecycle import needs_driver
+from bedkeeper_dispatch.rules.lifecycle import needs_worker
 
 _COLUMNS = "serial, request_digest, record, version, cancelled_by, claim, clock_timestamp() AS now"
-_COPIES = "record = $2, owner = $3, bed = $4, lease_id = $5, bundle_digest = $6, is_open = $7, needs_driver = $8"
+_SET_RECORD = "record = $2, owner = $3, bed = $4, lease_id = $5, bundle_digest = $6, is_open = $7, needs_driver = $8"
 _INSERT = """
     INSERT INTO dispatch.jobs
         (job_id, record, owner, bed, lease_id, bundle_digest, is_open, needs_driver, request_digest)
@@ -25,15 +25,15 @@ _INSERT = """
 _FIND = f"SELECT {_COLUMNS} FROM dispatch.jobs WHERE job_id = $1"
 _VERSION = "SELECT version FROM dispatch.jobs WHERE job_id = $1"
 _SAVE = f"""
-    UPDATE dispatch.jobs SET {_COPIES}, version = version + 1
+    UPDATE dispatch.jobs SET {_SET_RECORD}, version = version + 1
     WHERE job_id = $1 AND claim = $9 AND (cancelled_by = '' OR NOT $10)
     RETURNING version, cancelled_by
 """
 _REPLACE = f"""
-    UPDATE dispatch.jobs SET {_COPIES}, version = version + 1, cancelled_by = $9, claim = NULL, claimed_until = NULL
+    UPDATE dispatch.jobs SET {_SET_RECORD}, version = version + 1, cancelled_by = $9, claim = NULL, claimed_until = NULL
     WHERE job_id = $1
 """
-_NUDGE = """
+_WAKE = """
     UPDATE dispatch.jobs SET version = version + 1, cancelled_by = coalesce(nullif(cancelled_by, ''), $2)
     WHERE job_id = $1 AND is_open
 """
@@ -46,14 +46,16 @@ _CLAIM = f"""
     )
     RETURNING {_COLUMNS}
 """
-_HOLD_CLAIMS = "UPDATE dispatch.jobs SET claimed_until = clock_timestamp() + $2 WHERE needs_driver AND claim = ANY ($1)"
+_RENEW_CLAIMS = (
+    "UPDATE dispatch.jobs SET claimed_until = clock_timestamp() + $2 WHERE needs_driver AND claim = ANY ($1)"
+)
 _LIST = f"""
     SELECT {_COLUMNS} FROM dispatch.jobs
     WHERE $1 IN ('', owner) AND $2 IN ('', bed) AND (is_open OR NOT $3) AND ($4 = 0 OR serial < $4::bigint)
     ORDER BY serial DESC LIMIT $5
 """
-_LOCK_LINEAGE = "SELECT pg_advisory_xact_lock(hashtextextended('bedkeeper jobs of ' || $1, 0))"
-_IN_THE_WAY = f"""
+_LOCK_JOBS_OF_LEASE = "SELECT pg_advisory_xact_lock(hashtextextended('bedkeeper jobs of ' || $1, 0))"
+_CONFLICTING_JOB = f"""
     SELECT {_COLUMNS} FROM dispatch.jobs WHERE lease_id = $1 AND (is_open OR (bundle_digest = $2 AND serial > $3))
     ORDER BY is_open DESC, serial DESC LIMIT 1
 """
@@ -73,7 +75,7 @@ _DROP_EVIDENCE = """
 """
 _EVIDENCE = "SELECT content FROM dispatch.evidence WHERE job_id = $1 AND starts_with(digest, $2) LIMIT 1"
 _COUNT_EVIDENCE = "SELECT count(*) FROM dispatch.evidence WHERE job_id = $1 AND digest = ANY ($2)"
-# All of a job's replies or none.
+# Deletes all of a job's replies or none of them.
 _PRUNE = """
     WITH old_jobs AS (
         SELECT e.job_id FROM dispatch.evidence e JOIN dispatch.jobs j USING (job_id)
@@ -99,12 +101,12 @@ _NEXT_IN_SEQUENCE = """
 
 
 @dataclass(frozen=True)
-class Stored:
+class JobRow:
     record: Record
     serial: int
     request_digest: str
     claim: UUID | None
-    # The database's, when it was read.
+    # The database's time when the row was read.
     now: datetime
 
 
@@ -116,42 +118,43 @@ class Store:
         now: datetime = await self._value("SELECT clock_timestamp()")
         return now
 
-    async def find(self, job_id: UUID | str) -> Stored | None:
+    async def find(self, job_id: UUID | str) -> JobRow | None:
         async with self.database.reading() as connection:
             return await find(connection, job_id)
 
     async def version(self, job_id: str) -> int:
         return int(await self._value(_VERSION, job_id))
 
-    async def listed(self, *, owner: str, bed: str, only_open: bool, before: int, limit: int | None) -> list[Stored]:
+    async def listed(self, *, owner: str, bed: str, only_open: bool, before: int, limit: int | None) -> list[JobRow]:
         async with self.database.reading() as connection:
-            return list(map(_stored, await connection.fetch(_LIST, owner, fold(bed), only_open, before, limit)))
+            return list(map(_job_row, await connection.fetch(_LIST, owner, fold(bed), only_open, before, limit)))
 
-    async def claim(self, held: Sequence[UUID], span: timedelta) -> list[Stored]:
-        """Renews the claims that are held, and takes the jobs that have no driver."""
+    async def claim(self, held: Sequence[UUID], ttl: timedelta) -> list[JobRow]:
+        """Renews the claims that are held, and takes the jobs that no worker has claimed."""
         async with self.database.writing() as connection:
             if held:
-                await connection.execute(_HOLD_CLAIMS, held, span)
-            return list(map(_stored, await connection.fetch(_CLAIM, held, span)))
+                await connection.execute(_RENEW_CLAIMS, held, ttl)
+            return list(map(_job_row, await connection.fetch(_CLAIM, held, ttl)))
 
-    async def give_up(self, claims: Sequence[UUID]) -> None:
-        await self._write(_HOLD_CLAIMS, claims, timedelta())
+    async def release_claims(self, claims: Sequence[UUID]) -> None:
+        await self._write(_RENEW_CLAIMS, claims, timedelta())
 
-    async def save(self, record: Record, claim: UUID, *, unless_cancelled: bool, following: Record | None) -> bool:
+    async def save(self, record: Record, claim: UUID, *, unless_cancelled: bool, next_job: Record | None) -> bool:
         """False if nothing was written."""
         async with self.database.transaction() as connection:
             # A committed attempt that a database crash could forget would be submitted twice.
             await connection.execute("SET LOCAL synchronous_commit = on")
-            if (saved := await connection.fetchrow(_SAVE, *_copies(record), claim, unless_cancelled)) is None:
+            if (saved := await connection.fetchrow(_SAVE, *_record_columns(record), claim, unless_cancelled)) is None:
                 return False
-            if following:
-                await insert(connection, following, "")
-                await connection.execute(_NUDGE, following.job.job_id, saved["cancelled_by"])
+            if next_job:
+                await insert(connection, next_job, "")
+                await connection.execute(_WAKE, next_job.job.job_id, saved["cancelled_by"])
         record.job.version, record.job.cancelled_by = saved
         return True
 
-    async def nudge(self, job_id: str, cancelled_by: str = "") -> None:
-        await self._write(_NUDGE, job_id, cancelled_by)
+    async def wake(self, job_id: str, cancelled_by: str = "") -> None:
+        """Raises an open job's version, which wakes its worker. With `cancelled_by`, also cancels the job."""
+        await self._write(_WAKE, job_id, cancelled_by)
 
     async def put_bundle(self, owner: str, content: bytes) -> str:
         await self._write(_PUT_BUNDLE, owner, digest := hashlib.sha256(content).hexdigest(), content)
@@ -194,36 +197,38 @@ class Store:
             return await connection.fetchval(query, *arguments)
 
 
-async def find(connection: Connection, job_id: UUID | str, *, lock: bool = False) -> Stored | None:
+async def find(connection: Connection, job_id: UUID | str, *, lock: bool = False) -> JobRow | None:
     row = await connection.fetchrow(f"{_FIND} FOR UPDATE" if lock else _FIND, job_id)
-    return _stored(row) if row else None
+    return _job_row(row) if row else None
 
 
 async def insert(connection: Connection, record: Record, request_digest: str) -> None:
     record.job.created_at.FromDatetime(await connection.fetchval("SELECT clock_timestamp()"))
-    await connection.execute(_INSERT, *_copies(record), request_digest)
+    await connection.execute(_INSERT, *_record_columns(record), request_digest)
 
 
 async def replace(connection: Connection, record: Record) -> None:
-    """The caller has the row's lock. Its driver, if it has one, can write nothing more."""
-    await connection.execute(_REPLACE, *_copies(record), record.job.cancelled_by)
+    """The caller has the row's lock. A worker that has claimed the job loses its claim."""
+    await connection.execute(_REPLACE, *_record_columns(record), record.job.cancelled_by)
     record.job.version += 1
 
 
-async def in_the_way(connection: Connection, lease_id: str, bundle_digest: str | None, after: int) -> Stored | None:
-    """An open job of this lineage, or one with these bytes. None can be added until the transaction ends."""
-    await connection.execute(_LOCK_LINEAGE, lease_id)
-    row = await connection.fetchrow(_IN_THE_WAY, lease_id, bundle_digest, after)
-    return _stored(row) if row else None
+async def conflicting_job(
+    connection: Connection, lease_id: str, bundle_digest: str | None, after: int
+) -> JobRow | None:
+    """An open job under this lease, or one with this bundle. Blocks new jobs under the lease until the commit."""
+    await connection.execute(_LOCK_JOBS_OF_LEASE, lease_id)
+    row = await connection.fetchrow(_CONFLICTING_JOB, lease_id, bundle_digest, after)
+    return _job_row(row) if row else None
 
 
-def _copies(record: Record) -> tuple[object, ...]:
+def _record_columns(record: Record) -> tuple[object, ...]:
     job = record.job
-    place = (job.owner, fold(job.bed), job.lease_id or None, job.order.bundle_digest)
-    return job.job_id, record.SerializeToString(), *place, job.state != JOB_STATE_ENDED, needs_driver(job)
+    copied = (job.owner, fold(job.bed), job.lease_id or None, job.order.bundle_digest)
+    return job.job_id, record.SerializeToString(), *copied, job.state != JOB_STATE_ENDED, needs_worker(job)
 
 
-def _stored(row: asyncpg.Record) -> Stored:
+def _job_row(row: asyncpg.Record) -> JobRow:
     record = Record.FromString(row["record"])
     record.job.version, record.job.cancelled_by = row["version"], row["cancelled_by"]
-    return Stored(record, row["serial"], row["request_digest"], row["claim"], row["now"])
+    return JobRow(record, row["serial"], row["request_digest"], row["claim"], row["now"])

@@ -1,4 +1,4 @@
-"""Wakes a job's driver and watchers when it changes: at once on this replica, and within a second on any other."""
+"""Wakes a job's worker and watchers when it changes: at once on this replica, and within a second on any other."""
 
 import asyncio
 import time
@@ -10,30 +10,30 @@ from bedkeeper.api.dispatch.v1.job_pb2 import Job
 from bedkeeper_common.telemetry import untraced
 from bedkeeper_dispatch.store import Store
 
-_LOOK_EVERY = timedelta(seconds=1)
+_POLL_INTERVAL = timedelta(seconds=1)
 
 
-class Bells:
+class Wakeups:
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._bells: WeakValueDictionary[str, asyncio.Event] = WeakValueDictionary()
-        # A job may need a driver.
-        self.work = asyncio.Event()
+        self._events: WeakValueDictionary[str, asyncio.Event] = WeakValueDictionary()
+        # Set when there may be a job to claim.
+        self.claimable = asyncio.Event()
 
-    def ring(self, job_id: str) -> None:
-        if bell := self._bells.pop(job_id, None):
-            bell.set()
+    def notify(self, job_id: str) -> None:
+        if event := self._events.pop(job_id, None):
+            event.set()
 
-    async def change_of(self, job: Job, within: timedelta = timedelta.max) -> bool:
-        """Whether the stored job has become newer than this copy."""
+    async def wait_for_change(self, job: Job, within: timedelta = timedelta.max) -> bool:
+        """Waits until the stored job is newer than this copy. False if `within` passes first."""
         deadline = time.monotonic() + within.total_seconds()
         while True:
-            bell = self._bells.setdefault(job.job_id, asyncio.Event())
+            event = self._events.setdefault(job.job_id, asyncio.Event())
             with untraced():
                 if await self._store.version(job.job_id) > job.version:
                     return True
             left = deadline - time.monotonic()
             with suppress(TimeoutError):
-                await asyncio.wait_for(bell.wait(), min(left, _LOOK_EVERY.total_seconds()))
-            if not bell.is_set() and time.monotonic() >= deadline:
+                await asyncio.wait_for(event.wait(), min(left, _POLL_INTERVAL.total_seconds()))
+            if not event.is_set() and time.monotonic() >= deadline:
                 return False

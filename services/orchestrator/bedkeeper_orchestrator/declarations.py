@@ -15,19 +15,19 @@ from bedkeeper.errors import LeaseTermExceeded, UndeclaredLease
 
 @dataclass(frozen=True)
 class Declaration:
-    # A workflow with none gives facts only.
+    # Empty for a workflow that may lease nothing.
     prefixes: tuple[str, ...] = ()
     # The lease service has caps of its own, which are usually lower.
     longest_term: timedelta = timedelta()
 
     def check_request(self, request: AcquireLeaseRequest) -> None:
-        """A list that the request only names must be checked as well."""
+        """If the request names its alternatives by digest, call `check_alternatives` on them too."""
         if not self.prefixes:
             raise UndeclaredLease("This workflow gives facts only, yet it asked for a lease. Report this as a fault.")
         self.check_term(request.duration)
         self.check_term(request.tenure.ttl)
         self._check_keys(iter(request.keys.keys))
-        self.check_list(request.alternatives)
+        self.check_alternatives(request.alternatives)
 
     def check_term(self, duration: Duration) -> None:
         if duration.ToMicroseconds() > self.longest_term / timedelta(microseconds=1):
@@ -37,7 +37,7 @@ class Declaration:
                 cap=f"{self.longest_term.total_seconds():.0f}s",
             )
 
-    def check_list(self, listed: AlternativeList) -> None:
+    def check_alternatives(self, listed: AlternativeList) -> None:
         groups = (group for alternative in listed.alternatives for group in alternative.groups)
         self._check_keys(key for group in groups for option in group.options for key in option.keys)
         self._check_keys(keys.ADDRESS for _ in listed.pools)

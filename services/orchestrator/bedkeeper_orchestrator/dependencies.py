@@ -21,7 +21,7 @@ def closure_in(view: ListKeysResponse) -> Closure | None:
     return view.closure if view.HasField("closure") else None
 
 
-class Collaborators:
+class Dependencies:
     def __init__(self, inventory: Peer, leases: Peer, dispatch: Peer | None) -> None:
         self._dispatch = (dispatch, DispatchServiceStub(dispatch.channel)) if dispatch else None
         self.inventory = inventory
@@ -35,7 +35,7 @@ class Collaborators:
         return self._dispatch
 
     async def lease_view(self, prefixes: Iterable[str], caller: Caller) -> ListKeysResponse:
-        """Every page, as one."""
+        """The states of all keys under these prefixes, with the pages joined."""
         request = ListKeysRequest(prefixes=prefixes, page_size=MAX_KEYS_PAGE_SIZE)
         view = page = await self.leases.read(self.lease_api.ListKeys, request, caller)
         while page.next_page_token:

@@ -1,4 +1,7 @@
-"""Acquire, store, confirm. Wherever this stops, the grant is confirmed for a stored run, given back, or lapsing."""
+"""Gets a run its lease: acquire, store the run, confirm.
+
+If this is interrupted, the grant is either confirmed for a stored run, abandoned, or left to lapse.
+"""
 
 import asyncio
 from collections.abc import Callable
@@ -31,64 +34,66 @@ from bedkeeper_common.caching import SharedCache
 from bedkeeper_common.callers import Caller
 from bedkeeper_common.tasks import to_completion
 from bedkeeper_orchestrator.declarations import Declaration
-from bedkeeper_orchestrator.dependencies import Collaborators
+from bedkeeper_orchestrator.dependencies import Dependencies
 from bedkeeper_orchestrator.job_orders import acquire_of
-from bedkeeper_orchestrator.store import Store, Stored
-from bedkeeper_orchestrator.workflows import Known, known_in, waits
+from bedkeeper_orchestrator.store import RunRow, Store
+from bedkeeper_orchestrator.workflows import InventoryVersion, inventory_version, waits
 
-_LISTS_KEPT = 1024
+_CHECKED_LISTS_CACHE_SIZE = 1024
 
-# Hears each new place in the queue.
-Tell: TypeAlias = Callable[[Waiter], None]
+# Called with each new position in the queue.
+OnQueuePosition: TypeAlias = Callable[[Waiter], None]
 
 
 class Granting:
-    def __init__(self, others: Collaborators, store: Store) -> None:
-        self._others = others
+    def __init__(self, deps: Dependencies, store: Store) -> None:
+        self._deps = deps
         self._store = store
-        self._checked: LRUCache[tuple[Declaration, str], bool] = LRUCache(_LISTS_KEPT)
+        self._checked: LRUCache[tuple[Declaration, str], bool] = LRUCache(_CHECKED_LISTS_CACHE_SIZE)
         self._sending: SharedCache[None] = SharedCache(0)
 
-    async def grant(self, run: Run, digest: str, declaration: Declaration, caller: Caller, tell: Tell) -> Lease | None:
+    async def grant(
+        self, run: Run, digest: str, declaration: Declaration, caller: Caller, on_position: OnQueuePosition
+    ) -> Lease | None:
         """The confirmed lease, or None if another try stored this run first."""
         declaration.check_request(run.lease_request)
         # Shielded, so that a caller who cancels leaves a lease id to give back.
-        acquiring = asyncio.create_task(self._acquire(run, declaration, caller, tell))
+        acquiring = asyncio.create_task(self._acquire(run, declaration, caller, on_position))
         stored = False
         try:
             lease = await asyncio.shield(acquiring)
             # Even with no wait: a publish or an upgrade may have come between the plan and the grant.
             described = await self.recheck(run, lease, caller)
-            if known_in(described) != known_in(run.context):
+            if inventory_version(described) != inventory_version(run.context):
                 run.context.granted_manifest_digest = described.manifest_digest
                 run.context.granted_observations_version = described.observations_version
             run.MergeFrom(Run(lease=lease, result=Result(booking=described.booking)))
-            stored = await self._store.insert(Stored(run, lease.lease_id, digest))
+            stored = await self._store.insert(RunRow(run, lease.lease_id, digest))
         finally:
             if not stored:
                 if waits(acquire_of(run.parameters)):
-                    acquiring.cancel()  # It keeps its place for a retry, and a grant that it missed lapses in seconds.
-                await to_completion(self._give_back(acquiring, caller))
+                    acquiring.cancel()  # A retry keeps the queue position, and a missed grant lapses in seconds.
+                await to_completion(self._abandon(acquiring, caller))
         return await self.confirm(lease.lease_id, caller) if stored else None
 
     async def confirm(self, lease_id: str, caller: Caller) -> Lease:
         request = leases.ConfirmLeaseRequest(lease_id=lease_id)
         try:
-            return (await self._others.leases.change(self._others.lease_api.ConfirmLease, request, caller)).lease
+            return (await self._deps.leases.change(self._deps.lease_api.ConfirmLease, request, caller)).lease
         except Unavailable as error:
             raise OutcomeUnknown(
                 "The booking is stored but could not be confirmed. Repeat it with the same request id, or it lapses."
             ) from error
 
     async def describe(
-        self, run: Run, lease: Lease, known: Known, caller: Caller, *, was_in_use: bool = False
+        self, run: Run, lease: Lease, version: InventoryVersion, caller: Caller, *, was_in_use: bool = False
     ) -> DescribeBookingResponse:
         """The devices and addresses that the lease's keys stand for."""
         booking = acquire_of(run.parameters).booking
         request = DescribeBookingRequest(
-            **known, booking=booking, bed=lease.label, keys=lease.keys, was_in_use=was_in_use
+            **version, booking=booking, bed=lease.label, keys=lease.keys, was_in_use=was_in_use
         )
-        return await self._others.inventory.read(self._others.bed_api.DescribeBooking, request, caller)
+        return await self._deps.inventory.read(self._deps.bed_api.DescribeBooking, request, caller)
 
     async def recheck(
         self, run: Run, lease: Lease, caller: Caller, *, was_in_use: bool = False
@@ -102,52 +107,52 @@ class Granting:
                 f"{lease.label} no longer meets the need. {error.message}"
             ) from error
 
-    async def _acquire(self, run: Run, declaration: Declaration, caller: Caller, tell: Tell) -> Lease:
+    async def _acquire(self, run: Run, declaration: Declaration, caller: Caller, on_position: OnQueuePosition) -> Lease:
         digest = run.lease_request.alternatives_digest
         if digest and (declaration, digest) not in self._checked:
-            await self._send_list(run, declaration, caller)
+            await self._put_alternatives(run, declaration, caller)
         try:
-            return await self._ask(run, caller, tell)
+            return await self._request_lease(run, caller, on_position)
         except AlternativesUnknown:
-            await self._send_list(run, declaration, caller)
-            return await self._ask(run, caller, tell)
+            await self._put_alternatives(run, declaration, caller)
+            return await self._request_lease(run, caller, on_position)
 
-    async def _ask(self, run: Run, caller: Caller, tell: Tell) -> Lease:
-        others, acquire = self._others, acquire_of(run.parameters)
+    async def _request_lease(self, run: Run, caller: Caller, on_position: OnQueuePosition) -> Lease:
+        deps, acquire = self._deps, acquire_of(run.parameters)
         if not waits(acquire):
-            return (await others.leases.change(others.lease_api.AcquireLease, run.lease_request, caller)).lease
+            return (await deps.leases.change(deps.lease_api.AcquireLease, run.lease_request, caller)).lease
         timeout = acquire.wait.timeout if acquire.wait.HasField("timeout") else None
         request = leases.WaitForLeaseRequest(acquire=run.lease_request, timeout=timeout)
         lasting = checked_duration(timeout, "wait") if timeout else DEFAULT_WAIT
         async with aclosing(
-            others.leases.follow(others.lease_api.WaitForLease, request, caller, lasting=lasting)
+            deps.leases.follow(deps.lease_api.WaitForLease, request, caller, lasting=lasting)
         ) as stream:
             async for news in stream:
                 if news.HasField("waiter"):
-                    tell(news.waiter)
+                    on_position(news.waiter)
         return news.lease
 
-    async def _send_list(self, run: Run, declaration: Declaration, caller: Caller) -> None:
+    async def _put_alternatives(self, run: Run, declaration: Declaration, caller: Caller) -> None:
         """Check the long list that the lease request names, and give it to the lease service."""
-        others, key = self._others, (declaration, run.lease_request.alternatives_digest)
+        deps, key = self._deps, (declaration, run.lease_request.alternatives_digest)
 
         async def send() -> None:
             booking = acquire_of(run.parameters).booking
-            asked = PlanBookingRequest(**known_in(run.context), booking=booking, with_alternatives=True)
-            listed = (await others.inventory.read(others.bed_api.PlanBooking, asked, caller)).alternatives
-            await asyncio.to_thread(declaration.check_list, listed)
+            asked = PlanBookingRequest(**inventory_version(run.context), booking=booking, with_alternatives=True)
+            listed = (await deps.inventory.read(deps.bed_api.PlanBooking, asked, caller)).alternatives
+            await asyncio.to_thread(declaration.check_alternatives, listed)
             put = leases.PutAlternativesRequest(alternatives=listed)
-            if (await others.leases.read(others.lease_api.PutAlternatives, put, caller)).digest != key[1]:
+            if (await deps.leases.read(deps.lease_api.PutAlternatives, put, caller)).digest != key[1]:
                 raise UndeclaredLease("This workflow named a list other than its plan's. Report this as a fault.")
             self._checked[key] = True
 
         await self._sending.get(key, send)
 
-    async def _give_back(self, acquiring: asyncio.Task[Lease], caller: Caller) -> None:
+    async def _abandon(self, acquiring: asyncio.Task[Lease], caller: Caller) -> None:
         # If this fails the grant lapses by itself. The lease service refuses to abandon what a retry has confirmed.
         await asyncio.wait([acquiring])
         if acquiring.cancelled():
             return
         with suppress(BedkeeperError):
             request = leases.AbandonLeaseRequest(lease_id=acquiring.result().lease_id)
-            await self._others.leases.change(self._others.lease_api.AbandonLease, request, caller)
+            await self._deps.leases.change(self._deps.lease_api.AbandonLease, request, caller)

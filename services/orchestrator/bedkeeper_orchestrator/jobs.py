@@ -9,17 +9,17 @@ from bedkeeper.api.inventory.v1.bed_service_pb2 import GetBedFactsRequest
 from bedkeeper.api.orchestrator.v1.run_pb2 import Run
 from bedkeeper.errors import BedkeeperError, NotAvailableToYou, NotFound, OutcomeUnknown, Unavailable
 from bedkeeper_common.callers import Caller
-from bedkeeper_orchestrator.dependencies import Collaborators
+from bedkeeper_orchestrator.dependencies import Dependencies
 from bedkeeper_orchestrator.job_orders import acquire_of, job_in, order_of
 
 
 class Jobs:
-    def __init__(self, others: Collaborators) -> None:
-        self._others = others
+    def __init__(self, deps: Dependencies) -> None:
+        self._deps = deps
 
     async def check(self, run: Run, caller: Caller) -> None:
         request = dispatch.CheckOrderRequest(order=order_of(run.parameters, caller))
-        peer, calls = self._others.dispatch()
+        peer, calls = self._deps.dispatch()
         await peer.read(calls.CheckOrder, request, caller)
 
     async def on_own_lease(self, run: Run, digest: str, caller: Caller) -> Job:
@@ -47,7 +47,7 @@ class Jobs:
     async def on_booking(self, run: Run, booked: Run, digest: str, caller: Caller) -> Job:
         """Freezes the current manifest into `run`. `booked` is the run that acquired the lease."""
         asked = GetBedFactsRequest(bed=booked.result.booking.bed)
-        present = await self._others.inventory.read(self._others.bed_api.GetBedFacts, asked, caller)
+        present = await self._deps.inventory.read(self._deps.bed_api.GetBedFacts, asked, caller)
         run.context.manifest_digest = present.manifest_digest
         run.context.observations_version = present.observations_version
         order, need = order_of(run.parameters, caller), acquire_of(run.parameters).booking
@@ -55,7 +55,7 @@ class Jobs:
             order.build = order.build or acquire_of(booked.parameters).booking.need.build.strip()
         placement = Placement(booking=booked.result.booking, manifest_digest=present.manifest_digest, need=need)
         placement.booking.facts.CopyFrom(present.facts)
-        for subnet in placement.booking.facts.subnets:  # They were counted with no lease in view.
+        for subnet in placement.booking.facts.subnets:  # These were counted without looking at leases.
             subnet.free_count = subnet.first_free = ""
         request = dispatch.CreateJobRequest(order=order, lease_id=booked.lease.lease_id, placement=placement)
         return await self._create(run, request, digest, caller)
@@ -63,14 +63,14 @@ class Jobs:
     async def of(self, run: Run, caller: Caller) -> Job | None:
         with suppress(NotFound, NotAvailableToYou):
             if job_in(run.parameters):
-                peer, calls = self._others.dispatch()
+                peer, calls = self._deps.dispatch()
                 return (await peer.read(calls.GetJob, dispatch.GetJobRequest(job_id=run.run_id), caller)).job
         return None
 
     async def open_on(self, bed: str, caller: Caller) -> list[Job]:
         """Empty while dispatch is down."""
         with suppress(BedkeeperError):
-            peer, calls = self._others.dispatch()
+            peer, calls = self._deps.dispatch()
             return list((await peer.read(calls.ListJobs, dispatch.ListJobsRequest(bed=bed, open=True), caller)).jobs)
         return []
 
@@ -78,11 +78,11 @@ class Jobs:
         """False if it has no job."""
         if await self.of(run, caller) is None:
             return False
-        peer, calls = self._others.dispatch()
+        peer, calls = self._deps.dispatch()
         await peer.change(calls.CancelJob, dispatch.CancelJobRequest(job_id=run.run_id), caller)
         return True
 
     async def _create(self, run: Run, request: dispatch.CreateJobRequest, digest: str, caller: Caller) -> Job:
         request.run_id, request.request_digest = run.run_id, digest
-        peer, calls = self._others.dispatch()
+        peer, calls = self._deps.dispatch()
         return (await peer.change(calls.CreateJob, request, caller)).job

@@ -11,7 +11,7 @@ from bedkeeper_common.migrations import migrate
 from bedkeeper_common.peers import Peer
 from bedkeeper_common.settings import ServiceSettings
 from bedkeeper_common.trust import follow_identity
-from bedkeeper_orchestrator.dependencies import Collaborators
+from bedkeeper_orchestrator.dependencies import Dependencies
 from bedkeeper_orchestrator.metrics import read_state
 from bedkeeper_orchestrator.rpc import OrchestratorServicer
 from bedkeeper_orchestrator.store import Store
@@ -32,7 +32,7 @@ class Settings(ServiceSettings):
 async def assemble(stack: AsyncExitStack, settings: Settings) -> server.App:
     database = await stack.enter_async_context(connect(settings, Service.ORCHESTRATOR))
     await migrate(database, "bedkeeper_orchestrator")
-    others = Collaborators(
+    deps = Dependencies(
         inventory=await stack.enter_async_context(Peer(Service.INVENTORY, settings.inventory_address, settings)),
         leases=await stack.enter_async_context(Peer(Service.LEASES, settings.leases_address, settings)),
         dispatch=await stack.enter_async_context(Peer(Service.DISPATCH, settings.dispatch_address, settings))
@@ -46,10 +46,10 @@ async def assemble(stack: AsyncExitStack, settings: Settings) -> server.App:
         dispatch=settings.advertise_dispatch or settings.dispatch_address,
     )
     servicers = {
-        DESCRIPTOR.services_by_name["OrchestratorService"]: OrchestratorServicer(others, Store(database), endpoints)
+        DESCRIPTOR.services_by_name["OrchestratorService"]: OrchestratorServicer(deps, Store(database), endpoints)
     }
     authenticator = await follow_identity(stack, settings, database)
-    return server.App(servicers, authenticator, read_state=partial(read_state, others))
+    return server.App(servicers, authenticator, read_state=partial(read_state, deps))
 
 
 def main() -> None:

@@ -13,15 +13,15 @@ from bedkeeper.contract.enums import words_of
 from bedkeeper.contract.limits import MAX_PAGE_SIZE
 from bedkeeper_common.callers import Caller, Service
 from bedkeeper_common.metrics import gauge_by
-from bedkeeper_orchestrator.dependencies import Collaborators
+from bedkeeper_orchestrator.dependencies import Dependencies
 
 
-async def read_state(others: Collaborators) -> Sequence[Metric]:
+async def read_state(deps: Dependencies) -> Sequence[Metric]:
     caller = Caller(User(), Service.ORCHESTRATOR)
-    request = ListBedsRequest(key_states=(await others.lease_view(keys.DEVICES, caller)).keys, page_size=MAX_PAGE_SIZE)
+    request = ListBedsRequest(key_states=(await deps.lease_view(keys.DEVICES, caller)).keys, page_size=MAX_PAGE_SIZE)
     beds: list[BedMatch] = []
     while True:
-        page = await others.inventory.read(others.bed_api.ListBeds, request, caller)
+        page = await deps.inventory.read(deps.bed_api.ListBeds, request, caller)
         beds += page.beds
         if not page.next_page_token:
             break

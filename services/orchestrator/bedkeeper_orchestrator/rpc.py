@@ -17,17 +17,17 @@ from bedkeeper_common.arguments import checked_id
 from bedkeeper_common.callers import Caller, Users, allow
 from bedkeeper_common.digests import arguments_digest, without
 from bedkeeper_common.paging import page_of
-from bedkeeper_orchestrator.dependencies import Collaborators, closure_in
+from bedkeeper_orchestrator.dependencies import Dependencies, closure_in
 from bedkeeper_orchestrator.runs import Runs, may_read
 from bedkeeper_orchestrator.store import Store
 from bedkeeper_orchestrator.workflows import project_facts
 
 
 class OrchestratorServicer:
-    def __init__(self, others: Collaborators, store: Store, endpoints: api.GetEndpointsResponse) -> None:
-        self._others = others
+    def __init__(self, deps: Dependencies, store: Store, endpoints: api.GetEndpointsResponse) -> None:
+        self._deps = deps
         self._store = store
-        self._runs = Runs(others, store)
+        self._runs = Runs(deps, store)
         self._endpoints = endpoints
 
     @allow(Users.ALL)
@@ -40,13 +40,13 @@ class OrchestratorServicer:
 
     @allow(FEATURE_BEDS)
     async def FollowRun(self, request: api.FollowRunRequest, caller: Caller) -> AsyncIterator[api.FollowRunResponse]:
-        places: asyncio.Queue[Waiter | None] = asyncio.Queue()
-        starting = asyncio.create_task(self._runs.start(request.start, caller, places.put_nowait))
-        starting.add_done_callback(lambda _: places.put_nowait(None))
+        positions: asyncio.Queue[Waiter | None] = asyncio.Queue()
+        starting = asyncio.create_task(self._runs.start(request.start, caller, positions.put_nowait))
+        starting.add_done_callback(lambda _: positions.put_nowait(None))
         try:
-            while (place := await places.get()) is not None:
-                if places.empty():  # A slow reader gets only the newest.
-                    yield api.FollowRunResponse(waiter=place)
+            while (position := await positions.get()) is not None:
+                if positions.empty():  # A slow reader gets only the newest.
+                    yield api.FollowRunResponse(waiter=position)
             yield api.FollowRunResponse(answer=starting.result())
         finally:
             starting.cancel()
@@ -94,11 +94,11 @@ class OrchestratorServicer:
 
     @allow(FEATURE_BEDS, empty_if_denied=True)
     async def ListBeds(self, request: api.ListBedsRequest, caller: Caller) -> api.ListBedsResponse:
-        view = await self._others.lease_view(keys.DEVICES, caller)
+        view = await self._deps.lease_view(keys.DEVICES, caller)
         asked = inventory.ListBedsRequest(
             key_states=view.keys, closure=closure_in(view), page_size=request.page_size, page_token=request.page_token
         )
-        found = await self._others.inventory.read(self._others.bed_api.ListBeds, asked, caller)
+        found = await self._deps.inventory.read(self._deps.bed_api.ListBeds, asked, caller)
         return api.ListBedsResponse(
             beds=found.beds,
             unknowns=found.unknowns,
@@ -109,17 +109,17 @@ class OrchestratorServicer:
     @allow(FEATURE_BEDS)
     async def GetBed(self, request: api.GetBedRequest, caller: Caller) -> api.GetBedResponse:
         unstored = Run(parameters=Parameters(bed_facts=BedFactsQuery(bed=request.bed)))
-        result = (await project_facts(self._others, unstored, caller)).result
+        result = (await project_facts(self._deps, unstored, caller)).result
         assert result is not None
         states = [state for state in result.facts.facts.key_states if state.key.startswith(keys.DEVICES)]
-        reads = (self._others.lease(lease_id, caller) for lease_id in dict.fromkeys(state.lease_id for state in states))
+        reads = (self._deps.lease(lease_id, caller) for lease_id in dict.fromkeys(state.lease_id for state in states))
         leases = [lease for lease in await asyncio.gather(*reads) if lease]
         by_run = {lease.run_id: lease for lease in leases if lease.run_id}
         runs = [stored.run for stored in await self._store.find_all([UUID(run_id) for run_id in by_run])]
         waiters: Sequence[Waiter] = []
         if states:
             queue = ListWaitersRequest(keys=[state.key for state in states][: keys.MAX_KEYS])
-            waiters = (await self._others.leases.read(self._others.lease_api.ListWaiters, queue, caller)).waiters
+            waiters = (await self._deps.leases.read(self._deps.lease_api.ListWaiters, queue, caller)).waiters
         return api.GetBedResponse(
             waiters=waiters,
             jobs=await self._runs.jobs.open_on(request.bed, caller) if any(state.pins for state in states) else [],

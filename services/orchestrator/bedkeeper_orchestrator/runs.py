@@ -27,14 +27,21 @@ from bedkeeper_common.callers import Caller, not_available
 from bedkeeper_common.digests import arguments_digest
 from bedkeeper_common.request_ids import MAX_REQUEST_ID, reused
 from bedkeeper_common.tasks import to_completion
-from bedkeeper_orchestrator.dependencies import Collaborators
-from bedkeeper_orchestrator.granting import Granting, Tell
+from bedkeeper_orchestrator.dependencies import Dependencies
+from bedkeeper_orchestrator.granting import Granting, OnQueuePosition
 from bedkeeper_orchestrator.job_orders import acquire_of, job_in, require_no_other_bed
 from bedkeeper_orchestrator.jobs import Jobs
-from bedkeeper_orchestrator.store import Store, Stored
-from bedkeeper_orchestrator.workflows import Known, Workflow, changes_a_lease, known_in, waits, workflow_of
+from bedkeeper_orchestrator.store import RunRow, Store
+from bedkeeper_orchestrator.workflows import (
+    InventoryVersion,
+    Workflow,
+    changes_a_lease,
+    inventory_version,
+    waits,
+    workflow_of,
+)
 
-_REPLANS = 3
+_MAX_REPLANS = 3
 _RUN_IDS = UUID("6f1c7d0e-5b0a-4c57-9d0b-8a6e2f3b41c9")
 
 
@@ -44,44 +51,44 @@ def run_id_for(caller: Caller, request_id: str) -> UUID:
 
 
 class Runs:
-    def __init__(self, others: Collaborators, store: Store) -> None:
-        self._others = others
+    def __init__(self, deps: Dependencies, store: Store) -> None:
+        self._deps = deps
         self._store = store
-        self._granting = Granting(others, store)
-        self.jobs = Jobs(others)
-        # Two tries at once are safe, but could replace each other's grant and both fail. Here they take turns.
-        self._turns: WeakValueDictionary[UUID, asyncio.Lock] = WeakValueDictionary()
+        self._granting = Granting(deps, store)
+        self.jobs = Jobs(deps)
+        # Two tries at once are safe, but could replace each other's grant and both fail. So they share a lock.
+        self._run_locks: WeakValueDictionary[UUID, asyncio.Lock] = WeakValueDictionary()
 
     async def start(
-        self, request: api.StartRunRequest, caller: Caller, tell: Tell = lambda _: None
+        self, request: api.StartRunRequest, caller: Caller, on_position: OnQueuePosition = lambda _: None
     ) -> api.StartRunResponse:
         workflow, digest = workflow_of(request.parameters), arguments_digest(request)
         run_id = run_id_for(caller, request.request_id)
-        async with self._turns.setdefault(run_id, asyncio.Lock()):
+        async with self._run_locks.setdefault(run_id, asyncio.Lock()):
             if not (request.request_id and (earlier := await self._store.find(run_id))):
                 try:
-                    if answer := await self._first_try(workflow, run_id, request, digest, caller, tell):
+                    if answer := await self._first_try(workflow, run_id, request, digest, caller, on_position):
                         return answer
                 except Refused as refusal:
                     is_kept = request.request_id and caller.has_lost_an_answer
-                    if not is_kept or await self._keep_refusal(run_id, request, digest, caller, refusal):
+                    if not is_kept or await self._store_refusal(run_id, request, digest, caller, refusal):
                         raise
                 earlier = await self._store.find(run_id)
-            return await self._again(earlier, digest, caller)
+            return await self._repeat_answer(earlier, digest, caller)
 
-    async def _again(self, earlier: Stored | None, digest: str, caller: Caller) -> api.StartRunResponse:
+    async def _repeat_answer(self, earlier: RunRow | None, digest: str, caller: Caller) -> api.StartRunResponse:
         if earlier and earlier.refusal and earlier.digest in ("", digest):
             raise earlier.refusal
         if earlier is None or earlier.digest != digest:
             raise reused()
         if earlier.run.HasField("lease_request"):
-            return await self._granted(
+            return await self._answer_grant(
                 earlier.run, await self._granting.confirm(earlier.lease_id, caller), digest, caller
             )
-        lease = await self._others.lease(earlier.run.lease.lease_id, caller)
+        lease = await self._deps.lease(earlier.run.lease.lease_id, caller)
         return api.StartRunResponse(run=earlier.run, lease=lease, job=await self.jobs.of(earlier.run, caller))
 
-    async def _keep_refusal(
+    async def _store_refusal(
         self, run_id: UUID, request: api.StartRunRequest, digest: str, caller: Caller, refusal: Refused
     ) -> bool:
         """False if another try was stored first."""
@@ -96,11 +103,11 @@ class Runs:
         if not request_id:
             raise InvalidArgument("Give the request_id of the run to cancel.")
         run_id = run_id_for(caller, request_id)
-        # First, since a try that is still waiting has the turn.
+        # Leave the queue first, because a try that is still waiting holds the run's lock.
         leave = leases.LeaveQueueRequest(run_id=str(run_id))
-        await self._others.leases.change(self._others.lease_api.LeaveQueue, leave, caller)
-        async with self._turns.setdefault(run_id, asyncio.Lock()):
-            # A try that another replica has in hand then gives its grant back.
+        await self._deps.leases.change(self._deps.lease_api.LeaveQueue, leave, caller)
+        async with self._run_locks.setdefault(run_id, asyncio.Lock()):
+            # A try that is in progress on another replica then cannot store its run, and abandons its grant.
             cancelled = RequestIdReused("The request with this id was cancelled. Use a new id.")
             await self._store.insert_refusal(run_id, caller.name, "", cancelled)
             stored = await self._store.find(run_id)
@@ -108,10 +115,10 @@ class Runs:
             if stored is None or await self.jobs.cancel(stored.run, caller) or not stored.run.HasField("lease_request"):
                 return None
             request = leases.ReleaseLeaseRequest(lease_id=stored.lease_id)
-            return (await self._others.leases.change(self._others.lease_api.ReleaseLease, request, caller)).lease
+            return (await self._deps.leases.change(self._deps.lease_api.ReleaseLease, request, caller)).lease
 
-    async def read(self, run_id: str, caller: Caller) -> tuple[Stored, Lease | None]:
-        """A run and its lineage's lease, for the run's owner, that lease's holder and admins."""
+    async def read(self, run_id: str, caller: Caller) -> tuple[RunRow, Lease | None]:
+        """A run and the lease that it belongs to, for the run's owner, that lease's holder and admins."""
         stored = await self._store.find(checked_id(run_id, "run id"))
         if stored is None or stored.refusal:
             raise (
@@ -119,7 +126,7 @@ class Runs:
                 if caller.is_admin
                 else not_available()
             )
-        lease = await self._others.lease(stored.lease_id, caller)
+        lease = await self._deps.lease(stored.lease_id, caller)
         if not may_read(stored.run, lease, caller):
             raise not_available()
         return stored, lease
@@ -128,20 +135,20 @@ class Runs:
         run = (await self.read(run_id, caller))[0].run
         if changes_a_lease(run.parameters) or (job_in(run.parameters) and not run.HasField("lease_request")):
             raise InvalidArgument("A run under an earlier run's lease decides nothing, so there is nothing to replay.")
-        projection = await workflow_of(run.parameters).project(self._others, run, caller)
+        projection = await workflow_of(run.parameters).project(self._deps, run, caller)
         again = Run(lease_request=projection.lease_request, result=projection.result)
         if projection.lease_request:
-            known, frozen = known_in(run.context), run.context
+            version, frozen = inventory_version(run.context), run.context
             if frozen.granted_manifest_digest:
-                known = Known(
+                version = InventoryVersion(
                     manifest_digest=frozen.granted_manifest_digest,
                     observations_version=frozen.granted_observations_version,
                 )
-            again.result.booking.CopyFrom((await self._granting.describe(run, run.lease, known, caller)).booking)
+            again.result.booking.CopyFrom((await self._granting.describe(run, run.lease, version, caller)).booking)
         return api.ReplayRunResponse(
             lease_request=projection.lease_request,
             result=again.result,
-            identical=again.lease_request == run.lease_request and _is_same(again.result, run.result),
+            identical=again.lease_request == run.lease_request and _is_same_result(again.result, run.result),
         )
 
     async def recheck(self, run_id: str, caller: Caller) -> api.RecheckRunResponse:
@@ -155,11 +162,17 @@ class Runs:
         return api.RecheckRunResponse(booking=described.booking)
 
     async def _first_try(
-        self, workflow: Workflow, run_id: UUID, request: api.StartRunRequest, digest: str, caller: Caller, tell: Tell
+        self,
+        workflow: Workflow,
+        run_id: UUID,
+        request: api.StartRunRequest,
+        digest: str,
+        caller: Caller,
+        on_position: OnQueuePosition,
     ) -> api.StartRunResponse | None:
         """None if another try was stored first."""
         predecessor = (await self.read(request.predecessor, caller))[0] if request.predecessor else None
-        lineage = predecessor.lease_id if predecessor else ""
+        lease_id = predecessor.lease_id if predecessor else ""
         run = Run(
             run_id=str(run_id),
             workflow=workflow.kind,
@@ -169,40 +182,42 @@ class Runs:
             parameters=request.parameters,
         )
         if changes_a_lease(run.parameters):
-            return await self._change_lease(workflow, run, lineage, digest, caller)
+            return await self._change_lease(workflow, run, lease_id, digest, caller)
         if job := job_in(run.parameters):
             await self.jobs.check(run, caller)
-            if lineage:
+            if lease_id:
                 require_no_other_bed(job)
-                return await to_completion(self._join_lineage(run, lineage, digest, caller))
+                return await to_completion(self._start_job_under_booking(run, lease_id, digest, caller))
         outdated: ManifestChanged | None = None
-        for _ in range(_REPLANS):
+        for _ in range(_MAX_REPLANS):
             try:
-                return await self._project(workflow, deepcopy(run), lineage, digest, caller, tell)
+                return await self._project(workflow, deepcopy(run), lease_id, digest, caller, on_position)
             except ManifestChanged as error:
-                outdated = error  # The lease service keeps a waiter's place and deadline under the run's id.
+                outdated = error  # The lease service keeps the queue position and deadline under the run's id.
             except (NotFound, NoMatchingBed, BuildMismatch) as error:
                 if outdated and waits(acquire_of(run.parameters)):
                     raise outdated from error
                 raise
-        return await self._project(workflow, run, lineage, digest, caller, tell)
+        return await self._project(workflow, run, lease_id, digest, caller, on_position)
 
     async def _project(
-        self, workflow: Workflow, run: Run, lineage: str, digest: str, caller: Caller, tell: Tell
+        self, workflow: Workflow, run: Run, lease_id: str, digest: str, caller: Caller, on_position: OnQueuePosition
     ) -> api.StartRunResponse | None:
-        projection = await workflow.project(self._others, run, caller)
+        projection = await workflow.project(self._deps, run, caller)
         run.MergeFrom(Run(context=projection.context, result=projection.result, lease_request=projection.lease_request))
         if projection.lease_request:
-            lease = await self._granting.grant(run, digest, workflow.declaration, caller, tell)
-            return await self._granted(run, lease, digest, caller) if lease else None
-        return api.StartRunResponse(run=run) if await self._store.insert(Stored(run, lineage, digest)) else None
+            lease = await self._granting.grant(run, digest, workflow.declaration, caller, on_position)
+            return await self._answer_grant(run, lease, digest, caller) if lease else None
+        return api.StartRunResponse(run=run) if await self._store.insert(RunRow(run, lease_id, digest)) else None
 
-    async def _granted(self, run: Run, lease: Lease, digest: str, caller: Caller) -> api.StartRunResponse:
+    async def _answer_grant(self, run: Run, lease: Lease, digest: str, caller: Caller) -> api.StartRunResponse:
         job = await to_completion(self.jobs.on_own_lease(run, digest, caller)) if job_in(run.parameters) else None
         return api.StartRunResponse(run=run, lease=lease, job=job)
 
-    async def _join_lineage(self, run: Run, lease_id: str, digest: str, caller: Caller) -> api.StartRunResponse | None:
-        lease = await self._others.lease(lease_id, caller)
+    async def _start_job_under_booking(
+        self, run: Run, lease_id: str, digest: str, caller: Caller
+    ) -> api.StartRunResponse | None:
+        lease = await self._deps.lease(lease_id, caller)
         if lease is None or lease.holder != caller.name:
             raise not_available()
         booked = await self._store.find(UUID(lease.run_id)) if lease.run_id else None
@@ -219,38 +234,38 @@ class Runs:
         return api.StartRunResponse(run=run, lease=lease, job=job)
 
     async def _is_refused(self, run: Run) -> bool:
-        """By a cancel that came too late to stop the change, which the caller must therefore hear of."""
+        """Whether a cancel took the run's id, too late to stop the change. The caller must still get the answer."""
         return bool((stored := await self._store.find(UUID(run.run_id))) and stored.refusal)
 
     async def _store_after(self, what: str, run: Run, digest: str) -> bool:
         try:
-            return await self._store.insert(Stored(run, run.lease.lease_id, digest))
+            return await self._store.insert(RunRow(run, run.lease.lease_id, digest))
         except Unavailable as error:
             raise OutcomeUnknown(f"{what} but its run not stored. Repeat it with the same request id.") from error
 
     async def _change_lease(
-        self, workflow: Workflow, run: Run, lineage: str, digest: str, caller: Caller
+        self, workflow: Workflow, run: Run, predecessor_lease_id: str, digest: str, caller: Caller
     ) -> api.StartRunResponse | None:
         # The run id is the lease service's request id, so a retry after a crash here extends only once.
-        others, booking = self._others, run.parameters.bed_booking
-        if not (lease_id := booking.extend.lease_id or booking.release.lease_id or lineage):
+        deps, booking = self._deps, run.parameters.bed_booking
+        if not (lease_id := booking.extend.lease_id or booking.release.lease_id or predecessor_lease_id):
             raise InvalidArgument("Name the lease, or give a predecessor that has one.")
         if booking.HasField("extend"):
             workflow.declaration.check_term(booking.extend.duration)
             duration = booking.extend.duration if booking.extend.HasField("duration") else None
             extend = leases.ExtendLeaseRequest(lease_id=lease_id, duration=duration, request_id=run.run_id)
-            run.lease.CopyFrom((await others.leases.change(others.lease_api.ExtendLease, extend, caller)).lease)
+            run.lease.CopyFrom((await deps.leases.change(deps.lease_api.ExtendLease, extend, caller)).lease)
         else:
             # A process that holds by heartbeat releases at the lease service, so this comes from somewhere else.
             release = leases.ReleaseLeaseRequest(lease_id=lease_id, request_id=run.run_id, process_may_be_running=True)
-            released = await others.leases.change(others.lease_api.ReleaseLease, release, caller)
+            released = await deps.leases.change(deps.lease_api.ReleaseLease, release, caller)
             run.lease.CopyFrom(released.lease)
             run.result.release.already_ended = released.already_ended
         is_first = await self._store_after("The lease was changed", run, digest)
         return api.StartRunResponse(run=run, lease=run.lease) if is_first or await self._is_refused(run) else None
 
 
-def _is_same(replayed: Result, stored: Result) -> bool:
+def _is_same_result(replayed: Result, stored: Result) -> bool:
     """A stored result may give no builds where none was asked for, as those of release 0.1.0 do."""
     replayed = deepcopy(replayed)
     pairs: list[tuple[Booking | BedMatch, Booking | BedMatch]] = [(replayed.booking, stored.booking)]
@@ -261,5 +276,5 @@ def _is_same(replayed: Result, stored: Result) -> bool:
 
 
 def may_read(run: Run, lease: Lease | None, caller: Caller) -> bool:
-    """A transfer moves the lineage with the lease."""
+    """After a transfer, the lease's new holder may read its runs too."""
     return caller.is_admin or caller.name in (run.owner, lease and lease.holder)

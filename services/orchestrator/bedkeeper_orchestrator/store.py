@@ -31,13 +31,13 @@ _LIST = f"""
 
 
 @dataclass(frozen=True)
-class Stored:
+class RunRow:
     run: Run
-    # The lease whose lineage the run is in. Empty if there is none.
+    # The lease that the run acquired, changed, or has from its predecessor. Empty if there is none.
     lease_id: str
     digest: str
     serial: int = 0
-    # With one, there is no run and never will be.
+    # If set, the request was refused or cancelled, and this row only reserves the run's id.
     refusal: BedkeeperError | None = None
 
 
@@ -45,7 +45,7 @@ class Store:
     def __init__(self, database: Database) -> None:
         self._database = database
 
-    async def insert(self, stored: Stored) -> bool:
+    async def insert(self, stored: RunRow) -> bool:
         """Store the run and set its time. False if another try of it was stored first."""
         run = stored.run
         values = (run.run_id, run.owner, Workflow.Name(run.workflow), stored.lease_id or None, stored.digest)
@@ -60,24 +60,24 @@ class Store:
         async with self._database.writing() as connection:
             return bool(await connection.fetchval(_INSERT_REFUSAL, run_id, owner, digest, encoded(refusal)))
 
-    async def find(self, run_id: UUID) -> Stored | None:
+    async def find(self, run_id: UUID) -> RunRow | None:
         return next(iter(await self._fetch(_FIND, run_id)), None)
 
-    async def find_all(self, run_ids: Sequence[UUID]) -> list[Stored]:
+    async def find_all(self, run_ids: Sequence[UUID]) -> list[RunRow]:
         return await self._fetch(_FIND_ALL, run_ids)
 
     async def listed(
         self, *, owner: str, workflow: str, lease_id: UUID | None, before: int, limit: int
-    ) -> list[Stored]:
+    ) -> list[RunRow]:
         return await self._fetch(_LIST, owner, workflow, lease_id, before, limit)
 
-    async def _fetch(self, query: str, *arguments: object) -> list[Stored]:
+    async def _fetch(self, query: str, *arguments: object) -> list[RunRow]:
         async with self._database.reading() as connection:
-            return [_stored(row) for row in await connection.fetch(query, *arguments)]
+            return [_run_row(row) for row in await connection.fetch(query, *arguments)]
 
 
-def _stored(row: asyncpg.Record) -> Stored:
+def _run_row(row: asyncpg.Record) -> RunRow:
     run = Run.FromString(row["record"])
     run.created_at.FromDatetime(row["created_at"])
     refusal = refusal_in(row["refusal"]) if row["refusal"] else None
-    return Stored(run, str(row["lease_id"] or ""), row["digest"], row["serial"], refusal)
+    return RunRow(run, str(row["lease_id"] or ""), row["digest"], row["serial"], refusal)

@@ -17,23 +17,23 @@ from bedkeeper.contract import keys
 from bedkeeper.errors import InvalidArgument
 from bedkeeper_common.callers import Caller
 from bedkeeper_orchestrator.declarations import Declaration
-from bedkeeper_orchestrator.dependencies import Collaborators, closure_in
+from bedkeeper_orchestrator.dependencies import Dependencies, closure_in
 from bedkeeper_orchestrator.job_orders import acquire_of
 
 
-class Known(TypedDict, total=False):
+class InventoryVersion(TypedDict, total=False):
     """Names one state of the inventory. Empty means the present."""
 
     manifest_digest: str
     observations_version: int
 
 
-class _NamesKnown(Protocol):
+class _HasInventoryVersion(Protocol):
     manifest_digest: str
     observations_version: int
 
 
-def known_in(message: _NamesKnown) -> Known:
+def inventory_version(message: _HasInventoryVersion) -> InventoryVersion:
     return {"manifest_digest": message.manifest_digest, "observations_version": message.observations_version}
 
 
@@ -48,10 +48,10 @@ class Projection:
 class Workflow:
     kind: api.Workflow.ValueType
     declaration: Declaration
-    project: Callable[[Collaborators, api.Run, Caller], Awaitable[Projection]]
+    project: Callable[[Dependencies, api.Run, Caller], Awaitable[Projection]]
 
 
-async def project_search(others: Collaborators, run: api.Run, caller: Caller) -> Projection:
+async def project_search(deps: Dependencies, run: api.Run, caller: Caller) -> Projection:
     query, frozen = run.parameters.bed_search, run.context
     request = inventory.SearchBedsRequest(need=query.need, page_size=query.page_size)
     if frozen.manifest_digest:
@@ -62,12 +62,12 @@ async def project_search(others: Collaborators, run: api.Run, caller: Caller) ->
         request.only_beds.extend(frozen.beds)
         request.key_states.extend(frozen.key_states)
     else:
-        view = await others.lease_view(keys.DEVICES, caller)
+        view = await deps.lease_view(keys.DEVICES, caller)
         request.page_token, read_at = query.page_token, view.read_at
         request.MergeFrom(inventory.SearchBedsRequest(key_states=view.keys, closure=closure_in(view)))
-    found = await others.inventory.read(others.bed_api.SearchBeds, request, caller)
+    found = await deps.inventory.read(deps.bed_api.SearchBeds, request, caller)
     context = api.Context(
-        **known_in(found),
+        **inventory_version(found),
         key_states=found.key_states_read,
         read_at=read_at,
         beds=[row.bed for row in found.beds],
@@ -76,29 +76,33 @@ async def project_search(others: Collaborators, run: api.Run, caller: Caller) ->
     return Projection(context, api.Result(search=api.SearchResult(beds=found.beds, next_page_token=next_page)))
 
 
-async def project_facts(others: Collaborators, run: api.Run, caller: Caller) -> Projection:
+async def project_facts(deps: Dependencies, run: api.Run, caller: Caller) -> Projection:
     query, context, closure = run.parameters.bed_facts, run.context, None
     if not context.manifest_digest:
         asked = inventory.GetBedScopeRequest(bed=query.bed)
-        scope = await others.inventory.read(others.bed_api.GetBedScope, asked, caller)
-        view = await others.lease_view(scope.key_prefixes, caller)
-        context = api.Context(**known_in(scope), key_states=view.keys, read_at=view.read_at)
+        scope = await deps.inventory.read(deps.bed_api.GetBedScope, asked, caller)
+        view = await deps.lease_view(scope.key_prefixes, caller)
+        context = api.Context(**inventory_version(scope), key_states=view.keys, read_at=view.read_at)
         closure = closure_in(view)
     request = inventory.GetBedFactsRequest(
-        **known_in(context), bed=query.bed, key_states=context.key_states, resolve=query.resolve, closure=closure
+        **inventory_version(context),
+        bed=query.bed,
+        key_states=context.key_states,
+        resolve=query.resolve,
+        closure=closure,
     )
-    found = await others.inventory.read(others.bed_api.GetBedFacts, request, caller)
+    found = await deps.inventory.read(deps.bed_api.GetBedFacts, request, caller)
     return Projection(
-        api.Context(**known_in(context), key_states=found.facts.key_states, read_at=context.read_at),
+        api.Context(**inventory_version(context), key_states=found.facts.key_states, read_at=context.read_at),
         api.Result(facts=api.FactsResult(facts=found.facts, status=found.status, resolutions=found.resolutions)),
     )
 
 
-async def project_booking(others: Collaborators, run: api.Run, caller: Caller) -> Projection:
+async def project_booking(deps: Dependencies, run: api.Run, caller: Caller) -> Projection:
     acquire = acquire_of(run.parameters)
-    asked = inventory.PlanBookingRequest(**known_in(run.context), booking=acquire.booking)
-    plan = await others.inventory.read(others.bed_api.PlanBooking, asked, caller)
-    return Projection(api.Context(**known_in(plan)), None, _lease_request(run.run_id, acquire, plan))
+    asked = inventory.PlanBookingRequest(**inventory_version(run.context), booking=acquire.booking)
+    plan = await deps.inventory.read(deps.bed_api.PlanBooking, asked, caller)
+    return Projection(api.Context(**inventory_version(plan)), None, _lease_request(run.run_id, acquire, plan))
 
 
 def _lease_request(run_id: str, acquire: api.Acquire, plan: inventory.PlanBookingResponse) -> AcquireLeaseRequest:

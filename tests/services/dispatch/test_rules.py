@@ -161,7 +161,7 @@ def test_no_answer_breaks_the_readers_or_proves_anything_without_its_premises(no
     for read in (outcomes.after_submit, outcomes.after_query):
         conclusion = read(answer, ATTEMPT, DEFINITION, [])
         assert word(conclusion) in ("unknown", "ask again")
-        api.Job(reason=conclusion.words if conclusion else "")
+        api.Job(reason=conclusion.reason if conclusion else "")
     assert {case.verdict for case in judged(answer.value, certified=[])} <= {api.VERDICT_NO_VERDICT}
     assert len(verdicts.side_effects(answer, answer, ATTEMPT, DEFINITION)) == 3
 

@@ -92,8 +92,8 @@ async def test_a_caller_that_missed_its_answer_cancels_by_request_id(alice, bob)
 def asking_for(monkeypatch, name, **want):
     workflow = WORKFLOWS[name]
 
-    async def project(others, run, caller):
-        return replace(await workflow.project(others, run, caller), lease_request=AcquireLeaseRequest(**want))
+    async def project(deps, run, caller):
+        return replace(await workflow.project(deps, run, caller), lease_request=AcquireLeaseRequest(**want))
 
     monkeypatch.setitem(WORKFLOWS, name, replace(workflow, project=project))
 

@@ -1,1 +1,1 @@
-"""What a driver does in each state of a job. Each phase can be begun again after a crash."""
+"""What the worker does in each state of a job. Each phase is safe to restart after a crash."""

@@ -6,52 +6,52 @@ from bedkeeper.api.leases.v1.lease_service_pb2 import PinKeysRequest
 from bedkeeper.errors import InvalidArgument, InvalidDocument, NotFound, Refused
 from bedkeeper_definitions.model import Definition, is_at_least
 from bedkeeper_dispatch import premises
-from bedkeeper_dispatch.claimed_job import Course, Disturbed, NotSent, definition_in
+from bedkeeper_dispatch.claimed_job import ClaimedJob, Disturbed, NotSent, parse_definition
 from bedkeeper_dispatch.phases import conformance_test, gateway_lease, probing, sending
 from bedkeeper_dispatch.rules.probes import seat_devices
 from bedkeeper_dispatch.rules.replies import Reply, quote
 
 
-async def prepare(course: Course) -> None:
-    job = course.job
-    await course.require_rights()
-    await _freeze_definition(course)
-    if lack := _lack(job.order, course.definition):
+async def prepare(claimed: ClaimedJob) -> None:
+    job = claimed.job
+    await claimed.require_rights()
+    await _snapshot_definition(claimed)
+    if lack := _unsupported_reason(job.order, claimed.definition):
         raise NotSent(lack)
-    await _pin(course)
-    await _note_version(course, await gateway_lease.take(course))
+    await _pin(claimed)
+    await _note_version(claimed, await gateway_lease.take(claimed))
     if job.order.kind == api.JOB_KIND_CONFORMANCE:
-        await conformance_test.conform(course)
+        await conformance_test.run_conformance_test(claimed)
     elif job.order.kind == api.JOB_KIND_OBSERVE:
-        await probing.observe(course)
+        await probing.observe(claimed)
     elif job.order.kind == api.JOB_KIND_PRECHECK:
-        await probing.require_match(course)
-        await _require_ready(course)
-        await course.require_undisturbed()
-        course.conclude(api.OUTCOME_CHECKED, "A job could be sent now. Nothing was submitted.")
+        await probing.require_match(claimed)
+        await _require_ready(claimed)
+        await claimed.require_undisturbed()
+        claimed.conclude(api.OUTCOME_CHECKED, "A job could be sent now. Nothing was submitted.")
         job.succeeded = True
-        await course.save()
+        await claimed.save()
     else:
         try:
-            is_probed = await probing.require_match(course)
-            await _require_ready(course)
+            is_probed = await probing.require_match(claimed)
+            await _require_ready(claimed)
         except Disturbed:
             # After a restore it may have run already, and "not sent" would move it to another bed. `send` asks the
             # gateway's journal, and submits nothing either way.
             is_probed = False
-        await sending.send(course, is_probed=is_probed)
+        await sending.send(claimed, is_probed=is_probed)
 
 
-async def _freeze_definition(course: Course) -> None:
-    others, job, record = course.others, course.job, course.record
+async def _snapshot_definition(claimed: ClaimedJob) -> None:
+    deps, job, record = claimed.deps, claimed.job, claimed.record
     if record.definition:
         return
     if not (executor := record.placement.booking.facts.executor):
         raise NotSent(f"{job.bed} has no executor. An admin gives it one with `bedkeeper gateway connect`.")
     try:
         request = GetDocumentRequest(reference=executor)
-        found = await others.inventory.read(others.document_api.GetDocument, request, course.caller)
-        definition_in(found.content)
+        found = await deps.inventory.read(deps.document_api.GetDocument, request, claimed.caller)
+        parse_definition(found.content)
     except (NotFound, InvalidArgument, InvalidDocument) as error:
         raise NotSent(
             f"doc:{executor} is no executor's definition. An admin runs `bedkeeper gateway connect`."
@@ -59,7 +59,7 @@ async def _freeze_definition(course: Course) -> None:
     record.definition, job.executor, job.definition_digest = found.content, found.version.name, found.version.digest
 
 
-def _lack(order: api.Order, definition: Definition) -> str:
+def _unsupported_reason(order: api.Order, definition: Definition) -> str:
     if order.kind == api.JOB_KIND_UPGRADE:
         if definition.change is None:
             return "This bed's gateway applies no changes."
@@ -80,40 +80,40 @@ def _lack(order: api.Order, definition: Definition) -> str:
     return ""
 
 
-async def _pin(course: Course) -> None:
-    others, record = course.others, course.record
+async def _pin(claimed: ClaimedJob) -> None:
+    deps, record = claimed.deps, claimed.record
     try:
-        lease = await course.lease()
+        lease = await claimed.lease()
         try:
-            seat_devices(course.definition, record.placement.booking, lease.keys)
+            seat_devices(claimed.definition, record.placement.booking, lease.keys)
         except ValueError as error:
             raise NotSent(str(error)) from error
         record.pinned_keys[:] = lease.keys
-        await course.save()
-        request = PinKeysRequest(lease_id=lease.lease_id, pin_id=course.pin_id, forbids_preemption=True)
-        await others.leases.change(others.lease_api.PinKeys, request, course.caller)
+        await claimed.save()
+        request = PinKeysRequest(lease_id=lease.lease_id, pin_id=claimed.pin_id, forbids_preemption=True)
+        await deps.leases.change(deps.lease_api.PinKeys, request, claimed.caller)
     except Refused as refusal:
         raise NotSent(f"The bed could not be pinned. {refusal.message}") from refusal
-    course.note(f"Pinned {course.job.bed}.")
+    claimed.add_step(f"Pinned {claimed.job.bed}.")
     record.gateway_lease = record.gateway_lease  # Present from now on, even if empty.
-    await course.save()
+    await claimed.save()
 
 
-async def _require_ready(course: Course) -> None:
-    call = course.definition.prepare
-    if call is None or not is_at_least(course.job.gateway_version, call.since):
+async def _require_ready(claimed: ClaimedJob) -> None:
+    call = claimed.definition.prepare
+    if call is None or not is_at_least(claimed.job.gateway_version, call.since):
         return
-    reply = await course.read(call)
+    reply = await claimed.call_with_retries(call)
     if not reply.is_ok or reply.at(call.ready) is not True:
         failed = [each.value for each in reply.items(call.checks) if each.at(call.passed) is not True]
-        raise NotSent(f"The gateway does not find the bed ready. {reply.trouble or quote(failed)}", reply.evidence)
-    course.note("The gateway finds the bed ready.", reply.evidence)
+        raise NotSent(f"The gateway does not find the bed ready. {reply.error or quote(failed)}", reply.evidence)
+    claimed.add_step("The gateway finds the bed ready.", reply.evidence)
 
 
-async def _note_version(course: Course, reply: Reply) -> None:
-    job = course.job
+async def _note_version(claimed: ClaimedJob, reply: Reply) -> None:
+    job = claimed.job
     job.gateway_version = reply.version
-    certified = await premises.certified(course.others.store, job.executor, course.definition, reply.version)
+    certified = await premises.certified(claimed.deps.store, job.executor, claimed.definition, reply.version)
     job.uncertified[:] = [each for each in premises.PREMISES.values() if each not in certified]
-    course.note(f"Took the lease of gateway version {reply.version}.", reply.evidence)
-    await course.save()
+    claimed.add_step(f"Took the lease of gateway version {reply.version}.", reply.evidence)
+    await claimed.save()

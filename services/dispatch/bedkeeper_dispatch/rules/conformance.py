@@ -9,7 +9,7 @@ from bedkeeper_dispatch.rules.replies import Reply
 
 
 @dataclass(frozen=True)
-class Trial:
+class ConformanceReplies:
     unused: Reply
     late: Reply
     other_bytes: Reply
@@ -17,10 +17,10 @@ class Trial:
     first_digest: str
 
 
-def shown_by(trial: Trial, definition: Definition) -> tuple[list[api.Premise.ValueType], str]:
+def shown_by(replies: ConformanceReplies, definition: Definition) -> tuple[list[api.Premise.ValueType], str]:
     """The premises that hold, and why the others do not."""
     query, receipt = definition.reconciliation, definition.receipt
-    unused, recorded = trial.unused, trial.recorded
+    unused, recorded = replies.unused, replies.recorded
     requirements = {
         "An unused id was not reported as not found.": unused.is_ok and unused.at(query.found) is False,
         "A query lacks the gateway's times, journal id or subject.": None
@@ -28,18 +28,18 @@ def shown_by(trial: Trial, definition: Definition) -> tuple[list[api.Premise.Val
             *map(unused.number, (query.gateway_time, query.gc_before)),
             *map(unused.text, (query.journal_id, query.subject)),
         ),
-        "A late submit was not refused before the device.": not trial.late.is_ok
-        and is_refusal_before_device(trial.late, receipt, definition),
-        "Other bytes under the same id were not refused.": bool(trial.other_bytes.evidence)
-        and not trial.other_bytes.is_ok,
+        "A late submit was not refused before the device.": not replies.late.is_ok
+        and is_refusal_before_device(replies.late, receipt, definition),
+        "Other bytes under the same id were not refused.": bool(replies.other_bytes.evidence)
+        and not replies.other_bytes.is_ok,
         "The refusal is not on record with the first digest.": recorded.at(query.found) is True
         and query.states.get(recorded.text(query.state) or "") == "refused"
         and is_refusal_before_device(recorded, query, definition)
-        and (recorded.text(query.digest) or "").lower() == trial.first_digest,
+        and (recorded.text(query.digest) or "").lower() == replies.first_digest,
         "The gateway's version changed meanwhile.": unused.version == recorded.version,
     }
-    if failed := [words for words, holds in requirements.items() if not holds]:
+    if failed := [problem for problem, holds in requirements.items() if not holds]:
         return [], " ".join(failed)
-    if trial.late.text(receipt.stage) != receipt.deadline_stage or trial.late.at(receipt.deadline_ignored):
+    if replies.late.text(receipt.stage) != receipt.deadline_stage or replies.late.at(receipt.deadline_ignored):
         return [api.PREMISE_REQUESTS_RECORDED], "The late submit was not refused for its deadline."
     return [api.PREMISE_REQUESTS_RECORDED, api.PREMISE_DEADLINES_ENFORCED], ""

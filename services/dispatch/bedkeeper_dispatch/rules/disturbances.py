@@ -7,7 +7,7 @@ from bedkeeper.contract.lease_words import ending_words
 NO_HISTORY = "The lab's history no longer covers this job, so nobody knows who else has touched the bed."
 
 
-def words_for(event: leases.Event) -> str:
+def describe(event: leases.Event) -> str:
     """For an event that CheckPin gives."""
     by = (f" by {event.actor}" if event.actor else "") + (f" ({event.reason})" if event.reason else "")
     if event.kind == leases.EVENT_KIND_ENDED:

@@ -14,27 +14,27 @@ from bedkeeper_dispatch.rules.disturbances import lease_ended
 from bedkeeper_dispatch.rules.replies import Reply
 
 NEVER_RAN = (api.OUTCOME_NOT_SENT, api.OUTCOME_TARGET_REJECTED, api.OUTCOME_PROVEN_NOT_EXECUTED)
-_USUAL_TIME_LIMIT = timedelta(hours=1)
-# For a runner that is out of time to stop in.
-_LONGEST_MARGIN = timedelta(minutes=1)
-_MOST_BEDS = 3
+_DEFAULT_TIME_LIMIT = timedelta(hours=1)
+# Time left at the end of a booking, in which a runner that has reached its limit can stop.
+_MAX_STOP_MARGIN = timedelta(minutes=1)
+_MAX_BEDS = 3
 
 
-def needs_driver(job: api.Job) -> bool:
+def needs_worker(job: api.Job) -> bool:
     return job.state != api.JOB_STATE_ENDED and not (job.state == api.JOB_STATE_STUCK and job.frozen)
 
 
 def time_limit(order: api.Order, lease: leases.Lease, now: datetime) -> timedelta:
     asked = order.time_limit.ToTimedelta()
     if lease.term != leases.TERM_BOOKING:
-        return asked or _USUAL_TIME_LIMIT
+        return asked or _DEFAULT_TIME_LIMIT
     left = max(lease.expires_at.ToDatetime(UTC) - now, timedelta(milliseconds=1))
     if asked >= left:
         raise LeaseTermExceeded(
             f"The booking has {format_duration(left, parts=2)} left, and must outlast the job's time limit of "
             f"{format_duration(asked)}. Extend it, or give a shorter limit."
         )
-    return asked or min(_USUAL_TIME_LIMIT, left - min(left / 5, _LONGEST_MARGIN))
+    return asked or min(_DEFAULT_TIME_LIMIT, left - min(left / 5, _MAX_STOP_MARGIN))
 
 
 def run_state(reply: Reply, fields: Status) -> str | None:
@@ -49,7 +49,7 @@ def run_state(reply: Reply, fields: Status) -> str | None:
 
 
 def lease_loss(lease: leases.Lease, record: Record, *, may_have_run_past_expiry: bool) -> str:
-    """Why the lease's end makes the job unknown, if it does: others may have taken the bed for free and touched it."""
+    """Why the lease's end makes the job unknown, or empty. Someone may have thought the bed free, and used it."""
     cause = lease.ending.cause
     is_forced = cause in (leases.END_CAUSE_FORCED, leases.END_CAUSE_PREEMPTED)
     # Nobody was ever told when a heartbeat lease would end, and the pin has kept the bed.
@@ -105,22 +105,22 @@ def successor(record: Record) -> Record | None:
         return None
     if record.HasField("then"):
         # It has had its upgrade, so a build that still differs is not installed again.
-        return _following(record, record.then, allow_upgrade=False) if job.succeeded else None
+        return _next_job(record, record.then, allow_upgrade=False) if job.succeeded else None
     if job.outcome != api.OUTCOME_NOT_SENT or job.order.kind != api.JOB_KIND_RUN or not job.bed:
         return None
     if record.only_build_differs and need.allow_upgrade:
-        upgrade = _following(record, api.Order(kind=api.JOB_KIND_UPGRADE, build=job.order.build), allow_upgrade=False)
+        upgrade = _next_job(record, api.Order(kind=api.JOB_KIND_UPGRADE, build=job.order.build), allow_upgrade=False)
         upgrade.then.CopyFrom(job.order)
         return upgrade
-    if not record.placement.owns_lease or need.bed or len(need.avoid_beds) + 1 >= _MOST_BEDS:
+    if not record.placement.owns_lease or need.bed or len(need.avoid_beds) + 1 >= _MAX_BEDS:
         return None
-    moved = _following(record, job.order, allow_upgrade=need.allow_upgrade)
+    moved = _next_job(record, job.order, allow_upgrade=need.allow_upgrade)
     moved.placement.need.avoid_beds.append(job.bed)
     moved.job.state, moved.job.lease_id, moved.job.bed = api.JOB_STATE_WAITING, "", ""
     return moved
 
 
-def _following(record: Record, order: api.Order, *, allow_upgrade: bool) -> Record:
+def _next_job(record: Record, order: api.Order, *, allow_upgrade: bool) -> Record:
     before = record.job
     job = api.Job(
         job_id=str(uuid5(UUID(before.job_id), "next")),
@@ -128,6 +128,6 @@ def _following(record: Record, order: api.Order, *, allow_upgrade: bool) -> Reco
         state=api.JOB_STATE_PREPARING,
         **{name: getattr(before, name) for name in ("owner", "run_id", "lease_id", "bed", "trace_id")},
     )
-    following = Record(job=job, user=record.user, placement=record.placement, traceparent=record.traceparent)
-    following.placement.need.allow_upgrade = allow_upgrade
-    return following
+    next_job = Record(job=job, user=record.user, placement=record.placement, traceparent=record.traceparent)
+    next_job.placement.need.allow_upgrade = allow_upgrade
+    return next_job

@@ -1,4 +1,4 @@
-"""What the answer to a submit, and to a later query, proves."""
+"""Decides whether a job ran, from the gateway's answer to its submit or to a later query."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -11,13 +11,13 @@ from bedkeeper_dispatch.rules.replies import Reply, quote
 
 Premises: TypeAlias = Collection[api.Premise.ValueType]
 
-_LONGEST_ID = 1000
+_MAX_TASK_ID_LENGTH = 1000
 
 
 @dataclass(frozen=True)
 class Conclusion:
     outcome: api.Outcome.ValueType
-    words: str
+    reason: str
     stage: str = ""
     task_id: str = ""
     # For an unknown: no later answer could make it known.
@@ -27,16 +27,16 @@ class Conclusion:
 def after_submit(reply: Reply, attempt: api.Attempt, definition: Definition, certified: Premises) -> Conclusion:
     fields = definition.receipt
     if reply.is_certainly_unsent:
-        return Conclusion(api.OUTCOME_NOT_SENT, reply.trouble)
+        return Conclusion(api.OUTCOME_NOT_SENT, reply.error)
     if not reply.evidence:
-        return Conclusion(api.OUTCOME_RECEIPT_MISSING, f"{reply.trouble} It is not sent again.")
+        return Conclusion(api.OUTCOME_RECEIPT_MISSING, f"{reply.error} It is not sent again.")
     if reply.is_ok:
         return _started(reply, fields, attempt)
     if reply.at(fields.reached_device) is True:
-        return _unknown(f"The submit was refused after it had reached a device. {reply.trouble}", is_final=True)
+        return _unknown(f"The submit was refused after it had reached a device. {reply.error}", is_final=True)
     if reply.at(fields.request_id) not in (None, attempt.request_id):
         return _unknown("The refusal is about another request id.")
-    return _refused(reply, fields, definition, certified, reply.trouble)
+    return _refused(reply, fields, definition, certified, reply.error)
 
 
 def after_query(reply: Reply, attempt: api.Attempt, definition: Definition, certified: Premises) -> Conclusion | None:
@@ -46,7 +46,7 @@ def after_query(reply: Reply, attempt: api.Attempt, definition: Definition, cert
         return _not_found(reply, attempt, definition, certified)
     if reply.at(fields.found) is not True:
         return _unknown("The gateway does not say whether it has a record of the request.")
-    # By the state: the reached-device flag is also false while a request is being admitted.
+    # Go by the state, because the reached-device flag is also false while a request is being admitted.
     state = fields.states.get(reply.text(fields.state) or "")
     if state == "admitting":
         return None
@@ -74,7 +74,7 @@ def _started(reply: Reply, fields: Receipt | Reconciliation, attempt: api.Attemp
     task_id = reply.text(fields.task_id) or ""
     if problem := _wrong_echo(reply, fields, attempt):
         return _unknown(problem)
-    if not 0 < len(task_id) <= _LONGEST_ID:
+    if not 0 < len(task_id) <= _MAX_TASK_ID_LENGTH:
         return _unknown("The gateway's answer has no task id.")
     who = "Reconciled: by its record, the gateway" if isinstance(fields, Reconciliation) else "The gateway"
     return Conclusion(api.OUTCOME_ACCEPTED, f"{who} started it as task {task_id}.", task_id=task_id)
@@ -126,7 +126,7 @@ def _other_journal(reply: Reply, fields: Reconciliation, attempt: api.Attempt) -
 
 def _proof(conclusion: Conclusion, certified: Premises, *needed: api.Premise.ValueType) -> Conclusion:
     if missing := [word_for(api.Premise, premise) for premise in needed if premise not in certified]:
-        return _unknown(f"{conclusion.words} That proves nothing, as this version is not certified for {missing[0]}.")
+        return _unknown(f"{conclusion.reason} That proves nothing, as this version is not certified for {missing[0]}.")
     return conclusion
 
 

@@ -19,7 +19,7 @@ class Expectation:
     build: str
     # Folded. Empty if any build will do.
     build_names: Collection[str]
-    # They may be on the device, and need not be.
+    # The lease's own addresses, which are allowed on the device but not required.
     lease_addresses: Collection[str]
 
 
@@ -38,7 +38,7 @@ def values_in(reply: Reply, probe: Probe, definition: Definition, device: Device
     """Empty only if no address was found on a device that declares none, which is no reason to stop a job."""
     call = definition.probe
     if not reply.is_ok:
-        raise Unreadable(reply.trouble)
+        raise Unreadable(reply.error)
     if reply.at(call.truncated) or (output := reply.text(call.output)) is None:
         raise Unreadable("Its output is missing or truncated.")
     if reply.at(call.rejected):
@@ -47,7 +47,7 @@ def values_in(reply: Reply, probe: Probe, definition: Definition, device: Device
     values = list(dict.fromkeys(quote(text) for text in map(probe.respell, captured) if text))
     if not values and (probe.expect != SEAT_ADDRESSES or device.addresses):
         raise Unreadable(f"Nothing in the output of {probe.command!r} matches the probe's pattern.")
-    return list(dict.fromkeys(map(_spelled, values))) if probe.expect == SEAT_ADDRESSES else values
+    return list(dict.fromkeys(map(_normalize_address, values))) if probe.expect == SEAT_ADDRESSES else values
 
 
 def mismatch(values: list[str], probe: Probe, device: Device, expected: Expectation) -> str:
@@ -74,7 +74,7 @@ def _interface(value: str) -> IPv4Interface | IPv6Interface:
         raise Unreadable(f"The probe's pattern captured {value!r}, which is no address.") from error
 
 
-def _spelled(value: str) -> str:
+def _normalize_address(value: str) -> str:
     return str(_interface(value) if "/" in value else _interface(value).ip)
 
 

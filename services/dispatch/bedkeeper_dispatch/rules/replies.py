@@ -1,4 +1,4 @@
-"""A gateway's answer, read with suspicion: a field that is missing or of another type is None, and never a default."""
+"""Parses a gateway's answer strictly: a field that is missing or of another type is None, and never a default."""
 
 import json
 import math
@@ -10,17 +10,17 @@ from jsonpointer import JsonPointerException, resolve_pointer
 
 from bedkeeper_definitions.model import Definition
 
-_LONGEST_QUOTE = 300
+_MAX_QUOTE_LENGTH = 300
 
 
 def clean(text: str) -> str:
-    """JSON can spell what neither protobuf nor PostgreSQL can carry."""
+    """Replaces NULs and lone surrogates, which JSON allows but protobuf or PostgreSQL does not."""
     return text.replace("\0", "\ufffd").encode(errors="replace").decode()
 
 
 def quote(value: object) -> str:
     text = clean(value if isinstance(value, str) else json.dumps(value))
-    return text if len(text) <= _LONGEST_QUOTE else f"{text[:_LONGEST_QUOTE]}..."
+    return text if len(text) <= _MAX_QUOTE_LENGTH else f"{text[:_MAX_QUOTE_LENGTH]}..."
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class Reply(Fields):
     version: str = ""
     is_ok: bool = False
     # What went wrong, unless it is ok.
-    trouble: str = ""
+    error: str = ""
     is_certainly_unsent: bool = False
 
 
@@ -65,8 +65,8 @@ def read_reply(raw: bytes, definition: Definition, *, evidence: str, version: st
     fields = Fields(answer)
     if fields.at(definition.success) is True and not message.at("/result/isError") and not message.at("/error"):
         return Reply(answer, evidence, version, is_ok=True)
-    words = fields.text(definition.error) or message.text("/error/message") or message.text("/result/content/0/text")
-    return Reply(answer, evidence, version, trouble=f"The gateway says: {quote(words or 'nothing that can be read')}")
+    detail = fields.text(definition.error) or message.text("/error/message") or message.text("/result/content/0/text")
+    return Reply(answer, evidence, version, error=f"The gateway says: {quote(detail or 'nothing that can be read')}")
 
 
 def is_worth_retrying(reply: Reply, definition: Definition) -> bool:

@@ -1,4 +1,4 @@
-"""What a run's results prove about each case, and what can be said of its side effects."""
+"""Gives each test case its verdict, or says why it has no verdict. Also looks for a run's side effects."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -10,14 +10,16 @@ from bedkeeper_definitions.model import Definition, Results
 from bedkeeper_dispatch.rules.outcomes import Premises
 from bedkeeper_dispatch.rules.replies import Fields, Reply, clean, quote
 
-_NOT_OURS = "These results may be another run's. Have an admin check the gateway, then submit again with --rerun."
+_OTHER_RUN_NEXT_ACTION = (
+    "These results may be another run's. Have an admin check the gateway, then submit again with --rerun."
+)
 _NEXT_ACTIONS = {
     api.CONDITION_RUN_COMPLETED: "The run did not complete. Read `bedkeeper job logs`, then submit again with --rerun.",
     api.CONDITION_RESULTS_CERTIFIED: "An admin certifies this gateway's version with `bedkeeper gateway connect`.",
-    api.CONDITION_REQUEST_ID_MATCHES: _NOT_OURS,
-    api.CONDITION_TASK_ID_MATCHES: _NOT_OURS,
-    api.CONDITION_DIGEST_MATCHES: _NOT_OURS,
-    api.CONDITION_OWN_DIRECTORY: _NOT_OURS,
+    api.CONDITION_REQUEST_ID_MATCHES: _OTHER_RUN_NEXT_ACTION,
+    api.CONDITION_TASK_ID_MATCHES: _OTHER_RUN_NEXT_ACTION,
+    api.CONDITION_DIGEST_MATCHES: _OTHER_RUN_NEXT_ACTION,
+    api.CONDITION_OWN_DIRECTORY: _OTHER_RUN_NEXT_ACTION,
     api.CONDITION_PROBES_PASSED: "Nothing read the build. An admin adds a seat and a build probe to the definition.",
     api.CONDITION_LOG_FRESH: "Its log is not known to be from this run. Submit again with --rerun.",
     api.CONDITION_END_MARKER: "Its log does not show that it finished. Read `bedkeeper job logs`.",
