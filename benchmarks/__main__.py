@@ -9,22 +9,22 @@ import typer
 import uvloop
 
 from bedkeeper.transport.program_setup import collect_garbage_less_often, turn_off_grpc_fork_handlers
-from benchmarks import burdens, races
-from benchmarks.load import Pace
+from benchmarks import capacity, comparisons
+from benchmarks.load import Timing
 
 _BENCHMARKS = {
     each.__name__.replace("_", "-"): each
     for each in (
-        *(races.keys, races.booking, races.scale, races.hand_over, races.fence),
-        *(burdens.heartbeats, burdens.publishing, burdens.memory),
+        *(comparisons.keys, comparisons.booking, comparisons.scale, comparisons.hand_over, comparisons.fence),
+        *(capacity.heartbeats, capacity.publishing, capacity.memory),
     )
 }
 
 
-async def _run(name: str, pace: Pace) -> None:
+async def _run(name: str, timing: Timing) -> None:
     print(f"\n{name}: {_BENCHMARKS[name].__doc__}", flush=True)
     async with AsyncExitStack() as stack:
-        await _BENCHMARKS[name](stack, pace)
+        await _BENCHMARKS[name](stack, timing)
 
 
 def main(
@@ -41,7 +41,7 @@ def main(
         f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}; medians of {rounds} rounds"
     )
     for name in names or _BENCHMARKS:
-        uvloop.run(_run(name, Pace(rounds, seconds, soak_seconds)))
+        uvloop.run(_run(name, Timing(rounds, seconds, soak_seconds)))
 
 
 if __name__ == "__main__":

@@ -10,10 +10,10 @@ import uvloop
 
 
 async def serve(address: str, database_url: str) -> None:
-    async def keep_session(_: object) -> None:
+    async def skip_reset(_: object) -> None:
         """Spares the pool's reset query, as Bedkeeper does."""
 
-    pool = await asyncpg.create_pool(database_url, min_size=8, max_size=8, reset=keep_session)
+    pool = await asyncpg.create_pool(database_url, min_size=8, max_size=8, reset=skip_reset)
     await pool.execute("CREATE TABLE IF NOT EXISTS floor (key bytea PRIMARY KEY)")
 
     def handler(statement: str) -> "grpc.RpcMethodHandler[bytes, bytes]":

@@ -20,7 +20,7 @@ from bedkeeper.transport.connection import CALL_TIMEOUT, new_request_id
 from bedkeeper_common.ports import LOOPBACK
 from bedkeeper_launcher.hub import Hub, running_hub
 from bedkeeper_launcher.plan import Plan
-from benchmarks.load import Call, Cycle, Take, connect, unary
+from benchmarks.load import AcquireLock, Call, Cycle, connect, unary
 
 _LEASES = "/bedkeeper.api.leases.v1.LeaseService"
 _BY_BUILD: Any = {"bed_booking": {"acquire": {"booking": {"need": {"build": "R1"}}}}}
@@ -115,25 +115,25 @@ class Lab:
         lease = (await calls["AcquireLease"](leases.AcquireLeaseRequest(keys=KeySet(keys=["lock/fenced"])))).lease
         return lambda _: calls["CheckFence"](leases.CheckFenceRequest(lease_id=lease.lease_id))
 
-    async def lock(self, name: str) -> Take:
+    async def lock(self, name: str) -> AcquireLock:
         """A grant after a wait is usable only once it has been confirmed."""
         calls = await self.lease_calls()
 
         async def take() -> tuple[float, Callable[[], Awaitable[object]]]:
-            wish = leases.AcquireLeaseRequest(keys=KeySet(keys=[f"lock/{name}"]), request_id=new_request_id())
+            request = leases.AcquireLeaseRequest(keys=KeySet(keys=[f"lock/{name}"]), request_id=new_request_id())
             stream: Any = calls["WaitForLease"](
-                leases.WaitForLeaseRequest(acquire=wish, timeout=to_duration(timedelta(hours=1)))
+                leases.WaitForLeaseRequest(acquire=request, timeout=to_duration(timedelta(hours=1)))
             )
             try:
-                while not (news := await stream.read()).HasField("lease"):
+                while not (update := await stream.read()).HasField("lease"):
                     pass
             except asyncio.CancelledError:
                 stream.cancel()
                 raise
-            lease_id, heard_at = news.lease.lease_id, time.perf_counter()
-            if news.lease.state == LEASE_STATE_PROVISIONAL:
+            lease_id, granted_at = update.lease.lease_id, time.perf_counter()
+            if update.lease.state == LEASE_STATE_PROVISIONAL:
                 await calls["ConfirmLease"](leases.ConfirmLeaseRequest(lease_id=lease_id, request_id=new_request_id()))
-            return heard_at, partial(
+            return granted_at, partial(
                 calls["ReleaseLease"], leases.ReleaseLeaseRequest(lease_id=lease_id, request_id=new_request_id())
             )
 

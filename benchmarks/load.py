@@ -15,17 +15,17 @@ from google.protobuf.message import Message
 from bedkeeper.transport.channels import Transport
 
 CLIENTS, KEYS = 32, 1000
-_LOOK_S, _MOST_LOOKS, _QUIET_PERCENT = 0.3, 50, 25
+_CPU_SAMPLE_S, _MAX_CPU_SAMPLES, _QUIET_PERCENT = 0.3, 50, 25
 
 # One piece of work on the key with this number.
 Cycle: TypeAlias = Callable[[int], Awaitable[object]]
-# Waits for a lock. Gives the time at which the grant was heard, and the way to release it.
-Take: TypeAlias = Callable[[], Awaitable[tuple[float, Callable[[], Awaitable[object]]]]]
+# Waits for a lock. Gives the time at which the grant was received, and the way to release it.
+AcquireLock: TypeAlias = Callable[[], Awaitable[tuple[float, Callable[[], Awaitable[object]]]]]
 Call: TypeAlias = Callable[[Any], Awaitable[Any]]
 
 
 @dataclass(frozen=True)
-class Pace:
+class Timing:
     rounds: int
     seconds: float
     # Of the heartbeat benchmark.
@@ -69,11 +69,13 @@ async def latency_ms(cycle: Cycle, seconds: float) -> float:
     return 1000 * statistics.median(times)
 
 
-async def alternating(rivals: Mapping[str, Callable[[], Awaitable[float]]], pace: Pace, unit: str) -> dict[str, float]:
-    """Each rival's median. They take turns, so that a slow spell touches all alike. The first round is not counted."""
-    figures: dict[str, list[float]] = {name: [] for name in rivals}
-    for _ in range(pace.rounds + 1):
-        for name, measure in rivals.items():
+async def alternating(
+    contenders: Mapping[str, Callable[[], Awaitable[float]]], timing: Timing, unit: str
+) -> dict[str, float]:
+    """Each one's median. Rounds alternate, so that a slow period affects all alike. The first is not counted."""
+    figures: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(timing.rounds + 1):
+        for name, measure in contenders.items():
             await _until_quiet()
             figures[name].append(await measure())
     medians = {name: statistics.median(each[1:]) for name, each in figures.items()}
@@ -84,8 +86,8 @@ async def alternating(rivals: Mapping[str, Callable[[], Awaitable[float]]], pace
 
 async def _until_quiet() -> None:
     """Nobody's round may pay for what another does after its last answer, such as saving its state."""
-    for _ in range(_MOST_LOOKS):
-        if await asyncio.to_thread(psutil.cpu_percent, _LOOK_S) < _QUIET_PERCENT:
+    for _ in range(_MAX_CPU_SAMPLES):
+        if await asyncio.to_thread(psutil.cpu_percent, _CPU_SAMPLE_S) < _QUIET_PERCENT:
             return
 
 
@@ -93,7 +95,7 @@ def show(name: str, figure: float, unit: str) -> None:
     print(f"  {name:<44}{_number(figure):>9} {unit}", flush=True)
 
 
-def judge(name: str, figure: float, *, least: float | None = None, most: float | None = None) -> None:
+def check_target(name: str, figure: float, *, least: float | None = None, most: float | None = None) -> None:
     is_met = (least is None or figure >= least) and (most is None or figure <= most)
     target = f"at least {least:g}" if least is not None else f"at most {most:g}" if most is not None else ""
     show(f"=> {name}", figure, target and f"{'meets' if is_met else 'MISSES'} the target of {target}")

@@ -18,7 +18,7 @@ from typing import Any
 import grpc
 
 from bedkeeper_common.ports import LOOPBACK, Ports
-from benchmarks.load import KEYS, Cycle, Take, connect, unary
+from benchmarks.load import KEYS, AcquireLock, Cycle, connect, unary
 
 _TOOLS = Path(__file__).parents[1] / ".tools"
 _LABGRID = _TOOLS / "labgrid"
@@ -107,11 +107,11 @@ class Labgrid:
         await stream.write(api.ClientInMessage(sync={"id": 1}))
         await stream.read()
 
-        async def hear_updates() -> None:
+        async def drain_updates() -> None:
             while await stream.read() is not grpc.aio.EOF:
                 pass
 
-        self._stack.callback(asyncio.create_task(hear_updates()).cancel)
+        self._stack.callback(asyncio.create_task(drain_updates()).cancel)
         method = cache(lambda name: unary(channel, f"/labgrid.Coordinator/{name}", getattr(api, f"{name}Response")))
         return lambda rpc, **fields: method(rpc)(getattr(api, f"{rpc}Request")(**fields))
 
@@ -153,7 +153,7 @@ class Etcd:
 
         return cycle
 
-    async def lock(self, name: str) -> Take:
+    async def lock(self, name: str) -> AcquireLock:
         api, channel = self._api, await connect(self._stack, self._address)
         lease = (await unary(channel, "/etcdserverpb.Lease/LeaseGrant", api.Granted)(api.Grant(ttl=_LONG_TTL_S))).lease
         lock, unlock = unary(channel, "/v3lockpb.Lock/Lock", api.Locked), unary(channel, "/v3lockpb.Lock/Unlock")

@@ -62,7 +62,7 @@ def test_a_checkpoint_waits_for_the_turns_of_other_threads(alice, mia, threads):
         work = threads.submit(maintainer.book, "bed-a", maintenance=True)
         wait_until(lambda: bed.lease.HasField("hand_over"))
         paused = threads.submit(bed.checkpoint)
-        wait_until(lambda: bed._turns._pausing)
+        wait_until(lambda: bed._device_locks._pausing)
         second = threads.submit(use, "second")
         may_finish.set()
         work.result()

@@ -11,7 +11,7 @@ from bedkeeper import errors
 from bedkeeper.transport.channels import Transport
 from bedkeeper_common.ports import Ports
 from bedkeeper_launcher import tokens
-from bedkeeper_launcher.serving import LIFELINE
+from bedkeeper_launcher.serving import EXIT_WITH_STDIN
 from bedkeeper_simulation.instruments import Scpi, on_socket, on_terminal
 from tests.support.booking import LAB, bed, device, manifest_of
 from tests.support.waiting import wait_until
@@ -76,7 +76,7 @@ class Bench:
         own = {"LISTEN": self.address, "SERVICE_TOKEN": tokens.for_service(lab.database_url, "broker")}
         own |= {"BROKER_NAME": "rack", "BROKER_STATE": folder / "state", "BROKER_LOCKS": folder}
         self.env = lab.service("leases").environ() | {f"BEDKEEPER_{name}": str(value) for name, value in own.items()}
-        del self.env[LIFELINE], self.env["BEDKEEPER_DATABASE_URL"]
+        del self.env[EXIT_WITH_STDIN], self.env["BEDKEEPER_DATABASE_URL"]
         self.process = None
 
     def manifest(self):

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 __all__ = ["BedkeeperError", "Booking", "BookingOptions", "Client", "HeldBed", "Holding", "NeedOptions"]
 
-_HOMES = {
+_MODULES = {
     "BedkeeperError": "errors",
     "Booking": "bookings",
     "BookingOptions": "resources.options",
@@ -28,6 +28,6 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> object:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)

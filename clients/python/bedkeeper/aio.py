@@ -43,13 +43,13 @@ async def connect(
             stack.push_async_callback(opened.close, None)
             return opened
 
-        door = orchestrator.OrchestratorServiceStub(channel(target.address))
+        orchestrator_stub = orchestrator.OrchestratorServiceStub(channel(target.address))
         try:
-            found = await door.GetEndpoints(GetEndpointsRequest(), timeout=CALL_TIMEOUT.total_seconds())
+            found = await orchestrator_stub.GetEndpoints(GetEndpointsRequest(), timeout=CALL_TIMEOUT.total_seconds())
         except grpc.RpcError as failure:
             raise from_rpc_error(failure, peer=f"the lab at {target.address}", changes=False) from failure
         yield Stubs(
-            door,
+            orchestrator_stub,
             leases.LeaseServiceStub(channel(found.leases)),
             documents.DocumentServiceStub(channel(found.inventory)),
             identity.IdentityServiceStub(channel(found.identity)),

@@ -29,14 +29,14 @@ from bedkeeper.resources.jobs import Jobs
 from bedkeeper.resources.leases import LeaseReference, Leases
 from bedkeeper.resources.options import (
     BookingOptions,
+    DurationLike,
     NeedOptions,
-    Span,
     acquire_of,
     duration_of,
     heartbeat_tenure,
     need_of,
     require_known,
-    span_of,
+    timedelta_of,
 )
 from bedkeeper.resources.users import Users
 from bedkeeper.transport.connection import Connection
@@ -58,10 +58,10 @@ class Client:
         *,
         ca: str | Path | None = None,
         insecure: bool | None = None,
-        retry_for: Span = "10s",
+        retry_for: DurationLike = "10s",
         endpoints: Mapping[str, str] | None = None,
     ) -> None:
-        self._connection = Connection(find_target(address, token, ca, insecure), span_of(retry_for), endpoints)
+        self._connection = Connection(find_target(address, token, ca, insecure), timedelta_of(retry_for), endpoints)
         self.leases = Leases(self._connection)
         self.documents = Documents(self._connection, self.leases)
         self.users = Users(self._connection)
@@ -100,7 +100,7 @@ class Client:
         self,
         bed: str | None = None,
         *,
-        duration: Span | None = None,
+        duration: DurationLike | None = None,
         request_id: str = "",
         **options: Unpack[BookingOptions],
     ) -> Booking:
@@ -113,7 +113,7 @@ class Client:
         self,
         bed: str | None = None,
         *,
-        ttl: Span | None = None,
+        ttl: DurationLike | None = None,
         preempt: bool = True,
         on_lost: OnLost | None = None,
         pid: int | None = None,
@@ -134,7 +134,7 @@ class Client:
         current = Booking(booking.run, self.leases.get(booking), booking.parameters)
         return HeldBed(self._connection, current, on_lost=on_lost, borrowed=True)
 
-    def extend(self, lease: LeaseReference, duration: Span | None = None, *, request_id: str = "") -> Lease:
+    def extend(self, lease: LeaseReference, duration: DurationLike | None = None, *, request_id: str = "") -> Lease:
         """Add to a booking's expiry."""
         extend = run_pb2.Extend(duration=duration_of(duration), lease_id=self.leases.id_of(lease))
         return self.start_run(
@@ -173,9 +173,9 @@ class Client:
     def bed(self, name: str) -> api.GetBedResponse:
         return self._connection.call(api.GetBedRequest(bed=name), api.GetBedResponse)
 
-    def usage(self, since: Span = "7d") -> Usage:
+    def usage(self, since: DurationLike = "7d") -> Usage:
         """Utilisation and waiting time for each bed and each user, over the time just past."""
-        start, end, histories = self.leases.histories(span_of(since), keys.BED)
+        start, end, histories = self.leases.histories(timedelta_of(since), keys.BED)
         return usage_of(histories, (row.bed for row in self.beds().beds), start, end)
 
     def instrument(self, device: str, lease: LeaseReference | None = None, *, station: str = "") -> Instrument:

@@ -1,1 +1,1 @@
-"""The lab board: web pages that use only the public API, with the visitor's own token."""
+"""The lab board: web pages that use only the public API, with the user's own token."""

@@ -1,4 +1,4 @@
-"""What a visitor can do. Each form carries a request id, so sending it twice does it once."""
+"""What a user can do. Each form carries a request id, so sending it twice does it once."""
 
 from starlette.responses import RedirectResponse, Response
 
@@ -6,9 +6,9 @@ from bedkeeper import BookingOptions
 from bedkeeper.api.leases.v1.lease_pb2 import Lease
 from bedkeeper.contract.typed_values import whole_number
 from bedkeeper.errors import InvalidArgument
+from bedkeeper_web.auth import UserRequest, set_token_cookie
 from bedkeeper_web.pages import need_in
 from bedkeeper_web.rendering import link
-from bedkeeper_web.visitors import Visit, remember
 from bedkeeper_web.waits import Waits
 
 
@@ -16,73 +16,89 @@ class Actions:
     def __init__(self, waits: Waits) -> None:
         self._waits = waits
 
-    def book(self, visit: Visit) -> Response:
-        need = need_in(visit)
+    def book(self, user_request: UserRequest) -> Response:
+        need = need_in(user_request)
         options: BookingOptions = {
             "need": need["need"],
             "build": need["build"],
             "labels": need["labels"],
-            "note": visit["note"],
-            "addresses": whole_number(visit["addresses"], "the addresses") if visit["addresses"].strip("0") else None,
-            "maintenance": bool(visit["maintenance"]),
+            "note": user_request["note"],
+            "addresses": whole_number(user_request["addresses"], "the addresses")
+            if user_request["addresses"].strip("0")
+            else None,
+            "maintenance": bool(user_request["maintenance"]),
         }
-        duration, request_id = visit["duration"] or None, _request_id(visit)
-        if visit["wait"] or options["maintenance"]:
-            options["wait"] = visit["wait"] or None
-            wait = self._waits.book(visit, visit["bed"], duration, **options)
+        duration, request_id = user_request["duration"] or None, _request_id(user_request)
+        if user_request["wait"] or options["maintenance"]:
+            options["wait"] = user_request["wait"] or None
+            wait = self._waits.book(user_request, user_request["bed"], duration, **options)
             return _to_bed(wait.bed, "booked" if wait.is_granted else "queued")
         return _to_bed(
-            visit.lab.book(visit["bed"] or None, duration=duration, request_id=request_id, **options).bed, "booked"
+            user_request.lab.book(user_request["bed"] or None, duration=duration, request_id=request_id, **options).bed,
+            "booked",
         )
 
-    def withdraw(self, visit: Visit) -> Response:
-        visit.lab.cancel(visit["wait_id"])
-        self._waits.forget(visit.me.name, visit["wait_id"])
-        return _to_bed(visit["bed"], "withdrawn")
+    def withdraw(self, user_request: UserRequest) -> Response:
+        user_request.lab.cancel(user_request["wait_id"])
+        self._waits.forget(user_request.me.name, user_request["wait_id"])
+        return _to_bed(user_request["bed"], "withdrawn")
 
-    def extend(self, visit: Visit) -> Response:
-        visit.lab.extend(visit["lease"], visit["duration"] or None, request_id=_request_id(visit))
-        return _to_bed(visit["bed"], "extended")
+    def extend(self, user_request: UserRequest) -> Response:
+        user_request.lab.extend(
+            user_request["lease"], user_request["duration"] or None, request_id=_request_id(user_request)
+        )
+        return _to_bed(user_request["bed"], "extended")
 
-    def transfer(self, visit: Visit) -> Response:
-        visit.lab.leases.transfer(visit["lease"], visit["to"], request_id=_request_id(visit))
-        return _to_bed(visit["bed"], "transferred")
+    def transfer(self, user_request: UserRequest) -> Response:
+        user_request.lab.leases.transfer(
+            user_request["lease"], user_request["to"], request_id=_request_id(user_request)
+        )
+        return _to_bed(user_request["bed"], "transferred")
 
-    def release(self, visit: Visit) -> Response:
-        return _after_release(visit, visit.lab.release(visit["lease"], request_id=_request_id(visit)))
+    def release(self, user_request: UserRequest) -> Response:
+        return _after_release(
+            user_request, user_request.lab.release(user_request["lease"], request_id=_request_id(user_request))
+        )
 
-    def force_release(self, visit: Visit) -> Response:
-        return _after_release(visit, visit.lab.leases.force_release(visit["lease"], visit["reason"]))
+    def force_release(self, user_request: UserRequest) -> Response:
+        return _after_release(
+            user_request, user_request.lab.leases.force_release(user_request["lease"], user_request["reason"])
+        )
 
-    def freeze(self, visit: Visit) -> Response:
-        visit.lab.freeze(visit["bed"], visit["reason"], request_id=_request_id(visit))
-        return _to_bed(visit["bed"], "frozen")
+    def freeze(self, user_request: UserRequest) -> Response:
+        user_request.lab.freeze(user_request["bed"], user_request["reason"], request_id=_request_id(user_request))
+        return _to_bed(user_request["bed"], "frozen")
 
-    def thaw(self, visit: Visit) -> Response:
-        lifted = visit.lab.thaw(visit["bed"], visit["reason"], request_id=_request_id(visit))
-        if any(state.freezes or state.pins for state in visit.lab.device_states(visit["bed"])):
-            return _to_bed(visit["bed"], "still marked")
-        return _to_bed(visit["bed"], "thawed" if lifted.thawed_keys else "not frozen")
+    def thaw(self, user_request: UserRequest) -> Response:
+        lifted = user_request.lab.thaw(
+            user_request["bed"], user_request["reason"], request_id=_request_id(user_request)
+        )
+        if any(state.freezes or state.pins for state in user_request.lab.device_states(user_request["bed"])):
+            return _to_bed(user_request["bed"], "still marked")
+        return _to_bed(user_request["bed"], "thawed" if lifted.thawed_keys else "not frozen")
 
-    def dispose(self, visit: Visit) -> Response:
-        job = visit.lab.jobs.dispose(
-            visit["job"], visit["reason"], force=bool(visit["force"]), request_id=_request_id(visit)
+    def dispose(self, user_request: UserRequest) -> Response:
+        job = user_request.lab.jobs.dispose(
+            user_request["job"],
+            user_request["reason"],
+            force=bool(user_request["force"]),
+            request_id=_request_id(user_request),
         )
         return RedirectResponse(link("/job", id=job.job_id, done="disposed"), 303)
 
-    def sign_out(self, visit: Visit) -> Response:
-        remember("", visit.request, response := RedirectResponse("/", 303))
+    def sign_out(self, user_request: UserRequest) -> Response:
+        set_token_cookie("", user_request.request, response := RedirectResponse("/", 303))
         return response
 
 
-def _after_release(visit: Visit, lease: Lease) -> Response:
-    return _to_bed(visit["bed"], "still in use" if visit.lab.leases.marks_left_by(lease) else "released")
+def _after_release(user_request: UserRequest, lease: Lease) -> Response:
+    return _to_bed(user_request["bed"], "still in use" if user_request.lab.leases.marks_left_by(lease) else "released")
 
 
-def _request_id(visit: Visit) -> str:
-    if not visit["request_id"]:
+def _request_id(user_request: UserRequest) -> str:
+    if not user_request["request_id"]:
         raise InvalidArgument("The form has no request id. Load its page again.")
-    return visit["request_id"]
+    return user_request["request_id"]
 
 
 def _to_bed(bed: str, done: str) -> Response:

@@ -13,11 +13,11 @@ from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 
 from bedkeeper import errors
-from bedkeeper_web import visitors
+from bedkeeper_web import auth
 from bedkeeper_web.actions import Actions
+from bedkeeper_web.auth import Connect, UserRequest
 from bedkeeper_web.pages import Pages
 from bedkeeper_web.rendering import page
-from bedkeeper_web.visitors import Connect, Visit
 from bedkeeper_web.waits import Waits
 
 _Handler: TypeAlias = Callable[[Request, Mapping[str, str]], Response]
@@ -46,7 +46,7 @@ _STATUSES = {
 def create(connect: Connect) -> Starlette:
     waits = Waits(connect)
     pages, actions = Pages(waits), Actions(waits)
-    looks: dict[str, Callable[[Visit], Response]] = {
+    page_handlers: dict[str, Callable[[UserRequest], Response]] = {
         "/": pages.board,
         "/search": pages.search,
         "/bed": pages.bed,
@@ -54,15 +54,15 @@ def create(connect: Connect) -> Starlette:
         "/logs": pages.logs,
         "/evidence": pages.evidence,
     }
-    deeds = (
+    form_handlers = (
         *(actions.book, actions.withdraw, actions.extend, actions.transfer, actions.release),
         *(actions.force_release, actions.freeze, actions.thaw, actions.dispose, actions.sign_out),
     )
     routes = [
-        *(Route(path, _endpoint(_signed_in(connect, look))) for path, look in looks.items()),
+        *(Route(path, _endpoint(_signed_in(connect, handler))) for path, handler in page_handlers.items()),
         *(
-            Route(f"/{deed.__name__.replace('_', '-')}", _endpoint(_signed_in(connect, deed)), methods=["POST"])
-            for deed in deeds
+            Route(f"/{handler.__name__.replace('_', '-')}", _endpoint(_signed_in(connect, handler)), methods=["POST"])
+            for handler in form_handlers
         ),
         Route("/sign-in", _endpoint(lambda request, fields: _sign_in(connect, request, fields)), methods=["POST"]),
         Route("/healthz", lambda _: PlainTextResponse("ok")),
@@ -76,10 +76,10 @@ def _endpoint(handle: _Handler) -> Callable[[Request], Awaitable[Response]]:
         fields: Mapping[str, str] = request.query_params
         try:
             if request.method == "POST":
-                visitors.require_own_origin(request)
+                auth.require_own_origin(request)
                 fields = await _form_in(request)
             response = await run_in_threadpool(handle, request, fields)
-        except visitors.CrossSite:
+        except auth.CrossSite:
             refusal = errors.NotAvailableToYou("This form did not come from the board. Load the board's page again.")
             response = _failure(refusal, request, {})
         except errors.BedkeeperError as error:
@@ -98,13 +98,13 @@ async def _form_in(request: Request) -> dict[str, str]:
         return {name: value for name, value in form.items() if isinstance(value, str)}
 
 
-def _signed_in(connect: Connect, handle: Callable[[Visit], Response]) -> _Handler:
+def _signed_in(connect: Connect, handle: Callable[[UserRequest], Response]) -> _Handler:
     def run(request: Request, fields: Mapping[str, str]) -> Response:
-        token = visitors.token_in(request)
+        token = auth.token_in(request)
         if request.method == "POST":
-            visitors.require_seal(token, fields)
+            auth.require_csrf_token(token, fields)
         with connect(token) as lab:
-            return handle(Visit(request, token, lab, fields))
+            return handle(UserRequest(request, token, lab, fields))
 
     return run
 
@@ -114,7 +114,7 @@ def _sign_in(connect: Connect, request: Request, fields: Mapping[str, str]) -> R
         raise errors.Unauthenticated("Paste your token.")
     with connect(token) as lab:
         lab.users.me()
-    visitors.remember(token, request, response := RedirectResponse(visitors.local_page(fields.get("next", "")), 303))
+    auth.set_token_cookie(token, request, response := RedirectResponse(auth.local_page(fields.get("next", "")), 303))
     return response
 
 

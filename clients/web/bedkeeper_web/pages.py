@@ -1,4 +1,4 @@
-"""What a visitor can look at."""
+"""What a user can look at."""
 
 import hashlib
 import json
@@ -18,30 +18,34 @@ from bedkeeper.contract import keys
 from bedkeeper.contract.typed_values import pairs, whole_number
 from bedkeeper.contract.usage import usage_of
 from bedkeeper.errors import InvalidArgument, NoMatchingBed, Unavailable
+from bedkeeper_web.auth import UserRequest
 from bedkeeper_web.bed_table import rows_of
 from bedkeeper_web.rendering import page
 from bedkeeper_web.timeline import timeline_of
 from bedkeeper_web.topology import picture_of
-from bedkeeper_web.visitors import Visit
 from bedkeeper_web.waits import Waits
 
 PERIODS = {"1h": timedelta(hours=1), "24h": timedelta(hours=24), "7d": timedelta(days=7), "30d": timedelta(days=30)}
-_MOST_FOUND, _MOST_JOBS, _MOST_LISTED = 1000, 200, 50
+_MAX_SEARCH_ROWS, _MAX_JOBS, _MAX_LISTED = 1000, 200, 50
 _LONGEST_SHOWN = 256 * 1024
 # A new manifest is no lease event, so this is how late it may show.
 _RENDER_EVERY_S = 15
 
 
-def _unless_unchanged(render: "Callable[[Pages, Visit], Response]") -> "Callable[[Pages, Visit], Response]":
+def _unless_unchanged(render: "Callable[[Pages, UserRequest], Response]") -> "Callable[[Pages, UserRequest], Response]":
     """An open page asks every two seconds. In a quiet lab that costs two small reads, however many beds it has."""
 
     @wraps(render)
-    def answer(pages: "Pages", visit: Visit) -> Response:
-        newest = next(visit.lab.leases.history(), None)
-        queue = [(waiter.label, waiter.user, waiter.position) for waiter in visit.lab.leases.queue()]
+    def answer(pages: "Pages", user_request: UserRequest) -> Response:
+        newest = next(user_request.lab.leases.history(), None)
+        queue = [(waiter.label, waiter.user, waiter.position) for waiter in user_request.lab.leases.queue()]
         state = (newest and newest.sequence, queue, time.time() // _RENDER_EVERY_S)
         tag = f'"{hashlib.sha256(repr(state).encode()).hexdigest()[:32]}"'
-        response = Response(None, 304) if visit.request.headers.get("if-none-match") == tag else render(pages, visit)
+        response = (
+            Response(None, 304)
+            if user_request.request.headers.get("if-none-match") == tag
+            else render(pages, user_request)
+        )
         response.headers["ETag"] = tag
         return response
 
@@ -53,30 +57,30 @@ class Pages:
         self._waits = waits
 
     @_unless_unchanged
-    def board(self, visit: Visit) -> Response:
-        lab = visit.lab
+    def board(self, user_request: UserRequest) -> Response:
+        lab = user_request.lab
         listing = lab.beds()
         rows = rows_of(listing.beds, lab.leases.live(), lab.leases.queue())
         shown = {"rows": rows, "counts": Counter(row.state for row in rows), "unknowns": listing.unknowns}
-        return page("board", visit, shown | {"waits": self._waits.of(visit.me.name)})
+        return page("board", user_request, shown | {"waits": self._waits.of(user_request.me.name)})
 
-    def search(self, visit: Visit) -> Response:
+    def search(self, user_request: UserRequest) -> Response:
         """Not live, since each search is stored as a run."""
-        lab = visit.lab
+        lab = user_request.lab
         try:
-            found = lab.search(limit=_MOST_FOUND, **need_in(visit))
+            found = lab.search(limit=_MAX_SEARCH_ROWS, **need_in(user_request))
         except (NoMatchingBed, InvalidArgument) as refusal:
-            return page("search", visit, {"rows": [], "refusal": refusal.message})
+            return page("search", user_request, {"rows": [], "refusal": refusal.message})
         rows = rows_of(found, lab.leases.live(), lab.leases.queue())
-        return page("search", visit, {"rows": rows, "refusal": "", "is_cut": len(rows) == _MOST_FOUND})
+        return page("search", user_request, {"rows": rows, "refusal": "", "is_cut": len(rows) == _MAX_SEARCH_ROWS})
 
     @_unless_unchanged
-    def bed(self, visit: Visit) -> Response:
-        lab, period = visit.lab, visit["period"] if visit["period"] in PERIODS else "24h"
-        found = lab.bed(visit["name"])
+    def bed(self, user_request: UserRequest) -> Response:
+        lab, period = user_request.lab, user_request["period"] if user_request["period"] in PERIODS else "24h"
+        found = lab.bed(user_request["name"])
         name = found.facts.bed
         since, until, histories = lab.leases.histories(PERIODS[period], keys.bed_prefix(name))
-        jobs = _jobs_on(visit, name)
+        jobs = _jobs_on(user_request, name)
         histories.sort(key=lambda events: -events[0].sequence)
         shown = {
             "bed": found,
@@ -85,39 +89,43 @@ class Pages:
             "periods": PERIODS,
             "timeline": timeline_of(histories, jobs or (), since, until),
             "use": next(use for use in usage_of(histories, [name], since, until).beds if use.name == name),
-            "past": [events[-1].lease for events in histories[:_MOST_LISTED]],
-            "bed_jobs": jobs and jobs[:_MOST_LISTED],
-            "waits": self._waits.of(visit.me.name, name),
+            "past": [events[-1].lease for events in histories[:_MAX_LISTED]],
+            "bed_jobs": jobs and jobs[:_MAX_LISTED],
+            "waits": self._waits.of(user_request.me.name, name),
         }
-        return page("bed", visit, shown)
+        return page("bed", user_request, shown)
 
-    def job(self, visit: Visit) -> Response:
-        return page("job", visit, {"job": visit.lab.jobs.get(visit["id"])})
+    def job(self, user_request: UserRequest) -> Response:
+        return page("job", user_request, {"job": user_request.lab.jobs.get(user_request["id"])})
 
-    def logs(self, visit: Visit) -> Response:
-        return page("logs", visit, {"job_id": visit["job"], "logs": visit.lab.jobs.logs(visit["job"])})
+    def logs(self, user_request: UserRequest) -> Response:
+        return page(
+            "logs",
+            user_request,
+            {"job_id": user_request["job"], "logs": user_request.lab.jobs.logs(user_request["job"])},
+        )
 
-    def evidence(self, visit: Visit) -> Response:
-        content = visit.lab.jobs.evidence(visit["job"], visit["digest"])
-        if visit["download"]:
+    def evidence(self, user_request: UserRequest) -> Response:
+        content = user_request.lab.jobs.evidence(user_request["job"], user_request["digest"])
+        if user_request["download"]:
             saved = {"Content-Disposition": 'attachment; filename="evidence.json"'}
             return Response(content, headers=saved, media_type="application/octet-stream")
         text = content[:_LONGEST_SHOWN].decode(errors="replace")
         with suppress(ValueError, RecursionError):
             text = json.dumps(json.loads(text), indent=2)
-        shown = {"job_id": visit["job"], "digest": hashlib.sha256(content).hexdigest(), "text": text}
-        return page("evidence", visit, shown | {"is_cut": len(content) > _LONGEST_SHOWN})
+        shown = {"job_id": user_request["job"], "digest": hashlib.sha256(content).hexdigest(), "text": text}
+        return page("evidence", user_request, shown | {"is_cut": len(content) > _LONGEST_SHOWN})
 
 
-def need_in(visit: Visit) -> NeedOptions:
+def need_in(user_request: UserRequest) -> NeedOptions:
     counts: Counter[str] = Counter()
-    for typed in _listed(visit["devices"]):
+    for typed in _listed(user_request["devices"]):
         kind, has_count, count = typed.partition("=")
         counts[kind] += whole_number(count, "the devices") if has_count else 1
     return {
         "need": counts,
-        "build": visit["build"],
-        "labels": pairs(_listed(visit["labels"]), "The label", "site=north"),
+        "build": user_request["build"],
+        "labels": pairs(_listed(user_request["labels"]), "The label", "site=north"),
     }
 
 
@@ -125,8 +133,8 @@ def _listed(typed: str) -> list[str]:
     return [each.strip() for each in typed.split(",") if each.strip()]
 
 
-def _jobs_on(visit: Visit, bed: str) -> list[Job] | None:
+def _jobs_on(user_request: UserRequest, bed: str) -> list[Job] | None:
     """None while dispatch is down, and in a lab that has none."""
     with suppress(Unavailable, InvalidArgument):
-        return list(islice(visit.lab.jobs.all(bed=bed), _MOST_JOBS))
+        return list(islice(user_request.lab.jobs.all(bed=bed), _MAX_JOBS))
     return None

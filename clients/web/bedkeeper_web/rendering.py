@@ -14,10 +14,10 @@ from bedkeeper.api.inventory.v1 import bed_pb2
 from bedkeeper.api.leases.v1 import lease_pb2
 from bedkeeper.contract.durations import format_duration
 from bedkeeper.contract.enums import word_for
-from bedkeeper.contract.job_words import case_words, side_effect_words, standing
+from bedkeeper.contract.job_words import case_words, job_status, side_effect_words
 from bedkeeper.contract.lease_words import ending_words
+from bedkeeper_web.auth import UserRequest, csrf_token_of
 from bedkeeper_web.bed_table import state_of
-from bedkeeper_web.visitors import Visit, seal_of
 
 
 def link(path: str, **query: str) -> str:
@@ -44,15 +44,21 @@ _TEMPLATES.globals |= {
 }
 _TEMPLATES.filters |= {
     "case_words": case_words,
-    "duration": lambda span: format_duration(span, parts=2),
+    "duration": lambda length: format_duration(length, parts=2),
     "ending_words": ending_words,
     "side_effect_words": side_effect_words,
-    "standing": standing,
+    "job_status": job_status,
     "state": state_of,
     "word": lambda value, enum: word_for(enum, value).replace("_", " "),
 }
 
 
-def page(template: str, visit: Visit | None, values: Mapping[str, object], status: int = 200) -> HTMLResponse:
-    shared = {"visit": visit, "seal": visit and seal_of(visit.token), "now": datetime.now(UTC)}
+def page(
+    template: str, user_request: UserRequest | None, values: Mapping[str, object], status: int = 200
+) -> HTMLResponse:
+    shared = {
+        "user_request": user_request,
+        "seal": user_request and csrf_token_of(user_request.token),
+        "now": datetime.now(UTC),
+    }
     return HTMLResponse(_TEMPLATES.get_template(f"{template}.html").render(shared | dict(values)), status)

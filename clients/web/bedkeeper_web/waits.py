@@ -1,4 +1,4 @@
-"""A place in the queue lasts only while a call stays open, so the board keeps that call open for its visitor."""
+"""A request stays in the queue only while its call is open, so the board keeps that call open for its user."""
 
 import threading
 from dataclasses import dataclass, field
@@ -7,7 +7,7 @@ from typing import Unpack
 from bedkeeper import BookingOptions
 from bedkeeper.contract import keys
 from bedkeeper.errors import BedkeeperError, LimitExceeded
-from bedkeeper_web.visitors import Connect, Visit
+from bedkeeper_web.auth import Connect, UserRequest
 
 _MOST_PER_USER = 20
 
@@ -17,7 +17,7 @@ class Wait:
     request_id: str
     bed: str
     is_maintenance: bool
-    has_news: threading.Event = field(default_factory=threading.Event)
+    has_answer: threading.Event = field(default_factory=threading.Event)
     is_granted: bool = False
     failure: BedkeeperError | None = None
 
@@ -30,10 +30,12 @@ class Waits:
         self._lock = threading.Lock()
         self._by_user: dict[str, dict[str, Wait]] = {}
 
-    def book(self, visit: Visit, bed: str, duration: str | None, **options: Unpack[BookingOptions]) -> Wait:
+    def book(
+        self, user_request: UserRequest, bed: str, duration: str | None, **options: Unpack[BookingOptions]
+    ) -> Wait:
         """Returns once it is granted or queued, and raises if it is refused before that."""
-        wait = Wait(visit["request_id"], bed, options.get("maintenance", False))
-        user = visit.me.name
+        wait = Wait(user_request["request_id"], bed, options.get("maintenance", False))
+        user = user_request.me.name
         with self._lock:
             own = self._by_user.setdefault(user, {})
             if len(own) >= _MOST_PER_USER:
@@ -41,9 +43,11 @@ class Waits:
             is_new = own.setdefault(wait.request_id, wait) is wait
             wait = own[wait.request_id]
         if is_new:
-            options["on_wait"] = lambda _: wait.has_news.set()
-            threading.Thread(target=self._keep, args=(wait, user, visit.token, duration, options), daemon=True).start()
-        wait.has_news.wait()
+            options["on_wait"] = lambda _: wait.has_answer.set()
+            threading.Thread(
+                target=self._wait_for_booking, args=(wait, user, user_request.token, duration, options), daemon=True
+            ).start()
+        wait.has_answer.wait()
         if wait.failure:
             self.forget(user, wait.request_id)
             raise wait.failure
@@ -58,7 +62,9 @@ class Waits:
         with self._lock:
             self._by_user.get(user, {}).pop(request_id, None)
 
-    def _keep(self, wait: Wait, user: str, token: str, duration: str | None, options: BookingOptions) -> None:
+    def _wait_for_booking(
+        self, wait: Wait, user: str, token: str, duration: str | None, options: BookingOptions
+    ) -> None:
         try:
             with self._connect(token) as lab:
                 lab.book(wait.bed, duration=duration, request_id=wait.request_id, **options)
@@ -67,4 +73,4 @@ class Waits:
         except BedkeeperError as error:
             wait.failure = error
         finally:
-            wait.has_news.set()
+            wait.has_answer.set()

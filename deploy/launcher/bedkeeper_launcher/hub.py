@@ -38,7 +38,7 @@ class Hub:
     processes: list[ServiceProcess]
     cluster: Cluster | None
     _restarted_at: dict[str, float] = field(default_factory=dict)
-    _has_told_of_full_disk: bool = False
+    _has_reported_full_disk: bool = False
 
     @property
     def admin_settings(self) -> dict[str, str]:
@@ -69,19 +69,19 @@ class Hub:
         process.start()
         _await_health(process, address, Transport(self.plan.ca, self.plan.insecure))
 
-    def restart_the_dead(self, tell: Callable[[str], None]) -> None:
-        if (full_disk := self.state.full_disk()) and not self._has_told_of_full_disk:
-            tell(full_disk)
-        self._has_told_of_full_disk = bool(full_disk)
+    def restart_stopped(self, report: Callable[[str], None]) -> None:
+        if (full_disk := self.state.full_disk()) and not self._has_reported_full_disk:
+            report(full_disk)
+        self._has_reported_full_disk = bool(full_disk)
         if self.cluster and not self.cluster.running and self._may_restart(_POSTGRES):
-            tell(f"PostgreSQL stopped, and is restarted. See {self.cluster.log}")
+            report(f"PostgreSQL stopped, and is restarted. See {self.cluster.log}")
             try:
                 self.cluster.start(self.ports[_POSTGRES])
             except (LaunchError, OSError) as error:
-                tell(self.state.full_disk() or str(error))
+                report(self.state.full_disk() or str(error))
         for process in self.processes:
             if not process.running and self._may_restart(process.name):
-                tell(f"The {process.name} service stopped, and is restarted. See {process.log}")
+                report(f"The {process.name} service stopped, and is restarted. See {process.log}")
                 process.start()
 
     def _may_restart(self, name: str) -> bool:
@@ -98,8 +98,8 @@ def running_hub(plan: Plan) -> Iterator[Hub]:
     plan.check()
     state = StateDirectory(plan.state)
     cluster = None if plan.database_url else Cluster(state.path, state.log(_POSTGRES))
-    with state.naming_a_full_disk(), ExitStack() as stack:
-        # A second launcher on a directory in use hears of that, and not of the first one's port.
+    with state.explaining_full_disk(), ExitStack() as stack:
+        # A second launcher on a directory in use reports that, and not that the port is taken.
         if existed := state.path.exists():
             stack.enter_context(state.owned())
             state.admin_env.unlink(missing_ok=True)
@@ -131,13 +131,15 @@ def running_hub(plan: Plan) -> Iterator[Hub]:
 
 def _reserve(reserved: Ports, plan: Plan, last: Mapping[str, int]) -> dict[str, int]:
     """The same ports as last time where possible, so that a running client outlives a restart."""
-    door, *others = (*HUB_SERVICES, BOARD) if plan.board else HUB_SERVICES
+    first, *rest = (*HUB_SERVICES, BOARD) if plan.board else HUB_SERVICES
 
     def before(name: str) -> list[int]:
         return [last[name]] if name in last else []
 
-    ports = {door: reserved.exactly(plan.listen, plan.port) if plan.port else reserved.any(plan.listen, *before(door))}
-    for offset, name in enumerate(others, 1):
+    ports = {
+        first: reserved.exactly(plan.listen, plan.port) if plan.port else reserved.any(plan.listen, *before(first))
+    }
+    for offset, name in enumerate(rest, 1):
         ports[name] = reserved.any(plan.listen, *([plan.port + offset] if plan.port else []), *before(name))
     return ports | {_POSTGRES: reserved.any(LOOPBACK)}
 
@@ -166,4 +168,4 @@ def _await_health(process: ServiceProcess, address: str, transport: Transport) -
                         f"Check --advertise and --ca, and see {process.log}"
                     ) from failure
             time.sleep(_POLL.total_seconds())
-    raise LaunchError(f"The {process.name} service did not start. {process.log} ends with:\n{process.last_words()}")
+    raise LaunchError(f"The {process.name} service did not start. {process.log} ends with:\n{process.log_tail()}")

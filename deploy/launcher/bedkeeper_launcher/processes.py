@@ -12,7 +12,7 @@ from pathlib import Path
 
 from bedkeeper_common.launch_error import LaunchError
 from bedkeeper_launcher.log_tail import last_lines
-from bedkeeper_launcher.serving import LIFELINE
+from bedkeeper_launcher.serving import EXIT_WITH_STDIN
 
 _START_TIMEOUT, _STOP_TIMEOUT = timedelta(seconds=60), timedelta(seconds=15)
 _POLL = timedelta(milliseconds=50)
@@ -24,7 +24,7 @@ class ServiceProcess:
         self._arguments = arguments or ("serve", name)
         self.log = log
         # Secrets go in the environment, since anyone can read a command line.
-        self._environment = {**os.environ, **settings, LIFELINE: "1"}
+        self._environment = {**os.environ, **settings, EXIT_WITH_STDIN: "1"}
         self._process: subprocess.Popen[bytes] | None = None
         self._log_start = 0
 
@@ -57,9 +57,9 @@ class ServiceProcess:
             with suppress(OSError), socket.create_connection((host, port), timeout=1):
                 return
             time.sleep(_POLL.total_seconds())
-        raise LaunchError(f"{self.name} did not start. {self.log} ends with:\n{self.last_words()}")
+        raise LaunchError(f"{self.name} did not start. {self.log} ends with:\n{self.log_tail()}")
 
-    def last_words(self) -> str:
+    def log_tail(self) -> str:
         return last_lines(self.log, since=self._log_start)
 
     def ask_to_stop(self) -> None:

@@ -6,12 +6,12 @@ import threading
 from importlib import import_module
 
 # Set by the launcher, whose end of standard input the kernel closes however the launcher ends.
-LIFELINE = "BEDKEEPER_EXIT_WITH_STDIN"
+EXIT_WITH_STDIN = "BEDKEEPER_EXIT_WITH_STDIN"
 BOARD = "board"
 
 
 def exit_with_launcher() -> None:
-    if os.getenv(LIFELINE):
+    if os.getenv(EXIT_WITH_STDIN):
         threading.Thread(target=_exit_at_end_of_input, daemon=True).start()
 
 

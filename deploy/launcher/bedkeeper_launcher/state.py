@@ -63,7 +63,7 @@ class StateDirectory:
         return ""
 
     @contextmanager
-    def naming_a_full_disk(self) -> Iterator[None]:
+    def explaining_full_disk(self) -> Iterator[None]:
         try:
             yield
         except (OSError, LaunchError, BedkeeperError) as error:

@@ -63,7 +63,7 @@ def database_of(folder: Path, database_url: str | None) -> Iterator[str]:
     if cluster.server():
         yield cluster.url(state.last_ports()["postgres"])
         return
-    with state.naming_a_full_disk(), state.owned(), Ports() as ports:
+    with state.explaining_full_disk(), state.owned(), Ports() as ports:
         try:
             cluster.start(port := ports.any())
             yield cluster.url(port)

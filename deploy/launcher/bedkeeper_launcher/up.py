@@ -35,20 +35,20 @@ def run_until_stopped(plan: Plan, *, demo: bool) -> None:
         if demo:
             _add_demo_lab(hub, stack)
         hub.state.save_admin_env(hub.admin_settings)
-        _tell(
+        _report(
             f"Bedkeeper is up at {hub.admin_settings['BEDKEEPER_ADDRESS']}. Ctrl-C stops it. In another terminal:\n"
             f"  source {shlex.quote(str(hub.state.admin_env))}\n"
             "  bedkeeper bed list"
             + (f"\nThe lab board is at {hub.board_url}. Sign in with the token in that file." if plan.board else "")
         )
         while True:
-            hub.restart_the_dead(_tell)
+            hub.restart_stopped(_report)
             time.sleep(_POLL.total_seconds())
 
 
 def _add_demo_lab(hub: Hub, stack: ExitStack) -> None:
     if is_own := has_own_manifest(hub):
-        _tell("The lab has a manifest already, so the demo beds were not published.")
+        _report("The lab has a manifest already, so the demo beds were not published.")
         if not hub.state.demo_bed.exists():
             return
     url, resources = stack.enter_context(demo_gateway(hub)), stack.enter_context(demo_instruments(hub))
@@ -57,10 +57,10 @@ def _add_demo_lab(hub: Hub, stack: ExitStack) -> None:
         try:
             connect_demo_gateway(hub, url)
         except Refused as refusal:  # As when a job from before the restart still has the gateway.
-            _tell(f"The demo gateway is left as it was. {refusal.message}")
+            _report(f"The demo gateway is left as it was. {refusal.message}")
 
 
-def _tell(message: str) -> None:
+def _report(message: str) -> None:
     # A closed terminal or pipe is no reason to take the lab down.
     with suppress(OSError):
         print(message, file=sys.stdout, flush=True)

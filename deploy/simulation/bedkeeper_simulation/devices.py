@@ -67,8 +67,8 @@ def respond(device: Device, command: str) -> tuple[Device, str, int]:
         case ["show", "running-config"]:
             return device, f"user {USERNAME} password {device.password}\n", 0
         case ["ip", "address", "add" | "remove" as verb, address]:
-            others = [each for each in device.addresses if each != address]
-            return replace(device, addresses=[*others, address] if verb == "add" else others), "", 0
+            remaining = [each for each in device.addresses if each != address]
+            return replace(device, addresses=[*remaining, address] if verb == "add" else remaining), "", 0
         case ["install", _] if device.install == "fails":
             return device, "% The image is damaged\n", 1
         case ["install", _] if device.install == "is invalid":
@@ -108,13 +108,13 @@ class _Logins(asyncssh.SSHServer):
         return True
 
     def validate_password(self, username: str, password: str) -> bool:
-        _note(self._path, "(password)")
+        _log_command(self._path, "(password)")
         return (username, password) == (USERNAME, Device.read(self._path).password)
 
 
 async def _serve_command(path: Path, process: "asyncssh.SSHServerProcess[str]") -> None:
     command = process.command or ""
-    _note(path, command)
+    _log_command(path, command)
     while command.startswith("install") and Device.read(path).install == "waits":  # noqa: ASYNC110 (a file is polled)
         await asyncio.sleep(0.05)
     before = Device.read(path)
@@ -131,6 +131,6 @@ async def _serve_command(path: Path, process: "asyncssh.SSHServerProcess[str]") 
         process.close()
 
 
-def _note(path: Path, command: str) -> None:
+def _log_command(path: Path, command: str) -> None:
     with path.with_suffix(".log").open("a") as log:
         print(json.dumps(command), file=log)

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from bedkeeper_common.ports import LOOPBACK
 
-_LOOK_EVERY_S = 0.05
+_POLL_INTERVAL_S = 0.05
 
 
 @dataclass
@@ -93,6 +93,6 @@ def _is_readable(descriptor: int, stop: threading.Event) -> bool:
     watch = select.poll()
     watch.register(descriptor, select.POLLIN)
     while not stop.is_set():
-        if watch.poll(_LOOK_EVERY_S * 1000):
+        if watch.poll(_POLL_INTERVAL_S * 1000):
             return True
     return False

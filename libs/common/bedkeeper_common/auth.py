@@ -97,10 +97,8 @@ class Authenticator:
             trust = await self._fetch(0 if self._valid is None else self._version)
         except BedkeeperError as error:
             if isinstance(error, ServiceTokenRefused) and not self._service_token_error:
-                self._service_token_error, self._failing = (
-                    error.message,
-                    False,
-                )  # So that it is logged after an outage too.
+                self._service_token_error = error.message
+                self._failing = False  # So that it is logged after an outage too.
             if not self._failing:
                 logs.warning("trust_refresh_failed", reason=error.reason, message=error.message)
             self._failing = True

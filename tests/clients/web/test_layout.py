@@ -5,9 +5,9 @@ import pytest
 
 from bedkeeper.api.dispatch.v1.job_pb2 import Job
 from bedkeeper.api.inventory.v1.bed_pb2 import BedFacts
-from bedkeeper_web.timeline import Span, timeline_of
+from bedkeeper_web.auth import local_page
+from bedkeeper_web.timeline import Bar, timeline_of
 from bedkeeper_web.topology import picture_of
-from bedkeeper_web.visitors import local_page
 
 NOON = datetime(2030, 1, 1, 12, tzinfo=UTC)
 
@@ -24,7 +24,7 @@ def test_a_job_is_clipped_to_the_period_and_a_brief_one_is_still_seen():
         )
 
     timeline = timeline_of([], [job(20, 5), job(20, 11), job(1), job(0, 0)], NOON - timedelta(hours=10), NOON)
-    assert [span for span, _ in timeline.jobs] == [Span(0, 50), Span(90, 10), Span(99.7, 0.3)]
+    assert [bar for bar, _ in timeline.jobs] == [Bar(0, 50), Bar(90, 10), Bar(99.7, 0.3)]
 
 
 def test_each_wire_leaves_its_own_device_and_no_two_meet():

@@ -10,7 +10,7 @@ from bedkeeper import errors
 from bedkeeper.api.dispatch.v1 import job_pb2 as api
 from bedkeeper.api.inventory.v1.bed_pb2 import BuildSource
 from bedkeeper.contract.enums import word_for
-from bedkeeper.pytest_plugin.markers import Wish
+from bedkeeper.pytest_plugin.markers import BedRequest
 from bedkeeper.pytest_plugin.session_bed import require_fit
 from tests.support.jobs import RIG, edited, outcome, unanswered, with_arguments
 from tests.support.waiting import wait_until
@@ -108,7 +108,7 @@ def test_an_upgrade_that_reached_nothing_changes_nothing_and_its_retry_may(rig, 
     booking = rig.alice.book("rig")
     for lab in (rig.alice, None):
         with pytest.raises(errors.NoMatchingBed, match="carries an unknown build"):
-            require_fit(booking, Wish("rig", {"build": "R1"}), lab)
+            require_fit(booking, BedRequest("rig", {"build": "R1"}), lab)
 
 
 def test_dispatch_killed_before_and_after_an_install_leaves_the_true_build(rig, declared):

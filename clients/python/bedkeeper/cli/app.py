@@ -10,17 +10,17 @@ from bedkeeper.cli import (
     beds,
     booking,
     documents,
+    exec_command,
     gateways,
     instruments,
     job_start,
     jobs,
+    lab,
     leases,
     reports,
     runs,
     users,
 )
-from bedkeeper.cli import exec as executing
-from bedkeeper.cli import lab as lab_state
 from bedkeeper.cli.exit_codes import report
 from bedkeeper.cli.options import program
 from bedkeeper.errors import BedkeeperError, InvalidArgument
@@ -28,13 +28,13 @@ from bedkeeper.errors import BedkeeperError, InvalidArgument
 app = program(
     "bedkeeper", "Book and share the beds of a hardware test lab. Set BEDKEEPER_ADDRESS and BEDKEEPER_TOKEN first."
 )
-for module in (beds, booking, executing, job_start, users):
+for module in (beds, booking, exec_command, job_start, users):
     app.add_typer(module.top)
 beds.app.add_typer(bed_status.app)
 app.add_typer(beds.app, name="bed")
-app.add_typer(lab_state.app, name="lab")
+app.add_typer(lab.app, name="lab")
 app.add_typer(leases.app, name="lease")
-jobs.app.add_typer(gateways.of_jobs)
+jobs.app.add_typer(gateways.job_commands)
 app.add_typer(jobs.app, name="job")
 app.add_typer(gateways.app, name="gateway")
 app.add_typer(instruments.app, name="instrument")
@@ -49,11 +49,11 @@ def run() -> None:
     try:
         _require_text(sys.argv)
         sys.exit(app(prog_name="bedkeeper", standalone_mode=False))
-    except typer.TyperException as mistake:
+    except typer.TyperException as usage_error:
         if not as_json:
-            mistake.show()  # type: ignore[attr-defined]
-            sys.exit(mistake.exit_code)
-        sys.exit(report(InvalidArgument(mistake.format_message()), as_json=True))
+            usage_error.show()  # type: ignore[attr-defined]
+            sys.exit(usage_error.exit_code)
+        sys.exit(report(InvalidArgument(usage_error.format_message()), as_json=True))
     except BedkeeperError as error:
         sys.exit(report(error, as_json=as_json))
 

@@ -15,7 +15,7 @@ from bedkeeper.cli.options import BedName, Json, Reason, connected, group
 from bedkeeper.cli.output import details, print_json, say, some, table, when
 from bedkeeper.contract import keys
 from bedkeeper.contract.enums import word_for
-from bedkeeper.contract.job_words import standing
+from bedkeeper.contract.job_words import job_status
 from bedkeeper.contract.json_form import json_form
 from bedkeeper.errors import BedkeeperError, NotFound
 
@@ -57,7 +57,7 @@ def show(bed: BedName, as_json: Json = False) -> None:
         wording.observations_table(found.facts.devices)
     for lease in found.leases:
         say()
-        say(f"Lease {lease.lease_id}: {lease.holder or 'another user'}, {wording.standing(lease)}")
+        say(f"Lease {lease.lease_id}: {lease.holder or 'another user'}, {wording.lease_status(lease)}")
         details(
             ("since", when(lease.granted_at)),
             ("note", lease.note),
@@ -69,9 +69,9 @@ def show(bed: BedName, as_json: Json = False) -> None:
         )
     for job in found.jobs:
         say()
-        say(f"Job {job.job_id}: {job.owner}, {standing(job)}. {job.reason}".strip())
+        say(f"Job {job.job_id}: {job.owner}, {job_status(job)}. {job.reason}".strip())
         details(("run", job.run_id), ("trace", job.trace_id))
-    if marks := _marks(found):
+    if marks := _freeze_and_pin_lines(found):
         say()
         for mark in marks:
             say(mark)
@@ -110,7 +110,7 @@ def thaw(
             found = lab.bed(bed)
         except NotFound:  # It is a shared device, or the manifest has dropped it.
             found = GetBedResponse(status=api.BedMatch(bed=bed), facts=api.BedFacts(key_states=lab.device_states(bed)))
-    name, marks = found.status.bed, _marks(found)
+    name, marks = found.status.bed, _freeze_and_pin_lines(found)
     if as_json:
         print_json({"bed": name, "still": marks, "next": _next_step(found, me) if marks else ""} | json_form(thawed))
         return
@@ -127,7 +127,7 @@ def thaw(
 
 def show_ending(lab: "Client", lease: Lease, *, as_json: bool) -> None:
     """That a lease has ended does not mean that its devices are free, so this says what still holds them."""
-    ended = f"The lease on {wording.subject(lease)} has ended: {wording.standing(lease)}."
+    ended = f"The lease on {wording.subject(lease)} has ended: {wording.lease_status(lease)}."
     try:
         marks, step = _what_is_left(lab, lease)
     except BedkeeperError as error:
@@ -145,12 +145,12 @@ def show_ending(lab: "Client", lease: Lease, *, as_json: bool) -> None:
 
 def _what_is_left(lab: "Client", lease: Lease) -> tuple[list[str], str]:
     states = lab.leases.marks_left_by(lease)
-    if not (marks := _marks(GetBedResponse(facts=api.BedFacts(key_states=states)))):
+    if not (marks := _freeze_and_pin_lines(GetBedResponse(facts=api.BedFacts(key_states=states)))):
         return [], ""
     with suppress(NotFound):
         if lease.label:
             found = lab.bed(lease.label)
-            marks += [f"Job {job.job_id}: {job.owner}, {standing(job)}" for job in found.jobs]
+            marks += [f"Job {job.job_id}: {job.owner}, {job_status(job)}" for job in found.jobs]
             return marks, _next_step(found, lab.users.me().user)
     return marks, "ask for it with `--wait`, which ends when it is free"
 
@@ -164,17 +164,17 @@ def _device(device: api.Device, found: GetBedResponse) -> tuple[str, ...]:
     return name, device.type, device.build, some(device.addresses), access, state
 
 
-def _marks(found: GetBedResponse) -> list[str]:
+def _freeze_and_pin_lines(found: GetBedResponse) -> list[str]:
     """A line for each freeze and pin. One that is not on the bed's own devices says what it is on."""
     lines: dict[str, str] = {}
     for state in sorted(found.facts.key_states, key=lambda state: not state.key.startswith(keys.BED)):
         for f in state.freezes:
-            by = f"Frozen by {f.actor or 'another user'}{_place(state.key, f.bed_key)}"
+            by = f"Frozen by {f.actor or 'another user'}{_where(state.key, f.bed_key)}"
             what = "Closed" if f.freeze_id == keys.LAB else by
             lines.setdefault(f.freeze_id, f"{what} at {when(f.frozen_at)}: {f.reason}")
         for p in state.pins:
-            by = f"Pinned by the {p.service} service{_place(state.key, p.bed_key)}"
-            process = f"Pinned{_place(state.key, p.bed_key)} until the process of {p.holder or 'another user'}"
+            by = f"Pinned by the {p.service} service{_where(state.key, p.bed_key)}"
+            process = f"Pinned{_where(state.key, p.bed_key)} until the process of {p.holder or 'another user'}"
             stopping = f"{process} has stopped, {when(p.stop_by)} at the latest: lease {p.lease_id}"
             lines.setdefault(
                 p.pin_id, stopping if p.HasField("stop_by") else f"{by} at {when(p.pinned_at)}: {p.pin_id}"
@@ -182,7 +182,7 @@ def _marks(found: GetBedResponse) -> list[str]:
     return list(lines.values())
 
 
-def _place(key: str, bed_key: str) -> str:
+def _where(key: str, bed_key: str) -> str:
     if key.startswith(keys.BED):
         return ""
     return f", on {key}" + (f" with {keys.bed_of(bed_key)}," if bed_key else ",")
@@ -199,9 +199,9 @@ def _how_to_lift(found: GetBedResponse, me: User) -> str:
         return f"{who}check that nobody is on the bed, then `bedkeeper lab reopen {name} --reason TEXT`"
     if not freezes:
         return ""
-    others = {keys.bed_of(mark.bed_key) if mark.bed_key else "" for mark in marks}
-    if others.isdisjoint({"", keys.fold(found.status.bed)}):
-        other = shlex.quote(min(others))
+    marked_beds = {keys.bed_of(mark.bed_key) if mark.bed_key else "" for mark in marks}
+    if marked_beds.isdisjoint({"", keys.fold(found.status.bed)}):
+        other = shlex.quote(min(marked_beds))
         return f"{other} has a device that this bed shares; `bedkeeper bed show {other}` gives the next step"
     if any(isinstance(mark, Pin) and not mark.HasField("stop_by") for mark in marks):
         return "ask an admin to settle what has pinned it; `bedkeeper job list --open` shows them its job"

@@ -38,10 +38,10 @@ def book(
     """Book a bed until a fixed time."""
     if shell and as_json:
         raise InvalidArgument("Give --shell or --json, not both.")
-    span = None if duration is None else parse_duration(duration)
+    length = None if duration is None else parse_duration(duration)
     exit_on_termination()
     with connected() as lab:
-        booking = lab.book(flags.bed, duration=span, request_id=request_id, **flags.options)
+        booking = lab.book(flags.bed, duration=length, request_id=request_id, **flags.options)
     if booking.lease.warning:
         warn(f"Warning: {booking.lease.warning}")
     if shell:
@@ -61,9 +61,9 @@ def book(
 @top.command()
 def extend(lease: LeaseName, duration: For = None, request_id: RequestId = "", as_json: Json = False) -> None:
     """Add time to a booking."""
-    span = None if duration is None else parse_duration(duration)
+    length = None if duration is None else parse_duration(duration)
     with connected() as lab:
-        show_change(lab.extend(lease, span, request_id=request_id), as_json=as_json)
+        show_change(lab.extend(lease, length, request_id=request_id), as_json=as_json)
 
 
 @top.command()
@@ -76,7 +76,7 @@ def release(lease: LeaseName, request_id: RequestId = "", as_json: Json = False)
 def _print_exports(booking: Booking) -> None:
     from bedkeeper.contexts import exports
 
-    warn(f"Booked {booking.bed} {wording.standing(booking.lease)}.")
+    warn(f"Booked {booking.bed} {wording.lease_status(booking.lease)}.")
     with tempfile.NamedTemporaryFile(prefix="bedkeeper-", suffix=".json", delete=False) as file:
         for name, value in exports(booking, Path(file.name)).items():
             # With semicolons, since an unquoted $(...) joins the lines.
@@ -89,7 +89,7 @@ def show_booking(booking: Booking) -> None:
         booking.build.source == BUILD_SOURCE_DECLARED and booking.build.builds == booking.build.declared_builds
     )
     held = [device.name for device in booking.devices if set(device.keys) & set(booking.lease.keys)]
-    say(f"Booked {booking.bed} {wording.standing(booking.lease)}.")
+    say(f"Booked {booking.bed} {wording.lease_status(booking.lease)}.")
     details(
         ("build", f"{build} (declared, not verified)" if is_declared else build),
         ("devices", ", ".join(held)),
@@ -107,6 +107,6 @@ def show_change(lease: Lease, *, as_json: bool) -> None:
     if as_json:
         print_json(json_form(lease) | {"bed": lease.label})
     elif lease.HasField("ending"):
-        say(f"The lease on {wording.subject(lease)} has ended: {wording.standing(lease)}.")
+        say(f"The lease on {wording.subject(lease)} has ended: {wording.lease_status(lease)}.")
     else:
-        say(f"{lease.holder or 'Its new holder'} holds {wording.subject(lease)} {wording.standing(lease)}.")
+        say(f"{lease.holder or 'Its new holder'} holds {wording.subject(lease)} {wording.lease_status(lease)}.")

@@ -103,22 +103,22 @@ def exit_on_termination() -> None:
     """As an exception, so that the client can give back a grant that is on its way."""
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, lambda heard, _: sys.exit(128 + heard))
+            signal.signal(number, lambda received, _: sys.exit(128 + received))
 
 
 class Progress:
-    """A line on standard error whenever a waiter's place changes."""
+    """A line on standard error whenever a waiter's position in the queue changes."""
 
     def __init__(self) -> None:
-        self._told: list[str] = []
+        self._printed: list[str] = []
 
-    def __call__(self, place: Waiter) -> None:
-        lines = [f"Waiting until {clock(place.deadline)} at most, number {place.position} in line: {place.reason}."]
-        for lease in place.interrupts:
+    def __call__(self, waiter: Waiter) -> None:
+        lines = [f"Waiting until {clock(waiter.deadline)} at most, number {waiter.position} in line: {waiter.reason}."]
+        for lease in waiter.interrupts:
             forced = f"is forced out at {clock(lease.hand_over.yield_by)} unless it yields"
             fate = forced if lease.policy == HAND_OVER_POLICY_PREEMPT else "keeps the bed until it yields or ends"
             lines.append(f"  This interrupts {lease.holder or 'another user'}, whose lease {fate}.")
-        if lines != self._told:
-            self._told = lines
+        if lines != self._printed:
+            self._printed = lines
             for line in lines:
                 warn(line)

@@ -17,8 +17,8 @@ _OUTCOME_UNKNOWN = 5
 def report(error: errors.BedkeeperError, *, as_json: bool) -> int:
     if as_json:
         problems = [{"pointer": each.pointer, "description": each.description} for each in error.violations]
-        told = {"reason": error.reason, "message": error.message, "metadata": error.metadata}
-        print_json({"error": told | ({"problems": problems} if problems else {})})
+        fields = {"reason": error.reason, "message": error.message, "metadata": error.metadata}
+        print_json({"error": fields | ({"problems": problems} if problems else {})})
     elif error.violations:
         count = len(error.violations)
         warn(f"{error.reason}: Nothing was published. The file has {count:,} problem{'s' * (count > 1)}:")

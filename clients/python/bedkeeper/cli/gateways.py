@@ -8,8 +8,8 @@ import typer
 
 from bedkeeper.api.dispatch.v1.job_pb2 import Premise
 from bedkeeper.cli.booking_options import Progress, Wait, exit_on_termination
-from bedkeeper.cli.job_output import finish, followed
-from bedkeeper.cli.job_start import place_of
+from bedkeeper.cli.job_output import finish, follow_to_end
+from bedkeeper.cli.job_start import bed_or_own_run
 from bedkeeper.cli.options import BedName, JobId, Json, connected, group
 from bedkeeper.cli.output import print_json, say, warn
 from bedkeeper.contract.enums import words_of
@@ -17,7 +17,7 @@ from bedkeeper.contract.typed_values import pairs
 from bedkeeper.errors import InvalidArgument
 
 app = group("Connect a bed's gateway. For admins.")
-of_jobs = group()
+job_commands = group()
 
 
 @app.command()
@@ -70,20 +70,20 @@ def connect(
         say(f"{bed} is connected. {_premises(found.gateway_version, found.certified)}")
 
 
-@of_jobs.command()
+@job_commands.command()
 def conformance(bed: BedName, wait: Wait = None, as_json: Json = False) -> None:
     """Test what a gateway's journal promises. It touches no device. For admins."""
     exit_on_termination()
     with connected() as lab:
-        name, run = place_of(lab, bed)
-        job, code = followed(lab, lab.jobs.conformance(name, run=run, wait=wait, on_wait=Progress()))
-    leaving = finish(job, code, as_json=as_json)
+        name, run = bed_or_own_run(lab, bed)
+        job, code = follow_to_end(lab, lab.jobs.conformance(name, run=run, wait=wait, on_wait=Progress()))
+    exit_status = finish(job, code, as_json=as_json)
     if job.shows and not as_json:
         say(f"Next: `bedkeeper job certify {job.job_id}`")
-    raise leaving
+    raise exit_status
 
 
-@of_jobs.command()
+@job_commands.command()
 def certify(job: JobId, as_json: Json = False) -> None:
     """Publish the premises that a conformance test or a first job is evidence for. For admins."""
     with connected() as lab:
@@ -96,7 +96,8 @@ def certify(job: JobId, as_json: Json = False) -> None:
 
 def _premises(version: str, certified: Iterable[Premise.ValueType]) -> str:
     held = [word for word, premise in words_of(Premise).items() if premise in certified]
-    others = [word for word in words_of(Premise) if word not in held]
-    return f"Certified for version {version}: {', '.join(held) or 'nothing'}." + f" Not: {', '.join(others)}." * bool(
-        others
+    uncertified = [word for word in words_of(Premise) if word not in held]
+    return (
+        f"Certified for version {version}: {', '.join(held) or 'nothing'}."
+        + f" Not: {', '.join(uncertified)}." * bool(uncertified)
     )

@@ -19,29 +19,29 @@ from bedkeeper.holding.process_tree import adopt_orphans, descendants, stop_desc
 if TYPE_CHECKING:
     from bedkeeper.holding.held_lease import Holding
 
-_LOOK_EVERY = timedelta(milliseconds=100)
+_POLL_INTERVAL = timedelta(milliseconds=100)
 _KEYBOARD = (signal.SIGINT, signal.SIGQUIT)
 
 
-class Guarded:
-    def __init__(self, pid: int, line: Connection) -> None:
+class Guardian:
+    def __init__(self, pid: int, pipe: Connection) -> None:
         self.pid = pid
-        self._line = line
+        self._pipe = pipe
 
     def run(
-        self, command: Sequence[str], env: Mapping[str, str], holding: "Holding", meanwhile: Callable[[], None]
+        self, command: Sequence[str], env: Mapping[str, str], holding: "Holding", on_poll: Callable[[], None]
     ) -> tuple[int, str]:
         """The exit code, and why the command could not be started if so. From here on, signals are the command's."""
         if loss := holding.lost or holding.frozen:
             raise loss
         # Such as the other end of a shell's `> >(tee log)`.
-        bystanders = [process for process in descendants() if process.pid != self.pid]
+        unrelated = [process for process in descendants() if process.pid != self.pid]
         adopt_orphans()
         try:
-            ending = self._follow(command, env, holding, meanwhile)
+            ending = self._follow(command, env, holding, on_poll)
         except BaseException:
             # The release that comes next says that the command has stopped, with all that it started.
-            stop_descendants(timedelta(), sparing=bystanders)
+            stop_descendants(timedelta(), sparing=unrelated)
             holding.mark_lost(LeaseExpired("The command was cut short."))
             raise
         if ending.get("stopped"):
@@ -53,45 +53,45 @@ class Guarded:
         return ending["exited"], ending.get("error", "")
 
     def _follow(
-        self, command: Sequence[str], env: Mapping[str, str], holding: "Holding", meanwhile: Callable[[], None]
+        self, command: Sequence[str], env: Mapping[str, str], holding: "Holding", on_poll: Callable[[], None]
     ) -> dict[str, Any]:
         # At a terminal the command joins this process group, so that it can read keys and hears Ctrl-C directly, once.
         group = os.getpgrp() if _is_in_foreground() else 0
         signals: list[int] = []
         for number in FORWARDED:
             if signal.getsignal(number) != signal.SIG_IGN:
-                signal.signal(number, lambda heard, _: signals.append(heard))
+                signal.signal(number, lambda received, _: signals.append(received))
         ttl = holding.lease.ttl.ToTimedelta().total_seconds()
         try:
-            self._tell(run=command, env=env, group=group, ttl=ttl, held_until=holding.held_until)
-            while not self._line.poll(_LOOK_EVERY.total_seconds()):
+            self._send(run=command, env=env, group=group, ttl=ttl, held_until=holding.held_until)
+            while not self._pipe.poll(_POLL_INTERVAL.total_seconds()):
                 while signals:
-                    if (heard := signals.pop(0)) not in _KEYBOARD or not group:
-                        self._tell(signal=heard)
+                    if (received := signals.pop(0)) not in _KEYBOARD or not group:
+                        self._send(signal=received)
                 # The command makes no fence checks, so nothing else would keep it off a frozen bed.
                 if frozen := holding.frozen:
                     holding.mark_lost(frozen)
-                self._tell(held_until=holding.held_until, stop=holding.lost is not None)
+                self._send(held_until=holding.held_until, stop=holding.lost is not None)
                 with suppress(OSError):  # That nobody reads standard error any more is no reason to stop.
-                    meanwhile()
-            ending: dict[str, Any] = json.loads(self._line.recv_bytes())
+                    on_poll()
+            ending: dict[str, Any] = json.loads(self._pipe.recv_bytes())
         except (EOFError, ConnectionError) as error:
             raise Internal("The process that guards the command was killed, and the command with it.") from error
         return ending
 
-    def _tell(self, **message: Any) -> None:
-        self._line.send_bytes(json.dumps(message).encode())
+    def _send(self, **message: Any) -> None:
+        self._pipe.send_bytes(json.dumps(message).encode())
 
 
 @contextmanager
-def guarded() -> Iterator[Guarded]:
+def start_guardian() -> Iterator[Guardian]:
     """Enter it before any connection is made: the guardian passes its open files on to the command."""
     ours, theirs = Pipe()
     os.set_inheritable(theirs.fileno(), True)
     command = [sys.executable, "-P", "-m", "bedkeeper.holding.guardian", str(theirs.fileno())]
     with subprocess.Popen(command, close_fds=False, process_group=0) as guardian, ours:
         theirs.close()
-        yield Guarded(guardian.pid, ours)
+        yield Guardian(guardian.pid, ours)
 
 
 def _is_in_foreground() -> bool:

@@ -8,7 +8,7 @@ import typer
 from bedkeeper.api.dispatch.v1 import job_pb2 as api
 from bedkeeper.cli.output import clock, details, print_json, say, table, warn, when
 from bedkeeper.contract.enums import word_for
-from bedkeeper.contract.job_words import case_words, left_out_words, side_effect_words, standing
+from bedkeeper.contract.job_words import case_words, job_status, left_out_words, side_effect_words
 
 if TYPE_CHECKING:
     from bedkeeper.client import Client
@@ -22,22 +22,22 @@ _EXIT_CODES = {
 }
 
 
-class Narrator:
-    """Tells each step and each new line of the runner's output on standard error."""
+class JobProgress:
+    """Prints each step and each new line of the runner's output on standard error."""
 
-    def __init__(self, job: api.Job, *, steps_told: int = 0) -> None:
-        self._job_id, self._steps, self._output = job.job_id, steps_told, ""
+    def __init__(self, job: api.Job, *, steps_printed: int = 0) -> None:
+        self._job_id, self._steps, self._output = job.job_id, steps_printed, ""
 
-    def tell(self, job: api.Job) -> None:
+    def print_changes(self, job: api.Job) -> None:
         if job.job_id != self._job_id:
             warn(
                 f"Job {job.job_id} goes on in its place{' with an upgrade' * (job.order.kind == api.JOB_KIND_UPGRADE)}."
             )
             self._job_id, self._steps, self._output = job.job_id, 0, ""
         whole = job.log_tail[: job.log_tail.rfind("\n") + 1]
-        # Once the output is longer than its tail, the end of what was told marks the place.
-        told, place = self._output[-200:], whole.rfind(self._output[-200:])
-        start = len(self._output) if whole.startswith(self._output) else place + len(told) if place >= 0 else 0
+        # Once the output is longer than its tail, the end of what was printed shows where to go on.
+        printed, position = self._output[-200:], whole.rfind(self._output[-200:])
+        start = len(self._output) if whole.startswith(self._output) else position + len(printed) if position >= 0 else 0
         output = [f"  | {line}" for line in whole[start:].splitlines()]
         steps = [f"{clock(step.at)}  {step.summary}" for step in job.steps[self._steps :]]
         for line in steps + output if job.state == api.JOB_STATE_RUNNING else output + steps:
@@ -45,24 +45,24 @@ class Narrator:
         self._steps, self._output = len(job.steps), whole
 
 
-def followed(lab: "Client", job: api.Job, *, steps_told: int = 0) -> tuple[api.Job, int]:
+def follow_to_end(lab: "Client", job: api.Job, *, steps_printed: int = 0) -> tuple[api.Job, int]:
     """The job at its end, and the exit code. SIGINT or SIGTERM cancels it; a second one leaves it to end alone."""
-    narrator = Narrator(job, steps_told=steps_told)
+    progress = JobProgress(job, steps_printed=steps_printed)
     warn(f"Job {job.job_id} on {job.bed}.")
 
-    def to_its_end() -> api.Job:
+    def wait_for_end() -> api.Job:
         for latest in lab.jobs.follow(job):
-            narrator.tell(latest)
+            progress.print_changes(latest)
             job.CopyFrom(latest)
         return job
 
     try:
-        return job, exit_code(to_its_end())
+        return job, exit_code(wait_for_end())
     except (KeyboardInterrupt, SystemExit) as interruption:
         lab.jobs.cancel(job)
         warn("Cancelled. Waiting for it to stop; interrupt again to leave it to stop alone.")
         code = interruption.code if isinstance(interruption, SystemExit) else 128 + signal.SIGINT
-        return to_its_end(), code if isinstance(code, int) else _DID_NOT_SUCCEED
+        return wait_for_end(), code if isinstance(code, int) else _DID_NOT_SUCCEED
 
 
 def exit_code(job: api.Job) -> int:
@@ -107,7 +107,7 @@ def show_result(job: api.Job) -> None:
     if job.uncertified and job.attempts:
         names = ", ".join(word_for(api.Premise, each) for each in job.uncertified)
         say(f"Not certified for gateway version {job.gateway_version}: {names}.")
-    say(f"{job.bed or 'The job'}: {standing(job)}. {job.reason}".strip())
+    say(f"{job.bed or 'The job'}: {job_status(job)}. {job.reason}".strip())
     if job.HasField("disposal"):
         say(f"{job.disposal.actor} disposed of it at {when(job.disposal.at)}: {job.disposal.reason}")
     if step := _next_step(job):

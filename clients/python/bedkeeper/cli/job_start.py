@@ -17,7 +17,7 @@ from bedkeeper.cli.booking_options import (
     parameters_of,
     with_booking_flags,
 )
-from bedkeeper.cli.job_output import finish, followed, show_result
+from bedkeeper.cli.job_output import finish, follow_to_end, show_result
 from bedkeeper.cli.options import BedName, CommandWithDashes, JobId, Json, RequestId, connected, group
 from bedkeeper.cli.output import print_json, say
 from bedkeeper.contract.json_form import json_form
@@ -66,7 +66,7 @@ def submit(
             request_id=request_id,
             **flags.options,
         )
-        raise see_through(lab, job, detach=detach, junit=junit, as_json=as_json)
+        raise follow_or_detach(lab, job, detach=detach, junit=junit, as_json=as_json)
 
 
 @app.command()
@@ -75,7 +75,7 @@ def precheck(flags: BookingFlags, run: Run = None, as_json: Json = False) -> Non
     """Probe a bed as a job would, and submit nothing."""
     exit_on_termination()
     with connected() as lab:
-        raise see_through(lab, lab.jobs.precheck(flags.bed, run=run, **flags.options), as_json=as_json)
+        raise follow_or_detach(lab, lab.jobs.precheck(flags.bed, run=run, **flags.options), as_json=as_json)
 
 
 @app.command()
@@ -86,7 +86,9 @@ def retry(
     _check_junit(junit, detach=detach)
     exit_on_termination()
     with connected() as lab:
-        raise see_through(lab, lab.jobs.retry(job, request_id=request_id), detach=detach, junit=junit, as_json=as_json)
+        raise follow_or_detach(
+            lab, lab.jobs.retry(job, request_id=request_id), detach=detach, junit=junit, as_json=as_json
+        )
 
 
 @top.command()
@@ -94,8 +96,8 @@ def observe(bed: BedName, wait: Wait = None, as_json: Json = False) -> None:
     """Read a bed's builds and addresses from its devices, and show them beside the declared ones."""
     exit_on_termination()
     with connected() as lab:
-        name, run = place_of(lab, bed)
-        job, code = followed(lab, lab.jobs.observe(name, run=run, wait=wait, on_wait=Progress()))
+        name, run = bed_or_own_run(lab, bed)
+        job, code = follow_to_end(lab, lab.jobs.observe(name, run=run, wait=wait, on_wait=Progress()))
         devices = [each for each in lab.bed(bed).facts.devices if each.name in {r.device for r in job.readings}]
     if as_json:
         drift = any(each.observed_build.drift or each.observed_addresses.drift for each in devices)
@@ -122,20 +124,20 @@ def upgrade(
     """Install a build, at most once, and observe the result."""
     exit_on_termination()
     with connected() as lab:
-        name, run = place_of(lab, bed)
+        name, run = bed_or_own_run(lab, bed)
         job = lab.jobs.upgrade(
             name, run=run, build=build, change=change, wait=wait, on_wait=Progress(), request_id=request_id
         )
-        raise see_through(lab, job, detach=detach, as_json=as_json)
+        raise follow_or_detach(lab, job, detach=detach, as_json=as_json)
 
 
-def place_of(lab: "Client", bed: str) -> tuple[str | None, str | None]:
+def bed_or_own_run(lab: "Client", bed: str) -> tuple[str | None, str | None]:
     """The bed, or else the run of the caller's own booking of it."""
     runs = [each.run_id for each in lab.leases.live(mine=True, key_prefix=bed_prefix(bed)) if each.term == TERM_BOOKING]
     return (None, runs[0]) if len(runs) == 1 else (bed, None)
 
 
-def see_through(
+def follow_or_detach(
     lab: "Client", job: Job, *, detach: bool = False, junit: Path | None = None, as_json: bool
 ) -> typer.Exit:
     if detach and as_json:
@@ -143,7 +145,7 @@ def see_through(
     elif detach:
         say(job.job_id)
     else:
-        job, code = followed(lab, job, steps_told=max(len(job.steps) - 1, 0) if job.attempts else 0)
+        job, code = follow_to_end(lab, job, steps_printed=max(len(job.steps) - 1, 0) if job.attempts else 0)
         if junit:
             write_junit(junit, junit_of(job, lab.jobs.logs(job).cases))
         return finish(job, code, as_json=as_json)

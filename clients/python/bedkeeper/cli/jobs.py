@@ -10,19 +10,19 @@ import typer
 
 from bedkeeper.api.dispatch.v1 import job_pb2 as api
 from bedkeeper.cli import job_start
-from bedkeeper.cli.job_output import Narrator, exit_code, finish, show_status
+from bedkeeper.cli.job_output import JobProgress, exit_code, finish, show_status
 from bedkeeper.cli.job_start import Junit, write_junit
 from bedkeeper.cli.leases import OfUser
 from bedkeeper.cli.options import JobId, Json, Limit, Reason, connected, group
 from bedkeeper.cli.output import clock, print_json, say, table
 from bedkeeper.contract.enums import word_for
-from bedkeeper.contract.job_words import standing
+from bedkeeper.contract.job_words import job_status
 from bedkeeper.resources.junit import junit_of
 
 app = group("Run tests on a bed through its gateway, and settle what is unknown.")
 app.add_typer(job_start.app)
 
-_READ_WITHIN, _LOOK_EVERY = timedelta(seconds=30), timedelta(milliseconds=200)
+_READ_WITHIN, _POLL_INTERVAL = timedelta(seconds=30), timedelta(milliseconds=200)
 
 
 @app.command("list")
@@ -40,7 +40,8 @@ def list_jobs(
         print_json({"jobs": jobs})
         return
     rows = [
-        (j.job_id, clock(j.created_at), j.owner, j.bed, word_for(api.JobKind, j.order.kind), standing(j)) for j in jobs
+        (j.job_id, clock(j.created_at), j.owner, j.bed, word_for(api.JobKind, j.order.kind), job_status(j))
+        for j in jobs
     ]
     table(("id", "time", "owner", "bed", "kind", "outcome"), rows, if_empty="No jobs.")
 
@@ -56,9 +57,9 @@ def status(
     with connected() as lab:
         found = lab.jobs.get(job)
         if follow:
-            narrator = Narrator(found)
+            progress = JobProgress(found)
             for latest in lab.jobs.follow(job):
-                narrator.tell(found := latest)
+                progress.print_changes(found := latest)
         if junit:
             write_junit(junit, junit_of(found, lab.jobs.logs(found).cases))
     if follow:
@@ -117,7 +118,7 @@ def resume(job: JobId, as_json: Json = False) -> None:
         found, deadline = lab.jobs.resume(job), time.monotonic() + _READ_WITHIN.total_seconds()
         asked = found.version
         while found.frozen and not found.doubt.needs_admin and found.version == asked and time.monotonic() < deadline:
-            time.sleep(_LOOK_EVERY.total_seconds())
+            time.sleep(_POLL_INTERVAL.total_seconds())
             found = lab.jobs.get(found)
         raise finish(found := lab.jobs.wait(found), exit_code(found), as_json=as_json)
 

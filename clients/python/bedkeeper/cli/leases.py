@@ -40,7 +40,7 @@ def list_leases(
         return
     table(
         ("lease", "on", "holder", "term", "note"),
-        [(each.lease_id, wording.subject(each), each.holder, wording.standing(each), each.note) for each in leases],
+        [(each.lease_id, wording.subject(each), each.holder, wording.lease_status(each), each.note) for each in leases],
         if_empty="No leases.",
     )
 

@@ -70,8 +70,8 @@ def clock(time: Timestamp) -> str:
 def when(time: Timestamp) -> str:
     """Such as "14:20:00 (in 1 h 20 min)"."""
     ahead = time.ToDatetime(UTC) - datetime.now(UTC)
-    span = format_duration(abs(ahead), parts=2)
-    return f"{clock(time)} ({f'in {span}' if ahead.total_seconds() > 0 else f'{span} ago'})"
+    length = format_duration(abs(ahead), parts=2)
+    return f"{clock(time)} ({f'in {length}' if ahead.total_seconds() > 0 else f'{length} ago'})"
 
 
 def some(items: Sequence[str]) -> str:

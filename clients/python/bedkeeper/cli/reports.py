@@ -14,7 +14,7 @@ import typer
 from bedkeeper.cli.options import Json, connected, group
 from bedkeeper.cli.output import print_json, printable, say, table
 from bedkeeper.contract.durations import format_duration
-from bedkeeper.contract.usage import Usage, Use
+from bedkeeper.contract.usage import Usage, UsageRow
 from bedkeeper.errors import InvalidArgument
 
 app = group("Sum up the lab's history.")
@@ -72,7 +72,7 @@ def _as_text(name: str) -> str:
     return "'" * unicodedata.normalize("NFKC", name).lstrip().startswith(_FORMULA_STARTS) + printable(name)
 
 
-def _fields(use: Use) -> dict[str, object]:
+def _fields(use: UsageRow) -> dict[str, object]:
     fields = asdict(use) | {"utilisation": round(use.utilisation, 4)}
     return dict(
         (f"{name}_s", round(value.total_seconds(), 3)) if isinstance(value, timedelta) else (name, value)
@@ -80,20 +80,20 @@ def _fields(use: Use) -> dict[str, object]:
     )
 
 
-def _show(kind: str, uses: Iterable[Use], if_empty: str) -> None:
-    def span(time: timedelta) -> str:
+def _show(kind: str, uses: Iterable[UsageRow], if_empty: str) -> None:
+    def formatted(time: timedelta) -> str:
         return format_duration(time, parts=2) if time else ""
 
     rows = [
         (
             use.name or _HIDDEN,
             f"{use.utilisation:.1%}",
-            span(use.held),
-            span(use.maintenance),
+            formatted(use.held),
+            formatted(use.maintenance),
             str(use.leases),
             str(use.waits),
-            span(use.waited),
-            span(use.longest_wait),
+            formatted(use.waited),
+            formatted(use.longest_wait),
         )
         for use in uses
     ]

@@ -11,7 +11,7 @@ from bedkeeper.cli.leases import OfUser
 from bedkeeper.cli.options import Json, Limit, connected, group
 from bedkeeper.cli.output import clock, details, print_json, say, some, table, when
 from bedkeeper.contract.enums import word_for
-from bedkeeper.contract.job_words import standing
+from bedkeeper.contract.job_words import job_status
 from bedkeeper.contract.json_form import json_form
 
 app = group("Read the record of each search and booking.")
@@ -50,8 +50,8 @@ def show(run: RunName, as_json: Json = False) -> None:
         ("beds", some([row.bed for row in record.result.search.beds])),
         ("devices", ", ".join(device.name for device in record.result.booking.devices)),
         ("addresses", ", ".join(each.address for each in record.result.booking.addresses)),
-        ("lease", f"{lease.lease_id}, {wording.standing(lease)}" if lease else ""),
-        ("job", f"{job.job_id}, {standing(job)}" if job else ""),
+        ("lease", f"{lease.lease_id}, {wording.lease_status(lease)}" if lease else ""),
+        ("job", f"{job.job_id}, {job_status(job)}" if job else ""),
         ("trace", record.trace_id),
     )
 

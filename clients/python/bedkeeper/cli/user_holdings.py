@@ -8,7 +8,7 @@ from bedkeeper.api.dispatch.v1.job_pb2 import Job
 from bedkeeper.api.leases.v1.lease_pb2 import Lease, Waiter
 from bedkeeper.cli import wording
 from bedkeeper.cli.output import say, warn
-from bedkeeper.contract.job_words import standing
+from bedkeeper.contract.job_words import job_status
 from bedkeeper.errors import BedkeeperError
 
 if TYPE_CHECKING:
@@ -18,7 +18,7 @@ _Row = TypeVar("_Row")
 
 
 @dataclass
-class Remains:
+class UserHoldings:
     user: str
     waiters: list[Waiter] = field(default_factory=list)
     leases: list[Lease] = field(default_factory=list)
@@ -45,7 +45,7 @@ class Remains:
         elif not self.unread:
             say(f"\n{self.user} has no leases, waits or open jobs.")
         for lease in self.leases:
-            say(f"  A lease on {wording.subject(lease)}, {wording.standing(lease)}. To end it now:")
+            say(f"  A lease on {wording.subject(lease)}, {wording.lease_status(lease)}. To end it now:")
             say(f"    bedkeeper lease release {lease.lease_id}{' --force --reason R' if to_admin else ''}")
         for waiter in self.waiters:
             what = f" for {waiter.label}" if waiter.label else ""
@@ -53,7 +53,7 @@ class Remains:
         if self.waiters:
             say(f"    If it is granted first: bedkeeper lease list --user {self.user}")
         for job in self.jobs:
-            what = f"  A job{f' on {job.bed}' if job.bed else ''}: {standing(job)}."
+            what = f"  A job{f' on {job.bed}' if job.bed else ''}: {job_status(job)}."
             if job.HasField("doubt"):
                 say(f"{what} To see what settles it:")
                 say(f"    bedkeeper job status {job.job_id}")

@@ -8,7 +8,7 @@ import typer
 from bedkeeper.api.identity.v1 import identity_service_pb2 as api
 from bedkeeper.cli.options import Json, connected, group
 from bedkeeper.cli.output import details, print_json, say, table, warn, when
-from bedkeeper.cli.user_holdings import Remains
+from bedkeeper.cli.user_holdings import UserHoldings
 from bedkeeper.contract.enums import word_for, words_of
 from bedkeeper.contract.ids import as_id
 from bedkeeper.contract.json_form import json_form
@@ -84,13 +84,13 @@ def set_rights(
         user = lab.users.update(name, admin=admin, features=_assigned(assign), priority_ceiling=priority_ceiling)
         # Without this feature they can no longer release what they hold.
         is_shut_out = user.role != api.ROLE_ADMIN and api.FEATURE_BEDS not in user.features
-        remains = Remains.of(lab, user.name) if is_shut_out and not as_json else None
+        holdings = UserHoldings.of(lab, user.name) if is_shut_out and not as_json else None
     if as_json:
         print_json(json_form(user) | {"user": user})
     else:
         _show_users([user])
-        if remains:
-            remains.show(to_admin=True)
+        if holdings:
+            holdings.show(to_admin=True)
 
 
 @app.command()
@@ -119,14 +119,14 @@ def revoke(
         me, token_id = lab.users.me(), as_id(target)
         # Afterwards, whoever revokes the token that they are using could ask nothing.
         is_own = token_id == me.token_info.token_id or target.strip().lower() == me.user.name
-        before = Remains.of(lab, me.user.name) if is_own else None
+        before = UserHoldings.of(lab, me.user.name) if is_own else None
         revoked = lab.users.revoke_token(token_id) if token_id else lab.users.revoke_all_tokens(target)
-        remains = before or Remains.of(lab, revoked[0].user)
+        holdings = before or UserHoldings.of(lab, revoked[0].user)
     if as_json:
-        print_json({"tokens": revoked} | remains.as_json())
+        print_json({"tokens": revoked} | holdings.as_json())
     else:
         _show_tokens(revoked, as_json=False)
-        remains.show(to_admin=me.user.role == api.ROLE_ADMIN)
+        holdings.show(to_admin=me.user.role == api.ROLE_ADMIN)
 
 
 def _assigned(typed: str | None) -> list[str] | None:

@@ -48,28 +48,35 @@ def builds(build: beds.BuildJudgement) -> str:
 
 def observations_table(devices: Iterable[beds.Device]) -> None:
     rows = [
-        (device.name, item, declared, ", ".join(seen.values), when(seen.observed_at), _standing_of(seen, upgrade))
+        (
+            device.name,
+            item,
+            declared,
+            ", ".join(observation.values),
+            when(observation.observed_at),
+            _drift_status(observation, upgrade),
+        )
         for device in devices
-        for item, declared, seen, upgrade in (
+        for item, declared, observation, upgrade in (
             ("build", device.build or "no record", device.observed_build, device.upgraded_to),
             ("addresses", ", ".join(device.addresses) or "none", device.observed_addresses, ""),
         )
-        if seen.HasField("observed_at")
+        if observation.HasField("observed_at")
     ]
     table(("device", "item", "declared", "observed", "at", "finding"), rows)
 
 
-def _standing_of(seen: beds.Observation, upgraded_to: str) -> str:
-    if seen.stale:
+def _drift_status(observation: beds.Observation, upgraded_to: str) -> str:
+    if observation.stale:
         return "stale: an upgrade or a new manifest came after it"
-    return (f"upgraded to {upgraded_to}; " if upgraded_to else "") + ("DRIFT" if seen.drift else "no drift")
+    return (f"upgraded to {upgraded_to}; " if upgraded_to else "") + ("DRIFT" if observation.drift else "no drift")
 
 
 def subject(lease: leases.Lease) -> str:
     return lease.label or some(lease.keys)
 
 
-def standing(lease: leases.Lease) -> str:
+def lease_status(lease: leases.Lease) -> str:
     """How a lease stands now, such as "until 14:20:00 (in 2 h)"."""
     if lease.HasField("ending"):
         stopping = ", and its process may still be running" if lease.HasField("stop_by") else ""

@@ -29,11 +29,11 @@ def parse_duration(text: str) -> timedelta:
     return sum((float(number) * _UNITS[spelling] for number, spelling in parts), timedelta())
 
 
-def format_duration(span: timedelta, *, parts: int = len(_SPELLINGS)) -> str:
+def format_duration(length: timedelta, *, parts: int = len(_SPELLINGS)) -> str:
     """Write "1 h 20 min", rounded to at most `parts` neighbouring units."""
-    fitting = [unit for unit in _SPELLINGS if unit <= span] or [timedelta(seconds=1)]
+    fitting = [unit for unit in _SPELLINGS if unit <= length] or [timedelta(seconds=1)]
     finest = fitting[:parts][-1]
-    left = round(span / finest) * finest
+    left = round(length / finest) * finest
     amounts: list[tuple[int, str]] = []
     for unit, spellings in _SPELLINGS.items():
         count, left = divmod(left, unit)

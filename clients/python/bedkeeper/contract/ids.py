@@ -1,4 +1,4 @@
-"""Tells an id from a name."""
+"""Distinguishes an id from a name."""
 
 from contextlib import suppress
 from uuid import UUID

@@ -24,13 +24,13 @@ class Endpoint:
     # "serial", "network", "usb", "gpib", "can", or "visa" for any other VISA resource.
     kind: str
     # A path or a host, which only the broker's host can resolve further.
-    place: str
-    # Which of the devices at that place.
+    location: str
+    # Which of the devices at that location.
     part: str = ""
 
     def __str__(self) -> str:
         """Equal for two spellings of one resource."""
-        return f"{self.kind} {self.place} {self.part}".strip().lower()
+        return f"{self.kind} {self.location} {self.part}".strip().lower()
 
 
 def endpoint_of(resource: Resource) -> Endpoint:

@@ -10,7 +10,7 @@ _SIGHTINGS = {
 }
 
 
-def standing(job: api.Job) -> str:
+def job_status(job: api.Job) -> str:
     outcome = word_for(api.Outcome, job.outcome).replace("_", " ")
     if job.state == api.JOB_STATE_ENDED or job.HasField("doubt"):
         return outcome + (", disposed of" if job.HasField("disposal") else ", succeeded" if job.succeeded else "")

@@ -15,11 +15,11 @@ def to_timestamp(time: datetime | None) -> Timestamp | None:
     return timestamp
 
 
-def to_duration(span: timedelta | None) -> Duration | None:
-    if span is None:
+def to_duration(delta: timedelta | None) -> Duration | None:
+    if delta is None:
         return None
     duration = Duration()
-    duration.FromTimedelta(span)
+    duration.FromTimedelta(delta)
     return duration
 
 

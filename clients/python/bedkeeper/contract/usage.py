@@ -12,8 +12,8 @@ _NEVER_USABLE = (api.END_CAUSE_LAPSED, api.END_CAUSE_ABANDONED, api.END_CAUSE_RE
 
 
 @dataclass(frozen=True)
-class Use:
-    """Of one bed, or by one user."""
+class UsageRow:
+    """The usage of one bed, or of one user."""
 
     name: str
     # For a user, added up over beds.
@@ -34,12 +34,12 @@ class Usage:
     since: datetime
     until: datetime
     # The busiest first.
-    beds: list[Use]
-    users: list[Use]
+    beds: list[UsageRow]
+    users: list[UsageRow]
 
 
 @dataclass(frozen=True)
-class Stretch:
+class HeldInterval:
     """One holder's unbroken time on one bed."""
 
     lease_id: str
@@ -54,20 +54,20 @@ class Stretch:
 def usage_of(histories: Iterable[Sequence[api.Event]], beds: Iterable[str], since: datetime, until: datetime) -> Usage:
     """Each history is one lease's events, oldest first."""
     spellings = {fold(name): name for name in beds}
-    stretches = [each for events in histories for each in stretches_of(events, since, until)]
+    intervals = [each for events in histories for each in held_intervals_of(events, since, until)]
 
-    def grouped(name_of: Callable[[Stretch], str], names: Iterable[str]) -> list[Use]:
-        groups: dict[str, list[Stretch]] = {name: [] for name in names}
-        for stretch in stretches:
-            groups.setdefault(name_of(stretch), []).append(stretch)
-        uses = (_use(name, group, until - since) for name, group in groups.items())
+    def grouped(name_of: Callable[[HeldInterval], str], names: Iterable[str]) -> list[UsageRow]:
+        groups: dict[str, list[HeldInterval]] = {name: [] for name in names}
+        for interval in intervals:
+            groups.setdefault(name_of(interval), []).append(interval)
+        uses = (_usage_row(name, group, until - since) for name, group in groups.items())
         return sorted(uses, key=lambda use: (-use.held, use.name))
 
     by_bed = grouped(lambda each: spellings.get(each.bed, each.bed), spellings.values())
     return Usage(since, until, by_bed, grouped(lambda each: each.holder, ()))
 
 
-def stretches_of(events: Sequence[api.Event], since: datetime, until: datetime) -> Iterator[Stretch]:
+def held_intervals_of(events: Sequence[api.Event], since: datetime, until: datetime) -> Iterator[HeldInterval]:
     first, last = events[0].lease, events[-1].lease
     if last.state == api.LEASE_STATE_PROVISIONAL or last.ending.cause in _NEVER_USABLE:
         return
@@ -82,30 +82,30 @@ def stretches_of(events: Sequence[api.Event], since: datetime, until: datetime) 
         start, stop = max(began, since), min(next_began, end)
         if event.lease.state != api.LEASE_STATE_SUSPENDED and start < stop:
             for bed in beds:
-                yield Stretch(first.lease_id, bed, event.lease.holder, is_maintenance, start, stop, wait)
+                yield HeldInterval(first.lease_id, bed, event.lease.holder, is_maintenance, start, stop, wait)
             wait = None
 
 
-def _use(name: str, stretches: Sequence[Stretch], period: timedelta) -> Use:
-    held = _covered(stretches)
-    waits = {each.lease_id: each.wait for each in stretches if each.wait is not None}.values()
-    return Use(
+def _usage_row(name: str, intervals: Sequence[HeldInterval], period: timedelta) -> UsageRow:
+    held = _covered(intervals)
+    waits = {each.lease_id: each.wait for each in intervals if each.wait is not None}.values()
+    return UsageRow(
         name=name,
         held=held,
-        maintenance=_covered(each for each in stretches if each.is_maintenance),
+        maintenance=_covered(each for each in intervals if each.is_maintenance),
         utilisation=held / period,
-        leases=len({each.lease_id for each in stretches}),
+        leases=len({each.lease_id for each in intervals}),
         waits=len(waits),
         waited=sum(waits, timedelta()),
         longest_wait=max(waits, default=timedelta()),
     )
 
 
-def _covered(stretches: Iterable[Stretch]) -> timedelta:
+def _covered(intervals: Iterable[HeldInterval]) -> timedelta:
     """Leases on different devices of one bed overlap, and that time counts once."""
     total = timedelta()
     reached: dict[str, datetime] = defaultdict(lambda: datetime.min.replace(tzinfo=UTC))
-    for each in sorted(stretches, key=lambda each: each.start):
+    for each in sorted(intervals, key=lambda each: each.start):
         if each.end > reached[each.bed]:
             total += each.end - max(each.start, reached[each.bed])
             reached[each.bed] = each.end

@@ -1,4 +1,4 @@
-"""Asks for a bed or a lock, waits if told to, and leaves nothing behind when it is interrupted."""
+"""Asks for a bed or a lock, waits if asked to, and leaves nothing behind when it is interrupted."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -67,7 +67,7 @@ def acquire_locks(
             lease: Lease = _wait(connection, waiting, request.request_id, wait, on_wait).lease
             if lease.state != LEASE_STATE_PROVISIONAL:
                 return lease
-            # A grant that lapsed while this process was held up leaves it its place in the queue.
+            # If the grant lapsed while this process was paused, the request keeps its position in the queue.
             with suppress(LeaseExpired):
                 confirm = leases.ConfirmLeaseRequest(lease_id=lease.lease_id)
                 return connection.call(confirm, leases.ConfirmLeaseResponse).lease
@@ -83,16 +83,16 @@ def _at_once(connection: Connection, ask: Callable[[], _Answer]) -> _Answer:
 
 
 def _wait(connection: Connection, request: Message, request_id: str, wait: timedelta, on_wait: OnWait | None) -> Any:
-    """The last message. Once it has a place, it outlasts an outage for as long as it would have waited anyway."""
+    """Return the last message. Once the request is queued, an outage is retried until the wait would end."""
     deadline, reclaimer = time.monotonic() + wait.total_seconds(), Reclaimer(connection)
     with closing(Stream(connection, request, request_id=request_id)) as stream, reclaimer.sweeping():
-        for news in stream:
-            if not news.HasField("waiter"):
-                return news
-            stream.patience = max(connection.retry_for, timedelta(seconds=deadline - time.monotonic()))
+        for update in stream:
+            if not update.HasField("waiter"):
+                return update
+            stream.retry_for = max(connection.retry_for, timedelta(seconds=deadline - time.monotonic()))
             reclaimer.holders_may_have_changed()
             if on_wait:
-                on_wait(news.waiter)
+                on_wait(update.waiter)
     raise OutcomeUnknown("The wait ended with no answer. Repeat it with the same request id.", request_id=request_id)
 
 

@@ -1,4 +1,4 @@
-"""Tells whether the process of a heartbeat lease is gone. Where that cannot be proved, the answer is no."""
+"""Checks whether the process of a heartbeat lease is gone. Where that cannot be proved, the answer is no."""
 
 import os
 import socket
@@ -40,8 +40,8 @@ def descends_from(process: Process) -> bool:
 
 def is_gone(process: Process, witness: Process) -> bool:
     """`witness` is the identity of the calling process."""
-    places = {(each.host, each.boot_id, each.pid_namespace) for each in (process, witness)}
-    if len(places) > 1 or not witness.pid_namespace or not 0 < process.pid < 2**31:
+    pid_scopes = {(each.host, each.boot_id, each.pid_namespace) for each in (process, witness)}
+    if len(pid_scopes) > 1 or not witness.pid_namespace or not 0 < process.pid < 2**31:
         return False
     try:
         os.kill(process.pid, 0)

@@ -1,4 +1,4 @@
-"""Lets the threads that share a lease take turns on its devices."""
+"""One lock for each device, for the threads that share a lease."""
 
 import threading
 from collections import Counter, defaultdict
@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 
-class Turns:
+class DeviceLocks:
     def __init__(self) -> None:
         self._changed = threading.Condition()
         self._locks: dict[str, threading.RLock] = defaultdict(threading.RLock)
@@ -15,7 +15,7 @@ class Turns:
         self._pausing: set[int] = set()
 
     @contextmanager
-    def take(self, device: str) -> Iterator[None]:
+    def lock(self, device: str) -> Iterator[None]:
         me = threading.get_ident()
         with self._changed:
             # Before the device's lock, or a thread that waits here could keep one that is working from finishing.
@@ -30,12 +30,12 @@ class Turns:
                 self._working -= Counter([me])
                 self._changed.notify_all()
 
-    def is_taken_by_this_thread(self) -> bool:
+    def is_held_by_this_thread(self) -> bool:
         return self._working[threading.get_ident()] > 0
 
     @contextmanager
     def pause(self) -> Iterator[None]:
-        """Waits for every turn to end, and lets none begin. The calling thread must not be in one."""
+        """Wait until no device is locked, and block new locks. The calling thread must not hold one."""
         try:
             with self._changed:
                 self._pausing.add(threading.get_ident())

@@ -3,7 +3,7 @@
 It is the process that the lease records. It kills the command and all that the command started when `exec` dies, or
 stops reporting that the lease is held; and it exits only after them, so no lease is reclaimed under a live command.
 
-It talks to `exec` in JSON messages. It hears "run", "ttl", "signal", "held_until" and "stop", and says "exited" once.
+It talks to `exec` in JSON. It receives "run", "ttl", "signal", "held_until" and "stop", and sends "exited" once.
 """
 
 import json
@@ -25,10 +25,10 @@ CANNOT_RUN = 126
 _TIME_TO_STOP = timedelta(seconds=3)
 # Of a short TTL, so that one late heartbeat does not stop the command.
 _SHARE_TO_STOP = 0.2
-_LOOK_EVERY = timedelta(milliseconds=50)
+_POLL_INTERVAL = timedelta(milliseconds=50)
 
 
-def guard(line: Connection) -> None:
+def guard(pipe: Connection) -> None:
     # Handlers, because an ignored signal would stay ignored in the command.
     for number in FORWARDED:
         if signal.getsignal(number) != signal.SIG_IGN:
@@ -36,36 +36,36 @@ def guard(line: Connection) -> None:
     adopt_orphans()
     try:
         with suppress(EOFError, ConnectionError):
-            line.send_bytes(json.dumps(_run(line, json.loads(line.recv_bytes()))).encode())
+            pipe.send_bytes(json.dumps(_run(pipe, json.loads(pipe.recv_bytes()))).encode())
             # Until the lease is released, or a waiter would reclaim it first.
-            while line.recv_bytes():
+            while pipe.recv_bytes():
                 pass
     finally:
         stop_descendants(timedelta())
 
 
-def _run(line: Connection, order: dict[str, Any]) -> dict[str, Any]:
+def _run(pipe: Connection, instructions: dict[str, Any]) -> dict[str, Any]:
     try:
         command = subprocess.Popen(
-            order["run"],
-            env=os.environ | order["env"],
-            process_group=order["group"],
+            instructions["run"],
+            env=os.environ | instructions["env"],
+            process_group=instructions["group"],
             close_fds=False,
             preexec_fn=die_with_parent,
         )
     except OSError as error:
         return {"exited": CANNOT_RUN, "error": error.strerror}
-    notice = min(_TIME_TO_STOP.total_seconds(), _SHARE_TO_STOP * order["ttl"])
+    grace = min(_TIME_TO_STOP.total_seconds(), _SHARE_TO_STOP * instructions["ttl"])
     while (code := exit_code(command)) is None:
-        if line.poll(_LOOK_EVERY.total_seconds()):
-            order |= json.loads(line.recv_bytes())
-        elif order.get("stop") or uptime() >= order["held_until"] - notice:
-            _stop_by(order["held_until"])
+        if pipe.poll(_POLL_INTERVAL.total_seconds()):
+            instructions |= json.loads(pipe.recv_bytes())
+        elif instructions.get("stop") or uptime() >= instructions["held_until"] - grace:
+            _stop_by(instructions["held_until"])
             return {"exited": 128 + signal.SIGTERM, "stopped": True}
-        if number := order.pop("signal", None):
+        if number := instructions.pop("signal", None):
             with suppress(ProcessLookupError):
-                (os.kill if order["group"] else os.killpg)(command.pid, number)
-    _stop_by(order["held_until"])
+                (os.kill if instructions["group"] else os.killpg)(command.pid, number)
+    _stop_by(instructions["held_until"])
     return {"exited": code if code >= 0 else 128 - code}
 
 

@@ -31,11 +31,11 @@ class Heartbeats:
 
     @property
     def held_until(self) -> float:
-        """By `uptime`."""
+        """A time on the `uptime` clock."""
         return self._sent_at + _TRUSTED_SHARE * self._ttl.total_seconds()
 
     def first(self) -> Lease:
-        """After a wait, nothing else says how much of the TTL is left."""
+        """Send the first heartbeat. After a wait, there is no other way to know how much of the TTL is left."""
         self._sent_at = uptime()
         return self._connection.call(self._request, HeartbeatResponse).lease
 
@@ -52,20 +52,22 @@ class Heartbeats:
         """Has `run` send its next heartbeat, or see its `stop`, now."""
         self._woken.set()
 
-    def run(self, stop: threading.Event, heard: Callable[[Lease], None], lose: Callable[[LeaseLost], None]) -> None:
+    def run(
+        self, stop: threading.Event, on_renewed: Callable[[Lease], None], on_lost: Callable[[LeaseLost], None]
+    ) -> None:
         while True:
             self._woken.wait(max(self._until_next_beat(), _RETRY_PAUSE.total_seconds()))
             self._woken.clear()
             if stop.is_set():
                 return None
             if error := self.overdue():
-                return lose(error)
+                return on_lost(error)
             sent_at = uptime()
             try:
                 timeout = min(self._period, timedelta(seconds=self.held_until - sent_at))
-                heard(self._connection.once(self._request, timeout).lease)
+                on_renewed(self._connection.once(self._request, timeout).lease)
             except Refused as refusal:
-                return lose(loss_from(refusal, self._request.lease_id))
+                return on_lost(loss_from(refusal, self._request.lease_id))
             except BedkeeperError as failure:
                 self._last_failure, self._has_failed = f"The last heartbeat failed: {failure.message}", True
             else:

@@ -20,21 +20,21 @@ from bedkeeper.errors import (
     Refused,
     UnderMaintenance,
 )
-from bedkeeper.holding.device_locks import Turns
+from bedkeeper.holding.device_locks import DeviceLocks
 from bedkeeper.holding.heartbeats import Heartbeats
 from bedkeeper.holding.loss import freeze_of, loss_from, loss_in
-from bedkeeper.resources.options import Span, span_of
+from bedkeeper.resources.options import DurationLike, timedelta_of
 from bedkeeper.transport.connection import Connection, Stream
 from bedkeeper.transport.forks import is_forked_child, refuse_in_forked_child
 
 OnLost: TypeAlias = Callable[[LeaseLost], object]
 
-_PARTING_TIMEOUT = timedelta(seconds=2)
+_BEST_EFFORT_TIMEOUT = timedelta(seconds=2)
 _RENEWED: set[tuple[Connection, str]] = set()
 
 
 def is_renewed_by(connection: Connection, lease_id: str) -> bool:
-    """Then whoever uses this client is the lease's own process, and knows when it has stopped."""
+    """Whether this client sends the lease's heartbeats. If so, its caller knows when the work has stopped."""
     return (connection, lease_id) in _RENEWED
 
 
@@ -61,9 +61,9 @@ class Holding:
         # The ids of the last freeze that the program has been told of, and of the last that is known to be over.
         self._reported_freeze = self._lifted_freeze = lease.last_freeze.freeze_id if borrowed else ""
         self._stop = threading.Event()
-        self._turns = Turns()
+        self._device_locks = DeviceLocks()
         self._watch_request = api.WatchEventsRequest(lease_id=lease.lease_id, after=0)
-        self._watch = Stream(connection, self._watch_request, patience=timedelta.max)
+        self._watch = Stream(connection, self._watch_request, retry_for=timedelta.max)
         self._start()
 
     def __enter__(self) -> Self:
@@ -72,7 +72,7 @@ class Holding:
     def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
         if is_forked_child():
             return
-        # What went wrong inside the block is the news, unless that is an exit with success.
+        # An error from the release must not hide an exception from the block, other than SystemExit.
         with suppress(*([] if failure in (None, SystemExit) else [BedkeeperError])):
             self.release()
 
@@ -99,16 +99,16 @@ class Holding:
         """The `ttl_clock.uptime()` until which the lease cannot have expired. None if it is borrowed."""
         return self._heartbeats.held_until if self._heartbeats else None
 
-    def checkpoint(self, *, wait: Span = "8h") -> None:
+    def checkpoint(self, *, wait: DurationLike = "8h") -> None:
         """Call between steps. Raises if the lease is lost or frozen. If maintenance asks, yields and waits to resume.
 
         It makes no call otherwise. If the lease has not resumed within `wait`, it is released and `UnderMaintenance`
         raised. Inside `device` it does not yield.
         """
         self._require_held()
-        while self._must_stand_aside() and not self._turns.is_taken_by_this_thread():
-            with self._turns.pause():
-                self._stand_aside(span_of(wait))
+        while self._must_yield() and not self._device_locks.is_held_by_this_thread():
+            with self._device_locks.pause():
+                self._yield_and_wait(timedelta_of(wait))
         if self.lease.last_freeze.freeze_id != self._lifted_freeze:
             self.fence()
 
@@ -132,9 +132,9 @@ class Holding:
 
     @contextmanager
     def device(self, name: str) -> Iterator[None]:
-        """This thread's turn on a device, after a fence check. No checkpoint yields during a turn."""
+        """Lock a device for this thread, and check the fence. No checkpoint yields while a device is locked."""
         refuse_in_forked_child()
-        with self._turns.take(fold(name)):
+        with self._device_locks.lock(fold(name)):
             self.fence()
             yield
 
@@ -168,18 +168,18 @@ class Holding:
         if self._heartbeats:
             _RENEWED.add((self._connection, self.lease.lease_id))
             try:
-                self._hear(self._heartbeats.first())
+                self._update_lease(self._heartbeats.first())
             except BaseException:
                 with suppress(BedkeeperError):
                     self.release()
                 raise
-            beating = (self._stop, self._hear, self._lose)
+            beating = (self._stop, self._update_lease, self._lose)
             threading.Thread(target=self._heartbeats.run, args=beating, name="bedkeeper-heartbeat", daemon=True).start()
-        self._hear(self.lease)
+        self._update_lease(self.lease)
         threading.Thread(target=self._keep_watching, name="bedkeeper-watch", daemon=True).start()
 
     def _keep_watching(self) -> None:
-        # If the watch is refused, heartbeats and fence checks still bring the news.
+        # If the watch is refused, heartbeats and fence checks still detect a loss.
         with suppress(BedkeeperError):
             while not self._stop.is_set():
                 try:
@@ -197,7 +197,7 @@ class Holding:
                 self._beat_now()
             self._watch_request.after = batch.cursor
             for event in batch.events:
-                self._hear(event.lease)
+                self._update_lease(event.lease)
 
     def _beat_now(self) -> None:
         if self._heartbeats:
@@ -205,11 +205,13 @@ class Holding:
 
     def _read_lease(self) -> None:
         with suppress(BedkeeperError):
-            self._hear(self._connection.once(api.GetLeaseRequest(lease_id=self.lease.lease_id), _PARTING_TIMEOUT).lease)
+            self._update_lease(
+                self._connection.once(api.GetLeaseRequest(lease_id=self.lease.lease_id), _BEST_EFFORT_TIMEOUT).lease
+            )
 
-    def _hear(self, lease: Lease) -> None:
+    def _update_lease(self, lease: Lease) -> None:
         with self._changed:
-            if _age_of(lease) >= _age_of(self.lease):
+            if _recency_of(lease) >= _recency_of(self.lease):
                 self.lease = lease
                 self._has_yielded |= lease.state == LEASE_STATE_SUSPENDED
                 self._changed.notify_all()
@@ -245,14 +247,14 @@ class Holding:
         if frozen:
             raise frozen
 
-    def _must_stand_aside(self) -> bool:
+    def _must_yield(self) -> bool:
         return self._has_yielded or self.lease.HasField("hand_over")
 
-    def _stand_aside(self, wait: timedelta) -> None:
+    def _yield_and_wait(self, wait: timedelta) -> None:
         if self.lease.HasField("hand_over"):
             request = api.YieldLeaseRequest(lease_id=self.lease.lease_id)
             try:
-                self._hear(self._connection.call(request, api.YieldLeaseResponse).lease)
+                self._update_lease(self._connection.call(request, api.YieldLeaseResponse).lease)
             except Refused as refusal:
                 self._lose(loss_from(refusal, self.lease.lease_id))
         with self._changed:
@@ -273,17 +275,17 @@ class Holding:
     def _send_release(self, *, is_lost: bool) -> None:
         request = api.ReleaseLeaseRequest(lease_id=self.lease.lease_id)
         if is_lost:
-            return self._say_stopped(request)
+            return self._report_stopped(request)
         try:
             answer = self._connection.call(request, api.ReleaseLeaseResponse)
         except Refused as refusal:
             return self._lose(loss_from(refusal, self.lease.lease_id), at_release=True)
-        self._hear(answer.lease)
+        self._update_lease(answer.lease)
         if answer.already_ended and (loss := loss_in(answer.lease, self._holder)):
             self._lose(loss, at_release=True)
         return None
 
-    def _say_stopped(self, request: api.ReleaseLeaseRequest) -> None:
+    def _report_stopped(self, request: api.ReleaseLeaseRequest) -> None:
         """If it does not arrive, the next holder only waits longer."""
         maintains = self.lease.purpose == PURPOSE_MAINTENANCE
         if maintains and not self.lease.HasField("ending"):
@@ -291,9 +293,9 @@ class Holding:
         # Maintenance that was cut short must expire, which freezes its bed.
         if self.lease.HasField("stop_by") or not (maintains or self.lease.HasField("ending")):
             with suppress(BedkeeperError):
-                self._hear(self._connection.once(request, _PARTING_TIMEOUT).lease)
+                self._update_lease(self._connection.once(request, _BEST_EFFORT_TIMEOUT).lease)
 
 
-def _age_of(lease: Lease) -> tuple[bool, int, int]:
+def _recency_of(lease: Lease) -> tuple[bool, int, int]:
     """The ending first, since a failover can take a version back."""
     return lease.HasField("ending"), lease.version, lease.expires_at.ToMicroseconds()

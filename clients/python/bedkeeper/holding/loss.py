@@ -17,7 +17,7 @@ def loss_in(lease: api.Lease, holder: str) -> LeaseLost | None:
 
 
 def loss_from(refusal: Refused, lease_id: str) -> LeaseLost:
-    """What it means that the lab will not vouch for a lease, as after a revocation or a failover that lost it."""
+    """Treat a refused call as the loss of the lease, as after a revocation or a failover that lost it."""
     if isinstance(refusal, LeaseLost):
         return refusal
     loss = LeaseExpired(

@@ -12,7 +12,7 @@ from datetime import timedelta
 
 import psutil
 
-_LOOK_EVERY = timedelta(milliseconds=50)
+_POLL_INTERVAL = timedelta(milliseconds=50)
 # From <linux/prctl.h>.
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
@@ -40,10 +40,10 @@ def descendants() -> list[psutil.Process]:
 
 
 def stop_descendants(
-    patience: timedelta, first: signal.Signals = signal.SIGTERM, *, sparing: Collection[psutil.Process] = ()
+    grace: timedelta, first: signal.Signals = signal.SIGTERM, *, sparing: Collection[psutil.Process] = ()
 ) -> None:
-    """Asks each once, kills what is left after `patience`, and returns when none is left."""
-    deadline, has_asked = time.monotonic() + patience.total_seconds(), False
+    """Asks each once, kills what is left after `grace`, and returns when none is left."""
+    deadline, has_asked = time.monotonic() + grace.total_seconds(), False
     while left := [process for process in descendants() if process not in sparing]:
         is_late = time.monotonic() >= deadline
         for process in left:
@@ -52,7 +52,7 @@ def stop_descendants(
                 if is_late or not has_asked:
                     process.send_signal(signal.SIGKILL if is_late else first)
         has_asked = True  # What starts from now on is part of the clean-up.
-        psutil.wait_procs(left, _LOOK_EVERY.total_seconds())
+        psutil.wait_procs(left, _POLL_INTERVAL.total_seconds())
 
 
 def _prctl(option: int, value: int) -> None:

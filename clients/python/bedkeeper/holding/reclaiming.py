@@ -17,7 +17,7 @@ from bedkeeper.errors import BedkeeperError
 from bedkeeper.holding.dead_processes import identity_of, is_gone
 from bedkeeper.transport.connection import Connection
 
-_LOOK_EVERY = timedelta(milliseconds=250)
+_POLL_INTERVAL = timedelta(milliseconds=250)
 _LIST_AT_MOST_EVERY = timedelta(seconds=1)
 _TIMEOUT = timedelta(seconds=2)
 
@@ -37,7 +37,7 @@ class Reclaimer:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._me = identity_of(os.getpid())
-        self._neighbours: dict[str, Lease] = {}
+        self._local_leases: dict[str, Lease] = {}
         self._is_stale = True
         self._next_listing = 0.0
 
@@ -52,9 +52,9 @@ class Reclaimer:
         with suppress(BedkeeperError):
             if self._is_stale and time.monotonic() >= self._next_listing:
                 self._list(self._me.host)
-            for lease in [each for each in self._neighbours.values() if is_gone(each.process, self._me)]:
+            for lease in [each for each in self._local_leases.values() if is_gone(each.process, self._me)]:
                 self._connection.once(api.ReclaimLeaseRequest(lease_id=lease.lease_id, witness=self._me), _TIMEOUT)
-                del self._neighbours[lease.lease_id]
+                del self._local_leases[lease.lease_id]
                 freed = True
         return freed
 
@@ -63,7 +63,7 @@ class Reclaimer:
         stop = threading.Event()
 
         def keep_sweeping() -> None:
-            while not stop.wait(_LOOK_EVERY.total_seconds()):
+            while not stop.wait(_POLL_INTERVAL.total_seconds()):
                 self.sweep()
 
         thread = threading.Thread(target=keep_sweeping, name="bedkeeper-reclaim", daemon=True)
@@ -82,4 +82,4 @@ class Reclaimer:
         except BedkeeperError:
             self._is_stale = True
             raise
-        self._neighbours = {lease.lease_id: lease for lease in page.leases}
+        self._local_leases = {lease.lease_id: lease for lease in page.leases}

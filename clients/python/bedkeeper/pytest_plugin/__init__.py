@@ -12,9 +12,9 @@ import pytest
 
 if TYPE_CHECKING:
     from bedkeeper.bookings import Booking
-    from bedkeeper.pytest_plugin.bed_provider import Keeper
+    from bedkeeper.pytest_plugin.bed_provider import BedProvider
 
-_keepers: dict[pytest.Config, Keeper] = {}
+_providers: dict[pytest.Config, BedProvider] = {}
 # Why the phase that is running must fail, whatever the test's marks say.
 _failures: dict[pytest.Item, str] = {}
 
@@ -40,14 +40,14 @@ def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
 def bed(request: pytest.FixtureRequest) -> Booking:
     """A bed that meets the test's `bed` markers, held until the test and its fixtures have finished."""
     from bedkeeper.errors import BedkeeperError
-    from bedkeeper.pytest_plugin.bed_provider import Keeper
+    from bedkeeper.pytest_plugin.bed_provider import BedProvider
 
     config, item = request.config, request.node
-    if config not in _keepers:
-        _keepers[config] = Keeper(config)
-        config.add_cleanup(lambda: _keepers.pop(config).close())
+    if config not in _providers:
+        _providers[config] = BedProvider(config)
+        config.add_cleanup(lambda: _providers.pop(config).close())
     try:
-        held = _keepers[config].begin(item)
+        held = _providers[config].begin(item)
     except BedkeeperError as error:
         _failures[item] = f"No bed for this test. {error.reason}: {error.message}"
     else:
@@ -59,25 +59,25 @@ def bed(request: pytest.FixtureRequest) -> Booking:
 @pytest.hookimpl(hookwrapper=True, tryfirst=True)
 def pytest_runtest_setup(item: pytest.Item) -> Generator[None, Any, None]:
     yield
-    if keeper := _keepers.get(item.config):
-        keeper.interrupter.disarm()
+    if provider := _providers.get(item.config):
+        provider.interrupter.disarm()
 
 
 @pytest.hookimpl(hookwrapper=True, tryfirst=True)
 def pytest_runtest_call(item: pytest.Item) -> Generator[None, Any, None]:
-    if keeper := _keepers.get(item.config):
-        keeper.guard(item)
+    if provider := _providers.get(item.config):
+        provider.guard(item)
     yield
-    if keeper := _keepers.get(item.config):
-        keeper.interrupter.disarm()
-        if failure := keeper.loss_during(item):
+    if provider := _providers.get(item.config):
+        provider.interrupter.disarm()
+        if failure := provider.loss_during(item):
             _failures[item] = failure
 
 
 @pytest.hookimpl(hookwrapper=True, tryfirst=True)
 def pytest_runtest_teardown(item: pytest.Item, nextitem: pytest.Item | None) -> Generator[None, Any, None]:
     yield
-    if (keeper := _keepers.get(item.config)) and (failure := keeper.end(item, nextitem)):
+    if (provider := _providers.get(item.config)) and (failure := provider.end(item, nextitem)):
         _failures[item] = failure
 
 

@@ -21,33 +21,33 @@ from bedkeeper.errors import BedkeeperError, LeaseLost, Unavailable, UnderMainte
 from bedkeeper.holding.held_bed import HeldBed
 from bedkeeper.holding.held_lease import OnLost
 from bedkeeper.pytest_plugin.interrupt_on_loss import Interrupter
-from bedkeeper.pytest_plugin.markers import Wish, wish_of
+from bedkeeper.pytest_plugin.markers import BedRequest, bed_request_of
 from bedkeeper.pytest_plugin.session_bed import JobBed, require_fit
-from bedkeeper.resources.options import Span, span_of
+from bedkeeper.resources.options import DurationLike, timedelta_of
 
 _MAINTENANCE_PAUSE = timedelta(seconds=2)
 
 
-class Keeper:
+class BedProvider:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self._context = Path(path) if (path := os.getenv("BEDKEEPER_CONTEXT")) else None
         self._held: HeldBed | None = None
-        self._fitting: list[Wish] = []
-        self._judged: object = None
+        self._met_requests: list[BedRequest] = []
+        self._checked_facts: object = None
         self._test: pytest.Item | None = None
-        self._turn = ExitStack()
+        self._context_lock = ExitStack()
         self._closing = ExitStack()
         self.interrupter = Interrupter()
 
     def begin(self, test: pytest.Item) -> Booking:
-        wish = wish_of(test)
-        bed = self._own(wish) if self._context is None else self._lent(self._context)
+        bed_request = bed_request_of(test)
+        bed = self._own_bed(bed_request) if self._context is None else self._session_bed(self._context)
         if self._held:
             self._held.checkpoint()
             self._verify(self._held)
         if self._context is not None:
-            self._require_fit(bed, wish)
+            self._require_fit(bed, bed_request)
         self._test = test
         self.guard(test)
         return bed
@@ -58,7 +58,7 @@ class Keeper:
             self.interrupter.arm()
             if lost := self._held.lost:
                 self.interrupter.disarm()
-                pytest.fail(_words(lost), pytrace=False)
+                pytest.fail(_loss_message(lost), pytrace=False)
 
     def loss_during(self, test: pytest.Item) -> str:
         if self._test is test and self._held:
@@ -66,26 +66,26 @@ class Keeper:
                 self._verify(self._held)
             except BedkeeperError as error:
                 self._test = None  # Reported once.
-                return _words(error)
+                return _loss_message(error)
         return ""
 
     def end(self, test: pytest.Item, following: pytest.Item | None) -> str:
         """After all of a test's teardown. Gives a loss that has not been reported yet."""
         is_clean = self._test is test
-        with self._turn:
+        with self._context_lock:
             failure = self.loss_during(test)
             if self._held and self._context is None and not (is_clean and not failure and self._keeps_for(following)):
                 held, self._held = self._held, None
                 try:
                     held.release()
                 except BedkeeperError as error:
-                    failure = failure or (_words(error) if is_clean else "")
+                    failure = failure or (_loss_message(error) if is_clean else "")
         self._test = None
         return failure
 
     def close(self) -> None:
         """After the session's last teardown, also on Ctrl-C."""
-        self._turn.close()
+        self._context_lock.close()
         self._closing.close()
 
     @cached_property
@@ -96,18 +96,20 @@ class Keeper:
         # An xdist worker may sit idle before its next test, while the others wait for the bed.
         if following is None or hasattr(self._config, "workerinput"):
             return False
-        return "bed" in getattr(following, "fixturenames", ()) and wish_of(following) in self._fitting
+        return "bed" in getattr(following, "fixturenames", ()) and bed_request_of(following) in self._met_requests
 
-    def _own(self, wish: Wish) -> HeldBed:
+    def _own_bed(self, bed_request: BedRequest) -> HeldBed:
         if self._held is None:
-            options: dict[str, Any] = {"on_wait": self._tell, "note": "pytest", **wish.options}
+            options: dict[str, Any] = {"on_wait": self._print_position, "note": "pytest", **bed_request.options}
             options["on_lost"] = partial(self._on_lost, options.get("on_lost"))
-            self._held = self._hold(wish.name, options.pop("wait", self._config.getoption("--bed-wait")), options)
-            self._fitting = [wish]
+            self._held = self._hold(
+                bed_request.name, options.pop("wait", self._config.getoption("--bed-wait")), options
+            )
+            self._met_requests = [bed_request]
         return self._held
 
-    def _hold(self, name: str | None, wait: Span | None, options: dict[str, Any]) -> HeldBed:
-        deadline = time.monotonic() + span_of(wait or timedelta()).total_seconds()
+    def _hold(self, name: str | None, wait: DurationLike | None, options: dict[str, Any]) -> HeldBed:
+        deadline = time.monotonic() + timedelta_of(wait or timedelta()).total_seconds()
         while True:
             try:
                 return self._lab.hold(name, wait=wait, **options)
@@ -118,24 +120,24 @@ class Keeper:
                     raise
                 time.sleep(_MAINTENANCE_PAUSE.total_seconds())
 
-    def _lent(self, path: Path) -> Booking:
+    def _session_bed(self, path: Path) -> Booking:
         booking = read_context(path)
-        # xdist workers share the one bed, so they take turns. No test is running when one of them yields.
-        fcntl.flock(file := self._turn.enter_context(path.open("rb")), fcntl.LOCK_EX)
+        # xdist workers share the one bed, so one runs at a time. No test is running when one of them yields.
+        fcntl.flock(file := self._context_lock.enter_context(path.open("rb")), fcntl.LOCK_EX)
         # Closing it is not enough, if the test has forked a child that lives on.
-        self._turn.callback(fcntl.flock, file, fcntl.LOCK_UN)
+        self._context_lock.callback(fcntl.flock, file, fcntl.LOCK_UN)
         if not os.getenv("BEDKEEPER_LEASE"):
             return JobBed(booking.run, booking.lease, booking.parameters, booking.build_names)
         self._held = self._held or self._lab.borrow(booking, on_lost=self.interrupter.interrupt)
         return self._held
 
-    def _require_fit(self, bed: Booking, wish: Wish) -> None:
+    def _require_fit(self, bed: Booking, bed_request: BedRequest) -> None:
         # The lease gets new facts when it resumes after maintenance, which may have changed the build.
-        if self._held and self._held.granted is not self._judged:
-            self._judged, self._fitting = self._held.granted, []
-        if wish not in self._fitting:
-            require_fit(bed, wish, self._lab if self._held else None)
-            self._fitting.append(wish)
+        if self._held and self._held.granted is not self._checked_facts:
+            self._checked_facts, self._met_requests = self._held.granted, []
+        if bed_request not in self._met_requests:
+            require_fit(bed, bed_request, self._lab if self._held else None)
+            self._met_requests.append(bed_request)
 
     def _on_lost(self, of_marker: OnLost | None, loss: LeaseLost) -> None:
         self.interrupter.interrupt(loss)
@@ -150,13 +152,15 @@ class Keeper:
             if held.held_until is None or held.lost:
                 raise
 
-    def _tell(self, place: Waiter) -> None:
+    def _print_position(self, waiter: Waiter) -> None:
         reporter, capture = map(self._config.pluginmanager.get_plugin, ("terminalreporter", "capturemanager"))
         if reporter and capture:
             with capture.global_and_fixture_disabled():
-                reporter.write_line(f"bedkeeper: waiting, number {place.position} in line: {ascii(place.reason)[1:-1]}")
+                reporter.write_line(
+                    f"bedkeeper: waiting, number {waiter.position} in line: {ascii(waiter.reason)[1:-1]}"
+                )
 
 
-def _words(error: BedkeeperError) -> str:
+def _loss_message(error: BedkeeperError) -> str:
     what = "was lost" if isinstance(error, LeaseLost) else "may have been lost"
     return f"The bed {what}, so this result proves nothing. {error.reason}: {error.message}"

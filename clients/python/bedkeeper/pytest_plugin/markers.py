@@ -10,18 +10,18 @@ import pytest
 
 
 @dataclass(frozen=True)
-class Wish:
+class BedRequest:
     name: str | None
     options: Mapping[str, Any]
 
 
-def wish_of(test: pytest.Item) -> Wish:
+def bed_request_of(test: pytest.Item) -> BedRequest:
     """The markers merge, and the nearest wins for each argument."""
     options: dict[str, Any] = {}
     for marker in _nearest_first(test):
         if marker.name == "bed":
             options = ({"name": marker.args[0]} if marker.args else {}) | dict(marker.kwargs) | options
-    return Wish(options.pop("name", None), options)
+    return BedRequest(options.pop("name", None), options)
 
 
 def _nearest_first(test: pytest.Item) -> Iterator[pytest.Mark]:

@@ -14,11 +14,11 @@ from bedkeeper.contract.device_types import LOAD_BALANCER, standard_type
 from bedkeeper.contract.keys import fold
 from bedkeeper.contract.limits import MAX_BEDS
 from bedkeeper.errors import NoMatchingBed, NotAvailableToYou
-from bedkeeper.holding.device_locks import Turns
-from bedkeeper.pytest_plugin.markers import Wish
+from bedkeeper.holding.device_locks import DeviceLocks
+from bedkeeper.pytest_plugin.markers import BedRequest
 from bedkeeper.resources.options import BookingOptions, NeedOptions, need_of, require_known
 
-_TURNS = Turns()
+_DEVICE_LOCKS = DeviceLocks()
 
 
 class JobBed(Booking):
@@ -31,36 +31,38 @@ class JobBed(Booking):
         pass
 
     def device(self, name: str) -> AbstractContextManager[None]:
-        return _TURNS.take(fold(name))
+        return _DEVICE_LOCKS.lock(fold(name))
 
     def instrument(self, name: str) -> NoReturn:
         raise NotAvailableToYou(f"A job has no token, so it cannot reach {name}. Run this test with `bedkeeper exec`.")
 
 
-def require_fit(booking: Booking, wish: Wish, lab: Client | None) -> None:
+def require_fit(booking: Booking, bed_request: BedRequest, lab: Client | None) -> None:
     """With no `lab`, the bed is judged by what its context file says."""
-    require_known(wish.options, BookingOptions.__optional_keys__ | {"ttl", "preempt", "on_lost"})
-    need = need_of(cast(NeedOptions, wish.options))
-    lacks = [*_lacking_addresses(booking, wish)]
-    if wish.name and fold(wish.name) != fold(booking.bed):
-        lacks.append(f"is not {wish.name}")
+    require_known(bed_request.options, BookingOptions.__optional_keys__ | {"ttl", "preempt", "on_lost"})
+    need = need_of(cast(NeedOptions, bed_request.options))
+    lacks = [*_lacking_addresses(booking, bed_request)]
+    if bed_request.name and fold(bed_request.name) != fold(booking.bed):
+        lacks.append(f"is not {bed_request.name}")
     if need.ByteSize():
         # An upgrade may have changed the bed since it was booked.
         facts = lab.facts(booking.bed).facts if lab else booking.facts
         booked = {device.name for device in booking.devices}
         devices = [device for device in facts.devices if device.name in booked]
         lacks += [*_lacking_labels(facts, need), *_lacking_devices(facts, devices, need)]
-        if need.build and not lacks and not wish.options.get("allow_upgrade"):
-            names = _names_by_lab(lab, facts, wish) if lab else _names_in(booking, need.build)
-            lacks += _lacking_build(devices, need, names, bool(wish.name or wish.options.get("allow_no_record")))
+        if need.build and not lacks and not bed_request.options.get("allow_upgrade"):
+            names = _names_by_lab(lab, facts, bed_request) if lab else _names_in(booking, need.build)
+            lacks += _lacking_build(
+                devices, need, names, bool(bed_request.name or bed_request.options.get("allow_no_record"))
+            )
     if lacks:
         raise NoMatchingBed(
             f"This session runs on {booking.bed}, which {'; '.join(lacks)}. Book what the test's marker asks for."
         )
 
 
-def _lacking_addresses(booking: Booking, wish: Wish) -> Iterator[str]:
-    wanted = wish.options.get("addresses") or 0
+def _lacking_addresses(booking: Booking, bed_request: BedRequest) -> Iterator[str]:
+    wanted = bed_request.options.get("addresses") or 0
     by_subnet: Mapping[str, int] = wanted if isinstance(wanted, Mapping) else {"": wanted}
     if (total := sum(by_subnet.values())) > len(booking.addresses):
         yield f"has {len(booking.addresses)} addresses booked, not {total}"
@@ -98,18 +100,20 @@ def _lacking_build(booked: list[api.Device], need: api.Need, names: set[str], al
     for kind in _judged_kinds(booked, counts):
         devices = _of_kind(booked, kind)
         if sum(map(meets, devices)) < counts[kind]:
-            others = dict.fromkeys(build for device in devices if not meets(device) for build in builds_on(device))
+            other_builds = dict.fromkeys(
+                build for device in devices if not meets(device) for build in builds_on(device)
+            )
             lack = "an unknown build" if any(device.build_doubt for device in devices) else "no build on record"
-            yield f"carries {', '.join(others) or lack}, not {need.build}"
+            yield f"carries {', '.join(other_builds) or lack}, not {need.build}"
 
 
 def _names_in(booking: Booking, build: str) -> set[str]:
     return {fold(build)} | {base for base, names in booking.build_names.items() if fold(build) in names}
 
 
-def _names_by_lab(lab: Client, facts: api.BedFacts, wish: Wish) -> set[str]:
+def _names_by_lab(lab: Client, facts: api.BedFacts, bed_request: BedRequest) -> set[str]:
     """A search says whether the bed's best devices match. Those that were booked may be others."""
-    need = {name: value for name, value in wish.options.items() if name in NeedOptions.__optional_keys__}
+    need = {name: value for name, value in bed_request.options.items() if name in NeedOptions.__optional_keys__}
     names = {fold(need["build"])}
     for row in lab.search(limit=MAX_BEDS, **need):
         if row.bed == facts.bed and row.build.verdict != api.BUILD_VERDICT_NEEDS_UPGRADE:

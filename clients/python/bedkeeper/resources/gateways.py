@@ -1,4 +1,4 @@
-"""`Client.gateways`: an admin's first day with a gateway."""
+"""`Client.gateways`: connecting and certifying a gateway. For admins."""
 
 import io
 import zipfile
@@ -10,7 +10,7 @@ from bedkeeper.api.dispatch.v1 import job_pb2
 from bedkeeper.api.dispatch.v1.dispatch_service_pb2 import ConnectGatewayRequest, ConnectGatewayResponse
 from bedkeeper.errors import GatewayUnusable
 from bedkeeper.resources.jobs import Jobs
-from bedkeeper.resources.options import Span
+from bedkeeper.resources.options import DurationLike
 from bedkeeper.transport.connection import Connection
 
 # A gateway may log in to every host and device for its topology. The definition's own time-out ends the call sooner.
@@ -38,7 +38,7 @@ class Gateways:
         renew: bool = False,
         bundle: Path | bytes | None = None,
         observe: bool = True,
-        wait: Span | None = None,
+        wait: DurationLike | None = None,
         tell: Callable[[str], object] = lambda _: None,
     ) -> ConnectGatewayResponse:
         """Import the topology, write the definition, observe and certify. A repeat skips what is certified already."""

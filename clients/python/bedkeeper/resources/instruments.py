@@ -6,7 +6,7 @@ from bedkeeper.api.broker.v1 import broker_service_pb2 as api
 from bedkeeper.api.broker.v1.broker_service_pb2 import Command
 from bedkeeper.contract.limits import DEFAULT_REPLY_TIMEOUT
 from bedkeeper.errors import CommandUnknown
-from bedkeeper.resources.options import Span, duration_of, span_of
+from bedkeeper.resources.options import DurationLike, duration_of, timedelta_of
 from bedkeeper.transport.connection import CALL_TIMEOUT, Connection
 
 # A command may have to catch up, time out, and do both again.
@@ -21,13 +21,13 @@ class Instrument:
         self._request = api.ExecuteRequest(device=device, lease_id=lease_id, station=station)
 
     def query(
-        self, command: str, *, idempotent: bool = False, timeout: Span | None = None, request_id: str = ""
+        self, command: str, *, idempotent: bool = False, timeout: DurationLike | None = None, request_id: str = ""
     ) -> str:
         asked = Command(text=command, expects_reply=True, idempotent=idempotent)
         return self.sequence([asked], timeout=timeout, request_id=request_id)[0]
 
     def query_bytes(
-        self, command: str, *, idempotent: bool = False, timeout: Span | None = None, request_id: str = ""
+        self, command: str, *, idempotent: bool = False, timeout: DurationLike | None = None, request_id: str = ""
     ) -> bytes:
         """The data of a binary block or of a CAN frame. Any other reply is given whole, without its terminator."""
         asked = Command(text=command, expects_reply=True, idempotent=idempotent, wants_bytes=True)
@@ -40,12 +40,14 @@ class Instrument:
         return self.sequence([Command(text=command, idempotent=idempotent)], request_id=request_id)[0]
 
     def sequence(
-        self, commands: Sequence[str | Command], *, timeout: Span | None = None, request_id: str = ""
+        self, commands: Sequence[str | Command], *, timeout: DurationLike | None = None, request_id: str = ""
     ) -> list[str]:
         """With nobody else's command between them. Text with a question mark is a query."""
         return list(self._execute(commands, timeout, request_id).replies)
 
-    def _execute(self, commands: Sequence[str | Command], timeout: Span | None, request_id: str) -> api.ExecuteResponse:
+    def _execute(
+        self, commands: Sequence[str | Command], timeout: DurationLike | None, request_id: str
+    ) -> api.ExecuteResponse:
         request = api.ExecuteRequest(
             commands=[
                 Command(text=each, expects_reply="?" in each) if isinstance(each, str) else each for each in commands
@@ -54,8 +56,10 @@ class Instrument:
             request_id=request_id,
         )
         request.MergeFrom(self._request)
-        patience = CALL_TIMEOUT + _WAITS_PER_COMMAND * len(commands) * span_of(timeout or DEFAULT_REPLY_TIMEOUT)
-        return self._connection.call(request, api.ExecuteResponse, timeout=patience)
+        call_timeout = CALL_TIMEOUT + _WAITS_PER_COMMAND * len(commands) * timedelta_of(
+            timeout or DEFAULT_REPLY_TIMEOUT
+        )
+        return self._connection.call(request, api.ExecuteResponse, timeout=call_timeout)
 
     def operations(self) -> Iterator[api.Operation]:
         """What was sent to it, newest first: your own, or for an admin everyone's."""

@@ -18,7 +18,7 @@ from bedkeeper.contract.bundles import MAX_LEFT_OUT, require_size
 from bedkeeper.contract.job_words import left_out_words
 from bedkeeper.holding.acquiring import start_run
 from bedkeeper.resources.leases import Leases
-from bedkeeper.resources.options import BookingOptions, Span, acquire_of, duration_of
+from bedkeeper.resources.options import BookingOptions, DurationLike, acquire_of, duration_of
 from bedkeeper.resources.packing import Packed, pack
 from bedkeeper.transport.connection import Connection, Stream
 
@@ -49,7 +49,7 @@ class Jobs:
         run: RunReference | None = None,
         arguments: Sequence[str] = (),
         parameters: Mapping[str, str] | None = None,
-        time_limit: Span | None = None,
+        time_limit: DurationLike | None = None,
         rerun: bool = False,
         request_id: str = "",
         **options: Unpack[BookingOptions],
@@ -98,16 +98,16 @@ class Jobs:
         return self._start("bed_upgrade", Order(change=change), bed, run, request_id, options)
 
     def follow(self, job: JobReference) -> Generator[Job, None, None]:
-        """Each change of the job, and of any that takes its place, until it has ended or has frozen its bed."""
+        """Each change of the job, and of any job that replaces it, until it has ended or has frozen its bed."""
         job_id = _id(job)
         while job_id:
             with closing(Stream(self._connection, api.WatchJobRequest(job_id=job_id))) as stream:
-                for news in stream:
-                    stream.patience = timedelta.max
-                    yield news.job
-                    if news.job.frozen and news.job.HasField("doubt"):
+                for update in stream:
+                    stream.retry_for = timedelta.max
+                    yield update.job
+                    if update.job.frozen and update.job.HasField("doubt"):
                         return
-            job_id = news.job.next_job_id
+            job_id = update.job.next_job_id
 
     def wait(self, job: JobReference) -> Job:
         """The last that `follow` gives."""
@@ -155,7 +155,7 @@ class Jobs:
         """For admins: publish the premises that this job is evidence for."""
         return self._connection.call(api.CertifyJobRequest(job_id=_id(job)), api.CertifyJobResponse)
 
-    def prune(self, older_than: Span) -> api.PruneJobsResponse:
+    def prune(self, older_than: DurationLike) -> api.PruneJobsResponse:
         """For admins: delete old evidence and bundles."""
         return self._connection.call(api.PruneJobsRequest(older_than=duration_of(older_than)), api.PruneJobsResponse)
 

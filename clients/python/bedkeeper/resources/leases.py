@@ -32,8 +32,8 @@ from bedkeeper.holding.dead_processes import descends_from, identity_of
 from bedkeeper.holding.held_lease import Holding, OnLost, is_renewed_by
 from bedkeeper.holding.reclaiming import reclaim_if_gone
 from bedkeeper.resources.options import (
+    DurationLike,
     LockOptions,
-    Span,
     duration_of,
     heartbeat_tenure,
     require_known,
@@ -66,7 +66,13 @@ class Leases:
             yield from page.leases
 
     def history(
-        self, *, key: str = "", key_prefix: str = "", user: str = "", lease_id: str = "", within: Span | None = None
+        self,
+        *,
+        key: str = "",
+        key_prefix: str = "",
+        user: str = "",
+        lease_id: str = "",
+        within: DurationLike | None = None,
     ) -> Iterator[Event]:
         """Newest first."""
         request = api.ListEventsRequest(
@@ -108,9 +114,9 @@ class Leases:
         request = api.WatchEventsRequest(key_prefix=keys.fold(key_prefix), after=after)
         with closing(Stream(self._connection, request)) as stream:
             for batch in stream:
-                if on_start and stream.patience != timedelta.max:
+                if on_start and stream.retry_for != timedelta.max:
                     on_start(batch.cursor if after is None else after)
-                request.after, stream.patience = batch.cursor, timedelta.max
+                request.after, stream.retry_for = batch.cursor, timedelta.max
                 yield from batch.events
 
     def queue(self, of_keys: Iterable[str] = ()) -> Iterator[Waiter]:
@@ -120,7 +126,7 @@ class Leases:
             yield from page.waiters
 
     def lock(
-        self, *names: str, duration: Span | None = None, request_id: str = "", **options: Unpack[LockOptions]
+        self, *names: str, duration: DurationLike | None = None, request_id: str = "", **options: Unpack[LockOptions]
     ) -> Lease:
         """Book things that are not in the manifest, such as licences: all of them or none."""
         return self._lock(
@@ -130,7 +136,7 @@ class Leases:
     def hold(
         self,
         *names: str,
-        ttl: Span | None = None,
+        ttl: DurationLike | None = None,
         preempt: bool = True,
         on_lost: OnLost | None = None,
         **options: Unpack[LockOptions],
@@ -139,7 +145,7 @@ class Leases:
         request = api.AcquireLeaseRequest(tenure=heartbeat_tenure(ttl, identity_of(os.getpid()), preempt=preempt))
         return Holding(self._connection, self._lock(names, request, options), on_lost=on_lost)
 
-    def checkpoint(self, lease: LeaseReference, *, wait: Span = "8h") -> None:
+    def checkpoint(self, lease: LeaseReference, *, wait: DurationLike = "8h") -> None:
         """`Holding.checkpoint` and a fence check, for a lease that something else keeps.
 
         Only the work that a heartbeat lease is for can be between steps. Anywhere else this yields as `give_way` does.
@@ -223,7 +229,7 @@ class Leases:
     def audit(self, *, rebuild: bool = False) -> api.AuditLeasesResponse:
         return self._connection.call(api.AuditLeasesRequest(rebuild=rebuild), api.AuditLeasesResponse)
 
-    def prune(self, older_than: Span) -> int:
+    def prune(self, older_than: DurationLike) -> int:
         """Gives the number of events deleted."""
         request = api.PruneHistoryRequest(older_than=duration_of(older_than))
         return self._connection.call(request, api.PruneHistoryResponse).events_deleted

@@ -1,4 +1,4 @@
-"""Turns what a caller types in Python into the messages that say it."""
+"""Converts the client's keyword arguments to protobuf messages."""
 
 from collections.abc import Callable, Iterable, Mapping
 from datetime import timedelta
@@ -24,10 +24,10 @@ from bedkeeper.contract.timestamps import to_duration
 from bedkeeper.errors import InvalidArgument
 
 # "2h" or a timedelta.
-Span: TypeAlias = str | timedelta
+DurationLike: TypeAlias = str | timedelta
 # {"load-balancer": 2}, ["client", "server"] or "load-balancer".
 Devices: TypeAlias = Mapping[str, int] | Iterable[str] | str
-# Hears each new place in the queue.
+# Called whenever the request's position in the queue changes.
 OnWait: TypeAlias = Callable[[Waiter], object]
 
 _LARGEST_COUNT = 1_000_000
@@ -43,7 +43,7 @@ class LockOptions(TypedDict, total=False):
     note: str
     station: str
     # How long to queue for. Maintenance always queues, for 60 s unless this says otherwise.
-    wait: Span | None
+    wait: DurationLike | None
     on_wait: OnWait | None
     priority: int
     maintenance: bool
@@ -58,12 +58,12 @@ class BookingOptions(NeedOptions, LockOptions, total=False):
     allow_upgrade: bool
 
 
-def span_of(span: Span) -> timedelta:
-    return span if isinstance(span, timedelta) else parse_duration(str(span))
+def timedelta_of(length: DurationLike) -> timedelta:
+    return length if isinstance(length, timedelta) else parse_duration(str(length))
 
 
-def duration_of(span: Span | None) -> Duration | None:
-    return None if span is None else to_duration(span_of(span))
+def duration_of(length: DurationLike | None) -> Duration | None:
+    return None if length is None else to_duration(timedelta_of(length))
 
 
 def need_of(options: NeedOptions) -> Need:
@@ -102,7 +102,7 @@ def acquire_of(bed: str | None, options: BookingOptions) -> Acquire:
 
 
 def wait_of(options: LockOptions) -> timedelta | None:
-    return None if (wait := options.get("wait")) is None else span_of(wait)
+    return None if (wait := options.get("wait")) is None else timedelta_of(wait)
 
 
 def tenure_of(options: LockOptions) -> Tenure | None:
@@ -114,7 +114,7 @@ def tenure_of(options: LockOptions) -> Tenure | None:
     return tenure if tenure.ByteSize() else None
 
 
-def heartbeat_tenure(ttl: Span | None, process: Process | None, *, preempt: bool) -> Tenure:
+def heartbeat_tenure(ttl: DurationLike | None, process: Process | None, *, preempt: bool) -> Tenure:
     policy = HAND_OVER_POLICY_UNSPECIFIED if preempt else HAND_OVER_POLICY_WAIT
     return Tenure(term=TERM_HEARTBEAT, ttl=duration_of(ttl), process=process, policy=policy)
 

@@ -111,7 +111,7 @@ def _rule_against(path: Path, root: Path, rules: list[_IgnoreFile]) -> str:
 
 
 def _ignoring(path: Path, rules: list[_IgnoreFile]) -> _IgnoreFile | None:
-    """The nearest file that has a word on it decides."""
+    """The nearest ignore file with a matching pattern decides."""
     slash = "/" if path.is_dir() and not path.is_symlink() else ""
     for file in reversed(rules):
         if (is_ignored := file.spec.check_file(path.relative_to(file.base).as_posix() + slash).include) is not None:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from bedkeeper.api.identity.v1 import identity_service_pb2 as api
 from bedkeeper.contract.enums import words_of
 from bedkeeper.errors import InvalidArgument
-from bedkeeper.resources.options import Span, duration_of
+from bedkeeper.resources.options import DurationLike, duration_of
 from bedkeeper.transport.connection import Connection
 
 
@@ -17,7 +17,12 @@ class Users:
         return self._connection.call(api.WhoAmIRequest(), api.WhoAmIResponse)
 
     def add(
-        self, name: str, *, admin: bool = False, features: Iterable[str] | None = None, lifetime: Span | None = None
+        self,
+        name: str,
+        *,
+        admin: bool = False,
+        features: Iterable[str] | None = None,
+        lifetime: DurationLike | None = None,
     ) -> api.CreateUserResponse:
         """The answer holds the user's first token."""
         request = api.CreateUserRequest(
@@ -42,7 +47,7 @@ class Users:
         for page in self._connection.pages(api.ListUsersRequest(), api.ListUsersResponse):
             yield from page.users
 
-    def issue_token(self, name: str, *, lifetime: Span | None = None) -> api.IssueTokenResponse:
+    def issue_token(self, name: str, *, lifetime: DurationLike | None = None) -> api.IssueTokenResponse:
         request = api.IssueTokenRequest(user=name, lifetime=duration_of(lifetime))
         return self._connection.call(request, api.IssueTokenResponse)
 

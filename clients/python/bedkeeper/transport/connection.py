@@ -111,9 +111,9 @@ class Connection:
 
     def endpoints(self) -> GetEndpointsResponse:
         if self._endpoints is None:
-            patience = min(self.retry_for, _FIRST_CONTACT)
+            retry_for = min(self.retry_for, _FIRST_CONTACT)
             found: GetEndpointsResponse = self._retrying(
-                GetEndpointsRequest(), patience, 2 * _FIRST_CONTACT, changes=False
+                GetEndpointsRequest(), retry_for, 2 * _FIRST_CONTACT, changes=False
             )
             found.MergeFrom(self._own_endpoints)
             self._endpoints = found
@@ -136,13 +136,13 @@ class Connection:
         address, method = self._method(request)
         return address, open_grpc(lambda: method(request, metadata=self._metadata(after_loss)))
 
-    def _retrying(self, request: Message, patience: timedelta, timeout: timedelta, *, changes: bool) -> Any:
+    def _retrying(self, request: Message, retry_for: timedelta, timeout: timedelta, *, changes: bool) -> Any:
         retries, began = Retries(getattr(request, "request_id", "")), time.monotonic()
         while True:
             try:
                 return self.once(request, timeout, changes=changes, after_loss=retries.has_lost_an_answer)
             except BedkeeperError as error:
-                retries.pause_or_raise(error, began + patience.total_seconds())
+                retries.pause_or_raise(error, began + retry_for.total_seconds())
 
     def _method(self, request: Message) -> tuple[str, Any]:
         refuse_in_forked_child()
@@ -180,13 +180,13 @@ class Connection:
 class Stream:
     """The messages of a streaming RPC. After a break it sends `request` again, as its reader has left it.
 
-    It gives up when a break outlasts `patience`. A `request_id` says that the call changes something.
+    It gives up when a break outlasts `retry_for`. A `request_id` says that the call changes something.
     """
 
     def __init__(
-        self, connection: Connection, request: Message, *, request_id: str = "", patience: timedelta | None = None
+        self, connection: Connection, request: Message, *, request_id: str = "", retry_for: timedelta | None = None
     ) -> None:
-        self.patience = connection.retry_for if patience is None else patience
+        self.retry_for = connection.retry_for if retry_for is None else retry_for
         self._connection = connection
         self._request = request
         self._request_id = request_id
@@ -215,8 +215,8 @@ class Stream:
                 if self._is_closed:
                     return
                 if give_up_at is None:
-                    give_up_at = time.monotonic() + self.patience.total_seconds()
-                    retries.hurry()
+                    give_up_at = time.monotonic() + self.retry_for.total_seconds()
+                    retries.reset_backoff()
                 retries.pause_or_raise(error, give_up_at)
 
     def close(self) -> None:

@@ -1,4 +1,4 @@
-"""Paces the tries of one request, and remembers whether any of them may have taken effect."""
+"""Backs off between the tries of one request, and remembers whether any of them may have taken effect."""
 
 import random
 import time
@@ -19,7 +19,7 @@ class Retries:
     def has_lost_an_answer(self) -> bool:
         return self._unknown is not None
 
-    def hurry(self) -> None:
+    def reset_backoff(self) -> None:
         self._pause = _FIRST_PAUSE
 
     def pause_or_raise(self, error: BedkeeperError, give_up_at: float) -> None:

@@ -6,7 +6,7 @@ const GIVE_UP_MS = 20000;
 const UNITS = [["d", 86400], ["h", 3600], ["min", 60], ["s", 1]];
 const MOMENT = new Intl.DateTimeFormat(undefined, { dateStyle: "medium", timeStyle: "medium" });
 
-// The lab's clock counts, since a visitor's may be wrong.
+// The lab's clock counts, since a user's may be wrong.
 let clockOffset = Date.parse(document.body.dataset.now) - Date.now();
 let tag = "";
 const fingerprints = new WeakMap();
@@ -44,7 +44,7 @@ function fingerprint(part) {
 const controlsIn = (part) => [part, ...part.querySelectorAll("a, button, input:not([type=hidden]), [tabindex]")];
 const nameOf = (control) => [control.form?.action, control.name, control.href, control.tagName].join();
 
-// What the visitor has typed, and where they are, moves over to the new part.
+// What the user has typed, and where they are, moves over to the new part.
 function replace(old, fresh) {
   const twins = new Map(controlsIn(fresh).map((control) => [nameOf(control), control]));
   const focused = old.contains(document.activeElement) && document.activeElement;

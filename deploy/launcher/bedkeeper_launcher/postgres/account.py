@@ -25,7 +25,7 @@ def choose_account(data: Path) -> pwd.struct_passwd:
     raise LaunchError("PostgreSQL refuses to run as root, and this machine has no user postgres or nobody. Add one.")
 
 
-def require_reach(account: pwd.struct_passwd, folder: Path, advice: str) -> None:
+def require_access(account: pwd.struct_passwd, folder: Path, advice: str) -> None:
     """Refuse a folder that the account could not enter. Opening it up is for its owner to decide."""
     if account.pw_uid == os.geteuid():
         return

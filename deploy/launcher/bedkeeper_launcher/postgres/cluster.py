@@ -18,8 +18,8 @@ import psutil
 from bedkeeper_common.durable_files import write_durably
 from bedkeeper_common.launch_error import LaunchError
 from bedkeeper_launcher.log_tail import last_lines
-from bedkeeper_launcher.postgres import tether
-from bedkeeper_launcher.postgres.account import choose_account, require_reach
+from bedkeeper_launcher.postgres import supervisor
+from bedkeeper_launcher.postgres.account import choose_account, require_access
 from bedkeeper_launcher.postgres.programs import SETTING, find_programs
 
 _USER = "bedkeeper"
@@ -43,9 +43,9 @@ class Cluster:
         self._settings = {**_SETTINGS, **_LOG_SETTINGS, **(settings or {})}
         self._programs = find_programs(int((self._data / "PG_VERSION").read_text()) if self.exists else None)
         self._account = choose_account(self._data)
-        self._tether: subprocess.Popen[bytes] | None = None
-        require_reach(self._account, self._programs, f"Set {SETTING} to programs installed elsewhere.")
-        require_reach(
+        self._supervisor: subprocess.Popen[bytes] | None = None
+        require_access(self._account, self._programs, f"Set {SETTING} to programs installed elsewhere.")
+        require_access(
             self._account, self._folder, "Leave out --state, name a folder that it can reach, or give --database-url."
         )
 
@@ -55,7 +55,7 @@ class Cluster:
 
     @property
     def running(self) -> bool:
-        return self._tether is not None and self._tether.poll() is None
+        return self._supervisor is not None and self._supervisor.poll() is None
 
     def url(self, port: int) -> str:
         return f"postgresql://{_USER}:{self._password.read_text()}@127.0.0.1:{port}/postgres?sslmode=disable"
@@ -75,7 +75,7 @@ class Cluster:
         if not self.exists:
             self._create()
         settings = [f"--{name}={value}" for name, value in self._settings.items()]
-        self._tether = self._spawn("postgres", "-D", str(self._data), "-p", str(port), *settings)
+        self._supervisor = self._spawn("postgres", "-D", str(self._data), "-p", str(port), *settings)
         deadline = time.monotonic() + _START_TIMEOUT.total_seconds()
         while not self._ready():
             if not self.running or time.monotonic() > deadline:
@@ -85,16 +85,16 @@ class Cluster:
 
     def stop(self) -> None:
         """Stop the server, also one that an earlier owner left behind. Safe to repeat."""
-        if self._tether is not None:
+        if self._supervisor is not None:
             with suppress(subprocess.TimeoutExpired):
-                self._tether.communicate(timeout=_STOP_TIMEOUT.total_seconds())
+                self._supervisor.communicate(timeout=_STOP_TIMEOUT.total_seconds())
         # Fast shutdown first, then immediate, after which the next start recovers from the write-ahead log.
         for shutdown in (signal.SIGINT, signal.SIGQUIT):
             if server := self.server():
                 with suppress(psutil.NoSuchProcess, psutil.TimeoutExpired):
                     server.send_signal(shutdown)
                     server.wait(_STOP_TIMEOUT.total_seconds())
-        self._tether = None
+        self._supervisor = None
 
     def _create(self) -> None:
         for abandoned in self._folder.glob("postgres-new-*"):
@@ -116,7 +116,7 @@ class Cluster:
         account = (str(self._account.pw_uid), str(self._account.pw_gid))
         with self.log.open("ab") as log:
             return subprocess.Popen(
-                [sys.executable, "-I", tether.__file__, *account, self._programs / program, *arguments],
+                [sys.executable, "-I", supervisor.__file__, *account, self._programs / program, *arguments],
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,

@@ -130,11 +130,8 @@ def _speed(node: Node) -> int:
 
 def _timeout(node: Node) -> timedelta:
     try:
-        if (
-            timedelta()
-            < (timeout := parse_duration(node.text()) if node.text() else DEFAULT_REPLY_TIMEOUT)
-            <= LONGEST_TIMEOUT
-        ):
+        timeout = parse_duration(node.text()) if node.text() else DEFAULT_REPLY_TIMEOUT
+        if timedelta() < timeout <= LONGEST_TIMEOUT:
             return timeout
         node.error("This timeout is out of range.", "Give one of at most 10m.")
     except InvalidArgument as error:

@@ -423,7 +423,7 @@ class CancelJobRequest(_message.Message):
 
     JOB_ID_FIELD_NUMBER: _builtins.int
     job_id: _builtins.str
-    """If another job has taken its place, that one is cancelled."""
+    """If another job has replaced it, that one is cancelled."""
     def __init__(
         self,
         *,

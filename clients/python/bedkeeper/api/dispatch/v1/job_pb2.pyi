@@ -244,7 +244,7 @@ Global___Sighting: _TypeAlias = Sighting  # noqa: Y015
 
 @_typing.final
 class Job(_message.Message):
-    """One intent, bound for good to its executor and its payload."""
+    """One request to run something. Its executor and its payload never change."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -304,7 +304,7 @@ class Job(_message.Message):
     """
     cancelled_by: _builtins.str
     next_job_id: _builtins.str
-    """The job that goes on in this one's place: on another bed, or before or after an upgrade."""
+    """The job that replaces this one: on another bed, or before or after an upgrade."""
     exit_code: _builtins.int
     log_tail: _builtins.str
     """The end of the runner's output, as last read."""
@@ -441,7 +441,7 @@ class Order(_message.Message):
     LEFT_OUT_COUNT_FIELD_NUMBER: _builtins.int
     kind: Global___JobKind.ValueType
     build: _builtins.str
-    """The build that the seats must carry, or that an upgrade installs."""
+    """The build that the probed devices must carry, or that an upgrade installs."""
     bundle_digest: _builtins.str
     """From PutBundle."""
     rerun: _builtins.bool
@@ -600,7 +600,7 @@ class Attempt(_message.Message):
     """The probes passed in the gateway lease that the submit named."""
     outcome: Global___Outcome.ValueType
     stage: _builtins.str
-    """Of a refusal, in the gateway's word."""
+    """Of a refusal, as the gateway names it."""
     task_id: _builtins.str
     evidence: _builtins.str
     @_builtins.property
@@ -635,7 +635,7 @@ Global___Attempt: _TypeAlias = Attempt  # noqa: Y015
 
 @_typing.final
 class Reading(_message.Message):
-    """What one probe read on one seat."""
+    """An observation: what one probe read on one device."""
 
     DESCRIPTOR: _descriptor.Descriptor
 

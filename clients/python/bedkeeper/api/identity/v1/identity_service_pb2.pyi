@@ -100,7 +100,7 @@ Global___User: _TypeAlias = User  # noqa: Y015
 
 @_typing.final
 class Assignment(_message.Message):
-    """A list that can be told apart from "not given"."""
+    """Wraps a list, so that an empty one differs from "not given"."""
 
     DESCRIPTOR: _descriptor.Descriptor
 

@@ -320,7 +320,7 @@ class BookingNeed(_message.Message):
     bed: _builtins.str
     """The best match if empty."""
     allow_no_record: _builtins.bool
-    """Also take a bed whose build is not on record. A named bed needs no such leave."""
+    """Also take a bed whose build is not on record. A named bed needs no such permission."""
     allow_upgrade: _builtins.bool
     """Also take a bed that carries another build, or one whose build is not on record."""
     for_job: _builtins.bool
@@ -436,7 +436,7 @@ Global___Observation: _TypeAlias = Observation  # noqa: Y015
 
 @_typing.final
 class BedMatch(_message.Message):
-    """How one bed stands against a need."""
+    """How well one bed meets a need."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -473,7 +473,7 @@ class BedMatch(_message.Message):
     availability: Global___Availability.ValueType
     spare_devices: _builtins.int
     reason: _builtins.str
-    """Why the row stands where it does, in words."""
+    """Why the row has its rank, in words."""
     @_builtins.property
     def build(self) -> Global___BuildJudgement: ...
     @_builtins.property

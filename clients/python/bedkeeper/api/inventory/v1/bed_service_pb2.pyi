@@ -537,8 +537,8 @@ class RecordFindingsRequest(_message.Message):
     upgraded_to: _builtins.str
     """The attempt has succeeded in installing this on the devices in builds."""
     read_after: _builtins.int
-    """The observations_version from before the first probe. A reading is left out if a later one, an upgrade or a publish
-    has overtaken it.
+    """The observations_version from before the first probe. An observation is left out if a later one, an upgrade or a
+    publish has overtaken it.
     """
     @_builtins.property
     def builds(self) -> _containers.MessageMap[_builtins.str, _bed_pb2.Observation]:

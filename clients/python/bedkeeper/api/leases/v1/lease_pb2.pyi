@@ -236,7 +236,7 @@ class Lease(_message.Message):
     note: _builtins.str
     station: _builtins.str
     version: _builtins.int
-    """Rises with each event of this lease, so the newer of two copies can be told."""
+    """Rises with each event of this lease, so the newer of two copies can be identified."""
     policy: Global___HandOverPolicy.ValueType
     warning: _builtins.str
     """Set on a maintenance lease that overrides freezes and pins."""
@@ -315,7 +315,7 @@ Global___Lease: _TypeAlias = Lease  # noqa: Y015
 
 @_typing.final
 class Process(_message.Message):
-    """A process, told apart from any other that has or had its id."""
+    """Identifies a process, even if its pid is reused."""
 
     DESCRIPTOR: _descriptor.Descriptor
 

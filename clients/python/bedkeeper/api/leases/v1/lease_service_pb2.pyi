@@ -344,7 +344,7 @@ class ReclaimLeaseRequest(_message.Message):
     request_id: _builtins.str
     @_builtins.property
     def witness(self) -> _lease_pb2.Process:
-        """The process that looked."""
+        """The calling process, which found the holder gone."""
 
     def __init__(
         self,

@@ -198,9 +198,9 @@ class LeaseServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def WaitForLease(self, request, context):
-        """As AcquireLease, but queues if it must, and streams its place until the last message gives the lease. A lease that
+        """As AcquireLease, but queues if it must, and streams its position until the last message gives the lease. One that
         is granted after a wait is provisional, and lapses in 5 s unless confirmed. A maintenance request asks the holders
-        in its way to yield. A repeat with the same request_id or run_id keeps its place and its deadline; a waiter whose
+        in its way to yield. A repeat with the same request_id or run_id keeps its position and deadline; a waiter whose
         stream has been gone for 2 s is passed over until then.
         Reasons: as AcquireLease, at once if waiting cannot help and otherwise at the timeout.
         """
@@ -256,7 +256,7 @@ class LeaseServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Heartbeat(self, request, context):
-        """Makes a heartbeat lease last one TTL from now. It is not an event and leaves the tokens. The holder only.
+        """Makes a heartbeat lease last one TTL from now. It is not an event and changes no fencing token. The holder only.
         Reasons: NOT_FOUND, LEASE_EXPIRED, FENCING_STALE (forced out), LEASE_STATE_CONFLICT.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)

@@ -41,9 +41,9 @@ class LeaseServiceStub:
     Reasons: LEASE_UNAVAILABLE, UNDER_MAINTENANCE, ADDRESSES_EXHAUSTED, LEASE_TERM_EXCEEDED, ALTERNATIVES_UNKNOWN.
     """
     WaitForLease: _grpc.UnaryStreamMultiCallable[_lease_service_pb2.WaitForLeaseRequest, _lease_service_pb2.WaitForLeaseResponse]
-    """As AcquireLease, but queues if it must, and streams its place until the last message gives the lease. A lease that
+    """As AcquireLease, but queues if it must, and streams its position until the last message gives the lease. One that
     is granted after a wait is provisional, and lapses in 5 s unless confirmed. A maintenance request asks the holders
-    in its way to yield. A repeat with the same request_id or run_id keeps its place and its deadline; a waiter whose
+    in its way to yield. A repeat with the same request_id or run_id keeps its position and deadline; a waiter whose
     stream has been gone for 2 s is passed over until then.
     Reasons: as AcquireLease, at once if waiting cannot help and otherwise at the timeout.
     """
@@ -69,7 +69,7 @@ class LeaseServiceStub:
     Reasons: NOT_FOUND, LEASE_EXPIRED, FENCING_STALE (forced out), LEASE_TERM_EXCEEDED, LEASE_STATE_CONFLICT.
     """
     Heartbeat: _grpc.UnaryUnaryMultiCallable[_lease_service_pb2.HeartbeatRequest, _lease_service_pb2.HeartbeatResponse]
-    """Makes a heartbeat lease last one TTL from now. It is not an event and leaves the tokens. The holder only.
+    """Makes a heartbeat lease last one TTL from now. It is not an event and changes no fencing token. The holder only.
     Reasons: NOT_FOUND, LEASE_EXPIRED, FENCING_STALE (forced out), LEASE_STATE_CONFLICT.
     """
     YieldLease: _grpc.UnaryUnaryMultiCallable[_lease_service_pb2.YieldLeaseRequest, _lease_service_pb2.YieldLeaseResponse]
@@ -161,9 +161,9 @@ class LeaseServiceAsyncStub(LeaseServiceStub):
     Reasons: LEASE_UNAVAILABLE, UNDER_MAINTENANCE, ADDRESSES_EXHAUSTED, LEASE_TERM_EXCEEDED, ALTERNATIVES_UNKNOWN.
     """
     WaitForLease: _aio.UnaryStreamMultiCallable[_lease_service_pb2.WaitForLeaseRequest, _lease_service_pb2.WaitForLeaseResponse]  # type: ignore[assignment]
-    """As AcquireLease, but queues if it must, and streams its place until the last message gives the lease. A lease that
+    """As AcquireLease, but queues if it must, and streams its position until the last message gives the lease. One that
     is granted after a wait is provisional, and lapses in 5 s unless confirmed. A maintenance request asks the holders
-    in its way to yield. A repeat with the same request_id or run_id keeps its place and its deadline; a waiter whose
+    in its way to yield. A repeat with the same request_id or run_id keeps its position and deadline; a waiter whose
     stream has been gone for 2 s is passed over until then.
     Reasons: as AcquireLease, at once if waiting cannot help and otherwise at the timeout.
     """
@@ -189,7 +189,7 @@ class LeaseServiceAsyncStub(LeaseServiceStub):
     Reasons: NOT_FOUND, LEASE_EXPIRED, FENCING_STALE (forced out), LEASE_TERM_EXCEEDED, LEASE_STATE_CONFLICT.
     """
     Heartbeat: _aio.UnaryUnaryMultiCallable[_lease_service_pb2.HeartbeatRequest, _lease_service_pb2.HeartbeatResponse]  # type: ignore[assignment]
-    """Makes a heartbeat lease last one TTL from now. It is not an event and leaves the tokens. The holder only.
+    """Makes a heartbeat lease last one TTL from now. It is not an event and changes no fencing token. The holder only.
     Reasons: NOT_FOUND, LEASE_EXPIRED, FENCING_STALE (forced out), LEASE_STATE_CONFLICT.
     """
     YieldLease: _aio.UnaryUnaryMultiCallable[_lease_service_pb2.YieldLeaseRequest, _lease_service_pb2.YieldLeaseResponse]  # type: ignore[assignment]
@@ -290,9 +290,9 @@ class LeaseServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _lease_service_pb2.WaitForLeaseRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_lease_service_pb2.WaitForLeaseResponse], _abc.AsyncIterator[_lease_service_pb2.WaitForLeaseResponse]]:
-        """As AcquireLease, but queues if it must, and streams its place until the last message gives the lease. A lease that
+        """As AcquireLease, but queues if it must, and streams its position until the last message gives the lease. One that
         is granted after a wait is provisional, and lapses in 5 s unless confirmed. A maintenance request asks the holders
-        in its way to yield. A repeat with the same request_id or run_id keeps its place and its deadline; a waiter whose
+        in its way to yield. A repeat with the same request_id or run_id keeps its position and deadline; a waiter whose
         stream has been gone for 2 s is passed over until then.
         Reasons: as AcquireLease, at once if waiting cannot help and otherwise at the timeout.
         """
@@ -360,7 +360,7 @@ class LeaseServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _lease_service_pb2.HeartbeatRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_lease_service_pb2.HeartbeatResponse, _abc.Awaitable[_lease_service_pb2.HeartbeatResponse]]:
-        """Makes a heartbeat lease last one TTL from now. It is not an event and leaves the tokens. The holder only.
+        """Makes a heartbeat lease last one TTL from now. It is not an event and changes no fencing token. The holder only.
         Reasons: NOT_FOUND, LEASE_EXPIRED, FENCING_STALE (forced out), LEASE_STATE_CONFLICT.
         """
 

@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class OrchestratorServiceStub:
-    """The one door to beds, and the one address that a client is given.
+    """The only entry point for booking beds, and the only address that a client is given.
     errors.proto lists the reasons that any RPC may give.
     """
 
@@ -89,7 +89,7 @@ class OrchestratorServiceStub:
 
 
 class OrchestratorServiceServicer:
-    """The one door to beds, and the one address that a client is given.
+    """The only entry point for booking beds, and the only address that a client is given.
     errors.proto lists the reasons that any RPC may give.
     """
 
@@ -112,8 +112,8 @@ class OrchestratorServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def FollowRun(self, request, context):
-        """StartRun, with news of its place while it waits. The last message is the answer. A repeat with the same request_id
-        keeps the place and the deadline.
+        """StartRun, which streams its queue position while it waits. The last message is the answer. A repeat with the same
+        request_id keeps the position and the deadline.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -238,7 +238,7 @@ def add_OrchestratorServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class OrchestratorService:
-    """The one door to beds, and the one address that a client is given.
+    """The only entry point for booking beds, and the only address that a client is given.
     errors.proto lists the reasons that any RPC may give.
     """
 

@@ -27,7 +27,7 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class OrchestratorServiceStub:
-    """The one door to beds, and the one address that a client is given.
+    """The only entry point for booking beds, and the only address that a client is given.
     errors.proto lists the reasons that any RPC may give.
     """
 
@@ -45,8 +45,8 @@ class OrchestratorServiceStub:
     UNDECLARED_LEASE, UNDER_MAINTENANCE, MANIFEST_CHANGED, KEY_FROZEN, JOB_CONFLICT.
     """
     FollowRun: _grpc.UnaryStreamMultiCallable[_orchestrator_service_pb2.FollowRunRequest, _orchestrator_service_pb2.FollowRunResponse]
-    """StartRun, with news of its place while it waits. The last message is the answer. A repeat with the same request_id
-    keeps the place and the deadline.
+    """StartRun, which streams its queue position while it waits. The last message is the answer. A repeat with the same
+    request_id keeps the position and the deadline.
     """
     RecheckRun: _grpc.UnaryUnaryMultiCallable[_orchestrator_service_pb2.RecheckRunRequest, _orchestrator_service_pb2.RecheckRunResponse]
     """Says what a booking run's keys stand for in the current manifest, as a holder needs to know when it resumes after
@@ -78,7 +78,7 @@ class OrchestratorServiceStub:
 
 @_typing.type_check_only
 class OrchestratorServiceAsyncStub(OrchestratorServiceStub):
-    """The one door to beds, and the one address that a client is given.
+    """The only entry point for booking beds, and the only address that a client is given.
     errors.proto lists the reasons that any RPC may give.
     """
 
@@ -93,8 +93,8 @@ class OrchestratorServiceAsyncStub(OrchestratorServiceStub):
     UNDECLARED_LEASE, UNDER_MAINTENANCE, MANIFEST_CHANGED, KEY_FROZEN, JOB_CONFLICT.
     """
     FollowRun: _aio.UnaryStreamMultiCallable[_orchestrator_service_pb2.FollowRunRequest, _orchestrator_service_pb2.FollowRunResponse]  # type: ignore[assignment]
-    """StartRun, with news of its place while it waits. The last message is the answer. A repeat with the same request_id
-    keeps the place and the deadline.
+    """StartRun, which streams its queue position while it waits. The last message is the answer. A repeat with the same
+    request_id keeps the position and the deadline.
     """
     RecheckRun: _aio.UnaryUnaryMultiCallable[_orchestrator_service_pb2.RecheckRunRequest, _orchestrator_service_pb2.RecheckRunResponse]  # type: ignore[assignment]
     """Says what a booking run's keys stand for in the current manifest, as a holder needs to know when it resumes after
@@ -125,7 +125,7 @@ class OrchestratorServiceAsyncStub(OrchestratorServiceStub):
     """
 
 class OrchestratorServiceServicer(metaclass=_abc_1.ABCMeta):
-    """The one door to beds, and the one address that a client is given.
+    """The only entry point for booking beds, and the only address that a client is given.
     errors.proto lists the reasons that any RPC may give.
     """
 
@@ -156,8 +156,8 @@ class OrchestratorServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _orchestrator_service_pb2.FollowRunRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_orchestrator_service_pb2.FollowRunResponse], _abc.AsyncIterator[_orchestrator_service_pb2.FollowRunResponse]]:
-        """StartRun, with news of its place while it waits. The last message is the answer. A repeat with the same request_id
-        keeps the place and the deadline.
+        """StartRun, which streams its queue position while it waits. The last message is the answer. A repeat with the same
+        request_id keeps the position and the deadline.
         """
 
     @_abc_1.abstractmethod

@@ -408,7 +408,7 @@ class Context(_message.Message):
     granted_manifest_digest: _builtins.str
     """For a grant that came after a wait, the manifest that was current then. The result follows this one."""
     observations_version: _builtins.int
-    """These go with the two digests."""
+    """The observations versions that go with the two manifest digests."""
     granted_observations_version: _builtins.int
     @_builtins.property
     def key_states(self) -> _containers.RepeatedCompositeFieldContainer[_lease_pb2.KeyState]:

@@ -1,4 +1,4 @@
-"""The benchmarks in which Bedkeeper takes turns with a peer, or with itself at another size."""
+"""The benchmarks that compare Bedkeeper with a peer, or with itself at another size."""
 
 import asyncio
 import statistics
@@ -9,7 +9,18 @@ from functools import partial
 from typing import TypeAlias
 
 from benchmarks.lab import Lab
-from benchmarks.load import CLIENTS, KEYS, Cycle, Pace, Take, alternating, judge, latency_ms, show, throughput
+from benchmarks.load import (
+    CLIENTS,
+    KEYS,
+    AcquireLock,
+    Cycle,
+    Timing,
+    alternating,
+    check_target,
+    latency_ms,
+    show,
+    throughput,
+)
 from benchmarks.peers import Etcd, Floor, Labgrid
 
 _Release: TypeAlias = Callable[[], Awaitable[object]]
@@ -19,36 +30,41 @@ _RATE = "cycles/s"
 _SETTLE_S = 0.2
 
 
-async def _crowd(make: Callable[[], Awaitable[Cycle]], pace: Pace) -> Callable[[], Awaitable[float]]:
-    return partial(throughput, [await make() for _ in range(CLIENTS)], pace.seconds)
+async def _concurrent_clients(make: Callable[[], Awaitable[Cycle]], timing: Timing) -> Callable[[], Awaitable[float]]:
+    return partial(throughput, [await make() for _ in range(CLIENTS)], timing.seconds)
 
 
-async def keys(stack: AsyncExitStack, pace: Pace) -> None:
+async def keys(stack: AsyncExitStack, timing: Timing) -> None:
     """Acquire and release one key: 32 clients, 1,000 keys"""
     lab, labgrid = await Lab.start(stack, 0), Labgrid(stack)
     await labgrid.add_places()
-    rivals: dict[str, Callable[[], Awaitable[Cycle]]] = {
+    contenders: dict[str, Callable[[], Awaitable[Cycle]]] = {
         "Bedkeeper": lab.by_name,
         "floor": partial(Floor(stack, lab.hub.database_url).cycle, "Acquire", "Release"),
         "labgrid": labgrid.by_name,
         "etcd": Etcd(stack).by_name,
     }
-    rates = await alternating({name: await _crowd(make, pace) for name, make in rivals.items()}, pace, _RATE)
-    judge("times labgrid", rates["Bedkeeper"] / rates["labgrid"], least=4)
-    judge("times the floor", rates["Bedkeeper"] / rates["floor"], least=0.7)
-    judge("times etcd", rates["Bedkeeper"] / rates["etcd"])
+    rates = await alternating(
+        {name: await _concurrent_clients(make, timing) for name, make in contenders.items()}, timing, _RATE
+    )
+    check_target("times labgrid", rates["Bedkeeper"] / rates["labgrid"], least=4)
+    check_target("times the floor", rates["Bedkeeper"] / rates["floor"], least=0.7)
+    check_target("times etcd", rates["Bedkeeper"] / rates["etcd"])
 
 
-async def booking(stack: AsyncExitStack, pace: Pace) -> None:
+async def booking(stack: AsyncExitStack, timing: Timing) -> None:
     """Book by build and release through StartRun: 32 clients, 1,000 beds"""
     lab, labgrid = await Lab.start(stack, KEYS), Labgrid(stack)
     await labgrid.add_places()
-    rivals = {"Bedkeeper": await _crowd(lab.by_build, pace), "labgrid": await _crowd(labgrid.by_description, pace)}
-    rates = await alternating(rivals, pace, _RATE)
-    judge("times labgrid", rates["Bedkeeper"] / rates["labgrid"], least=2)
+    contenders = {
+        "Bedkeeper": await _concurrent_clients(lab.by_build, timing),
+        "labgrid": await _concurrent_clients(labgrid.by_description, timing),
+    }
+    rates = await alternating(contenders, timing, _RATE)
+    check_target("times labgrid", rates["Bedkeeper"] / rates["labgrid"], least=2)
 
 
-async def scale(stack: AsyncExitStack, pace: Pace) -> None:
+async def scale(stack: AsyncExitStack, timing: Timing) -> None:
     """The same booking in a small lab and in a large one"""
     small, large, full = [await Lab.start(stack, beds) for beds in (100, 10_000, 10_000)]
 
@@ -59,35 +75,37 @@ async def scale(stack: AsyncExitStack, pace: Pace) -> None:
     # The best 9,000, so that each booking has to get past them all.
     await asyncio.gather(*[hold(await full.by_build(releases=False), 300) for _ in range(30)])
     labs = {"100 beds": small, "10,000 beds": large, "10,000 beds, 90% held": full}
-    rates = await alternating({name: await _crowd(lab.by_build, pace) for name, lab in labs.items()}, pace, _RATE)
-    judge("cost with 10,000", rates["100 beds"] / rates["10,000 beds"], most=1.5)
-    judge("cost with 90% held", rates["100 beds"] / rates["10,000 beds, 90% held"], most=3)
+    rates = await alternating(
+        {name: await _concurrent_clients(lab.by_build, timing) for name, lab in labs.items()}, timing, _RATE
+    )
+    check_target("cost with 10,000", rates["100 beds"] / rates["10,000 beds"], most=1.5)
+    check_target("cost with 90% held", rates["100 beds"] / rates["10,000 beds, 90% held"], most=3)
 
 
-async def hand_over(stack: AsyncExitStack, pace: Pace) -> None:
+async def hand_over(stack: AsyncExitStack, timing: Timing) -> None:
     """From sending a release until the next waiter has its grant"""
     systems: dict[str, Lab | Etcd] = {"Bedkeeper": await Lab.start(stack, 0), "etcd": Etcd(stack)}
     for waiters, most in ((1, 3), (500, None)):
         async with AsyncExitStack() as lines:
-            rivals, formed = {}, {}
+            contenders, formed = {}, {}
             for name, system in systems.items():
-                line = formed[name] = _Line([await system.lock(f"line-{waiters}") for _ in range(waiters + 1)])
+                line = formed[name] = _LockQueue([await system.lock(f"line-{waiters}") for _ in range(waiters + 1)])
                 lines.callback(line.stop)
                 await line.form()
-                rivals[f"{name}, {waiters} waiting"] = partial(line.hand_over_ms, pace.seconds)
-            ours, theirs = (await alternating(rivals, pace, "ms")).values()
-        judge("times etcd", ours / theirs, most=most)
+                contenders[f"{name}, {waiters} waiting"] = partial(line.hand_over_ms, timing.seconds)
+            ours, theirs = (await alternating(contenders, timing, "ms")).values()
+        check_target("times etcd", ours / theirs, most=most)
         usable = 1000 * statistics.median(formed["Bedkeeper"].until_usable)
         show("Bedkeeper, until it is confirmed and usable", usable, f"ms, {usable / theirs:.1f} times etcd")
 
 
-class _Line:
+class _LockQueue:
     """Clients who each want one lock, and queue for it again once they have released it."""
 
-    def __init__(self, takers: Sequence[Take]) -> None:
+    def __init__(self, takers: Sequence[AcquireLock]) -> None:
         self._takers = takers
         self.until_usable: list[float] = []
-        self._grants: asyncio.Queue[tuple[float, float, Take, _Release]] = asyncio.Queue()
+        self._grants: asyncio.Queue[tuple[float, float, AcquireLock, _Release]] = asyncio.Queue()
         self._waiting: set[asyncio.Task[None]] = set()
 
     async def form(self) -> None:
@@ -114,23 +132,23 @@ class _Line:
         for task in self._waiting:
             task.cancel()
 
-    def _join(self, take: Take) -> None:
+    def _join(self, take: AcquireLock) -> None:
         async def wait() -> None:
-            heard_at, release = await take()
-            self._grants.put_nowait((heard_at, time.perf_counter(), take, release))
+            granted_at, release = await take()
+            self._grants.put_nowait((granted_at, time.perf_counter(), take, release))
 
         self._waiting.add(task := asyncio.create_task(wait()))
         task.add_done_callback(self._waiting.discard)
 
 
-async def fence(stack: AsyncExitStack, pace: Pace) -> None:
+async def fence(stack: AsyncExitStack, timing: Timing) -> None:
     """A fence check, one at a time"""
     lab = await Lab.start(stack, 0)
     floor = Floor(stack, lab.hub.database_url)
     await (await floor.cycle("Acquire"))(0)
-    rivals = {"Bedkeeper": await lab.fence_check(), "an empty call and one SELECT": await floor.cycle("Read")}
+    contenders = {"Bedkeeper": await lab.fence_check(), "an empty call and one SELECT": await floor.cycle("Read")}
     times = await alternating(
-        {name: partial(latency_ms, each, pace.seconds) for name, each in rivals.items()}, pace, "ms"
+        {name: partial(latency_ms, each, timing.seconds) for name, each in contenders.items()}, timing, "ms"
     )
     ours, theirs = times.values()
-    judge("times the floor", ours / theirs, most=1.5)
+    check_target("times the floor", ours / theirs, most=1.5)

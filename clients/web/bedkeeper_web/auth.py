@@ -1,4 +1,4 @@
-"""Who is visiting. The board keeps no session: the token is in a cookie, and the services check it at each call."""
+"""Sign-in and CSRF checks. There is no session: the token is in a cookie, and the services check it at each call."""
 
 import hmac
 from collections.abc import Callable, Mapping
@@ -25,7 +25,7 @@ class CrossSite(Exception):
 
 
 @dataclass
-class Visit:
+class UserRequest:
     request: Request
     token: str
     lab: Client
@@ -55,7 +55,7 @@ def token_in(request: Request) -> str:
     return token
 
 
-def remember(token: str, request: Request, response: Response) -> None:
+def set_token_cookie(token: str, request: Request, response: Response) -> None:
     """An empty token signs out."""
     response.set_cookie(
         _cookie_name(request),
@@ -67,18 +67,18 @@ def remember(token: str, request: Request, response: Response) -> None:
     )
 
 
-def seal_of(token: str) -> str:
-    """Goes into each form. Another site can make a browser send the cookie, but cannot work this out."""
+def csrf_token_of(token: str) -> str:
+    """The "seal" field of each form. Another site can make a browser send the cookie, but cannot compute this."""
     return hmac.new(token.encode(), b"board form", "sha256").hexdigest()
 
 
-def require_seal(token: str, fields: Mapping[str, str]) -> None:
-    if not hmac.compare_digest(fields.get("seal", "").encode(), seal_of(token).encode()):
+def require_csrf_token(token: str, fields: Mapping[str, str]) -> None:
+    if not hmac.compare_digest(fields.get("seal", "").encode(), csrf_token_of(token).encode()):
         raise CrossSite
 
 
 def require_own_origin(request: Request) -> None:
-    """Also guards the sign-in form, which has no seal yet. Browsers send Sec-Fetch-Site only to secure origins."""
+    """Also guards the sign-in form, which has no CSRF token. Browsers send Sec-Fetch-Site only to secure origins."""
     if site := request.headers.get("sec-fetch-site"):
         is_own = site == "same-origin"
     else:

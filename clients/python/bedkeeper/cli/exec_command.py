@@ -39,7 +39,7 @@ def execute(
     param: Parameters = None,
 ) -> None:
     """Hold a bed for as long as a command runs: exec [OPTIONS] [BED] -- COMMAND..."""
-    from bedkeeper.cli.guarded_command import guarded
+    from bedkeeper.cli.guarded_command import start_guardian
     from bedkeeper.contexts import exports
 
     command, parameters = context.meta["after_dashes"], parameters_of(param)
@@ -50,35 +50,37 @@ def execute(
         raise typer.Exit(_NOT_FOUND)
     exit_on_termination()
     with (
-        guarded() as guardian,
+        start_guardian() as guardian,
         tempfile.TemporaryDirectory(prefix="bedkeeper-") as folder,
         connected() as lab,
         lab.hold(flags.bed, ttl=ttl, preempt=not no_preempt, pid=guardian.pid, **flags.options) as bed,
     ):
         bed.parameters = parameters
         warn(f"bedkeeper: holding {bed.bed}, lease {bed.lease_id}. {bed.lease.warning}".rstrip())
-        code, error = guardian.run(command, exports(bed, Path(folder, "context.json")), bed, _Narrator(bed).tell)
+        code, error = guardian.run(
+            command, exports(bed, Path(folder, "context.json")), bed, _MaintenancePrinter(bed).print_changes
+        )
     if error:
         warn(f"bedkeeper: {command[0]}: {error}.")
     raise typer.Exit(code)
 
 
-class _Narrator:
+class _MaintenancePrinter:
     """Says what maintenance is doing to the lease, since the command may not."""
 
     def __init__(self, bed: "HeldBed") -> None:
         self._bed = bed
-        self._told = (False, False)
+        self._printed = (False, False)
 
-    def tell(self) -> None:
+    def print_changes(self) -> None:
         lease = self._bed.lease
         asked, suspended = state = lease.HasField("hand_over"), lease.state == LEASE_STATE_SUSPENDED
-        if state == self._told or self._bed.lost:
+        if state == self._printed or self._bed.lost:
             return
-        self._told = state
+        self._printed = state
         if asked:
             stops = f" The command is stopped at {when(lease.hand_over.yield_by)} unless it yields."
-            news = f"{lease.hand_over.maintainer} is waiting to maintain {lease.label}."
-            warn(f"bedkeeper: {news}{stops if lease.policy == HAND_OVER_POLICY_PREEMPT else ''}")
+            message = f"{lease.hand_over.maintainer} is waiting to maintain {lease.label}."
+            warn(f"bedkeeper: {message}{stops if lease.policy == HAND_OVER_POLICY_PREEMPT else ''}")
         else:
             warn(f"bedkeeper: {lease.label} is {'yielded to maintenance' if suspended else 'yours again'}.")

@@ -1,4 +1,4 @@
-"""Runs a PostgreSQL program, and stops it when standard input closes or on SIGTERM: `tether.py UID GID COMMAND...`.
+"""Runs a PostgreSQL program, and stops it when standard input closes or on SIGTERM: `supervisor.py UID GID COMMAND...`.
 
 Standard input is a pipe from the launcher, which the kernel closes however the launcher ends, `kill -9` included.
 """

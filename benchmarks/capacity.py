@@ -1,4 +1,4 @@
-"""The benchmarks of what a lab can bear: many holders, a large manifest, and the memory for them."""
+"""The benchmarks of a lab's capacity: many holders, a large manifest, and the memory for them."""
 
 import asyncio
 import statistics
@@ -16,14 +16,14 @@ from bedkeeper.api.leases.v1 import lease_service_pb2 as api
 from bedkeeper.api.leases.v1.lease_pb2 import TERM_HEARTBEAT, KeySet, Tenure
 from bedkeeper.contract.timestamps import to_duration
 from benchmarks.lab import Lab, manifest
-from benchmarks.load import CLIENTS, KEYS, Call, Pace, judge, latency_ms, show, throughput
+from benchmarks.load import CLIENTS, KEYS, Call, Timing, check_target, latency_ms, show, throughput
 
 _HOLDERS, _HOLDERS_PER_CONNECTION = 2000, 10
 _TTL_S, _BEAT_EVERY_S, _TRUSTED_S = 30, 10, 27
 _MB = 1_000_000
 
 
-async def heartbeats(stack: AsyncExitStack, pace: Pace) -> None:
+async def heartbeats(stack: AsyncExitStack, timing: Timing) -> None:
     """2,000 holders, each with a 30 s TTL and a watch as the client has, beside 32 clients who book without a pause"""
     lab, tally = await Lab.start(stack, KEYS), Counter[str]()
     delays: list[float] = []
@@ -31,8 +31,8 @@ async def heartbeats(stack: AsyncExitStack, pace: Pace) -> None:
     async def hold(calls: dict[str, Call], number: int) -> None:
         await asyncio.sleep(_BEAT_EVERY_S * number / _HOLDERS)
         tenure, sent_at = Tenure(term=TERM_HEARTBEAT, ttl=to_duration(timedelta(seconds=_TTL_S))), time.monotonic()
-        wish = api.AcquireLeaseRequest(keys=KeySet(keys=[f"lock/{number}"]), tenure=tenure)
-        lease_id = (await calls["AcquireLease"](wish)).lease.lease_id
+        request = api.AcquireLeaseRequest(keys=KeySet(keys=[f"lock/{number}"]), tenure=tenure)
+        lease_id = (await calls["AcquireLease"](request)).lease.lease_id
         watch: Any = calls["WatchEvents"](api.WatchEventsRequest(lease_id=lease_id))
         await watch.read()
         try:
@@ -52,7 +52,7 @@ async def heartbeats(stack: AsyncExitStack, pace: Pace) -> None:
     bookers, rates, sizes = [await lab.by_build() for _ in range(CLIENTS)], [], []
     await asyncio.sleep(_BEAT_EVERY_S)
     for _ in range(5):
-        rates.append(await throughput(bookers, pace.soak_seconds / 5))
+        rates.append(await throughput(bookers, timing.soak_seconds / 5))
         # Without mapped files, whose pages the kernel may drop and so hide a leak.
         sizes.append({each.name: _mb(lab, each.name, "RssAnon", "VmSwap") for each in lab.hub.processes})
     live = await asyncio.to_thread(lambda: len(list(lab.admin.leases.live(key_prefix="lock/"))))
@@ -67,24 +67,24 @@ async def heartbeats(stack: AsyncExitStack, pace: Pace) -> None:
         ", ".join(f"{s['leases']:.1f}" for s in sizes[1:]) + " MB",
     )
     show("the lease service's most resident memory", _peak_mb(lab, "leases"), "MB")
-    judge("holders lost", max(_HOLDERS - live, tally.total()), most=0)
-    judge(
+    check_target("holders lost", max(_HOLDERS - live, tally.total()), most=0)
+    check_target(
         "most growth after the first fifth, MB", max(sizes[-1][name] - size for name, size in sizes[0].items()), most=5
     )
 
 
-async def publishing(_: AsyncExitStack, pace: Pace) -> None:
+async def publishing(_: AsyncExitStack, timing: Timing) -> None:
     """Publishing a manifest, each time in a new lab, while another client lists the documents"""
     figures: dict[int, list[tuple[float, float, float]]] = {KEYS: [], 10 * KEYS: []}
-    for _round in range(min(pace.rounds, 3)):
+    for _round in range(min(timing.rounds, 3)):
         for beds, rounds in figures.items():
             async with AsyncExitStack() as stack:
                 rounds.append(await _publish(await Lab.start(stack, 0), manifest(beds)))
     small, large = ([statistics.median(each) for each in zip(*rounds, strict=True)] for rounds in figures.values())
     for beds, (seconds, growth, slowest) in zip(figures, (small, large), strict=True):
         show(f"{beds:,} beds", seconds, f"s, {growth:.0f} MB more at the peak; the slowest other call {slowest:.0f} ms")
-    judge("times the time", large[0] / small[0], most=12)
-    judge("times the memory", large[1] / small[1], most=12)
+    check_target("times the time", large[0] / small[0], most=12)
+    check_target("times the memory", large[1] / small[1], most=12)
 
 
 async def _publish(lab: Lab, content: bytes) -> tuple[float, float, float]:
@@ -107,13 +107,13 @@ async def _publish(lab: Lab, content: bytes) -> tuple[float, float, float]:
     return task.result(), _peak_mb(lab, "inventory") - before, slowest
 
 
-async def memory(stack: AsyncExitStack, pace: Pace) -> None:
+async def memory(stack: AsyncExitStack, timing: Timing) -> None:
     """With 1,000 beds, half of them held: the board, and each process's most resident memory after a booking load"""
     lab = await Lab.start(stack, KEYS, board=True)
     book = await lab.by_build(releases=False)
     for _ in range(KEYS // 2):
         await book(0)
-    await throughput([await lab.by_build() for _ in range(CLIENTS)], pace.seconds * pace.rounds)
+    await throughput([await lab.by_build() for _ in range(CLIENTS)], timing.seconds * timing.rounds)
     cookies = {f"bedkeeper-{lab.hub.ports['board']}": lab.token}
     async with httpx2.AsyncClient(base_url=lab.hub.board_url, cookies=cookies, trust_env=False) as browser:
 
@@ -121,12 +121,12 @@ async def memory(stack: AsyncExitStack, pace: Pace) -> None:
             page = await browser.get(path, headers={"If-None-Match": tag})
             return (page if page.status_code == httpx2.codes.NOT_MODIFIED else page.raise_for_status()).headers["ETag"]
 
-        show("the board's page of all beds", await latency_ms(lambda _: load("/"), pace.seconds), "ms")
-        show("a bed's page", await latency_ms(lambda _: load("/bed?name=bed-00000"), pace.seconds), "ms")
+        show("the board's page of all beds", await latency_ms(lambda _: load("/"), timing.seconds), "ms")
+        show("a bed's page", await latency_ms(lambda _: load("/bed?name=bed-00000"), timing.seconds), "ms")
         tag = await load("/")
         show("a refresh with nothing new", await latency_ms(lambda _: load("/", tag), 1), "ms")
     for process in lab.hub.processes:
-        judge(f"{process.name}, MB", _peak_mb(lab, process.name), most=150)
+        check_target(f"{process.name}, MB", _peak_mb(lab, process.name), most=150)
 
 
 def _peak_mb(lab: Lab, service: str) -> float:
