@@ -15,7 +15,7 @@ from typing import Any
 
 import psutil
 
-from bedkeeper.holding.process_tree import adopt_orphans, die_with_parent, exit_code, stop_descendants
+from bedkeeper.holding.process_tree import CANNOT_RUN, adopt_orphans, die_with_parent, exit_code, stop_descendants
 from bedkeeper_common.durable_files import write_durably
 from bedkeeper_gateway.state_directory import Layout, TaskFiles
 from bedkeeper_gateway.tasks.isolation import CannotIsolate, Identity, Sandbox, sandbox_for
@@ -23,7 +23,6 @@ from bedkeeper_gateway.tasks.orders import Order, RunState, Status
 from bedkeeper_gateway.tasks.reports import read_report
 
 _LOOK_EVERY_S = 0.05
-_CANNOT_RUN = 126
 
 
 def run(layout: Layout, task_id: str, bed_lock: int) -> None:
@@ -92,7 +91,7 @@ def _supervise(order: Order, files: TaskFiles, sandbox: Sandbox, options: dict[s
         command = sandbox.start(order.command, order.env, prepare, process_group=0, **options)
     except OSError as error:
         print(f"Cannot run {order.command[0]}: {error.strerror}.", flush=True)
-        return Status(RunState.DONE, _CANNOT_RUN)
+        return Status(RunState.DONE, CANNOT_RUN)
     while (code := exit_code(command)) is None:
         is_cancelled = files.cancel_request.exists()
         if is_cancelled or time.monotonic() >= deadline:

@@ -23,7 +23,7 @@ def board(compose):
 
 
 @pytest.fixture
-async def user_request(compose, board, browser):
+async def visit(compose, board, browser):
     """Opens a page as someone. No page may ask another host for anything, raise an error or break its policy."""
     contexts, trouble = [], []
 

@@ -31,8 +31,8 @@ async def says(page, *texts):
         await expect(page.locator("main")).to_contain_text(text)
 
 
-async def test_the_board_follows_the_lab_and_a_search_books_the_best_match(compose, user_request):
-    page, waiter = await user_request(compose.alice), await user_request(compose.mia, "/bed?name=bed-c")
+async def test_the_board_follows_the_lab_and_a_search_books_the_best_match(compose, visit):
+    page, waiter = await visit(compose.alice), await visit(compose.mia, "/bed?name=bed-c")
     await expect(row(page, "bed-c")).to_contain_text("free")
     await page.get_by_label("Labels").fill("half typed")
     await row(page, "bed-c").get_by_role("link").focus()
@@ -57,8 +57,8 @@ async def test_the_board_follows_the_lab_and_a_search_books_the_best_match(compo
     await says(page, "It is yours", "lb0, client0, 192.0.2.13, 192.0.2.14")
 
 
-async def test_a_booking_is_made_extended_and_transferred_by_keyboard_alone(compose, user_request):
-    page = await user_request(compose.alice)
+async def test_a_booking_is_made_extended_and_transferred_by_keyboard_alone(compose, visit):
+    page = await visit(compose.alice)
 
     async def tab_to(target):
         for _ in range(40):
@@ -91,17 +91,17 @@ async def test_a_booking_is_made_extended_and_transferred_by_keyboard_alone(comp
     await says(page, "bob\u2019s lease")
     await expect(page.get_by_role("button")).to_have_text(["Sign out", "Book"])
 
-    page = await user_request(compose.bob, "/bed?name=bed-a")
+    page = await visit(compose.bob, "/bed?name=bed-a")
     await enter(page.get_by_role("button", name="Release"))
     await says(page, "The lease has ended", "released by bob")
     await enter(page.get_by_role("button", name="Sign out"))
     await says(page, "Sign in")
 
 
-async def test_maintenance_waits_and_an_admin_forces_freezes_and_thaws_with_reasons(compose, user_request):
+async def test_maintenance_waits_and_an_admin_forces_freezes_and_thaws_with_reasons(compose, visit):
     mia, admin = (
-        await user_request(compose.mia, "/bed?name=bed-b"),
-        await user_request(compose.admin, "/bed?name=bed-b"),
+        await visit(compose.mia, "/bed?name=bed-b"),
+        await visit(compose.admin, "/bed?name=bed-b"),
     )
     with compose.alice.client() as alice:
         booking = alice.book("bed-b")
@@ -123,11 +123,11 @@ async def test_maintenance_waits_and_an_admin_forces_freezes_and_thaws_with_reas
         assert [event.reason for event in alice.leases.history(key_prefix="bed/bed-b/")][:2] == ["aired", "smoke"]
 
 
-async def test_a_job_shows_its_verdicts_and_evidence_as_text_and_an_admin_disposes_of_an_unknown(compose, user_request):
+async def test_a_job_shows_its_verdicts_and_evidence_as_text_and_an_admin_disposes_of_an_unknown(compose, visit):
     suite = f"import pytest\n@pytest.mark.parametrize('x', [{MARKUP!r}])\ndef test_it(x):\n    print(x)\n    assert 0"
     with compose.alice.client() as alice:
         job = alice.jobs.wait(alice.jobs.submit(zipped({"test_it.py": suite}), "bed-a"))
-    page = await user_request(compose.alice, "/bed?name=bed-a")
+    page = await visit(compose.alice, "/bed?name=bed-a")
     await page.get_by_role("link", name=job.job_id[:8]).click()
     await says(page, "It ran: 1 fail", f"test_it[{MARKUP}]", *(step.summary for step in job.steps))
     for link, text in ((job.cases[0].evidence[:12], '"result": "FAIL"'), ("Each case", MARKUP)):
@@ -140,17 +140,17 @@ async def test_a_job_shows_its_verdicts_and_evidence_as_text_and_an_admin_dispos
     assert hashlib.sha256(await raw.body()).hexdigest() == job.cases[0].evidence
 
     job = unknown_job(compose)
-    page = await user_request(compose.bob)
+    page = await visit(compose.bob)
     assert (await page.goto(f"/job?id={job.job_id}")).status == 403
-    page = await user_request(compose.admin, "/bed?name=bed-a")
+    page = await visit(compose.admin, "/bed?name=bed-a")
     await page.get_by_role("link", name="the unknown job").click()
     await says(page, "Unknown for", "no verdict")
     await send(page, "Dispose", reason="nobody touched it")
     await says(page, "admin disposed of it", "Thawed bed-a")
 
 
-async def test_drift_odd_names_and_a_thousand_beds(compose, user_request):
-    page, lb0 = await user_request(compose.admin), compose.gateway.bed.device("lb0")
+async def test_drift_odd_names_and_a_thousand_beds(compose, visit):
+    page, lb0 = await visit(compose.admin), compose.gateway.bed.device("lb0")
     with compose.admin.client() as admin:
         usual = admin.documents.get("beds").content
         try:
@@ -164,7 +164,7 @@ async def test_drift_odd_names_and_a_thousand_beds(compose, user_request):
             devices.edit(lb0, install="waits")
             upgrade = admin.jobs.upgrade("bed-a", build="Edge_10_6_2")
             await expect(row(page, "bed-a")).to_contain_text("unknown")
-            await says(await user_request(compose.admin, "/bed?name=bed-a"), "build unknown")
+            await says(await visit(compose.admin, "/bed?name=bed-a"), "build unknown")
             devices.edit(lb0, install="works")
             assert admin.jobs.wait(upgrade).succeeded
             await expect(row(page, "bed-a")).not_to_contain_text(re.compile("unknown|drift"))
@@ -193,8 +193,8 @@ async def test_drift_odd_names_and_a_thousand_beds(compose, user_request):
             admin.jobs.wait(admin.jobs.observe("bed-a"))
 
 
-async def test_forms_from_elsewhere_are_refused_and_a_form_sent_twice_counts_once(compose, board, user_request):
-    page = await user_request(compose.alice, "/bed?name=bed-c")
+async def test_forms_from_elsewhere_are_refused_and_a_form_sent_twice_counts_once(compose, board, visit):
+    page = await visit(compose.alice, "/bed?name=bed-c")
     form = {
         name: await page.locator(f"[action='/book'] [name={name}]").input_value()
         for name in ("seal", "request_id", "bed")
@@ -226,11 +226,11 @@ async def test_forms_from_elsewhere_are_refused_and_a_form_sent_twice_counts_onc
     assert compose.alice.env["BEDKEEPER_TOKEN"] not in await page.content()
 
 
-async def test_a_page_says_when_it_is_out_of_date_and_a_bad_token_gets_nowhere(compose, user_request):
-    page = await user_request(None, "/bed?name=bed-a")
+async def test_a_page_says_when_it_is_out_of_date_and_a_bad_token_gets_nowhere(compose, visit):
+    page = await visit(None, "/bed?name=bed-a")
     await send(page, "Sign in", token="made-up")
     await says(page, "The token was not issued by this lab")
-    page = await user_request(compose.user("carol"))
+    page = await visit(compose.user("carol"))
     await page.context.set_offline(True)
     await expect(page.locator("#connection")).to_contain_text("Out of date")
     await page.context.set_offline(False)

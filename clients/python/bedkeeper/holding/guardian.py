@@ -16,11 +16,10 @@ from datetime import timedelta
 from multiprocessing.connection import Connection
 from typing import Any
 
-from bedkeeper.holding.process_tree import adopt_orphans, die_with_parent, exit_code, stop_descendants
+from bedkeeper.holding.process_tree import CANNOT_RUN, adopt_orphans, die_with_parent, exit_code, stop_descendants
 from bedkeeper.holding.ttl_clock import uptime
 
 FORWARDED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
-CANNOT_RUN = 126
 
 _TIME_TO_STOP = timedelta(seconds=3)
 # Of a short TTL, so that one late heartbeat does not stop the command.

@@ -12,6 +12,8 @@ from datetime import timedelta
 
 import psutil
 
+# The shell's exit code for a command that cannot be started.
+CANNOT_RUN = 126
 _POLL_INTERVAL = timedelta(milliseconds=50)
 # From <linux/prctl.h>.
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
