@@ -15,7 +15,7 @@ from bedkeeper.errors import InvalidDocument, LimitExceeded
 from bedkeeper_definitions.files import TEMPLATES, content_of, read_definition, template, tree_of
 from bedkeeper_dispatch.rules import lifecycle, outcomes, probes, verdicts
 from bedkeeper_dispatch.rules.replies import is_worth_retrying, read_reply
-from bedkeeper_inventory.manifest.reading import read_manifest
+from bedkeeper_inventory.manifest.reader import read_manifest
 from bedkeeper_inventory.manifest.report import Report
 from tests.support.booking import LAB, bed, device
 from tests.support.fuzzing import fuzzing, garbled, spoiled

@@ -1,4 +1,4 @@
-"""Arithmetic on sets of addresses. A set is a list of spans, so a /64 costs no more than a /26."""
+"""Arithmetic on sets of addresses. A set is a list of intervals, so a /64 costs no more than a /26."""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable
@@ -10,66 +10,66 @@ from bedkeeper.contract import keys
 
 Address: TypeAlias = IPv4Address | IPv6Address
 Network: TypeAlias = IPv4Network | IPv6Network
-# The first and the last point.
-Span: TypeAlias = tuple[int, int]
+# The numbers of the first and the last address.
+Interval: TypeAlias = tuple[int, int]
 
-# Both families lie on one line, with a gap so that no span joins them.
+# IPv6 addresses are numbered after IPv4 ones, with a gap so that no interval joins the two.
 _IPV6_START = 1 << 33
 _BLOCK_PREFIX = {4: 24, 6: 64}
 _MOST_BLOCKS = 16
 
 
-def point(address: Address) -> int:
+def address_number(address: Address) -> int:
     return int(address) + (_IPV6_START if address.version == 6 else 0)
 
 
-def address_at(place: int) -> Address:
-    return IPv6Address(place - _IPV6_START) if place >= _IPV6_START else IPv4Address(place)
+def address_at(number: int) -> Address:
+    return IPv6Address(number - _IPV6_START) if number >= _IPV6_START else IPv4Address(number)
 
 
-def span_of(network: Network) -> Span:
-    first = point(network.network_address)
+def interval_of(network: Network) -> Interval:
+    first = address_number(network.network_address)
     return first, first + (1 << (network.max_prefixlen - network.prefixlen)) - 1
 
 
-def edges_of(network: Network) -> list[Span]:
+def network_and_broadcast(network: Network) -> list[Interval]:
     """The network address and, in IPv4, the broadcast address."""
-    first, last = span_of(network)
+    first, last = interval_of(network)
     return [(first, first), (last, last)] if network.version == 4 else [(first, first)]
 
 
 class AddressSet:
-    def __init__(self, spans: Iterable[Span] = ()) -> None:
-        self.spans: list[Span] = []
-        for first, last in sorted(spans):
-            if self.spans and first <= self.spans[-1][1] + 1:
-                self.spans[-1] = (self.spans[-1][0], max(last, self.spans[-1][1]))
+    def __init__(self, intervals: Iterable[Interval] = ()) -> None:
+        self.intervals: list[Interval] = []
+        for first, last in sorted(intervals):
+            if self.intervals and first <= self.intervals[-1][1] + 1:
+                self.intervals[-1] = (self.intervals[-1][0], max(last, self.intervals[-1][1]))
             else:
-                self.spans.append((first, last))
-        self.size = sum(last - first + 1 for first, last in self.spans)
+                self.intervals.append((first, last))
+        self.size = sum(last - first + 1 for first, last in self.intervals)
 
     def __contains__(self, address: Address) -> bool:
-        return self.touches((point(address), point(address)))
+        return self.overlaps((address_number(address), address_number(address)))
 
-    def touches(self, span: Span) -> bool:
-        index = bisect_left(self.spans, span[0], key=itemgetter(1))
-        return index < len(self.spans) and self.spans[index][0] <= span[1]
+    def overlaps(self, interval: Interval) -> bool:
+        index = bisect_left(self.intervals, interval[0], key=itemgetter(1))
+        return index < len(self.intervals) and self.intervals[index][0] <= interval[1]
 
-    def gaps(self, span: Span) -> list[Span]:
-        """The parts of `span` that are not in this set."""
-        start, end = span
+    def gaps(self, interval: Interval) -> list[Interval]:
+        """The parts of `interval` that are not in this set."""
+        start, end = interval
         within = slice(
-            bisect_left(self.spans, start, key=itemgetter(1)), bisect_right(self.spans, end, key=itemgetter(0))
+            bisect_left(self.intervals, start, key=itemgetter(1)), bisect_right(self.intervals, end, key=itemgetter(0))
         )
         gaps = []
-        for first, last in self.spans[within]:
+        for first, last in self.intervals[within]:
             if start < first:
                 gaps.append((start, first - 1))
             start = last + 1
         return [*gaps, (start, end)] if start <= end else gaps
 
     def without(self, other: "AddressSet") -> "AddressSet":
-        return AddressSet(gap for span in self.spans for gap in other.gaps(span))
+        return AddressSet(gap for interval in self.intervals for gap in other.gaps(interval))
 
 
 def address_in(key: str) -> Address | None:

@@ -14,9 +14,9 @@ from bedkeeper_common.digests import digest_of
 from bedkeeper_inventory import store
 from bedkeeper_inventory.document_names import MANIFEST
 from bedkeeper_inventory.manifest.model import Manifest
-from bedkeeper_inventory.manifest.reading import read_manifest
+from bedkeeper_inventory.manifest.reader import read_manifest
 from bedkeeper_inventory.manifest.report import Report
-from bedkeeper_inventory.observations import Finding, by_place, overlaid
+from bedkeeper_inventory.observations import ObservationRecord, latest_by_device, with_observations
 from bedkeeper_inventory.observations_after_publish import after_publish
 from bedkeeper_inventory.planning import Planner
 
@@ -34,20 +34,20 @@ class Plan:
 
 @dataclass(frozen=True)
 class Snapshot:
-    """A manifest with the findings of one moment."""
+    """A manifest with the observations of one moment."""
 
     manifest: Manifest
     digest: str
     version: int
-    # An earlier version, if the findings since then change no plan.
+    # An earlier version, if the observations since then change no plan.
     plan_version: int
 
     @property
-    def names(self) -> "_Names":
+    def version_fields(self) -> "_VersionFields":
         return {"manifest_digest": self.digest, "observations_version": self.version}
 
 
-class _Names(TypedDict):
+class _VersionFields(TypedDict):
     manifest_digest: str
     observations_version: int
 
@@ -56,7 +56,7 @@ class Catalog:
     def __init__(self, database: Database) -> None:
         self._database = database
         self._manifests: SharedCache[Manifest] = SharedCache(_MANIFESTS_KEPT)
-        self._overlaid: SharedCache[Snapshot] = SharedCache(_MANIFESTS_KEPT)
+        self._observed_snapshots: SharedCache[Snapshot] = SharedCache(_MANIFESTS_KEPT)
         self._latest = Snapshot(Manifest({}, ()), "", 0, 0)
         self._plans: SharedCache[Plan] = SharedCache(_PLAN_BYTES_KEPT, lambda p: len(p.alternatives) + _PLAN_OVERHEAD)
 
@@ -74,43 +74,47 @@ class Catalog:
             raise NotFound("The lab has no manifest yet. An admin publishes one with `bedkeeper doc put beds FILE`.")
         known = Snapshot(await self._manifests.get(digest, lambda: self._load(digest)), digest, 0, 0)
         if version:
-            known = await self._overlaid.get((digest, version), partial(self._overlay, known, version))
+            known = await self._observed_snapshots.get(
+                (digest, version), partial(self._apply_observations, known, version)
+            )
         if is_present:
             self._latest = known
         return known
 
-    async def record(self, found: list[Finding]) -> None:
+    async def record(self, found: list[ObservationRecord]) -> None:
         async with self._database.transaction() as connection:
-            await store.add_findings(connection, found)
+            await store.add_observations(connection, found)
 
     async def note_publish(self, connection: Connection, previous_digest: str, manifest: Manifest) -> None:
         """In the publish's transaction, so that no reader has the new manifest with observations that it ends."""
         before = (await self.snapshot(previous_digest)).manifest
-        await store.lock_findings(connection)
-        latest = by_place(await store.latest_findings(connection))
-        await store.add_findings(connection, await asyncio.to_thread(after_publish, before, manifest, latest))
+        await store.lock_observations(connection)
+        latest = latest_by_device(await store.latest_observations(connection))
+        await store.add_observations(connection, await asyncio.to_thread(after_publish, before, manifest, latest))
 
     def remember(self, digest: str, manifest: Manifest) -> None:
         self._manifests.put(digest, manifest)
 
     async def plan(self, snapshot: Snapshot, booking: BookingNeed) -> Plan:
-        def work_out() -> Plan:
+        def compute() -> Plan:
             listed: AlternativeList = Planner(snapshot.manifest, booking).alternatives()
             return Plan(digest_of(listed), listed.SerializeToString())
 
         return await self._plans.get(
-            (snapshot.digest, snapshot.plan_version, digest_of(booking)), lambda: asyncio.to_thread(work_out)
+            (snapshot.digest, snapshot.plan_version, digest_of(booking)), lambda: asyncio.to_thread(compute)
         )
 
-    async def _overlay(self, declared: Snapshot, version: int) -> Snapshot:
-        """Goes on from the latest snapshot where it can, since every job adds findings."""
+    async def _apply_observations(self, declared: Snapshot, version: int) -> Snapshot:
+        """Starts from the latest snapshot where it can, since every job adds observations."""
         base = self._latest
         async with self._database.reading() as connection:
             is_behind = base.digest == declared.digest and base.version <= version
             if not (is_behind and await store.has_version(connection, base.version)):
                 base = declared
-            news = await store.latest_findings(connection, version, since=base.version)
-        manifest, changes_plans = await asyncio.to_thread(overlaid, base.manifest, by_place(news))
+            new_records = await store.latest_observations(connection, version, since=base.version)
+        manifest, changes_plans = await asyncio.to_thread(
+            with_observations, base.manifest, latest_by_device(new_records)
+        )
         return Snapshot(manifest, declared.digest, version, version if changes_plans else base.plan_version)
 
     async def _load(self, digest: str) -> Manifest:

@@ -18,18 +18,16 @@ from bedkeeper_inventory.manifest.report import Report
 _KEYS_SHOWN = 5
 
 
-class Covering:
+class NewKeyCoverer:
     def __init__(self, leases: Peer | None) -> None:
         self._leases = leases
 
     async def plan(self, before: Manifest, after: Manifest, caller: Caller) -> CoverNewKeysRequest:
-        # Nothing new can take a key that the present manifest lacks, so this reading needs no lock.
+        # Nothing new can take a key that the present manifest lacks, so this read needs no lock.
         in_use = [] if after.device_keys <= before.device_keys else await self._keys_in_use(caller)
         return await asyncio.to_thread(cover_for, before, after, in_use)
 
-    async def carry_out(
-        self, connection: Connection, cover: CoverNewKeysRequest, caller: Caller, report: Report
-    ) -> None:
+    async def apply(self, connection: Connection, cover: CoverNewKeysRequest, caller: Caller, report: Report) -> None:
         """The last step of the publish's transaction. Raises if a device that is in use may get a new name.
 
         Each booking reads the manifest again after its grant. While those reads wait here, a grant is either early
@@ -39,7 +37,7 @@ class Covering:
             return
         leases = self._peer()
         if not cover.dry_run:
-            await store.hold_up_readers(connection)
+            await store.block_readers(connection)
         try:
             covered = (await leases.change(LeaseServiceStub(leases.channel).CoverNewKeys, cover, caller)).covered_keys
         except OutcomeUnknown as error:

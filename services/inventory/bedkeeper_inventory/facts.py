@@ -14,9 +14,9 @@ from bedkeeper_inventory.addresses import (
     Network,
     address_at,
     address_in,
+    address_number,
+    interval_of,
     key_prefixes,
-    point,
-    span_of,
 )
 from bedkeeper_inventory.manifest import model
 from bedkeeper_inventory.manifest.model import Bed, Device, Interface, Manifest
@@ -27,35 +27,35 @@ _MAX_PREFIXES = 1000
 _TRIGGERS = (model.CLIENT, model.ROUTER)
 
 
-class _Wiring:
+class _InterfaceIndex:
     """Finds the interfaces of some devices by subnet."""
 
     def __init__(self, devices: Iterable[Device]) -> None:
-        wired = [(point(interface.address), d, interface) for d in devices for interface in d.interfaces]
+        wired = [(address_number(interface.address), d, interface) for d in devices for interface in d.interfaces]
         self._wired = sorted(wired, key=lambda each: each[0])
-        self._points = [each[0] for each in self._wired]
+        self._numbers = [each[0] for each in self._wired]
 
     def on(self, subnet: Network) -> list[tuple[Device, Interface]]:
-        first, last = span_of(subnet)
-        return [each[1:] for each in self._wired[bisect_left(self._points, first) : bisect_right(self._points, last)]]
+        first, last = interval_of(subnet)
+        return [each[1:] for each in self._wired[bisect_left(self._numbers, first) : bisect_right(self._numbers, last)]]
 
 
 def first_listener_subnet(bed: Bed) -> Network | None:
-    triggers = _Wiring(device for device in bed.devices if device.type in _TRIGGERS)
+    triggers = _InterfaceIndex(device for device in bed.devices if device.type in _TRIGGERS)
     return next((interface.subnet for _, interface in _balancer_interfaces(bed) if triggers.on(interface.subnet)), None)
 
 
 def scope(bed: Bed) -> list[str]:
     """Prefixes of the keys whose states the bed's facts read."""
     shared = [f"{keys.SHARED}{keys.fold(device.name)}" for device in bed.devices if device.key_prefix == keys.SHARED]
-    others = list(dict.fromkeys(shared + [prefix for subnet in bed.subnets for prefix in key_prefixes(subnet)]))
-    return [keys.bed_prefix(bed.name), *(others if len(others) < _MAX_PREFIXES else [keys.SHARED, keys.ADDRESS])]
+    prefixes = list(dict.fromkeys(shared + [prefix for subnet in bed.subnets for prefix in key_prefixes(subnet)]))
+    return [keys.bed_prefix(bed.name), *(prefixes if len(prefixes) < _MAX_PREFIXES else [keys.SHARED, keys.ADDRESS])]
 
 
 def declared_facts(bed: Bed) -> api.BedFacts:
     """The facts that need no lease view."""
-    members = _Wiring(bed.devices)
-    triggers = _Wiring(device for device in bed.devices if device.type in _TRIGGERS)
+    members = _InterfaceIndex(bed.devices)
+    triggers = _InterfaceIndex(device for device in bed.devices if device.type in _TRIGGERS)
     facts = api.BedFacts(
         bed=bed.name,
         labels=bed.labels,
@@ -81,10 +81,10 @@ def declared_facts(bed: Bed) -> api.BedFacts:
 
 def bed_facts(manifest: Manifest, bed: Bed, view: LeaseView) -> api.BedFacts:
     facts = declared_facts(bed)
-    within = AddressSet(map(span_of, bed.subnets))
+    within = AddressSet(map(interval_of, bed.subnets))
     allocated = {key: address for key in view if (address := address_in(key)) and address in within}
     seen = _seen_in_use(manifest, within)
-    held = AddressSet((place, place) for place in map(point, allocated.values()))
+    held = AddressSet((number, number) for number in map(address_number, allocated.values()))
     for message, subnet in zip(facts.subnets, bed.subnets, strict=True):
         free = manifest.pool(subnet).without(held)
         message.in_use.extend(
@@ -93,7 +93,7 @@ def bed_facts(manifest: Manifest, bed: Bed, view: LeaseView) -> api.BedFacts:
             if address in subnet
         )
         message.free_count = str(free.size)
-        message.first_free = str(address_at(free.spans[0][0])) if free.spans else ""
+        message.first_free = str(address_at(free.intervals[0][0])) if free.intervals else ""
     prefix = keys.bed_prefix(bed.name)
     own = {key for device in bed.devices for key in device.keys} | {key for key in view if key.startswith(prefix)}
     facts.unknowns.extend(dropped_keys(manifest, own & view.keys()))
@@ -128,7 +128,7 @@ def withheld_devices(devices: Iterable[Device]) -> list[api.Unknown]:
 
 
 def resolve(manifest: Manifest, bed: Bed, view: LeaseView, typed: Iterable[str]) -> Iterator[api.AddressResolution]:
-    seen = _seen_in_use(manifest, AddressSet(map(span_of, bed.subnets)))
+    seen = _seen_in_use(manifest, AddressSet(map(interval_of, bed.subnets)))
     devices = {interface.address: device.name for device in bed.devices for interface in device.interfaces}
     leases = {address_in(key): state.lease_id for key, state in view.items()}
     narrowest_first = sorted(bed.subnets, key=lambda subnet: -subnet.prefixlen)
@@ -180,9 +180,9 @@ def device_message(device: Device) -> api.Device:
 
 def _seen_in_use(manifest: Manifest, within: AddressSet) -> dict[Address, Device]:
     """In order. On any bed's device, as beds may share wires."""
-    devices = manifest.devices if any(map(manifest.in_use.touches, within.spans)) else ()
+    devices = manifest.devices if any(map(manifest.in_use.overlaps, within.intervals)) else ()
     seen = [(address, device) for device in devices for address in device.undeclared_addresses if address in within]
-    return dict(sorted(seen, key=lambda each: point(each[0])))
+    return dict(sorted(seen, key=lambda each: address_number(each[0])))
 
 
 def _named_from(bed: Bed, device: Device) -> str:

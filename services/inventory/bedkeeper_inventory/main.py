@@ -11,8 +11,8 @@ from bedkeeper_common.peers import Peer
 from bedkeeper_common.settings import ServiceSettings
 from bedkeeper_common.trust import follow_identity
 from bedkeeper_inventory.catalog import Catalog
-from bedkeeper_inventory.cover_new_keys import Covering
-from bedkeeper_inventory.observations_upgrade import backfill_findings
+from bedkeeper_inventory.cover_new_keys import NewKeyCoverer
+from bedkeeper_inventory.observations_backfill import backfill_observations
 from bedkeeper_inventory.publishing import Publisher
 from bedkeeper_inventory.rpc.beds import BedServicer
 from bedkeeper_inventory.rpc.documents import DocumentServicer
@@ -28,10 +28,10 @@ async def assemble(stack: AsyncExitStack, settings: Settings) -> server.App:
     database = await stack.enter_async_context(connect(settings, Service.INVENTORY))
     await migrate(database, "bedkeeper_inventory")
     catalog = Catalog(database)
-    await backfill_findings(database, catalog)
+    await backfill_observations(database, catalog)
     address = settings.leases_address
     leases = await stack.enter_async_context(Peer(Service.LEASES, address, settings)) if address else None
-    documents = DocumentServicer(database, Publisher(database, catalog, Covering(leases)))
+    documents = DocumentServicer(database, Publisher(database, catalog, NewKeyCoverer(leases)))
     servicers = {
         document_service_pb2.DESCRIPTOR.services_by_name["DocumentService"]: documents,
         bed_service_pb2.DESCRIPTOR.services_by_name["BedService"]: BedServicer(catalog),

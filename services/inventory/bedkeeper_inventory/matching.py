@@ -11,9 +11,9 @@ from bedkeeper.contract.enums import word_for
 from bedkeeper.contract.keys import fold
 from bedkeeper.errors import NoMatchingBed
 from bedkeeper_inventory.manifest.model import LOAD_BALANCER, Bed, Device
-from bedkeeper_inventory.needs import Wish
+from bedkeeper_inventory.needs import Requirement
 
-_MISSES_SHOWN = 3
+_MISMATCHES_SHOWN = 3
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,7 +27,7 @@ class Option:
 
 
 @dataclass(frozen=True, slots=True)
-class Slot:
+class DeviceChoice:
     """`count` devices of one type, with the options from the best verdict to the worst."""
 
     count: int
@@ -37,56 +37,56 @@ class Slot:
 @dataclass(frozen=True, slots=True)
 class Candidate:
     bed: Bed
-    slots: tuple[Slot, ...]
+    choices: tuple[DeviceChoice, ...]
 
     @property
     def spare_devices(self) -> int:
-        return len(self.bed.devices) - sum(slot.count for slot in self.slots)
+        return len(self.bed.devices) - sum(choice.count for choice in self.choices)
 
     @property
     def withheld(self) -> str:
         """Names a withheld device that the need cannot do without, and why it is withheld. Usually empty."""
-        devices = (option.device for slot in self.slots for option in slot.options if option.is_withheld)
+        devices = (option.device for choice in self.choices for option in choice.options if option.is_withheld)
         return next((f"has {each.name} withheld ({each.withheld})" for each in devices), "")
 
     @property
     def best_options(self) -> list[Option]:
-        return [option for slot in self.slots for option in slot.options[: slot.count]]
+        return [option for choice in self.choices for option in choice.options[: choice.count]]
 
 
 @dataclass(frozen=True, slots=True)
-class Miss:
+class Mismatch:
     bed: Bed
     reasons: tuple[str, ...]
     # Lower is nearer: a bed that has the devices but fails a later test comes first.
     distance: int = 0
 
 
-def match(bed: Bed, wish: Wish) -> Candidate | Miss:
+def match(bed: Bed, requirement: Requirement) -> Candidate | Mismatch:
     by_kind: dict[str, list[Device]] = defaultdict(list)
     for device in bed.devices:
         by_kind[device.kind].append(device)
-    if reasons := [*_lacking_devices(by_kind, wish), *_lacking_labels(bed, wish)]:
-        return Miss(bed, tuple(reasons), distance=len(reasons))
-    counts = wish.counts or {kind: len(devices) for kind, devices in by_kind.items()}
-    judged = _judged_kinds({kind: by_kind[kind] for kind in counts}) if wish.build else set()
-    slots = []
+    if reasons := [*_lacking_devices(by_kind, requirement), *_lacking_labels(bed, requirement)]:
+        return Mismatch(bed, tuple(reasons), distance=len(reasons))
+    counts = requirement.counts or {kind: len(devices) for kind, devices in by_kind.items()}
+    judged = _judged_kinds({kind: by_kind[kind] for kind in counts}) if requirement.build else set()
+    choices = []
     for kind, count in counts.items():
         options = [
             Option(
                 device,
-                wish.verdict_on(device) if kind in judged else api.BUILD_VERDICT_UNSPECIFIED,
-                wish.keys_of(device),
+                requirement.verdict_on(device) if kind in judged else api.BUILD_VERDICT_UNSPECIFIED,
+                requirement.keys_of(device),
                 # A whole bed can be booked without a device that such a booking would not take.
-                bool(device.withheld and (wish.counts or wish.keys_of(device))),
+                bool(device.withheld and (requirement.counts or requirement.keys_of(device))),
             )
             for device in by_kind[kind]
         ]
         if len(usable := [option for option in options if not option.is_withheld]) >= count:
             options = usable
         # A device that needs no booking goes first, since choosing it keeps nobody out.
-        slots.append(Slot(count, tuple(sorted(options, key=lambda o: (o.verdict, bool(o.keys))))))
-    return Candidate(bed, tuple(slots))
+        choices.append(DeviceChoice(count, tuple(sorted(options, key=lambda o: (o.verdict, bool(o.keys))))))
+    return Candidate(bed, tuple(choices))
 
 
 def judgement(chosen: Sequence[Option]) -> api.BuildJudgement:
@@ -109,19 +109,19 @@ def builds_of(devices: Iterable[Device], verdict: api.BuildVerdict.ValueType) ->
     )
 
 
-def source_words(build: api.BuildJudgement) -> str:
+def describe_source(build: api.BuildJudgement) -> str:
     declared = ", ".join(build.declared_builds)
     differs = build.drift and declared and build.builds != build.declared_builds
     return word_for(api.BuildSource, build.source) + (f"; declared {declared}" if differs else "")
 
 
-def mismatch_words(bed: Bed, chosen: Sequence[Option], wanted: str) -> str:
-    """Why the build is no match. They follow the bed's name."""
+def describe_mismatch(bed: Bed, chosen: Sequence[Option], wanted: str) -> str:
+    """Why the build is no match, as words to put after the bed's name."""
     if unknown := unknown_on(chosen):
         return f"has an unknown build on {unknown}, until `bedkeeper observe {shlex.quote(bed.name)}` reads it"
     build = judgement(chosen)
     if build.verdict == api.BUILD_VERDICT_NEEDS_UPGRADE:
-        return f"carries {', '.join(build.builds)} ({source_words(build)}), not {wanted}"
+        return f"carries {', '.join(build.builds)} ({describe_source(build)}), not {wanted}"
     return "has no record of its build"
 
 
@@ -134,8 +134,8 @@ def verdict_of(chosen: Iterable[Option]) -> api.BuildVerdict.ValueType:
     return max((option.verdict for option in chosen), default=api.BUILD_VERDICT_UNSPECIFIED)
 
 
-def no_matching_bed(misses: Sequence[Miss], advice: str = "") -> NoMatchingBed:
-    nearest = nsmallest(_MISSES_SHOWN, misses, key=lambda miss: (miss.distance, len(miss.reasons)))
+def no_matching_bed(mismatches: Sequence[Mismatch], advice: str = "") -> NoMatchingBed:
+    nearest = nsmallest(_MISMATCHES_SHOWN, mismatches, key=lambda miss: (miss.distance, len(miss.reasons)))
     told = "; ".join(f"{miss.bed.name} {' and '.join(miss.reasons)}" for miss in nearest) or "the manifest has no beds"
     return NoMatchingBed(
         f"No bed can meet this need. Nearest: {told}. {advice or 'Change the need, or ask an admin.'}",
@@ -154,18 +154,18 @@ def _has_record(device: Device) -> bool:
     return bool(device.known_builds or device.build_doubt)
 
 
-def _lacking_devices(by_kind: dict[str, list[Device]], wish: Wish) -> Iterable[str]:
+def _lacking_devices(by_kind: dict[str, list[Device]], requirement: Requirement) -> Iterable[str]:
     if not by_kind:
         yield "has no devices"
         return
-    for kind, count in wish.counts.items():
+    for kind, count in requirement.counts.items():
         if (present := len(by_kind.get(kind, ()))) < count:
             yield f"has {present} {kind}, not {count}" if present else f"has no {kind}"
 
 
-def _lacking_labels(bed: Bed, wish: Wish) -> Iterable[str]:
-    labels = {fold(name): value for name, value in bed.labels.items()} if wish.labels else {}
-    for name, value in wish.labels.items():
+def _lacking_labels(bed: Bed, requirement: Requirement) -> Iterable[str]:
+    labels = {fold(name): value for name, value in bed.labels.items()} if requirement.labels else {}
+    for name, value in requirement.labels.items():
         if name not in labels:
             yield f"has no label {name}"
         elif fold(labels[name]) != value:

@@ -19,17 +19,17 @@ MAX_ENTRIES = 100
 
 
 @dataclass(frozen=True)
-class Wish:
+class Requirement:
     # By kind. The whole bed if empty.
     counts: Mapping[str, int]
     labels: Mapping[str, str]
     build: str
     # The folded names that are the same build.
     family: frozenset[str]
-    maintains: bool = False
+    is_for_maintenance: bool = False
 
     def keys_of(self, device: Device) -> tuple[str, ...]:
-        if self.maintains:
+        if self.is_for_maintenance:
             is_taken = bool(self.counts) or device.key_prefix != SHARED
         else:  # A time-shared device is leased for each operation, by its broker.
             is_taken = bool(self.counts) and device.access == api.ACCESS_SHARED_READ
@@ -47,17 +47,17 @@ class Wish:
         return api.BUILD_VERDICT_MATCH if same else api.BUILD_VERDICT_NEEDS_UPGRADE
 
 
-WHOLE_BED = Wish({}, {}, "", frozenset())
+WHOLE_BED = Requirement({}, {}, "", frozenset())
 
 
 @dataclass(frozen=True)
-class AddressWish:
+class AddressRequirement:
     # The bed's first listener subnet if None.
     subnet: Network | None
     count: int
 
 
-def wish_of(need: api.Need, manifest: Manifest) -> Wish:
+def requirement_of(need: api.Need, manifest: Manifest) -> Requirement:
     if max(len(need.devices), len(need.labels)) > MAX_ENTRIES:
         raise LimitExceeded(f"A need names at most {MAX_ENTRIES} device types and {MAX_ENTRIES} labels.")
     counts: Counter[str] = Counter()
@@ -70,10 +70,10 @@ def wish_of(need: api.Need, manifest: Manifest) -> Wish:
         for name, value in sorted(need.labels.items())
     }
     build = checked_text(need.build, "build", MAX_TEXT).strip()
-    return Wish(counts, labels, build, manifest.builds.family_of(fold(build)) if build else frozenset())
+    return Requirement(counts, labels, build, manifest.builds.family_of(fold(build)) if build else frozenset())
 
 
-def address_wishes(needs: Iterable[api.AddressNeed]) -> list[AddressWish]:
+def address_requirements(needs: Iterable[api.AddressNeed]) -> list[AddressRequirement]:
     counts: Counter[Network | None] = Counter()
     for need in needs:
         if not need.count:
@@ -84,4 +84,4 @@ def address_wishes(needs: Iterable[api.AddressNeed]) -> list[AddressWish]:
             raise InvalidArgument(f"{quoted(need.subnet)} is not a subnet. Write it like 192.0.2.0/26.") from error
     if counts.total() > MAX_KEYS:
         raise LimitExceeded(f"A lease holds at most {MAX_KEYS:,} devices and addresses. Ask for fewer.")
-    return [AddressWish(subnet, count) for subnet, count in counts.items()]
+    return [AddressRequirement(subnet, count) for subnet, count in counts.items()]

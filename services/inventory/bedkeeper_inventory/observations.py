@@ -1,4 +1,4 @@
-"""Lays what probes have read, what upgrades have done, and which executors are certified, over a manifest."""
+"""Adds observations to a manifest: what probes read, what upgrades did, and which executors are certified."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -9,20 +9,20 @@ from typing import TypeAlias
 from bedkeeper.api.inventory.v1.bed_pb2 import Observation
 from bedkeeper.contract import keys
 from bedkeeper.contract.keys import fold
-from bedkeeper_inventory.addresses import AddressSet, point
+from bedkeeper_inventory.addresses import AddressSet, address_number
 from bedkeeper_inventory.manifest.builds import Builds
 from bedkeeper_inventory.manifest.model import Device, Manifest
 
 
 class Kind(StrEnum):
-    # A probe's readings.
+    # A probe's observations.
     BUILD = auto()
     ADDRESSES = auto()
-    # An upgrade may reach the device; it reached nothing after all; it succeeded.
+    # In order: an upgrade may reach the device, it turned out to reach nothing, and it succeeded.
     CHANGING = auto()
     UNCHANGED = auto()
     UPGRADED = auto()
-    # A publish has said anew what is installed; has dropped the device; has added one whose build it may misstate.
+    # In order: a publish changed `installed`, dropped the device, and added a device whose build may be misstated.
     DECLARED = auto()
     DROPPED = auto()
     DOUBTED = auto()
@@ -36,89 +36,94 @@ _DOUBTS = {
     Kind.DOUBTED: "It may be a renamed, moved or dropped device that was not known to carry its declared build.",
 }
 
-# A folded bed, "shared/" or an executor, and a folded device.
-Place: TypeAlias = tuple[str, str]
+# The subject (a folded bed name, "shared/" or an executor) and the folded device name.
+DeviceId: TypeAlias = tuple[str, str]
 
 
 @dataclass(frozen=True)
-class Finding:
+class ObservationRecord:
+    """A row of the table `inventory.findings`."""
+
     kind: str
     subject: str
     device: str
     observation: Observation = field(default_factory=Observation)
     # Names one try at an upgrade.
     attempt: str = ""
-    # For a reading: the version of the findings when the probes began.
+    # For an observation: the version of the observations when the probes began.
     read_after: int | None = None
     serial: int = 0
 
 
 # The latest of each kind.
-Found: TypeAlias = Mapping[str, Finding]
+LatestByKind: TypeAlias = Mapping[str, ObservationRecord]
 
 
-def place_of(device: Device) -> Place:
+def device_id_of(device: Device) -> DeviceId:
     """The same through every bed that uses the device."""
     is_shared = device.key_prefix == keys.SHARED
     return keys.SHARED if is_shared else device.key_prefix.removeprefix(keys.BED).removesuffix("/"), fold(device.name)
 
 
-def overtaking(kind: str) -> list[str]:
-    """The kinds of finding that make a reading worthless if they come after its probes began."""
+def superseding_kinds(kind: str) -> list[str]:
+    """The kinds of observation that make an observation worthless if they come after its probes began."""
     return [kind, Kind.CHANGING] if kind == Kind.ADDRESSES else [kind, *_ENDS_A_BUILD]
 
 
-def by_place(findings: Iterable[Finding]) -> dict[Place, Found]:
-    found: dict[Place, dict[str, Finding]] = defaultdict(dict)
-    for finding in findings:
-        found[finding.subject, finding.device][finding.kind] = finding
-    return dict(found)
+def latest_by_device(records: Iterable[ObservationRecord]) -> dict[DeviceId, LatestByKind]:
+    latest: dict[DeviceId, dict[str, ObservationRecord]] = defaultdict(dict)
+    for record in records:
+        latest[record.subject, record.device][record.kind] = record
+    return dict(latest)
 
 
-def overlaid(manifest: Manifest, news: Mapping[Place, Found]) -> tuple[Manifest, bool]:
-    """The manifest with all that is now known of some places, and whether that may change any plan."""
+def with_observations(manifest: Manifest, new_records: Mapping[DeviceId, LatestByKind]) -> tuple[Manifest, bool]:
+    """The manifest with all that is now known of some devices, and whether that may change any plan."""
     pairs: list[tuple[Device, Device]] = []
 
     def updated(devices: Iterable[Device]) -> tuple[Device, ...]:
-        both = [(d, observed(d, news[place_of(d)], manifest.builds) if place_of(d) in news else d) for d in devices]
+        both = [
+            (d, observed(d, new_records[device_id_of(d)], manifest.builds) if device_id_of(d) in new_records else d)
+            for d in devices
+        ]
         pairs.extend(both)
         return tuple(after for _, after in both)
 
-    subjects = {subject for subject, _ in news}
+    subjects = {subject for subject, _ in new_records}
     names = manifest.beds.keys() if keys.SHARED in subjects else subjects & manifest.beds.keys()
     beds = {name: replace(manifest.beds[name], devices=updated(manifest.beds[name].devices)) for name in names}
-    claims = {name: found[Kind.CERTIFIED] for (name, _), found in news.items() if Kind.CERTIFIED in found}
+    claims = {name: latest[Kind.CERTIFIED] for (name, _), latest in new_records.items() if Kind.CERTIFIED in latest}
     certified = manifest.certified.difference(claims) | {name for name, c in claims.items() if c.observation.values}
     known = replace(manifest, beds={**manifest.beds, **beds}, shared=updated(manifest.shared), certified=certified)
     if any(before.undeclared_addresses != after.undeclared_addresses for before, after in pairs):
-        points = (point(address) for device in known.devices for address in device.undeclared_addresses)
-        return replace(known, in_use=AddressSet((each, each) for each in points)), True
+        numbers = (address_number(address) for device in known.devices for address in device.undeclared_addresses)
+        return replace(known, in_use=AddressSet((each, each) for each in numbers)), True
     changes_a_build = any((a.known_builds, a.build_doubt) != (b.known_builds, b.build_doubt) for a, b in pairs)
     return known, changes_a_build or certified != manifest.certified
 
 
-def observed(device: Device, found: Found, builds: Builds) -> Device:
+def observed(device: Device, latest: LatestByKind, builds: Builds) -> Device:
     def serial(kind: Kind) -> int:
-        return found[kind].serial if kind in found else 0
+        return latest[kind].serial if kind in latest else 0
 
-    def reading(kind: Kind, *, is_ended: bool) -> Observation | None:
-        if kind not in found or not found[kind].observation.values:
+    def observation_of(kind: Kind, *, is_ended: bool) -> Observation | None:
+        if kind not in latest or not latest[kind].observation.values:
             return None
         copy = Observation(stale=is_ended)
-        copy.MergeFrom(found[kind].observation)
+        copy.MergeFrom(latest[kind].observation)
         return copy
 
     last = max((Kind.BUILD, *_ENDS_A_BUILD), key=serial)
     is_upgraded = serial(Kind.UPGRADED) > max(serial(Kind.DECLARED), serial(Kind.DOUBTED))
-    upgraded_to = found[Kind.UPGRADED].observation.values[0] if is_upgraded else ""
-    build = reading(Kind.BUILD, is_ended=last != Kind.BUILD)
-    addresses = reading(Kind.ADDRESSES, is_ended=serial(Kind.CHANGING) > serial(Kind.ADDRESSES))
+    upgraded_to = latest[Kind.UPGRADED].observation.values[0] if is_upgraded else ""
+    build = observation_of(Kind.BUILD, is_ended=last != Kind.BUILD)
+    addresses = observation_of(Kind.ADDRESSES, is_ended=serial(Kind.CHANGING) > serial(Kind.ADDRESSES))
     if build and not build.stale and (expected := upgraded_to or device.build):
         build.drift = not builds.family_of(fold(expected)).issuperset(map(fold, build.values))
     if addresses and not addresses.stale:
-        addresses.drift = differ(addresses.values, device)
-    # A seat whose build nobody has ever stated or read, such as a client's, goes on having no record.
-    has_record = bool(device.build or build or Kind.DOUBTED in found)
+        addresses.drift = addresses_differ(addresses.values, device)
+    # A device whose build nobody has ever stated or read, such as a client's, goes on having no record.
+    has_record = bool(device.build or build or Kind.DOUBTED in latest)
     return replace(
         device,
         observed_build=build,
@@ -128,7 +133,7 @@ def observed(device: Device, found: Found, builds: Builds) -> Device:
     )
 
 
-def differ(addresses: Iterable[str], device: Device) -> bool:
-    """From the declared ones. A reading need not give prefix lengths."""
+def addresses_differ(addresses: Iterable[str], device: Device) -> bool:
+    """Whether they differ from the declared ones. An observation need not give prefix lengths."""
     declared = {str(each.address): f"{each.address}/{each.subnet.prefixlen}" for each in device.interfaces}
     return {declared.get(value, value) for value in addresses} != set(declared.values())

@@ -11,8 +11,8 @@ from bedkeeper.errors import AddressesExhausted, BedkeeperError, BuildMismatch, 
 from bedkeeper_inventory import facts, matching
 from bedkeeper_inventory.addresses import Network, address_at, address_in
 from bedkeeper_inventory.manifest.model import Bed, Manifest
-from bedkeeper_inventory.matching import Candidate, Miss, Option, Slot
-from bedkeeper_inventory.needs import address_wishes, wish_of
+from bedkeeper_inventory.matching import Candidate, DeviceChoice, Mismatch, Option
+from bedkeeper_inventory.needs import address_requirements, requirement_of
 
 _ALLOW = "To take such a bed anyway, pass --allow-upgrade, or --allow-no-record where it has no record."
 
@@ -31,7 +31,7 @@ class _Fit:
 
 @dataclass(frozen=True, slots=True)
 class _Unfit:
-    miss: Miss
+    miss: Mismatch
     kind: type[BedkeeperError] = NoMatchingBed
 
 
@@ -39,8 +39,8 @@ class Planner:
     def __init__(self, manifest: Manifest, booking: api.BookingNeed) -> None:
         self._manifest = manifest
         self._named = manifest.bed(booking.bed) if booking.bed else None
-        self._wish = replace(wish_of(booking.need, manifest), maintains=booking.for_maintenance)
-        self._addresses = address_wishes(booking.addresses)
+        self._requirement = replace(requirement_of(booking.need, manifest), is_for_maintenance=booking.for_maintenance)
+        self._addresses = address_requirements(booking.addresses)
         self._is_for_job = booking.for_job
         self._avoided = set(map(fold, booking.avoid_beds))
         self._worst_allowed = api.BUILD_VERDICT_MATCH
@@ -61,12 +61,14 @@ class Planner:
         listed = AlternativeList()
         pools: dict[Network, int] = {}
         for verdict, fit in ways:
-            groups = [group for slot in fit.candidate.slots if (group := _group(slot, verdict))]
+            groups = [group for choice in fit.candidate.choices if (group := _group(choice, verdict))]
             groups += [Group(count=count, pool=pools.setdefault(net, len(pools))) for net, count in fit.narrowest_first]
             listed.alternatives.add(label=fit.candidate.bed.name, groups=groups)
         for subnet in pools:
-            spans = self._manifest.pool(subnet).spans
-            ranges = [AddressRange(first=str(address_at(first)), last=str(address_at(last))) for first, last in spans]
+            intervals = self._manifest.pool(subnet).intervals
+            ranges = [
+                AddressRange(first=str(address_at(first)), last=str(address_at(last))) for first, last in intervals
+            ]
             listed.pools.add(label=str(subnet), ranges=ranges)
         return listed
 
@@ -78,11 +80,11 @@ class Planner:
         for address in filter(None, map(address_in, granted)):
             if address in self._manifest.in_use:
                 raise NoMatchingBed(f"{address} has been seen in use on a device. Book again, for another address.")
-        chosen = [option for slot in fit.candidate.slots for option in _chosen(slot, set(granted))]
+        chosen = [option for choice in fit.candidate.choices for option in _chosen(choice, set(granted))]
         addresses = self._booked_addresses(fit, granted)
         device_keys = {key for option in chosen for key in option.keys}
         if (
-            len(chosen) != sum(slot.count for slot in fit.candidate.slots)
+            len(chosen) != sum(choice.count for choice in fit.candidate.choices)
             or len(addresses) != sum(fit.addresses.values())
             or len(device_keys) + len(addresses) != len(granted)
             or matching.verdict_of(chosen) > self._worst_allowed
@@ -112,51 +114,51 @@ class Planner:
         is_uncertified = self._is_for_job and fold(bed.executor).removeprefix("doc:") not in self._manifest.certified
         return is_uncertified, len(bed.devices) if self._is_for_job else candidate.spare_devices, fold(bed.name)
 
-    def _match(self, bed: Bed) -> Candidate | Miss:
+    def _match(self, bed: Bed) -> Candidate | Mismatch:
         if fold(bed.name) in self._avoided:
-            return Miss(bed, ("has been tried",))
+            return Mismatch(bed, ("has been tried",))
         if self._is_for_job and not bed.executor:
-            return Miss(bed, ("has no gateway connected",), distance=1)
-        matched = matching.match(bed, self._wish)
+            return Mismatch(bed, ("has no gateway connected",), distance=1)
+        matched = matching.match(bed, self._requirement)
         return (
-            matching.match(bed, replace(self._wish, counts={}))
+            matching.match(bed, replace(self._requirement, counts={}))
             if self._is_for_job and isinstance(matched, Candidate)
             else matched
         )
 
     def _fit(self, bed: Bed) -> _Fit | _Unfit:
         candidate = self._match(bed)
-        if isinstance(candidate, Miss):
+        if isinstance(candidate, Mismatch):
             return _Unfit(candidate)
         if candidate.withheld:
-            return _Unfit(Miss(bed, (candidate.withheld,)))
+            return _Unfit(Mismatch(bed, (candidate.withheld,)))
         if matching.verdict_of(candidate.best_options) > self._worst_allowed:
-            words = matching.mismatch_words(bed, candidate.best_options, self._wish.build)
-            return _Unfit(Miss(bed, (words,)), BuildMismatch)
-        addresses = self._place_addresses(bed)
+            words = matching.describe_mismatch(bed, candidate.best_options, self._requirement.build)
+            return _Unfit(Mismatch(bed, (words,)), BuildMismatch)
+        addresses = self._address_counts(bed)
         if isinstance(addresses, _Unfit):
             return addresses
-        reason = _unleasable(candidate, sum(addresses.values()))
-        return _Unfit(Miss(bed, (reason,))) if reason else _Fit(candidate, addresses)
+        reason = _why_not_leasable(candidate, sum(addresses.values()))
+        return _Unfit(Mismatch(bed, (reason,))) if reason else _Fit(candidate, addresses)
 
-    def _place_addresses(self, bed: Bed) -> Mapping[Network, int] | _Unfit:
+    def _address_counts(self, bed: Bed) -> Mapping[Network, int] | _Unfit:
         counts: Counter[Network] = Counter()
-        for wish in self._addresses:
-            subnet = wish.subnet or facts.first_listener_subnet(bed)
+        for requirement in self._addresses:
+            subnet = requirement.subnet or facts.first_listener_subnet(bed)
             if subnet is None or subnet not in bed.subnets:
                 lacking = f"no subnet {subnet}" if subnet else "no listener subnet to take addresses from by default"
                 return _Unfit(
-                    Miss(bed, (f"has {lacking} (its subnets: {', '.join(map(str, bed.subnets)) or 'none'})",))
+                    Mismatch(bed, (f"has {lacking} (its subnets: {', '.join(map(str, bed.subnets)) or 'none'})",))
                 )
-            counts[subnet] += wish.count
+            counts[subnet] += requirement.count
             if (most := self._manifest.pool(subnet).size) < counts[subnet]:
                 reason = f"has {most} addresses to hand out in {subnet}, not {counts[subnet]}"
-                return _Unfit(Miss(bed, (reason,), distance=-1), AddressesExhausted)
+                return _Unfit(Mismatch(bed, (reason,), distance=-1), AddressesExhausted)
         return counts
 
     def _verdicts(self, candidate: Candidate) -> list[api.BuildVerdict.ValueType]:
         best = matching.verdict_of(candidate.best_options)
-        verdicts = {option.verdict for slot in candidate.slots for option in slot.options}
+        verdicts = {option.verdict for choice in candidate.choices for option in choice.options}
         return sorted(verdict for verdict in verdicts if best <= verdict <= self._worst_allowed)
 
     def _refusal(self, unfit: Sequence[_Unfit]) -> BedkeeperError:
@@ -170,8 +172,8 @@ class Planner:
         return matching.no_matching_bed([each.miss for each in unfit], _ALLOW if first(BuildMismatch) else "")
 
 
-def _unleasable(candidate: Candidate, addresses: int) -> str:
-    sizes = [(slot.count, sorted(len(o.keys) for o in slot.options)) for slot in candidate.slots]
+def _why_not_leasable(candidate: Candidate, addresses: int) -> str:
+    sizes = [(choice.count, sorted(len(o.keys) for o in choice.options)) for choice in candidate.choices]
     most = addresses + sum(sum(each[-count:]) for count, each in sizes)
     if most > MAX_KEYS or sum(sum(each) for _, each in sizes) > MAX_OPTION_KEYS:
         return f"would need more than the {MAX_KEYS:,} keys that a lease can hold"
@@ -180,12 +182,12 @@ def _unleasable(candidate: Candidate, addresses: int) -> str:
     return ""
 
 
-def _group(slot: Slot, worst: api.BuildVerdict.ValueType) -> Group | None:
-    options = [option.keys for option in slot.options if option.verdict <= worst]
-    count = slot.count - options.count(())
+def _group(choice: DeviceChoice, worst: api.BuildVerdict.ValueType) -> Group | None:
+    options = [option.keys for option in choice.options if option.verdict <= worst]
+    count = choice.count - options.count(())
     return Group(count=count, options=[KeySet(keys=keys) for keys in options if keys]) if count > 0 else None
 
 
-def _chosen(slot: Slot, granted: set[str]) -> Iterable[Option]:
-    booked = [o for o in slot.options if o.keys and granted.issuperset(o.keys)]
-    return (booked + [option for option in slot.options if not option.keys])[: slot.count]
+def _chosen(choice: DeviceChoice, granted: set[str]) -> Iterable[Option]:
+    booked = [o for o in choice.options if o.keys and granted.issuperset(o.keys)]
+    return (booked + [option for option in choice.options if not option.keys])[: choice.count]

@@ -13,17 +13,17 @@ from bedkeeper_common import request_ids
 from bedkeeper_common.callers import Caller
 from bedkeeper_common.database import Connection, Database
 from bedkeeper_common.digests import without
-from bedkeeper_definitions import files as definitions
+from bedkeeper_definitions.files import looks_like_definition, read_definition
 from bedkeeper_inventory import store
 from bedkeeper_inventory.catalog import Catalog
-from bedkeeper_inventory.cover_new_keys import Covering
+from bedkeeper_inventory.cover_new_keys import NewKeyCoverer
 from bedkeeper_inventory.document_names import MANIFEST, digest_start, document_name
 from bedkeeper_inventory.manifest import differences, trees
 from bedkeeper_inventory.manifest.importing import import_bed
 from bedkeeper_inventory.manifest.model import Manifest
-from bedkeeper_inventory.manifest.reading import SCHEMA, read_manifest
+from bedkeeper_inventory.manifest.reader import SCHEMA, read_manifest
 from bedkeeper_inventory.manifest.report import Report
-from bedkeeper_inventory.observations import Finding, Kind
+from bedkeeper_inventory.observations import Kind, ObservationRecord
 
 _TRIES = 20
 
@@ -42,33 +42,33 @@ class Draft:
     is_certified: bool | None = None
 
 
-class _Overtaken(Exception):
+class _ConcurrentPublish(Exception):
     """Another publish came between the reading of the present manifest and the commit."""
 
 
 class Publisher:
-    def __init__(self, database: Database, catalog: Catalog, covering: Covering) -> None:
+    def __init__(self, database: Database, catalog: Catalog, coverer: NewKeyCoverer) -> None:
         self._database = database
         self._catalog = catalog
-        self._covering = covering
+        self._coverer = coverer
         # Two large manifests at once would double the memory, and finish no sooner.
-        self._turn = asyncio.Lock()
+        self._publish_lock = asyncio.Lock()
 
     async def check(self, request: api.CheckDocumentRequest) -> Report:
-        async with self._turn:
+        async with self._publish_lock:
             return (await self._draft(request)).report
 
     async def publish(self, request: api.PublishDocumentRequest, caller: Caller) -> api.PublishDocumentResponse:
         trees.require_size(request.content)
         request_id = "" if request.dry_run else request.request_id
         key = request_ids.request_key(caller, request_id, without(request, "held_keys"))
-        attempt = self._publish_in_turn(request, key, caller)
+        attempt = self._publish_with_retries(request, key, caller)
         return await request_ids.keeping_refusal(self._database, key, api.PublishDocumentResponse, attempt)
 
-    async def _publish_in_turn(
+    async def _publish_with_retries(
         self, request: api.PublishDocumentRequest, key: request_ids.RequestKey, caller: Caller
     ) -> api.PublishDocumentResponse:
-        async with self._turn:
+        async with self._publish_lock:
             # Before any check: an import that succeeded might not merge into the manifest as it is now.
             async with self._database.reading() as connection:
                 if (earlier := await request_ids.earlier_answer(connection, self._database.schema, key)) is not None:
@@ -76,7 +76,7 @@ class Publisher:
             for _ in range(_TRIES):
                 try:
                     return await self._publish(request, key, caller)
-                except _Overtaken:
+                except _ConcurrentPublish:
                     continue
         raise DocumentChanged("Others keep publishing the manifest. Nothing was published; try again.")
 
@@ -90,7 +90,7 @@ class Publisher:
         warnings, cover = Report(), CoverNewKeysRequest()
         if draft.manifest and draft.replaces:
             before = (await self._catalog.snapshot(draft.replaces)).manifest
-            cover = await self._covering.plan(before, draft.manifest, caller)
+            cover = await self._coverer.plan(before, draft.manifest, caller)
             cover.dry_run = request.dry_run
             await asyncio.to_thread(differences.warn_of_held_keys, draft.manifest, request.held_keys, warnings)
         digest = hashlib.sha256(draft.content).hexdigest()
@@ -102,7 +102,7 @@ class Publisher:
                 now = f"is now {current.digest[:12]}, by {current.published_by}" if current.digest else "does not exist"
                 raise DocumentChanged(f"doc:{draft.name} {now}. Read it, then publish again.", digest=current.digest)
             if draft.replaces not in (None, current.digest):
-                raise _Overtaken
+                raise _ConcurrentPublish
             version = api.DocumentVersion(
                 name=draft.name, digest=digest, size=len(draft.content), published_by=key.caller
             )
@@ -110,8 +110,8 @@ class Publisher:
                 version = current
             elif not request.dry_run:
                 version = await store.add(connection, version, draft.content)
-                await self._add_findings(connection, draft, digest, current.digest)
-            await self._covering.carry_out(connection, cover, caller, warnings)
+                await self._add_observations(connection, draft, digest, current.digest)
+            await self._coverer.apply(connection, cover, caller, warnings)
             return api.PublishDocumentResponse(
                 version=version,
                 previous_digest=current.digest,
@@ -124,12 +124,12 @@ class Publisher:
             self._catalog.remember(digest, draft.manifest)
         return answer
 
-    async def _add_findings(self, connection: Connection, draft: Draft, digest: str, previous_digest: str) -> None:
+    async def _add_observations(self, connection: Connection, draft: Draft, digest: str, previous_digest: str) -> None:
         if draft.manifest and previous_digest:
             await self._catalog.note_publish(connection, previous_digest, draft.manifest)
         if draft.is_certified is not None:
             claim = Observation(values=[digest] if draft.is_certified else [])
-            await store.add_findings(connection, [Finding(Kind.CERTIFIED, draft.name, "", claim)])
+            await store.add_observations(connection, [ObservationRecord(Kind.CERTIFIED, draft.name, "", claim)])
 
     async def _draft(self, request: api.PublishDocumentRequest | api.CheckDocumentRequest) -> Draft:
         name, content, report = document_name(request.name), request.content, Report()
@@ -141,7 +141,7 @@ class Publisher:
         if name == MANIFEST:
             manifest = await asyncio.to_thread(read_manifest, content, report)
             return Draft(name, content, report, manifest, (await self._catalog.present())[0])
-        if definitions.looks_like_definition(content):
+        if looks_like_definition(content):
             return await asyncio.to_thread(_definition_draft, name, content)
         if SCHEMA.encode() in content:
             report.warn(
@@ -163,7 +163,7 @@ class Publisher:
 def _definition_draft(name: str, content: bytes) -> Draft:
     report = Report()
     try:
-        definition = definitions.read_definition(content)
+        definition = read_definition(content)
     except InvalidDocument as error:
         for violation in error.violations:
             report.error(violation.pointer, violation.description, "")

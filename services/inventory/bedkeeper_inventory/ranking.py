@@ -10,8 +10,8 @@ from bedkeeper.api.leases.v1.lease_pb2 import PURPOSE_MAINTENANCE, Closure, KeyS
 from bedkeeper.contract.keys import LAB, fold
 from bedkeeper_inventory import matching
 from bedkeeper_inventory.manifest.model import Bed, Manifest
-from bedkeeper_inventory.matching import Candidate, Miss, Option
-from bedkeeper_inventory.needs import WHOLE_BED, Wish
+from bedkeeper_inventory.matching import Candidate, Mismatch, Option
+from bedkeeper_inventory.needs import WHOLE_BED, Requirement
 
 LeaseView: TypeAlias = Mapping[str, KeyState]
 
@@ -33,20 +33,20 @@ def lease_view(states: Iterable[KeyState], closure: Closure, manifest: Manifest)
 
 
 @dataclass(frozen=True, slots=True)
-class Standing:
+class RankedBed:
     candidate: Candidate
     chosen: list[Option]
     obstacles: list[KeyState]
 
 
-def ranked(beds: Iterable[Bed], wish: Wish, view: LeaseView) -> list[Standing]:
+def ranked(beds: Iterable[Bed], requirement: Requirement, view: LeaseView) -> list[RankedBed]:
     """Best first. Raises if no bed could ever meet the need."""
-    matched = [matching.match(bed, wish) for bed in beds]
-    standings = [_standing(each, view) for each in matched if isinstance(each, Candidate)]
-    if not standings:
-        raise matching.no_matching_bed([each for each in matched if isinstance(each, Miss)])
+    matched = [matching.match(bed, requirement) for bed in beds]
+    ranked_beds = [_ranked_bed(each, view) for each in matched if isinstance(each, Candidate)]
+    if not ranked_beds:
+        raise matching.no_matching_bed([each for each in matched if isinstance(each, Mismatch)])
     return sorted(
-        standings,
+        ranked_beds,
         key=lambda s: (
             bool(s.candidate.withheld),
             _rank(s.chosen, s.obstacles),
@@ -59,43 +59,45 @@ def ranked(beds: Iterable[Bed], wish: Wish, view: LeaseView) -> list[Standing]:
 def whole_bed_row(bed: Bed, view: LeaseView) -> api.BedMatch:
     matched = matching.match(bed, WHOLE_BED)
     candidate = matched if isinstance(matched, Candidate) else Candidate(bed, ())
-    return row(_standing(candidate, view))
+    return row(_ranked_bed(candidate, view))
 
 
-def row(standing: Standing) -> api.BedMatch:
-    bed, obstacles, withheld = standing.candidate.bed, standing.obstacles, standing.candidate.withheld
-    verdict = matching.verdict_of(standing.chosen)
+def row(ranked_bed: RankedBed) -> api.BedMatch:
+    bed, obstacles, withheld = ranked_bed.candidate.bed, ranked_bed.obstacles, ranked_bed.candidate.withheld
+    verdict = matching.verdict_of(ranked_bed.chosen)
     match = api.BedMatch(
         bed=bed.name,
-        build=matching.judgement(standing.chosen) if verdict else matching.builds_of(bed.devices, verdict),
+        build=matching.judgement(ranked_bed.chosen) if verdict else matching.builds_of(bed.devices, verdict),
         availability=api.AVAILABILITY_WITHHELD if withheld and not obstacles else _availability(obstacles),
         holders=list(dict.fromkeys(state.holder for state in obstacles if state.holder)),
-        devices=[option.device.name for option in standing.chosen],
-        spare_devices=standing.candidate.spare_devices,
+        devices=[option.device.name for option in ranked_bed.chosen],
+        spare_devices=ranked_bed.candidate.spare_devices,
         labels=bed.labels,
     )
     if obstacles and _free_at(obstacles) < inf:
         match.free_at.CopyFrom(max(obstacles, key=lambda state: state.free_at.ToMicroseconds()).free_at)
-    reasons = [_build_reason(standing, match.build), _lease_reason(obstacles, match), withheld]
+    reasons = [_build_reason(ranked_bed, match.build), _lease_reason(obstacles, match), withheld]
     match.reason = "; ".join(filter(None, reasons))
     return match
 
 
-def states_read(standings: Iterable[Standing], view: LeaseView) -> list[KeyState]:
-    options = (option for standing in standings for slot in standing.candidate.slots for option in slot.options)
+def states_read(ranked_beds: Iterable[RankedBed], view: LeaseView) -> list[KeyState]:
+    options = (
+        option for ranked_bed in ranked_beds for choice in ranked_bed.candidate.choices for option in choice.options
+    )
     return [view[key] for key in sorted({key for option in options for key in option.keys if key in view})]
 
 
-def _standing(candidate: Candidate, view: LeaseView) -> Standing:
+def _ranked_bed(candidate: Candidate, view: LeaseView) -> RankedBed:
     def obstacles(options: Iterable[Option]) -> list[KeyState]:
         return [view[key] for option in options for key in option.keys if key in view]
 
     chosen: list[Option] = []
-    for slot in candidate.slots:
-        has_choice = slot.count < len(slot.options)
-        options = sorted(slot.options, key=lambda o: _rank([o], obstacles([o]))) if has_choice else slot.options
-        chosen += options[: slot.count]
-    return Standing(candidate, chosen, obstacles(chosen))
+    for choice in candidate.choices:
+        has_choice = choice.count < len(choice.options)
+        options = sorted(choice.options, key=lambda o: _rank([o], obstacles([o]))) if has_choice else choice.options
+        chosen += options[: choice.count]
+    return RankedBed(candidate, chosen, obstacles(chosen))
 
 
 def _rank(chosen: list[Option], obstacles: list[KeyState]) -> tuple[bool, int, float]:
@@ -121,16 +123,16 @@ def _free_at(obstacles: list[KeyState]) -> float:
     return max((s.free_at.ToMicroseconds() if s.HasField("free_at") else inf for s in firm), default=-inf)
 
 
-def _build_reason(standing: Standing, build: api.BuildJudgement) -> str:
+def _build_reason(ranked_bed: RankedBed, build: api.BuildJudgement) -> str:
     builds = ", ".join(build.builds)
     if build.verdict == api.BUILD_VERDICT_MATCH:
-        bases = ", ".join(dict.fromkeys(o.device.base for o in standing.chosen if o.verdict and o.device.base))
-        return f"match: {builds} ({matching.source_words(build)}{f', base {bases}' if bases else ''})"
-    if unknown := matching.unknown_on(standing.chosen):
+        bases = ", ".join(dict.fromkeys(o.device.base for o in ranked_bed.chosen if o.verdict and o.device.base))
+        return f"match: {builds} ({matching.describe_source(build)}{f', base {bases}' if bases else ''})"
+    if unknown := matching.unknown_on(ranked_bed.chosen):
         return f"the build on {unknown} is unknown"
     if build.verdict == api.BUILD_VERDICT_NEEDS_UPGRADE:
-        return f"needs upgrade from {builds} ({matching.source_words(build)})"
-    unrecorded = [o.device.name for o in standing.chosen if o.verdict == api.BUILD_VERDICT_NO_RECORD]
+        return f"needs upgrade from {builds} ({matching.describe_source(build)})"
+    unrecorded = [o.device.name for o in ranked_bed.chosen if o.verdict == api.BUILD_VERDICT_NO_RECORD]
     return f"no record of the build on {', '.join(unrecorded)}" if unrecorded else ""
 
 

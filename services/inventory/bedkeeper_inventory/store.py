@@ -1,4 +1,4 @@
-"""The inventory's SQL: contents by digest, each name's versions, findings, and the brokers' addresses."""
+"""The inventory's SQL: contents by digest, each name's versions, observations, and the brokers' addresses."""
 
 from collections.abc import Iterable
 
@@ -7,7 +7,7 @@ import asyncpg
 from bedkeeper.api.inventory.v1.bed_pb2 import Observation
 from bedkeeper.api.inventory.v1.document_service_pb2 import DocumentVersion
 from bedkeeper_common.database import Connection
-from bedkeeper_inventory.observations import Finding, Kind, overtaking
+from bedkeeper_inventory.observations import Kind, ObservationRecord, superseding_kinds
 
 _VERSION = "name, digest, size, published_by, published_at"
 _LOCK_NAME = "SELECT pg_advisory_xact_lock(hashtextextended('bedkeeper document ' || $1, 0))"
@@ -31,19 +31,19 @@ _HISTORY = f"""
 """
 _PRESENT = "SELECT digest, findings FROM inventory.present($1)"
 # The time limit is for a replica that hangs with the lock, and would otherwise stop every booking.
-_HOLD_UP_READERS = """
+_BLOCK_READERS = """
     SELECT set_config('idle_in_transaction_session_timeout', '25s', true),
         pg_advisory_xact_lock(hashtextextended('bedkeeper readers of the manifest', 0))
 """
-_FINDING = "kind, subject, device, observation, attempt, serial, found_at"
-_EVERY_FINDING = f"SELECT {_FINDING} FROM inventory.findings ORDER BY serial"
+_OBSERVATION = "kind, subject, device, observation, attempt, serial, found_at"
+_ALL_OBSERVATIONS = f"SELECT {_OBSERVATION} FROM inventory.findings ORDER BY serial"
 _HAS_VERSION = "SELECT EXISTS (SELECT FROM inventory.findings WHERE serial = $1)"
-_LATEST_FINDINGS = f"""
-    SELECT {_FINDING}
+_LATEST_OBSERVATIONS = f"""
+    SELECT {_OBSERVATION}
     FROM (SELECT DISTINCT subject, device FROM inventory.findings WHERE serial > $1 AND serial <= $2) AS place (s, d),
     unnest($3::text[]) AS kinds (k),
     LATERAL (
-        SELECT {_FINDING} FROM inventory.findings f
+        SELECT {_OBSERVATION} FROM inventory.findings f
         WHERE (kind, subject, device) = (k, s, d) AND serial <= $2 AND NOT (kind = 'changing' AND EXISTS (
             SELECT FROM inventory.findings
             WHERE attempt = f.attempt AND attempt <> '' AND kind = 'unchanged' AND serial <= $2
@@ -51,9 +51,9 @@ _LATEST_FINDINGS = f"""
         ORDER BY serial DESC LIMIT 1
     ) AS latest
 """
-# Serials follow the clock, so that one which a restore or a failover has lost never names other findings in a cache.
-# A late request adds nothing: no reading that something newer has overtaken, and no announcement of a finished upgrade.
-_ADD_FINDING = """
+# Serials follow the clock. Otherwise a restore or a failover could reuse one that a cache still holds.
+# A late request adds nothing: neither a superseded observation, nor the start of an upgrade that has finished.
+_ADD_OBSERVATION = """
     INSERT INTO inventory.findings (serial, kind, subject, device, observation, attempt, read_after)
     SELECT greatest(
         (SELECT max(serial) + 1 FROM inventory.findings), (extract(epoch FROM clock_timestamp()) * 1000000)::bigint
@@ -85,42 +85,52 @@ async def broker_address(connection: Connection, broker: str) -> str:
 
 
 async def present(connection: Connection, name: str) -> tuple[str, int]:
-    """A document's digest, and the version of the findings."""
+    """A document's digest, and the version of the observations."""
     [(digest, version)] = await connection.fetch(_PRESENT, name)
     return digest or "", version or 0
 
 
-async def hold_up_readers(connection: Connection) -> None:
+async def block_readers(connection: Connection) -> None:
     """Makes `present` wait until this transaction ends."""
-    await connection.execute(_HOLD_UP_READERS)
+    await connection.execute(_BLOCK_READERS)
 
 
 async def has_version(connection: Connection, version: int) -> bool:
     return bool(await connection.fetchval(_HAS_VERSION, version))
 
 
-async def latest_findings(connection: Connection, version: int = _NO_LIMIT, *, since: int = 0) -> list[Finding]:
-    """The latest of each kind, for each place that has a finding after `since`. A withdrawn upgrade is left out."""
-    return list(map(_finding, await connection.fetch(_LATEST_FINDINGS, since, version, list(Kind))))
+async def latest_observations(
+    connection: Connection, version: int = _NO_LIMIT, *, since: int = 0
+) -> list[ObservationRecord]:
+    """The latest of each kind, for each device with an observation after `since`. A withdrawn upgrade is left out."""
+    return list(map(_observation_record, await connection.fetch(_LATEST_OBSERVATIONS, since, version, list(Kind))))
 
 
-async def every_finding(connection: Connection) -> list[Finding]:
-    return list(map(_finding, await connection.fetch(_EVERY_FINDING)))
+async def all_observations(connection: Connection) -> list[ObservationRecord]:
+    return list(map(_observation_record, await connection.fetch(_ALL_OBSERVATIONS)))
 
 
-async def lock_findings(connection: Connection) -> None:
+async def lock_observations(connection: Connection) -> None:
     """So that serials commit in order, and a version never gains a row."""
     await lock(connection, "/findings")
 
 
-async def add_findings(connection: Connection, findings: Iterable[Finding]) -> None:
+async def add_observations(connection: Connection, records: Iterable[ObservationRecord]) -> None:
     """In a transaction."""
-    await lock_findings(connection)
+    await lock_observations(connection)
     rows = [
-        (f.kind, f.subject, f.device, f.observation.SerializeToString(), f.attempt, f.read_after, overtaking(f.kind))
-        for f in findings
+        (
+            f.kind,
+            f.subject,
+            f.device,
+            f.observation.SerializeToString(),
+            f.attempt,
+            f.read_after,
+            superseding_kinds(f.kind),
+        )
+        for f in records
     ]
-    await connection.executemany(_ADD_FINDING, rows)
+    await connection.executemany(_ADD_OBSERVATION, rows)
 
 
 async def lock(connection: Connection, name: str) -> None:
@@ -163,8 +173,10 @@ def _version(row: asyncpg.Record) -> DocumentVersion:
     return DocumentVersion(**{name: value for name, value in row.items() if name != "version"})
 
 
-def _finding(row: asyncpg.Record) -> Finding:
+def _observation_record(row: asyncpg.Record) -> ObservationRecord:
     observation = Observation.FromString(row["observation"])
-    if not observation.HasField("observed_at"):  # A copy of an earlier reading keeps that one's time.
+    if not observation.HasField("observed_at"):  # A copy of an earlier observation keeps that one's time.
         observation.observed_at.FromDatetime(row["found_at"])
-    return Finding(row["kind"], row["subject"], row["device"], observation, row["attempt"], serial=row["serial"])
+    return ObservationRecord(
+        row["kind"], row["subject"], row["device"], observation, row["attempt"], serial=row["serial"]
+    )

@@ -6,7 +6,7 @@ from ipaddress import ip_address, ip_network
 import pytest
 
 from bedkeeper_inventory.manifest.importing import import_bed
-from bedkeeper_inventory.manifest.reading import read_manifest
+from bedkeeper_inventory.manifest.reader import read_manifest
 from bedkeeper_inventory.manifest.report import Report
 from tests.support.booking import bed, device, manifest_of
 

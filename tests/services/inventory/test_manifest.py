@@ -7,7 +7,7 @@ import yaml
 
 from bedkeeper.api.inventory.v1.instrument_pb2 import Resource
 from bedkeeper.errors import LimitExceeded
-from bedkeeper_inventory.manifest.reading import read_manifest
+from bedkeeper_inventory.manifest.reader import read_manifest
 from bedkeeper_inventory.manifest.report import Report
 from tests.support.booking import LAB, bed, device, manifest_of
 

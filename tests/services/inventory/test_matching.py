@@ -10,10 +10,10 @@ from bedkeeper import errors
 from bedkeeper.api.inventory.v1 import bed_pb2 as api
 from bedkeeper.api.leases.v1.lease_pb2 import PURPOSE_MAINTENANCE, KeyState
 from bedkeeper_inventory import ranking
-from bedkeeper_inventory.addresses import AddressSet, address_at, point
-from bedkeeper_inventory.manifest.reading import read_manifest
+from bedkeeper_inventory.addresses import AddressSet, address_at, address_number
+from bedkeeper_inventory.manifest.reader import read_manifest
 from bedkeeper_inventory.manifest.report import Report
-from bedkeeper_inventory.needs import wish_of
+from bedkeeper_inventory.needs import requirement_of
 from bedkeeper_inventory.planning import Planner
 from tests.support.booking import LB, bed, booking_need, device, manifest_of, need_of
 
@@ -27,9 +27,9 @@ def held(key, until=None, **fields):
 
 
 def rows(manifest, *states, **wanted):
-    wish = wish_of(need_of(**wanted), manifest)
+    requirement = requirement_of(need_of(**wanted), manifest)
     view = {state.key: state for state in states}
-    return [ranking.row(each) for each in ranking.ranked(manifest.beds.values(), wish, view)]
+    return [ranking.row(each) for each in ranking.ranked(manifest.beds.values(), requirement, view)]
 
 
 def on(name, build, *more):
@@ -130,14 +130,14 @@ SPANS = st.lists(st.tuples(st.integers(0, 40), st.integers(0, 40)).map(lambda en
 @settings(derandomize=True, deadline=None)
 @given(SPANS, SPANS)
 def test_an_address_set_agrees_with_a_plain_set(some, others):
-    def members(spans):
-        return {place for first, last in spans for place in range(first, last + 1)}
+    def members(intervals):
+        return {number for first, last in intervals for number in range(first, last + 1)}
 
     left, expected = AddressSet(some).without(AddressSet(others)), members(some) - members(others)
-    assert (members(left.spans), left.size) == (expected, len(expected))
-    assert {place for place in range(42) if address_at(place) in left} == expected
+    assert (members(left.intervals), left.size) == (expected, len(expected))
+    assert {number for number in range(42) if address_at(number) in left} == expected
 
 
 def test_the_two_families_never_meet():
-    ends = [point(ip_address(text)) for text in ("255.255.255.255", "::")]
-    assert len(AddressSet((end, end) for end in ends).spans) == 2
+    ends = [address_number(ip_address(text)) for text in ("255.255.255.255", "::")]
+    assert len(AddressSet((end, end) for end in ends).intervals) == 2

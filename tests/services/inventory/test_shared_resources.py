@@ -6,7 +6,7 @@ from bedkeeper import errors
 from bedkeeper.api.inventory.v1 import bed_pb2 as api
 from bedkeeper_inventory import facts, ranking
 from bedkeeper_inventory.manifest import report
-from bedkeeper_inventory.manifest.reading import read_manifest
+from bedkeeper_inventory.manifest.reader import read_manifest
 from bedkeeper_inventory.manifest.report import Report
 from bedkeeper_inventory.planning import Planner
 from tests.support.booking import bed, booking_need, device, manifest_of

@@ -3,7 +3,7 @@
 import re
 from ipaddress import IPv6Address, ip_address, ip_interface, ip_network
 
-from bedkeeper_inventory.addresses import Address, Span, point, span_of
+from bedkeeper_inventory.addresses import Address, Interval, address_number, interval_of
 from bedkeeper_inventory.manifest.model import Interface
 from bedkeeper_inventory.manifest.nodes import Node
 from bedkeeper_inventory.manifest.report import quoted
@@ -47,7 +47,7 @@ def read_interface(node: Node, version: int) -> Interface | None:
     return None
 
 
-def read_range(node: Node) -> Span | None:
+def read_range(node: Node) -> Interval | None:
     """An address, a "first-last" range or a CIDR block."""
     if not (text := node.required("range")):
         return None
@@ -57,13 +57,13 @@ def read_range(node: Node) -> Span | None:
     first, last = ends[0], ends[-1]
     if first is None or last is None:
         return None
-    if first.version != last.version or point(first) > point(last):
+    if first.version != last.version or address_number(first) > address_number(last):
         node.error(f"{quoted(text)} is not a range.", "Write two addresses of one family, the lower first.")
         return None
-    return point(first), point(last)
+    return address_number(first), address_number(last)
 
 
-def _read_block(node: Node, text: str) -> Span | None:
+def _read_block(node: Node, text: str) -> Interval | None:
     try:
         block = ip_network(text, strict=False)
     except ValueError:
@@ -72,4 +72,4 @@ def _read_block(node: Node, text: str) -> Span | None:
     if (address := ip_interface(text).ip) != block.network_address:
         node.error(f"{text} could mean one address or its whole block.", f"Write {address} or {block}.")
         return None
-    return span_of(block)
+    return interval_of(block)

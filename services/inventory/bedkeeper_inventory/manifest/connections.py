@@ -67,7 +67,7 @@ def read_connection(node: Node, safe_state: list[str], channels: tuple[str, ...]
         instrument.safe_state.extend(command.replace("{channel}", channel) for command in safe_state)
         if resource.can:
             _read_can(instrument, fields, channel)
-    _require_apart(list(instruments.values()), node)
+    _require_distinct_frame_ids(list(instruments.values()), node)
     return instruments
 
 
@@ -78,17 +78,17 @@ def require_own_resources(declared: Iterable[tuple[Device, Node]]) -> None:
         for each in device.instruments.values():
             endpoint = str(endpoint_of(each.resource))
             users[each.broker, endpoint].append((each.first_frame_id, each.last_frame_id, device, node))
-    others: dict[Node, Device] = {}
+    conflicts: dict[Node, Device] = {}
     for sharing in users.values():
         sharing.sort(key=lambda user: user[0])
         _, reach, earlier, earlier_node = sharing[0]
         for first, last, device, node in sharing[1:]:
             if first <= reach and node is not earlier_node:
-                others.setdefault(earlier_node, device)
-                others.setdefault(node, earlier)
+                conflicts.setdefault(earlier_node, device)
+                conflicts.setdefault(node, earlier)
             if last > reach:
                 reach, earlier, earlier_node = last, device, node
-    for node, other in others.items():
+    for node, other in conflicts.items():
         node.child("connection").error(
             f"Its connection reaches the same instrument as that of {other.path.removeprefix(BED)}.",
             "Correct one, or declare the instrument once in shared. On one CAN bus, give each device its own ids.",
@@ -113,11 +113,11 @@ def _of_channel(node: Node, channel: str) -> Node:
     return next((entry for entry in node.entries() if fold(entry.key) == fold(channel)), node.child(channel))
 
 
-def _require_apart(instruments: list[Instrument], node: Node) -> None:
-    spans = sorted(
+def _require_distinct_frame_ids(instruments: list[Instrument], node: Node) -> None:
+    id_ranges = sorted(
         (i.resource.can_channel, i.first_frame_id, i.last_frame_id) for i in instruments if i.resource.can_channel
     )
-    if any(one[0] == other[0] and one[2] >= other[1] for one, other in pairwise(spans)):
+    if any(one[0] == other[0] and one[2] >= other[1] for one, other in pairwise(id_ranges)):
         node.error("Two channels have the same frame ids on one bus.", "Give each its own channel, or its own ids.")
 
 

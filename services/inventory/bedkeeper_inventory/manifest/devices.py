@@ -22,7 +22,7 @@ _ACCESS = {word.replace("_", "-"): value for word, value in words_of(Access).ite
 
 
 @dataclass(frozen=True)
-class Declared:
+class DeclaredDevice:
     """A device, and where the file declares it and each of its addresses."""
 
     device: Device
@@ -38,11 +38,11 @@ def read_labels(node: Node) -> dict[str, str]:
     return {name: entry.literal() for name, entry in named if names.is_new(name, entry)}
 
 
-def read_devices(node: Node, key_prefix: str, names: Names) -> list[Declared]:
+def read_devices(node: Node, key_prefix: str, names: Names) -> list[DeclaredDevice]:
     return [_read_device(item, key_prefix, names) for item in node.items() if item.is_mapping("a device")]
 
 
-def _read_device(node: Node, key_prefix: str, names: Names) -> Declared:
+def _read_device(node: Node, key_prefix: str, names: Names) -> DeclaredDevice:
     fields = node.fields(DEVICE_KEYS)
     name = fields["name"].name()
     names.is_new(name, fields["name"])
@@ -75,10 +75,10 @@ def _read_device(node: Node, key_prefix: str, names: Names) -> Declared:
         key_prefix=key_prefix,
         instruments=read_connection(fields["connection"], safe_state, own_channels),
     )
-    return Declared(device, node, addresses.nodes, addresses.incomplete)
+    return DeclaredDevice(device, node, addresses.nodes, addresses.incomplete)
 
 
-def read_uses(node: Node, shared: Mapping[str, Declared], names: Names) -> list[Declared]:
+def read_uses(node: Node, shared: Mapping[str, DeclaredDevice], names: Names) -> list[DeclaredDevice]:
     """Each shared device that is named, whole or by channel, with only those channels."""
     used: dict[str, tuple[Node, set[str]]] = {}
     for item in node.items():
@@ -99,6 +99,6 @@ def read_uses(node: Node, shared: Mapping[str, Declared], names: Names) -> list[
     return [_narrowed(shared[name], item, channels) for name, (item, channels) in used.items()]
 
 
-def _narrowed(whole: Declared, use: Node, channels: set[str]) -> Declared:
+def _narrowed(whole: DeclaredDevice, use: Node, channels: set[str]) -> DeclaredDevice:
     device = replace(whole.device, channels=tuple(each for each in whole.device.channels if fold(each) in channels))
-    return Declared(device, whole.node, dict.fromkeys(whole.addresses, use), whole.incomplete)
+    return DeclaredDevice(device, whole.node, dict.fromkeys(whole.addresses, use), whole.incomplete)

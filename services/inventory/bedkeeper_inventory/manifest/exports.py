@@ -1,6 +1,6 @@
 """Sorts a gateway's export into what is a fact of the bed, and what is a guess or private to one host.
 
-The marks that it reads are those of cexg.
+It reads the fields by which cexg marks a guess.
 """
 
 import re
@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from ipaddress import ip_address
 
 from bedkeeper.contract.keys import fold
-from bedkeeper_inventory.addresses import Address, AddressSet, span_of
+from bedkeeper_inventory.addresses import Address, AddressSet, interval_of
 from bedkeeper_inventory.manifest.model import Bed, Manifest
 from bedkeeper_inventory.manifest.nodes import Fields, Node, field_name
 from bedkeeper_inventory.manifest.trees import Tree
@@ -22,22 +22,22 @@ _BRIDGES = re.compile(r"br-[0-9a-f]{12}|virbr[0-9]+")
 
 
 @dataclass
-class Sifted:
+class UntrustedParts:
     # In use, though the export gives no device and prefix for them that can be trusted.
     in_use: list[Address] = field(default_factory=list)
     # The folded names of the devices that the gateway could not probe.
     unprobed: set[str] = field(default_factory=set)
 
     def to_reserve(self, manifest: Manifest, bed: Bed) -> list[str]:
-        subnets = AddressSet(map(span_of, bed.subnets))
+        subnets = AddressSet(map(interval_of, bed.subnets))
         free = (each for each in self.in_use if each in subnets and each not in manifest.never_handed_out)
         return list(dict.fromkeys(map(str, free)))
 
-    def drop_stranded_services(self, services: Node, bed: Bed) -> bool:
-        """Those whose subnet only the guess would have given. False if there are none."""
+    def drop_services_without_subnet(self, services: Node, bed: Bed) -> bool:
+        """Drops the services whose subnet was only guessed, and says whether there were any."""
         if not isinstance(services.value, list):
             return False
-        subnets, kept = AddressSet(map(span_of, bed.subnets)), []
+        subnets, kept = AddressSet(map(interval_of, bed.subnets)), []
         for service in services.items():
             address = _address(_field(service.value, "ip"))
             if _name(_field(service.value, "host")) in self.unprobed and address and address not in subnets:
@@ -51,10 +51,10 @@ class Sifted:
         return has_dropped
 
 
-def sift(carried: Fields, observation: Tree) -> Sifted:
-    """Takes the guesses and the private addresses out of the devices of `carried`."""
-    sifted = Sifted()
-    devices = carried["devices"].items() if isinstance(carried["devices"].value, list) else []
+def remove_untrusted(export_fields: Fields, observation: Tree) -> UntrustedParts:
+    """Takes the guesses and the private addresses out of the devices of `export_fields`."""
+    untrusted = UntrustedParts()
+    devices = export_fields["devices"].items() if isinstance(export_fields["devices"].value, list) else []
     listed_as_unprobed = set(map(_name, _texts(_field(observation, "unprobed_devices"))))
     hosts_with = Counter(address for device in devices for address in set(_addresses_of(device.value)))
     for device in devices:
@@ -63,13 +63,13 @@ def sift(carried: Fields, observation: Tree) -> Sifted:
         if _field(device.value, "_mask_assumed") == "true" or (
             name in listed_as_unprobed and not _field(device.value, "interfaces")
         ):
-            sifted.unprobed.add(name)
-            sifted.in_use += _addresses_of(device.value)
+            untrusted.unprobed.add(name)
+            untrusted.in_use += _addresses_of(device.value)
             _drop_guess(device)
         else:
             _drop_private_bridges(device, hosts_with)
-    sifted.in_use += filter(None, map(_address, _texts(_field(observation, "unregistered_neighbours"))))
-    return sifted
+    untrusted.in_use += filter(None, map(_address, _texts(_field(observation, "unregistered_neighbours"))))
+    return untrusted
 
 
 def _drop_guess(device: Node) -> None:

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 import yaml
 
-from bedkeeper_inventory.manifest import odd_spaces
+from bedkeeper_inventory.manifest import unicode_spaces
 from bedkeeper_inventory.manifest.report import Report, quoted
 from bedkeeper_inventory.manifest.trees import (
     MAX_DEPTH,
-    Bare,
     Tree,
+    Unquoted,
     repeated,
     require_length,
     require_size,
@@ -30,7 +30,9 @@ def parse(content: bytes, report: Report) -> Parsed | None:
     require_size(content)
     try:
         # YAML readers refuse some JSON, such as an escaped surrogate pair.
-        pairs = json.loads(content, object_pairs_hook=tuple, parse_int=Bare, parse_float=Bare, parse_constant=Bare)
+        pairs = json.loads(
+            content, object_pairs_hook=tuple, parse_int=Unquoted, parse_float=Unquoted, parse_constant=Unquoted
+        )
     except RecursionError as error:
         raise too_deep() from error
     except ValueError:
@@ -52,7 +54,7 @@ def _parse_yaml(content: bytes, report: Report) -> Parsed | None:
         del report.problems[earlier:]
         mark = error.problem_mark
         lines = content.decode(json.detect_encoding(content), "replace").splitlines()
-        if mark and odd_spaces.check_lines(lines[: mark.line + 1], report):
+        if mark and unicode_spaces.check_lines(lines[: mark.line + 1], report):
             return None
         where = f" at line {mark.line + 1}, column {mark.column + 1}" if mark else ""
         # Quoted, the line shows a tab that an editor hides.
@@ -69,7 +71,7 @@ def _from_json(value: object, path: list[str | int], report: Report) -> Tree:
     if value is None or isinstance(value, str):
         return value
     if isinstance(value, bool):
-        return Bare(json.dumps(value))
+        return Unquoted(json.dumps(value))
     if len(path) >= MAX_DEPTH:
         raise too_deep()
     if isinstance(value, list):
@@ -89,7 +91,7 @@ def _to_json(tree: Tree) -> object:
         return {key: _to_json(value) for key, value in tree.items()}
     if isinstance(tree, list):
         return [_to_json(item) for item in tree]
-    if isinstance(tree, Bare):
+    if isinstance(tree, Unquoted):
         try:
             # A number that would come out in another spelling stays text.
             return value if json.dumps(value := json.loads(tree)) == tree else tree

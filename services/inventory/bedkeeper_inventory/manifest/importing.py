@@ -7,11 +7,11 @@ from bedkeeper.api.inventory.v1.document_service_pb2 import Problem
 from bedkeeper.contract.keys import fold
 from bedkeeper_inventory.manifest import files
 from bedkeeper_inventory.manifest.devices import DEVICE_KEYS
-from bedkeeper_inventory.manifest.exports import sift
+from bedkeeper_inventory.manifest.exports import remove_untrusted
 from bedkeeper_inventory.manifest.files import Parsed
 from bedkeeper_inventory.manifest.model import Manifest
 from bedkeeper_inventory.manifest.nodes import Fields, Node, field_name, is_ignored
-from bedkeeper_inventory.manifest.reading import BED_KEYS, SCHEMA, read_tree
+from bedkeeper_inventory.manifest.reader import BED_KEYS, SCHEMA, read_tree
 from bedkeeper_inventory.manifest.report import Report, child_pointer
 from bedkeeper_inventory.manifest.trees import Tree
 
@@ -19,23 +19,23 @@ from bedkeeper_inventory.manifest.trees import Tree
 def import_bed(export: bytes, name: str, current: bytes | None, report: Report) -> tuple[bytes, Manifest]:
     """The new manifest's content and meaning, which mean nothing if the report has problems."""
     parsed = files.parse(export, report)
-    carried = _carried(Node(parsed.tree, report)) if parsed else None
-    if carried is None:
+    export_fields = _export_fields(Node(parsed.tree, report)) if parsed else None
+    if export_fields is None:
         return b"", Manifest({}, ())
     stored = current and files.parse(current, Report(is_of_stored_file=True))
     before = stored or Parsed({"schema": SCHEMA, "beds": []}, is_json=False)
-    sifted = sift(carried, carried.pop("observation", Node(None, report)).value)
+    untrusted = remove_untrusted(export_fields, export_fields.pop("observation", Node(None, report)).value)
     merger = _Merger()
-    tree = merger.manifest(before.tree, name.strip(), carried)
+    tree = merger.manifest(before.tree, name.strip(), export_fields)
     manifest = read_tree(tree, found := Report())
     # Both depend on the bed's subnets, which are known only once it is merged.
     if bed := manifest.beds.get(fold(name)):
-        in_use = sifted.to_reserve(manifest, bed)
-        if sifted.drop_stranded_services(carried["services"], bed) or in_use:
-            tree = merger.manifest(before.tree, name.strip(), carried, in_use)
+        in_use = untrusted.to_reserve(manifest, bed)
+        if untrusted.drop_services_without_subnet(export_fields["services"], bed) or in_use:
+            tree = merger.manifest(before.tree, name.strip(), export_fields, in_use)
             manifest = read_tree(tree, found := Report())
-    report.problems += map(merger.traced_back, found.problems)
-    report.warnings += map(merger.traced_back, found.warnings)
+    report.problems += map(merger.located_in_export, found.problems)
+    report.warnings += map(merger.located_in_export, found.warnings)
     if report.problems or (current and tree == before.tree):
         return current or b"", manifest
     if current and not before.is_json and b"#" in current:
@@ -45,17 +45,17 @@ def import_bed(export: bytes, name: str, current: bytes | None, report: Report) 
     return content, manifest
 
 
-def _carried(root: Node) -> Fields | None:
+def _export_fields(root: Node) -> Fields | None:
     if not root.is_mapping("a gateway's export"):
         return None
-    carried = root.fields((*BED_KEYS, "topology", "observation"))
-    for name, node in carried["topology"].fields(BED_KEYS).items():
-        if carried.setdefault(name, node) is not node:
+    export_fields = root.fields((*BED_KEYS, "topology", "observation"))
+    for name, node in export_fields["topology"].fields(BED_KEYS).items():
+        if export_fields.setdefault(name, node) is not node:
             node.error(f"{name} is both in topology and beside it.", "Keep one of them.")
-    if "devices" not in carried:
+    if "devices" not in export_fields:
         root.error("This export has no devices.", "Check the file. Publish a whole manifest without --bed.")
         return None
-    return carried
+    return export_fields
 
 
 def _key_for(mapping: Mapping[str, Tree], name: str) -> str:
@@ -80,7 +80,7 @@ def _without_ignored(tree: Tree) -> Tree:
     return tree
 
 
-def _laid_over(old: Tree, new: Tree) -> Tree:
+def _merged(old: Tree, new: Tree) -> Tree:
     """Keeps the interfaces, and the fields of each, that the export lacks."""
     if not (isinstance(old, dict) and isinstance(new, dict)):
         return new
@@ -88,7 +88,7 @@ def _laid_over(old: Tree, new: Tree) -> Tree:
     respelled = {field_name(key): key for key in old if key not in new}
     for key, value in new.items():
         own = key if key in old else respelled.pop(field_name(key), key)
-        merged[own] = _laid_over(old.get(own), value)
+        merged[own] = _merged(old.get(own), value)
     return merged
 
 
@@ -97,17 +97,17 @@ class _Merger:
     # From a pointer into the new manifest to the pointer into the export that its value came from.
     _origins: dict[str, str] = field(default_factory=dict)
 
-    def manifest(self, before: Tree, name: str, carried: Fields, in_use: Sequence[str] = ()) -> Tree:
+    def manifest(self, before: Tree, name: str, export_fields: Fields, in_use: Sequence[str] = ()) -> Tree:
         assert isinstance(before, dict)
         beds_key = _key_for(before, "beds")
         beds = _mappings(before[beds_key])
-        place = next((place for place, bed in enumerate(beds) if _name_in(bed) == fold(name)), len(beds))
-        if place == len(beds):
+        index = next((index for index, bed in enumerate(beds) if _name_in(bed) == fold(name)), len(beds))
+        if index == len(beds):
             beds.append({"name": name})
-        bed = beds[place]
-        for field_key, node in carried.items():
+        bed = beds[index]
+        for field_key, node in export_fields.items():
             key = _key_for(bed, field_key)
-            pointer = child_pointer(child_pointer(child_pointer("", beds_key), place), key)
+            pointer = child_pointer(child_pointer(child_pointer("", beds_key), index), key)
             if field_key == "devices":
                 bed[key] = self._devices(_mappings(bed.get(key)), node, pointer)
             elif field_key not in ("name", "topology"):
@@ -119,25 +119,25 @@ class _Merger:
         return before | {beds_key: list(beds)}
 
     def _devices(self, devices: list[dict[str, Tree]], exported: Node, pointer: str) -> Tree:
-        places = {_name_in(device): place for place, device in enumerate(devices)}
+        indexes = {_name_in(device): index for index, device in enumerate(devices)}
         for item in exported.items():
             if not item.is_mapping("a device"):
                 continue
             fields = item.fields(DEVICE_KEYS)
             # Popped, so that a name that the export repeats is added again, and refused.
-            place = places.pop(fold(str(fields["name"].value)), len(devices))
-            if place == len(devices):
+            index = indexes.pop(fold(str(fields["name"].value)), len(devices))
+            if index == len(devices):
                 devices.append({})
-                self._origins[child_pointer(pointer, place)] = item.pointer
+                self._origins[child_pointer(pointer, index)] = item.pointer
             for name, node in fields.items():
-                key = _key_for(devices[place], name)
-                if name != "name" or key not in devices[place]:
-                    old = devices[place].get(key)
-                    devices[place][key] = _laid_over(old, node.value) if name == "interfaces" else node.value
-                    self._origins[child_pointer(child_pointer(pointer, place), key)] = node.pointer
+                key = _key_for(devices[index], name)
+                if name != "name" or key not in devices[index]:
+                    old = devices[index].get(key)
+                    devices[index][key] = _merged(old, node.value) if name == "interfaces" else node.value
+                    self._origins[child_pointer(child_pointer(pointer, index), key)] = node.pointer
         return list(devices)
 
-    def traced_back(self, problem: Problem) -> Problem:
+    def located_in_export(self, problem: Problem) -> Problem:
         start = problem.pointer
         while start and start not in self._origins:
             start = start.rpartition("/")[0]

@@ -12,7 +12,15 @@ from bedkeeper.contract import device_types, keys
 from bedkeeper.contract.device_types import SPELLINGS, squeezed
 from bedkeeper.contract.instrument_resources import endpoint_of
 from bedkeeper.errors import NotFound
-from bedkeeper_inventory.addresses import Address, AddressSet, Network, Span, edges_of, point, span_of
+from bedkeeper_inventory.addresses import (
+    Address,
+    AddressSet,
+    Interval,
+    Network,
+    address_number,
+    interval_of,
+    network_and_broadcast,
+)
 from bedkeeper_inventory.manifest.builds import Builds
 from bedkeeper_inventory.manifest.nodes import nearest
 from bedkeeper_inventory.manifest.report import quoted
@@ -78,7 +86,7 @@ class Device:
 
     @property
     def undeclared_addresses(self) -> frozenset[Address]:
-        """Seen on it, and not seen gone since. A stale reading counts too."""
+        """Seen on it, and not seen gone since. A stale observation counts too."""
         if self.observed_addresses is None:
             return frozenset()
         seen = frozenset(ip_interface(value).ip for value in self.observed_addresses.values)
@@ -118,7 +126,7 @@ class Bed:
     # Its own, and then the shared ones that it uses, each with only the channels that it uses.
     devices: tuple[Device, ...]
     services: tuple[Service, ...]
-    reserved: tuple[Span, ...]
+    reserved: tuple[Interval, ...]
     labels: Mapping[str, str]
     executor: str
 
@@ -174,9 +182,9 @@ class Manifest:
     def instruments(self) -> Mapping[str, Instrument]:
         """Under each of their names. A channel needs no naming where a bed has or uses only that one."""
         by_key: dict[str, Instrument] = {}
-        places = [*((name, bed.devices) for name, bed in self.beds.items()), ("shared", self.shared)]
-        for place, device in ((place, each) for place, devices in places for each in devices if each.instruments):
-            name = f"{place}/{keys.fold(device.name)}"
+        owners = [*((name, bed.devices) for name, bed in self.beds.items()), ("shared", self.shared)]
+        for owner, device in ((owner, each) for owner, devices in owners for each in devices if each.instruments):
+            name = f"{owner}/{keys.fold(device.name)}"
             for key, channel in zip(device.keys, map(keys.fold, device.channels or ("",)), strict=True):
                 if key not in by_key:
                     by_key[key] = Instrument(key=key, access=device.access, names=[key.removeprefix(keys.BED)])
@@ -196,13 +204,15 @@ class Manifest:
         used = [interface.address for interface in interfaces]
         used += [address for device in self.devices for address in device.mentioned]
         used += [service.address for bed in self.beds.values() for service in bed.services]
-        spans = [(place, place) for place in map(point, used)]
-        spans += [edge for subnet in {interface.subnet for interface in interfaces} for edge in edges_of(subnet)]
-        return AddressSet(spans + [span for bed in self.beds.values() for span in bed.reserved])
+        intervals = [(number, number) for number in map(address_number, used)]
+        intervals += [
+            edge for subnet in {interface.subnet for interface in interfaces} for edge in network_and_broadcast(subnet)
+        ]
+        return AddressSet(intervals + [interval for bed in self.beds.values() for interval in bed.reserved])
 
     def pool(self, subnet: Network) -> AddressSet:
         """The subnet's addresses that may be leased."""
         if subnet not in self._pools:
-            self._pools[subnet] = AddressSet(self.never_handed_out.gaps(span_of(subnet)))
+            self._pools[subnet] = AddressSet(self.never_handed_out.gaps(interval_of(subnet)))
         pool = self._pools[subnet]
-        return pool.without(self.in_use) if self.in_use.touches(span_of(subnet)) else pool
+        return pool.without(self.in_use) if self.in_use.overlaps(interval_of(subnet)) else pool

@@ -1,4 +1,4 @@
-"""Which keys of a new manifest may stand for hardware that is in use under another key, or belong with it."""
+"""Finds the new keys that existing leases must also cover: renamed devices, and devices added to a held bed."""
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
@@ -69,14 +69,18 @@ def _is_exclusive(device: Device) -> bool:
 
 def _moves(before: Manifest, after: Manifest) -> Iterator[tuple[frozenset[str], frozenset[str]]]:
     """The keys that have lost an address or an instrument's connection, and those that have gained it."""
-    old, new = _by_sign(before), _by_sign(after)
-    moves = ((frozenset(had - new[sign]), frozenset(new[sign] - had)) for sign, had in old.items() if sign in new)
+    old, new = _keys_by_hardware_id(before), _keys_by_hardware_id(after)
+    moves = (
+        (frozenset(had - new[hardware_id]), frozenset(new[hardware_id] - had))
+        for hardware_id, had in old.items()
+        if hardware_id in new
+    )
     return iter(dict.fromkeys(move for move in moves if all(move)))
 
 
-def _by_sign(manifest: Manifest) -> dict[object, set[str]]:
+def _keys_by_hardware_id(manifest: Manifest) -> dict[object, set[str]]:
     found: dict[object, set[str]] = defaultdict(set)
     for device in manifest.devices:
-        for sign in (*(interface.address for interface in device.interfaces), *device.resources):
-            found[sign].update(device.keys)
+        for hardware_id in (*(interface.address for interface in device.interfaces), *device.resources):
+            found[hardware_id].update(device.keys)
     return found

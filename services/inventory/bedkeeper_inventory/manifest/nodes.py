@@ -8,7 +8,7 @@ from typing import TypeVar
 from bedkeeper.contract.device_types import squeezed
 from bedkeeper.contract.keys import fold
 from bedkeeper_inventory.manifest.report import Report, child_pointer, quoted
-from bedkeeper_inventory.manifest.trees import Bare, Tree
+from bedkeeper_inventory.manifest.trees import Tree, Unquoted
 
 MAX_NAME = 128
 MAX_TEXT = 1000
@@ -53,7 +53,7 @@ class Node:
 
     @property
     def is_null(self) -> bool:
-        return self.value is None or (isinstance(self.value, Bare) and self.value in _NULLS)
+        return self.value is None or (isinstance(self.value, Unquoted) and self.value in _NULLS)
 
     def error(self, message: str, fix: str) -> None:
         self.report.error(self.pointer, message, fix)

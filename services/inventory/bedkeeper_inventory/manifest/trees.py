@@ -11,7 +11,7 @@ MAX_DEPTH = 32
 Tree: TypeAlias = dict[str, "Tree"] | list["Tree"] | str | None
 
 
-class Bare(str):
+class Unquoted(str):
     """A scalar that was not in quotes, and that other readers may take for a number, a boolean or null."""
 
     __slots__ = ()

@@ -7,12 +7,12 @@ import yaml
 
 from bedkeeper.contract.limits import MAX_DOCUMENT_BYTES
 from bedkeeper.errors import LimitExceeded
-from bedkeeper_inventory.manifest import odd_spaces
+from bedkeeper_inventory.manifest import unicode_spaces
 from bedkeeper_inventory.manifest.report import Report
 from bedkeeper_inventory.manifest.trees import (
     MAX_DEPTH,
-    Bare,
     Tree,
+    Unquoted,
     repeated,
     require_length,
     too_deep,
@@ -34,12 +34,12 @@ class _Dumper(yaml.CSafeDumper):
         return True
 
 
-def _represent_bare(dumper: _Dumper, text: Bare) -> yaml.ScalarNode:
+def _represent_unquoted(dumper: _Dumper, text: Unquoted) -> yaml.ScalarNode:
     tag = dumper.resolve(yaml.ScalarNode, text, (True, False))  # type: ignore[no-untyped-call]
     return dumper.represent_scalar(tag, str(text))
 
 
-_Dumper.add_representer(Bare, _represent_bare)
+_Dumper.add_representer(Unquoted, _represent_unquoted)
 
 
 @dataclass
@@ -52,7 +52,7 @@ class _Value:
 
 
 @dataclass
-class _Open:
+class _OpenCollection:
     value: _Value
     anchor: str | None
     is_block: bool
@@ -68,13 +68,13 @@ class _Composer:
         self._report = report
         self._anchors: dict[str, _Value] = {}
         self._documents: list[Tree] = []
-        self._open: list[_Open] = []
+        self._open: list[_OpenCollection] = []
         self._size = 0
 
     def compose(self, content: bytes) -> Tree:
         for event in yaml.parse(content, Loader=yaml.CBaseLoader):
             if isinstance(event, yaml.ScalarEvent):
-                value = _Value(Bare(event.value) if event.implicit[0] else event.value, len(event.value) + 1)
+                value = _Value(Unquoted(event.value) if event.implicit[0] else event.value, len(event.value) + 1)
                 self._grow(value.size)
                 self._check_spaces(event)
                 self._add(value, event.anchor, event)
@@ -98,14 +98,16 @@ class _Composer:
         if is_key:
             parent.key_line = event.start_mark.line
         follows = parent.key is not None and parent.key_line == event.start_mark.line
-        odd_spaces.check_scalar(event, self._report, follows_its_key=follows, is_block_key=is_key and parent.is_block)
+        unicode_spaces.check_scalar(
+            event, self._report, follows_its_key=follows, is_block_key=is_key and parent.is_block
+        )
 
     def _start(self, event: yaml.CollectionStartEvent) -> None:
         if len(self._open) >= MAX_DEPTH:
             raise too_deep()
         empty: Tree = {} if isinstance(event, yaml.MappingStartEvent) else []
         self._grow(1)
-        self._open.append(_Open(_Value(empty, 1, 1), event.anchor, is_block=not event.flow_style))
+        self._open.append(_OpenCollection(_Value(empty, 1, 1), event.anchor, is_block=not event.flow_style))
 
     def _alias(self, event: yaml.AliasEvent) -> _Value:
         if (value := self._anchors.get(event.anchor or "")) is None:
@@ -148,8 +150,8 @@ class _Composer:
             raise _malformed("a second document ends here, and a file holds one", event)
         self._documents.append(tree)
 
-    def _set(self, parent: _Open, key: str, tree: Any, event: yaml.Event) -> None:
-        if key == "<<" and isinstance(key, Bare):
+    def _set(self, parent: _OpenCollection, key: str, tree: Any, event: yaml.Event) -> None:
+        if key == "<<" and isinstance(key, Unquoted):
             sources = tree if isinstance(tree, list) else [tree]
             if not all(isinstance(source, dict) for source in sources):
                 raise _malformed("<< merges only mappings", event)

@@ -15,8 +15,8 @@ from bedkeeper_common.paging import page_of
 from bedkeeper_inventory import facts, matching, ranking
 from bedkeeper_inventory.addresses import AddressSet
 from bedkeeper_inventory.catalog import Catalog
-from bedkeeper_inventory.needs import MAX_ENTRIES, wish_of
-from bedkeeper_inventory.observations import Finding, Kind, Place
+from bedkeeper_inventory.needs import MAX_ENTRIES, requirement_of
+from bedkeeper_inventory.observations import DeviceId, Kind, ObservationRecord
 from bedkeeper_inventory.planning import Planner
 
 _SHORT_LIST_BYTES = 2048
@@ -36,10 +36,10 @@ class BedServicer:
         def search() -> api.SearchBedsResponse:
             view = ranking.lease_view(request.key_states, request.closure, known.manifest)
             beds = [known.manifest.bed(name) for name in request.only_beds] or known.manifest.beds.values()
-            standings = ranking.ranked(beds, wish_of(request.need, known.manifest), view)
-            shown, token = page.cut(standings[start:], lambda _: start + page.size)
+            ranked_beds = ranking.ranked(beds, requirement_of(request.need, known.manifest), view)
+            shown, token = page.cut(ranked_beds[start:], lambda _: start + page.size)
             return api.SearchBedsResponse(
-                **known.names,
+                **known.version_fields,
                 beds=map(ranking.row, shown),
                 key_states_read=ranking.states_read(shown, view),
                 next_page_token=token,
@@ -68,7 +68,7 @@ class BedServicer:
                 ]
             )
             return api.ListBedsResponse(
-                **known.names,
+                **known.version_fields,
                 beds=[ranking.whole_bed_row(bed, view) for bed in shown],
                 unknowns=unknowns,
                 next_page_token=token,
@@ -79,7 +79,9 @@ class BedServicer:
     @_for_services
     async def GetBedScope(self, request: api.GetBedScopeRequest, _: Caller) -> api.GetBedScopeResponse:
         known = await self._catalog.snapshot(request.manifest_digest, request.observations_version)
-        return api.GetBedScopeResponse(**known.names, key_prefixes=facts.scope(known.manifest.bed(request.bed)))
+        return api.GetBedScopeResponse(
+            **known.version_fields, key_prefixes=facts.scope(known.manifest.bed(request.bed))
+        )
 
     @_for_services
     async def GetBedFacts(self, request: api.GetBedFactsRequest, _: Caller) -> api.GetBedFactsResponse:
@@ -87,25 +89,25 @@ class BedServicer:
             raise LimitExceeded(f"At most {MAX_ENTRIES} addresses are resolved at once.")
         known = await self._catalog.snapshot(request.manifest_digest, request.observations_version)
 
-        def work_out() -> api.GetBedFactsResponse:
+        def compute() -> api.GetBedFactsResponse:
             bed, view = (
                 known.manifest.bed(request.bed),
                 ranking.lease_view(request.key_states, request.closure, known.manifest),
             )
             return api.GetBedFactsResponse(
-                **known.names,
+                **known.version_fields,
                 facts=facts.bed_facts(known.manifest, bed, view),
                 status=ranking.whole_bed_row(bed, view),
                 resolutions=facts.resolve(known.manifest, bed, view, request.resolve),
             )
 
-        return await asyncio.to_thread(work_out)
+        return await asyncio.to_thread(compute)
 
     @_for_services
     async def PlanBooking(self, request: api.PlanBookingRequest, _: Caller) -> api.PlanBookingResponse:
         known = await self._catalog.snapshot(request.manifest_digest, request.observations_version)
         plan = await self._catalog.plan(known, request.booking)
-        response = api.PlanBookingResponse(**known.names, alternatives_digest=plan.digest)
+        response = api.PlanBookingResponse(**known.version_fields, alternatives_digest=plan.digest)
         if request.with_alternatives or len(plan.alternatives) <= _SHORT_LIST_BYTES:
             response.alternatives.ParseFromString(plan.alternatives)
         return response
@@ -115,7 +117,7 @@ class BedServicer:
         known = await self._catalog.snapshot(request.manifest_digest, request.observations_version)
         manifest = replace(known.manifest, in_use=AddressSet()) if request.was_in_use else known.manifest
         booking = Planner(manifest, request.booking).describe(request.bed, request.keys)
-        return api.DescribeBookingResponse(**known.names, booking=booking)
+        return api.DescribeBookingResponse(**known.version_fields, booking=booking)
 
     @allow(services=(Service.DISPATCH,))
     async def GetBuildNames(self, request: api.GetBuildNamesRequest, _: Caller) -> api.GetBuildNamesResponse:
@@ -126,17 +128,17 @@ class BedServicer:
 
     @allow(services=(Service.DISPATCH,))
     async def RecordFindings(self, request: api.RecordFindingsRequest, _: Caller) -> api.RecordFindingsResponse:
-        await self._catalog.record(_findings_in(request))
+        await self._catalog.record(_observations_in(request))
         bed = (await self._catalog.snapshot("")).manifest.beds.get(fold(request.bed)) if request.builds else None
         read = set(map(fold, request.builds))
         devices = [device for device in bed.devices if fold(device.name) in read] if bed else []
         return api.RecordFindingsResponse(build=matching.builds_of(devices, BUILD_VERDICT_UNSPECIFIED))
 
 
-def _findings_in(request: api.RecordFindingsRequest) -> list[Finding]:
+def _observations_in(request: api.RecordFindingsRequest) -> list[ObservationRecord]:
     try:
-        for reading in request.addresses.values():
-            for value in reading.values:
+        for observation in request.addresses.values():
+            for value in observation.values:
                 ip_interface(value)
     except ValueError as error:  # Once stored, it would fail every later read.
         raise InvalidArgument(f"A reading of addresses is wrong: {error}.") from error
@@ -144,13 +146,17 @@ def _findings_in(request: api.RecordFindingsRequest) -> list[Finding]:
     read_after = request.read_after if request.HasField("read_after") else None
     marks = {Kind.CHANGING: request.changing, Kind.UNCHANGED: request.unchanged}
     upgraded = dict.fromkeys(request.builds if request.upgraded_to else (), Observation(values=[request.upgraded_to]))
-    readings = {Kind.BUILD: request.builds, Kind.ADDRESSES: request.addresses, Kind.UPGRADED: upgraded}
+    observations = {Kind.BUILD: request.builds, Kind.ADDRESSES: request.addresses, Kind.UPGRADED: upgraded}
 
-    def place(name: str) -> Place:
+    def device_id(name: str) -> DeviceId:
         return SHARED if fold(name) in shared else fold(request.bed), fold(name)
 
-    return [Finding(kind, *place(name), attempt=request.attempt) for kind, names in marks.items() for name in names] + [
-        Finding(kind, *place(name), reading, request.attempt, read_after)
-        for kind, by_device in readings.items()
-        for name, reading in by_device.items()
+    return [
+        ObservationRecord(kind, *device_id(name), attempt=request.attempt)
+        for kind, names in marks.items()
+        for name in names
+    ] + [
+        ObservationRecord(kind, *device_id(name), observation, request.attempt, read_after)
+        for kind, by_device in observations.items()
+        for name, observation in by_device.items()
     ]

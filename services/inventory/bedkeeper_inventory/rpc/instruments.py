@@ -46,7 +46,7 @@ class InstrumentServicer:
 
 
 def _not_found(device: str, manifest: Manifest) -> NotFound:
-    place = instrument_name(device).partition("/")[0]
-    there = [name for name in manifest.instruments if name.startswith(f"{place}/")][:20]
+    owner = instrument_name(device).partition("/")[0]
+    there = [name for name in manifest.instruments if name.startswith(f"{owner}/")][:20]
     advice = f"These have a connection: {', '.join(there)}." if there else "Name it as BED/DEVICE or shared/DEVICE."
     return NotFound(f"There is no instrument {quoted(device)}. {advice}")

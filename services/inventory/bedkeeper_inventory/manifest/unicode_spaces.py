@@ -7,12 +7,14 @@ import yaml
 
 from bedkeeper_inventory.manifest.report import Report
 
-_ODD = r"([^\S\x00-\x7f\x85\u2028\u2029])"
+_UNICODE_SPACE = r"([^\S\x00-\x7f\x85\u2028\u2029])"
 # Each is a place where a plain space would have given the text another structure.
-_IN_ANY_TEXT = re.compile(rf"""{_ODD}#|^{_ODD}\s*["'\[{{]""")
-_FOR_A_KEY_OR_ITEM = re.compile(rf":{_ODD}|^-{_ODD}")
-_AS_INDENTATION = re.compile(rf"^{_ODD}")
-_IN_A_LINE = re.compile(rf"""^[ -]*{_ODD}|^[^#]*?:{_ODD}|^[^#]*?[:,\[{{] +{_ODD}\s*["'\[{{]""")
+_IN_ANY_TEXT = re.compile(rf"""{_UNICODE_SPACE}#|^{_UNICODE_SPACE}\s*["'\[{{]""")
+_FOR_A_KEY_OR_ITEM = re.compile(rf":{_UNICODE_SPACE}|^-{_UNICODE_SPACE}")
+_AS_INDENTATION = re.compile(rf"^{_UNICODE_SPACE}")
+_IN_A_LINE = re.compile(
+    rf"""^[ -]*{_UNICODE_SPACE}|^[^#]*?:{_UNICODE_SPACE}|^[^#]*?[:,\[{{] +{_UNICODE_SPACE}\s*["'\[{{]"""
+)
 
 
 def check_scalar(event: yaml.ScalarEvent, report: Report, *, follows_its_key: bool, is_block_key: bool) -> None:

@@ -8,9 +8,9 @@ import pytest
 from bedkeeper import errors
 from bedkeeper.api.inventory.v1 import bed_pb2 as api
 from bedkeeper_inventory import matching
-from bedkeeper_inventory.manifest.reading import read_manifest
+from bedkeeper_inventory.manifest.reader import read_manifest
 from bedkeeper_inventory.manifest.report import Report
-from bedkeeper_inventory.observations import Finding, Kind, by_place, overlaid, place_of
+from bedkeeper_inventory.observations import Kind, ObservationRecord, device_id_of, latest_by_device, with_observations
 from bedkeeper_inventory.observations_after_publish import after_publish
 from bedkeeper_inventory.planning import Planner
 from tests.support.booking import bed, booking_need, device, manifest_of
@@ -26,20 +26,20 @@ class Lab:
     def __init__(self, *beds):
         self.declared, self.log = read_manifest(manifest_of(*beds), Report()), []
 
-    def add(self, *findings):
-        for finding in findings:
-            self.log.append(replace(finding, serial=len(self.log) + 1))
+    def add(self, *records):
+        for record in records:
+            self.log.append(replace(record, serial=len(self.log) + 1))
 
     def note(self, kind, *values, on=("a", "lb")):
-        self.add(Finding(kind, *on, api.Observation(values=values)))
+        self.add(ObservationRecord(kind, *on, api.Observation(values=values)))
 
     def publish(self, *beds):
         before, self.declared = self.declared, read_manifest(manifest_of(*beds), Report())
-        self.add(*after_publish(before, self.declared, by_place(self.log)))
+        self.add(*after_publish(before, self.declared, latest_by_device(self.log)))
 
     @property
     def manifest(self):
-        return overlaid(self.declared, by_place(self.log))[0]
+        return with_observations(self.declared, latest_by_device(self.log))[0]
 
     def build(self, name="a"):
         build = matching.builds_of(self.manifest.bed(name).devices, api.BUILD_VERDICT_UNSPECIFIED)
@@ -121,8 +121,8 @@ def test_a_new_name_hides_neither_a_wrong_declaration_nor_an_address_in_use(lab,
         lab.publish(*beds)
     assert (lab.build("z"), lab.withholds()) == ("unknown", True)
     for each in lab.declared.devices:
-        lab.note(Kind.BUILD, "OLD", on=place_of(each))
-        lab.note(Kind.ADDRESSES, *(str(interface.address) for interface in each.interfaces), on=place_of(each))
+        lab.note(Kind.BUILD, "OLD", on=device_id_of(each))
+        lab.note(Kind.ADDRESSES, *(str(interface.address) for interface in each.interfaces), on=device_id_of(each))
     assert (lab.build("z"), lab.withholds()) == ("OLD observed", False)
 
 

@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 from bedkeeper.api.inventory.v1.bed_pb2 import Protocol
 from bedkeeper.contract import keys
 from bedkeeper.contract.enums import words_of
-from bedkeeper_inventory.addresses import Address, AddressSet, Span, span_of
+from bedkeeper_inventory.addresses import Address, AddressSet, Interval, interval_of
 from bedkeeper_inventory.manifest import files, trees
 from bedkeeper_inventory.manifest.address_fields import read_address, read_range
 from bedkeeper_inventory.manifest.connections import require_own_resources
-from bedkeeper_inventory.manifest.devices import Declared, read_devices, read_labels, read_uses
+from bedkeeper_inventory.manifest.devices import DeclaredDevice, read_devices, read_labels, read_uses
 from bedkeeper_inventory.manifest.model import Bed, Manifest, Service
 from bedkeeper_inventory.manifest.nodes import Names, Node, field_name, nearest
 from bedkeeper_inventory.manifest.report import Report, quoted
@@ -44,20 +44,20 @@ def read_tree(tree: trees.Tree, report: Report) -> Manifest:
     declared = shared + reader.devices
     require_own_resources((each.device, each.node) for each in declared)
     manifest = Manifest(dict(sorted(by_name.items())), tuple(each.device for each in shared))
-    return manifest.withholding(_doubts(declared, report))
+    return manifest.withholding(_reasons_to_withhold(declared, report))
 
 
-def _doubts(declared: Sequence[Declared], report: Report) -> dict[str, str]:
+def _reasons_to_withhold(declared: Sequence[DeclaredDevice], report: Report) -> dict[str, str]:
     """The first problem of each device that has one, by the device's path."""
     paths = {each.node.pointer: each.device.path for each in declared} if report.problems else {}
-    doubts: dict[str, str] = {}
+    reasons: dict[str, str] = {}
     for problem in report.problems:
         pointer = problem.pointer
         while pointer and pointer not in paths:
             pointer = pointer.rpartition("/")[0]
         if pointer:
-            doubts.setdefault(paths[pointer], f"{problem.message} {problem.fix}")
-    return doubts
+            reasons.setdefault(paths[pointer], f"{problem.message} {problem.fix}")
+    return reasons
 
 
 def _looks_like_a_manifest(root: Node) -> bool:
@@ -75,8 +75,8 @@ def _looks_like_a_manifest(root: Node) -> bool:
 class _BedReader:
     """Remembers what earlier beds declared."""
 
-    def __init__(self, shared: Mapping[str, Declared]) -> None:
-        self.devices: list[Declared] = []
+    def __init__(self, shared: Mapping[str, DeclaredDevice]) -> None:
+        self.devices: list[DeclaredDevice] = []
         self._shared = shared
         self._names = Names("bed")
         self._addresses: dict[Address, str] = {}
@@ -108,7 +108,7 @@ class _BedReader:
             executor=fields["executor"].text(),
         )
 
-    def _compare_with_earlier_beds(self, bed: str, declared: Declared) -> None:
+    def _compare_with_earlier_beds(self, bed: str, declared: DeclaredDevice) -> None:
         for address, node in declared.addresses.items():
             if (other := self._addresses.setdefault(address, bed)) != bed:
                 node.warn(f"{address} is in both {other} and {bed}.", "Change one, unless the beds are isolated.")
@@ -117,8 +117,8 @@ class _BedReader:
             declared.node.warn(f"The build {build} has the base {base} here and {other} elsewhere.", "Give it one.")
 
 
-def _require_distinct_addresses(declared: Sequence[Declared]) -> None:
-    owners: dict[Address, Declared] = {}
+def _require_distinct_addresses(declared: Sequence[DeclaredDevice]) -> None:
+    owners: dict[Address, DeclaredDevice] = {}
     for each in declared:
         for address, node in each.addresses.items():
             # Each link has its own link-local addresses, and fe80::1 is often on every router.
@@ -130,10 +130,10 @@ def _require_distinct_addresses(declared: Sequence[Declared]) -> None:
 
 
 class _Subnets:
-    def __init__(self, declared: Sequence[Declared]) -> None:
+    def __init__(self, declared: Sequence[DeclaredDevice]) -> None:
         self._networks = list(dict.fromkeys(i.subnet for each in declared for i in each.device.interfaces))
         self._uncertain = any(each.incomplete for each in declared)
-        self.addresses = AddressSet(map(span_of, self._networks))
+        self.addresses = AddressSet(map(interval_of, self._networks))
 
     def report_outside(self, node: Node) -> None:
         if self._uncertain:
@@ -168,10 +168,10 @@ def _read_service(node: Node, hosts: Mapping[str, str], subnets: _Subnets) -> Se
     )
 
 
-def _read_reserved(node: Node, subnets: _Subnets) -> Span | None:
-    span = read_range(node)
-    if span and not subnets.addresses.touches(span):
+def _read_reserved(node: Node, subnets: _Subnets) -> Interval | None:
+    interval = read_range(node)
+    if interval and not subnets.addresses.overlaps(interval):
         subnets.report_outside(node)
-    elif span and subnets.addresses.gaps(span):
+    elif interval and subnets.addresses.gaps(interval):
         node.warn(f"Part of {node.text()} is outside this bed's subnets.", "Check it: no bed is given any of it.")
-    return span
+    return interval
