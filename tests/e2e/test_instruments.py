@@ -12,7 +12,7 @@ from bedkeeper import errors
 from bedkeeper.api.inventory.v1.bed_pb2 import AVAILABILITY_FROZEN
 from bedkeeper.api.inventory.v1.instrument_pb2 import Resource
 from bedkeeper_broker import journal
-from bedkeeper_broker.open_resources import Ports
+from bedkeeper_broker.open_resources import OpenResources
 from tests.support.bench import running_bench
 from tests.support.lab import paused, read_until, run
 from tests.support.postgres import query
@@ -374,7 +374,7 @@ def test_a_second_broker_gets_neither_the_name_nor_a_device(bench, tmp_path):
     bench.user.instrument("one/dmm").query("*OPC?")
     resource, connections = Resource(visa=bench.resources["dmm"]), bench.devices["dmm"].connections
     with pytest.raises(OSError, match="another broker"):
-        Ports(bench.folder, "@py").of(resource)._open(resource)
+        OpenResources(bench.folder, "@py").of(resource)._open(resource)
     assert bench.devices["dmm"].connections == connections
 
 
@@ -405,4 +405,4 @@ async def test_a_journal_of_the_first_format_opens_whole(tmp_path):
             INSERT INTO operations VALUES (1, 'ada', 'r', 'd', 0, 'k', '', 'p', '', 1, 'TRIG', NULL, 'x')
         """)
     with closing(journal.Journal(tmp_path / "journal")) as opened:
-        assert await opened.earlier("ada", "r") == journal.Earlier("d", None, "x", None)
+        assert await opened.earlier("ada", "r") == journal.EarlierRequest("d", None, "x", None)

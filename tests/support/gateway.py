@@ -17,9 +17,9 @@ from uuid import uuid4
 import psutil
 
 from bedkeeper_common.ports import Ports
-from bedkeeper_gateway.server import keys as access
-from bedkeeper_gateway.state_directory import Layout
-from bedkeeper_gateway.tasks.orders import is_running
+from bedkeeper_gateway.server import auth
+from bedkeeper_gateway.state_directory import StateDirectory
+from bedkeeper_gateway.tasks.spec_and_status import is_running
 from bedkeeper_simulation import devices
 from bedkeeper_simulation.bed import BED_A, SimulatedBed
 from tests.support.lab import CLEAN_ENV, run
@@ -119,7 +119,7 @@ class Caller:
     def __init__(self, url, key, actor=None):
         self.url = url
         self.headers = {"Authorization": f"Bearer {key}", "Content-Type": "application/json"}
-        self.headers |= {access.ACTOR_HEADER: actor} if actor is not None else {}
+        self.headers |= {auth.ACTOR_HEADER: actor} if actor is not None else {}
         self.lease = {}
 
     def rpc(self, method, **params):
@@ -157,7 +157,7 @@ class Gateway:
     def __init__(self, folder, port):
         self.bed = SimulatedBed(folder)
         self.folder = folder
-        self.layout = Layout(folder / "state")
+        self.layout = StateDirectory(folder / "state")
         self.port = port
         self.url = f"http://127.0.0.1:{port}/mcp"
         self.key = self.bed.run_key.read_text()

@@ -11,7 +11,7 @@ from queue import Empty, SimpleQueue
 import can
 
 from bedkeeper.api.inventory.v1.instrument_pb2 import Instrument, Resource
-from bedkeeper_broker.protocols import Exchange
+from bedkeeper_broker.protocol import Exchange
 from bedkeeper_broker.rules import Frame, frame_in
 
 _RECEIVE_EVERY_S = 0.1
@@ -23,10 +23,10 @@ class _Unanswered:
     query: Frame
     instrument: Instrument
     until: float
-    has_come: threading.Event = field(default_factory=threading.Event)
+    has_arrived: threading.Event = field(default_factory=threading.Event)
 
 
-class Frames:
+class CanProtocol:
     """One bus, which the channels that are ranges of its ids use at once."""
 
     def __init__(self, resource: Resource) -> None:
@@ -47,13 +47,13 @@ class Frames:
     def prepare(self, exchange: Exchange) -> None:
         if exchange.command.expects_reply and (late := self._unanswered.get(exchange.instrument.key)):
             wait_s = late.until - time.monotonic()
-            if not late.has_come.wait(min(wait_s, exchange.timeout_s)) and wait_s > exchange.timeout_s:
+            if not late.has_arrived.wait(min(wait_s, exchange.timeout_s)) and wait_s > exchange.timeout_s:
                 raise TimeoutError("the answer to an earlier query may yet come")
             del self._unanswered[exchange.instrument.key]
         if self._failure:
             raise OSError(self._failure)
 
-    def say(self, exchange: Exchange) -> bytes:
+    def send(self, exchange: Exchange) -> bytes:
         instrument, deadline = exchange.instrument, time.monotonic() + exchange.timeout_s
         frame = frame_in(exchange.command.text, instrument)
         with self._listening() as inbox:
@@ -67,10 +67,10 @@ class Frames:
                 while exchange.command.expects_reply:
                     if (left := deadline - time.monotonic()) <= 0:
                         raise Empty
-                    if frame.is_answered_by(heard := inbox.get(timeout=left), instrument):
-                        return heard.data if exchange.command.wants_bytes else str(heard).encode()
+                    if frame.is_answered_by(received := inbox.get(timeout=left), instrument):
+                        return received.data if exchange.command.wants_bytes else str(received).encode()
             except Empty as error:
-                until = time.monotonic() + exchange.patience_s
+                until = time.monotonic() + exchange.longest_wait_s
                 self._unanswered[instrument.key] = _Unanswered(frame, instrument, until)
                 raise TimeoutError from error
             except can.CanError as error:
@@ -96,17 +96,17 @@ class Frames:
         try:
             while not self._failure:
                 if (message := self._bus.recv(_RECEIVE_EVERY_S)) and not message.is_error_frame:
-                    self._hear(message)
+                    self._on_frame(message)
         except (can.CanError, OSError) as error:
             self._failure = str(error) or "the bus has failed"
 
-    def _hear(self, message: can.Message) -> None:
-        heard = Frame(message.arbitration_id, message.is_extended_id, bytes(message.data))
+    def _on_frame(self, message: can.Message) -> None:
+        received = Frame(message.arbitration_id, message.is_extended_id, bytes(message.data))
         # Some adapters hand back what we sent, with is_rx off. SocketCAN turns it off for any program on this host.
-        if message.is_remote_frame or (not message.is_rx and heard in self._sent.copy()):
+        if message.is_remote_frame or (not message.is_rx and received in self._sent.copy()):
             return
         for inbox in self._inboxes.copy():
-            inbox.put(heard)
+            inbox.put(received)
         for late in self._unanswered.copy().values():
-            if late.query.is_answered_by(heard, late.instrument):
-                late.has_come.set()
+            if late.query.is_answered_by(received, late.instrument):
+                late.has_arrived.set()

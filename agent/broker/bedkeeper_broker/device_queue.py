@@ -23,8 +23,8 @@ from bedkeeper.errors import (
 )
 from bedkeeper_broker import rules
 from bedkeeper_broker.journal import Journal, Pin, ShortLease
-from bedkeeper_broker.open_resources import Ports
-from bedkeeper_broker.sending import Sending
+from bedkeeper_broker.open_resources import OpenResources
+from bedkeeper_broker.sending import PreparedOperation
 from bedkeeper_common import logs
 from bedkeeper_common.callers import Caller
 from bedkeeper_common.peers import Peer
@@ -34,7 +34,7 @@ RETRY_PAUSE = timedelta(milliseconds=500)
 _WATCH_FOR = timedelta(hours=1)
 
 
-class LeaseCalls:
+class LeaseClient:
     def __init__(self, peer: Peer) -> None:
         self.peer = peer
         self.api = LeaseServiceStub(peer.channel)
@@ -52,66 +52,66 @@ class LeaseCalls:
 
 
 @dataclass(frozen=True)
-class Workshop:
-    """What all lanes share."""
+class Dependencies:
+    """What all device queues share."""
 
     journal: Journal
-    ports: Ports
-    leases: LeaseCalls
+    open_resources: OpenResources
+    leases: LeaseClient
 
 
-class Lane:
-    def __init__(self, key: str, shop: Workshop) -> None:
-        # First come, first served. Whoever has it may call the methods below.
-        self.queue = asyncio.Lock()
+class DeviceQueue:
+    def __init__(self, key: str, dependencies: Dependencies) -> None:
+        # First come, first served. Whoever holds it may call the methods below.
+        self.lock = asyncio.Lock()
         self.waiting = 0
         self.pin: Pin | None = None
         self._key = key
-        self._shop = shop
+        self._dependencies = dependencies
         self._watch: asyncio.Task[None] | None = None
-        # The safe state has been tried for this pin, and why it failed if it did.
-        self._safe_state_trouble: str | None = None
+        # None until the safe state has been tried for this pin. Then why it failed, or empty.
+        self._safe_state_error: str | None = None
 
     async def fence(self, instrument: Instrument, lease_id: str, caller: Caller, *, is_short: bool = False) -> int:
         """Checks and pins in one step, so however long this process then pauses, nobody else gets the device."""
-        leases = self._shop.leases
+        leases = self._dependencies.leases
         try:
             if self.pin and self.pin.lease_id != lease_id:
                 check = api.CheckFenceRequest(lease_id=lease_id, keys=[self._key])
                 await leases.peer.read(leases.api.CheckFence, check, caller)
-                await self.settle()  # An admin's override has come before the last holder's pin has gone.
-            elif self.pin and self.pin.user.name != caller.name and await self._has_let_go(self.pin):
-                await self.settle()  # It has been transferred, and the watch has not had its turn yet.
+                await self.release_pin()  # An admin's override has come before the last holder's pin has gone.
+            elif self.pin and self.pin.user.name != caller.name and await self._no_longer_holds(self.pin):
+                await self.release_pin()  # It has been transferred, and the watch has not noticed yet.
             if self.pin:
                 with suppress(PinConflict):
                     return await self._repeat_pin(self.pin, caller)
-                await self._forget(self.pin)  # An admin has cleared it.
+                await self._remove_pin(self.pin)  # An admin has cleared it.
             pin = Pin(str(uuid4()), lease_id, is_short, caller.user, instrument)
-            await self._shop.journal.add_pin(pin)
-            self.adopt(pin)
+            await self._dependencies.journal.add_pin(pin)
+            self.watch_pin(pin)
             try:
                 return await self._repeat_pin(pin, caller)
             except Refused:
-                await self._forget(pin)
+                await self._remove_pin(pin)
                 raise
         except OutcomeUnknown as error:
             raise Unavailable("The lease service did not answer, so nothing was sent. Try again.") from error
 
-    def adopt(self, pin: Pin) -> None:
-        self.pin, self._safe_state_trouble = pin, None
-        self._watch = asyncio.create_task(self._outlast(pin), context=contextvars.Context())
+    def watch_pin(self, pin: Pin) -> None:
+        self.pin, self._safe_state_error = pin, None
+        self._watch = asyncio.create_task(self._release_pin_after_lease(pin), context=contextvars.Context())
         self._watch.add_done_callback(exit_on_failure)
 
-    async def settle(self, *, is_orderly: bool = False) -> None:
-        """Unpins, after the safe state unless its holder released it. `is_orderly`: a short lease's work is done."""
+    async def release_pin(self, *, is_finished: bool = False) -> None:
+        """Unpins. The safe state is sent first, unless the holder released the lease or its operation finished."""
         if (pin := self.pin) is None:
             return
-        leases, caller = self._shop.leases, Caller(pin.user)
-        if is_orderly:
-            self._safe_state_trouble = ""
-        if self._safe_state_trouble is None:
-            self._safe_state_trouble = await self._make_safe(pin) if await self._needs_safe_state(pin) else ""
-        if trouble := self._safe_state_trouble:
+        leases, caller = self._dependencies.leases, Caller(pin.user)
+        if is_finished:
+            self._safe_state_error = ""
+        if self._safe_state_error is None:
+            self._safe_state_error = await self._make_safe(pin) if await self._needs_safe_state(pin) else ""
+        if trouble := self._safe_state_error:
             reason = f"its safe state failed, so it may still be live: {trouble}"[:1000]
             freeze = api.FreezeKeysRequest(keys=[self._key], reason=reason, request_id=pin.pin_id)
             with suppress(RequestIdReused):  # It was frozen before a restart, in other words.
@@ -119,15 +119,15 @@ class Lane:
         await leases.peer.change(leases.api.UnpinKeys, api.UnpinKeysRequest(pin_id=pin.pin_id), caller)
         if pin.is_short:
             await leases.release(pin.lease_id, caller)
-        await self._forget(pin)
+        await self._remove_pin(pin)
 
-    async def give_back(self, asked: ShortLease) -> None:
+    async def release_short_lease(self, asked: ShortLease) -> None:
         """Ends a short lease that may have been granted. Repeating its request is what finds it."""
-        leases, caller = self._shop.leases, Caller(asked.user, has_lost_an_answer=True)
+        leases, caller = self._dependencies.leases, Caller(asked.user, has_lost_an_answer=True)
         with suppress(Refused):
             granted = await leases.peer.change(leases.api.AcquireLease, asked.request, caller)
             await leases.release(granted.lease.lease_id, caller)
-        await self._shop.journal.remove_short_lease(asked)
+        await self._dependencies.journal.remove_short_lease(asked)
 
     async def stop(self) -> None:
         """The pin stays, for the next start."""
@@ -137,22 +137,24 @@ class Lane:
 
     async def _repeat_pin(self, pin: Pin, caller: Caller) -> int:
         leases, request = (
-            self._shop.leases,
+            self._dependencies.leases,
             api.PinKeysRequest(lease_id=pin.lease_id, pin_id=pin.pin_id, keys=[self._key]),
         )
         return (await leases.peer.change(leases.api.PinKeys, request, caller)).tokens[self._key]
 
-    async def _forget(self, pin: Pin) -> None:
-        await self._shop.journal.remove_pin(pin)
+    async def _remove_pin(self, pin: Pin) -> None:
+        await self._dependencies.journal.remove_pin(pin)
         self.pin = None
         if self._watch:
             self._watch.cancel()
 
-    async def _has_let_go(self, pin: Pin) -> bool:
-        return rules.has_let_go(await self._shop.leases.lease(pin.lease_id, Caller(pin.user)), pin.user.name)
+    async def _no_longer_holds(self, pin: Pin) -> bool:
+        return rules.no_longer_holds(
+            await self._dependencies.leases.lease(pin.lease_id, Caller(pin.user)), pin.user.name
+        )
 
     async def _needs_safe_state(self, pin: Pin) -> bool:
-        leases, caller = self._shop.leases, Caller(pin.user)
+        leases, caller = self._dependencies.leases, Caller(pin.user)
         # If the pin never arrived, nothing was sent. If an admin has cleared it, the device may be someone else's.
         if pin.pin_id not in (each.pin_id for each in (await leases.state_of(self._key, caller)).pins):
             return False
@@ -163,36 +165,38 @@ class Lane:
         if not (commands := rules.safe_state_of(instrument)):
             return ""
         operation = Operation(request_id=str(uuid4()), user="service:broker", lease_id=pin.lease_id)
-        port = self._shop.ports.of(instrument.resource)
+        open_resource = self._dependencies.open_resources.of(instrument.resource)
         try:
             rules.require_sendable(commands, instrument)
-            sending = Sending(instrument, commands, instrument.timeout.ToTimedelta(), operation, "", is_urgent=True)
-            await sending.through(port, self._shop.journal)
+            prepared = PreparedOperation(
+                instrument, commands, instrument.timeout.ToTimedelta(), operation, "", is_safe_state=True
+            )
+            await prepared.send_to(open_resource, self._dependencies.journal)
         except BedkeeperError as error:
             logs.warning("safe_state_failed", key=self._key, reason=error.reason)
             return error.message
         return ""
 
-    async def _outlast(self, pin: Pin) -> None:
+    async def _release_pin_after_lease(self, pin: Pin) -> None:
         while self.pin is pin:
             try:
-                # A short lease's operation has the queue, so this gets it only if that has failed to settle.
+                # A short lease's operation holds the lock, so this runs only if the operation failed to unpin.
                 if not pin.is_short:
-                    await self._until_let_go(pin)
-                async with self.queue:
+                    await self._wait_for_lease_end(pin)
+                async with self.lock:
                     if self.pin is pin:
-                        await to_completion(self.settle())
+                        await to_completion(self.release_pin())
             except BedkeeperError:
                 await asyncio.sleep(RETRY_PAUSE.total_seconds())
 
-    async def _until_let_go(self, pin: Pin) -> None:
-        leases, caller = self._shop.leases, Caller(pin.user)
+    async def _wait_for_lease_end(self, pin: Pin) -> None:
+        leases, caller = self._dependencies.leases, Caller(pin.user)
         request = api.WatchEventsRequest(lease_id=pin.lease_id)
         # The first message says that the watch has begun, so no change falls between a read and the next message.
-        async with aclosing(leases.peer.follow(leases.api.WatchEvents, request, caller, lasting=_WATCH_FOR)) as news:
-            async for _ in news:
+        async with aclosing(leases.peer.follow(leases.api.WatchEvents, request, caller, lasting=_WATCH_FOR)) as events:
+            async for _ in events:
                 try:
-                    if await self._has_let_go(pin):
+                    if await self._no_longer_holds(pin):
                         return
                 except NotFound:
                     return

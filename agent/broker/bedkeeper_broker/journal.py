@@ -91,7 +91,7 @@ class ShortLease:
 
 
 @dataclass(frozen=True)
-class Earlier:
+class EarlierRequest:
     digest: str
     answer: ExecuteResponse | None
     trouble: str | None
@@ -113,9 +113,11 @@ class Journal:
         self._thread.shutdown()
         self._sql.close()
 
-    async def earlier(self, user: str, request_id: str) -> Earlier | None:
+    async def earlier(self, user: str, request_id: str) -> EarlierRequest | None:
         for digest, answer, trouble, refusal in await self._run(_EARLIER, user, request_id):
-            return Earlier(digest, None if answer is None else ExecuteResponse.FromString(answer), trouble, refusal)
+            return EarlierRequest(
+                digest, None if answer is None else ExecuteResponse.FromString(answer), trouble, refusal
+            )
         return None
 
     async def keep_refusal(self, key: RequestKey, refusal: Refused) -> None:
@@ -136,16 +138,16 @@ class Journal:
         encoded = None if answer is None else answer.SerializeToString()
         await self._run("UPDATE operations SET answer = ?, trouble = ? WHERE serial = ?", encoded, trouble, serial)
 
-    async def replies_owed(self, key: str, *, within: timedelta) -> int:
+    async def unread_replies(self, key: str, *, within: timedelta) -> int:
         """How many operations, since the last that was answered, were left unfinished or hid a query in a write."""
         query = "SELECT at, commands, answer FROM operations WHERE key = ? ORDER BY serial DESC LIMIT 100"
-        owed = 0
+        unread = 0
         for at, commands, stored in await self._run(query, key):
             answer = ExecuteResponse.FromString(stored or b"")
             if at < time.time() - within.total_seconds() or any(answer.replies) or answer.data:
                 break
-            owed += stored is None or "?" in commands
-        return owed
+            unread += stored is None or "?" in commands
+        return unread
 
     async def operations(self, key: str, *, user: str, before: int, limit: int) -> list[tuple[int, Operation]]:
         query = """

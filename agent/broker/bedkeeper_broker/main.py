@@ -10,11 +10,11 @@ from bedkeeper.api.broker.v1.broker_service_pb2 import DESCRIPTOR
 from bedkeeper.api.inventory.v1.instrument_service_pb2 import AnnounceBrokerRequest
 from bedkeeper.contract.keys import fold
 from bedkeeper.errors import InvalidArgument, Unavailable
-from bedkeeper_broker.device_queue import LeaseCalls, Workshop
+from bedkeeper_broker.device_queue import Dependencies, LeaseClient
 from bedkeeper_broker.host_locks import lock
-from bedkeeper_broker.instruments import Rack
+from bedkeeper_broker.instruments import InstrumentRegistry
 from bedkeeper_broker.journal import Journal
-from bedkeeper_broker.open_resources import Ports
+from bedkeeper_broker.open_resources import OpenResources
 from bedkeeper_broker.rpc import BrokerServicer
 from bedkeeper_common import server
 from bedkeeper_common.callers import Service
@@ -49,14 +49,14 @@ async def assemble(stack: AsyncExitStack, settings: Settings) -> server.App:
     except (OSError, sqlite3.Error) as error:
         raise Unavailable(f"Cannot take the name {settings.broker_name} and its state: {error}.") from error
     leases = await stack.enter_async_context(Peer(Service.LEASES, settings.leases_address, settings))
-    rack = Rack(
-        Workshop(journal, Ports(settings.broker_locks, settings.visa_library), LeaseCalls(leases)),
+    registry = InstrumentRegistry(
+        Dependencies(journal, OpenResources(settings.broker_locks, settings.visa_library), LeaseClient(leases)),
         await stack.enter_async_context(Peer(Service.INVENTORY, settings.inventory_address, settings)),
         AnnounceBrokerRequest(broker=settings.broker_name, address=address),
     )
-    await rack.recover()
-    await stack.enter_async_context(background(rack.keep_fresh()))
-    servicers = {DESCRIPTOR.services_by_name["BrokerService"]: BrokerServicer(rack)}
+    await registry.recover()
+    await stack.enter_async_context(background(registry.refresh_forever()))
+    servicers = {DESCRIPTOR.services_by_name["BrokerService"]: BrokerServicer(registry)}
     return server.App(servicers, await follow_identity(stack, settings, None))
 
 

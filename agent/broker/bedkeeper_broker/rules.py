@@ -23,9 +23,9 @@ class Frame:
     reply_id: int | None = None
     reply_start: bytes = b""
 
-    def is_answered_by(self, heard: "Frame", instrument: Instrument) -> bool:
-        is_ours = instrument.first_frame_id <= heard.id <= instrument.last_frame_id
-        return is_ours and self.reply_id in (None, heard.id) and heard.data.startswith(self.reply_start)
+    def is_answered_by(self, received: "Frame", instrument: Instrument) -> bool:
+        is_ours = instrument.first_frame_id <= received.id <= instrument.last_frame_id
+        return is_ours and self.reply_id in (None, received.id) and received.data.startswith(self.reply_start)
 
     def __str__(self) -> str:
         return f"{self.id:0{8 if self.is_extended else 3}X}#{self.data.hex().upper()}"
@@ -65,10 +65,12 @@ def safe_state_of(instrument: Instrument) -> list[Command]:
     return [Command(text=text, expects_reply="?" in text, idempotent=True) for text in instrument.safe_state]
 
 
-def has_let_go(lease: leases.Lease, user: str) -> bool:
+def no_longer_holds(lease: leases.Lease, user: str) -> bool:
     return lease.holder != user or lease.state in (leases.LEASE_STATE_ENDED, leases.LEASE_STATE_SUSPENDED)
 
 
 def needs_safe_state(lease: leases.Lease, user: str) -> bool:
     """Only a holder that releases has finished with the device, and left it as it meant to."""
-    return has_let_go(lease, user) and not (lease.holder == user and lease.ending.cause == leases.END_CAUSE_RELEASED)
+    return no_longer_holds(lease, user) and not (
+        lease.holder == user and lease.ending.cause == leases.END_CAUSE_RELEASED
+    )

@@ -11,8 +11,8 @@ from bedkeeper.contract.durations import format_duration
 from bedkeeper.contract.limits import MAX_MESSAGE_BYTES
 from bedkeeper.errors import BedkeeperError, CommandUnknown, DeviceUnavailable
 from bedkeeper_broker.journal import Journal
-from bedkeeper_broker.open_resources import Port
-from bedkeeper_broker.protocols import Exchange
+from bedkeeper_broker.open_resources import OpenResource
+from bedkeeper_broker.protocol import Exchange
 
 # More could not reach the caller.
 _LONGEST_ANSWER = MAX_MESSAGE_BYTES // 2
@@ -23,47 +23,47 @@ async def _needs_no_lease() -> None:
 
 
 @dataclass(frozen=True)
-class Sending:
+class PreparedOperation:
     instrument: Instrument
     commands: Sequence[Command]
     timeout: timedelta
-    # Its line of the log.
+    # Its entry in the journal.
     operation: Operation
     digest: str
     # Raises unless a command may be sent now. Gives the fencing token.
     fence: Callable[[], Awaitable[int | None]] = _needs_no_lease
-    # A safe state. A device that is behind may still obey, so it is sent all the same, though not counted as done.
-    is_urgent: bool = False
+    # A device that is out of sync may still obey, so a safe state is sent anyway, but does not count as done.
+    is_safe_state: bool = False
 
-    async def through(self, port: Port, journal: Journal) -> ExecuteResponse:
+    async def send_to(self, open_resource: OpenResource, journal: Journal) -> ExecuteResponse:
         """Any error but CommandUnknown means that no command was sent."""
-        await self.fence()  # Before the turn, which the last holder's safe state may need.
-        async with port.turn(self.instrument.resource):
-            return await self._in_turn(port, journal)
+        await self.fence()  # First, since the last holder's safe state may need the resource.
+        async with open_resource.exclusive_use(self.instrument.resource):
+            return await self._send_all(open_resource, journal)
 
-    async def _in_turn(self, port: Port, journal: Journal) -> ExecuteResponse:
-        name, behind = self.instrument.names[0], ""
+    async def _send_all(self, open_resource: OpenResource, journal: Journal) -> ExecuteResponse:
+        name, sync_error = self.instrument.names[0], ""
         try:
-            await port.prepare(self._exchange(self.commands[0]))
+            await open_resource.prepare(self._exchange(self.commands[0]))
         except OSError as error:
-            if not (self.is_urgent and isinstance(error, TimeoutError)):
+            if not (self.is_safe_state and isinstance(error, TimeoutError)):
                 raise DeviceUnavailable(
                     f"Cannot use {name}: {error}. Nothing was sent. The broker keeps trying to reach it.",
                     key=self.instrument.key,
                 ) from error
-            behind = str(error)
-        token = await self.fence()  # Waiting for the turn, and catching up, can take long.
+            sync_error = str(error)
+        token = await self.fence()  # Waiting for the resource, and resynchronising, can take long.
         self.operation.commands[:] = [command.text for command in self.commands]
         serial = await journal.begin(self.operation, digest=self.digest, key=self.instrument.key, token=token)
         answer = ExecuteResponse()
         try:
-            if behind:
+            if sync_error:
                 for command in self.commands:
                     with suppress(TimeoutError):
-                        await port.say(self._exchange(command))
-                raise OSError(behind)
+                        await open_resource.send(self._exchange(command))
+                raise OSError(sync_error)
             for command in self.commands:
-                reply = await self._send(command, port, is_checked=not answer.replies)
+                reply = await self._send(command, open_resource, is_checked=not answer.replies)
                 if answer.ByteSize() + len(reply) > _LONGEST_ANSWER:
                     raise OSError(f"its replies are over {_LONGEST_ANSWER:,} bytes in all")
                 answer.replies.append("" if command.wants_bytes else reply.decode(errors="backslashreplace"))
@@ -71,31 +71,31 @@ class Sending:
                     answer.data.append(reply)
         except (OSError, BedkeeperError) as error:
             why = f"no reply in {format_duration(self.timeout)}" if isinstance(error, TimeoutError) else str(error)
-            place = f"command {len(answer.replies) + 1} of {len(self.commands)}" if self.commands[1:] else "the command"
-            trouble = f"{name} did not complete {place}: {why.rstrip('.')}."
+            which = f"command {len(answer.replies) + 1} of {len(self.commands)}" if self.commands[1:] else "the command"
+            trouble = f"{name} did not complete {which}: {why.rstrip('.')}."
             await journal.finish(serial, None, trouble)
-            raise unknown(trouble) from error
+            raise command_unknown(trouble) from error
         await journal.finish(serial, answer, None)
         return answer
 
-    async def _send(self, command: Command, port: Port, *, is_checked: bool) -> bytes:
+    async def _send(self, command: Command, open_resource: OpenResource, *, is_checked: bool) -> bytes:
         try:
-            return await self._try(command, port, is_checked=is_checked)
+            return await self._try(command, open_resource, is_checked=is_checked)
         except OSError:
             if not command.idempotent:
                 raise
-        return await self._try(command, port, is_checked=False)
+        return await self._try(command, open_resource, is_checked=False)
 
-    async def _try(self, command: Command, port: Port, *, is_checked: bool) -> bytes:
+    async def _try(self, command: Command, open_resource: OpenResource, *, is_checked: bool) -> bytes:
         if not is_checked:
-            await port.prepare(self._exchange(command))
+            await open_resource.prepare(self._exchange(command))
             await self.fence()
-        return await port.say(self._exchange(command))
+        return await open_resource.send(self._exchange(command))
 
     def _exchange(self, command: Command) -> Exchange:
         return Exchange(command, self.instrument, self.timeout.total_seconds(), self.operation.user)
 
 
-def unknown(trouble: str | None) -> CommandUnknown:
+def command_unknown(trouble: str | None) -> CommandUnknown:
     what = trouble or "The broker stopped while it sent this."
     return CommandUnknown(f"{what} It may have taken effect, and is not sent again. Read the device's state.")

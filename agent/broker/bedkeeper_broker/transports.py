@@ -24,7 +24,7 @@ _PARITIES = {api.PARITY_ODD: (serial.PARITY_ODD, Parity.odd), api.PARITY_EVEN: (
 _VISA_FLOW = {api.FLOW_CONTROL_XON_XOFF: ControlFlow.xon_xoff, api.FLOW_CONTROL_RTS_CTS: ControlFlow.rts_cts}
 
 
-class Line(Protocol):
+class Transport(Protocol):
     # A serial port or a socket, where nothing but the bytes shows the end of a message.
     is_stream: bool
 
@@ -37,7 +37,7 @@ class Line(Protocol):
         """Discards what has arrived unasked, and says whether there was any. Raises if the other end is gone."""
 
     def clear(self) -> bool:
-        """Has the device drop any reply that it owes. False if this kind of connection cannot."""
+        """Has the device drop any pending reply. False if this kind of connection cannot."""
 
     def close(self) -> None: ...
 
@@ -54,7 +54,7 @@ def _as_os_errors() -> Iterator[None]:
         raise OSError(str(error)) from error
 
 
-class SerialLine:
+class SerialTransport:
     is_stream = True
 
     def __init__(self, resource: Resource) -> None:
@@ -100,7 +100,7 @@ class SerialLine:
             self._port.close()
 
 
-class VisaLine:
+class VisaTransport:
     def __init__(self, resource: Resource, library: str) -> None:
         self._end = resource.termination[-1:]
         with _as_os_errors():

@@ -12,7 +12,7 @@ from bedkeeper.cli.options import group
 from bedkeeper.cli.output import say, table
 from bedkeeper.contract.durations import parse_duration
 from bedkeeper.errors import InvalidArgument
-from bedkeeper_gateway.state_directory import Layout
+from bedkeeper_gateway.state_directory import StateDirectory
 
 if TYPE_CHECKING:
     from bedkeeper_gateway.config import Config
@@ -42,10 +42,10 @@ def new_key(
 ) -> None:
     """Print a new key, once. It replaces the old one at once."""
     keys = _read(config).keys
-    from bedkeeper_gateway.server import keys as access
+    from bedkeeper_gateway.server import auth
 
     try:
-        print(access.new_key(keys, access.ADMIN if admin else access.RUN))
+        print(auth.new_key(keys, auth.ADMIN if admin else auth.RUN))
     except OSError as error:
         raise InvalidArgument(f"Cannot write {keys}: {error.strerror}.") from error
 
@@ -68,21 +68,21 @@ def check(config: ConfigFile) -> None:
 def serve(config: ConfigFile) -> None:
     """Serve until SIGINT or SIGTERM. A running job goes on."""
     settings = _read(config)
-    from bedkeeper_gateway.server import http as server
+    from bedkeeper_gateway.server import http
 
-    server.serve(settings)
+    http.serve(settings)
 
 
 @app.command()
 def gc(config: ConfigFile, older_than: Annotated[str, typer.Option(metavar="DURATION")] = "30d") -> None:
     """Remove old records and folders. It is safe while the gateway serves."""
-    layout = _layout(config)
+    state_dir = _state_dir(config)
     from bedkeeper_gateway.journal.database import Database
     from bedkeeper_gateway.journal.gc import collect
 
-    database = Database(layout)
+    database = Database(state_dir)
     database.prepare()
-    removed, gc_before = collect(layout, database, parse_duration(older_than))
+    removed, gc_before = collect(state_dir, database, parse_duration(older_than))
     before = datetime.fromtimestamp(gc_before, UTC).isoformat(timespec="seconds")
     say(f"Removed {removed:,} records. For a request whose deadline was {before} or earlier, not found proves nothing.")
 
@@ -90,11 +90,11 @@ def gc(config: ConfigFile, older_than: Annotated[str, typer.Option(metavar="DURA
 @app.command()
 def audit_verify(config: ConfigFile) -> None:
     """Check that no line of the audit log was edited, added or removed."""
-    layout = _layout(config)
+    state_dir = _state_dir(config)
     from bedkeeper_gateway.journal.database import Database
 
-    count, fault = Database(layout).verify_audit()
-    say(f"{layout.audit_log}: {fault}." if fault else f"{layout.audit_log}: all {count:,} lines are sound.")
+    count, fault = Database(state_dir).verify_audit()
+    say(f"{state_dir.audit_log}: {fault}." if fault else f"{state_dir.audit_log}: all {count:,} lines are sound.")
     raise typer.Exit(1 if fault else 0)
 
 
@@ -110,10 +110,12 @@ def _read(path: Path) -> "Config":
     return read_config(path)
 
 
-def _layout(config: Path) -> Layout:
-    layout = Layout(_read(config).state)
+def _state_dir(config: Path) -> StateDirectory:
+    state_dir = StateDirectory(_read(config).state)
     try:
-        layout.journal.open("r+b").close()
+        state_dir.journal.open("r+b").close()
     except OSError as error:
-        raise InvalidArgument(f"Cannot open {layout.journal}: {error.strerror}. Has the gateway served yet?") from error
-    return layout
+        raise InvalidArgument(
+            f"Cannot open {state_dir.journal}: {error.strerror}. Has the gateway served yet?"
+        ) from error
+    return state_dir

@@ -32,7 +32,7 @@ PYTEST = (
 )
 
 
-def _beside_the_file(path: Path, info: ValidationInfo) -> Path:
+def _relative_to_config_file(path: Path, info: ValidationInfo) -> Path:
     file: Path = (info.context or {})["path"]
     return file.parent / path.expanduser()
 
@@ -73,7 +73,7 @@ def _not_every_line(pattern: re.Pattern[str]) -> re.Pattern[str]:
     return pattern
 
 
-FilePath = Annotated[Path, AfterValidator(_beside_the_file)]
+FilePath = Annotated[Path, AfterValidator(_relative_to_config_file)]
 
 
 class _Section(BaseModel):
@@ -204,7 +204,7 @@ class Config(_Section):
         return next(device for device in self.devices if device.name == name)
 
     @model_validator(mode="after")
-    def _holds_together(self) -> Self:
+    def _is_consistent(self) -> Self:
         if (self.tls_cert is None) != (self.tls_key is None):
             raise ValueError("give both tls_cert and tls_key, or neither")
         if not (is_loopback(self.listen) or self.tls_cert or self.insecure):

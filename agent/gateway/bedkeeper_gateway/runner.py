@@ -17,42 +17,42 @@ import psutil
 
 from bedkeeper.holding.process_tree import CANNOT_RUN, adopt_orphans, die_with_parent, exit_code, stop_descendants
 from bedkeeper_common.durable_files import write_durably
-from bedkeeper_gateway.state_directory import Layout, TaskFiles
-from bedkeeper_gateway.tasks.isolation import CannotIsolate, Identity, Sandbox, sandbox_for
-from bedkeeper_gateway.tasks.orders import Order, RunState, Status
+from bedkeeper_gateway.state_directory import StateDirectory, TaskFiles
+from bedkeeper_gateway.tasks.isolation import CannotIsolate, RunAs, Sandbox, sandbox_for
 from bedkeeper_gateway.tasks.reports import read_report
+from bedkeeper_gateway.tasks.spec_and_status import RunState, Status, TaskSpec
 
-_LOOK_EVERY_S = 0.05
+_POLL_INTERVAL_S = 0.05
 
 
-def run(layout: Layout, task_id: str, bed_lock: int) -> None:
-    files = layout.task(task_id)
-    order = Order.of(files)
+def run(state_dir: StateDirectory, task_id: str, bed_lock: int) -> None:
+    files = state_dir.task(task_id)
+    spec = TaskSpec.of(files)
     os.chdir(files.bundle)
-    if obstacle := obstacle_to(order.command[0], order.env.get("PATH"), order.user):
-        sys.exit(obstacle)
-    identity = hand_over(files.work, order.user)
+    if reason := why_cannot_start(spec.command[0], spec.env.get("PATH"), spec.user):
+        sys.exit(reason)
+    run_as = give_folder_to_user(files.work, spec.user)
     try:
-        sandbox = sandbox_for(order.isolation, order.env, files, identity)
+        sandbox = sandbox_for(spec.isolation, spec.env, files, run_as)
     except CannotIsolate as error:
         sys.exit(str(error))
     # The command inherits a lock of its own, since it could unlock the runner's. Nothing in bubblewrap needs one, as
     # nothing there outlives the runner.
-    command_lock = os.open(layout.command_lock, os.O_RDONLY | os.O_CREAT, 0o600)
+    command_lock = os.open(state_dir.command_lock, os.O_RDONLY | os.O_CREAT, 0o600)
     fcntl.flock(command_lock, fcntl.LOCK_EX)
     inherited = [] if sandbox.method == "bubblewrap" else [command_lock]
     write_durably(files.start_marker, f"{os.getpid()}\n".encode())
 
     adopt_orphans()
-    status = _supervise(order, files, sandbox, {"pass_fds": inherited, **identity})
+    status = _supervise(spec, files, sandbox, {"pass_fds": inherited, **run_as})
     # What the command left running could touch a device under the next task.
-    stop_descendants(timedelta(seconds=min(order.time_to_stop_s, 1)))
-    if order.user:
+    stop_descendants(timedelta(seconds=min(spec.time_to_stop_s, 1)))
+    if spec.user:
         os.chown(files.work, os.getuid(), os.getgid())
     files.work.chmod(0o700)
     files.remove_secrets()
     shutil.rmtree(files.temporary, ignore_errors=True)
-    results = read_report(files.report, files.start_marker.stat().st_mtime, identity.get("user", os.getuid()))
+    results = read_report(files.report, files.start_marker.stat().st_mtime, run_as.get("user", os.getuid()))
     write_durably(files.results, json.dumps(results).encode())
     # First, so that whoever sees the ending finds the bed free.
     os.close(command_lock)
@@ -60,7 +60,7 @@ def run(layout: Layout, task_id: str, bed_lock: int) -> None:
     status.save(files)
 
 
-def obstacle_to(program: str, path: str | None, user: str) -> str:
+def why_cannot_start(program: str, path: str | None, user: str) -> str:
     """Why the command could not start, if that can be told beforehand."""
     if not shutil.which(program, path=path):
         return f"There is no program {program}. Check runner.command."
@@ -72,7 +72,7 @@ def obstacle_to(program: str, path: str | None, user: str) -> str:
     return ""
 
 
-def hand_over(work: Path, name: str) -> Identity:
+def give_folder_to_user(work: Path, name: str) -> RunAs:
     if not name:
         return {}
     user = pwd.getpwnam(name)
@@ -81,38 +81,38 @@ def hand_over(work: Path, name: str) -> Identity:
     return {"user": user.pw_uid, "group": user.pw_gid, "extra_groups": os.getgrouplist(name, user.pw_gid)}
 
 
-def _supervise(order: Order, files: TaskFiles, sandbox: Sandbox, options: dict[str, Any]) -> Status:
+def _supervise(spec: TaskSpec, files: TaskFiles, sandbox: Sandbox, options: dict[str, Any]) -> Status:
     def prepare() -> None:
         die_with_parent()
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # A gateway that a shell put in the background ignores it.
 
-    deadline = time.monotonic() + order.time_limit_s
+    deadline = time.monotonic() + spec.time_limit_s
     try:
-        command = sandbox.start(order.command, order.env, prepare, process_group=0, **options)
+        command = sandbox.start(spec.command, spec.env, prepare, process_group=0, **options)
     except OSError as error:
-        print(f"Cannot run {order.command[0]}: {error.strerror}.", flush=True)
+        print(f"Cannot run {spec.command[0]}: {error.strerror}.", flush=True)
         return Status(RunState.DONE, CANNOT_RUN)
     while (code := exit_code(command)) is None:
         is_cancelled = files.cancel_request.exists()
         if is_cancelled or time.monotonic() >= deadline:
-            _interrupt(command.pid, sandbox, timedelta(seconds=order.time_to_stop_s))
+            _interrupt(command.pid, sandbox, timedelta(seconds=spec.time_to_stop_s))
             return Status(RunState.CANCELLED if is_cancelled else RunState.TIMED_OUT)
-        time.sleep(_LOOK_EVERY_S)
+        time.sleep(_POLL_INTERVAL_S)
     # A command that a signal killed has put nothing back. One that has written its report chose its exit code.
     if sandbox.may_mean_killed(code) and not os.access(files.report, os.F_OK):
         return Status(RunState.LOST, code)
     return Status(RunState.DONE, code) if code >= 0 else Status(RunState.LOST, 128 - code)
 
 
-def _interrupt(command: int, sandbox: Sandbox, patience: timedelta) -> None:
+def _interrupt(command: int, sandbox: Sandbox, grace_period: timedelta) -> None:
     """As Ctrl-C, so that the tests' fixtures put the devices back."""
     for process in psutil.Process().children(recursive=True):
         # bubblewrap would die of it at once, and take the tests with it.
         if not (process.pid == command and sandbox.method == "bubblewrap"):
             with suppress(psutil.NoSuchProcess, psutil.AccessDenied):
                 process.send_signal(signal.SIGINT)
-    stop_descendants(patience, signal.SIGCONT)
+    stop_descendants(grace_period, signal.SIGCONT)
 
 
 if __name__ == "__main__":
-    run(Layout(Path(sys.argv[1])), sys.argv[2], int(sys.argv[3]))
+    run(StateDirectory(Path(sys.argv[1])), sys.argv[2], int(sys.argv[3]))

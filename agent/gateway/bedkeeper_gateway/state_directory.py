@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-PASSABLE = 0o711
+TRAVERSE_ONLY = 0o711
 
 
 @dataclass(frozen=True)
@@ -16,7 +16,7 @@ class TaskFiles:
     work: Path
 
     @property
-    def order(self) -> Path:
+    def spec(self) -> Path:
         return self.private / "order.json"
 
     @property
@@ -78,7 +78,7 @@ class TaskFiles:
         shutil.rmtree(self.device_keys, ignore_errors=True)
 
 
-class Layout:
+class StateDirectory:
     def __init__(self, state: Path) -> None:
         self.state = state
         self.private = state / "private"
@@ -93,7 +93,12 @@ class Layout:
         self.work = state / "work"
 
     def create(self) -> None:
-        for folder, mode in ((self.state, PASSABLE), (self.private, 0o700), (self.tasks, 0o700), (self.work, PASSABLE)):
+        for folder, mode in (
+            (self.state, TRAVERSE_ONLY),
+            (self.private, 0o700),
+            (self.tasks, 0o700),
+            (self.work, TRAVERSE_ONLY),
+        ):
             if not folder.exists():
                 folder.mkdir(mode, parents=True)
                 folder.chmod(mode)

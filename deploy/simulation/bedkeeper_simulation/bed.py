@@ -14,7 +14,7 @@ from bedkeeper_common.durable_files import write_durably
 from bedkeeper_common.launch_error import LaunchError
 from bedkeeper_common.ports import LOOPBACK, Ports
 from bedkeeper_gateway.config import read_config
-from bedkeeper_gateway.server import keys
+from bedkeeper_gateway.server import auth
 from bedkeeper_gateway.server.host_checks import can_isolate
 from bedkeeper_simulation import devices
 
@@ -72,7 +72,7 @@ class SimulatedBed:
             warn(f"This host cannot isolate jobs, so those of the simulated {name} can read and change all your files.")
             write_durably(self.config, "\n".join(['isolation.method = "none"', *lines]))
         if not self.run_key.exists():
-            write_durably(self.run_key, keys.new_key(self.folder / "keys.toml", keys.RUN))
+            write_durably(self.run_key, auth.new_key(self.folder / "keys.toml", auth.RUN))
         return port
 
     async def serve_devices(self) -> None:

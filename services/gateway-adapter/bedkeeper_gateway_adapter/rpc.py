@@ -52,7 +52,7 @@ async def _call(request: api.CallToolRequest, secrets: Secrets, response: api.Ca
             except (NoReply, TimeoutError) as error:
                 raise NotSent(f"Cannot open a session with the gateway: {str(error) or 'no answer'}.") from error
             response.version = session.version
-            _require_fit(request, tools, session.version)
+            _require_usable_gateway(request, tools, session.version)
             try:
                 async with asyncio.timeout(request.timeout.ToTimedelta().total_seconds()):
                     return await session.call(request.tool, request.arguments)
@@ -62,7 +62,7 @@ async def _call(request: api.CallToolRequest, secrets: Secrets, response: api.Ca
             await session.close()
 
 
-def _require_fit(request: api.CallToolRequest, tools: set[str], version: str) -> None:
+def _require_usable_gateway(request: api.CallToolRequest, tools: set[str], version: str) -> None:
     if refused := tools.intersection(request.gateway.refused_tools):
         raise NotSent(f"The key exceeds run permission: it can see {', '.join(sorted(refused))}. Use the run key.")
     if request.HasField("required_version") and version != request.required_version:
@@ -73,7 +73,7 @@ def _require_fit(request: api.CallToolRequest, tools: set[str], version: str) ->
 
 def _client(gateway: api.Gateway, url: str, key: str, actor: str) -> httpx2.AsyncClient:
     try:
-        parsed, trust = httpx2.URL(url), _trust(gateway.ca)
+        parsed, tls_context = httpx2.URL(url), _tls_context(gateway.ca)
     except (httpx2.InvalidURL, ssl.SSLError, ValueError, TypeError) as error:
         raise NotSent("The definition's target is not a URL, or its ca is not PEM.") from error
     if not parsed.host or (parsed.port or 0) > 65535:
@@ -91,7 +91,7 @@ def _client(gateway: api.Gateway, url: str, key: str, actor: str) -> httpx2.Asyn
         headers["traceparent"] = traceparent
     return httpx2.AsyncClient(
         headers=headers,
-        verify=trust,
+        verify=tls_context,
         timeout=httpx2.Timeout(None, connect=_CONNECT_TIMEOUT.total_seconds()),
         # A fresh connection for each request, so that a server's idle timeout never makes a submit uncertain.
         limits=httpx2.Limits(max_keepalive_connections=0),
@@ -101,5 +101,5 @@ def _client(gateway: api.Gateway, url: str, key: str, actor: str) -> httpx2.Asyn
 
 
 @lru_cache(maxsize=256)
-def _trust(ca: str) -> ssl.SSLContext:
+def _tls_context(ca: str) -> ssl.SSLContext:
     return ssl.create_default_context(cadata=ca or None)

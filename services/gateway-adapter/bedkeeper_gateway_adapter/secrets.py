@@ -17,13 +17,13 @@ class Secrets:
 
     def __init__(self, folder: Path | None) -> None:
         self._folder = folder
-        self._given: set[str] = set()
+        self._resolved: set[str] = set()
 
     def resolve(self, text: str) -> str:
         return _REFERENCE.sub(lambda found: self._read(found[1]), text)
 
     def masked(self, content: bytes) -> bytes:
-        for secret in sorted(self._given, key=len, reverse=True):
+        for secret in sorted(self._resolved, key=len, reverse=True):
             quoted = json.dumps(secret)[1:-1]
             for spelling in (quoted.replace("/", "\\/"), quoted, secret):
                 content = content.replace(spelling.encode(), b"***")
@@ -39,9 +39,9 @@ class Secrets:
         except (OSError, ValueError) as error:
             raise NotSent(f"The gateway adapter cannot read {path} as UTF-8 text.") from error
         if not secret:
-            places = " or ".join(filter(None, [f"the file {path}" if path else "", f"its variable {variable}"]))
-            raise NotSent(f"The gateway adapter has no secret {name}. An admin puts it in {places}.")
+            sources = " or ".join(filter(None, [f"the file {path}" if path else "", f"its variable {variable}"]))
+            raise NotSent(f"The gateway adapter has no secret {name}. An admin puts it in {sources}.")
         if not re.fullmatch("[!-~]+", secret):
             raise NotSent(f"The secret {name} holds a space or a character that no key has. Copy it again, alone.")
-        self._given.add(secret)
+        self._resolved.add(secret)
         return secret

@@ -79,7 +79,7 @@ class Session:
         try:
             async with self._http.stream("POST", self._url, content=body) as response:
                 if not response.is_success:
-                    raise NoReply(_status_words(response))
+                    raise NoReply(_describe_status(response))
                 if session_id := response.headers.get("Mcp-Session-Id"):
                     self._http.headers["Mcp-Session-Id"] = session_id
                 return b"" if number is None else await _reply_in(response, number)
@@ -89,7 +89,7 @@ class Session:
             raise NoReply(f"the connection broke ({type(error).__name__})") from error
 
 
-def _status_words(response: httpx2.Response) -> str:
+def _describe_status(response: httpx2.Response) -> str:
     hint = ", so check its run key" if response.status_code == 401 else ""
     return f"it answered with HTTP {response.status_code}{', a redirect' if response.is_redirect else hint}"
 
@@ -99,7 +99,7 @@ async def _reply_in(response: httpx2.Response, number: int) -> bytes:
         raise NoReply("its reply is compressed, which was not asked for")
     if response.headers.get("Content-Type", "").startswith("text/event-stream"):
         async for event in httpx2.EventSource(response, max_event_size=_LARGEST_REPLY):
-            if _answers(data := event.data.encode(), number):
+            if _is_reply_to(data := event.data.encode(), number):
                 return data
         raise NoReply("its stream ended with no reply")
     body = bytearray()
@@ -107,12 +107,12 @@ async def _reply_in(response: httpx2.Response, number: int) -> bytes:
         body += chunk
         if len(body) > _LARGEST_REPLY:
             raise NoReply(f"its reply is over {_LARGEST_REPLY // 2**20} MiB")
-    if not _answers(reply := bytes(body), number):
+    if not _is_reply_to(reply := bytes(body), number):
         raise NoReply("its reply is not a JSON-RPC response to the request")
     return reply
 
 
-def _answers(content: bytes, number: int) -> bool:
+def _is_reply_to(content: bytes, number: int) -> bool:
     try:
         message = json.loads(content)
     except (ValueError, RecursionError):

@@ -44,7 +44,7 @@ async def service_token(settings: DatabaseSettings, service: Service) -> str:
     bearer = Caller(api.User(), service)
 
     async def issue(connection: Connection) -> str:
-        info = await issuing.newest_lasting(connection, bearer.name, rules.SERVICE_TOKEN_LIFETIME / 2)
+        info = await issuing.newest_valid_for(connection, bearer.name, rules.SERVICE_TOKEN_LIFETIME / 2)
         info = info or await issuing.issue(connection, bearer, rules.SERVICE_TOKEN_LIFETIME)
         return await issuing.signed(connection, info)
 

@@ -25,7 +25,7 @@ _CLAIMS = """
 """
 _GET = f"SELECT {_INFO} FROM identity.tokens WHERE token_id = $1"
 _LIST = f"SELECT serial, {_INFO} FROM identity.tokens WHERE subject = $1 AND serial > $2 ORDER BY serial LIMIT $3"
-_NEWEST_LASTING = f"""
+_NEWEST_VALID_FOR = f"""
     SELECT {_INFO} FROM identity.tokens WHERE subject = $1 AND revoked_at IS NULL AND expires_at > now() + $2::interval
         AND key_id = (SELECT key_id FROM identity.signing_keys ORDER BY created_at DESC LIMIT 1)
     ORDER BY serial DESC LIMIT 1
@@ -59,8 +59,8 @@ async def find(connection: Connection, token_id: UUID) -> TokenInfo | None:
     return _info(row) if row else None
 
 
-async def newest_lasting(connection: Connection, subject: str, at_least: timedelta) -> TokenInfo | None:
-    row = await connection.fetchrow(_NEWEST_LASTING, subject, at_least)
+async def newest_valid_for(connection: Connection, subject: str, at_least: timedelta) -> TokenInfo | None:
+    row = await connection.fetchrow(_NEWEST_VALID_FOR, subject, at_least)
     return _info(row) if row else None
 
 

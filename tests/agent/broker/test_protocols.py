@@ -18,9 +18,10 @@ from pyvisa_py.tcpip import TCPIPSocketSession
 from bedkeeper.api.broker.v1.broker_service_pb2 import Command
 from bedkeeper.api.inventory.v1 import instrument_pb2 as api
 from bedkeeper.contract.timestamps import to_duration
-from bedkeeper_broker.frames import Frames
-from bedkeeper_broker.protocols import Debt, Exchange, Text
-from bedkeeper_broker.transports import SerialLine, VisaLine
+from bedkeeper_broker.can_protocol import CanProtocol
+from bedkeeper_broker.protocol import Exchange
+from bedkeeper_broker.text_protocol import PendingReplies, TextProtocol
+from bedkeeper_broker.transports import SerialTransport, VisaTransport
 from bedkeeper_simulation.instruments import on_socket, on_terminal
 
 every_line = pytest.mark.parametrize("kind", ["serial", "visa serial", "socket", "serial url"])
@@ -62,7 +63,7 @@ class Talk:
         # A text device's first write is waited out.
         exchange = Exchange(command, self.instrument, timeout or (10 if command.expects_reply else 1), user)
         self.conversation.prepare(exchange)
-        return self.conversation.say(exchange)
+        return self.conversation.send(exchange)
 
 
 @pytest.fixture
@@ -76,9 +77,9 @@ def connect(tmp_path):
             name = stack.enter_context(on_terminal(device, tmp_path / "port"))
             address = {"serial": name} if kind == "serial" else {"visa": f"ASRL{name}::INSTR"}
         resource = api.Resource(termination=termination, **address, **fields)
-        line = VisaLine(resource, "@py") if resource.visa else SerialLine(resource)
+        line = VisaTransport(resource, "@py") if resource.visa else SerialTransport(resource)
         instrument = api.Instrument(resource=resource, reads=reads, timeout=to_duration(timedelta(seconds=1)))
-        return Talk(stack.enter_context(closing(Text(line, resource, Debt()))), instrument, device)
+        return Talk(stack.enter_context(closing(TextProtocol(line, resource, PendingReplies()))), instrument, device)
 
     with ExitStack() as stack:
         yield connect
@@ -202,7 +203,7 @@ def test_a_serial_port_is_set_up_as_declared(connect, tmp_path):
     # A pseudo-terminal keeps these flags, but always has 8 bits.
     wanted = termios.CSTOPB | termios.PARODD | termios.CRTSCTS
     assert termios.tcgetattr(ask.conversation._line._port.fd)[2] & wanted == wanted
-    with closing(VisaLine(api.Resource(visa="ASRLloop://::INSTR", **fields), "@py")) as line:
+    with closing(VisaTransport(api.Resource(visa="ASRLloop://::INSTR", **fields), "@py")) as line:
         for port in (ask.conversation._line._port, line._device.visalib.sessions[line._device.session].interface):
             assert (port.bytesize, port.parity, port.stopbits, port.rtscts) == (7, "O", 2, True)
 
@@ -212,7 +213,7 @@ def bus(request):
     """Gives the broker's end, and the ECU's."""
     resource = api.Resource(can="virtual", can_channel=request.node.name)
     instrument = api.Instrument(resource=resource, last_frame_id=0x7FF, timeout=to_duration(timedelta(minutes=1)))
-    with closing(Frames(resource)) as frames, can.Bus(request.node.name, "virtual") as ecu:
+    with closing(CanProtocol(resource)) as frames, can.Bus(request.node.name, "virtual") as ecu:
         yield Talk(frames, instrument), ecu
 
 

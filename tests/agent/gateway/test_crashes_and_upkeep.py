@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from bedkeeper_gateway.journal.database import Database
-from bedkeeper_gateway.state_directory import Layout
+from bedkeeper_gateway.state_directory import StateDirectory
 from tests.support.gateway import WAITING, in_seconds, request_for, running_gateway
 
 
@@ -46,8 +46,8 @@ def test_killed_after_the_runner_is_started_and_the_job_finishes(gateway, caller
 
 @pytest.fixture
 def database(tmp_path):
-    Layout(tmp_path).create()
-    database = Database(Layout(tmp_path))
+    StateDirectory(tmp_path).create()
+    database = Database(StateDirectory(tmp_path))
     database.prepare()
     for number in range(3):
         write(database, number)
@@ -71,7 +71,7 @@ def write(database, number):
     ],
 )
 def test_an_edited_audit_log_fails(database, tmp_path, tamper, fault):
-    log = Layout(tmp_path).audit_log
+    log = StateDirectory(tmp_path).audit_log
     assert database.verify_audit() == (4, "")
     log.write_bytes(tamper(log.read_bytes()))
     assert fault in database.verify_audit()[1]
@@ -83,7 +83,7 @@ def test_a_crash_while_an_audit_line_is_written_loses_nothing(database, tmp_path
     with monkeypatch.context() as patch:
         patch.setattr(Database, "_write_audit", lambda _: None)
         write(database, 4)
-    with database._locked() as sql, Layout(tmp_path).audit_log.open("ab") as log:
+    with database._locked() as sql, StateDirectory(tmp_path).audit_log.open("ab") as log:
         log.write(sql.execute("SELECT audit_pending FROM journal").fetchone()[0][:written])
     assert database.verify_audit() == (6, "")
     database.prepare()
@@ -92,7 +92,7 @@ def test_a_crash_while_an_audit_line_is_written_loses_nothing(database, tmp_path
 
 @pytest.mark.parametrize("restored", [["journal.sqlite"], ["journal.sqlite", "audit.log"], []], ids=str)
 def test_a_restored_or_new_journal_has_a_new_id(database, tmp_path, restored):
-    private = Layout(tmp_path).private
+    private = StateDirectory(tmp_path).private
     backup = shutil.copytree(private, tmp_path / "backup")
     before = write(database, 3)
     (private / "journal.sqlite").write_bytes(b"")
@@ -107,7 +107,7 @@ def test_a_restored_or_new_journal_has_a_new_id(database, tmp_path, restored):
 
 
 def test_a_journal_has_a_new_id_after_a_boot_since_its_disk_may_have_been_rolled_back(database, tmp_path):
-    last_boot, before = Layout(tmp_path).last_boot, write(database, 3)
+    last_boot, before = StateDirectory(tmp_path).last_boot, write(database, 3)
     last_boot.unlink()  # As 0.1.0 left it.
     database.prepare()
     assert write(database, 4).journal_id == before.journal_id

@@ -7,7 +7,7 @@ from bedkeeper import errors
 from bedkeeper_common.ports import Ports
 from bedkeeper_gateway import changing
 from bedkeeper_gateway.config import read_config
-from bedkeeper_gateway.devices.ssh import ErrorWatch, logged_in, plain_login
+from bedkeeper_gateway.devices.ssh import ErrorDetector, logged_in, plain_login
 from bedkeeper_gateway.server.refusals import Refusal
 from bedkeeper_gateway.state_directory import TaskFiles
 from bedkeeper_gateway.tasks.staging import _share_logins
@@ -108,7 +108,7 @@ async def test_a_devices_own_pattern_replaces_the_usual_ones_and_all_output_is_r
 )
 def test_the_usual_errors_are_seen_wherever_the_output_is_cut(output, with_no_status, with_zero):
     for cut in range(len(output)):
-        watch = ErrorWatch(None)
+        watch = ErrorDetector(None)
         watch.read(output[:cut].encode())
         watch.read(output[cut:].encode())
         assert (watch.has_failed(None), watch.has_failed(0), watch.has_failed(1)) == (with_no_status, with_zero, True)

@@ -12,7 +12,7 @@ from mcp.client.streamable_http import streamable_http_client
 from bedkeeper import errors
 from bedkeeper_gateway import VERSION
 from bedkeeper_gateway.config import read_config
-from bedkeeper_gateway.server import keys as access
+from bedkeeper_gateway.server import auth
 from bedkeeper_gateway.server.refusals import Refusal
 from bedkeeper_gateway.tasks import bundles
 from bedkeeper_simulation import devices
@@ -53,7 +53,7 @@ def test_keys_and_actors_are_checked_and_a_new_key_counts_at_once(gateway):
 
 
 def test_only_the_admin_key_sees_and_calls_the_admin_tool_and_a_confirmation_works_once(gateway, caller):
-    admin = gateway.caller(key=access.new_key(gateway.folder / "keys.toml", access.ADMIN))
+    admin = gateway.caller(key=auth.new_key(gateway.folder / "keys.toml", auth.ADMIN))
     run_tools, admin_tools = ({tool["name"] for tool in each.rpc("tools/list")["tools"]} for each in (caller, admin))
     assert admin_tools - run_tools == {"init_device"}
     assert caller.leased("init_device", step="prepare") == caller("no_such_tool")
@@ -186,7 +186,7 @@ def test_only_a_configured_change_with_fitting_parameters_is_applied(caller, sta
 
 @pytest.mark.parametrize("mode", ["legacy", "auto"])
 async def test_the_sdks_client_works(gateway, mode):
-    headers = {"Authorization": f"Bearer {gateway.key}", access.ACTOR_HEADER: "alice/job"}
+    headers = {"Authorization": f"Bearer {gateway.key}", auth.ACTOR_HEADER: "alice/job"}
     async with (
         httpx2.AsyncClient(headers=headers, trust_env=False) as http,
         Client(streamable_http_client(gateway.url, http_client=http), mode=mode) as client,

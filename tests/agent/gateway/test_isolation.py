@@ -12,7 +12,7 @@ from bedkeeper_common.ports import Ports
 from bedkeeper_gateway.config import read_config
 from bedkeeper_gateway.server.host_checks import runner_checks
 from bedkeeper_gateway.tasks import landlock
-from bedkeeper_gateway.tasks.visible_files import View, closed_to_others, needed_to_run
+from bedkeeper_gateway.tasks.visible_files import VisibleFiles, needed_to_run, not_world_readable
 from bedkeeper_simulation.bed import SimulatedBed
 from tests.support.gateway import TIDY, WAITING, processes_of, running_gateway, words
 from tests.support.lab import is_gone
@@ -221,13 +221,13 @@ def test_a_folder_with_a_secret_is_shown_entry_by_entry_and_no_link_leads_to_it(
         path.chmod(0o700 if path.name == "shadow" else 0o755)
     (etc / "link").symlink_to("gw")
     (tmp_path / "to-key").symlink_to("etc/a/key")
-    view = View.of(
+    view = VisibleFiles.of(
         readable=[etc, etc / "gw/ca.crt", etc / "gw/gateway.toml", tmp_path / "to-key", tmp_path / "missing"],
         writable=[],
         secrets=[etc / "link/gateway.toml", etc / "a/key"],
-        private=[etc / "gw", *closed_to_others(etc)],
+        private=[etc / "gw", *not_world_readable(etc)],
     )
-    assert view == View([etc / "gw/ca.crt", etc / "hosts"], [], [etc / "link"])
+    assert view == VisibleFiles([etc / "gw/ca.crt", etc / "hosts"], [], [etc / "link"])
 
 
 def test_another_framework_is_shown_its_own_package_and_no_other():

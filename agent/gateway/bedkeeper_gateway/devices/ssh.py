@@ -26,7 +26,7 @@ _REJECTION = re.compile(
 )
 # With no exit status the words are all that there is, so any line that looks like an error is one. A warning is not,
 # and nor is a log message such as "%LINK-3-UPDOWN: ...".
-_COMPLAINT = re.compile(
+_ERROR_LIKE_LINE = re.compile(
     r"(?i)^\s*(%(?! ?(warning|note|info)|[\w-]+-\d-\w+:) ?[a-z]"
     r"|(error|failed|invalid (input|command|syntax)|syntax error|unknown command|command fail(ed)?)\b(?!\s*[:=]?\s*0$))"
 )
@@ -50,11 +50,11 @@ def plain_login(device: "Device") -> dict[str, Any]:
     }
 
 
-class ErrorWatch:
+class ErrorDetector:
     """Reads all of a command's output, also past the part that is kept, for a line that says that it failed."""
 
     def __init__(self, own_pattern: str | None) -> None:
-        self._patterns = {re.compile(own_pattern)} if own_pattern else {_REJECTION, _COMPLAINT}
+        self._patterns = {re.compile(own_pattern)} if own_pattern else {_REJECTION, _ERROR_LIKE_LINE}
         self._matched: set[re.Pattern[str]] = set()
         self._open_line = b""
 
@@ -66,7 +66,7 @@ class ErrorWatch:
 
     def has_failed(self, exit_status: int | None) -> bool:
         self.read(b"\n")
-        return bool(self._matched if exit_status is None else exit_status or self._matched - {_COMPLAINT})
+        return bool(self._matched if exit_status is None else exit_status or self._matched - {_ERROR_LIKE_LINE})
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ class Session:
     error_pattern: str | None
 
     async def ask(self, command: str, *, timeout: timedelta | None) -> Reply:
-        output, is_truncated, errors = b"", False, ErrorWatch(self.error_pattern)
+        output, is_truncated, errors = b"", False, ErrorDetector(self.error_pattern)
         try:
             async with asyncio.timeout(timeout.total_seconds() if timeout else None):
                 process: asyncssh.SSHClientProcess[bytes] = await self.connection.create_process(

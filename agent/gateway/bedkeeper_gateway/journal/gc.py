@@ -3,18 +3,18 @@
 import shutil
 from datetime import timedelta
 
-from bedkeeper_gateway.journal import requests as journal
+from bedkeeper_gateway.journal import records
 from bedkeeper_gateway.journal.database import Database
-from bedkeeper_gateway.journal.requests import Record, State
-from bedkeeper_gateway.state_directory import Layout
-from bedkeeper_gateway.tasks.orders import is_running
+from bedkeeper_gateway.journal.records import Record, State
+from bedkeeper_gateway.state_directory import StateDirectory
+from bedkeeper_gateway.tasks.spec_and_status import is_running
 
 
-def collect(layout: Layout, database: Database, older_than: timedelta) -> tuple[int, float]:
+def collect(state_dir: StateDirectory, database: Database, older_than: timedelta) -> tuple[int, float]:
     """How many records went, and `gc_before` after that."""
 
     def is_over(record: Record) -> bool:
-        files = layout.task(record.task_id)
+        files = state_dir.task(record.task_id)
         # A long run's results get their full time, counted from its end.
         has_just_ended = files.ending.exists() and files.ending.stat().st_mtime > cutoff
         is_open = record.state in (State.RECEIVED, State.STARTING) or is_running(files) or has_just_ended
@@ -22,12 +22,12 @@ def collect(layout: Layout, database: Database, older_than: timedelta) -> tuple[
 
     with database.transaction() as transaction:
         cutoff = transaction.now - older_than.total_seconds()
-        gone = list(filter(is_over, journal.received_before(transaction, cutoff)))
-        journal.forget(transaction, gone)
+        gone = list(filter(is_over, records.received_before(transaction, cutoff)))
+        records.forget(transaction, gone)
         # A record comes before its folders, so a folder without one is left over, unless a restore took its record.
-        folders = [*layout.work.iterdir(), *layout.tasks.iterdir()]
-        unowned = [each for each in folders if not journal.by_task_id(transaction, each.name)]
+        folders = [*state_dir.work.iterdir(), *state_dir.tasks.iterdir()]
+        unowned = [each for each in folders if not records.by_task_id(transaction, each.name)]
     for folder in unowned:
-        if not is_running(layout.task(folder.name)):
+        if not is_running(state_dir.task(folder.name)):
             shutil.rmtree(folder, ignore_errors=True)
     return len(gone), transaction.gc_before

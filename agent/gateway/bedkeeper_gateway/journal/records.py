@@ -36,7 +36,7 @@ class Record:
 
     @property
     def answer(self) -> Answer:
-        """To the submit and to every repeat of it."""
+        """The answer to the submit, and to every repeat of it."""
         ids = {
             "request_id": self.request_id,
             "request_record": "recorded" if self.request_id else "none",
@@ -49,8 +49,7 @@ class Record:
         return Refusal(Stage(self.stage or ""), self.error or "").answer | ids
 
     @property
-    def account(self) -> Answer:
-        """What a query says of it."""
+    def query_answer(self) -> Answer:
         has_started = self.state == State.STARTED
         return {
             "request_id": self.request_id,
@@ -79,12 +78,12 @@ def admit(transaction: Transaction, new: Record) -> Record | None:
     _audit(transaction, record)
     if record.not_after is not None and transaction.now >= record.not_after:
         late = Refusal(Stage.ADMISSION, "not_after has passed by the gateway's time. Send a new request id.")
-        return move(transaction, record, State.REJECTED, late)
+        return transition(transaction, record, State.REJECTED, late)
     return record
 
 
-def move(transaction: Transaction, record: Record, state: State, refusal: Refusal | None = None) -> Record:
-    """Changes nothing if someone else has moved it on. Gives the record as it then stands."""
+def transition(transaction: Transaction, record: Record, state: State, refusal: Refusal | None = None) -> Record:
+    """Changes nothing if its state has changed meanwhile. Gives the current record."""
     moved = (
         replace(record, state=state, stage=refusal.stage, error=str(refusal))
         if refusal
@@ -107,7 +106,7 @@ def by_task_id(transaction: Transaction, task_id: str) -> Record | None:
     return _one(transaction.sql.execute("SELECT * FROM requests WHERE task_id = ?", (task_id,)))
 
 
-def unsettled(transaction: Transaction) -> list[Record]:
+def unfinished(transaction: Transaction) -> list[Record]:
     rows = transaction.sql.execute("SELECT * FROM requests WHERE state IN (?, ?)", (State.RECEIVED, State.STARTING))
     return [Record(**row) for row in rows]
 
@@ -116,11 +115,11 @@ def received_before(transaction: Transaction, cutoff: float) -> list[Record]:
     return [Record(**row) for row in transaction.sql.execute("SELECT * FROM requests WHERE received_at < ?", (cutoff,))]
 
 
-def forget(transaction: Transaction, records: list[Record]) -> None:
-    transaction.gc_before = max([transaction.gc_before, *(record.not_after or 0 for record in records)])
-    transaction.sql.executemany("DELETE FROM requests WHERE task_id = ?", [(record.task_id,) for record in records])
+def forget(transaction: Transaction, removed: list[Record]) -> None:
+    transaction.gc_before = max([transaction.gc_before, *(record.not_after or 0 for record in removed)])
+    transaction.sql.executemany("DELETE FROM requests WHERE task_id = ?", [(record.task_id,) for record in removed])
     transaction.sql.execute("UPDATE journal SET gc_before = ?", (transaction.gc_before,))
-    transaction.audit("gc", removed=len(records), gc_before=transaction.gc_before)
+    transaction.audit("gc", removed=len(removed), gc_before=transaction.gc_before)
 
 
 def _one(rows: sqlite3.Cursor) -> Record | None:

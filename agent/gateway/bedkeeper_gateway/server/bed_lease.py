@@ -12,7 +12,7 @@ from bedkeeper_common.durable_files import is_locked, try_lock
 from bedkeeper_gateway.journal.database import Database, Transaction
 from bedkeeper_gateway.server.arguments import Leased
 from bedkeeper_gateway.server.refusals import Answer, Refusal, Stage
-from bedkeeper_gateway.state_directory import Layout
+from bedkeeper_gateway.state_directory import StateDirectory
 
 
 @dataclass(frozen=True)
@@ -28,13 +28,13 @@ class _Lease:
 
 
 class BedLease:
-    def __init__(self, database: Database, layout: Layout, ttl: timedelta) -> None:
+    def __init__(self, database: Database, state_dir: StateDirectory, ttl: timedelta) -> None:
         self._database = database
-        self._bed_lock = layout.bed_lock
-        self._command_lock = layout.command_lock
+        self._bed_lock = state_dir.bed_lock
+        self._command_lock = state_dir.command_lock
         self._ttl = ttl.total_seconds()
-        # Looking at the lock takes it for an instant, which must not turn a submit away.
-        self._looking = threading.Lock()
+        # Testing the bed lock takes it for an instant, which must not cause a submit to be refused.
+        self._lock_probe = threading.Lock()
 
     def acquire(self, subject: str) -> Answer:
         with self._database.transaction() as transaction:
@@ -63,7 +63,7 @@ class BedLease:
     def status(self, subject: str) -> Answer:
         with self._database.transaction() as transaction:
             live = _live(transaction)
-        with self._looking:
+        with self._lock_probe:
             status = {
                 "leased": live is not None,
                 "holder": live and live.subject,
@@ -76,7 +76,7 @@ class BedLease:
             _required(transaction, subject, asked)
 
     def lock_bed(self) -> BinaryIO:
-        with self._looking:
+        with self._lock_probe:
             if lock := try_lock(self._bed_lock):
                 if not is_locked(self._command_lock):
                     return lock

@@ -16,9 +16,9 @@ from bedkeeper_gateway.devices.probes import require_read_only
 from bedkeeper_gateway.devices.ssh import Reply, logged_in, plain_login
 from bedkeeper_gateway.journal.database import Database
 from bedkeeper_gateway.server import arguments
+from bedkeeper_gateway.server.auth import Caller
 from bedkeeper_gateway.server.bed_lease import BedLease
 from bedkeeper_gateway.server.host_checks import check, runner_checks
-from bedkeeper_gateway.server.keys import Caller
 from bedkeeper_gateway.server.refusals import Answer, Refusal, Stage
 from bedkeeper_gateway.tasks.bundles import require_allowed
 
@@ -27,7 +27,7 @@ _INIT_TIMEOUT = timedelta(minutes=5)
 _INTERFACE = re.compile(r"[0-9a-fA-F]*[.:][0-9a-fA-F.:]+/\d{1,3}")
 
 
-class Operations:
+class DeviceTools:
     def __init__(self, config: Config, database: Database, lease: BedLease) -> None:
         self._config = config
         self._database = database
@@ -50,7 +50,7 @@ class Operations:
         return {"output": reply.output} | flags
 
     async def prepare(self, caller: Caller, asked: arguments.Prepare) -> Answer:
-        async with self._the_bed(caller, asked):
+        async with self._locked_bed(caller, asked):
             found = await asyncio.gather(*(self._check(device, asked.device_build) for device in self._reachable))
         checks = [*await asyncio.to_thread(runner_checks, self._config), *found]
         return {"ready": all(each["ok"] for each in checks), "checks": checks, "device_count": len(self._reachable)}
@@ -72,7 +72,7 @@ class Operations:
 
     async def init(self, caller: Caller, asked: arguments.InitDevice) -> Answer:
         devices = [device for device in self._reachable if device.init]
-        async with self._the_bed(caller, asked):
+        async with self._locked_bed(caller, asked):
             if asked.step == "prepare":
                 confirmation = secrets.token_urlsafe(16)
                 self._confirmations = {
@@ -87,7 +87,7 @@ class Operations:
         return {"devices": outcomes, "reached_device": any(each["reached_device"] for each in outcomes)}
 
     @asynccontextmanager
-    async def _the_bed(self, caller: Caller, asked: arguments.Leased) -> AsyncIterator[None]:
+    async def _locked_bed(self, caller: Caller, asked: arguments.Leased) -> AsyncIterator[None]:
         await asyncio.to_thread(self._lease.require, caller.subject, asked)
         with self._lease.lock_bed():
             yield

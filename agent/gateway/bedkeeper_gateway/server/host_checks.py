@@ -15,10 +15,10 @@ from bedkeeper.errors import InvalidArgument
 from bedkeeper_gateway.config import PYTEST, Config
 from bedkeeper_gateway.devices.ssh import logged_in, plain_login
 from bedkeeper_gateway.journal.database import Database
-from bedkeeper_gateway.runner import hand_over, obstacle_to
-from bedkeeper_gateway.server.keys import RUN, read_keys
+from bedkeeper_gateway.runner import give_folder_to_user, why_cannot_start
+from bedkeeper_gateway.server.auth import RUN, read_keys
 from bedkeeper_gateway.server.refusals import Answer, Refusal
-from bedkeeper_gateway.state_directory import PASSABLE, Layout, TaskFiles
+from bedkeeper_gateway.state_directory import TRAVERSE_ONLY, StateDirectory, TaskFiles
 from bedkeeper_gateway.tasks.isolation import CannotIsolate, sandbox_for
 from bedkeeper_gateway.tasks.staging import environment, isolation_rules
 
@@ -36,16 +36,16 @@ def runner_checks(config: Config) -> list[Answer]:
     # A placeholder or a relative path is known only inside a task.
     is_known = "{" not in runner.command[0] and not runner.command[0].startswith(".")
     path = runner.env.get("PATH", os.getenv("PATH"))
-    if obstacle := obstacle_to(runner.command[0] if is_known else "/bin/sh", path, runner.user):
-        return [check("runner", obstacle)]
+    if reason := why_cannot_start(runner.command[0] if is_known else "/bin/sh", path, runner.user):
+        return [check("runner", reason)]
     trial = [sys.executable, "-c", "import bedkeeper_gateway.case_logs"] if runner.command == PYTEST else []
     try:
-        method, trouble = _try_as_a_job(config, trial)
+        method, problem = _try_as_a_job(config, trial)
     except CannotIsolate as error:
         return [check("isolation", f"{error} Until then every job is refused.")]
     how = _NOT_ISOLATED if method == "none" else f"By {method}."
     return [
-        check("runner", trouble and f"A job cannot start pytest: {trouble}."),
+        check("runner", problem and f"A job cannot start pytest: {problem}."),
         check("isolation", "") | {"detail": how},
     ]
 
@@ -60,11 +60,14 @@ def can_isolate(config: Config) -> bool:
 def _try_as_a_job(config: Config, command: list[str]) -> tuple[str, str]:
     """How a job would be isolated, and what goes wrong with the command there, if one is given."""
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder).chmod(PASSABLE)
+        Path(folder).chmod(TRAVERSE_ONLY)
         (files := TaskFiles(Path(folder, "private"), Path(folder, "work"))).create()
-        env, identity = environment(files, config.bed) | config.runner.env, hand_over(files.work, config.runner.user)
-        sandbox = sandbox_for(isolation_rules(config), env, files, identity)
-        return sandbox.method, sandbox.trouble_with(command, env, cwd=files.bundle, **identity) if command else ""
+        env, run_as = (
+            environment(files, config.bed) | config.runner.env,
+            give_folder_to_user(files.work, config.runner.user),
+        )
+        sandbox = sandbox_for(isolation_rules(config), env, files, run_as)
+        return sandbox.method, sandbox.error_from(command, env, cwd=files.bundle, **run_as) if command else ""
 
 
 def check_host(config: Config) -> list[Answer]:
@@ -73,7 +76,7 @@ def check_host(config: Config) -> list[Answer]:
         check("install", _install()),
         check("keys", _keys(config)),
         check("secrets", _secrets(config, has_user=bool(config.runner.user) and runner[0]["ok"])),
-        check("state", _state(Layout(config.state))),
+        check("state", _state(StateDirectory(config.state))),
         *([check("tls", tls_problem(config))] if config.tls_cert else []),
         *runner,
         *asyncio.run(_logins(config)),
@@ -115,19 +118,19 @@ def _secrets(config: Config, *, has_user: bool) -> str:
     if has_user:
         user = pwd.getpwnam(config.runner.user)
         groups = os.getgrouplist(user.pw_name, user.pw_gid)
-        for secret in filter(None, (path, Layout(config.state).private, config.tls_key, *device_keys)):
+        for secret in filter(None, (path, StateDirectory(config.state).private, config.tls_key, *device_keys)):
             if subprocess.call(["test", "-r", secret], user=user.pw_uid, group=user.pw_gid, extra_groups=groups) == 0:
                 return f"{user.pw_name}, who runs the bundles, can read {secret}."
     return ""
 
 
-def _state(layout: Layout) -> str:
+def _state(state_dir: StateDirectory) -> str:
     # It creates nothing, since whoever checks may not be the service's user.
-    nearest = next(folder for folder in (layout.private, *layout.private.parents) if folder.exists())
+    nearest = next(folder for folder in (state_dir.private, *state_dir.private.parents) if folder.exists())
     if not os.access(nearest, os.W_OK | os.X_OK):
         return f"This user cannot write to {nearest}."
-    if layout.journal.exists():
-        with Database(layout).transaction() as transaction:
+    if state_dir.journal.exists():
+        with Database(state_dir).transaction() as transaction:
             if (lag := transaction.now - time.time()) > _TOLERATED_LAG_S:
                 return f"The clock has stepped back. The gateway's time is {lag:.0f} s ahead of it, and runs slow."
     return ""

@@ -27,10 +27,10 @@ from bedkeeper_common.http import listen_on
 from bedkeeper_gateway import VERSION
 from bedkeeper_gateway.config import Config
 from bedkeeper_gateway.journal.database import Database
-from bedkeeper_gateway.server import keys as access
+from bedkeeper_gateway.server import auth
 from bedkeeper_gateway.server.host_checks import tls_problem
 from bedkeeper_gateway.server.tools import Tools
-from bedkeeper_gateway.state_directory import Layout
+from bedkeeper_gateway.state_directory import StateDirectory
 
 _LARGEST_REQUEST = 64 * 1024 * 1024
 _SHUTDOWN_GRACE_S = 10
@@ -44,18 +44,18 @@ def serve(config: Config) -> None:
     start_tracing("bedkeeper-gateway")
     if problem := tls_problem(config):
         raise InvalidArgument(problem)
-    layout = Layout(config.state)
-    database = Database(layout)
+    state_dir = StateDirectory(config.state)
+    database = Database(state_dir)
     try:
-        layout.create()
-        if (lock := try_lock(layout.server_lock)) is None:
-            raise Unavailable(f"Another gateway is using {layout.state}. Stop it first.")
+        state_dir.create()
+        if (lock := try_lock(state_dir.server_lock)) is None:
+            raise Unavailable(f"Another gateway is using {state_dir.state}. Stop it first.")
         database.prepare()
     except (OSError, sqlite3.Error) as error:
-        raise Unavailable(f"Cannot use the state in {layout.state}: {error}.") from error
+        raise Unavailable(f"Cannot use the state in {state_dir.state}: {error}.") from error
     with lock, listen_on(config.listen) as listener:
         settings = uvicorn.Config(
-            _app(config, Tools(config, layout, database)),
+            _app(config, Tools(config, state_dir, database)),
             ssl_certfile=config.tls_cert,
             ssl_keyfile=config.tls_key,
             log_config=None,
@@ -82,11 +82,14 @@ def _app(config: Config, tools: Tools) -> Starlette:
         async with sessions.run():
             yield
 
-    routes = [Route("/healthz", lambda _: JSONResponse({"ok": True})), Route("/mcp", _Door(config, sessions))]
+    routes = [
+        Route("/healthz", lambda _: JSONResponse({"ok": True})),
+        Route("/mcp", _AuthenticatedMcp(config, sessions)),
+    ]
     return Starlette(routes=routes, lifespan=lifespan)
 
 
-class _Door:
+class _AuthenticatedMcp:
     def __init__(self, config: Config, sessions: StreamableHTTPSessionManager) -> None:
         self._keys = config.keys
         self._sessions = sessions
@@ -101,22 +104,24 @@ class _Door:
         MutableHeaders(scope=scope).setdefault("accept", "application/json, text/event-stream")
         await self._sessions.handle_request(scope, receive, send)
 
-    def _identify(self, request: Request) -> access.Caller | Response:
+    def _identify(self, request: Request) -> auth.Caller | Response:
         try:
-            digests = access.read_keys(self._keys)
+            digests = auth.read_keys(self._keys)
         except InvalidArgument as error:
             logs.warning("keys_unreadable", problem=error.message)
-            return _turned_away(503, "The gateway cannot read its keys.")
+            return _error_response(503, "The gateway cannot read its keys.")
         scheme, _, key = request.headers.get("authorization", "").partition(" ")
-        if scheme.lower() != "bearer" or (role := access.role_of(key.strip(), digests)) is None:
-            return _turned_away(401, "Send a valid key as Authorization: Bearer KEY.", {"WWW-Authenticate": "Bearer"})
-        actors = request.headers.getlist(access.ACTOR_HEADER)
-        if len(actors) > 1 or not all(map(access.ACTOR.fullmatch, actors)):
-            return _turned_away(400, f"{access.ACTOR_HEADER} is sent once at most, and matches {access.ACTOR.pattern}")
-        return access.Caller(role, *actors)
+        if scheme.lower() != "bearer" or (role := auth.role_of(key.strip(), digests)) is None:
+            return _error_response(
+                401, "Send a valid key as Authorization: Bearer KEY.", {"WWW-Authenticate": "Bearer"}
+            )
+        actors = request.headers.getlist(auth.ACTOR_HEADER)
+        if len(actors) > 1 or not all(map(auth.ACTOR.fullmatch, actors)):
+            return _error_response(400, f"{auth.ACTOR_HEADER} is sent once at most, and matches {auth.ACTOR.pattern}")
+        return auth.Caller(role, *actors)
 
 
-def _turned_away(status: int, error: str, headers: dict[str, str] | None = None) -> Response:
+def _error_response(status: int, error: str, headers: dict[str, str] | None = None) -> Response:
     logs.warning("turned_away", status=status)
     return JSONResponse({"ok": False, "error": error}, status, headers)
 
@@ -131,7 +136,7 @@ def _mcp_server(tools: Tools) -> Server[Any]:
                 input_schema=tool.schema,
                 annotations=types.ToolAnnotations(read_only_hint=tool.is_read_only),
             )
-            for name, tool in tools.open_to(context.request.scope["caller"]).items()
+            for name, tool in tools.available_to(context.request.scope["caller"]).items()
         ]
         return types.ListToolsResult(tools=listed)
 

@@ -21,16 +21,16 @@ class Mask:
         longest_first = sorted(spellings, key=len, reverse=True)
         self._pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
 
-    def over(self, value: Any) -> Any:
+    def apply(self, value: Any) -> Any:
         if isinstance(value, str):
             return self._pattern.sub(MASK, value)
         if isinstance(value, list):
-            return [self.over(item) for item in value]
+            return [self.apply(item) for item in value]
         if isinstance(value, dict):
             return {name: self._field(name, item) for name, item in value.items()}
         return value
 
     def _field(self, name: str, value: Any) -> Any:
         if name == "sessions":  # Its keys are file names, which a bundle chooses.
-            return {self.over(file): self.over(text) for file, text in value.items()}
-        return value if name in _VERBATIM else self.over(value)
+            return {self.apply(file): self.apply(text) for file, text in value.items()}
+        return value if name in _VERBATIM else self.apply(value)

@@ -1,4 +1,4 @@
-"""A tool's definite no."""
+"""How a tool refuses a call, and at which stage."""
 
 from enum import StrEnum, auto
 from typing import Any, TypeAlias

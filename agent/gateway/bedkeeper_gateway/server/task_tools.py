@@ -3,39 +3,39 @@
 import json
 from typing import Any
 
-from bedkeeper_gateway.journal import requests as journal
+from bedkeeper_gateway.journal import records
 from bedkeeper_gateway.journal.database import Database
-from bedkeeper_gateway.journal.requests import Record, State
+from bedkeeper_gateway.journal.records import Record, State
 from bedkeeper_gateway.server import arguments
+from bedkeeper_gateway.server.auth import ADMIN, Caller
 from bedkeeper_gateway.server.excerpts import excerpt
-from bedkeeper_gateway.server.keys import ADMIN, Caller
 from bedkeeper_gateway.server.refusals import Answer, Refusal, Stage
-from bedkeeper_gateway.state_directory import Layout
+from bedkeeper_gateway.state_directory import StateDirectory
 from bedkeeper_gateway.tasks.launching import Launcher
-from bedkeeper_gateway.tasks.orders import Order, RunState, Status
 from bedkeeper_gateway.tasks.reports import ERROR, FAIL, PASS, SKIP
+from bedkeeper_gateway.tasks.spec_and_status import RunState, Status, TaskSpec
 
 _TAIL = 16 * 1024
 
 
-class Tasks:
-    def __init__(self, layout: Layout, database: Database, launcher: Launcher) -> None:
-        self._layout = layout
+class TaskTools:
+    def __init__(self, state_dir: StateDirectory, database: Database, launcher: Launcher) -> None:
+        self._state_dir = state_dir
         self._database = database
         self._launcher = launcher
 
     def request(self, caller: Caller, asked: arguments.OfRequest) -> Answer:
         with self._database.transaction() as seen:
-            record = journal.by_request_id(seen, asked.request_id)
+            record = records.by_request_id(seen, asked.request_id)
         always = {"gateway_time": seen.now, "gc_before": seen.gc_before, "journal_id": seen.journal_id}
         always |= {"subject": caller.subject}
         if record is None or record.subject != caller.subject:
             return {"found": False} | always
-        return {"found": True} | always | self._launcher.settled(record).account
+        return {"found": True} | always | self._launcher.reconciled(record).query_answer
 
     def status(self, caller: Caller, asked: arguments.OfTask) -> Answer:
         record = self._own(caller, asked)
-        files = self._layout.task(record.task_id)
+        files = self._state_dir.task(record.task_id)
         status = Status.of(files)
         with files.output.open("rb") as output:
             tail = excerpt(output, head=0, tail=_TAIL)
@@ -43,7 +43,7 @@ class Tasks:
 
     def results(self, caller: Caller, asked: arguments.OfTask) -> Answer:
         record = self._own(caller, asked)
-        files = self._layout.task(record.task_id)
+        files = self._state_dir.task(record.task_id)
         status = Status.of(files)
         report = (
             json.loads(files.results.read_bytes()) if files.ending.exists() and status.state != RunState.RUNNING else {}
@@ -53,8 +53,8 @@ class Tasks:
 
     def cancel(self, caller: Caller, asked: arguments.OfTask) -> Answer:
         record = self._own(caller, asked)
-        files = self._layout.task(record.task_id)
-        if Order.of(files).is_change:
+        files = self._state_dir.task(record.task_id)
+        if TaskSpec.of(files).is_change:
             raise Refusal(Stage.PRECHECK, "A change is never interrupted. Wait for its end.")
         if Status.of(files).state == RunState.RUNNING and not files.cancel_request.exists():
             with self._database.transaction() as transaction:
@@ -66,9 +66,9 @@ class Tasks:
 
     def _own(self, caller: Caller, asked: arguments.OfTask) -> Record:
         with self._database.transaction() as transaction:
-            record = journal.by_task_id(transaction, asked.task_id)
+            record = records.by_task_id(transaction, asked.task_id)
         is_theirs = record is not None and (record.subject == caller.subject or caller.role == ADMIN)
-        if record is None or not is_theirs or self._launcher.settled(record).state != State.STARTED:
+        if record is None or not is_theirs or self._launcher.reconciled(record).state != State.STARTED:
             raise Refusal(Stage.ADMISSION, "You have no task with this id.")
         return record
 

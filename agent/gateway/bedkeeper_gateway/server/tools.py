@@ -13,13 +13,13 @@ from bedkeeper_common import logs
 from bedkeeper_gateway.config import Config, problems_in
 from bedkeeper_gateway.journal.database import Database
 from bedkeeper_gateway.server import arguments
+from bedkeeper_gateway.server.auth import ADMIN, Caller
 from bedkeeper_gateway.server.bed_lease import BedLease
-from bedkeeper_gateway.server.device_tools import Operations
-from bedkeeper_gateway.server.keys import ADMIN, Caller
+from bedkeeper_gateway.server.device_tools import DeviceTools
 from bedkeeper_gateway.server.masking import Mask
 from bedkeeper_gateway.server.refusals import Answer, Refusal, Stage
-from bedkeeper_gateway.server.task_tools import Tasks
-from bedkeeper_gateway.state_directory import Layout
+from bedkeeper_gateway.server.task_tools import TaskTools
+from bedkeeper_gateway.state_directory import StateDirectory
 from bedkeeper_gateway.tasks import staging
 from bedkeeper_gateway.tasks.launching import Launcher
 
@@ -40,17 +40,17 @@ class Tool:
 
 
 class Tools:
-    def __init__(self, config: Config, layout: Layout, database: Database) -> None:
+    def __init__(self, config: Config, state_dir: StateDirectory, database: Database) -> None:
         self._database = database
         self._mask = Mask(secret for login in config.logins.values() for secret in login.secrets)
-        lease = BedLease(database, layout, config.lease_ttl)
-        launcher = Launcher(layout, database, lease)
+        lease = BedLease(database, state_dir, config.lease_ttl)
+        launcher = Launcher(state_dir, database, lease)
         launcher.recover()
         self._tools = _tools(
-            config, lease, launcher, Tasks(layout, database, launcher), Operations(config, database, lease)
+            config, lease, launcher, TaskTools(state_dir, database, launcher), DeviceTools(config, database, lease)
         )
 
-    def open_to(self, caller: Caller) -> dict[str, Tool]:
+    def available_to(self, caller: Caller) -> dict[str, Tool]:
         return {name: tool for name, tool in self._tools.items() if caller.role == ADMIN or not tool.is_for_admins}
 
     async def call(self, caller: Caller, name: str, given: dict[str, Any], trace_id: str) -> Answer:
@@ -73,11 +73,11 @@ class Tools:
             duration_ms=round((time.perf_counter() - started) * 1000, 2),
             trace_id=trace_id,
         )
-        masked: Answer = self._mask.over(answer)
+        masked: Answer = self._mask.apply(answer)
         return masked
 
     async def _run(self, caller: Caller, name: str, given: dict[str, Any]) -> Answer:
-        if (tool := self.open_to(caller).get(name)) is None:
+        if (tool := self.available_to(caller).get(name)) is None:
             raise Refusal(Stage.ADMISSION, "There is no such tool for this key. tools/list shows those that there are.")
         try:
             asked = tool.arguments.model_validate(given)
@@ -102,7 +102,9 @@ def _threaded(run: Callable[[Caller, Any], Answer]) -> Callable[[Caller, Any], A
     return lambda caller, asked: asyncio.to_thread(run, caller, asked)
 
 
-def _tools(config: Config, lease: BedLease, launcher: Launcher, tasks: Tasks, devices: Operations) -> dict[str, Tool]:
+def _tools(
+    config: Config, lease: BedLease, launcher: Launcher, tasks: TaskTools, devices: DeviceTools
+) -> dict[str, Tool]:
     return {
         "lease_acquire": Tool(
             "Take or renew the gateway's lease.", arguments.Arguments, _threaded(lambda c, _: lease.acquire(c.subject))
@@ -127,12 +129,12 @@ def _tools(config: Config, lease: BedLease, launcher: Launcher, tasks: Tasks, de
         "case_submit": Tool(
             "Run a bundle. With a request id it runs at most once.",
             arguments.Submit,
-            _threaded(lambda c, asked: launcher.submit(c.subject, asked, staging.Run(asked, config))),
+            _threaded(lambda c, asked: launcher.submit(c.subject, asked, staging.BundleSubmission(asked, config))),
         ),
         "change_apply": Tool(
             "Apply a change that the configuration names. With a request id it runs at most once.",
             arguments.ApplyChange,
-            _threaded(lambda c, asked: launcher.submit(c.subject, asked, staging.Change(asked, config))),
+            _threaded(lambda c, asked: launcher.submit(c.subject, asked, staging.ChangeSubmission(asked, config))),
         ),
         "case_request": Tool("Say what became of a request.", arguments.OfRequest, _threaded(tasks.request), True),
         "case_status": Tool("Say how a task stands.", arguments.OfTask, _threaded(tasks.status), True),

@@ -41,7 +41,7 @@ class _Member:
         return PurePosixPath(self.name.replace("\\", "/"))
 
 
-class _ModestHeader(tarfile.TarInfo):
+class _SizeLimitedHeader(tarfile.TarInfo):
     def _proc_member(self, archive: tarfile.TarFile) -> tarfile.TarInfo:
         # tarfile reads an extended header into memory whole, whatever size it claims.
         if not self.isreg() and self.size > _MIB:
@@ -118,7 +118,7 @@ def _in_zip(payload: bytes) -> Iterator[_Member]:
 
 
 def _in_tar(payload: bytes) -> Iterator[_Member]:
-    with tarfile.open(fileobj=io.BytesIO(payload), tarinfo=_ModestHeader) as archive:
+    with tarfile.open(fileobj=io.BytesIO(payload), tarinfo=_SizeLimitedHeader) as archive:
         for info in archive:
             is_file = info.isreg() and not info.issparse() and info.size >= 0
             yield _Member(info.name, info.isdir(), is_file, info.size, info.mode, partial(archive.extractfile, info))

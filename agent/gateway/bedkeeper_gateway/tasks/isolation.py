@@ -1,4 +1,4 @@
-"""Shuts a job in, with bubblewrap or Landlock. Neither needs root."""
+"""Isolates a job, with bubblewrap or Landlock. Neither needs root."""
 
 import os
 import signal
@@ -11,25 +11,25 @@ from typing import Any, Literal, TypeAlias, TypedDict
 
 from bedkeeper_gateway.state_directory import TaskFiles
 from bedkeeper_gateway.tasks import landlock
-from bedkeeper_gateway.tasks.visible_files import View, closed_to_others, needed_to_run
+from bedkeeper_gateway.tasks.visible_files import VisibleFiles, needed_to_run, not_world_readable
 
 Method: TypeAlias = Literal["auto", "bubblewrap", "landlock", "none"]
 # Arguments of `subprocess.Popen` that name another user, or none.
-Identity: TypeAlias = Mapping[str, Any]
+RunAs: TypeAlias = Mapping[str, Any]
 
 _DEVICES = [Path("/dev", name) for name in ("null", "zero", "full", "random", "urandom", "tty", "ptmx", "pts")]
 # In a user namespace root's files belong to nobody, and ssh then refuses to start rather than include one.
 _SSH_INCLUDES = Path("/etc/ssh/ssh_config.d")
 _TRIAL_TIMEOUT_S = 60
-_LONGEST_EXCUSE = 150
+_LONGEST_ERROR = 150
 
 
-class Rules(TypedDict):
-    """What the configuration says, as an order carries it."""
+class IsolationRules(TypedDict):
+    """What the configuration says, as a task's spec stores it."""
 
     method: Method
     bwrap: str | None
-    # The runner's command, before a submit's words are filled in: those must open nothing.
+    # The runner's command, before a submit's arguments are filled in, since those must not make any file visible.
     command: list[str]
     readable: list[str]
     writable: list[str]
@@ -60,8 +60,8 @@ class Sandbox:
             [*self.prefix, *command], env={**self.env, **env}, preexec_fn=before_the_command, **options
         )
 
-    def trouble_with(self, command: Sequence[str], env: Mapping[str, str], **options: Any) -> str:
-        """The last words of a command that fails in it."""
+    def error_from(self, command: Sequence[str], env: Mapping[str, str], **options: Any) -> str:
+        """Runs a command. Gives its last line of errors if it fails, or else nothing."""
         piped = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}
         try:
             with self.start(command, env, lambda: None, **piped, **options) as trial:
@@ -70,78 +70,79 @@ class Sandbox:
                 finally:
                     trial.kill()
         except (OSError, subprocess.SubprocessError) as error:
-            return str(error)[-_LONGEST_EXCUSE:]
-        last_words = said.rpartition("\n")[2][:_LONGEST_EXCUSE].rstrip(".")
-        return (last_words or f"it exited with {trial.returncode}") if trial.returncode else ""
+            return str(error)[-_LONGEST_ERROR:]
+        last_line = said.rpartition("\n")[2][:_LONGEST_ERROR].rstrip(".")
+        return (last_line or f"it exited with {trial.returncode}") if trial.returncode else ""
 
     def may_mean_killed(self, code: int) -> bool:
         """bubblewrap, like a shell, exits with 128 more than the signal that killed its command."""
         return self.method == "bubblewrap" and 128 < code < 128 + signal.NSIG
 
 
-def sandbox_for(rules: Rules | None, env: Mapping[str, str], files: TaskFiles, identity: Identity) -> Sandbox:
+def sandbox_for(rules: IsolationRules | None, env: Mapping[str, str], files: TaskFiles, run_as: RunAs) -> Sandbox:
     """The first that the rules allow and that is seen to work, since a host may have a tool and forbid its use.
 
     bubblewrap comes first as it also hides other processes, and keeps a job from changing the modes of hidden files.
     """
     if rules is None or rules["method"] == "none":
         return Sandbox()
-    excuses = []
+    failures = []
     for method, build in (("bubblewrap", _bubblewrap), ("landlock", _landlock)):
         if rules["method"] in ("auto", method):
             try:
-                sandbox = build(rules, env, files, identity)
-            except CannotIsolate as excuse:
-                excuses.append(str(excuse))
+                sandbox = build(rules, env, files, run_as)
+            except CannotIsolate as failure:
+                failures.append(str(failure))
                 continue
-            if not (trouble := sandbox.trouble_with(["/bin/sh", "-c", ":"], env, cwd=files.bundle, **identity)):
+            if not (problem := sandbox.error_from(["/bin/sh", "-c", ":"], env, cwd=files.bundle, **run_as)):
                 return sandbox
-            excuses.append(f"{method} does not work ({trouble})")
+            failures.append(f"{method} does not work ({problem})")
     raise CannotIsolate(
-        f"This host cannot isolate jobs: {', and '.join(excuses)}. Its admin can install bubblewrap and allow its use, "
+        f"This host cannot isolate jobs: {', and '.join(failures)}. "
+        "Its admin can install bubblewrap and allow its use, "
         'or let jobs read the gateway\'s secrets with isolation.method = "none".'
     )
 
 
-def _view(rules: Rules, env: Mapping[str, str], *also_private: Path) -> View:
-    return View.of(
+def _visible_files(rules: IsolationRules, env: Mapping[str, str], *also_private: Path) -> VisibleFiles:
+    return VisibleFiles.of(
         readable=[*needed_to_run(rules["command"], env), *map(Path, rules["readable"])],
         writable=map(Path, rules["writable"]),
         secrets=map(Path, rules["secrets"]),
-        private=[*map(Path, rules["config_folders"]), *closed_to_others(Path("/etc")), *also_private],
+        private=[*map(Path, rules["config_folders"]), *not_world_readable(Path("/etc")), *also_private],
     )
 
 
-def _landlock(rules: Rules, env: Mapping[str, str], files: TaskFiles, _: Identity) -> Sandbox:
+def _landlock(rules: IsolationRules, env: Mapping[str, str], files: TaskFiles, _: RunAs) -> Sandbox:
     if landlock.abi() < landlock.OLDEST_ABI:
         raise CannotIsolate("Landlock is off or older than Linux 6.12's")
     if landlock.abi() < landlock.ABI_WITH_SOCKETS and rules["method"] == "auto":
         raise CannotIsolate("this kernel's Landlock leaves the host's Unix sockets open")
-    view = _view(rules, env)
+    visible = _visible_files(rules, env)
     # The output, as a script's /dev/stdout opens it anew. Landlock itself closes other processes' parts of /proc.
-    writable = [*view.writable, *_DEVICES, files.work, files.output]
-    enter = partial(landlock.restrict_self, [*view.readable, Path("/proc")], writable)
+    writable = [*visible.writable, *_DEVICES, files.work, files.output]
+    enter = partial(landlock.restrict_self, [*visible.readable, Path("/proc")], writable)
     return Sandbox("landlock", env={"TMPDIR": str(files.temporary)}, enter=enter)
 
 
-def _bubblewrap(rules: Rules, env: Mapping[str, str], files: TaskFiles, identity: Identity) -> Sandbox:
+def _bubblewrap(rules: IsolationRules, env: Mapping[str, str], files: TaskFiles, run_as: RunAs) -> Sandbox:
     if rules["bwrap"] is None:
         raise CannotIsolate("bubblewrap is not installed")
-    view = _view(rules, env, *filter(os.path.exists, [_SSH_INCLUDES]))
+    visible = _visible_files(rules, env, *filter(os.path.exists, [_SSH_INCLUDES]))
     words: list[object] = [rules["bwrap"], "--unshare-pid", "--unshare-ipc", "--die-with-parent", "--new-session"]
     words += ["--cap-drop", "ALL", "--proc", "/proc", "--dev", "/dev", "--tmpfs", "/tmp"]
-    for option, paths in (("--ro-bind-try", view.readable), ("--dev-bind-try", view.writable)):
-        words += [word for path in paths if _can_reach(path, identity) for word in (option, path, path)]
-    words += [word for link in view.links for word in ("--symlink", link.readlink(), link)]
+    for option, paths in (("--ro-bind-try", visible.readable), ("--dev-bind-try", visible.writable)):
+        words += [word for path in paths if _can_reach(path, run_as) for word in (option, path, path)]
+    words += [word for link in visible.links for word in ("--symlink", link.readlink(), link)]
     words += ["--bind", files.work, files.work, "--remount-ro", "/", "--chdir", files.bundle, "--"]
     return Sandbox("bubblewrap", [*map(str, words)], env={"TMPDIR": str(files.temporary)})
 
 
-def _can_reach(path: Path, identity: Identity) -> bool:
+def _can_reach(path: Path, run_as: RunAs) -> bool:
     """bubblewrap gives up at a path that its user cannot reach, such as one on root's PATH."""
 
     def can_enter(folder: os.stat_result) -> bool:
-        is_owner, is_member = folder.st_uid == identity["user"], folder.st_gid in identity["extra_groups"]
+        is_owner, is_member = folder.st_uid == run_as["user"], folder.st_gid in run_as["extra_groups"]
         return bool(folder.st_mode & (0o100 if is_owner else 0o010 if is_member else 0o001))
 
-    return not identity or all(can_enter(each.stat()) for each in {*path.parents, *path.resolve().parents})
+    return not run_as or all(can_enter(each.stat()) for each in {*path.parents, *path.resolve().parents})

@@ -19,7 +19,7 @@ _FROM_BEST_TO_WORST = (PASS, SKIP, None, ERROR, FAIL)
 _FAULTS = {"failure": FAIL, "error": ERROR}
 _ELEMENTS = _FAULTS | {"skipped": SKIP, "ignored": SKIP}
 # In a case's `status` or `result`, where gtest, CTest, Bazel and others say what they have no element for.
-_WORDS = {
+_STATUS_WORDS = {
     **dict.fromkeys(("run", "completed", "pass", "passed", "ok", "success", "successful", "succeeded"), PASS),
     **dict.fromkeys(("notrun", "notexecuted", "untested", "skip", "skipped", "xfail"), SKIP),
     **dict.fromkeys(("disabled", "ignored", "suppressed", "filtered", "excluded", "pending", "todo"), SKIP),
@@ -52,7 +52,7 @@ class _Folder:
     path: Path
     started_at: float
     owner: int
-    room: int = _ALL_LOGS
+    bytes_left: int = _ALL_LOGS
 
     def own_file(self, name: str) -> Path | None:
         """None for what a link brings in from elsewhere."""
@@ -72,10 +72,10 @@ class _Folder:
         return path.read_bytes()
 
     def text(self, source: Path | str) -> str:
-        most = max(min(_LONGEST_LOG, self.room), _SHORTEST_LOG)
+        most = max(min(_LONGEST_LOG, self.bytes_left), _SHORTEST_LOG)
         with source.open("rb") if isinstance(source, Path) else io.BytesIO(source.encode()) as file:
             text = excerpt(file, head=most // 4, tail=most * 3 // 4)
-        self.room -= len(text)
+        self.bytes_left -= len(text)
         return text
 
 
@@ -162,7 +162,7 @@ def _result(case: Element) -> str | None:
     """By the case's elements, or else by its words. A word that is not known is no result."""
     elements = [_ELEMENTS[each.tag] for each in case if each.tag in _ELEMENTS]
     words = [re.sub(r"[\s_-]", "", case.get(name, "")).lower() for name in ("status", "result")]
-    said = [] if elements else [_WORDS.get(word) for word in words if word]
+    said = [] if elements else [_STATUS_WORDS.get(word) for word in words if word]
     flagged = [SKIP] if case.get("ignored") == "true" else []
     return max([PASS, *elements, *said, *flagged], key=_FROM_BEST_TO_WORST.index)
 

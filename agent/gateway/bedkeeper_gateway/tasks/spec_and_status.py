@@ -7,7 +7,7 @@ from typing import Self
 
 from bedkeeper_common.durable_files import is_locked, write_durably
 from bedkeeper_gateway.state_directory import TaskFiles
-from bedkeeper_gateway.tasks.isolation import Rules
+from bedkeeper_gateway.tasks.isolation import IsolationRules
 
 
 class RunState(StrEnum):
@@ -19,7 +19,7 @@ class RunState(StrEnum):
 
 
 @dataclass(frozen=True)
-class Order:
+class TaskSpec:
     command: list[str]
     env: dict[str, str]
     time_limit_s: float
@@ -27,14 +27,14 @@ class Order:
     user: str = ""
     is_change: bool = False
     # None for a change, whose command is the gateway's own.
-    isolation: Rules | None = None
+    isolation: IsolationRules | None = None
 
     def save(self, files: TaskFiles) -> None:
-        write_durably(files.order, json.dumps(asdict(self)).encode())
+        write_durably(files.spec, json.dumps(asdict(self)).encode())
 
     @classmethod
     def of(cls, files: TaskFiles) -> Self:
-        return cls(**json.loads(files.order.read_bytes()))
+        return cls(**json.loads(files.spec.read_bytes()))
 
 
 @dataclass(frozen=True)

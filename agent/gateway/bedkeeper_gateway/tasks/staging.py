@@ -21,23 +21,23 @@ from bedkeeper_gateway.server.arguments import ApplyChange, Submit
 from bedkeeper_gateway.server.refusals import Refusal, Stage
 from bedkeeper_gateway.state_directory import TaskFiles
 from bedkeeper_gateway.tasks import bundles
-from bedkeeper_gateway.tasks.isolation import Rules
-from bedkeeper_gateway.tasks.orders import Order
+from bedkeeper_gateway.tasks.isolation import IsolationRules
+from bedkeeper_gateway.tasks.spec_and_status import TaskSpec
 
 _INHERITED = ("PATH", "LANG", "LC_ALL", "TZ")
 
 
-class Work(Protocol):
+class Submission(Protocol):
     digest: str
     # What else a repeat must match.
     options: object
 
     def admit(self) -> None: ...
     def precheck(self) -> None: ...
-    def stage(self, files: TaskFiles) -> Order: ...
+    def stage(self, files: TaskFiles) -> TaskSpec: ...
 
 
-class Run:
+class BundleSubmission:
     def __init__(self, asked: Submit, config: Config) -> None:
         self._asked = asked
         self._config = config
@@ -62,7 +62,7 @@ class Run:
         bundles.require_allowed("An argument or a parameter", said, config.forbidden)
         bundles.precheck(self._payload or b"", config.forbidden, is_archive=not config.runner.file)
 
-    def stage(self, files: TaskFiles) -> Order:
+    def stage(self, files: TaskFiles) -> TaskSpec:
         runner = self._config.runner
         staged = files.bundle / runner.file if runner.file else files.work / "payload"
         staged.write_bytes(self._payload or b"")
@@ -76,11 +76,11 @@ class Run:
             bundles.unpack(on_disk, files.bundle)
             # Ends pytest's search for settings and conftest files before it leaves the task's folder.
             (files.work / "pytest.ini").touch()
-        files.context.write_text(json.dumps(self._asked.context or _own_context(self._config), indent=2))
+        files.context.write_text(json.dumps(self._asked.context or _default_context(self._config), indent=2))
         _share_logins(files, self._config)
         known = {"python": sys.executable, "report": files.report, "payload": staged, "module": self._asked.module}
-        return Order(
-            _filled_in(runner.command, known, self._asked.args),
+        return TaskSpec(
+            _expand_placeholders(runner.command, known, self._asked.args),
             environment(files, self._config.bed) | runner.env,
             self._asked.time_limit_s or runner.time_limit.total_seconds(),
             runner.time_to_stop.total_seconds(),
@@ -90,7 +90,7 @@ class Run:
 
 
 @dataclass
-class Change:
+class ChangeSubmission:
     asked: ApplyChange
     config: Config
 
@@ -116,28 +116,30 @@ class Change:
                 raise Refusal(Stage.PRECHECK, f"The parameter {name} must be plain words that match {pattern.pattern}")
         bundles.require_allowed("The change", self._commands(), self.config.forbidden)
 
-    def stage(self, files: TaskFiles) -> Order:
+    def stage(self, files: TaskFiles) -> TaskSpec:
         change = self.config.changes[self.asked.change]
         files.logins.write_text(json.dumps({name: plain_login(self.config.device(name)) for name in change.devices}))
         command = [sys.executable, "-P", "-m", "bedkeeper_gateway.changing", *self._commands()]
-        return Order(command, environment(files, self.config.bed), change.time_limit.total_seconds(), 0, is_change=True)
+        return TaskSpec(
+            command, environment(files, self.config.bed), change.time_limit.total_seconds(), 0, is_change=True
+        )
 
     def _commands(self) -> list[str]:
         templates = self.config.changes[self.asked.change].commands
         return [string.Template(each).substitute(self.asked.parameters) for each in templates]
 
 
-def _filled_in(command: tuple[str, ...], known: dict[str, object], args: tuple[str, ...]) -> list[str]:
+def _expand_placeholders(command: tuple[str, ...], known: dict[str, object], args: tuple[str, ...]) -> list[str]:
     def fill(word: str) -> str:
         return re.sub(r"\{(\w+)\}", lambda found: str(known.get(found[1], found[0])), word)
 
     return [each for word in command for each in (args if word == "{args}" else [fill(word)])]
 
 
-def isolation_rules(config: Config) -> Rules:
+def isolation_rules(config: Config) -> IsolationRules:
     said = config.isolation
     secrets = (config.path, config.keys, config.tls_key, config.state, *config.device_keys, *said.hidden)
-    return Rules(
+    return IsolationRules(
         method=said.method,
         bwrap=shutil.which("bwrap"),
         command=list(config.runner.command),
@@ -174,7 +176,7 @@ def _share_logins(files: TaskFiles, config: Config) -> None:
     files.logins.write_text(json.dumps(shared))
 
 
-def _own_context(config: Config) -> dict[str, object]:
+def _default_context(config: Config) -> dict[str, object]:
     """For a submit that brings none."""
     devices = [
         {"name": each.name, "type": each.type, "addresses": [str(address) for address in each.ipv4 + each.ipv6]}

@@ -16,7 +16,7 @@ _SYSTEM = (
 
 
 @dataclass(frozen=True)
-class View:
+class VisibleFiles:
     """No path in it is, or holds, a secret."""
 
     readable: list[Path]
@@ -52,7 +52,7 @@ def needed_to_run(command: Sequence[str], env: Mapping[str, str]) -> list[Path]:
     return paths + [Path(*each.parts[:3]) for each in programs if each.parts[1:2] == ("opt",)]
 
 
-def closed_to_others(folder: Path) -> Iterator[Path]:
+def not_world_readable(folder: Path) -> Iterator[Path]:
     """What only some users may read. The gateway's user may be one of them, and is if it is root."""
     for parent, folders, files in os.walk(folder):
         for name in (*folders, *files):

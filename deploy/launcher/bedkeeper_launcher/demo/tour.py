@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 
 from bedkeeper_common.launch_error import LaunchError
-from bedkeeper_gateway.state_directory import Layout
+from bedkeeper_gateway.state_directory import StateDirectory
 from bedkeeper_launcher.demo.instruments import demo_instruments
 from bedkeeper_launcher.demo.lab import connect_demo_gateway, demo_gateway, publish_demo_beds
 from bedkeeper_launcher.extras import has_instruments
@@ -62,7 +62,7 @@ def _show(hub: Hub, proxy: Proxy) -> None:
         tokens = {
             name: lab.users.add(name, features=["beds", "jobs", "instruments"]).token for name in ("alice", "bob")
         }
-    tasks = Layout(hub.state.demo_bed / "state").tasks
+    tasks = StateDirectory(hub.state.demo_bed / "state").tasks
     for purpose, user, command, expected in _STEPS:
         if command.startswith("instrument") and not has_instruments():
             continue
