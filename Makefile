@@ -8,7 +8,7 @@ ARGS ?=
 unexport PYTHONDONTWRITEBYTECODE
 
 .DEFAULT_GOAL := help
-.PHONY: help demo up test pytest bench chaos lint format proto api-baseline requirements setup
+.PHONY: help demo up quick test pytest bench chaos lint format proto api-baseline requirements setup
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-13s %s\n", $$1, $$2 }' Makefile
@@ -18,6 +18,9 @@ demo: setup ## Book a bed and run a job in a throw-away lab, step by step
 
 up: setup ## Run a lab with the demo beds until Ctrl-C; ARGS go to `bedkeeperd up`
 	@exec $(BIN)/bedkeeperd up --demo $(ARGS)
+
+quick: setup ## Run every check, and the tests that need no whole lab; ARGS go to pytest
+	@QUICK_TESTS=1 PYTEST_ADDOPTS='-m "not whole_lab"' $(MAKE) --no-print-directory --jobs 2 lint pytest
 
 test: setup ## Run every check and test; ARGS go to pytest
 	@$(MAKE) --no-print-directory --jobs 2 lint pytest

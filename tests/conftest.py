@@ -1,5 +1,7 @@
 """Fixtures for every test: real PostgreSQL, and users of the `hub` that a folder or a file defines."""
 
+from pathlib import Path
+
 import pytest
 
 from bedkeeper.transport.program_setup import collect_garbage_less_often, turn_off_grpc_fork_handlers
@@ -25,7 +27,18 @@ def pytest_collection_modifyitems(items):
         shared = [name for name in item.fixturenames if name.startswith("shared_")]
         item.add_marker(pytest.mark.xdist_group(shared[0] if shared else item.path.stem))
         turns[item] = (not shared, not item.get_closest_marker("long"))
+        if _needs_whole_lab(item):
+            item.add_marker(pytest.mark.whole_lab)
     items.sort(key=turns.get)
+
+
+def _needs_whole_lab(item):
+    """`make quick` leaves these out. A test that starts a lab or a gateway itself carries the marker already."""
+    return (
+        item.path.is_relative_to(Path(__file__).parent / "e2e")
+        or item.get_closest_marker("long") is not None
+        or any(name.startswith("shared_") or name in ("browser", "isolated") for name in item.fixturenames)
+    )
 
 
 @pytest.fixture(scope="session")

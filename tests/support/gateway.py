@@ -22,7 +22,7 @@ from bedkeeper_gateway.state_directory import StateDirectory
 from bedkeeper_gateway.tasks.spec_and_status import is_running
 from bedkeeper_simulation import devices
 from bedkeeper_simulation.bed import BED_A, SimulatedBed
-from tests.support.lab import CLEAN_ENV, run
+from tests.support.lab import CLEAN_ENV, refuse_in_quick_run, run
 from tests.support.postgres import reachable_folder
 from tests.support.waiting import wait_until
 
@@ -155,6 +155,7 @@ class Caller:
 
 class Gateway:
     def __init__(self, folder, port):
+        refuse_in_quick_run()
         self.bed = SimulatedBed(folder)
         self.folder = folder
         self.layout = StateDirectory(folder / "state")

@@ -134,8 +134,14 @@ class Administered:
                     lab.thaw(row.bed, "the test is over", force=True)
 
 
+def refuse_in_quick_run():
+    """Keeps `make quick` quick as tests are added."""
+    assert "QUICK_TESTS" not in os.environ, "This test starts a lab or a gateway. Mark it with pytest.mark.whole_lab."
+
+
 class Lab(Administered):
     def __init__(self, state, arguments, env, program="bedkeeperd"):
+        refuse_in_quick_run()
         self.state = state
         self._command = [BIN / program, "up", "--state", state, "--port", "0", "--no-board", *map(str, arguments)]
         self._env = CLEAN_ENV | dict(env)

@@ -120,6 +120,7 @@ def test_a_journal_has_a_new_id_after_a_boot_since_its_disk_may_have_been_rolled
     assert (write(database, 6).journal_id, database.verify_audit()[1]) == (after.journal_id, "")
 
 
+@pytest.mark.whole_lab
 def test_gc_keeps_what_it_must_and_raises_gc_before():
     with running_gateway() as gateway:
         caller = gateway.caller().take_lease()

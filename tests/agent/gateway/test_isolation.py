@@ -168,6 +168,7 @@ def test_by_default_a_job_cannot_read_the_gateways_files(gateway, caller):
     gateway.caller().take_lease().leased("lease_release")
 
 
+@pytest.mark.whole_lab
 def test_a_host_that_cannot_isolate_refuses_jobs_until_its_admin_opts_out(tmp_path):
     (bwrap := tmp_path / "bwrap").write_text("#!/bin/sh\necho 'bwrap: No permissions' >&2; exit 1")
     bwrap.chmod(0o755)

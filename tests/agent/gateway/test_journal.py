@@ -118,6 +118,7 @@ def test_a_refusal_names_its_stage_is_recorded_and_starts_no_runner(gateway, cal
     assert (record["state"], gateway.runner_starts()) == ("rejected", before)
 
 
+@pytest.mark.whole_lab
 def test_a_runner_that_cannot_be_launched_is_refused_and_frees_the_bed():
     with running_gateway('[runner]\ncommand = ["no-such-program"]') as gateway:
         caller = gateway.caller().take_lease()
@@ -149,6 +150,7 @@ def test_not_found_after_the_deadline_is_never_followed_by_an_admission(caller):
     assert (False, "staging") not in outcomes
 
 
+@pytest.mark.whole_lab
 def test_a_request_that_was_not_found_stays_refused_when_the_clock_steps_back_and_across_a_restart():
     with running_gateway() as gateway:
         caller, requests = gateway.caller(), [request_for(not_after=in_seconds(60)) for _ in range(2)]

@@ -117,6 +117,7 @@ def test_a_cancelled_run_has_no_results_and_frees_the_bed(gateway, caller):
     assert not caller("lease_status")["bed_busy"]
 
 
+@pytest.mark.whole_lab
 def test_a_hung_run_that_ignores_signals_is_killed_for_its_time():
     hang = "trap '' INT TERM; setsid sleep 600 & echo yes > ../waiting; wait"
     with running_gateway(f'[runner]\ntime_to_stop = "0.5s"\ncommand = ["sh", "-c", "{hang}"]') as gateway:
@@ -130,6 +131,7 @@ def test_a_hung_run_that_ignores_signals_is_killed_for_its_time():
         ]
 
 
+@pytest.mark.whole_lab
 def test_what_outlives_a_killed_runner_keeps_the_bed_busy():
     script = "(echo yes > ../waiting; until [ -e ../go ]; do sleep 0.05; done) & wait"
     with running_gateway(f'[runner]\ncommand = ["sh", "-c", "{script}"]\n[isolation]\nmethod = "none"') as gateway:
@@ -205,6 +207,7 @@ def test_it(bed):
     assert not gateway.layout.task(results["task_id"]).logins.exists()
 
 
+@pytest.mark.whole_lab
 def test_another_framework_takes_one_file_as_a_user_who_cannot_read_the_journal():
     script = """
         cat {payload} > {report}

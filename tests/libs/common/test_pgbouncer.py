@@ -36,6 +36,7 @@ async def test_session_mode_needs_no_setting_and_a_lost_statement_names_it(datab
             assert isinstance(refusal.value.__cause__, asyncpg.InvalidSQLStatementNameError)
 
 
+@pytest.mark.whole_lab
 def test_a_lab_with_the_setting_books_beds(database_url):
     with (
         pooled(database_url, pool_mode="transaction") as url,
