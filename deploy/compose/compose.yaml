@@ -16,6 +16,7 @@ x-network: &network
 x-settings: &settings
   <<: *network
   BEDKEEPER_METRICS_LISTEN: 0.0.0.0:7490
+  BEDKEEPER_ORCHESTRATOR_ADDRESS: orchestrator:7400
   BEDKEEPER_INVENTORY_ADDRESS: inventory:7400
   BEDKEEPER_GATEWAY_ADAPTER_ADDRESS: gateway-adapter:7400
   OTEL_EXPORTER_OTLP_ENDPOINT: https://jaeger:4317

@@ -102,7 +102,9 @@ class Hub:
     async def start(self, service, **settings):
         """Start a service, or one more replica of it, and give its address. Actors go on calling the first."""
         main = importlib.import_module(f"bedkeeper_{service.name.lower()}.main")
-        known = {f"{name.name.lower()}_address": address for name, address in self.addresses.items()}
+        # Dispatch starts before the orchestrator, and calls it only for a job that needs another lease.
+        known = {"orchestrator_address": "127.0.0.1:0"}
+        known |= {f"{name.name.lower()}_address": address for name, address in self.addresses.items()}
         known |= {"database_url": self.database_url, "listen": "127.0.0.1:0"}
         known |= {"service_token": await self._service_token(service)} | settings
         parsed = main.Settings(**{name: value for name, value in known.items() if name in main.Settings.model_fields})

@@ -110,6 +110,16 @@ class Rig:
     def run(self, *arguments, **options):
         return self.alice.jobs.wait(self.submit(*arguments, **options))
 
+    def waiting_retry(self):
+        """A job that was not sent and now waits for its bed, and the booking that is in its way."""
+        self.faults["lease_acquire"] = dropped
+        job = self.ended(self.submit(wait="10m"))
+        self.reset()
+        in_the_way = self.alice.book("rig")
+        self.alice.jobs.retry(job)
+        wait_until(lambda: list(self.admin.leases.queue()))
+        return job, in_the_way
+
     def until(self, job, check):
         return wait_until(lambda: check(latest := self.admin.jobs.get(job)) and latest, "the job", interval=0.05)
 

@@ -7,6 +7,7 @@ from bedkeeper.api.adapter.v1.adapter_service_pb2_grpc import AdapterServiceStub
 from bedkeeper.api.inventory.v1.bed_service_pb2_grpc import BedServiceStub
 from bedkeeper.api.inventory.v1.document_service_pb2_grpc import DocumentServiceStub
 from bedkeeper.api.leases.v1.lease_service_pb2_grpc import LeaseServiceStub
+from bedkeeper.api.orchestrator.v1.orchestrator_service_pb2_grpc import OrchestratorServiceStub
 from bedkeeper_common.auth import Authenticator
 from bedkeeper_common.peers import Peer
 from bedkeeper_dispatch.store import Store
@@ -33,6 +34,7 @@ class Dependencies:
         leases: Peer,
         inventory: Peer,
         adapter: Peer,
+        orchestrator: Peer,
     ) -> None:
         self.store = store
         self.wakeups = Wakeups(store)
@@ -41,7 +43,9 @@ class Dependencies:
         self.leases = leases
         self.inventory = inventory
         self.adapter = adapter
+        self.orchestrator = orchestrator
         self.lease_api = LeaseServiceStub(leases.channel)
         self.bed_api = BedServiceStub(inventory.channel)
         self.document_api = DocumentServiceStub(inventory.channel)
         self.adapter_api = AdapterServiceStub(adapter.channel)
+        self.orchestrator_api = OrchestratorServiceStub(orchestrator.channel)

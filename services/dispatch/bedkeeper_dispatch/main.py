@@ -25,6 +25,7 @@ class Settings(ServiceSettings):
     leases_address: str
     inventory_address: str
     gateway_adapter_address: str
+    orchestrator_address: str
     job_read_every: PositiveDuration = timedelta(seconds=1)
     job_patience: PositiveDuration = timedelta(minutes=2)
     job_claim_for: PositiveDuration = timedelta(seconds=6)
@@ -40,6 +41,9 @@ async def assemble(stack: AsyncExitStack, settings: Settings) -> server.App:
         authenticator,
         leases=await stack.enter_async_context(Peer(Service.LEASES, settings.leases_address, settings)),
         inventory=await stack.enter_async_context(Peer(Service.INVENTORY, settings.inventory_address, settings)),
+        orchestrator=await stack.enter_async_context(
+            Peer(Service.ORCHESTRATOR, settings.orchestrator_address, settings)
+        ),
         adapter=await stack.enter_async_context(
             Peer(Service.GATEWAY_ADAPTER, settings.gateway_adapter_address, settings)
         ),

@@ -30,11 +30,11 @@ _FRONT = 10
 _TOLD_AT_ONCE, _TELL_EVERY = 5, timedelta(milliseconds=50)
 
 
-def waiter_name(caller: Caller, *, run_id: str, request_id: str) -> str:
-    """A run is the user's own request. A wait that a service has named is out of the user's reach."""
-    if run_id:
+def waiter_name(caller: Caller, *, run_id: str, request_id: str, is_service_run: bool) -> str:
+    """Users can end the waits of their own requests and runs, but not those that a service started for them."""
+    if run_id and not is_service_run:
         return f"run {run_id}"
-    name = f"request {request_id or uuid4()}"
+    name = f"run {run_id}" if run_id else f"request {request_id or uuid4()}"
     return f"{caller.service} {name}" if caller.service else name
 
 
@@ -67,7 +67,9 @@ class Waits:
         self, request: AcquireLeaseRequest, acquire: Acquire, timeout: timedelta, caller: Caller
     ) -> AsyncGenerator[WaitForLeaseResponse, None]:
         viewer, sender = self._leases.viewer(caller), sender_of(caller, request)
-        name = waiter_name(caller, run_id=request.run_id, request_id=request.request_id)
+        name = waiter_name(
+            caller, run_id=request.run_id, request_id=request.request_id, is_service_run=request.is_service_run
+        )
         command = Wait(request=acquire, waiter=name, replica=self.replica, stream=uuid4(), timeout=timeout)
         may_be_in_line = True
         try:

@@ -22,6 +22,16 @@ def job_in(parameters: Parameters) -> BedJob | None:
     return getattr(parameters, name) if name in _KINDS else None
 
 
+def starts_a_job(parameters: Parameters) -> bool:
+    return job_in(parameters) is not None and not is_lease_for_job(parameters)
+
+
+def is_lease_for_job(parameters: Parameters) -> bool:
+    """Whether the run only gets a new lease for a job that dispatch has already."""
+    job = job_in(parameters)
+    return job is not None and bool(job.lease_for_job_id)
+
+
 def acquire_of(parameters: Parameters) -> Acquire:
     if (job := job_in(parameters)) is None:
         acquire = without(parameters.bed_booking.acquire)

@@ -7,10 +7,11 @@ from bedkeeper.api.dispatch.v1.job_pb2 import JOB_KIND_PRECHECK, JOB_KIND_RUN, J
 from bedkeeper.api.dispatch.v1.record_pb2 import Placement
 from bedkeeper.api.inventory.v1.bed_service_pb2 import GetBedFactsRequest
 from bedkeeper.api.orchestrator.v1.run_pb2 import Run
+from bedkeeper.contract.limits import DEFAULT_WAIT
 from bedkeeper.errors import BedkeeperError, NotAvailableToYou, NotFound, OutcomeUnknown, Unavailable
 from bedkeeper_common.callers import Caller
 from bedkeeper_orchestrator.dependencies import Dependencies
-from bedkeeper_orchestrator.job_orders import acquire_of, job_in, order_of
+from bedkeeper_orchestrator.job_orders import acquire_of, order_of, starts_a_job
 
 
 class Jobs:
@@ -33,7 +34,7 @@ class Jobs:
             note=acquire.note,
         )
         if acquire.HasField("wait"):
-            placement.wait.FromSeconds(acquire.wait.timeout.ToSeconds() or 60)
+            placement.wait.FromTimedelta(acquire.wait.timeout.ToTimedelta() or DEFAULT_WAIT)
         request = dispatch.CreateJobRequest(
             order=order_of(run.parameters, caller), lease_id=run.lease.lease_id, placement=placement
         )
@@ -62,7 +63,7 @@ class Jobs:
 
     async def of(self, run: Run, caller: Caller) -> Job | None:
         with suppress(NotFound, NotAvailableToYou):
-            if job_in(run.parameters):
+            if starts_a_job(run.parameters):
                 peer, calls = self._deps.dispatch()
                 return (await peer.read(calls.GetJob, dispatch.GetJobRequest(job_id=run.run_id), caller)).job
         return None

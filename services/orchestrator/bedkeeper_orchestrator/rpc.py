@@ -14,7 +14,7 @@ from bedkeeper.api.orchestrator.v1.run_pb2 import BedFactsQuery, Parameters, Run
 from bedkeeper.contract import keys
 from bedkeeper.errors import InvalidArgument, Unavailable
 from bedkeeper_common.arguments import checked_id
-from bedkeeper_common.callers import Caller, Users, allow
+from bedkeeper_common.callers import Caller, Service, Users, allow
 from bedkeeper_common.digests import arguments_digest, without
 from bedkeeper_common.paging import page_of
 from bedkeeper_orchestrator.dependencies import Dependencies, closure_in
@@ -38,7 +38,7 @@ class OrchestratorServicer:
     async def StartRun(self, request: api.StartRunRequest, caller: Caller) -> api.StartRunResponse:
         return await self._runs.start(request, caller)
 
-    @allow(FEATURE_BEDS)
+    @allow(FEATURE_BEDS, services=(Service.DISPATCH,))
     async def FollowRun(self, request: api.FollowRunRequest, caller: Caller) -> AsyncIterator[api.FollowRunResponse]:
         positions: asyncio.Queue[Waiter | None] = asyncio.Queue()
         starting = asyncio.create_task(self._runs.start(request.start, caller, positions.put_nowait))
@@ -56,7 +56,7 @@ class OrchestratorServicer:
     async def RecheckRun(self, request: api.RecheckRunRequest, caller: Caller) -> api.RecheckRunResponse:
         return await self._runs.recheck(request.run_id, caller)
 
-    @allow(FEATURE_BEDS)
+    @allow(FEATURE_BEDS, services=(Service.DISPATCH,))
     async def CancelRun(self, request: api.CancelRunRequest, caller: Caller) -> api.CancelRunResponse:
         return api.CancelRunResponse(lease=await self._runs.cancel(request.request_id, caller))
 

@@ -23,13 +23,13 @@ from bedkeeper.errors import (
 )
 from bedkeeper_common import telemetry
 from bedkeeper_common.arguments import checked_id, checked_text
-from bedkeeper_common.callers import Caller, not_available
+from bedkeeper_common.callers import Caller, Service, not_available
 from bedkeeper_common.digests import arguments_digest
 from bedkeeper_common.request_ids import MAX_REQUEST_ID, reused
 from bedkeeper_common.tasks import to_completion
 from bedkeeper_orchestrator.dependencies import Dependencies
 from bedkeeper_orchestrator.granting import Granting, OnQueuePosition
-from bedkeeper_orchestrator.job_orders import acquire_of, job_in, require_no_other_bed
+from bedkeeper_orchestrator.job_orders import acquire_of, is_lease_for_job, job_in, require_no_other_bed, starts_a_job
 from bedkeeper_orchestrator.jobs import Jobs
 from bedkeeper_orchestrator.store import RunRow, Store
 from bedkeeper_orchestrator.workflows import (
@@ -47,7 +47,9 @@ _RUN_IDS = UUID("6f1c7d0e-5b0a-4c57-9d0b-8a6e2f3b41c9")
 
 def run_id_for(caller: Caller, request_id: str) -> UUID:
     checked_text(request_id, "request_id", MAX_REQUEST_ID)
-    return uuid5(_RUN_IDS, f"{caller.name} {request_id}") if request_id else uuid4()
+    # No user's name holds a colon, so a user can neither spend nor cancel an id that a service uses in their name.
+    asker = f"{caller.actor} for {caller.name}" if caller.service else caller.name
+    return uuid5(_RUN_IDS, f"{asker} {request_id}") if request_id else uuid4()
 
 
 class Runs:
@@ -62,6 +64,9 @@ class Runs:
     async def start(
         self, request: api.StartRunRequest, caller: Caller, on_position: OnQueuePosition = lambda _: None
     ) -> api.StartRunResponse:
+        # Dispatch may start only this kind of run, and nobody else may.
+        if is_lease_for_job(request.parameters) != (caller.service is Service.DISPATCH):
+            raise not_available()
         workflow, digest = workflow_of(request.parameters), arguments_digest(request)
         run_id = run_id_for(caller, request.request_id)
         async with self._run_locks.setdefault(run_id, asyncio.Lock()):
@@ -104,7 +109,7 @@ class Runs:
             raise InvalidArgument("Give the request_id of the run to cancel.")
         run_id = run_id_for(caller, request_id)
         # Leave the queue first, because a try that is still waiting holds the run's lock.
-        leave = leases.LeaveQueueRequest(run_id=str(run_id))
+        leave = leases.LeaveQueueRequest(run_id=str(run_id), is_service_run=caller.service is not None)
         await self._deps.leases.change(self._deps.lease_api.LeaveQueue, leave, caller)
         async with self._run_locks.setdefault(run_id, asyncio.Lock()):
             # A try that is in progress on another replica then cannot store its run, and abandons its grant.
@@ -183,7 +188,7 @@ class Runs:
         )
         if changes_a_lease(run.parameters):
             return await self._change_lease(workflow, run, lease_id, digest, caller)
-        if job := job_in(run.parameters):
+        if (job := job_in(run.parameters)) and not job.lease_for_job_id:
             await self.jobs.check(run, caller)
             if lease_id:
                 require_no_other_bed(job)
@@ -211,7 +216,7 @@ class Runs:
         return api.StartRunResponse(run=run) if await self._store.insert(RunRow(run, lease_id, digest)) else None
 
     async def _answer_grant(self, run: Run, lease: Lease, digest: str, caller: Caller) -> api.StartRunResponse:
-        job = await to_completion(self.jobs.on_own_lease(run, digest, caller)) if job_in(run.parameters) else None
+        job = await to_completion(self.jobs.on_own_lease(run, digest, caller)) if starts_a_job(run.parameters) else None
         return api.StartRunResponse(run=run, lease=lease, job=job)
 
     async def _start_job_under_booking(

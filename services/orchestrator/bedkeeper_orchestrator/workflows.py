@@ -18,7 +18,7 @@ from bedkeeper.errors import InvalidArgument
 from bedkeeper_common.callers import Caller
 from bedkeeper_orchestrator.declarations import Declaration
 from bedkeeper_orchestrator.dependencies import Dependencies, closure_in
-from bedkeeper_orchestrator.job_orders import acquire_of
+from bedkeeper_orchestrator.job_orders import acquire_of, is_lease_for_job
 
 
 class InventoryVersion(TypedDict, total=False):
@@ -102,12 +102,13 @@ async def project_booking(deps: Dependencies, run: api.Run, caller: Caller) -> P
     acquire = acquire_of(run.parameters)
     asked = inventory.PlanBookingRequest(**inventory_version(run.context), booking=acquire.booking)
     plan = await deps.inventory.read(deps.bed_api.PlanBooking, asked, caller)
-    return Projection(api.Context(**inventory_version(plan)), None, _lease_request(run.run_id, acquire, plan))
+    return Projection(api.Context(**inventory_version(plan)), None, _lease_request(run, acquire, plan))
 
 
-def _lease_request(run_id: str, acquire: api.Acquire, plan: inventory.PlanBookingResponse) -> AcquireLeaseRequest:
+def _lease_request(run: api.Run, acquire: api.Acquire, plan: inventory.PlanBookingResponse) -> AcquireLeaseRequest:
     request = AcquireLeaseRequest(
-        run_id=run_id,
+        run_id=run.run_id,
+        is_service_run=is_lease_for_job(run.parameters),
         duration=acquire.duration if acquire.HasField("duration") else None,
         note=acquire.note,
         station=acquire.station,

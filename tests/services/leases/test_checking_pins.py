@@ -7,8 +7,8 @@ from tests.support.leasing import HOUR, acquire, give_back, pass_time
 
 
 @pytest.fixture
-async def lease(dispatch):
-    lease = await acquire(dispatch, "bed/a/lb", "shared/scope", duration=HOUR)
+async def lease(agent, dispatch):
+    lease = await acquire(agent, "bed/a/lb", "shared/scope", duration=HOUR)
     await dispatch.leases.PinKeys(lease_id=lease.lease_id, pin_id="job")
     return lease
 

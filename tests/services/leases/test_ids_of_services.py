@@ -18,28 +18,28 @@ async def test_a_user_cannot_spend_the_id_of_a_services_freeze(hub, alice, servi
     assert await held_keys(hub.admin) == ["dev/a", "lock/a"]
 
 
-async def test_one_id_is_another_request_for_each_user_and_service(hub, alice, bob, dispatch, agent):
-    askers = [alice, dispatch, agent, await hub.service(Service.DISPATCH, bob)]
+async def test_one_id_is_another_request_for_each_user_and_service(hub, alice, bob, agent):
+    askers = [alice, await hub.service(Service.BROKER, alice), agent, await hub.service(Service.BROKER, bob)]
     leases = [await acquire(asker, f"lock/{n}", request_id="r") for n, asker in enumerate(askers)]
     assert [lease.holder for lease in leases] == ["alice", "alice", "alice", "bob"]
     assert [await acquire(asker, f"lock/{n}", request_id="r") for n, asker in enumerate(askers)] == leases
     with pytest.raises(errors.RequestIdReused):
-        await acquire(dispatch, "lock/other", request_id="r")
+        await acquire(agent, "lock/other", request_id="r")
 
 
-async def test_a_user_cannot_take_or_end_the_wait_of_a_service(alice, bob, dispatch):
+async def test_a_user_cannot_take_or_end_the_wait_of_a_service(alice, bob, agent):
     held = await acquire(bob, "lock/a", "lock/b")
     own = await queue_up(alice, "lock/b", request_id="job 1")
-    jobs = await queue_up(dispatch, "lock/a", request_id="job 1")
+    jobs = await queue_up(agent, "lock/a", request_id="job 1")
     await own.leave()
     await alice.leases.LeaveQueue(request_id="job 1")
     await give_back(bob, held)
     lease = await jobs.granted()
-    assert await acquire(dispatch, "lock/a", request_id="job 1") == lease
+    assert await acquire(agent, "lock/a", request_id="job 1") == lease
 
 
-async def test_a_user_cannot_retire_the_id_of_a_pin(alice, dispatch):
-    lease = await acquire(dispatch, "dev/a")
+async def test_a_user_cannot_retire_the_id_of_a_pin(alice, agent, dispatch):
+    lease = await acquire(agent, "dev/a")
     await acquire(alice, "lock/a", request_id="job 1")
     with pytest.raises(errors.NotAvailableToYou):
         await alice.leases.UnpinKeys(pin_id="job 1")

@@ -187,8 +187,10 @@ async def test_a_lease_that_ends_while_suspended_leaves_the_queue(alice, bob, mi
     await mia.leases.CheckFence(lease_id=work.lease_id)
 
 
-async def test_a_pin_can_forbid_preemption_and_maintenance_starts_only_when_every_pin_is_gone(dispatch, mia, sql):
-    held = await acquire(dispatch, "lock/a", tenure=HEARTBEAT)
+async def test_a_pin_can_forbid_preemption_and_maintenance_starts_only_when_every_pin_is_gone(
+    agent, dispatch, mia, sql
+):
+    held = await acquire(agent, "lock/a", tenure=HEARTBEAT)
     await dispatch.leases.PinKeys(lease_id=held.lease_id, pin_id="job", forbids_preemption=True)
     maintenance = await queue_up(mia, "lock/a", tenure=MAINTENANCE)
     await pass_time(sql, 2 * GRACE)
@@ -200,8 +202,8 @@ async def test_a_pin_can_forbid_preemption_and_maintenance_starts_only_when_ever
     await maintenance.granted()
 
 
-async def test_an_admin_overrides_freezes_and_pins_with_a_warning(hub, dispatch):
-    held = await acquire(dispatch, "lock/a")
+async def test_an_admin_overrides_freezes_and_pins_with_a_warning(hub, agent, dispatch):
+    held = await acquire(agent, "lock/a")
     await dispatch.leases.PinKeys(lease_id=held.lease_id, pin_id="job")
     await dispatch.leases.FreezeKeys(keys=["lock/a"], reason="outcome unknown")
     await give_back(dispatch, held)
@@ -213,4 +215,4 @@ async def test_an_admin_overrides_freezes_and_pins_with_a_warning(hub, dispatch)
     await hub.admin.leases.CheckFence(lease_id=work.lease_id)
     await give_back(hub.admin, work)
     with pytest.raises(errors.LeaseUnavailable, match="frozen"):
-        await acquire(dispatch, "lock/a")
+        await acquire(agent, "lock/a")

@@ -95,8 +95,8 @@ async def test_a_service_lifts_only_its_own_freeze(hub, alice):
     assert [freeze.reason for freeze in (await alice.leases.ListKeys()).keys[0].freezes] == ["broken"]
 
 
-async def test_a_forced_thaw_leaves_the_pin_of_another_bed_s_job_on_a_device_that_they_share(hub, dispatch):
-    lease = await acquire(dispatch, "bed/b/lb0", "shared/scope")
+async def test_a_forced_thaw_leaves_the_pin_of_another_bed_s_job_on_a_device_that_they_share(hub, agent, dispatch):
+    lease = await acquire(agent, "bed/b/lb0", "shared/scope")
     await dispatch.leases.PinKeys(lease_id=lease.lease_id, pin_id="job")
     thawed = await hub.admin.leases.ThawKeys(keys=["bed/a/lb0", "shared/scope"], reason="gone", force=True)
     assert not thawed.unpinned_keys

@@ -48,6 +48,7 @@ spec:
             {{- include "bedkeeper.listening" $ | nindent 12 }}
             - {name: BEDKEEPER_HEALTH_LISTEN, value: "0.0.0.0:7480"}
             - {name: BEDKEEPER_METRICS_LISTEN, value: "0.0.0.0:7490"}
+            - {name: BEDKEEPER_ORCHESTRATOR_ADDRESS, value: {{ include "bedkeeper.address" (list $ "orchestrator") | quote }}}
             {{- range $peer := rest $hub }}
             {{- $word := $peer | upper | replace "-" "_" }}
             - {name: BEDKEEPER_{{ $word }}_ADDRESS, value: {{ include "bedkeeper.address" (list $ $peer) | quote }}}

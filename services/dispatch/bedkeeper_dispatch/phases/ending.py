@@ -1,15 +1,14 @@
 """ENDING: releases all that a job holds. Also keeps the bed frozen for as long as the job's outcome is unknown."""
 
-from contextlib import suppress
-
 from bedkeeper.api.dispatch.v1 import job_pb2 as api
 from bedkeeper.api.dispatch.v1.record_pb2 import Record
+from bedkeeper.api.inventory.v1.bed_service_pb2 import PlanBookingRequest
 from bedkeeper.api.leases.v1 import lease_service_pb2 as leases
 from bedkeeper.errors import Refused
 from bedkeeper_dispatch.claimed_job import ClaimedJob
 from bedkeeper_dispatch.metrics import count_ended_job
 from bedkeeper_dispatch.phases import gateway_lease, upgrading
-from bedkeeper_dispatch.phases.waiting import plan_for
+from bedkeeper_dispatch.phases.waiting import release_own_lease
 from bedkeeper_dispatch.rules.lifecycle import successor
 
 
@@ -24,7 +23,7 @@ async def match_freeze_to_doubt(claimed: ClaimedJob) -> None:
     )
     freeze_id = (await deps.leases.change(deps.lease_api.FreezeKeys, freeze, claimed.caller)).freeze_id
     if has_doubt:
-        await _release_own_lease(claimed)  # The pin and the freeze keep the bed, and an admin may need to take it.
+        await release_own_lease(claimed)  # The pin and the freeze keep the bed, and an admin may need to take it.
         claimed.add_step(f"Froze {job.bed}.")
     else:
         why = f"{job.disposal.actor} disposed of job" if job.HasField("disposal") else "the gateway has settled job"
@@ -43,7 +42,7 @@ async def end(claimed: ClaimedJob) -> None:
     await deps.leases.change(deps.lease_api.UnpinKeys, leases.UnpinKeysRequest(pin_id=claimed.pin_id), claimed.caller)
     next_job = await _next_job(claimed)
     if not (next_job and next_job.job.lease_id):
-        await _release_own_lease(claimed)
+        await release_own_lease(claimed)
     job.state, job.next_job_id = api.JOB_STATE_ENDED, next_job.job.job_id if next_job else ""
     job.ended_at.FromDatetime(await deps.store.now())
     await claimed.save(next_job=next_job)
@@ -56,15 +55,9 @@ async def _next_job(claimed: ClaimedJob) -> Record | None:
     if next_job and next_job.job.state == api.JOB_STATE_WAITING:
         if await claimed.missing_right():  # No other bed would help.
             return None
+        deps, request = claimed.deps, PlanBookingRequest(booking=next_job.placement.need)
         try:
-            await plan_for(claimed, next_job.placement)
+            await deps.inventory.read(deps.bed_api.PlanBooking, request, claimed.caller)
         except Refused:  # No other bed matches, and this job's own reason is the one to give.
             return None
     return next_job
-
-
-async def _release_own_lease(claimed: ClaimedJob) -> None:
-    if claimed.record.placement.owns_lease and claimed.job.lease_id:
-        request = leases.ReleaseLeaseRequest(lease_id=claimed.job.lease_id)
-        with suppress(Refused):
-            await claimed.deps.leases.change(claimed.deps.lease_api.ReleaseLease, request, claimed.caller)

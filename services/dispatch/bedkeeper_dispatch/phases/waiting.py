@@ -1,83 +1,82 @@
-"""WAITING: takes a lease for a job that moves to another bed, or is tried again."""
+"""WAITING: asks the orchestrator for a new lease, for a job that moves to another bed or is retried."""
 
 import asyncio
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 
 from bedkeeper.api.dispatch.v1 import job_pb2 as api
-from bedkeeper.api.dispatch.v1.record_pb2 import Placement
-from bedkeeper.api.inventory.v1.bed_service_pb2 import DescribeBookingRequest, PlanBookingRequest, PlanBookingResponse
-from bedkeeper.api.leases.v1 import lease_service_pb2 as leases
-from bedkeeper.api.leases.v1.lease_pb2 import Lease
-from bedkeeper.contract.job_leases import job_tenure
+from bedkeeper.api.leases.v1.lease_pb2 import Tenure
+from bedkeeper.api.leases.v1.lease_service_pb2 import ReleaseLeaseRequest
+from bedkeeper.api.orchestrator.v1 import orchestrator_service_pb2 as orchestrator
+from bedkeeper.api.orchestrator.v1.run_pb2 import Acquire, BedJob, Parameters, Run, Wait
 from bedkeeper.errors import Refused
 from bedkeeper_dispatch.claimed_job import ClaimedJob, NotSent
 
 
 async def acquire_lease(claimed: ClaimedJob) -> None:
-    deps, job, placement = claimed.deps, claimed.job, claimed.record.placement
-    await _require_rights(claimed)
+    job, placement = claimed.job, claimed.record.placement
+    await claimed.require_rights()
+    if job.lease_id:  # Release 0.1.0 stored the lease before it knew the lease's devices.
+        await release_own_lease(claimed)
+        job.lease_id = ""
+        await claimed.save()
     try:
-        if not job.lease_id and (lease := await _unless_cancelled(claimed)):
-            job.lease_id, job.bed = lease.lease_id, lease.label
-            await claimed.save()
-        if job.cancelled_by:
-            return
-        confirm = leases.ConfirmLeaseRequest(lease_id=job.lease_id)
-        lease = (await deps.leases.change(deps.lease_api.ConfirmLease, confirm, claimed.caller)).lease
-        describe = DescribeBookingRequest(booking=placement.need, bed=lease.label, keys=lease.keys)
-        described = await deps.inventory.read(deps.bed_api.DescribeBooking, describe, claimed.caller)
+        run = await _unless_cancelled(claimed)
     except Refused as refusal:
         raise NotSent(f"It got no bed. {refusal.message}") from refusal
-    placement.booking.CopyFrom(described.booking)
-    placement.manifest_digest, job.state = described.manifest_digest, api.JOB_STATE_PREPARING
+    if run is None:
+        return
+    job.lease_id, job.bed, job.state = run.lease.lease_id, run.lease.label, api.JOB_STATE_PREPARING
+    placement.booking.CopyFrom(run.result.booking)
+    placement.manifest_digest = run.context.granted_manifest_digest or run.context.manifest_digest
     await claimed.save()
 
 
-async def plan_for(claimed: ClaimedJob, placement: Placement) -> PlanBookingResponse:
-    request = PlanBookingRequest(booking=placement.need, with_alternatives=True)
-    return await claimed.deps.inventory.read(claimed.deps.bed_api.PlanBooking, request, claimed.caller)
+async def release_own_lease(claimed: ClaimedJob) -> None:
+    """If the job has no lease yet, ends its wait and releases any grant whose answer it has not seen."""
+    deps, job = claimed.deps, claimed.job
+    if not claimed.record.placement.owns_lease:
+        return
+    with suppress(Refused):
+        if job.lease_id:
+            release = ReleaseLeaseRequest(lease_id=job.lease_id)
+            await deps.leases.change(deps.lease_api.ReleaseLease, release, claimed.caller)
+        else:
+            cancel = orchestrator.CancelRunRequest(request_id=claimed.pin_id)
+            await deps.orchestrator.change(deps.orchestrator_api.CancelRun, cancel, claimed.caller)
 
 
-async def _unless_cancelled(claimed: ClaimedJob) -> Lease | None:
-    deps, acquiring = claimed.deps, asyncio.create_task(_acquire(claimed))
+async def _unless_cancelled(claimed: ClaimedJob) -> Run | None:
+    following = asyncio.create_task(_follow_run(claimed))
     try:
-        while not (await asyncio.wait([acquiring], timeout=deps.timing.poll_interval.total_seconds()))[0]:
+        while not (await asyncio.wait([following], timeout=claimed.deps.timing.poll_interval.total_seconds()))[0]:
             await claimed.pause(0)
             if claimed.job.cancelled_by:
-                await _leave_queue(claimed)
                 return None
-            await _require_rights(claimed)
-        return acquiring.result()
+            await claimed.require_rights()
+        return following.result()
     finally:
-        acquiring.cancel()
-        await asyncio.gather(acquiring, return_exceptions=True)
+        following.cancel()
+        await asyncio.gather(following, return_exceptions=True)
 
 
-async def _require_rights(claimed: ClaimedJob) -> None:
-    if missing := await claimed.missing_right():
-        await _leave_queue(claimed)
-        raise NotSent(missing)
-
-
-async def _leave_queue(claimed: ClaimedJob) -> None:
-    leave = leases.LeaveQueueRequest(request_id=claimed.pin_id)
-    await claimed.deps.leases.change(claimed.deps.lease_api.LeaveQueue, leave, claimed.caller)
-
-
-async def _acquire(claimed: ClaimedJob) -> Lease:
+async def _follow_run(claimed: ClaimedJob) -> Run:
+    """The request is the same after a restart, so it keeps its place in the queue and gets at most one lease."""
     deps, placement = claimed.deps, claimed.record.placement
-    put = leases.PutAlternativesRequest(alternatives=(await plan_for(claimed, placement)).alternatives)
-    request = leases.AcquireLeaseRequest(
-        alternatives_digest=(await deps.leases.read(deps.lease_api.PutAlternatives, put, claimed.caller)).digest,
-        tenure=job_tenure(placement.priority),
+    acquire = Acquire(
+        booking=placement.need,
         note=placement.note,
+        tenure=Tenure(priority=placement.priority),
+        wait=Wait(timeout=placement.wait) if placement.HasField("wait") else None,
+    )
+    start = orchestrator.StartRunRequest(
+        parameters=Parameters(bed_job=BedJob(acquire=acquire, lease_for_job_id=claimed.job.job_id)),
         request_id=claimed.pin_id,
     )
-    if not placement.HasField("wait"):
-        return (await deps.leases.change(deps.lease_api.AcquireLease, request, claimed.caller)).lease
-    waiting = leases.WaitForLeaseRequest(acquire=request, timeout=placement.wait)
-    news = deps.leases.follow(
-        deps.lease_api.WaitForLease, waiting, claimed.caller, lasting=placement.wait.ToTimedelta()
+    stream = deps.orchestrator.follow(
+        deps.orchestrator_api.FollowRun,
+        orchestrator.FollowRunRequest(start=start),
+        claimed.caller,
+        lasting=placement.wait.ToTimedelta(),
     )
-    async with aclosing(news):
-        return [each.lease async for each in news if each.HasField("lease")][-1]
+    async with aclosing(stream):
+        return [each.answer.run async for each in stream if each.HasField("answer")][-1]

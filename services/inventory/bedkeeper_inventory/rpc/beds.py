@@ -112,7 +112,7 @@ class BedServicer:
             response.alternatives.ParseFromString(plan.alternatives)
         return response
 
-    @_for_services
+    @allow(services=(Service.ORCHESTRATOR,))
     async def DescribeBooking(self, request: api.DescribeBookingRequest, _: Caller) -> api.DescribeBookingResponse:
         known = await self._catalog.snapshot(request.manifest_digest, request.observations_version)
         manifest = replace(known.manifest, in_use=AddressSet()) if request.was_in_use else known.manifest

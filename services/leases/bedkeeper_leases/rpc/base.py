@@ -21,6 +21,8 @@ from bedkeeper_leases.watching import Watches
 
 # The services that hold leases for users.
 HOLDING_SERVICES = (Service.ORCHESTRATOR, Service.DISPATCH, Service.BROKER)
+# Those of them that may ask for a lease. Dispatch gets its leases from the orchestrator.
+ACQUIRING_SERVICES = (Service.ORCHESTRATOR, Service.BROKER)
 # The services that act on hardware.
 HARDWARE_SERVICES = (Service.DISPATCH, Service.BROKER)
 

@@ -8,16 +8,16 @@ from bedkeeper_common.callers import Caller, allow
 from bedkeeper_common.digests import digest_of
 from bedkeeper_leases import alternatives, commands
 from bedkeeper_leases.acquire_requests import acquire_command
-from bedkeeper_leases.rpc.base import HOLDING_SERVICES, Servicer, lease_id_in
+from bedkeeper_leases.rpc.base import ACQUIRING_SERVICES, Servicer, lease_id_in
 
 
 class Granting(Servicer):
-    @allow(FEATURE_BEDS, services=HOLDING_SERVICES)
+    @allow(FEATURE_BEDS, services=ACQUIRING_SERVICES)
     async def AcquireLease(self, request: api.AcquireLeaseRequest, caller: Caller) -> api.AcquireLeaseResponse:
         command = acquire_command(request, caller, self._leases.confirm_within)
         return await self._change(command, request, caller, api.AcquireLeaseResponse())
 
-    @allow(services=HOLDING_SERVICES)
+    @allow(services=ACQUIRING_SERVICES)
     async def PutAlternatives(self, request: api.PutAlternativesRequest, _: Caller) -> api.PutAlternativesResponse:
         digest = digest_of(request.alternatives)
         # Off the loop: checking 100,000 alternatives takes seconds.
@@ -27,12 +27,12 @@ class Granting(Servicer):
         await self._leases.store.put_list(digest, content)
         return api.PutAlternativesResponse(digest=digest)
 
-    @allow(FEATURE_BEDS, services=HOLDING_SERVICES)
+    @allow(FEATURE_BEDS, services=ACQUIRING_SERVICES)
     async def ConfirmLease(self, request: api.ConfirmLeaseRequest, caller: Caller) -> api.ConfirmLeaseResponse:
         command = commands.Confirm(lease_id=lease_id_in(request))
         return await self._change(command, request, caller, api.ConfirmLeaseResponse())
 
-    @allow(services=HOLDING_SERVICES)
+    @allow(services=ACQUIRING_SERVICES)
     async def AbandonLease(self, request: api.AbandonLeaseRequest, caller: Caller) -> api.AbandonLeaseResponse:
         command = commands.Abandon(lease_id=lease_id_in(request))
         return await self._change(command, request, caller, api.AbandonLeaseResponse())

@@ -14,7 +14,7 @@ from bedkeeper_leases.acquire_requests import acquire_command
 from bedkeeper_leases.alternatives import checked_keys
 from bedkeeper_leases.commands import Leave
 from bedkeeper_leases.queue_positions import positions_in
-from bedkeeper_leases.rpc.base import HOLDING_SERVICES, Servicer, page_for
+from bedkeeper_leases.rpc.base import ACQUIRING_SERVICES, HOLDING_SERVICES, Servicer, page_for
 from bedkeeper_leases.service import sender_of
 from bedkeeper_leases.waiting import waiter_name
 
@@ -22,7 +22,7 @@ _LONGEST_TIMEOUT = timedelta(days=7)
 
 
 class Queueing(Servicer):
-    @allow(FEATURE_BEDS, services=HOLDING_SERVICES)
+    @allow(FEATURE_BEDS, services=ACQUIRING_SERVICES)
     async def WaitForLease(
         self, request: api.WaitForLeaseRequest, caller: Caller
     ) -> AsyncIterator[api.WaitForLeaseResponse]:
@@ -34,12 +34,12 @@ class Queueing(Servicer):
             async for each in news:
                 yield each
 
-    @allow(FEATURE_BEDS, services=HOLDING_SERVICES)
+    @allow(FEATURE_BEDS, services=ACQUIRING_SERVICES)
     async def LeaveQueue(self, request: api.LeaveQueueRequest, caller: Caller) -> api.LeaveQueueResponse:
         request_id = request.request_id or request.undo.request_id
         if not (request.run_id or request_id):
             raise InvalidArgument("Give the request_id or the run_id that the waiting request had.")
-        name = waiter_name(caller, run_id=request.run_id, request_id=request_id)
+        name = waiter_name(caller, run_id=request.run_id, request_id=request_id, is_service_run=request.is_service_run)
         undo = sender_of(caller, request.undo) if request.HasField("undo") else None
         await self._leases.store.change(Leave(waiter=name, undo=undo), sender_of(caller))
         return api.LeaveQueueResponse()

@@ -34,6 +34,7 @@ class AcquireLeaseRequest(_message.Message):
     STATION_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     TENURE_FIELD_NUMBER: _builtins.int
+    IS_SERVICE_RUN_FIELD_NUMBER: _builtins.int
     alternatives_digest: _builtins.str
     """From PutAlternatives. Services only."""
     run_id: _builtins.str
@@ -43,6 +44,8 @@ class AcquireLeaseRequest(_message.Message):
     note: _builtins.str
     station: _builtins.str
     request_id: _builtins.str
+    is_service_run: _builtins.bool
+    """With run_id: a service started the run, so its user cannot end its wait."""
     @_builtins.property
     def keys(self) -> _lease_pb2.KeySet:
         """All of these."""
@@ -67,10 +70,11 @@ class AcquireLeaseRequest(_message.Message):
         station: _builtins.str = ...,
         request_id: _builtins.str = ...,
         tenure: _lease_pb2.Tenure | None = ...,
+        is_service_run: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["alternatives", b"alternatives", "alternatives_digest", b"alternatives_digest", "duration", b"duration", "keys", b"keys", "tenure", b"tenure", "want", b"want"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["alternatives", b"alternatives", "alternatives_digest", b"alternatives_digest", "duration", b"duration", "keys", b"keys", "note", b"note", "request_id", b"request_id", "run_id", b"run_id", "station", b"station", "tenure", b"tenure", "want", b"want"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["alternatives", b"alternatives", "alternatives_digest", b"alternatives_digest", "duration", b"duration", "is_service_run", b"is_service_run", "keys", b"keys", "note", b"note", "request_id", b"request_id", "run_id", b"run_id", "station", b"station", "tenure", b"tenure", "want", b"want"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_want: _TypeAlias = _typing.Literal["keys", "alternatives", "alternatives_digest"]  # noqa: Y015
     _WhichOneofArgType_want: _TypeAlias = _typing.Literal["want", b"want"]  # noqa: Y015
@@ -157,8 +161,11 @@ class LeaveQueueRequest(_message.Message):
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     RUN_ID_FIELD_NUMBER: _builtins.int
     UNDO_FIELD_NUMBER: _builtins.int
+    IS_SERVICE_RUN_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     run_id: _builtins.str
+    is_service_run: _builtins.bool
+    """As in the waiting request. Ignored unless the caller is a service."""
     @_builtins.property
     def undo(self) -> Global___AcquireLeaseRequest:
         """The whole request, with or without a wait, from a caller who never learned its answer. Its lease is released even
@@ -171,10 +178,11 @@ class LeaveQueueRequest(_message.Message):
         request_id: _builtins.str = ...,
         run_id: _builtins.str = ...,
         undo: Global___AcquireLeaseRequest | None = ...,
+        is_service_run: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["request_id", b"request_id", "run_id", b"run_id", "undo", b"undo", "waiter", b"waiter"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["request_id", b"request_id", "run_id", b"run_id", "undo", b"undo", "waiter", b"waiter"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["is_service_run", b"is_service_run", "request_id", b"request_id", "run_id", b"run_id", "undo", b"undo", "waiter", b"waiter"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_waiter: _TypeAlias = _typing.Literal["request_id", "run_id", "undo"]  # noqa: Y015
     _WhichOneofArgType_waiter: _TypeAlias = _typing.Literal["waiter", b"waiter"]  # noqa: Y015
