@@ -1,4 +1,4 @@
-# A hub on one machine, with TLS on every hop. Run ./prepare HOST first; docs/deploy.md has the steps.
+# A hub on one machine, with TLS on every hop. Run ./prepare HOST first; docs/run/hub.md has the steps.
 name: bedkeeper
 
 x-database: &database

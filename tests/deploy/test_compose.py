@@ -81,7 +81,7 @@ def test_preparing_again_renews_the_certificates_and_keeps_the_passwords_and_the
 
 def test_each_grpcurl_line_in_the_docs_works(compose):
     tool("grpcurl")
-    blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "docs/grpcurl.md").read_text(), re.DOTALL)
+    blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "docs/reference/api.md").read_text(), re.DOTALL)
     script = "".join(blocks).replace("-plaintext", '-cacert "$BEDKEEPER_CA"')
     said = output_of("bash", "-eu", "-c", script, env=CLEAN_ENV | compose.admin.env | {"PATH": PATH})
     for words in ("rpc StartRun", "SERVING", "BUILD_VERDICT_MATCH", "END_CAUSE_RELEASED", "EVENT_KIND_GRANTED"):

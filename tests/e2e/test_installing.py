@@ -194,7 +194,7 @@ def test_it_is_healthy():
 
 def install_as_the_manual_says(repository, folder, edit):
     """Runs the manual's own lines under `folder`, but for those that change the system. Gives the run key."""
-    manual = (ROOT / "docs/gateway/install.md").read_text().partition("## On the jump host")[2]
+    manual = (ROOT / "docs/run/gateways.md").read_text().partition("## On the jump host")[2]
     script = re.search(r"(?s)```sh\n(.*?)```", manual)[1]
     script = re.sub(r"(?m)^(apt|useradd|systemctl) .*| -[og] bedkeeper-gateway|runuser .*? -- ", "", script)
     script = re.sub(r"/(opt|etc|var)/", rf"{folder}/\1/", script)

@@ -12,7 +12,9 @@ REASONS = Reason.keys()[1:]
 def test_each_reason_has_its_own_class_and_the_code_that_the_proto_and_the_docs_state():
     proto = (ROOT / "proto/bedkeeper/api/errors/v1/errors.proto").read_text()
     stated = {reason: code for code, reason in re.findall(r";\n+  // ([A-Z_]+)\.[^=]*?\n  (REASON_\w+) =", proto)}
-    documented = dict(re.findall(r"^\| `(\w+)` \| (\w+) \|", (ROOT / "docs/errors.md").read_text(), re.MULTILINE))
+    documented = dict(
+        re.findall(r"^\| `(\w+)` \| (\w+) \|", (ROOT / "docs/reference/api.md").read_text(), re.MULTILINE)
+    )
     found = {reason: errors.error_for(reason, "") for reason in REASONS}
     assert {reason: code_pb2.Code.Name(error.code) for reason, error in found.items()} == stated
     assert documented == {reason.removeprefix("REASON_"): code for reason, code in stated.items()}
