@@ -3,7 +3,7 @@
 import json
 import time
 from dataclasses import dataclass
-from datetime import timedelta
+from datetime import UTC, timedelta
 from functools import lru_cache, partial
 from typing import Any
 from uuid import UUID
@@ -19,6 +19,7 @@ from bedkeeper_dispatch.dependencies import Dependencies
 from bedkeeper_dispatch.gateway_client import GatewayClient
 from bedkeeper_dispatch.rules import disturbances, rights
 from bedkeeper_dispatch.rules.actors import actor_of
+from bedkeeper_dispatch.rules.lifecycle import requested_at
 from bedkeeper_dispatch.rules.outcomes import Premises
 from bedkeeper_dispatch.rules.replies import Reply, is_worth_retrying
 
@@ -40,10 +41,6 @@ class NotSent(Exception):
     def __init__(self, reason: str, evidence: str = "") -> None:
         super().__init__(reason)
         self.evidence = evidence
-
-
-class Disturbed(NotSent):
-    """Others may have touched the bed since it was pinned."""
 
 
 @dataclass
@@ -125,9 +122,17 @@ class ClaimedJob:
             return disturbances.NO_HISTORY
         return disturbances.describe(found.disturbance) if found.HasField("disturbance") else ""
 
+    async def lost_history(self) -> str:
+        """Why the record may lack a submit that was made, such as a restore since the job was asked for. Or empty."""
+        if self.job.order.kind not in (api.JOB_KIND_RUN, api.JOB_KIND_UPGRADE):
+            return ""
+        request = CheckPinRequest(pin_id=self.pin_id)
+        closure = (await self.deps.leases.read(self.deps.lease_api.CheckPin, request, self.caller)).last_closure
+        return closure.reason if closure.at.ToDatetime(UTC) >= requested_at(self.record) else ""
+
     async def require_undisturbed(self) -> None:
         if cause := await self.disturbance():
-            raise Disturbed(cause)
+            raise NotSent(cause)
 
     async def call(self, call: Call, *, only_on_this_version: bool = False, **values: Any) -> Reply:
         values |= self.lease_values

@@ -118,7 +118,7 @@ class Jobs:
                         connection, job.lease_id, job.order.bundle_digest or None, stored.serial
                     )
                 )
-            lifecycle.reopen(record)
+            lifecycle.reopen(record, stored.now)
             job.steps.add(summary=f"{caller.name} asked for retry {record.round}.").at.FromDatetime(stored.now)
 
         return await self._change(request, caller, rpc.RetryJobResponse, reopen)

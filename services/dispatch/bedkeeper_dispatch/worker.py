@@ -15,7 +15,7 @@ from bedkeeper_common.tasks import to_completion
 from bedkeeper_dispatch.claimed_job import ClaimedJob, NotSent, Superseded
 from bedkeeper_dispatch.dependencies import Dependencies
 from bedkeeper_dispatch.gateway_client import digest_only
-from bedkeeper_dispatch.phases import ending, preparing, reconciling, running, sending, waiting
+from bedkeeper_dispatch.phases import after_restore, ending, preparing, reconciling, running, sending, waiting
 from bedkeeper_dispatch.rules.lifecycle import needs_worker
 
 _PHASES = {
@@ -98,15 +98,20 @@ async def _run_phase(claimed: ClaimedJob) -> None:
     job = claimed.job
     await ending.match_freeze_to_doubt(claimed)
     await claimed.wait_if_postponed()
-    if job.cancelled_by and job.state in _UNSENT:
+    if job.state in _UNSENT and (loss := await claimed.lost_history()):
+        await after_restore.make_unknown(claimed, loss)
+    elif job.cancelled_by and job.state in _UNSENT:
         claimed.conclude(api.OUTCOME_CANCELLED, "It was withdrawn before it was sent.")
         await claimed.save()
     elif phase := _PHASES.get(job.state):
         try:
             await phase(claimed)
         except NotSent as cause:
-            claimed.conclude(api.OUTCOME_NOT_SENT, str(cause), cause.evidence)
-            await claimed.save()
+            if loss := await claimed.lost_history():  # A failover may have come during the phase.
+                await after_restore.make_unknown(claimed, loss)
+            else:
+                claimed.conclude(api.OUTCOME_NOT_SENT, str(cause), cause.evidence)
+                await claimed.save()
 
 
 async def _renew_own_lease(claimed: ClaimedJob) -> None:

@@ -30,6 +30,10 @@ _PIN_HISTORY = """
     SELECT jsonb_build_object('disturbance', (SELECT to_jsonb(e) FROM leases.events e WHERE e.sequence = h.disturbed))
     FROM leases.pins p, leases.pin_history(p) h WHERE p.service = $1 AND p.pin_id = $2 AND h.pinned IS NOT NULL
 """
+_LAST_CLOSURE = """
+    SELECT to_jsonb(e) FROM leases.event_keys k JOIN leases.events e ON e.sequence = k.sequence
+    WHERE k.key = 'lab' AND e.kind = 'EVENT_KIND_FROZEN' AND e.actor = 'service:leases' ORDER BY k.sequence DESC LIMIT 1
+"""
 _STORE_LIST = "SELECT leases.store_list($1, $2)"
 _CATCH_UP = "SELECT leases.catch_up()"
 _GET_LEASE = "SELECT to_jsonb(l) FROM leases.leases l WHERE l.lease_id = $1"
@@ -177,6 +181,11 @@ class Store:
     async def pin_history(self, service: str, pin_id: str) -> Row | None:
         await self._read(_NOTICE_RESTORE)  # Or a failover that no change has noticed yet would be missed.
         return next(iter((await self._read(_PIN_HISTORY, service, pin_id))[0]), None)
+
+    async def last_closure(self) -> Row | None:
+        async with self._database.reading() as connection:
+            event: Row | None = await connection.fetchval(_LAST_CLOSURE)
+        return event
 
     async def events_after(self, cursor: int | None, key_prefix: str, lease_id: UUID | None, limit: int) -> Row:
         query = _EVENTS_AFTER.format(of_lease="e.lease_id = $3" if lease_id else "true")

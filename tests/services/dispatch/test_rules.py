@@ -9,9 +9,10 @@ from hypothesis import strategies as st
 
 from bedkeeper import errors
 from bedkeeper.api.dispatch.v1 import job_pb2 as api
+from bedkeeper.api.dispatch.v1.record_pb2 import Record
 from bedkeeper.contract.enums import word_for
 from bedkeeper_definitions.files import TEMPLATES, content_of, read_definition, template, tree_of
-from bedkeeper_dispatch.rules import outcomes, verdicts
+from bedkeeper_dispatch.rules import lifecycle, outcomes, verdicts
 from bedkeeper_dispatch.rules.replies import read_reply
 
 TREE = tree_of(template("bedkeeper"))
@@ -216,3 +217,11 @@ def test_yaml_that_is_ambiguous_or_past_a_limit_is_refused(more):
     with pytest.raises(errors.InvalidDocument) as raised:
         read_definition(template("bedkeeper") + more.encode())
     assert "hunter2" not in raised.value.message
+
+
+def test_a_job_that_takes_anothers_place_is_as_old_as_that_one_when_a_restore_is_judged():
+    job = api.Job(job_id="0" * 32, bed="a", outcome=api.OUTCOME_NOT_SENT, order={"kind": api.JOB_KIND_RUN})
+    job.created_at.FromSeconds(100)
+    moved = lifecycle.successor(Record(job=job, placement={"owns_lease": True}))
+    moved.job.created_at.FromSeconds(200)
+    assert lifecycle.requested_at(moved) == lifecycle.requested_at(Record(job=job))

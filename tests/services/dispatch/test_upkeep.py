@@ -5,7 +5,7 @@ import pytest
 from bedkeeper import errors
 from bedkeeper.api.dispatch.v1 import job_pb2 as api
 from bedkeeper_launcher.postgres.programs import find_programs
-from tests.support.jobs import outcome, verdicts
+from tests.support.jobs import dropped, outcome, verdicts
 from tests.support.tools import output_of
 
 DISCONNECT = """
@@ -13,6 +13,34 @@ DISCONNECT = """
     WHERE datname = current_database() AND pid <> pg_backend_pid()
 """
 GRANTS = "SELECT token FROM leases.keys WHERE key = 'lock/later'"
+
+
+def back_up(rig, dump):
+    output_of(find_programs() / "pg_dump", "--format", "custom", "--file", dump, rig.lab.database_url)
+
+
+def back_up_before(rig, tool, dump):
+    def fault(request, forward):
+        back_up(rig, dump)
+        return forward(request)
+
+    rig.once(tool, fault)
+
+
+def restore(rig, dump, *statements):
+    programs, url = find_programs(), rig.lab.database_url
+    for name in ("dispatch", "leases"):
+        rig.lab.service(name).suspend()
+    try:
+        rig.sql(DISCONNECT)
+        output_of(programs / "pg_restore", "--clean", "--no-owner", "--single-transaction", "--dbname", url, dump)
+        for statement in statements:
+            rig.sql(statement)
+    finally:
+        for name in ("dispatch", "leases"):
+            rig.lab.kill(name)
+    rig.lab.await_recovery()
+    assert rig.admin.reopen(reason="nobody is on a bed")
 
 
 def test_pruning_deletes_old_evidence_and_keeps_the_jobs_and_what_certifies_the_gateway(rig):
@@ -39,30 +67,15 @@ def test_pruning_deletes_old_evidence_and_keeps_the_jobs_and_what_certifies_the_
 
 
 def test_a_restore_forgets_later_leases_and_never_sends_a_job_again(rig, tmp_path):
-    programs, url, dump = find_programs(), rig.lab.database_url, tmp_path / "lab.dump"
+    dump = tmp_path / "lab.dump"
     rig.alice.release(rig.alice.leases.lock("later"))
     [(token,)] = rig.sql(GRANTS)
 
-    def back_up(request, forward):
-        """While the job is unsent."""
-        output_of(programs / "pg_dump", "--format", "custom", "--file", dump, url)
-        return forward(request)
-
-    rig.once("case_request", back_up)
+    back_up_before(rig, "case_request", dump)
     job, later = rig.run(), rig.alice.leases.lock("later")
     assert (job.succeeded, rig.sql(GRANTS)[0][0]) == (True, token + 1)
 
-    for name in ("dispatch", "leases"):
-        rig.lab.service(name).suspend()
-    try:
-        rig.sql(DISCONNECT)
-        output_of(programs / "pg_restore", "--clean", "--no-owner", "--single-transaction", "--dbname", url, dump)
-    finally:
-        for name in ("dispatch", "leases"):
-            rig.lab.kill(name)
-    rig.lab.await_recovery()
-    assert rig.admin.reopen(reason="nobody is on a bed")
-
+    restore(rig, dump)
     again = rig.until(job, lambda job: job.state == api.JOB_STATE_STUCK and job.frozen)
     assert "has a record of this request already" in str(again.steps)
     assert (outcome(again), verdicts(again), rig.counts) == ("unknown", ["no_verdict"], (1, 1))
@@ -70,3 +83,40 @@ def test_a_restore_forgets_later_leases_and_never_sends_a_job_again(rig, tmp_pat
     with pytest.raises(errors.NotFound):
         rig.alice.leases.check_fence(later)
     assert (rig.sql(GRANTS)[0][0], rig.admin.leases.audit().ByteSize()) == (token, 0)
+
+
+@pytest.mark.parametrize("obstacle", ["expired lease", "other build", "cancel", "silent gateway"])
+def test_a_restored_job_that_can_no_longer_be_prepared_is_not_called_unsent(rig, tmp_path, obstacle):
+    back_up_before(rig, "lease_acquire", dump := tmp_path / "lab.dump")
+    job = rig.run(bed=None, need="load-balancer", build="R1") if obstacle == "expired lease" else rig.run(build="R1")
+    assert (job.succeeded, job.bed) == (True, "rig")
+    if obstacle == "other build":
+        rig.device("lb0", build="R0")
+    if obstacle == "silent gateway":
+        rig.faults["case_request"] = dropped
+    statements = {
+        "expired lease": ["UPDATE leases.leases SET expires_at = clock_timestamp() WHERE ended_at IS NULL"],
+        "cancel": ["UPDATE dispatch.jobs SET cancelled_by = 'alice' WHERE is_open"],
+    }
+    restore(rig, dump, *statements.get(obstacle, ()))
+
+    again = rig.until(job, lambda job: job.state in (api.JOB_STATE_STUCK, api.JOB_STATE_ENDED))
+    assert (outcome(again), again.next_job_id, rig.counts) == ("unknown", "", (1, 1))
+    assert [case.raw_result for case in again.cases] == ([] if obstacle == "silent gateway" else ["PASS"])
+    rig.until(job, lambda job: job.frozen)
+
+
+def test_a_restored_job_that_was_waiting_for_a_bed_takes_none(rig, tmp_path):
+    job, in_the_way = rig.waiting_retry()
+    back_up(rig, dump := tmp_path / "lab.dump")
+    rig.alice.release(in_the_way)
+    assert rig.ended(job).succeeded
+    rig.faults["lease_acquire"] = dropped
+    restore(rig, dump)
+    rig.alice.release(in_the_way)
+
+    again = rig.ended(job)
+    assert (outcome(again), "restored from a backup" in again.reason, rig.counts) == ("unknown", True, (1, 1))
+    assert (list(rig.admin.leases.queue()), rig.bed_is()) == ([], "free")
+    with pytest.raises(errors.JobConflict):
+        rig.alice.jobs.retry(job)

@@ -6,7 +6,7 @@ from bedkeeper.api.leases.v1.lease_service_pb2 import PinKeysRequest
 from bedkeeper.errors import InvalidArgument, InvalidDocument, NotFound, Refused
 from bedkeeper_definitions.model import Definition, is_at_least
 from bedkeeper_dispatch import premises
-from bedkeeper_dispatch.claimed_job import ClaimedJob, Disturbed, NotSent, parse_definition
+from bedkeeper_dispatch.claimed_job import ClaimedJob, NotSent, parse_definition
 from bedkeeper_dispatch.phases import conformance_test, gateway_lease, probing, sending
 from bedkeeper_dispatch.rules.probes import seat_devices
 from bedkeeper_dispatch.rules.replies import Reply, quote
@@ -15,7 +15,7 @@ from bedkeeper_dispatch.rules.replies import Reply, quote
 async def prepare(claimed: ClaimedJob) -> None:
     job = claimed.job
     await claimed.require_rights()
-    await _snapshot_definition(claimed)
+    await snapshot_definition(claimed)
     if lack := _unsupported_reason(job.order, claimed.definition):
         raise NotSent(lack)
     await _pin(claimed)
@@ -32,17 +32,12 @@ async def prepare(claimed: ClaimedJob) -> None:
         job.succeeded = True
         await claimed.save()
     else:
-        try:
-            is_probed = await probing.require_match(claimed)
-            await _require_ready(claimed)
-        except Disturbed:
-            # After a restore it may have run already, and "not sent" would move it to another bed. `send` asks the
-            # gateway's journal, and submits nothing either way.
-            is_probed = False
+        is_probed = await probing.require_match(claimed)
+        await _require_ready(claimed)
         await sending.send(claimed, is_probed=is_probed)
 
 
-async def _snapshot_definition(claimed: ClaimedJob) -> None:
+async def snapshot_definition(claimed: ClaimedJob) -> None:
     deps, job, record = claimed.deps, claimed.job, claimed.record
     if record.definition:
         return

@@ -25,8 +25,8 @@ _POLLS_BEFORE_RECONCILING_A_REFUSAL = 30
 
 async def send(claimed: ClaimedJob, *, is_probed: bool) -> None:
     job, definition = claimed.job, claimed.definition
-    call, values = await _payload(claimed)
-    request_id = f"{job.job_id}:{len(job.attempts) + 1}"
+    call, values = await payload(claimed)
+    request_id = next_request_id(job)
     asked = await claimed.call_with_retries(definition.request, request_id=request_id)
     if not asked.is_ok:
         raise NotSent(f"The gateway's journal cannot be read. {asked.error}", asked.evidence)
@@ -47,7 +47,7 @@ async def send(claimed: ClaimedJob, *, is_probed: bool) -> None:
     if not await claimed.save(unless_cancelled=True):
         return
     if asked.at(definition.reconciliation.found) is True:
-        # As after a restore of this database.
+        # The job was retried before a restore too, and the restored records lack that retry.
         reply = Reply(error="The gateway has a record of this request already.")
     else:
         reply = await _submit(
@@ -58,6 +58,10 @@ async def send(claimed: ClaimedJob, *, is_probed: bool) -> None:
     await claimed.save()
     if job.state == api.JOB_STATE_RECONCILING and job.HasField("doubt"):
         claimed.postpone(_POLLS_BEFORE_RECONCILING_A_REFUSAL)
+
+
+def next_request_id(job: api.Job) -> str:
+    return f"{job.job_id}:{len(job.attempts) + 1}"
 
 
 async def after_crash(claimed: ClaimedJob) -> None:
@@ -103,7 +107,7 @@ def bundle_values(content: bytes) -> dict[str, Any]:
     return {"bundle": base64.b64encode(content).decode(), "digest": hashlib.sha256(content).hexdigest()}
 
 
-async def _payload(claimed: ClaimedJob) -> tuple[Call, dict[str, Any]]:
+async def payload(claimed: ClaimedJob) -> tuple[Call, dict[str, Any]]:
     order, change = claimed.job.order, claimed.definition.change
     if order.kind == api.JOB_KIND_UPGRADE and change:
         if (document := change.document_for(order.build)) is not None:

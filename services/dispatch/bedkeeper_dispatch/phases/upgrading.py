@@ -22,7 +22,8 @@ async def restore_build_if_unsent(claimed: ClaimedJob) -> None:
     """Undoes `mark_build_unknown` if the change never ran. Call it while the job still has its pin."""
     job = claimed.job
     may_have_marked = job.order.kind == api.JOB_KIND_UPGRADE and claimed.record.HasField("gateway_lease")
-    if may_have_marked and all(attempt.outcome in lifecycle.NEVER_RAN for attempt in job.attempts):
+    may_have_run = job.outcome == api.OUTCOME_UNKNOWN or any(a.outcome not in lifecycle.NEVER_RAN for a in job.attempts)
+    if may_have_marked and not may_have_run:
         await probing.record(claimed, RecordFindingsRequest(attempt=claimed.pin_id, unchanged=_seats(claimed)))
 
 

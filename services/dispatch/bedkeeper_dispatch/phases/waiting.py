@@ -23,7 +23,7 @@ async def acquire_lease(claimed: ClaimedJob) -> None:
         run = await _unless_cancelled(claimed)
     except Refused as refusal:
         raise NotSent(f"It got no bed. {refusal.message}") from refusal
-    if run is None:
+    if run is None or await claimed.lost_history():  # The worker then ends the job, which releases any grant.
         return
     job.lease_id, job.bed, job.state = run.lease.lease_id, run.lease.label, api.JOB_STATE_PREPARING
     placement.booking.CopyFrom(run.result.booking)

@@ -14,7 +14,7 @@ from bedkeeper_dispatch.rules.disturbances import lease_ended
 from bedkeeper_dispatch.rules.replies import Reply
 
 NEVER_RAN = (api.OUTCOME_NOT_SENT, api.OUTCOME_TARGET_REJECTED, api.OUTCOME_PROVEN_NOT_EXECUTED)
-_DEFAULT_TIME_LIMIT = timedelta(hours=1)
+DEFAULT_TIME_LIMIT = timedelta(hours=1)
 # Time left at the end of a booking, in which a runner that has reached its limit can stop.
 _MAX_STOP_MARGIN = timedelta(minutes=1)
 _MAX_BEDS = 3
@@ -27,14 +27,14 @@ def needs_worker(job: api.Job) -> bool:
 def time_limit(order: api.Order, lease: leases.Lease, now: datetime) -> timedelta:
     asked = order.time_limit.ToTimedelta()
     if lease.term != leases.TERM_BOOKING:
-        return asked or _DEFAULT_TIME_LIMIT
+        return asked or DEFAULT_TIME_LIMIT
     left = max(lease.expires_at.ToDatetime(UTC) - now, timedelta(milliseconds=1))
     if asked >= left:
         raise LeaseTermExceeded(
             f"The booking has {format_duration(left, parts=2)} left, and must outlast the job's time limit of "
             f"{format_duration(asked)}. Extend it, or give a shorter limit."
         )
-    return asked or min(_DEFAULT_TIME_LIMIT, left - min(left / 5, _MAX_STOP_MARGIN))
+    return asked or min(DEFAULT_TIME_LIMIT, left - min(left / 5, _MAX_STOP_MARGIN))
 
 
 def run_state(reply: Reply, fields: Status) -> str | None:
@@ -75,8 +75,13 @@ def require_retryable(job: api.Job) -> None:
         )
 
 
-def reopen(record: Record) -> None:
+def requested_at(record: Record) -> datetime:
+    return (record.requested_at if record.HasField("requested_at") else record.job.created_at).ToDatetime(UTC)
+
+
+def reopen(record: Record, now: datetime) -> None:
     job = record.job
+    record.requested_at.FromDatetime(now)
     for name in ("outcome", "reason", "ended_at", "cancelled_by", "readings"):
         job.ClearField(name)
     for field in ("pinned_keys", "gateway_lease", "only_build_differs"):
@@ -130,4 +135,6 @@ def _next_job(record: Record, order: api.Order, *, allow_upgrade: bool) -> Recor
     )
     next_job = Record(job=job, user=record.user, placement=record.placement, traceparent=record.traceparent)
     next_job.placement.need.allow_upgrade = allow_upgrade
+    # After a restore, this job may have been made once already, and have run.
+    next_job.requested_at.FromDatetime(requested_at(record))
     return next_job

@@ -29,10 +29,12 @@ class PinsAndFreezes(Servicer):
     @allow(services=(Service.DISPATCH,))
     async def CheckPin(self, request: api.CheckPinRequest, caller: Caller) -> api.CheckPinResponse:
         history = await self._leases.store.pin_history(str(caller.service), _checked_pin_id(request.pin_id))
-        if history is None:
-            return api.CheckPinResponse()
-        event = history["disturbance"] and self._leases.viewer(caller).event(history["disturbance"])
-        return api.CheckPinResponse(is_known=True, disturbance=event)
+        viewer, closure = self._leases.viewer(caller), await self._leases.store.last_closure()
+        return api.CheckPinResponse(
+            is_known=history is not None,
+            disturbance=viewer.event(history["disturbance"]) if history and history["disturbance"] else None,
+            last_closure=viewer.event(closure) if closure else None,
+        )
 
     @allow(services=HARDWARE_SERVICES)
     async def UnpinKeys(self, request: api.UnpinKeysRequest, caller: Caller) -> api.UnpinKeysResponse:

@@ -10,6 +10,7 @@ from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import duration_pb2 as _duration_pb2
 from google.protobuf import message as _message
+from google.protobuf import timestamp_pb2 as _timestamp_pb2
 from google.protobuf.internal import containers as _containers
 import builtins as _builtins
 import sys
@@ -42,6 +43,7 @@ class Record(_message.Message):
     RESULTS_EVIDENCE_FIELD_NUMBER: _builtins.int
     ONLY_BUILD_DIFFERS_FIELD_NUMBER: _builtins.int
     THEN_FIELD_NUMBER: _builtins.int
+    REQUESTED_AT_FIELD_NUMBER: _builtins.int
     traceparent: _builtins.str
     definition: _builtins.bytes
     """The executor's definition, frozen at the first step."""
@@ -72,6 +74,12 @@ class Record(_message.Message):
     def then(self) -> _job_pb2.Order:
         """For an upgrade: the run that follows it."""
 
+    @_builtins.property
+    def requested_at(self) -> _timestamp_pb2.Timestamp:
+        """When a user last asked for this work: their retry, or the submit of the job whose place this one takes. If absent,
+        the job's created_at.
+        """
+
     def __init__(
         self,
         *,
@@ -89,10 +97,11 @@ class Record(_message.Message):
         results_evidence: _builtins.str = ...,
         only_build_differs: _builtins.bool = ...,
         then: _job_pb2.Order | None = ...,
+        requested_at: _timestamp_pb2.Timestamp | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_gateway_lease", b"_gateway_lease", "gateway_lease", b"gateway_lease", "job", b"job", "placement", b"placement", "then", b"then", "user", b"user"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_gateway_lease", b"_gateway_lease", "gateway_lease", b"gateway_lease", "job", b"job", "placement", b"placement", "requested_at", b"requested_at", "then", b"then", "user", b"user"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_gateway_lease", b"_gateway_lease", "definition", b"definition", "freeze_reason", b"freeze_reason", "freezes", b"freezes", "gateway_lease", b"gateway_lease", "job", b"job", "only_build_differs", b"only_build_differs", "pinned_keys", b"pinned_keys", "placement", b"placement", "results_evidence", b"results_evidence", "round", b"round", "runner_lives", b"runner_lives", "then", b"then", "traceparent", b"traceparent", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_gateway_lease", b"_gateway_lease", "definition", b"definition", "freeze_reason", b"freeze_reason", "freezes", b"freezes", "gateway_lease", b"gateway_lease", "job", b"job", "only_build_differs", b"only_build_differs", "pinned_keys", b"pinned_keys", "placement", b"placement", "requested_at", b"requested_at", "results_evidence", b"results_evidence", "round", b"round", "runner_lives", b"runner_lives", "then", b"then", "traceparent", b"traceparent", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__gateway_lease: _TypeAlias = _typing.Literal["gateway_lease"]  # noqa: Y015
     _WhichOneofArgType__gateway_lease: _TypeAlias = _typing.Literal["_gateway_lease", b"_gateway_lease"]  # noqa: Y015

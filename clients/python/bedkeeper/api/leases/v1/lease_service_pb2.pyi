@@ -486,6 +486,7 @@ class CheckPinResponse(_message.Message):
 
     IS_KNOWN_FIELD_NUMBER: _builtins.int
     DISTURBANCE_FIELD_NUMBER: _builtins.int
+    LAST_CLOSURE_FIELD_NUMBER: _builtins.int
     is_known: _builtins.bool
     """False if the history does not have this pin, so that nothing can be said."""
     @_builtins.property
@@ -494,15 +495,20 @@ class CheckPinResponse(_message.Message):
         lease, the clearing of the pin, or a forced end of its lease.
         """
 
+    @_builtins.property
+    def last_closure(self) -> _lease_pb2.Event:
+        """The latest closing of the lab after a restore or a failover, if any. Given even if the pin is not known."""
+
     def __init__(
         self,
         *,
         is_known: _builtins.bool = ...,
         disturbance: _lease_pb2.Event | None = ...,
+        last_closure: _lease_pb2.Event | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["disturbance", b"disturbance"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["disturbance", b"disturbance", "last_closure", b"last_closure"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["disturbance", b"disturbance", "is_known", b"is_known"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["disturbance", b"disturbance", "is_known", b"is_known", "last_closure", b"last_closure"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
