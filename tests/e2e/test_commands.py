@@ -9,7 +9,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from bedkeeper_common.ports import Ports
-from tests.support.booking import LAB, SAMPLES, bed, device, manifest_of
+from tests.support.booking import LAB, SAMPLES, bed, manifest_of
 from tests.support.lab import Shell
 from tests.support.leasing import changes_held_up, pass_time
 from tests.support.waiting import wait_until
@@ -112,7 +112,7 @@ def test_documents(lab, alice, tmp_path):
     imported = admin.ok("doc", "put", "beds", SAMPLES / "gateway-export.json", "--bed", "bed-e", "--dry-run")
     assert "+ device routerA: router" in imported
     alice.ok("book", "bed-d")
-    (tmp_path / "less.json").write_bytes(manifest_of(bed("other", device("scope0", "scope"))))
+    (tmp_path / "less.json").write_bytes(manifest_of(bed("bed-a")))
     [warning] = admin.json("doc", "put", "beds", tmp_path / "less.json", "--dry-run")["warnings"]
     assert "bed/bed-d/lb0 is held, frozen or pinned, and this manifest lacks it" in warning["message"]
     (tmp_path / "bad.json").write_bytes(manifest_of(*(bed(f"a/{n}") for n in range(200))))

@@ -7,7 +7,6 @@ import threading
 import time
 from contextlib import ExitStack, closing, suppress
 from datetime import timedelta
-from pathlib import Path
 
 import can
 import pytest
@@ -23,6 +22,7 @@ from bedkeeper_broker.protocol import Exchange
 from bedkeeper_broker.text_protocol import PendingReplies, TextProtocol
 from bedkeeper_broker.transports import SerialTransport, VisaTransport
 from bedkeeper_simulation.instruments import on_socket, on_terminal
+from tests.support.tools import ROOT
 
 every_line = pytest.mark.parametrize("kind", ["serial", "visa serial", "socket", "serial url"])
 SCPI = {b"*IDN?": [b"Mock,Scope,1,1\n"], b"*OPC?": [b"1\n"]}
@@ -253,7 +253,7 @@ def test_a_late_frame_is_not_the_next_answer(bus):
 
 
 def test_the_unit_has_systemd_make_every_folder_that_the_broker_writes():
-    unit = (Path(__file__).parents[2] / "deploy/systemd/bedkeeper-broker.service").read_text()
+    unit = (ROOT / "deploy/systemd/bedkeeper-broker.service").read_text()
     for setting, root, key in (("STATE", "/var/lib", "StateDirectory"), ("LOCKS", "/run", "RuntimeDirectory")):
         [name] = re.findall(f"^{key}=(.+)", unit, re.MULTILINE)
         assert f"\nEnvironment=BEDKEEPER_BROKER_{setting}={root}/{name}\n" in unit

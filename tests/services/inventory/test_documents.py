@@ -79,7 +79,7 @@ async def test_a_document_past_the_limit_is_refused(hub):
 
 async def test_an_import_makes_the_first_manifest_and_a_repeat_changes_nothing(hub):
     first = await publish(hub, EXPORT, import_bed="bed-e")
-    assert (first.changes[0], first.warnings) == ("+ bed bed-e", [])
+    assert (first.changes[0], [each.pointer for each in first.warnings]) == ("+ bed bed-e", ["/topology/devices/1"])
     again = await publish(hub, EXPORT, import_bed="BED-E")
     assert (again.version, again.changes) == (first.version, [])
     assert b"_mask_assumed" not in await content(hub)
@@ -117,6 +117,7 @@ async def test_a_json_manifest_stays_json_after_an_import(hub):
 async def test_an_import_s_problems_point_into_the_export(hub):
     await publish(hub, LAB)
     broken = EXPORT.replace(b"203.0.113.70/24", b"203.0.113.70").replace(b"tap1", b"ROUTERA").replace(b"http", b"ftp")
+    broken = broken.replace(b'"_mask_assumed": true', b'"_mask_assumed": false')
     with pytest.raises(errors.InvalidDocument) as refusal:
         await publish(hub, broken, import_bed="bed-e")
     pointers = [violation.pointer for violation in refusal.value.violations]
