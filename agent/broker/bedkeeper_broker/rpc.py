@@ -4,7 +4,7 @@ from bedkeeper.api.broker.v1 import broker_service_pb2 as api
 from bedkeeper.api.identity.v1.identity_service_pb2 import FEATURE_INSTRUMENTS
 from bedkeeper_broker.instruments import InstrumentRegistry
 from bedkeeper_broker.operations import execute
-from bedkeeper_common.callers import Caller, allow
+from bedkeeper_common.callers import Caller, Load, allow
 from bedkeeper_common.paging import page_of
 
 
@@ -16,7 +16,7 @@ class BrokerServicer:
     async def Execute(self, request: api.ExecuteRequest, caller: Caller) -> api.ExecuteResponse:
         return await execute(request, self._registry, caller)
 
-    @allow(FEATURE_INSTRUMENTS, empty_if_denied=True)
+    @allow(FEATURE_INSTRUMENTS, empty_if_denied=True, load=Load.EXPENSIVE)
     async def ListOperations(self, request: api.ListOperationsRequest, caller: Caller) -> api.ListOperationsResponse:
         key = (await self._registry.find(request.device)).key
         page = page_of(request.page_size, request.page_token, key)

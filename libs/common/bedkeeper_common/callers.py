@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from enum import Enum, StrEnum, auto
 from functools import cached_property
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from bedkeeper.api.identity.v1.identity_service_pb2 import ROLE_ADMIN, Feature, User
 from bedkeeper.errors import NotAvailableToYou
@@ -64,12 +64,26 @@ class Users(Enum):
     ALL = auto()
 
 
+class Load(Enum):
+    """How a call counts against its user's limits."""
+
+    # Never counted, slowed or refused: a holder needs it to keep a lease, or to give one back.
+    UNLIMITED = auto()
+    ORDINARY = auto()
+    # Its cost grows with the lab or its history, so only a few of one user's run at once.
+    EXPENSIVE = auto()
+    # It may stay open for long, so it takes no turn.
+    WAITING = auto()
+
+
 @dataclass(frozen=True)
 class Policy:
     users: Users | Feature.ValueType
     services: frozenset[Service]
     empty_if_denied: bool
     may_wait: bool
+    load: Load | Callable[[Any], Load] | None
+    is_routine: bool
 
     def admits(self, caller: Caller) -> bool:
         if caller.service is not None:
@@ -88,15 +102,20 @@ def allow(
     services: Collection[Service] = (),
     empty_if_denied: bool = False,
     may_wait: bool = False,
+    load: Load | Callable[[Any], Load] | None = None,
+    is_routine: bool = False,
 ) -> Callable[[_Method], _Method]:
     """Say who may call an RPC: some users, or those with a feature, and some services. A server needs one on each RPC.
 
     A list sets `empty_if_denied`, and then answers everyone else with no rows. A change that may stand in a queue
     sets `may_wait`, and is then ended, as a stream is, when its caller loses their token or a right.
+
+    `load` may be a function of the request. Without it, streams and calls that may wait are `WAITING`, and the rest
+    `ORDINARY`. A poll or a heartbeat sets `is_routine`, and is then logged only when it fails.
     """
 
     def mark(method: _Method) -> _Method:
-        vars(method)["policy"] = Policy(users, frozenset(services), empty_if_denied, may_wait)
+        vars(method)["policy"] = Policy(users, frozenset(services), empty_if_denied, may_wait, load, is_routine)
         return method
 
     return mark

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from datetime import timedelta
+from functools import partial
 from typing import TYPE_CHECKING, TypeAlias
 
 import asyncpg
@@ -11,6 +12,7 @@ import orjson
 from asyncpg.pool import PoolConnectionProxy
 
 from bedkeeper.errors import InvalidArgument, OutcomeUnknown, Unavailable
+from bedkeeper_common.session_timeouts import limit_session, limiting_each_transaction
 from bedkeeper_common.settings import DatabaseSettings
 
 if TYPE_CHECKING:
@@ -32,6 +34,7 @@ CONNECTION_LOST = (
     asyncpg.OperatorInterventionError,
     asyncpg.InsufficientResourcesError,
     asyncpg.ReadOnlySQLTransactionError,
+    asyncpg.IdleInTransactionSessionTimeoutError,
 )
 # All that opening or resetting a connection can raise. asyncpg calls it an internal error when the server has sent a
 # fatal error on an idle connection, and when no host is yet the primary that the URL asks for.
@@ -151,7 +154,10 @@ async def connect(settings: DatabaseSettings, schema: str) -> AsyncIterator[Data
             # PgBouncer refuses most start-up parameters, so behind it the database's own defaults must do.
             server_settings={"application_name": f"bedkeeper-{schema}"}
             | ({} if settings.database_pooler else _SESSION),
-            init=_use_json,
+            connection_class=limiting_each_transaction(settings.database_idle_timeout)
+            if settings.database_pooler
+            else asyncpg.Connection,
+            init=partial(_set_up, settings),
             reset=_skip_reset,
         )
     except (*_ANY_FAILURE, ValueError) as error:
@@ -196,6 +202,7 @@ async def listen(settings: DatabaseSettings, channel: str, notified: Callable[[s
             url = settings.database_url.get_secret_value()
             connection = await asyncpg.connect(url, timeout=_CONNECT_TIMEOUT.total_seconds())
             try:
+                await limit_session(connection, settings.database_idle_timeout)
                 closed = asyncio.Event()
                 connection.add_termination_listener(lambda _, closed=closed: closed.set())
                 await connection.add_listener(
@@ -207,7 +214,9 @@ async def listen(settings: DatabaseSettings, channel: str, notified: Callable[[s
         await asyncio.sleep(_RECONNECT_PAUSE.total_seconds())
 
 
-async def _use_json(connection: "asyncpg.Connection[asyncpg.Record]") -> None:
+async def _set_up(settings: DatabaseSettings, connection: "asyncpg.Connection[asyncpg.Record]") -> None:
+    if not settings.database_pooler:
+        await limit_session(connection, settings.database_idle_timeout)
     await connection.set_type_codec("jsonb", schema="pg_catalog", encoder=to_json, decoder=orjson.loads)
 
 

@@ -3,9 +3,10 @@
 from datetime import timedelta
 from typing import Annotated
 
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from bedkeeper.contract.durations import parse_duration
+from bedkeeper.contract.limits import REQUEST_IDS_LAST
 from bedkeeper.errors import InvalidArgument
 
 
@@ -16,4 +17,11 @@ def _parse(value: object) -> timedelta:
         raise ValueError(error.message) from error
 
 
+def _long_enough(retention: timedelta) -> timedelta:
+    if retention < REQUEST_IDS_LAST:
+        raise ValueError(f"keep at least {REQUEST_IDS_LAST.days} days, which is how long a request id is remembered")
+    return retention
+
+
 PositiveDuration = Annotated[timedelta, BeforeValidator(_parse), Field(gt=timedelta(0), le=timedelta(days=3650))]
+Retention = Annotated[PositiveDuration, AfterValidator(_long_enough)]

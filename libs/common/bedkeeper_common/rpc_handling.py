@@ -1,4 +1,4 @@
-"""What happens around every RPC: authenticate, authorise, run, report an error as data, and log one line.
+"""What happens around every RPC: authenticate, authorise, take a turn, run, report an error as data, and log it.
 
 A servicer is a plain class with one `async def Method(self, request, caller)` per RPC, each marked with `allow`.
 """
@@ -20,18 +20,19 @@ from bedkeeper.contract.statuses import to_status
 from bedkeeper.errors import BedkeeperError, Internal, InvalidArgument, OutcomeUnknown, Unavailable
 from bedkeeper_common import logs, metrics, telemetry
 from bedkeeper_common.auth import Authenticator
-from bedkeeper_common.callers import Caller, Policy, not_available
+from bedkeeper_common.callers import Caller, Load, Policy, not_available
 from bedkeeper_common.streams import Streams
+from bedkeeper_common.user_limits import Admission, CallLimits
 
 _Context: TypeAlias = "grpc.aio.ServicerContext[bytes, bytes]"
 
 
 def handlers(
-    service: ServiceDescriptor, servicer: object, authenticator: Authenticator, streams: Streams
+    service: ServiceDescriptor, servicer: object, authenticator: Authenticator, streams: Streams, limits: CallLimits
 ) -> grpc.GenericRpcHandler:
     """Serve each RPC in the proto. A servicer that lacks one, or its policy, fails here and not at the first call."""
     methods = {
-        method.name: _Method(method, getattr(servicer, method.name), authenticator, streams).handler()
+        method.name: _Method(method, getattr(servicer, method.name), authenticator, streams, limits).handler()
         for method in service.methods
     }
     return grpc.method_handlers_generic_handler(service.full_name, methods)
@@ -39,7 +40,12 @@ def handlers(
 
 class _Method:
     def __init__(
-        self, method: MethodDescriptor, run: Callable[..., Any], authenticator: Authenticator, streams: Streams
+        self,
+        method: MethodDescriptor,
+        run: Callable[..., Any],
+        authenticator: Authenticator,
+        streams: Streams,
+        limits: CallLimits,
     ) -> None:
         self._name = f"{method.containing_service.name}/{method.name}"
         self._is_stream = method.server_streaming
@@ -48,6 +54,8 @@ class _Method:
         self._run = run
         self._policy: Policy = vars(run)["policy"]
         self._authenticator = authenticator
+        self._limits = limits
+        self._load = self._policy.load or (Load.WAITING if self._is_stream or self._policy.may_wait else Load.ORDINARY)
 
     def handler(self) -> "grpc.RpcMethodHandler[bytes, bytes]":
         if self._is_stream:
@@ -55,30 +63,38 @@ class _Method:
         return grpc.unary_unary_rpc_method_handler(self._unary)
 
     async def _unary(self, arguments: bytes, context: _Context) -> bytes:
-        with _Call(self._name, arguments, context, is_timed=True) as call:
+        with _Call(self._name, arguments, context, is_timed=True, is_routine=self._policy.is_routine) as call:
             call.caller = caller = await self._authenticator.authenticate(call.metadata)
             if not self._policy.admits(caller):
                 if self._policy.empty_if_denied:
                     return b""
                 raise not_available()
             response: Message
-            if self._policy.may_wait:
-                with self._streams.open(partial(self._recheck_change, call, caller), ends_at_shutdown=False):
-                    response = await self._run(self._parse(arguments), caller)
-            else:
-                response = await self._run(self._parse(arguments), caller)
-            return bytes(response.SerializeToString())
+            request = self._parse(arguments)
+            async with self._admission(request, caller) as has_waited:
+                if has_waited:
+                    await self._recheck(call, caller)
+                if self._policy.may_wait:
+                    with self._streams.open(partial(self._recheck_change, call, caller), ends_at_shutdown=False):
+                        response = await self._run(request, caller)
+                else:
+                    response = await self._run(request, caller)
+                return bytes(response.SerializeToString())
         return await call.abort()
 
     async def _stream(self, arguments: bytes, context: _Context) -> AsyncIterator[bytes]:
-        with _Call(self._name, arguments, context, is_timed=False) as call:
+        with _Call(self._name, arguments, context, is_timed=False, is_routine=self._policy.is_routine) as call:
             caller = await self._admit(call)
+            request = self._parse(arguments)
             with self._streams.open(partial(self._recheck, call, caller)):
-                async with aclosing(self._run(self._parse(arguments), caller)) as responses:
+                async with self._admission(request, caller), aclosing(self._run(request, caller)) as responses:
                     async for response in responses:
                         yield response.SerializeToString()
             return
         await call.abort()
+
+    def _admission(self, request: Message, caller: Caller) -> Admission:
+        return self._limits.admit(caller, self._load if isinstance(self._load, Load) else self._load(request))
 
     async def _admit(self, call: "_Call") -> Caller:
         call.caller = await self._authenticator.authenticate(call.metadata)
@@ -108,7 +124,8 @@ class _Method:
 class _Call:
     """Logs and counts the block. It swallows an error, which `abort` then reports."""
 
-    def __init__(self, method: str, arguments: bytes, context: _Context, *, is_timed: bool) -> None:
+    def __init__(self, method: str, arguments: bytes, context: _Context, *, is_timed: bool, is_routine: bool) -> None:
+        self._is_routine = is_routine
         self._started = time.perf_counter()
         self._method, self._arguments, self._context, self._is_timed = method, arguments, context, is_timed
         self.metadata = dict(context.invocation_metadata() or ())
@@ -133,6 +150,9 @@ class _Call:
         metrics.calls_of(self._method, outcome).inc()
         if self._is_timed:
             metrics.latency_of(self._method).observe(took)
+        # What a service asks on nobody's behalf is a poll or a chore.
+        if outcome == "OK" and (self._is_routine or (caller and not caller.user.name)):
+            return
         logs.call(
             caller=caller and caller.name,
             via=caller and caller.service,

@@ -26,6 +26,7 @@ from bedkeeper_common.callers import Service
 from bedkeeper_common.settings import ServerSettings, Settings
 from bedkeeper_common.streams import Streams
 from bedkeeper_common.tasks import background
+from bedkeeper_common.user_limits import CallLimits
 
 _SHUTDOWN_GRACE = timedelta(seconds=5)
 _OPTIONS = (
@@ -110,9 +111,10 @@ async def serving(
 ) -> AsyncIterator[int]:
     """A gRPC server with health and reflection, which lets calls in progress finish when it stops. Gives its port."""
     server = grpc.aio.server(interceptors=interceptors, options=_OPTIONS)
+    limits = CallLimits(settings)
     server.add_generic_rpc_handlers(
         [
-            rpc_handling.handlers(service, servicer, app.authenticator, app.streams)
+            rpc_handling.handlers(service, servicer, app.authenticator, app.streams, limits)
             for service, servicer in app.servicers.items()
         ]
     )

@@ -1,5 +1,6 @@
 """The settings that every service reads from BEDKEEPER_* environment variables."""
 
+from datetime import timedelta
 from pathlib import Path
 from typing import Any, Self
 
@@ -8,6 +9,7 @@ from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from bedkeeper.contract.loopback import is_loopback
 from bedkeeper.transport.channels import Transport
+from bedkeeper_common.durations import PositiveDuration
 
 _HOST_AND_PORT = r"^.+:\d+$"
 
@@ -24,6 +26,8 @@ class DatabaseSettings(Settings):
     database_connections: int = Field(default=8, ge=1)
     # Set behind PgBouncer's transaction mode, which cannot keep prepared statements.
     database_pooler: bool = False
+    # PostgreSQL ends a transaction whose service is silent for this long, and so frees its locks.
+    database_idle_timeout: PositiveDuration = Field(default=timedelta(seconds=30), le=timedelta(days=1))
 
 
 class ServerSettings(Settings):
@@ -37,6 +41,11 @@ class ServerSettings(Settings):
     # Trusted when calling other services.
     ca: Path | None = None
     insecure: bool = False
+    # For each user, in each replica.
+    user_calls: int = Field(default=2000, ge=1)
+    user_streams: int = Field(default=10_000, ge=1)
+    user_running_calls: int = Field(default=64, ge=1)
+    user_running_expensive_calls: int = Field(default=2, ge=1)
 
     @property
     def transport(self) -> Transport:

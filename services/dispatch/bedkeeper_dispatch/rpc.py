@@ -9,7 +9,7 @@ from bedkeeper.api.identity.v1.identity_service_pb2 import FEATURE_BEDS, FEATURE
 from bedkeeper.contract.bundles import require_size
 from bedkeeper.errors import NotFound
 from bedkeeper_common.arguments import checked_duration
-from bedkeeper_common.callers import Caller, Service, Users, allow
+from bedkeeper_common.callers import Caller, Load, Service, Users, allow
 from bedkeeper_common.digests import arguments_digest, without
 from bedkeeper_common.paging import page_of
 from bedkeeper_dispatch.claimed_job import parse_definition
@@ -29,7 +29,7 @@ class DispatchServicer:
         self._jobs = Jobs(deps)
         self._executors = Executors(deps)
 
-    @allow(FEATURE_JOBS)
+    @allow(FEATURE_JOBS, load=Load.EXPENSIVE)
     async def PutBundle(self, request: api.PutBundleRequest, caller: Caller) -> api.PutBundleResponse:
         require_size(len(request.content))
         return api.PutBundleResponse(digest=await self._deps.store.put_bundle(caller.name, request.content))
@@ -56,7 +56,7 @@ class DispatchServicer:
                 return
             await self._deps.wakeups.wait_for_change(job)
 
-    @allow(FEATURE_BEDS, services=_ORCHESTRATOR, empty_if_denied=True)
+    @allow(FEATURE_BEDS, services=_ORCHESTRATOR, empty_if_denied=True, load=Load.EXPENSIVE)
     async def ListJobs(self, request: api.ListJobsRequest, caller: Caller) -> api.ListJobsResponse:
         owner = request.owner.strip().lower()
         if not caller.is_admin and owner not in ("", caller.name):
@@ -75,7 +75,7 @@ class DispatchServicer:
         jobs = [without(stored.record.job, "steps", "cases", "readings", "log_tail") for stored in rows]
         return api.ListJobsResponse(jobs=jobs, next_page_token=token)
 
-    @allow(FEATURE_BEDS)
+    @allow(FEATURE_BEDS, load=Load.EXPENSIVE)
     async def GetJobLogs(self, request: api.GetJobLogsRequest, caller: Caller) -> api.GetJobLogsResponse:
         record = await self._jobs.read(request.job_id, caller)
         logs = api.GetJobLogsResponse(log_tail=record.job.log_tail)
@@ -88,7 +88,7 @@ class DispatchServicer:
             )
         return logs
 
-    @allow(FEATURE_BEDS)
+    @allow(FEATURE_BEDS, load=Load.EXPENSIVE)
     async def GetEvidence(self, request: api.GetEvidenceRequest, caller: Caller) -> api.GetEvidenceResponse:
         job, digest = (await self._jobs.read(request.job_id, caller)).job, request.digest.strip().lower()
         content = (

@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 from dataclasses import dataclass, field
+from datetime import timedelta
 
 from bedkeeper.api.inventory.v1 import document_service_pb2 as api
 from bedkeeper.api.inventory.v1.bed_pb2 import Observation
@@ -13,6 +14,7 @@ from bedkeeper_common import request_ids
 from bedkeeper_common.callers import Caller
 from bedkeeper_common.database import Connection, Database
 from bedkeeper_common.digests import without
+from bedkeeper_common.session_timeouts import set_local_idle_timeout
 from bedkeeper_definitions.files import looks_like_definition, read_definition
 from bedkeeper_inventory import store
 from bedkeeper_inventory.catalog import Catalog
@@ -25,6 +27,8 @@ from bedkeeper_inventory.manifest.reader import SCHEMA, read_manifest
 from bedkeeper_inventory.manifest.report import Report
 from bedkeeper_inventory.observations import Kind, ObservationRecord
 
+# Inside its transaction, a publish compares two manifests and calls the lease service.
+_LONGEST_PAUSE = timedelta(minutes=5)
 _TRIES = 20
 
 
@@ -96,6 +100,7 @@ class Publisher:
         digest = hashlib.sha256(draft.content).hexdigest()
 
         async def commit(connection: Connection) -> api.PublishDocumentResponse:
+            await connection.execute(set_local_idle_timeout(_LONGEST_PAUSE))
             await store.lock(connection, draft.name)
             current = await store.find(connection, draft.name) or api.DocumentVersion()
             if expected and not current.digest.startswith(expected):

@@ -14,13 +14,13 @@ from bedkeeper.api.orchestrator.v1.run_pb2 import BedFactsQuery, Parameters, Run
 from bedkeeper.contract import keys
 from bedkeeper.errors import InvalidArgument, Unavailable
 from bedkeeper_common.arguments import checked_id
-from bedkeeper_common.callers import Caller, Service, Users, allow
+from bedkeeper_common.callers import Caller, Load, Service, Users, allow
 from bedkeeper_common.digests import arguments_digest, without
 from bedkeeper_common.paging import page_of
 from bedkeeper_orchestrator.dependencies import Dependencies, closure_in
 from bedkeeper_orchestrator.runs import Runs, may_read
 from bedkeeper_orchestrator.store import Store
-from bedkeeper_orchestrator.workflows import project_facts
+from bedkeeper_orchestrator.workflows import load_of, project_facts
 
 
 class OrchestratorServicer:
@@ -34,11 +34,11 @@ class OrchestratorServicer:
     async def GetEndpoints(self, _request: api.GetEndpointsRequest, _: Caller) -> api.GetEndpointsResponse:
         return self._endpoints
 
-    @allow(FEATURE_BEDS, may_wait=True)
+    @allow(FEATURE_BEDS, may_wait=True, load=lambda request: load_of(request.parameters))
     async def StartRun(self, request: api.StartRunRequest, caller: Caller) -> api.StartRunResponse:
         return await self._runs.start(request, caller)
 
-    @allow(FEATURE_BEDS, services=(Service.DISPATCH,))
+    @allow(FEATURE_BEDS, services=(Service.DISPATCH,), load=lambda request: load_of(request.start.parameters))
     async def FollowRun(self, request: api.FollowRunRequest, caller: Caller) -> AsyncIterator[api.FollowRunResponse]:
         positions: asyncio.Queue[Waiter | None] = asyncio.Queue()
         starting = asyncio.create_task(self._runs.start(request.start, caller, positions.put_nowait))
@@ -68,7 +68,7 @@ class OrchestratorServicer:
             job = await self._runs.jobs.of(stored.run, caller)
         return api.GetRunResponse(run=stored.run, lease=lease, job=job)
 
-    @allow(FEATURE_BEDS, empty_if_denied=True)
+    @allow(FEATURE_BEDS, empty_if_denied=True, load=Load.EXPENSIVE)
     async def ListRuns(self, request: api.ListRunsRequest, caller: Caller) -> api.ListRunsResponse:
         owner = request.owner.strip().lower()
         if not caller.is_admin and owner not in ("", caller.name):
@@ -88,11 +88,11 @@ class OrchestratorServicer:
         runs = [without(stored.run, "context", "lease_request", "result") for stored in rows]
         return api.ListRunsResponse(runs=runs, next_page_token=token)
 
-    @allow(FEATURE_BEDS)
+    @allow(FEATURE_BEDS, load=Load.EXPENSIVE)
     async def ReplayRun(self, request: api.ReplayRunRequest, caller: Caller) -> api.ReplayRunResponse:
         return await self._runs.replay(request.run_id, caller)
 
-    @allow(FEATURE_BEDS, empty_if_denied=True)
+    @allow(FEATURE_BEDS, empty_if_denied=True, load=Load.EXPENSIVE)
     async def ListBeds(self, request: api.ListBedsRequest, caller: Caller) -> api.ListBedsResponse:
         view = await self._deps.lease_view(keys.DEVICES, caller)
         asked = inventory.ListBedsRequest(
@@ -106,7 +106,7 @@ class OrchestratorServicer:
             next_page_token=found.next_page_token,
         )
 
-    @allow(FEATURE_BEDS)
+    @allow(FEATURE_BEDS, load=Load.EXPENSIVE)
     async def GetBed(self, request: api.GetBedRequest, caller: Caller) -> api.GetBedResponse:
         unstored = Run(parameters=Parameters(bed_facts=BedFactsQuery(bed=request.bed)))
         result = (await project_facts(self._deps, unstored, caller)).result

@@ -15,7 +15,7 @@ from bedkeeper.api.leases.v1.lease_service_pb2 import AcquireLeaseRequest
 from bedkeeper.api.orchestrator.v1 import run_pb2 as api
 from bedkeeper.contract import keys
 from bedkeeper.errors import InvalidArgument
-from bedkeeper_common.callers import Caller
+from bedkeeper_common.callers import Caller, Load
 from bedkeeper_orchestrator.declarations import Declaration
 from bedkeeper_orchestrator.dependencies import Dependencies, closure_in
 from bedkeeper_orchestrator.job_orders import acquire_of, is_lease_for_job
@@ -152,3 +152,13 @@ def waits(acquire: api.Acquire) -> bool:
 def changes_a_lease(parameters: api.Parameters) -> bool:
     """Whether the run extends or releases, which needs no context and no projection."""
     return parameters.bed_booking.WhichOneof("action") in ("extend", "release")
+
+
+def is_read_only(parameters: api.Parameters) -> bool:
+    return parameters.WhichOneof("workflow") in ("bed_search", "bed_facts")
+
+
+def load_of(parameters: api.Parameters) -> Load:
+    if is_read_only(parameters):
+        return Load.EXPENSIVE
+    return Load.WAITING if waits(acquire_of(parameters)) else Load.ORDINARY

@@ -5,6 +5,8 @@ from datetime import timedelta
 HIGHEST_PRIORITY = 1000
 # How long a request queues if it names no time.
 DEFAULT_WAIT = timedelta(seconds=60)
+# How long a request id is remembered, and so the shortest retention of anything.
+REQUEST_IDS_LAST = timedelta(days=7)
 MAX_PAGE_SIZE = 1000
 # ListKeys allows larger pages than the other lists.
 MAX_KEYS_PAGE_SIZE = 10_000

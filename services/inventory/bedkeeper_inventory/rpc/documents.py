@@ -2,7 +2,7 @@
 
 from bedkeeper.api.inventory.v1 import document_service_pb2 as api
 from bedkeeper.errors import NotFound
-from bedkeeper_common.callers import Caller, Service, Users, allow, not_available
+from bedkeeper_common.callers import Caller, Load, Service, Users, allow, not_available
 from bedkeeper_common.database import Database
 from bedkeeper_common.paging import page_of
 from bedkeeper_inventory import store
@@ -21,12 +21,12 @@ class DocumentServicer:
             raise not_available()
         return await self._publisher.publish(request, caller)
 
-    @allow(Users.ADMINS)
+    @allow(Users.ADMINS, load=Load.EXPENSIVE)
     async def CheckDocument(self, request: api.CheckDocumentRequest, _: Caller) -> api.CheckDocumentResponse:
         report = await self._publisher.check(request)
         return api.CheckDocumentResponse(problems=report.problems, warnings=report.warnings)
 
-    @allow(Users.ADMINS, services=(Service.DISPATCH,))
+    @allow(Users.ADMINS, services=(Service.DISPATCH,), load=Load.EXPENSIVE)
     async def GetDocument(self, request: api.GetDocumentRequest, _: Caller) -> api.GetDocumentResponse:
         name, digest = split_reference(request.reference)
         async with self._database.reading() as connection:
