@@ -6,6 +6,8 @@ from pathlib import Path
 
 from bedkeeper.api.inventory.v1.bed_pb2 import AddressNeed, BookingNeed, DeviceNeed, Need
 from bedkeeper.api.orchestrator.v1.run_pb2 import Acquire, BedBooking, BedFactsQuery, BedSearch, Parameters
+from bedkeeper_inventory.bed_index import BedIndex
+from bedkeeper_inventory.planning import Planner
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 LAB = (SAMPLES / "lab.yaml").read_bytes()
@@ -49,6 +51,10 @@ def booking_need(name="", *, need=(), build="", labels=(), addresses=(), **allow
         addresses=[AddressNeed(subnet=subnet, count=count) for subnet, count in wanted.items()],
         **allow,
     )
+
+
+def plan_of(manifest, booking, most=0):
+    return Planner(manifest, booking).alternatives(BedIndex.of(manifest), most)
 
 
 async def publish(hub, content, **fields):

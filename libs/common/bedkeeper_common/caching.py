@@ -29,6 +29,9 @@ class SharedCache(Generic[_Value]):
         if self._values.getsizeof(value) <= self._values.maxsize:
             self._values[key] = value
 
+    def pop(self, key: Hashable) -> _Value | None:
+        return self._values.pop(key, None)
+
     def _finish(self, key: Hashable) -> None:
         task = self._computing.pop(key)
         if not task.cancelled() and task.exception() is None:

@@ -1,35 +1,36 @@
-"""Manifests and plans, each worked out once per digest and off the event loop."""
+"""Manifests with their observations, each worked out once per digest and off the event loop."""
 
 import asyncio
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypedDict
 
-from bedkeeper.api.inventory.v1.bed_pb2 import BookingNeed
-from bedkeeper.api.leases.v1.lease_pb2 import AlternativeList
 from bedkeeper.errors import NotFound
 from bedkeeper_common.caching import SharedCache
 from bedkeeper_common.database import Connection, Database
-from bedkeeper_common.digests import digest_of
 from bedkeeper_inventory import store
+from bedkeeper_inventory.bed_index import BedIndex
 from bedkeeper_inventory.document_names import MANIFEST
-from bedkeeper_inventory.manifest.model import Manifest
+from bedkeeper_inventory.manifest.model import Bed, Manifest
 from bedkeeper_inventory.manifest.reader import read_manifest
 from bedkeeper_inventory.manifest.report import Report
 from bedkeeper_inventory.observations import ObservationRecord, latest_by_device, with_observations
 from bedkeeper_inventory.observations_after_publish import after_publish
-from bedkeeper_inventory.planning import Planner
 
 _MANIFESTS_KEPT = 3
-_PLAN_BYTES_KEPT = 16 * 1024 * 1024
-_PLAN_OVERHEAD = 1024
+_CHANGES_KEPT = 64
 
 
 @dataclass(frozen=True)
-class Plan:
-    digest: str
-    # An encoded AlternativeList, which takes a fraction of the memory.
-    alternatives: bytes
+class Change:
+    """What some observations replaced."""
+
+    # The one that they ended.
+    plan_version: int
+    beds: Mapping[str, Bed]
+    changes_certified: bool
+    changes_addresses: bool
 
 
 @dataclass(frozen=True)
@@ -37,10 +38,13 @@ class Snapshot:
     """A manifest with the observations of one moment."""
 
     manifest: Manifest
+    index: BedIndex
     digest: str
-    version: int
+    version: int = 0
     # An earlier version, if the observations since then change no plan.
-    plan_version: int
+    plan_version: int = 0
+    # The latest that may have changed a plan, newest first.
+    changes: tuple[Change, ...] = ()
 
     @property
     def version_fields(self) -> "_VersionFields":
@@ -55,10 +59,9 @@ class _VersionFields(TypedDict):
 class Catalog:
     def __init__(self, database: Database) -> None:
         self._database = database
-        self._manifests: SharedCache[Manifest] = SharedCache(_MANIFESTS_KEPT)
+        self._manifests: SharedCache[Snapshot] = SharedCache(_MANIFESTS_KEPT)
         self._observed_snapshots: SharedCache[Snapshot] = SharedCache(_MANIFESTS_KEPT)
-        self._latest = Snapshot(Manifest({}, ()), "", 0, 0)
-        self._plans: SharedCache[Plan] = SharedCache(_PLAN_BYTES_KEPT, lambda p: len(p.alternatives) + _PLAN_OVERHEAD)
+        self._latest = declared_snapshot(Manifest({}, ()), "")
 
     async def present(self) -> tuple[str, int]:
         """Asked of the database each time, so that a publish on another replica counts at once."""
@@ -72,7 +75,7 @@ class Catalog:
             digest, version = await self.present()
         if not digest:
             raise NotFound("The lab has no manifest yet. An admin publishes one with `bedkeeper doc put beds FILE`.")
-        known = Snapshot(await self._manifests.get(digest, lambda: self._load(digest)), digest, 0, 0)
+        known = await self._manifests.get(digest, lambda: self._load(digest))
         if version:
             known = await self._observed_snapshots.get(
                 (digest, version), partial(self._apply_observations, known, version)
@@ -92,17 +95,8 @@ class Catalog:
         latest = latest_by_device(await store.latest_observations(connection))
         await store.add_observations(connection, await asyncio.to_thread(after_publish, before, manifest, latest))
 
-    def remember(self, digest: str, manifest: Manifest) -> None:
-        self._manifests.put(digest, manifest)
-
-    async def plan(self, snapshot: Snapshot, booking: BookingNeed) -> Plan:
-        def compute() -> Plan:
-            listed: AlternativeList = Planner(snapshot.manifest, booking).alternatives()
-            return Plan(digest_of(listed), listed.SerializeToString())
-
-        return await self._plans.get(
-            (snapshot.digest, snapshot.plan_version, digest_of(booking)), lambda: asyncio.to_thread(compute)
-        )
+    async def remember(self, digest: str, manifest: Manifest) -> None:
+        self._manifests.put(digest, await asyncio.to_thread(declared_snapshot, manifest, digest))
 
     async def _apply_observations(self, declared: Snapshot, version: int) -> Snapshot:
         """Starts from the latest snapshot where it can, since every job adds observations."""
@@ -112,15 +106,29 @@ class Catalog:
             if not (is_behind and await store.has_version(connection, base.version)):
                 base = declared
             new_records = await store.latest_observations(connection, version, since=base.version)
-        manifest, changes_plans = await asyncio.to_thread(
-            with_observations, base.manifest, latest_by_device(new_records)
-        )
-        return Snapshot(manifest, declared.digest, version, version if changes_plans else base.plan_version)
+        return await asyncio.to_thread(observed_snapshot, base, new_records, version)
 
-    async def _load(self, digest: str) -> Manifest:
+    async def _load(self, digest: str) -> Snapshot:
         async with self._database.reading() as connection:
             version = await store.find(connection, MANIFEST, digest)
             content = await store.content(connection, digest) if version else None
         if content is None:
             raise NotFound("No manifest has this digest. `bedkeeper doc history beds` lists them.")
-        return await asyncio.to_thread(read_manifest, content, Report(is_of_stored_file=True))
+        return await asyncio.to_thread(
+            lambda: declared_snapshot(read_manifest(content, Report(is_of_stored_file=True)), digest)
+        )
+
+
+def declared_snapshot(manifest: Manifest, digest: str) -> Snapshot:
+    return Snapshot(manifest, BedIndex.of(manifest), digest)
+
+
+def observed_snapshot(base: Snapshot, records: list[ObservationRecord], version: int) -> Snapshot:
+    before = base.manifest
+    after, changes_plans = with_observations(before, latest_by_device(records))
+    if not changes_plans:
+        return replace(base, manifest=after, version=version)
+    replaced = {name: bed for name, bed in before.beds.items() if after.beds[name] is not bed}
+    change = Change(base.plan_version, replaced, before.certified != after.certified, before.in_use is not after.in_use)
+    index, changes = base.index.updated(before, after, replaced), (change, *base.changes)[:_CHANGES_KEPT]
+    return Snapshot(after, index, base.digest, version, version, changes)

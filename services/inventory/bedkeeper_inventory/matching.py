@@ -62,14 +62,19 @@ class Mismatch:
     distance: int = 0
 
 
-def match(bed: Bed, requirement: Requirement) -> Candidate | Mismatch:
+def devices_by_kind(bed: Bed) -> dict[str, list[Device]]:
     by_kind: dict[str, list[Device]] = defaultdict(list)
     for device in bed.devices:
         by_kind[device.kind].append(device)
+    return by_kind
+
+
+def match(bed: Bed, requirement: Requirement) -> Candidate | Mismatch:
+    by_kind = devices_by_kind(bed)
     if reasons := [*_lacking_devices(by_kind, requirement), *_lacking_labels(bed, requirement)]:
         return Mismatch(bed, tuple(reasons), distance=len(reasons))
     counts = requirement.counts or {kind: len(devices) for kind, devices in by_kind.items()}
-    judged = _judged_kinds({kind: by_kind[kind] for kind in counts}) if requirement.build else set()
+    judged = judged_kinds({kind: by_kind[kind] for kind in counts}) if requirement.build else set()
     choices = []
     for kind, count in counts.items():
         options = [
@@ -96,7 +101,7 @@ def judgement(chosen: Sequence[Option]) -> api.BuildJudgement:
 
 
 def builds_of(devices: Iterable[Device], verdict: api.BuildVerdict.ValueType) -> api.BuildJudgement:
-    recorded = [device for device in devices if _has_record(device)]
+    recorded = [device for device in devices if has_record(device)]
     source = api.BUILD_SOURCE_OBSERVED if all(device.is_observed for device in recorded) else api.BUILD_SOURCE_DECLARED
     if any(device.build_doubt for device in recorded):
         source = api.BUILD_SOURCE_UNKNOWN
@@ -143,14 +148,14 @@ def no_matching_bed(mismatches: Sequence[Mismatch], advice: str = "") -> NoMatch
     )
 
 
-def _judged_kinds(chosen: dict[str, list[Device]]) -> set[str]:
+def judged_kinds(chosen: dict[str, list[Device]]) -> set[str]:
     if LOAD_BALANCER in chosen:
         return {LOAD_BALANCER}
     # A power supply has no build, and must not turn the match of the device that it powers into "no record".
-    return {kind for kind, devices in chosen.items() if any(map(_has_record, devices))} or set(chosen)
+    return {kind for kind, devices in chosen.items() if any(map(has_record, devices))} or set(chosen)
 
 
-def _has_record(device: Device) -> bool:
+def has_record(device: Device) -> bool:
     return bool(device.known_builds or device.build_doubt)
 
 

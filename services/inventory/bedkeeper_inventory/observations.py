@@ -90,14 +90,18 @@ def with_observations(manifest: Manifest, new_records: Mapping[DeviceId, LatestB
         return tuple(after for _, after in both)
 
     subjects = {subject for subject, _ in new_records}
-    names = manifest.beds.keys() if keys.SHARED in subjects else subjects & manifest.beds.keys()
+    names = subjects & manifest.beds.keys()
+    if keys.SHARED in subjects:
+        names |= {
+            name for name, bed in manifest.beds.items() if any(device_id_of(d) in new_records for d in bed.devices)
+        }
     beds = {name: replace(manifest.beds[name], devices=updated(manifest.beds[name].devices)) for name in names}
     claims = {name: latest[Kind.CERTIFIED] for (name, _), latest in new_records.items() if Kind.CERTIFIED in latest}
     certified = manifest.certified.difference(claims) | {name for name, c in claims.items() if c.observation.values}
-    known = replace(manifest, beds={**manifest.beds, **beds}, shared=updated(manifest.shared), certified=certified)
+    known = manifest.observed(beds, updated(manifest.shared), certified)
     if any(before.undeclared_addresses != after.undeclared_addresses for before, after in pairs):
         numbers = (address_number(address) for device in known.devices for address in device.undeclared_addresses)
-        return replace(known, in_use=AddressSet((each, each) for each in numbers)), True
+        return known.with_in_use(AddressSet((each, each) for each in numbers)), True
     changes_a_build = any((a.known_builds, a.build_doubt) != (b.known_builds, b.build_doubt) for a, b in pairs)
     return known, changes_a_build or certified != manifest.certified
 

@@ -1,8 +1,10 @@
 """From a booking need to alternatives for the lease service, and from granted keys back to devices and addresses."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
+from typing import TypeAlias
 
 from bedkeeper.api.inventory.v1 import bed_pb2 as api
 from bedkeeper.api.leases.v1.lease_pb2 import AddressRange, AlternativeList, Group, KeySet
@@ -10,6 +12,7 @@ from bedkeeper.contract.keys import MAX_KEYS, MAX_OPTION_KEYS, fold
 from bedkeeper.errors import AddressesExhausted, BedkeeperError, BuildMismatch, NoMatchingBed
 from bedkeeper_inventory import facts, matching
 from bedkeeper_inventory.addresses import Network, address_at, address_in
+from bedkeeper_inventory.bed_index import BedIndex
 from bedkeeper_inventory.manifest.model import Bed, Manifest
 from bedkeeper_inventory.matching import Candidate, DeviceChoice, Mismatch, Option
 from bedkeeper_inventory.needs import address_requirements, requirement_of
@@ -35,6 +38,9 @@ class _Unfit:
     kind: type[BedkeeperError] = NoMatchingBed
 
 
+_Way: TypeAlias = tuple[api.BuildVerdict.ValueType, _Fit]
+
+
 class Planner:
     def __init__(self, manifest: Manifest, booking: api.BookingNeed) -> None:
         self._manifest = manifest
@@ -49,15 +55,33 @@ class Planner:
         elif booking.allow_no_record or booking.bed:
             self._worst_allowed = api.BUILD_VERDICT_NO_RECORD
 
-    def alternatives(self) -> AlternativeList:
-        """Every suitable bed by verdict, then certified if it is for a job, then fewest spare devices, then name."""
-        tried = [self._fit(bed) for bed in ([self._named] if self._named else self._manifest.beds.values())]
-        # A bed is listed once for each verdict that it can be had at, so that any free match beats every upgrade.
-        ways = [(verdict, fit) for fit in tried if isinstance(fit, _Fit) for verdict in self._verdicts(fit.candidate)]
-        if not ways:
-            raise self._refusal([each for each in tried if isinstance(each, _Unfit)])
-        ways.sort(key=lambda way: (way[0], *self._preference(way[1].candidate)))
+    def alternatives(self, index: BedIndex, most: int = 0) -> AlternativeList:
+        """Suitable beds by verdict, then certified if it is for a job, then fewest spare devices, then name.
 
+        With `most`, the start of that list. Beds further on are not looked at.
+        """
+        if ways := list(islice(self._ways(index), most or None)):
+            return self._listed(ways)
+        tried = map(self._fit, [self._named] if self._named else self._manifest.beds.values())
+        raise self._refusal([each for each in tried if isinstance(each, _Unfit)])
+
+    def offers_of(self, bed: Bed) -> list[tuple[api.BuildVerdict.ValueType, AlternativeList]]:
+        """All that one bed adds to the list."""
+        if isinstance(fit := self._fit(bed), _Unfit):
+            return []
+        return [(verdict, self._listed([(verdict, fit)])) for verdict in self._verdicts(fit.candidate)]
+
+    def _ways(self, index: BedIndex) -> Iterator[_Way]:
+        # A bed is listed once for each verdict that it can be had at, so that any free match beats every upgrade.
+        for verdict in api.BuildVerdict.values() if self._requirement.build else [api.BUILD_VERDICT_UNSPECIFIED]:
+            if verdict > self._worst_allowed or (self._requirement.build and not verdict):
+                continue
+            names = index.candidates(self._requirement, verdict, is_for_job=self._is_for_job)
+            for bed in [self._named] if self._named else map(self._manifest.beds.__getitem__, names):
+                if isinstance(fit := self._fit(bed), _Fit) and verdict in self._verdicts(fit.candidate):
+                    yield verdict, fit
+
+    def _listed(self, ways: Iterable[_Way]) -> AlternativeList:
         listed = AlternativeList()
         pools: dict[Network, int] = {}
         for verdict, fit in ways:
@@ -108,11 +132,6 @@ class Planner:
             for address in taken[subnet]
             if address in self._manifest.pool(subnet)
         ]
-
-    def _preference(self, candidate: Candidate) -> tuple[bool, int, str]:
-        bed = candidate.bed
-        is_uncertified = self._is_for_job and fold(bed.executor).removeprefix("doc:") not in self._manifest.certified
-        return is_uncertified, len(bed.devices) if self._is_for_job else candidate.spare_devices, fold(bed.name)
 
     def _match(self, bed: Bed) -> Candidate | Mismatch:
         if fold(bed.name) in self._avoided:

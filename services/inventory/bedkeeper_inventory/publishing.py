@@ -126,7 +126,7 @@ class Publisher:
 
         answer = await request_ids.once(self._database, key, api.PublishDocumentResponse, commit)
         if draft.manifest and not request.dry_run:
-            self._catalog.remember(digest, draft.manifest)
+            await self._catalog.remember(digest, draft.manifest)
         return answer
 
     async def _add_observations(self, connection: Connection, draft: Draft, digest: str, previous_digest: str) -> None:

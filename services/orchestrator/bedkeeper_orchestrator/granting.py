@@ -138,7 +138,12 @@ class Granting:
 
         async def send() -> None:
             booking = acquire_of(run.parameters).booking
-            asked = PlanBookingRequest(**inventory_version(run.context), booking=booking, with_alternatives=True)
+            asked = PlanBookingRequest(
+                **inventory_version(run.context),
+                booking=booking,
+                with_alternatives=True,
+                most_alternatives=run.context.most_alternatives,
+            )
             listed = (await deps.inventory.read(deps.bed_api.PlanBooking, asked, caller)).alternatives
             await asyncio.to_thread(declaration.check_alternatives, listed)
             put = leases.PutAlternativesRequest(alternatives=listed)

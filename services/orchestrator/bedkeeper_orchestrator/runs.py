@@ -9,7 +9,7 @@ from bedkeeper.api.inventory.v1.bed_pb2 import BedMatch, Booking
 from bedkeeper.api.leases.v1 import lease_service_pb2 as leases
 from bedkeeper.api.leases.v1.lease_pb2 import Lease
 from bedkeeper.api.orchestrator.v1 import orchestrator_service_pb2 as api
-from bedkeeper.api.orchestrator.v1.run_pb2 import Result, Run
+from bedkeeper.api.orchestrator.v1.run_pb2 import Context, Result, Run
 from bedkeeper.errors import (
     BuildMismatch,
     InvalidArgument,
@@ -31,6 +31,7 @@ from bedkeeper_orchestrator.dependencies import Dependencies
 from bedkeeper_orchestrator.granting import Granting, OnQueuePosition
 from bedkeeper_orchestrator.job_orders import acquire_of, is_lease_for_job, job_in, require_no_other_bed, starts_a_job
 from bedkeeper_orchestrator.jobs import Jobs
+from bedkeeper_orchestrator.shortlists import MAY_DIFFER_FURTHER_ON, Shortlists
 from bedkeeper_orchestrator.store import RunRow, Store
 from bedkeeper_orchestrator.workflows import (
     InventoryVersion,
@@ -57,6 +58,7 @@ class Runs:
         self._deps = deps
         self._store = store
         self._granting = Granting(deps, store)
+        self._shortlists = Shortlists()
         self.jobs = Jobs(deps)
         # Two tries at once are safe, but could replace each other's grant and both fail. So they share a lock.
         self._run_locks: WeakValueDictionary[UUID, asyncio.Lock] = WeakValueDictionary()
@@ -208,12 +210,24 @@ class Runs:
     async def _project(
         self, workflow: Workflow, run: Run, lease_id: str, digest: str, caller: Caller, on_position: OnQueuePosition
     ) -> api.StartRunResponse | None:
-        projection = await workflow.project(self._deps, run, caller)
-        run.MergeFrom(Run(context=projection.context, result=projection.result, lease_request=projection.lease_request))
-        if projection.lease_request:
-            lease = await self._granting.grant(run, digest, workflow.declaration, caller, on_position)
-            return await self._answer_grant(run, lease, digest, caller) if lease else None
-        return api.StartRunResponse(run=run) if await self._store.insert(RunRow(run, lease_id, digest)) else None
+        acquire = acquire_of(run.parameters)
+        while True:
+            run.ClearField("lease_request")
+            run.context.CopyFrom(Context(most_alternatives=self._shortlists.length_for(acquire)))
+            projection = await workflow.project(self._deps, run, caller)
+            run.context.CopyFrom(projection.context)
+            run.MergeFrom(Run(result=projection.result, lease_request=projection.lease_request))
+            if not projection.lease_request:
+                is_first = await self._store.insert(RunRow(run, lease_id, digest))
+                return api.StartRunResponse(run=run) if is_first else None
+            try:
+                lease = await self._granting.grant(run, digest, workflow.declaration, caller, on_position)
+            except MAY_DIFFER_FURTHER_ON:
+                if not run.context.most_alternatives:
+                    raise
+                self._shortlists.lengthen(acquire, run.context.most_alternatives)
+            else:
+                return await self._answer_grant(run, lease, digest, caller) if lease else None
 
     async def _answer_grant(self, run: Run, lease: Lease, digest: str, caller: Caller) -> api.StartRunResponse:
         job = await to_completion(self.jobs.on_own_lease(run, digest, caller)) if starts_a_job(run.parameters) else None

@@ -100,9 +100,12 @@ async def project_facts(deps: Dependencies, run: api.Run, caller: Caller) -> Pro
 
 async def project_booking(deps: Dependencies, run: api.Run, caller: Caller) -> Projection:
     acquire = acquire_of(run.parameters)
-    asked = inventory.PlanBookingRequest(**inventory_version(run.context), booking=acquire.booking)
+    asked = inventory.PlanBookingRequest(
+        **inventory_version(run.context), booking=acquire.booking, most_alternatives=run.context.most_alternatives
+    )
     plan = await deps.inventory.read(deps.bed_api.PlanBooking, asked, caller)
-    return Projection(api.Context(**inventory_version(plan)), None, _lease_request(run, acquire, plan))
+    context = api.Context(**inventory_version(plan), most_alternatives=asked.most_alternatives * plan.may_have_more)
+    return Projection(context, None, _lease_request(run, acquire, plan))
 
 
 def _lease_request(run: api.Run, acquire: api.Acquire, plan: inventory.PlanBookingResponse) -> AcquireLeaseRequest:

@@ -15,7 +15,7 @@ from bedkeeper_inventory.manifest.reader import read_manifest
 from bedkeeper_inventory.manifest.report import Report
 from bedkeeper_inventory.needs import requirement_of
 from bedkeeper_inventory.planning import Planner
-from tests.support.booking import LB, bed, booking_need, device, manifest_of, need_of
+from tests.support.booking import LB, bed, booking_need, device, manifest_of, need_of, plan_of
 
 
 def lab(*beds):
@@ -97,14 +97,14 @@ def test_builds_match_through_any_chain_of_bases_but_not_through_a_conflict():
 
 def test_any_free_match_is_offered_before_any_upgrade():
     manifest = lab(bed("a", device("new", build="R1"), device("old", build="R0")), on("b", "R1", device("c", "client")))
-    listed = Planner(manifest, booking_need(need=LB, build="R1", allow_upgrade=True)).alternatives()
+    listed = plan_of(manifest, booking_need(need=LB, build="R1", allow_upgrade=True))
     offered = [[option.keys[0] for option in each.groups[0].options] for each in listed.alternatives]
     assert offered == [["bed/a/new"], ["bed/b/lb"], ["bed/a/new", "bed/a/old"]]
 
 
 def test_a_bed_too_large_for_one_lease_does_not_spoil_the_others():
     manifest = lab(bed("huge", device("matrix", channels=[f"c{n}" for n in range(1025)])), bed("small"))
-    assert [each.label for each in Planner(manifest, booking_need()).alternatives().alternatives] == ["small"]
+    assert [each.label for each in plan_of(manifest, booking_need()).alternatives] == ["small"]
 
 
 @pytest.mark.parametrize(

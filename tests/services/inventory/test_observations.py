@@ -12,8 +12,7 @@ from bedkeeper_inventory.manifest.reader import read_manifest
 from bedkeeper_inventory.manifest.report import Report
 from bedkeeper_inventory.observations import Kind, ObservationRecord, device_id_of, latest_by_device, with_observations
 from bedkeeper_inventory.observations_after_publish import after_publish
-from bedkeeper_inventory.planning import Planner
-from tests.support.booking import bed, booking_need, device, manifest_of
+from tests.support.booking import bed, booking_need, device, manifest_of, plan_of
 
 STRAY = "192.0.2.9"
 
@@ -83,9 +82,9 @@ def test_an_unknown_build_matches_nothing(asked, kind):
     lab = Lab(bed("a", device("lb", kind, "OLD"), device("other", "gateway", "OLD")))
     lab.note(Kind.CHANGING)
     with pytest.raises((errors.NoMatchingBed, errors.BuildMismatch), match="unknown build on lb, until `bedkeeper obs"):
-        Planner(lab.manifest, booking_need(build="OLD", **asked)).alternatives()
+        plan_of(lab.manifest, booking_need(build="OLD", **asked))
     for allowed in (booking_need("a"), booking_need(build="OLD", allow_upgrade=True)):
-        assert Planner(lab.manifest, allowed).alternatives().alternatives[0].label == "a"
+        assert plan_of(lab.manifest, allowed).alternatives[0].label == "a"
 
 
 def test_a_seat_that_never_had_a_build_does_not_spoil_an_upgrade():
@@ -97,10 +96,10 @@ def test_a_seat_that_never_had_a_build_does_not_spoil_an_upgrade():
 def test_a_device_matches_if_each_build_that_it_shows_is_a_name_of_the_one_asked_for():
     lab = Lab(bed("a", device("lb", installed={"build": "R1-debug", "base": "R1"})))
     lab.note(Kind.BUILD, "R1-debug", "R1")
-    assert Planner(lab.manifest, booking_need(build="R1")).alternatives().alternatives
+    assert plan_of(lab.manifest, booking_need(build="R1")).alternatives
     lab.note(Kind.BUILD, "R1", "R2")
     with pytest.raises(errors.NoMatchingBed, match="carries R1, R2"):
-        Planner(lab.manifest, booking_need(build="R1")).alternatives()
+        plan_of(lab.manifest, booking_need(build="R1"))
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from bedkeeper_inventory.manifest import report
 from bedkeeper_inventory.manifest.reader import read_manifest
 from bedkeeper_inventory.manifest.report import Report
 from bedkeeper_inventory.planning import Planner
-from tests.support.booking import bed, booking_need, device, manifest_of
+from tests.support.booking import bed, booking_need, device, manifest_of, plan_of
 
 # Each row is one instrument, and no two rows are.
 SPELLINGS = [
@@ -86,7 +86,7 @@ def stored():
 
 
 def offered(manifest, *name, **wanted):
-    listed = Planner(manifest, booking_need(*name, **wanted)).alternatives().alternatives
+    listed = plan_of(manifest, booking_need(*name, **wanted)).alternatives
     return {key for each in listed for group in each.groups for option in group.options for key in option.keys}
 
 

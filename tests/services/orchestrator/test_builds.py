@@ -13,7 +13,7 @@ from bedkeeper_common.callers import Service
 from bedkeeper_common.database import connect
 from bedkeeper_common.migrations import migrate
 from bedkeeper_common.settings import DatabaseSettings
-from bedkeeper_inventory import catalog, store
+from bedkeeper_inventory import plans, store
 from tests.support.booking import (
     addresses_of,
     bed,
@@ -195,8 +195,8 @@ async def test_a_holder_that_resumes_on_an_unknown_build_is_told(hub):
 
 
 async def test_only_a_reading_that_changes_something_drops_the_plans(hub, monkeypatch):
-    planned, planner = [], catalog.Planner
-    monkeypatch.setattr(catalog, "Planner", lambda *arguments: planned.append(1) or planner(*arguments))
+    planned, compute = [], plans._plan
+    monkeypatch.setattr(plans, "_plan", lambda *arguments: planned.append(1) or compute(*arguments))
 
     async def plan():
         answer = await hub.dispatch.beds.PlanBooking(booking=booking_need(build="OLD"))

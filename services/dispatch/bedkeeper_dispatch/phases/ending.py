@@ -55,7 +55,7 @@ async def _next_job(claimed: ClaimedJob) -> Record | None:
     if next_job and next_job.job.state == api.JOB_STATE_WAITING:
         if await claimed.missing_right():  # No other bed would help.
             return None
-        deps, request = claimed.deps, PlanBookingRequest(booking=next_job.placement.need)
+        deps, request = claimed.deps, PlanBookingRequest(booking=next_job.placement.need, most_alternatives=1)
         try:
             await deps.inventory.read(deps.bed_api.PlanBooking, request, claimed.caller)
         except Refused:  # No other bed matches, and this job's own reason is the one to give.

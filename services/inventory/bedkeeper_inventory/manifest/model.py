@@ -158,6 +158,21 @@ class Manifest:
         for bed in self.beds.values():
             yield from (device for device in bed.devices if device.key_prefix != keys.SHARED)
 
+    def observed(self, beds: Mapping[str, Bed], shared: tuple[Device, ...], certified: frozenset[str]) -> "Manifest":
+        """A copy with these beds replaced. It keeps what has been worked out from the declarations alone."""
+        copy = replace(self, beds={**self.beds, **beds}, shared=shared, certified=certified)
+        return copy._with_declared_facts_of(self)
+
+    def with_in_use(self, in_use: AddressSet) -> "Manifest":
+        return replace(self, in_use=in_use)._with_declared_facts_of(self)
+
+    def _with_declared_facts_of(self, other: "Manifest") -> "Manifest":
+        known = vars(other)
+        vars(self).update(
+            {name: known[name] for name in ("device_keys", "builds", "never_handed_out") if name in known}
+        )
+        return self
+
     def withholding(self, reasons: Mapping[str, str]) -> "Manifest":
         """A copy in which the devices with these paths are withheld, each for its reason."""
 

@@ -1,7 +1,6 @@
 """BedService."""
 
 import asyncio
-from dataclasses import replace
 from ipaddress import ip_interface
 from itertools import islice
 
@@ -18,6 +17,7 @@ from bedkeeper_inventory.catalog import Catalog
 from bedkeeper_inventory.needs import MAX_ENTRIES, requirement_of
 from bedkeeper_inventory.observations import DeviceId, Kind, ObservationRecord
 from bedkeeper_inventory.planning import Planner
+from bedkeeper_inventory.plans import Plans
 
 _SHORT_LIST_BYTES = 2048
 _for_services = allow(services=(Service.ORCHESTRATOR, Service.DISPATCH))
@@ -26,6 +26,7 @@ _for_services = allow(services=(Service.ORCHESTRATOR, Service.DISPATCH))
 class BedServicer:
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
+        self._plans = Plans()
 
     @_for_services
     async def SearchBeds(self, request: api.SearchBedsRequest, _: Caller) -> api.SearchBedsResponse:
@@ -106,8 +107,10 @@ class BedServicer:
     @_for_services
     async def PlanBooking(self, request: api.PlanBookingRequest, _: Caller) -> api.PlanBookingResponse:
         known = await self._catalog.snapshot(request.manifest_digest, request.observations_version)
-        plan = await self._catalog.plan(known, request.booking)
-        response = api.PlanBookingResponse(**known.version_fields, alternatives_digest=plan.digest)
+        plan = await self._plans.get(known, request.booking, request.most_alternatives)
+        response = api.PlanBookingResponse(
+            **known.version_fields, alternatives_digest=plan.digest, may_have_more=plan.may_have_more
+        )
         if request.with_alternatives or len(plan.alternatives) <= _SHORT_LIST_BYTES:
             response.alternatives.ParseFromString(plan.alternatives)
         return response
@@ -115,7 +118,7 @@ class BedServicer:
     @allow(services=(Service.ORCHESTRATOR,))
     async def DescribeBooking(self, request: api.DescribeBookingRequest, _: Caller) -> api.DescribeBookingResponse:
         known = await self._catalog.snapshot(request.manifest_digest, request.observations_version)
-        manifest = replace(known.manifest, in_use=AddressSet()) if request.was_in_use else known.manifest
+        manifest = known.manifest.with_in_use(AddressSet()) if request.was_in_use else known.manifest
         booking = Planner(manifest, request.booking).describe(request.bed, request.keys)
         return api.DescribeBookingResponse(**known.version_fields, booking=booking)
 

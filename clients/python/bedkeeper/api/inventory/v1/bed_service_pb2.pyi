@@ -312,10 +312,13 @@ class PlanBookingRequest(_message.Message):
     BOOKING_FIELD_NUMBER: _builtins.int
     WITH_ALTERNATIVES_FIELD_NUMBER: _builtins.int
     OBSERVATIONS_VERSION_FIELD_NUMBER: _builtins.int
+    MOST_ALTERNATIVES_FIELD_NUMBER: _builtins.int
     manifest_digest: _builtins.str
     with_alternatives: _builtins.bool
     """Include the list even if it is long."""
     observations_version: _builtins.int
+    most_alternatives: _builtins.int
+    """Give only the start of the list, at a cost that does not grow with the lab. All of it if zero."""
     @_builtins.property
     def booking(self) -> _bed_pb2.BookingNeed: ...
     def __init__(
@@ -325,10 +328,11 @@ class PlanBookingRequest(_message.Message):
         booking: _bed_pb2.BookingNeed | None = ...,
         with_alternatives: _builtins.bool = ...,
         observations_version: _builtins.int = ...,
+        most_alternatives: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["booking", b"booking"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["booking", b"booking", "manifest_digest", b"manifest_digest", "observations_version", b"observations_version", "with_alternatives", b"with_alternatives"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["booking", b"booking", "manifest_digest", b"manifest_digest", "most_alternatives", b"most_alternatives", "observations_version", b"observations_version", "with_alternatives", b"with_alternatives"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -342,10 +346,13 @@ class PlanBookingResponse(_message.Message):
     ALTERNATIVES_DIGEST_FIELD_NUMBER: _builtins.int
     ALTERNATIVES_FIELD_NUMBER: _builtins.int
     OBSERVATIONS_VERSION_FIELD_NUMBER: _builtins.int
+    MAY_HAVE_MORE_FIELD_NUMBER: _builtins.int
     manifest_digest: _builtins.str
     alternatives_digest: _builtins.str
     """The SHA-256 of the list's deterministic encoding, in hex."""
     observations_version: _builtins.int
+    may_have_more: _builtins.bool
+    """The list was cut at most_alternatives."""
     @_builtins.property
     def alternatives(self) -> _lease_pb2.AlternativeList:
         """Present if it is short (2 KiB encoded) or was asked for."""
@@ -357,10 +364,11 @@ class PlanBookingResponse(_message.Message):
         alternatives_digest: _builtins.str = ...,
         alternatives: _lease_pb2.AlternativeList | None = ...,
         observations_version: _builtins.int = ...,
+        may_have_more: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["alternatives", b"alternatives"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["alternatives", b"alternatives", "alternatives_digest", b"alternatives_digest", "manifest_digest", b"manifest_digest", "observations_version", b"observations_version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["alternatives", b"alternatives", "alternatives_digest", b"alternatives_digest", "manifest_digest", b"manifest_digest", "may_have_more", b"may_have_more", "observations_version", b"observations_version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,0 +1,54 @@
+"""Remembers each need's plan, for as long as no observation changes it."""
+
+import asyncio
+from dataclasses import dataclass
+
+from bedkeeper.api.inventory.v1.bed_pb2 import BookingNeed
+from bedkeeper_common.caching import SharedCache
+from bedkeeper_common.digests import digest_of
+from bedkeeper_inventory.catalog import Snapshot
+from bedkeeper_inventory.manifest.model import Bed
+from bedkeeper_inventory.planning import Planner
+
+_BYTES_KEPT = 16 * 1024 * 1024
+_OVERHEAD = 1024
+
+
+@dataclass(frozen=True)
+class Plan:
+    digest: str
+    # An encoded AlternativeList, which takes a fraction of the memory.
+    alternatives: bytes
+    may_have_more: bool
+
+
+class Plans:
+    def __init__(self) -> None:
+        self._plans: SharedCache[Plan] = SharedCache(_BYTES_KEPT, lambda plan: len(plan.alternatives) + _OVERHEAD)
+
+    async def get(self, snapshot: Snapshot, booking: BookingNeed, most: int) -> Plan:
+        asked = (snapshot.digest, digest_of(booking), most)
+
+        async def compute() -> Plan:
+            replaced: dict[str, Bed] = {}
+            for change in snapshot.changes:
+                if (change.changes_certified and booking.for_job) or (change.changes_addresses and booking.addresses):
+                    break
+                replaced |= change.beds
+                if earlier := self._plans.pop((*asked, change.plan_version)):
+                    if await asyncio.to_thread(_offer_the_same, snapshot, booking, replaced):
+                        return earlier
+                    break
+            return await asyncio.to_thread(_plan, snapshot, booking, most)
+
+        return await self._plans.get((*asked, snapshot.plan_version), compute)
+
+
+def _offer_the_same(snapshot: Snapshot, booking: BookingNeed, replaced: dict[str, Bed]) -> bool:
+    planner, beds = Planner(snapshot.manifest, booking), snapshot.manifest.beds
+    return all(planner.offers_of(bed) == planner.offers_of(beds[name]) for name, bed in replaced.items())
+
+
+def _plan(snapshot: Snapshot, booking: BookingNeed, most: int) -> Plan:
+    listed = Planner(snapshot.manifest, booking).alternatives(snapshot.index, most)
+    return Plan(digest_of(listed), listed.SerializeToString(), len(listed.alternatives) == most)
