@@ -10,6 +10,7 @@ from urllib.request import Request
 import pytest
 
 from bedkeeper import Client, errors
+from bedkeeper_launcher.log_rotation import ROTATE_AT_BYTES
 from bedkeeper_launcher.plan import HUB_SERVICES, Plan
 from tests.support.certificates import self_signed
 from tests.support.gateway import opener_trusting
@@ -47,6 +48,16 @@ def test_a_second_launcher_on_the_directory_is_refused_and_harms_nothing(lab):
     assert (second.returncode, "Another bedkeeperd is using" in second.stderr) == (1, True)
     assert (lab.state / "admin.env").exists()
     assert lab.admin.json("whoami")["name"] == "admin"
+
+
+def test_a_full_log_is_rotated_and_its_service_goes_on_writing(lab):
+    log = lab.state / "logs" / "identity.log"
+    with log.open("ab") as writer:
+        writer.write(b"\n" * ROTATE_AT_BYTES)
+    wait_until(log.with_name("identity.log.1").exists)
+    lab.admin.ok("whoami")
+    wait_until(lambda: b"WhoAmI" in log.read_bytes())
+    assert log.read_bytes().startswith(b"{")
 
 
 def test_every_process_is_restarted_after_kill_9_and_no_lease_is_lost(lab):

@@ -3,6 +3,7 @@
 import asyncio
 import sqlite3
 import time
+from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
@@ -15,9 +16,11 @@ from bedkeeper.api.identity.v1.identity_service_pb2 import User
 from bedkeeper.api.inventory.v1.instrument_pb2 import Instrument
 from bedkeeper.api.leases.v1.lease_pb2 import Purpose
 from bedkeeper.api.leases.v1.lease_service_pb2 import AcquireLeaseRequest
-from bedkeeper.errors import Refused, Unavailable
+from bedkeeper.contract.limits import REQUEST_IDS_LAST
+from bedkeeper.errors import LimitExceeded, Refused, Unavailable
 from bedkeeper_common.request_ids import RequestKey, encoded, reused
 
+DEFAULT_BYTES_PER_USER = 20 * 2**30
 # Each brings the file to the next format.
 _MIGRATIONS = (
     """
@@ -59,19 +62,47 @@ _MIGRATIONS = (
     -- Each lease for one operation, from before it is asked for until a pin or its release has taken care of it.
     CREATE TABLE short_leases (request_id TEXT PRIMARY KEY, user BLOB NOT NULL, request BLOB NOT NULL);
     """,
+    """
+    -- NULL for the id of a deleted operation. That stays for good, so that its commands are never sent again.
+    ALTER TABLE refusals ADD COLUMN at REAL;
+    UPDATE refusals SET at = CAST(strftime('%s') AS REAL);
+    CREATE INDEX refusals_by_age ON refusals (at) WHERE at IS NOT NULL;
+    -- The size of each user's commands and answers.
+    CREATE TABLE usage (user TEXT PRIMARY KEY, size INTEGER NOT NULL);
+    INSERT INTO usage SELECT user, sum(length(commands) + ifnull(length(answer), 0)) FROM operations GROUP BY user;
+    CREATE TRIGGER operation_added AFTER INSERT ON operations BEGIN
+        INSERT INTO usage VALUES (new.user, length(new.commands))
+        ON CONFLICT (user) DO UPDATE SET size = size + excluded.size;
+    END;
+    CREATE TRIGGER operation_answered AFTER UPDATE OF answer ON operations BEGIN
+        UPDATE usage SET size = size + ifnull(length(new.answer), 0) - ifnull(length(old.answer), 0)
+        WHERE user = new.user;
+    END;
+    CREATE TRIGGER operation_deleted AFTER DELETE ON operations BEGIN
+        UPDATE usage SET size = size - length(old.commands) - ifnull(length(old.answer), 0) WHERE user = old.user;
+        INSERT INTO refusals VALUES (old.user, old.request_id, '', x'', NULL);
+    END;
+    """,
 )
 _BEGIN = """
     INSERT INTO operations SELECT NULL, ?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, NULL, NULL
     WHERE NOT EXISTS (SELECT 1 FROM refusals WHERE user = ?1 AND request_id = ?2) RETURNING serial
 """
 _KEEP_REFUSAL = """
-    INSERT OR IGNORE INTO refusals SELECT ?1, ?2, ?3, ?4
+    INSERT OR IGNORE INTO refusals SELECT ?1, ?2, ?3, ?4, ?5
     WHERE NOT EXISTS (SELECT 1 FROM operations WHERE user = ?1 AND request_id = ?2)
 """
 _EARLIER = """
     SELECT digest, answer, trouble, NULL FROM operations WHERE user = ?1 AND request_id = ?2
     UNION ALL SELECT digest, NULL, NULL, refusal FROM refusals WHERE user = ?1 AND request_id = ?2
 """
+# Few, since a command that is about to be sent waits for the step.
+_ROWS_PER_STEP = 50
+_DELETE_OPERATIONS = """
+    DELETE FROM operations WHERE at < ? AND serial IN (SELECT serial FROM operations ORDER BY serial LIMIT ?)
+    RETURNING 1
+"""
+_DELETE_REFUSALS = "DELETE FROM refusals WHERE rowid IN (SELECT rowid FROM refusals WHERE at < ? LIMIT ?) RETURNING 1"
 
 
 @dataclass(frozen=True)
@@ -92,6 +123,7 @@ class ShortLease:
 
 @dataclass(frozen=True)
 class EarlierRequest:
+    # Empty if the operation has been deleted from the log.
     digest: str
     answer: ExecuteResponse | None
     trouble: str | None
@@ -99,7 +131,8 @@ class EarlierRequest:
 
 
 class Journal:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, bytes_per_user: int = DEFAULT_BYTES_PER_USER) -> None:
+        self._bytes_per_user = bytes_per_user
         self._thread = ThreadPoolExecutor(1)
         self._sql = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
         self._sql.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL")
@@ -122,7 +155,26 @@ class Journal:
 
     async def keep_refusal(self, key: RequestKey, refusal: Refused) -> None:
         """Unless the request has been begun or refused already."""
-        await self._run(_KEEP_REFUSAL, key.caller, key.request_id, key.digest, encoded(refusal))
+        await self._run(_KEEP_REFUSAL, key.caller, key.request_id, key.digest, encoded(refusal), time.time())
+
+    async def require_room(self, user: str) -> None:
+        if await self._run("SELECT 1 FROM usage WHERE user = ? AND size >= ?", user, self._bytes_per_user):
+            raise LimitExceeded(
+                f"The commands and replies of {user} in this broker's log have reached {self._bytes_per_user:,} bytes, "
+                "the limit for one user. Nothing was sent. Ask an admin to set BEDKEEPER_BROKER_LOG_RETENTION, or to "
+                "raise BEDKEEPER_USER_BROKER_LOG_BYTES.",
+                limit="BEDKEEPER_USER_BROKER_LOG_BYTES",
+            )
+
+    def delete_old_operations(self, retention_period: timedelta) -> AsyncIterator[int]:
+        return self._delete_in_steps(_DELETE_OPERATIONS, retention_period)
+
+    def delete_expired_refusals(self) -> AsyncIterator[int]:
+        return self._delete_in_steps(_DELETE_REFUSALS, REQUEST_IDS_LAST)
+
+    async def _delete_in_steps(self, statement: str, age: timedelta) -> AsyncIterator[int]:
+        while deleted := await self._run(statement, time.time() - age.total_seconds(), _ROWS_PER_STEP):
+            yield len(deleted)
 
     async def begin(self, operation: Operation, *, digest: str, key: str, token: int | None) -> int:
         values = (

@@ -2,9 +2,10 @@
 
 import sqlite3
 from contextlib import AsyncExitStack, closing
+from functools import partial
 from pathlib import Path
 
-from pydantic import Field
+from pydantic import ByteSize, Field
 
 from bedkeeper.api.broker.v1.broker_service_pb2 import DESCRIPTOR
 from bedkeeper.api.inventory.v1.instrument_service_pb2 import AnnounceBrokerRequest
@@ -13,11 +14,13 @@ from bedkeeper.errors import InvalidArgument, Unavailable
 from bedkeeper_broker.device_queue import Dependencies, LeaseClient
 from bedkeeper_broker.host_locks import lock
 from bedkeeper_broker.instruments import InstrumentRegistry
-from bedkeeper_broker.journal import Journal
+from bedkeeper_broker.journal import DEFAULT_BYTES_PER_USER, Journal
 from bedkeeper_broker.open_resources import OpenResources
 from bedkeeper_broker.rpc import BrokerServicer
 from bedkeeper_common import server
 from bedkeeper_common.callers import Service
+from bedkeeper_common.cleaning import Chore, repeat_chores
+from bedkeeper_common.durations import Retention
 from bedkeeper_common.peers import Peer
 from bedkeeper_common.settings import PeerSettings
 from bedkeeper_common.tasks import background
@@ -35,6 +38,9 @@ class Settings(PeerSettings):
     # Every broker of a host must have the same.
     broker_locks: Path = Path("/run/lock")
     visa_library: str = "@py"
+    # Without it, the log is kept.
+    broker_log_retention: Retention | None = None
+    user_broker_log_bytes: ByteSize = Field(default=ByteSize(DEFAULT_BYTES_PER_USER), gt=0)
 
 
 async def assemble(stack: AsyncExitStack, settings: Settings) -> server.App:
@@ -45,7 +51,9 @@ async def assemble(stack: AsyncExitStack, settings: Settings) -> server.App:
         stack.enter_context(lock(settings.broker_locks, f"broker {fold(settings.broker_name)}"))
         settings.broker_state.mkdir(0o700, parents=True, exist_ok=True)
         stack.enter_context(lock(settings.broker_state, "state"))
-        journal = stack.enter_context(closing(Journal(settings.broker_state / "broker.sqlite")))
+        journal = stack.enter_context(
+            closing(Journal(settings.broker_state / "broker.sqlite", settings.user_broker_log_bytes))
+        )
     except (OSError, sqlite3.Error) as error:
         raise Unavailable(f"Cannot take the name {settings.broker_name} and its state: {error}.") from error
     leases = await stack.enter_async_context(Peer(Service.LEASES, settings.leases_address, settings))
@@ -56,6 +64,10 @@ async def assemble(stack: AsyncExitStack, settings: Settings) -> server.App:
     )
     await registry.recover()
     await stack.enter_async_context(background(registry.refresh_forever()))
+    chores: list[Chore] = [journal.delete_expired_refusals]
+    if settings.broker_log_retention:
+        chores.append(partial(journal.delete_old_operations, settings.broker_log_retention))
+    await stack.enter_async_context(background(repeat_chores(*chores)))
     servicers = {DESCRIPTOR.services_by_name["BrokerService"]: BrokerServicer(registry)}
     return server.App(servicers, await follow_identity(stack, settings, None))
 

@@ -20,6 +20,7 @@ from bedkeeper.errors import (
     LimitExceeded,
     OutcomeUnknown,
     Refused,
+    RequestIdReused,
     Unavailable,
     UnderMaintenance,
 )
@@ -54,6 +55,8 @@ async def execute(request: ExecuteRequest, registry: InstrumentRegistry, caller:
 async def _earlier_answer(journal: Journal, key: RequestKey) -> ExecuteResponse | None:
     if (earlier := await journal.earlier(key.caller, key.request_id)) is None:
         return None
+    if not earlier.digest:
+        raise RequestIdReused("This request id was used long ago, and its answer has been deleted. Use a new id.")
     if earlier.digest != key.digest:
         raise reused()
     if earlier.answer is None:
@@ -81,6 +84,7 @@ async def _execute_in_queue(
             # Checked under the lock, where no duplicate of this request can be in progress.
             if (answer := await _earlier_answer(dependencies.journal, key)) is not None:
                 return answer
+            await dependencies.journal.require_room(caller.name)
             return await to_completion(_send(prepared, request.lease_id, queue, dependencies, caller))
     finally:
         queue.waiting -= 1

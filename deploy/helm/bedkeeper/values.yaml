@@ -26,7 +26,7 @@ resources:
   requests: {cpu: 100m, memory: 128Mi}
   limits: {memory: 1Gi}
 
-# For every hub service: BEDKEEPER_LEASE_TERMS, OTEL_EXPORTER_OTLP_ENDPOINT and the like.
+# For every hub service: BEDKEEPER_LEASE_TERMS, BEDKEEPER_JOB_RETENTION, OTEL_EXPORTER_OTLP_ENDPOINT and the like.
 env: {}
 
 # Each takes replicas, resources, serviceType and serviceAnnotations. Clients outside the cluster need the first five,

@@ -26,10 +26,11 @@ class StateDirectory:
         self.demo_bed = path / "demo-bed"
         # The digests of the manifests that the demo has published.
         self.demo_manifests = path / "demo-manifests"
+        self.logs = path / "logs"
         self._ports = path / "ports.json"
 
     def log(self, name: str) -> Path:
-        return self.path / "logs" / f"{name}.log"
+        return self.logs / f"{name}.log"
 
     @contextmanager
     def owned(self) -> Iterator[None]:

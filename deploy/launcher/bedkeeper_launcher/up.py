@@ -11,6 +11,7 @@ from bedkeeper.errors import Refused
 from bedkeeper_launcher.demo.instruments import demo_instruments
 from bedkeeper_launcher.demo.lab import connect_demo_gateway, demo_gateway, has_own_manifest, publish_demo_beds
 from bedkeeper_launcher.hub import Hub, running_hub
+from bedkeeper_launcher.log_rotation import rotate_logs
 from bedkeeper_launcher.plan import Plan
 
 _POLL = timedelta(milliseconds=100)
@@ -43,6 +44,8 @@ def run_until_stopped(plan: Plan, *, demo: bool) -> None:
         )
         while True:
             hub.restart_stopped(_report)
+            if not hub.state.full_disk():  # A copy would take the last room from PostgreSQL.
+                rotate_logs(hub.state.logs)
             time.sleep(_POLL.total_seconds())
 
 

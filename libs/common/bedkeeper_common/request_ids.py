@@ -4,16 +4,18 @@ A refusal is stored only for a caller that has lost an answer. That earlier try 
 caller has been told was refused.
 """
 
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import NamedTuple, TypeVar
 
 from google.protobuf.message import Message
 from google.rpc.status_pb2 import Status
 
+from bedkeeper.contract.limits import REQUEST_IDS_LAST
 from bedkeeper.contract.statuses import error_in, status_of
 from bedkeeper.errors import BedkeeperError, Refused, RequestIdReused
 from bedkeeper_common.arguments import checked_text
 from bedkeeper_common.callers import Caller
+from bedkeeper_common.cleaning import delete_in_steps
 from bedkeeper_common.database import Connection, Database
 from bedkeeper_common.digests import arguments_digest
 
@@ -98,6 +100,13 @@ async def earlier_answer(connection: Connection, schema: str, key: RequestKey) -
     if earlier["digest"] != key.digest:
         raise refusal_in(earlier["answer"]) if earlier["digest"] == _REFUSED + key.digest else reused()
     return bytes(earlier["answer"])
+
+
+def delete_expired(database: Database) -> AsyncIterator[int]:
+    """The chore that forgets request ids, once the time for which they are promised is over."""
+    return delete_in_steps(
+        database, f"{database.schema}.requests", "created_at < now() - $1::interval", REQUEST_IDS_LAST
+    )
 
 
 async def _lock_and_find_answer(connection: Connection, schema: str, key: RequestKey) -> bytes | None:

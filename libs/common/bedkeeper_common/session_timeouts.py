@@ -31,7 +31,7 @@ async def limit_session(connection: "asyncpg.Connection[asyncpg.Record]", timeou
 def limiting_each_transaction(timeout: timedelta) -> "type[asyncpg.Connection[asyncpg.Record]]":
     """A connection class for use behind a pooler, where each transaction may get another session."""
 
-    class PooledConnection(asyncpg.Connection):  # type: ignore[type-arg]
+    class PooledConnection(asyncpg.Connection):
         @asynccontextmanager
         async def transaction(self, **options: Any) -> AsyncIterator[None]:  # type: ignore[override]
             async with super().transaction(**options):

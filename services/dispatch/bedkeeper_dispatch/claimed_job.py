@@ -83,7 +83,7 @@ class ClaimedJob:
 
     @property
     def gateway(self) -> GatewayClient:
-        store_reply = partial(self.deps.store.put_evidence, self.job.job_id)
+        store_reply = partial(self.deps.store.put_evidence, self.job.job_id, self.job.owner)
         return GatewayClient(
             self.deps, self.definition, self.caller, actor_of(self.job, self.definition.actor.per), store_reply
         )

@@ -4,11 +4,14 @@ from contextlib import AsyncExitStack
 from datetime import timedelta
 from functools import partial
 
+from pydantic import ByteSize, Field
+
 from bedkeeper.api.dispatch.v1.dispatch_service_pb2 import DESCRIPTOR
-from bedkeeper_common import server
+from bedkeeper_common import request_ids, server
 from bedkeeper_common.callers import Service
+from bedkeeper_common.cleaning import Chore, repeat_chores
 from bedkeeper_common.database import connect
-from bedkeeper_common.durations import PositiveDuration
+from bedkeeper_common.durations import PositiveDuration, Retention
 from bedkeeper_common.migrations import migrate
 from bedkeeper_common.peers import Peer
 from bedkeeper_common.settings import ServiceSettings
@@ -16,6 +19,7 @@ from bedkeeper_common.tasks import background
 from bedkeeper_common.trust import follow_identity
 from bedkeeper_dispatch.dependencies import Dependencies, Timing
 from bedkeeper_dispatch.metrics import read_state
+from bedkeeper_dispatch.retention import JobCleaner
 from bedkeeper_dispatch.rpc import DispatchServicer
 from bedkeeper_dispatch.store import Store
 from bedkeeper_dispatch.worker import Worker
@@ -29,6 +33,9 @@ class Settings(ServiceSettings):
     job_read_every: PositiveDuration = timedelta(seconds=1)
     job_patience: PositiveDuration = timedelta(minutes=2)
     job_claim_for: PositiveDuration = timedelta(seconds=6)
+    # For evidence and bundles. Without it, they are kept.
+    job_retention: Retention | None = None
+    user_job_bytes: ByteSize = Field(default=ByteSize(100 * 2**30), gt=0)
 
 
 async def assemble(stack: AsyncExitStack, settings: Settings) -> server.App:
@@ -36,7 +43,7 @@ async def assemble(stack: AsyncExitStack, settings: Settings) -> server.App:
     await migrate(database, "bedkeeper_dispatch")
     authenticator = await follow_identity(stack, settings, database)
     deps = Dependencies(
-        Store(database),
+        Store(database, settings.user_job_bytes),
         Timing(settings.job_read_every, settings.job_patience, settings.job_claim_for),
         authenticator,
         leases=await stack.enter_async_context(Peer(Service.LEASES, settings.leases_address, settings)),
@@ -49,6 +56,10 @@ async def assemble(stack: AsyncExitStack, settings: Settings) -> server.App:
         ),
     )
     await stack.enter_async_context(background(Worker(deps).run()))
+    chores: list[Chore] = [partial(request_ids.delete_expired, database)]
+    if settings.job_retention:
+        chores.append(JobCleaner(deps, settings.job_retention).clean)
+    await stack.enter_async_context(background(repeat_chores(*chores)))
     servicers = {DESCRIPTOR.services_by_name["DispatchService"]: DispatchServicer(deps)}
     return server.App(servicers, authenticator, read_state=partial(read_state, deps.store))
 

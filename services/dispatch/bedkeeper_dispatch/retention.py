@@ -1,27 +1,85 @@
 """Deletes old evidence and bundles. A job's own row stays for good: it is what keeps its request from running again."""
 
+from collections.abc import AsyncIterator
 from contextlib import suppress
 from datetime import timedelta
+from uuid import UUID
 
 from bedkeeper.api.dispatch.v1.dispatch_service_pb2 import PruneJobsResponse
+from bedkeeper.api.identity.v1.identity_service_pb2 import User
 from bedkeeper.api.inventory.v1.document_service_pb2 import GetDocumentRequest, ListDocumentsRequest
 from bedkeeper.contract.ids import as_id
+from bedkeeper.contract.limits import REQUEST_IDS_LAST
 from bedkeeper.errors import InvalidArgument, InvalidDocument
-from bedkeeper_common.callers import Caller
+from bedkeeper_common.callers import Caller, Service
+from bedkeeper_common.cleaning import run_chore
 from bedkeeper_definitions import files
 from bedkeeper_dispatch.claimed_job import parse_definition
 from bedkeeper_dispatch.dependencies import Dependencies
 
-_MIN_RETENTION = timedelta(days=7)
-
-
-async def prune(deps: Dependencies, age: timedelta, caller: Caller) -> PruneJobsResponse:
-    if age < _MIN_RETENTION:
-        raise InvalidArgument(
-            f"Keep at least {_MIN_RETENTION.days} days, so that a job's owner can still see why it ended."
+# Few, since one reply or bundle may have tens of megabytes.
+_JOBS_PER_STEP, _BUNDLES_PER_STEP = 20, 10
+# Deletes all of a job's replies or none of them.
+_DELETE_EVIDENCE = """
+    DELETE FROM dispatch.evidence WHERE job_id = ANY (ARRAY(
+        SELECT e.job_id FROM dispatch.evidence e JOIN dispatch.jobs j USING (job_id)
+        WHERE e.job_id > $2 AND NOT j.is_open AND j.job_id <> ALL ($3::uuid[])
+        GROUP BY e.job_id HAVING max(e.stored_at) < now() - $1::interval ORDER BY e.job_id LIMIT $4
+    ))
+    RETURNING job_id
+"""
+_DELETE_BUNDLES = """
+    DELETE FROM dispatch.bundles WHERE digest = ANY (ARRAY(
+        SELECT digest FROM dispatch.bundles b
+        WHERE digest > $2 AND stored_at < now() - $1::interval AND NOT EXISTS (
+            SELECT FROM dispatch.jobs j WHERE j.is_open AND (
+                j.bundle_digest = b.digest OR position(b.digest::bytea IN j.record) > 0  -- The run after an upgrade.
+            )
         )
-    replies, bundles = await deps.store.prune(age, await _certifying_jobs(deps, caller))
-    return PruneJobsResponse(replies_deleted=replies, bundles_deleted=bundles)
+        ORDER BY digest LIMIT $3 FOR UPDATE SKIP LOCKED
+    ))
+    RETURNING digest
+"""
+
+
+class JobCleaner:
+    def __init__(self, deps: Dependencies, retention_period: timedelta) -> None:
+        self._deps = deps
+        self._retention_period = retention_period
+
+    async def clean(self) -> AsyncIterator[int]:
+        for chore in (self.delete_evidence, self.delete_bundles):
+            async for deleted in chore():
+                yield deleted
+
+    async def delete_evidence(self) -> AsyncIterator[int]:
+        keeping = await _certifying_jobs(self._deps, Caller(User(), Service.DISPATCH))
+        async for deleted in self._steps(_DELETE_EVIDENCE, UUID(int=0), keeping, _JOBS_PER_STEP):
+            yield deleted
+
+    def delete_bundles(self) -> AsyncIterator[int]:
+        return self._steps(_DELETE_BUNDLES, "", _BUNDLES_PER_STEP)
+
+    async def _steps(self, statement: str, after: UUID | str, *arguments: object) -> AsyncIterator[int]:
+        while True:
+            async with self._deps.store.database.writing() as connection:
+                rows = await connection.fetch(statement, self._retention_period, after, *arguments)
+            if not rows:
+                return
+            after = max(row[0] for row in rows)
+            yield len(rows)
+
+
+async def prune(deps: Dependencies, age: timedelta) -> PruneJobsResponse:
+    if age < REQUEST_IDS_LAST:
+        raise InvalidArgument(
+            f"Keep at least {REQUEST_IDS_LAST.days} days, so that a job's owner can still see why it ended."
+        )
+    cleaner = JobCleaner(deps, age)
+    return PruneJobsResponse(
+        replies_deleted=await run_chore(cleaner.delete_evidence),
+        bundles_deleted=await run_chore(cleaner.delete_bundles),
+    )
 
 
 async def _certifying_jobs(deps: Dependencies, caller: Caller) -> list[str]:

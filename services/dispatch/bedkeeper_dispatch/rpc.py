@@ -37,6 +37,8 @@ class DispatchServicer:
     @allow(services=_ORCHESTRATOR)
     async def CheckOrder(self, request: api.CheckOrderRequest, caller: Caller) -> api.CheckOrderResponse:
         await self._jobs.check(request.order, caller)
+        # Not in CreateJob, which comes after the bed has been leased.
+        await self._deps.store.require_room(caller.name)
         return api.CheckOrderResponse()
 
     @allow(services=_ORCHESTRATOR)
@@ -124,4 +126,4 @@ class DispatchServicer:
 
     @allow(Users.ADMINS)
     async def PruneJobs(self, request: api.PruneJobsRequest, caller: Caller) -> api.PruneJobsResponse:
-        return await prune(self._deps, checked_duration(request.older_than, "age"), caller)
+        return await prune(self._deps, checked_duration(request.older_than, "age"))

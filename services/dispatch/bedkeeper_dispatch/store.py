@@ -12,7 +12,9 @@ import asyncpg
 from bedkeeper.api.dispatch.v1.job_pb2 import JOB_STATE_ENDED
 from bedkeeper.api.dispatch.v1.record_pb2 import Record
 from bedkeeper.contract.keys import fold
+from bedkeeper.errors import LimitExceeded
 from bedkeeper_common.database import Connection, Database
+from bedkeeper_common.user_limits import StorageLimit
 from bedkeeper_dispatch.rules.lifecycle import needs_worker
 
 _COLUMNS = "serial, request_digest, record, version, cancelled_by, claim, clock_timestamp() AS now"
@@ -75,22 +77,14 @@ _DROP_EVIDENCE = """
 """
 _EVIDENCE = "SELECT content FROM dispatch.evidence WHERE job_id = $1 AND starts_with(digest, $2) LIMIT 1"
 _COUNT_EVIDENCE = "SELECT count(*) FROM dispatch.evidence WHERE job_id = $1 AND digest = ANY ($2)"
-# Deletes all of a job's replies or none of them.
-_PRUNE = """
-    WITH old_jobs AS (
-        SELECT e.job_id FROM dispatch.evidence e JOIN dispatch.jobs j USING (job_id)
-        WHERE NOT j.is_open AND j.job_id <> ALL ($2::uuid[])
-        GROUP BY e.job_id HAVING max(e.stored_at) < now() - $1::interval
-    ), replies AS (
-        DELETE FROM dispatch.evidence e USING old_jobs WHERE e.job_id = old_jobs.job_id RETURNING 1
-    ), bundles AS (
-        DELETE FROM dispatch.bundles b
-        WHERE b.stored_at < now() - $1::interval AND NOT EXISTS (SELECT FROM dispatch.jobs j WHERE j.is_open AND (
-            j.bundle_digest = b.digest OR position(b.digest::bytea IN j.record) > 0  -- The run that follows an upgrade.
-        ))
-        RETURNING 1
+_STORED_BYTES = """
+    SELECT (
+        SELECT coalesce(sum(octet_length(content)), 0) FROM dispatch.uploads JOIN dispatch.bundles USING (digest)
+        WHERE owner = $1
+    ) + (
+        SELECT coalesce(sum(octet_length(content)), 0) FROM dispatch.jobs JOIN dispatch.evidence USING (job_id)
+        WHERE owner = $1
     )
-    SELECT ARRAY[(SELECT count(*) FROM replies), (SELECT count(*) FROM bundles)]
 """
 # At least the time in milliseconds, so that it still rises after this database has been restored.
 _NEXT_IN_SEQUENCE = """
@@ -111,8 +105,9 @@ class JobRow:
 
 
 class Store:
-    def __init__(self, database: Database) -> None:
+    def __init__(self, database: Database, bytes_per_user: int) -> None:
         self.database = database
+        self.storage = StorageLimit(bytes_per_user, self._stored_bytes)
 
     async def now(self) -> datetime:
         now: datetime = await self._value("SELECT clock_timestamp()")
@@ -157,8 +152,25 @@ class Store:
         await self._write(_WAKE, job_id, cancelled_by)
 
     async def put_bundle(self, owner: str, content: bytes) -> str:
-        await self._write(_PUT_BUNDLE, owner, digest := hashlib.sha256(content).hexdigest(), content)
+        digest = hashlib.sha256(content).hexdigest()
+        # A repeat is never refused: it may belong to a request that has started its job already.
+        is_new = not await self.has_uploaded(owner, digest)
+        if is_new:
+            await self.require_room(owner)
+        await self._write(_PUT_BUNDLE, owner, digest, content)
+        self.storage.add(owner, len(content) if is_new else 0)
         return digest
+
+    async def require_room(self, owner: str) -> None:
+        if await self.storage.is_reached(owner):
+            raise LimitExceeded(
+                f"The bundles and evidence of {owner} have reached {self.storage.limit:,} bytes, the limit for one "
+                "user. Ask an admin to run `bedkeeper job prune`, or to raise BEDKEEPER_USER_JOB_BYTES.",
+                limit="BEDKEEPER_USER_JOB_BYTES",
+            )
+
+    async def _stored_bytes(self, owner: str) -> int:
+        return int(await self._value(_STORED_BYTES, owner))
 
     async def has_uploaded(self, owner: str, digest: str) -> bool:
         return bool(await self._value(_HAS_UPLOADED, owner, digest))
@@ -167,12 +179,10 @@ class Store:
         found: bytes | None = await self._value(_BUNDLE, digest)
         return found
 
-    async def prune(self, age: timedelta, keeping: Sequence[str]) -> list[int]:
-        """Gives the numbers of replies and of bundles that were deleted."""
-        return list(await self._write(_PRUNE, age, keeping))
-
-    async def put_evidence(self, job_id: str, content: bytes) -> str:
+    async def put_evidence(self, job_id: str, owner: str, content: bytes) -> str:
+        """Never refused for its size: the job has run, and its verdicts need the proof."""
         await self._write(_PUT_EVIDENCE, job_id, digest := hashlib.sha256(content).hexdigest(), content)
+        self.storage.add(owner, len(content))
         return digest
 
     async def drop_evidence(self, job_id: str, digest: str, claim: UUID) -> None:

@@ -1,5 +1,6 @@
 """The tokens table, and the signing of what it records."""
 
+from collections.abc import AsyncIterator
 from datetime import timedelta
 from uuid import UUID, uuid4
 
@@ -9,8 +10,11 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from bedkeeper.api.identity.v1.identity_service_pb2 import TokenInfo, User
 from bedkeeper_common import tokens
 from bedkeeper_common.callers import Caller, Service
-from bedkeeper_common.database import Connection
+from bedkeeper_common.cleaning import delete_in_steps
+from bedkeeper_common.database import Connection, Database
 
+# An expired token is refused without its record, which stays this long only for people to see.
+_EXPIRED_TOKEN_RETENTION = timedelta(days=90)
 _INFO = 'token_id::text, subject AS "user", issued_at, expires_at, revoked_at'
 # A JWT counts whole seconds, and the record must agree with it.
 _ISSUE = f"""
@@ -71,6 +75,10 @@ async def listed(connection: Connection, subject: str, after: int, limit: int) -
 
 async def revoke(connection: Connection, *, token_id: UUID | None = None, subject: str = "") -> list[TokenInfo]:
     return [_info(row) for row in await connection.fetch(_REVOKE, token_id, subject)]
+
+
+def delete_expired(database: Database) -> AsyncIterator[int]:
+    return delete_in_steps(database, "identity.tokens", "expires_at < now() - $1::interval", _EXPIRED_TOKEN_RETENTION)
 
 
 def _info(row: asyncpg.Record) -> TokenInfo:

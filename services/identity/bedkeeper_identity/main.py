@@ -4,12 +4,13 @@ from contextlib import AsyncExitStack
 from functools import partial
 
 from bedkeeper.api.identity.v1.identity_service_pb2 import DESCRIPTOR
-from bedkeeper_common import server
+from bedkeeper_common import request_ids, server
 from bedkeeper_common.auth import Authenticator
 from bedkeeper_common.callers import Service
+from bedkeeper_common.cleaning import repeat_chores
 from bedkeeper_common.settings import DatabaseSettings, ServerSettings
 from bedkeeper_common.tasks import background
-from bedkeeper_identity import bootstrap, trust
+from bedkeeper_identity import bootstrap, issuing, trust
 from bedkeeper_identity.rpc import IdentityServicer
 
 
@@ -21,6 +22,9 @@ async def assemble(stack: AsyncExitStack, settings: Settings) -> server.App:
     database = await stack.enter_async_context(bootstrap.prepared(settings))
     authenticator = Authenticator(partial(trust.read, database), await trust.read(database, 0))
     await stack.enter_async_context(background(authenticator.keep_fresh()))
+    # Requests first, since a repeated one is answered from its token's record.
+    chores = partial(request_ids.delete_expired, database), partial(issuing.delete_expired, database)
+    await stack.enter_async_context(background(repeat_chores(*chores)))
     return server.App({DESCRIPTOR.services_by_name["IdentityService"]: IdentityServicer(database)}, authenticator)
 
 

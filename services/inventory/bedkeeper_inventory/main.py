@@ -1,14 +1,17 @@
 """Wires the inventory service together."""
 
 from contextlib import AsyncExitStack
+from functools import partial
 
 from bedkeeper.api.inventory.v1 import bed_service_pb2, document_service_pb2, instrument_service_pb2
-from bedkeeper_common import server
+from bedkeeper_common import request_ids, server
 from bedkeeper_common.callers import Service
+from bedkeeper_common.cleaning import repeat_chores
 from bedkeeper_common.database import connect
 from bedkeeper_common.migrations import migrate
 from bedkeeper_common.peers import Peer
 from bedkeeper_common.settings import ServiceSettings
+from bedkeeper_common.tasks import background
 from bedkeeper_common.trust import follow_identity
 from bedkeeper_inventory.catalog import Catalog
 from bedkeeper_inventory.cover_new_keys import NewKeyCoverer
@@ -37,6 +40,7 @@ async def assemble(stack: AsyncExitStack, settings: Settings) -> server.App:
         bed_service_pb2.DESCRIPTOR.services_by_name["BedService"]: BedServicer(catalog),
         instrument_service_pb2.DESCRIPTOR.services_by_name["InstrumentService"]: InstrumentServicer(database, catalog),
     }
+    await stack.enter_async_context(background(repeat_chores(partial(request_ids.delete_expired, database))))
     return server.App(servicers, await follow_identity(stack, settings, database))
 
 

@@ -3,14 +3,20 @@
 from contextlib import AsyncExitStack
 from functools import partial
 
+from pydantic import ByteSize, Field
+
 from bedkeeper.api.orchestrator.v1.orchestrator_service_pb2 import DESCRIPTOR, GetEndpointsResponse
 from bedkeeper_common import server
 from bedkeeper_common.callers import Service
+from bedkeeper_common.cleaning import Chore, repeat_chores
 from bedkeeper_common.database import connect
+from bedkeeper_common.durations import Retention
 from bedkeeper_common.migrations import migrate
 from bedkeeper_common.peers import Peer
 from bedkeeper_common.settings import ServiceSettings
+from bedkeeper_common.tasks import background
 from bedkeeper_common.trust import follow_identity
+from bedkeeper_orchestrator import retention
 from bedkeeper_orchestrator.dependencies import Dependencies
 from bedkeeper_orchestrator.metrics import read_state
 from bedkeeper_orchestrator.rpc import OrchestratorServicer
@@ -27,6 +33,9 @@ class Settings(ServiceSettings):
     advertise_inventory: str = ""
     advertise_leases: str = ""
     advertise_dispatch: str = ""
+    # Without it, the runs of bookings and jobs are kept.
+    run_retention: Retention | None = None
+    user_search_bytes: ByteSize = Field(default=ByteSize(5 * 2**30), gt=0)
 
 
 async def assemble(stack: AsyncExitStack, settings: Settings) -> server.App:
@@ -45,9 +54,12 @@ async def assemble(stack: AsyncExitStack, settings: Settings) -> server.App:
         leases=settings.advertise_leases or settings.leases_address,
         dispatch=settings.advertise_dispatch or settings.dispatch_address,
     )
-    servicers = {
-        DESCRIPTOR.services_by_name["OrchestratorService"]: OrchestratorServicer(deps, Store(database), endpoints)
-    }
+    chores: list[Chore] = [partial(retention.delete_expired, database)]
+    if settings.run_retention:
+        chores.append(partial(retention.delete_old_runs, database, deps, settings.run_retention))
+    await stack.enter_async_context(background(repeat_chores(*chores)))
+    store = Store(database, settings.user_search_bytes)
+    servicers = {DESCRIPTOR.services_by_name["OrchestratorService"]: OrchestratorServicer(deps, store, endpoints)}
     authenticator = await follow_identity(stack, settings, database)
     return server.App(servicers, authenticator, read_state=partial(read_state, deps))
 

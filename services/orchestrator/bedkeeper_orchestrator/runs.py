@@ -218,7 +218,7 @@ class Runs:
             run.context.CopyFrom(projection.context)
             run.MergeFrom(Run(result=projection.result, lease_request=projection.lease_request))
             if not projection.lease_request:
-                is_first = await self._store.insert(RunRow(run, lease_id, digest))
+                is_first = await self._store.insert_read_only(RunRow(run, lease_id, digest))
                 return api.StartRunResponse(run=run) if is_first else None
             try:
                 lease = await self._granting.grant(run, digest, workflow.declaration, caller, on_position)

@@ -7,9 +7,11 @@ from uuid import UUID
 import asyncpg
 
 from bedkeeper.api.orchestrator.v1.run_pb2 import Run, Workflow
-from bedkeeper.errors import BedkeeperError, Refused
+from bedkeeper.contract.limits import REQUEST_IDS_LAST
+from bedkeeper.errors import BedkeeperError, LimitExceeded, Refused
 from bedkeeper_common.database import Database
 from bedkeeper_common.request_ids import encoded, refusal_in
+from bedkeeper_common.user_limits import StorageLimit
 
 _COLUMNS = "serial, lease_id, digest, created_at, record, refusal"
 _INSERT = """
@@ -19,6 +21,10 @@ _INSERT = """
 _INSERT_REFUSAL = """
     INSERT INTO orchestrator.runs (run_id, owner, workflow, digest, record, refusal) VALUES ($1, $2, '', $3, '', $4)
     ON CONFLICT ON CONSTRAINT one_run_per_id DO NOTHING RETURNING true
+"""
+_READ_ONLY_BYTES = """
+    SELECT coalesce(sum(octet_length(record)), 0) FROM orchestrator.runs
+    WHERE owner = $1 AND workflow IN ('WORKFLOW_BED_SEARCH', 'WORKFLOW_BED_FACTS') AND created_at > now() - $2::interval
 """
 _FIND = f"SELECT {_COLUMNS} FROM orchestrator.runs WHERE run_id = $1"
 _FIND_ALL = f"SELECT {_COLUMNS} FROM orchestrator.runs WHERE run_id = ANY ($1) AND refusal IS NULL"
@@ -42,8 +48,26 @@ class RunRow:
 
 
 class Store:
-    def __init__(self, database: Database) -> None:
+    def __init__(self, database: Database, search_bytes_per_user: int) -> None:
         self._database = database
+        self._storage = StorageLimit(search_bytes_per_user, self._read_only_bytes)
+
+    async def insert_read_only(self, stored: RunRow) -> bool:
+        """`insert` for a search or a reading of facts, which count against their owner's limit."""
+        owner = stored.run.owner
+        if await self._storage.is_reached(owner):
+            raise LimitExceeded(
+                f"The searches of {owner} in the last {REQUEST_IDS_LAST.days} days have reached "
+                f"{self._storage.limit:,} bytes, the limit for one user. Booking still works, and `bed list` and "
+                "`bed show` store nothing. Search less often, or ask an admin to raise BEDKEEPER_USER_SEARCH_BYTES.",
+                limit="BEDKEEPER_USER_SEARCH_BYTES",
+            )
+        self._storage.add(owner, stored.run.ByteSize())
+        return await self.insert(stored)
+
+    async def _read_only_bytes(self, owner: str) -> int:
+        async with self._database.reading() as connection:
+            return int(await connection.fetchval(_READ_ONLY_BYTES, owner, REQUEST_IDS_LAST))
 
     async def insert(self, stored: RunRow) -> bool:
         """Store the run and set its time. False if another try of it was stored first."""

@@ -157,11 +157,7 @@ def changes_a_lease(parameters: api.Parameters) -> bool:
     return parameters.bed_booking.WhichOneof("action") in ("extend", "release")
 
 
-def is_read_only(parameters: api.Parameters) -> bool:
-    return parameters.WhichOneof("workflow") in ("bed_search", "bed_facts")
-
-
 def load_of(parameters: api.Parameters) -> Load:
-    if is_read_only(parameters):
+    if parameters.WhichOneof("workflow") in ("bed_search", "bed_facts"):
         return Load.EXPENSIVE
     return Load.WAITING if waits(acquire_of(parameters)) else Load.ORDINARY

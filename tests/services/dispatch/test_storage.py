@@ -1,0 +1,56 @@
+"""The limit on a user's bundles and evidence, and their retention."""
+
+import pytest
+
+from bedkeeper import errors
+from bedkeeper.api.dispatch.v1.job_pb2 import JOB_KIND_OBSERVE
+from bedkeeper_common.callers import Service
+from bedkeeper_dispatch import retention
+from tests.support.hub import running_hub
+from tests.support.waiting import eventually
+
+SERVICES = (Service.LEASES, Service.INVENTORY, Service.DISPATCH)
+NO_ADAPTER = {"gateway_adapter_address": "127.0.0.1:0"}
+ENDED_JOBS = """
+    INSERT INTO dispatch.jobs (job_id, request_digest, record, owner, bed, bundle_digest, is_open, needs_driver)
+    SELECT gen_random_uuid(), '', '', 'ada', 'bed', '', n = 1, false FROM generate_series(1, 46) n;
+    INSERT INTO dispatch.evidence
+    SELECT job_id, encode(sha256(reply), 'hex'), reply, now() - interval '31 days'
+    FROM dispatch.jobs, unnest(ARRAY['one', 'two']::bytea[]) reply
+"""
+
+
+async def test_a_user_at_the_limit_stores_no_new_bundle_and_starts_no_job(migrated_url):
+    async with running_hub(migrated_url, *SERVICES, user_job_bytes=300, **NO_ADAPTER) as hub:
+        ada, bob = await hub.add_user("ada"), await hub.add_user("bob")
+        await (await hub.sql()).execute(ENDED_JOBS)  # 276 bytes of evidence.
+        first = await ada.dispatch.PutBundle(content=b"a" * 30)
+        with pytest.raises(errors.LimitExceeded, match="job prune"):
+            await ada.dispatch.PutBundle(content=b"b")
+        orchestrator = await hub.service(Service.ORCHESTRATOR, ada)
+        with pytest.raises(errors.LimitExceeded, match="BEDKEEPER_USER_JOB_BYTES"):
+            await orchestrator.dispatch.CheckOrder(order={"kind": JOB_KIND_OBSERVE})
+        assert await ada.dispatch.PutBundle(content=b"a" * 30) == first
+        assert (await bob.dispatch.PutBundle(content=b"b")).digest
+
+
+async def test_a_retention_deletes_in_small_steps_and_keeps_every_job(migrated_url, monkeypatch):
+    steps, clean = [], retention.JobCleaner.clean
+
+    async def counted(cleaner):
+        async for deleted in clean(cleaner):
+            steps.append(deleted)
+            yield deleted
+
+    monkeypatch.setattr(retention.JobCleaner, "clean", counted)
+    async with running_hub(migrated_url, *SERVICES, **NO_ADAPTER) as hub:
+        sql = await hub.sql()
+        await sql.execute(ENDED_JOBS)
+        for number in range(12):
+            await hub.admin.dispatch.PutBundle(content=bytes([number]))
+        await sql.execute("UPDATE dispatch.bundles SET stored_at = now() - interval '31 days' WHERE content <> '\\x00'")
+        await hub.start(Service.DISPATCH, job_retention="30d", **NO_ADAPTER)
+        await eventually(lambda: len(steps) == 5)
+        assert steps == [40, 40, 10, 10, 1]
+        left = [await sql.fetchval(f"SELECT count(*) FROM dispatch.{name}") for name in ("jobs", "evidence", "bundles")]
+        assert left == [46, 2, 1]
