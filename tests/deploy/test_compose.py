@@ -1,5 +1,6 @@
 """The Compose file and the image, as far as they can be tried with no container engine."""
 
+import json
 import re
 import socket
 import ssl
@@ -77,6 +78,15 @@ def test_preparing_again_renews_the_certificates_and_keeps_the_passwords_and_the
     assert (files / "secrets/ca.crt").read_text() == before["secrets/ca.crt"]
     output_of("openssl", "verify", "-CAfile", "ca.crt", "-verify_ip", "192.0.2.1", "hub.crt", cwd=files / "secrets")
     assert [stat.S_IMODE((files / name).stat().st_mode) for name in (".env", "secrets")] == [0o600, 0o700]
+
+
+def test_a_retention_in_the_env_file_reaches_its_service(tmp_path):
+    files = prepared(tmp_path)
+    with (files / ".env").open("a") as env:
+        env.write("BEDKEEPER_JOB_RETENTION=90d\n")
+    config = json.loads(output_of(tool("docker-compose"), "config", "--format", "json", cwd=files))
+    given = config["services"]["dispatch"]["environment"]
+    assert (given["BEDKEEPER_JOB_RETENTION"], given["BEDKEEPER_RUN_RETENTION"]) == ("90d", "")
 
 
 def test_each_grpcurl_line_in_the_docs_works(compose):

@@ -8,6 +8,7 @@ from bedkeeper_common.database import connect
 from bedkeeper_common.migrations import migrate
 from bedkeeper_common.settings import DatabaseSettings
 from tests.support.postgres import query
+from tests.support.tools import ROOT
 
 
 @pytest.fixture
@@ -60,3 +61,8 @@ async def test_what_each_first_schema_stored_is_there_after_the_upgrade(database
             await migrate(database, f"bedkeeper_{schema}")
         assert query(database_url, read) == [before]
         assert query(database_url, f"SELECT version FROM {schema}.schema_version")[0][0] > 1
+
+
+def test_no_two_migrations_of_a_service_share_a_number():
+    numbers = [(file.parent, file.name.partition("_")[0]) for file in ROOT.glob("services/*/*/migrations/*.sql")]
+    assert len(set(numbers)) == len(numbers) > 0
