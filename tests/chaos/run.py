@@ -21,7 +21,7 @@ _EVENTS = """
     SELECT e.sequence, extract(epoch FROM e.at)::float8, lower(substr(e.kind::text, 12)),
         coalesce(e.lease_id::text, ''),
         jsonb_object_agg(k.key, k.token), array_remove(array_agg(CASE WHEN k.pins IS NOT NULL THEN k.key END), NULL),
-        e.lease->>'holder', e.lease->>'note', lower(substr(e.lease->>'end_cause', 11)),
+        e.lease->>'holder', (leases.lease_at(e)).note, lower(substr(e.lease->>'end_cause', 11)),
         array_remove(array_agg(CASE WHEN k.freezes IS NOT NULL THEN k.key END), NULL),
         lower(substr(e.lease->>'state', 13))
     FROM leases.events e JOIN leases.event_keys k USING (sequence) GROUP BY e.sequence ORDER BY e.sequence

@@ -33,6 +33,11 @@ class Offer(NamedTuple):
     obstacle: Obstacle
     keys: frozenset
     named: frozenset
+    lacks_named_keys: bool
+
+    @property
+    def distance(self):
+        return self.obstacle, self.lacks_named_keys
 
 
 @dataclass(eq=False)
@@ -204,21 +209,22 @@ class Model:
 
     def _best_offer(self, request):
         offers = [self._offer(groups, request) for groups in request.alternatives]
-        best = [each for each in offers if each.obstacle == min(offer.obstacle for offer in offers)]
+        best = [each for each in offers if each.distance == min(offer.distance for offer in offers)]
         favourite = None if best[0].obstacle == NO_OBSTACLE else self.favourites.get(request.line)
         return next((each for each in best if each.named == favourite), best[0])
 
     def _offer(self, groups, request):
-        worst, keys, named = NO_OBSTACLE, set(), set()
+        worst, keys, named, lacks = NO_OBSTACLE, set(), set(), False
         for group in groups:
             options = [(max(self._obstacle(key, request) for key in each), each) for each in group.options]
             if group.is_pool:  # Whatever holds an address, the pool is only short of it.
                 options = [(min(obstacle, Obstacle(Grade.BUSY)), each) for obstacle, each in options]
             chosen = sorted(options, key=lambda option: option[0])[: group.count]
             worst = max(worst, chosen[-1][0] if len(chosen) == group.count else Obstacle(Grade.IMPOSSIBLE))
+            lacks |= not group.is_pool and chosen[-1][0] != NO_OBSTACLE
             keys.update(*(each for _, each in chosen))
             named.update(*(each for _, each in chosen if not group.is_pool))
-        return Offer(Obstacle(Grade.BUSY) if worst == EARMARKED else worst, frozenset(keys), frozenset(named))
+        return Offer(Obstacle(Grade.BUSY) if worst == EARMARKED else worst, frozenset(keys), frozenset(named), lacks)
 
     def _obstacle(self, key, request):
         holder = self.holders.get(key)

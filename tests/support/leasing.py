@@ -79,6 +79,12 @@ async def pass_time(sql, span):
             )
 
 
+async def set_time_slice(sql, length):
+    """With "0", each transaction does one step of any long work."""
+    body = f"SELECT interval '{length}'"
+    await sql.execute(f"CREATE OR REPLACE FUNCTION leases.time_slice() RETURNS interval LANGUAGE sql AS $${body}$$")
+
+
 @asynccontextmanager
 async def changes_held_up(sql):
     """Holds the lock that every change takes. Gives a function that waits until so many changes stand behind it."""

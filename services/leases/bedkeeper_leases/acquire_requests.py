@@ -44,7 +44,7 @@ def acquire_command(request: AcquireLeaseRequest, caller: Caller, confirm_within
     )
     if command.keys or command.list_digest:
         return command
-    content = alternatives.storable(request.alternatives, most=alternatives.MAX_INLINE_ALTERNATIVES)
+    content = alternatives.storable_inline(request.alternatives)
     if caller.service is None and not alternatives.only_locks(request.alternatives):
         raise not_available()
     return replace(command, list_digest=digest_of(request.alternatives), list=content)

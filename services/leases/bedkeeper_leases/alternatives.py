@@ -13,6 +13,7 @@ MAX_KEY_LENGTH = 512
 MAX_ALTERNATIVES = 100_000
 # A list that comes with the request is stored while the lock is held.
 MAX_INLINE_ALTERNATIVES = 1000
+MAX_INLINE_BYTES = 512 * 1024
 
 
 def checked_keys(keys: Iterable[str]) -> list[str]:
@@ -26,6 +27,14 @@ def only_locks(listed: AlternativeList) -> bool:
     return not listed.pools and all(
         key.startswith(LOCK) for alternative in listed.alternatives for key in _named_keys(alternative)
     )
+
+
+def storable_inline(listed: AlternativeList) -> dict[str, object]:
+    if (size := listed.ByteSize()) > MAX_INLINE_BYTES:
+        raise LimitExceeded(
+            f"The alternatives take {size:,} bytes, and the limit is {MAX_INLINE_BYTES:,}. Name fewer keys."
+        )
+    return storable(listed, most=MAX_INLINE_ALTERNATIVES)
 
 
 def storable(listed: AlternativeList, *, most: int) -> dict[str, object]:

@@ -1,85 +1,113 @@
-"""Sends the changes that come while one batch is in the database together, as the next."""
+"""Sends the commands that come while one batch is in the database together, as the next."""
 
 import asyncio
 import contextvars
+from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from datetime import timedelta
-from typing import Any, NamedTuple
+from enum import Enum, auto
+from typing import Generic, NamedTuple, TypeVar
 
 import asyncpg
 
 from bedkeeper.errors import InvalidArgument, OutcomeUnknown, Unavailable
-from bedkeeper_leases.views import Row
 
 _LARGEST_BATCH = 128
 # Then the next goes on another connection, so that a dead one holds up only its own batch.
 _NEXT_BATCH_AFTER = timedelta(milliseconds=100)
 
+_Command = TypeVar("_Command")
+_Answer = TypeVar("_Answer")
 
-class _Entry(NamedTuple):
-    command: Row
-    answer: asyncio.Future[Any]
+
+class Again(Enum):
+    """In place of an answer: the command must be sent again."""
+
+    NOT_REACHED = auto()
+    # It is long work. It goes on in batches of its own, which take turns with everybody else's.
+    UNFINISHED = auto()
+
+
+class _Entry(NamedTuple, Generic[_Command, _Answer]):
+    command: _Command
+    answer: asyncio.Future[_Answer]
     context: contextvars.Context
 
 
-class Batches:
-    """A change is answered only once its batch has committed. One that comes alone is sent at once."""
+class Batches(Generic[_Command, _Answer]):
+    """A command is answered only once its batch has committed. One that comes alone is sent at once."""
 
-    def __init__(self, commit: Callable[[Sequence[Row]], Awaitable[Sequence[Any]]]) -> None:
+    def __init__(
+        self, commit: Callable[[Sequence[_Command]], Awaitable[Sequence[_Answer | Again]]], *, at_once: int
+    ) -> None:
         self._commit = commit
-        self._waiting: list[_Entry] = []
+        self._at_once = at_once
+        self._waiting: deque[_Entry[_Command, _Answer]] = deque()
+        self._unfinished: deque[_Entry[_Command, _Answer]] = deque()
+        self._is_turn_of_unfinished = False
         self._sending: set[asyncio.Task[None]] = set()
         self._timer: asyncio.TimerHandle | None = None
         self._latest: asyncio.Task[None] | None = None
 
-    async def submit(self, command: Row) -> Any:
-        entry = _Entry(command, asyncio.get_running_loop().create_future(), contextvars.copy_context())
-        self._waiting.append(entry)
+    async def submit(self, command: _Command) -> _Answer:
+        answer: asyncio.Future[_Answer] = asyncio.get_running_loop().create_future()
+        self._waiting.append(_Entry(command, answer, contextvars.copy_context()))
         if self._latest is None:
             self._start_next()
-        return await entry.answer
+        return await answer
 
     def _start_next(self) -> None:
         if self._timer:
             self._timer.cancel()
         self._latest = self._timer = None
-        if self._waiting:
-            # The statement is a span of its first change's trace.
-            self._latest = asyncio.create_task(self._send_waiting(), context=self._waiting[0].context)
+        if (queue := self._waiting or self._unfinished) and len(self._sending) < self._at_once:
+            # The statement is a span of its first command's trace.
+            self._latest = asyncio.create_task(self._send_next(), context=queue[0].context)
             self._sending.add(self._latest)
             self._latest.add_done_callback(self._ended)
             self._timer = asyncio.get_running_loop().call_later(_NEXT_BATCH_AFTER.total_seconds(), self._start_next)
 
     def _ended(self, task: asyncio.Task[None]) -> None:
         self._sending.discard(task)
-        if task is self._latest:
+        if self._latest in (task, None):
             self._start_next()
 
-    async def _send_waiting(self) -> None:
-        batch, self._waiting = self._waiting[:_LARGEST_BATCH], self._waiting[_LARGEST_BATCH:]
-        await self._send(batch)
+    async def _send_next(self) -> None:
+        self._is_turn_of_unfinished = bool(self._unfinished) and not (self._waiting and self._is_turn_of_unfinished)
+        queue = self._unfinished if self._is_turn_of_unfinished else self._waiting
+        await self._send([queue.popleft() for _ in range(min(len(queue), _LARGEST_BATCH))], queue)
 
-    async def _send(self, batch: Sequence[_Entry]) -> None:
+    async def _send(self, batch: Sequence[_Entry[_Command, _Answer]], queue: deque[_Entry[_Command, _Answer]]) -> None:
         if not (batch := [entry for entry in batch if not entry.answer.cancelled()]):
             return
         try:
             answers = await self._commit([entry.command for entry in batch])
         except (Unavailable, OutcomeUnknown) as error:
             for entry in batch:
-                _fail(entry, type(error)(error.message))  # One each, since each gets its own trace id.
+                _fail(entry.answer, type(error)(error.message))  # One each, since each gets its own trace id.
         except Exception as error:  # noqa: BLE001 (it is passed on to the callers)
             is_rolled_back = isinstance(error, asyncpg.PostgresError | InvalidArgument)
             for entry in batch:
                 if is_rolled_back and len(batch) > 1:
-                    await self._send([entry])  # So that only the command that caused it fails.
+                    await self._send([entry], queue)  # So that only the command that caused it fails.
                 else:
-                    _fail(entry, error)
+                    _fail(entry.answer, error)
         else:
-            for entry, answer in zip(batch, answers, strict=True):
-                if not entry.answer.cancelled():
-                    entry.answer.set_result(answer)
+            self._deliver(list(zip(batch, answers, strict=True)), queue)
+
+    def _deliver(
+        self,
+        answered: Sequence[tuple[_Entry[_Command, _Answer], _Answer | Again]],
+        queue: deque[_Entry[_Command, _Answer]],
+    ) -> None:
+        queue.extendleft(entry for entry, answer in reversed(answered) if answer is Again.NOT_REACHED)
+        for entry, answer in answered:
+            if answer is Again.UNFINISHED:
+                self._unfinished.append(entry)
+            elif not (isinstance(answer, Again) or entry.answer.cancelled()):
+                entry.answer.set_result(answer)
 
 
-def _fail(entry: _Entry, error: Exception) -> None:
-    if not entry.answer.cancelled():
-        entry.answer.set_exception(error)
+def _fail(answer: asyncio.Future[_Answer], error: Exception) -> None:
+    if not answer.cancelled():
+        answer.set_exception(error)

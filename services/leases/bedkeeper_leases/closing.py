@@ -11,4 +11,6 @@ from bedkeeper_leases.store import Store
 async def close_lab(settings: DatabaseSettings) -> None:
     async with connect(settings, Service.LEASES) as database:
         await migrate(database, "bedkeeper_leases")
-        await Store(database).change(Close(reason="the database was restored from a snapshot"))
+        await Store(database, settings.database_connections).change(
+            Close(reason="the database was restored from a snapshot")
+        )

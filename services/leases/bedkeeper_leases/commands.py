@@ -26,11 +26,9 @@ THE_SERVICE = Sender("service:leases", "service:leases")
 @dataclass_transform(frozen_default=True, kw_only_default=True)
 class Command:
     action: ClassVar[str]
-    # It may take long, and so does not share a commit with others.
-    is_slow: ClassVar[bool]
 
-    def __init_subclass__(cls, *, action: str, is_slow: bool = False) -> None:
-        cls.action, cls.is_slow = action, is_slow
+    def __init_subclass__(cls, *, action: str) -> None:
+        cls.action = action
         dataclass(frozen=True, kw_only=True)(cls)
 
 
@@ -75,10 +73,6 @@ class Confirm(Command, action="confirm"):
 
 
 class Abandon(Command, action="abandon"):
-    lease_id: UUID
-
-
-class Heartbeat(Command, action="heartbeat"):
     lease_id: UUID
 
 
@@ -155,7 +149,7 @@ class KeyRenaming:
     new_keys: Sequence[str]
 
 
-class CoverNewKeys(Command, action="cover_new_keys", is_slow=True):
+class CoverNewKeys(Command, action="cover_new_keys"):
     additions: Sequence[KeyAddition]
     renamings: Sequence[KeyRenaming]
     most_keys: int
@@ -174,16 +168,36 @@ class Reopen(Command, action="reopen"):
 class Configure(Command, action="configure"):
     # Rows of leases.terms.
     terms: Sequence[Mapping[str, object]]
+    most_locks: int
+    most_waiters: int
     is_synchronous: bool
 
 
-class Audit(Command, action="audit", is_slow=True):
-    rebuild: bool
+class Rebuild(Command, action="rebuild"):
+    lease_ids: Sequence[UUID]
+    keys: Sequence[str]
 
 
-class Prune(Command, action="prune", is_slow=True):
-    older_than: timedelta
+class ForgetList(Command, action="forget_list"):
+    list_id: int
 
 
-class ForgetLists(Command, action="forget_lists", is_slow=True):
+class ForgetLocks(Command, action="forget_locks"):
+    keys: Sequence[str]
+    unused_for: timedelta
+
+
+class ForgetWaiters(Command, action="forget_waiters"):
     pass
+
+
+class DropReplicas(Command, action="drop_replicas"):
+    pass
+
+
+class ApplyDeadlines(Command, action="apply_deadlines"):
+    """Every change begins with that, so this adds nothing."""
+
+
+class ServeQueue(Command, action="serve_queue"):
+    """It is answered once no work is left over from earlier changes."""

@@ -3,12 +3,15 @@
 from contextlib import AsyncExitStack
 from datetime import timedelta
 from functools import partial
+from typing import Annotated
 
-from pydantic import Field
+from pydantic import Field, PositiveInt
 
 from bedkeeper.api.leases.v1.lease_service_pb2 import DESCRIPTOR
+from bedkeeper.contract.limits import REQUEST_IDS_LAST
 from bedkeeper_common import server
 from bedkeeper_common.callers import Service
+from bedkeeper_common.cleaning import Chore, repeat_chores
 from bedkeeper_common.database import connect, listen
 from bedkeeper_common.durations import PositiveDuration
 from bedkeeper_common.migrations import migrate
@@ -17,14 +20,18 @@ from bedkeeper_common.streams import Streams
 from bedkeeper_common.tasks import background
 from bedkeeper_common.trust import follow_identity
 from bedkeeper_leases import terms
+from bedkeeper_leases.cleaner import Cleaner
 from bedkeeper_leases.commands import Configure
 from bedkeeper_leases.metrics import State
 from bedkeeper_leases.poller import CHANNEL, Poller
+from bedkeeper_leases.queries import Queries
 from bedkeeper_leases.rpc import LeaseServicer
 from bedkeeper_leases.service import Leases
 from bedkeeper_leases.store import Store
 from bedkeeper_leases.waiting import Waits
 from bedkeeper_leases.watching import Watches
+
+_LIST_CLEANING_PERIOD = timedelta(minutes=1)
 
 
 class Settings(ServiceSettings):
@@ -32,30 +39,45 @@ class Settings(ServiceSettings):
     confirm_within: PositiveDuration = timedelta(seconds=60)
     hide_holders: bool = False
     synchronous_replication: bool = False
+    locks_per_user: PositiveInt = 20_000
+    waiters_per_user: PositiveInt = 5000
+    history_retention: Annotated[PositiveDuration, Field(ge=REQUEST_IDS_LAST)] | None = None
 
 
 async def assemble(stack: AsyncExitStack, settings: Settings) -> server.App:
     database = await stack.enter_async_context(connect(settings, Service.LEASES))
     await migrate(database, "bedkeeper_leases")
     authenticator = await follow_identity(stack, settings, database)
-    leases = Leases(Store(database), settings.confirm_within, settings.hide_holders)
-    await leases.store.change(
-        Configure(terms=terms.rows_of(settings.lease_terms), is_synchronous=settings.synchronous_replication)
+    store = Store(database, settings.database_connections)
+    leases = Leases(store, Queries(store), settings.confirm_within, settings.hide_holders)
+    await store.change(
+        Configure(
+            terms=terms.rows_of(settings.lease_terms),
+            most_locks=settings.locks_per_user,
+            most_waiters=settings.waiters_per_user,
+            is_synchronous=settings.synchronous_replication,
+        )
     )
+    cleaner = Cleaner(store)
+    chores: list[Chore] = [cleaner.forget_requests, cleaner.forget_lock_names]
+    if settings.history_retention:
+        chores.append(partial(cleaner.prune_history, settings.history_retention))
     streams = Streams()
-    waits, watches = Waits(leases, streams), Watches(leases.store)
-    poller = Poller(leases.store, waits, watches)
+    waits, watches = Waits(leases, streams), Watches(leases.queries)
+    poller = Poller(store, waits, watches)
     await poller.poll()  # Before the first watcher, so that the fallback knows where to start.
     for loop in (
-        leases.forget_old_lists,
+        partial(repeat_chores, *chores),
+        partial(repeat_chores, cleaner.forget_lists, period=_LIST_CLEANING_PERIOD),
         waits.read_positions,
         waits.send_positions,
         poller.poll_for_ever,
+        poller.finish_work_for_ever,
         partial(listen, settings, CHANNEL, poller.notified),
     ):
         await stack.enter_async_context(background(loop()))
     servicer = LeaseServicer(leases, authenticator, waits, watches)
-    state = State(leases.store, poller.sequence or 0)
+    state = State(leases.queries, poller.sequence or 0)
     return server.App({DESCRIPTOR.services_by_name["LeaseService"]: servicer}, authenticator, streams, state.read)
 
 

@@ -10,7 +10,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from bedkeeper.api.leases.v1 import lease_pb2 as api
 from bedkeeper.contract.enums import word_for, words_of
 from bedkeeper_common.metrics import gauge_by
-from bedkeeper_leases.store import Store
+from bedkeeper_leases.queries import Queries
 from bedkeeper_leases.views import Row
 
 _WAITS = Histogram(
@@ -43,13 +43,13 @@ def note_wait(answer: Row) -> None:
 class State:
     """Hand-overs are counted from the events, since time alone can pre-empt a lease, on any replica."""
 
-    def __init__(self, store: Store, sequence: int) -> None:
-        self._store = store
+    def __init__(self, queries: Queries, sequence: int) -> None:
+        self._queries = queries
         self._sequence = sequence
         self._happenings: Counter[str] = Counter()
 
     async def read(self) -> Sequence[Metric]:
-        figures = await self._store.figures(self._sequence)
+        figures = await self._queries.figures(self._sequence)
         self._sequence = figures["sequence"]
         self._happenings.update(figures["happenings"])
         hand_overs = CounterMetricFamily("bedkeeper_hand_overs", "Steps of hand-overs to maintenance.", labels=["step"])

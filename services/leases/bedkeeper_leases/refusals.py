@@ -166,6 +166,15 @@ def _over_cap(refusal: Row, viewer: Viewer) -> errors.BedkeeperError:
     return errors.LeaseTermExceeded(advice, cap=f"{cap.total_seconds():.0f}s")
 
 
+def _over_limit(refusal: Row, viewer: Viewer) -> errors.BedkeeperError:
+    who = "You have" if refusal["user"] == viewer.caller.name else f"{refusal['user']} has"
+    what, setting = refusal["what"], f"BEDKEEPER_{refusal['what'].upper()}_PER_USER"
+    return errors.LimitExceeded(
+        f"{who} too many {what} for this: one user may have {refusal['most']:,} at a time. "
+        f"Give some up, or ask an admin to raise {setting}."
+    )
+
+
 def _how_it_ended(lease: api.Lease) -> str:
     ending = lease.ending
     by = f" by {ending.actor}" if ending.actor and ending.actor != lease.holder else ""
@@ -204,6 +213,7 @@ _EXPLAIN: dict[int, Callable[[Row, Viewer], errors.BedkeeperError]] = {
     ),
     reasons.REASON_LEASE_UNAVAILABLE: _unavailable,
     reasons.REASON_UNDER_MAINTENANCE: _unavailable,
+    reasons.REASON_LIMIT_EXCEEDED: _over_limit,
     reasons.REASON_KEY_FROZEN: _frozen,
     reasons.REASON_PIN_CONFLICT: _pin_conflict,
     reasons.REASON_ADDRESSES_EXHAUSTED: _exhausted,

@@ -1,26 +1,23 @@
 """Sends a caller's command to the store, and raises its refusal."""
 
-import asyncio
-from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 
 from google.protobuf.message import Message
 
-from bedkeeper.errors import OutcomeUnknown, Unavailable
 from bedkeeper_common.callers import Caller
 from bedkeeper_common.request_ids import request_key
-from bedkeeper_leases.commands import Command, ForgetLists, Sender
+from bedkeeper_leases.commands import Command, Sender
+from bedkeeper_leases.queries import Queries
 from bedkeeper_leases.refusals import error_of
 from bedkeeper_leases.store import Store
 from bedkeeper_leases.views import Row, Viewer
-
-_CLEANING_PERIOD = timedelta(hours=1)
 
 
 @dataclass(frozen=True)
 class Leases:
     store: Store
+    queries: Queries
     confirm_within: timedelta
     hide_holders: bool
 
@@ -35,12 +32,6 @@ class Leases:
         if "refused" in answer:
             raise error_of(answer, self.viewer(caller))
         return answer
-
-    async def forget_old_lists(self) -> None:
-        while True:
-            with suppress(Unavailable, OutcomeUnknown):
-                await self.store.change(ForgetLists())
-            await asyncio.sleep(_CLEANING_PERIOD.total_seconds())
 
 
 def sender_of(caller: Caller, request: Message | None = None) -> Sender:

@@ -123,7 +123,7 @@ class Waits:
     async def _read_positions_once(self) -> None:
         # Taken first: a stream that is newer than the snapshot would be missing from it.
         known = [(ticket, stream) for ticket, streams in self._open_streams.items() for stream in streams]
-        positions = positions_in(await self._leases.store.queue())
+        positions = positions_in(await self._leases.queries.queue())
         for ticket, stream in known:
             if ticket not in positions or positions[ticket] != stream.position:
                 is_first_news, stream.position = stream.position is None, positions.get(ticket)

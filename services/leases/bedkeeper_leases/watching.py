@@ -8,16 +8,20 @@ from contextlib import contextmanager
 from bedkeeper.api.leases.v1.lease_service_pb2 import WatchEventsRequest, WatchEventsResponse
 from bedkeeper.errors import HistoryPruned, InvalidArgument
 from bedkeeper_common.arguments import checked_id
-from bedkeeper_leases.store import Store
+from bedkeeper_common.fairness import PerUser
+from bedkeeper_leases.queries import Queries
 from bedkeeper_leases.views import Viewer
 
 _BATCH = 200
+_READS_AT_ONCE = 2
 _EVERY_LEASE = ""
 
 
 class Watches:
-    def __init__(self, store: Store) -> None:
-        self._store = store
+    def __init__(self, queries: Queries) -> None:
+        self._queries = queries
+        # An event may wake thousands of one user's watchers, whose reads must not fill everybody's queue.
+        self._reads = PerUser(_READS_AT_ONCE)
         # By lease id, so that an event wakes one of a thousand holders.
         self._wakeups: dict[str, set[asyncio.Event]] = defaultdict(set)
 
@@ -28,7 +32,8 @@ class Watches:
         with self._wakeup(str(lease_id or _EVERY_LEASE)) as wakeup:
             while True:
                 wakeup.clear()
-                batch = await self._store.events_after(cursor, request.key_prefix, lease_id, _BATCH)
+                async with self._reads(viewer.caller.name):
+                    batch = await self._queries.events_after(cursor, request.key_prefix, lease_id, _BATCH)
                 # A live lease's events are never pruned, so its watcher misses nothing however long it was idle.
                 if cursor and cursor < batch["pruned_through"] and not batch["lease_is_kept"]:
                     raise HistoryPruned(
@@ -55,7 +60,7 @@ class Watches:
     async def wake_for(self, after: int, through: int) -> None:
         """For events whose notification may have been lost."""
         if self._wakeups:
-            for lease_id in await self._store.leases_with_events(after, through):
+            for lease_id in await self._queries.leases_with_events(after, through):
                 self.wake(lease_id)
 
     @contextmanager

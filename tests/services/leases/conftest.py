@@ -12,7 +12,7 @@ def settings():
 
 @pytest.fixture
 async def hub(migrated_url, settings, request):
-    async with running_hub(migrated_url, Service.LEASES, **{"database_connections": 24} | settings) as hub:
+    async with running_hub(migrated_url, Service.LEASES, **{"database_connections": 96} | settings) as hub:
         yield hub
         # Whatever a test did, the tables must equal what the events give.
         if "damages_the_tables" not in request.fixturenames:

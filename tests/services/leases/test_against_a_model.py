@@ -11,16 +11,19 @@ from typing import NamedTuple
 from uuid import uuid4
 
 import asyncpg
+import pytest
 
 from bedkeeper.api.leases.v1 import lease_pb2 as api
 from bedkeeper_common.database import connect
 from bedkeeper_common.settings import DatabaseSettings
 from bedkeeper_leases import alternatives, commands, terms
+from bedkeeper_leases.audit import audit
+from bedkeeper_leases.queries import Queries
 from bedkeeper_leases.store import Store
 from tests.support.lease_model import GRACE, Group, Model, Request
-from tests.support.leasing import pass_time
+from tests.support.leasing import pass_time, set_time_slice
 
-STORIES, STEPS = int(os.environ.get("BEDKEEPER_TEST_STORIES", 20)), 60
+STORIES, STEPS = int(os.environ.get("BEDKEEPER_TEST_STORIES", 24)), 60
 KEYS = "abcde"
 ADDRESSES = [f"ip/192.0.2.0/192.0.2.{n}" for n in (1, 2, 3, 8)]
 POOL = api.AddressPool(
@@ -29,13 +32,16 @@ POOL = api.AddressPool(
 TERMS = terms.rows_of({"": terms.Terms(grace=timedelta(minutes=GRACE), total=timedelta(days=999))})
 STREAM = {"replica": uuid4(), "stream": uuid4()}
 USER = commands.Sender("u", "u")
-TABLES = "leases, keys, pins, events, event_keys, lists, alternatives, pool_ranges, hint_keys, waiters, lines, earmarks"
+TABLES = """
+    leases keys pins events event_keys lists alternatives pool_ranges hint_keys freed_keys waiters lines earmarks
+"""
 # In minutes. It orders the steps as the database's clock does.
 TICK = 1e-6
 
 
 class Step(NamedTuple):
-    command: commands.Command
+    # A lease's id stands for its heartbeat.
+    command: commands.Command | str
     # Makes the same change in a model, and gives the outcome. None accepts any.
     in_model: Callable
 
@@ -50,17 +56,18 @@ def as_list(wanted):
 
 
 class Story:
-    def __init__(self, seed, store, sql, reached):
+    def __init__(self, seed, store, sql, reached, *, is_sliced):
+        self.is_sliced = is_sliced
         self.chance, self.store, self.sql, self.reached = random.Random(seed), store, sql, reached
         self.model, self.names, self.lease_ids = Model(), map(str, count()), {}
         # Few, so that waiters share lines.
         self.lists = [self._alternatives() for _ in range(6)]
 
     async def play(self):
-        await self.sql.execute(";".join(f"DELETE FROM leases.{table}" for table in TABLES.split(", ")[::-1]))
+        await self.sql.execute(";".join(f"DELETE FROM leases.{table}" for table in TABLES.split()[::-1]))
         for _ in range(STEPS):
             await self.chance.choices((self._one, self._batch, self._interrupt, self._time_passes), (12, 5, 1, 2))[0]()
-        assert await self.store.change(commands.Audit(rebuild=False)) == {"keys": [], "lease_ids": []}
+        assert not (await audit(self.store, rebuild=False)).ListFields()
         happened = "SELECT unnest(ARRAY[lease->>'end_cause', kind::text, reason]) FROM leases.events"
         self.reached.update(row[0] for row in await self.sql.fetch(happened))
 
@@ -68,7 +75,9 @@ class Story:
         await self._take(self._any_step())
 
     async def _batch(self):
-        await self._take(*(self._any_step() for _ in range(self.chance.randint(2, 3))))
+        # Work that is cut into slices lets later commands go first, and a heartbeat is in no batch of changes.
+        steps = [self._any_step() for _ in range(1 if self.is_sliced else self.chance.randint(2, 3))]
+        await self._take(*(step for step in steps if not isinstance(step.command, str)))
 
     async def _interrupt(self):
         """A hand-over takes more steps in a row than chance often gives."""
@@ -86,11 +95,12 @@ class Story:
     async def _time_passes(self, minutes=None):
         minutes = minutes or self.chance.choice((25, 45, 70))
         await pass_time(self.sql, timedelta(minutes=minutes))
-        await self._take(Step(commands.Leave(waiter="nobody"), lambda model: model.pass_time(minutes)))
+        await self._take(Step(commands.ApplyDeadlines(), lambda model: model.pass_time(minutes)))
 
     async def _take(self, *steps):
         """Steps that are sent together share a batch, and run in their order."""
-        answers = await asyncio.gather(*(self.store.change(step.command, USER) for step in steps))
+        answers = await asyncio.gather(*(self._send(step.command) for step in steps))
+        await self.store.change(commands.ServeQueue())
         seen, self.model.favourites = await self._read()
         self.model.now += TICK
         for step, answer in zip(steps, answers, strict=True):
@@ -98,8 +108,13 @@ class Story:
             self.model.serve()
         assert seen == _state_of(self.model), steps
 
+    def _send(self, command):
+        return (
+            self.store.heartbeat(command, USER.caller) if isinstance(command, str) else self.store.change(command, USER)
+        )
+
     async def _read(self):
-        live = await self.store.leases(holder="", key_prefix="", host="", after_serial=0, limit=999)
+        live = await Queries(self.store).leases(holder="", key_prefix="", host="", after_serial=0, limit=999)
         for lease in live:
             self.lease_ids[lease["note"]] = lease["lease_id"]
             if lease["confirm_by"]:
@@ -108,7 +123,7 @@ class Story:
                     "an address after a wait" if {*ADDRESSES} & {*lease["keys"]} else "a grant after a wait"
                 )
         rows = await self.sql.fetch("SELECT k.*, l.note FROM leases.keys k LEFT JOIN leases.leases l USING (lease_id)")
-        queue = await self.store.queue()
+        queue = await Queries(self.store).queue()
         lines = {line["list_id"]: frozenset(line["earmarks"]) for line in queue["lines"]}
         earmarks = {waiter["note"]: lines[waiter["list_id"]] for waiter in queue["waiters"]}
         seen = {
@@ -185,7 +200,7 @@ class Story:
         if name := self._a_lease():
             lease_id = self.lease_ids[name]
             return Step(
-                commands.Heartbeat(lease_id=lease_id)
+                lease_id
                 if beat
                 else commands.Extend(lease_id=lease_id, duration=timedelta(hours=1), may_maintain=True),
                 lambda model: "granted" if model.renew(model.requests[name], by_heartbeat=beat) else "refused",
@@ -260,13 +275,16 @@ def _state_of(model):
     }
 
 
-async def test_the_store_agrees_with_the_model(migrated_url):
+@pytest.mark.parametrize("is_sliced", [False, True])
+async def test_the_store_agrees_with_the_model(migrated_url, is_sliced):
     reached, sql = set(), await asyncpg.connect(migrated_url)
+    await set_time_slice(sql, "0" if is_sliced else "1 hour")
     async with connect(DatabaseSettings(database_url=migrated_url), "leases") as database:
-        await Store(database).change(commands.Configure(terms=TERMS, is_synchronous=False))
+        store = Store(database, 8)
+        await store.change(commands.Configure(terms=TERMS, most_locks=99, most_waiters=99, is_synchronous=False))
         try:
-            for seed in range(STORIES):
-                await Story(seed, Store(database), sql, reached).play()
+            for seed in range(is_sliced, STORIES, 2):
+                await Story(seed, store, sql, reached, is_sliced=is_sliced).play()
         finally:
             await sql.close()
     assert reached >= {

@@ -16,7 +16,7 @@ from tests.support.waiting import eventually
 async def in_one_batch(hub, *calls):
     """Results or errors of calls that all reach the batches before any is sent."""
     [servicer] = hub.apps[Service.LEASES].servicers.values()
-    batches = servicer._leases.store._batches
+    batches = servicer._leases.store._changes
     batches._latest = object()
     tasks = []
     for call in calls:
@@ -69,7 +69,7 @@ async def test_a_lost_commit_is_unknown_to_each_and_is_not_sent_again():
         sent.append(commands)
         raise errors.OutcomeUnknown("lost")
 
-    batches = Batches(commit)
+    batches = Batches(commit, at_once=1)
     one, other = await asyncio.gather(batches.submit({"n": 1}), batches.submit({"n": 2}), return_exceptions=True)
     assert (sent, type(one), type(other), one is other) == ([[{"n": 1}, {"n": 2}]], *[errors.OutcomeUnknown] * 2, False)
 

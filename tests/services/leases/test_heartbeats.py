@@ -1,14 +1,17 @@
 """Leases that last as long as their process."""
 
 import asyncio
+from datetime import UTC
 
 import pytest
 
 from bedkeeper import errors
-from bedkeeper.api.leases.v1.lease_pb2 import END_CAUSE_RECLAIMED, TERM_HEARTBEAT, Lease, Process, Tenure
+from bedkeeper.api.leases.v1.lease_pb2 import END_CAUSE_RECLAIMED, TERM_HEARTBEAT, Process, Tenure
+from bedkeeper_common.database import to_json
 from tests.support.leasing import (
     HEARTBEAT,
     HOUR,
+    LOCK,
     SECOND,
     acquire,
     changes_held_up,
@@ -17,7 +20,12 @@ from tests.support.leasing import (
     pass_time,
     token_of,
 )
+from tests.support.waiting import eventually
 
+BEAT = "SELECT leases.heartbeats($1)"
+WAITS_FOR_A_ROW = """
+    SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND wait_event = 'transactionid'
+"""
 HERE = {"host": "ci-1", "boot_id": "boot", "pid_namespace": "pid:[1]"}
 
 
@@ -47,22 +55,40 @@ async def test_terms_of_a_heartbeat_lease(alice, bob):
         await acquire(alice, "lock/c", tenure=Tenure(term=TERM_HEARTBEAT, ttl=SECOND))
 
 
-@pytest.mark.parametrize("first", ["heartbeat", "take-over"])
-@pytest.mark.parametrize("expires_meanwhile", [False, True])
-async def test_a_heartbeat_racing_a_take_over_never_leaves_two_live_leases(alice, bob, sql, first, expires_meanwhile):
-    lease = await acquire(alice, "lock/a", tenure=HEARTBEAT)
-    calls = {"heartbeat": alice.leases.Heartbeat(lease_id=lease.lease_id), "take-over": acquire(bob, "lock/a")}
-    tasks = {}
-    async with changes_held_up(sql) as until_waiting:
-        for name in sorted(calls, key=lambda name: name != first):
-            tasks[name] = asyncio.create_task(calls[name])
-            await until_waiting(len(tasks))
-        if expires_meanwhile:  # Later than the start of both transactions, so a clock read before the lock is wrong.
-            await sql.execute("UPDATE leases.leases SET expires_at = clock_timestamp()")
-    beat, taken = await asyncio.gather(tasks["heartbeat"], tasks["take-over"], return_exceptions=True)
+async def test_a_heartbeat_that_came_in_time_and_commits_late_keeps_its_lease(hub, alice, bob, sql):
+    lease, other = await acquire(alice, "lock/a", tenure=HEARTBEAT), await hub.sql()
+    await other.execute(f"SELECT pg_advisory_lock({LOCK})")
+    await sql.execute("UPDATE leases.leases SET expires_at = clock_timestamp()")
+    async with sql.transaction():
+        await sql.execute("UPDATE leases.leases SET expires_at = $1", lease.expires_at.ToDatetime(UTC))
+        await other.execute(f"SELECT pg_advisory_unlock({LOCK})")
+        taking = asyncio.create_task(acquire(bob, "lock/a"))
+        await eventually(lambda: other.fetchval(WAITS_FOR_A_ROW), "the expiry to wait for the heartbeat")
+    with pytest.raises(errors.LeaseUnavailable):
+        await taking
 
-    assert isinstance(beat, errors.LeaseExpired) == isinstance(taken, Lease) == expires_meanwhile
-    assert [each.holder for each in (await bob.leases.ListLeases()).leases] == ["bob" if expires_meanwhile else "alice"]
+
+async def test_a_forced_release_waits_for_all_that_a_heartbeat_has_promised(hub, alice, sql):
+    lease, other = await acquire(alice, "lock/a", tenure=HEARTBEAT), await hub.sql()
+    await pass_time(sql, HOUR / 2)
+    async with sql.transaction():
+        await sql.execute(BEAT, to_json([{"lease_id": lease.lease_id, "caller": "alice"}]))
+        promised = await sql.fetchval("SELECT expires_at FROM leases.leases")
+        forcing = asyncio.create_task(hub.admin.leases.ForceReleaseLease(lease_id=lease.lease_id, reason="x"))
+        await eventually(lambda: other.fetchval(WAITS_FOR_A_ROW), "the release to wait for the heartbeat")
+    assert (await forcing).lease.stop_by.ToDatetime(UTC) == promised
+
+
+async def test_a_heartbeat_after_the_expiry_revives_nothing_although_no_change_has_recorded_it(alice, sql):
+    lease = await acquire(alice, "lock/a", tenure=HEARTBEAT)
+    async with changes_held_up(sql) as until_waiting:
+        await sql.execute("UPDATE leases.leases SET expires_at = clock_timestamp()")
+        beat = asyncio.create_task(alice.leases.Heartbeat(lease_id=lease.lease_id))
+        taking = asyncio.create_task(acquire(alice, "lock/b"))
+        await until_waiting(1)
+    await taking
+    with pytest.raises(errors.LeaseExpired):
+        await beat
 
 
 @pytest.mark.parametrize("differs", ["host", "boot_id", "pid_namespace", "user"])

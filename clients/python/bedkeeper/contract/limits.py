@@ -16,3 +16,4 @@ MAX_BEDS = 20_000
 DEFAULT_REPLY_TIMEOUT, LONGEST_TIMEOUT = timedelta(seconds=5), timedelta(minutes=10)
 # Room for the largest document, 32 MiB, and for an input a little past it to reach the check that names the limit.
 MAX_MESSAGE_BYTES = 64 * 1024 * 1024
+REQUEST_IDS_LAST = timedelta(days=7)

@@ -46,6 +46,8 @@ from bedkeeper.transport.connection import Connection, Stream
 LeaseReference: TypeAlias = Booking | Holding | Lease | str
 
 _LONGEST_PERIOD = timedelta(days=3660)
+# An audit or a prune goes through the whole history, in small steps.
+_CHORE_TIMEOUT = timedelta(hours=6)
 
 
 class Leases:
@@ -227,12 +229,14 @@ class Leases:
         return reclaim_if_gone(self._connection, self._connection.call(request, api.ForceReleaseLeaseResponse).lease)
 
     def audit(self, *, rebuild: bool = False) -> api.AuditLeasesResponse:
-        return self._connection.call(api.AuditLeasesRequest(rebuild=rebuild), api.AuditLeasesResponse)
+        return self._connection.call(
+            api.AuditLeasesRequest(rebuild=rebuild), api.AuditLeasesResponse, timeout=_CHORE_TIMEOUT
+        )
 
     def prune(self, older_than: DurationLike) -> int:
         """Gives the number of events deleted."""
         request = api.PruneHistoryRequest(older_than=duration_of(older_than))
-        return self._connection.call(request, api.PruneHistoryResponse).events_deleted
+        return self._connection.call(request, api.PruneHistoryResponse, timeout=_CHORE_TIMEOUT).events_deleted
 
     def id_of(self, lease: LeaseReference, *, mine: bool = True) -> str:
         if isinstance(lease, Holding):

@@ -49,7 +49,6 @@ CREATE TYPE leases.detach_command AS (waiter text, stream uuid);
 CREATE TYPE leases.leave_command AS (waiter text, undo jsonb);
 CREATE TYPE leases.confirm_command AS (lease_id uuid);
 CREATE TYPE leases.abandon_command AS (lease_id uuid);
-CREATE TYPE leases.heartbeat_command AS (lease_id uuid);
 CREATE TYPE leases.extend_command AS (lease_id uuid, duration interval, may_maintain boolean);
 -- The rights are the new holder's.
 CREATE TYPE leases.transfer_command AS (lease_id uuid, to_user text, may_hold boolean, may_maintain boolean);
@@ -78,9 +77,13 @@ CREATE TYPE leases.cover_new_keys_command AS (
 CREATE TYPE leases.close_command AS (reason text);
 -- No keys stand for the whole lab.
 CREATE TYPE leases.reopen_command AS (keys text[], reason text);
-CREATE TYPE leases.configure_command AS (terms leases.terms[], is_synchronous boolean);
-CREATE TYPE leases.audit_command AS (rebuild boolean);
-CREATE TYPE leases.prune_command AS (older_than interval);
+CREATE TYPE leases.configure_command AS (terms leases.terms[], most_locks int, most_waiters int, is_synchronous boolean);
+CREATE TYPE leases.rebuild_command AS (lease_ids uuid[], keys text[]);
+CREATE TYPE leases.forget_list_command AS (list_id bigint);
+CREATE TYPE leases.forget_locks_command AS (keys text[], unused_for interval);
+
+-- It is no command, since it does not take the lock.
+CREATE TYPE leases.heartbeat AS (lease_id uuid, caller text);
 
 -- Why a key cannot be granted. Only a booking has a free_at.
 CREATE TYPE leases.obstacle AS (grade leases.grade, free_at timestamptz, key text);
@@ -98,6 +101,7 @@ CREATE TYPE leases.offer AS (
     key text,
     -- Set if nothing but a lack of addresses is in the way.
     pool text,
+    lacks_named_keys boolean,
     -- Every key whose freeing could improve the offer.
     hint_keys text[],
     -- The keys that did not come from a pool.
@@ -105,3 +109,6 @@ CREATE TYPE leases.offer AS (
     -- An earmark or an override has shaped it, so it can be no hint for others.
     depends_on_asker boolean
 );
+
+-- What one search has found out about pools, which many alternatives may share.
+CREATE TYPE leases.known_pools AS (questions text[], offers leases.offer[]);

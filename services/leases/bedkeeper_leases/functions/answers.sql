@@ -26,10 +26,10 @@ CREATE FUNCTION leases.unless_found(lease leases.leases) RETURNS jsonb LANGUAGE 
     SELECT CASE WHEN lease.lease_id IS NULL THEN leases.refusal('REASON_NOT_FOUND') END
 $$;
 
-CREATE FUNCTION leases.unless_holder(lease leases.leases, sender leases.sender) RETURNS jsonb LANGUAGE sql STABLE AS $$
+CREATE FUNCTION leases.unless_holder(lease leases.leases, caller text) RETURNS jsonb LANGUAGE sql STABLE AS $$
     SELECT coalesce(
         leases.unless_found(lease),
-        CASE WHEN lease.holder IS DISTINCT FROM sender.caller THEN leases.refusal('REASON_NOT_AVAILABLE_TO_YOU') END
+        CASE WHEN lease.holder IS DISTINCT FROM caller THEN leases.refusal('REASON_NOT_AVAILABLE_TO_YOU') END
     )
 $$;
 

@@ -2,8 +2,12 @@
 --
 -- A command is {"action", "sender", "arguments"}, and its answer is JSON. A refusal is an answer with "refused", and not
 -- an exception, so that the expiries applied on the way are still committed.
+--
+-- The lock is held for about one time slice. Long work stops there, keeps its progress, and goes on in a later call. A
+-- command that was not reached is answered with null, and one that is unfinished with leases.unfinished(). Both are
+-- then sent again.
 
--- The commands of one call run in order, and share one commit.
+-- The commands of one call run in order, and share one commit. A last row says whether any work is left over.
 CREATE FUNCTION leases.change(commands jsonb) RETURNS SETOF jsonb LANGUAGE plpgsql
 -- Plans are cached while the tables are still small, and must stay right when they are not.
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off
@@ -12,28 +16,55 @@ DECLARE
     now timestamptz;
     first_event bigint;
     command jsonb;
+    action text;
+    is_on_time boolean;
+    is_queue_served boolean;
 BEGIN
     IF current_setting('transaction_isolation') <> 'read committed' THEN
         RAISE 'leases.change needs READ COMMITTED: any other level would read the state from before the lock';
     END IF;
-    -- A grant that a database crash could forget would be granted twice.
-    IF current_setting('synchronous_commit') = 'off' THEN
-        PERFORM set_config('synchronous_commit', 'on', true);
-    END IF;
+    PERFORM leases.commit_durably();
     PERFORM pg_advisory_xact_lock(hashtextextended('bedkeeper leases', 0));
     now := clock_timestamp();
     first_event := leases.next_sequence();
     PERFORM leases.notice_restore(now);
-    PERFORM leases.apply_deadlines(now);
+    is_on_time := leases.follow_clock(now) AND leases.apply_deadlines(now);
+    is_queue_served := is_on_time AND leases.serve_queue(now);
 
     FOR number IN 0 .. jsonb_array_length(commands) - 1 LOOP
         command := commands->number;
-        RETURN NEXT leases.run_once(
-            command->>'action', command->'arguments', leases.parsed(NULL::leases.sender, command->'sender'), now
-        );
+        action := command->>'action';
+        -- No command may revive a lease that is due.
+        IF NOT is_on_time OR (number > 0 AND leases.is_out_of_time(now)) THEN
+            RETURN NEXT NULL;
+        -- No command may take keys that a waiter is about to get.
+        ELSIF NOT is_queue_served AND action IN ('acquire', 'wait', 'cover_new_keys', 'serve_queue') THEN
+            RETURN NEXT leases.unfinished();
+        ELSE
+            RETURN NEXT leases.run_once(action, command->'arguments', leases.parsed(NULL::leases.sender, command->'sender'), now);
+            -- These can make something due, such as the pre-emption of a lease whose pin has gone.
+            IF action IN ('unpin', 'thaw', 'drop_replicas') THEN
+                is_on_time := leases.apply_deadlines(now);
+            END IF;
+            is_queue_served := is_on_time AND leases.serve_queue(now);
+        END IF;
     END LOOP;
     PERFORM leases.announce_events(first_event);
+    RETURN NEXT to_jsonb(NOT is_queue_served);
 END $$;
+
+CREATE FUNCTION leases.time_slice() RETURNS interval LANGUAGE sql IMMUTABLE AS $$ SELECT interval '30 ms' $$;
+
+-- Each loop asks this only after one step, so that every call makes progress.
+CREATE FUNCTION leases.is_out_of_time(now timestamptz) RETURNS boolean
+LANGUAGE sql AS $$ SELECT clock_timestamp() > now + leases.time_slice() $$;
+
+CREATE FUNCTION leases.unfinished() RETURNS jsonb LANGUAGE sql IMMUTABLE AS $$ SELECT '{"unfinished": true}'::jsonb $$;
+
+-- A grant or a heartbeat that a database crash could forget would lead to a second holder.
+CREATE FUNCTION leases.commit_durably() RETURNS text LANGUAGE sql AS $$
+    SELECT CASE current_setting('synchronous_commit') WHEN 'off' THEN set_config('synchronous_commit', 'on', true) END
+$$;
 
 -- Refuses a field that is unknown or missing, which would otherwise be read as null and could skip a check.
 CREATE FUNCTION leases.parsed(kind anyelement, fields jsonb) RETURNS anyelement LANGUAGE plpgsql STABLE AS $$
@@ -54,12 +85,16 @@ CREATE FUNCTION leases.run_once(action text, arguments jsonb, sender leases.send
 LANGUAGE plpgsql AS $$
 DECLARE
     earlier leases.requests;
+    ended leases.leases;
     answer jsonb;
 BEGIN
     IF sender.request_id IS NOT NULL THEN
         SELECT r.* INTO earlier FROM leases.requests r
         WHERE r.caller = leases.request_owner(sender) AND r.request_id = sender.request_id;
-        IF earlier.digest = sender.digest THEN
+        IF earlier.digest = sender.digest AND earlier.answer ? 'ended_lease' THEN
+            ended := leases.find_lease((earlier.answer->>'ended_lease')::uuid);
+            RETURN coalesce(leases.unless_found(ended), (earlier.answer - 'ended_lease') || leases.answer(ended));
+        ELSIF earlier.digest = sender.digest THEN
             RETURN earlier.answer;
         ELSIF FOUND THEN
             RETURN leases.refusal('REASON_REQUEST_ID_REUSED');
@@ -67,15 +102,10 @@ BEGIN
     END IF;
 
     answer := leases.run(action, arguments, sender, now);
-    -- In the same transaction, so that a key passes to its waiter with no free gap.
-    PERFORM leases.serve_queue(now);
-    -- With its pin gone, a lease may be due for pre-emption, which the next command must not overtake.
-    IF action IN ('unpin', 'thaw') THEN
-        PERFORM leases.apply_deadlines(now);
-    END IF;
     -- A refusal is kept when an earlier try may yet arrive, unless it only asks for the list to be sent.
     IF sender.request_id IS NOT NULL AND (
-        NOT answer ?| '{refused,ticket}' OR (sender.keeps_refusal AND answer->>'refused' <> 'REASON_ALTERNATIVES_UNKNOWN')
+        NOT answer ?| '{refused,ticket,unfinished}'
+        OR (sender.keeps_refusal AND answer->>'refused' <> 'REASON_ALTERNATIVES_UNKNOWN')
     ) THEN
         PERFORM leases.remember(sender, answer, now);
     END IF;
@@ -90,7 +120,6 @@ BEGIN
         WHEN 'release' THEN RETURN leases.release(leases.parsed(NULL::leases.release_command, a), sender, now);
         WHEN 'confirm' THEN RETURN leases.confirm(leases.parsed(NULL::leases.confirm_command, a), sender, now);
         WHEN 'abandon' THEN RETURN leases.abandon(leases.parsed(NULL::leases.abandon_command, a), sender, now);
-        WHEN 'heartbeat' THEN RETURN leases.heartbeat(leases.parsed(NULL::leases.heartbeat_command, a), sender, now);
         WHEN 'extend' THEN RETURN leases.extend(leases.parsed(NULL::leases.extend_command, a), sender, now);
         WHEN 'transfer' THEN RETURN leases.transfer(leases.parsed(NULL::leases.transfer_command, a), sender, now);
         WHEN 'yield' THEN RETURN leases.yield(leases.parsed(NULL::leases.yield_command, a), sender, now);
@@ -109,9 +138,11 @@ BEGIN
         WHEN 'close' THEN RETURN leases.close((leases.parsed(NULL::leases.close_command, a)).reason, now);
         WHEN 'reopen' THEN RETURN leases.reopen(leases.parsed(NULL::leases.reopen_command, a), sender, now);
         WHEN 'configure' THEN RETURN leases.configure(leases.parsed(NULL::leases.configure_command, a));
-        WHEN 'audit' THEN RETURN leases.audit(leases.parsed(NULL::leases.audit_command, a), now);
-        WHEN 'prune' THEN RETURN leases.prune(leases.parsed(NULL::leases.prune_command, a), now);
-        WHEN 'forget_lists' THEN RETURN leases.forget_lists(now);
+        WHEN 'rebuild' THEN RETURN leases.rebuild(leases.parsed(NULL::leases.rebuild_command, a), now);
+        WHEN 'forget_list' THEN RETURN leases.forget_list(leases.parsed(NULL::leases.forget_list_command, a));
+        WHEN 'forget_locks' THEN RETURN leases.forget_locks(leases.parsed(NULL::leases.forget_locks_command, a), now);
+        WHEN 'forget_waiters' THEN RETURN leases.forget_waiters(now);
+        WHEN 'apply_deadlines', 'serve_queue' THEN RETURN jsonb_build_object('now', now);
         WHEN 'drop_replicas' THEN RETURN leases.drop_replicas(now);
     END CASE;
 END $$;
@@ -123,6 +154,10 @@ $$;
 
 CREATE FUNCTION leases.remember(sender leases.sender, answer jsonb, now timestamptz) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
+    -- An ended lease stays as it is, and need not be stored twice.
+    IF answer->'lease'->>'state' = 'LEASE_STATE_ENDED' AND NOT answer ? 'refused' THEN
+        answer := (answer - 'lease') || jsonb_build_object('ended_lease', answer->'lease'->'lease_id');
+    END IF;
     INSERT INTO leases.requests (caller, request_id, digest, answer, created_at)
     SELECT leases.request_owner(sender), sender.request_id, sender.digest, answer, now WHERE sender.request_id IS NOT NULL
     ON CONFLICT DO NOTHING;

@@ -48,7 +48,6 @@ BEGIN
     PERFORM leases.finish(l, 'END_CAUSE_LAPSED', NULL, reason, now)
     FROM leases.leases l WHERE l.ended_at IS NULL AND l.confirm_by IS NOT NULL;
     PERFORM leases.drop_all_hints();
-    PERFORM leases.serve_queue(now);
     RETURN '{}';
 END $$;
 

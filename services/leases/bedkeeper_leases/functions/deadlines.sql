@@ -1,34 +1,59 @@
 -- What time alone changes. No task cleans up: each change first applies the deadlines that have passed.
 
-CREATE FUNCTION leases.apply_deadlines(now timestamptz) RETURNS void LANGUAGE plpgsql AS $$
+-- False if the time slice ran out first.
+CREATE FUNCTION leases.apply_deadlines(now timestamptz) RETURNS boolean LANGUAGE plpgsql AS $$
+DECLARE
+    has_worked boolean := false;
+BEGIN
+    WHILE leases.next_deadline() <= now LOOP
+        IF has_worked AND leases.is_out_of_time(now) THEN
+            RETURN false;
+        END IF;
+        PERFORM leases.apply_one_deadline(now);
+        has_worked := true;
+    END LOOP;
+    RETURN true;
+END $$;
+
+CREATE FUNCTION leases.apply_one_deadline(now timestamptz) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     lease leases.leases;
     waiter leases.waiters;
 BEGIN
-    IF (leases.next_deadline() <= now) IS NOT TRUE THEN
-        RETURN;
-    END IF;
-    FOR lease IN
-        SELECT l.* FROM leases.leases l WHERE l.ended_at IS NULL AND least(l.expires_at, l.confirm_by) <= now
-        ORDER BY least(l.expires_at, l.confirm_by)
-    LOOP
+    -- The row lock waits for a heartbeat that came in time and has yet to commit.
+    SELECT l.* INTO lease FROM leases.leases l WHERE l.ended_at IS NULL AND least(l.expires_at, l.confirm_by) <= now
+    ORDER BY least(l.expires_at, l.confirm_by) LIMIT 1 FOR UPDATE;
+    IF FOUND THEN
         PERFORM leases.finish(
             lease, CASE WHEN lease.confirm_by IS NULL THEN 'END_CAUSE_EXPIRED'::leases.end_cause ELSE 'END_CAUSE_LAPSED' END,
             NULL, NULL, now
         );
-    END LOOP;
-    FOR lease IN SELECT l.* FROM leases.leases l WHERE l.stop_by <= now LOOP
+        RETURN;
+    END IF;
+    SELECT l.* INTO lease FROM leases.leases l WHERE l.stop_by <= now ORDER BY l.stop_by LIMIT 1;
+    IF FOUND THEN
         PERFORM leases.stop_waiting_for(lease, 'its TTL has passed', now);
-    END LOOP;
-    FOR waiter IN SELECT w.* FROM leases.waiters w WHERE w.in_line AND least(w.deadline, w.absent_at) <= now LOOP
+        RETURN;
+    END IF;
+    SELECT w.* INTO waiter FROM leases.waiters w WHERE w.in_line AND least(w.deadline, w.absent_at) <= now
+    ORDER BY least(w.deadline, w.absent_at) LIMIT 1;
+    IF FOUND THEN
         PERFORM leases.take_out_of_line(waiter);
-    END LOOP;
-    -- Before pre-empting, so that nobody is forced out for a maintainer who has gone.
-    PERFORM leases.serve_queue(now);
-    FOR lease IN SELECT l.* FROM leases.preemptible() l WHERE l.yield_by <= now LOOP
-        PERFORM leases.end_running(lease, 'END_CAUSE_PREEMPTED', lease.maintainer, 'for maintenance', now);
-    END LOOP;
-    PERFORM leases.serve_queue(now);
+    -- The queue comes first, so that nobody is forced out for a maintainer who has gone.
+    ELSIF leases.serve_queue(now) THEN
+        PERFORM leases.end_running(l, 'END_CAUSE_PREEMPTED', l.maintainer, 'for maintenance', now)
+        FROM (SELECT p.* FROM leases.preemptible() p WHERE p.yield_by <= now ORDER BY p.yield_by LIMIT 1) due
+        JOIN leases.leases l USING (lease_id);
+    END IF;
+END $$;
+
+-- Whether time has ended this lease, and no change has recorded that yet.
+CREATE FUNCTION leases.is_due(lease leases.leases, now timestamptz) RETURNS boolean LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    IF lease.yield_by <= now AND lease.expires_at > now THEN
+        RETURN EXISTS (SELECT FROM leases.preemptible() l WHERE l.lease_id = lease.lease_id);
+    END IF;
+    RETURN lease.ended_at IS NULL AND least(lease.expires_at, lease.confirm_by) <= now;
 END $$;
 
 -- Null if there is none.
@@ -42,15 +67,12 @@ BEGIN
     );
 END $$;
 
--- For readers. If a deadline has passed it takes the lock, since an extension may be about to commit. Gives the time up
--- to which all deadlines have been applied.
-CREATE FUNCTION leases.catch_up() RETURNS timestamptz LANGUAGE plpgsql
+-- For readers: the time now, or null if a deadline has passed that no change has applied yet. Only a change can tell
+-- what then happens, since an extension may be about to commit.
+CREATE FUNCTION leases.on_time_at() RETURNS timestamptz LANGUAGE plpgsql
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 DECLARE
     now timestamptz := clock_timestamp();
 BEGIN
-    IF leases.next_deadline() <= now THEN
-        PERFORM leases.change('[]');
-    END IF;
-    RETURN now;
+    RETURN CASE WHEN (leases.next_deadline() <= now) IS NOT TRUE AND NOT leases.must_follow_clock() THEN now END;
 END $$;

@@ -4,7 +4,7 @@ CREATE FUNCTION leases.release(command leases.release_command, sender leases.sen
 LANGUAGE plpgsql AS $$
 DECLARE
     lease leases.leases := leases.find_lease(command.lease_id);
-    refusal jsonb := leases.unless_holder(lease, sender);
+    refusal jsonb := leases.unless_holder(lease, sender.caller);
 BEGIN
     IF refusal IS NOT NULL THEN
         RETURN refusal;
@@ -29,7 +29,7 @@ CREATE FUNCTION leases.reclaim(command leases.reclaim_command, sender leases.sen
 LANGUAGE plpgsql AS $$
 DECLARE
     lease leases.leases := leases.find_lease(command.lease_id);
-    refusal jsonb := leases.unless_holder(lease, sender);
+    refusal jsonb := leases.unless_holder(lease, sender.caller);
 BEGIN
     IF refusal IS NOT NULL THEN
         RETURN refusal;
@@ -56,6 +56,8 @@ CREATE FUNCTION leases.end_running(lease leases.leases, cause leases.end_cause, 
 RETURNS jsonb LANGUAGE plpgsql AS $$
 BEGIN
     IF lease.term = 'TERM_HEARTBEAT' AND lease.state = 'LEASE_STATE_ACTIVE' THEN
+        -- The row lock keeps a heartbeat from moving the expiry after this.
+        SELECT l.expires_at INTO lease.expires_at FROM leases.leases l WHERE l.lease_id = lease.lease_id FOR UPDATE;
         PERFORM leases.set_pin(
             'lease', lease.lease_id::text, lease, lease.keys, false, 'service:leases', 'until its process has stopped', now
         );
@@ -82,7 +84,7 @@ BEGIN
     ELSIF cause IN ('END_CAUSE_FORCED', 'END_CAUSE_PREEMPTED', 'END_CAUSE_RECLAIMED') THEN
         PERFORM leases.raise_tokens(lease);
     END IF;
-    PERFORM leases.free_keys(lease);
+    PERFORM leases.free_keys(lease), leases.remove_locks(lease.holder, lease.keys);
     IF lease.state = 'LEASE_STATE_SUSPENDED' THEN
         PERFORM leases.dequeue(w) FROM leases.waiters w WHERE w.resumes = lease.lease_id;
     ELSIF lease.state = 'LEASE_STATE_PROVISIONAL' AND lease.queued_at IS NOT NULL THEN

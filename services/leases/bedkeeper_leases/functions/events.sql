@@ -14,10 +14,43 @@ DECLARE
 BEGIN
     INSERT INTO leases.events (sequence, at, kind, actor, reason, keys, lease_id, lease)
     VALUES (number, now, kind, coalesce(actor, ''), coalesce(reason, ''), keys, lease.lease_id,
-        CASE WHEN lease.lease_id IS NOT NULL THEN to_jsonb(lease) END);
+        CASE WHEN lease.lease_id IS NOT NULL THEN leases.part_to_record(lease, kind, keys) END);
     INSERT INTO leases.event_keys (key, sequence, token, pins, freezes)
     SELECT k.key, number, k.token, k.pins, k.freezes FROM leases.keys k WHERE k.key = ANY (record.keys);
 END $$;
+
+-- History is most of what a lab stores. So an event leaves out what its own columns say, and only the grant has the
+-- fields that never change.
+CREATE FUNCTION leases.part_to_record(lease leases.leases, kind leases.event_kind, event_keys text[]) RETURNS jsonb
+LANGUAGE sql STABLE AS $$
+    SELECT jsonb_strip_nulls(to_jsonb(lease) - (
+        '{lease_id,serial,granted_at}'::text[]
+        || CASE WHEN lease.keys = event_keys THEN '{keys}'::text[] END
+        || CASE WHEN kind <> 'EVENT_KIND_GRANTED' THEN
+            '{run_id,label,term,purpose,note,station,ttl_seconds,process,policy,overrides,queued_at}'::text[]
+        END
+    ))
+$$;
+
+-- The lease as an event left it.
+CREATE FUNCTION leases.lease_at(event leases.events) RETURNS leases.leases LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    first leases.events := event;
+BEGIN
+    IF event.kind <> 'EVENT_KIND_GRANTED' THEN
+        SELECT e.* INTO first FROM leases.events e WHERE e.lease_id = event.lease_id ORDER BY e.lease_id, e.sequence LIMIT 1;
+    END IF;
+    RETURN jsonb_populate_record(
+        NULL::leases.leases,
+        jsonb_build_object('lease_id', event.lease_id, 'serial', first.sequence, 'granted_at', first.at, 'keys', event.keys)
+            || (first.lease - '{keys,confirm_by,yield_by,maintainer}'::text[]) || event.lease
+    );
+END $$;
+
+CREATE FUNCTION leases.whole_event(event leases.events) RETURNS jsonb LANGUAGE sql STABLE AS $$
+    SELECT to_jsonb(event)
+        || jsonb_build_object('lease', CASE WHEN event.lease_id IS NOT NULL THEN to_jsonb(leases.lease_at(event)) END)
+$$;
 
 CREATE FUNCTION leases.save(lease leases.leases, kind leases.event_kind, actor text, reason text, now timestamptz)
 RETURNS jsonb LANGUAGE plpgsql AS $$
@@ -25,11 +58,13 @@ BEGIN
     lease.version := lease.version + 1;
     UPDATE leases.leases l
     SET version = lease.version, holder = lease.holder, keys = lease.keys, state = lease.state,
-        expires_at = lease.expires_at, confirm_by = lease.confirm_by, yield_by = lease.yield_by,
+        -- A heartbeat may have moved it since the lease was read, as heartbeats do not take the lock.
+        expires_at = greatest(l.expires_at, lease.expires_at),
+        confirm_by = lease.confirm_by, yield_by = lease.yield_by,
         maintainer = lease.maintainer, ended_at = lease.ended_at, end_cause = lease.end_cause,
         end_actor = lease.end_actor, end_reason = lease.end_reason, stop_by = lease.stop_by,
         last_freeze = lease.last_freeze
-    WHERE l.lease_id = lease.lease_id;
+    WHERE l.lease_id = lease.lease_id RETURNING l.expires_at INTO lease.expires_at;
     PERFORM leases.record(kind, lease.keys, lease, actor, reason, now);
     RETURN leases.answer(lease);
 END $$;

@@ -4,7 +4,7 @@ CREATE FUNCTION leases.extend(command leases.extend_command, sender leases.sende
 LANGUAGE plpgsql AS $$
 DECLARE
     lease leases.leases := leases.find_lease(command.lease_id);
-    refusal jsonb := coalesce(leases.unless_holder(lease, sender), leases.unless_usable(lease));
+    refusal jsonb := coalesce(leases.unless_holder(lease, sender.caller), leases.unless_usable(lease));
     terms leases.terms := leases.terms_for(lease.keys);
     duration interval := coalesce(command.duration, terms.usual);
 BEGIN

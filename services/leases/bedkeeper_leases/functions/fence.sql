@@ -31,13 +31,15 @@ BEGIN
     RETURN jsonb_build_object('tokens', tokens);
 END $$;
 
-CREATE FUNCTION leases.check_fence(id uuid, holder text, wanted text[]) RETURNS jsonb
-LANGUAGE plpgsql SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET jit = off AS $$
+-- It takes no lock. Being STABLE, it reads the lease and its keys in one snapshot. Null if the lease is due.
+CREATE FUNCTION leases.check_fence(id uuid, holder text, wanted text[], now timestamptz) RETURNS jsonb LANGUAGE plpgsql STABLE
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off AS $$
+DECLARE
+    lease leases.leases;
 BEGIN
-    PERFORM leases.catch_up();
-    -- One statement, so the lease and its keys are read in one snapshot.
-    RETURN coalesce(
-        (SELECT leases.fence(l, check_fence.holder, wanted) FROM leases.leases l WHERE l.lease_id = id),
-        leases.refusal('REASON_NOT_FOUND')
-    );
+    SELECT l.* INTO lease FROM leases.leases l WHERE l.lease_id = id;
+    IF NOT FOUND THEN
+        RETURN leases.unless_found(lease);
+    END IF;
+    RETURN CASE WHEN NOT leases.is_due(lease, now) THEN leases.fence(lease, holder, wanted) END;
 END $$;

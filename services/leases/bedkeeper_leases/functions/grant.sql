@@ -3,24 +3,29 @@
 CREATE FUNCTION leases.acquire(request leases.acquire_command, sender leases.sender, now timestamptz) RETURNS jsonb
 LANGUAGE plpgsql AS $$
 DECLARE
+    asker leases.asker := leases.asker_of(request, leases.rank_of(request, NULL));
+    list bigint := CASE WHEN request.keys IS NULL THEN leases.list_of(request, sender.caller) END;
     earlier leases.leases;
     offer leases.offer;
-    answer jsonb;
 BEGIN
-    IF request.run_id IS NOT NULL THEN
+    IF request.keys IS NULL AND list IS NULL THEN
+        RETURN leases.refusal('REASON_ALTERNATIVES_UNKNOWN');
+    ELSIF request.run_id IS NOT NULL THEN
         SELECT l.* INTO earlier FROM leases.leases l
         WHERE l.run_id = request.run_id AND (l.ended_at IS NULL OR l.confirm_by IS NULL);
         IF FOUND AND earlier.confirm_by IS NULL THEN
             RETURN leases.answer(earlier);
-        ELSIF FOUND AND leases.list_of(request) IS NOT NULL THEN
+        ELSIF FOUND THEN
             PERFORM leases.finish(earlier, 'END_CAUSE_REPLACED', sender.caller, NULL, now);
-            PERFORM leases.serve_queue(now);
+            IF NOT leases.serve_queue(now) THEN
+                RETURN leases.unfinished();
+            END IF;
         END IF;
     END IF;
 
-    offer := leases.offer_for(request, leases.asker_of(request, leases.rank_of(request, NULL)));
+    offer := CASE WHEN list IS NULL THEN leases.offer_of_keys(request.keys, asker) ELSE leases.best_offer(list, asker, now) END;
     IF offer.grade IS NULL THEN
-        RETURN leases.refusal('REASON_ALTERNATIVES_UNKNOWN');
+        RETURN leases.unfinished();
     ELSIF offer.grade = 'free' THEN
         RETURN leases.grant(offer, request, sender.caller, now + request.confirm_within, NULL, now);
     END IF;
@@ -48,7 +53,7 @@ CREATE FUNCTION leases.grant(
 ) RETURNS jsonb LANGUAGE plpgsql AS $$
 DECLARE
     terms leases.terms := leases.terms_for(offer.keys);
-    refusal jsonb := leases.unless_within(request, terms);
+    refusal jsonb := coalesce(leases.unless_within(request, terms), leases.add_locks(holder, offer.keys));
     duration interval := leases.duration_of(request, terms);
     lease leases.leases;
 BEGIN
@@ -78,7 +83,7 @@ LANGUAGE plpgsql AS $$
 DECLARE
     lease leases.leases := leases.find_lease(command.lease_id);
     is_by_user boolean := NOT starts_with(sender.actor, 'service:');
-    refusal jsonb := CASE WHEN is_by_user THEN leases.unless_holder(lease, sender) ELSE leases.unless_found(lease) END;
+    refusal jsonb := CASE WHEN is_by_user THEN leases.unless_holder(lease, sender.caller) ELSE leases.unless_found(lease) END;
     answer jsonb;
     waited jsonb;
 BEGIN

@@ -43,7 +43,7 @@ CREATE FUNCTION leases.yield(command leases.yield_command, sender leases.sender,
 LANGUAGE plpgsql AS $$
 DECLARE
     lease leases.leases := leases.find_lease(command.lease_id);
-    refusal jsonb := coalesce(leases.unless_holder(lease, sender), leases.unless_usable(lease));
+    refusal jsonb := coalesce(leases.unless_holder(lease, sender.caller), leases.unless_usable(lease));
     request leases.acquire_command;
 BEGIN
     IF refusal IS NOT NULL THEN
@@ -71,7 +71,7 @@ END $$;
 
 -- What a lease that has yielded waits for.
 CREATE FUNCTION leases.list_of_own_keys(lease leases.leases) RETURNS bigint
-LANGUAGE sql AS $$ SELECT leases.store_list_of_keys(lease.keys, lease.label, lease.lease_id::text) $$;
+LANGUAGE sql AS $$ SELECT leases.store_list_of_keys(lease.keys, lease.label, lease.lease_id::text, lease.holder) $$;
 
 CREATE FUNCTION leases.resume(waiter leases.waiters, now timestamptz) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE

@@ -1,12 +1,33 @@
 -- A heartbeat moves a lease's expiry. With none for one TTL, the lease ends in deadlines.sql.
+--
+-- Heartbeats do not take the lease lock, so no other work can hold them up. They lock only their own leases' rows.
 
-CREATE FUNCTION leases.heartbeat(command leases.heartbeat_command, sender leases.sender, now timestamptz) RETURNS jsonb
-LANGUAGE plpgsql AS $$
-DECLARE
-    lease leases.leases := leases.find_lease(command.lease_id);
-    refusal jsonb := coalesce(leases.unless_holder(lease, sender), leases.unless_usable(lease));
+-- One answer for each. It is null if a change has the lease just now, or if the lease is due. That one is sent again.
+CREATE FUNCTION leases.heartbeats(beats jsonb) RETURNS SETOF jsonb LANGUAGE plpgsql
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET jit = off AS $$
 BEGIN
-    IF refusal IS NOT NULL THEN
+    PERFORM leases.commit_durably();
+    FOR number IN 0 .. jsonb_array_length(beats) - 1 LOOP
+        RETURN NEXT leases.heartbeat(leases.parsed(NULL::leases.heartbeat, beats->number));
+    END LOOP;
+END $$;
+
+CREATE FUNCTION leases.heartbeat(beat leases.heartbeat) RETURNS jsonb LANGUAGE plpgsql AS $$
+DECLARE
+    lease leases.leases;
+    refusal jsonb;
+    now timestamptz;
+BEGIN
+    -- It never waits for a row while it holds others, which could deadlock with a change.
+    SELECT l.* INTO lease FROM leases.leases l WHERE l.lease_id = beat.lease_id FOR UPDATE SKIP LOCKED;
+    IF NOT FOUND THEN
+        RETURN leases.unless_found(leases.find_lease(beat.lease_id));
+    END IF;
+    now := clock_timestamp();
+    refusal := coalesce(leases.unless_holder(lease, beat.caller), leases.unless_usable(lease));
+    IF leases.is_due(lease, now) THEN
+        RETURN NULL;
+    ELSIF refusal IS NOT NULL THEN
         RETURN refusal;
     ELSIF lease.term <> 'TERM_HEARTBEAT' THEN
         RETURN leases.conflict(lease, 'a booking');

@@ -4,9 +4,13 @@ CREATE FUNCTION leases.take_keys(lease leases.leases) RETURNS void LANGUAGE plpg
 DECLARE
     taken int;
 BEGIN
-    INSERT INTO leases.keys AS k (key, token, lease_id) SELECT unnest(lease.keys), 1, lease.lease_id
+    INSERT INTO leases.keys AS k (key, token, lease_id, address)
+    SELECT named, (SELECT c.token_floor + 1 FROM leases.counters c WHERE c.singleton), lease.lease_id,
+        CASE WHEN starts_with(named, 'ip/') THEN leases.address_in(named) END
+    FROM unnest(lease.keys) named
     ON CONFLICT ON CONSTRAINT one_row_per_key
-    DO UPDATE SET token = k.token + 1, lease_id = excluded.lease_id WHERE k.lease_id IS NULL;
+    DO UPDATE SET token = greatest(k.token + 1, excluded.token), lease_id = excluded.lease_id, address = excluded.address
+    WHERE k.lease_id IS NULL;
     GET DIAGNOSTICS taken = ROW_COUNT;
     IF taken <> cardinality(lease.keys) THEN
         RAISE unique_violation USING MESSAGE = 'a key already has a holder', CONSTRAINT = 'one_row_per_key';
@@ -80,8 +84,3 @@ BEGIN
         LEFT JOIN leases.keys k ON k.key = wanted LEFT JOIN leases.leases l ON l.lease_id = k.lease_id
     );
 END $$;
-
-CREATE FUNCTION leases.address_key(address inet) RETURNS text LANGUAGE sql IMMUTABLE AS $$
-    SELECT 'ip/' || host(network(set_masklen(address, CASE family(address) WHEN 4 THEN 24 ELSE 64 END)))
-        || '/' || host(address)
-$$;

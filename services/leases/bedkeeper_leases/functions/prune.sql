@@ -1,39 +1,51 @@
--- Deletes old history.
+-- Deletes old history, a page at a time. It takes no lock, since no change touches what it deletes.
 
--- Keeps each key's last event, which holds its token. Keeps all events of a live lease, and of one that such an event is
--- about: without its ending, that lease would be rebuilt as live.
-CREATE FUNCTION leases.prune(command leases.prune_command, now timestamptz) RETURNS jsonb LANGUAGE plpgsql
-SET enable_seqscan = on SET plan_cache_mode = force_custom_plan AS $$
+-- A lease goes with all its events or not at all: without its ending, it would be rebuilt as live. `last` is where the
+-- next page begins, and is null at the end.
+CREATE FUNCTION leases.prune(older_than interval, after bigint, size int, OUT last bigint, OUT deleted int)
+LANGUAGE plpgsql SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off AS $$
 DECLARE
-    cutoff timestamptz := now - command.older_than;
-    deleted bigint;
-    newest bigint;
-BEGIN
-    WITH needed AS (
-        SELECT max(k.sequence) AS sequence FROM leases.event_keys k GROUP BY k.key
-        -- However long a job runs, its pin must still show whether it was disturbed.
-        UNION SELECT unnest(ARRAY[h.pinned, h.disturbed]) FROM leases.pins p, leases.pin_history(p) h
-        WHERE p.retired_at IS NULL
-    ), kept_leases AS (
-        SELECT l.lease_id FROM leases.leases l WHERE l.ended_at IS NULL OR l.stop_by IS NOT NULL
-        UNION SELECT e.lease_id FROM leases.events e JOIN needed USING (sequence)
-    ), gone AS (
-        DELETE FROM leases.events e
-        WHERE e.at < cutoff
-            AND NOT EXISTS (SELECT FROM needed WHERE needed.sequence = e.sequence)
-            AND NOT EXISTS (SELECT FROM kept_leases WHERE kept_leases.lease_id = e.lease_id)
-        RETURNING e.sequence
-    )
-    SELECT count(*), max(gone.sequence) INTO deleted, newest FROM gone;
-    UPDATE leases.counters SET pruned_through = greatest(pruned_through, newest);
-    DELETE FROM leases.pins p WHERE p.retired_at < cutoff;
-    DELETE FROM leases.event_keys k WHERE NOT EXISTS (SELECT FROM leases.events e WHERE e.sequence = k.sequence);
-    DELETE FROM leases.leases l
-    WHERE l.ended_at IS NOT NULL AND NOT EXISTS (SELECT FROM leases.events e WHERE e.lease_id = l.lease_id);
-    -- Dispatch repeats a freeze to learn which one to lift, however long it has stood.
-    DELETE FROM leases.requests r
-    WHERE r.created_at < cutoff AND coalesce(r.answer->>'freeze_id', '') NOT IN (
-        SELECT jsonb_object_keys(k.freezes) FROM leases.keys k WHERE k.freezes IS NOT NULL
+    -- The newest event numbers the next. However long a job runs, its pin must still show whether it was disturbed.
+    needed bigint[] := (leases.next_sequence() - 1) || ARRAY(
+        SELECT unnest(ARRAY[h.pinned, h.disturbed]) FROM leases.pins p, leases.pin_history(p) h WHERE p.retired_at IS NULL
     );
-    RETURN jsonb_build_object('events_deleted', deleted);
+    event leases.events;
+    together bigint[];
+    gone bigint[] := '{}';
+    ids uuid[] := '{}';
+BEGIN
+    -- Two replicas could otherwise deadlock on the same rows.
+    PERFORM pg_advisory_xact_lock(hashtextextended('bedkeeper pruning of leases', 0));
+    FOR event IN SELECT e.* FROM leases.events e WHERE e.sequence > after ORDER BY e.sequence LIMIT size LOOP
+        last := CASE WHEN event.at < now() - older_than THEN event.sequence END;
+        EXIT WHEN last IS NULL;
+        together := ARRAY[event.sequence];
+        IF event.lease_id IS NOT NULL THEN
+            CONTINUE WHEN event.lease->>'state' <> 'LEASE_STATE_ENDED' OR event.lease->>'stop_by' IS NOT NULL;
+            together := ARRAY(SELECT e.sequence FROM leases.events e WHERE e.lease_id = event.lease_id ORDER BY e.sequence DESC);
+        END IF;
+        CONTINUE WHEN together[1] <> event.sequence OR together && needed OR leases.hold_a_token(together);
+        gone := gone || together;
+        ids := ids || event.lease_id;
+    END LOOP;
+    WITH events AS (DELETE FROM leases.events e WHERE e.sequence = ANY (gone) RETURNING e.sequence, e.keys)
+    DELETE FROM leases.event_keys k WHERE k.ctid = ANY (ARRAY(
+        SELECT (SELECT n.ctid FROM leases.event_keys n WHERE n.key = named AND n.sequence = e.sequence)
+        FROM events e, unnest(e.keys) named
+    ));
+    DELETE FROM leases.leases l WHERE l.lease_id = ANY (ids);
+    deleted := cardinality(gone);
+    -- Last, since changes write this row too.
+    UPDATE leases.counters c SET pruned_through = greatest(c.pruned_through, (SELECT max(number) FROM unnest(gone) number))
+    WHERE c.singleton AND deleted > 0;
+END $$;
+
+-- Whether one of these events is the last of a key that still exists, from which its token would be rebuilt.
+CREATE FUNCTION leases.hold_a_token(numbers bigint[]) RETURNS boolean LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN EXISTS (
+        SELECT FROM (SELECT DISTINCT unnest(e.keys) AS key FROM leases.events e WHERE e.sequence = ANY (numbers)) named
+        WHERE (SELECT max(k.sequence) FROM leases.event_keys k WHERE k.key = named.key) = ANY (numbers)
+            AND (SELECT true FROM leases.keys k WHERE k.key = named.key)
+    );
 END $$;

@@ -80,36 +80,49 @@ BEGIN
     WHERE n.list_id = ANY (ARRAY(SELECT e.list_id FROM leases.earmarks e WHERE e.key = ANY (keys)));
 END $$;
 
-CREATE FUNCTION leases.serve_queue(now timestamptz) RETURNS void LANGUAGE plpgsql AS $$
+-- It follows each command, so that a key passes to its waiter with no free gap. False if the time slice ran out first.
+CREATE FUNCTION leases.serve_queue(now timestamptz) RETURNS boolean LANGUAGE plpgsql AS $$
 DECLARE
-    line leases.lines;
-    served boolean := false;
+    freed text;
+    list bigint;
+    first bigint;
+    has_worked boolean := false;
 BEGIN
     LOOP
-        SELECT n.* INTO line FROM leases.lines n WHERE n.needs_review ORDER BY n.rank NULLS FIRST LIMIT 1;
-        EXIT WHEN NOT FOUND;
-        served := true;
-        IF line.rank IS NULL THEN
-            DELETE FROM leases.lines n WHERE n.list_id = line.list_id;
+        SELECT (SELECT f.key FROM leases.freed_keys f ORDER BY f.key LIMIT 1), n.list_id, n.rank INTO freed, list, first
+        FROM (SELECT) always LEFT JOIN (
+            SELECT n.list_id, n.rank FROM leases.lines n WHERE n.needs_review ORDER BY n.rank NULLS FIRST LIMIT 1
+        ) n ON true;
+        EXIT WHEN freed IS NULL AND list IS NULL;
+        IF has_worked AND leases.is_out_of_time(now) THEN
+            RETURN false;
+        ELSIF freed IS NOT NULL THEN
+            PERFORM leases.drop_some_hints(freed);
+        ELSIF first IS NULL THEN
+            DELETE FROM leases.lines n WHERE n.list_id = list;
         ELSE
-            PERFORM leases.serve((SELECT w FROM leases.waiters w WHERE w.rank = line.rank), now);
+            PERFORM leases.serve((SELECT w FROM leases.waiters w WHERE w.rank = first), now);
         END IF;
+        has_worked := true;
     END LOOP;
-    IF served THEN
+    IF has_worked THEN
         PERFORM leases.request_hand_overs(now);
         UPDATE leases.counters SET queue_version = queue_version + 1 WHERE singleton;
     END IF;
+    RETURN true;
 END $$;
 
 CREATE FUNCTION leases.serve(waiter leases.waiters, now timestamptz) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     request leases.acquire_command := jsonb_populate_record(NULL::leases.acquire_command, waiter.request);
     asker leases.asker := leases.asker_of(request, waiter.rank);
-    offer leases.offer := leases.best_offer(waiter.list_id, asker);
+    offer leases.offer := leases.best_offer(waiter.list_id, asker, now);
     answer jsonb;
     news text;
 BEGIN
-    IF offer.grade > 'free' THEN
+    IF offer.grade IS NULL THEN
+        RETURN;
+    ELSIF offer.grade > 'free' THEN
         UPDATE leases.lines n SET needs_review = false, label = offer.label, obstacle = offer.key, pool = offer.pool
         WHERE n.list_id = waiter.list_id;
         PERFORM leases.earmark(waiter, offer, asker);

@@ -5,7 +5,7 @@ LANGUAGE plpgsql AS $$
 DECLARE
     lease leases.leases := leases.find_lease(command.lease_id);
     refusal jsonb := coalesce(
-        leases.unless_holder(lease, sender),
+        leases.unless_holder(lease, sender.caller),
         -- The bed would be left with someone who can never release it.
         CASE WHEN NOT command.may_hold THEN leases.refusal('REASON_NOT_FOUND', jsonb_build_object('user', command.to_user)) END,
         leases.unless_usable(lease)
@@ -24,6 +24,11 @@ BEGIN
     ELSIF EXISTS (SELECT FROM unnest(lease.keys) named, leases.closure_at(named)) THEN
         RETURN leases.conflict(lease, 'closed');
     END IF;
+    refusal := leases.add_locks(command.to_user, lease.keys);
+    IF refusal IS NOT NULL THEN
+        RETURN refusal;
+    END IF;
+    PERFORM leases.remove_locks(lease.holder, lease.keys);
     -- A broker's pin lasts until it has made the device safe. It now names whose it is, and fails anyone else's fence.
     UPDATE leases.keys k SET pins = jsonb_set(k.pins, '{broker,holder}', to_jsonb(lease.holder))
     WHERE k.key = ANY (lease.keys) AND k.pins ? 'broker' AND NOT k.pins->'broker' ? 'holder';

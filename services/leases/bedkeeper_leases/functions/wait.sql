@@ -5,7 +5,7 @@ CREATE FUNCTION leases.wait(command leases.wait_command, sender leases.sender, n
 LANGUAGE plpgsql AS $$
 DECLARE
     asked leases.acquire_command := leases.parsed(NULL::leases.acquire_command, command.request);
-    list bigint := leases.list_of(asked);
+    list bigint := leases.list_of(asked, sender.caller);
     waiter leases.waiters := leases.find_waiter(sender.caller, command.waiter);
     answer jsonb;
 BEGIN
@@ -15,7 +15,7 @@ BEGIN
     -- Long after its deadline, the same id is a new try and not a reconnection.
     IF waiter.offered IS NULL AND waiter.deadline < now - interval '30 seconds' AND NOT command.rejoins THEN
         PERFORM leases.dequeue(waiter);
-        waiter := NULL;
+        RETURN leases.unfinished();
     END IF;
 
     IF waiter.ticket IS NULL AND command.rejoins THEN
@@ -28,14 +28,20 @@ BEGIN
         IF NOT leases.waiting_helps((answer->>'grade')::leases.grade, asked.purpose) THEN
             RETURN answer;
         END IF;
+        answer := leases.unless_room_in_queue(sender.caller);
+        IF answer IS NOT NULL THEN
+            RETURN answer;
+        END IF;
         waiter := leases.enqueue(list, command.waiter, asked, sender, now + command.timeout, NULL, now);
     ELSIF waiter.sender->>'digest' <> sender.digest OR waiter.rank <> leases.rank_of(asked, waiter.ticket) THEN
         RETURN leases.refusal('REASON_REQUEST_ID_REUSED');
     ELSIF waiter.offered IS NULL AND (waiter.refusal IS NOT NULL OR waiter.deadline <= now) THEN
+        answer := coalesce(waiter.refusal, leases.acquire(asked, sender, now));
+        IF answer = leases.unfinished() THEN
+            RETURN answer;
+        END IF;
         PERFORM leases.dequeue(waiter);
-        PERFORM leases.serve_queue(now);
-        RETURN coalesce(waiter.refusal, leases.acquire(asked, sender, now))
-            || jsonb_build_object('waited', extract(epoch FROM waiter.deadline - waiter.queued_at));
+        RETURN answer || jsonb_build_object('waited', extract(epoch FROM waiter.deadline - waiter.queued_at));
     END IF;
     -- A run's list changes with the manifest, and the run keeps its place.
     waiter.request := to_jsonb(asked) - 'list';

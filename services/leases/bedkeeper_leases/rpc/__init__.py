@@ -1,12 +1,12 @@
 """LeaseService, a module for each group of RPCs."""
 
-from bedkeeper_leases.rpc.closing import Closing
 from bedkeeper_leases.rpc.granting import Granting
 from bedkeeper_leases.rpc.holding import Holding
 from bedkeeper_leases.rpc.pins_and_freezes import PinsAndFreezes
 from bedkeeper_leases.rpc.queueing import Queueing
 from bedkeeper_leases.rpc.reading import Reading
+from bedkeeper_leases.rpc.upkeep import Upkeep
 
 
-class LeaseServicer(Granting, Queueing, Holding, PinsAndFreezes, Closing, Reading):
+class LeaseServicer(Granting, Queueing, Holding, PinsAndFreezes, Reading, Upkeep):
     pass

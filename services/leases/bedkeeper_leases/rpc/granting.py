@@ -18,13 +18,13 @@ class Granting(Servicer):
         return await self._change(command, request, caller, api.AcquireLeaseResponse())
 
     @allow(services=ACQUIRING_SERVICES)
-    async def PutAlternatives(self, request: api.PutAlternativesRequest, _: Caller) -> api.PutAlternativesResponse:
+    async def PutAlternatives(self, request: api.PutAlternativesRequest, caller: Caller) -> api.PutAlternativesResponse:
         digest = digest_of(request.alternatives)
         # Off the loop: checking 100,000 alternatives takes seconds.
         content = await asyncio.to_thread(
             alternatives.storable, request.alternatives, most=alternatives.MAX_ALTERNATIVES
         )
-        await self._leases.store.put_list(digest, content)
+        await self._leases.store.put_list(digest, content, caller.name)
         return api.PutAlternativesResponse(digest=digest)
 
     @allow(FEATURE_BEDS, services=ACQUIRING_SERVICES)

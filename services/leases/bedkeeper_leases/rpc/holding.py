@@ -23,8 +23,8 @@ class Holding(Servicer):
 
     @allow(FEATURE_BEDS, services=HOLDING_SERVICES)
     async def Heartbeat(self, request: api.HeartbeatRequest, caller: Caller) -> api.HeartbeatResponse:
-        command = commands.Heartbeat(lease_id=lease_id_in(request))
-        return await self._change(command, request, caller, api.HeartbeatResponse())
+        answer = await self._leases.store.heartbeat(lease_id_in(request), caller.name)
+        return self._with_lease(api.HeartbeatResponse(), self._leases.accepted(answer, caller), caller)
 
     @allow(FEATURE_BEDS, services=HOLDING_SERVICES)
     async def YieldLease(self, request: api.YieldLeaseRequest, caller: Caller) -> api.YieldLeaseResponse:

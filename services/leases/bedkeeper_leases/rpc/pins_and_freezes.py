@@ -4,13 +4,13 @@ from collections.abc import Iterable
 
 from bedkeeper.api.identity.v1.identity_service_pb2 import FEATURE_BEDS
 from bedkeeper.api.leases.v1 import lease_service_pb2 as api
-from bedkeeper.contract.keys import MAX_KEYS
 from bedkeeper.errors import InvalidArgument
 from bedkeeper_common.arguments import checked_text, required_reason
 from bedkeeper_common.callers import Caller, Service, Users, allow, not_available
 from bedkeeper_common.request_ids import MAX_REQUEST_ID
 from bedkeeper_leases import commands
 from bedkeeper_leases.alternatives import checked_keys
+from bedkeeper_leases.cover_new_keys import cover_commands
 from bedkeeper_leases.rpc.base import HARDWARE_SERVICES, Servicer, lease_id_in
 
 
@@ -28,8 +28,8 @@ class PinsAndFreezes(Servicer):
 
     @allow(services=(Service.DISPATCH,))
     async def CheckPin(self, request: api.CheckPinRequest, caller: Caller) -> api.CheckPinResponse:
-        history = await self._leases.store.pin_history(str(caller.service), _checked_pin_id(request.pin_id))
-        viewer, closure = self._leases.viewer(caller), await self._leases.store.last_closure()
+        history = await self._leases.queries.pin_history(str(caller.service), _checked_pin_id(request.pin_id))
+        viewer, closure = self._leases.viewer(caller), await self._leases.queries.last_closure()
         return api.CheckPinResponse(
             is_known=history is not None,
             disturbance=viewer.event(history["disturbance"]) if history and history["disturbance"] else None,
@@ -65,18 +65,10 @@ class PinsAndFreezes(Servicer):
 
     @allow(services=(Service.INVENTORY,))
     async def CoverNewKeys(self, request: api.CoverNewKeysRequest, caller: Caller) -> api.CoverNewKeysResponse:
-        command = commands.CoverNewKeys(
-            additions=[
-                commands.KeyAddition(
-                    [*each.whole], [*each.for_production], [*each.for_maintenance], [*each.for_freezes]
-                )
-                for each in request.additions
-            ],
-            renamings=[commands.KeyRenaming([*each.old_keys], [*each.new_keys]) for each in request.renamings],
-            most_keys=MAX_KEYS,
-            dry_run=request.dry_run,
-        )
-        return api.CoverNewKeysResponse(covered_keys=(await self._leases.change(command, request, caller))["covered"])
+        covered: set[str] = set()
+        for command in cover_commands(request, await self._leases.queries.keys_in_use()):
+            covered.update((await self._leases.change(command, request, caller))["covered"])
+        return api.CoverNewKeysResponse(covered_keys=sorted(covered))
 
 
 def _checked_pin_id(pin_id: str) -> str:

@@ -49,7 +49,7 @@ class Queueing(Servicer):
         viewer, page, keys = self._leases.viewer(caller), page_for(request), set(checked_keys(request.keys))
         positions = [
             position
-            for position in positions_in(await self._leases.store.queue()).values()
+            for position in positions_in(await self._leases.queries.queue()).values()
             if position.waiter["rank"] > int(page.cursor or 0) and (not keys or position.concerns(keys))
         ]
         shown, token = page.cut(positions, lambda position: position.waiter["rank"])

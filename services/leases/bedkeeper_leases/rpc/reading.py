@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterator
 from contextlib import aclosing
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 
 from google.protobuf.timestamp_pb2 import Timestamp
 
@@ -12,21 +12,18 @@ from bedkeeper.contract.limits import MAX_KEYS_PAGE_SIZE
 from bedkeeper.contract.timestamps import to_timestamp
 from bedkeeper.errors import InvalidArgument
 from bedkeeper_common.arguments import checked_duration
-from bedkeeper_common.callers import Caller, Service, Users, allow
+from bedkeeper_common.callers import Caller, Service, allow
 from bedkeeper_leases.alternatives import checked_keys
-from bedkeeper_leases.commands import Audit, Prune
+from bedkeeper_leases.queries import EventFilter
 from bedkeeper_leases.refusals import no_such_lease
 from bedkeeper_leases.rpc.base import HOLDING_SERVICES, Servicer, lease_id_in, page_for
-from bedkeeper_leases.store import EventFilter
 from bedkeeper_leases.views import closure_of
-
-_REQUEST_IDS_LAST = timedelta(days=7)
 
 
 class Reading(Servicer):
     @allow(FEATURE_BEDS, services=HOLDING_SERVICES)
     async def GetLease(self, request: api.GetLeaseRequest, caller: Caller) -> api.GetLeaseResponse:
-        row = await self._leases.store.lease(lease_id_in(request))
+        row = await self._leases.queries.lease(lease_id_in(request))
         if row is None:
             raise no_such_lease()
         return api.GetLeaseResponse(lease=self._leases.viewer(caller).lease(row))
@@ -37,7 +34,7 @@ class Reading(Servicer):
         holder = caller.name if request.mine else request.holder.strip().lower()
         if holder and not viewer.sees(holder):  # The filter alone would name a hidden holder.
             return api.ListLeasesResponse()
-        found = await self._leases.store.leases(
+        found = await self._leases.queries.leases(
             holder=holder,
             key_prefix=request.key_prefix,
             host=request.host if request.mine else "",
@@ -52,13 +49,13 @@ class Reading(Servicer):
     async def ListKeys(self, request: api.ListKeysRequest, caller: Caller) -> api.ListKeysResponse:
         viewer, page = self._leases.viewer(caller), page_for(request, most=MAX_KEYS_PAGE_SIZE)
         prefixes = checked_keys(request.prefixes) if request.prefixes and all(request.prefixes) else [""]
-        found, now = await self._leases.store.key_states(prefixes, after_key=page.cursor, limit=page.size + 1)
+        found, now = await self._leases.queries.key_states(prefixes, after_key=page.cursor, limit=page.size + 1)
         rows, token = page.cut(found, lambda row: row["key"])
         return api.ListKeysResponse(
             keys=map(viewer.key_state, rows),
             read_at=to_timestamp(now),
             next_page_token=token,
-            closure=closure_of(await self._leases.store.closure()),
+            closure=closure_of(await self._leases.queries.closure()),
         )
 
     @allow(FEATURE_BEDS, empty_if_denied=True)
@@ -75,7 +72,8 @@ class Reading(Servicer):
         )
         if wanted.user and not viewer.sees(wanted.user):
             return api.ListEventsResponse()
-        found = await self._leases.store.events(wanted, before_sequence=int(page.cursor or 0), limit=page.size + 1)
+        before = int(page.cursor) if page.cursor else None
+        found = await self._leases.queries.events(wanted, before_sequence=before, limit=page.size + 1)
         rows, token = page.cut(found, lambda row: row["sequence"])
         return api.ListEventsResponse(events=map(viewer.event, rows), next_page_token=token)
 
@@ -86,19 +84,6 @@ class Reading(Servicer):
         async with aclosing(self._watches.watch(request, self._leases.viewer(caller))) as batches:
             async for batch in batches:
                 yield batch
-
-    @allow(Users.ADMINS)
-    async def AuditLeases(self, request: api.AuditLeasesRequest, caller: Caller) -> api.AuditLeasesResponse:
-        answer = await self._leases.change(Audit(rebuild=request.rebuild), request, caller)
-        return api.AuditLeasesResponse(differing_keys=answer["keys"], differing_lease_ids=answer["lease_ids"])
-
-    @allow(Users.ADMINS)
-    async def PruneHistory(self, request: api.PruneHistoryRequest, caller: Caller) -> api.PruneHistoryResponse:
-        age = checked_duration(request.older_than, "age")
-        if age < _REQUEST_IDS_LAST:
-            raise InvalidArgument("Keep at least 7 days, for which request ids are promised to be remembered.")
-        answer = await self._leases.change(Prune(older_than=age), request, caller)
-        return api.PruneHistoryResponse(events_deleted=answer["events_deleted"])
 
 
 def _time(time: Timestamp) -> datetime:

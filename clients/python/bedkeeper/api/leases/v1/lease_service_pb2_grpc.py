@@ -411,15 +411,16 @@ class LeaseServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def AuditLeases(self, request, context):
-        """Compares the current state with what the events give, and can rebuild it from them. Changes wait while it runs.
-        Admins only.
+        """Compares the current state with what the events give, and can rebuild it from them. It holds up no other call,
+        and may take minutes. Admins only.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def PruneHistory(self, request, context):
-        """Deletes old events, ended leases and request ids, except those that an audit needs. Admins only.
+        """Deletes old events and ended leases, except those that an audit needs. It holds up no other call, and may take
+        minutes. A repeat goes on from where it was stopped. Admins only.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -142,11 +142,13 @@ class LeaseServiceStub:
     Reasons: HISTORY_PRUNED.
     """
     AuditLeases: _grpc.UnaryUnaryMultiCallable[_lease_service_pb2.AuditLeasesRequest, _lease_service_pb2.AuditLeasesResponse]
-    """Compares the current state with what the events give, and can rebuild it from them. Changes wait while it runs.
-    Admins only.
+    """Compares the current state with what the events give, and can rebuild it from them. It holds up no other call,
+    and may take minutes. Admins only.
     """
     PruneHistory: _grpc.UnaryUnaryMultiCallable[_lease_service_pb2.PruneHistoryRequest, _lease_service_pb2.PruneHistoryResponse]
-    """Deletes old events, ended leases and request ids, except those that an audit needs. Admins only."""
+    """Deletes old events and ended leases, except those that an audit needs. It holds up no other call, and may take
+    minutes. A repeat goes on from where it was stopped. Admins only.
+    """
 
 @_typing.type_check_only
 class LeaseServiceAsyncStub(LeaseServiceStub):
@@ -262,11 +264,13 @@ class LeaseServiceAsyncStub(LeaseServiceStub):
     Reasons: HISTORY_PRUNED.
     """
     AuditLeases: _aio.UnaryUnaryMultiCallable[_lease_service_pb2.AuditLeasesRequest, _lease_service_pb2.AuditLeasesResponse]  # type: ignore[assignment]
-    """Compares the current state with what the events give, and can rebuild it from them. Changes wait while it runs.
-    Admins only.
+    """Compares the current state with what the events give, and can rebuild it from them. It holds up no other call,
+    and may take minutes. Admins only.
     """
     PruneHistory: _aio.UnaryUnaryMultiCallable[_lease_service_pb2.PruneHistoryRequest, _lease_service_pb2.PruneHistoryResponse]  # type: ignore[assignment]
-    """Deletes old events, ended leases and request ids, except those that an audit needs. Admins only."""
+    """Deletes old events and ended leases, except those that an audit needs. It holds up no other call, and may take
+    minutes. A repeat goes on from where it was stopped. Admins only.
+    """
 
 class LeaseServiceServicer(metaclass=_abc_1.ABCMeta):
     """Who holds which key. A key never has two holders, whichever replica is asked. Each change is one transaction,
@@ -547,8 +551,8 @@ class LeaseServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _lease_service_pb2.AuditLeasesRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_lease_service_pb2.AuditLeasesResponse, _abc.Awaitable[_lease_service_pb2.AuditLeasesResponse]]:
-        """Compares the current state with what the events give, and can rebuild it from them. Changes wait while it runs.
-        Admins only.
+        """Compares the current state with what the events give, and can rebuild it from them. It holds up no other call,
+        and may take minutes. Admins only.
         """
 
     @_abc_1.abstractmethod
@@ -557,6 +561,8 @@ class LeaseServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _lease_service_pb2.PruneHistoryRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_lease_service_pb2.PruneHistoryResponse, _abc.Awaitable[_lease_service_pb2.PruneHistoryResponse]]:
-        """Deletes old events, ended leases and request ids, except those that an audit needs. Admins only."""
+        """Deletes old events and ended leases, except those that an audit needs. It holds up no other call, and may take
+        minutes. A repeat goes on from where it was stopped. Admins only.
+        """
 
 def add_LeaseServiceServicer_to_server(servicer: LeaseServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

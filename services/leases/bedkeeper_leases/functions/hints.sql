@@ -1,0 +1,58 @@
+-- An alternative that is found to be in use gets a hint, and is not looked at again until a key in its way changes.
+-- That is why a grant costs the same among 10,000 beds as among 100. A hint only skips work: a grant is always decided
+-- from leases.keys.
+
+CREATE FUNCTION leases.set_hint(list bigint, offer leases.offer) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    UPDATE leases.alternatives a SET grade = offer.grade, free_at = offer.free_at, lacks_named_keys = offer.lacks_named_keys
+    WHERE a.list_id = list AND a.preference = offer.preference AND NOT offer.depends_on_asker
+        AND (a.grade, a.free_at, a.lacks_named_keys) IS DISTINCT FROM (offer.grade, offer.free_at, offer.lacks_named_keys);
+    INSERT INTO leases.hint_keys (key, list_id, preference) SELECT unnest(offer.hint_keys), list, offer.preference
+    ON CONFLICT DO NOTHING;
+END $$;
+
+-- For keys that have come closer to being free.
+CREATE FUNCTION leases.drop_hints(keys text[]) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    named text;
+BEGIN
+    -- A hint that rests on a pool has the key 'ip/', which stands for every address.
+    FOREACH named IN ARRAY keys LOOP
+        IF starts_with(named, 'ip/') THEN
+            keys := keys || 'ip/'::text;
+            EXIT;
+        END IF;
+    END LOOP;
+    INSERT INTO leases.freed_keys
+    SELECT freed FROM unnest(keys) freed WHERE (SELECT true FROM leases.hint_keys h WHERE h.key = freed LIMIT 1)
+    ON CONFLICT DO NOTHING;
+END $$;
+
+CREATE FUNCTION leases.drop_all_hints() RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    INSERT INTO leases.freed_keys VALUES ('') ON CONFLICT DO NOTHING;
+    UPDATE leases.lines SET needs_review = true;
+END $$;
+
+-- One step of the work that those two leave for leases.serve_queue. Only the lines that were held up are looked at again.
+CREATE FUNCTION leases.drop_some_hints(freed text) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    most CONSTANT int := 200;
+    hint record;
+    dropped int := 0;
+BEGIN
+    FOR hint IN
+        DELETE FROM leases.hint_keys h USING (
+            SELECT n.key, n.list_id, n.preference FROM leases.hint_keys n
+            WHERE n.key BETWEEN freed AND CASE freed WHEN '' THEN chr(1114111) ELSE freed END ORDER BY n.key LIMIT most
+        ) some_hints
+        WHERE (h.key, h.list_id, h.preference) = (some_hints.key, some_hints.list_id, some_hints.preference)
+        RETURNING h.list_id, h.preference
+    LOOP
+        dropped := dropped + 1;
+        UPDATE leases.alternatives a SET grade = 'free', free_at = NULL, lacks_named_keys = false
+        WHERE a.list_id = hint.list_id AND a.preference = hint.preference AND a.grade > 'free';
+        UPDATE leases.lines n SET needs_review = true WHERE n.list_id = hint.list_id AND NOT n.needs_review;
+    END LOOP;
+    DELETE FROM leases.freed_keys f WHERE f.key = freed AND dropped < most;
+END $$;

@@ -1,0 +1,166 @@
+"""What the lease service reads for its callers."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from uuid import UUID
+
+from bedkeeper_leases.store import Store
+from bedkeeper_leases.views import Row
+
+_HAS_MOVED = "SELECT WHERE leases.has_moved()"
+_PIN_HISTORY = """
+    SELECT jsonb_build_object(
+        'disturbance', (SELECT leases.whole_event(e) FROM leases.events e WHERE e.sequence = h.disturbed)
+    )
+    FROM leases.pins p, leases.pin_history(p) h WHERE p.service = $1 AND p.pin_id = $2 AND h.pinned IS NOT NULL
+"""
+_LAST_CLOSURE = """
+    SELECT to_jsonb(e) FROM leases.event_keys k JOIN leases.events e ON e.sequence = k.sequence
+    WHERE k.key = 'lab' AND e.kind = 'EVENT_KIND_FROZEN' AND e.actor = 'service:leases' ORDER BY k.sequence DESC LIMIT 1
+"""
+_GET_LEASE = "SELECT to_jsonb(l) FROM leases.leases l WHERE l.lease_id = $1"
+_LIST_LEASES = """
+    SELECT to_jsonb(l) FROM (
+        SELECT l.* FROM leases.leases l WHERE l.ended_at IS NULL
+        UNION ALL
+        SELECT l.* FROM leases.leases l WHERE $6 AND l.stop_by IS NOT NULL
+    ) l
+    WHERE l.serial > $1 AND $2 IN ('', l.holder) AND $5 IN ('', l.process->>'host')
+        AND ($3 = '' OR EXISTS (SELECT FROM unnest(l.keys) named WHERE starts_with(named, $3)))
+    ORDER BY l.serial LIMIT $4
+"""
+# A range, unlike starts_with() on a parameter, can always use the index. U+10FFFF sorts after every character.
+_LIST_KEYS = """
+    SELECT leases.key_state(page.key) FROM (
+        SELECT DISTINCT found.key FROM unnest($1::text[]) prefix, LATERAL (
+            (
+                SELECT k.key FROM leases.keys k
+                WHERE (k.lease_id IS NOT NULL OR k.pins IS NOT NULL OR k.freezes IS NOT NULL)
+                    AND k.key > $2 AND k.key >= prefix AND k.key < prefix || chr(1114111)
+                ORDER BY k.key LIMIT $3
+            )
+            UNION ALL
+            SELECT e.key FROM leases.earmarks e WHERE e.key > $2 AND e.key >= prefix AND e.key < prefix || chr(1114111)
+        ) found
+        ORDER BY found.key LIMIT $3
+    ) page ORDER BY page.key
+"""
+_LIST_EVENTS = "SELECT leases.history($1, $2, $3)"
+# One statement, so that no event lies between the last one given and the newest one reported.
+_EVENTS_AFTER = """
+    SELECT jsonb_build_object(
+        'newest', coalesce((SELECT max(e.sequence) FROM leases.events e), 0),
+        'pruned_through', (SELECT c.pruned_through FROM leases.counters c),
+        'lease_is_kept', EXISTS (SELECT FROM leases.leases l WHERE l.lease_id = $3::uuid),
+        'events', ARRAY(
+            SELECT leases.whole_event(e) FROM leases.events e
+            WHERE e.sequence > $1 AND {of_lease}
+                AND ($2 = '' OR EXISTS (SELECT FROM unnest(e.keys) named WHERE starts_with(named, $2)))
+            ORDER BY e.sequence LIMIT $4
+        )
+    )
+"""
+_LEASES_WITH_EVENTS = """
+    SELECT DISTINCT coalesce(e.lease_id::text, '') FROM leases.events e WHERE e.sequence > $1 AND e.sequence <= $2
+"""
+_FIGURES = """
+    SELECT jsonb_build_object(
+        'sequence', coalesce((SELECT max(e.sequence) FROM leases.events e), 0),
+        'happenings', (
+            SELECT coalesce(jsonb_object_agg(name, count), '{}') FROM (
+                SELECT CASE e.kind WHEN 'EVENT_KIND_ENDED' THEN e.lease->>'end_cause' ELSE e.kind::text END AS name,
+                    count(*)
+                FROM leases.events e WHERE e.sequence > $1 GROUP BY 1
+            ) counted
+        ),
+        'leases', (
+            SELECT coalesce(jsonb_object_agg(term, count), '{}')
+            FROM (SELECT l.term, count(*) FROM leases.leases l WHERE l.ended_at IS NULL GROUP BY 1) counted
+        ),
+        'is_closed', EXISTS (SELECT FROM leases.closure),
+        'waiters', count(*),
+        'longest', coalesce(extract(epoch FROM clock_timestamp() - min(w.queued_at)), 0)
+    ) FROM leases.waiters w WHERE w.in_line
+"""
+_CLOSURE = """
+    SELECT to_jsonb(c) || jsonb_build_object('reopened_keys', ARRAY(
+        SELECT r.key FROM leases.reopened_keys r ORDER BY r.key
+    )) FROM leases.closure c
+"""
+_QUEUE = "SELECT leases.queue()"
+_KEYS_IN_USE = """
+    SELECT k.key FROM leases.keys k WHERE k.lease_id IS NOT NULL OR k.pins IS NOT NULL OR k.freezes IS NOT NULL
+    UNION SELECT unnest(l.keys) FROM leases.waiters w JOIN leases.leases l ON l.lease_id = w.resumes
+"""
+
+
+@dataclass(frozen=True)
+class EventFilter:
+    key: str
+    key_prefix: str
+    user: str
+    lease_id: UUID | None
+    within: timedelta | None
+    after: datetime | None
+    before: datetime | None
+
+
+class Queries:
+    """What they give of the present has every due lease ended."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+
+    async def lease(self, lease_id: UUID) -> Row | None:
+        await self._store.catch_up()
+        return await self._one(_GET_LEASE, lease_id)
+
+    async def leases(
+        self, *, holder: str, key_prefix: str, host: str, after_serial: int, limit: int, with_stopping: bool = False
+    ) -> list[Row]:
+        await self._store.catch_up()
+        return await self._all(_LIST_LEASES, after_serial, holder, key_prefix, limit, host, with_stopping)
+
+    async def key_states(self, prefixes: Sequence[str], *, after_key: str, limit: int) -> tuple[list[Row], datetime]:
+        now = await self._store.catch_up()
+        return await self._all(_LIST_KEYS, prefixes, after_key, limit), now
+
+    async def keys_in_use(self) -> set[str]:
+        return {row[0] for row in await self._store.fetch(_KEYS_IN_USE)}
+
+    async def events(self, wanted: EventFilter, *, before_sequence: int | None, limit: int) -> list[Row]:
+        await self._store.catch_up()
+        return await self._all(_LIST_EVENTS, wanted, before_sequence, limit)
+
+    async def pin_history(self, service: str, pin_id: str) -> Row | None:
+        # Or a failover that no change has noticed yet would be missed.
+        await (self._store.apply_deadlines() if await self._store.fetch(_HAS_MOVED) else self._store.catch_up())
+        return await self._one(_PIN_HISTORY, service, pin_id)
+
+    async def last_closure(self) -> Row | None:
+        return await self._one(_LAST_CLOSURE)
+
+    async def events_after(self, cursor: int | None, key_prefix: str, lease_id: UUID | None, limit: int) -> Row:
+        query = _EVENTS_AFTER.format(of_lease="e.lease_id = $3" if lease_id else "true")
+        return (await self._all(query, cursor, key_prefix, lease_id, limit))[0]
+
+    async def leases_with_events(self, after: int, through: int) -> list[str]:
+        return [row[0] for row in await self._store.fetch(_LEASES_WITH_EVENTS, after, through)]
+
+    async def figures(self, after_sequence: int) -> Row:
+        await self._store.catch_up()
+        return (await self._all(_FIGURES, after_sequence))[0]
+
+    async def closure(self) -> Row | None:
+        return await self._one(_CLOSURE)
+
+    async def queue(self) -> Row:
+        await self._store.catch_up()
+        return (await self._all(_QUEUE))[0]
+
+    async def _one(self, query: str, *arguments: object) -> Row | None:
+        return next(iter(await self._all(query, *arguments)), None)
+
+    async def _all(self, query: str, *arguments: object) -> list[Row]:
+        return [row[0] for row in await self._store.fetch(query, *arguments)]
