@@ -39,8 +39,8 @@ class Settings(ServiceSettings):
     confirm_within: PositiveDuration = timedelta(seconds=60)
     hide_holders: bool = False
     synchronous_replication: bool = False
-    locks_per_user: PositiveInt = 20_000
-    waiters_per_user: PositiveInt = 5000
+    user_locks: PositiveInt = 20_000
+    user_waiters: PositiveInt = 5000
     history_retention: Annotated[PositiveDuration, Field(ge=REQUEST_IDS_LAST)] | None = None
 
 
@@ -53,8 +53,8 @@ async def assemble(stack: AsyncExitStack, settings: Settings) -> server.App:
     await store.change(
         Configure(
             terms=terms.rows_of(settings.lease_terms),
-            most_locks=settings.locks_per_user,
-            most_waiters=settings.waiters_per_user,
+            most_locks=settings.user_locks,
+            most_waiters=settings.user_waiters,
             is_synchronous=settings.synchronous_replication,
         )
     )

@@ -168,7 +168,7 @@ def _over_cap(refusal: Row, viewer: Viewer) -> errors.BedkeeperError:
 
 def _over_limit(refusal: Row, viewer: Viewer) -> errors.BedkeeperError:
     who = "You have" if refusal["user"] == viewer.caller.name else f"{refusal['user']} has"
-    what, setting = refusal["what"], f"BEDKEEPER_{refusal['what'].upper()}_PER_USER"
+    what, setting = refusal["what"], f"BEDKEEPER_USER_{refusal['what'].upper()}"
     return errors.LimitExceeded(
         f"{who} too many {what} for this: one user may have {refusal['most']:,} at a time. "
         f"Give some up, or ask an admin to raise {setting}."

@@ -9,8 +9,10 @@ import pytest
 
 from bedkeeper import errors
 from bedkeeper.api.leases.v1.lease_pb2 import AddressPool, Alternative, AlternativeList, Group
+from bedkeeper.api.leases.v1.lease_service_pb2 import CoverNewKeysRequest
 from bedkeeper_common.database import to_json
 from bedkeeper_leases.commands import Acquire, Release, Sender, ServeQueue
+from bedkeeper_leases.cover_new_keys import cover_commands
 from tests.support.leasing import (
     HEARTBEAT,
     HOUR,
@@ -176,10 +178,10 @@ async def test_a_page_of_history_costs_the_same_however_long_the_history_is(alic
     assert all(after <= before + 10 for before, after in zip(short, long, strict=True)), (short, long)
 
 
-@pytest.mark.parametrize("settings", [{"locks_per_user": 3, "waiters_per_user": 2}])
+@pytest.mark.parametrize("settings", [{"user_locks": 3, "user_waiters": 2}])
 async def test_a_user_past_a_limit_is_refused_alone_and_told_why(alice, bob, agent, sql):
     two, theirs = await acquire(alice, "lock/a", "lock/b", duration=HOUR), await acquire(bob, "lock/x", "lock/y")
-    with pytest.raises(errors.LimitExceeded, match=r"You have too many locks.*may have 3.*LOCKS_PER_USER"):
+    with pytest.raises(errors.LimitExceeded, match=r"You have too many locks.*may have 3.*BEDKEEPER_USER_LOCKS"):
         await acquire(alice, "lock/c", "lock/d")
     with pytest.raises(errors.LimitExceeded, match="alice has too many locks"):
         await bob.leases.TransferLease(lease_id=theirs.lease_id, to_user="alice")
@@ -197,3 +199,18 @@ async def test_a_user_past_a_limit_is_refused_alone_and_told_why(alice, bob, age
     waiters.append(await queue_up(alice, "lock/a"))
     for each in waiters:
         await each.leave()
+
+
+def test_a_publish_covers_only_what_is_in_use_and_in_changes_of_a_bounded_size():
+    def added(count):
+        return [{"whole": [f"bed/{n}/lb"], "for_production": [f"bed/{n}/new"]} for n in range(count)]
+
+    in_use = {f"bed/{n}/lb" for n in range(450)}
+    idle = {"old_keys": [f"bed/idle/{n}" for n in range(5000)], "new_keys": ["bed/z/lb"]}
+    commands = cover_commands(CoverNewKeysRequest(additions=added(9000), renamings=[idle]), in_use)
+    assert [(len(each.additions), each.renamings) for each in commands] == [(200, []), (200, []), (50, [])]
+    renaming = {"old_keys": ["bed/0/lb", "bed/idle/0"], "new_keys": ["bed/z/lb"]}
+    [command] = cover_commands(CoverNewKeysRequest(renamings=[renaming]), in_use)
+    assert command.renamings[0].old_keys == ["bed/0/lb"]
+    with pytest.raises(errors.LimitExceeded, match="smaller steps"):
+        next(cover_commands(CoverNewKeysRequest(additions=added(201), renamings=[renaming]), in_use))

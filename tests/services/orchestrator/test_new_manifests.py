@@ -209,9 +209,7 @@ async def test_a_booking_that_races_with_a_publish_gets_the_bed_as_it_now_is(hub
         async with changes_held_up(sql) as until_waiting:
             booking = asyncio.create_task(book(alice, "a"))
             await until_waiting(1)
-            publishing = asyncio.create_task(publish(hub, manifest_of(bed("a", LB, PSU, SCOPE), OTHER)))
-            await until_waiting(2)
-        await publishing
+            await publish(hub, manifest_of(bed("a", LB, PSU, SCOPE), OTHER))
         assert (await booking).lease.keys == [*OWN, "bed/a/scope"]
     with pytest.raises(errors.LeaseUnavailable, match="held by alice"):
         await book(bob, need={"supply": 1})
