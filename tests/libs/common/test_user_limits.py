@@ -133,3 +133,21 @@ async def test_polls_are_not_logged(migrated_url, caplog):
         await eventually(lambda: any(record.message == "call" for record in caplog.records))
     logged = [record.fields["method"] for record in caplog.records if record.message == "call"]
     assert logged == ["IdentityService/WhoAmI"]
+
+
+async def test_a_user_with_too_many_calls_in_flight_keeps_a_lease(migrated_url, caplog):
+    caplog.set_level(logging.INFO, "bedkeeper")
+    async with running_hub(migrated_url, Service.LEASES, user_calls=1) as hub:
+        ada = await hub.add_user("ada")
+        lease = (await ada.leases.AcquireLease(keys={"keys": ["lock/a"]}, tenure={"term": "TERM_HEARTBEAT"})).lease
+        sql = await hub.sql()
+        async with sql.transaction():
+            await sql.execute("LOCK leases.events")
+            reads = [asyncio.create_task(ada.leases.ListEvents()) for _ in range(2)]
+            [refused], _ = await asyncio.wait(reads, return_when=asyncio.FIRST_COMPLETED)
+            assert refused.exception().metadata["limit"] == "BEDKEEPER_USER_CALLS"
+            await ada.leases.Heartbeat(lease_id=lease.lease_id)
+            await ada.leases.CheckFence(lease_id=lease.lease_id)
+        await asyncio.wait(reads)
+    logged = {record.fields["method"] for record in caplog.records if record.message == "call"}
+    assert logged & {"LeaseService/Heartbeat", "LeaseService/CheckFence"} == {"LeaseService/CheckFence"}

@@ -4,7 +4,7 @@ import asyncio
 
 from bedkeeper.api.identity.v1.identity_service_pb2 import FEATURE_BEDS
 from bedkeeper.api.leases.v1 import lease_service_pb2 as api
-from bedkeeper_common.callers import Caller, allow
+from bedkeeper_common.callers import Caller, Load, allow
 from bedkeeper_common.digests import digest_of
 from bedkeeper_leases import alternatives, commands
 from bedkeeper_leases.acquire_requests import acquire_command
@@ -27,7 +27,7 @@ class Granting(Servicer):
         await self._leases.store.put_list(digest, content, caller.name)
         return api.PutAlternativesResponse(digest=digest)
 
-    @allow(FEATURE_BEDS, services=ACQUIRING_SERVICES)
+    @allow(FEATURE_BEDS, services=ACQUIRING_SERVICES, load=Load.UNLIMITED)
     async def ConfirmLease(self, request: api.ConfirmLeaseRequest, caller: Caller) -> api.ConfirmLeaseResponse:
         command = commands.Confirm(lease_id=lease_id_in(request))
         return await self._change(command, request, caller, api.ConfirmLeaseResponse())

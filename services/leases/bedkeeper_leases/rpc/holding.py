@@ -4,7 +4,7 @@ from bedkeeper.api.identity.v1.identity_service_pb2 import FEATURE_BEDS, FEATURE
 from bedkeeper.api.leases.v1 import lease_service_pb2 as api
 from bedkeeper.errors import InvalidArgument
 from bedkeeper_common.arguments import MAX_NOTE, checked_duration, checked_text, required_reason
-from bedkeeper_common.callers import Caller, Users, allow
+from bedkeeper_common.callers import Caller, Load, Users, allow
 from bedkeeper_leases import commands
 from bedkeeper_leases.acquire_requests import whereabouts_of
 from bedkeeper_leases.alternatives import checked_keys
@@ -21,7 +21,7 @@ class Holding(Servicer):
         )
         return await self._change(command, request, caller, api.ExtendLeaseResponse())
 
-    @allow(FEATURE_BEDS, services=HOLDING_SERVICES)
+    @allow(FEATURE_BEDS, services=HOLDING_SERVICES, load=Load.UNLIMITED, is_routine=True)
     async def Heartbeat(self, request: api.HeartbeatRequest, caller: Caller) -> api.HeartbeatResponse:
         answer = await self._leases.store.heartbeat(lease_id_in(request), caller.name)
         return self._with_lease(api.HeartbeatResponse(), self._leases.accepted(answer, caller), caller)
@@ -39,7 +39,7 @@ class Holding(Servicer):
         command = commands.Reclaim(lease_id=lease_id_in(request), witness=witness)
         return await self._change(command, request, caller, api.ReclaimLeaseResponse())
 
-    @allow(FEATURE_BEDS, services=HOLDING_SERVICES)
+    @allow(FEATURE_BEDS, services=HOLDING_SERVICES, load=Load.UNLIMITED)
     async def ReleaseLease(self, request: api.ReleaseLeaseRequest, caller: Caller) -> api.ReleaseLeaseResponse:
         command = commands.Release(lease_id=lease_id_in(request), process_may_be_running=request.process_may_be_running)
         answer = await self._leases.change(command, request, caller)
@@ -67,7 +67,7 @@ class Holding(Servicer):
         )
         return await self._change(command, request, caller, api.TransferLeaseResponse())
 
-    @allow(FEATURE_BEDS, services=HOLDING_SERVICES)
+    @allow(FEATURE_BEDS, services=HOLDING_SERVICES, load=Load.UNLIMITED)
     async def CheckFence(self, request: api.CheckFenceRequest, caller: Caller) -> api.CheckFenceResponse:
         answer = await self._leases.store.check_fence(lease_id_in(request), caller.name, checked_keys(request.keys))
         tokens = self._leases.accepted(answer, caller)["tokens"]

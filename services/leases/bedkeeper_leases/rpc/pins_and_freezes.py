@@ -26,7 +26,7 @@ class PinsAndFreezes(Servicer):
         )
         return api.PinKeysResponse(tokens=(await self._leases.change(command, request, caller))["tokens"])
 
-    @allow(services=(Service.DISPATCH,))
+    @allow(services=(Service.DISPATCH,), is_routine=True)
     async def CheckPin(self, request: api.CheckPinRequest, caller: Caller) -> api.CheckPinResponse:
         history = await self._leases.queries.pin_history(str(caller.service), _checked_pin_id(request.pin_id))
         viewer, closure = self._leases.viewer(caller), await self._leases.queries.last_closure()

@@ -9,7 +9,7 @@ from bedkeeper.api.leases.v1 import lease_service_pb2 as api
 from bedkeeper.contract.limits import DEFAULT_WAIT
 from bedkeeper.errors import InvalidArgument, LimitExceeded
 from bedkeeper_common.arguments import checked_duration
-from bedkeeper_common.callers import Caller, allow
+from bedkeeper_common.callers import Caller, Load, allow
 from bedkeeper_leases.acquire_requests import acquire_command
 from bedkeeper_leases.alternatives import checked_keys
 from bedkeeper_leases.commands import Leave
@@ -44,7 +44,7 @@ class Queueing(Servicer):
         await self._leases.store.change(Leave(waiter=name, undo=undo), sender_of(caller))
         return api.LeaveQueueResponse()
 
-    @allow(FEATURE_BEDS, services=HOLDING_SERVICES, empty_if_denied=True)
+    @allow(FEATURE_BEDS, services=HOLDING_SERVICES, empty_if_denied=True, load=Load.EXPENSIVE)
     async def ListWaiters(self, request: api.ListWaitersRequest, caller: Caller) -> api.ListWaitersResponse:
         viewer, page, keys = self._leases.viewer(caller), page_for(request), set(checked_keys(request.keys))
         positions = [

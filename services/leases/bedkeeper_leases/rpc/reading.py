@@ -12,7 +12,7 @@ from bedkeeper.contract.limits import MAX_KEYS_PAGE_SIZE
 from bedkeeper.contract.timestamps import to_timestamp
 from bedkeeper.errors import InvalidArgument
 from bedkeeper_common.arguments import checked_duration
-from bedkeeper_common.callers import Caller, Service, allow
+from bedkeeper_common.callers import Caller, Load, Service, allow
 from bedkeeper_leases.alternatives import checked_keys
 from bedkeeper_leases.queries import EventFilter
 from bedkeeper_leases.refusals import no_such_lease
@@ -28,7 +28,7 @@ class Reading(Servicer):
             raise no_such_lease()
         return api.GetLeaseResponse(lease=self._leases.viewer(caller).lease(row))
 
-    @allow(FEATURE_BEDS, services=HOLDING_SERVICES, empty_if_denied=True)
+    @allow(FEATURE_BEDS, services=HOLDING_SERVICES, empty_if_denied=True, load=Load.EXPENSIVE)
     async def ListLeases(self, request: api.ListLeasesRequest, caller: Caller) -> api.ListLeasesResponse:
         viewer, page = self._leases.viewer(caller), page_for(request)
         holder = caller.name if request.mine else request.holder.strip().lower()
@@ -45,7 +45,7 @@ class Reading(Servicer):
         rows, token = page.cut(found, lambda row: row["serial"])
         return api.ListLeasesResponse(leases=map(viewer.lease, rows), next_page_token=token)
 
-    @allow(FEATURE_BEDS, services=(*HOLDING_SERVICES, Service.INVENTORY), empty_if_denied=True)
+    @allow(FEATURE_BEDS, services=(*HOLDING_SERVICES, Service.INVENTORY), empty_if_denied=True, load=Load.EXPENSIVE)
     async def ListKeys(self, request: api.ListKeysRequest, caller: Caller) -> api.ListKeysResponse:
         viewer, page = self._leases.viewer(caller), page_for(request, most=MAX_KEYS_PAGE_SIZE)
         prefixes = checked_keys(request.prefixes) if request.prefixes and all(request.prefixes) else [""]
@@ -58,7 +58,7 @@ class Reading(Servicer):
             closure=closure_of(await self._leases.queries.closure()),
         )
 
-    @allow(FEATURE_BEDS, empty_if_denied=True)
+    @allow(FEATURE_BEDS, empty_if_denied=True, load=Load.EXPENSIVE)
     async def ListEvents(self, request: api.ListEventsRequest, caller: Caller) -> api.ListEventsResponse:
         viewer, page = self._leases.viewer(caller), page_for(request)
         wanted = EventFilter(

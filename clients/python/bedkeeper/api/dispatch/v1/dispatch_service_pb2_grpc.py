@@ -122,6 +122,7 @@ class DispatchServiceServicer:
 
     def PutBundle(self, request, context):
         """Stores a payload of up to 32 MiB under its SHA-256, for the caller's jobs. Safe to repeat.
+        Reasons: LIMIT_EXCEEDED (also: the caller has stored too much).
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

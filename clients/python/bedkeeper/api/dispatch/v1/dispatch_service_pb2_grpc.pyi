@@ -37,7 +37,9 @@ class DispatchServiceStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> DispatchServiceAsyncStub: ...
     PutBundle: _grpc.UnaryUnaryMultiCallable[_dispatch_service_pb2.PutBundleRequest, _dispatch_service_pb2.PutBundleResponse]
-    """Stores a payload of up to 32 MiB under its SHA-256, for the caller's jobs. Safe to repeat."""
+    """Stores a payload of up to 32 MiB under its SHA-256, for the caller's jobs. Safe to repeat.
+    Reasons: LIMIT_EXCEEDED (also: the caller has stored too much).
+    """
     CheckOrder: _grpc.UnaryUnaryMultiCallable[_dispatch_service_pb2.CheckOrderRequest, _dispatch_service_pb2.CheckOrderResponse]
     """Refuses an order that no bed could run, before anything is leased. The orchestrator only.
     Reasons: NOT_FOUND (the bundle).
@@ -93,7 +95,9 @@ class DispatchServiceAsyncStub(DispatchServiceStub):
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     PutBundle: _aio.UnaryUnaryMultiCallable[_dispatch_service_pb2.PutBundleRequest, _dispatch_service_pb2.PutBundleResponse]  # type: ignore[assignment]
-    """Stores a payload of up to 32 MiB under its SHA-256, for the caller's jobs. Safe to repeat."""
+    """Stores a payload of up to 32 MiB under its SHA-256, for the caller's jobs. Safe to repeat.
+    Reasons: LIMIT_EXCEEDED (also: the caller has stored too much).
+    """
     CheckOrder: _aio.UnaryUnaryMultiCallable[_dispatch_service_pb2.CheckOrderRequest, _dispatch_service_pb2.CheckOrderResponse]  # type: ignore[assignment]
     """Refuses an order that no bed could run, before anything is leased. The orchestrator only.
     Reasons: NOT_FOUND (the bundle).
@@ -152,7 +156,9 @@ class DispatchServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _dispatch_service_pb2.PutBundleRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_dispatch_service_pb2.PutBundleResponse, _abc.Awaitable[_dispatch_service_pb2.PutBundleResponse]]:
-        """Stores a payload of up to 32 MiB under its SHA-256, for the caller's jobs. Safe to repeat."""
+        """Stores a payload of up to 32 MiB under its SHA-256, for the caller's jobs. Safe to repeat.
+        Reasons: LIMIT_EXCEEDED (also: the caller has stored too much).
+        """
 
     @_abc_1.abstractmethod
     def CheckOrder(

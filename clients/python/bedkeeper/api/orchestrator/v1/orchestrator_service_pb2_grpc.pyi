@@ -42,7 +42,8 @@ class OrchestratorServiceStub:
     caller and the request_id, so a retry finishes or returns the first run and never holds a second bed.
     Reasons: NOT_FOUND, NO_MATCHING_BED, BUILD_MISMATCH, LEASE_UNAVAILABLE, ADDRESSES_EXHAUSTED, LEASE_TERM_EXCEEDED,
     LEASE_EXPIRED (also: a retry came after the first try's grant had lapsed), FENCING_STALE, LEASE_STATE_CONFLICT,
-    UNDECLARED_LEASE, UNDER_MAINTENANCE, MANIFEST_CHANGED, KEY_FROZEN, JOB_CONFLICT.
+    UNDECLARED_LEASE, UNDER_MAINTENANCE, MANIFEST_CHANGED, KEY_FROZEN, JOB_CONFLICT, LIMIT_EXCEEDED (also: the caller
+    has stored too much). A run that changes nothing, such as a search, is deleted after seven days.
     """
     FollowRun: _grpc.UnaryStreamMultiCallable[_orchestrator_service_pb2.FollowRunRequest, _orchestrator_service_pb2.FollowRunResponse]
     """StartRun, which streams its queue position while it waits. The last message is the answer. A repeat with the same
@@ -90,7 +91,8 @@ class OrchestratorServiceAsyncStub(OrchestratorServiceStub):
     caller and the request_id, so a retry finishes or returns the first run and never holds a second bed.
     Reasons: NOT_FOUND, NO_MATCHING_BED, BUILD_MISMATCH, LEASE_UNAVAILABLE, ADDRESSES_EXHAUSTED, LEASE_TERM_EXCEEDED,
     LEASE_EXPIRED (also: a retry came after the first try's grant had lapsed), FENCING_STALE, LEASE_STATE_CONFLICT,
-    UNDECLARED_LEASE, UNDER_MAINTENANCE, MANIFEST_CHANGED, KEY_FROZEN, JOB_CONFLICT.
+    UNDECLARED_LEASE, UNDER_MAINTENANCE, MANIFEST_CHANGED, KEY_FROZEN, JOB_CONFLICT, LIMIT_EXCEEDED (also: the caller
+    has stored too much). A run that changes nothing, such as a search, is deleted after seven days.
     """
     FollowRun: _aio.UnaryStreamMultiCallable[_orchestrator_service_pb2.FollowRunRequest, _orchestrator_service_pb2.FollowRunResponse]  # type: ignore[assignment]
     """StartRun, which streams its queue position while it waits. The last message is the answer. A repeat with the same
@@ -147,7 +149,8 @@ class OrchestratorServiceServicer(metaclass=_abc_1.ABCMeta):
         caller and the request_id, so a retry finishes or returns the first run and never holds a second bed.
         Reasons: NOT_FOUND, NO_MATCHING_BED, BUILD_MISMATCH, LEASE_UNAVAILABLE, ADDRESSES_EXHAUSTED, LEASE_TERM_EXCEEDED,
         LEASE_EXPIRED (also: a retry came after the first try's grant had lapsed), FENCING_STALE, LEASE_STATE_CONFLICT,
-        UNDECLARED_LEASE, UNDER_MAINTENANCE, MANIFEST_CHANGED, KEY_FROZEN, JOB_CONFLICT.
+        UNDECLARED_LEASE, UNDER_MAINTENANCE, MANIFEST_CHANGED, KEY_FROZEN, JOB_CONFLICT, LIMIT_EXCEEDED (also: the caller
+        has stored too much). A run that changes nothing, such as a search, is deleted after seven days.
         """
 
     @_abc_1.abstractmethod
