@@ -9,7 +9,7 @@ import typer
 import uvloop
 
 from bedkeeper.transport.program_setup import collect_garbage_less_often, turn_off_grpc_fork_handlers
-from benchmarks import capacity, comparisons
+from benchmarks import capacity, comparisons, large_labs, storage
 from benchmarks.load import Timing
 
 _BENCHMARKS = {
@@ -17,6 +17,7 @@ _BENCHMARKS = {
     for each in (
         *(comparisons.keys, comparisons.booking, comparisons.scale, comparisons.hand_over, comparisons.fence),
         *(capacity.heartbeats, capacity.publishing, capacity.memory),
+        *(large_labs.listing, large_labs.new_needs, storage.storage),
     )
 }
 

@@ -110,9 +110,7 @@ async def _publish(lab: Lab, content: bytes) -> tuple[float, float, float]:
 async def memory(stack: AsyncExitStack, timing: Timing) -> None:
     """With 1,000 beds, half of them held: the board, and each process's most resident memory after a booking load"""
     lab = await Lab.start(stack, KEYS, board=True)
-    book = await lab.by_build(releases=False)
-    for _ in range(KEYS // 2):
-        await book(0)
+    await lab.hold(KEYS // 2)
     await throughput([await lab.by_build() for _ in range(CLIENTS)], timing.seconds * timing.rounds)
     cookies = {f"bedkeeper-{lab.hub.ports['board']}": lab.token}
     async with httpx2.AsyncClient(base_url=lab.hub.board_url, cookies=cookies, trust_env=False) as browser:
@@ -121,7 +119,7 @@ async def memory(stack: AsyncExitStack, timing: Timing) -> None:
             page = await browser.get(path, headers={"If-None-Match": tag})
             return (page if page.status_code == httpx2.codes.NOT_MODIFIED else page.raise_for_status()).headers["ETag"]
 
-        show("the board's page of all beds", await latency_ms(lambda _: load("/"), timing.seconds), "ms")
+        show("the board's first page", await latency_ms(lambda _: load("/"), timing.seconds), "ms")
         show("a bed's page", await latency_ms(lambda _: load("/bed?name=bed-00000"), timing.seconds), "ms")
         tag = await load("/")
         show("a refresh with nothing new", await latency_ms(lambda _: load("/", tag), 1), "ms")

@@ -61,19 +61,14 @@ async def booking(stack: AsyncExitStack, timing: Timing) -> None:
         "labgrid": await _concurrent_clients(labgrid.by_description, timing),
     }
     rates = await alternating(contenders, timing, _RATE)
-    check_target("times labgrid", rates["Bedkeeper"] / rates["labgrid"], least=2)
+    check_target("times labgrid", rates["Bedkeeper"] / rates["labgrid"], least=4)
 
 
 async def scale(stack: AsyncExitStack, timing: Timing) -> None:
     """The same booking in a small lab and in a large one"""
     small, large, full = [await Lab.start(stack, beds) for beds in (100, 10_000, 10_000)]
-
-    async def hold(book: Cycle, count: int) -> None:
-        for _ in range(count):
-            await book(0)
-
     # The best 9,000, so that each booking has to get past them all.
-    await asyncio.gather(*[hold(await full.by_build(releases=False), 300) for _ in range(30)])
+    await full.hold(9000)
     labs = {"100 beds": small, "10,000 beds": large, "10,000 beds, 90% held": full}
     rates = await alternating(
         {name: await _concurrent_clients(lab.by_build, timing) for name, lab in labs.items()}, timing, _RATE

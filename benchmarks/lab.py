@@ -1,6 +1,7 @@
 """Bedkeeper as `bedkeeperd up` runs it: tokens, the call log, the event log and fsync. Changes have request ids."""
 
 import asyncio
+import itertools
 import json
 import tempfile
 import time
@@ -20,10 +21,9 @@ from bedkeeper.transport.connection import CALL_TIMEOUT, new_request_id
 from bedkeeper_common.ports import LOOPBACK
 from bedkeeper_launcher.hub import Hub, running_hub
 from bedkeeper_launcher.plan import Plan
-from benchmarks.load import AcquireLock, Call, Cycle, connect, unary
+from benchmarks.load import CLIENTS, AcquireLock, Call, Cycle, connect, unary
 
 _LEASES = "/bedkeeper.api.leases.v1.LeaseService"
-_BY_BUILD: Any = {"bed_booking": {"acquire": {"booking": {"need": {"build": "R1"}}}}}
 
 
 def manifest(beds: int) -> bytes:
@@ -51,6 +51,7 @@ class Lab:
         self._stack = stack
         self.hub = hub
         self.admin = admin
+        self._pairs = itertools.combinations(range(40), 4)
         self.token = admin.users.add("bench").token
         self._metadata = (("authorization", f"Bearer {self.token}"),)
 
@@ -93,8 +94,8 @@ class Lab:
 
         return cycle
 
-    async def by_build(self, *, releases: bool = True) -> Cycle:
-        start = unary(
+    async def _start_run(self) -> Call:
+        return unary(
             await connect(self._stack, f"{LOOPBACK}:{self.hub.ports['orchestrator']}"),
             "/bedkeeper.api.orchestrator.v1.OrchestratorService/StartRun",
             StartRunResponse,
@@ -102,13 +103,30 @@ class Lab:
             timeout=CALL_TIMEOUT.total_seconds(),
         )
 
+    async def by_build(self, *, releases: bool = True, is_new_need: bool = False) -> Cycle:
+        start = await self._start_run()
+
         async def cycle(_: int) -> None:
-            lease = (await start(StartRunRequest(parameters=_BY_BUILD, request_id=new_request_id()))).lease
+            booking: dict[str, object] = {"need": {"build": "R1"}}
+            if is_new_need:  # Passing over another four of the best beds gives a list that nobody has had.
+                booking["avoid_beds"] = [f"bed-{number:05}" for number in next(self._pairs)] + [new_request_id()]
+            parameters: Any = {"bed_booking": {"acquire": {"booking": booking}}}
+            lease = (await start(StartRunRequest(parameters=parameters, request_id=new_request_id()))).lease
             if releases:
                 release: Any = {"bed_booking": {"release": {"lease_id": lease.lease_id}}}
                 await start(StartRunRequest(parameters=release, request_id=new_request_id()))
 
         return cycle
+
+    async def hold(self, count: int) -> None:
+        """Books the best beds, and keeps them."""
+        left = iter(range(count))
+
+        async def work(book: Cycle) -> None:
+            for _ in left:
+                await book(0)
+
+        await asyncio.gather(*[work(await self.by_build(releases=False)) for _ in range(CLIENTS)])
 
     async def fence_check(self) -> Cycle:
         calls = await self.lease_calls()

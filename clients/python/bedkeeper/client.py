@@ -170,6 +170,10 @@ class Client:
         listing.ClearField("next_page_token")
         return listing
 
+    def page_of_beds(self, size: int, token: str = "") -> api.ListBedsResponse:
+        """Part of `beds()`. Its `next_page_token`, if it has one, gives the next part."""
+        return self._connection.call(api.ListBedsRequest(page_size=size, page_token=token), api.ListBedsResponse)
+
     def bed(self, name: str) -> api.GetBedResponse:
         return self._connection.call(api.GetBedRequest(bed=name), api.GetBedResponse)
 

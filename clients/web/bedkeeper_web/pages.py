@@ -4,7 +4,7 @@ import hashlib
 import json
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import timedelta
 from functools import wraps
@@ -14,12 +14,13 @@ from starlette.responses import Response
 
 from bedkeeper import NeedOptions
 from bedkeeper.api.dispatch.v1.job_pb2 import Job
+from bedkeeper.api.inventory.v1.bed_pb2 import BedMatch
 from bedkeeper.contract import keys
 from bedkeeper.contract.typed_values import pairs, whole_number
 from bedkeeper.contract.usage import usage_of
 from bedkeeper.errors import InvalidArgument, NoMatchingBed, Unavailable
 from bedkeeper_web.auth import UserRequest
-from bedkeeper_web.bed_table import rows_of
+from bedkeeper_web.bed_table import Row, rows_of
 from bedkeeper_web.rendering import page
 from bedkeeper_web.timeline import timeline_of
 from bedkeeper_web.topology import picture_of
@@ -27,6 +28,7 @@ from bedkeeper_web.waits import Waits
 
 PERIODS = {"1h": timedelta(hours=1), "24h": timedelta(hours=24), "7d": timedelta(days=7), "30d": timedelta(days=30)}
 _MAX_SEARCH_ROWS, _MAX_JOBS, _MAX_LISTED = 1000, 200, 50
+_BEDS_PER_PAGE = 200
 _LONGEST_SHOWN = 256 * 1024
 # A new manifest is no lease event, so this is how late it may show.
 _RENDER_EVERY_S = 15
@@ -59,9 +61,10 @@ class Pages:
     @_unless_unchanged
     def board(self, user_request: UserRequest) -> Response:
         lab = user_request.lab
-        listing = lab.beds()
-        rows = rows_of(listing.beds, lab.leases.live(), lab.leases.queue())
+        listing = lab.page_of_beds(_BEDS_PER_PAGE, user_request["page"])
+        rows = _rows(user_request, listing.beds)
         shown = {"rows": rows, "counts": Counter(row.state for row in rows), "unknowns": listing.unknowns}
+        shown |= {"is_first_page": not user_request["page"], "next_page": listing.next_page_token}
         return page("board", user_request, shown | {"waits": self._waits.of(user_request.me.name)})
 
     def search(self, user_request: UserRequest) -> Response:
@@ -71,7 +74,7 @@ class Pages:
             found = lab.search(limit=_MAX_SEARCH_ROWS, **need_in(user_request))
         except (NoMatchingBed, InvalidArgument) as refusal:
             return page("search", user_request, {"rows": [], "refusal": refusal.message})
-        rows = rows_of(found, lab.leases.live(), lab.leases.queue())
+        rows = _rows(user_request, found)
         return page("search", user_request, {"rows": rows, "refusal": "", "is_cut": len(rows) == _MAX_SEARCH_ROWS})
 
     @_unless_unchanged
@@ -115,6 +118,11 @@ class Pages:
             text = json.dumps(json.loads(text), indent=2)
         shown = {"job_id": user_request["job"], "digest": hashlib.sha256(content).hexdigest(), "text": text}
         return page("evidence", user_request, shown | {"is_cut": len(content) > _LONGEST_SHOWN})
+
+
+def _rows(user_request: UserRequest, beds: Sequence[BedMatch]) -> list[Row]:
+    leases = user_request.lab.leases
+    return rows_of(beds, leases.live(beds=[match.bed for match in beds]), leases.queue()) if beds else []
 
 
 def need_in(user_request: UserRequest) -> NeedOptions:

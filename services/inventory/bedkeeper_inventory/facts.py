@@ -45,11 +45,16 @@ def first_listener_subnet(bed: Bed) -> Network | None:
     return next((interface.subnet for _, interface in _balancer_interfaces(bed) if triggers.on(interface.subnet)), None)
 
 
+def device_scope(bed: Bed) -> list[str]:
+    """Prefixes of the keys of the bed's devices, its own first."""
+    return [keys.bed_prefix(bed.name), *(device.path for device in bed.devices if device.key_prefix == keys.SHARED)]
+
+
 def scope(bed: Bed) -> list[str]:
     """Prefixes of the keys whose states the bed's facts read."""
-    shared = [f"{keys.SHARED}{keys.fold(device.name)}" for device in bed.devices if device.key_prefix == keys.SHARED]
+    own, *shared = device_scope(bed)
     prefixes = list(dict.fromkeys(shared + [prefix for subnet in bed.subnets for prefix in key_prefixes(subnet)]))
-    return [keys.bed_prefix(bed.name), *(prefixes if len(prefixes) < _MAX_PREFIXES else [keys.SHARED, keys.ADDRESS])]
+    return [own, *(prefixes if len(prefixes) < _MAX_PREFIXES else [keys.SHARED, keys.ADDRESS])]
 
 
 def declared_facts(bed: Bed) -> api.BedFacts:
@@ -109,8 +114,8 @@ def dropped_keys(manifest: Manifest, held: Iterable[str]) -> list[api.Unknown]:
             missing_fact="It is still held, pinned or frozen, but the manifest no longer says which device it is.",
             next_action="Have it released or thawed, or put the device back in the manifest.",
         )
-        for key in sorted(held)
-        if key.startswith(keys.DEVICES) and key not in manifest.device_keys
+        for key in sorted(set(held) - manifest.device_keys)
+        if key.startswith(keys.DEVICES)
     ]
 
 

@@ -8,11 +8,13 @@ from typing import TypeAlias
 from bedkeeper.api.inventory.v1 import bed_pb2 as api
 from bedkeeper.api.leases.v1.lease_pb2 import PURPOSE_MAINTENANCE, Closure, KeyState
 from bedkeeper.contract.keys import LAB, fold
+from bedkeeper_common.digests import without
 from bedkeeper_inventory import matching
 from bedkeeper_inventory.manifest.model import Bed, Manifest
 from bedkeeper_inventory.matching import Candidate, Mismatch, Option
 from bedkeeper_inventory.needs import WHOLE_BED, Requirement
 
+# Keys that are in the same state may share one message, whose `key` is then any of them.
 LeaseView: TypeAlias = Mapping[str, KeyState]
 
 _AVAILABILITY = {
@@ -29,7 +31,8 @@ _AVAILABILITY = {
 def lease_view(states: Iterable[KeyState], closure: Closure, manifest: Manifest) -> LeaseView:
     """In a closed lab, each device that has no state of its own shows the closure."""
     closed = manifest.device_keys.difference(closure.reopened_keys) if closure.HasField("freeze") else ()
-    return {key: KeyState(key=key, freezes=[closure.freeze]) for key in closed} | {state.key: state for state in states}
+    view = {key: KeyState(key=key, freezes=[closure.freeze]) for key in closed}
+    return view | {key: state for state in states for key in (state.key, *state.same_keys)}
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,7 +78,7 @@ def row(ranked_bed: RankedBed) -> api.BedMatch:
         labels=bed.labels,
     )
     if obstacles and _free_at(obstacles) < inf:
-        match.free_at.CopyFrom(max(obstacles, key=lambda state: state.free_at.ToMicroseconds()).free_at)
+        match.free_at.CopyFrom(max(obstacles, key=_free_time).free_at)
     reasons = [_build_reason(ranked_bed, match.build), _lease_reason(obstacles, match), withheld]
     match.reason = "; ".join(filter(None, reasons))
     return match
@@ -85,12 +88,19 @@ def states_read(ranked_beds: Iterable[RankedBed], view: LeaseView) -> list[KeySt
     options = (
         option for ranked_bed in ranked_beds for choice in ranked_bed.candidate.choices for option in choice.options
     )
-    return [view[key] for key in sorted({key for option in options for key in option.keys if key in view})]
+    return [_state_of(key, view) for key in sorted({key for option in options for key in option.keys if key in view})]
+
+
+def _state_of(key: str, view: LeaseView) -> KeyState:
+    state = without(view[key], "same_keys")
+    state.key = key
+    return state
 
 
 def _ranked_bed(candidate: Candidate, view: LeaseView) -> RankedBed:
     def obstacles(options: Iterable[Option]) -> list[KeyState]:
-        return [view[key] for option in options for key in option.keys if key in view]
+        states = (view[key] for option in options for key in option.keys if key in view)
+        return list({id(state): state for state in states}.values())
 
     chosen: list[Option] = []
     for choice in candidate.choices:
@@ -120,7 +130,12 @@ def _availability(obstacles: list[KeyState]) -> api.Availability.ValueType:
 def _free_at(obstacles: list[KeyState]) -> float:
     """A key that is only earmarked counts where nothing else is in the way, and then promises no time."""
     firm = [state for state in obstacles if state.lease_id or state.pins or state.freezes] or obstacles
-    return max((s.free_at.ToMicroseconds() if s.HasField("free_at") else inf for s in firm), default=-inf)
+    return max((_free_time(s) if s.HasField("free_at") else inf for s in firm), default=-inf)
+
+
+def _free_time(state: KeyState) -> int:
+    """In microseconds. Timestamp's own conversion takes several times as long."""
+    return state.free_at.seconds * 1_000_000 + state.free_at.nanos // 1000
 
 
 def _build_reason(ranked_bed: RankedBed, build: api.BuildJudgement) -> str:

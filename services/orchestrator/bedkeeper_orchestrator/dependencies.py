@@ -6,7 +6,13 @@ from typing import TYPE_CHECKING
 from bedkeeper.api.dispatch.v1.dispatch_service_pb2_grpc import DispatchServiceStub
 from bedkeeper.api.inventory.v1.bed_service_pb2_grpc import BedServiceStub
 from bedkeeper.api.leases.v1.lease_pb2 import Closure, Lease
-from bedkeeper.api.leases.v1.lease_service_pb2 import GetLeaseRequest, ListKeysRequest, ListKeysResponse
+from bedkeeper.api.leases.v1.lease_service_pb2 import (
+    KEY_DETAIL_UNSPECIFIED,
+    GetLeaseRequest,
+    KeyDetail,
+    ListKeysRequest,
+    ListKeysResponse,
+)
 from bedkeeper.api.leases.v1.lease_service_pb2_grpc import LeaseServiceStub
 from bedkeeper.contract.limits import MAX_KEYS_PAGE_SIZE
 from bedkeeper.errors import InvalidArgument, NotFound
@@ -34,9 +40,11 @@ class Dependencies:
             raise InvalidArgument("This lab runs no jobs. An admin starts dispatch and sets its address.")
         return self._dispatch
 
-    async def lease_view(self, prefixes: Iterable[str], caller: Caller) -> ListKeysResponse:
+    async def lease_view(
+        self, prefixes: Iterable[str], caller: Caller, detail: KeyDetail.ValueType = KEY_DETAIL_UNSPECIFIED
+    ) -> ListKeysResponse:
         """The states of all keys under these prefixes, with the pages joined."""
-        request = ListKeysRequest(prefixes=prefixes, page_size=MAX_KEYS_PAGE_SIZE)
+        request = ListKeysRequest(prefixes=prefixes, detail=detail, page_size=MAX_KEYS_PAGE_SIZE)
         view = page = await self.leases.read(self.lease_api.ListKeys, request, caller)
         while page.next_page_token:
             request.page_token = page.next_page_token

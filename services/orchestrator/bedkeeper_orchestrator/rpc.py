@@ -6,7 +6,6 @@ from contextlib import suppress
 from uuid import UUID
 
 from bedkeeper.api.identity.v1.identity_service_pb2 import FEATURE_BEDS
-from bedkeeper.api.inventory.v1 import bed_service_pb2 as inventory
 from bedkeeper.api.leases.v1.lease_pb2 import Waiter
 from bedkeeper.api.leases.v1.lease_service_pb2 import ListWaitersRequest
 from bedkeeper.api.orchestrator.v1 import orchestrator_service_pb2 as api
@@ -17,7 +16,8 @@ from bedkeeper_common.arguments import checked_id
 from bedkeeper_common.callers import Caller, Load, Service, Users, allow
 from bedkeeper_common.digests import arguments_digest, without
 from bedkeeper_common.paging import page_of
-from bedkeeper_orchestrator.dependencies import Dependencies, closure_in
+from bedkeeper_orchestrator.bed_list import page_of_beds
+from bedkeeper_orchestrator.dependencies import Dependencies
 from bedkeeper_orchestrator.runs import Runs, may_read
 from bedkeeper_orchestrator.store import Store
 from bedkeeper_orchestrator.workflows import load_of, project_facts
@@ -94,11 +94,7 @@ class OrchestratorServicer:
 
     @allow(FEATURE_BEDS, empty_if_denied=True, load=Load.EXPENSIVE)
     async def ListBeds(self, request: api.ListBedsRequest, caller: Caller) -> api.ListBedsResponse:
-        view = await self._deps.lease_view(keys.DEVICES, caller)
-        asked = inventory.ListBedsRequest(
-            key_states=view.keys, closure=closure_in(view), page_size=request.page_size, page_token=request.page_token
-        )
-        found = await self._deps.inventory.read(self._deps.bed_api.ListBeds, asked, caller)
+        found = await page_of_beds(self._deps, request.page_size, request.page_token, caller)
         return api.ListBedsResponse(
             beds=found.beds,
             unknowns=found.unknowns,

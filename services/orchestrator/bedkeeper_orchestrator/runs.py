@@ -86,7 +86,7 @@ class Runs:
     async def _repeat_answer(self, earlier: RunRow | None, digest: str, caller: Caller) -> api.StartRunResponse:
         if earlier and earlier.refusal and earlier.digest in ("", digest):
             raise earlier.refusal
-        if earlier is None or earlier.digest != digest:
+        if earlier is None or not earlier.answers(digest):
             raise reused()
         if earlier.run.HasField("lease_request"):
             return await self._answer_grant(

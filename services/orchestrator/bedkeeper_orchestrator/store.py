@@ -12,8 +12,9 @@ from bedkeeper.errors import BedkeeperError, LimitExceeded, Refused
 from bedkeeper_common.database import Database
 from bedkeeper_common.request_ids import encoded, refusal_in
 from bedkeeper_common.user_limits import StorageLimit
+from bedkeeper_orchestrator.records import packed, short_digest, unpacked
 
-_COLUMNS = "serial, lease_id, digest, created_at, record, refusal"
+_COLUMNS = "run_id, serial, lease_id, digest, created_at, record, refusal"
 _INSERT = """
     INSERT INTO orchestrator.runs (run_id, owner, workflow, lease_id, digest, record) VALUES ($1, $2, $3, $4, $5, $6)
     ON CONFLICT ON CONSTRAINT one_run_per_id DO NOTHING RETURNING created_at
@@ -46,6 +47,10 @@ class RunRow:
     # If set, the request was refused or cancelled, and this row only reserves the run's id.
     refusal: BedkeeperError | None = None
 
+    def answers(self, digest: str) -> bool:
+        """Whether it was stored for the request with this digest. Refusals and older runs have the digest whole."""
+        return self.digest in (digest, short_digest(digest))
+
 
 class Store:
     def __init__(self, database: Database, search_bytes_per_user: int) -> None:
@@ -72,9 +77,15 @@ class Store:
     async def insert(self, stored: RunRow) -> bool:
         """Store the run and set its time. False if another try of it was stored first."""
         run = stored.run
-        values = (run.run_id, run.owner, Workflow.Name(run.workflow), stored.lease_id or None, stored.digest)
+        values = (
+            run.run_id,
+            run.owner,
+            Workflow.Name(run.workflow),
+            stored.lease_id or None,
+            short_digest(stored.digest),
+        )
         async with self._database.writing() as connection:
-            created_at = await connection.fetchval(_INSERT, *values, run.SerializeToString())
+            created_at = await connection.fetchval(_INSERT, *values, packed(run, stored.lease_id))
         if created_at is not None:
             run.created_at.FromDatetime(created_at)
         return created_at is not None
@@ -101,7 +112,8 @@ class Store:
 
 
 def _run_row(row: asyncpg.Record) -> RunRow:
-    run = Run.FromString(row["record"])
+    lease_id = str(row["lease_id"] or "")
+    run = unpacked(row["record"], str(row["run_id"]), lease_id)
     run.created_at.FromDatetime(row["created_at"])
     refusal = refusal_in(row["refusal"]) if row["refusal"] else None
-    return RunRow(run, str(row["lease_id"] or ""), row["digest"], row["serial"], refusal)
+    return RunRow(run, lease_id, row["digest"], row["serial"], refusal)

@@ -11,7 +11,7 @@ from typing import Protocol, TypedDict
 
 from bedkeeper.api.inventory.v1 import bed_service_pb2 as inventory
 from bedkeeper.api.leases.v1.lease_pb2 import PURPOSE_MAINTENANCE
-from bedkeeper.api.leases.v1.lease_service_pb2 import AcquireLeaseRequest
+from bedkeeper.api.leases.v1.lease_service_pb2 import KEY_DETAIL_GROUPED, AcquireLeaseRequest
 from bedkeeper.api.orchestrator.v1 import run_pb2 as api
 from bedkeeper.contract import keys
 from bedkeeper.errors import InvalidArgument
@@ -62,7 +62,7 @@ async def project_search(deps: Dependencies, run: api.Run, caller: Caller) -> Pr
         request.only_beds.extend(frozen.beds)
         request.key_states.extend(frozen.key_states)
     else:
-        view = await deps.lease_view(keys.DEVICES, caller)
+        view = await deps.lease_view(keys.DEVICES, caller, KEY_DETAIL_GROUPED)
         request.page_token, read_at = query.page_token, view.read_at
         request.MergeFrom(inventory.SearchBedsRequest(key_states=view.keys, closure=closure_in(view)))
     found = await deps.inventory.read(deps.bed_api.SearchBeds, request, caller)

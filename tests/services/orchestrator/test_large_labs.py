@@ -3,6 +3,8 @@
 import pytest
 
 from bedkeeper import errors
+from bedkeeper.contract import keys
+from bedkeeper_inventory import ranking
 from bedkeeper_orchestrator import shortlists
 from tests.support.booking import book, many_beds, publish, release
 
@@ -27,3 +29,29 @@ async def test_the_bed_and_the_refusal_are_those_of_the_whole_list(hub, alice, b
         await book(bob, build="R1")
     await release(alice, booked[4])
     assert (await book(bob, build="R1")).lease.label == "bed-00004"
+
+
+async def test_a_booking_and_its_release_are_stored_in_under_700_bytes_and_read_back_whole(hub, alice, sql):
+    await publish(hub, many_beds(100))
+    booked = await book(alice, build="R1", request_id="r")
+    for run in (booked.run, (await release(alice, booked)).run):
+        assert (await alice.orchestrator.GetRun(run_id=run.run_id)).run == run
+    assert await sql.fetchval("SELECT sum(length(record) + length(digest)) FROM orchestrator.runs") < 700
+
+
+async def test_a_page_of_beds_reads_the_states_of_its_own_beds_only(hub, alice, monkeypatch):
+    await publish(hub, many_beds(12))
+    for _ in range(9):
+        await book(alice)
+    read, lease_view = [], ranking.lease_view
+
+    def noting(*arguments):
+        view = lease_view(*arguments)
+        read.append(sorted({keys.bed_of(key) for key in view}))
+        return view
+
+    monkeypatch.setattr(ranking, "lease_view", noting)
+    first = await alice.orchestrator.ListBeds(page_size=2)
+    second = await alice.orchestrator.ListBeds(page_size=2, page_token=first.next_page_token)
+    assert read == [["bed-00000", "bed-00001"], ["bed-00002", "bed-00003"]]
+    assert [row.holders for row in (*first.beds, *second.beds)] == [["alice"]] * 4

@@ -59,10 +59,12 @@ class Leases:
         request = api.GetLeaseRequest(lease_id=self.id_of(lease, mine=mine))
         return self._connection.call(request, api.GetLeaseResponse).lease
 
-    def live(self, *, mine: bool = False, holder: str = "", key_prefix: str = "") -> Iterator[Lease]:
-        """The leases that have not ended, oldest first."""
+    def live(
+        self, *, mine: bool = False, holder: str = "", key_prefix: str = "", beds: Iterable[str] = ()
+    ) -> Iterator[Lease]:
+        """The leases that have not ended, oldest first. With `beds`, only the bookings of those."""
         request = api.ListLeasesRequest(
-            mine=mine, holder=holder, key_prefix=keys.fold(key_prefix), page_size=MAX_PAGE_SIZE
+            mine=mine, holder=holder, key_prefix=keys.fold(key_prefix), labels=beds, page_size=MAX_PAGE_SIZE
         )
         for page in self._connection.pages(request, api.ListLeasesResponse):
             yield from page.leases

@@ -1,6 +1,7 @@
 """BedService."""
 
 import asyncio
+from collections.abc import Sequence
 from ipaddress import ip_interface
 from itertools import islice
 
@@ -10,10 +11,11 @@ from bedkeeper.contract.keys import SHARED, fold
 from bedkeeper.errors import InvalidArgument, LimitExceeded
 from bedkeeper_common.callers import Caller, Service, allow
 from bedkeeper_common.digests import digest_of
-from bedkeeper_common.paging import page_of
+from bedkeeper_common.paging import Page, page_of
 from bedkeeper_inventory import facts, matching, ranking
 from bedkeeper_inventory.addresses import AddressSet
 from bedkeeper_inventory.catalog import Catalog
+from bedkeeper_inventory.manifest.model import Bed, Manifest
 from bedkeeper_inventory.needs import MAX_ENTRIES, requirement_of
 from bedkeeper_inventory.observations import DeviceId, Kind, ObservationRecord
 from bedkeeper_inventory.planning import Planner
@@ -49,19 +51,27 @@ class BedServicer:
         return await asyncio.to_thread(search)
 
     @_for_services
-    async def ListBeds(self, request: api.ListBedsRequest, _: Caller) -> api.ListBedsResponse:
+    async def GetListScope(self, request: api.GetListScopeRequest, _: Caller) -> api.GetListScopeResponse:
         digest, version = await self._catalog.present()
         if not digest:
-            return api.ListBedsResponse()
+            return api.GetListScopeResponse()
         known = await self._catalog.snapshot(digest, version)
+        shown, _token = _cut(known.manifest, page_of(request.page_size, request.page_token, "beds"))
+        prefixes = dict.fromkeys(prefix for bed in shown for prefix in facts.device_scope(bed))
+        return api.GetListScopeResponse(**known.version_fields, key_prefixes=prefixes)
+
+    @_for_services
+    async def ListBeds(self, request: api.ListBedsRequest, _: Caller) -> api.ListBedsResponse:
+        if not (request.manifest_digest or (await self._catalog.present())[0]):
+            return api.ListBedsResponse()
+        known = await self._catalog.snapshot(request.manifest_digest, request.observations_version)
         page = page_of(request.page_size, request.page_token, "beds")
 
         def listing() -> api.ListBedsResponse:
             view = ranking.lease_view(request.key_states, request.closure, known.manifest)
-            following = (bed for name, bed in known.manifest.beds.items() if name > page.cursor)
-            shown, token = page.cut(list(islice(following, page.size + 1)), lambda bed: fold(bed.name))
+            shown, token = _cut(known.manifest, page)
             manifest = known.manifest
-            unknowns = [] if page.cursor else facts.dropped_keys(manifest, view)
+            unknowns = [] if page.cursor else facts.dropped_keys(manifest, view.keys() | set(request.keys_in_use))
             unknowns += facts.withheld_devices(
                 [
                     *(() if page.cursor else manifest.shared),
@@ -136,6 +146,11 @@ class BedServicer:
         read = set(map(fold, request.builds))
         devices = [device for device in bed.devices if fold(device.name) in read] if bed else []
         return api.RecordFindingsResponse(build=matching.builds_of(devices, BUILD_VERDICT_UNSPECIFIED))
+
+
+def _cut(manifest: Manifest, page: Page) -> tuple[Sequence[Bed], str]:
+    following = (bed for name, bed in manifest.beds.items() if name > page.cursor)
+    return page.cut(list(islice(following, page.size + 1)), lambda bed: fold(bed.name))
 
 
 def _observations_in(request: api.RecordFindingsRequest) -> list[ObservationRecord]:

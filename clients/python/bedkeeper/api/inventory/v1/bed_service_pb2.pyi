@@ -108,6 +108,54 @@ class SearchBedsResponse(_message.Message):
 Global___SearchBedsResponse: _TypeAlias = SearchBedsResponse  # noqa: Y015
 
 @_typing.final
+class GetListScopeRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PAGE_SIZE_FIELD_NUMBER: _builtins.int
+    PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    page_size: _builtins.int
+    page_token: _builtins.str
+    def __init__(
+        self,
+        *,
+        page_size: _builtins.int = ...,
+        page_token: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["page_size", b"page_size", "page_token", b"page_token"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetListScopeRequest: _TypeAlias = GetListScopeRequest  # noqa: Y015
+
+@_typing.final
+class GetListScopeResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MANIFEST_DIGEST_FIELD_NUMBER: _builtins.int
+    OBSERVATIONS_VERSION_FIELD_NUMBER: _builtins.int
+    KEY_PREFIXES_FIELD_NUMBER: _builtins.int
+    manifest_digest: _builtins.str
+    observations_version: _builtins.int
+    @_builtins.property
+    def key_prefixes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        manifest_digest: _builtins.str = ...,
+        observations_version: _builtins.int = ...,
+        key_prefixes: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["key_prefixes", b"key_prefixes", "manifest_digest", b"manifest_digest", "observations_version", b"observations_version"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetListScopeResponse: _TypeAlias = GetListScopeResponse  # noqa: Y015
+
+@_typing.final
 class ListBedsRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -115,14 +163,23 @@ class ListBedsRequest(_message.Message):
     PAGE_SIZE_FIELD_NUMBER: _builtins.int
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
     CLOSURE_FIELD_NUMBER: _builtins.int
+    MANIFEST_DIGEST_FIELD_NUMBER: _builtins.int
+    OBSERVATIONS_VERSION_FIELD_NUMBER: _builtins.int
+    KEYS_IN_USE_FIELD_NUMBER: _builtins.int
     page_size: _builtins.int
     page_token: _builtins.str
+    manifest_digest: _builtins.str
+    observations_version: _builtins.int
     @_builtins.property
     def key_states(self) -> _containers.RepeatedCompositeFieldContainer[_lease_pb2.KeyState]:
-        """The states of all "bed/" and "shared/" keys."""
+        """The states of the keys in the page's scope."""
 
     @_builtins.property
     def closure(self) -> _lease_pb2.Closure: ...
+    @_builtins.property
+    def keys_in_use(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """For the first page, every "bed/" and "shared/" key that has a state."""
+
     def __init__(
         self,
         *,
@@ -130,10 +187,13 @@ class ListBedsRequest(_message.Message):
         page_size: _builtins.int = ...,
         page_token: _builtins.str = ...,
         closure: _lease_pb2.Closure | None = ...,
+        manifest_digest: _builtins.str = ...,
+        observations_version: _builtins.int = ...,
+        keys_in_use: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["closure", b"closure"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["closure", b"closure", "key_states", b"key_states", "page_size", b"page_size", "page_token", b"page_token"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["closure", b"closure", "key_states", b"key_states", "keys_in_use", b"keys_in_use", "manifest_digest", b"manifest_digest", "observations_version", b"observations_version", "page_size", b"page_size", "page_token", b"page_token"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

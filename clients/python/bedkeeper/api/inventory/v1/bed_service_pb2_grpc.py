@@ -42,6 +42,11 @@ class BedServiceStub:
                 request_serializer=bedkeeper_dot_api_dot_inventory_dot_v1_dot_bed__service__pb2.SearchBedsRequest.SerializeToString,
                 response_deserializer=bedkeeper_dot_api_dot_inventory_dot_v1_dot_bed__service__pb2.SearchBedsResponse.FromString,
                 _registered_method=True)
+        self.GetListScope = channel.unary_unary(
+                '/bedkeeper.api.inventory.v1.BedService/GetListScope',
+                request_serializer=bedkeeper_dot_api_dot_inventory_dot_v1_dot_bed__service__pb2.GetListScopeRequest.SerializeToString,
+                response_deserializer=bedkeeper_dot_api_dot_inventory_dot_v1_dot_bed__service__pb2.GetListScopeResponse.FromString,
+                _registered_method=True)
         self.ListBeds = channel.unary_unary(
                 '/bedkeeper.api.inventory.v1.BedService/ListBeds',
                 request_serializer=bedkeeper_dot_api_dot_inventory_dot_v1_dot_bed__service__pb2.ListBedsRequest.SerializeToString,
@@ -88,6 +93,13 @@ class BedServiceServicer:
     def SearchBeds(self, request, context):
         """Ranks the beds that could meet a need, best first.
         Reasons: NOT_FOUND (no manifest), NO_MATCHING_BED.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetListScope(self, request, context):
+        """Says which key states one page of ListBeds depends on. Empty while there is no manifest.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -156,6 +168,11 @@ def add_BedServiceServicer_to_server(servicer, server):
                     request_deserializer=bedkeeper_dot_api_dot_inventory_dot_v1_dot_bed__service__pb2.SearchBedsRequest.FromString,
                     response_serializer=bedkeeper_dot_api_dot_inventory_dot_v1_dot_bed__service__pb2.SearchBedsResponse.SerializeToString,
             ),
+            'GetListScope': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetListScope,
+                    request_deserializer=bedkeeper_dot_api_dot_inventory_dot_v1_dot_bed__service__pb2.GetListScopeRequest.FromString,
+                    response_serializer=bedkeeper_dot_api_dot_inventory_dot_v1_dot_bed__service__pb2.GetListScopeResponse.SerializeToString,
+            ),
             'ListBeds': grpc.unary_unary_rpc_method_handler(
                     servicer.ListBeds,
                     request_deserializer=bedkeeper_dot_api_dot_inventory_dot_v1_dot_bed__service__pb2.ListBedsRequest.FromString,
@@ -222,6 +239,33 @@ class BedService:
             '/bedkeeper.api.inventory.v1.BedService/SearchBeds',
             bedkeeper_dot_api_dot_inventory_dot_v1_dot_bed__service__pb2.SearchBedsRequest.SerializeToString,
             bedkeeper_dot_api_dot_inventory_dot_v1_dot_bed__service__pb2.SearchBedsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetListScope(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/bedkeeper.api.inventory.v1.BedService/GetListScope',
+            bedkeeper_dot_api_dot_inventory_dot_v1_dot_bed__service__pb2.GetListScopeRequest.SerializeToString,
+            bedkeeper_dot_api_dot_inventory_dot_v1_dot_bed__service__pb2.GetListScopeResponse.FromString,
             options,
             channel_credentials,
             insecure,

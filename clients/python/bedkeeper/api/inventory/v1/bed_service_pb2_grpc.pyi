@@ -40,6 +40,8 @@ class BedServiceStub:
     """Ranks the beds that could meet a need, best first.
     Reasons: NOT_FOUND (no manifest), NO_MATCHING_BED.
     """
+    GetListScope: _grpc.UnaryUnaryMultiCallable[_bed_service_pb2.GetListScopeRequest, _bed_service_pb2.GetListScopeResponse]
+    """Says which key states one page of ListBeds depends on. Empty while there is no manifest."""
     ListBeds: _grpc.UnaryUnaryMultiCallable[_bed_service_pb2.ListBedsRequest, _bed_service_pb2.ListBedsResponse]
     """Lists every bed by name, each judged as a whole bed. Empty while there is no manifest."""
     GetBedScope: _grpc.UnaryUnaryMultiCallable[_bed_service_pb2.GetBedScopeRequest, _bed_service_pb2.GetBedScopeResponse]
@@ -78,6 +80,8 @@ class BedServiceAsyncStub(BedServiceStub):
     """Ranks the beds that could meet a need, best first.
     Reasons: NOT_FOUND (no manifest), NO_MATCHING_BED.
     """
+    GetListScope: _aio.UnaryUnaryMultiCallable[_bed_service_pb2.GetListScopeRequest, _bed_service_pb2.GetListScopeResponse]  # type: ignore[assignment]
+    """Says which key states one page of ListBeds depends on. Empty while there is no manifest."""
     ListBeds: _aio.UnaryUnaryMultiCallable[_bed_service_pb2.ListBedsRequest, _bed_service_pb2.ListBedsResponse]  # type: ignore[assignment]
     """Lists every bed by name, each judged as a whole bed. Empty while there is no manifest."""
     GetBedScope: _aio.UnaryUnaryMultiCallable[_bed_service_pb2.GetBedScopeRequest, _bed_service_pb2.GetBedScopeResponse]  # type: ignore[assignment]
@@ -119,6 +123,14 @@ class BedServiceServicer(metaclass=_abc_1.ABCMeta):
         """Ranks the beds that could meet a need, best first.
         Reasons: NOT_FOUND (no manifest), NO_MATCHING_BED.
         """
+
+    @_abc_1.abstractmethod
+    def GetListScope(
+        self,
+        request: _bed_service_pb2.GetListScopeRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_bed_service_pb2.GetListScopeResponse, _abc.Awaitable[_bed_service_pb2.GetListScopeResponse]]:
+        """Says which key states one page of ListBeds depends on. Empty while there is no manifest."""
 
     @_abc_1.abstractmethod
     def ListBeds(

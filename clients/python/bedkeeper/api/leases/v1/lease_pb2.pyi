@@ -468,6 +468,7 @@ class KeyState(_message.Message):
     FREEZES_FIELD_NUMBER: _builtins.int
     PINS_FIELD_NUMBER: _builtins.int
     EARMARKED_FIELD_NUMBER: _builtins.int
+    SAME_KEYS_FIELD_NUMBER: _builtins.int
     key: _builtins.str
     lease_id: _builtins.str
     """The fields up to note are set while a lease holds the key."""
@@ -487,6 +488,10 @@ class KeyState(_message.Message):
     def freezes(self) -> _containers.RepeatedCompositeFieldContainer[Global___Freeze]: ...
     @_builtins.property
     def pins(self) -> _containers.RepeatedCompositeFieldContainer[Global___Pin]: ...
+    @_builtins.property
+    def same_keys(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """More keys that this state stands for. Only where ListKeysRequest.detail asks for it."""
+
     def __init__(
         self,
         *,
@@ -501,10 +506,11 @@ class KeyState(_message.Message):
         freezes: _abc.Iterable[Global___Freeze] | None = ...,
         pins: _abc.Iterable[Global___Pin] | None = ...,
         earmarked: _builtins.bool = ...,
+        same_keys: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["free_at", b"free_at", "held_since", b"held_since"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["earmarked", b"earmarked", "free_at", b"free_at", "freezes", b"freezes", "held_since", b"held_since", "holder", b"holder", "key", b"key", "lease_id", b"lease_id", "note", b"note", "pins", b"pins", "purpose", b"purpose", "term", b"term"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["earmarked", b"earmarked", "free_at", b"free_at", "freezes", b"freezes", "held_since", b"held_since", "holder", b"holder", "key", b"key", "lease_id", b"lease_id", "note", b"note", "pins", b"pins", "purpose", b"purpose", "same_keys", b"same_keys", "term", b"term"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -10,6 +10,7 @@ from google.protobuf import duration_pb2 as _duration_pb2
 from google.protobuf import message as _message
 from google.protobuf import timestamp_pb2 as _timestamp_pb2
 from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -20,6 +21,29 @@ else:
     from typing_extensions import TypeAlias as _TypeAlias, Never as _Never
 
 DESCRIPTOR: _descriptor.FileDescriptor
+
+class _KeyDetail:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _KeyDetailEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_KeyDetail.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    KEY_DETAIL_UNSPECIFIED: _KeyDetail.ValueType  # 0
+    """One state for each key."""
+    KEY_DETAIL_GROUPED: _KeyDetail.ValueType  # 1
+    """The keys of one lease that are only held share one state, by KeyState.same_keys. States are in no order."""
+    KEY_DETAIL_NAMES: _KeyDetail.ValueType  # 2
+    """One state for the page, with only key and same_keys."""
+
+class KeyDetail(_KeyDetail, metaclass=_KeyDetailEnumTypeWrapper): ...
+
+KEY_DETAIL_UNSPECIFIED: KeyDetail.ValueType  # 0
+"""One state for each key."""
+KEY_DETAIL_GROUPED: KeyDetail.ValueType  # 1
+"""The keys of one lease that are only held share one state, by KeyState.same_keys. States are in no order."""
+KEY_DETAIL_NAMES: KeyDetail.ValueType  # 2
+"""One state for the page, with only key and same_keys."""
+Global___KeyDetail: _TypeAlias = KeyDetail  # noqa: Y015
 
 @_typing.final
 class AcquireLeaseRequest(_message.Message):
@@ -1300,6 +1324,7 @@ class ListLeasesRequest(_message.Message):
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
     HOST_FIELD_NUMBER: _builtins.int
     WITH_STOPPING_FIELD_NUMBER: _builtins.int
+    LABELS_FIELD_NUMBER: _builtins.int
     holder: _builtins.str
     """Filters; a lease must pass all that are set."""
     mine: _builtins.bool
@@ -1312,6 +1337,10 @@ class ListLeasesRequest(_message.Message):
     """The host of a heartbeat lease's process. Only with mine."""
     with_stopping: _builtins.bool
     """Also the ended leases that have a stop_by."""
+    @_builtins.property
+    def labels(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Any of these, in any letter case. At most 1,024."""
+
     def __init__(
         self,
         *,
@@ -1322,10 +1351,11 @@ class ListLeasesRequest(_message.Message):
         page_token: _builtins.str = ...,
         host: _builtins.str = ...,
         with_stopping: _builtins.bool = ...,
+        labels: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["holder", b"holder", "host", b"host", "key_prefix", b"key_prefix", "mine", b"mine", "page_size", b"page_size", "page_token", b"page_token", "with_stopping", b"with_stopping"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["holder", b"holder", "host", b"host", "key_prefix", b"key_prefix", "labels", b"labels", "mine", b"mine", "page_size", b"page_size", "page_token", b"page_token", "with_stopping", b"with_stopping"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1361,9 +1391,11 @@ class ListKeysRequest(_message.Message):
     PREFIXES_FIELD_NUMBER: _builtins.int
     PAGE_SIZE_FIELD_NUMBER: _builtins.int
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    DETAIL_FIELD_NUMBER: _builtins.int
     page_size: _builtins.int
     """100 if zero; at most 10,000."""
     page_token: _builtins.str
+    detail: Global___KeyDetail.ValueType
     @_builtins.property
     def prefixes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Keys that start with any of these. Every key if empty."""
@@ -1374,10 +1406,11 @@ class ListKeysRequest(_message.Message):
         prefixes: _abc.Iterable[_builtins.str] | None = ...,
         page_size: _builtins.int = ...,
         page_token: _builtins.str = ...,
+        detail: Global___KeyDetail.ValueType = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["page_size", b"page_size", "page_token", b"page_token", "prefixes", b"prefixes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["detail", b"detail", "page_size", b"page_size", "page_token", b"page_token", "prefixes", b"prefixes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
