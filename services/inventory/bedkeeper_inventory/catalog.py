@@ -1,12 +1,13 @@
 """Manifests with their observations, each worked out once per digest and off the event loop."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypedDict
 
 from bedkeeper.errors import NotFound
+from bedkeeper_common.batching import Batches
 from bedkeeper_common.caching import SharedCache
 from bedkeeper_common.database import Connection, Database
 from bedkeeper_inventory import store
@@ -19,6 +20,7 @@ from bedkeeper_inventory.observations import ObservationRecord, latest_by_device
 from bedkeeper_inventory.observations_after_publish import after_publish
 
 _MANIFESTS_KEPT = 3
+_PRESENT_READS_AT_ONCE = 3
 _CHANGES_KEPT = 64
 
 
@@ -59,14 +61,19 @@ class _VersionFields(TypedDict):
 class Catalog:
     def __init__(self, database: Database) -> None:
         self._database = database
+        self._present_reads = Batches[None, tuple[str, int]](self._read_present, at_once=_PRESENT_READS_AT_ONCE)
         self._manifests: SharedCache[Snapshot] = SharedCache(_MANIFESTS_KEPT)
         self._observed_snapshots: SharedCache[Snapshot] = SharedCache(_MANIFESTS_KEPT)
         self._latest = declared_snapshot(Manifest({}, ()), "")
 
     async def present(self) -> tuple[str, int]:
         """Asked of the database each time, so that a publish on another replica counts at once."""
+        return await self._present_reads.submit(None)
+
+    async def _read_present(self, askers: Sequence[None]) -> list[tuple[str, int]]:
+        """Callers share only a statement that is sent after they have asked, so none gets an older answer."""
         async with self._database.reading() as connection:
-            return await store.present(connection, MANIFEST)
+            return [await store.present(connection, MANIFEST)] * len(askers)
 
     async def snapshot(self, digest: str, version: int = 0) -> Snapshot:
         """With no digest, the present one."""

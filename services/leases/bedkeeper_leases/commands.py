@@ -56,6 +56,7 @@ class Wait(Command, action="wait"):
     stream: UUID
     timeout: timedelta
     rejoins: bool = False
+    is_shortlist: bool = False
 
 
 class Detach(Command, action="detach"):

@@ -6,7 +6,7 @@ from datetime import datetime, timedelta
 from uuid import UUID
 
 from bedkeeper_leases.store import Store
-from bedkeeper_leases.views import Row
+from bedkeeper_leases.views import HeldKeys, Row
 
 _HAS_MOVED = "SELECT WHERE leases.has_moved()"
 _PIN_HISTORY = """
@@ -28,23 +28,47 @@ _LIST_LEASES = """
     ) l
     WHERE l.serial > $1 AND $2 IN ('', l.holder) AND $5 IN ('', l.process->>'host')
         AND ($3 = '' OR EXISTS (SELECT FROM unnest(l.keys) named WHERE starts_with(named, $3)))
+        AND (cardinality($7::text[]) = 0 OR lower(l.label) IN (SELECT lower(label) FROM unnest($7) label))
     ORDER BY l.serial LIMIT $4
 """
 # A range, unlike starts_with() on a parameter, can always use the index. U+10FFFF sorts after every character.
-_LIST_KEYS = """
-    SELECT leases.key_state(page.key) FROM (
-        SELECT DISTINCT found.key FROM unnest($1::text[]) prefix, LATERAL (
-            (
-                SELECT k.key FROM leases.keys k
-                WHERE (k.lease_id IS NOT NULL OR k.pins IS NOT NULL OR k.freezes IS NOT NULL)
-                    AND k.key > $2 AND k.key >= prefix AND k.key < prefix || chr(1114111)
-                ORDER BY k.key LIMIT $3
-            )
-            UNION ALL
-            SELECT e.key FROM leases.earmarks e WHERE e.key > $2 AND e.key >= prefix AND e.key < prefix || chr(1114111)
-        ) found
-        ORDER BY found.key LIMIT $3
-    ) page ORDER BY page.key
+_PAGE_OF_KEYS = """
+    SELECT DISTINCT found.key FROM unnest($1::text[]) prefix, LATERAL (
+        (
+            SELECT k.key FROM leases.keys k
+            WHERE (k.lease_id IS NOT NULL OR k.pins IS NOT NULL OR k.freezes IS NOT NULL)
+                AND k.key > $2 AND k.key >= prefix AND k.key < prefix || chr(1114111)
+            ORDER BY k.key LIMIT $3
+        )
+        UNION ALL
+        SELECT e.key FROM leases.earmarks e WHERE e.key > $2 AND e.key >= prefix AND e.key < prefix || chr(1114111)
+    ) found
+    ORDER BY found.key LIMIT $3
+"""
+_LIST_KEYS = f"SELECT leases.key_state(page.key) FROM ({_PAGE_OF_KEYS}) page ORDER BY page.key"
+_LIST_KEY_NAMES = f"SELECT ARRAY({_PAGE_OF_KEYS})"
+# A key that is held and nothing else needs only its lease, which costs a tenth of leases.key_state().
+_GROUP_KEYS = f"""
+    WITH page AS ({_PAGE_OF_KEYS}), shown AS (
+        SELECT page.key, (
+            SELECT k.lease_id FROM leases.keys k
+            WHERE k.key = page.key AND k.pins IS NULL AND k.freezes IS NULL AND NOT EXISTS (SELECT FROM leases.closure)
+                AND k.key NOT IN (SELECT e.key FROM leases.earmarks e)
+        ) AS only_held_by
+        FROM page ORDER BY page.key LIMIT $3 - 1
+    )
+    SELECT (SELECT max(key) FROM shown WHERE (SELECT count(*) FROM page) = $3), to_jsonb(ARRAY(
+        SELECT leases.key_state(key) FROM shown WHERE only_held_by IS NULL
+    )), ARRAY(
+        SELECT (
+            SELECT ROW(
+                held.keys, l.lease_id::text, l.holder, l.note, l.term::text, l.purpose::text,
+                l.granted_at, l.expires_at
+            ) FROM leases.leases l WHERE l.lease_id = held.lease_id
+        ) FROM (
+            SELECT only_held_by AS lease_id, array_agg(key) AS keys FROM shown WHERE only_held_by IS NOT NULL GROUP BY 1
+        ) held
+    )
 """
 _LIST_EVENTS = "SELECT leases.history($1, $2, $3)"
 # One statement, so that no event lies between the last one given and the newest one reported.
@@ -106,6 +130,14 @@ class EventFilter:
     before: datetime | None
 
 
+@dataclass(frozen=True)
+class KeyGroups:
+    # None on the last page.
+    last_key: str | None
+    states: list[Row]
+    only_held: list[HeldKeys]
+
+
 class Queries:
     """What they give of the present has every due lease ended."""
 
@@ -117,14 +149,31 @@ class Queries:
         return await self._one(_GET_LEASE, lease_id)
 
     async def leases(
-        self, *, holder: str, key_prefix: str, host: str, after_serial: int, limit: int, with_stopping: bool = False
+        self,
+        *,
+        holder: str,
+        key_prefix: str,
+        host: str,
+        after_serial: int,
+        limit: int,
+        with_stopping: bool = False,
+        labels: Sequence[str] = (),
     ) -> list[Row]:
         await self._store.catch_up()
-        return await self._all(_LIST_LEASES, after_serial, holder, key_prefix, limit, host, with_stopping)
+        return await self._all(_LIST_LEASES, after_serial, holder, key_prefix, limit, host, with_stopping, labels)
 
     async def key_states(self, prefixes: Sequence[str], *, after_key: str, limit: int) -> tuple[list[Row], datetime]:
         now = await self._store.catch_up()
         return await self._all(_LIST_KEYS, prefixes, after_key, limit), now
+
+    async def key_names(self, prefixes: Sequence[str], *, after_key: str, limit: int) -> tuple[list[str], datetime]:
+        now = await self._store.catch_up()
+        return (await self._store.fetch(_LIST_KEY_NAMES, prefixes, after_key, limit))[0][0], now
+
+    async def key_groups(self, prefixes: Sequence[str], *, after_key: str, size: int) -> tuple[KeyGroups, datetime]:
+        now = await self._store.catch_up()
+        [(last_key, states, held)] = await self._store.fetch(_GROUP_KEYS, prefixes, after_key, size + 1)
+        return KeyGroups(last_key, states, list(map(HeldKeys._make, held))), now
 
     async def keys_in_use(self) -> set[str]:
         return {row[0] for row in await self._store.fetch(_KEYS_IN_USE)}

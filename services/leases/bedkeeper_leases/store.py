@@ -13,8 +13,8 @@ from uuid import UUID
 import asyncpg
 
 from bedkeeper.errors import OutcomeUnknown
+from bedkeeper_common.batching import Again, Batches
 from bedkeeper_common.database import Database
-from bedkeeper_leases.batching import Again, Batches
 from bedkeeper_leases.commands import THE_SERVICE, ApplyDeadlines, Command, Sender
 from bedkeeper_leases.views import Row
 

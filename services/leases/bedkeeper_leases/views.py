@@ -26,7 +26,11 @@ def moment(text: str | None) -> Timestamp | None:
 
 
 def _set(timestamp: Timestamp, text: str) -> Timestamp:
-    since = datetime.fromisoformat(text) - _EPOCH
+    return _set_time(timestamp, datetime.fromisoformat(text))
+
+
+def _set_time(timestamp: Timestamp, time: datetime) -> Timestamp:
+    since = time - _EPOCH
     timestamp.seconds, timestamp.nanos = since.days * _DAY_S + since.seconds, since.microseconds * 1000
     return timestamp
 
@@ -38,6 +42,19 @@ def closure_of(row: Row | None) -> Closure | None:
 def _closure_as_freeze(row: Row) -> Freeze:
     reason = f"{row['reason']}, so someone may be at work on a lease that the records lack"
     return Freeze(freeze_id=LAB, actor="service:leases", reason=reason, frozen_at=moment(row["closed_at"]))
+
+
+class HeldKeys(NamedTuple):
+    """Keys of one lease that have no pin, freeze or earmark."""
+
+    keys: list[str]
+    lease_id: str
+    holder: str
+    note: str
+    term: str
+    purpose: str
+    granted_at: datetime
+    expires_at: datetime
 
 
 class Viewer(NamedTuple):
@@ -104,6 +121,17 @@ class Viewer(NamedTuple):
             state.term, state.purpose = lease.term, lease.purpose
             state.held_since.CopyFrom(lease.granted_at)
         return state
+
+    def fill_held_keys(self, state: KeyState, held: HeldKeys) -> None:
+        """What `key_state` would give for each of them."""
+        state.key, state.lease_id = held.keys[0], held.lease_id
+        state.same_keys.extend(held.keys[1:])
+        state.term, state.purpose = _NUMBERS[held.term], _NUMBERS[held.purpose]
+        if self.sees(held.holder):
+            state.holder, state.note = held.holder, held.note or ""
+        _set_time(state.held_since, held.granted_at)
+        if held.term == "TERM_BOOKING" and held.purpose != "PURPOSE_MAINTENANCE":
+            _set_time(state.free_at, held.expires_at)
 
     def event(self, row: Row) -> Event:
         return Event(

@@ -64,13 +64,20 @@ class Waits:
         self._has_untold = asyncio.Event()
 
     async def wait(
-        self, request: AcquireLeaseRequest, acquire: Acquire, timeout: timedelta, caller: Caller
+        self, request: AcquireLeaseRequest, acquire: Acquire, timeout: timedelta, caller: Caller, *, is_shortlist: bool
     ) -> AsyncGenerator[WaitForLeaseResponse, None]:
         viewer, sender = self._leases.viewer(caller), sender_of(caller, request)
         name = waiter_name(
             caller, run_id=request.run_id, request_id=request.request_id, is_service_run=request.is_service_run
         )
-        command = Wait(request=acquire, waiter=name, replica=self.replica, stream=uuid4(), timeout=timeout)
+        command = Wait(
+            request=acquire,
+            waiter=name,
+            replica=self.replica,
+            stream=uuid4(),
+            timeout=timeout,
+            is_shortlist=is_shortlist,
+        )
         may_be_in_line = True
         try:
             while True:

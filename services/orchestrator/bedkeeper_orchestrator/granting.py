@@ -122,7 +122,9 @@ class Granting:
         if not waits(acquire):
             return (await deps.leases.change(deps.lease_api.AcquireLease, run.lease_request, caller)).lease
         timeout = acquire.wait.timeout if acquire.wait.HasField("timeout") else None
-        request = leases.WaitForLeaseRequest(acquire=run.lease_request, timeout=timeout)
+        request = leases.WaitForLeaseRequest(
+            acquire=run.lease_request, timeout=timeout, is_shortlist=bool(run.context.most_alternatives)
+        )
         lasting = checked_duration(timeout, "wait") if timeout else DEFAULT_WAIT
         async with aclosing(
             deps.leases.follow(deps.lease_api.WaitForLease, request, caller, lasting=lasting)

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import datetime
+from typing import NamedTuple
 from uuid import UUID
 
 import asyncpg
@@ -9,15 +11,18 @@ import asyncpg
 from bedkeeper.api.orchestrator.v1.run_pb2 import Run, Workflow
 from bedkeeper.contract.limits import REQUEST_IDS_LAST
 from bedkeeper.errors import BedkeeperError, LimitExceeded, Refused
+from bedkeeper_common.batching import Batches
 from bedkeeper_common.database import Database
 from bedkeeper_common.request_ids import encoded, refusal_in
 from bedkeeper_common.user_limits import StorageLimit
 from bedkeeper_orchestrator.records import packed, short_digest, unpacked
 
+_BATCHES_AT_ONCE = 3
 _COLUMNS = "run_id, serial, lease_id, digest, created_at, record, refusal"
 _INSERT = """
-    INSERT INTO orchestrator.runs (run_id, owner, workflow, lease_id, digest, record) VALUES ($1, $2, $3, $4, $5, $6)
-    ON CONFLICT ON CONSTRAINT one_run_per_id DO NOTHING RETURNING created_at
+    INSERT INTO orchestrator.runs (run_id, owner, workflow, lease_id, digest, record)
+    SELECT * FROM unnest($1::uuid[], $2::text[], $3::text[], $4::uuid[], $5::text[], $6::bytea[])
+    ON CONFLICT ON CONSTRAINT one_run_per_id DO NOTHING RETURNING run_id::text, created_at
 """
 _INSERT_REFUSAL = """
     INSERT INTO orchestrator.runs (run_id, owner, workflow, digest, record, refusal) VALUES ($1, $2, '', $3, '', $4)
@@ -27,7 +32,11 @@ _READ_ONLY_BYTES = """
     SELECT coalesce(sum(octet_length(record)), 0) FROM orchestrator.runs
     WHERE owner = $1 AND workflow IN ('WORKFLOW_BED_SEARCH', 'WORKFLOW_BED_FACTS') AND created_at > now() - $2::interval
 """
-_FIND = f"SELECT {_COLUMNS} FROM orchestrator.runs WHERE run_id = $1"
+# One lookup for each id. With ANY, a plan made while the table was small would go on reading all of it.
+_FIND = f"""
+    SELECT {_COLUMNS} FROM unnest($1::uuid[]) wanted,
+    LATERAL (SELECT {_COLUMNS} FROM orchestrator.runs WHERE run_id = wanted LIMIT 1) found
+"""
 _FIND_ALL = f"SELECT {_COLUMNS} FROM orchestrator.runs WHERE run_id = ANY ($1) AND refusal IS NULL"
 _LIST = f"""
     SELECT {_COLUMNS} FROM orchestrator.runs
@@ -35,6 +44,15 @@ _LIST = f"""
         AND ($4 = 0 OR serial < $4::bigint) AND refusal IS NULL
     ORDER BY serial DESC LIMIT $5
 """
+
+
+class _NewRow(NamedTuple):
+    run_id: str
+    owner: str
+    workflow: str
+    lease_id: str | None
+    digest: str
+    record: bytes
 
 
 @dataclass(frozen=True)
@@ -56,6 +74,8 @@ class Store:
     def __init__(self, database: Database, search_bytes_per_user: int) -> None:
         self._database = database
         self._storage = StorageLimit(search_bytes_per_user, self._read_only_bytes)
+        self._inserts = Batches[_NewRow, datetime | None](self._insert_all, at_once=_BATCHES_AT_ONCE)
+        self._lookups = Batches[UUID, asyncpg.Record | None](self._look_up, at_once=_BATCHES_AT_ONCE)
 
     async def insert_read_only(self, stored: RunRow) -> bool:
         """`insert` for a search or a reading of facts, which count against their owner's limit."""
@@ -77,15 +97,14 @@ class Store:
     async def insert(self, stored: RunRow) -> bool:
         """Store the run and set its time. False if another try of it was stored first."""
         run = stored.run
-        values = (
-            run.run_id,
-            run.owner,
+        workflow, digest, record = (
             Workflow.Name(run.workflow),
-            stored.lease_id or None,
             short_digest(stored.digest),
+            packed(run, stored.lease_id),
         )
-        async with self._database.writing() as connection:
-            created_at = await connection.fetchval(_INSERT, *values, packed(run, stored.lease_id))
+        created_at = await self._inserts.submit(
+            _NewRow(run.run_id, run.owner, workflow, stored.lease_id or None, digest, record)
+        )
         if created_at is not None:
             run.created_at.FromDatetime(created_at)
         return created_at is not None
@@ -96,7 +115,8 @@ class Store:
             return bool(await connection.fetchval(_INSERT_REFUSAL, run_id, owner, digest, encoded(refusal)))
 
     async def find(self, run_id: UUID) -> RunRow | None:
-        return next(iter(await self._fetch(_FIND, run_id)), None)
+        row = await self._lookups.submit(run_id)
+        return _run_row(row) if row else None
 
     async def find_all(self, run_ids: Sequence[UUID]) -> list[RunRow]:
         return await self._fetch(_FIND_ALL, run_ids)
@@ -105,6 +125,18 @@ class Store:
         self, *, owner: str, workflow: str, lease_id: UUID | None, before: int, limit: int
     ) -> list[RunRow]:
         return await self._fetch(_LIST, owner, workflow, lease_id, before, limit)
+
+    async def _insert_all(self, rows: Sequence[_NewRow]) -> list[datetime | None]:
+        # In the order of their ids, so that two batches never wait for each other. Of two with one id, the first wins.
+        columns = zip(*sorted(rows, key=lambda row: row.run_id), strict=True)
+        async with self._database.writing() as connection:
+            times = {row[0]: row[1] for row in await connection.fetch(_INSERT, *columns)}
+        return [times.pop(row.run_id, None) for row in rows]
+
+    async def _look_up(self, run_ids: Sequence[UUID]) -> list[asyncpg.Record | None]:
+        async with self._database.reading() as connection:
+            found = {row["run_id"]: row for row in await connection.fetch(_FIND, run_ids)}
+        return [found.get(run_id) for run_id in run_ids]
 
     async def _fetch(self, query: str, *arguments: object) -> list[RunRow]:
         async with self._database.reading() as connection:

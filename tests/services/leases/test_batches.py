@@ -3,8 +3,8 @@
 import asyncio
 
 from bedkeeper import errors
+from bedkeeper_common.batching import Batches
 from bedkeeper_common.callers import Service
-from bedkeeper_leases.batching import Batches
 from tests.support.leasing import (
     acquire,
     give_back,

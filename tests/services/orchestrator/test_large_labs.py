@@ -1,12 +1,23 @@
 """What a booking and a listing send between services does not grow with the lab."""
 
+import asyncio
+from uuid import uuid4
+
 import pytest
 
 from bedkeeper import errors
+from bedkeeper.api.leases.v1.lease_pb2 import PURPOSE_MAINTENANCE, TERM_HEARTBEAT
+from bedkeeper.api.leases.v1.lease_service_pb2 import KEY_DETAIL_GROUPED, KEY_DETAIL_NAMES
+from bedkeeper.api.orchestrator.v1.run_pb2 import Run
 from bedkeeper.contract import keys
+from bedkeeper_common.database import connect
+from bedkeeper_common.digests import without
+from bedkeeper_common.settings import DatabaseSettings
 from bedkeeper_inventory import ranking
 from bedkeeper_orchestrator import shortlists
-from tests.support.booking import book, many_beds, publish, release
+from bedkeeper_orchestrator.store import RunRow, Store
+from tests.support.booking import book, booking_need, change, many_beds, publish, release, search
+from tests.support.waiting import eventually
 
 
 async def test_a_new_need_stores_only_its_best_beds(hub, alice, sql):
@@ -55,3 +66,56 @@ async def test_a_page_of_beds_reads_the_states_of_its_own_beds_only(hub, alice, 
     second = await alice.orchestrator.ListBeds(page_size=2, page_token=first.next_page_token)
     assert read == [["bed-00000", "bed-00001"], ["bed-00002", "bed-00003"]]
     assert [row.holders for row in (*first.beds, *second.beds)] == [["alice"]] * 4
+
+
+async def test_a_request_that_may_wait_sends_the_whole_list_only_to_wait_for_it(hub, alice, bob, sql, monkeypatch):
+    monkeypatch.setattr(shortlists, "_FIRST_LENGTH", 2)
+    await publish(hub, many_beds(4))
+    acquire = {"booking": booking_need(build="R1"), "wait": {"timeout": {"seconds": 600}}}
+    booked = [await change(alice, acquire=acquire)]
+    assert await sql.fetchval("SELECT count(*) FROM leases.alternatives") == 2
+    booked += [await book(alice) for _ in range(3)]
+    waiting = asyncio.create_task(change(bob, acquire=acquire))
+    await eventually(lambda: sql.fetchval("SELECT count(*) FROM leases.waiters"))
+    await release(alice, booked[3])
+    assert (await waiting).lease.label == "bed-00003"
+
+
+async def test_grouped_keys_have_the_states_that_they_have_alone(hub, alice, bob):
+    await publish(hub, many_beds(5))
+    for actor in (alice, bob, alice):
+        await book(actor)
+    await change(hub.admin, acquire={"booking": booking_need("bed-00003"), "tenure": {"purpose": PURPOSE_MAINTENANCE}})
+    await change(bob, acquire={"booking": booking_need(), "tenure": {"term": TERM_HEARTBEAT}, "note": "nightly"})
+    await hub.admin.leases.FreezeKeys(keys=["bed/bed-00001/c0"], reason="smoke")
+
+    async def states(**fields):
+        found, token = [], ""
+        while True:
+            page = await alice.leases.ListKeys(page_token=token, **fields)
+            found += page.keys
+            if not (token := page.next_page_token):
+                return found
+
+    alone = {state.key: without(state, "key") for state in await states()}
+    assert len(await states(detail=KEY_DETAIL_GROUPED)) == 6
+    for size in (3, 10):
+        grouped, named = [await states(detail=each, page_size=size) for each in (KEY_DETAIL_GROUPED, KEY_DETAIL_NAMES)]
+        assert {key: without(s, "key", "same_keys") for s in grouped for key in (s.key, *s.same_keys)} == alone
+        assert [key for state in named for key in (state.key, *state.same_keys)] == list(alone)
+    run = await search(alice)
+    assert [state.key for state in run.context.key_states] == list(alone)
+    assert (await alice.orchestrator.ReplayRun(run_id=run.run_id)).identical
+    assert [each.label for each in (await alice.leases.ListLeases(labels=["BED-00002"])).leases] == ["bed-00002"]
+
+
+async def test_runs_that_are_stored_at_once_share_a_commit_and_the_first_with_an_id_wins(migrated_url):
+    ids = [uuid4() for _ in range(5)]
+    async with connect(DatabaseSettings(database_url=migrated_url), "orchestrator") as database:
+        store = Store(database, 1)
+        rows = [RunRow(Run(run_id=str(each), owner=f"user{n}"), "", "digest") for n, each in enumerate(ids * 2)]
+        assert await asyncio.gather(*map(store.insert, rows)) == [True] * 5 + [False] * 5
+        *found, missing = await asyncio.gather(*map(store.find, [*ids, uuid4()]))
+        assert ([each.run for each in found], missing) == ([row.run for row in rows[:5]], None)
+        async with database.reading() as connection:
+            assert await connection.fetchval("SELECT count(DISTINCT xmin::text) FROM orchestrator.runs") == 1

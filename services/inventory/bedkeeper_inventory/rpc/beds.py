@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from ipaddress import ip_interface
 from itertools import islice
 
+from cachetools import LRUCache
+
 from bedkeeper.api.inventory.v1 import bed_service_pb2 as api
 from bedkeeper.api.inventory.v1.bed_pb2 import BUILD_VERDICT_UNSPECIFIED, Observation
 from bedkeeper.contract.keys import SHARED, fold
@@ -22,6 +24,7 @@ from bedkeeper_inventory.planning import Planner
 from bedkeeper_inventory.plans import Plans
 
 _SHORT_LIST_BYTES = 2048
+_DESCRIPTIONS_KEPT, _LARGEST_DESCRIPTION_KEPT = 1024, 8192
 _for_services = allow(services=(Service.ORCHESTRATOR, Service.DISPATCH))
 
 
@@ -29,6 +32,7 @@ class BedServicer:
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
         self._plans = Plans()
+        self._described: LRUCache[tuple[str, int, bytes], bytes] = LRUCache(_DESCRIPTIONS_KEPT)
 
     @_for_services
     async def SearchBeds(self, request: api.SearchBedsRequest, _: Caller) -> api.SearchBedsResponse:
@@ -128,9 +132,15 @@ class BedServicer:
     @allow(services=(Service.ORCHESTRATOR,))
     async def DescribeBooking(self, request: api.DescribeBookingRequest, _: Caller) -> api.DescribeBookingResponse:
         known = await self._catalog.snapshot(request.manifest_digest, request.observations_version)
-        manifest = known.manifest.with_in_use(AddressSet()) if request.was_in_use else known.manifest
-        booking = Planner(manifest, request.booking).describe(request.bed, request.keys)
-        return api.DescribeBookingResponse(**known.version_fields, booking=booking)
+        asked = (known.digest, known.version, request.SerializeToString(deterministic=True))
+        if (described := self._described.get(asked)) is None:
+            manifest = known.manifest.with_in_use(AddressSet()) if request.was_in_use else known.manifest
+            described = Planner(manifest, request.booking).describe(request.bed, request.keys).SerializeToString()
+            if len(described) + len(asked[2]) <= _LARGEST_DESCRIPTION_KEPT:
+                self._described[asked] = described
+        response = api.DescribeBookingResponse(**known.version_fields)
+        response.booking.ParseFromString(described)
+        return response
 
     @allow(services=(Service.DISPATCH,))
     async def GetBuildNames(self, request: api.GetBuildNamesRequest, _: Caller) -> api.GetBuildNamesResponse:

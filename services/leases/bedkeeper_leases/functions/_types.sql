@@ -42,7 +42,9 @@ CREATE TYPE leases.wait_command AS (
     stream uuid,
     timeout interval,
     -- This stream has had a ticket, so a waiter that is missing was withdrawn.
-    rejoins boolean
+    rejoins boolean,
+    -- Its list is the start of a longer one, so it may be granted but must not queue.
+    is_shortlist boolean
 );
 CREATE TYPE leases.detach_command AS (waiter text, stream uuid);
 -- `undo` is the leases.sender of a request whose answer its caller never got.

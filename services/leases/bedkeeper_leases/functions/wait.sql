@@ -18,7 +18,10 @@ BEGIN
         RETURN leases.unfinished();
     END IF;
 
-    IF waiter.ticket IS NULL AND command.rejoins THEN
+    IF command.is_shortlist THEN
+        -- Acquiring would replace a grant that the waiter has been offered, and so lose its place.
+        RETURN CASE WHEN waiter.ticket IS NULL THEN leases.acquire(asked, sender, now) ELSE leases.withdrawn() END;
+    ELSIF waiter.ticket IS NULL AND command.rejoins THEN
         RETURN coalesce(
             (SELECT leases.answer(l) FROM leases.leases l WHERE l.run_id = asked.run_id AND l.confirm_by IS NULL),
             leases.withdrawn()

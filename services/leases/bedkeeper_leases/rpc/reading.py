@@ -39,6 +39,7 @@ class Reading(Servicer):
             key_prefix=request.key_prefix,
             host=request.host if request.mine else "",
             with_stopping=request.with_stopping,
+            labels=checked_keys(request.labels),
             after_serial=int(page.cursor or 0),
             limit=page.size + 1,
         )
@@ -49,14 +50,24 @@ class Reading(Servicer):
     async def ListKeys(self, request: api.ListKeysRequest, caller: Caller) -> api.ListKeysResponse:
         viewer, page = self._leases.viewer(caller), page_for(request, most=MAX_KEYS_PAGE_SIZE)
         prefixes = checked_keys(request.prefixes) if request.prefixes and all(request.prefixes) else [""]
-        found, now = await self._leases.queries.key_states(prefixes, after_key=page.cursor, limit=page.size + 1)
-        rows, token = page.cut(found, lambda row: row["key"])
-        return api.ListKeysResponse(
-            keys=map(viewer.key_state, rows),
-            read_at=to_timestamp(now),
-            next_page_token=token,
-            closure=closure_of(await self._leases.queries.closure()),
-        )
+        queries, response = self._leases.queries, api.ListKeysResponse()
+        if request.detail == api.KEY_DETAIL_GROUPED:
+            groups, now = await queries.key_groups(prefixes, after_key=page.cursor, size=page.size)
+            response.next_page_token = page.token(groups.last_key) if groups.last_key else ""
+            response.keys.extend(map(viewer.key_state, groups.states))
+            for held in groups.only_held:
+                viewer.fill_held_keys(response.keys.add(), held)
+        elif request.detail == api.KEY_DETAIL_NAMES:
+            named, now = await queries.key_names(prefixes, after_key=page.cursor, limit=page.size + 1)
+            names, response.next_page_token = page.cut(named, str)
+            if names:
+                response.keys.add(key=names[0], same_keys=names[1:])
+        else:
+            found, now = await queries.key_states(prefixes, after_key=page.cursor, limit=page.size + 1)
+            rows, response.next_page_token = page.cut(found, lambda row: row["key"])
+            response.keys.extend(map(viewer.key_state, rows))
+        response.MergeFrom(api.ListKeysResponse(read_at=to_timestamp(now), closure=closure_of(await queries.closure())))
+        return response
 
     @allow(FEATURE_BEDS, empty_if_denied=True, load=Load.EXPENSIVE)
     async def ListEvents(self, request: api.ListEventsRequest, caller: Caller) -> api.ListEventsResponse:

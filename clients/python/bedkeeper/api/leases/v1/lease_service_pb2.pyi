@@ -132,6 +132,11 @@ class WaitForLeaseRequest(_message.Message):
 
     ACQUIRE_FIELD_NUMBER: _builtins.int
     TIMEOUT_FIELD_NUMBER: _builtins.int
+    IS_SHORTLIST_FIELD_NUMBER: _builtins.int
+    is_shortlist: _builtins.bool
+    """The alternatives are only the best few. If none is free, or the request is in the queue already, it is refused and
+    the queue is left as it is. Wait again with all of them.
+    """
     @_builtins.property
     def acquire(self) -> Global___AcquireLeaseRequest: ...
     @_builtins.property
@@ -143,10 +148,11 @@ class WaitForLeaseRequest(_message.Message):
         *,
         acquire: Global___AcquireLeaseRequest | None = ...,
         timeout: _duration_pb2.Duration | None = ...,
+        is_shortlist: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["acquire", b"acquire", "timeout", b"timeout"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["acquire", b"acquire", "timeout", b"timeout"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["acquire", b"acquire", "is_shortlist", b"is_shortlist", "timeout", b"timeout"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
