@@ -84,7 +84,7 @@ class Runs:
             return await self._repeat_answer(earlier, digest, caller)
 
     async def _repeat_answer(self, earlier: RunRow | None, digest: str, caller: Caller) -> api.StartRunResponse:
-        if earlier and earlier.refusal and earlier.digest in ("", digest):
+        if earlier and earlier.refusal and (not earlier.digest or earlier.answers(digest)):
             raise earlier.refusal
         if earlier is None or not earlier.answers(digest):
             raise reused()
