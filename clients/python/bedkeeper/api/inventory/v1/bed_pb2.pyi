@@ -551,6 +551,10 @@ class Device(_message.Message):
     OBSERVED_ADDRESSES_FIELD_NUMBER: _builtins.int
     UPGRADED_TO_FIELD_NUMBER: _builtins.int
     BUILD_DOUBT_FIELD_NUMBER: _builtins.int
+    AGENT_FIELD_NUMBER: _builtins.int
+    HAS_SSH_FIELD_NUMBER: _builtins.int
+    HAS_CONSOLE_FIELD_NUMBER: _builtins.int
+    HAS_POWER_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     type: _builtins.str
     """A network type in its standard spelling, any other as the manifest has it."""
@@ -565,6 +569,12 @@ class Device(_message.Message):
     """The build of a successful upgrade, until a publish changes what is declared."""
     build_doubt: _builtins.str
     """Why its build is unknown, whatever is declared or was observed. Empty if it is not."""
+    agent: _builtins.str
+    """The agent that serves it, folded. Empty if none does."""
+    has_ssh: _builtins.bool
+    """What that agent offers a holder."""
+    has_console: _builtins.bool
+    has_power: _builtins.bool
     @_builtins.property
     def addresses(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Interface addresses with their prefix length, such as "192.0.2.10/26"."""
@@ -600,10 +610,14 @@ class Device(_message.Message):
         observed_addresses: Global___Observation | None = ...,
         upgraded_to: _builtins.str = ...,
         build_doubt: _builtins.str = ...,
+        agent: _builtins.str = ...,
+        has_ssh: _builtins.bool = ...,
+        has_console: _builtins.bool = ...,
+        has_power: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["observed_addresses", b"observed_addresses", "observed_build", b"observed_build"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["access", b"access", "addresses", b"addresses", "base", b"base", "build", b"build", "build_doubt", b"build_doubt", "build_source", b"build_source", "channels", b"channels", "keys", b"keys", "labels", b"labels", "name", b"name", "observed_addresses", b"observed_addresses", "observed_build", b"observed_build", "product", b"product", "shared", b"shared", "type", b"type", "upgraded_to", b"upgraded_to"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["access", b"access", "addresses", b"addresses", "agent", b"agent", "base", b"base", "build", b"build", "build_doubt", b"build_doubt", "build_source", b"build_source", "channels", b"channels", "has_console", b"has_console", "has_power", b"has_power", "has_ssh", b"has_ssh", "keys", b"keys", "labels", b"labels", "name", b"name", "observed_addresses", b"observed_addresses", "observed_build", b"observed_build", "product", b"product", "shared", b"shared", "type", b"type", "upgraded_to", b"upgraded_to"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -643,8 +657,11 @@ class BedFacts(_message.Message):
     BACKENDS_FIELD_NUMBER: _builtins.int
     UNKNOWNS_FIELD_NUMBER: _builtins.int
     KEY_STATES_FIELD_NUMBER: _builtins.int
+    AGENT_FIELD_NUMBER: _builtins.int
     bed: _builtins.str
     executor: _builtins.str
+    agent: _builtins.str
+    """The agent that serves the bed, folded. Empty if none does."""
     @_builtins.property
     def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
     @_builtins.property
@@ -678,10 +695,11 @@ class BedFacts(_message.Message):
         backends: _abc.Iterable[Global___Backend] | None = ...,
         unknowns: _abc.Iterable[Global___Unknown] | None = ...,
         key_states: _abc.Iterable[_lease_pb2.KeyState] | None = ...,
+        agent: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backends", b"backends", "bed", b"bed", "blind", b"blind", "devices", b"devices", "executor", b"executor", "key_states", b"key_states", "labels", b"labels", "listeners", b"listeners", "subnets", b"subnets", "unknowns", b"unknowns"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "backends", b"backends", "bed", b"bed", "blind", b"blind", "devices", b"devices", "executor", b"executor", "key_states", b"key_states", "labels", b"labels", "listeners", b"listeners", "subnets", b"subnets", "unknowns", b"unknowns"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
