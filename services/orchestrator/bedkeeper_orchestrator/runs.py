@@ -2,6 +2,7 @@
 
 import asyncio
 from copy import deepcopy
+from hashlib import sha256
 from uuid import UUID, uuid4, uuid5
 from weakref import WeakValueDictionary
 
@@ -48,9 +49,13 @@ _RUN_IDS = UUID("6f1c7d0e-5b0a-4c57-9d0b-8a6e2f3b41c9")
 
 def run_id_for(caller: Caller, request_id: str) -> UUID:
     checked_text(request_id, "request_id", MAX_REQUEST_ID)
+    if not request_id:
+        return uuid4()
     # No user's name holds a colon, so a user can neither spend nor cancel an id that a service uses in their name.
-    asker = f"{caller.actor} for {caller.name}" if caller.service else caller.name
-    return uuid5(_RUN_IDS, f"{asker} {request_id}") if request_id else uuid4()
+    if caller.service:
+        # A migration of the lease service works out the same id, and PostgreSQL has no SHA-1 for uuid5.
+        return UUID(bytes=sha256(f"{caller.actor} for {caller.name} {request_id}".encode()).digest()[:16])
+    return uuid5(_RUN_IDS, f"{caller.name} {request_id}")
 
 
 class Runs:

@@ -26,8 +26,17 @@ FROM leases.requests r
 WHERE r.digest ~ '^(Extend|Release)LeaseRequest:' AND r.caller NOT LIKE 'service:%'
     AND r.request_id LIKE '________-____-5___-____-____________';
 
--- A job that waits for a bed keeps its place.
-UPDATE leases.waiters w SET name = 'dispatch ' || w.name, command = w.command || '{"actor": "service:dispatch"}'
-WHERE w.name LIKE 'request job %' AND NOT EXISTS (
-    SELECT FROM leases.alternatives a WHERE a.list_id = w.list_id AND a.groups::text LIKE '%"lock/%'
-);
+-- A job that waits for a bed keeps its place. It now waits through a run, whose id is the orchestrator's run_id_for.
+UPDATE leases.waiters w
+SET name = 'orchestrator run ' || job.run_id,
+    command = (w.command - '{request_id,digest}'::text[]) || jsonb_build_object('run_id', job.run_id)
+FROM (
+    SELECT n.ticket, left(encode(sha256(convert_to(
+        'service:dispatch for ' || n.caller || ' ' || (n.command->>'request_id'), 'UTF8'
+    )), 'hex'), 32)::uuid AS run_id
+    FROM leases.waiters n
+    WHERE n.name LIKE 'request job %' AND n.offered IS NULL AND NOT EXISTS (
+        SELECT FROM leases.alternatives a WHERE a.list_id = n.list_id AND a.groups::text LIKE '%"lock/%'
+    )
+) job
+WHERE w.ticket = job.ticket;
