@@ -154,10 +154,12 @@ class Model:
             request.alternatives = ((Group(1, (tuple(request.keys),)),),)
             self._take_ticket(request)
 
-    def pin(self, request, pin_id):
-        if request.state != "holding" or request.keys & (self.frozen | self.pinned):
+    def pin(self, request, service, pin_id):
+        """A key has at most one pin of each service."""
+        taken = set().union(*(keys for (owner, _), keys in self.pins.items() if owner == service))
+        if request.state != "holding" or request.keys & (self.frozen | taken):
             return False
-        self.pins[pin_id] = request.keys
+        self.pins[service, pin_id] = request.keys
         return True
 
     def pass_time(self, minutes):

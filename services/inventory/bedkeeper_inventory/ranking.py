@@ -8,6 +8,7 @@ from typing import TypeAlias
 from bedkeeper.api.inventory.v1 import bed_pb2 as api
 from bedkeeper.api.leases.v1.lease_pb2 import PURPOSE_MAINTENANCE, Closure, KeyState
 from bedkeeper.contract.keys import LAB, fold
+from bedkeeper.contract.pins import owner_of
 from bedkeeper_common.digests import without
 from bedkeeper_inventory import matching
 from bedkeeper_inventory.manifest.model import Bed, Manifest
@@ -160,4 +161,7 @@ def _lease_reason(obstacles: list[KeyState], match: api.BedMatch) -> str:
     stopping = [pin for obstacle in obstacles for pin in obstacle.pins if pin.HasField("stop_by")]
     if match.availability == api.AVAILABILITY_PINNED and stopping:
         return f"pinned: the process of {stopping[0].holder or 'another user'} may still be running on it"
+    lab_hosts = [pin for obstacle in obstacles for pin in obstacle.pins if pin.lab_host]
+    if match.availability == api.AVAILABILITY_PINNED and lab_hosts:
+        return f"pinned by {owner_of(lab_hosts[0])}, which may still be acting on it"
     return f"{state} by {', '.join(match.holders)}" if match.holders else state

@@ -113,6 +113,7 @@ class Reclaim(Command, action="reclaim"):
 class Pin(Command, action="pin"):
     lease_id: UUID
     service: str
+    lab_host: str | None = None
     pin_id: str
     keys: Sequence[str]
     forbids_preemption: bool
@@ -120,7 +121,9 @@ class Pin(Command, action="pin"):
 
 class Unpin(Command, action="unpin"):
     service: str
+    lab_host: str | None = None
     pin_id: str
+    freeze_reason: str | None = None
 
 
 class Freeze(Command, action="freeze"):

@@ -70,6 +70,23 @@ _GROUP_KEYS = f"""
         ) held
     )
 """
+_READ_KEYS = """
+    WITH marked AS (
+        SELECT k.key, k.lease_id, k.pins FROM leases.keys k
+        WHERE k.key = ANY ($1) AND (k.lease_id IS NOT NULL OR k.pins IS NOT NULL OR k.freezes IS NOT NULL)
+    )
+    SELECT jsonb_build_object(
+        'keys', ARRAY(SELECT leases.key_state(m.key) FROM marked m ORDER BY m.key),
+        'leases', ARRAY(
+            SELECT to_jsonb(l) FROM leases.leases l WHERE l.lease_id = ANY (ARRAY(
+                SELECT m.lease_id FROM marked m
+                UNION SELECT (pin.value->>'lease_id')::uuid FROM marked m, jsonb_each(m.pins) pin
+                UNION SELECT $2::uuid
+            ))
+        ),
+        'now', clock_timestamp()
+    )
+"""
 _LIST_EVENTS = "SELECT leases.history($1, $2, $3)"
 # One statement, so that no event lies between the last one given and the newest one reported.
 _EVENTS_AFTER = """
@@ -161,6 +178,10 @@ class Queries:
     ) -> list[Row]:
         await self._store.catch_up()
         return await self._all(_LIST_LEASES, after_serial, holder, key_prefix, limit, host, with_stopping, labels)
+
+    async def keys_with_leases(self, keys: Sequence[str], lease_id: UUID | None) -> Row:
+        await self._store.catch_up()
+        return (await self._all(_READ_KEYS, keys, lease_id))[0]
 
     async def key_states(self, prefixes: Sequence[str], *, after_key: str, limit: int) -> tuple[list[Row], datetime]:
         now = await self._store.catch_up()

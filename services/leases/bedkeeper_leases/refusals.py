@@ -8,6 +8,7 @@ from bedkeeper.api.errors.v1 import errors_pb2 as reasons
 from bedkeeper.api.leases.v1 import lease_pb2 as api
 from bedkeeper.contract.durations import format_duration
 from bedkeeper.contract.keys import LAB
+from bedkeeper.contract.pins import owner_of
 from bedkeeper_common.callers import not_available
 from bedkeeper_common.request_ids import reused
 from bedkeeper_leases.views import Row, Viewer
@@ -30,6 +31,8 @@ _CONFLICTS = {
     "suspended": "has yielded to maintenance. Try again when it has resumed",
     "maintenance": "is for maintenance. It moves only to a user with that feature, and never with an override",
     "pinned": "is pinned: a service is still acting on its devices. Try again when that has finished",
+    "in session": "has a session that the agent {agent} has not cut, so it was not transferred. Try again. If that "
+    "agent is gone for good, an admin clears its pins with `bedkeeper bed thaw BED --force`",
     "closed": "is on devices that have not been reopened since a restore or a failover. Ask an admin to reopen them",
     "out of sight": "has no process that the caller can see. It ends one TTL after its last heartbeat",
 }
@@ -72,8 +75,8 @@ def obstacle_words(state: api.KeyState) -> str:
     if state.pins and all(pin.HasField("stop_by") for pin in state.pins):
         whose, stop_by = state.pins[0].holder or "another user", state.pins[0].stop_by.ToDatetime(UTC)
         return f"is pinned until the process of {whose} has stopped, at {_clock(stop_by)} at the latest"
-    if services := [pin.service for pin in state.pins if not pin.HasField("stop_by")]:
-        return f"is pinned by the {services[0]} service, which may still be acting on it"
+    if pins := [pin for pin in state.pins if not pin.HasField("stop_by")]:
+        return f"is pinned by {owner_of(pins[0])}, which may still be acting on it"
     return "is earmarked for a request that is ahead in the queue"
 
 
@@ -201,7 +204,8 @@ def _stale(refusal: Row, viewer: Viewer) -> errors.BedkeeperError:
 
 def _conflict(refusal: Row, viewer: Viewer) -> errors.BedkeeperError:
     lease = viewer.lease(refusal["lease"])
-    return errors.LeaseStateConflict(f"Lease {lease.lease_id} {_CONFLICTS[refusal['why']]}.", lease_id=lease.lease_id)
+    why = _CONFLICTS[refusal["why"]].format_map(refusal)
+    return errors.LeaseStateConflict(f"Lease {lease.lease_id} {why}.", lease_id=lease.lease_id)
 
 
 _EXPLAIN: dict[int, Callable[[Row, Viewer], errors.BedkeeperError]] = {

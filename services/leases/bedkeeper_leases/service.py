@@ -1,6 +1,8 @@
 """Sends a caller's command to the store, and raises its refusal."""
 
-from dataclasses import dataclass
+import time
+from asyncio import sleep
+from dataclasses import dataclass, replace
 from datetime import timedelta
 
 from google.protobuf.message import Message
@@ -12,6 +14,8 @@ from bedkeeper_leases.queries import Queries
 from bedkeeper_leases.refusals import error_of
 from bedkeeper_leases.store import Store
 from bedkeeper_leases.views import Row, Viewer
+
+_LONGEST_CUT, _CUT_POLL = timedelta(seconds=5), timedelta(milliseconds=50)
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,19 @@ class Leases:
     async def change(self, command: Command, request: Message, caller: Caller) -> Row:
         """The request gives the request id, if it has one."""
         return self.accepted(await self.store.change(command, sender_of(caller, request)), caller)
+
+    async def change_once_cut(self, command: Command, request: Message, caller: Caller) -> Row:
+        """As `change`, but waits a little where an agent is cutting the sessions that are in the way."""
+        sender, give_up_at = sender_of(caller, request), time.monotonic() + _LONGEST_CUT.total_seconds()
+        # A refusal that was kept under the request id would answer every later try.
+        attempt = replace(sender, keeps_refusal=False)
+        answer = await self.store.change(command, attempt)
+        while answer.get("is_cutting") and time.monotonic() < give_up_at:
+            await sleep(_CUT_POLL.total_seconds())
+            answer = await self.store.change(command, attempt)
+        if "refused" in answer and sender.keeps_refusal:
+            answer = await self.store.change(command, sender)
+        return self.accepted(answer, caller)
 
     def accepted(self, answer: Row, caller: Caller) -> Row:
         if "refused" in answer:

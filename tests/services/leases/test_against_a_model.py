@@ -30,6 +30,8 @@ POOL = api.AddressPool(
     label="pool", ranges=[{"first": "192.0.2.1", "last": "192.0.2.3"}, {"first": "192.0.2.8", "last": "192.0.2.8"}]
 )
 TERMS = terms.rows_of({"": terms.Terms(grace=timedelta(minutes=GRACE), total=timedelta(days=999))})
+# By the service that pins.
+LAB_HOSTS = {"dispatch": None, "agent": "rack-1"}
 STREAM = {"replica": uuid4(), "stream": uuid4()}
 USER = commands.Sender("u", "u")
 TABLES = """
@@ -218,18 +220,20 @@ class Story:
         return None
 
     def _pin(self):
-        pin = {"pin_id": next(self.names), "service": "dispatch", "keys": [], "forbids_preemption": False}
+        service, pin_id = self.chance.choice(list(LAB_HOSTS)), next(self.names)
+        pin = {"pin_id": pin_id, "service": service, "lab_host": LAB_HOSTS[service], "keys": []}
         if name := self._a_lease():
             return Step(
-                commands.Pin(lease_id=self.lease_ids[name], **pin),
-                lambda model: "done" if model.pin(model.requests[name], pin["pin_id"]) else "refused",
+                commands.Pin(lease_id=self.lease_ids[name], forbids_preemption=False, **pin),
+                lambda model: "done" if model.pin(model.requests[name], service, pin_id) else "refused",
             )
         return None
 
     def _unpin(self):
-        if pin_id := next(iter(self.model.pins), None):
-            unpin = commands.Unpin(service="dispatch", pin_id=pin_id)
-            return Step(unpin, lambda model: model.pins.pop(pin_id, None) and None)
+        if pin := next(iter(self.model.pins), None):
+            service, pin_id = pin
+            unpin = commands.Unpin(service=service, lab_host=LAB_HOSTS[service], pin_id=pin_id)
+            return Step(unpin, lambda model: model.pins.pop(pin, None) and None)
         return None
 
     def _freeze(self):

@@ -17,6 +17,7 @@ from bedkeeper.contract import keys
 from bedkeeper.contract.enums import word_for
 from bedkeeper.contract.job_words import job_status
 from bedkeeper.contract.json_form import json_form
+from bedkeeper.contract.pins import AGENT, owner_of
 from bedkeeper.errors import BedkeeperError, NotFound
 
 if TYPE_CHECKING:
@@ -173,7 +174,7 @@ def _freeze_and_pin_lines(found: GetBedResponse) -> list[str]:
             what = "Closed" if f.freeze_id == keys.LAB else by
             lines.setdefault(f.freeze_id, f"{what} at {when(f.frozen_at)}: {f.reason}")
         for p in state.pins:
-            by = f"Pinned by the {p.service} service{_where(state.key, p.bed_key)}"
+            by = f"Pinned by {owner_of(p)}{_where(state.key, p.bed_key)}"
             process = f"Pinned{_where(state.key, p.bed_key)} until the process of {p.holder or 'another user'}"
             stopping = f"{process} has stopped, {when(p.stop_by)} at the latest: lease {p.lease_id}"
             lines.setdefault(
@@ -203,7 +204,7 @@ def _how_to_lift(found: GetBedResponse, me: User) -> str:
     if marked_beds.isdisjoint({"", keys.fold(found.status.bed)}):
         other = shlex.quote(min(marked_beds))
         return f"{other} has a device that this bed shares; `bedkeeper bed show {other}` gives the next step"
-    if any(isinstance(mark, Pin) and not mark.HasField("stop_by") for mark in marks):
+    if any(isinstance(mark, Pin) and not mark.HasField("stop_by") and mark.service != AGENT for mark in marks):
         return "ask an admin to settle what has pinned it; `bedkeeper job list --open` shows them its job"
     return f"{who}check the bed, then `bedkeeper bed thaw {name} --reason TEXT`"
 
@@ -213,8 +214,10 @@ def _how_to_unpin(found: GetBedResponse) -> str:
         return f", or stop its job with `bedkeeper job cancel {found.jobs[0].job_id}`"
     pins = [pin for each in found.facts.key_states for pin in each.pins]
     what = "process" if all(pin.HasField("stop_by") for pin in pins) else "service"
+    if lab_hosts := [f"{pin.service} {pin.lab_host}" for pin in pins if pin.lab_host]:
+        what = lab_hosts[0]
     thawing = f"bedkeeper bed thaw {shlex.quote(found.status.bed)} --force --reason TEXT"
-    return f". If that {what} is gone for good: `{thawing}`"
+    return f". If {'the' if lab_hosts else 'that'} {what} is gone for good: `{thawing}`"
 
 
 def _next_step(found: GetBedResponse, me: User) -> str:

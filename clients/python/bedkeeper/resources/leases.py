@@ -25,6 +25,7 @@ from bedkeeper.bookings import Booking
 from bedkeeper.contract import keys
 from bedkeeper.contract.ids import as_id
 from bedkeeper.contract.limits import MAX_KEYS_PAGE_SIZE, MAX_PAGE_SIZE
+from bedkeeper.contract.pins import AGENT
 from bedkeeper.contract.timestamps import to_timestamp
 from bedkeeper.errors import BedkeeperError, InvalidArgument, NotAvailableToYou, NotFound
 from bedkeeper.holding.acquiring import acquire_locks
@@ -204,7 +205,8 @@ class Leases:
         return [
             state
             for state in self.key_states(*lease.keys)
-            if state.key in lease.keys and (state.freezes or any(pin.lease_id == lease.lease_id for pin in state.pins))
+            if state.key in lease.keys
+            and (state.freezes or any(pin.lease_id == lease.lease_id and pin.service != AGENT for pin in state.pins))
         ]
 
     def closure(self) -> Closure | None:

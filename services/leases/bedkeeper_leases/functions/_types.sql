@@ -58,8 +58,11 @@ CREATE TYPE leases.yield_command AS (lease_id uuid, process_may_be_running boole
 CREATE TYPE leases.release_command AS (lease_id uuid, process_may_be_running boolean);
 CREATE TYPE leases.force_release_command AS (lease_id uuid, reason text);
 CREATE TYPE leases.reclaim_command AS (lease_id uuid, witness jsonb);
-CREATE TYPE leases.pin_command AS (lease_id uuid, service text, pin_id text, keys text[], forbids_preemption boolean);
-CREATE TYPE leases.unpin_command AS (service text, pin_id text);
+-- `lab_host` names the agent or broker whose pin it is. It is null for dispatch.
+CREATE TYPE leases.pin_command AS (
+    lease_id uuid, service text, lab_host text, pin_id text, keys text[], forbids_preemption boolean
+);
+CREATE TYPE leases.unpin_command AS (service text, lab_host text, pin_id text, freeze_reason text);
 CREATE TYPE leases.freeze_command AS (keys text[], reason text);
 CREATE TYPE leases.thaw_command AS (
     keys text[],

@@ -119,7 +119,7 @@ BEGIN
     PERFORM leases.update_line(waiter.list_id), leases.update_line(list);
 END $$;
 
--- A broker's pin is about one instrument, even where that is all that its bed has.
+-- A broker's or an agent's pin is about one device, even where that is all that its bed has.
 CREATE FUNCTION leases.cover_by_pins(whole text[], added text[], actor text, now timestamptz)
 RETURNS text[] LANGUAGE plpgsql AS $$
 DECLARE
@@ -131,7 +131,7 @@ BEGIN
         SELECT p.service, p.pin_id, p.lease_id, jsonb_build_object(p.service, mark.value) AS mark
         FROM leases.keys k, jsonb_each(k.pins) mark, leases.pins p
         WHERE k.key = whole[1] AND (p.service, p.pin_id) = (mark.key, mark.value->>'pin_id')
-            AND p.service <> 'broker' AND p.keys @> whole
+            AND p.service NOT IN ('broker', 'agent') AND p.keys @> whole
     LOOP
         WITH marked AS (
             INSERT INTO leases.keys AS k (key, token, pins) SELECT unnest(added), 0, pin.mark

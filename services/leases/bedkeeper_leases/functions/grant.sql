@@ -29,7 +29,10 @@ BEGIN
     ELSIF offer.grade = 'free' THEN
         RETURN leases.grant(offer, request, sender.caller, now + request.confirm_within, NULL, now);
     END IF;
-    RETURN coalesce(leases.unless_within(request, leases.terms_for(offer.keys)), leases.unavailable(offer, now));
+    RETURN coalesce(
+        leases.unless_within(request, leases.terms_for(offer.keys)),
+        leases.unavailable(offer, now) || jsonb_build_object('is_cutting', leases.is_cutting(offer, list, now))
+    );
 END $$;
 
 CREATE FUNCTION leases.unavailable(offer leases.offer, now timestamptz) RETURNS jsonb LANGUAGE sql STABLE AS $$

@@ -38,8 +38,8 @@ LANGUAGE sql STABLE AS $$
             WHEN l.purpose = 'PURPOSE_MAINTENANCE' THEN 'maintenance'
             WHEN l.term = 'TERM_BOOKING' THEN 'booked'
             WHEN k.lease_id IS NOT NULL OR (k.pins IS NOT NULL AND NOT asker.overrides) THEN 'busy'
-            -- Even an override waits for a holder to stop, since that wait has an end.
-            WHEN k.pins ? 'lease' THEN 'busy'
+            -- Even an override waits for a holder's process to stop and its sessions to be cut, since those waits end.
+            WHEN k.pins ?| '{lease,agent}' THEN 'busy'
         END AS grade
         FROM leases.keys k LEFT JOIN leases.leases l ON l.lease_id = k.lease_id
         WHERE k.key = wanted

@@ -11,6 +11,9 @@ DECLARE
 BEGIN
     IF leases.unless_found(lease) IS NOT NULL THEN
         RETURN leases.unless_found(lease);
+    -- A lab host learns nothing of the leases on other devices.
+    ELSIF command.lab_host IS NOT NULL AND NOT lease.keys @> wanted THEN
+        RETURN leases.refusal('REASON_NOT_FOUND');
     END IF;
     SELECT p.* INTO earlier FROM leases.pins p WHERE p.service = command.service AND p.pin_id = command.pin_id;
     IF FOUND AND (earlier.retired_at IS NOT NULL OR earlier.lease_id <> lease.lease_id OR NOT earlier.keys @> wanted) THEN
@@ -21,26 +24,44 @@ BEGIN
         RETURN leases.refusal('REASON_PIN_CONFLICT', jsonb_build_object('key', taken));
     END IF;
     PERFORM leases.set_pin(
-        command.service, command.pin_id, lease, wanted, command.forbids_preemption, sender.actor, NULL, now
+        command.service, command.pin_id, lease, wanted, command.forbids_preemption, sender.actor, NULL, now, command.lab_host
     );
     RETURN fence;
 END $$;
 
 CREATE FUNCTION leases.unpin(command leases.unpin_command, sender leases.sender, now timestamptz) RETURNS jsonb
-LANGUAGE sql AS $$
-    SELECT jsonb_build_object('keys', leases.clear_pin(command.service, command.pin_id, sender.actor, NULL, now))
-$$;
+LANGUAGE plpgsql AS $$
+DECLARE
+    pinned leases.keys;
+    mark jsonb;
+BEGIN
+    SELECT k.* INTO pinned FROM leases.pins p JOIN leases.keys k ON k.key = p.keys[1]
+    WHERE p.service = command.service AND p.pin_id = command.pin_id AND p.retired_at IS NULL;
+    mark := pinned.pins->command.service;
+    IF FOUND AND mark->>'lab_host' IS DISTINCT FROM command.lab_host THEN
+        RETURN leases.refusal('REASON_NOT_AVAILABLE_TO_YOU');
+    -- In release 0.1.0 a broker froze first, and may have stopped before it unpinned.
+    ELSIF FOUND AND command.freeze_reason IS NOT NULL AND NOT EXISTS (
+        SELECT FROM jsonb_each(pinned.freezes) f
+        WHERE f.value->>'actor' = sender.actor AND (f.value->>'frozen_at')::timestamptz > (mark->>'pinned_at')::timestamptz
+    ) THEN
+        PERFORM leases.set_freeze(p.keys, sender.actor, command.freeze_reason, now)
+        FROM leases.pins p WHERE p.service = command.service AND p.pin_id = command.pin_id;
+    END IF;
+    RETURN jsonb_build_object('keys', leases.clear_pin(command.service, command.pin_id, sender.actor, NULL, now));
+END $$;
 
 CREATE FUNCTION leases.set_pin(
     owner text, id text, lease leases.leases, wanted text[], forbids_preemption boolean, actor text, reason text,
-    now timestamptz
+    now timestamptz, lab_host text DEFAULT NULL
 ) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     INSERT INTO leases.pins (service, pin_id, lease_id, keys) VALUES (owner, id, lease.lease_id, wanted);
     UPDATE leases.keys k
-    SET pins = coalesce(k.pins, '{}') || jsonb_build_object(owner, jsonb_build_object(
-        'pin_id', id, 'lease_id', lease.lease_id, 'pinned_at', now, 'forbids_preemption', forbids_preemption
-    ))
+    SET pins = coalesce(k.pins, '{}') || jsonb_build_object(owner, jsonb_strip_nulls(jsonb_build_object(
+        'pin_id', id, 'lease_id', lease.lease_id, 'pinned_at', now, 'forbids_preemption', forbids_preemption,
+        'lab_host', lab_host
+    )))
     WHERE k.key = ANY (wanted);
     PERFORM leases.record('EVENT_KIND_PINNED', wanted, lease, actor, reason, now);
 END $$;

@@ -19,12 +19,12 @@ BEGIN
         RETURN leases.conflict(lease, 'suspended');
     ELSIF lease.purpose = 'PURPOSE_MAINTENANCE' AND (lease.overrides OR NOT command.may_maintain) THEN
         RETURN leases.conflict(lease, 'maintenance');
-    ELSIF EXISTS (SELECT FROM leases.keys k WHERE k.key = ANY (lease.keys) AND k.pins - 'broker' <> '{}') THEN
+    ELSIF EXISTS (SELECT FROM leases.keys k WHERE k.key = ANY (lease.keys) AND k.pins - 'broker' - 'agent' <> '{}') THEN
         RETURN leases.conflict(lease, 'pinned');
     ELSIF EXISTS (SELECT FROM unnest(lease.keys) named, leases.closure_at(named)) THEN
         RETURN leases.conflict(lease, 'closed');
     END IF;
-    refusal := leases.add_locks(command.to_user, lease.keys);
+    refusal := coalesce(leases.unless_sessions_ended(lease, sender.caller, now), leases.add_locks(command.to_user, lease.keys));
     IF refusal IS NOT NULL THEN
         RETURN refusal;
     END IF;

@@ -15,7 +15,8 @@ class Granting(Servicer):
     @allow(FEATURE_BEDS, services=ACQUIRING_SERVICES)
     async def AcquireLease(self, request: api.AcquireLeaseRequest, caller: Caller) -> api.AcquireLeaseResponse:
         command = acquire_command(request, caller, self._leases.confirm_within)
-        return await self._change(command, request, caller, api.AcquireLeaseResponse())
+        answer = await self._leases.change_once_cut(command, request, caller)
+        return self._with_lease(api.AcquireLeaseResponse(), answer, caller)
 
     @allow(services=ACQUIRING_SERVICES)
     async def PutAlternatives(self, request: api.PutAlternativesRequest, caller: Caller) -> api.PutAlternativesResponse:

@@ -65,7 +65,8 @@ class Holding(Servicer):
             may_hold=recipient.has(FEATURE_BEDS),
             may_maintain=recipient.has(FEATURE_MAINTENANCE),
         )
-        return await self._change(command, request, caller, api.TransferLeaseResponse())
+        answer = await self._leases.change_once_cut(command, request, caller)
+        return self._with_lease(api.TransferLeaseResponse(), answer, caller)
 
     @allow(FEATURE_BEDS, services=HOLDING_SERVICES, load=Load.UNLIMITED)
     async def CheckFence(self, request: api.CheckFenceRequest, caller: Caller) -> api.CheckFenceResponse:

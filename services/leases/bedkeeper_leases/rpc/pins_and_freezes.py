@@ -2,8 +2,9 @@
 
 from collections.abc import Iterable
 
-from bedkeeper.api.identity.v1.identity_service_pb2 import FEATURE_BEDS
+from bedkeeper.api.identity.v1.identity_service_pb2 import FEATURE_BEDS, User
 from bedkeeper.api.leases.v1 import lease_service_pb2 as api
+from bedkeeper.contract import pins
 from bedkeeper.errors import InvalidArgument
 from bedkeeper_common.arguments import checked_text, required_reason
 from bedkeeper_common.callers import Caller, Service, Users, allow, not_available
@@ -15,16 +16,21 @@ from bedkeeper_leases.rpc.base import HARDWARE_SERVICES, Servicer, lease_id_in
 
 
 class PinsAndFreezes(Servicer):
-    @allow(services=HARDWARE_SERVICES)
+    @allow(services=(*HARDWARE_SERVICES, Service.ORCHESTRATOR))
     async def PinKeys(self, request: api.PinKeysRequest, caller: Caller) -> api.PinKeysResponse:
+        service, actor = _owner(request, caller)
+        if caller.service is Service.ORCHESTRATOR:
+            caller = Caller(User(name=request.holder), caller.service)
         command = commands.Pin(
             pin_id=_checked_pin_id(request.pin_id),
             lease_id=lease_id_in(request),
-            service=str(caller.service),
+            service=service,
+            lab_host=request.lab_host.name or None,
             keys=checked_keys(request.keys),
             forbids_preemption=request.forbids_preemption,
         )
-        return api.PinKeysResponse(tokens=(await self._leases.change(command, request, caller))["tokens"])
+        answer = await self._leases.store.change(command, commands.Sender(caller.name, actor))
+        return api.PinKeysResponse(tokens=self._leases.accepted(answer, caller)["tokens"])
 
     @allow(services=(Service.DISPATCH,), is_routine=True)
     async def CheckPin(self, request: api.CheckPinRequest, caller: Caller) -> api.CheckPinResponse:
@@ -36,10 +42,16 @@ class PinsAndFreezes(Servicer):
             last_closure=viewer.event(closure) if closure else None,
         )
 
-    @allow(services=HARDWARE_SERVICES)
+    @allow(services=(*HARDWARE_SERVICES, Service.ORCHESTRATOR))
     async def UnpinKeys(self, request: api.UnpinKeysRequest, caller: Caller) -> api.UnpinKeysResponse:
-        command = commands.Unpin(service=str(caller.service), pin_id=_checked_pin_id(request.pin_id))
-        await self._leases.change(command, request, caller)
+        service, actor = _owner(request, caller)
+        command = commands.Unpin(
+            service=service,
+            lab_host=request.lab_host.name or None,
+            pin_id=_checked_pin_id(request.pin_id),
+            freeze_reason=required_reason(request.freeze_reason) if request.freeze_reason else None,
+        )
+        self._leases.accepted(await self._leases.store.change(command, commands.Sender(caller.name, actor)), caller)
         return api.UnpinKeysResponse()
 
     @allow(Users.ADMINS, services=HARDWARE_SERVICES)
@@ -69,6 +81,17 @@ class PinsAndFreezes(Servicer):
         for command in cover_commands(request, await self._leases.queries.keys_in_use()):
             covered.update((await self._leases.change(command, request, caller))["covered"])
         return api.CoverNewKeysResponse(covered_keys=sorted(covered))
+
+
+def _owner(request: api.PinKeysRequest | api.UnpinKeysRequest, caller: Caller) -> tuple[str, str]:
+    """The service whose pin it is, and the actor that the history names."""
+    if request.HasField("lab_host") != (caller.service is Service.ORCHESTRATOR):
+        raise not_available()
+    if caller.service is not Service.ORCHESTRATOR:
+        return str(caller.service), caller.actor
+    if request.lab_host.is_broker:
+        return pins.BROKER, f"service:{pins.BROKER}"
+    return pins.AGENT, f"agent:{request.lab_host.name}"
 
 
 def _checked_pin_id(pin_id: str) -> str:

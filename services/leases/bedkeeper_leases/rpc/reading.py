@@ -17,7 +17,7 @@ from bedkeeper_leases.alternatives import checked_keys
 from bedkeeper_leases.queries import EventFilter
 from bedkeeper_leases.refusals import no_such_lease
 from bedkeeper_leases.rpc.base import HOLDING_SERVICES, Servicer, lease_id_in, page_for
-from bedkeeper_leases.views import closure_of
+from bedkeeper_leases.views import Viewer, closure_of, moment
 
 
 class Reading(Servicer):
@@ -68,6 +68,17 @@ class Reading(Servicer):
             response.keys.extend(map(viewer.key_state, rows))
         response.MergeFrom(api.ListKeysResponse(read_at=to_timestamp(now), closure=closure_of(await queries.closure())))
         return response
+
+    @allow(services=(Service.ORCHESTRATOR,), load=Load.UNLIMITED)
+    async def ReadKeys(self, request: api.ReadKeysRequest, caller: Caller) -> api.ReadKeysResponse:
+        lease_id, viewer = lease_id_in(request) if request.lease_id else None, Viewer(caller, hide_holders=False)
+        found = await self._leases.queries.keys_with_leases(list(request.keys), lease_id)
+        return api.ReadKeysResponse(
+            keys=map(viewer.key_state, found["keys"]),
+            leases=map(viewer.lease, found["leases"]),
+            read_at=moment(found["now"]),
+            hides_holders=self._leases.hide_holders,
+        )
 
     @allow(FEATURE_BEDS, empty_if_denied=True, load=Load.EXPENSIVE)
     async def ListEvents(self, request: api.ListEventsRequest, caller: Caller) -> api.ListEventsResponse:

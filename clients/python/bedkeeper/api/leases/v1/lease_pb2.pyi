@@ -530,6 +530,8 @@ class Pin(_message.Message):
     BED_KEY_FIELD_NUMBER: _builtins.int
     HOLDER_FIELD_NUMBER: _builtins.int
     STOP_BY_FIELD_NUMBER: _builtins.int
+    LAB_HOST_FIELD_NUMBER: _builtins.int
+    MUST_END_FIELD_NUMBER: _builtins.int
     service: _builtins.str
     pin_id: _builtins.str
     lease_id: _builtins.str
@@ -540,6 +542,12 @@ class Pin(_message.Message):
     """Set if the service is "lease": whose process is being waited for, and for how long. See Lease.stop_by. A
     broker's pin has a holder once its lease has been transferred: the one who used the device.
     """
+    lab_host: _builtins.str
+    """The agent or broker that set it. The service is "agent" while a session is open on the device, and even an override
+    waits for that pin.
+    """
+    must_end: _builtins.bool
+    """A transfer has asked the agent to cut the sessions."""
     @_builtins.property
     def pinned_at(self) -> _timestamp_pb2.Timestamp: ...
     @_builtins.property
@@ -555,10 +563,12 @@ class Pin(_message.Message):
         bed_key: _builtins.str = ...,
         holder: _builtins.str = ...,
         stop_by: _timestamp_pb2.Timestamp | None = ...,
+        lab_host: _builtins.str = ...,
+        must_end: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["pinned_at", b"pinned_at", "stop_by", b"stop_by"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bed_key", b"bed_key", "forbids_preemption", b"forbids_preemption", "holder", b"holder", "lease_id", b"lease_id", "pin_id", b"pin_id", "pinned_at", b"pinned_at", "service", b"service", "stop_by", b"stop_by"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bed_key", b"bed_key", "forbids_preemption", b"forbids_preemption", "holder", b"holder", "lab_host", b"lab_host", "lease_id", b"lease_id", "must_end", b"must_end", "pin_id", b"pin_id", "pinned_at", b"pinned_at", "service", b"service", "stop_by", b"stop_by"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -427,13 +427,20 @@ class PinKeysRequest(_message.Message):
     PIN_ID_FIELD_NUMBER: _builtins.int
     KEYS_FIELD_NUMBER: _builtins.int
     FORBIDS_PREEMPTION_FIELD_NUMBER: _builtins.int
+    LAB_HOST_FIELD_NUMBER: _builtins.int
+    HOLDER_FIELD_NUMBER: _builtins.int
     lease_id: _builtins.str
     pin_id: _builtins.str
     """Chosen by the service and used once, so it serves as the request id. At most 128 characters."""
     forbids_preemption: _builtins.bool
+    holder: _builtins.str
     @_builtins.property
     def keys(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """All of the lease's keys if empty."""
+
+    @_builtins.property
+    def lab_host(self) -> Global___LabHost:
+        """The orchestrator gives both: whose pin it is, and who must hold the lease."""
 
     def __init__(
         self,
@@ -442,14 +449,101 @@ class PinKeysRequest(_message.Message):
         pin_id: _builtins.str = ...,
         keys: _abc.Iterable[_builtins.str] | None = ...,
         forbids_preemption: _builtins.bool = ...,
+        lab_host: Global___LabHost | None = ...,
+        holder: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["lab_host", b"lab_host"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["forbids_preemption", b"forbids_preemption", "keys", b"keys", "lease_id", b"lease_id", "pin_id", b"pin_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["forbids_preemption", b"forbids_preemption", "holder", b"holder", "keys", b"keys", "lab_host", b"lab_host", "lease_id", b"lease_id", "pin_id", b"pin_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___PinKeysRequest: _TypeAlias = PinKeysRequest  # noqa: Y015
+
+@_typing.final
+class LabHost(_message.Message):
+    """An agent, or a broker that runs alone."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    IS_BROKER_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """Empty only to unpin what a broker pinned in release 0.1.0, which recorded no name."""
+    is_broker: _builtins.bool
+    """The pin is the service "broker"'s, and otherwise "agent"'s."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        is_broker: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["is_broker", b"is_broker", "name", b"name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LabHost: _TypeAlias = LabHost  # noqa: Y015
+
+@_typing.final
+class ReadKeysRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KEYS_FIELD_NUMBER: _builtins.int
+    LEASE_ID_FIELD_NUMBER: _builtins.int
+    lease_id: _builtins.str
+    """Also this lease, ended or not."""
+    @_builtins.property
+    def keys(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        keys: _abc.Iterable[_builtins.str] | None = ...,
+        lease_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["keys", b"keys", "lease_id", b"lease_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReadKeysRequest: _TypeAlias = ReadKeysRequest  # noqa: Y015
+
+@_typing.final
+class ReadKeysResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KEYS_FIELD_NUMBER: _builtins.int
+    LEASES_FIELD_NUMBER: _builtins.int
+    READ_AT_FIELD_NUMBER: _builtins.int
+    HIDES_HOLDERS_FIELD_NUMBER: _builtins.int
+    hides_holders: _builtins.bool
+    @_builtins.property
+    def keys(self) -> _containers.RepeatedCompositeFieldContainer[_lease_pb2.KeyState]:
+        """Those that are held, frozen or pinned."""
+
+    @_builtins.property
+    def leases(self) -> _containers.RepeatedCompositeFieldContainer[_lease_pb2.Lease]:
+        """The leases that hold them or have them pinned."""
+
+    @_builtins.property
+    def read_at(self) -> _timestamp_pb2.Timestamp: ...
+    def __init__(
+        self,
+        *,
+        keys: _abc.Iterable[_lease_pb2.KeyState] | None = ...,
+        leases: _abc.Iterable[_lease_pb2.Lease] | None = ...,
+        read_at: _timestamp_pb2.Timestamp | None = ...,
+        hides_holders: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["read_at", b"read_at"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["hides_holders", b"hides_holders", "keys", b"keys", "leases", b"leases", "read_at", b"read_at"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReadKeysResponse: _TypeAlias = ReadKeysResponse  # noqa: Y015
 
 @_typing.final
 class PinKeysResponse(_message.Message):
@@ -549,15 +643,25 @@ class UnpinKeysRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     PIN_ID_FIELD_NUMBER: _builtins.int
+    LAB_HOST_FIELD_NUMBER: _builtins.int
+    FREEZE_REASON_FIELD_NUMBER: _builtins.int
     pin_id: _builtins.str
+    freeze_reason: _builtins.str
+    """If set, and the pin still stands, its keys are frozen for this reason in the same transaction."""
+    @_builtins.property
+    def lab_host(self) -> Global___LabHost:
+        """From the orchestrator. Another lab host's pin is refused with NOT_AVAILABLE_TO_YOU."""
+
     def __init__(
         self,
         *,
         pin_id: _builtins.str = ...,
+        lab_host: Global___LabHost | None = ...,
+        freeze_reason: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["lab_host", b"lab_host"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["pin_id", b"pin_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["freeze_reason", b"freeze_reason", "lab_host", b"lab_host", "pin_id", b"pin_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

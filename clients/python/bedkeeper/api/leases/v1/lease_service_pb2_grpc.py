@@ -161,6 +161,11 @@ class LeaseServiceStub:
                 request_serializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ListKeysRequest.SerializeToString,
                 response_deserializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ListKeysResponse.FromString,
                 _registered_method=True)
+        self.ReadKeys = channel.unary_unary(
+                '/bedkeeper.api.leases.v1.LeaseService/ReadKeys',
+                request_serializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ReadKeysRequest.SerializeToString,
+                response_deserializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ReadKeysResponse.FromString,
+                _registered_method=True)
         self.ListEvents = channel.unary_unary(
                 '/bedkeeper.api.leases.v1.LeaseService/ListEvents',
                 request_serializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ListEventsRequest.SerializeToString,
@@ -190,7 +195,8 @@ class LeaseServiceServicer:
 
     def AcquireLease(self, request, context):
         """Grants the first alternative that is wholly free, or nothing. Users may ask for "lock/" keys only; beds and
-        addresses are booked through the orchestrator. It never waits, and so starts no hand-over.
+        addresses are booked through the orchestrator. It never queues, and so starts no hand-over. It waits up to 5 s
+        for an agent to cut the sessions of a lease that has just ended.
         Reasons: LEASE_UNAVAILABLE, UNDER_MAINTENANCE, ADDRESSES_EXHAUSTED, LEASE_TERM_EXCEEDED, ALTERNATIVES_UNKNOWN.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -302,6 +308,7 @@ class LeaseServiceServicer:
     def TransferLease(self, request, context):
         """Hands a booking to another user with no free gap. Its id, keys, expiry and run stay. The holder only. It may have no
         pin but a broker's, and until that has gone the new holder's fence fails for the key with LEASE_STATE_CONFLICT.
+        Open sessions are cut first. If their agent has not done that in 5 s, the transfer is refused.
         Reasons: NOT_FOUND (the lease, or a user who may hold it), LEASE_EXPIRED, FENCING_STALE, LEASE_STATE_CONFLICT.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -318,7 +325,8 @@ class LeaseServiceServicer:
 
     def PinKeys(self, request, context):
         """A fence check and a durable mark in one transaction. Until the unpin the keys are granted to nobody, whatever
-        happens to the lease. A repeat checks the fence again and changes nothing. Dispatch and the broker only.
+        happens to the lease. A repeat checks the fence again and changes nothing. Dispatch, and the orchestrator for a
+        lab host.
         Reasons: as CheckFence, and PIN_CONFLICT.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -333,8 +341,8 @@ class LeaseServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def UnpinKeys(self, request, context):
-        """Clears a pin and retires its id, even if the pin has not arrived yet. Repeat it until it is answered. Dispatch and
-        the broker only.
+        """Clears a pin and retires its id, even if the pin has not arrived yet. Repeat it until it is answered. Dispatch, and
+        the orchestrator for a lab host.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -389,6 +397,13 @@ class LeaseServiceServicer:
 
     def ListKeys(self, request, context):
         """Lists the keys that cannot be granted now, in key order.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ReadKeys(self, request, context):
+        """Reads some keys and their leases in one snapshot, with no holder hidden. The orchestrator only.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -553,6 +568,11 @@ def add_LeaseServiceServicer_to_server(servicer, server):
                     servicer.ListKeys,
                     request_deserializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ListKeysRequest.FromString,
                     response_serializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ListKeysResponse.SerializeToString,
+            ),
+            'ReadKeys': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReadKeys,
+                    request_deserializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ReadKeysRequest.FromString,
+                    response_serializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ReadKeysResponse.SerializeToString,
             ),
             'ListEvents': grpc.unary_unary_rpc_method_handler(
                     servicer.ListEvents,
@@ -1252,6 +1272,33 @@ class LeaseService:
             '/bedkeeper.api.leases.v1.LeaseService/ListKeys',
             bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ListKeysRequest.SerializeToString,
             bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ListKeysResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReadKeys(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/bedkeeper.api.leases.v1.LeaseService/ReadKeys',
+            bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ReadKeysRequest.SerializeToString,
+            bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ReadKeysResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -37,7 +37,8 @@ class LeaseServiceStub:
     def __new__(cls, channel: _aio.Channel) -> LeaseServiceAsyncStub: ...
     AcquireLease: _grpc.UnaryUnaryMultiCallable[_lease_service_pb2.AcquireLeaseRequest, _lease_service_pb2.AcquireLeaseResponse]
     """Grants the first alternative that is wholly free, or nothing. Users may ask for "lock/" keys only; beds and
-    addresses are booked through the orchestrator. It never waits, and so starts no hand-over.
+    addresses are booked through the orchestrator. It never queues, and so starts no hand-over. It waits up to 5 s
+    for an agent to cut the sessions of a lease that has just ended.
     Reasons: LEASE_UNAVAILABLE, UNDER_MAINTENANCE, ADDRESSES_EXHAUSTED, LEASE_TERM_EXCEEDED, ALTERNATIVES_UNKNOWN.
     """
     WaitForLease: _grpc.UnaryStreamMultiCallable[_lease_service_pb2.WaitForLeaseRequest, _lease_service_pb2.WaitForLeaseResponse]
@@ -95,6 +96,7 @@ class LeaseServiceStub:
     TransferLease: _grpc.UnaryUnaryMultiCallable[_lease_service_pb2.TransferLeaseRequest, _lease_service_pb2.TransferLeaseResponse]
     """Hands a booking to another user with no free gap. Its id, keys, expiry and run stay. The holder only. It may have no
     pin but a broker's, and until that has gone the new holder's fence fails for the key with LEASE_STATE_CONFLICT.
+    Open sessions are cut first. If their agent has not done that in 5 s, the transfer is refused.
     Reasons: NOT_FOUND (the lease, or a user who may hold it), LEASE_EXPIRED, FENCING_STALE, LEASE_STATE_CONFLICT.
     """
     CheckFence: _grpc.UnaryUnaryMultiCallable[_lease_service_pb2.CheckFenceRequest, _lease_service_pb2.CheckFenceResponse]
@@ -103,14 +105,15 @@ class LeaseServiceStub:
     """
     PinKeys: _grpc.UnaryUnaryMultiCallable[_lease_service_pb2.PinKeysRequest, _lease_service_pb2.PinKeysResponse]
     """A fence check and a durable mark in one transaction. Until the unpin the keys are granted to nobody, whatever
-    happens to the lease. A repeat checks the fence again and changes nothing. Dispatch and the broker only.
+    happens to the lease. A repeat checks the fence again and changes nothing. Dispatch, and the orchestrator for a
+    lab host.
     Reasons: as CheckFence, and PIN_CONFLICT.
     """
     CheckPin: _grpc.UnaryUnaryMultiCallable[_lease_service_pb2.CheckPinRequest, _lease_service_pb2.CheckPinResponse]
     """Says whether others may have touched a pin's keys at any time since it was set. Dispatch only."""
     UnpinKeys: _grpc.UnaryUnaryMultiCallable[_lease_service_pb2.UnpinKeysRequest, _lease_service_pb2.UnpinKeysResponse]
-    """Clears a pin and retires its id, even if the pin has not arrived yet. Repeat it until it is answered. Dispatch and
-    the broker only.
+    """Clears a pin and retires its id, even if the pin has not arrived yet. Repeat it until it is answered. Dispatch, and
+    the orchestrator for a lab host.
     """
     FreezeKeys: _grpc.UnaryUnaryMultiCallable[_lease_service_pb2.FreezeKeysRequest, _lease_service_pb2.FreezeKeysResponse]
     """Keeps keys from every new lease and fails their fence checks. It ends no lease. Admins, dispatch and the broker."""
@@ -134,6 +137,8 @@ class LeaseServiceStub:
     """Lists the leases that have not ended, oldest first."""
     ListKeys: _grpc.UnaryUnaryMultiCallable[_lease_service_pb2.ListKeysRequest, _lease_service_pb2.ListKeysResponse]
     """Lists the keys that cannot be granted now, in key order."""
+    ReadKeys: _grpc.UnaryUnaryMultiCallable[_lease_service_pb2.ReadKeysRequest, _lease_service_pb2.ReadKeysResponse]
+    """Reads some keys and their leases in one snapshot, with no holder hidden. The orchestrator only."""
     ListEvents: _grpc.UnaryUnaryMultiCallable[_lease_service_pb2.ListEventsRequest, _lease_service_pb2.ListEventsResponse]
     """Lists events, newest first."""
     WatchEvents: _grpc.UnaryStreamMultiCallable[_lease_service_pb2.WatchEventsRequest, _lease_service_pb2.WatchEventsResponse]
@@ -159,7 +164,8 @@ class LeaseServiceAsyncStub(LeaseServiceStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     AcquireLease: _aio.UnaryUnaryMultiCallable[_lease_service_pb2.AcquireLeaseRequest, _lease_service_pb2.AcquireLeaseResponse]  # type: ignore[assignment]
     """Grants the first alternative that is wholly free, or nothing. Users may ask for "lock/" keys only; beds and
-    addresses are booked through the orchestrator. It never waits, and so starts no hand-over.
+    addresses are booked through the orchestrator. It never queues, and so starts no hand-over. It waits up to 5 s
+    for an agent to cut the sessions of a lease that has just ended.
     Reasons: LEASE_UNAVAILABLE, UNDER_MAINTENANCE, ADDRESSES_EXHAUSTED, LEASE_TERM_EXCEEDED, ALTERNATIVES_UNKNOWN.
     """
     WaitForLease: _aio.UnaryStreamMultiCallable[_lease_service_pb2.WaitForLeaseRequest, _lease_service_pb2.WaitForLeaseResponse]  # type: ignore[assignment]
@@ -217,6 +223,7 @@ class LeaseServiceAsyncStub(LeaseServiceStub):
     TransferLease: _aio.UnaryUnaryMultiCallable[_lease_service_pb2.TransferLeaseRequest, _lease_service_pb2.TransferLeaseResponse]  # type: ignore[assignment]
     """Hands a booking to another user with no free gap. Its id, keys, expiry and run stay. The holder only. It may have no
     pin but a broker's, and until that has gone the new holder's fence fails for the key with LEASE_STATE_CONFLICT.
+    Open sessions are cut first. If their agent has not done that in 5 s, the transfer is refused.
     Reasons: NOT_FOUND (the lease, or a user who may hold it), LEASE_EXPIRED, FENCING_STALE, LEASE_STATE_CONFLICT.
     """
     CheckFence: _aio.UnaryUnaryMultiCallable[_lease_service_pb2.CheckFenceRequest, _lease_service_pb2.CheckFenceResponse]  # type: ignore[assignment]
@@ -225,14 +232,15 @@ class LeaseServiceAsyncStub(LeaseServiceStub):
     """
     PinKeys: _aio.UnaryUnaryMultiCallable[_lease_service_pb2.PinKeysRequest, _lease_service_pb2.PinKeysResponse]  # type: ignore[assignment]
     """A fence check and a durable mark in one transaction. Until the unpin the keys are granted to nobody, whatever
-    happens to the lease. A repeat checks the fence again and changes nothing. Dispatch and the broker only.
+    happens to the lease. A repeat checks the fence again and changes nothing. Dispatch, and the orchestrator for a
+    lab host.
     Reasons: as CheckFence, and PIN_CONFLICT.
     """
     CheckPin: _aio.UnaryUnaryMultiCallable[_lease_service_pb2.CheckPinRequest, _lease_service_pb2.CheckPinResponse]  # type: ignore[assignment]
     """Says whether others may have touched a pin's keys at any time since it was set. Dispatch only."""
     UnpinKeys: _aio.UnaryUnaryMultiCallable[_lease_service_pb2.UnpinKeysRequest, _lease_service_pb2.UnpinKeysResponse]  # type: ignore[assignment]
-    """Clears a pin and retires its id, even if the pin has not arrived yet. Repeat it until it is answered. Dispatch and
-    the broker only.
+    """Clears a pin and retires its id, even if the pin has not arrived yet. Repeat it until it is answered. Dispatch, and
+    the orchestrator for a lab host.
     """
     FreezeKeys: _aio.UnaryUnaryMultiCallable[_lease_service_pb2.FreezeKeysRequest, _lease_service_pb2.FreezeKeysResponse]  # type: ignore[assignment]
     """Keeps keys from every new lease and fails their fence checks. It ends no lease. Admins, dispatch and the broker."""
@@ -256,6 +264,8 @@ class LeaseServiceAsyncStub(LeaseServiceStub):
     """Lists the leases that have not ended, oldest first."""
     ListKeys: _aio.UnaryUnaryMultiCallable[_lease_service_pb2.ListKeysRequest, _lease_service_pb2.ListKeysResponse]  # type: ignore[assignment]
     """Lists the keys that cannot be granted now, in key order."""
+    ReadKeys: _aio.UnaryUnaryMultiCallable[_lease_service_pb2.ReadKeysRequest, _lease_service_pb2.ReadKeysResponse]  # type: ignore[assignment]
+    """Reads some keys and their leases in one snapshot, with no holder hidden. The orchestrator only."""
     ListEvents: _aio.UnaryUnaryMultiCallable[_lease_service_pb2.ListEventsRequest, _lease_service_pb2.ListEventsResponse]  # type: ignore[assignment]
     """Lists events, newest first."""
     WatchEvents: _aio.UnaryStreamMultiCallable[_lease_service_pb2.WatchEventsRequest, _lease_service_pb2.WatchEventsResponse]  # type: ignore[assignment]
@@ -284,7 +294,8 @@ class LeaseServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_lease_service_pb2.AcquireLeaseResponse, _abc.Awaitable[_lease_service_pb2.AcquireLeaseResponse]]:
         """Grants the first alternative that is wholly free, or nothing. Users may ask for "lock/" keys only; beds and
-        addresses are booked through the orchestrator. It never waits, and so starts no hand-over.
+        addresses are booked through the orchestrator. It never queues, and so starts no hand-over. It waits up to 5 s
+        for an agent to cut the sessions of a lease that has just ended.
         Reasons: LEASE_UNAVAILABLE, UNDER_MAINTENANCE, ADDRESSES_EXHAUSTED, LEASE_TERM_EXCEEDED, ALTERNATIVES_UNKNOWN.
         """
 
@@ -420,6 +431,7 @@ class LeaseServiceServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_lease_service_pb2.TransferLeaseResponse, _abc.Awaitable[_lease_service_pb2.TransferLeaseResponse]]:
         """Hands a booking to another user with no free gap. Its id, keys, expiry and run stay. The holder only. It may have no
         pin but a broker's, and until that has gone the new holder's fence fails for the key with LEASE_STATE_CONFLICT.
+        Open sessions are cut first. If their agent has not done that in 5 s, the transfer is refused.
         Reasons: NOT_FOUND (the lease, or a user who may hold it), LEASE_EXPIRED, FENCING_STALE, LEASE_STATE_CONFLICT.
         """
 
@@ -440,7 +452,8 @@ class LeaseServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_lease_service_pb2.PinKeysResponse, _abc.Awaitable[_lease_service_pb2.PinKeysResponse]]:
         """A fence check and a durable mark in one transaction. Until the unpin the keys are granted to nobody, whatever
-        happens to the lease. A repeat checks the fence again and changes nothing. Dispatch and the broker only.
+        happens to the lease. A repeat checks the fence again and changes nothing. Dispatch, and the orchestrator for a
+        lab host.
         Reasons: as CheckFence, and PIN_CONFLICT.
         """
 
@@ -458,8 +471,8 @@ class LeaseServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _lease_service_pb2.UnpinKeysRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_lease_service_pb2.UnpinKeysResponse, _abc.Awaitable[_lease_service_pb2.UnpinKeysResponse]]:
-        """Clears a pin and retires its id, even if the pin has not arrived yet. Repeat it until it is answered. Dispatch and
-        the broker only.
+        """Clears a pin and retires its id, even if the pin has not arrived yet. Repeat it until it is answered. Dispatch, and
+        the orchestrator for a lab host.
         """
 
     @_abc_1.abstractmethod
@@ -525,6 +538,14 @@ class LeaseServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_lease_service_pb2.ListKeysResponse, _abc.Awaitable[_lease_service_pb2.ListKeysResponse]]:
         """Lists the keys that cannot be granted now, in key order."""
+
+    @_abc_1.abstractmethod
+    def ReadKeys(
+        self,
+        request: _lease_service_pb2.ReadKeysRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_lease_service_pb2.ReadKeysResponse, _abc.Awaitable[_lease_service_pb2.ReadKeysResponse]]:
+        """Reads some keys and their leases in one snapshot, with no holder hidden. The orchestrator only."""
 
     @_abc_1.abstractmethod
     def ListEvents(
