@@ -1,0 +1,31 @@
+"""The file that BEDKEEPER_LOGINS names, which is the same under `exec`, with the fixture and in a job."""
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from bedkeeper.api.agent.v1.login_service_pb2 import Login
+
+VARIABLE = "BEDKEEPER_LOGINS"
+FIELDS = ("host", "port", "username", "password", "host_key")
+
+
+def fields_of(login: Login) -> dict[str, str | int]:
+    return {name: getattr(login, name) for name in FIELDS}
+
+
+def write_logins(path: Path, logins: Mapping[str, Login]) -> None:
+    """The keys go into a folder beside the file, whose name is the file's and ".keys"."""
+    entries = {}
+    for index, (name, login) in enumerate(sorted(logins.items())):
+        key = path.with_name(f"{path.name}.keys") / str(index)
+        key.parent.mkdir(0o700, exist_ok=True)
+        write_privately(key, login.private_key)
+        entries[name] = fields_of(login) | {"private_key": str(key)}
+    write_privately(path, json.dumps(entries, indent=2))
+
+
+def write_privately(path: Path, text: str) -> None:
+    with open(path, "w", encoding="utf-8", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+        file.write(text)
