@@ -64,8 +64,8 @@ class Pages:
         listing = lab.page_of_beds(_BEDS_PER_PAGE, user_request["page"])
         rows = _rows(user_request, listing.beds)
         shown = {"rows": rows, "counts": Counter(row.state for row in rows), "unknowns": listing.unknowns}
-        shown |= {"is_first_page": not user_request["page"], "next_page": listing.next_page_token}
-        return page("board", user_request, shown | {"waits": self._waits.of(user_request.me.name)})
+        paging = {"is_first_page": not user_request["page"], "next_page": listing.next_page_token}
+        return page("board", user_request, {**shown, **paging, "waits": self._waits.of(user_request.me.name)})
 
     def search(self, user_request: UserRequest) -> Response:
         """Not live, since each search is stored as a run."""

@@ -173,16 +173,21 @@ async def test_drift_odd_names_and_a_thousand_beds(compose, visit):
             odd = bed(name, device("<i>lb", build=MARKUP, ipv4=["192.0.2.1/24"]), labels={"a": MARKUP})
             admin.documents.put("beds", manifest_of(odd, *json.loads(many_beds(1000))["beds"]))
             admin.book(name, note=MARKUP)
-            await expect(page.locator("tbody tr")).to_have_count(1001)
+            await expect(page.locator("tbody tr")).to_have_count(200)
             await page.evaluate("window.before = new Set(document.querySelectorAll('tbody tr'))")
-            admin.book("bed-00999")
+            admin.book("bed-00198")
             await expect(page.locator("tbody tr").last).to_contain_text("held")
             assert (
                 await page.evaluate("[...document.querySelectorAll('tbody tr')].filter(r => !before.has(r)).length")
                 == 1
             )
             assert await page.locator("img, b, i").count() == 0
-            await page.locator("tbody a").first.click()
+            await page.get_by_role("link", name="Next page").click()
+            await expect(page.locator("tbody tr").first).to_contain_text("bed-00199")
+            admin.book("bed-00199", note="on the second page")
+            await expect(page.locator("tbody tr").first).to_contain_text("on the second page")
+            await page.get_by_role("link", name="First page").click()
+            await page.get_by_role("link", name=name).click()
             await expect(page.locator("h1")).to_have_text(name)
             await says(page, MARKUP, "<i>lb")
             assert await page.locator("img, b, i").count() == 0

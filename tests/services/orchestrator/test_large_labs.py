@@ -119,3 +119,32 @@ async def test_runs_that_are_stored_at_once_share_a_commit_and_the_first_with_an
         assert ([each.run for each in found], missing) == ([row.run for row in rows[:5]], None)
         async with database.reading() as connection:
             assert await connection.fetchval("SELECT count(DISTINCT xmin::text) FROM orchestrator.runs") == 1
+
+
+async def test_a_waiter_that_repeats_its_request_keeps_its_place_though_it_begins_with_a_shortlist(
+    hub, alice, bob, sql, monkeypatch
+):
+    monkeypatch.setattr(shortlists.Shortlists, "length_for", lambda *_: next(lengths))
+    await publish(hub, many_beds(2))
+    lengths = iter([0, 0, 0, 0, 1, 0])
+    booked = [await book(hub.admin) for _ in range(2)]
+
+    def wait(actor):
+        return asyncio.create_task(change(actor, acquire={"wait": {"timeout": {"seconds": 600}}}, request_id="r"))
+
+    async def until(condition):
+        await eventually(lambda: sql.fetchval(f"SELECT {condition} FROM leases.waiters"))
+
+    first_try = wait(alice)
+    await until("count(*) = 1")
+    behind = wait(bob)
+    await until("count(*) = 2")
+    first_try.cancel()
+    await until("count(absent_at) = 1 OR NOT bool_and(in_line)")
+    again = wait(alice)
+    await until("count(*) = 2 AND count(absent_at) = 0 AND bool_and(in_line)")
+    await release(hub.admin, booked[1])
+    assert (await again).lease.label == "bed-00001"
+    await release(hub.admin, booked[0])
+    assert (await behind).lease.label == "bed-00000"
+    assert next(lengths, None) is None
