@@ -124,9 +124,7 @@ async def test_runs_that_are_stored_at_once_share_a_commit_and_the_first_with_an
 async def test_a_waiter_that_repeats_its_request_keeps_its_place_though_it_begins_with_a_shortlist(
     hub, alice, bob, sql, monkeypatch
 ):
-    monkeypatch.setattr(shortlists.Shortlists, "length_for", lambda *_: next(lengths))
     await publish(hub, many_beds(2))
-    lengths = iter([0, 0, 0, 0, 1, 0])
     booked = [await book(hub.admin) for _ in range(2)]
 
     def wait(actor):
@@ -141,10 +139,10 @@ async def test_a_waiter_that_repeats_its_request_keeps_its_place_though_it_begin
     await until("count(*) = 2")
     first_try.cancel()
     await until("count(absent_at) = 1 OR NOT bool_and(in_line)")
+    monkeypatch.setattr(shortlists, "_FIRST_LENGTH", 1)
     again = wait(alice)
     await until("count(*) = 2 AND count(absent_at) = 0 AND bool_and(in_line)")
     await release(hub.admin, booked[1])
     assert (await again).lease.label == "bed-00001"
     await release(hub.admin, booked[0])
     assert (await behind).lease.label == "bed-00000"
-    assert next(lengths, None) is None
