@@ -11,6 +11,7 @@ from google.protobuf.message_factory import GetMessageClass
 
 from bedkeeper.api.adapter.v1 import adapter_service_pb2  # noqa: F401 (fills the descriptor pool)
 from bedkeeper.api.dispatch.v1 import dispatch_service_pb2  # noqa: F401 (fills the descriptor pool)
+from bedkeeper.api.identity.v1 import agent_service_pb2  # noqa: F401 (fills the descriptor pool)
 from bedkeeper.api.identity.v1 import identity_service_pb2 as identity_api
 from bedkeeper.api.inventory.v1 import bed_service_pb2, document_service_pb2  # noqa: F401 (fills the descriptor pool)
 from bedkeeper.api.orchestrator.v1 import orchestrator_service_pb2  # noqa: F401 (fills the descriptor pool)
@@ -24,6 +25,7 @@ from bedkeeper_identity import bootstrap
 # The attribute of an Actor, the service that answers, and its name in the protos.
 APIS = {
     "identity": (Service.IDENTITY, "bedkeeper.api.identity.v1.IdentityService"),
+    "agents": (Service.IDENTITY, "bedkeeper.api.identity.v1.AgentService"),
     "documents": (Service.INVENTORY, "bedkeeper.api.inventory.v1.DocumentService"),
     "beds": (Service.INVENTORY, "bedkeeper.api.inventory.v1.BedService"),
     "instruments": (Service.INVENTORY, "bedkeeper.api.inventory.v1.InstrumentService"),

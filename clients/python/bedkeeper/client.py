@@ -22,6 +22,7 @@ from bedkeeper.holding.dead_processes import identity_of
 from bedkeeper.holding.held_bed import HeldBed
 from bedkeeper.holding.held_lease import Holding, OnLost, is_renewed_by
 from bedkeeper.holding.reclaiming import reclaim_if_gone
+from bedkeeper.resources.agents import Agents
 from bedkeeper.resources.documents import Documents
 from bedkeeper.resources.gateways import Gateways
 from bedkeeper.resources.instruments import Instrument
@@ -65,6 +66,7 @@ class Client:
         self.leases = Leases(self._connection)
         self.documents = Documents(self._connection, self.leases)
         self.users = Users(self._connection)
+        self.agents = Agents(self._connection)
         self.jobs = Jobs(self._connection, self.leases)
         self.gateways = Gateways(self._connection, self.jobs)
 

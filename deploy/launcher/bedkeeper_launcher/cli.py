@@ -16,13 +16,14 @@ from bedkeeper.transport.program_setup import (
 from bedkeeper_common.launch_error import LaunchError
 from bedkeeper_common.ports import LOOPBACK
 from bedkeeper_gateway import cli as gateway
-from bedkeeper_launcher import signing_keys
+from bedkeeper_launcher import agent, signing_keys
 from bedkeeper_launcher.extras import require_instruments, require_server
 from bedkeeper_launcher.options import DatabaseUrl, State
 from bedkeeper_launcher.plan import DEFAULT_PORT, HUB_SERVICES, Plan, default_state
 from bedkeeper_launcher.serving import BOARD, exit_with_launcher, serve_service
 
 app = program("bedkeeperd", "Run a Bedkeeper lab.")
+app.add_typer(agent.app, name="agent")
 app.add_typer(gateway.app, name="gateway")
 app.add_typer(signing_keys.app, name="signing-key")
 

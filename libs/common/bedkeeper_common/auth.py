@@ -10,7 +10,7 @@ from bedkeeper.api.identity.v1.identity_service_pb2 import Trust, User
 from bedkeeper.contract.statuses import AFTER_LOST_ANSWER
 from bedkeeper.errors import BedkeeperError, Unauthenticated, Unavailable
 from bedkeeper_common import logs, tokens
-from bedkeeper_common.callers import ON_BEHALF_OF, Caller
+from bedkeeper_common.callers import ON_BEHALF_OF, Caller, not_available
 
 POLL_PERIOD = timedelta(seconds=2)
 _MAX_CACHED_TOKENS = 4096
@@ -29,11 +29,12 @@ class Authenticator:
     """Goes on with the last trust it saw while identity is down.
 
     It admits nobody before it has seen any, nor once identity refuses to answer it: it would never hear of another
-    revocation.
+    revocation. With `agent_id` it is that agent's, and takes only tickets for it. Without, it takes no ticket.
     """
 
-    def __init__(self, fetch: FetchTrust, last_seen: Trust | None = None) -> None:
+    def __init__(self, fetch: FetchTrust, last_seen: Trust | None = None, *, agent_id: str = "") -> None:
         self._fetch = fetch
+        self._agent_id = agent_id
         self._refreshing = asyncio.Lock()
         self._refreshed_at = -float("inf")
         self._failing = False
@@ -44,20 +45,43 @@ class Authenticator:
         self._set_trust(last_seen or Trust())
 
     async def authenticate(self, metadata: Mapping[str, str | bytes]) -> Caller:
-        if self._service_token_error:
-            raise ServiceTokenRefused(self._service_token_error)
-        header = str(metadata.get("authorization", ""))
-        claims = self._verified.get(header) or await self._verify(header)
-        caller = claims.caller
-        if claims.expires_at <= datetime.now(UTC):
-            raise Unauthenticated("The token has expired. Ask an admin for a new one.")
-        if not self._is_valid(caller.token_id):
-            await self._recheck_token(caller.token_id)
+        caller = await self._bearer(str(metadata.get("authorization", "")), self._agent_id)
         if AFTER_LOST_ANSWER in metadata:
             caller = replace(caller, has_lost_an_answer=True)
-        if caller.service is not None:
-            user = metadata.get(ON_BEHALF_OF)
-            return replace(caller, user=User.FromString(user)) if isinstance(user, bytes) else caller
+        # A ticket names its user itself, or the agent that has seen a service's could act for anyone.
+        if caller.service is not None and not caller.ticket and isinstance(user := metadata.get(ON_BEHALF_OF), bytes):
+            return replace(caller, user=User.FromString(user))
+        return caller
+
+    async def ticket_holder(self, ticket: str, agent: Caller) -> Caller:
+        """Who has called an agent, by the ticket that this agent shows. It must have been issued for that agent."""
+        if not agent.agent_id:
+            raise not_available()
+        return await self._bearer(f"Bearer {ticket}", agent.agent_id)
+
+    async def require_unrevoked(self, token_id: str) -> None:
+        """For what outlasts its ticket, such as a session. Raises `Unauthenticated` once the token is revoked."""
+        if not self._is_valid(token_id):
+            await self._recheck_token(token_id)
+
+    async def _bearer(self, header: str, ticket_for: str) -> Caller:
+        if self._service_token_error:
+            raise ServiceTokenRefused(self._service_token_error)
+        claims = self._verified.get(header) or await self._verify(header)
+        caller = claims.caller
+        if claims.ticket_for != ticket_for:
+            raise Unauthenticated(
+                "An agent takes only a ticket that was issued for it. Get one with AgentService/IssueTicket."
+                if ticket_for
+                else "That is a ticket, which only its agent takes. Send your token."
+            )
+        if claims.expires_at <= datetime.now(UTC):
+            raise Unauthenticated(
+                "The ticket has expired. If it is a new one, check the clocks of the lab host and the hub."
+                if ticket_for
+                else "The token has expired. Ask an admin for a new one."
+            )
+        await self.require_unrevoked(caller.token_id)
         listed = self._users.get(caller.user.name)
         return replace(caller, user=listed) if listed and listed.revision > caller.user.revision else caller
 

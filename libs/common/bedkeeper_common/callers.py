@@ -1,7 +1,7 @@
 """Who is calling, and who may call what."""
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, StrEnum, auto
 from functools import cached_property
 from typing import Any, TypeVar
@@ -25,17 +25,25 @@ class Service(StrEnum):
 
 @dataclass(frozen=True)
 class Caller:
-    """A user, a service, or a service acting for a user. `user.name` is empty for a service on its own."""
+    """A user, a service, a service acting for a user, or an agent. `user.name` is empty when there is no user."""
 
     user: User
     service: Service | None = None
+    # With a ticket, the token that the ticket came from.
     token_id: str = ""
     # An earlier try of this call may still be on its way.
     has_lost_an_answer: bool = False
+    # Set for an agent's own token. A host that takes over the name has another id.
+    agent: str = ""
+    agent_id: str = ""
+    # The ticket that the caller showed, with which an agent proves to the hub who has called it.
+    ticket: str = field(default="", repr=False, compare=False)
 
     @cached_property
     def name(self) -> str:
-        """Who is responsible for the call. A user's name holds no colon, so the two kinds never collide."""
+        """Who is responsible for the call. A user's name holds no colon, so the kinds never collide."""
+        if self.agent:
+            return f"agent:{self.agent}"
         return self.user.name or f"service:{self.service}"
 
     @property
@@ -58,10 +66,16 @@ class Caller:
         )
 
 
+# Who calls an RPC that is open to `Users.WITHOUT_TOKEN`.
+ANONYMOUS = Caller(User(name=":anonymous"))
+
+
 class Users(Enum):
     NONE = auto()
     ADMINS = auto()
     ALL = auto()
+    # Anybody at all. The request holds a secret, which the RPC checks itself.
+    WITHOUT_TOKEN = auto()
 
 
 class Load(Enum):
@@ -84,8 +98,13 @@ class Policy:
     may_wait: bool
     load: Load | Callable[[Any], Load] | None
     is_routine: bool
+    agents: bool
 
     def admits(self, caller: Caller) -> bool:
+        if self.users is Users.WITHOUT_TOKEN:
+            return True
+        if caller.agent:
+            return self.agents
         if caller.service is not None:
             return caller.service in self.services
         if isinstance(self.users, Users):
@@ -100,12 +119,15 @@ def allow(
     users: Users | Feature.ValueType = Users.NONE,
     *,
     services: Collection[Service] = (),
+    agents: bool = False,
     empty_if_denied: bool = False,
     may_wait: bool = False,
     load: Load | Callable[[Any], Load] | None = None,
     is_routine: bool = False,
 ) -> Callable[[_Method], _Method]:
     """Say who may call an RPC: some users, or those with a feature, and some services. A server needs one on each RPC.
+
+    An agent's token is refused unless `agents` is set.
 
     A list sets `empty_if_denied`, and then answers everyone else with no rows. A change that may stand in a queue
     sets `may_wait`, and is then ended, as a stream is, when its caller loses their token or a right.
@@ -115,7 +137,7 @@ def allow(
     """
 
     def mark(method: _Method) -> _Method:
-        vars(method)["policy"] = Policy(users, frozenset(services), empty_if_denied, may_wait, load, is_routine)
+        vars(method)["policy"] = Policy(users, frozenset(services), empty_if_denied, may_wait, load, is_routine, agents)
         return method
 
     return mark

@@ -3,11 +3,13 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable
 from datetime import timedelta
-from typing import TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 from bedkeeper.errors import OutcomeUnknown, Unavailable
 from bedkeeper_common import logs
-from bedkeeper_common.database import Database
+
+if TYPE_CHECKING:  # A lab host has no database driver.
+    from bedkeeper_common.database import Database
 
 CLEANING_PERIOD = timedelta(hours=1)
 PAUSE_BETWEEN_STEPS = timedelta(milliseconds=20)
@@ -17,7 +19,7 @@ ROWS_PER_STEP = 500
 Chore: TypeAlias = Callable[[], AsyncIterator[int]]
 
 
-async def delete_in_steps(database: Database, table: str, condition: str, *arguments: object) -> AsyncIterator[int]:
+async def delete_in_steps(database: "Database", table: str, condition: str, *arguments: object) -> AsyncIterator[int]:
     """A chore for rows that are never updated. Replicas that clean at once skip each other's rows."""
     statement = f"""
         DELETE FROM {table} WHERE ctid = ANY (ARRAY(

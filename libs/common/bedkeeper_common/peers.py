@@ -3,16 +3,17 @@
 import asyncio
 from collections.abc import AsyncGenerator
 from datetime import timedelta
-from typing import Self, TypeVar
+from typing import Protocol, Self, TypeVar
 
 import grpc
+from pydantic import SecretStr
 
 from bedkeeper.contract.statuses import AFTER_LOST_ANSWER, from_rpc_error
 from bedkeeper.errors import BedkeeperError, Unauthenticated, Unavailable
+from bedkeeper.transport.channels import Transport
 from bedkeeper_common import telemetry
 from bedkeeper_common.auth import ServiceTokenRefused
 from bedkeeper_common.callers import ON_BEHALF_OF, Caller, Service
-from bedkeeper_common.settings import PeerSettings
 
 CALL_TIMEOUT = timedelta(seconds=20)
 _CONNECT_TIMEOUT = timedelta(seconds=1)
@@ -20,14 +21,29 @@ _CONNECT_TIMEOUT = timedelta(seconds=1)
 _Request = TypeVar("_Request")
 _Response = TypeVar("_Response")
 
+_NEW_SERVICE_TOKEN = "An admin must issue a new one with `bedkeeperd service-token`, and restart it."
+
+
+class Credentials(Protocol):
+    """A service's settings, or what an agent got by joining. The token is read at each call, as it may be renewed."""
+
+    @property
+    def service_token(self) -> SecretStr: ...
+
+    @property
+    def transport(self) -> Transport: ...
+
 
 class Peer:
     """A connection to another service. Make stubs from `channel`, and call their methods through this class."""
 
-    def __init__(self, service: Service, address: str, settings: PeerSettings) -> None:
+    def __init__(
+        self, service: Service, address: str, credentials: Credentials, *, if_refused: str = _NEW_SERVICE_TOKEN
+    ) -> None:
         self._name = f"the {service} service"
-        self._authorization = ("authorization", f"Bearer {settings.service_token.get_secret_value()}")
-        self.channel = settings.transport.aio_channel(address)
+        self._credentials = credentials
+        self._if_refused = if_refused
+        self.channel = credentials.transport.aio_channel(address)
 
     async def __aenter__(self) -> Self:
         return self
@@ -50,7 +66,7 @@ class Peer:
         self,
         method: "grpc.aio.UnaryUnaryMultiCallable[_Request, _Response]",
         request: _Request,
-        caller: Caller,
+        caller: Caller | None,
         *,
         timeout: timedelta = CALL_TIMEOUT,
     ) -> _Response:
@@ -61,7 +77,7 @@ class Peer:
         self,
         method: "grpc.aio.UnaryStreamMultiCallable[_Request, _Response]",
         request: _Request,
-        caller: Caller,
+        caller: Caller | None,
         *,
         lasting: timedelta,
     ) -> AsyncGenerator[_Response, None]:
@@ -102,14 +118,12 @@ class Peer:
     def _metadata(self, caller: Caller | None) -> tuple[tuple[str, str | bytes], ...]:
         on_behalf = [(ON_BEHALF_OF, caller.user.SerializeToString())] if caller else []
         after_loss = [(AFTER_LOST_ANSWER, "true")] if caller and caller.has_lost_an_answer else []
-        return (self._authorization, *on_behalf, *after_loss, *telemetry.outgoing_metadata())
+        authorization = ("authorization", f"Bearer {self._credentials.service_token.get_secret_value()}")
+        return (authorization, *on_behalf, *after_loss, *telemetry.outgoing_metadata())
 
     def _error(self, failure: grpc.RpcError, *, changes: bool) -> BedkeeperError:
         error = from_rpc_error(failure, peer=self._name, changes=changes)
         if isinstance(error, Unauthenticated):
             # Passed on as it is, it would tell a user that their own token is bad.
-            return ServiceTokenRefused(
-                f"This service's token was refused by {self._name}. An admin must issue a new one with "
-                "`bedkeeperd service-token`, and restart it."
-            )
+            return ServiceTokenRefused(f"This service's token was refused by {self._name}. {self._if_refused}")
         return error

@@ -20,7 +20,7 @@ from bedkeeper.contract.statuses import to_status
 from bedkeeper.errors import BedkeeperError, Internal, InvalidArgument, OutcomeUnknown, Unavailable
 from bedkeeper_common import logs, metrics, telemetry
 from bedkeeper_common.auth import Authenticator
-from bedkeeper_common.callers import Caller, Load, Policy, not_available
+from bedkeeper_common.callers import ANONYMOUS, Caller, Load, Policy, Users, not_available
 from bedkeeper_common.streams import Streams
 from bedkeeper_common.user_limits import Admission, CallLimits
 
@@ -64,9 +64,9 @@ class _Method:
 
     async def _unary(self, arguments: bytes, context: _Context) -> bytes:
         with _Call(self._name, arguments, context, is_timed=True, is_routine=self._policy.is_routine) as call:
-            call.caller = caller = await self._authenticator.authenticate(call.metadata)
+            call.caller = caller = await self._authenticate(call)
             if not self._policy.admits(caller):
-                if self._policy.empty_if_denied:
+                if self._policy.empty_if_denied and not caller.agent:
                     return b""
                 raise not_available()
             response: Message
@@ -96,8 +96,13 @@ class _Method:
     def _admission(self, request: Message, caller: Caller) -> Admission:
         return self._limits.admit(caller, self._load if isinstance(self._load, Load) else self._load(request))
 
+    async def _authenticate(self, call: "_Call") -> Caller:
+        if self._policy.users is Users.WITHOUT_TOKEN:
+            return ANONYMOUS
+        return await self._authenticator.authenticate(call.metadata)
+
     async def _admit(self, call: "_Call") -> Caller:
-        call.caller = await self._authenticator.authenticate(call.metadata)
+        call.caller = await self._authenticate(call)
         if not self._policy.admits(call.caller):
             raise not_available()
         return call.caller

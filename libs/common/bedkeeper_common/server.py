@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequenc
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field
 from datetime import timedelta
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import grpc
 import uvloop
@@ -92,9 +92,9 @@ def run_process(
         sys.exit(f"The {name} service cannot start. {error.message}")
 
 
-def read_settings(settings_type: type[_Settings]) -> _Settings:
+def read_settings(settings_type: type[_Settings], **given: Any) -> _Settings:
     try:
-        return settings_type()
+        return settings_type(**given)
     except SettingsError as error:
         raise InvalidArgument(f"A setting is not valid JSON: {error}.") from error
     except ValidationError as error:

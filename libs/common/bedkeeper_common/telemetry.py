@@ -18,7 +18,7 @@ _is_tracing = False
 
 
 @contextmanager
-def instrumented(service: str) -> Iterator[list[grpc.aio.ServerInterceptor]]:
+def instrumented(service: str, *, has_database: bool = True) -> Iterator[list[grpc.aio.ServerInterceptor]]:
     """Trace gRPC and SQL if the standard OTEL_* variables name an exporter. Gives the server's interceptors."""
     provider = start_tracing(f"bedkeeper-{service}")
     if provider is None:
@@ -28,13 +28,15 @@ def instrumented(service: str) -> Iterator[list[grpc.aio.ServerInterceptor]]:
     _is_tracing = True
     # Here, as they take a sixth of a service's start.
     from opentelemetry.instrumentation import grpc as grpc_instrumentation
-    from opentelemetry.instrumentation.asyncpg import AsyncPGInstrumentor
     from opentelemetry.instrumentation.grpc import filters
 
-    AsyncPGInstrumentor().instrument()  # type: ignore[no-untyped-call]
+    if has_database:
+        from opentelemetry.instrumentation.asyncpg import AsyncPGInstrumentor
+
+        AsyncPGInstrumentor().instrument()  # type: ignore[no-untyped-call]
     grpc_instrumentation.GrpcAioInstrumentorClient().instrument()  # type: ignore[no-untyped-call]
     # Polls would bury the traces that people look for.
-    polls = filters.any_of(filters.health_check(), filters.method_name("GetTrust"))
+    polls = filters.any_of(filters.health_check(), *map(filters.method_name, ("GetTrust", "AnnounceAgent")))
     try:
         yield [grpc_instrumentation.aio_server_interceptor(filter_=filters.negate(polls))]  # type: ignore[no-untyped-call]
     finally:

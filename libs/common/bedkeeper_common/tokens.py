@@ -14,6 +14,9 @@ from bedkeeper_common.callers import Caller, Service
 
 _ALGORITHM = "EdDSA"
 _ISSUER = "bedkeeper"
+# The audience of an agent's own token. Release 0.1.0 refuses any token with an audience, and so never takes an agent
+# or a ticket for a user.
+_HUB = "hub"
 
 
 @dataclass(frozen=True)
@@ -22,12 +25,14 @@ class Claims:
 
     caller: Caller
     expires_at: datetime
+    # Makes it a ticket: the id of the one agent that takes it.
+    ticket_for: str = ""
 
 
 def sign(claims: Claims, *, key_id: str, key: Ed25519PrivateKey) -> str:
     """The same claims and key always give the same token, so a token need never be stored."""
     caller = claims.caller
-    payload = {
+    payload: dict[str, object] = {
         "iss": _ISSUER,
         "sub": caller.name,
         "jti": caller.token_id,
@@ -35,6 +40,10 @@ def sign(claims: Claims, *, key_id: str, key: Ed25519PrivateKey) -> str:
         "service": caller.service,
         "user": json_format.MessageToDict(caller.user, use_integers_for_enums=True),
     }
+    if claims.ticket_for:
+        payload["aud"] = claims.ticket_for
+    elif caller.agent:
+        payload |= {"aud": _HUB, "agent": caller.agent, "agent_id": caller.agent_id}
     return jwt.encode(payload, key, algorithm=_ALGORITHM, headers={"kid": key_id})
 
 
@@ -47,7 +56,7 @@ def key_id_of(token: str) -> str:
 
 
 def verify(token: str, public_keys: Mapping[str, bytes]) -> Claims:
-    """The claims of a token that this lab signed. Expiry and revocation are the caller's to check, at every use."""
+    """The claims of a token that this lab signed. Audience, expiry and revocation are the caller's to check."""
     key_id = key_id_of(token)
     if key_id not in public_keys:
         raise _forged()
@@ -57,13 +66,22 @@ def verify(token: str, public_keys: Mapping[str, bytes]) -> Claims:
             Ed25519PublicKey.from_public_bytes(public_keys[key_id]),
             algorithms=[_ALGORITHM],
             issuer=_ISSUER,
-            options={"verify_exp": False, "require": ["exp", "jti"]},
+            options={"verify_exp": False, "verify_aud": False, "require": ["exp", "jti"]},
         )
     except jwt.InvalidTokenError as error:
         raise _forged() from error
     user = json_format.ParseDict(payload["user"], User(), ignore_unknown_fields=True)
     service = Service(payload["service"]) if payload["service"] else None
-    return Claims(Caller(user, service, payload["jti"]), datetime.fromtimestamp(payload["exp"], UTC))
+    ticket_for = "" if payload.get("aud") == _HUB else payload.get("aud", "")
+    caller = Caller(
+        user,
+        service,
+        payload["jti"],
+        agent=payload.get("agent", ""),
+        agent_id=payload.get("agent_id", ""),
+        ticket=token if ticket_for else "",
+    )
+    return Claims(caller, datetime.fromtimestamp(payload["exp"], UTC), ticket_for)
 
 
 def _forged() -> Unauthenticated:

@@ -1,6 +1,7 @@
 """The tokens table, and the signing of what it records."""
 
 from collections.abc import AsyncIterator
+from dataclasses import replace
 from datetime import timedelta
 from uuid import UUID, uuid4
 
@@ -8,6 +9,7 @@ import asyncpg
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from bedkeeper.api.identity.v1.identity_service_pb2 import TokenInfo, User
+from bedkeeper.errors import Unauthenticated
 from bedkeeper_common import tokens
 from bedkeeper_common.callers import Caller, Service
 from bedkeeper_common.cleaning import delete_in_steps
@@ -18,14 +20,20 @@ _EXPIRED_TOKEN_RETENTION = timedelta(days=90)
 _INFO = 'token_id::text, subject AS "user", issued_at, expires_at, revoked_at'
 # A JWT counts whole seconds, and the record must agree with it.
 _ISSUE = f"""
-    INSERT INTO identity.tokens (token_id, subject, service, rights, key_id, issued_at, expires_at)
-    SELECT $1, $2, $3, $4, key_id, now(), date_trunc('second', now() + $5::interval)
+    INSERT INTO identity.tokens (token_id, subject, service, rights, key_id, issued_at, expires_at, agent_id)
+    SELECT $1, $2, $3, $4, key_id, now(), date_trunc('second', now() + $5::interval), $6
     FROM identity.signing_keys ORDER BY created_at DESC LIMIT 1
     RETURNING {_INFO}
 """
 _CLAIMS = """
-    SELECT service, rights, expires_at, key_id, private_key
+    SELECT subject, service, agent_id::text, rights, expires_at, key_id, private_key
     FROM identity.tokens JOIN identity.signing_keys USING (key_id) WHERE token_id = $1
+"""
+# A ticket ends no later than the token that it came from.
+_TICKET_TERMS = """
+    SELECT date_trunc('second', least(now() + $2::interval, expires_at)) AS expires_at, now(), k.key_id, k.private_key
+    FROM identity.tokens, (SELECT key_id, private_key FROM identity.signing_keys ORDER BY created_at DESC LIMIT 1) k
+    WHERE token_id = $1 AND revoked_at IS NULL
 """
 _GET = f"SELECT {_INFO} FROM identity.tokens WHERE token_id = $1"
 _LIST = f"SELECT serial, {_INFO} FROM identity.tokens WHERE subject = $1 AND serial > $2 ORDER BY serial LIMIT $3"
@@ -45,7 +53,7 @@ _REVOKE = f"""
 
 async def issue(connection: Connection, bearer: Caller, lifetime: timedelta) -> TokenInfo:
     [row] = await connection.fetch(
-        _ISSUE, uuid4(), bearer.name, bearer.service, bearer.user.SerializeToString(), lifetime
+        _ISSUE, uuid4(), bearer.name, bearer.service, bearer.user.SerializeToString(), lifetime, bearer.agent_id or None
     )
     return _info(row)
 
@@ -54,8 +62,16 @@ async def signed(connection: Connection, info: TokenInfo) -> str:
     """The token for a record. It is the same every time, which is how a repeated request gets its first answer."""
     [row] = await connection.fetch(_CLAIMS, UUID(info.token_id))
     bearer = Caller(User.FromString(row["rights"]), row["service"] and Service(row["service"]), info.token_id)
-    key = Ed25519PrivateKey.from_private_bytes(row["private_key"])
-    return tokens.sign(tokens.Claims(bearer, row["expires_at"]), key_id=row["key_id"], key=key)
+    if row["agent_id"]:
+        bearer = replace(bearer, agent=row["subject"].partition(":")[2], agent_id=row["agent_id"])
+    return _sign(tokens.Claims(bearer, row["expires_at"]), row)
+
+
+async def ticket(connection: Connection, bearer: Caller, agent_id: str, lifetime: timedelta) -> tuple[str, timedelta]:
+    """A ticket, and how long it lasts. It needs no record: it is valid only while the bearer's token is."""
+    if (row := await connection.fetchrow(_TICKET_TERMS, UUID(bearer.token_id), lifetime)) is None:
+        raise Unauthenticated("The token has been revoked. Ask an admin for a new one.")
+    return _sign(tokens.Claims(bearer, row["expires_at"], agent_id), row), row["expires_at"] - row["now"]
 
 
 async def find(connection: Connection, token_id: UUID) -> TokenInfo | None:
@@ -79,6 +95,10 @@ async def revoke(connection: Connection, *, token_id: UUID | None = None, subjec
 
 def delete_expired(database: Database) -> AsyncIterator[int]:
     return delete_in_steps(database, "identity.tokens", "expires_at < now() - $1::interval", _EXPIRED_TOKEN_RETENTION)
+
+
+def _sign(claims: tokens.Claims, key: asyncpg.Record) -> str:
+    return tokens.sign(claims, key_id=key["key_id"], key=Ed25519PrivateKey.from_private_bytes(key["private_key"]))
 
 
 def _info(row: asyncpg.Record) -> TokenInfo:

@@ -3,14 +3,15 @@
 from contextlib import AsyncExitStack
 from functools import partial
 
-from bedkeeper.api.identity.v1.identity_service_pb2 import DESCRIPTOR
+from bedkeeper.api.identity.v1 import agent_service_pb2, identity_service_pb2
 from bedkeeper_common import request_ids, server
 from bedkeeper_common.auth import Authenticator
 from bedkeeper_common.callers import Service
 from bedkeeper_common.cleaning import repeat_chores
 from bedkeeper_common.settings import DatabaseSettings, ServerSettings
 from bedkeeper_common.tasks import background
-from bedkeeper_identity import bootstrap, issuing, trust
+from bedkeeper_identity import agents, bootstrap, issuing, trust
+from bedkeeper_identity.agent_rpc import AgentServicer, read_state
 from bedkeeper_identity.rpc import IdentityServicer
 
 
@@ -24,8 +25,12 @@ async def assemble(stack: AsyncExitStack, settings: Settings) -> server.App:
     await stack.enter_async_context(background(authenticator.keep_fresh()))
     # Requests first, since a repeated one is answered from its token's record.
     chores = partial(request_ids.delete_expired, database), partial(issuing.delete_expired, database)
-    await stack.enter_async_context(background(repeat_chores(*chores)))
-    return server.App({DESCRIPTOR.services_by_name["IdentityService"]: IdentityServicer(database)}, authenticator)
+    await stack.enter_async_context(background(repeat_chores(*chores, partial(agents.delete_ended, database))))
+    servicers = {
+        identity_service_pb2.DESCRIPTOR.services_by_name["IdentityService"]: IdentityServicer(database),
+        agent_service_pb2.DESCRIPTOR.services_by_name["AgentService"]: AgentServicer(database),
+    }
+    return server.App(servicers, authenticator, read_state=partial(read_state, database))
 
 
 def main() -> None:

@@ -104,7 +104,7 @@ class IdentityServicer:
         key = request_key(caller, request.request_id, request)
         return await once(self._database, key, api.RevokeTokensResponse, trust.changing(revoke))
 
-    @allow(services=tuple(Service))
+    @allow(services=tuple(Service), agents=True)
     async def GetTrust(self, request: api.GetTrustRequest, _: Caller) -> api.GetTrustResponse:
         return api.GetTrustResponse(trust=await trust.read(self._database, request.known_version))
 

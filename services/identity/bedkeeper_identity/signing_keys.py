@@ -7,8 +7,9 @@ from bedkeeper.errors import InvalidArgument, NotFound
 from bedkeeper_common.database import Connection
 
 _LIVE = "revoked_at IS NULL AND expires_at > now()"
+# An agent needs no key: it gets a new token by itself.
 _LIST = f"""
-    WITH live AS (SELECT DISTINCT key_id, subject FROM identity.tokens WHERE {_LIVE})
+    WITH live AS (SELECT DISTINCT key_id, subject FROM identity.tokens WHERE {_LIVE} AND agent_id IS NULL)
     SELECT k.key_id, k.created_at, ARRAY(
         SELECT live.subject FROM live WHERE live.key_id = k.key_id AND NOT EXISTS (
             SELECT FROM live other JOIN identity.signing_keys newer USING (key_id)

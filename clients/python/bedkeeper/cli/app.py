@@ -6,6 +6,7 @@ from itertools import takewhile
 import typer
 
 from bedkeeper.cli import (
+    agents,
     bed_status,
     beds,
     booking,
@@ -41,6 +42,7 @@ app.add_typer(instruments.app, name="instrument")
 app.add_typer(reports.app, name="report")
 app.add_typer(runs.app, name="run")
 app.add_typer(documents.app, name="doc")
+app.add_typer(agents.app, name="agent")
 app.add_typer(users.app, name="user")
 
 

@@ -4,7 +4,9 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass, field
 from datetime import timedelta
+from functools import partial
 from typing import Any, Protocol, TypeVar
 from uuid import uuid4
 
@@ -15,6 +17,8 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 
 from bedkeeper.api.broker.v1.broker_service_pb2_grpc import BrokerServiceStub
 from bedkeeper.api.dispatch.v1.dispatch_service_pb2_grpc import DispatchServiceStub
+from bedkeeper.api.identity.v1.agent_service_pb2 import IssueTicketRequest, IssueTicketResponse
+from bedkeeper.api.identity.v1.agent_service_pb2_grpc import AgentServiceStub
 from bedkeeper.api.identity.v1.identity_service_pb2_grpc import IdentityServiceStub
 from bedkeeper.api.inventory.v1.document_service_pb2_grpc import DocumentServiceStub
 from bedkeeper.api.inventory.v1.instrument_service_pb2 import LocateInstrumentRequest, LocateInstrumentResponse
@@ -22,19 +26,24 @@ from bedkeeper.api.inventory.v1.instrument_service_pb2_grpc import InstrumentSer
 from bedkeeper.api.leases.v1.lease_service_pb2_grpc import LeaseServiceStub
 from bedkeeper.api.orchestrator.v1.orchestrator_service_pb2 import GetEndpointsRequest, GetEndpointsResponse
 from bedkeeper.api.orchestrator.v1.orchestrator_service_pb2_grpc import OrchestratorServiceStub
+from bedkeeper.contract.agents import address_of
 from bedkeeper.contract.statuses import AFTER_LOST_ANSWER, from_rpc_error
-from bedkeeper.errors import BedkeeperError, InvalidArgument, Refused, Unavailable
+from bedkeeper.errors import BedkeeperError, InvalidArgument, Refused, Unauthenticated, Unavailable
+from bedkeeper.transport.channels import agent_channel
 from bedkeeper.transport.forks import is_forked_child, open_grpc, refuse_in_forked_child
 from bedkeeper.transport.retries import Retries
 from bedkeeper.transport.target import Target
+from bedkeeper.transport.tickets import Tickets
 from bedkeeper.transport.tracing import tracer
 
 CALL_TIMEOUT = timedelta(seconds=60)
 # A lab that has never answered this client is more likely mistyped than restarting.
 _FIRST_CONTACT = timedelta(seconds=3)
+_TICKET_TIMEOUT = timedelta(seconds=10)
 _ORCHESTRATOR = "orchestrator"
 # By the name of the file that defines a request, less "_service.proto".
 _STUBS: dict[str, Any] = {
+    "agent": AgentServiceStub,
     "dispatch": DispatchServiceStub,
     "identity": IdentityServiceStub,
     "document": DocumentServiceStub,
@@ -58,8 +67,24 @@ def new_request_id() -> str:
     return str(uuid4())
 
 
+@dataclass(frozen=True)
+class Route:
+    """Where one try of a call goes, and with which token or ticket."""
+
+    # For messages.
+    peer: str
+    # Routes with the same key share a channel.
+    key: str
+    open_channel: Callable[[], grpc.Channel]
+    bearer: str = field(repr=False)
+    agent: str = ""
+
+
 class Connection:
-    """Safe across threads. It connects at the first call."""
+    """Safe across threads. It connects at the first call.
+
+    A call with `agent` goes to the agent of that name, and carries a ticket for it in place of the token.
+    """
 
     def __init__(self, target: Target, retry_for: timedelta, endpoints: Mapping[str, str] | None = None) -> None:
         self.target = target
@@ -72,6 +97,7 @@ class Connection:
         # By device, until a call to one fails.
         self._brokers: dict[str, str] = {}
         self._endpoints: GetEndpointsResponse | None = None
+        self._tickets = Tickets(self._issue_ticket)
 
     def before_close(self, closer: Callable[[], None]) -> None:
         self._closers.add(closer)
@@ -91,19 +117,21 @@ class Connection:
             self._channels.clear()
             self._stubs.clear()
 
-    def call(self, request: Message, _: type[_Response], *, timeout: timedelta = CALL_TIMEOUT) -> _Response:
+    def call(
+        self, request: Message, _: type[_Response], *, timeout: timedelta = CALL_TIMEOUT, agent: str = ""
+    ) -> _Response:
         """Call the RPC that takes this request. One with a request_id gets one, and every retry reuses it."""
         changes = "request_id" in request.DESCRIPTOR.fields_by_name
         if changes and not getattr(request, "request_id", ""):
             setattr(request, "request_id", new_request_id())  # noqa: B010 (not every Message has the field)
         with _span(request):
             self.endpoints()  # So that a wrong address is a definite "unreachable", and never an unknown outcome.
-            answer: _Response = self._retrying(request, self.retry_for, timeout, changes=changes)
+            answer: _Response = self._retrying(request, self.retry_for, timeout, changes=changes, agent=agent)
             return answer
 
-    def pages(self, request: Any, answer: type[_PageResponse]) -> Iterator[_PageResponse]:
+    def pages(self, request: Any, answer: type[_PageResponse], *, agent: str = "") -> Iterator[_PageResponse]:
         while True:
-            page: _PageResponse = self.call(request, answer)  # type: ignore[type-var]
+            page: _PageResponse = self.call(request, answer, agent=agent)  # type: ignore[type-var]
             yield page
             if not page.next_page_token:
                 return
@@ -119,41 +147,72 @@ class Connection:
             self._endpoints = found
         return self._endpoints
 
-    def once(self, request: Message, timeout: timedelta, *, changes: bool = False, after_loss: bool = False) -> Any:
+    def once(
+        self, request: Message, timeout: timedelta, *, changes: bool = False, after_loss: bool = False, agent: str = ""
+    ) -> Any:
         try:
-            address, method = self._method(request)
+            route = self._route(request, agent)
         except Refused as refusal:
-            # That a broker cannot be located says nothing of what it did before.
+            # That a broker or an agent cannot be located says nothing of what it did before.
             raise Unavailable(refusal.message) if after_loss else refusal from None
+        method = self._method(request, route)
         try:
-            return method(request, metadata=self._metadata(after_loss), timeout=timeout.total_seconds())
+            return method(request, metadata=_metadata(route, after_loss), timeout=timeout.total_seconds())
         except grpc.RpcError as failure:
             self._brokers.pop(getattr(request, "device", ""), None)
-            raise from_rpc_error(failure, peer=f"the lab at {address}", changes=changes) from failure
+            raise self.error_of(failure, route, changes=changes) from failure
 
-    def open(self, request: Message, *, after_loss: bool = False) -> tuple[str, Any]:
-        """The address and the call of a streaming RPC. It has no deadline: keepalive pings find a dead peer."""
-        address, method = self._method(request)
-        return address, open_grpc(lambda: method(request, metadata=self._metadata(after_loss)))
+    def open(self, request: Message, *, after_loss: bool = False, agent: str = "") -> tuple[Route, Any]:
+        """The route and the call of a streaming RPC. It has no deadline: keepalive pings find a dead peer."""
+        route = self._route(request, agent)
+        method = self._method(request, route)
+        return route, open_grpc(lambda: method(request, metadata=_metadata(route, after_loss)))
 
-    def _retrying(self, request: Message, retry_for: timedelta, timeout: timedelta, *, changes: bool) -> Any:
+    def error_of(self, failure: grpc.RpcError, route: Route, *, changes: bool) -> BedkeeperError:
+        error = from_rpc_error(failure, peer=route.peer, changes=changes)
+        if route.agent and (isinstance(error, Unauthenticated) or not isinstance(error, Refused)):
+            # The agent may have moved, or another host may have its name.
+            self._tickets.renew_soon(route.agent)
+            if isinstance(error, Unauthenticated):
+                # The next try asks for a new ticket, and so learns whether the token itself is at fault.
+                return Unavailable(f"The ticket was refused by {route.peer}. {error.message}")
+        return error
+
+    def _retrying(
+        self, request: Message, retry_for: timedelta, timeout: timedelta, *, changes: bool, agent: str = ""
+    ) -> Any:
         retries, began = Retries(getattr(request, "request_id", "")), time.monotonic()
         while True:
             try:
-                return self.once(request, timeout, changes=changes, after_loss=retries.has_lost_an_answer)
+                return self.once(request, timeout, changes=changes, after_loss=retries.has_lost_an_answer, agent=agent)
             except BedkeeperError as error:
                 retries.pause_or_raise(error, began + retry_for.total_seconds())
 
-    def _method(self, request: Message) -> tuple[str, Any]:
+    def _route(self, request: Message, agent: str) -> Route:
         refuse_in_forked_child()
+        if agent:
+            issued = self._tickets.get(agent)
+            endpoint = issued.agent.endpoint
+            address = address_of(endpoint.host, endpoint.grpc_port)
+            peer, key = f"the agent {issued.agent.name} at {address}", f"{address} {endpoint.certificate}"
+            return Route(peer, key, partial(agent_channel, endpoint), issued.ticket, agent)
         address = self._address_for(request)
+        return Route(
+            f"the lab at {address}", address, partial(self.target.transport.channel, address), self.target.token
+        )
+
+    def _issue_ticket(self, agent: str) -> IssueTicketResponse:
+        issued: IssueTicketResponse = self.once(IssueTicketRequest(agent=agent), _TICKET_TIMEOUT)
+        return issued
+
+    def _method(self, request: Message, route: Route) -> Any:
         service = request.DESCRIPTOR.file.name.rpartition("/")[2].removesuffix("_service.proto")
         with self._lock:
-            if address not in self._channels:
-                self._channels[address] = self.target.transport.channel(address)
-            if (address, service) not in self._stubs:
-                self._stubs[address, service] = _STUBS[service](self._channels[address])
-            return address, getattr(self._stubs[address, service], _rpc_name(request))
+            if route.key not in self._channels:
+                self._channels[route.key] = route.open_channel()
+            if (route.key, service) not in self._stubs:
+                self._stubs[route.key, service] = _STUBS[service](self._channels[route.key])
+            return getattr(self._stubs[route.key, service], _rpc_name(request))
 
     def _address_for(self, request: Any) -> str:
         # A request's package is bedkeeper.api.<context>.v1.
@@ -171,11 +230,6 @@ class Connection:
             raise InvalidArgument(f"This lab has no {context} service. Ask an admin.")
         return str(address)
 
-    def _metadata(self, after_loss: bool) -> tuple[tuple[str, str], ...]:
-        carrier = {AFTER_LOST_ANSWER: "true"} if after_loss else {}
-        TraceContextTextMapPropagator().inject(carrier)
-        return (self.target.authorization, *carrier.items())
-
 
 class Stream:
     """The messages of a streaming RPC. After a break it sends `request` again, as its reader has left it.
@@ -184,11 +238,18 @@ class Stream:
     """
 
     def __init__(
-        self, connection: Connection, request: Message, *, request_id: str = "", retry_for: timedelta | None = None
+        self,
+        connection: Connection,
+        request: Message,
+        *,
+        request_id: str = "",
+        retry_for: timedelta | None = None,
+        agent: str = "",
     ) -> None:
         self.retry_for = connection.retry_for if retry_for is None else retry_for
         self._connection = connection
         self._request = request
+        self._agent = agent
         self._request_id = request_id
         self._lock = threading.Lock()
         self._call: Any = None
@@ -199,25 +260,29 @@ class Stream:
         self._connection.endpoints()
         retries, give_up_at = Retries(self._request_id), None
         while True:
-            with self._lock:
-                if self._is_closed:
-                    return
-                with _span(self._request):
-                    address, self._call = self._connection.open(self._request, after_loss=retries.has_lost_an_answer)
             try:
+                with self._lock:
+                    if self._is_closed:
+                        return
+                    with _span(self._request):
+                        route, self._call = self._connection.open(
+                            self._request, after_loss=retries.has_lost_an_answer, agent=self._agent
+                        )
                 for message in self._call:
                     give_up_at = None
                     yield message
                     refuse_in_forked_child()
                 return
             except grpc.RpcError as failure:
-                error = from_rpc_error(failure, peer=f"the lab at {address}", changes=bool(self._request_id))
-                if self._is_closed:
-                    return
-                if give_up_at is None:
-                    give_up_at = time.monotonic() + self.retry_for.total_seconds()
-                    retries.reset_backoff()
-                retries.pause_or_raise(error, give_up_at)
+                error = self._connection.error_of(failure, route, changes=bool(self._request_id))
+            except (Unavailable, Unauthenticated) as no_ticket:
+                error = no_ticket
+            if self._is_closed:
+                return
+            if give_up_at is None:
+                give_up_at = time.monotonic() + self.retry_for.total_seconds()
+                retries.reset_backoff()
+            retries.pause_or_raise(error, give_up_at)
 
     def close(self) -> None:
         """Ends the iteration, from any thread."""
@@ -227,6 +292,12 @@ class Stream:
             self._is_closed = True
             if self._call is not None:
                 self._call.cancel()
+
+
+def _metadata(route: Route, after_loss: bool) -> tuple[tuple[str, str], ...]:
+    carrier = {AFTER_LOST_ANSWER: "true"} if after_loss else {}
+    TraceContextTextMapPropagator().inject(carrier)
+    return (("authorization", f"Bearer {route.bearer}"), *carrier.items())
 
 
 def _rpc_name(request: Message) -> str:

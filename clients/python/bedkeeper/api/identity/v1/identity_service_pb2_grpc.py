@@ -137,7 +137,8 @@ class IdentityServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def GetTrust(self, request, context):
-        """Gives the public keys, valid tokens, revocations and current rights. Services only; they poll it.
+        """Gives the public keys, valid tokens, revocations and current rights. Services and agents only; they poll it.
+        Nothing in it is a secret, or can be used to make a token.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -58,7 +58,9 @@ class IdentityServiceStub:
     Reasons: NOT_FOUND.
     """
     GetTrust: _grpc.UnaryUnaryMultiCallable[_identity_service_pb2.GetTrustRequest, _identity_service_pb2.GetTrustResponse]
-    """Gives the public keys, valid tokens, revocations and current rights. Services only; they poll it."""
+    """Gives the public keys, valid tokens, revocations and current rights. Services and agents only; they poll it.
+    Nothing in it is a secret, or can be used to make a token.
+    """
 
 @_typing.type_check_only
 class IdentityServiceAsyncStub(IdentityServiceStub):
@@ -90,7 +92,9 @@ class IdentityServiceAsyncStub(IdentityServiceStub):
     Reasons: NOT_FOUND.
     """
     GetTrust: _aio.UnaryUnaryMultiCallable[_identity_service_pb2.GetTrustRequest, _identity_service_pb2.GetTrustResponse]  # type: ignore[assignment]
-    """Gives the public keys, valid tokens, revocations and current rights. Services only; they poll it."""
+    """Gives the public keys, valid tokens, revocations and current rights. Services and agents only; they poll it.
+    Nothing in it is a secret, or can be used to make a token.
+    """
 
 class IdentityServiceServicer(metaclass=_abc_1.ABCMeta):
     """Users, their tokens, and what other services need to verify those tokens by themselves.
@@ -167,6 +171,8 @@ class IdentityServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _identity_service_pb2.GetTrustRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_identity_service_pb2.GetTrustResponse, _abc.Awaitable[_identity_service_pb2.GetTrustResponse]]:
-        """Gives the public keys, valid tokens, revocations and current rights. Services only; they poll it."""
+        """Gives the public keys, valid tokens, revocations and current rights. Services and agents only; they poll it.
+        Nothing in it is a secret, or can be used to make a token.
+        """
 
 def add_IdentityServiceServicer_to_server(servicer: IdentityServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

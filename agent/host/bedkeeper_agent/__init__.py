@@ -1,0 +1,1 @@
+"""The agent: the one program on a lab host, and the way in to its devices."""

@@ -1,0 +1,99 @@
+"""Wires the agent together, and runs it until it is stopped or the hub ends it."""
+
+import asyncio
+import gc
+import signal
+from contextlib import AsyncExitStack
+from pathlib import Path
+
+import uvloop
+from google.protobuf.descriptor import ServiceDescriptor
+
+from bedkeeper.api.identity.v1.agent_service_pb2 import AgentEndpoint, JoinCode
+from bedkeeper.contract.agents import parse_join_code
+from bedkeeper_agent import own_keys
+from bedkeeper_agent.addresses import AddressOptions, reserve_addresses
+from bedkeeper_agent.hub_link import AgentEnded, HubLink
+from bedkeeper_agent.joining import Membership, join_lab
+from bedkeeper_agent.lab_host import LabHost
+from bedkeeper_agent.state import StateFolder, read_record, write_record
+from bedkeeper_common import logs, server, telemetry
+from bedkeeper_common.launch_error import LaunchError
+from bedkeeper_common.ports import Ports, join
+from bedkeeper_common.settings import ServerSettings
+
+
+async def assemble(stack: AsyncExitStack, host: LabHost) -> server.App:
+    """Start the agent's parts. None may wait for the hub, which may be down."""
+    servicers: dict[ServiceDescriptor, object] = {}
+    return server.App(servicers, host.authenticator)
+
+
+def run_agent(folder: Path, join_code: str | None, options: AddressOptions) -> None:
+    state = StateFolder(folder)
+    code = None if join_code is None else parse_join_code(join_code)
+    logs.configure("agent")
+    try:
+        if code is None and not state.membership.exists():
+            raise _not_joined(state)
+        with state.owned():
+            uvloop.run(_serve(state, code, options))
+    except OSError as error:
+        raise LaunchError(f"The agent cannot use {error.filename or folder}: {error.strerror}.") from error
+
+
+async def _serve(state: StateFolder, code: JoinCode | None, options: AddressOptions) -> None:
+    async with AsyncExitStack() as stack:
+        interceptors = stack.enter_context(telemetry.instrumented("agent", has_database=False))
+        with telemetry.untraced():
+            host, link = await _connect(stack, state, code, options)
+            app = await assemble(stack, host)
+        await stack.enter_async_context(server.serving(app, host.settings, interceptors))
+        stop = asyncio.Event()
+        for signal_number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(signal_number, stop.set)
+        link.ended.add_done_callback(lambda _: stop.set())
+        await link.stay_present(stack)
+        gc.freeze()
+        at = host.endpoint
+        logs.info("serving", agent=host.name, host=at.host, port=at.grpc_port, https=at.https_port, ssh=at.ssh_port)
+        await stop.wait()
+    if link.ended.done():
+        raise AgentEnded(link.ended.result())
+    logs.info("stopped")
+
+
+async def _connect(
+    stack: AsyncExitStack, state: StateFolder, code: JoinCode | None, options: AddressOptions
+) -> tuple[LabHost, HubLink]:
+    """What can fail on this machine is tried before the code is spent."""
+    membership = read_record(state.membership, Membership)
+    if (hub := code or membership) is None:
+        raise _not_joined(state)
+    addresses = reserve_addresses(stack.enter_context(Ports()), state, options, hub.identity_address)
+    grpc_port, https_port, ssh_port = addresses.ports
+    endpoint = AgentEndpoint(
+        host=addresses.advertise,
+        grpc_port=grpc_port,
+        https_port=https_port,
+        ssh_port=ssh_port,
+        certificate=own_keys.certificate(state),
+        ssh_host_key=own_keys.ssh_host_key(state),
+    )
+    settings = server.read_settings(
+        ServerSettings, listen=join(addresses.listen, grpc_port), tls_cert=state.tls, tls_key=state.tls
+    )
+    if code:
+        membership = await join_lab(state, code, endpoint, membership)
+    assert membership is not None
+    write_record(state.addresses, addresses)
+    link = HubLink(state, membership, endpoint)
+    await link.open(stack)
+    host = LabHost(membership.name, state, addresses.listen, endpoint, settings, link.authenticator, link.orchestrator)
+    return host, link
+
+
+def _not_joined(state: StateFolder) -> LaunchError:
+    return LaunchError(
+        f"No agent has joined from {state.path}. Check --state, or give --join with a code from `bedkeeper agent add`."
+    )

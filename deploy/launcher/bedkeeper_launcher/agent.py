@@ -1,0 +1,62 @@
+"""`bedkeeperd agent ...`."""
+
+import getpass
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from bedkeeper.cli.options import group
+from bedkeeper_agent.systemd_unit import ENDED, unit_text
+from bedkeeper_launcher.extras import require_agent
+
+app = group("Run the agent of a lab host.")
+app.callback()(require_agent)
+
+AgentState = Annotated[Path, typer.Option(metavar="DIR", help="The agent's identity, secrets and records.")]
+
+
+@app.command()
+def run(
+    state: AgentState,
+    join: Annotated[
+        str | None, typer.Option(metavar="CODE", help="From `bedkeeper agent add`. Later starts need none.")
+    ] = None,
+    listen: Annotated[
+        str | None, typer.Option(metavar="HOST", help="[default: every address, or loopback if the hub is there]")
+    ] = None,
+    advertise: Annotated[
+        str | None,
+        typer.Option(metavar="HOST", help="Where users and the hub connect. [default: its address toward the hub]"),
+    ] = None,
+    port: Annotated[
+        int | None,
+        typer.Option(min=0, max=65533, metavar="N", help="This and the next two; 0 picks free ones. [default: 7420]"),
+    ] = None,
+) -> None:
+    """Serve this host's devices until Ctrl-C. It remembers --listen, --advertise and --port."""
+    from bedkeeper_agent.addresses import AddressOptions
+    from bedkeeper_agent.hub_link import AgentEnded
+    from bedkeeper_agent.main import run_agent
+
+    try:
+        run_agent(state.absolute(), join, AddressOptions(listen, advertise, port))
+    except AgentEnded as ending:
+        print(f"bedkeeperd: {ending}", file=sys.stderr)
+        sys.exit(ENDED)
+
+
+@app.command()
+def systemd_unit(
+    state: Annotated[Path, typer.Option(metavar="DIR", help="As for `agent run`.")] = Path("/var/lib/bedkeeper-agent"),
+    user: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Who runs it. [default: the folder's owner, or else you]")
+    ] = None,
+) -> None:
+    """Print a unit that runs an agent which has joined."""
+    with suppress(OSError, KeyError):
+        user = user or state.owner()
+    command = [str(Path(sys.executable).with_name("bedkeeperd")), "agent", "run", "--state", str(state.absolute())]
+    print(unit_text(command, user or getpass.getuser()), end="")
