@@ -61,7 +61,8 @@ async def _apply(connection: Connection, schema: str, folder: Traversable) -> No
             f"The {schema} schema is at version {version}, and this release knows only {newest}. Run a newer Bedkeeper."
         )
     for number in range(version + 1, newest + 1):
-        await connection.execute(migrations[number])
+        # asyncpg fails on a script with no statement, and a migration may be only a comment.
+        await connection.execute(f"{migrations[number]}\n;SELECT")
     if functions and (version, applied_digest) != (newest, functions_digest):
         drops = [row[0] for row in await connection.fetch(_DROP_STATEMENTS, schema) if row[0]]
         # Unchecked, a function may call one from a later file, and name an enum value that this transaction has added.
