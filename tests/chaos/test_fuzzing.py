@@ -15,9 +15,10 @@ from bedkeeper.errors import InvalidDocument, LimitExceeded
 from bedkeeper_definitions.files import TEMPLATES, content_of, read_definition, template, tree_of
 from bedkeeper_dispatch.rules import lifecycle, outcomes, probes, verdicts
 from bedkeeper_dispatch.rules.replies import is_worth_retrying, read_reply
+from bedkeeper_inventory.assignments import assignments_of
 from bedkeeper_inventory.manifest.reader import read_manifest
 from bedkeeper_inventory.manifest.report import Report
-from tests.support.booking import LAB, bed, device
+from tests.support.booking import AGENT_LAB, LAB, bed, device
 from tests.support.fuzzing import fuzzing, garbled, spoiled
 
 BENCH = bed(
@@ -88,6 +89,27 @@ def test_manifests(content):
         # Half a surrogate pair, which no answer could carry.
         assert not re.search(r"(?<!\\)\\ud[89a-f]", repr(manifest))
         assert all(each.name for one in manifest.beds.values() for each in one.devices)
+
+
+@fuzzing
+@given(files_like(yaml.load(AGENT_LAB, yaml.BaseLoader), AGENT_LAB))
+def test_manifests_with_agents(content):
+    try:
+        manifest = read_manifest(content, report := Report())
+        stored = read_manifest(content, Report(is_of_stored_file=True))
+    except LimitExceeded as refusal:
+        require_sendable(refusal)
+        return
+    assignments = assignments_of(stored)
+    if report.problems:
+        require_sendable(report.refusal())
+    else:
+        assert assignments == assignments_of(manifest)
+    for each in (each for assignment in assignments.values() for one in assignment.beds for each in one.devices):
+        assert not each.HasField("ssh") or all((each.ssh.host, each.ssh.port, each.ssh.user, each.ssh.secret))
+        assert not each.HasField("power") or each.power.WhichOneof("method")
+        assert re.fullmatch(r"|/dev/.+|(socket|telnet|rfc2217)://[^/?@]+:\d+", each.console.url)
+        assert re.fullmatch(r"(\w[\w.-]*)?", each.power.program.name)
 
 
 @fuzzing

@@ -11,6 +11,7 @@ from bedkeeper_inventory.planning import Planner
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 LAB = (SAMPLES / "lab.yaml").read_bytes()
+AGENT_LAB = (SAMPLES / "agent-lab.yaml").read_bytes()
 LB = {"load-balancer": 1}
 
 

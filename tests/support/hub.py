@@ -13,7 +13,11 @@ from bedkeeper.api.adapter.v1 import adapter_service_pb2  # noqa: F401 (fills th
 from bedkeeper.api.dispatch.v1 import dispatch_service_pb2  # noqa: F401 (fills the descriptor pool)
 from bedkeeper.api.identity.v1 import agent_service_pb2  # noqa: F401 (fills the descriptor pool)
 from bedkeeper.api.identity.v1 import identity_service_pb2 as identity_api
-from bedkeeper.api.inventory.v1 import bed_service_pb2, document_service_pb2  # noqa: F401 (fills the descriptor pool)
+from bedkeeper.api.inventory.v1 import (  # noqa: F401 (fills the descriptor pool)
+    assignment_service_pb2,
+    bed_service_pb2,
+    document_service_pb2,
+)
 from bedkeeper.api.orchestrator.v1 import orchestrator_service_pb2  # noqa: F401 (fills the descriptor pool)
 from bedkeeper.contract.statuses import from_rpc_error
 from bedkeeper.transport.channels import Transport
@@ -29,6 +33,7 @@ APIS = {
     "documents": (Service.INVENTORY, "bedkeeper.api.inventory.v1.DocumentService"),
     "beds": (Service.INVENTORY, "bedkeeper.api.inventory.v1.BedService"),
     "instruments": (Service.INVENTORY, "bedkeeper.api.inventory.v1.InstrumentService"),
+    "assignments": (Service.INVENTORY, "bedkeeper.api.inventory.v1.AssignmentService"),
     "leases": (Service.LEASES, "bedkeeper.api.leases.v1.LeaseService"),
     "orchestrator": (Service.ORCHESTRATOR, "bedkeeper.api.orchestrator.v1.OrchestratorService"),
     "dispatch": (Service.DISPATCH, "bedkeeper.api.dispatch.v1.DispatchService"),

@@ -65,6 +65,7 @@ def declared_facts(bed: Bed) -> api.BedFacts:
         bed=bed.name,
         labels=bed.labels,
         executor=bed.executor,
+        agent=bed.serving_agent,
         devices=map(device_message, bed.devices),
         subnets=[
             api.Subnet(subnet=str(subnet), members=[_interface(*each) for each in members.on(subnet)])
@@ -180,6 +181,10 @@ def device_message(device: Device) -> api.Device:
         observed_addresses=device.observed_addresses,
         upgraded_to=device.upgraded_to,
         build_doubt=device.build_doubt,
+        agent=device.agent,
+        has_ssh=bool(device.served and device.served.HasField("ssh")),
+        has_console=bool(device.served and device.served.HasField("console")),
+        has_power=bool(device.served and device.served.HasField("power")),
     )
 
 

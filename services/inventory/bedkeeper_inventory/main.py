@@ -3,7 +3,12 @@
 from contextlib import AsyncExitStack
 from functools import partial
 
-from bedkeeper.api.inventory.v1 import bed_service_pb2, document_service_pb2, instrument_service_pb2
+from bedkeeper.api.inventory.v1 import (
+    assignment_service_pb2,
+    bed_service_pb2,
+    document_service_pb2,
+    instrument_service_pb2,
+)
 from bedkeeper_common import request_ids, server
 from bedkeeper_common.callers import Service
 from bedkeeper_common.cleaning import repeat_chores
@@ -17,6 +22,7 @@ from bedkeeper_inventory.catalog import Catalog
 from bedkeeper_inventory.cover_new_keys import NewKeyCoverer
 from bedkeeper_inventory.observations_backfill import backfill_observations
 from bedkeeper_inventory.publishing import Publisher
+from bedkeeper_inventory.rpc.assignments import AssignmentServicer
 from bedkeeper_inventory.rpc.beds import BedServicer
 from bedkeeper_inventory.rpc.documents import DocumentServicer
 from bedkeeper_inventory.rpc.instruments import InstrumentServicer
@@ -36,6 +42,7 @@ async def assemble(stack: AsyncExitStack, settings: Settings) -> server.App:
     leases = await stack.enter_async_context(Peer(Service.LEASES, address, settings)) if address else None
     documents = DocumentServicer(database, Publisher(database, catalog, NewKeyCoverer(leases)))
     servicers = {
+        assignment_service_pb2.DESCRIPTOR.services_by_name["AssignmentService"]: AssignmentServicer(catalog),
         document_service_pb2.DESCRIPTOR.services_by_name["DocumentService"]: documents,
         bed_service_pb2.DESCRIPTOR.services_by_name["BedService"]: BedServicer(catalog),
         instrument_service_pb2.DESCRIPTOR.services_by_name["InstrumentService"]: InstrumentServicer(database, catalog),

@@ -69,7 +69,7 @@ def _visa(name: str) -> Endpoint:
 
 
 def _socket(host: str, port: str) -> Endpoint:
-    return Endpoint("network", _host(host), _FIRST_LAN_DEVICE if port in _SCPI_PORTS else port)
+    return Endpoint("network", normalised_host(host), _FIRST_LAN_DEVICE if port in _SCPI_PORTS else port)
 
 
 def _lan_device(host: str, device: str) -> Endpoint:
@@ -77,10 +77,10 @@ def _lan_device(host: str, device: str) -> Endpoint:
     if found := _LAN_DEVICE.fullmatch(device):
         device, port = f"inst{int(found[1])}", found[2] or port
     port = "" if _number(port) == _HISLIP_PORT else _number(port)
-    return Endpoint("network", _host(host), ",".join(map(_number, filter(None, [*device.split(","), port]))))
+    return Endpoint("network", normalised_host(host), ",".join(map(_number, filter(None, [*device.split(","), port]))))
 
 
-def _host(typed: str) -> str:
+def normalised_host(typed: str) -> str:
     host = typed.strip("[]").removesuffix(".").lower()
     with suppress(OSError, ValueError):  # The resolver takes short, octal and hex forms too.
         return str(IPv4Address(socket.inet_aton("127.0.0.1" if host == "localhost" else host)))

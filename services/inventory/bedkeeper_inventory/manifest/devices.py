@@ -11,12 +11,17 @@ from bedkeeper_inventory.addresses import Address
 from bedkeeper_inventory.manifest.connections import read_connection
 from bedkeeper_inventory.manifest.interfaces import read_device_addresses
 from bedkeeper_inventory.manifest.model import Device, network_type_near
-from bedkeeper_inventory.manifest.nodes import Names, Node, nearest
+from bedkeeper_inventory.manifest.nodes import Fields, Names, Node, nearest
 from bedkeeper_inventory.manifest.report import quoted
 
 DEVICE_KEYS = (
     *("name", "type", "ipv4", "ipv6", "interfaces", "product", "installed"),
     *("channels", "access", "connection", "safe_state", "labels"),
+)
+# Read later, in agents.py, and never taken from a gateway's export. The last two are there to be refused.
+DEVICE_AGENT_KEYS = (
+    *("agent", "platform", "ssh", "console", "power", "probes", "error_pattern", "health", "reset"),
+    *("password", "private_key"),
 )
 _ACCESS = {word.replace("_", "-"): value for word, value in words_of(Access).items()}
 
@@ -30,6 +35,7 @@ class DeclaredDevice:
     addresses: Mapping[Address, Node]
     # An address could not be read, so nothing can be said to lie outside this device's subnets.
     incomplete: bool
+    fields: Fields
 
 
 def read_labels(node: Node) -> dict[str, str]:
@@ -43,7 +49,7 @@ def read_devices(node: Node, key_prefix: str, names: Names) -> list[DeclaredDevi
 
 
 def _read_device(node: Node, key_prefix: str, names: Names) -> DeclaredDevice:
-    fields = node.fields(DEVICE_KEYS)
+    fields = node.fields(DEVICE_KEYS, set_aside=DEVICE_AGENT_KEYS)
     name = fields["name"].name()
     names.is_new(name, fields["name"])
     device_type = standard_type(fields["type"].required("type"))
@@ -75,7 +81,7 @@ def _read_device(node: Node, key_prefix: str, names: Names) -> DeclaredDevice:
         key_prefix=key_prefix,
         instruments=read_connection(fields["connection"], safe_state, own_channels),
     )
-    return DeclaredDevice(device, node, addresses.nodes, addresses.incomplete)
+    return DeclaredDevice(device, node, addresses.nodes, addresses.incomplete, fields)
 
 
 def read_uses(node: Node, shared: Mapping[str, DeclaredDevice], names: Names) -> list[DeclaredDevice]:
@@ -101,4 +107,4 @@ def read_uses(node: Node, shared: Mapping[str, DeclaredDevice], names: Names) ->
 
 def _narrowed(whole: DeclaredDevice, use: Node, channels: set[str]) -> DeclaredDevice:
     device = replace(whole.device, channels=tuple(each for each in whole.device.channels if fold(each) in channels))
-    return DeclaredDevice(device, whole.node, dict.fromkeys(whole.addresses, use), whole.incomplete)
+    return replace(whole, device=device, addresses=dict.fromkeys(whole.addresses, use))

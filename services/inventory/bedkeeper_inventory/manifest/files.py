@@ -1,11 +1,12 @@
 """Between trees and files in JSON or YAML."""
 
 import json
+import re
 from dataclasses import dataclass
 
 import yaml
 
-from bedkeeper_inventory.manifest import unicode_spaces
+from bedkeeper_inventory.manifest import typed_secrets, unicode_spaces
 from bedkeeper_inventory.manifest.report import Report, quoted
 from bedkeeper_inventory.manifest.trees import (
     MAX_DEPTH,
@@ -60,6 +61,8 @@ def _parse_yaml(content: bytes, report: Report) -> Parsed | None:
         # Quoted, the line shows a tab that an editor hides.
         shown = f" ({quoted(line)})" if mark and (line := "".join(lines[mark.line : mark.line + 1]).rstrip()) else ""
         cause = ", ".join(filter(None, [error.context, error.problem]))
+        if mark and typed_secrets.may_hold_a_secret(line):
+            shown, cause = "", re.sub(r" \*\S+", "", cause)  # A password that starts with * is taken for an alias.
         fix = "Check the brackets, quotes and indentation there and just above; indent with spaces."
         report.error("", f"It is not JSON or YAML{where}{shown}: {cause}.", fix)
     except yaml.reader.ReaderError as error:

@@ -6,6 +6,7 @@ from difflib import get_close_matches
 from functools import cached_property, lru_cache
 from ipaddress import ip_interface
 
+from bedkeeper.api.inventory.v1.assignment_pb2 import ApprovedChange, AssignedDevice, RunnerSettings
 from bedkeeper.api.inventory.v1.bed_pb2 import Access, Observation, Protocol
 from bedkeeper.api.inventory.v1.instrument_pb2 import Instrument
 from bedkeeper.contract import device_types, keys
@@ -72,6 +73,9 @@ class Device:
     build_doubt: str = ""
     # Why no booking takes it and no broker serves it, in whole sentences. Empty for a device that is in use as usual.
     withheld: str = ""
+    # The agent that serves it, and how that agent reaches it.
+    agent: str = ""
+    served: AssignedDevice | None = None
 
     @property
     def is_observed(self) -> bool:
@@ -129,6 +133,14 @@ class Bed:
     reserved: tuple[Interval, ...]
     labels: Mapping[str, str]
     executor: str
+    # The agent that it names, even one that has nothing to reach there.
+    agent: str = ""
+    changes: Mapping[str, ApprovedChange] = field(default_factory=dict)
+    runner: RunnerSettings | None = None
+
+    @property
+    def serving_agent(self) -> str:
+        return self.agent if any(device.agent == self.agent for device in self.devices) else ""
 
     @property
     def subnets(self) -> list[Network]:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterator
 from bedkeeper.api.inventory.v1.bed_pb2 import ACCESS_EXCLUSIVE
 from bedkeeper.api.leases.v1.lease_service_pb2 import Addition, CoverNewKeysRequest, Renaming
 from bedkeeper.contract import keys
+from bedkeeper_inventory.manifest.hardware import hardware_ids
 from bedkeeper_inventory.manifest.model import Bed, Device, Manifest
 
 
@@ -68,7 +69,7 @@ def _is_exclusive(device: Device) -> bool:
 
 
 def _moves(before: Manifest, after: Manifest) -> Iterator[tuple[frozenset[str], frozenset[str]]]:
-    """The keys that have lost an address or an instrument's connection, and those that have gained it."""
+    """The keys that have lost an address, connection, login, console or outlet, and those that have gained it."""
     old, new = _keys_by_hardware_id(before), _keys_by_hardware_id(after)
     moves = (
         (frozenset(had - new[hardware_id]), frozenset(new[hardware_id] - had))
@@ -81,6 +82,7 @@ def _moves(before: Manifest, after: Manifest) -> Iterator[tuple[frozenset[str], 
 def _keys_by_hardware_id(manifest: Manifest) -> dict[object, set[str]]:
     found: dict[object, set[str]] = defaultdict(set)
     for device in manifest.devices:
-        for hardware_id in (*(interface.address for interface in device.interfaces), *device.resources):
+        addresses = (interface.address for interface in device.interfaces)
+        for hardware_id in (*addresses, *device.resources, *hardware_ids(device)):
             found[hardware_id].update(device.keys)
     return found

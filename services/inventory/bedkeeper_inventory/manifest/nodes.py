@@ -64,6 +64,10 @@ class Node:
     def child(self, step: str | int, value: Tree = None) -> "Node":
         return Node(value, self.report, self, step)
 
+    def holding(self, value: Tree, report: Report | None = None) -> "Node":
+        """Another value in the same place."""
+        return Node(value, report or self.report, self._parent, self._step)
+
     def is_mapping(self, what: str) -> bool:
         if not isinstance(self.value, dict):
             self.error(f"This is not {what}.", "Write it as a mapping of keys to values.")
@@ -75,7 +79,8 @@ class Node:
         assert isinstance(self.value, dict)
         return [self.child(key, value) for key, value in self.value.items()]
 
-    def fields(self, known: Collection[str]) -> "Fields":
+    def fields(self, known: Collection[str], set_aside: Collection[str] = ()) -> "Fields":
+        """The keys to set aside are neither read nor unknown."""
         found = Fields(self)
         for entry in self.entries():
             name = field_name(entry.key)
@@ -83,8 +88,10 @@ class Node:
                 entry.error(f"The key {quoted(entry.key)} is repeated, in another spelling.", "Keep one of them.")
             elif name in known:
                 found[name] = entry
+            elif name in set_aside:
+                found.put_aside(entry)
             elif not is_ignored(entry.key) and self.report.takes_warnings:
-                advice = nearest(name, known) or f"The known keys are {', '.join(known)}. "
+                advice = nearest(name, [*known, *set_aside]) or f"The known keys are {', '.join(known)}. "
                 entry.warn(f"The key {quoted(entry.key)} is unknown and has no effect.", advice.strip())
         return found
 
@@ -145,6 +152,18 @@ class Fields(dict[str, Node]):
 
     def __init__(self, owner: Node) -> None:
         self._owner = owner
+        self._aside: dict[str, Tree] = {}
+
+    @property
+    def has_set_aside(self) -> bool:
+        return bool(self._aside)
+
+    def put_aside(self, entry: Node) -> None:
+        self._aside[entry.key] = entry.value
+
+    def set_aside(self, report: Report) -> Node:
+        """The mapping with only the keys that were set aside. Its problems go to this report."""
+        return self._owner.holding(self._aside, report)
 
     def __missing__(self, name: str) -> Node:
         return self._owner.child(name)

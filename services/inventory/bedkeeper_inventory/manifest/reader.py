@@ -6,8 +6,9 @@ from bedkeeper.api.inventory.v1.bed_pb2 import Protocol
 from bedkeeper.contract import keys
 from bedkeeper.contract.enums import words_of
 from bedkeeper_inventory.addresses import Address, AddressSet, Interval, interval_of
-from bedkeeper_inventory.manifest import files, trees
+from bedkeeper_inventory.manifest import files, trees, typed_secrets
 from bedkeeper_inventory.manifest.address_fields import read_address, read_range
+from bedkeeper_inventory.manifest.agents import BED_AGENT_KEYS, DeclaredBed, with_agents
 from bedkeeper_inventory.manifest.connections import require_own_resources
 from bedkeeper_inventory.manifest.devices import DeclaredDevice, read_devices, read_labels, read_uses
 from bedkeeper_inventory.manifest.model import Bed, Manifest, Service
@@ -23,6 +24,9 @@ _SUBNETS_SHOWN = 5
 
 def read_manifest(content: bytes, report: Report) -> Manifest:
     """A problem that is reported at a device, or at any of its fields, also withholds that device."""
+    trees.require_size(content)
+    if not report.is_of_stored_file and typed_secrets.refuse_private_keys(content, report):
+        return Manifest({}, ())
     parsed = files.parse(content, report)
     return read_tree(parsed.tree, report) if parsed else Manifest({}, ())
 
@@ -40,10 +44,11 @@ def read_tree(tree: trees.Tree, report: Report) -> Manifest:
     shared = read_devices(fields["shared"], keys.SHARED, Names("shared device"))
     reader = _BedReader({keys.fold(each.device.name): each for each in shared})
     beds = [reader.read(item) for item in fields["beds"].items() if item.is_mapping("a bed")]
-    by_name = {keys.fold(bed.name): bed for bed in beds}
+    by_name = {keys.fold(each.bed.name): each.bed for each in beds}
     declared = shared + reader.devices
     require_own_resources((each.device, each.node) for each in declared)
     manifest = Manifest(dict(sorted(by_name.items())), tuple(each.device for each in shared))
+    manifest = with_agents(manifest, shared, beds, report)
     return manifest.withholding(_reasons_to_withhold(declared, report))
 
 
@@ -82,8 +87,8 @@ class _BedReader:
         self._addresses: dict[Address, str] = {}
         self._bases: dict[str, str] = {}
 
-    def read(self, node: Node) -> Bed:
-        fields = node.fields(BED_KEYS)
+    def read(self, node: Node) -> DeclaredBed:
+        fields = node.fields(BED_KEYS, set_aside=BED_AGENT_KEYS)
         name = fields["name"].name()
         self._names.is_new(name, fields["name"])
         device_names = Names("device")
@@ -99,7 +104,7 @@ class _BedReader:
         hosts = {keys.fold(each.device.name): each.device.name for each in declared}
         services = [_read_service(s, hosts, subnets) for s in fields["services"].items() if s.is_mapping("a service")]
         reserved = [_read_reserved(item, subnets) for item in fields["reserved"].items()]
-        return Bed(
+        bed = Bed(
             name=name,
             devices=tuple(each.device for each in declared),
             services=tuple(filter(None, services)),
@@ -107,6 +112,7 @@ class _BedReader:
             labels=read_labels(fields["labels"]),
             executor=fields["executor"].text(),
         )
+        return DeclaredBed(bed, fields, own)
 
     def _compare_with_earlier_beds(self, bed: str, declared: DeclaredDevice) -> None:
         for address, node in declared.addresses.items():
