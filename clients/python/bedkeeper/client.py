@@ -181,8 +181,7 @@ class Client:
 
     def usage(self, since: DurationLike = "7d") -> Usage:
         """Utilisation and waiting time for each bed and each user, over the time just past."""
-        start, end, histories = self.leases.histories(timedelta_of(since), keys.BED)
-        return usage_of(histories, (row.bed for row in self.beds().beds), start, end)
+        return usage_of(self.leases.usage(since), (row.bed for row in self.beds().beds))
 
     def instrument(self, device: str, lease: LeaseReference | None = None, *, station: str = "") -> Instrument:
         """BED/DEVICE or shared/DEVICE. A time-shared one needs no lease, nor do a shared-read one's reads."""

@@ -15,6 +15,7 @@ from starlette.responses import Response
 from bedkeeper import NeedOptions
 from bedkeeper.api.dispatch.v1.job_pb2 import Job
 from bedkeeper.api.inventory.v1.bed_pb2 import BedMatch
+from bedkeeper.api.leases.v1.lease_pb2 import Lease
 from bedkeeper.contract import keys
 from bedkeeper.contract.typed_values import pairs, whole_number
 from bedkeeper.contract.usage import usage_of
@@ -82,17 +83,16 @@ class Pages:
         lab, period = user_request.lab, user_request["period"] if user_request["period"] in PERIODS else "24h"
         found = lab.bed(user_request["name"])
         name = found.facts.bed
-        since, until, histories = lab.leases.histories(PERIODS[period], keys.bed_prefix(name))
-        jobs = _jobs_on(user_request, name)
-        histories.sort(key=lambda events: -events[0].sequence)
+        report, jobs = lab.leases.usage(PERIODS[period], bed=name), _jobs_on(user_request, name)
         shown = {
             "bed": found,
             "picture": picture_of(found.facts),
             "period": period,
             "periods": PERIODS,
-            "timeline": timeline_of(histories, jobs or (), since, until),
-            "use": next(use for use in usage_of(histories, [name], since, until).beds if use.name == name),
-            "past": [events[-1].lease for events in histories[:_MAX_LISTED]],
+            "report": report,
+            "timeline": timeline_of(report, jobs or ()),
+            "use": usage_of(report, [name]).beds[0],
+            "past": _latest_leases(user_request, name, PERIODS[period]),
             "bed_jobs": jobs and jobs[:_MAX_LISTED],
             "waits": self._waits.of(user_request.me.name, name),
         }
@@ -139,6 +139,17 @@ def need_in(user_request: UserRequest) -> NeedOptions:
 
 def _listed(typed: str) -> list[str]:
     return [each.strip() for each in typed.split(",") if each.strip()]
+
+
+def _latest_leases(user_request: UserRequest, bed: str, period: timedelta) -> list[Lease]:
+    leases, prefix = user_request.lab.leases, keys.bed_prefix(bed)
+    found = {lease.lease_id: lease for lease in leases.live(key_prefix=prefix)}
+    for event in leases.history(key_prefix=prefix, within=period):
+        if len(found) >= _MAX_LISTED:
+            break
+        if event.HasField("lease"):
+            found.setdefault(event.lease.lease_id, event.lease)
+    return sorted(found.values(), key=lambda lease: -lease.granted_at.ToMicroseconds())[:_MAX_LISTED]
 
 
 def _jobs_on(user_request: UserRequest, bed: str) -> list[Job] | None:

@@ -38,6 +38,12 @@ _DELETE_PINS = """
         SELECT old.ctid FROM leases.pins old WHERE old.retired_at < now() - $1::interval LIMIT $2 FOR UPDATE SKIP LOCKED
     )) RETURNING true
 """
+_DELETE_TIMEOUTS = """
+    DELETE FROM leases.timeouts t WHERE t.ctid = ANY (ARRAY(
+        SELECT old.ctid FROM leases.timeouts old WHERE old.at < (SELECT c.pruned_until FROM leases.counters c)
+        LIMIT $1 FOR UPDATE SKIP LOCKED
+    )) RETURNING true
+"""
 _PRUNE = "SELECT last, deleted FROM leases.prune($1, $2, $3)"
 
 
@@ -73,3 +79,5 @@ class Cleaner:
         while after is not None:
             [(after, deleted)] = await self._store.fetch(_PRUNE, older_than, after, _STEP)
             yield deleted
+        while await self._store.fetch(_DELETE_TIMEOUTS, _STEP):
+            yield 0

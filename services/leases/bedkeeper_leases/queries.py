@@ -88,6 +88,7 @@ _READ_KEYS = """
     )
 """
 _LIST_EVENTS = "SELECT leases.history($1, $2, $3)"
+_USAGE = "SELECT leases.usage($1, $2, $3, $4)"
 # One statement, so that no event lies between the last one given and the newest one reported.
 _EVENTS_AFTER = """
     SELECT jsonb_build_object(
@@ -202,6 +203,10 @@ class Queries:
     async def events(self, wanted: EventFilter, *, before_sequence: int | None, limit: int) -> list[Row]:
         await self._store.catch_up()
         return await self._all(_LIST_EVENTS, wanted, before_sequence, limit)
+
+    async def usage(self, period: timedelta, key_prefix: str, only_user: str | None) -> tuple[Row, datetime]:
+        now = await self._store.catch_up()
+        return (await self._all(_USAGE, period, now, key_prefix, only_user))[0], now
 
     async def pin_history(self, service: str, pin_id: str) -> Row | None:
         # Or a failover that no change has noticed yet would be missed.

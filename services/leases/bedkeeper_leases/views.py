@@ -61,8 +61,11 @@ class Viewer(NamedTuple):
     caller: Caller
     hide_holders: bool
 
+    def sees_everyone(self) -> bool:
+        return not self.hide_holders or self.caller.is_admin
+
     def sees(self, name: str) -> bool:
-        return not self.hide_holders or self.caller.is_admin or name == self.caller.name
+        return self.sees_everyone() or name == self.caller.name
 
     def name(self, name: str | None) -> str:
         return name if name and self.sees(name) else ""

@@ -12,7 +12,7 @@ from typing import Annotated
 import typer
 
 from bedkeeper.cli.options import Json, connected, group
-from bedkeeper.cli.output import print_json, printable, say, table
+from bedkeeper.cli.output import print_json, printable, say, table, warn
 from bedkeeper.contract.durations import format_duration
 from bedkeeper.contract.usage import Usage, UsageRow
 from bedkeeper.errors import InvalidArgument
@@ -38,13 +38,16 @@ def usage(
         sys.stdout.buffer.write(csv_of(found))
     elif as_json:
         beds, users = ([_fields(use) for use in uses] for uses in (found.beds, found.users))
-        print_json({"since": found.since, "until": found.until, "beds": beds, "users": users})
+        print_json(
+            {"since": found.since, "until": found.until, "is_pruned": found.is_pruned, "beds": beds, "users": users}
+        )
     else:
         _show("bed", found.beds, "No beds.")
         say()
         _show("user", found.users, "Nobody has held a bed.")
         say(f"Since {found.since.astimezone():%Y-%m-%d %H:%M:%S}. Held is not the same as used.")
-        say("Only waits that ended in a grant are counted.")
+    if found.is_pruned and not as_json:
+        warn(f"Older history has been pruned, so the report begins at {found.since.astimezone():%Y-%m-%d %H:%M:%S}.")
 
 
 def csv_of(found: Usage) -> bytes:
@@ -60,6 +63,7 @@ def csv_of(found: Usage) -> bytes:
         "waits",
         "waited_s",
         "longest_wait_s",
+        "timeouts",
     )
     writer = csv.DictWriter(text := io.StringIO(), headers, quoting=csv.QUOTE_NONNUMERIC)
     writer.writeheader()
@@ -94,8 +98,9 @@ def _show(kind: str, uses: Iterable[UsageRow], if_empty: str) -> None:
             str(use.waits),
             formatted(use.waited),
             formatted(use.longest_wait),
+            str(use.timeouts),
         )
         for use in uses
     ]
-    headers = (kind, "utilisation", "held", "maintenance", "leases", "waits", "waited", "longest wait")
+    headers = (kind, "utilisation", "held", "maintenance", "leases", "waits", "waited", "longest wait", "timeouts")
     table(headers, rows, if_empty=if_empty)

@@ -1,14 +1,12 @@
-"""How long beds were held and how long people waited for them, worked out from lease events."""
+"""How long beds were held, and how long people waited for them."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 
-from bedkeeper.api.leases.v1 import lease_pb2 as api
-from bedkeeper.contract.keys import BED, bed_of, fold
-
-_NEVER_USABLE = (api.END_CAUSE_LAPSED, api.END_CAUSE_ABANDONED, api.END_CAUSE_REPLACED)
+from bedkeeper.api.leases.v1 import usage_pb2 as api
+from bedkeeper.api.leases.v1.lease_service_pb2 import GetUsageResponse
+from bedkeeper.contract.keys import fold
 
 
 @dataclass(frozen=True)
@@ -27,6 +25,8 @@ class UsageRow:
     waits: int
     waited: timedelta
     longest_wait: timedelta
+    # The waits that timed out.
+    timeouts: int
 
 
 @dataclass(frozen=True)
@@ -36,77 +36,33 @@ class Usage:
     # The busiest first.
     beds: list[UsageRow]
     users: list[UsageRow]
+    # The period is shorter than was asked, because history before `since` has been pruned.
+    is_pruned: bool
 
 
-@dataclass(frozen=True)
-class HeldInterval:
-    """One holder's unbroken time on one bed."""
-
-    lease_id: str
-    bed: str
-    holder: str
-    is_maintenance: bool
-    start: datetime
-    end: datetime
-    wait: timedelta | None
-
-
-def usage_of(histories: Iterable[Sequence[api.Event]], beds: Iterable[str], since: datetime, until: datetime) -> Usage:
-    """Each history is one lease's events, oldest first."""
+def usage_of(report: GetUsageResponse, beds: Iterable[str]) -> Usage:
+    """The lease service knows neither the beds that were idle, nor how the manifest spells their names."""
     spellings = {fold(name): name for name in beds}
-    intervals = [each for events in histories for each in held_intervals_of(events, since, until)]
-
-    def grouped(name_of: Callable[[HeldInterval], str], names: Iterable[str]) -> list[UsageRow]:
-        groups: dict[str, list[HeldInterval]] = {name: [] for name in names}
-        for interval in intervals:
-            groups.setdefault(name_of(interval), []).append(interval)
-        uses = (_usage_row(name, group, until - since) for name, group in groups.items())
-        return sorted(uses, key=lambda use: (-use.held, use.name))
-
-    by_bed = grouped(lambda each: spellings.get(each.bed, each.bed), spellings.values())
-    return Usage(since, until, by_bed, grouped(lambda each: each.holder, ()))
-
-
-def held_intervals_of(events: Sequence[api.Event], since: datetime, until: datetime) -> Iterator[HeldInterval]:
-    first, last = events[0].lease, events[-1].lease
-    if last.state == api.LEASE_STATE_PROVISIONAL or last.ending.cause in _NEVER_USABLE:
-        return
-    granted = first.granted_at.ToDatetime(UTC)
-    # An expiry is recorded a little after it happens, so the lease's own time counts and not its event's.
-    end = min(last.ending.ended_at.ToDatetime(UTC), until) if last.HasField("ending") else until
-    wait = granted - first.queued_at.ToDatetime(UTC) if first.HasField("queued_at") and granted >= since else None
-    beds = {bed_of(key) for key in first.keys if key.startswith(BED)}
-    is_maintenance = first.purpose == api.PURPOSE_MAINTENANCE
-    starts = [granted, *(event.at.ToDatetime(UTC) for event in events[1:])]
-    for event, began, next_began in zip(events, starts, [*starts[1:], end], strict=True):
-        start, stop = max(began, since), min(next_began, end)
-        if event.lease.state != api.LEASE_STATE_SUSPENDED and start < stop:
-            for bed in beds:
-                yield HeldInterval(first.lease_id, bed, event.lease.holder, is_maintenance, start, stop, wait)
-            wait = None
-
-
-def _usage_row(name: str, intervals: Sequence[HeldInterval], period: timedelta) -> UsageRow:
-    held = _covered(intervals)
-    waits = {each.lease_id: each.wait for each in intervals if each.wait is not None}.values()
-    return UsageRow(
-        name=name,
-        held=held,
-        maintenance=_covered(each for each in intervals if each.is_maintenance),
-        utilisation=held / period,
-        leases=len({each.lease_id for each in intervals}),
-        waits=len(waits),
-        waited=sum(waits, timedelta()),
-        longest_wait=max(waits, default=timedelta()),
+    rows = {name: api.UsageRow() for name in spellings} | {row.name: row for row in report.beds}
+    by_bed = (_usage_row(spellings.get(name, name), row) for name, row in rows.items())
+    return Usage(
+        since=report.since.ToDatetime(UTC),
+        until=report.until.ToDatetime(UTC),
+        beds=sorted(by_bed, key=lambda use: (-use.held, use.name)),
+        users=[_usage_row(row.name, row) for row in report.users],
+        is_pruned=report.is_pruned,
     )
 
 
-def _covered(intervals: Iterable[HeldInterval]) -> timedelta:
-    """Leases on different devices of one bed overlap, and that time counts once."""
-    total = timedelta()
-    reached: dict[str, datetime] = defaultdict(lambda: datetime.min.replace(tzinfo=UTC))
-    for each in sorted(intervals, key=lambda each: each.start):
-        if each.end > reached[each.bed]:
-            total += each.end - max(each.start, reached[each.bed])
-            reached[each.bed] = each.end
-    return total
+def _usage_row(name: str, row: api.UsageRow) -> UsageRow:
+    return UsageRow(
+        name=name,
+        held=row.held.ToTimedelta(),
+        maintenance=row.maintenance.ToTimedelta(),
+        utilisation=row.utilisation,
+        leases=row.leases,
+        waits=row.waits,
+        waited=row.waited.ToTimedelta(),
+        longest_wait=row.longest_wait.ToTimedelta(),
+        timeouts=row.timeouts,
+    )

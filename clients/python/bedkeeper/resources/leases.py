@@ -3,14 +3,13 @@
 import os
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing, suppress
-from datetime import UTC, datetime, timedelta
+from datetime import timedelta
 from typing import TypeAlias, Unpack
 
 from google.protobuf.message import Message
 
 from bedkeeper.api.leases.v1 import lease_service_pb2 as api
 from bedkeeper.api.leases.v1.lease_pb2 import (
-    EVENT_KIND_GRANTED,
     LEASE_STATE_SUSPENDED,
     TERM_HEARTBEAT,
     Closure,
@@ -26,7 +25,6 @@ from bedkeeper.contract import keys
 from bedkeeper.contract.ids import as_id
 from bedkeeper.contract.limits import MAX_KEYS_PAGE_SIZE, MAX_PAGE_SIZE
 from bedkeeper.contract.pins import AGENT
-from bedkeeper.contract.timestamps import to_timestamp
 from bedkeeper.errors import BedkeeperError, InvalidArgument, NotAvailableToYou, NotFound
 from bedkeeper.holding.acquiring import acquire_locks
 from bedkeeper.holding.dead_processes import descends_from, identity_of
@@ -46,9 +44,10 @@ from bedkeeper.transport.connection import Connection, Stream
 # A lease, its id, or the name of a bed or lock on which the caller has one lease.
 LeaseReference: TypeAlias = Booking | Holding | Lease | str
 
-_LONGEST_PERIOD = timedelta(days=3660)
 # An audit or a prune goes through the whole history, in small steps.
 _CHORE_TIMEOUT = timedelta(hours=6)
+# A report may cover years.
+_REPORT_TIMEOUT = timedelta(minutes=2)
 
 
 class Leases:
@@ -90,24 +89,10 @@ class Leases:
         for page in self._connection.pages(request, api.ListEventsResponse):
             yield from page.events
 
-    def histories(self, period: timedelta, key_prefix: str) -> tuple[datetime, datetime, list[list[Event]]]:
-        """The start and end of the period just past, and all events, oldest first, of each lease that lived in it."""
-        if not timedelta() < period <= _LONGEST_PERIOD:
-            raise InvalidArgument(f"Give a period of more than nothing and at most {_LONGEST_PERIOD.days} days.")
-        end = self._connection.call(api.ListKeysRequest(page_size=1), api.ListKeysResponse).read_at.ToDatetime(UTC)
-        # Before the events, so that a lease that ends meanwhile is among one or the other.
-        found: dict[str, list[Event]] = {lease.lease_id: [] for lease in self.live(key_prefix=key_prefix)}
-        request = api.ListEventsRequest(
-            key_prefix=keys.fold(key_prefix), after=to_timestamp(end - period), page_size=MAX_PAGE_SIZE
-        )
-        for page in self._connection.pages(request, api.ListEventsResponse):
-            for event in page.events:
-                if event.HasField("lease"):
-                    found.setdefault(event.lease.lease_id, []).append(event)
-        for lease_id, events in found.items():
-            if not events or events[-1].kind != EVENT_KIND_GRANTED:
-                events[:] = self.history(lease_id=lease_id)
-        return end - period, end, [events[::-1] for events in found.values() if events]
+    def usage(self, within: DurationLike, *, bed: str = "") -> api.GetUsageResponse:
+        """The sums behind `Client.usage`. For one bed it also gives who held it when."""
+        request = api.GetUsageRequest(within=duration_of(within), bed=bed)
+        return self._connection.call(request, api.GetUsageResponse, timeout=_REPORT_TIMEOUT)
 
     def watch(
         self, *, key_prefix: str = "", after: int | None = None, on_start: Callable[[int], object] | None = None

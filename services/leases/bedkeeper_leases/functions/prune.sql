@@ -13,6 +13,7 @@ DECLARE
     together bigint[];
     gone bigint[] := '{}';
     ids uuid[] := '{}';
+    newest timestamptz;
 BEGIN
     -- Two replicas could otherwise deadlock on the same rows.
     PERFORM pg_advisory_xact_lock(hashtextextended('bedkeeper pruning of leases', 0));
@@ -26,6 +27,7 @@ BEGIN
         END IF;
         CONTINUE WHEN together[1] <> event.sequence OR together && needed OR leases.hold_a_token(together);
         gone := gone || together;
+        newest := greatest(newest, event.at);
         ids := ids || event.lease_id;
     END LOOP;
     WITH events AS (DELETE FROM leases.events e WHERE e.sequence = ANY (gone) RETURNING e.sequence, e.keys)
@@ -36,7 +38,9 @@ BEGIN
     DELETE FROM leases.leases l WHERE l.lease_id = ANY (ids);
     deleted := cardinality(gone);
     -- Last, since changes write this row too.
-    UPDATE leases.counters c SET pruned_through = greatest(c.pruned_through, (SELECT max(number) FROM unnest(gone) number))
+    UPDATE leases.counters c
+    SET pruned_through = greatest(c.pruned_through, (SELECT max(number) FROM unnest(gone) number)),
+        pruned_until = greatest(c.pruned_until, newest)
     WHERE c.singleton AND deleted > 0;
 END $$;
 

@@ -42,6 +42,8 @@ BEGIN
         answer := coalesce(waiter.refusal, leases.acquire(asked, sender, now));
         IF answer = leases.unfinished() THEN
             RETURN answer;
+        ELSIF waiter.refusal IS NULL AND answer ? 'refused' THEN
+            PERFORM leases.record_timeout(waiter, answer);
         END IF;
         PERFORM leases.dequeue(waiter);
         RETURN answer || jsonb_build_object('waited', extract(epoch FROM waiter.deadline - waiter.queued_at));

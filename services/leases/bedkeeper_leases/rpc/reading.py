@@ -2,12 +2,13 @@
 
 from collections.abc import AsyncIterator
 from contextlib import aclosing
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 
 from google.protobuf.timestamp_pb2 import Timestamp
 
 from bedkeeper.api.identity.v1.identity_service_pb2 import FEATURE_BEDS
 from bedkeeper.api.leases.v1 import lease_service_pb2 as api
+from bedkeeper.contract import keys
 from bedkeeper.contract.limits import MAX_KEYS_PAGE_SIZE
 from bedkeeper.contract.timestamps import to_timestamp
 from bedkeeper.errors import InvalidArgument
@@ -17,7 +18,10 @@ from bedkeeper_leases.alternatives import checked_keys
 from bedkeeper_leases.queries import EventFilter
 from bedkeeper_leases.refusals import no_such_lease
 from bedkeeper_leases.rpc.base import HOLDING_SERVICES, Servicer, lease_id_in, page_for
+from bedkeeper_leases.usage import report_of
 from bedkeeper_leases.views import Viewer, closure_of, moment
+
+_LONGEST_PERIOD = timedelta(days=3660)
 
 
 class Reading(Servicer):
@@ -98,6 +102,18 @@ class Reading(Servicer):
         found = await self._leases.queries.events(wanted, before_sequence=before, limit=page.size + 1)
         rows, token = page.cut(found, lambda row: row["sequence"])
         return api.ListEventsResponse(events=map(viewer.event, rows), next_page_token=token)
+
+    @allow(FEATURE_BEDS, empty_if_denied=True, load=Load.EXPENSIVE)
+    async def GetUsage(self, request: api.GetUsageRequest, caller: Caller) -> api.GetUsageResponse:
+        viewer, bed = self._leases.viewer(caller), keys.fold(request.bed)
+        if not 0 < request.within.ToMicroseconds() <= _LONGEST_PERIOD // timedelta.resolution:
+            raise InvalidArgument(f"Give a period of more than nothing and at most {_LONGEST_PERIOD.days} days.")
+        found, now = await self._leases.queries.usage(
+            request.within.ToTimedelta(),
+            keys.bed_prefix(bed) if bed else keys.BED,
+            None if viewer.sees_everyone() else caller.name,
+        )
+        return report_of(found, now, bed, viewer)
 
     @allow(FEATURE_BEDS, services=HOLDING_SERVICES)
     async def WatchEvents(

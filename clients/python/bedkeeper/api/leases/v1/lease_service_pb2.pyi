@@ -4,6 +4,7 @@ isort:skip_file
 """
 
 from bedkeeper.api.leases.v1 import lease_pb2 as _lease_pb2
+from bedkeeper.api.leases.v1 import usage_pb2 as _usage_pb2
 from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import duration_pb2 as _duration_pb2
@@ -1633,6 +1634,78 @@ class ListEventsResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ListEventsResponse: _TypeAlias = ListEventsResponse  # noqa: Y015
+
+@_typing.final
+class GetUsageRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    WITHIN_FIELD_NUMBER: _builtins.int
+    BED_FIELD_NUMBER: _builtins.int
+    bed: _builtins.str
+    """Only this bed, if set."""
+    @_builtins.property
+    def within(self) -> _duration_pb2.Duration:
+        """How far back to look, by the database clock. At most 3,660 days."""
+
+    def __init__(
+        self,
+        *,
+        within: _duration_pb2.Duration | None = ...,
+        bed: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["within", b"within"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bed", b"bed", "within", b"within"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetUsageRequest: _TypeAlias = GetUsageRequest  # noqa: Y015
+
+@_typing.final
+class GetUsageResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SINCE_FIELD_NUMBER: _builtins.int
+    UNTIL_FIELD_NUMBER: _builtins.int
+    IS_PRUNED_FIELD_NUMBER: _builtins.int
+    BEDS_FIELD_NUMBER: _builtins.int
+    USERS_FIELD_NUMBER: _builtins.int
+    INTERVALS_FIELD_NUMBER: _builtins.int
+    is_pruned: _builtins.bool
+    """The period is shorter than was asked, because history before `since` has been pruned."""
+    @_builtins.property
+    def since(self) -> _timestamp_pb2.Timestamp:
+        """The period that all figures cover."""
+
+    @_builtins.property
+    def until(self) -> _timestamp_pb2.Timestamp: ...
+    @_builtins.property
+    def beds(self) -> _containers.RepeatedCompositeFieldContainer[_usage_pb2.UsageRow]:
+        """The busiest first. A bed that nobody held or waited for has no row."""
+
+    @_builtins.property
+    def users(self) -> _containers.RepeatedCompositeFieldContainer[_usage_pb2.UsageRow]: ...
+    @_builtins.property
+    def intervals(self) -> _containers.RepeatedCompositeFieldContainer[_usage_pb2.HeldInterval]:
+        """Only if the request names a bed. Oldest first."""
+
+    def __init__(
+        self,
+        *,
+        since: _timestamp_pb2.Timestamp | None = ...,
+        until: _timestamp_pb2.Timestamp | None = ...,
+        is_pruned: _builtins.bool = ...,
+        beds: _abc.Iterable[_usage_pb2.UsageRow] | None = ...,
+        users: _abc.Iterable[_usage_pb2.UsageRow] | None = ...,
+        intervals: _abc.Iterable[_usage_pb2.HeldInterval] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["since", b"since", "until", b"until"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["beds", b"beds", "intervals", b"intervals", "is_pruned", b"is_pruned", "since", b"since", "until", b"until", "users", b"users"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetUsageResponse: _TypeAlias = GetUsageResponse  # noqa: Y015
 
 @_typing.final
 class AuditLeasesRequest(_message.Message):

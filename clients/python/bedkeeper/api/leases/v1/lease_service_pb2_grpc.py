@@ -171,6 +171,11 @@ class LeaseServiceStub:
                 request_serializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ListEventsRequest.SerializeToString,
                 response_deserializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ListEventsResponse.FromString,
                 _registered_method=True)
+        self.GetUsage = channel.unary_unary(
+                '/bedkeeper.api.leases.v1.LeaseService/GetUsage',
+                request_serializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.GetUsageRequest.SerializeToString,
+                response_deserializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.GetUsageResponse.FromString,
+                _registered_method=True)
         self.WatchEvents = channel.unary_stream(
                 '/bedkeeper.api.leases.v1.LeaseService/WatchEvents',
                 request_serializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.WatchEventsRequest.SerializeToString,
@@ -416,6 +421,13 @@ class LeaseServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetUsage(self, request, context):
+        """Sums up how long beds were held and waited for, over the time just past. It holds up no other call.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def WatchEvents(self, request, context):
         """Streams events in order. The first message comes at once. A watch from the last cursor that was received has no gap
         and no repeat, on any replica. A slow watcher holds up nobody.
@@ -578,6 +590,11 @@ def add_LeaseServiceServicer_to_server(servicer, server):
                     servicer.ListEvents,
                     request_deserializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ListEventsRequest.FromString,
                     response_serializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ListEventsResponse.SerializeToString,
+            ),
+            'GetUsage': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetUsage,
+                    request_deserializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.GetUsageRequest.FromString,
+                    response_serializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.GetUsageResponse.SerializeToString,
             ),
             'WatchEvents': grpc.unary_stream_rpc_method_handler(
                     servicer.WatchEvents,
@@ -1326,6 +1343,33 @@ class LeaseService:
             '/bedkeeper.api.leases.v1.LeaseService/ListEvents',
             bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ListEventsRequest.SerializeToString,
             bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ListEventsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetUsage(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/bedkeeper.api.leases.v1.LeaseService/GetUsage',
+            bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.GetUsageRequest.SerializeToString,
+            bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.GetUsageResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -141,6 +141,8 @@ class LeaseServiceStub:
     """Reads some keys and their leases in one snapshot, with no holder hidden. The orchestrator only."""
     ListEvents: _grpc.UnaryUnaryMultiCallable[_lease_service_pb2.ListEventsRequest, _lease_service_pb2.ListEventsResponse]
     """Lists events, newest first."""
+    GetUsage: _grpc.UnaryUnaryMultiCallable[_lease_service_pb2.GetUsageRequest, _lease_service_pb2.GetUsageResponse]
+    """Sums up how long beds were held and waited for, over the time just past. It holds up no other call."""
     WatchEvents: _grpc.UnaryStreamMultiCallable[_lease_service_pb2.WatchEventsRequest, _lease_service_pb2.WatchEventsResponse]
     """Streams events in order. The first message comes at once. A watch from the last cursor that was received has no gap
     and no repeat, on any replica. A slow watcher holds up nobody.
@@ -268,6 +270,8 @@ class LeaseServiceAsyncStub(LeaseServiceStub):
     """Reads some keys and their leases in one snapshot, with no holder hidden. The orchestrator only."""
     ListEvents: _aio.UnaryUnaryMultiCallable[_lease_service_pb2.ListEventsRequest, _lease_service_pb2.ListEventsResponse]  # type: ignore[assignment]
     """Lists events, newest first."""
+    GetUsage: _aio.UnaryUnaryMultiCallable[_lease_service_pb2.GetUsageRequest, _lease_service_pb2.GetUsageResponse]  # type: ignore[assignment]
+    """Sums up how long beds were held and waited for, over the time just past. It holds up no other call."""
     WatchEvents: _aio.UnaryStreamMultiCallable[_lease_service_pb2.WatchEventsRequest, _lease_service_pb2.WatchEventsResponse]  # type: ignore[assignment]
     """Streams events in order. The first message comes at once. A watch from the last cursor that was received has no gap
     and no repeat, on any replica. A slow watcher holds up nobody.
@@ -554,6 +558,14 @@ class LeaseServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_lease_service_pb2.ListEventsResponse, _abc.Awaitable[_lease_service_pb2.ListEventsResponse]]:
         """Lists events, newest first."""
+
+    @_abc_1.abstractmethod
+    def GetUsage(
+        self,
+        request: _lease_service_pb2.GetUsageRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_lease_service_pb2.GetUsageResponse, _abc.Awaitable[_lease_service_pb2.GetUsageResponse]]:
+        """Sums up how long beds were held and waited for, over the time just past. It holds up no other call."""
 
     @_abc_1.abstractmethod
     def WatchEvents(
