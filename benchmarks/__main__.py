@@ -9,7 +9,7 @@ import typer
 import uvloop
 
 from bedkeeper.transport.program_setup import collect_garbage_less_often, turn_off_grpc_fork_handlers
-from benchmarks import capacity, comparisons, large_labs, storage
+from benchmarks import bystander, capacity, comparisons, large_labs, long_history, storage
 from benchmarks.load import Timing
 
 _BENCHMARKS = {
@@ -17,6 +17,7 @@ _BENCHMARKS = {
     for each in (
         *(comparisons.keys, comparisons.booking, comparisons.scale, comparisons.hand_over, comparisons.fence),
         *(capacity.heartbeats, capacity.publishing, capacity.memory),
+        *(bystander.bystander, long_history.history),
         *(large_labs.listing, large_labs.new_needs, storage.storage),
     )
 }
@@ -33,7 +34,11 @@ def main(
     rounds: Annotated[int, typer.Option(min=1)] = 5,
     seconds: Annotated[float, typer.Option(min=0.1, help="Of each round.")] = 4,
     soak_seconds: Annotated[float, typer.Option(min=15, help="Of the heartbeat benchmark.")] = 300,
+    events: Annotated[int, typer.Option(min=1000, help="In a long history.")] = 2_000_000,
+    few_events: Annotated[int, typer.Option(min=1000, help="In a short history.")] = 20_000,
 ) -> None:
+    if events <= few_events:
+        raise typer.BadParameter("--events must be more than --few-events.")
     if unknown := set(names or ()) - _BENCHMARKS.keys():
         raise typer.BadParameter(f"There is no benchmark {unknown.pop()!r}. Choose among {', '.join(_BENCHMARKS)}.")
     collect_garbage_less_often()
@@ -42,7 +47,7 @@ def main(
         f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}; medians of {rounds} rounds"
     )
     for name in names or _BENCHMARKS:
-        uvloop.run(_run(name, Timing(rounds, seconds, soak_seconds)))
+        uvloop.run(_run(name, Timing(rounds, seconds, soak_seconds, events, few_events)))
 
 
 if __name__ == "__main__":

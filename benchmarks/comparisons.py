@@ -78,7 +78,7 @@ async def scale(stack: AsyncExitStack, timing: Timing) -> None:
 
 
 async def hand_over(stack: AsyncExitStack, timing: Timing) -> None:
-    """From sending a release until the next waiter has its grant"""
+    """From sending a release until the next waiter can use its grant"""
     systems: dict[str, Lab | Etcd] = {"Bedkeeper": await Lab.start(stack, 0), "etcd": Etcd(stack)}
     for waiters, most in ((1, 3), (500, None)):
         async with AsyncExitStack() as lines:
@@ -90,8 +90,8 @@ async def hand_over(stack: AsyncExitStack, timing: Timing) -> None:
                 contenders[f"{name}, {waiters} waiting"] = partial(line.hand_over_ms, timing.seconds)
             ours, theirs = (await alternating(contenders, timing, "ms")).values()
         check_target("times etcd", ours / theirs, most=most)
-        usable = 1000 * statistics.median(formed["Bedkeeper"].until_usable)
-        show("Bedkeeper, until it is confirmed and usable", usable, f"ms, {usable / theirs:.1f} times etcd")
+        granted = 1000 * statistics.median(formed["Bedkeeper"].until_granted)
+        show("Bedkeeper, until it is granted, unconfirmed", granted, f"ms, {granted / theirs:.1f} times etcd")
 
 
 class _LockQueue:
@@ -99,7 +99,7 @@ class _LockQueue:
 
     def __init__(self, takers: Sequence[AcquireLock]) -> None:
         self._takers = takers
-        self.until_usable: list[float] = []
+        self.until_granted: list[float] = []
         self._grants: asyncio.Queue[tuple[float, float, AcquireLock, _Release]] = asyncio.Queue()
         self._waiting: set[asyncio.Task[None]] = set()
 
@@ -118,8 +118,8 @@ class _LockQueue:
             began = time.perf_counter()
             await release()
             self._holder = await asyncio.wait_for(self._grants.get(), 60)
-            times.append(self._holder[0] - began)
-            self.until_usable.append(self._holder[1] - began)
+            times.append(self._holder[1] - began)
+            self.until_granted.append(self._holder[0] - began)
             self._join(take)
         return 1000 * statistics.median(times)
 

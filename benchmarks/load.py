@@ -30,6 +30,9 @@ class Timing:
     seconds: float
     # Of the heartbeat benchmark.
     soak_seconds: float
+    # In a long history, and in the short one that it is compared with.
+    events: int
+    few_events: int
 
 
 async def connect(stack: AsyncExitStack, address: str) -> grpc.aio.Channel:
@@ -76,7 +79,7 @@ async def alternating(
     figures: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(timing.rounds + 1):
         for name, measure in contenders.items():
-            await _until_quiet()
+            await until_quiet()
             figures[name].append(await measure())
     medians = {name: statistics.median(each[1:]) for name, each in figures.items()}
     for name, (_, *counted) in figures.items():
@@ -84,7 +87,7 @@ async def alternating(
     return medians
 
 
-async def _until_quiet() -> None:
+async def until_quiet() -> None:
     """Nobody's round may pay for what another does after its last answer, such as saving its state."""
     for _ in range(_MAX_CPU_SAMPLES):
         if await asyncio.to_thread(psutil.cpu_percent, _CPU_SAMPLE_S) < _QUIET_PERCENT:
