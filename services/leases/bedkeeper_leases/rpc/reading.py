@@ -103,7 +103,7 @@ class Reading(Servicer):
         rows, token = page.cut(found, lambda row: row["sequence"])
         return api.ListEventsResponse(events=map(viewer.event, rows), next_page_token=token)
 
-    @allow(FEATURE_BEDS, empty_if_denied=True, load=Load.EXPENSIVE)
+    @allow(FEATURE_BEDS, load=Load.EXPENSIVE)
     async def GetUsage(self, request: api.GetUsageRequest, caller: Caller) -> api.GetUsageResponse:
         viewer, bed = self._leases.viewer(caller), keys.fold(request.bed)
         if not 0 < request.within.ToMicroseconds() <= _LONGEST_PERIOD // timedelta.resolution:
