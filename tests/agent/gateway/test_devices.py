@@ -79,6 +79,7 @@ async def test_a_change_stops_at_an_error_from_a_device_that_sends_no_exit_statu
         ("", "echo Aborted: no room", 0),
         ("error_pattern = '^Aborted:'", "echo start; printf 'Aborted: no room'", 1),
         ("error_pattern = '(?!)'", "echo % Invalid input", 0),
+        ("error_pattern = '^Aborted:'", r"printf '\033[31mAborted\033[0m: no room'", 1),
         ("error_pattern = '(?!)'", "false", 1),
     ],
 )
@@ -98,6 +99,9 @@ async def test_a_devices_own_pattern_replaces_the_usual_ones_and_all_output_is_r
         ("   ^\nsyntax error, expecting <command>.", True, True),
         ("error: syntax error, expecting <command>: foo", True, True),
         ("Unknown command: foo", True, True),
+        ("\033[31m% Invalid input\033[0m", True, True),
+        ("\033]0;lb0\007\033(B\033[2K\a% \033[1;38:5:9mInvalid\033[m input", True, True),
+        ("\033[32mFailed: 0\033[0m", False, False),
         ("% The image is damaged", True, False),
         ("error: could not fetch the package", True, False),
         ("Command fail. Return code -61", True, False),

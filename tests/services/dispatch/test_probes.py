@@ -26,3 +26,8 @@ def test_a_device_that_declares_no_address_needs_no_reading_of_addresses():
     assert values_in("", "addresses", Device()) == []
     with pytest.raises(probes.Unreadable):
         values_in("", "build", Device())
+
+
+def test_colours_are_no_part_of_a_reading():
+    assert values_in("\033[1mBuild\033[0m: \033[32mR1\033[0m\r\n", "build", Device()) == ["R1"]
+    assert values_in("\033[35m192.0.2.70\033[0m/24", "addresses", Device()) == ["192.0.2.70/24"]

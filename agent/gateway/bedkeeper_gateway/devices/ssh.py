@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import asyncssh
 
+from bedkeeper_common.terminal_escapes import without_escapes
 from bedkeeper_gateway.server.excerpts import whole_lines
 from bedkeeper_gateway.server.refusals import Refusal, Stage
 
@@ -61,7 +62,7 @@ class ErrorDetector:
     def read(self, chunk: bytes) -> None:
         *lines, rest = re.split(rb"[\r\n]", self._open_line + chunk)
         self._open_line = rest[:_LONGEST_OUTPUT]
-        texts = [line.decode(errors="replace") for line in lines if line]
+        texts = [without_escapes(line.decode(errors="replace")) for line in lines if line]
         self._matched |= {pattern for pattern in self._patterns if any(map(pattern.search, texts))}
 
     def has_failed(self, exit_status: int | None) -> bool:

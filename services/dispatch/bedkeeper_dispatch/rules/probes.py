@@ -6,6 +6,7 @@ from ipaddress import IPv4Interface, IPv6Interface, ip_interface
 
 from bedkeeper.api.inventory.v1.bed_pb2 import Booking, Device
 from bedkeeper.contract.keys import fold
+from bedkeeper_common.terminal_escapes import without_escapes
 from bedkeeper_definitions.model import JOB_BUILD, SEAT_ADDRESSES, Definition, Probe
 from bedkeeper_dispatch.rules.replies import Reply, quote
 
@@ -43,7 +44,7 @@ def values_in(reply: Reply, probe: Probe, definition: Definition, device: Device
         raise Unreadable("Its output is missing or truncated.")
     if reply.at(call.rejected):
         raise Unreadable(f"The device rejected {probe.command!r}. Check the probe in the executor's definition.")
-    captured = (found[1].strip() for found in probe.pattern.finditer(output) if found[1])
+    captured = (found[1].strip() for found in probe.pattern.finditer(without_escapes(output)) if found[1])
     values = list(dict.fromkeys(quote(text) for text in map(probe.respell, captured) if text))
     if not values and (probe.expect != SEAT_ADDRESSES or device.addresses):
         raise Unreadable(f"Nothing in the output of {probe.command!r} matches the probe's pattern.")
