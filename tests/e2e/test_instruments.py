@@ -13,6 +13,7 @@ from bedkeeper.api.inventory.v1.bed_pb2 import AVAILABILITY_FROZEN
 from bedkeeper.api.inventory.v1.instrument_pb2 import Resource
 from bedkeeper_broker import journal
 from bedkeeper_broker.open_resources import OpenResources
+from tests.support.backups import back_up, restore_and_reopen
 from tests.support.bench import running_bench
 from tests.support.lab import paused, read_until, run
 from tests.support.postgres import query
@@ -220,6 +221,22 @@ def test_a_lease_for_one_operation_does_not_outlast_a_crash_before_its_pin(bench
     bench.start()
     wait_until(lambda: not list(bench.admin.leases.live()))
     assert bench.maintainer.instrument("shared/dmm").query("MEAS:TEMP?") == "23.5"
+
+
+@pytest.mark.parametrize("lost", ["the lease", "only its pin"])
+def test_the_safe_state_is_sent_when_a_restore_has_lost_a_holder(bench, lab, tmp_path, lost):
+    if lost == "the lease":
+        back_up(lab, tmp_path / "dump")
+    booking = bench.user.book("one")
+    if lost == "only its pin":
+        back_up(lab, tmp_path / "dump")
+    bench.user.instrument("one/psu", booking).write("OUTP ON")
+    restore_and_reopen(lab, tmp_path / "dump")
+    if lost == "only its pin":
+        bench.admin.leases.force_release(booking, "she has gone home")
+    psu = bench.maintainer.instrument("one/psu", bench.maintainer.book("one", wait="1m"))
+    assert wait_until(lambda: psu.query("OUTP?"), ignoring=errors.Unavailable) == "OFF"
+    assert bench.received("psu") == b"OUTP ON\nOUTP OFF\nOUTP?\n"
 
 
 def test_a_safe_state_that_fails_freezes_the_device(bench):

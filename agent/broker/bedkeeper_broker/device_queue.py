@@ -149,16 +149,24 @@ class DeviceQueue:
             self._watch.cancel()
 
     async def _no_longer_holds(self, pin: Pin) -> bool:
-        return rules.no_longer_holds(
-            await self._dependencies.leases.lease(pin.lease_id, Caller(pin.user)), pin.user.name
-        )
+        try:
+            lease = await self._dependencies.leases.lease(pin.lease_id, Caller(pin.user))
+        except NotFound:  # A restore has lost it.
+            return True
+        return rules.no_longer_holds(lease, pin.user.name)
 
     async def _needs_safe_state(self, pin: Pin) -> bool:
         leases, caller = self._dependencies.leases, Caller(pin.user)
-        # If the pin never arrived, nothing was sent. If an admin has cleared it, the device may be someone else's.
         if pin.pin_id not in (each.pin_id for each in (await leases.state_of(self._key, caller)).pins):
-            return False
-        return pin.is_short or rules.needs_safe_state(await leases.lease(pin.lease_id, caller), caller.name)
+            found = await leases.peer.read(leases.api.CheckPin, api.CheckPinRequest(pin_id=pin.pin_id), caller)
+            # If an admin has cleared the pin, the device may be someone else's. If it never arrived, nothing was
+            # sent, but after a restore a pin that did arrive is just as unknown.
+            if found.is_known or not found.HasField("last_closure"):
+                return False
+        try:
+            return pin.is_short or rules.needs_safe_state(await leases.lease(pin.lease_id, caller), caller.name)
+        except NotFound:
+            return True
 
     async def _make_safe(self, pin: Pin) -> str:
         instrument = pin.instrument
@@ -195,9 +203,6 @@ class DeviceQueue:
         # The first message says that the watch has begun, so no change falls between a read and the next message.
         async with aclosing(leases.peer.follow(leases.api.WatchEvents, request, caller, lasting=_WATCH_FOR)) as events:
             async for _ in events:
-                try:
-                    if await self._no_longer_holds(pin):
-                        return
-                except NotFound:
+                if await self._no_longer_holds(pin):
                     return
         raise Unavailable("The watch has ended.")

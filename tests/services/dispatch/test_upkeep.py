@@ -4,43 +4,18 @@ import pytest
 
 from bedkeeper import errors
 from bedkeeper.api.dispatch.v1 import job_pb2 as api
-from bedkeeper_launcher.postgres.programs import find_programs
+from tests.support.backups import back_up, restore_and_reopen
 from tests.support.jobs import dropped, outcome, verdicts
-from tests.support.tools import output_of
 
-DISCONNECT = """
-    SELECT pg_terminate_backend(pid) FROM pg_stat_activity
-    WHERE datname = current_database() AND pid <> pg_backend_pid()
-"""
 GRANTS = "SELECT token FROM leases.keys WHERE key = 'lock/later'"
-
-
-def back_up(rig, dump):
-    output_of(find_programs() / "pg_dump", "--format", "custom", "--file", dump, rig.lab.database_url)
 
 
 def back_up_before(rig, tool, dump):
     def fault(request, forward):
-        back_up(rig, dump)
+        back_up(rig.lab, dump)
         return forward(request)
 
     rig.once(tool, fault)
-
-
-def restore(rig, dump, *statements):
-    programs, url = find_programs(), rig.lab.database_url
-    for name in ("dispatch", "leases"):
-        rig.lab.service(name).suspend()
-    try:
-        rig.sql(DISCONNECT)
-        output_of(programs / "pg_restore", "--clean", "--no-owner", "--single-transaction", "--dbname", url, dump)
-        for statement in statements:
-            rig.sql(statement)
-    finally:
-        for name in ("dispatch", "leases"):
-            rig.lab.kill(name)
-    rig.lab.await_recovery()
-    assert rig.admin.reopen(reason="nobody is on a bed")
 
 
 def test_pruning_deletes_old_evidence_and_keeps_the_jobs_and_what_certifies_the_gateway(rig):
@@ -75,7 +50,7 @@ def test_a_restore_forgets_later_leases_and_never_sends_a_job_again(rig, tmp_pat
     job, later = rig.run(), rig.alice.leases.lock("later")
     assert (job.succeeded, rig.sql(GRANTS)[0][0]) == (True, token + 1)
 
-    restore(rig, dump)
+    restore_and_reopen(rig.lab, dump)
     again = rig.until(job, lambda job: job.state == api.JOB_STATE_STUCK and job.frozen)
     assert "has a record of this request already" in str(again.steps)
     assert (outcome(again), verdicts(again), rig.counts) == ("unknown", ["no_verdict"], (1, 1))
@@ -98,7 +73,7 @@ def test_a_restored_job_that_can_no_longer_be_prepared_is_not_called_unsent(rig,
         "expired lease": ["UPDATE leases.leases SET expires_at = clock_timestamp() WHERE ended_at IS NULL"],
         "cancel": ["UPDATE dispatch.jobs SET cancelled_by = 'alice' WHERE is_open"],
     }
-    restore(rig, dump, *statements.get(obstacle, ()))
+    restore_and_reopen(rig.lab, dump, *statements.get(obstacle, ()))
 
     again = rig.until(job, lambda job: job.state in (api.JOB_STATE_STUCK, api.JOB_STATE_ENDED))
     assert (outcome(again), again.next_job_id, rig.counts) == ("unknown", "", (1, 1))
@@ -108,11 +83,11 @@ def test_a_restored_job_that_can_no_longer_be_prepared_is_not_called_unsent(rig,
 
 def test_a_restored_job_that_was_waiting_for_a_bed_takes_none(rig, tmp_path):
     job, in_the_way = rig.waiting_retry()
-    back_up(rig, dump := tmp_path / "lab.dump")
+    back_up(rig.lab, dump := tmp_path / "lab.dump")
     rig.alice.release(in_the_way)
     assert rig.ended(job).succeeded
     rig.faults["lease_acquire"] = dropped
-    restore(rig, dump)
+    restore_and_reopen(rig.lab, dump)
     rig.alice.release(in_the_way)
 
     again = rig.ended(job)

@@ -32,7 +32,7 @@ class PinsAndFreezes(Servicer):
         answer = await self._leases.store.change(command, commands.Sender(caller.name, actor))
         return api.PinKeysResponse(tokens=self._leases.accepted(answer, caller)["tokens"])
 
-    @allow(services=(Service.DISPATCH,), is_routine=True)
+    @allow(services=HARDWARE_SERVICES, is_routine=True)
     async def CheckPin(self, request: api.CheckPinRequest, caller: Caller) -> api.CheckPinResponse:
         history = await self._leases.queries.pin_history(str(caller.service), _checked_pin_id(request.pin_id))
         viewer, closure = self._leases.viewer(caller), await self._leases.queries.last_closure()
