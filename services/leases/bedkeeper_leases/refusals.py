@@ -137,7 +137,8 @@ def _not_found(refusal: Row, _: Viewer) -> errors.BedkeeperError:
 
 def _frozen(refusal: Row, viewer: Viewer) -> errors.BedkeeperError:
     state = viewer.key_state(refusal["state"])
-    return errors.KeyFrozen(f"{state.key} {obstacle_words(state)}. Do not touch it until it is thawed.", key=state.key)
+    until = "an admin has run `bedkeeper lab reopen`" if _is_closed(state) else "it is thawed"
+    return errors.KeyFrozen(f"{state.key} {obstacle_words(state)}. Do not touch it until {until}.", key=state.key)
 
 
 def _pin_conflict(refusal: Row, _: Viewer) -> errors.BedkeeperError:

@@ -53,10 +53,12 @@ async def test_a_restored_dump_grants_nothing_until_it_is_reopened_even_across_a
         async with running_hub(database_url, *SERVICES) as restored:
             with pytest.raises(errors.LeaseUnavailable, match=r"closed: the database was restored.*lab reopen"):
                 await book(restored.admin, "bed-a")
-            await restored.with_token(alice.token).leases.CheckFence(lease_id=kept.lease.lease_id)
+            with pytest.raises(errors.KeyFrozen, match=r"closed: the database was restored.*lab reopen"):
+                await restored.with_token(alice.token).leases.CheckFence(lease_id=kept.lease.lease_id)
     async with running_hub(database_url, *SERVICES) as restored:
         assert (await restored.admin.leases.ReopenLab(reason="asked everybody")).was_closed
         await book(restored.admin, "bed-a")
+        await restored.with_token(alice.token).leases.CheckFence(lease_id=kept.lease.lease_id)
         assert not (await restored.admin.leases.ReopenLab(reason="again")).was_closed
         told = [(event.actor, event.reason) for event in await events_of(restored.admin, key="lab")]
         assert told == [
@@ -102,6 +104,27 @@ async def test_a_closed_lab_refuses_every_way_to_a_new_holder_but_an_override(hu
         await change(hub.admin, acquire=maintenance)
     maintenance.tenure.override_reason = "to look at it"
     await change(hub.admin, acquire=maintenance)
+
+
+async def test_no_lease_from_before_a_closure_passes_a_fence_or_pins_until_its_keys_are_reopened(hub, alice):
+    async def override(name):
+        tenure = Tenure(purpose="PURPOSE_MAINTENANCE", override_reason="to look at it")
+        return (await change(hub.admin, acquire=Acquire(booking=booking_need(name), tenure=tenure))).lease
+
+    booked, earlier = (await book(alice, "bed-c")).lease, await override("bed-a")
+    broker = await hub.service(Service.BROKER, alice)
+    await broker.leases.PinKeys(lease_id=booked.lease_id, pin_id="from before")
+    await close(hub)
+    for user, lease in ((alice, booked), (hub.admin, earlier)):
+        with pytest.raises(errors.KeyFrozen, match="is closed"):
+            await user.leases.CheckFence(lease_id=lease.lease_id)
+        with pytest.raises(errors.KeyFrozen, match="is closed"):
+            await (await hub.service(Service.DISPATCH, user)).leases.PinKeys(lease_id=lease.lease_id, pin_id="job")
+    with pytest.raises(errors.KeyFrozen, match="is closed"):
+        await broker.leases.PinKeys(lease_id=booked.lease_id, pin_id="from before")
+    await hub.admin.leases.CheckFence(lease_id=(await override("bed-b")).lease_id)
+    await hub.admin.leases.ReopenLab(keys=booked.keys, reason="alice is on it")
+    await broker.leases.PinKeys(lease_id=booked.lease_id, pin_id="from before")
 
 
 async def test_a_waiter_is_served_when_the_lab_reopens(hub, alice):

@@ -7,6 +7,7 @@ DECLARE
     held int;
     elsewhere int;
     frozen text;
+    closed text;
     is_changing_hands boolean;
 BEGIN
     IF cardinality(wanted) = 0 THEN
@@ -16,6 +17,10 @@ BEGIN
         count(*) FILTER (WHERE k.lease_id <> lease.lease_id), min(k.key) FILTER (WHERE k.freezes IS NOT NULL),
         bool_or(k.pins #>> '{broker,holder}' <> lease.holder AND (k.pins #>> '{broker,lease_id}')::uuid = lease.lease_id)
     INTO tokens, held, elsewhere, frozen, is_changing_hands FROM leases.keys k WHERE k.key = ANY (wanted);
+    -- Restored records may show a lease that has ended since. Only an override from after the closure is certain.
+    IF EXISTS (SELECT FROM leases.closure c WHERE c.singleton AND NOT (lease.overrides AND lease.granted_at > c.closed_at)) THEN
+        closed := (SELECT min(named) FROM unnest(wanted) named, leases.closure_at(named));
+    END IF;
 
     IF lease.holder <> holder OR elsewhere > 0 THEN
         RETURN leases.refusal('REASON_FENCING_STALE', leases.answer(lease));
@@ -23,6 +28,8 @@ BEGIN
         RETURN leases.unless_usable(lease);
     ELSIF held < cardinality(wanted) THEN
         RETURN leases.refusal('REASON_FENCING_STALE', leases.answer(lease));
+    ELSIF closed IS NOT NULL THEN
+        RETURN leases.refusal('REASON_KEY_FROZEN', jsonb_build_object('state', leases.key_state(closed)));
     ELSIF frozen IS NOT NULL AND NOT lease.overrides THEN
         RETURN leases.refusal('REASON_KEY_FROZEN', jsonb_build_object('state', leases.key_state(frozen)));
     ELSIF is_changing_hands THEN
@@ -31,7 +38,8 @@ BEGIN
     RETURN jsonb_build_object('tokens', tokens);
 END $$;
 
--- It takes no lock. Being STABLE, it reads the lease and its keys in one snapshot. Null if the lease is due.
+-- It takes no lock. Being STABLE, it reads the lease and its keys in one snapshot. Null if the lease is due, or if
+-- no change has yet noticed a restore.
 CREATE FUNCTION leases.check_fence(id uuid, holder text, wanted text[], now timestamptz) RETURNS jsonb LANGUAGE plpgsql STABLE
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off AS $$
 DECLARE
@@ -41,5 +49,5 @@ BEGIN
     IF NOT FOUND THEN
         RETURN leases.unless_found(lease);
     END IF;
-    RETURN CASE WHEN NOT leases.is_due(lease, now) THEN leases.fence(lease, holder, wanted) END;
+    RETURN CASE WHEN NOT (leases.is_due(lease, now) OR leases.has_moved()) THEN leases.fence(lease, holder, wanted) END;
 END $$;

@@ -322,6 +322,7 @@ class LeaseServiceServicer:
 
     def CheckFence(self, request, context):
         """Passes only while the lease is confirmed, live, the caller's, and the holder of the keys, and they are not frozen.
+        In a closed lab, keys that have not been reopened count as frozen, except to an override granted since it closed.
         Reasons: NOT_FOUND, LEASE_EXPIRED, FENCING_STALE, KEY_FROZEN, LEASE_STATE_CONFLICT (not confirmed).
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -339,7 +340,7 @@ class LeaseServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def CheckPin(self, request, context):
-        """Says whether others may have touched a pin's keys at any time since it was set. Dispatch only.
+        """Says whether others may have touched a pin's keys at any time since it was set. Dispatch and the broker only.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

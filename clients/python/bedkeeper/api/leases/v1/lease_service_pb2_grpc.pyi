@@ -101,6 +101,7 @@ class LeaseServiceStub:
     """
     CheckFence: _grpc.UnaryUnaryMultiCallable[_lease_service_pb2.CheckFenceRequest, _lease_service_pb2.CheckFenceResponse]
     """Passes only while the lease is confirmed, live, the caller's, and the holder of the keys, and they are not frozen.
+    In a closed lab, keys that have not been reopened count as frozen, except to an override granted since it closed.
     Reasons: NOT_FOUND, LEASE_EXPIRED, FENCING_STALE, KEY_FROZEN, LEASE_STATE_CONFLICT (not confirmed).
     """
     PinKeys: _grpc.UnaryUnaryMultiCallable[_lease_service_pb2.PinKeysRequest, _lease_service_pb2.PinKeysResponse]
@@ -110,7 +111,7 @@ class LeaseServiceStub:
     Reasons: as CheckFence, and PIN_CONFLICT.
     """
     CheckPin: _grpc.UnaryUnaryMultiCallable[_lease_service_pb2.CheckPinRequest, _lease_service_pb2.CheckPinResponse]
-    """Says whether others may have touched a pin's keys at any time since it was set. Dispatch only."""
+    """Says whether others may have touched a pin's keys at any time since it was set. Dispatch and the broker only."""
     UnpinKeys: _grpc.UnaryUnaryMultiCallable[_lease_service_pb2.UnpinKeysRequest, _lease_service_pb2.UnpinKeysResponse]
     """Clears a pin and retires its id, even if the pin has not arrived yet. Repeat it until it is answered. Dispatch, and
     the orchestrator for a lab host.
@@ -230,6 +231,7 @@ class LeaseServiceAsyncStub(LeaseServiceStub):
     """
     CheckFence: _aio.UnaryUnaryMultiCallable[_lease_service_pb2.CheckFenceRequest, _lease_service_pb2.CheckFenceResponse]  # type: ignore[assignment]
     """Passes only while the lease is confirmed, live, the caller's, and the holder of the keys, and they are not frozen.
+    In a closed lab, keys that have not been reopened count as frozen, except to an override granted since it closed.
     Reasons: NOT_FOUND, LEASE_EXPIRED, FENCING_STALE, KEY_FROZEN, LEASE_STATE_CONFLICT (not confirmed).
     """
     PinKeys: _aio.UnaryUnaryMultiCallable[_lease_service_pb2.PinKeysRequest, _lease_service_pb2.PinKeysResponse]  # type: ignore[assignment]
@@ -239,7 +241,7 @@ class LeaseServiceAsyncStub(LeaseServiceStub):
     Reasons: as CheckFence, and PIN_CONFLICT.
     """
     CheckPin: _aio.UnaryUnaryMultiCallable[_lease_service_pb2.CheckPinRequest, _lease_service_pb2.CheckPinResponse]  # type: ignore[assignment]
-    """Says whether others may have touched a pin's keys at any time since it was set. Dispatch only."""
+    """Says whether others may have touched a pin's keys at any time since it was set. Dispatch and the broker only."""
     UnpinKeys: _aio.UnaryUnaryMultiCallable[_lease_service_pb2.UnpinKeysRequest, _lease_service_pb2.UnpinKeysResponse]  # type: ignore[assignment]
     """Clears a pin and retires its id, even if the pin has not arrived yet. Repeat it until it is answered. Dispatch, and
     the orchestrator for a lab host.
@@ -446,6 +448,7 @@ class LeaseServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_lease_service_pb2.CheckFenceResponse, _abc.Awaitable[_lease_service_pb2.CheckFenceResponse]]:
         """Passes only while the lease is confirmed, live, the caller's, and the holder of the keys, and they are not frozen.
+        In a closed lab, keys that have not been reopened count as frozen, except to an override granted since it closed.
         Reasons: NOT_FOUND, LEASE_EXPIRED, FENCING_STALE, KEY_FROZEN, LEASE_STATE_CONFLICT (not confirmed).
         """
 
@@ -467,7 +470,7 @@ class LeaseServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _lease_service_pb2.CheckPinRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_lease_service_pb2.CheckPinResponse, _abc.Awaitable[_lease_service_pb2.CheckPinResponse]]:
-        """Says whether others may have touched a pin's keys at any time since it was set. Dispatch only."""
+        """Says whether others may have touched a pin's keys at any time since it was set. Dispatch and the broker only."""
 
     @_abc_1.abstractmethod
     def UnpinKeys(
