@@ -1,5 +1,7 @@
 """A thaw lifts only its own bed's marks, and the command says what still holds the bed."""
 
+import json
+
 import pytest
 
 from tests.support.booking import LAB, bed, device, manifest_of
@@ -18,7 +20,9 @@ def admin(lab):
 
 
 def thaw(shell, name, *options):
-    return shell.ok("bed", "thaw", name, "--reason", "mended", *options)
+    done = shell("bed", "thaw", name, "--reason", "mended", *options)
+    assert done.returncode == (3 if "still holds" in done.stdout else 0), done.stderr
+    return done.stdout
 
 
 async def test_thawing_a_bed_leaves_the_freeze_of_a_bed_that_it_shares_a_device_with(admin, mia, sql):
@@ -39,7 +43,9 @@ def test_a_freeze_of_a_shared_device_alone_does_not_go_with_a_bed_s_own(admin):
     with admin.client() as lab:
         lab.leases.freeze(["shared/scope"], "it may be live")
     admin.ok("bed", "freeze", "a", "--reason", "burnt fuse")
-    answer = admin.json("bed", "thaw", "a", "--reason", "mended")
+    done = admin("bed", "thaw", "a", "--reason", "mended", "--json")
+    answer = json.loads(done.stdout)
+    assert done.returncode == 3
     assert (answer["thawed_keys"], len(answer["still"])) == (["bed/a/lb0"], 1)
     assert "it may be live" in answer["still"][0]
     assert thaw(admin, "shared/scope") == "Thawed shared/scope.\n"
@@ -73,3 +79,16 @@ def test_the_commands_close_a_lab_and_reopen_it_bed_by_bed(lab, admin, alice):
         assert (alice("book", "b", "--need", "load-balancer").returncode, alice("book", "a").returncode) == (3, 0)
     finally:
         assert admin.ok("lab", "reopen", "--reason", "all checked") == "The lab is open.\n"
+
+
+def test_an_admin_sees_the_leases_that_reopening_brings_back_to_life(lab, admin, alice):
+    lease = alice.json("book", "a")["lease_id"]
+    assert run("bedkeeperd", "close", "--database-url", lab.database_url).returncode == 0
+    try:
+        assert alice("lease", "checkpoint", lease).returncode == 6
+        assert lease in admin.ok("lab", "status")
+        assert [each["holder"] for each in admin.json("lab", "status")["closed_leases"]] == ["alice"]
+    finally:
+        reopened = admin.ok("lab", "reopen", "--reason", "all checked")
+    assert ("can be used again" in reopened, lease in reopened) == (True, True)
+    alice.ok("lease", "checkpoint", lease)

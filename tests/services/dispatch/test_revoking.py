@@ -30,7 +30,7 @@ def test_revoking_a_user_lists_their_leases_waits_and_jobs_with_commands_that_en
     admin(*shlex.split(cancel))
     assert outcome(rig.ended(job)) == "cancelled"
     admin.ok(*shlex.split(release))
-    wait_until(lambda: "rita has no leases, waits or open jobs." in admin.ok("user", "revoke", "rita"))
+    wait_until(lambda: "\n\nrita has no leases, waits or open jobs." in admin.ok("user", "revoke", "rita"))
 
 
 def test_taking_beds_from_a_user_lists_what_they_can_no_longer_release(rig):

@@ -11,6 +11,7 @@ from bedkeeper.api.inventory.v1 import bed_pb2 as api
 from bedkeeper.api.leases.v1.lease_pb2 import PURPOSE_MAINTENANCE, TERM_HEARTBEAT, Freeze, Lease, Pin
 from bedkeeper.api.orchestrator.v1.orchestrator_service_pb2 import GetBedResponse
 from bedkeeper.cli import wording
+from bedkeeper.cli.exit_codes import BUSY
 from bedkeeper.cli.options import BedName, Json, Reason, connected, group
 from bedkeeper.cli.output import details, print_json, say, some, table, when
 from bedkeeper.contract import keys
@@ -114,7 +115,7 @@ def thaw(
     name, marks = found.status.bed, _freeze_and_pin_lines(found)
     if as_json:
         print_json({"bed": name, "still": marks, "next": _next_step(found, me) if marks else ""} | json_form(thawed))
-        return
+        raise typer.Exit(BUSY if marks else 0)
     has_lifted = thawed.thawed_keys or thawed.unpinned_keys
     if not marks:
         state = f" It is {wording.availability(found.status)}." if found.status.availability else ""
@@ -124,6 +125,7 @@ def thaw(
     for mark in marks:
         say(f"  {mark}")
     say(f"Next: {_next_step(found, me)}")
+    raise typer.Exit(BUSY)
 
 
 def show_ending(lab: "Client", lease: Lease, *, as_json: bool) -> None:

@@ -3,10 +3,11 @@
 from bedkeeper import errors
 from bedkeeper.cli.output import print_json, warn
 
+BUSY = 3
 # The first class that fits decides.
 _EXIT_CODES = {
     errors.InvalidArgument: 2,
-    errors.Busy: 3,
+    errors.Busy: BUSY,
     errors.Unavailable: 4,
     errors.LeaseLost: 6,
     errors.Refused: 1,

@@ -41,9 +41,11 @@ class UserHoldings:
 
     def show(self, *, to_admin: bool) -> None:
         if self.leases or self.waiters or self.jobs:
-            say(f"\n{self.user} still has:")
+            say()
+            say(f"{self.user} still has:")
         elif not self.unread:
-            say(f"\n{self.user} has no leases, waits or open jobs.")
+            say()
+            say(f"{self.user} has no leases, waits or open jobs.")
         for lease in self.leases:
             say(f"  A lease on {wording.subject(lease)}, {wording.lease_status(lease)}. To end it now:")
             say(f"    bedkeeper lease release {lease.lease_id}{' --force --reason R' if to_admin else ''}")

@@ -21,6 +21,8 @@ def case_words(case: api.Case) -> str:
     said = f"The gateway says {case.raw_result or 'nothing'}."
     if case.verdict != api.VERDICT_NO_VERDICT:
         return said
+    if case.missing == api.CONDITION_END_MARKER and not case.raw_result:
+        return "The run stopped before this case finished. Read `bedkeeper job logs`."
     return f"{said} Integrity unproven, missing: {word_for(api.Condition, case.missing)}. {case.next_action}"
 
 
