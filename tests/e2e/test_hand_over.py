@@ -100,6 +100,65 @@ def test_a_holder_does_not_resume_on_a_bed_that_maintenance_gave_another_build(l
         assert list(client.leases.live()) == []
 
 
+@pytest.fixture
+def maintain(lab, mia):
+    """Takes bed-c when its holder yields, publishes an edit and releases it."""
+    with mia.client() as maintainer, lab.admin.client() as admin:
+        original = admin.documents.get("beds").content
+
+        def maintain(old, new):
+            maintainer.book("bed-c", maintenance=True)
+            assert old in original
+            admin.documents.put("beds", original.replace(old, new))
+            maintainer.release("bed-c")
+
+        yield maintain
+        lab.release_everything()
+        admin.documents.put("beds", original)
+
+
+CHECKPOINTS = (
+    "echo ready; "
+    f"until {BIN}/bedkeeper lease list --mine | grep -q 'asked to yield'; do :; done; "
+    f"{BIN}/bedkeeper lease checkpoint $BEDKEEPER_LEASE; "
+)
+
+
+def test_exec_fails_if_maintenance_gave_its_bed_another_build_whatever_the_script_does(alice, maintain):
+    with alice.running("exec", "--build", "Edge_10_6_0", "--", "sh", "-c", f"{CHECKPOINTS} true") as running:
+        read_until(running, "ready")
+        maintain(b"Edge_10_6_0", b"Edge_11")
+        said = running.communicate()[0]
+    assert (running.returncode, "MANIFEST_CHANGED" in said, "yours again" in said) == (1, True, False)
+    assert alice.json("lease", "list")["leases"] == []
+
+
+def test_after_a_checkpoint_the_context_file_tells_of_the_bed_as_it_now_is(alice, maintain):
+    with alice.running("exec", "bed-c", "--", "sh", "-c", f'{CHECKPOINTS} cat "$BEDKEEPER_CONTEXT"') as running:
+        read_until(running, "ready")
+        maintain(b"Edge_10_6_0", b"Edge_11")
+        said = running.communicate()[0]
+    assert (running.returncode, "Edge_11" in said) == (0, True)
+
+
+@pytest.mark.parametrize("kind", ["book", "hold"])
+def test_a_lease_that_was_yielded_from_elsewhere_is_rechecked_once_it_has_resumed(alice, maintain, threads, kind):
+    with alice.client() as client:
+        bed = getattr(client, kind)(build="Edge_10_6_0")
+        work = threads.submit(maintain, b"Edge_10_6_0", b"Edge_11")
+        wait_until(lambda: client.leases.get(bed).HasField("hand_over"))
+        client.leases.give_way(bed)
+        work.result()
+        with pytest.raises(errors.ManifestChanged):
+            client.leases.checkpoint(bed)
+        if kind == "hold":
+            wait_until(lambda: bed.has_yielded)
+            with pytest.raises(errors.ManifestChanged):
+                bed.fence()
+            with pytest.raises(errors.ManifestChanged), bed:
+                pass
+
+
 def test_a_person_yields_a_booking_and_gets_it_back(alice, mia):
     alice.ok("book", "bed-a")
     assert "still yours" in alice.ok("lease", "yield", "bed-a")

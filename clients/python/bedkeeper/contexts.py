@@ -1,6 +1,8 @@
 """The file that BEDKEEPER_CONTEXT names, which tells a test what it was given."""
 
 import json
+import os
+import shutil
 from pathlib import Path
 
 from google.protobuf.json_format import ParseError
@@ -30,14 +32,7 @@ def read_context(path: Path) -> Booking:
 
 def exports(booking: Booking, path: Path) -> dict[str, str]:
     """Writes the file, and gives the variables for a command that is to use the booking."""
-    context = context_of(
-        booking.granted,
-        lease_id=booking.lease_id,
-        run_id=booking.run_id,
-        parameters=booking.parameters,
-        build_names=booking.build_names,
-    )
-    path.write_text(json.dumps(context, indent=2))
+    path.write_text(_content_of(booking))
     return {
         "BEDKEEPER_BED": booking.bed,
         "BEDKEEPER_LEASE": booking.lease_id,
@@ -45,3 +40,23 @@ def exports(booking: Booking, path: Path) -> dict[str, str]:
         "BEDKEEPER_ADDRESSES": " ".join(booking.addresses),
         "BEDKEEPER_CONTEXT": str(path),
     }
+
+
+def replace_context(booking: Booking, path: Path) -> None:
+    """In one step, since a command may be reading the file."""
+    new = path.with_name(f".{path.name}.{os.getpid()}")
+    new.write_text(_content_of(booking))
+    if path.exists():
+        shutil.copymode(path, new)
+    new.replace(path)
+
+
+def _content_of(booking: Booking) -> str:
+    context = context_of(
+        booking.granted,
+        lease_id=booking.lease_id,
+        run_id=booking.run_id,
+        parameters=booking.parameters,
+        build_names=booking.build_names,
+    )
+    return json.dumps(context, indent=2)

@@ -2,12 +2,13 @@
 
 import shutil
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from bedkeeper.api.leases.v1.lease_pb2 import HAND_OVER_POLICY_PREEMPT, LEASE_STATE_SUSPENDED
+from bedkeeper.api.leases.v1.lease_pb2 import HAND_OVER_POLICY_PREEMPT, LEASE_STATE_SUSPENDED, Lease
 from bedkeeper.cli.booking_options import (
     BookingFlags,
     Parameters,
@@ -17,7 +18,7 @@ from bedkeeper.cli.booking_options import (
 )
 from bedkeeper.cli.options import CommandWithDashes, connected, group
 from bedkeeper.cli.output import warn, when
-from bedkeeper.errors import InvalidArgument
+from bedkeeper.errors import InvalidArgument, OutcomeUnknown, Unavailable
 
 if TYPE_CHECKING:
     from bedkeeper.holding.held_bed import HeldBed
@@ -40,7 +41,7 @@ def execute(
 ) -> None:
     """Hold a bed for as long as a command runs: exec [OPTIONS] [BED] -- COMMAND..."""
     from bedkeeper.cli.guarded_command import start_guardian
-    from bedkeeper.contexts import exports
+    from bedkeeper.contexts import exports, replace_context
 
     command, parameters = context.meta["after_dashes"], parameters_of(param)
     if not command:
@@ -57,9 +58,18 @@ def execute(
     ):
         bed.parameters = parameters
         warn(f"bedkeeper: holding {bed.bed}, lease {bed.lease_id}. {bed.lease.warning}".rstrip())
-        code, error = guardian.run(
-            command, exports(bed, Path(folder, "context.json")), bed, _MaintenancePrinter(bed).print_changes
-        )
+        path, printer = Path(folder, "context.json"), _MaintenancePrinter(bed)
+
+        def follow_maintenance() -> None:
+            # Read first, so that the bed is not called the holder's again before it has been checked.
+            lease = bed.lease
+            # A lab that does not answer is asked again at the next poll, and at the end.
+            with suppress(Unavailable, OutcomeUnknown):
+                if not bed.lost and bed.recheck_if_resumed():
+                    replace_context(bed, path)
+                printer.print_changes(lease)
+
+        code, error = guardian.run(command, exports(bed, path), bed, follow_maintenance)
     if error:
         warn(f"bedkeeper: {command[0]}: {error}.")
     raise typer.Exit(code)
@@ -72,8 +82,7 @@ class _MaintenancePrinter:
         self._bed = bed
         self._printed = (False, False)
 
-    def print_changes(self) -> None:
-        lease = self._bed.lease
+    def print_changes(self, lease: Lease) -> None:
         asked, suspended = state = lease.HasField("hand_over"), lease.state == LEASE_STATE_SUSPENDED
         if state == self._printed or self._bed.lost:
             return

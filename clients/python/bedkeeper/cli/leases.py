@@ -1,6 +1,9 @@
 """`lease ...`."""
 
+import os
+from contextlib import suppress
 from itertools import islice
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -15,7 +18,7 @@ from bedkeeper.cli.output import clock, details, print_json, say, some, table, w
 from bedkeeper.contract import keys
 from bedkeeper.contract.enums import word_for
 from bedkeeper.contract.lease_words import ending_words
-from bedkeeper.errors import InvalidArgument
+from bedkeeper.errors import InvalidArgument, ManifestChanged
 
 app = group("See, hand over and end leases.")
 
@@ -135,9 +138,23 @@ def checkpoint(
     wait: Annotated[str, typer.Option(metavar="DURATION", help="How long to wait to resume.")] = "8h",
 ) -> None:
     """For scripts, between steps: fail if the lease is lost, and let maintenance go first if it is asking."""
+    from bedkeeper.contexts import read_context, replace_context
+
     exit_on_termination()
+    path, booking = Path(os.environ.get("BEDKEEPER_CONTEXT", "")), None
     with connected() as lab:
-        lab.leases.checkpoint(lease, wait=wait)
+        found = lab.leases.get(lease)
+        with suppress(InvalidArgument):  # There is no context file.
+            booking = own if (own := read_context(path)).lease_id == found.lease_id else None
+        try:
+            granted = lab.leases.checkpoint(found, wait=wait)
+        except ManifestChanged:
+            if booking:  # What it says of the bed is no longer true.
+                path.unlink(missing_ok=True)
+            raise
+    if booking and granted is not None:
+        booking.granted = granted
+        replace_context(booking, path)
 
 
 @app.command("yield")

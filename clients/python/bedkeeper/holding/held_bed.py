@@ -1,11 +1,13 @@
 """A bed that is in use."""
 
+from bedkeeper.api.leases.v1.lease_pb2 import LEASE_STATE_SUSPENDED
 from bedkeeper.api.orchestrator.v1.orchestrator_service_pb2 import RecheckRunRequest, RecheckRunResponse
 from bedkeeper.bookings import Booking
 from bedkeeper.errors import BedkeeperError, ManifestChanged
 from bedkeeper.holding.held_lease import Holding, OnLost
 from bedkeeper.resources.instruments import Instrument
 from bedkeeper.transport.connection import Connection
+from bedkeeper.transport.forks import is_forked_child
 
 
 class HeldBed(Holding, Booking):
@@ -15,16 +17,40 @@ class HeldBed(Holding, Booking):
         self, connection: Connection, booking: Booking, *, on_lost: OnLost | None = None, borrowed: bool = False
     ) -> None:
         Booking.__init__(self, booking.run, booking.lease, booking.parameters)
+        self._rechecked_version = 0
         Holding.__init__(self, connection, booking.lease, on_lost=on_lost, borrowed=borrowed)
+
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        try:
+            if failure is None and not (is_forked_child() or self._lost or self._is_releasing):
+                self.recheck_if_resumed()
+        finally:
+            super().__exit__(failure)
+
+    def fence(self) -> None:
+        super().fence()
+        self.recheck_if_resumed()
+
+    def recheck_if_resumed(self) -> bool:
+        """Whether the lease has resumed since `facts` were read, whoever yielded it. If so, they are read again.
+
+        Raises `ManifestChanged` if the bed no longer meets the need, since maintenance may have rewired it or changed
+        its build.
+        """
+        version = self._suspended_version
+        if version == self._rechecked_version or self.lease.state == LEASE_STATE_SUSPENDED:
+            return False
+        self.granted = self._connection.call(RecheckRunRequest(run_id=self.run_id), RecheckRunResponse).booking
+        self._rechecked_version = version
+        return True
 
     def instrument(self, name: str) -> Instrument:
         """One of the bed's devices, such as "psu0" or "can-card/ch0". The broker checks the fence for each command."""
         return Instrument(self._connection, f"{self.bed}/{name}", self.lease_id, self.lease.station)
 
     def _resumed(self) -> None:
-        # Maintenance may have rewired the bed or changed its build.
         try:
-            self.granted = self._connection.call(RecheckRunRequest(run_id=self.run_id), RecheckRunResponse).booking
+            self.recheck_if_resumed()
         except ManifestChanged:
             self.release()
             raise

@@ -58,6 +58,8 @@ class Holding:
         self._lost: LeaseLost | None = None
         self._is_releasing = False
         self._has_yielded = False
+        # The version at which it was last seen suspended, or 0.
+        self._suspended_version = 0
         # The ids of the last freeze that the program has been told of, and of the last that is known to be over.
         self._reported_freeze = self._lifted_freeze = lease.last_freeze.freeze_id if borrowed else ""
         self._stop = threading.Event()
@@ -213,7 +215,8 @@ class Holding:
         with self._changed:
             if _recency_of(lease) >= _recency_of(self.lease):
                 self.lease = lease
-                self._has_yielded |= lease.state == LEASE_STATE_SUSPENDED
+                if lease.state == LEASE_STATE_SUSPENDED:
+                    self._has_yielded, self._suspended_version = True, lease.version
                 self._changed.notify_all()
             loss = loss_in(self.lease, self._holder)
         if loss:

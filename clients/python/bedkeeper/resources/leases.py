@@ -8,8 +8,10 @@ from typing import TypeAlias, Unpack
 
 from google.protobuf.message import Message
 
+from bedkeeper.api.inventory.v1 import bed_pb2
 from bedkeeper.api.leases.v1 import lease_service_pb2 as api
 from bedkeeper.api.leases.v1.lease_pb2 import (
+    EVENT_KIND_RESUMED,
     LEASE_STATE_SUSPENDED,
     TERM_HEARTBEAT,
     Closure,
@@ -19,7 +21,12 @@ from bedkeeper.api.leases.v1.lease_pb2 import (
     Lease,
     Waiter,
 )
-from bedkeeper.api.orchestrator.v1.orchestrator_service_pb2 import GetRunRequest, GetRunResponse
+from bedkeeper.api.orchestrator.v1.orchestrator_service_pb2 import (
+    GetRunRequest,
+    GetRunResponse,
+    RecheckRunRequest,
+    RecheckRunResponse,
+)
 from bedkeeper.bookings import Booking
 from bedkeeper.contract import keys
 from bedkeeper.contract.ids import as_id
@@ -135,17 +142,18 @@ class Leases:
         request = api.AcquireLeaseRequest(tenure=heartbeat_tenure(ttl, identity_of(os.getpid()), preempt=preempt))
         return Holding(self._connection, self._lock(names, request, options), on_lost=on_lost)
 
-    def checkpoint(self, lease: LeaseReference, *, wait: DurationLike = "8h") -> None:
+    def checkpoint(self, lease: LeaseReference, *, wait: DurationLike = "8h") -> bed_pb2.Booking | None:
         """`Holding.checkpoint` and a fence check, for a lease that something else keeps.
 
         Only the work that a heartbeat lease is for can be between steps. Anywhere else this yields as `give_way` does.
+        If the lease has ever resumed after maintenance, it gives the bed as it now is, or raises `ManifestChanged`.
         """
         found = self.get(lease)
         beats = found.term == TERM_HEARTBEAT
         if beats and not (isinstance(lease, Booking | Holding) or _is_held_for_this_process(found)):
             self.give_way(found)
             self.check_fence(found)
-            return
+            return self._recheck_if_resumed(found)
         with Holding(self._connection, found, borrowed=True) as holding:
             try:
                 holding.checkpoint(wait=wait)
@@ -157,6 +165,13 @@ class Leases:
                         self._connection.call(ending, api.ReleaseLeaseResponse)
                 raise
             holding.fence()
+        return self._recheck_if_resumed(found)
+
+    def _recheck_if_resumed(self, lease: Lease) -> bed_pb2.Booking | None:
+        # The history is asked, because the lease may have yielded and resumed before this process began.
+        if lease.run_id and any(event.kind == EVENT_KIND_RESUMED for event in self.history(lease_id=lease.lease_id)):
+            return self._connection.call(RecheckRunRequest(run_id=lease.run_id), RecheckRunResponse).booking
+        return None
 
     def give_way(self, lease: LeaseReference) -> Lease:
         """Yield to the maintenance that is asking, if any. The lease is suspended until it has its keys again.
