@@ -69,6 +69,21 @@ def test_distinct_resources_brokers_channels_and_frame_ids_are_accepted():
     assert (problems, manifest.withheld) == ([], {})
 
 
+@pytest.mark.parametrize(
+    ("one", "other", "is_refused"),
+    [
+        ("TCPIP::192.0.2.4::4001::SOCKET", "socket://192.0.2.4:4001", True),
+        ("TCPIP::dmm.example", "TCPIP::DMM.example::5025::SOCKET", True),
+        *((f"socket://{host}:7",) * 2 + (False,) for host in ("localhost", "127.0.0.2", "[::1]", "169.254.0.9")),
+        ("GPIB::5", "GPIB::5", False),
+    ],
+)
+def test_a_network_instrument_is_the_same_from_every_broker(one, other, is_refused):
+    manifest, problems = read(bed("a", wired("psu", one, "r1")), bed("b", wired("psu", other, "r2")))
+    assert len(problems) == len(manifest.withheld) == 2 * is_refused
+    assert len({each.resources for each in manifest.devices}) == 2 - is_refused
+
+
 def test_devices_on_one_bus_whose_frame_ids_overlap_are_refused():
     ranges = {"wide": "0x0-0x2FF", "inner": "0x100-0x1FF", "edge": "0x2FF-0x3FF", "clear": "0x400-0x4FF"}
     manifest, _ = read(bed("a", *(on_bus(name, ids) for name, ids in ranges.items())))

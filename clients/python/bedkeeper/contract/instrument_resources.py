@@ -28,6 +28,17 @@ class Endpoint:
     # Which of the devices at that location.
     part: str = ""
 
+    @property
+    def is_local(self) -> bool:
+        """Whether it names another device on each host, as a path or a loopback address does."""
+        if self.kind != "network":
+            return True
+        try:
+            address = ip_address(self.location)
+        except ValueError:
+            return "localhost" in self.location.split(".")
+        return address.is_loopback or address.is_link_local or address.is_unspecified
+
     def __str__(self) -> str:
         """Equal for two spellings of one resource."""
         return f"{self.kind} {self.location} {self.part}".strip().lower()

@@ -9,12 +9,11 @@ from itertools import pairwise
 from bedkeeper.api.inventory.v1 import instrument_pb2 as api
 from bedkeeper.api.inventory.v1.instrument_pb2 import Instrument, Resource
 from bedkeeper.contract.durations import parse_duration
-from bedkeeper.contract.instrument_resources import endpoint_of
 from bedkeeper.contract.keys import BED, fold
 from bedkeeper.contract.limits import DEFAULT_REPLY_TIMEOUT, LONGEST_TIMEOUT
 from bedkeeper.contract.timestamps import to_duration
 from bedkeeper.errors import InvalidArgument
-from bedkeeper_inventory.manifest.model import Device
+from bedkeeper_inventory.manifest.model import Device, place_of
 from bedkeeper_inventory.manifest.nodes import Fields, Node
 from bedkeeper_inventory.manifest.report import quoted
 
@@ -73,11 +72,10 @@ def read_connection(node: Node, safe_state: list[str], channels: tuple[str, ...]
 
 def require_own_resources(declared: Iterable[tuple[Device, Node]]) -> None:
     """Reports each device whose resource is another's too. Devices may share a CAN bus if their frame ids differ."""
-    users: dict[tuple[str, str], list[tuple[int, int, Device, Node]]] = defaultdict(list)
+    users: dict[str, list[tuple[int, int, Device, Node]]] = defaultdict(list)
     for device, node in declared:
         for each in device.instruments.values():
-            endpoint = str(endpoint_of(each.resource))
-            users[each.broker, endpoint].append((each.first_frame_id, each.last_frame_id, device, node))
+            users[place_of(each)].append((each.first_frame_id, each.last_frame_id, device, node))
     conflicts: dict[Node, Device] = {}
     for sharing in users.values():
         sharing.sort(key=lambda user: user[0])

@@ -36,10 +36,16 @@ def network_type_near(kind: str) -> str:
     return SPELLINGS[close[0]] if close else ""
 
 
+def place_of(instrument: Instrument) -> str:
+    """What its broker opens, the same however the manifest spells it. With the broker, unless any could reach it."""
+    endpoint = endpoint_of(instrument.resource)
+    return f"{instrument.broker} {endpoint}" if endpoint.is_local else str(endpoint)
+
+
 def normalised_resource(instrument: Instrument) -> str:
-    """The broker and what it opens, the same however the manifest spells them. On CAN, with the frame ids."""
+    """Its place and, on CAN, its frame ids."""
     ids = f" {instrument.first_frame_id:#x}-{instrument.last_frame_id:#x}" if instrument.resource.can else ""
-    return f"{instrument.broker} {endpoint_of(instrument.resource)}{ids}"
+    return place_of(instrument) + ids
 
 
 @dataclass(frozen=True, slots=True)
