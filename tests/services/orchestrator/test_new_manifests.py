@@ -146,6 +146,26 @@ async def test_hardware_in_use_cannot_be_given_another_name(hub, alice, mark):
         await publish(hub, content)
 
 
+@pytest.mark.parametrize("mark", [frozen, held])
+@pytest.mark.parametrize("copy", [[OTHER, bed("z", LB)], [bed("b", *OTHER["devices"], LB)]], ids=["new bed", "moved"])
+async def test_hardware_in_use_cannot_be_renamed_by_a_copy_and_then_a_drop(hub, alice, mark, copy):
+    copied, dropped = manifest_of(bed("a", LB, PSU), *copy), manifest_of(bed("a", PSU), *copy)
+    for step in (copied, dropped):
+        end = await mark(hub, alice)
+        with pytest.raises(errors.LeaseUnavailable, match=r"^bed/a/lb0 is (frozen|held).* same hardware"):
+            await publish(hub, step)
+        await end()
+        await publish(hub, step)
+
+
+async def test_addresses_that_name_no_one_device_can_be_used_again_while_a_bed_is_held(hub, alice):
+    router = device("r0", "router", ipv6=["fe80::1/64"])
+    isolated = [bed("a", LB, PSU, router), OTHER, bed("twin", LB)]
+    await publish(hub, manifest_of(*isolated))
+    await book(alice, "a")
+    await publish(hub, manifest_of(*isolated, bed("third", LB, router)))
+
+
 async def test_a_held_device_cannot_be_given_channels(hub, alice):
     await book(alice, "a", need={"supply": 1})
     with pytest.raises(errors.LeaseUnavailable, match=r"bed/a/psu is held by alice.* bed/a/psu/ch0"):

@@ -1,11 +1,12 @@
 """Finds the new keys that existing leases must also cover: renamed devices, and devices added to a held bed."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 
 from bedkeeper.api.inventory.v1.bed_pb2 import ACCESS_EXCLUSIVE
 from bedkeeper.api.leases.v1.lease_service_pb2 import Addition, CoverNewKeysRequest, Renaming
 from bedkeeper.contract import keys
+from bedkeeper_inventory.addresses import Address
 from bedkeeper_inventory.manifest.hardware import hardware_ids
 from bedkeeper_inventory.manifest.model import Bed, Device, Manifest
 
@@ -69,20 +70,35 @@ def _is_exclusive(device: Device) -> bool:
 
 
 def _moves(before: Manifest, after: Manifest) -> Iterator[tuple[frozenset[str], frozenset[str]]]:
-    """The keys that have lost an address, connection, login, console or outlet, and those that have gained it."""
-    old, new = _keys_by_hardware_id(before), _keys_by_hardware_id(after)
-    moves = (
-        (frozenset(had - new[hardware_id]), frozenset(new[hardware_id] - had))
-        for hardware_id, had in old.items()
-        if hardware_id in new
-    )
+    """The keys that had an address, connection, login, console or outlet, and those that may now be that hardware."""
+    old, new = _devices_by_hardware_id(before), _devices_by_hardware_id(after)
+    moves = (move for each in old if each in new for move in _moves_of(each, old[each], new[each]))
     return iter(dict.fromkeys(move for move in moves if all(move)))
 
 
-def _keys_by_hardware_id(manifest: Manifest) -> dict[object, set[str]]:
-    found: dict[object, set[str]] = defaultdict(set)
+def _moves_of(
+    hardware_id: object, had: Mapping[str, Device], has: Mapping[str, Device]
+) -> Iterator[tuple[frozenset[str], frozenset[str]]]:
+    old_keys, new_keys = _keys_of(had.values()), _keys_of(has.values())
+    yield old_keys - new_keys, new_keys - old_keys
+    if not isinstance(hardware_id, Address) or hardware_id.is_link_local or hardware_id.is_loopback:
+        return
+    # A move can also take two publishes, a copy and then a drop, in either of which the device may be in use.
+    # An address that several devices had already says nothing of which one is copied, as isolated beds repeat them.
+    if len(had) == 1 and had.keys() < has.keys():
+        yield old_keys, new_keys - old_keys
+    if has.keys() <= had.keys():
+        yield _keys_of(device for path, device in had.items() if path not in has), new_keys
+
+
+def _keys_of(devices: Iterable[Device]) -> frozenset[str]:
+    return frozenset(key for device in devices for key in device.keys)
+
+
+def _devices_by_hardware_id(manifest: Manifest) -> dict[object, dict[str, Device]]:
+    found: dict[object, dict[str, Device]] = defaultdict(dict)
     for device in manifest.devices:
         addresses = (interface.address for interface in device.interfaces)
         for hardware_id in (*addresses, *device.resources, *hardware_ids(device)):
-            found[hardware_id].update(device.keys)
+            found[hardware_id][device.path] = device
     return found
