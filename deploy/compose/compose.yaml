@@ -50,6 +50,8 @@ x-image: &image
 x-service: &service
   <<: [*image, *kept-running]
   secrets: [ca.crt, hub.crt, hub.key]
+  # The lease service first tells its holders of the stop, and then lets calls finish.
+  stop_grace_period: 20s
   depends_on:
     tokens: {condition: service_completed_successfully}
 

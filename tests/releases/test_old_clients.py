@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+from datetime import UTC, datetime, timedelta
 from xml.etree import ElementTree
 
 import pytest
@@ -117,3 +118,23 @@ def test_an_admin_adds_changes_and_revokes_a_user(site, old):
     assert old(carol, "whoami", "--json")["features"] == ["beds", "upgrades"]
     old(site.admin, "user", "revoke", "carol")
     wait_until(lambda: "revoked" in carol("whoami").stderr)
+
+
+def test_a_rolling_restart_lengthens_todays_leases_and_not_the_old_clients(site, old, shared_release):
+    piped = {"env": site.alice.env, "stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    with (
+        ended(shared_release.start("bedkeeper", "exec", "bed-c", "--", "sh", "-c", "echo ready; cat", **piped)) as ran,
+        site.admin.client() as lab,
+        lab.leases.hold("licence", ttl="6s"),
+        site.hub.replica("leases") as (_, replica),
+    ):
+        read_until(ran, "ready")
+        replica.terminate()
+        assert replica.wait() == 0
+        soon = datetime.now(UTC) + timedelta(minutes=5)
+        assert {each.holder: each.expires_at.ToDatetime(UTC) > soon for each in lab.leases.live()} == {
+            "admin": True,
+            "alice": False,
+        }
+        ran.communicate()
+        assert ran.returncode == 0

@@ -53,6 +53,8 @@ class App:
     authenticator: Authenticator
     streams: Streams = field(default_factory=Streams)
     read_state: metrics.ReadState | None = None
+    # Runs when the service is told to stop, while it still serves. It must have its own time limit.
+    before_stop: Callable[[], Awaitable[None]] | None = None
 
 
 def run(
@@ -136,6 +138,8 @@ async def serving(
             if settings.health_listen:
                 await side_servers.enter_async_context(_serving_health(checks, settings.health_listen))
             yield port
+            if app.before_stop:
+                await app.before_stop()
     finally:
         app.streams.end_all()
         await checks.enter_graceful_shutdown()

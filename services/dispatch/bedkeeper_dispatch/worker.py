@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import time
 from contextlib import suppress
 from dataclasses import replace
 from uuid import UUID
@@ -117,11 +118,14 @@ async def _run_phase(claimed: ClaimedJob) -> None:
 async def _renew_own_lease(claimed: ClaimedJob) -> None:
     deps = claimed.deps
     while claimed.record.placement.owns_lease:
-        if claimed.job.lease_id and not claimed.job.frozen:
+        if not (lease_id := claimed.job.lease_id):
+            await asyncio.sleep(deps.timing.poll_interval.total_seconds())
+            continue
+        if not claimed.job.frozen:
+            # With a renewer, the lease outlasts a planned restart. The number must rise from one worker to the next.
+            beat = HeartbeatRequest(lease_id=lease_id, renewer=lease_id, number=time.time_ns())
             with suppress(BedkeeperError), telemetry.untraced():
-                await deps.leases.change(
-                    deps.lease_api.Heartbeat, HeartbeatRequest(lease_id=claimed.job.lease_id), claimed.caller
-                )
+                await deps.leases.change(deps.lease_api.Heartbeat, beat, claimed.caller)
         await asyncio.sleep((JOB_TTL / _RENEWALS_PER_TTL).total_seconds())
 
 

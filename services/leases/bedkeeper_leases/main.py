@@ -23,6 +23,7 @@ from bedkeeper_leases import terms
 from bedkeeper_leases.cleaner import Cleaner
 from bedkeeper_leases.commands import Configure
 from bedkeeper_leases.metrics import State
+from bedkeeper_leases.planned_stop import PlannedStop
 from bedkeeper_leases.poller import CHANNEL, Poller
 from bedkeeper_leases.queries import Queries
 from bedkeeper_leases.rpc import LeaseServicer
@@ -76,9 +77,16 @@ async def assemble(stack: AsyncExitStack, settings: Settings) -> server.App:
         partial(listen, settings, CHANNEL, poller.notified),
     ):
         await stack.enter_async_context(background(loop()))
-    servicer = LeaseServicer(leases, authenticator, waits, watches)
+    planned_stop = PlannedStop(store, watches)
+    servicer = LeaseServicer(leases, authenticator, waits, watches, planned_stop)
     state = State(leases.queries, poller.sequence or 0)
-    return server.App({DESCRIPTOR.services_by_name["LeaseService"]: servicer}, authenticator, streams, state.read)
+    return server.App(
+        {DESCRIPTOR.services_by_name["LeaseService"]: servicer},
+        authenticator,
+        streams,
+        state.read,
+        planned_stop.prepare,
+    )
 
 
 def main() -> None:

@@ -20,6 +20,8 @@ from bedkeeper_leases.views import Row
 
 _CHANGE = "SELECT leases.change($1)"
 _HEARTBEATS = "SELECT leases.heartbeats($1)"
+_BEGIN_STOP = "SELECT leases.begin_stop()"
+_LENGTHEN_LEASES = "SELECT lease_id, serial, renewer FROM leases.lengthen_leases($1, $2)"
 _CHECK_FENCE = "SELECT leases.check_fence($1, $2, $3, clock_timestamp())"
 _ON_TIME_AT = "SELECT leases.on_time_at()"
 _STORE_LIST = "SELECT leases.store_list($1, $2, $3)"
@@ -41,8 +43,25 @@ class Store:
     async def change(self, command: Command, sender: Sender = THE_SERVICE) -> Row:
         return await self._changes.submit({"action": command.action, "sender": sender, "arguments": command})
 
-    async def heartbeat(self, lease_id: UUID, caller: str) -> Row:
-        return await self._once_not_due(lambda: self._heartbeats.submit({"lease_id": lease_id, "caller": caller}))
+    async def heartbeat(
+        self, lease_id: UUID, caller: str, renewer: UUID | None = None, number: int = 0, counts_on_seconds: float = 0
+    ) -> Row:
+        beat = {
+            "lease_id": lease_id,
+            "caller": caller,
+            "renewer": renewer,
+            "number": number,
+            "counts_on_seconds": counts_on_seconds,
+        }
+        return await self._once_not_due(lambda: self._heartbeats.submit(beat))
+
+    async def begin_stop(self) -> None:
+        async with self._database.writing() as connection:
+            await connection.execute(_BEGIN_STOP)
+
+    async def lengthen_leases(self, after_serial: int, size: int) -> list[asyncpg.Record]:
+        async with self._database.writing() as connection:
+            return await connection.fetch(_LENGTHEN_LEASES, after_serial, size)
 
     async def check_fence(self, lease_id: UUID, holder: str, keys: Sequence[str]) -> Row:
         async def check() -> Row | None:

@@ -24,11 +24,12 @@ class Watches:
         self._reads = PerUser(_READS_AT_ONCE)
         # By lease id, so that an event wakes one of a thousand holders.
         self._wakeups: dict[str, set[asyncio.Event]] = defaultdict(set)
+        self._wants_heartbeats = False
 
     async def watch(self, request: WatchEventsRequest, viewer: Viewer) -> AsyncGenerator[WatchEventsResponse, None]:
         lease_id = checked_id(request.lease_id, "lease id") if request.lease_id else None
         cursor = min(request.after, 2**63 - 1) if request.HasField("after") else None
-        is_first = True
+        is_first, has_asked = True, False
         with self._wakeup(str(lease_id or _EVERY_LEASE)) as wakeup:
             while True:
                 wakeup.clear()
@@ -49,8 +50,17 @@ class Watches:
                 if events or is_first:
                     yield WatchEventsResponse(events=events, cursor=cursor or 0)
                 is_first = False
+                if lease_id and self._wants_heartbeats and not has_asked:
+                    has_asked = True
+                    yield WatchEventsResponse(cursor=cursor or 0)
                 if not has_more:
                     await wakeup.wait()
+
+    def ask_for_heartbeats(self) -> None:
+        """Sends each watcher of one lease a message with no events, which its holder answers with a heartbeat."""
+        self._wants_heartbeats = True
+        for lease_id in self._wakeups:
+            self.wake(lease_id)
 
     def wake(self, lease_id: str) -> None:
         for topic in (lease_id, _EVERY_LEASE):

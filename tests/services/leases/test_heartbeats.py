@@ -72,7 +72,8 @@ async def test_a_forced_release_waits_for_all_that_a_heartbeat_has_promised(hub,
     lease, other = await acquire(alice, "lock/a", tenure=HEARTBEAT), await hub.sql()
     await pass_time(sql, HOUR / 2)
     async with sql.transaction():
-        await sql.execute(BEAT, to_json([{"lease_id": lease.lease_id, "caller": "alice"}]))
+        unnumbered = {"renewer": None, "number": 0, "counts_on_seconds": 0}
+        await sql.execute(BEAT, to_json([{"lease_id": lease.lease_id, "caller": "alice"} | unnumbered]))
         promised = await sql.fetchval("SELECT expires_at FROM leases.leases")
         forcing = asyncio.create_task(hub.admin.leases.ForceReleaseLease(lease_id=lease.lease_id, reason="x"))
         await eventually(lambda: other.fetchval(WAITS_FOR_A_ROW), "the release to wait for the heartbeat")

@@ -37,6 +37,7 @@ class Guardian:
         # Such as the other end of a shell's `> >(tee log)`.
         unrelated = [process for process in descendants() if process.pid != self.pid]
         adopt_orphans()
+        handlers = {number: signal.getsignal(number) for number in FORWARDED}
         try:
             ending = self._follow(command, env, holding, on_poll)
         except BaseException:
@@ -44,6 +45,9 @@ class Guardian:
             stop_descendants(timedelta(), sparing=unrelated)
             holding.mark_lost(LeaseExpired("The command was cut short."))
             raise
+        if holding.expects_restart:  # The release may wait for minutes, and a signal must be able to end that.
+            for number, handler in handlers.items():
+                signal.signal(number, handler)
         if ending.get("stopped"):
             late = LeaseExpired("The lease was not renewed in time, so the command was stopped.")
             holding.mark_lost(late)
@@ -63,7 +67,9 @@ class Guardian:
                 signal.signal(number, lambda received, _: signals.append(received))
         ttl = holding.lease.ttl.ToTimedelta().total_seconds()
         try:
-            self._send(run=command, env=env, group=group, ttl=ttl, held_until=holding.held_until)
+            holding.share_deadline(
+                lambda until: self._send(run=command, env=env, group=group, ttl=ttl, held_until=until)
+            )
             while not self._pipe.poll(_POLL_INTERVAL.total_seconds()):
                 while signals:
                     if (received := signals.pop(0)) not in _KEYBOARD or not group:
@@ -71,7 +77,7 @@ class Guardian:
                 # The command makes no fence checks, so nothing else would keep it off a frozen bed.
                 if frozen := holding.frozen:
                     holding.mark_lost(frozen)
-                self._send(held_until=holding.held_until, stop=holding.lost is not None)
+                holding.share_deadline(lambda until: self._send(held_until=until, stop=holding.lost is not None))
                 with suppress(OSError):  # That nobody reads standard error any more is no reason to stop.
                     on_poll()
             ending: dict[str, Any] = json.loads(self._pipe.recv_bytes())

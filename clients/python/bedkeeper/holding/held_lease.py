@@ -101,6 +101,16 @@ class Holding:
         """The `ttl_clock.uptime()` until which the lease cannot have expired. None if it is borrowed."""
         return self._heartbeats.held_until if self._heartbeats else None
 
+    @property
+    def expects_restart(self) -> bool:
+        """Whether the hub has said that it is stopping. Calls then wait for it, for as long as the lease is held."""
+        return bool(self._heartbeats and self._heartbeats.expects_restart)
+
+    def share_deadline(self, send: Callable[[float], None]) -> None:
+        """For one other process that counts on `held_until`, which can come closer after a restart. Call it often."""
+        assert self._heartbeats
+        self._heartbeats.share_deadline(send)
+
     def checkpoint(self, *, wait: DurationLike = "8h") -> None:
         """Call between steps. Raises if the lease is lost or frozen. If maintenance asks, yields and waits to resume.
 
@@ -194,7 +204,8 @@ class Holding:
 
     def _watch_events(self) -> None:
         for batch in self._watch:
-            # A watch that has begun anew may have reached a lab that no longer knows the lease.
+            # A watch that has begun anew may have reached a lab that no longer knows the lease. A lab that is
+            # about to stop asks for a heartbeat in the same way.
             if not batch.events:
                 self._beat_now()
             self._watch_request.after = batch.cursor

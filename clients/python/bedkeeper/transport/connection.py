@@ -90,6 +90,8 @@ class Connection:
         self.target = target
         self._own_endpoints = GetEndpointsResponse(**endpoints or {})
         self.retry_for = retry_for
+        # By lease id: until when, by the monotonic clock, the hub has said that it may be away for a restart.
+        self.restarts: dict[str, float] = {}
         self._closers: set[Callable[[], None]] = set()
         self._lock = threading.Lock()
         self._channels: dict[str, grpc.Channel] = {}
@@ -186,7 +188,7 @@ class Connection:
             try:
                 return self.once(request, timeout, changes=changes, after_loss=retries.has_lost_an_answer, agent=agent)
             except BedkeeperError as error:
-                retries.pause_or_raise(error, began + retry_for.total_seconds())
+                retries.pause_or_raise(error, max([began + retry_for.total_seconds(), *self.restarts.copy().values()]))
 
     def _route(self, request: Message, agent: str) -> Route:
         refuse_in_forked_child()

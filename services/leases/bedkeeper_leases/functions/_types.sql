@@ -88,7 +88,7 @@ CREATE TYPE leases.forget_list_command AS (list_id bigint);
 CREATE TYPE leases.forget_locks_command AS (keys text[], unused_for interval);
 
 -- It is no command, since it does not take the lock.
-CREATE TYPE leases.heartbeat AS (lease_id uuid, caller text);
+CREATE TYPE leases.heartbeat AS (lease_id uuid, caller text, renewer uuid, number bigint, counts_on_seconds float8);
 
 -- Why a key cannot be granted. Only a booking has a free_at.
 CREATE TYPE leases.obstacle AS (grade leases.grade, free_at timestamptz, key text);

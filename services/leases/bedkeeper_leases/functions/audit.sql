@@ -44,6 +44,8 @@ BEGIN
     IF lease.state = 'LEASE_STATE_PROVISIONAL' AND lease.queued_at IS NOT NULL THEN
         lease.confirm_by := NULL;
     END IF;
+    lease.renewer := NULL;
+    lease.beat_number := NULL;
     lease.stop_by := CASE WHEN lease.stop_by IS NOT NULL THEN 'infinity'::timestamptz END;
     RETURN CASE WHEN lease.lease_id IS NOT NULL THEN lease::text END;
 END $$;
@@ -89,7 +91,10 @@ BEGIN
     DELETE FROM leases.leases l WHERE l.lease_id = ANY (command.lease_ids);
     INSERT INTO leases.leases
     SELECT l.* FROM unnest(command.lease_ids) id, leases.lease_from_events(id) l WHERE l.lease_id IS NOT NULL;
-    UPDATE leases.leases l SET expires_at = now + make_interval(secs => l.ttl_seconds)
+    -- The events do not say what heartbeats have promised, so it is the most that they can have.
+    UPDATE leases.leases l
+    SET expires_at = greatest(now, leases.stop_began_at() + leases.stop_window() + leases.restart_allowance())
+        + make_interval(secs => l.ttl_seconds)
     WHERE l.lease_id = ANY (command.lease_ids) AND l.term = 'TERM_HEARTBEAT' AND l.ended_at IS NULL;
     DELETE FROM leases.keys k WHERE k.key = ANY (command.keys);
     INSERT INTO leases.keys SELECT k.* FROM unnest(rebuilt_keys) k WHERE k.key IS NOT NULL;

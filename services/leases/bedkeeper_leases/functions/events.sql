@@ -24,7 +24,7 @@ END $$;
 CREATE FUNCTION leases.part_to_record(lease leases.leases, kind leases.event_kind, event_keys text[]) RETURNS jsonb
 LANGUAGE sql STABLE AS $$
     SELECT jsonb_strip_nulls(to_jsonb(lease) - (
-        '{lease_id,serial,granted_at}'::text[]
+        '{lease_id,serial,granted_at,renewer,beat_number}'::text[]
         || CASE WHEN lease.keys = event_keys THEN '{keys}'::text[] END
         || CASE WHEN kind <> 'EVENT_KIND_GRANTED' THEN
             '{run_id,label,term,purpose,note,station,ttl_seconds,process,policy,overrides,queued_at}'::text[]

@@ -17,6 +17,7 @@ DECLARE
     lease leases.leases;
     refusal jsonb;
     now timestamptz;
+    promised interval;
 BEGIN
     -- It never waits for a row while it holds others, which could deadlock with a change.
     SELECT l.* INTO lease FROM leases.leases l WHERE l.lease_id = beat.lease_id FOR UPDATE SKIP LOCKED;
@@ -32,8 +33,22 @@ BEGIN
     ELSIF lease.term <> 'TERM_HEARTBEAT' THEN
         RETURN leases.conflict(lease, 'a booking');
     END IF;
+    promised := make_interval(secs => lease.ttl_seconds);
+    lease.renewer := coalesce(lease.renewer, beat.renewer);
+    -- An expiry that has yet to follow a step of the clock is sure to keep only one TTL.
+    IF lease.renewer = beat.renewer AND NOT leases.must_follow_clock() THEN
+        IF leases.is_stopping(now) THEN
+            promised := promised + leases.restart_allowance();
+        END IF;
+        -- Only the newest heartbeat takes time back. An older one may have been overtaken by a longer promise.
+        IF beat.number > coalesce(lease.beat_number, 0) THEN
+            lease.beat_number := beat.number;
+            lease.expires_at := least(lease.expires_at, now + make_interval(secs => beat.counts_on_seconds));
+        END IF;
+    END IF;
     -- The holder counts on the last expiry that it was given, even if the clock has since stepped back.
-    lease.expires_at := greatest(lease.expires_at, now + make_interval(secs => lease.ttl_seconds));
-    UPDATE leases.leases l SET expires_at = lease.expires_at WHERE l.lease_id = lease.lease_id;
-    RETURN leases.answer(lease);
+    lease.expires_at := greatest(lease.expires_at, now + promised);
+    UPDATE leases.leases l SET expires_at = lease.expires_at, renewer = lease.renewer, beat_number = lease.beat_number
+    WHERE l.lease_id = lease.lease_id;
+    RETURN leases.answer(lease) || jsonb_build_object('promised_seconds', extract(epoch FROM promised));
 END $$;

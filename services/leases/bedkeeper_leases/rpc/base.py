@@ -14,6 +14,7 @@ from bedkeeper_common.callers import Caller, Service
 from bedkeeper_common.digests import arguments_digest, without
 from bedkeeper_common.paging import Page, page_of
 from bedkeeper_leases.commands import Command
+from bedkeeper_leases.planned_stop import PlannedStop
 from bedkeeper_leases.service import Leases
 from bedkeeper_leases.views import Row
 from bedkeeper_leases.waiting import Waits
@@ -42,7 +43,10 @@ _Response = TypeVar("_Response", bound=_HasLease)
 
 
 class Servicer:
-    def __init__(self, leases: Leases, authenticator: Authenticator, waits: Waits, watches: Watches) -> None:
+    def __init__(
+        self, leases: Leases, authenticator: Authenticator, waits: Waits, watches: Watches, planned_stop: PlannedStop
+    ) -> None:
+        self._planned_stop = planned_stop
         self._waits = waits
         self._watches = watches
         self._leases = leases

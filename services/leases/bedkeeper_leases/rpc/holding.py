@@ -1,14 +1,19 @@
 """The RPCs that use, change or end a lease."""
 
+from datetime import timedelta
+
 from bedkeeper.api.identity.v1.identity_service_pb2 import FEATURE_BEDS, FEATURE_MAINTENANCE, User
 from bedkeeper.api.leases.v1 import lease_service_pb2 as api
 from bedkeeper.errors import InvalidArgument
-from bedkeeper_common.arguments import MAX_NOTE, checked_duration, checked_text, required_reason
+from bedkeeper_common.arguments import MAX_NOTE, checked_duration, checked_id, checked_text, required_reason
 from bedkeeper_common.callers import Caller, Load, Users, allow
 from bedkeeper_leases import commands
 from bedkeeper_leases.acquire_requests import whereabouts_of
 from bedkeeper_leases.alternatives import checked_keys
 from bedkeeper_leases.rpc.base import HARDWARE_SERVICES, HOLDING_SERVICES, Servicer, lease_id_in
+
+# The range of google.protobuf.Duration.
+_LONGEST_DURATION_S = 315_576_000_000
 
 
 class Holding(Servicer):
@@ -23,8 +28,16 @@ class Holding(Servicer):
 
     @allow(FEATURE_BEDS, services=HOLDING_SERVICES, load=Load.UNLIMITED, is_routine=True)
     async def Heartbeat(self, request: api.HeartbeatRequest, caller: Caller) -> api.HeartbeatResponse:
-        answer = await self._leases.store.heartbeat(lease_id_in(request), caller.name)
-        return self._with_lease(api.HeartbeatResponse(), self._leases.accepted(answer, caller), caller)
+        lease_id, renewer = lease_id_in(request), checked_id(request.renewer, "renewer") if request.renewer else None
+        counts_on = request.counts_on.seconds + request.counts_on.nanos / 1e9
+        if not 0 <= counts_on <= _LONGEST_DURATION_S:
+            raise InvalidArgument("counts_on must be a valid duration, and not negative.")
+        answer = await self._leases.store.heartbeat(lease_id, caller.name, renewer, request.number, counts_on)
+        response = self._with_lease(api.HeartbeatResponse(), self._leases.accepted(answer, caller), caller)
+        response.promised.FromTimedelta(timedelta(seconds=answer["promised_seconds"]))
+        if counts_on > answer["lease"]["ttl_seconds"]:
+            self._planned_stop.stop_waiting_for(lease_id)
+        return response
 
     @allow(FEATURE_BEDS, services=HOLDING_SERVICES)
     async def YieldLease(self, request: api.YieldLeaseRequest, caller: Caller) -> api.YieldLeaseResponse:
@@ -43,6 +56,7 @@ class Holding(Servicer):
     async def ReleaseLease(self, request: api.ReleaseLeaseRequest, caller: Caller) -> api.ReleaseLeaseResponse:
         command = commands.Release(lease_id=lease_id_in(request), process_may_be_running=request.process_may_be_running)
         answer = await self._leases.change(command, request, caller)
+        self._planned_stop.stop_waiting_for(command.lease_id)
         return self._with_lease(api.ReleaseLeaseResponse(already_ended="already_ended" in answer), answer, caller)
 
     @allow(Users.ADMINS)

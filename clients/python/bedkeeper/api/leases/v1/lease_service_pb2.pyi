@@ -292,15 +292,34 @@ class HeartbeatRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     LEASE_ID_FIELD_NUMBER: _builtins.int
+    RENEWER_FIELD_NUMBER: _builtins.int
+    NUMBER_FIELD_NUMBER: _builtins.int
+    COUNTS_ON_FIELD_NUMBER: _builtins.int
     lease_id: _builtins.str
+    renewer: _builtins.str
+    """Set it, with the next two, for the lease to outlast a planned restart. It is a UUID that the sender makes up and
+    keeps. A lease takes the first that it sees, and promises any other only the TTL. A sender that counts on no time,
+    as it checks the fence before each act, gives the lease's id, and a stopping hub does not wait for it to hear.
+    """
+    number: _builtins.int
+    """Rises with each heartbeat, so that one that arrives late takes no time back."""
+    @_builtins.property
+    def counts_on(self) -> _duration_pb2.Duration:
+        """How much of earlier promises the sender still counts on, from the sending. The lease gives up the rest. From then
+        on, the sender may count only on this and on the answer to this heartbeat or a later one.
+        """
+
     def __init__(
         self,
         *,
         lease_id: _builtins.str = ...,
+        renewer: _builtins.str = ...,
+        number: _builtins.int = ...,
+        counts_on: _duration_pb2.Duration | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["counts_on", b"counts_on"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["lease_id", b"lease_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["counts_on", b"counts_on", "lease_id", b"lease_id", "number", b"number", "renewer", b"renewer"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -311,16 +330,22 @@ class HeartbeatResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     LEASE_FIELD_NUMBER: _builtins.int
+    PROMISED_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def lease(self) -> _lease_pb2.Lease: ...
+    @_builtins.property
+    def promised(self) -> _duration_pb2.Duration:
+        """The lease does not expire within this time of the sending. It is the TTL, or more while the hub is stopping."""
+
     def __init__(
         self,
         *,
         lease: _lease_pb2.Lease | None = ...,
+        promised: _duration_pb2.Duration | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["lease", b"lease"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["lease", b"lease", "promised", b"promised"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["lease", b"lease"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["lease", b"lease", "promised", b"promised"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -987,7 +1012,9 @@ class WatchEventsResponse(_message.Message):
     CURSOR_FIELD_NUMBER: _builtins.int
     cursor: _builtins.int
     @_builtins.property
-    def events(self) -> _containers.RepeatedCompositeFieldContainer[_lease_pb2.Event]: ...
+    def events(self) -> _containers.RepeatedCompositeFieldContainer[_lease_pb2.Event]:
+        """Empty in a later message of one lease's watch if the hub is about to stop. Its holder should send a heartbeat now."""
+
     def __init__(
         self,
         *,
