@@ -219,3 +219,16 @@ def test_a_dead_gateway_slows_no_other_bed_and_a_job_that_chose_it_moves_on(rig)
         moved = rig.alice.jobs.wait(stuck)
     assert (outcome(rig.alice.jobs.get(stuck)), moved.bed, moved.succeeded) == ("not_sent", "rig", True)
     assert (rig.bed_is("dead"), rig.bed_is(), rig.counts) == ("free", "free", (2, 2))
+
+
+def test_a_jobs_own_lease_is_lengthened_when_a_lease_replica_stops(rig):
+    job = running(rig)
+    lasts = "SELECT expires_at > now() + interval '5 minutes' FROM leases.leases WHERE lease_id = $1::text::uuid"
+    with rig.lab.replica("leases") as (_, replica):
+        assert not rig.sql(lasts, job.lease_id)[0][0]
+        replica.terminate()
+        assert replica.wait() == 0
+    assert rig.sql(lasts, job.lease_id)[0][0]
+    rig.sql("UPDATE leases.planned_stop SET began_at = NULL")
+    rig.gateway.let_go()
+    assert rig.ended(job).succeeded
