@@ -18,7 +18,7 @@ from bedkeeper.api.inventory.v1 import (  # noqa: F401 (fills the descriptor poo
     bed_service_pb2,
     document_service_pb2,
 )
-from bedkeeper.api.orchestrator.v1 import orchestrator_service_pb2  # noqa: F401 (fills the descriptor pool)
+from bedkeeper.api.orchestrator.v1 import lab_host_service_pb2, orchestrator_service_pb2  # noqa: F401 (the same)
 from bedkeeper.contract.statuses import from_rpc_error
 from bedkeeper.transport.channels import Transport
 from bedkeeper_common import server
@@ -36,6 +36,7 @@ APIS = {
     "assignments": (Service.INVENTORY, "bedkeeper.api.inventory.v1.AssignmentService"),
     "leases": (Service.LEASES, "bedkeeper.api.leases.v1.LeaseService"),
     "orchestrator": (Service.ORCHESTRATOR, "bedkeeper.api.orchestrator.v1.OrchestratorService"),
+    "lab_host": (Service.ORCHESTRATOR, "bedkeeper.api.orchestrator.v1.LabHostService"),
     "dispatch": (Service.DISPATCH, "bedkeeper.api.dispatch.v1.DispatchService"),
     "adapter": (Service.GATEWAY_ADAPTER, "bedkeeper.api.adapter.v1.AdapterService"),
 }

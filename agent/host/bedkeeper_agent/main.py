@@ -13,6 +13,8 @@ from bedkeeper.api.identity.v1.agent_service_pb2 import AgentEndpoint, JoinCode
 from bedkeeper.contract.agents import parse_join_code
 from bedkeeper_agent import own_keys
 from bedkeeper_agent.addresses import AddressOptions, reserve_addresses
+from bedkeeper_agent.guard import running_guard
+from bedkeeper_agent.hub import Hub
 from bedkeeper_agent.hub_link import AgentEnded, HubLink
 from bedkeeper_agent.joining import Membership, join_lab
 from bedkeeper_agent.lab_host import LabHost
@@ -21,10 +23,14 @@ from bedkeeper_common import logs, server, telemetry
 from bedkeeper_common.launch_error import LaunchError
 from bedkeeper_common.ports import Ports, join
 from bedkeeper_common.settings import ServerSettings
+from bedkeeper_common.tasks import background
 
 
 async def assemble(stack: AsyncExitStack, host: LabHost) -> server.App:
     """Start the agent's parts. None may wait for the hub, which may be down."""
+    hub = Hub(host.name, host.orchestrator)
+    await stack.enter_async_context(background(hub.follow_forever()))
+    await stack.enter_async_context(running_guard(hub, host.authenticator, host.state.path))
     servicers: dict[ServiceDescriptor, object] = {}
     return server.App(servicers, host.authenticator)
 

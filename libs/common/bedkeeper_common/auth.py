@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 
-from bedkeeper.api.identity.v1.identity_service_pb2 import Trust, User
+from bedkeeper.api.identity.v1.identity_service_pb2 import Feature, Trust, User
 from bedkeeper.contract.statuses import AFTER_LOST_ANSWER
 from bedkeeper.errors import BedkeeperError, Unauthenticated, Unavailable
 from bedkeeper_common import logs, tokens
@@ -63,6 +63,16 @@ class Authenticator:
         """For what outlasts its ticket, such as a session. Raises `Unauthenticated` once the token is revoked."""
         if not self._is_valid(token_id):
             await self._recheck_token(token_id)
+
+    def why_not(self, token_id: str, name: str, feature: Feature.ValueType) -> str:
+        """Why a user's session must end, by the last poll, in words for them. Empty if it may go on."""
+        if not self._is_valid(token_id):
+            return "Your token has been revoked."
+        if name in self._expiries and self._expiries[name] <= datetime.now(UTC):
+            return "Your token has expired."
+        if not Caller(self._users.get(name, User())).has(feature):
+            return "You no longer have the feature that this needs. Ask an admin of the lab."
+        return ""
 
     async def _bearer(self, header: str, ticket_for: str) -> Caller:
         if self._service_token_error:

@@ -3,8 +3,10 @@
 from contextlib import AsyncExitStack
 from functools import partial
 
+from google.protobuf.descriptor import ServiceDescriptor
 from pydantic import ByteSize, Field
 
+from bedkeeper.api.orchestrator.v1.lab_host_service_pb2 import DESCRIPTOR as LAB_HOST_API
 from bedkeeper.api.orchestrator.v1.orchestrator_service_pb2 import DESCRIPTOR, GetEndpointsResponse
 from bedkeeper_common import server
 from bedkeeper_common.callers import Service
@@ -18,6 +20,8 @@ from bedkeeper_common.tasks import background
 from bedkeeper_common.trust import follow_identity
 from bedkeeper_orchestrator import retention
 from bedkeeper_orchestrator.dependencies import Dependencies
+from bedkeeper_orchestrator.lab_hosts.changes import LeaseChanges
+from bedkeeper_orchestrator.lab_hosts.rpc import LabHostServicer
 from bedkeeper_orchestrator.metrics import read_state
 from bedkeeper_orchestrator.rpc import OrchestratorServicer
 from bedkeeper_orchestrator.store import Store
@@ -59,8 +63,13 @@ async def assemble(stack: AsyncExitStack, settings: Settings) -> server.App:
         chores.append(partial(retention.delete_old_runs, database, deps, settings.run_retention))
     await stack.enter_async_context(background(repeat_chores(*chores)))
     store = Store(database, settings.user_search_bytes)
-    servicers = {DESCRIPTOR.services_by_name["OrchestratorService"]: OrchestratorServicer(deps, store, endpoints)}
+    servicers: dict[ServiceDescriptor, object] = {
+        DESCRIPTOR.services_by_name["OrchestratorService"]: OrchestratorServicer(deps, store, endpoints)
+    }
     authenticator = await follow_identity(stack, settings, database)
+    changes = LeaseChanges(deps)
+    await stack.enter_async_context(background(changes.follow_forever()))
+    servicers[LAB_HOST_API.services_by_name["LabHostService"]] = LabHostServicer(deps, changes, authenticator)
     return server.App(servicers, authenticator, read_state=partial(read_state, deps))
 
 

@@ -3,6 +3,7 @@
 isort:skip_file
 """
 
+from bedkeeper.api.inventory.v1 import assignment_pb2 as _assignment_pb2
 from bedkeeper.api.leases.v1 import lease_pb2 as _lease_pb2
 from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
@@ -20,6 +21,46 @@ else:
     from typing_extensions import TypeAlias as _TypeAlias, Never as _Never
 
 DESCRIPTOR: _descriptor.FileDescriptor
+
+@_typing.final
+class ReadAssignmentRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KNOWN_DIGEST_FIELD_NUMBER: _builtins.int
+    known_digest: _builtins.str
+    """If it is still the assignment's digest, the answer has no assignment."""
+    def __init__(
+        self,
+        *,
+        known_digest: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["known_digest", b"known_digest"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReadAssignmentRequest: _TypeAlias = ReadAssignmentRequest  # noqa: Y015
+
+@_typing.final
+class ReadAssignmentResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ASSIGNMENT_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def assignment(self) -> _assignment_pb2.Assignment: ...
+    def __init__(
+        self,
+        *,
+        assignment: _assignment_pb2.Assignment | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["assignment", b"assignment"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["assignment", b"assignment"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReadAssignmentResponse: _TypeAlias = ReadAssignmentResponse  # noqa: Y015
 
 @_typing.final
 class ReadLeasesRequest(_message.Message):
@@ -341,7 +382,7 @@ class ReleaseShortLeaseRequest(_message.Message):
     TERMS_FIELD_NUMBER: _builtins.int
     USER_FIELD_NUMBER: _builtins.int
     lease_id: _builtins.str
-    """If the grant's answer arrived."""
+    """If the grant's answer arrived. The terms then need only their key."""
     user: _builtins.str
     @_builtins.property
     def terms(self) -> Global___ShortLeaseTerms:

@@ -37,6 +37,11 @@ class LabHostServiceStub:
         Args:
             channel: A grpc.Channel.
         """
+        self.ReadAssignment = channel.unary_unary(
+                '/bedkeeper.api.orchestrator.v1.LabHostService/ReadAssignment',
+                request_serializer=bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_lab__host__service__pb2.ReadAssignmentRequest.SerializeToString,
+                response_deserializer=bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_lab__host__service__pb2.ReadAssignmentResponse.FromString,
+                _registered_method=True)
         self.ReadLeases = channel.unary_unary(
                 '/bedkeeper.api.orchestrator.v1.LabHostService/ReadLeases',
                 request_serializer=bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_lab__host__service__pb2.ReadLeasesRequest.SerializeToString,
@@ -79,6 +84,13 @@ class LabHostServiceServicer:
     gives its name. Its own keys are those of the devices and instruments that the manifest gives to that name. It can
     affect no other key, and learns nothing about one. errors.proto lists the reasons that any RPC may give.
     """
+
+    def ReadAssignment(self, request, context):
+        """Gives the caller's part of the present manifest. A lab host polls it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
 
     def ReadLeases(self, request, context):
         """Reads who holds the caller's keys, in one snapshot.
@@ -136,6 +148,11 @@ class LabHostServiceServicer:
 
 def add_LabHostServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
+            'ReadAssignment': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReadAssignment,
+                    request_deserializer=bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_lab__host__service__pb2.ReadAssignmentRequest.FromString,
+                    response_serializer=bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_lab__host__service__pb2.ReadAssignmentResponse.SerializeToString,
+            ),
             'ReadLeases': grpc.unary_unary_rpc_method_handler(
                     servicer.ReadLeases,
                     request_deserializer=bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_lab__host__service__pb2.ReadLeasesRequest.FromString,
@@ -184,6 +201,33 @@ class LabHostService:
     gives its name. Its own keys are those of the devices and instruments that the manifest gives to that name. It can
     affect no other key, and learns nothing about one. errors.proto lists the reasons that any RPC may give.
     """
+
+    @staticmethod
+    def ReadAssignment(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/bedkeeper.api.orchestrator.v1.LabHostService/ReadAssignment',
+            bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_lab__host__service__pb2.ReadAssignmentRequest.SerializeToString,
+            bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_lab__host__service__pb2.ReadAssignmentResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
 
     @staticmethod
     def ReadLeases(request,

@@ -36,6 +36,8 @@ class LabHostServiceStub:
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> LabHostServiceAsyncStub: ...
+    ReadAssignment: _grpc.UnaryUnaryMultiCallable[_lab_host_service_pb2.ReadAssignmentRequest, _lab_host_service_pb2.ReadAssignmentResponse]
+    """Gives the caller's part of the present manifest. A lab host polls it."""
     ReadLeases: _grpc.UnaryUnaryMultiCallable[_lab_host_service_pb2.ReadLeasesRequest, _lab_host_service_pb2.ReadLeasesResponse]
     """Reads who holds the caller's keys, in one snapshot."""
     WatchLeases: _grpc.UnaryStreamMultiCallable[_lab_host_service_pb2.WatchLeasesRequest, _lab_host_service_pb2.WatchLeasesResponse]
@@ -67,6 +69,8 @@ class LabHostServiceAsyncStub(LabHostServiceStub):
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
+    ReadAssignment: _aio.UnaryUnaryMultiCallable[_lab_host_service_pb2.ReadAssignmentRequest, _lab_host_service_pb2.ReadAssignmentResponse]  # type: ignore[assignment]
+    """Gives the caller's part of the present manifest. A lab host polls it."""
     ReadLeases: _aio.UnaryUnaryMultiCallable[_lab_host_service_pb2.ReadLeasesRequest, _lab_host_service_pb2.ReadLeasesResponse]  # type: ignore[assignment]
     """Reads who holds the caller's keys, in one snapshot."""
     WatchLeases: _aio.UnaryStreamMultiCallable[_lab_host_service_pb2.WatchLeasesRequest, _lab_host_service_pb2.WatchLeasesResponse]  # type: ignore[assignment]
@@ -95,6 +99,14 @@ class LabHostServiceServicer(metaclass=_abc_1.ABCMeta):
     gives its name. Its own keys are those of the devices and instruments that the manifest gives to that name. It can
     affect no other key, and learns nothing about one. errors.proto lists the reasons that any RPC may give.
     """
+
+    @_abc_1.abstractmethod
+    def ReadAssignment(
+        self,
+        request: _lab_host_service_pb2.ReadAssignmentRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_lab_host_service_pb2.ReadAssignmentResponse, _abc.Awaitable[_lab_host_service_pb2.ReadAssignmentResponse]]:
+        """Gives the caller's part of the present manifest. A lab host polls it."""
 
     @_abc_1.abstractmethod
     def ReadLeases(
