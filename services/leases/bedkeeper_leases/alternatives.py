@@ -11,7 +11,7 @@ from bedkeeper_common.arguments import checked_text
 
 MAX_KEY_LENGTH = 512
 MAX_ALTERNATIVES = 100_000
-# A list that comes with the request is stored while the lock is held.
+# A list that comes with the request is checked on the event loop.
 MAX_INLINE_ALTERNATIVES = 1000
 MAX_INLINE_BYTES = 512 * 1024
 

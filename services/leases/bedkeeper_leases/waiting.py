@@ -82,7 +82,7 @@ class Waits:
         try:
             while True:
                 # To completion, or the detach below could overtake it and leave a waiter that nobody speaks for.
-                answer = await to_completion(self._leases.store.change(command, sender))
+                answer = await to_completion(self._leases.ask(command, sender))
                 may_be_in_line = "ticket" in answer and "lease" not in answer
                 if not may_be_in_line:
                     break

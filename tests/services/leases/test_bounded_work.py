@@ -16,6 +16,7 @@ from bedkeeper_leases.cover_new_keys import cover_commands
 from tests.support.leasing import (
     HEARTBEAT,
     HOUR,
+    Wait,
     acquire,
     addresses,
     any_of,
@@ -26,6 +27,7 @@ from tests.support.leasing import (
     set_time_slice,
     some,
 )
+from tests.support.waiting import eventually
 
 ROWS_READ = "SELECT sum(seq_tup_read + idx_tup_fetch)::int FROM pg_stat_xact_all_tables WHERE schemaname = 'leases'"
 LOOKUPS = "SELECT sum(seq_scan + coalesce(idx_scan, 0))::int FROM pg_stat_xact_all_tables WHERE schemaname = 'leases'"
@@ -125,6 +127,21 @@ async def test_a_request_with_a_million_keys_is_refused_by_a_stated_limit_and_on
     listed = AlternativeList(alternatives=[Alternative(groups=[some(1, *keys)])] * 1000)
     with pytest.raises(errors.LimitExceeded, match="limit is 524,288"):
         await acquire(alice, alternatives=listed)
+
+
+async def test_a_long_list_is_stored_without_the_lock_for_a_request_and_for_a_wait(alice, bob, sql):
+    keys = [f"lock/{n}" for n in range(100)]
+    held = await acquire(alice, *keys)
+    listed = [AlternativeList(alternatives=[Alternative(groups=[some(1, *keys)])] * count) for count in (20, 21)]
+    async with changes_held_up(sql):
+        request = asyncio.create_task(acquire(bob, alternatives=listed[0]))
+        waiter = Wait(bob, alternatives=listed[1])
+        await eventually(lambda: sql.fetchval("SELECT count(*) = 41 FROM leases.alternatives"), "both lists")
+    with pytest.raises(errors.LeaseUnavailable):
+        await request
+    await waiter.queued()
+    await give_back(alice, held)
+    assert (await waiter.granted()).keys == keys[:1]
 
 
 @pytest.mark.parametrize("settings", [{"database_connections": 8}])
