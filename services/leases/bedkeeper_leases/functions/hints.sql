@@ -38,21 +38,25 @@ END $$;
 CREATE FUNCTION leases.drop_some_hints(freed text) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     most CONSTANT int := 200;
-    hint record;
-    dropped int := 0;
+    dropped int;
 BEGIN
-    FOR hint IN
-        DELETE FROM leases.hint_keys h USING (
-            SELECT n.key, n.list_id, n.preference FROM leases.hint_keys n
+    WITH gone AS (
+        DELETE FROM leases.hint_keys h WHERE h.ctid = ANY (ARRAY(
+            SELECT n.ctid FROM leases.hint_keys n
             WHERE n.key BETWEEN freed AND CASE freed WHEN '' THEN chr(1114111) ELSE freed END ORDER BY n.key LIMIT most
-        ) some_hints
-        WHERE (h.key, h.list_id, h.preference) = (some_hints.key, some_hints.list_id, some_hints.preference)
-        RETURNING h.list_id, h.preference
-    LOOP
-        dropped := dropped + 1;
+        )) RETURNING h.list_id, h.preference
+    ), alternatives AS (
         UPDATE leases.alternatives a SET grade = 'free', free_at = NULL, lacks_named_keys = false
-        WHERE a.list_id = hint.list_id AND a.preference = hint.preference AND a.grade > 'free';
-        UPDATE leases.lines n SET needs_review = true WHERE n.list_id = hint.list_id AND NOT n.needs_review;
-    END LOOP;
+        WHERE a.ctid = ANY (ARRAY(
+            SELECT n.ctid FROM gone, LATERAL (
+                SELECT n.ctid, n.grade FROM leases.alternatives n
+                WHERE n.list_id = gone.list_id AND n.preference = gone.preference OFFSET 0
+            ) n WHERE n.grade > 'free'
+        ))
+    ), lines AS (
+        UPDATE leases.lines n SET needs_review = true
+        WHERE n.list_id = ANY (ARRAY(SELECT DISTINCT gone.list_id FROM gone)) AND NOT n.needs_review
+    )
+    SELECT count(*) INTO dropped FROM gone;
     DELETE FROM leases.freed_keys f WHERE f.key = freed AND dropped < most;
 END $$;
