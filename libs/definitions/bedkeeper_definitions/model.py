@@ -101,6 +101,8 @@ class Lease(Part):
     keep_every: PositiveDuration = timedelta(seconds=60)
     # True in the answer to acquire if the holder had the lease already.
     renewed: Pointer | None = None
+    # In the answer to acquire, the name of the bed that the gateway serves, if it says so.
+    bed: Pointer | None = "/bed"
 
 
 class Preparation(Call):

@@ -17,6 +17,7 @@ from bedkeeper_dispatch import premises
 from bedkeeper_dispatch.dependencies import Dependencies
 from bedkeeper_dispatch.gateway_client import GatewayClient, digest_only
 from bedkeeper_dispatch.rules.replies import Reply
+from bedkeeper_dispatch.rules.served_bed import wrong_bed
 
 # The keys of a definition that no template can know.
 _LAB_SPECIFIC_KEYS = ("credential", "ca", "insecure", "seats", "changes", "side_effects", "premises")
@@ -52,7 +53,7 @@ class Executors:
         definition = read_definition(content_of(tree))
         if definition.topology is None:
             raise InvalidArgument(f"doc:{executor} has no topology call, so there is nothing to import.")
-        topology = await self._read_topology(definition, definition.topology, caller)
+        topology = await self._read_topology(request.bed, definition, definition.topology, caller)
         export = _without_blanks({name: topology.value.get(name, []) for name in definition.topology.export})
         # The definition first: a bed must not name an executor that is not there.
         seats = (
@@ -77,12 +78,14 @@ class Executors:
             warnings=[f"{each.message} {each.fix}" for each in imported.warnings],
         )
 
-    async def _read_topology(self, definition: Definition, call: Topology, caller: Caller) -> Reply:
+    async def _read_topology(self, bed: str, definition: Definition, call: Topology, caller: Caller) -> Reply:
         gateway = GatewayClient(self._deps, definition, caller, f"{caller.name}/connect", digest_only)
         acquired = await gateway.call(definition.lease.acquire, {})
         if (lease := gateway.lease_values(acquired)) is None:
             raise GatewayUnusable(acquired.error or "The gateway's lease lacks a field. Check the template.")
         try:
+            if mix_up := wrong_bed(acquired, definition, bed):
+                raise GatewayUnusable(mix_up)
             topology = await gateway.call(call, lease, version=acquired.version)
         finally:
             await gateway.call(definition.lease.release, lease, version=acquired.version)

@@ -17,9 +17,10 @@ from bedkeeper_common.digests import without
 from bedkeeper_common.session_timeouts import set_local_idle_timeout
 from bedkeeper_definitions.files import looks_like_definition, read_definition
 from bedkeeper_inventory import store
-from bedkeeper_inventory.catalog import Catalog
+from bedkeeper_inventory.catalog import Catalog, Snapshot
 from bedkeeper_inventory.cover_new_keys import NewKeyCoverer
 from bedkeeper_inventory.document_names import MANIFEST, digest_start, document_name
+from bedkeeper_inventory.gateway_targets import GatewayTargets
 from bedkeeper_inventory.manifest import differences, trees
 from bedkeeper_inventory.manifest.importing import import_bed
 from bedkeeper_inventory.manifest.model import Manifest
@@ -55,12 +56,18 @@ class Publisher:
         self._database = database
         self._catalog = catalog
         self._coverer = coverer
+        self._targets = GatewayTargets()
         # Two large manifests at once would double the memory, and finish no sooner.
         self._publish_lock = asyncio.Lock()
 
     async def check(self, request: api.CheckDocumentRequest) -> Report:
         async with self._publish_lock:
-            return (await self._draft(request)).report
+            draft = await self._draft(request)
+            if not draft.report.problems:
+                present = await self._manifest_that_uses(draft)
+                async with self._database.reading() as connection:
+                    await self._check_targets(connection, draft, present)
+            return draft.report
 
     async def publish(self, request: api.PublishDocumentRequest, caller: Caller) -> api.PublishDocumentResponse:
         trees.require_size(request.content)
@@ -98,6 +105,7 @@ class Publisher:
             cover.dry_run = request.dry_run
             await asyncio.to_thread(differences.warn_of_held_keys, draft.manifest, request.held_keys, warnings)
         digest = hashlib.sha256(draft.content).hexdigest()
+        present = await self._manifest_that_uses(draft)
 
         async def commit(connection: Connection) -> api.PublishDocumentResponse:
             await connection.execute(set_local_idle_timeout(_LONGEST_PAUSE))
@@ -108,6 +116,7 @@ class Publisher:
                 raise DocumentChanged(f"doc:{draft.name} {now}. Read it, then publish again.", digest=current.digest)
             if draft.replaces not in (None, current.digest):
                 raise _ConcurrentPublish
+            await self._require_own_gateways(connection, draft, present)
             version = api.DocumentVersion(
                 name=draft.name, digest=digest, size=len(draft.content), published_by=key.caller
             )
@@ -128,6 +137,29 @@ class Publisher:
         if draft.manifest and not request.dry_run:
             await self._catalog.remember(digest, draft.manifest)
         return answer
+
+    async def _manifest_that_uses(self, draft: Draft) -> Snapshot | None:
+        """The present manifest, if there is one and the draft is a definition."""
+        digest = "" if draft.is_certified is None else (await self._catalog.present())[0]
+        return await self._catalog.snapshot(digest) if digest else None
+
+    async def _require_own_gateways(self, connection: Connection, draft: Draft, present: Snapshot | None) -> None:
+        if draft.is_certified is not None:
+            # So that no other definition, and no manifest, is published between the check and the commit.
+            await store.lock(connection, MANIFEST)
+            if await store.current_digest(connection, MANIFEST) != (present.digest if present else ""):
+                raise _ConcurrentPublish
+        await self._check_targets(connection, draft, present)
+        if draft.report.problems:
+            raise draft.report.refusal()
+
+    async def _check_targets(self, connection: Connection, draft: Draft, present: Snapshot | None) -> None:
+        if draft.manifest:
+            await self._targets.check(connection, draft.manifest, draft.report)
+        elif present:
+            await self._targets.check(
+                connection, present.manifest, draft.report, name=draft.name, content=draft.content
+            )
 
     async def _add_observations(self, connection: Connection, draft: Draft, digest: str, previous_digest: str) -> None:
         if draft.manifest and previous_digest:

@@ -15,6 +15,13 @@ _CURRENT_DIGEST = "SELECT digest FROM inventory.versions WHERE name = $1 ORDER B
 _FIND = f"""
     SELECT {_VERSION} FROM inventory.versions WHERE name = $1 AND starts_with(digest, $2) ORDER BY version DESC LIMIT 1
 """
+_FIND_DIGESTS = """
+    SELECT (
+        SELECT digest FROM inventory.versions WHERE name = w.name AND starts_with(digest, w.start)
+        ORDER BY version DESC LIMIT 1
+    )
+    FROM unnest($1::text[], $2::text[]) WITH ORDINALITY AS w (name, start, place) ORDER BY place
+"""
 _CONTENT = "SELECT content FROM inventory.contents WHERE digest = $1"
 _SAVE_CONTENT = "INSERT INTO inventory.contents (digest, content) VALUES ($1, $2) ON CONFLICT DO NOTHING"
 _ADD_VERSION = f"""
@@ -135,6 +142,12 @@ async def add_observations(connection: Connection, records: Iterable[Observation
 
 async def lock(connection: Connection, name: str) -> None:
     await connection.execute(_LOCK_NAME, name)
+
+
+async def find_digests(connection: Connection, references: list[tuple[str, str]]) -> list[str]:
+    """For each name and start of a digest, the newest version's digest, or empty."""
+    rows = await connection.fetch(_FIND_DIGESTS, [name for name, _ in references], [start for _, start in references])
+    return [digest or "" for (digest,) in rows]
 
 
 async def current_digest(connection: Connection, name: str) -> str:

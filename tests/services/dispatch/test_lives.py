@@ -205,9 +205,8 @@ def test_a_dead_gateway_slows_no_other_bed_and_a_job_that_chose_it_moves_on(rig)
     rig.admin.documents.put("beds", json.dumps(manifest).encode())
     with http_server(hang) as url:
         for name, premises in (("dead", rig.definition()["premises"]), ("new", {})):
-            rig.admin.documents.put(
-                name, json.dumps(rig.definition() | {"target": url, "seats": [], "premises": premises}).encode()
-            )
+            own = {"target": f"{url}/{name}", "seats": [], "premises": premises}
+            rig.admin.documents.put(name, json.dumps(rig.definition() | own).encode())
         stuck = rig.submit(bed=None, need="load-balancer")
         is_asked.wait()
         assert (stuck.bed, rig.run().succeeded, rig.alice.jobs.get(stuck).state) == (

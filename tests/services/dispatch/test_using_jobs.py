@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 import pytest
 
 from tests.support.gateway import WAITING
-from tests.support.jobs import answer_in, answering, outcome
+from tests.support.jobs import answer_in, answering, edited, outcome
 from tests.support.lab import read_until
 
 WORDS = ("state", "stage", "channel", "ownership", "result")
@@ -36,6 +36,16 @@ def test_connect_does_the_first_day_and_a_repeat_does_not_certify_again(rig):
     assert (rig.definition(), rig.counts) == (before, (0, 0))
     refused = rig.lab.admin("gateway", "connect", "other", rig.proxy.url)
     assert f"the file {rig.lab.state}/secrets/other-gateway" in refused.stderr
+
+
+def test_a_gateway_is_neither_connected_nor_sent_a_job_for_a_bed_that_it_does_not_serve(rig):
+    refused = rig.lab.admin("gateway", "connect", "other", rig.gateway.url, "--secret", "rig-gateway")
+    assert (refused.returncode, "serves the bed 'rig', not other" in refused.stderr) == (1, True)
+    assert "NOT_FOUND" in rig.lab.admin("doc", "get", "other-gateway").stderr
+    rig.faults["lease_acquire"] = edited(bed="other")
+    job = rig.run()
+    assert (outcome(job), "serves the bed 'other', not rig" in job.reason) == ("not_sent", True)
+    assert (rig.counts, "probe_show" in rig.heard, "lease_release" in rig.heard) == ((0, 0), False, True)
 
 
 def test_a_job_names_the_test_file_that_git_ignores(rig, tmp_path):

@@ -147,3 +147,31 @@ async def test_an_executors_definition_is_checked_when_it_is_published(hub):
     await hub.admin.documents.PublishDocument(name="gateway", content=template("cexg"))
     with pytest.raises(errors.InvalidDocument, match="/credential"):
         await hub.admin.documents.PublishDocument(name="gateway", content=template("cexg").replace(b"${secret:", b"{"))
+
+
+async def define(hub, name, target):
+    definition = template("bedkeeper").replace(b"https://gateway.example:7450/mcp", target.encode())
+    return await hub.admin.documents.PublishDocument(name=name, content=definition)
+
+
+@pytest.mark.parametrize(
+    ("one", "other"),
+    [
+        ("https://jump.example/mcp", "https://JUMP.example.:443//x/../%6Dcp/#top"),
+        ("http://localhost:7450/mcp", "https://127.1:07450/mcp"),
+        ("https://${secret:host}:${secret:port}/mcp",) * 2,
+    ],
+)
+async def test_two_beds_cannot_have_one_gateway_whichever_document_comes_last(hub, one, other):
+    first, second = (bed(name, device("lb0"), executor=f"{name}-gateway") for name in "ab")
+    await publish(hub, manifest_of(first))
+    await define(hub, "a-gateway", one)
+    pinned = (await define(hub, "b-gateway", other)).version.digest
+    with pytest.raises(errors.InvalidDocument, match="a and b would have the same gateway"):
+        await publish(hub, manifest_of(first, second))
+    await define(hub, "b-gateway", "https://jump.example/other")
+    with pytest.raises(errors.InvalidDocument, match="same gateway"):
+        await publish(hub, manifest_of(first, second | {"executor": f"b-gateway@{pinned}"}))
+    await publish(hub, manifest_of(first, second))
+    with pytest.raises(errors.InvalidDocument, match="a and b would have the same gateway"):
+        await define(hub, "b-gateway", other)

@@ -129,3 +129,12 @@ def test_a_stored_manifest_loads_however_many_problems_it_has(monkeypatch):
     monkeypatch.setattr(report, "MAX_PROBLEMS", 2)
     content = manifest_of(*(bed(name, wired("psu", "/dev/ttyUSB0")) for name in "abc"))
     assert len(read_manifest(content, Report(is_of_stored_file=True)).withheld) == 3
+
+
+@pytest.mark.parametrize("other", ["gateway", "doc:Gateway", "gateway@0123456789ab"])
+def test_two_beds_with_one_executor_are_refused_and_withheld(other):
+    beds = bed("a", device("lb"), executor="gateway"), bed("b", device("lb"), executor=other)
+    manifest, problems = read(*beds, bed("c", device("lb"), executor="own"), bed("d", device("lb")))
+    assert [each.pointer for each in problems] == ["/beds/0/executor", "/beds/1/executor"]
+    assert sorted(manifest.withheld) == ["bed/a/lb", "bed/b/lb"]
+    assert "also that of b" in manifest.withheld["bed/a/lb"].withheld

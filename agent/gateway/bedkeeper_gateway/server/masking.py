@@ -9,7 +9,7 @@ MASK = "***"
 # The gateway's own words and ids, and the caller's. A password such as "admin" or "1" must not garble them.
 _VERBATIM = {
     *("stage", "state", "channel", "result", "summary", "ownership", "request_record", "subject", "holder"),
-    *("request_id", "task_id", "journal_id", "lease_id", "token", "confirmation"),
+    *("request_id", "task_id", "journal_id", "lease_id", "token", "confirmation", "bed"),
     *("sha256", "xlsx_sha256", "bundle_sha256"),
 }
 

@@ -107,7 +107,9 @@ def _tools(
 ) -> dict[str, Tool]:
     return {
         "lease_acquire": Tool(
-            "Take or renew the gateway's lease.", arguments.Arguments, _threaded(lambda c, _: lease.acquire(c.subject))
+            "Take or renew the gateway's lease.",
+            arguments.Arguments,
+            _threaded(lambda c, _: lease.acquire(c.subject) | {"bed": config.bed}),
         ),
         "lease_heartbeat": Tool(
             "Renew the lease.", arguments.Leased, _threaded(lambda c, asked: lease.heartbeat(c.subject, asked))

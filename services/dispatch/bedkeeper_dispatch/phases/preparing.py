@@ -10,6 +10,7 @@ from bedkeeper_dispatch.claimed_job import ClaimedJob, NotSent, parse_definition
 from bedkeeper_dispatch.phases import conformance_test, gateway_lease, probing, sending
 from bedkeeper_dispatch.rules.probes import seat_devices
 from bedkeeper_dispatch.rules.replies import Reply, quote
+from bedkeeper_dispatch.rules.served_bed import wrong_bed
 
 
 async def prepare(claimed: ClaimedJob) -> None:
@@ -19,7 +20,10 @@ async def prepare(claimed: ClaimedJob) -> None:
     if lack := _unsupported_reason(job.order, claimed.definition):
         raise NotSent(lack)
     await _pin(claimed)
-    await _note_version(claimed, await gateway_lease.take(claimed))
+    acquired = await gateway_lease.take(claimed)
+    await _note_version(claimed, acquired)
+    if mix_up := wrong_bed(acquired, claimed.definition, claimed.record.placement.booking.bed):
+        raise NotSent(mix_up, acquired.evidence)
     if job.order.kind == api.JOB_KIND_CONFORMANCE:
         await conformance_test.run_conformance_test(claimed)
     elif job.order.kind == api.JOB_KIND_OBSERVE:

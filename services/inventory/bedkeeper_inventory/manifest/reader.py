@@ -11,6 +11,7 @@ from bedkeeper_inventory.manifest.address_fields import read_address, read_range
 from bedkeeper_inventory.manifest.agents import BED_AGENT_KEYS, DeclaredBed, with_agents
 from bedkeeper_inventory.manifest.connections import require_own_resources
 from bedkeeper_inventory.manifest.devices import DeclaredDevice, read_devices, read_labels, read_uses
+from bedkeeper_inventory.manifest.executors import require_own_executors
 from bedkeeper_inventory.manifest.model import Bed, Manifest, Service
 from bedkeeper_inventory.manifest.nodes import Names, Node, field_name, nearest
 from bedkeeper_inventory.manifest.report import Report, quoted
@@ -49,7 +50,7 @@ def read_tree(tree: trees.Tree, report: Report) -> Manifest:
     require_own_resources((each.device, each.node) for each in declared)
     manifest = Manifest(dict(sorted(by_name.items())), tuple(each.device for each in shared))
     manifest = with_agents(manifest, shared, beds, report)
-    return manifest.withholding(_reasons_to_withhold(declared, report))
+    return manifest.withholding(require_own_executors(beds) | _reasons_to_withhold(declared, report))
 
 
 def _reasons_to_withhold(declared: Sequence[DeclaredDevice], report: Report) -> dict[str, str]:
