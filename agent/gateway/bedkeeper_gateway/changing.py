@@ -6,6 +6,7 @@ import os
 import sys
 from pathlib import Path
 
+from bedkeeper_gateway.devices.login import DeviceLogin
 from bedkeeper_gateway.devices.ssh import logged_in
 from bedkeeper_gateway.server.refusals import Refusal
 
@@ -13,7 +14,7 @@ from bedkeeper_gateway.server.refusals import Refusal
 APPLIED, REFUSED, UNANSWERED = 0, 1, 2
 
 
-async def apply(logins: dict[str, dict[str, object]], commands: list[str]) -> int:
+async def apply(logins: dict[str, DeviceLogin], commands: list[str]) -> int:
     for name, login in logins.items():
         try:
             async with logged_in(name, login) as device:

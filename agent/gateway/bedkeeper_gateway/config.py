@@ -6,7 +6,7 @@ import tomllib
 from datetime import timedelta
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import TYPE_CHECKING, Annotated, Any, Self
 
 from pydantic import (
     AfterValidator,
@@ -22,9 +22,13 @@ from pydantic import (
 )
 
 from bedkeeper.contract.loopback import is_loopback
+from bedkeeper.contract.platforms import PLATFORMS
 from bedkeeper.errors import InvalidArgument
 from bedkeeper_common.durations import PositiveDuration
 from bedkeeper_gateway.tasks.isolation import Method
+
+if TYPE_CHECKING:
+    from bedkeeper_gateway.devices.login import DeviceLogin
 
 PYTEST = (
     *("{python}", "-m", "pytest", "-v", "-p", "no:cacheprovider", "-p", "bedkeeper_gateway.case_logs"),
@@ -52,18 +56,21 @@ def _public_key(line: str) -> str:
     return asyncssh.import_public_key(found[0] if found else line).export_public_key().decode().strip()
 
 
-def _private_key_in(path: Path) -> str:
+def _private_key_in(path: Path, passphrase: str | None) -> str:
     import asyncssh
 
     if "PRIVATE KEY-----" in str(path):  # The messages below would show it.
         raise ValueError("private_key is the name of a file, and not the key itself")
     try:
         text = path.read_text(encoding="utf-8-sig").strip() + "\n"
-        asyncssh.import_private_key(text)
+        asyncssh.import_private_key(text, passphrase)
     except OSError as error:
         raise ValueError(f"cannot read the private key {path}: {error.strerror}") from error
     except ValueError as error:
-        raise ValueError(f"{path} is not a private key in OpenSSH or PEM form with no passphrase ({error})") from error
+        which = "this" if passphrase else "no"
+        raise ValueError(
+            f"{path} is not a private key in OpenSSH or PEM form with {which} passphrase ({error})"
+        ) from error
     return text
 
 
@@ -73,7 +80,18 @@ def _not_every_line(pattern: re.Pattern[str]) -> re.Pattern[str]:
     return pattern
 
 
+def _known_platform(name: str) -> str:
+    if name and name not in PLATFORMS:
+        raise ValueError(f"the platforms are {', '.join(PLATFORMS)}")
+    return name
+
+
+def _revealed(secret: SecretStr | None) -> str | None:
+    return secret.get_secret_value() if secret else None
+
+
 FilePath = Annotated[Path, AfterValidator(_relative_to_config_file)]
+Password = Annotated[SecretStr, AfterValidator(_one_line)]
 
 
 class _Section(BaseModel):
@@ -84,24 +102,41 @@ class Login(_Section):
     host: str
     port: int = Field(default=22, ge=1, le=65535)
     username: str
-    password: Annotated[SecretStr, AfterValidator(_one_line)] | None = None
+    password: Password | None = None
     private_key: FilePath | None = None
+    passphrase: Password | None = None
+    enable_password: Password | None = None
+    old_algorithms: bool = False
     host_key: Annotated[str, AfterValidator(_public_key)]
 
     @cached_property
     def key_text(self) -> SecretStr:
         """Read once, so that the key that is used is the one that is masked."""
-        return SecretStr(_private_key_in(self.private_key) if self.private_key else "")
+        return SecretStr(_private_key_in(self.private_key, _revealed(self.passphrase)) if self.private_key else "")
 
     @property
     def secrets(self) -> list[str]:
-        """What no answer may hold. A key counts line by line, since logs are cut between lines."""
-        key_lines = re.findall(r"(?m)^[A-Za-z0-9+/=]{16,}$", self.key_text.get_secret_value())
-        return [*([self.password.get_secret_value()] if self.password else []), *key_lines]
+        """What no answer may hold."""
+        from bedkeeper_gateway.devices.login import secrets_in
+
+        return secrets_in(self.plain())
+
+    def plain(self) -> "DeviceLogin":
+        return {
+            "host": self.host,
+            "port": self.port,
+            "username": self.username,
+            "host_key": self.host_key,
+            "password": _revealed(self.password),
+            "private_key": _revealed(self.key_text),
+            "passphrase": _revealed(self.passphrase),
+            "enable_password": _revealed(self.enable_password),
+            "old_algorithms": self.old_algorithms,
+        }
 
     @model_validator(mode="after")
     def _has_a_secret(self) -> Self:
-        if not self.secrets:
+        if not (self.key_text or self.password):
             raise ValueError("give a password or a private_key")
         return self
 
@@ -112,12 +147,20 @@ class Device(_Section):
     ipv4: tuple[IPvAnyInterface, ...] = ()
     ipv6: tuple[IPvAnyInterface, ...] = ()
     ssh: Login | None = None
+    platform: Annotated[str, AfterValidator(_known_platform)] = ""
     build_command: str = "show version"
     # Empty if the addresses above are all that is known.
     address_command: str = ""
     init: tuple[str, ...] = ()
     # A line of output that matches it means that the command failed. None stands for the usual ones.
     error_pattern: Annotated[re.Pattern[str], AfterValidator(_not_every_line)] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_the_platforms_build_command(cls, given: object) -> object:
+        if isinstance(given, dict) and (platform := PLATFORMS.get(str(given.get("platform")))):
+            return {"build_command": platform.build_command} | given
+        return given
 
 
 class Service(_Section):

@@ -49,6 +49,25 @@ def run(
 
 
 @app.command()
+def secret(
+    state: AgentState,
+    name: Annotated[str | None, typer.Argument(metavar="NAME", help="As the manifest has it.")] = None,
+    list_names: Annotated[bool, typer.Option("--list", help="List the secrets, by name and kind.")] = False,
+    remove: Annotated[bool, typer.Option("--remove", help="Remove this secret.")] = False,
+) -> None:
+    """Store or replace a device's password or private key, from standard input or a prompt. No restart is needed."""
+    from bedkeeper_agent import secret_command
+
+    if list_names and not (name or remove):
+        for each, kind in secret_command.list_secrets(state).items():
+            print(f"{each}\t{kind}")
+    elif name and not list_names:
+        print((secret_command.remove_secret if remove else secret_command.store_secret)(state, name))
+    else:
+        raise typer.BadParameter("Give a NAME, a NAME with --remove, or --list alone.")
+
+
+@app.command()
 def systemd_unit(
     state: Annotated[Path, typer.Option(metavar="DIR", help="As for `agent run`.")] = Path("/var/lib/bedkeeper-agent"),
     user: Annotated[

@@ -180,6 +180,8 @@ class ProbeCall(Call):
     output: Pointer
     truncated: Pointer | None = None
     rejected: Pointer | None = None
+    # The device's address that the gateway reached it at.
+    management_address: Pointer | None = None
 
 
 class Rewrite(Part):

@@ -7,7 +7,8 @@ from bedkeeper import errors
 from bedkeeper_common.ports import Ports
 from bedkeeper_gateway import changing
 from bedkeeper_gateway.config import read_config
-from bedkeeper_gateway.devices.ssh import ErrorDetector, logged_in, plain_login
+from bedkeeper_gateway.devices.replies import ErrorDetector
+from bedkeeper_gateway.devices.ssh import logged_in, plain_login
 from bedkeeper_gateway.server.refusals import Refusal
 from bedkeeper_gateway.state_directory import TaskFiles
 from bedkeeper_gateway.tasks.staging import _share_logins

@@ -31,3 +31,15 @@ def test_a_device_that_declares_no_address_needs_no_reading_of_addresses():
 def test_colours_are_no_part_of_a_reading():
     assert values_in("\033[1mBuild\033[0m: \033[32mR1\033[0m\r\n", "build", Device()) == ["R1"]
     assert values_in("\033[35m192.0.2.70\033[0m/24", "addresses", Device()) == ["192.0.2.70/24"]
+
+
+def test_loopback_link_local_and_management_addresses_are_no_drift_unless_declared():
+    def read(output, *declared):
+        reply = Reply({"output": output, "management_address": "203.0.113.5"}, is_ok=True)
+        return probes.values_in(reply, DEFINITION.probes["addresses"], DEFINITION, Device(addresses=declared))
+
+    usual = "127.0.0.1/8 ::1/128 fe80::1/64 169.254.0.9/16 203.0.113.5/24"
+    assert read(f"{usual} 192.0.2.70/24 192.0.2.71/24", "192.0.2.70/24") == ["192.0.2.70/24", "192.0.2.71/24"]
+    assert read(usual, "203.0.113.5/24", "fe80::1/64") == ["fe80::1/64", "203.0.113.5/24"]
+    assert read(usual) == []
+    assert read("127.0.0.1/8", "192.0.2.70/24") == ["127.0.0.1/8"]

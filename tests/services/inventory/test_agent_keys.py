@@ -211,13 +211,10 @@ def test_a_console_is_not_also_an_instrument():
     assert "the connection of a/x" in problem.message
 
 
-@pytest.mark.parametrize(
-    ("host", "problems", "warnings"), [("127.0.0.1", 0, 0), ("192.168.1.1", 0, 1), ("lb0.lab.example", 1, 0)]
-)
-def test_two_agents_may_mean_two_devices_by_one_address(host, problems, warnings):
-    same = {"ssh": SSH | {"host": host}, "console": "/dev/ttyUSB0"}
-    _, report = read(two_beds(same, same, agent="rack-2"))
-    assert (len(report.problems), len(report.warnings)) == (problems, warnings)
+@pytest.mark.parametrize(("host", "problems"), [("127.0.0.1", 0), ("192.0.2.1", 1), ("lb0.lab.example", 1)])
+def test_only_what_is_on_a_lab_host_itself_differs_from_one_agent_to_the_next(host, problems):
+    same = {"ssh": SSH | {"host": host}, "console": "/dev/ttyUSB0", "power": {"program": "relay"}}
+    assert len(read(two_beds(same, same, agent="rack-2"))[1].problems) == problems
 
 
 def test_an_export_cannot_change_how_a_device_is_reached():

@@ -13,7 +13,8 @@ from datetime import timedelta
 
 from bedkeeper_gateway.config import Config, Device
 from bedkeeper_gateway.devices.probes import require_read_only
-from bedkeeper_gateway.devices.ssh import Reply, logged_in, plain_login
+from bedkeeper_gateway.devices.replies import Reply
+from bedkeeper_gateway.devices.ssh import logged_in, plain_login
 from bedkeeper_gateway.journal.database import Database
 from bedkeeper_gateway.server import arguments
 from bedkeeper_gateway.server.auth import Caller
@@ -47,7 +48,7 @@ class DeviceTools:
         with self._lease.lock_bed():
             reply = await self._read(self._reachable[asked.device_index], asked.command)
         flags = {"truncated": reply.is_truncated, "syntax_error": reply.is_error, "reached_device": True}
-        return {"output": reply.output} | flags
+        return {"output": reply.output, "management_address": reply.address} | flags
 
     async def prepare(self, caller: Caller, asked: arguments.Prepare) -> Answer:
         async with self._locked_bed(caller, asked):

@@ -97,6 +97,7 @@ probe:
   output: /output
   truncated: /truncated
   rejected: /syntax_error
+  management_address: /management_address
 # These two fit the simulated devices. Write them for your own.
 probes:
   build: {command: show version, pattern: '(?im)^\s*build\s*:\s*(\S+)', expect: "${job.build}"}

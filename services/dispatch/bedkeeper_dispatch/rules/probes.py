@@ -48,7 +48,19 @@ def values_in(reply: Reply, probe: Probe, definition: Definition, device: Device
     values = list(dict.fromkeys(quote(text) for text in map(probe.respell, captured) if text))
     if not values and (probe.expect != SEAT_ADDRESSES or device.addresses):
         raise Unreadable(f"Nothing in the output of {probe.command!r} matches the probe's pattern.")
-    return list(dict.fromkeys(map(_normalize_address, values))) if probe.expect == SEAT_ADDRESSES else values
+    if probe.expect != SEAT_ADDRESSES:
+        return values
+    addresses, management = list(dict.fromkeys(map(_normalize_address, values))), reply.text(call.management_address)
+    declared = {ip_interface(each).ip for each in device.addresses}
+    wired = [each for each in addresses if _interface(each).ip in declared or not _is_incidental(each, management)]
+    # A device that has lost all that it declares must not read as one that has nothing to check.
+    return wired or (addresses if declared else [])
+
+
+def _is_incidental(value: str, management_address: str | None) -> bool:
+    """Whether it is an address that every device has, and that a manifest need not list."""
+    address = _interface(value).ip
+    return address.is_loopback or address.is_link_local or str(address) == management_address
 
 
 def mismatch(values: list[str], probe: Probe, device: Device, expected: Expectation) -> str:

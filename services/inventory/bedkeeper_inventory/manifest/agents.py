@@ -4,12 +4,14 @@ Release 0.1.0 let a manifest use these keys for anything, such as `console: rack
 where an agent has something to reach, and a stored manifest in which they make no sense is read without them.
 """
 
-import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from bedkeeper.contract import keys
+from bedkeeper.contract.agents import agent_name
 from bedkeeper.contract.keys import fold
+from bedkeeper.errors import InvalidArgument
 from bedkeeper_inventory.manifest.changes import read_changes
 from bedkeeper_inventory.manifest.device_access import read_access
 from bedkeeper_inventory.manifest.devices import DEVICE_AGENT_KEYS, DeclaredDevice
@@ -22,7 +24,6 @@ from bedkeeper_inventory.manifest.typed_secrets import refuse_passwords
 
 BED_AGENT_KEYS = ("agent", "changes", "runner")
 _WAYS_IN = ("ssh", "console", "power")
-_AGENT_NAME = re.compile(r"[a-z0-9][a-z0-9._@-]{0,63}")
 
 
 @dataclass(frozen=True)
@@ -101,7 +102,9 @@ def _has_a_way_in(fields: Fields) -> bool:
 def _read_agent(node: Node, *, is_reached: bool) -> str:
     if node.is_null:
         return ""
-    name = fold(node.value) if isinstance(node.value, str) and _AGENT_NAME.fullmatch(fold(node.value)) else ""
+    name = ""
+    with suppress(InvalidArgument):
+        name = agent_name(node.value) if isinstance(node.value, str) else ""
     if not is_reached:
         node.warn("This agent has nothing to reach here.", "Give a device ssh, a console or power.")
     elif not name:
