@@ -56,7 +56,7 @@ api-baseline: $(INSTALLED) ## At a release, record the API that later changes mu
 	$(BIN)/buf build --exclude-source-info --output $(API_BASELINE)
 
 requirements: $(INSTALLED) ## Pin the development versions after a change to pyproject.toml
-	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --extra instruments --group dev \
+	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --extra server --group dev \
 		--no-header --no-annotate --output-file requirements-dev.txt pyproject.toml
 
 setup: $(INSTALLED) ## Only set up

@@ -22,6 +22,13 @@ groups:
         annotations:
           summary: "A job's outcome has been unknown for {{ $value | humanizeDuration }}."
           description: "`bedkeeper job list --open` finds it, and `bedkeeper job status JOB` gives the next step."
+      - alert: AgentAbsent
+        expr: max by (agent) (min_over_time(bedkeeper_agent_absent[2m])) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The agent {{ $labels.agent }} is absent, so nobody can reach its devices."
+          description: "`bedkeeper agent list` says where it was last seen."
       # Without these two, the others would be silent just when the hub is in trouble.
       - alert: BedkeeperServiceDown
         expr: up{job="bedkeeper"} == 0 or absent(up{job="bedkeeper"})

@@ -44,6 +44,21 @@ tests:
               summary: A job's outcome has been unknown for 1h 1m 0s.
               description: "`bedkeeper job list --open` finds it, and `bedkeeper job status JOB` gives the next step."
       - {eval_time: 73m, alertname: JobUnknownTooLong, exp_alerts: []}
+  - name: an absent agent alerts until it is back, and a restart does not
+    interval: 1m
+    input_series:
+      - {series: 'bedkeeper_agent_absent{agent="rack-1",instance="one"}', values: 0 1x10 0x5}
+      - {series: 'bedkeeper_agent_absent{agent="rack-2",instance="one"}', values: 0x5 1x2 0x8}
+    alert_rule_test:
+      - {eval_time: 5m, alertname: AgentAbsent, exp_alerts: []}
+      - eval_time: 9m
+        alertname: AgentAbsent
+        exp_alerts:
+          - exp_labels: {agent: rack-1, severity: warning}
+            exp_annotations:
+              summary: The agent rack-1 is absent, so nobody can reach its devices.
+              description: "`bedkeeper agent list` says where it was last seen."
+      - {eval_time: 12m, alertname: AgentAbsent, exp_alerts: []}
   - name: a hub that cannot be seen alerts
     interval: 1m
     input_series:

@@ -35,7 +35,7 @@ def test_every_panel_and_alert_finds_what_happened_in_the_lab(compose):
 
     compose.start_prometheus()
     await_value('sum(up{job="bedkeeper"})', 6)
-    await_value("sum(bedkeeper_state_readable)", 3)
+    await_value("sum(bedkeeper_state_readable)", 4)
     with compose.alice.client() as alice, compose.mia.client() as mia, ThreadPoolExecutor() as threads:
         job, booking = unknown_job(compose), alice.book("bed-b")
         with pytest.raises(errors.LeaseUnavailable):

@@ -126,7 +126,7 @@ def test_with_no_extra_the_client_works_and_each_server_names_its_extra(wheel, t
     for extra, command in {
         "server": ("demo",),
         "gateway": ("gateway", "check", "--config", "x"),
-        "instruments": ("serve", "broker"),
+        "agent": ("agent", "run", "--state", "x"),
     }.items():
         assert f"[{extra}]" in call(programs / "bedkeeperd", *command, cwd=tmp_path).stderr
 
@@ -148,18 +148,25 @@ def test_the_gateway_extra_alone_runs_a_job_and_check_notices_a_missing_package(
             assert (checked.returncode, "'.[gateway]'" in checked.stdout + checked.stderr) == (1, True)
 
 
-def test_the_server_extra_alone_runs_the_demo_without_instruments(wheel, tmp_path):
+def test_the_agent_extra_alone_joins_a_lab_with_no_database_driver(wheel, shared_lab, tmp_path):
+    programs = install(tmp_path, wheel, "agent")
+    assert call(programs / "python", "-c", "import asyncpg", cwd=tmp_path).returncode == 1
+    import_all(programs, "bedkeeper_agent")
+    assert "[server]" in call(programs / "bedkeeperd", "demo", cwd=tmp_path).stderr
+    code, state = shared_lab.admin.json("agent", "add", "installed")["join_code"], ("--state", tmp_path / "state")
+    with serving(programs / "bedkeeperd", "agent", "run", "--join", code, "--port", "0", *state) as agent:
+        read_until(agent, '"serving"')
+        assert shared_lab.admin.json("agent", "remove", "installed")["state"] == "present"
+        read_until(agent, "admin removed the agent")
+    unit = succeed(programs / "bedkeeperd", "agent", "systemd-unit", *state, cwd=tmp_path)
+    assert f"ExecStart={programs}/bedkeeperd agent run --state {tmp_path}/state\n" in unit
+
+
+def test_the_server_extra_alone_runs_the_whole_demo(wheel, tmp_path):
     programs = install(tmp_path, wheel, "server")
     services = ("common", "definitions", "dispatch", "gateway_adapter", "identity", "inventory", "leases")
-    import_all(programs, *(f"bedkeeper_{each}" for each in (*services, "orchestrator", "web")))
-    assert "[instruments]" in call(programs / "bedkeeperd", "serve", "broker", cwd=tmp_path).stderr
-    tour = succeed(programs / "bedkeeperd", "demo", cwd=tmp_path)
-    assert ("It ran: 2 pass." in tour, "Simulated supply" in tour) == (True, False)
-
-
-def test_the_instruments_extra_alone_runs_the_whole_demo(wheel, tmp_path):
-    programs = install(tmp_path, wheel, "instruments")
-    import_all(programs, "bedkeeper_broker", "bedkeeper_launcher", "bedkeeper_simulation")
+    others = ("orchestrator", "web", "broker", "launcher", "simulation")
+    import_all(programs, *(f"bedkeeper_{each}" for each in (*services, *others)))
     tour = succeed(programs / "bedkeeperd", "demo", cwd=tmp_path)
     for words in (
         "Booked bed-a",

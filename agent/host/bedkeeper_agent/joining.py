@@ -5,11 +5,16 @@ import hashlib
 import hmac
 import secrets
 import time
+from collections.abc import Callable
 from datetime import timedelta
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 import grpc
+from google.protobuf.message import Message
+from grpc_health.v1.health_pb2 import HealthCheckRequest
+from grpc_health.v1.health_pb2_grpc import HealthStub
 from pydantic import BaseModel, Field
 
 from bedkeeper.api.identity.v1 import agent_service_pb2 as api
@@ -24,7 +29,7 @@ from bedkeeper_common.durable_files import write_durably
 from bedkeeper_common.launch_error import LaunchError
 
 VERSION = version("bedkeeper")
-_TRY_FOR = timedelta(seconds=5)
+_TRY_FOR = timedelta(seconds=3)
 _CALL_TIMEOUT = timedelta(seconds=10)
 _PAUSE = timedelta(milliseconds=250)
 
@@ -58,7 +63,10 @@ async def join_lab(
         )
     ca = _save_ca(state, code.ca) if code.ca else None
     request = api.JoinAgentRequest(code_secret=code.secret, agent_secret=secret, endpoint=endpoint, version=VERSION)
-    agent = await _send(request, code.identity_address, Transport(ca, code.insecure))
+    transport = Transport(ca, code.insecure)
+    # First, so that a host which could never work does not spend the code and end the agent that has the name.
+    await _call(code.orchestrator_address, transport, lambda to: HealthStub(to).Check, HealthCheckRequest())  # type: ignore[attr-defined]
+    agent = (await _call(code.identity_address, transport, lambda to: AgentServiceStub(to).JoinAgent, request)).agent
     membership = Membership(
         name=agent.name,
         agent_id=agent.agent_id,
@@ -87,12 +95,12 @@ def _save_ca(state: StateFolder, certificates: str) -> Path:
     return file
 
 
-async def _send(request: api.JoinAgentRequest, address: str, transport: Transport) -> api.Agent:
+async def _call(address: str, transport: Transport, method: Callable[[grpc.aio.Channel], Any], request: Message) -> Any:
     give_up_at = time.monotonic() + _TRY_FOR.total_seconds()
     async with transport.aio_channel(address) as channel:
         while True:
             try:
-                return (await AgentServiceStub(channel).JoinAgent(request, timeout=_CALL_TIMEOUT.total_seconds())).agent
+                return await method(channel)(request, timeout=_CALL_TIMEOUT.total_seconds())
             except grpc.aio.AioRpcError as failure:
                 error = from_rpc_error(failure, peer=f"the hub at {address}", changes=True)
                 if not isinstance(error, Unavailable | OutcomeUnknown):

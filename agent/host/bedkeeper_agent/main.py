@@ -38,7 +38,6 @@ async def assemble(stack: AsyncExitStack, host: LabHost) -> server.App:
 def run_agent(folder: Path, join_code: str | None, options: AddressOptions) -> None:
     state = StateFolder(folder)
     code = None if join_code is None else parse_join_code(join_code)
-    logs.configure("agent")
     try:
         if code is None and not state.membership.exists():
             raise _not_joined(state)

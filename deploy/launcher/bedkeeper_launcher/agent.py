@@ -40,7 +40,9 @@ def run(
     from bedkeeper_agent.addresses import AddressOptions
     from bedkeeper_agent.hub_link import AgentEnded
     from bedkeeper_agent.main import run_agent
+    from bedkeeper_common import logs
 
+    logs.configure("agent")
     try:
         run_agent(state.absolute(), join, AddressOptions(listen, advertise, port))
     except AgentEnded as ending:

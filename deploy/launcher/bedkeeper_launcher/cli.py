@@ -17,7 +17,7 @@ from bedkeeper_common.launch_error import LaunchError
 from bedkeeper_common.ports import LOOPBACK
 from bedkeeper_gateway import cli as gateway
 from bedkeeper_launcher import agent, signing_keys
-from bedkeeper_launcher.extras import require_instruments, require_server
+from bedkeeper_launcher.extras import require_server
 from bedkeeper_launcher.options import DatabaseUrl, State
 from bedkeeper_launcher.plan import DEFAULT_PORT, HUB_SERVICES, Plan, default_state
 from bedkeeper_launcher.serving import BOARD, exit_with_launcher, serve_service
@@ -81,8 +81,6 @@ def demo() -> None:
 @app.command()
 def serve(service: Annotated[str, typer.Argument(metavar="SERVICE", help=", ".join((*_SERVICES, BOARD)))]) -> None:
     """Run one service, with its settings in BEDKEEPER_* variables."""
-    if service == "broker":
-        require_instruments()
     require_server()
     serve_service(_known(service, (*_SERVICES, BOARD)))
 

@@ -4,13 +4,20 @@ from importlib.util import find_spec
 
 from bedkeeper_common.launch_error import LaunchError
 
-_AGENT = ("asyncssh", "grpc_health", "jwt", "mcp", "prometheus_client", "pydantic_settings", "uvloop", "yaml")
+_AGENT = (
+    "asyncssh",
+    "can",
+    "grpc_health",
+    "jwt",
+    "mcp",
+    "prometheus_client",
+    "pydantic_settings",
+    "pyvisa",
+    "serial",
+    "uvloop",
+    "yaml",
+)
 _SERVER = (*_AGENT, "asyncpg", "jinja2")
-_INSTRUMENTS = ("can", "pyvisa", "serial")
-
-
-def has_instruments() -> bool:
-    return all(map(find_spec, _INSTRUMENTS))
 
 
 def require_agent() -> None:
@@ -21,10 +28,3 @@ def require_agent() -> None:
 def require_server() -> None:
     if not all(map(find_spec, _SERVER)):
         raise LaunchError("The services are not installed. Install the [server] extra: pip install '.[server]'")
-
-
-def require_instruments() -> None:
-    if not has_instruments():
-        raise LaunchError(
-            "The drivers are not installed. Install the [instruments] extra: pip install '.[instruments]'"
-        )

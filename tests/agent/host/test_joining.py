@@ -65,10 +65,11 @@ def test_an_agent_joins_once_keeps_its_ports_and_keys_and_ends_when_another_host
 def test_a_code_for_a_hub_that_cannot_be_reached_says_what_to_do(lab, tmp_path):
     code = parse_join_code(lab.admin.json("agent", "add", "rack-4")["join_code"])
     with Ports() as ports:
-        code.identity_address = f"127.0.0.1:{ports.any()}"
+        code.orchestrator_address = f"127.0.0.1:{ports.any()}"
         said = refusal(tmp_path, "--join", format_join_code(code))
-    assert f"No answer from the hub at {code.identity_address}" in said
+    assert f"No answer from the hub at {code.orchestrator_address}" in said
     assert "bedkeeperd up --listen" in said
+    assert listed(lab, "rack-4")["state"] == "invited"
 
 
 @pytest.mark.whole_lab

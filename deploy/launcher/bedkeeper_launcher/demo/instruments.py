@@ -5,14 +5,13 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 from bedkeeper_common.ports import LOOPBACK, Ports
-from bedkeeper_launcher.extras import has_instruments
 from bedkeeper_launcher.hub import Hub
 from bedkeeper_simulation.instruments import Scpi, on_socket, on_terminal
 
 
 @contextmanager
 def demo_instruments(hub: Hub) -> Iterator[dict[str, str]]:
-    """Gives each one's resource, as YAML. Their broker runs only where its drivers are installed."""
+    """Gives each one's resource, as YAML."""
     folder = hub.state.path / "demo-instruments"
     folder.mkdir(0o700, exist_ok=True)
     with ExitStack() as stack:
@@ -25,7 +24,6 @@ def demo_instruments(hub: Hub) -> Iterator[dict[str, str]]:
             "multimeter": stack.enter_context(on_terminal(multimeter, folder / "dmm")),
             "chamber": stack.enter_context(on_socket(chamber, ports.remembered(folder / "chamber-port", LOOPBACK))),
         }
-        if has_instruments():
-            own = {"BROKER_NAME": "rack-1", "BROKER_STATE": folder, "BROKER_LOCKS": folder}
-            hub.add_service("broker", ports.remembered(folder / "broker-port", hub.plan.listen), own)
+        own = {"BROKER_NAME": "rack-1", "BROKER_STATE": folder, "BROKER_LOCKS": folder}
+        hub.add_service("broker", ports.remembered(folder / "broker-port", hub.plan.listen), own)
         yield {name: json.dumps(resource) for name, resource in resources.items()}

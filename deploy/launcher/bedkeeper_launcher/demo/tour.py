@@ -12,7 +12,6 @@ from bedkeeper_common.launch_error import LaunchError
 from bedkeeper_gateway.state_directory import StateDirectory
 from bedkeeper_launcher.demo.instruments import demo_instruments
 from bedkeeper_launcher.demo.lab import connect_demo_gateway, demo_gateway, publish_demo_beds
-from bedkeeper_launcher.extras import has_instruments
 from bedkeeper_launcher.hub import Hub, running_hub
 from bedkeeper_launcher.plan import Plan
 from bedkeeper_launcher.up import stop_on_signals
@@ -64,8 +63,6 @@ def _show(hub: Hub, proxy: Proxy) -> None:
         }
     tasks = StateDirectory(hub.state.demo_bed / "state").tasks
     for purpose, user, command, expected in _STEPS:
-        if command.startswith("instrument") and not has_instruments():
-            continue
         print(f"\n# {purpose}\n{user}$ bedkeeper {command}", flush=True)
         before = len(list(tasks.glob("*/started")))
         if purpose == _LOSS:
