@@ -9,6 +9,7 @@ from pathlib import Path
 import uvloop
 from google.protobuf.descriptor import ServiceDescriptor
 
+from bedkeeper.api.agent.v1 import login_service_pb2
 from bedkeeper.api.identity.v1.agent_service_pb2 import AgentEndpoint, JoinCode
 from bedkeeper.contract.agents import parse_join_code
 from bedkeeper_agent import own_keys
@@ -18,6 +19,8 @@ from bedkeeper_agent.hub import Hub
 from bedkeeper_agent.hub_link import AgentEnded, HubLink
 from bedkeeper_agent.joining import Membership, join_lab
 from bedkeeper_agent.lab_host import LabHost
+from bedkeeper_agent.logins.rpc import LoginServicer
+from bedkeeper_agent.logins.wiring import serving_logins
 from bedkeeper_agent.state import StateFolder, read_record, write_record
 from bedkeeper_common import logs, server, telemetry
 from bedkeeper_common.launch_error import LaunchError
@@ -30,8 +33,10 @@ async def assemble(stack: AsyncExitStack, host: LabHost) -> server.App:
     """Start the agent's parts. None may wait for the hub, which may be down."""
     hub = Hub(host.name, host.orchestrator)
     await stack.enter_async_context(background(hub.follow_forever()))
-    await stack.enter_async_context(running_guard(hub, host.authenticator, host.state.path))
+    guard = await stack.enter_async_context(running_guard(hub, host.authenticator, host.state.path))
     servicers: dict[ServiceDescriptor, object] = {}
+    logins, record = await stack.enter_async_context(serving_logins(host, hub, guard))
+    servicers[login_service_pb2.DESCRIPTOR.services_by_name["LoginService"]] = LoginServicer(logins, record)
     return server.App(servicers, host.authenticator)
 
 

@@ -12,9 +12,10 @@ if TYPE_CHECKING:
     from bedkeeper.errors import BedkeeperError
     from bedkeeper.holding.held_bed import HeldBed
     from bedkeeper.holding.held_lease import Holding
+    from bedkeeper.logins import Login
     from bedkeeper.resources.options import BookingOptions, NeedOptions
 
-__all__ = ["BedkeeperError", "Booking", "BookingOptions", "Client", "HeldBed", "Holding", "NeedOptions"]
+__all__ = ["BedkeeperError", "Booking", "BookingOptions", "Client", "HeldBed", "Holding", "Login", "NeedOptions"]
 
 _MODULES = {
     "BedkeeperError": "errors",
@@ -23,6 +24,7 @@ _MODULES = {
     "Client": "client",
     "HeldBed": "holding.held_bed",
     "Holding": "holding.held_lease",
+    "Login": "logins",
     "NeedOptions": "resources.options",
 }
 

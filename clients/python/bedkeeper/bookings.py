@@ -1,11 +1,19 @@
 """What a booking gave."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import UTC, datetime
 
+from bedkeeper.api.agent.v1 import login_service_pb2
 from bedkeeper.api.inventory.v1.bed_pb2 import BedFacts, BuildJudgement, Device
 from bedkeeper.api.leases.v1.lease_pb2 import Lease
 from bedkeeper.api.orchestrator.v1.run_pb2 import Run
+from bedkeeper.contract.keys import fold
+from bedkeeper.contract.logins_file import read_logins
+from bedkeeper.errors import NotFound
+from bedkeeper.logins import Login
+
+# Takes a lease's id, a bed, an agent, and whether to try only once.
+AskAgent = Callable[[str, str, str, bool], Mapping[str, login_service_pb2.Login]]
 
 
 class Booking:
@@ -15,6 +23,7 @@ class Booking:
         lease: Lease,
         parameters: Mapping[str, str] | None = None,
         build_names: Mapping[str, Sequence[str]] | None = None,
+        ask_agent: AskAgent | None = None,
     ) -> None:
         self.run = run
         # As it was when the lab answered.
@@ -25,6 +34,8 @@ class Booking:
         self.parameters = parameters or {}
         # In a job, which cannot ask the lab: for each build on the bed, the folded names that stand for it.
         self.build_names = build_names or {}
+        # None for a booking that was read from a file, whose logins are in another.
+        self.ask_agent = ask_agent
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} of {self.bed}, lease {self.lease_id}>"
@@ -60,3 +71,18 @@ class Booking:
     @property
     def facts(self) -> BedFacts:
         return self.granted.facts
+
+    def login(self, device: str) -> Login:
+        """An SSH login to one of the bed's devices, such as "lb0". It works while the lease lasts."""
+        if self.ask_agent is None:
+            logins = read_logins()
+        else:
+            agents = [each.agent for each in self.devices if fold(each.name) == fold(device) and each.agent]
+            logins = self.ask_agent(self.lease_id, self.bed, agents[0], False) if agents else {}
+        for name, found in logins.items():
+            if fold(name) == fold(device):
+                return Login(found.host, found.port, found.username, found.password, found.host_key)
+        raise NotFound(
+            f"There is no login to {device!r} of {self.bed}. The lease must hold it, the manifest must give it `ssh`, "
+            "and its agent must be running."
+        )

@@ -28,6 +28,7 @@ from bedkeeper.resources.gateways import Gateways
 from bedkeeper.resources.instruments import Instrument
 from bedkeeper.resources.jobs import Jobs
 from bedkeeper.resources.leases import LeaseReference, Leases
+from bedkeeper.resources.logins import Logins
 from bedkeeper.resources.options import (
     BookingOptions,
     DurationLike,
@@ -68,6 +69,7 @@ class Client:
         self.users = Users(self._connection)
         self.agents = Agents(self._connection)
         self.jobs = Jobs(self._connection, self.leases)
+        self.logins = Logins(self._connection, self.leases)
         self.gateways = Gateways(self._connection, self.jobs)
 
     def __enter__(self) -> Self:

@@ -3,16 +3,19 @@
 import json
 import os
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 
 from google.protobuf.json_format import ParseError
 
+from bedkeeper.api.agent.v1.login_service_pb2 import Login
 from bedkeeper.api.leases.v1.lease_pb2 import Lease
 from bedkeeper.api.orchestrator.v1.run_pb2 import Run
 from bedkeeper.bookings import Booking
+from bedkeeper.contract import logins_file
 from bedkeeper.contract.context_format import SCHEMA, context_of
 from bedkeeper.contract.json_form import from_json_form
-from bedkeeper.errors import InvalidArgument
+from bedkeeper.errors import BedkeeperError, InvalidArgument
 
 
 def read_context(path: Path) -> Booking:
@@ -60,3 +63,23 @@ def _content_of(booking: Booking) -> str:
         build_names=booking.build_names,
     )
     return json.dumps(context, indent=2)
+
+
+def login_agents(booking: Booking) -> list[str]:
+    """Those that have a login to a device of the lease."""
+    held = [device for device in booking.devices if set(device.keys) & set(booking.lease.keys)]
+    return sorted({device.agent for device in held if device.agent and device.has_ssh})
+
+
+def login_exports(booking: Booking, folder: Path, warn: Callable[[str], None]) -> dict[str, str]:
+    """Writes the logins file, and gives its variable. A command that needs no login runs though an agent is down."""
+    if not (agents := login_agents(booking)) or booking.ask_agent is None:
+        return {}
+    logins: dict[str, Login] = {}
+    for agent in agents:
+        try:
+            logins.update(booking.ask_agent(booking.lease_id, booking.bed, agent, True))
+        except BedkeeperError as error:
+            warn(f"bedkeeper: there are no logins to the devices of {agent}. {error.reason}: {error.message}")
+    logins_file.write_logins(path := folder / "logins.json", logins)
+    return {logins_file.VARIABLE: str(path)}

@@ -6,6 +6,7 @@ from itertools import takewhile
 import typer
 
 from bedkeeper.cli import (
+    access,
     agents,
     bed_status,
     beds,
@@ -29,7 +30,7 @@ from bedkeeper.errors import BedkeeperError, InvalidArgument
 app = program(
     "bedkeeper", "Book and share the beds of a hardware test lab. Set BEDKEEPER_ADDRESS and BEDKEEPER_TOKEN first."
 )
-for module in (beds, booking, exec_command, job_start, users):
+for module in (beds, booking, access, exec_command, job_start, users):
     app.add_typer(module.top)
 beds.app.add_typer(bed_status.app)
 app.add_typer(beds.app, name="bed")

@@ -42,11 +42,12 @@ def book(
     exit_on_termination()
     with connected() as lab:
         booking = lab.book(flags.bed, duration=length, request_id=request_id, **flags.options)
-    if booking.lease.warning:
-        warn(f"Warning: {booking.lease.warning}")
-    if shell:
-        _print_exports(booking)
-    elif as_json:
+        if booking.lease.warning:
+            warn(f"Warning: {booking.lease.warning}")
+        if shell:
+            _print_exports(booking)
+            return
+    if as_json:
         result = {
             "bed": booking.bed,
             "addresses": booking.addresses,
@@ -74,11 +75,12 @@ def release(lease: LeaseName, request_id: RequestId = "", as_json: Json = False)
 
 
 def _print_exports(booking: Booking) -> None:
-    from bedkeeper.contexts import exports
+    from bedkeeper.contexts import exports, login_agents, login_exports
 
     warn(f"Booked {booking.bed} {wording.lease_status(booking.lease)}.")
+    logins = login_exports(booking, Path(tempfile.mkdtemp(prefix="bedkeeper-")), warn) if login_agents(booking) else {}
     with tempfile.NamedTemporaryFile(prefix="bedkeeper-", suffix=".json", delete=False) as file:
-        for name, value in exports(booking, Path(file.name)).items():
+        for name, value in (exports(booking, Path(file.name)) | logins).items():
             # With semicolons, since an unquoted $(...) joins the lines.
             print(f"export {name}={shlex.quote(value)};")
 
@@ -101,6 +103,9 @@ def show_booking(booking: Booking) -> None:
         ("lease", booking.lease_id),
         ("run", booking.run_id),
     )
+    if reachable := [each.name for each in booking.devices if each.name in held and each.agent and each.has_ssh]:
+        device, bed = shlex.quote(f"{booking.bed}/{reachable[0]}"), shlex.quote(booking.bed)
+        say(f"To get onto a device: `bedkeeper ssh {device}`. For other tools: `bedkeeper ssh-config {bed}`.")
 
 
 def show_change(lease: Lease, *, as_json: bool) -> None:

@@ -41,7 +41,7 @@ def execute(
 ) -> None:
     """Hold a bed for as long as a command runs: exec [OPTIONS] [BED] -- COMMAND..."""
     from bedkeeper.cli.guarded_command import start_guardian
-    from bedkeeper.contexts import exports, replace_context
+    from bedkeeper.contexts import exports, login_exports, replace_context
 
     command, parameters = context.meta["after_dashes"], parameters_of(param)
     if not command:
@@ -69,7 +69,8 @@ def execute(
                     replace_context(bed, path)
                 printer.print_changes(lease)
 
-        code, error = guardian.run(command, exports(bed, path), bed, follow_maintenance)
+        env = exports(bed, path) | login_exports(bed, Path(folder), warn)
+        code, error = guardian.run(command, env, bed, follow_maintenance)
     if error:
         warn(f"bedkeeper: {command[0]}: {error}.")
     raise typer.Exit(code)

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from bedkeeper.api.agent.v1.login_service_pb2 import Login
+from bedkeeper.errors import InvalidArgument
 
 VARIABLE = "BEDKEEPER_LOGINS"
 FIELDS = ("host", "port", "username", "password", "host_key")
@@ -24,6 +25,17 @@ def write_logins(path: Path, logins: Mapping[str, Login]) -> None:
         write_privately(key, login.private_key)
         entries[name] = fields_of(login) | {"private_key": str(key)}
     write_privately(path, json.dumps(entries, indent=2))
+
+
+def read_logins() -> Mapping[str, Login]:
+    """Empty if the variable is not set. A gateway that runs alone leaves out what a device does not have."""
+    if not (path := os.getenv(VARIABLE)):
+        return {}
+    try:
+        entries = json.loads(Path(path).read_bytes())
+        return {name: Login(**{field: entry.get(field) for field in FIELDS}) for name, entry in entries.items()}
+    except (OSError, ValueError, TypeError, AttributeError) as error:
+        raise InvalidArgument(f"Cannot read the logins file {path}: {error}.") from error
 
 
 def write_privately(path: Path, text: str) -> None:

@@ -18,6 +18,7 @@ from bedkeeper.contract.limits import DEFAULT_WAIT
 from bedkeeper.contract.timestamps import to_duration
 from bedkeeper.errors import BedkeeperError, Busy, LeaseExpired, OutcomeUnknown
 from bedkeeper.holding.reclaiming import Reclaimer
+from bedkeeper.resources.logins import logins_from
 from bedkeeper.resources.options import OnWait
 from bedkeeper.transport.connection import Connection, Stream, new_request_id
 
@@ -51,7 +52,7 @@ def acquire_bed(connection: Connection, acquire: Acquire, request_id: str, on_wa
             lease_id=answer.run.lease.lease_id,
             run_id=answer.run.run_id,
         )
-    return Booking(answer.run, answer.lease)
+    return Booking(answer.run, answer.lease, ask_agent=partial(logins_from, connection))
 
 
 def acquire_locks(

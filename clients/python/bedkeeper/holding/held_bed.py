@@ -1,11 +1,14 @@
 """A bed that is in use."""
 
+from functools import partial
+
 from bedkeeper.api.leases.v1.lease_pb2 import LEASE_STATE_SUSPENDED
 from bedkeeper.api.orchestrator.v1.orchestrator_service_pb2 import RecheckRunRequest, RecheckRunResponse
 from bedkeeper.bookings import Booking
 from bedkeeper.errors import BedkeeperError, ManifestChanged
 from bedkeeper.holding.held_lease import Holding, OnLost
 from bedkeeper.resources.instruments import Instrument
+from bedkeeper.resources.logins import logins_from
 from bedkeeper.transport.connection import Connection
 from bedkeeper.transport.forks import is_forked_child
 
@@ -16,7 +19,9 @@ class HeldBed(Holding, Booking):
     def __init__(
         self, connection: Connection, booking: Booking, *, on_lost: OnLost | None = None, borrowed: bool = False
     ) -> None:
-        Booking.__init__(self, booking.run, booking.lease, booking.parameters)
+        Booking.__init__(
+            self, booking.run, booking.lease, booking.parameters, ask_agent=partial(logins_from, connection)
+        )
         self._rechecked_version = 0
         Holding.__init__(self, connection, booking.lease, on_lost=on_lost, borrowed=borrowed)
 

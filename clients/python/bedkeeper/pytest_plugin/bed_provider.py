@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import fcntl
 import os
+import tempfile
 import time
 from contextlib import ExitStack
 from datetime import timedelta
@@ -16,7 +17,7 @@ import pytest
 from bedkeeper.api.leases.v1.lease_pb2 import Waiter
 from bedkeeper.bookings import Booking
 from bedkeeper.client import Client
-from bedkeeper.contexts import read_context
+from bedkeeper.contexts import login_agents, login_exports, read_context
 from bedkeeper.errors import BedkeeperError, LeaseLost, Unavailable, UnderMaintenance
 from bedkeeper.holding.held_bed import HeldBed
 from bedkeeper.holding.held_lease import OnLost
@@ -37,6 +38,7 @@ class BedProvider:
         self._checked_facts: object = None
         self._test: pytest.Item | None = None
         self._context_lock = ExitStack()
+        self._logins = ExitStack()
         self._closing = ExitStack()
         self.interrupter = Interrupter()
 
@@ -48,6 +50,8 @@ class BedProvider:
             self._verify(self._held)
         if self._context is not None:
             self._require_fit(bed, bed_request)
+        elif login_agents(bed):
+            self._export_logins(bed, test)
         self._test = test
         self.guard(test)
         return bed
@@ -72,7 +76,7 @@ class BedProvider:
     def end(self, test: pytest.Item, following: pytest.Item | None) -> str:
         """After all of a test's teardown. Gives a loss that has not been reported yet."""
         is_clean = self._test is test
-        with self._context_lock:
+        with self._context_lock, self._logins:
             failure = self.loss_during(test)
             if self._held and self._context is None and not (is_clean and not failure and self._keeps_for(following)):
                 held, self._held = self._held, None
@@ -86,11 +90,19 @@ class BedProvider:
     def close(self) -> None:
         """After the session's last teardown, also on Ctrl-C."""
         self._context_lock.close()
+        self._logins.close()
         self._closing.close()
 
     @cached_property
     def _lab(self) -> Client:
         return self._closing.enter_context(Client())
+
+    def _export_logins(self, bed: Booking, test: pytest.Item) -> None:
+        """Until the test ends."""
+        folder = Path(self._logins.enter_context(tempfile.TemporaryDirectory(prefix="bedkeeper-")))
+        patch = self._logins.enter_context(pytest.MonkeyPatch.context())
+        for name, value in login_exports(bed, folder, partial(test.add_report_section, "setup", "logins")).items():
+            patch.setenv(name, value)
 
     def _keeps_for(self, following: pytest.Item | None) -> bool:
         # An xdist worker may sit idle before its next test, while the others wait for the bed.

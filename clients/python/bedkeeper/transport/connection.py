@@ -15,6 +15,7 @@ from google.protobuf.message import Message
 from opentelemetry import trace
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
+from bedkeeper.api.agent.v1.login_service_pb2_grpc import LoginServiceStub
 from bedkeeper.api.broker.v1.broker_service_pb2_grpc import BrokerServiceStub
 from bedkeeper.api.dispatch.v1.dispatch_service_pb2_grpc import DispatchServiceStub
 from bedkeeper.api.identity.v1.agent_service_pb2 import IssueTicketRequest, IssueTicketResponse
@@ -49,6 +50,7 @@ _STUBS: dict[str, Any] = {
     "document": DocumentServiceStub,
     "instrument": InstrumentServiceStub,
     "broker": BrokerServiceStub,
+    "login": LoginServiceStub,
     "lease": LeaseServiceStub,
     _ORCHESTRATOR: OrchestratorServiceStub,
 }

@@ -1,0 +1,1 @@
+"""The SSH server through which a lease's holder reaches its devices."""

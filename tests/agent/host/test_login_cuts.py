@@ -1,0 +1,190 @@
+"""A login ends with its lease, by the device's own log."""
+
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import asyncssh
+import psutil
+import pytest
+
+from bedkeeper.cli.openssh import host_block
+from bedkeeper.errors import Busy
+from tests.support.lab import ended, is_gone, paused
+from tests.support.logins import entry_of, run_on, serve
+from tests.support.openssh import running_sshd
+from tests.support.tools import tool
+from tests.support.waiting import wait_until
+
+BED = "cut-bed"
+# It reads slowly and ignores SIGTERM, so megabytes of the holder's are waiting at each hop when the cut comes.
+LOGGER = "trap '' TERM HUP; echo $$; while read line; do echo $line >> log; sleep 0.01; done"
+
+
+@pytest.fixture(scope="module")
+def sshd():
+    with running_sshd() as device:
+        yield device
+
+
+class Story:
+    def __init__(self, sshd, folder, admin, alice, bob):
+        self.log, self.folder, self.admin, self.alice, self.bob = sshd.home / "log", folder, admin, alice, bob
+
+    @contextmanager
+    def typing(self, holder=None):
+        """Gives real `ssh`, which sends to the device's log without end."""
+        self.log.unlink(missing_ok=True)
+        self.login = (holder or self.alice).logins.ssh(f"{BED}/lb0")
+        (config := self.folder / "config").write_text(host_block("lb0", self.login, self.folder / "lb0"))
+        self.ssh = [tool("ssh"), "-F", config, "lb0"]
+        piped = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        with (
+            ended(subprocess.Popen(["yes", "old"], stdout=subprocess.PIPE)) as source,
+            ended(subprocess.Popen([*self.ssh, LOGGER], stdin=source.stdout, **piped)) as self.session,
+        ):
+            self.command = psutil.Process(int(self.session.stdout.readline()))
+            wait_until(self.log.exists)
+            try:
+                yield
+            finally:
+                if not is_gone(self.command):
+                    self.command.kill()
+
+    def next_holder_begins(self):
+        with self.log.open("a") as log:
+            log.write("new\n")
+
+    def assert_cut(self, why):
+        assert why in self.session.stderr.read()
+        assert self.session.wait() == 255
+        wait_until(lambda: is_gone(self.command), "the command to be stopped")
+        again = subprocess.run([*self.ssh, "true"], capture_output=True, text=True, stdin=subprocess.DEVNULL)
+        assert (again.returncode, "Permission denied" in again.stderr, "bedkeeper: " in again.stderr) == (255, 1, 1)
+        with pytest.raises(asyncssh.PermissionDenied):
+            run_on(self.login, "true")
+
+    def assert_nothing_came_late(self):
+        assert self.log.read_text().endswith("old\nnew\n")
+
+
+@pytest.fixture
+def story(lab, sshd, tmp_path):
+    serve(lab, [{"name": BED, "devices": [entry_of(sshd)]}], {"lab-key": sshd.key.read_text()})
+    with lab.admin.client() as admin, lab.alice.client() as alice, lab.bob.client() as bob:
+        yield Story(sshd, tmp_path, admin, alice, bob)
+
+
+@pytest.mark.parametrize(
+    ("end", "why"),
+    [
+        (lambda story: story.alice.release(BED), "was released"),
+        (lambda story: story.admin.leases.force_release(BED, "overdue"), "forced out by admin (overdue)"),
+        (None, "expired"),
+    ],
+    ids=["release", "force", "expiry"],
+)
+def test_the_next_grant_finds_the_old_holder_stopped(story, end, why):
+    story.alice.book(BED, duration="1h" if end else "4s")
+    with story.typing(), ThreadPoolExecutor() as threads:
+        waiter = threads.submit(lambda: (story.bob.book(BED, wait="1m"), story.next_holder_begins()))
+        if end:
+            end(story)
+        booking, _ = waiter.result()
+        story.assert_cut(why)
+        story.assert_nothing_came_late()
+    assert run_on(booking.login("lb0"), "echo in") == "in\n"
+
+
+def test_a_transfer_waits_for_the_cut_and_the_login_does_not_go_with_the_lease(story):
+    story.alice.book(BED)
+    with story.typing():
+        story.alice.leases.transfer(BED, "bob")
+        story.next_holder_begins()
+        story.assert_cut("transferred")
+        story.assert_nothing_came_late()
+    assert run_on(story.bob.logins.ssh(f"{BED}/lb0"), "echo in") == "in\n"
+
+
+@pytest.mark.parametrize("why", ["yielded", "pre-empted"])
+def test_maintenance_finds_the_holder_stopped(lab, story, why):
+    with ThreadPoolExecutor() as threads, lab.alice.client() as other_terminal:
+        booking = story.alice.book(BED) if why == "yielded" else story.alice.hold(BED, ttl="3s")
+        with story.typing():
+            work = threads.submit(lambda: (story.admin.book(BED, maintenance=True), story.next_holder_begins()))
+            wait_until(lambda: story.alice.leases.get(BED).HasField("hand_over"))
+            if why == "yielded":
+                other_terminal.leases.give_way(BED)
+            else:
+                lab.alice.ok("lease", "yield", booking.lease_id)
+            maintenance, _ = work.result()
+            story.assert_cut(why)
+            story.assert_nothing_came_late()
+    if why == "yielded":
+        story.admin.release(maintenance)
+        story.alice.leases.checkpoint(booking)
+        assert run_on(story.login, "echo back") == "back\n"
+
+
+def test_a_freeze_cuts_and_the_same_login_works_after_the_thaw(story):
+    story.alice.book(BED)
+    with story.typing():
+        story.admin.freeze(BED, "smoke")
+        story.assert_cut("frozen by admin: smoke")
+    story.admin.thaw(BED, "it was dust")
+    assert run_on(story.login, "echo back") == "back\n"
+
+
+def test_a_login_ends_with_the_token_that_fetched_it(lab, story):
+    with lab.user("carol").client() as carol:
+        carol.book(BED)
+        with story.typing(carol):
+            story.admin.users.revoke_all_tokens("carol")
+            story.assert_cut("revoked")
+
+
+def test_the_next_grant_waits_for_an_agent_that_is_paused(lab, story):
+    story.alice.book(BED)
+    with story.typing():
+        with paused(lab.agent.process):
+            story.admin.leases.force_release(BED, "overdue")
+            with pytest.raises(Busy):
+                story.bob.book(BED, wait="1s")
+        story.bob.book(BED, wait="1m")
+        story.next_holder_begins()
+        story.assert_cut("forced out")
+        story.assert_nothing_came_late()
+
+
+def test_the_next_grant_waits_for_an_agent_that_was_killed_and_logins_outlive_a_restart(lab, story):
+    story.alice.book(BED)
+    with story.typing():
+        assert lab.agent.stop() == 0
+        lab.agent.start()
+        assert "The agent is stopping" in story.session.stderr.read()
+        assert run_on(story.login, "echo back") == "back\n"
+    with story.typing():
+        lab.agent.kill()
+        try:
+            story.alice.release(BED)
+            with pytest.raises(Busy):
+                story.bob.book(BED, wait="1s")
+        finally:
+            lab.agent.start()
+        story.bob.book(BED, wait="1m")
+        with pytest.raises(asyncssh.PermissionDenied):
+            run_on(story.login, "true")
+
+
+def test_an_agent_that_cannot_reach_the_hub_cuts_by_the_deadline_and_keeps_its_pin(lab, story):
+    booking = story.alice.book(BED, duration="4s")
+    assert story.admin.leases.get(booking.lease_id)  # So that it knows where the lease service is.
+    with story.typing():
+        with paused(lab.service("orchestrator")):
+            wait_until(lambda: is_gone(story.command), "the command to be stopped")
+            wait_until(lambda: story.admin.leases.get(booking.lease_id).HasField("ending"))
+            assert [len(each.pins) for each in story.admin.leases.key_states(f"bed/{BED}/")] == [1]
+        story.bob.book(BED, wait="1m")
+        story.next_holder_begins()
+        story.assert_cut("expired")
+        story.assert_nothing_came_late()
