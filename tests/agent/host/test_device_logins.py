@@ -15,6 +15,7 @@ from bedkeeper_agent.device_logins import DeviceLogins
 from bedkeeper_agent.host_keys import HostKeyPins
 from bedkeeper_agent.secret_store import SecretStore, secret_in
 from bedkeeper_common.ports import LOOPBACK
+from tests.support.booking import AGENT_LAB
 from tests.support.openssh import new_key, running_sshd
 from tests.support.postgres import reachable_folder
 
@@ -144,3 +145,33 @@ async def test_a_device_with_only_old_algorithms_works_only_where_the_manifest_a
         assert await home_of(logins, allowed) == sshd.home
         said = await why_not(logins, strict)
         assert ("old_algorithms" in said, "host key" in said) == (True, False)
+
+
+class PasswordOnly(asyncssh.SSHServer):
+    def password_auth_supported(self):
+        return True
+
+    def validate_password(self, username, password):
+        return password == "pw"
+
+
+async def test_a_dsa_host_key_3des_and_a_password_beside_a_key(tmp_path):
+    """OpenSSH has dropped DSA, so asyncssh is the device here."""
+    options = {"server_host_keys": [asyncssh.generate_private_key("ssh-dss")], "encryption_algs": ["3des-cbc"]}
+    logins, secrets = DeviceLogins(tmp_path), SecretStore(tmp_path)
+    secrets.put("lab-key", KEY)
+    secrets.put("pw", "pw")
+    async with await asyncssh.create_server(PasswordOnly, LOOPBACK, 0, **options) as server:
+        device = assigned(server.get_port(), old_algorithms=True, password_secret="pw")
+        assert (await logins.pin_host_key(device)).key.startswith("ssh-dss ")
+        async with await logins.connect(device) as connection:
+            assert connection.get_extra_info("send_cipher") == "3des-cbc"
+        assert "Permission denied" in await why_not(logins, assigned(server.get_port(), old_algorithms=True))
+
+
+def test_bed_show_says_what_the_agent_offers(lab, tmp_path):
+    (manifest := tmp_path / "lab.yaml").write_bytes(AGENT_LAB.replace(b"rack-", b"absent-"))
+    lab.admin.ok("doc", "put", "beds", manifest)
+    shown = lab.alice.ok("bed", "show", "bed-a")
+    assert all(words in shown for words in ("absent-1", "ssh, console, power", "ssh, power by absent-2"))
+    assert "lab.example" not in shown

@@ -129,6 +129,7 @@ TYPED = [
     one_device(ssh=SSH | {"password:hunter2": None}),
     one_device(ssh=SSH | {"host": "admin:hunter2@lb0"}),
     one_device(password="hunter2"),
+    one_device(connection={"broker": "r", "serial": "rfc2217://me:hunter2@host:7"}),
     one_device(console="telnet://admin:hunter2@host:23"),
     one_device(power={"redfish": "https://root:hunter2/x@bmc"}),
     one_device(power=PDU | {"pdudaemon": "http://pdu?token=hunter2"}),

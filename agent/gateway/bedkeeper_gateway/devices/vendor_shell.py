@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import asyncssh
 
+from bedkeeper_gateway.devices.replies import ReplyReader
 from bedkeeper_gateway.devices.shells import OnOutput, SeparateCommands
 
 if TYPE_CHECKING:
@@ -102,8 +103,13 @@ class VendorShell:
     def close(self) -> None:
         """Sends nothing more, and makes any call that is under way raise."""
         self._terminal.end("the session was closed")
-        self._thread.submit(lambda: self._driver and self._driver.disconnect())
+        self._thread.submit(self._disconnect)
         self._thread.shutdown(wait=False)
+
+    def _disconnect(self) -> None:
+        """netmiko keeps the password of `enable` in a filter of its log until this."""
+        if self._driver:
+            self._driver.disconnect()
 
     async def _in_thread(self, work: Callable[..., _Result], *arguments: Any) -> _Result:
         return await asyncio.get_running_loop().run_in_executor(self._thread, work, *arguments)
@@ -168,4 +174,6 @@ async def vendor_shell(
 
 async def _logs_in_to_vtysh(connection: asyncssh.SSHClientConnection) -> bool:
     """If it does not, vtysh is started in place of the login shell, which must never be sent a router's commands."""
-    return await SeparateCommands(connection).run("show version", lambda _: None) == 0
+    reader = ReplyReader(None, "frr")
+    status = await SeparateCommands(connection).run("show version", reader.read)
+    return "FRRouting" in reader.reply(status, "").output

@@ -10,7 +10,7 @@ MASK = "***"
 _VERBATIM = {
     *("stage", "state", "channel", "result", "summary", "ownership", "request_record", "subject", "holder"),
     *("request_id", "task_id", "journal_id", "lease_id", "token", "confirmation", "bed"),
-    *("sha256", "xlsx_sha256", "bundle_sha256"),
+    *("sha256", "xlsx_sha256", "bundle_sha256", "management_address"),
 }
 
 

@@ -47,10 +47,11 @@ def show(bed: BedName, as_json: Json = False) -> None:
         ("build", wording.builds(found.status.build)),
         ("labels", wording.labels(found.status.labels.items())),
         ("executor", found.facts.executor),
+        ("agent", found.facts.agent),
     )
     say()
     table(
-        ("device", "type", "declared build", "addresses", "access", "state"),
+        ("device", "type", "declared build", "addresses", "access", "offers", "state"),
         [_device(each, found) for each in found.facts.devices],
     )
     wording.qualifiers([found.status])
@@ -164,7 +165,11 @@ def _device(device: api.Device, found: GetBedResponse) -> tuple[str, ...]:
     name = f"{device.name}/{','.join(device.channels)}" if device.channels else device.name
     access = "" if device.access == api.ACCESS_EXCLUSIVE else word_for(api.Access, device.access).replace("_", "-")
     state = f"held by {', '.join(holders)}" if holders else ""
-    return name, device.type, device.build, some(device.addresses), access, state
+    ways = {"ssh": device.has_ssh, "console": device.has_console, "power": device.has_power}
+    offers = ", ".join(way for way, is_offered in ways.items() if is_offered)
+    if offers and device.agent != found.facts.agent:
+        offers += f" by {device.agent}"
+    return name, device.type, device.build, some(device.addresses), access, offers, state
 
 
 def _freeze_and_pin_lines(found: GetBedResponse) -> list[str]:

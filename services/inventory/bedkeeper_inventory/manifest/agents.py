@@ -37,7 +37,7 @@ def with_agents(
     manifest: Manifest, shared: Sequence[DeclaredDevice], beds: Sequence[DeclaredBed], report: Report
 ) -> Manifest:
     devices = [*shared, *(each for bed in beds for each in bed.own)]
-    if not any(each.fields.has_set_aside for each in (*devices, *beds)):
+    if not (any(each.fields.has_set_aside for each in devices) or any(each.fields.has_set_aside for each in beds)):
         return manifest
     reader = _AgentReader(Report(is_of_stored_file=True) if report.is_of_stored_file else report)
     neighbours = {fold(each.device.name): each.device for each in shared}

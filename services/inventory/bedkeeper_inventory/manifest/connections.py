@@ -16,6 +16,7 @@ from bedkeeper.errors import InvalidArgument
 from bedkeeper_inventory.manifest.model import Device, place_of
 from bedkeeper_inventory.manifest.nodes import Fields, Node
 from bedkeeper_inventory.manifest.report import quoted
+from bedkeeper_inventory.manifest.typed_secrets import refuse_passwords
 
 _KINDS = ("visa", "serial", "can")
 # Each key's field of the resource, and the values that it takes.
@@ -40,6 +41,8 @@ _RANGE = re.compile(r"0x([0-9a-f]{1,8})\s*-\s*0x([0-9a-f]{1,8})", re.IGNORECASE)
 
 def read_connection(node: Node, safe_state: list[str], channels: tuple[str, ...]) -> dict[str, Instrument]:
     """By folded channel, or under "" if the device has none. Keys, names and access are left for the caller."""
+    if not node.report.is_of_stored_file and refuse_passwords(node):
+        return {}
     if not (fields := node.fields(_KEYS)):
         return {}
     if sum(bool(fields[kind].text()) for kind in _KINDS) != 1:

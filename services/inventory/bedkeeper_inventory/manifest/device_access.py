@@ -23,7 +23,7 @@ def read_access(fields: Fields, device: Device, agent: str, neighbours: Mapping[
     """`neighbours` are the devices that may power it, by folded name. Its facts and path are left for the caller."""
     platform = fields["platform"].text() and fields["platform"].choice("platform", {name: name for name in PLATFORMS})
     access = AssignedDevice(
-        platform=platform,
+        platform=platform or "",
         ssh=_read_ssh(fields["ssh"]),
         console=_read_console(fields["console"]),
         power=read_power(fields["power"], device, agent, neighbours),
