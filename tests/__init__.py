@@ -1,0 +1,1 @@
+"""A regular package, because textfsm installs one of this name, which would outrank a namespace package."""
