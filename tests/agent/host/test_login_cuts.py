@@ -1,8 +1,9 @@
 """A login ends with its lease, by the device's own log."""
 
+import sqlite3
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 import asyncssh
 import psutil
@@ -25,6 +26,11 @@ LOGGER = "trap '' TERM HUP; echo $$; while read line; do echo $line >> log; slee
 def sshd():
     with running_sshd() as device:
         yield device
+
+
+def usernames(agent):
+    with closing(sqlite3.connect(agent.state / "logins.sqlite")) as database:
+        return [name for (name,) in database.execute("SELECT username FROM accounts")]
 
 
 class Story:
@@ -108,6 +114,8 @@ def test_a_transfer_waits_for_the_cut_and_the_login_does_not_go_with_the_lease(s
 
 @pytest.mark.parametrize("why", ["yielded", "pre-empted"])
 def test_maintenance_finds_the_holder_stopped(lab, story, why):
+    earlier = story.bob.book(BED).login("lb0")
+    story.bob.release(BED)
     with ThreadPoolExecutor() as threads, lab.alice.client() as other_terminal:
         booking = story.alice.book(BED) if why == "yielded" else story.alice.hold(BED, ttl="3s")
         with story.typing():
@@ -121,6 +129,10 @@ def test_maintenance_finds_the_holder_stopped(lab, story, why):
             story.assert_cut(why)
             story.assert_nothing_came_late()
     if why == "yielded":
+        # At its start the agent deletes the logins of ended leases, and must not take this for one.
+        lab.agent.stop()
+        lab.agent.start()
+        wait_until(lambda: earlier.username not in usernames(lab.agent))
         story.admin.release(maintenance)
         story.alice.leases.checkpoint(booking)
         assert run_on(story.login, "echo back") == "back\n"

@@ -1,5 +1,6 @@
 """Gives out logins, and finds the one that a connection names. A login proves who is asking; the guard decides."""
 
+import json
 import re
 import secrets
 from collections.abc import Callable
@@ -11,8 +12,9 @@ import asyncssh
 from bedkeeper.api.agent.v1.login_service_pb2 import GetLoginsResponse, Login
 from bedkeeper.api.inventory.v1.assignment_pb2 import AssignedDevice, Assignment
 from bedkeeper.api.leases.v1.lease_pb2 import Lease
+from bedkeeper.api.orchestrator.v1.lab_host_service_pb2 import ReadLeasesRequest
 from bedkeeper.contract.keys import fold
-from bedkeeper.errors import KeyFrozen, LeaseLost, LeaseStateConflict, NotAvailableToYou, NotFound
+from bedkeeper.errors import NotFound
 from bedkeeper_agent.guard import DeviceGuard
 from bedkeeper_agent.hub import Hub
 from bedkeeper_agent.logins.database import LoginDatabase
@@ -42,7 +44,7 @@ class Account:
 
 _COLUMNS = ", ".join(each.name for each in fields(Account))
 _ADD = f"INSERT OR IGNORE INTO accounts ({_COLUMNS}) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
-_DELETE = "DELETE FROM accounts WHERE (lease_id, user, bed) = (?, ?, ?)"
+_DELETE = "DELETE FROM accounts WHERE lease_id IN (SELECT value FROM json_each(?))"
 _BY_USERNAME = f"SELECT {_COLUMNS} FROM accounts WHERE username = ?"
 _BY_PURPOSE = f"""
     SELECT {_COLUMNS} FROM accounts
@@ -54,8 +56,11 @@ def devices_of(assignment: Assignment, bed: str) -> list[AssignedDevice]:
     """A shared device is given with all its channels, since a login to it reaches them all."""
     shared = {each.path: each for each in assignment.shared}
     listed = next((each.devices for each in assignment.beds if fold(each.name) == bed), ())
-    own = {each.path: each for each in listed}
-    return [*(own | shared).values()]
+    return [shared.get(each.path, each) for each in listed]
+
+
+def _with_logins(assignment: Assignment, bed: str) -> list[AssignedDevice]:
+    return [each for each in devices_of(assignment, bed) if each.HasField("ssh") or each.HasField("console")]
 
 
 class Logins:
@@ -85,25 +90,26 @@ class Logins:
         raise NotFound(f"The manifest no longer gives this agent a way onto {account.path}.")
 
     async def delete_those_of_ended_leases(self) -> None:
-        for lease_id, user, bed in await self._database.run("SELECT DISTINCT lease_id, user, bed FROM accounts"):
-            try:
-                await self._lease(lease_id, user, "", bed)
-            except (KeyFrozen, LeaseStateConflict):
-                pass  # It may be thawed, or resume.
-            except (LeaseLost, NotFound, NotAvailableToYou):
-                await self._database.run(_DELETE, lease_id, user, bed)
+        """The guard's refusals would not do: that of a lease which may yet resume is the same as an ended one's."""
+        assignment, ended = await self._hub.refresh(), []
+        for lease_id, bed in await self._database.run("SELECT DISTINCT lease_id, bed FROM accounts"):
+            own = [key for device in _with_logins(assignment, bed) for key in device.facts.keys]
+            seen = await self._hub.peer.read(self._hub.api.ReadLeases, ReadLeasesRequest(keys=own, lease_id=lease_id))
+            if all(each.HasField("ending") for each in seen.leases if each.lease_id == lease_id):
+                ended.append(lease_id)
+        await self._database.run(_DELETE, json.dumps(ended))
 
     async def _lease(self, lease_id: str, user: str, token_id: str, bed: str) -> Lease:
         """The hub tells an agent of a lease only by a key of that agent's, and the lease may hold any of the bed's."""
-        for device in devices_of(await self._hub.refresh(), bed):
-            if device.HasField("ssh") or device.HasField("console"):
-                with suppress(NotFound):
-                    return await self._guard.check(lease_id, user, token_id, device.facts.keys[:1])
+        for device in _with_logins(await self._hub.refresh(), bed):
+            with suppress(NotFound):
+                return await self._guard.check(lease_id, user, token_id, device.facts.keys[:1])
         raise NotFound(f"No lease with this id holds a device of {bed} to which {self._hub.name} has a login.")
 
     async def _issue(self, owner: tuple[str, str, str, str], bed: str) -> GetLoginsResponse:
         lease_id, user, token_id, _ = owner
         lease = await self._lease(lease_id, user, token_id, bed)
+        owner = (lease.lease_id, *owner[1:])  # As the hub spells it.
         answer = GetLoginsResponse()
         for device in devices_of(self._hub.assignment, bed):
             for way, logins in (("ssh", answer.logins), ("console", answer.consoles)):
