@@ -36,7 +36,9 @@ def instrumented(service: str, *, has_database: bool = True) -> Iterator[list[gr
         AsyncPGInstrumentor().instrument()  # type: ignore[no-untyped-call]
     grpc_instrumentation.GrpcAioInstrumentorClient().instrument()  # type: ignore[no-untyped-call]
     # Polls would bury the traces that people look for.
-    polls = filters.any_of(filters.health_check(), *map(filters.method_name, ("GetTrust", "AnnounceAgent")))
+    polls = filters.any_of(
+        filters.health_check(), filters.method_name("GetTrust"), filters.method_name("AnnounceAgent")
+    )
     try:
         yield [grpc_instrumentation.aio_server_interceptor(filter_=filters.negate(polls))]  # type: ignore[no-untyped-call]
     finally:

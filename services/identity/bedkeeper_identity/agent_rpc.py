@@ -109,7 +109,9 @@ class AgentServicer:
                     f"The agent {name} has not joined yet. On its host, run `bedkeeperd agent run --join CODE`."
                 )
             ticket, lifetime = await issuing.ticket(connection, caller, agent.agent_id, rules.TICKET_LIFETIME)
-        return api.IssueTicketResponse(ticket=ticket, lifetime=lifetime, agent=agent)
+        issued = api.IssueTicketResponse(ticket=ticket, agent=agent)
+        issued.lifetime.FromTimedelta(lifetime)
+        return issued
 
 
 async def read_state(database: Database) -> list[Metric]:

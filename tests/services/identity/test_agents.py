@@ -146,6 +146,13 @@ async def test_a_token_is_renewed_at_half_its_life_and_after_any_time_away_or_a_
     assert (await hub.with_token(latest).identity.GetTrust()).trust.public_keys.keys() == {tokens.key_id_of(latest)}
 
 
+async def test_an_agent_that_a_restore_has_lost_is_told_so(hub, sql):
+    agent = await join(hub, "rack-1")
+    await sql.execute("DELETE FROM identity.agents")
+    with pytest.raises(errors.Unauthenticated, match="after a restore"):
+        await announce(hub, agent.secret)
+
+
 async def test_a_silent_agent_is_absent_in_the_list_and_the_metric_and_is_never_cleaned_away(hub, sql):
     for name in ("a", "b", "c"):
         await join(hub, name)
