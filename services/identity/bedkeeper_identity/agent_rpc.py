@@ -17,7 +17,7 @@ from bedkeeper_identity import agent_rules as rules
 from bedkeeper_identity import agents, issuing, trust
 
 _CALL_AGENTS = (Service.DISPATCH, Service.GATEWAY_ADAPTER)
-_READ_AGENTS = (*_CALL_AGENTS, Service.INVENTORY, Service.ORCHESTRATOR)
+_READ_AGENTS = (*_CALL_AGENTS, Service.ORCHESTRATOR)
 
 
 class AgentServicer:

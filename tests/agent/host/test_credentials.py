@@ -7,9 +7,10 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoRe
 from bedkeeper.api.identity.v1.agent_service_pb2 import IssueTicketRequest, IssueTicketResponse
 from bedkeeper.api.identity.v1.identity_service_pb2 import ROLE_ADMIN, User
 from bedkeeper.contract.statuses import from_rpc_error
-from bedkeeper.transport.channels import Transport
+from bedkeeper.transport.channels import Transport, agent_channel
 from bedkeeper_common.callers import ON_BEHALF_OF
 from bedkeeper_launcher.plan import HUB_SERVICES
+from tests.support.agent import running_agent
 
 # They take no token at all.
 BY_SECRET = {"AgentService/JoinAgent", "AgentService/AnnounceAgent"}
@@ -55,3 +56,11 @@ def test_the_hub_takes_no_ticket_and_an_agents_token_only_for_trust_and_the_lab_
         *BY_SECRET,
     }
     assert {by_token[name] for name in BY_SECRET} == {"INVALID_ARGUMENT"}
+
+
+def test_an_agent_takes_only_its_own_tickets(lab):
+    token = (lab.agent.state / "identity/token").read_text()
+    with running_agent(lab, "rack-5") as other, agent_channel(other.record.endpoint) as channel:
+        for credential in (token, ticket_for(lab, "rack-1"), lab.admin.env["BEDKEEPER_TOKEN"]):
+            assert set(outcomes(channel, credential).values()) == {"UNAUTHENTICATED"}
+        assert "UNAUTHENTICATED" not in outcomes(channel, ticket_for(lab, "rack-5")).values()

@@ -19,6 +19,8 @@ RPCS = [
     (attribute, method)
     for attribute, (_, name) in APIS.items()
     for method in descriptor_pool.Default().FindServiceByName(name).methods
+    # These take an agent's secret, and read no token.
+    if method.name not in ("JoinAgent", "AnnounceAgent")
 ]
 
 
@@ -45,6 +47,9 @@ FOR_ADMINS = {
         "DisposeJob",
         "CertifyJob",
         "ConnectGateway",
+        "AddAgent",
+        "ListAgents",
+        "RemoveAgent",
     ),
     *(method.name for attribute, method in RPCS if attribute == "documents"),
 }

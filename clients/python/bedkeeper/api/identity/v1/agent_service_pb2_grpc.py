@@ -105,7 +105,7 @@ class AgentServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def GetAgent(self, request, context):
-        """Gives one agent. For users with the beds feature, and the hub's services.
+        """Gives one agent. For users with the beds feature, the orchestrator, dispatch and the gateway adapter.
         Reasons: NOT_FOUND.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)

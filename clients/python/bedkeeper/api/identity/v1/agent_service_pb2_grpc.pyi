@@ -50,7 +50,7 @@ class AgentServiceStub:
     Reasons: UNAUTHENTICATED (the agent has been removed or replaced, or is not on record).
     """
     GetAgent: _grpc.UnaryUnaryMultiCallable[_agent_service_pb2.GetAgentRequest, _agent_service_pb2.GetAgentResponse]
-    """Gives one agent. For users with the beds feature, and the hub's services.
+    """Gives one agent. For users with the beds feature, the orchestrator, dispatch and the gateway adapter.
     Reasons: NOT_FOUND.
     """
     ListAgents: _grpc.UnaryUnaryMultiCallable[_agent_service_pb2.ListAgentsRequest, _agent_service_pb2.ListAgentsResponse]
@@ -88,7 +88,7 @@ class AgentServiceAsyncStub(AgentServiceStub):
     Reasons: UNAUTHENTICATED (the agent has been removed or replaced, or is not on record).
     """
     GetAgent: _aio.UnaryUnaryMultiCallable[_agent_service_pb2.GetAgentRequest, _agent_service_pb2.GetAgentResponse]  # type: ignore[assignment]
-    """Gives one agent. For users with the beds feature, and the hub's services.
+    """Gives one agent. For users with the beds feature, the orchestrator, dispatch and the gateway adapter.
     Reasons: NOT_FOUND.
     """
     ListAgents: _aio.UnaryUnaryMultiCallable[_agent_service_pb2.ListAgentsRequest, _agent_service_pb2.ListAgentsResponse]  # type: ignore[assignment]
@@ -147,7 +147,7 @@ class AgentServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _agent_service_pb2.GetAgentRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_agent_service_pb2.GetAgentResponse, _abc.Awaitable[_agent_service_pb2.GetAgentResponse]]:
-        """Gives one agent. For users with the beds feature, and the hub's services.
+        """Gives one agent. For users with the beds feature, the orchestrator, dispatch and the gateway adapter.
         Reasons: NOT_FOUND.
         """
 
