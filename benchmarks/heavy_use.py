@@ -96,7 +96,7 @@ def many_alternatives(target: Target) -> int:
             acquire = unary(channel, f"{_LEASES}/AcquireLease", metadata=_metadata(target))
             calls, deadline = 0, time.monotonic() + target.seconds
             while time.monotonic() < deadline:
-                for shape in ((1000, 1000), (1000, 40), (40, 1000)):
+                for shape in ((1000, 1000), (1000, 4), (4, 1000)):
                     try:
                         await acquire(request(*shape))
                         raise RuntimeError("A held lock was granted.")

@@ -45,8 +45,10 @@ def acquire_command(request: AcquireLeaseRequest, caller: Caller, confirm_within
     if command.keys or command.list_digest:
         return command
     content = alternatives.storable_inline(request.alternatives)
-    if caller.service is None and not alternatives.only_locks(request.alternatives):
-        raise not_available()
+    if caller.service is None:
+        if not alternatives.only_locks(request.alternatives):
+            raise not_available()
+        alternatives.require_few_keys(request.alternatives)
     return replace(command, list_digest=digest_of(request.alternatives), list=content)
 
 

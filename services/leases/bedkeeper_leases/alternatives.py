@@ -13,6 +13,7 @@ MAX_KEY_LENGTH = 512
 MAX_ALTERNATIVES = 100_000
 # A list that comes with the request is checked on the event loop.
 MAX_INLINE_ALTERNATIVES = 1000
+MAX_KEYS_OF_A_USER = 4096
 MAX_INLINE_BYTES = 512 * 1024
 
 
@@ -27,6 +28,12 @@ def only_locks(listed: AlternativeList) -> bool:
     return not listed.pools and all(
         key.startswith(LOCK) for alternative in listed.alternatives for key in _named_keys(alternative)
     )
+
+
+def require_few_keys(listed: AlternativeList) -> None:
+    """For a user's own list. Each key that it names may have to be looked at whenever a lock is released."""
+    if (count := sum(1 for each in listed.alternatives for _ in _named_keys(each))) > MAX_KEYS_OF_A_USER:
+        raise LimitExceeded(f"The alternatives name {count:,} keys in all, and the limit is {MAX_KEYS_OF_A_USER:,}.")
 
 
 def storable_inline(listed: AlternativeList) -> dict[str, object]:

@@ -113,6 +113,19 @@ async def test_a_key_that_held_up_many_alternatives_reaches_its_waiter_in_steps_
     assert "lock/shared" in (await waiter.granted()).keys
 
 
+async def test_a_backlog_holds_up_no_request_for_other_keys(agent, sql):
+    held = await acquire(agent, "lock/shared")
+    waiter = await queue_up(agent, alternatives=any_of(*([f"bed/{n}/lb", "lock/shared"] for n in range(900))))
+    digest = (await agent.leases.PutAlternatives(alternatives=any_of("bed/other/lb", "bed/another/lb"))).digest
+    await set_time_slice(sql, "0")
+    async with changes_held_up(sql):
+        await costs_of(sql, Release(lease_id=held.lease_id, process_may_be_running=False))
+        answer, [cost] = await costs_of(sql, Acquire(list_digest=digest, **BOOKING))
+        assert (answer["lease"]["keys"], cost < 50) == (["bed/other/lb"], True)
+        assert await sql.fetchval("SELECT leases.has_backlog()")
+    await waiter.granted()
+
+
 async def test_work_that_is_left_over_is_finished_with_nobody_asking(agent, sql):
     held = await acquire(agent, "lock/shared")
     waiter = await queue_up(agent, alternatives=any_of(*([f"bed/{n}/lb", "lock/shared"] for n in range(900))))
@@ -126,6 +139,9 @@ async def test_a_request_with_a_million_keys_is_refused_by_a_stated_limit_and_on
     assert len((await acquire(alice, *keys)).keys) == 1024
     listed = AlternativeList(alternatives=[Alternative(groups=[some(1, *keys)])] * 1000)
     with pytest.raises(errors.LimitExceeded, match="limit is 524,288"):
+        await acquire(alice, alternatives=listed)
+    del listed.alternatives[5:]
+    with pytest.raises(errors.LimitExceeded, match="5,120 keys in all, and the limit is 4,096"):
         await acquire(alice, alternatives=listed)
 
 

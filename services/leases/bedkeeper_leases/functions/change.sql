@@ -17,6 +17,8 @@ DECLARE
     first_event bigint;
     command jsonb;
     action text;
+    answer jsonb;
+    had_backlog boolean;
     is_on_time boolean;
     is_queue_served boolean;
 BEGIN
@@ -26,10 +28,11 @@ BEGIN
     PERFORM leases.commit_durably();
     PERFORM pg_advisory_xact_lock(hashtextextended('bedkeeper leases', 0));
     now := clock_timestamp();
-    first_event := leases.next_sequence();
+    first_event := set_config('bedkeeper.next_sequence', (leases.last_sequence() + 1)::text, true);
     PERFORM leases.notice_restore(now);
+    had_backlog := leases.has_backlog();
     is_on_time := leases.follow_clock(now) AND leases.apply_deadlines(now);
-    is_queue_served := is_on_time AND leases.serve_queue(now);
+    is_queue_served := is_on_time AND NOT had_backlog AND leases.serve_queue(now);
 
     FOR number IN 0 .. jsonb_array_length(commands) - 1 LOOP
         command := commands->number;
@@ -37,15 +40,19 @@ BEGIN
         -- No command may revive a lease that is due.
         IF NOT is_on_time OR (number > 0 AND leases.is_out_of_time(now)) THEN
             RETURN NEXT NULL;
-        -- No command may take keys that a waiter is about to get.
-        ELSIF NOT is_queue_served AND action IN ('acquire', 'wait', 'cover_new_keys', 'serve_queue') THEN
-            RETURN NEXT leases.unfinished();
-        ELSE
-            RETURN NEXT leases.run_once(action, command->'arguments', leases.parsed(NULL::leases.sender, command->'sender'), now);
-            -- These can make something due, such as the pre-emption of a lease whose pin has gone.
-            IF action IN ('unpin', 'thaw', 'drop_replicas') THEN
-                is_on_time := leases.apply_deadlines(now);
-            END IF;
+            CONTINUE;
+        END IF;
+        answer := CASE
+            WHEN NOT is_queue_served AND action IN ('cover_new_keys', 'serve_queue') THEN leases.unfinished()
+            ELSE leases.run_once(action, command->'arguments', leases.parsed(NULL::leases.sender, command->'sender'), now)
+        END;
+        RETURN NEXT answer;
+        -- These can make something due, such as the pre-emption of a lease whose pin has gone.
+        IF action IN ('unpin', 'thaw', 'drop_replicas') THEN
+            is_on_time := leases.apply_deadlines(now);
+        END IF;
+        -- A backlog is left to the commands that wait for it, so that it slows no others.
+        IF is_queue_served OR answer = leases.unfinished() THEN
             is_queue_served := is_on_time AND leases.serve_queue(now);
         END IF;
     END LOOP;

@@ -7,12 +7,14 @@ $$;
 
 CREATE FUNCTION leases.offer_of_keys(keys text[], asker leases.asker) RETURNS leases.offer LANGUAGE plpgsql AS $$
 DECLARE
+    worst leases.obstacle := leases.worst_obstacle(keys, asker);
     offer leases.offer;
 BEGIN
-    SELECT o.* INTO offer.grade, offer.free_at, offer.key FROM leases.worst_obstacle(keys, asker) o;
-    offer.grade := coalesce(offer.grade, 'free');
-    offer.keys := keys;
     offer.label := '';
+    offer.keys := keys;
+    offer.grade := worst.grade;
+    offer.free_at := worst.free_at;
+    offer.key := worst.key;
     RETURN offer;
 END $$;
 
@@ -115,29 +117,39 @@ CREATE FUNCTION leases.offer_from_options(options jsonb, wanted int, asker lease
 LANGUAGE plpgsql AS $$
 DECLARE
     offer leases.offer;
-    option record;
+    option leases.offer;
+    in_use leases.offer[] := '{}';
+    hint_keys text[] := '{}';
 BEGIN
-    FOR option IN
-        SELECT listed.keys, coalesce(worst.grade, 'free') AS grade, worst.free_at, worst.key
-        FROM (
-            SELECT ARRAY(SELECT jsonb_array_elements_text(each.keys)) AS keys, each.preference
-            FROM jsonb_array_elements(options) WITH ORDINALITY AS each (keys, preference) OFFSET 0
-        ) listed
-        LEFT JOIN LATERAL leases.worst_obstacle(listed.keys, asker) worst ON true
-        ORDER BY coalesce(worst.grade, 'free'), worst.free_at, listed.preference
-    LOOP
-        IF wanted > 0 THEN
-            offer.keys := offer.keys || option.keys;
-            offer.grade := option.grade;
-            offer.free_at := option.free_at;
-            offer.key := option.key;
-            wanted := wanted - 1;
-        END IF;
-        EXIT WHEN wanted = 0 AND offer.grade = 'free';
+    offer.grade := 'free';
+    FOR number IN 0 .. jsonb_array_length(options) - 1 LOOP
+        option := leases.offer_of_keys(ARRAY(SELECT jsonb_array_elements_text(options->number)), asker);
         IF option.grade > 'free' THEN
-            offer.hint_keys := offer.hint_keys || option.key;
+            in_use := array_append(in_use, option);
+            hint_keys := array_append(hint_keys, option.key);
             offer.depends_on_asker := offer.depends_on_asker OR option.grade = 'earmarked';
+            CONTINUE;
+        END IF;
+        offer.keys := offer.keys || option.keys;
+        wanted := wanted - 1;
+        IF wanted = 0 THEN
+            offer.depends_on_asker := false;
+            RETURN offer;
         END IF;
     END LOOP;
+
+    IF cardinality(in_use) > 1 THEN
+        in_use := ARRAY(
+            SELECT listed.each FROM (SELECT unnest(in_use) AS each, generate_subscripts(in_use, 1) AS number) listed
+            ORDER BY (listed.each).grade, (listed.each).free_at, listed.number
+        );
+    END IF;
+    FOREACH option IN ARRAY in_use[:wanted] LOOP
+        offer.keys := offer.keys || option.keys;
+    END LOOP;
+    offer.grade := option.grade;
+    offer.free_at := option.free_at;
+    offer.key := option.key;
+    offer.hint_keys := hint_keys;
     RETURN offer;
 END $$;

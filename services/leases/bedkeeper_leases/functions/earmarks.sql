@@ -18,7 +18,7 @@ CREATE FUNCTION leases.earmark(waiter leases.waiters, offer leases.offer, asker 
 LANGUAGE plpgsql AS $$
 DECLARE
     marked text[] := leases.earmarks_of(waiter.list_id);
-    worst leases.grade := (SELECT o.grade FROM leases.worst_obstacle(marked, asker) o);
+    worst leases.grade := (leases.worst_obstacle(marked, asker)).grade;
 BEGIN
     -- A lease that yielded is owed these very keys, frozen or not.
     IF offer.grade >= 'frozen' AND waiter.resumes IS NULL THEN

@@ -1,16 +1,19 @@
 -- Writes a lease and its event together.
 
-CREATE FUNCTION leases.next_sequence() RETURNS bigint LANGUAGE plpgsql AS $$
+CREATE FUNCTION leases.last_sequence() RETURNS bigint LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    -- Under the lock, so events commit in the order of their numbers, with no gap.
-    RETURN coalesce((SELECT e.sequence FROM leases.events e ORDER BY e.sequence DESC LIMIT 1), 0) + 1;
+    RETURN coalesce((SELECT e.sequence FROM leases.events e ORDER BY e.sequence DESC LIMIT 1), 0);
 END $$;
+
+-- leases.change sets it under the lock, so events commit in the order of their numbers, with no gap.
+CREATE FUNCTION leases.next_sequence() RETURNS bigint
+LANGUAGE sql AS $$ SELECT current_setting('bedkeeper.next_sequence')::bigint $$;
 
 CREATE FUNCTION leases.record(
     kind leases.event_kind, keys text[], lease leases.leases, actor text, reason text, now timestamptz
 ) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
-    number bigint := leases.next_sequence();
+    number bigint := set_config('bedkeeper.next_sequence', (leases.next_sequence() + 1)::text, true)::bigint - 1;
 BEGIN
     INSERT INTO leases.events (sequence, at, kind, actor, reason, keys, lease_id, lease)
     VALUES (number, now, kind, coalesce(actor, ''), coalesce(reason, ''), keys, lease.lease_id,

@@ -24,7 +24,7 @@ BEGIN
     END IF;
 
     offer := CASE WHEN list IS NULL THEN leases.offer_of_keys(request.keys, asker) ELSE leases.best_offer(list, asker, now) END;
-    IF offer.grade IS NULL THEN
+    IF offer.grade IS NULL OR leases.must_follow_backlog(offer) THEN
         RETURN leases.unfinished();
     ELSIF offer.grade = 'free' THEN
         RETURN leases.grant(offer, request, sender.caller, now + request.confirm_within, NULL, now);

@@ -13,24 +13,32 @@ END $$;
 
 -- For keys that have come closer to being free.
 CREATE FUNCTION leases.drop_hints(keys text[]) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    IF cardinality(keys) > 0 THEN
+        INSERT INTO leases.freed_keys SELECT freed FROM unnest(leases.with_any_address(keys)) freed
+        WHERE (SELECT true FROM leases.hint_keys h WHERE h.key = freed LIMIT 1)
+            -- A line that is still to be looked at has no hints to show what it wants.
+            OR (SELECT true FROM leases.lines n WHERE n.needs_review AND n.rank IS NOT NULL LIMIT 1)
+        ON CONFLICT ON CONSTRAINT one_row_per_freed_key DO UPDATE SET has_hints = true;
+    END IF;
+END $$;
+
+-- A hint that rests on a pool has the key 'ip/', which stands for every address.
+CREATE FUNCTION leases.with_any_address(keys text[]) RETURNS text[] LANGUAGE plpgsql IMMUTABLE AS $$
 DECLARE
     named text;
 BEGIN
-    -- A hint that rests on a pool has the key 'ip/', which stands for every address.
     FOREACH named IN ARRAY keys LOOP
         IF starts_with(named, 'ip/') THEN
-            keys := keys || 'ip/'::text;
-            EXIT;
+            RETURN array_remove(keys, 'ip/') || 'ip/'::text;
         END IF;
     END LOOP;
-    INSERT INTO leases.freed_keys
-    SELECT freed FROM unnest(keys) freed WHERE (SELECT true FROM leases.hint_keys h WHERE h.key = freed LIMIT 1)
-    ON CONFLICT DO NOTHING;
+    RETURN keys;
 END $$;
 
 CREATE FUNCTION leases.drop_all_hints() RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
-    INSERT INTO leases.freed_keys VALUES ('') ON CONFLICT DO NOTHING;
+    INSERT INTO leases.freed_keys VALUES ('') ON CONFLICT ON CONSTRAINT one_row_per_freed_key DO UPDATE SET has_hints = true;
     UPDATE leases.lines SET needs_review = true;
 END $$;
 
@@ -58,5 +66,5 @@ BEGIN
         WHERE n.list_id = ANY (ARRAY(SELECT DISTINCT gone.list_id FROM gone)) AND NOT n.needs_review
     )
     SELECT count(*) INTO dropped FROM gone;
-    DELETE FROM leases.freed_keys f WHERE f.key = freed AND dropped < most;
+    UPDATE leases.freed_keys f SET has_hints = false WHERE f.key = freed AND dropped < most;
 END $$;

@@ -15,7 +15,7 @@ CREATE TYPE leases.event_filter AS (
 CREATE FUNCTION leases.first_event_since(moment timestamptz) RETURNS bigint LANGUAGE plpgsql STABLE AS $$
 DECLARE
     low bigint := 1;
-    high bigint := leases.next_sequence();
+    high bigint := leases.last_sequence() + 1;
     middle bigint;
 BEGIN
     WHILE low < high LOOP
@@ -64,7 +64,7 @@ BEGIN
     IF wanted.after IS NOT NULL THEN
         first := leases.first_event_since(wanted.after);
     END IF;
-    below := least(below, leases.next_sequence(), CASE WHEN wanted.before IS NOT NULL THEN leases.first_event_since(wanted.before) END);
+    below := least(below, leases.last_sequence() + 1, CASE WHEN wanted.before IS NOT NULL THEN leases.first_event_since(wanted.before) END);
     keys := CASE WHEN wanted.key <> '' THEN ARRAY[wanted.key] WHEN wanted.key_prefix <> '' THEN leases.keys_in_history(wanted.key_prefix) END;
 
     IF wanted.lease_id IS NOT NULL THEN

@@ -55,11 +55,20 @@ LANGUAGE sql STABLE AS $$
     )
 $$;
 
--- No row if all the keys are free.
-CREATE FUNCTION leases.worst_obstacle(wanted text[], asker leases.asker) RETURNS SETOF leases.obstacle
-LANGUAGE sql STABLE AS $$
-    SELECT o.* FROM unnest(wanted) named, leases.obstacles_at(named, asker) o ORDER BY o.grade DESC, o.free_at DESC LIMIT 1
-$$;
+-- Its grade is 'free' if all the keys are.
+CREATE FUNCTION leases.worst_obstacle(wanted text[], asker leases.asker) RETURNS leases.obstacle
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    worst leases.obstacle := ROW ('free', NULL, NULL);
+    obstacle leases.obstacle;
+BEGIN
+    FOR obstacle IN SELECT o.* FROM unnest(wanted) named, leases.obstacles_at(named, asker) o LOOP
+        IF obstacle.grade > worst.grade OR (obstacle.grade = worst.grade AND obstacle.free_at > worst.free_at) THEN
+            worst := obstacle;
+        END IF;
+    END LOOP;
+    RETURN worst;
+END $$;
 
 CREATE FUNCTION leases.key_state(wanted text) RETURNS jsonb LANGUAGE plpgsql STABLE AS $$
 BEGIN

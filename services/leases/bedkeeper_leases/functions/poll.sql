@@ -13,11 +13,10 @@ BEGIN
     DO UPDATE SET seen_at = greatest(r.seen_at, now), steady_since = coalesce(steady, now);
     RETURN jsonb_build_object(
         'queue_version', (SELECT c.queue_version FROM leases.counters c),
-        'sequence', leases.next_sequence() - 1,
+        'sequence', leases.last_sequence(),
         'due_in', extract(epoch FROM leases.next_deadline() - clock_timestamp()),
         -- Among other things, so that readers see a closed lab before anybody asks it for something.
-        'has_work', leases.on_time_at() IS NULL OR leases.has_moved() OR EXISTS (SELECT FROM leases.freed_keys)
-            OR EXISTS (SELECT FROM leases.lines n WHERE n.needs_review),
+        'has_work', leases.on_time_at() IS NULL OR leases.has_moved() OR leases.has_backlog(),
         -- After a start or an outage of the database every replica looks dead, so only one that has been up a while judges.
         'has_dead_replicas', steady <= now - interval '5 seconds' AND EXISTS (SELECT FROM leases.dead_replicas(now))
     );

@@ -6,7 +6,7 @@ CREATE FUNCTION leases.prune(older_than interval, after bigint, size int, OUT la
 LANGUAGE plpgsql SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off AS $$
 DECLARE
     -- The newest event numbers the next. However long a job runs, its pin must still show whether it was disturbed.
-    needed bigint[] := (leases.next_sequence() - 1) || ARRAY(
+    needed bigint[] := leases.last_sequence() || ARRAY(
         SELECT unnest(ARRAY[h.pinned, h.disturbed]) FROM leases.pins p, leases.pin_history(p) h WHERE p.retired_at IS NULL
     );
     event leases.events;

@@ -89,7 +89,7 @@ DECLARE
     has_worked boolean := false;
 BEGIN
     LOOP
-        SELECT (SELECT f.key FROM leases.freed_keys f ORDER BY f.key LIMIT 1), n.list_id, n.rank INTO freed, list, first
+        SELECT (SELECT f.key FROM leases.freed_keys f WHERE f.has_hints ORDER BY f.key LIMIT 1), n.list_id, n.rank INTO freed, list, first
         FROM (SELECT) always LEFT JOIN (
             SELECT n.list_id, n.rank FROM leases.lines n WHERE n.needs_review ORDER BY n.rank NULLS FIRST LIMIT 1
         ) n ON true;
@@ -106,10 +106,28 @@ BEGIN
         has_worked := true;
     END LOOP;
     IF has_worked THEN
+        DELETE FROM leases.freed_keys f WHERE f.key >= '';
         PERFORM leases.request_hand_overs(now);
         UPDATE leases.counters SET queue_version = queue_version + 1 WHERE singleton;
     END IF;
     RETURN true;
+END $$;
+
+-- Whether an earlier call of leases.serve_queue ran out of time.
+CREATE FUNCTION leases.has_backlog() RETURNS boolean LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN (SELECT min(f.key) FROM leases.freed_keys f) IS NOT NULL
+        OR (SELECT true FROM leases.lines n WHERE n.needs_review ORDER BY n.rank NULLS FIRST LIMIT 1) IS NOT NULL;
+END $$;
+
+-- A backlog holds up only a request that it may concern: one for keys that a waiter may be about to get, or one that
+-- would be refused by hints that may be out of date.
+CREATE FUNCTION leases.must_follow_backlog(offer leases.offer) RETURNS boolean LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    IF offer.grade > 'free' THEN
+        RETURN leases.has_backlog();
+    END IF;
+    RETURN EXISTS (SELECT FROM leases.freed_keys f WHERE f.key = ANY (leases.with_any_address(offer.keys) || ''::text));
 END $$;
 
 CREATE FUNCTION leases.serve(waiter leases.waiters, now timestamptz) RETURNS void LANGUAGE plpgsql AS $$

@@ -4,10 +4,13 @@ DROP INDEX leases.alternatives_by_promise;
 CREATE INDEX alternatives_by_hint ON leases.alternatives (list_id, grade, free_at, lacks_named_keys, preference);
 CREATE INDEX hint_keys_by_list ON leases.hint_keys (list_id);
 
--- Keys that have too many hints to drop at once. The empty key stands for all. Nothing is granted while there is a row.
+-- Keys that have come free, from then until the queue has been served. Only waiters may have them meanwhile. The empty
+-- key stands for all keys, and 'ip/' for all addresses.
 CREATE TABLE leases.freed_keys (
-    key text COLLATE "C" CONSTRAINT one_row_per_freed_key PRIMARY KEY
+    key text COLLATE "C" CONSTRAINT one_row_per_freed_key PRIMARY KEY,
+    has_hints boolean NOT NULL DEFAULT true
 );
+CREATE INDEX freed_keys_with_hints ON leases.freed_keys (key) WHERE has_hints;
 
 -- Set for an address that has been held, so that a run of held ones can be stepped over in one scan.
 ALTER TABLE leases.keys ADD address inet;
