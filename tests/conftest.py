@@ -10,6 +10,7 @@ from bedkeeper_common.database import connect
 from bedkeeper_common.migrations import migrate
 from bedkeeper_common.settings import DatabaseSettings
 from tests.support.compose import running_compose
+from tests.support.leasing import set_time_slice
 from tests.support.postgres import running_postgres
 
 collect_garbage_less_often()
@@ -61,6 +62,9 @@ async def migrated_template(postgres):
     for service in (Service.IDENTITY, Service.INVENTORY, Service.LEASES, Service.ORCHESTRATOR):
         async with connect(DatabaseSettings(database_url=url), service) as database:
             await migrate(database, f"bedkeeper_{service}")
+            if service == Service.LEASES:
+                async with database.writing() as sql:  # Or a slow machine would split work that tests expect whole.
+                    await set_time_slice(sql, "1 hour")
     return url
 
 
