@@ -149,6 +149,8 @@ class Stack(Deployment):
             "ADVERTISE_BROKER": self.address("broker"),
         }
         settings |= {f"{each.upper().replace('-', '_')}_ADDRESS": self.address(each) for each in HUB_SERVICES}
+        if name == "broker":
+            return settings | {"SERVICE_TOKEN": tokens.for_broker(self.database_url, "rack")}
         return settings | ({} if name == "identity" else {"SERVICE_TOKEN": tokens.for_service(self.database_url, name)})
 
     def _instrument(self, name, kind, hardware, **fields):

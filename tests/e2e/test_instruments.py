@@ -11,6 +11,7 @@ import pytest
 from bedkeeper import errors
 from bedkeeper.api.inventory.v1.bed_pb2 import AVAILABILITY_FROZEN
 from bedkeeper.api.inventory.v1.instrument_pb2 import Resource
+from bedkeeper.api.inventory.v1.instrument_service_pb2 import LocateInstrumentResponse
 from bedkeeper_broker import journal
 from bedkeeper_broker.open_resources import OpenResources
 from tests.support.backups import back_up, restore_and_reopen
@@ -399,7 +400,7 @@ def test_a_command_that_was_refused_is_not_sent_when_its_first_try_arrives_late(
     booking = bench.maintainer.book("two", need="dmm", maintenance=True)
     with lossy_proxy(bench.address) as proxy:
         proxy.hold_next("Execute")
-        bench.user._connection._brokers["shared/dmm"] = proxy.address
+        bench.user._connection._brokers["shared/dmm"] = LocateInstrumentResponse(broker="rack", address=proxy.address)
         with pytest.raises(errors.UnderMaintenance):
             bench.user.instrument("shared/dmm").write("TRIG")
         bench.maintainer.release(booking)
@@ -410,7 +411,7 @@ def test_a_command_that_was_refused_is_not_sent_when_its_first_try_arrives_late(
 def test_a_lost_answer_stays_unknown_when_the_device_can_no_longer_be_located(bench):
     with lossy_proxy(bench.address) as proxy, bench.ada.client(retry_for="0.3s") as lab:
         proxy.hold_next("Execute")
-        lab._connection._brokers["shared/gone"] = proxy.address
+        lab._connection._brokers["shared/gone"] = LocateInstrumentResponse(broker="rack", address=proxy.address)
         with pytest.raises(errors.OutcomeUnknown):
             lab.instrument("shared/gone").write("TRIG")
 

@@ -28,15 +28,22 @@ def set_up(admin, manifest, gateway_url):
 def repeatable_requests(lab):
     """Each has a request id, so a second call changes nothing and gives the same."""
     booking = lab.book("bed-b", duration="3h", note="soak test", request_id="the booking")
-    supply = lab.instrument("bed-b/psu", booking)
-    _until(lambda: lab.locate("bed-b/psu").address)
-    supply.write("OUTP ON", request_id="switch on")
     return {
         "lease": booking.lease_id,
         "expiry": lab.extend(booking, "1h", request_id="the extension").expires_at.ToJsonString(),
-        "reading": supply.query("OUTP?", request_id="the reading"),
         "lock": lab.leases.lock("licence", request_id="the lock").lease_id,
     }
+
+
+def repeatable_commands(lab):
+    supply = lab.instrument("bed-b/psu", "bed-b")
+    _until(lambda: lab.locate("bed-b/psu").address)
+    supply.write("OUTP ON", request_id="switch on")
+    return supply.query("OUTP?", request_id="the reading")
+
+
+def read_operations(admin):
+    return _until(lambda: [MessageToDict(each) for each in admin.instrument("bed-b/psu").operations()])
 
 
 def leave_work_open(alice, tokens, passing, waiting):
@@ -72,8 +79,6 @@ def read_everything(admin):
         found[f"observed build of {device.name}"] = device.observed_build
         found[f"observed addresses of {device.name}"] = device.observed_addresses
     found |= {f"state of {each.key}": each for each in admin.bed("bed-c").facts.key_states}
-    operations = _until(lambda: list(admin.instrument("bed-b/psu").operations()))
-    found |= {f"operation {each.request_id}": each for each in operations}
     texts = {}
     for job in [admin.jobs.get(each) for each in admin.jobs.all() if each.HasField("ended_at")]:
         found[f"job {job.job_id}"], found[f"logs of {job.job_id}"] = job, admin.jobs.logs(job)
@@ -109,12 +114,6 @@ def book_wait_and_hold(alice, bobs_token):
         "held": held.bed,
         "moved_to": moved.holder,
     }
-
-
-def use_a_supply(lab):
-    _until(lambda: lab.locate("bed-b/psu").address)
-    with lab.hold("bed-b") as bed:
-        return bed.instrument("psu").sequence(["VOLT 12", "VOLT?"])
 
 
 def _until(check):

@@ -1,4 +1,4 @@
-"""Today's hub, with an earlier release's command, Python client, pytest plugin, gateway and broker."""
+"""Today's hub, with an earlier release's command, Python client, pytest plugin and gateway."""
 
 import json
 import subprocess
@@ -31,7 +31,7 @@ def site(shared_release):
         site.start_hub(TODAY)
         site.start_devices(shared_release)
         site.start_gateway(shared_release)
-        site.start_broker(shared_release)
+        site.start_broker(TODAY)
         site.admin = site.hub.admin
         tokens = site.call(shared_release, site.admin, "set_up", site.manifest().decode(), site.gateway_url)
         site.alice, site.bob = (Shell(site.admin.env | {"BEDKEEPER_TOKEN": tokens[name]}) for name in ("alice", "bob"))
@@ -94,10 +94,11 @@ def test_a_job_gets_its_verdicts(site, old, tmp_path):
     assert "assert 0" in old(site.alice, "job", "logs", job["job_id"])
 
 
-def test_an_instrument_answers(site, old, shared_release):
-    assert site.call(shared_release, site.alice, "use_a_supply") == ["", "12"]
-    site.bob.ok("book", "bed-b", "--wait", "1m")
-    assert old(site.bob, "instrument", "query", "bed-b/psu", "VOLT?") == "12\n"
+def test_an_instrument_call_is_refused_with_what_to_do_and_a_new_client_is_answered(site, old):
+    site.bob.ok("book", "bed-b")
+    refusal = old(site.bob, "instrument", "query", "bed-b/psu", "*OPC?", "--json", exits=2)["error"]
+    assert "Upgrade Bedkeeper to 0.2.0" in refusal["message"]
+    assert site.bob.ok("instrument", "query", "bed-b/psu", "*OPC?") == "1\n"
     site.bob.ok("release", "bed-b")
 
 

@@ -47,6 +47,7 @@ def work_under(old, site):
     tokens = site.call(old, site.admin, "set_up", site.manifest().decode(), site.gateway_url)
     site.alice, site.bob, site.gone = (Shell(site.admin.env | {"BEDKEEPER_TOKEN": each}) for each in tokens.values())
     site.answers = site.call(old, site.alice, "repeatable_requests")
+    site.reading = site.call(old, site.alice, "repeatable_commands")
 
     site.signals = site.folder / "signals"
     site.signals.mkdir()
@@ -72,6 +73,7 @@ def stop_in_mid_work(old, site):
         admin.leases.force_release("bed-e", "its user has left")
         site.brokers_freezes = wait_until(lambda: freezes_of(admin, "bed-e"), "the broker's freeze")
         site.stored = site.call(old, site.admin, "read_everything")
+        site.operations = site.call(old, site.admin, "read_operations")
         site.broker.kill()
         site.broker.wait()
 
@@ -92,6 +94,8 @@ def site(shared_release):
         site.configuration = site.config.read_bytes()
         site.start_hub(TODAY)
         site.start_gateway(TODAY)
+        with pytest.raises(AssertionError, match="service-token broker --name rack"):
+            site.start_broker(TODAY, site.broker_token)
         site.start_broker(TODAY)
         # Before any test changes it. The old client reads both times, so that new fields do not count.
         site.found = site.call(shared_release, site.admin, "read_everything")
@@ -107,9 +111,10 @@ def admin(site):
 
 def test_all_that_was_stored_reads_the_same(site, admin):
     kinds = {name.split()[0] for name in site.stored}
-    assert kinds >= {"event", "lease", "run", "user", "token", "document", "state", "operation", "job", "evidence"}
+    assert kinds >= {"event", "lease", "run", "user", "token", "document", "state", "job", "evidence"}
     assert site.stored["observed build of lb0"]["values"] == ["Edge_10_6_2"]
     assert {name: site.found.get(name) for name in site.stored} == site.stored
+    assert site.call(TODAY, site.admin, "read_operations") == site.operations
     assert verdicts(admin.jobs.get(site.jobs["finished"])) == ["pass"]
     audit = admin.leases.audit()
     assert not [*audit.differing_keys, *audit.differing_lease_ids]
@@ -119,9 +124,10 @@ def test_all_that_was_stored_reads_the_same(site, admin):
 def test_a_repeated_request_gets_its_first_answer_and_the_booking_goes_on(site, shared_release, admin):
     supply = site.supplies["bed-b"]
     assert site.call(shared_release, site.alice, "repeatable_requests") == site.answers
+    assert site.call(TODAY, site.alice, "repeatable_commands") == site.reading
     assert (supply.received.count(b"OUTP ON"), supply.received.count(b"OUTP?")) == (1, 1)
     assert site.bob("book", "bed-b").returncode == 3
-    assert shared_release.ok("bedkeeper", "instrument", "query", "bed-b/psu", "OUTP?", env=site.alice.env) == "ON\n"
+    assert site.alice.ok("instrument", "query", "bed-b/psu", "OUTP?") == "ON\n"
 
     admin.leases.force_release("bed-b", "the test is over")
     wait_until(lambda: supply.values["OUTP"] == "OFF", "the safe state")

@@ -14,7 +14,8 @@ class Agent:
     def __init__(self, lab, name, state, env=()):
         refuse_in_quick_run()
         self.lab, self.name, self.state = lab, name, state
-        self._env = CLEAN_ENV | dict(env)
+        # A broker would open the instruments of the sample manifests, which are not ours.
+        self._env = CLEAN_ENV | {"BEDKEEPER_RUN_BROKER": "false"} | dict(env)
         self._output = state.with_suffix(".out")
         self.popen = None
 

@@ -73,7 +73,7 @@ class Bench:
         self._ports = {name: ports.any() for name in ("scope", "dmm", "broker")}
         self._plugs, self._holds, self.resources = {}, [], {}
         self.address = f"127.0.0.1:{self._ports['broker']}"
-        own = {"LISTEN": self.address, "SERVICE_TOKEN": tokens.for_service(lab.database_url, "broker")}
+        own = {"LISTEN": self.address, "SERVICE_TOKEN": tokens.for_broker(lab.database_url, "rack")}
         own |= {"BROKER_NAME": "rack", "BROKER_STATE": folder / "state", "BROKER_LOCKS": folder}
         self.env = lab.service("leases").environ() | {f"BEDKEEPER_{name}": str(value) for name, value in own.items()}
         del self.env[EXIT_WITH_STDIN], self.env["BEDKEEPER_DATABASE_URL"]

@@ -11,6 +11,7 @@ from bedkeeper_simulation.instruments import Scpi, on_terminal
 from tests.support.booking import bed, device, manifest_of
 from tests.support.lab import Lab, ended, read_until
 from tests.support.postgres import reachable_folder
+from tests.support.releases import TODAY
 from tests.support.tools import ROOT
 from tests.support.waiting import wait_until
 
@@ -30,7 +31,7 @@ class Site:
         self._plugs = {name: stack.enter_context(ExitStack()) for name in self.supplies}
         for name, supply in self.supplies.items():
             self._plugs[name].enter_context(on_terminal(supply, folder / f"{name}-port"))
-        self._broker_token = ""
+        self.broker_token = ""
 
     def manifest(self):
         def with_supply(name):
@@ -70,16 +71,18 @@ class Site:
     def start_gateway(self, release):
         self.gateway = self._serve(release, self._gateway_port, "gateway", "serve", "--config", self.config)
 
-    def start_broker(self, release):
-        """It keeps the token that it was first given."""
-        self._broker_token = self._broker_token or self._hub_release.ok(
-            "bedkeeperd", "service-token", "broker", "--state", self.hub.state
+    def start_broker(self, release, token=""):
+        """Its token is from the hub's release, unless one is given. Since 0.2.0 a token is for one name."""
+        named = ("--name", "rack") if self._hub_release is TODAY else ()
+        self.broker_token = token or self._hub_release.ok(
+            "bedkeeperd", "service-token", "broker", *named, "--state", self.hub.state
         )
         ports = json.loads((self.hub.state / "ports.json").read_text())
         settings = {
-            f"{name.upper()}_ADDRESS": f"127.0.0.1:{ports[name]}" for name in ("identity", "inventory", "leases")
+            f"{name.upper()}_ADDRESS": f"127.0.0.1:{ports[name]}"
+            for name in ("identity", "inventory", "leases", "orchestrator")
         }
-        settings |= {"LISTEN": f"127.0.0.1:{self._broker_port}", "SERVICE_TOKEN": self._broker_token.strip()}
+        settings |= {"LISTEN": f"127.0.0.1:{self._broker_port}", "SERVICE_TOKEN": self.broker_token.strip()}
         settings |= {"BROKER_NAME": "rack", "BROKER_STATE": self.folder / "broker", "BROKER_LOCKS": self.folder}
         env = {f"BEDKEEPER_{name}": str(value) for name, value in settings.items()}
         self.broker = self._serve(release, self._broker_port, "serve", "broker", env=env)

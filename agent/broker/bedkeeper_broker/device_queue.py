@@ -9,46 +9,23 @@ from uuid import uuid4
 
 from bedkeeper.api.broker.v1.broker_service_pb2 import Operation
 from bedkeeper.api.inventory.v1.instrument_pb2 import Instrument
-from bedkeeper.api.leases.v1 import lease_service_pb2 as api
-from bedkeeper.api.leases.v1.lease_pb2 import KeyState, Lease
-from bedkeeper.api.leases.v1.lease_service_pb2_grpc import LeaseServiceStub
 from bedkeeper.errors import (
     BedkeeperError,
-    NotFound,
     OutcomeUnknown,
     PinConflict,
     Refused,
-    RequestIdReused,
     Unavailable,
 )
 from bedkeeper_broker import rules
 from bedkeeper_broker.journal import Journal, Pin, ShortLease
+from bedkeeper_broker.lease_client import LeaseClient
 from bedkeeper_broker.open_resources import OpenResources
 from bedkeeper_broker.sending import PreparedOperation
 from bedkeeper_common import logs
 from bedkeeper_common.callers import Caller
-from bedkeeper_common.peers import Peer
 from bedkeeper_common.tasks import exit_on_failure, to_completion
 
 RETRY_PAUSE = timedelta(milliseconds=500)
-_WATCH_FOR = timedelta(hours=1)
-
-
-class LeaseClient:
-    def __init__(self, peer: Peer) -> None:
-        self.peer = peer
-        self.api = LeaseServiceStub(peer.channel)
-
-    async def lease(self, lease_id: str, caller: Caller) -> Lease:
-        return (await self.peer.read(self.api.GetLease, api.GetLeaseRequest(lease_id=lease_id), caller)).lease
-
-    async def release(self, lease_id: str, caller: Caller) -> None:
-        with suppress(Refused):
-            await self.peer.change(self.api.ReleaseLease, api.ReleaseLeaseRequest(lease_id=lease_id), caller)
-
-    async def state_of(self, key: str, caller: Caller) -> KeyState:
-        found = await self.peer.read(self.api.ListKeys, api.ListKeysRequest(prefixes=[key], page_size=1), caller)
-        return next((state for state in found.keys if state.key == key), KeyState())
 
 
 @dataclass(frozen=True)
@@ -77,20 +54,19 @@ class DeviceQueue:
         leases = self._dependencies.leases
         try:
             if self.pin and self.pin.lease_id != lease_id:
-                check = api.CheckFenceRequest(lease_id=lease_id, keys=[self._key])
-                await leases.peer.read(leases.api.CheckFence, check, caller)
+                await leases.check(self._key, lease_id, caller.name)
                 await self.release_pin()  # An admin's override has come before the last holder's pin has gone.
             elif self.pin and self.pin.user.name != caller.name and await self._no_longer_holds(self.pin):
                 await self.release_pin()  # It has been transferred, and the watch has not noticed yet.
             if self.pin:
                 with suppress(PinConflict):
-                    return await self._repeat_pin(self.pin, caller)
+                    return await leases.pin(self.pin, caller.name)
                 await self._remove_pin(self.pin)  # An admin has cleared it.
             pin = Pin(str(uuid4()), lease_id, is_short, caller.user, instrument)
             await self._dependencies.journal.add_pin(pin)
             self.watch_pin(pin)
             try:
-                return await self._repeat_pin(pin, caller)
+                return await leases.pin(pin, caller.name)
             except Refused:
                 await self._remove_pin(pin)
                 raise
@@ -106,27 +82,19 @@ class DeviceQueue:
         """Unpins. The safe state is sent first, unless the holder released the lease or its operation finished."""
         if (pin := self.pin) is None:
             return
-        leases, caller = self._dependencies.leases, Caller(pin.user)
+        leases = self._dependencies.leases
         if is_finished:
             self._safe_state_error = ""
         if self._safe_state_error is None:
             self._safe_state_error = await self._make_safe(pin) if await self._needs_safe_state(pin) else ""
-        if trouble := self._safe_state_error:
-            reason = f"its safe state failed, so it may still be live: {trouble}"[:1000]
-            freeze = api.FreezeKeysRequest(keys=[self._key], reason=reason, request_id=pin.pin_id)
-            with suppress(RequestIdReused):  # It was frozen before a restart, in other words.
-                await leases.peer.change(leases.api.FreezeKeys, freeze, caller)
-        await leases.peer.change(leases.api.UnpinKeys, api.UnpinKeysRequest(pin_id=pin.pin_id), caller)
+        trouble = self._safe_state_error
+        await leases.unpin(pin, trouble and f"its safe state failed, so it may still be live: {trouble}"[:1000])
         if pin.is_short:
-            await leases.release(pin.lease_id, caller)
+            await leases.release(self._key, pin.lease_id)
         await self._remove_pin(pin)
 
     async def release_short_lease(self, asked: ShortLease) -> None:
-        """Ends a short lease that may have been granted. Repeating its request is what finds it."""
-        leases, caller = self._dependencies.leases, Caller(asked.user, has_lost_an_answer=True)
-        with suppress(Refused):
-            granted = await leases.peer.change(leases.api.AcquireLease, asked.request, caller)
-            await leases.release(granted.lease.lease_id, caller)
+        await self._dependencies.leases.undo(asked)
         await self._dependencies.journal.remove_short_lease(asked)
 
     async def stop(self) -> None:
@@ -135,13 +103,6 @@ class DeviceQueue:
             self._watch.cancel()
             await asyncio.wait([self._watch])
 
-    async def _repeat_pin(self, pin: Pin, caller: Caller) -> int:
-        leases, request = (
-            self._dependencies.leases,
-            api.PinKeysRequest(lease_id=pin.lease_id, pin_id=pin.pin_id, keys=[self._key]),
-        )
-        return (await leases.peer.change(leases.api.PinKeys, request, caller)).tokens[self._key]
-
     async def _remove_pin(self, pin: Pin) -> None:
         await self._dependencies.journal.remove_pin(pin)
         self.pin = None
@@ -149,24 +110,18 @@ class DeviceQueue:
             self._watch.cancel()
 
     async def _no_longer_holds(self, pin: Pin) -> bool:
-        try:
-            lease = await self._dependencies.leases.lease(pin.lease_id, Caller(pin.user))
-        except NotFound:  # A restore has lost it.
-            return True
-        return rules.no_longer_holds(lease, pin.user.name)
+        """Also if a restore has lost the lease."""
+        view = await self._dependencies.leases.read(self._key, pin.lease_id)
+        return rules.no_longer_holds(view.lease, pin.user.name)
 
     async def _needs_safe_state(self, pin: Pin) -> bool:
-        leases, caller = self._dependencies.leases, Caller(pin.user)
-        if pin.pin_id not in (each.pin_id for each in (await leases.state_of(self._key, caller)).pins):
-            found = await leases.peer.read(leases.api.CheckPin, api.CheckPinRequest(pin_id=pin.pin_id), caller)
-            # If an admin has cleared the pin, the device may be someone else's. If it never arrived, nothing was
-            # sent, but after a restore a pin that did arrive is just as unknown.
-            if found.is_known or not found.HasField("last_closure"):
-                return False
-        try:
-            return pin.is_short or rules.needs_safe_state(await leases.lease(pin.lease_id, caller), caller.name)
-        except NotFound:
-            return True
+        view = await self._dependencies.leases.read(self._key, pin.lease_id)
+        # If an admin has cleared the pin, the device may be someone else's. If it never arrived, nothing was sent, but
+        # after a restore a pin that did arrive is just as unknown.
+        is_pinned = any(each.pin_id == pin.pin_id for each in view.state.pins)
+        if not (is_pinned or await self._dependencies.leases.may_have_lost(pin)):
+            return False
+        return pin.is_short or rules.needs_safe_state(view.lease, pin.user.name)
 
     async def _make_safe(self, pin: Pin) -> str:
         instrument = pin.instrument
@@ -198,11 +153,8 @@ class DeviceQueue:
                 await asyncio.sleep(RETRY_PAUSE.total_seconds())
 
     async def _wait_for_lease_end(self, pin: Pin) -> None:
-        leases, caller = self._dependencies.leases, Caller(pin.user)
-        request = api.WatchEventsRequest(lease_id=pin.lease_id)
-        # The first message says that the watch has begun, so no change falls between a read and the next message.
-        async with aclosing(leases.peer.follow(leases.api.WatchEvents, request, caller, lasting=_WATCH_FOR)) as events:
-            async for _ in events:
+        async with aclosing(self._dependencies.leases.watch(self._key)) as changes:
+            async for _ in changes:
                 if await self._no_longer_holds(pin):
                     return
         raise Unavailable("The watch has ended.")

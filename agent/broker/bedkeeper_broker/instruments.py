@@ -5,8 +5,8 @@ from contextlib import suppress
 from datetime import timedelta
 
 from bedkeeper.api.inventory.v1.instrument_pb2 import Instrument
-from bedkeeper.api.inventory.v1.instrument_service_pb2 import AnnounceBrokerRequest
-from bedkeeper.api.inventory.v1.instrument_service_pb2_grpc import InstrumentServiceStub
+from bedkeeper.api.orchestrator.v1.lab_host_service_pb2 import ReadAssignmentRequest, RegisterBrokerRequest
+from bedkeeper.api.orchestrator.v1.lab_host_service_pb2_grpc import LabHostServiceStub
 from bedkeeper.contract.keys import instrument_name
 from bedkeeper.contract.limits import LONGEST_TIMEOUT
 from bedkeeper.errors import BedkeeperError, NotFound, Unavailable
@@ -19,11 +19,12 @@ _REFRESH_EVERY = timedelta(seconds=2)
 
 
 class InstrumentRegistry:
-    def __init__(self, dependencies: Dependencies, inventory: Peer, announcement: AnnounceBrokerRequest) -> None:
+    def __init__(self, dependencies: Dependencies, orchestrator: Peer, name: str, address: str) -> None:
         self.dependencies = dependencies
-        self._inventory = inventory
-        self._api = InstrumentServiceStub(inventory.channel)
-        self._announcement = announcement
+        self._orchestrator = orchestrator
+        self._api = LabHostServiceStub(orchestrator.channel)
+        self._name, self._address = name, address
+        self._known_digest = ""
         self._by_name: dict[str, Instrument] = {}
         self._queues: dict[str, DeviceQueue] = {}
         self._seen: set[str] = set()
@@ -43,21 +44,26 @@ class InstrumentRegistry:
         if (name := instrument_name(device)) not in self._by_name and not await self.refresh():
             raise Unavailable("The broker cannot read the manifest, so nothing was sent. Try again.")
         if name not in self._by_name:
-            raise NotFound(f"The broker {self._announcement.broker} has no {device[:200]!r}. Locate it again.")
+            raise NotFound(f"The broker {self._name} has no {device[:200]!r}. Locate it again.")
         return self._by_name[name]
 
     async def refresh(self) -> bool:
         async with self._refreshing:
             try:
-                answer = await self._inventory.read(self._api.AnnounceBroker, self._announcement)
+                request = ReadAssignmentRequest(known_digest=self._known_digest)
+                answer = await self._orchestrator.read(self._api.ReadAssignment, request)
+                if answer.HasField("assignment"):
+                    for instrument in answer.assignment.instruments:
+                        await self._restore_pending_replies(instrument)
+                    self._known_digest = answer.assignment.digest
+                    self._by_name = {name: each for each in answer.assignment.instruments for name in each.names}
+                if self._by_name:
+                    await self._orchestrator.read(
+                        self._api.RegisterBroker, RegisterBrokerRequest(address=self._address)
+                    )
             except BedkeeperError as error:
                 logs.warning("manifest_refresh_failed", reason=error.reason, message=error.message)
                 return False
-            if answer.manifest_digest != self._announcement.known_manifest_digest:
-                for instrument in answer.instruments:
-                    await self._restore_pending_replies(instrument)
-                self._announcement.known_manifest_digest = answer.manifest_digest
-                self._by_name = {name: each for each in answer.instruments for name in each.names}
         return True
 
     async def refresh_forever(self) -> None:

@@ -97,17 +97,17 @@ async def _send(
     is_read = rules.are_listed_reads(prepared.commands, instrument)
     if is_read and instrument.access == ACCESS_SHARED_READ:
         return await prepared.send_to(open_resource, dependencies.journal)
-    lease = await dependencies.leases.lease(lease_id, caller) if lease_id else Lease()
-    is_leased = instrument.key in lease.keys
-    if is_read or not is_leased:
-        state = await dependencies.leases.state_of(instrument.key, caller)
-        if state.purpose == PURPOSE_MAINTENANCE and state.lease_id != lease.lease_id:
-            if is_read:
-                return await prepared.send_to(open_resource, dependencies.journal)
+    view = await dependencies.leases.read(instrument.key, lease_id)
+    lease, is_leased = view.lease, instrument.key in view.lease.keys
+    if view.state.purpose == PURPOSE_MAINTENANCE and view.state.lease_id != lease.lease_id:
+        if is_read:
+            return await prepared.send_to(open_resource, dependencies.journal)
+        if not is_leased:
+            holder = view.holder_as_seen_by(caller)
             raise UnderMaintenance(
-                f"{instrument.names[0]} is under maintenance by {state.holder or 'another user'}. Nothing was sent.",
+                f"{instrument.names[0]} is under maintenance by {holder or 'another user'}. Nothing was sent.",
                 key=instrument.key,
-                holder=state.holder,
+                holder=holder,
             )
     if is_leased:
         return await _with_lease(lease, prepared, queue, caller, is_short=False).send_to(
@@ -142,7 +142,7 @@ async def _send_with_short_lease(
             if queue.pin and queue.pin.lease_id == short.lease_id:
                 await queue.release_pin(is_finished=True)
             else:
-                await dependencies.leases.release(short.lease_id, caller)
+                await dependencies.leases.release(prepared.instrument.key, short.lease_id)
             await dependencies.journal.remove_short_lease(asked)
 
 
@@ -160,20 +160,19 @@ def _short_lease_request(prepared: PreparedOperation) -> AcquireLeaseRequest:
         keys=KeySet(keys=[prepared.instrument.key]),
         duration=to_duration(length),
         station=prepared.operation.station,
-        note="for one operation",
         request_id=str(uuid4()),
     )
 
 
 async def _acquire(request: AcquireLeaseRequest, dependencies: Dependencies, caller: Caller) -> Lease:
-    caller = replace(caller, has_lost_an_answer=False)
+    has_lost_an_answer = False
     give_up_at = time.monotonic() + _SHORT_LEASE_MARGIN.total_seconds()
     while True:
         try:
-            return (await dependencies.leases.peer.change(dependencies.leases.api.AcquireLease, request, caller)).lease
+            return await dependencies.leases.acquire(request, caller.ticket, has_lost_an_answer=has_lost_an_answer)
         except (Unavailable, OutcomeUnknown) as error:
             # A grant whose answer was lost would keep everyone off the device until it expired.
-            caller = replace(caller, has_lost_an_answer=caller.has_lost_an_answer or isinstance(error, OutcomeUnknown))
-            if not caller.has_lost_an_answer or time.monotonic() > give_up_at:
+            has_lost_an_answer = has_lost_an_answer or isinstance(error, OutcomeUnknown)
+            if not has_lost_an_answer or time.monotonic() > give_up_at:
                 raise Unavailable("The lease service did not answer, so nothing was sent. Try again.") from error
         await asyncio.sleep(RETRY_PAUSE.total_seconds())

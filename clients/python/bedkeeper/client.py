@@ -191,7 +191,9 @@ class Client:
 
     def locate(self, device: str) -> LocateInstrumentResponse:
         """An instrument's key, and its broker."""
-        return self._connection.call(LocateInstrumentRequest(device=device), LocateInstrumentResponse)
+        return self._connection.call(
+            LocateInstrumentRequest(device=device, takes_ticket=True), LocateInstrumentResponse
+        )
 
     def freeze(self, bed: str, reason: str, *, request_id: str = "") -> str:
         """For admins: keep a bed's own devices from everyone. It ends no lease. Gives the freeze's id."""

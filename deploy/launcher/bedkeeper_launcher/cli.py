@@ -105,6 +105,9 @@ def service_token(
     into: Annotated[
         Path | None, typer.Option(metavar="DIR", exists=True, file_okay=False, help="Write DIR/SERVICE/token instead.")
     ] = None,
+    broker_name: Annotated[
+        str | None, typer.Option("--name", metavar="NAME", help="A broker's name. Its token is good for no other.")
+    ] = None,
     state: State = None,
     database_url: DatabaseUrl = None,
 ) -> None:
@@ -113,9 +116,11 @@ def service_token(
     from bedkeeper_launcher import tokens
 
     names = [_known(service, _SERVICES) for service in services]
+    if ("broker" in names) != (broker_name is not None):
+        raise LaunchError("A broker's token, and no other, is for one name: service-token broker --name NAME")
     with tokens.database_of(state or default_state(), database_url) as url:
         for name in names:
-            token = tokens.for_service(url, name)
+            token = tokens.for_broker(url, broker_name or "") if name == "broker" else tokens.for_service(url, name)
             tokens.save(token, into / name / "token") if into else print(token)
 
 

@@ -56,11 +56,7 @@ class Hub:
     def add_service(self, name: str, port: int, settings: Mapping[str, object]) -> None:
         """One that has no database. It is kept running like the others."""
         address = join(self.plan.advertise, port)
-        own = {
-            "SERVICE_TOKEN": tokens.for_service(self.database_url, name),
-            f"ADVERTISE_{name.upper()}": address,
-            **settings,
-        }
+        own = {f"ADVERTISE_{name.upper()}": address, **settings}
         environment = self.plan.service_settings(name, {**self.ports, name: port})
         process = ServiceProcess(
             name, environment | {f"BEDKEEPER_{k}": str(v) for k, v in own.items()}, self.state.log(name)

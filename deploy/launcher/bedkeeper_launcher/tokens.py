@@ -33,6 +33,10 @@ def for_service(database_url: str, service: str) -> str:
     )
 
 
+def for_broker(database_url: str, name: str) -> str:
+    return asyncio.run(bootstrap.broker_token(DatabaseSettings(database_url=SecretStr(database_url)), name))
+
+
 def close_lab(database_url: str) -> None:
     asyncio.run(closing.close_lab(DatabaseSettings(database_url=SecretStr(database_url))))
 

@@ -10,7 +10,7 @@ from bedkeeper.api.identity.v1.identity_service_pb2 import Feature, Trust, User
 from bedkeeper.contract.statuses import AFTER_LOST_ANSWER
 from bedkeeper.errors import BedkeeperError, Unauthenticated, Unavailable
 from bedkeeper_common import logs, tokens
-from bedkeeper_common.callers import ON_BEHALF_OF, Caller, not_available
+from bedkeeper_common.callers import ON_BEHALF_OF, Caller, Service, not_available
 
 POLL_PERIOD = timedelta(seconds=2)
 _MAX_CACHED_TOKENS = 4096
@@ -79,6 +79,11 @@ class Authenticator:
             raise ServiceTokenRefused(self._service_token_error)
         claims = self._verified.get(header) or await self._verify(header)
         caller = claims.caller
+        if caller.service is Service.BROKER:
+            raise Unauthenticated(
+                "This broker's token is good for any name, so it is no longer accepted. Upgrade the broker, and get "
+                "it a new one with `bedkeeperd service-token broker --name NAME`."
+            )
         if claims.ticket_for != ticket_for:
             raise Unauthenticated(
                 "An agent takes only a ticket that was issued for it. Get one with AgentService/IssueTicket."

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 from bedkeeper.api.identity.v1.identity_service_pb2 import ROLE_ADMIN, Feature, User
+from bedkeeper.contract.brokers import LONE_BROKER, lone_broker_id
 from bedkeeper.errors import NotAvailableToYou
 
 # Carries the encoded User for whom a service acts. It is read only beside a service's token.
@@ -20,6 +21,7 @@ class Service(StrEnum):
     ORCHESTRATOR = auto()
     DISPATCH = auto()
     GATEWAY_ADAPTER = "gateway-adapter"
+    # The name of a process. No call is accepted from a token of this service.
     BROKER = auto()
 
 
@@ -43,8 +45,13 @@ class Caller:
     def name(self) -> str:
         """Who is responsible for the call. A user's name holds no colon, so the kinds never collide."""
         if self.agent:
-            return f"agent:{self.agent}"
+            return f"{LONE_BROKER if self.is_lone_broker else 'agent:'}{self.agent}"
         return self.user.name or f"service:{self.service}"
+
+    @cached_property
+    def is_lone_broker(self) -> bool:
+        """Its token is of an agent's kind, and is good for the instruments of its name alone."""
+        return bool(self.agent) and self.agent_id == lone_broker_id(self.agent)
 
     @property
     def actor(self) -> str:

@@ -4,8 +4,10 @@ A refusal is stored only for a caller that has lost an answer. That earlier try 
 caller has been told was refused.
 """
 
+from __future__ import annotations
+
 from collections.abc import AsyncIterator, Awaitable, Callable
-from typing import NamedTuple, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from google.protobuf.message import Message
 from google.rpc.status_pb2 import Status
@@ -16,8 +18,10 @@ from bedkeeper.errors import BedkeeperError, Refused, RequestIdReused
 from bedkeeper_common.arguments import checked_text
 from bedkeeper_common.callers import Caller
 from bedkeeper_common.cleaning import delete_in_steps
-from bedkeeper_common.database import Connection, Database
 from bedkeeper_common.digests import arguments_digest
+
+if TYPE_CHECKING:  # A lab host has no database driver.
+    from bedkeeper_common.database import Connection, Database
 
 MAX_REQUEST_ID = 128
 _LOCK_REQUEST = "SELECT pg_advisory_xact_lock(hashtextextended($1, 0))"

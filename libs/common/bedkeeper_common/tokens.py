@@ -55,6 +55,14 @@ def key_id_of(token: str) -> str:
         raise _forged() from error
 
 
+def agent_id_of(token: str) -> str:
+    """The agent or lone broker that a token claims to be for. Only for checking one's own settings."""
+    try:
+        return str(jwt.decode(token, options={"verify_signature": False}).get("agent_id", ""))
+    except jwt.InvalidTokenError:
+        return ""
+
+
 def verify(token: str, public_keys: Mapping[str, bytes]) -> Claims:
     """The claims of a token that this lab signed. Audience, expiry and revocation are the caller's to check."""
     key_id = key_id_of(token)

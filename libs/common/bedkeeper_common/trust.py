@@ -18,7 +18,9 @@ from bedkeeper_common.telemetry import untraced
 _FETCH_TIMEOUT = timedelta(seconds=3)
 
 
-async def follow_identity(stack: AsyncExitStack, settings: PeerSettings, database: Database | None) -> Authenticator:
+async def follow_identity(
+    stack: AsyncExitStack, settings: PeerSettings, database: Database | None, *, agent_id: str = ""
+) -> Authenticator:
     """An authenticator that polls identity until `stack` closes. A schema needs a `trust` table."""
     identity = await stack.enter_async_context(Peer(Service.IDENTITY, settings.identity_address, settings))
     stub = IdentityServiceStub(identity.channel)
@@ -33,7 +35,7 @@ async def follow_identity(stack: AsyncExitStack, settings: PeerSettings, databas
         return response.trust
 
     snapshot = await _load(database) if database else b""
-    authenticator = Authenticator(fetch, Trust.FromString(snapshot))
+    authenticator = Authenticator(fetch, Trust.FromString(snapshot), agent_id=agent_id)
     if snapshot:
         with untraced():
             await authenticator.refresh()  # Tokens revoked while this service was down must not pass even once.

@@ -5,6 +5,8 @@ from prometheus_client import Metric
 from bedkeeper.api.identity.v1 import agent_service_pb2 as api
 from bedkeeper.api.identity.v1.identity_service_pb2 import FEATURE_BEDS
 from bedkeeper.contract.agents import agent_name
+from bedkeeper.contract.brokers import lone_broker_id
+from bedkeeper.contract.timestamps import to_duration
 from bedkeeper.errors import NotFound
 from bedkeeper_common import logs
 from bedkeeper_common.arguments import checked_duration
@@ -101,6 +103,11 @@ class AgentServicer:
     async def IssueTicket(self, request: api.IssueTicketRequest, caller: Caller) -> api.IssueTicketResponse:
         if not (caller.service or caller.is_admin or caller.user.features):
             raise not_available()
+        if request.is_lone_broker:
+            async with self._database.reading() as connection:
+                broker_id = lone_broker_id(request.agent)
+                ticket, lifetime = await issuing.ticket(connection, caller, broker_id, rules.TICKET_LIFETIME)
+            return api.IssueTicketResponse(ticket=ticket, lifetime=to_duration(lifetime))
         name = agent_name(request.agent)
         async with self._database.reading() as connection:
             agent = await agents.get(connection, name)

@@ -5,11 +5,17 @@ from contextlib import asynccontextmanager
 from typing import TypeVar
 
 from bedkeeper.api.identity.v1 import identity_service_pb2 as api
+from bedkeeper.contract.brokers import lone_broker_id
+from bedkeeper.contract.keys import fold
+from bedkeeper.errors import InvalidArgument
+from bedkeeper_common.arguments import checked_text
 from bedkeeper_common.callers import Caller, Service
 from bedkeeper_common.database import Connection, Database, connect
 from bedkeeper_common.migrations import migrate
 from bedkeeper_common.settings import DatabaseSettings
 from bedkeeper_identity import issuing, rules, trust, users
+
+_LONGEST_BROKER_NAME = 64
 
 _T = TypeVar("_T")
 
@@ -41,8 +47,17 @@ async def admin_token(settings: DatabaseSettings, name: str = "admin") -> str:
 
 async def service_token(settings: DatabaseSettings, service: Service) -> str:
     """The service's token: the same one each time, until it is revoked, half its life has passed or the key rotates."""
-    bearer = Caller(api.User(), service)
+    return await _lasting_token(settings, Caller(api.User(), service))
 
+
+async def broker_token(settings: DatabaseSettings, name: str) -> str:
+    """As `service_token`, for a broker that runs alone. It is good for the instruments of that name only."""
+    if not (name := checked_text(fold(name), "broker's name", _LONGEST_BROKER_NAME)):
+        raise InvalidArgument("Give the broker's name, as the manifest's connections have it.")
+    return await _lasting_token(settings, Caller(api.User(), agent=name, agent_id=lone_broker_id(name)))
+
+
+async def _lasting_token(settings: DatabaseSettings, bearer: Caller) -> str:
     async def issue(connection: Connection) -> str:
         info = await issuing.newest_valid_for(connection, bearer.name, rules.SERVICE_TOKEN_LIFETIME / 2)
         info = info or await issuing.issue(connection, bearer, rules.SERVICE_TOKEN_LIFETIME)

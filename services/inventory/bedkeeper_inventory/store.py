@@ -87,8 +87,10 @@ async def save_broker(connection: Connection, broker: str, address: str) -> None
     await connection.execute(_SAVE_BROKER, broker, address)
 
 
-async def broker_address(connection: Connection, broker: str) -> str:
-    return await connection.fetchval(_BROKER_ADDRESS, broker) or ""
+async def broker_address(connection: Connection, broker: str) -> str | None:
+    """Empty for a broker inside an agent, and None for one that has never run."""
+    address: str | None = await connection.fetchval(_BROKER_ADDRESS, broker)
+    return address
 
 
 async def present(connection: Connection, name: str) -> tuple[str, int]:

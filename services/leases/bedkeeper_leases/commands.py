@@ -124,6 +124,7 @@ class Unpin(Command, action="unpin"):
     lab_host: str | None = None
     pin_id: str
     freeze_reason: str | None = None
+    keys_if_unknown: Sequence[str] = ()
 
 
 class Freeze(Command, action="freeze"):

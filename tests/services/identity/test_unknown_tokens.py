@@ -62,7 +62,7 @@ async def test_a_token_from_after_the_backup_is_refused_and_the_others_have_the_
 async def test_every_kind_of_new_token_works_at_once(hub, alice):
     await acquire(alice, "lock/a")
     await acquire(hub.with_token((await hub.admin.identity.IssueToken(user="alice")).token), "lock/b")
-    await acquire(await hub.service(Service.BROKER, alice), "dev/c")
+    await acquire(await hub.service(Service.ORCHESTRATOR, alice), "dev/c")
     admin = await bootstrap.admin_token(DatabaseSettings(database_url=hub.database_url))
     await hub.with_token(admin).leases.AuditLeases()
 

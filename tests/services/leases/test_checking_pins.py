@@ -27,9 +27,9 @@ async def freeze_and_thaw(actor, keys, reason):
 async def test_its_own_doubt_a_brokers_pin_other_beds_and_a_release_disturb_nothing(hub, alice, dispatch, lease):
     await freeze_and_thaw(dispatch, lease.keys, "unknown")
     await freeze_and_thaw(hub.admin, ["bed/b/lb"], "another bed")
-    broker = await hub.service(Service.BROKER, alice)
-    await broker.leases.PinKeys(lease_id=lease.lease_id, pin_id="job", keys=["shared/scope"])
-    await broker.leases.UnpinKeys(pin_id="job")
+    door, broker = (await hub.service(Service.ORCHESTRATOR)).leases, {"name": "rack", "is_broker": True}
+    await door.PinKeys(lease_id=lease.lease_id, holder="alice", pin_id="job", keys=["shared/scope"], lab_host=broker)
+    await door.UnpinKeys(pin_id="job", lab_host=broker)
     await give_back(dispatch, lease)
     assert await disturbance(dispatch) is None
 

@@ -5,7 +5,6 @@ import pytest
 
 from bedkeeper import errors
 from bedkeeper.api.leases.v1 import lease_pb2 as api
-from bedkeeper_common.callers import Service
 from tests.support.leasing import HOUR, acquire, changes_held_up, current, held_keys, pass_time, token_of
 from tests.support.waiting import eventually
 
@@ -120,13 +119,11 @@ async def test_a_transfer_needs_a_user_who_may_hold_beds(hub, alice):
             await alice.leases.TransferLease(lease_id=lease.lease_id, to_user=name)
 
 
-async def test_only_dispatch_and_the_broker_get_tokens(hub, alice, agent):
+async def test_only_dispatch_gets_tokens(alice, agent, dispatch):
     lease = await acquire(alice, "lock/a", "lock/b")
     for actor in (alice, agent):
         assert not (await actor.leases.CheckFence(lease_id=lease.lease_id)).tokens
-    for service in (Service.DISPATCH, Service.BROKER):
-        actor = await hub.service(service, alice)
-        assert (await actor.leases.CheckFence(lease_id=lease.lease_id, keys=["lock/b"])).tokens == {"lock/b": 1}
+    assert (await dispatch.leases.CheckFence(lease_id=lease.lease_id, keys=["lock/b"])).tokens == {"lock/b": 1}
     with pytest.raises(errors.FencingStale):
         await alice.leases.CheckFence(lease_id=lease.lease_id, keys=["lock/a", "lock/other"])
 

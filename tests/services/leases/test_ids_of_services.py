@@ -7,10 +7,9 @@ from bedkeeper_common.callers import Service
 from tests.support.leasing import HOUR, acquire, give_back, held_keys, pass_time, queue_up
 
 
-@pytest.mark.parametrize("service", [Service.DISPATCH, Service.BROKER])
-async def test_a_user_cannot_spend_the_id_of_a_services_freeze(hub, alice, service):
+async def test_a_user_cannot_spend_the_id_of_a_services_freeze(hub, alice):
     await acquire(alice, "lock/a", request_id="the freeze")
-    freezer = await hub.service(service, alice)
+    freezer = await hub.service(Service.DISPATCH, alice)
     first, again = [
         await freezer.leases.FreezeKeys(keys=["dev/a"], reason="unknown", request_id="the freeze") for _ in range(2)
     ]
@@ -19,9 +18,9 @@ async def test_a_user_cannot_spend_the_id_of_a_services_freeze(hub, alice, servi
 
 
 async def test_one_id_is_another_request_for_each_user_and_service(hub, alice, bob, agent):
-    askers = [alice, await hub.service(Service.BROKER, alice), agent, await hub.service(Service.BROKER, bob)]
+    askers = [alice, agent, await hub.service(Service.ORCHESTRATOR, bob)]
     leases = [await acquire(asker, f"lock/{n}", request_id="r") for n, asker in enumerate(askers)]
-    assert [lease.holder for lease in leases] == ["alice", "alice", "alice", "bob"]
+    assert [lease.holder for lease in leases] == ["alice", "alice", "bob"]
     assert [await acquire(asker, f"lock/{n}", request_id="r") for n, asker in enumerate(askers)] == leases
     with pytest.raises(errors.RequestIdReused):
         await acquire(agent, "lock/other", request_id="r")

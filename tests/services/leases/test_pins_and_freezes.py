@@ -44,10 +44,10 @@ async def test_a_late_pin_or_unpin_changes_nothing(alice, dispatch):
 
 
 async def test_a_key_has_one_pin_per_service_and_each_clears_only_its_own(hub, alice, dispatch):
-    broker = await hub.service(Service.BROKER, alice)
+    door, broker = (await hub.service(Service.ORCHESTRATOR)).leases, {"name": "rack", "is_broker": True}
     lease = await acquire(alice, "lock/a")
-    for service in (dispatch, broker):
-        await service.leases.PinKeys(lease_id=lease.lease_id, pin_id="p")
+    await dispatch.leases.PinKeys(lease_id=lease.lease_id, pin_id="p")
+    await door.PinKeys(lease_id=lease.lease_id, holder="alice", pin_id="p", lab_host=broker)
     with pytest.raises(errors.PinConflict, match="another pin"):
         await dispatch.leases.PinKeys(lease_id=lease.lease_id, pin_id="q")
     with pytest.raises(errors.NotAvailableToYou):
@@ -56,7 +56,7 @@ async def test_a_key_has_one_pin_per_service_and_each_clears_only_its_own(hub, a
     with pytest.raises(errors.LeaseStateConflict, match="pinned"):
         await alice.leases.TransferLease(lease_id=lease.lease_id, to_user="carol")
 
-    await broker.leases.UnpinKeys(pin_id="p")
+    await door.UnpinKeys(pin_id="p", lab_host=broker)
     assert [pin.service for pin in (await alice.leases.ListKeys()).keys[0].pins] == ["dispatch"]
 
 

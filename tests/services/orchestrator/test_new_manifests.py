@@ -198,8 +198,8 @@ async def test_maintenance_cannot_rename_what_is_pinned_or_owed_to_a_lease_that_
     _, maintenance = await yielded(hub, alice, need={"supply": 1})
     with pytest.raises(errors.LeaseUnavailable, match="bed/a/lb0 is owed to a lease that has yielded"):
         await publish(hub, manifest_of(bed("a", PSU), OTHER, bed("z", LB)))
-    broker = await hub.service(Service.BROKER, hub.admin)
-    await broker.leases.PinKeys(lease_id=maintenance.lease.lease_id, pin_id="live")
+    door, broker = (await hub.service(Service.ORCHESTRATOR)).leases, {"name": "rack", "is_broker": True}
+    await door.PinKeys(lease_id=maintenance.lease.lease_id, holder="admin", lab_host=broker, pin_id="live")
     with pytest.raises(errors.LeaseUnavailable, match="nothing has it pinned"):
         await publish(hub, RENAMED["a device to another bed"])
 

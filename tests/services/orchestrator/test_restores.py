@@ -3,6 +3,7 @@
 import asyncio
 import subprocess
 from contextlib import ExitStack
+from functools import partial
 from importlib.resources import files
 from urllib.parse import urlsplit
 
@@ -112,8 +113,9 @@ async def test_no_lease_from_before_a_closure_passes_a_fence_or_pins_until_its_k
         return (await change(hub.admin, acquire=Acquire(booking=booking_need(name), tenure=tenure))).lease
 
     booked, earlier = (await book(alice, "bed-c")).lease, await override("bed-a")
-    broker = await hub.service(Service.BROKER, alice)
-    await broker.leases.PinKeys(lease_id=booked.lease_id, pin_id="from before")
+    door, broker = (await hub.service(Service.ORCHESTRATOR)).leases, {"name": "rack", "is_broker": True}
+    pin = partial(door.PinKeys, lease_id=booked.lease_id, holder="alice", pin_id="from before", lab_host=broker)
+    await pin()
     await close(hub)
     for user, lease in ((alice, booked), (hub.admin, earlier)):
         with pytest.raises(errors.KeyFrozen, match="is closed"):
@@ -121,10 +123,10 @@ async def test_no_lease_from_before_a_closure_passes_a_fence_or_pins_until_its_k
         with pytest.raises(errors.KeyFrozen, match="is closed"):
             await (await hub.service(Service.DISPATCH, user)).leases.PinKeys(lease_id=lease.lease_id, pin_id="job")
     with pytest.raises(errors.KeyFrozen, match="is closed"):
-        await broker.leases.PinKeys(lease_id=booked.lease_id, pin_id="from before")
+        await pin()
     await hub.admin.leases.CheckFence(lease_id=(await override("bed-b")).lease_id)
     await hub.admin.leases.ReopenLab(keys=booked.keys, reason="alice is on it")
-    await broker.leases.PinKeys(lease_id=booked.lease_id, pin_id="from before")
+    await pin()
 
 
 async def test_a_waiter_is_served_when_the_lab_reopens(hub, alice):

@@ -27,6 +27,12 @@ def now() -> float:
     return time.clock_gettime(time.CLOCK_BOOTTIME)
 
 
+def _overrides(lease: api.Lease, freeze: api.Freeze) -> bool:
+    """Only an override has a warning. Restored records may show one that has ended, so it must postdate a closure."""
+    is_later = lease.granted_at.ToMicroseconds() > freeze.frozen_at.ToMicroseconds()
+    return bool(lease.warning) and (freeze.freeze_id != LAB or is_later)
+
+
 @dataclass(frozen=True)
 class Snapshot:
     # By `now`. The hub read its clock later than this, so a deadline that counts from here is never late.
@@ -70,8 +76,7 @@ class Snapshot:
             return "The lease has yielded to maintenance. Connect again when it has resumed."
         if lease is None or state.lease_id != lease_id or lease.state != api.LEASE_STATE_ACTIVE:
             return f"The lease no longer holds {key}, or the manifest no longer gives that to this agent."
-        if state.freezes and not lease.warning:  # Only an override has a warning.
-            freeze = state.freezes[0]
+        if freeze := next((each for each in state.freezes if not _overrides(lease, each)), None):
             what = "The lab is closed" if freeze.freeze_id == LAB else f"{key} was frozen by {freeze.actor}"
             return f"{what}: {freeze.reason.rstrip('.')}."
         if (pin := self.session_pin(key)) and pin.must_end:

@@ -28,6 +28,7 @@ from bedkeeper.api.leases.v1.lease_service_pb2_grpc import LeaseServiceStub
 from bedkeeper.api.orchestrator.v1.orchestrator_service_pb2 import GetEndpointsRequest, GetEndpointsResponse
 from bedkeeper.api.orchestrator.v1.orchestrator_service_pb2_grpc import OrchestratorServiceStub
 from bedkeeper.contract.agents import address_of
+from bedkeeper.contract.brokers import LONE_BROKER
 from bedkeeper.contract.statuses import AFTER_LOST_ANSWER, from_rpc_error
 from bedkeeper.errors import BedkeeperError, InvalidArgument, Refused, Unauthenticated, Unavailable
 from bedkeeper.transport.channels import agent_channel
@@ -99,7 +100,7 @@ class Connection:
         self._channels: dict[str, grpc.Channel] = {}
         self._stubs: dict[tuple[str, str], Any] = {}
         # By device, until a call to one fails.
-        self._brokers: dict[str, str] = {}
+        self._brokers: dict[str, LocateInstrumentResponse] = {}
         self._endpoints: GetEndpointsResponse | None = None
         self._tickets = Tickets(self._issue_ticket)
 
@@ -194,6 +195,13 @@ class Connection:
 
     def _route(self, request: Message, agent: str) -> Route:
         refuse_in_forked_child()
+        if request.DESCRIPTOR.full_name.startswith("bedkeeper.api.broker."):
+            located = self._locate(request)
+            if address := located.address:
+                name, open_channel = LONE_BROKER + located.broker, partial(self.target.transport.channel, address)
+                peer = f"the broker {located.broker} at {address}"
+                return Route(peer, address, open_channel, self._tickets.get(name).ticket, name)
+            agent = located.broker
         if agent:
             issued = self._tickets.get(agent)
             endpoint = issued.agent.endpoint
@@ -206,8 +214,17 @@ class Connection:
         )
 
     def _issue_ticket(self, agent: str) -> IssueTicketResponse:
-        issued: IssueTicketResponse = self.once(IssueTicketRequest(agent=agent), _TICKET_TIMEOUT)
+        request = IssueTicketRequest(
+            agent=agent.removeprefix(LONE_BROKER), is_lone_broker=agent.startswith(LONE_BROKER)
+        )
+        issued: IssueTicketResponse = self.once(request, _TICKET_TIMEOUT)
         return issued
+
+    def _locate(self, request: Any) -> LocateInstrumentResponse:
+        if (located := self._brokers.get(request.device)) is None:
+            asked = LocateInstrumentRequest(device=request.device, takes_ticket=True)
+            located = self._brokers[request.device] = self.once(asked, CALL_TIMEOUT)
+        return located
 
     def _method(self, request: Message, route: Route) -> Any:
         service = request.DESCRIPTOR.file.name.rpartition("/")[2].removesuffix("_service.proto")
@@ -223,13 +240,6 @@ class Connection:
         context = request.DESCRIPTOR.full_name.split(".")[2]
         if context == _ORCHESTRATOR:
             return self.target.address
-        if context == "broker":
-            if (address := self._brokers.get(request.device)) is None:
-                located: LocateInstrumentResponse = self.once(
-                    LocateInstrumentRequest(device=request.device), CALL_TIMEOUT
-                )
-                address = self._brokers[request.device] = located.address
-            return address
         if not (address := getattr(self.endpoints(), context)):
             raise InvalidArgument(f"This lab has no {context} service. Ask an admin.")
         return str(address)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 from bedkeeper_common.ports import LOOPBACK, Ports
+from bedkeeper_launcher import tokens
 from bedkeeper_launcher.hub import Hub
 from bedkeeper_simulation.instruments import Scpi, on_socket, on_terminal
 
@@ -25,5 +26,6 @@ def demo_instruments(hub: Hub) -> Iterator[dict[str, str]]:
             "chamber": stack.enter_context(on_socket(chamber, ports.remembered(folder / "chamber-port", LOOPBACK))),
         }
         own = {"BROKER_NAME": "rack-1", "BROKER_STATE": folder, "BROKER_LOCKS": folder}
+        own["SERVICE_TOKEN"] = tokens.for_broker(hub.database_url, "rack-1")
         hub.add_service("broker", ports.remembered(folder / "broker-port", hub.plan.listen), own)
         yield {name: json.dumps(resource) for name, resource in resources.items()}

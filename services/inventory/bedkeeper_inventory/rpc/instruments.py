@@ -3,7 +3,7 @@
 from bedkeeper.api.identity.v1.identity_service_pb2 import FEATURE_INSTRUMENTS
 from bedkeeper.api.inventory.v1 import instrument_service_pb2 as api
 from bedkeeper.contract.keys import fold, instrument_name
-from bedkeeper.errors import DeviceUnavailable, NotFound
+from bedkeeper.errors import DeviceUnavailable, InvalidArgument, NotFound
 from bedkeeper_common.callers import Caller, Service, allow
 from bedkeeper_common.database import Database
 from bedkeeper_inventory import store
@@ -17,21 +17,19 @@ class InstrumentServicer:
         self._database = database
         self._catalog = catalog
 
-    @allow(services=(Service.BROKER,))
+    @allow(services=(Service.ORCHESTRATOR,))
     async def AnnounceBroker(self, request: api.AnnounceBrokerRequest, _: Caller) -> api.AnnounceBrokerResponse:
         async with self._database.writing() as connection:
             await store.save_broker(connection, fold(request.broker), request.address)
-        answer = api.AnnounceBrokerResponse(manifest_digest=(await self._catalog.present())[0])
-        if answer.manifest_digest not in ("", request.known_manifest_digest):
-            manifest = (await self._catalog.snapshot(answer.manifest_digest)).manifest
-            every = (each for each in manifest.instruments.values() if each.key not in manifest.withheld)
-            answer.instruments.extend(
-                {each.key: each for each in every if each.broker == fold(request.broker)}.values()
-            )
-        return answer
+        return api.AnnounceBrokerResponse()
 
     @allow(FEATURE_INSTRUMENTS)
     async def LocateInstrument(self, request: api.LocateInstrumentRequest, _: Caller) -> api.LocateInstrumentResponse:
+        if not request.takes_ticket:
+            raise InvalidArgument(
+                "This client would send your token to the broker, which takes only a ticket. Nothing was sent. Upgrade "
+                "Bedkeeper to 0.2.0 or later. With plain gRPC, set takes_ticket and use AgentService/IssueTicket."
+            )
         manifest = (await self._catalog.snapshot((await self._catalog.present())[0])).manifest
         if (instrument := manifest.instruments.get(instrument_name(request.device))) is None:
             raise _not_found(request.device, manifest)
@@ -40,7 +38,7 @@ class InstrumentServicer:
                 f"{instrument.names[0]} is withheld until an admin corrects the manifest. {device.withheld}"
             )
         async with self._database.reading() as connection:
-            if not (address := await store.broker_address(connection, instrument.broker)):
+            if (address := await store.broker_address(connection, instrument.broker)) is None:
                 raise DeviceUnavailable(f"Its broker, {instrument.broker}, has never run. Ask an admin to start it.")
         return api.LocateInstrumentResponse(key=instrument.key, broker=instrument.broker, address=address)
 

@@ -62,7 +62,8 @@ CREATE TYPE leases.reclaim_command AS (lease_id uuid, witness jsonb);
 CREATE TYPE leases.pin_command AS (
     lease_id uuid, service text, lab_host text, pin_id text, keys text[], forbids_preemption boolean
 );
-CREATE TYPE leases.unpin_command AS (service text, lab_host text, pin_id text, freeze_reason text);
+-- With a `freeze_reason` it freezes the pin's keys, or `keys_if_unknown` where there is no record of the pin.
+CREATE TYPE leases.unpin_command AS (service text, lab_host text, pin_id text, freeze_reason text, keys_if_unknown text[]);
 CREATE TYPE leases.freeze_command AS (keys text[], reason text);
 CREATE TYPE leases.thaw_command AS (
     keys text[],

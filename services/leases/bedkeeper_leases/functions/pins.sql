@@ -47,6 +47,10 @@ BEGIN
     ) THEN
         PERFORM leases.set_freeze(p.keys, sender.actor, command.freeze_reason, now)
         FROM leases.pins p WHERE p.service = command.service AND p.pin_id = command.pin_id;
+    ELSIF command.freeze_reason IS NOT NULL AND cardinality(command.keys_if_unknown) > 0
+        AND NOT EXISTS (SELECT FROM leases.pins p WHERE p.service = command.service AND p.pin_id = command.pin_id)
+    THEN
+        PERFORM leases.set_freeze(command.keys_if_unknown, sender.actor, command.freeze_reason, now);
     END IF;
     RETURN jsonb_build_object('keys', leases.clear_pin(command.service, command.pin_id, sender.actor, NULL, now));
 END $$;

@@ -21,11 +21,11 @@ from bedkeeper_leases.waiting import Waits
 from bedkeeper_leases.watching import Watches
 
 # The services that hold leases for users.
-HOLDING_SERVICES = (Service.ORCHESTRATOR, Service.DISPATCH, Service.BROKER)
+HOLDING_SERVICES = (Service.ORCHESTRATOR, Service.DISPATCH)
 # Those of them that may ask for a lease. Dispatch gets its leases from the orchestrator.
-ACQUIRING_SERVICES = (Service.ORCHESTRATOR, Service.BROKER)
-# The services that act on hardware.
-HARDWARE_SERVICES = (Service.DISPATCH, Service.BROKER)
+ACQUIRING_SERVICES = (Service.ORCHESTRATOR,)
+# The services that act on hardware. Agents and brokers go through the orchestrator.
+HARDWARE_SERVICES = (Service.DISPATCH,)
 
 _Listing: TypeAlias = api.ListLeasesRequest | api.ListKeysRequest | api.ListEventsRequest | api.ListWaitersRequest
 

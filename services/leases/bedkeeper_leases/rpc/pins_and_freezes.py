@@ -32,9 +32,9 @@ class PinsAndFreezes(Servicer):
         answer = await self._leases.store.change(command, commands.Sender(caller.name, actor))
         return api.PinKeysResponse(tokens=self._leases.accepted(answer, caller)["tokens"])
 
-    @allow(services=HARDWARE_SERVICES, is_routine=True)
+    @allow(services=(*HARDWARE_SERVICES, Service.ORCHESTRATOR), is_routine=True)
     async def CheckPin(self, request: api.CheckPinRequest, caller: Caller) -> api.CheckPinResponse:
-        history = await self._leases.queries.pin_history(str(caller.service), _checked_pin_id(request.pin_id))
+        history = await self._leases.queries.pin_history(_owner(request, caller)[0], _checked_pin_id(request.pin_id))
         viewer, closure = self._leases.viewer(caller), await self._leases.queries.last_closure()
         return api.CheckPinResponse(
             is_known=history is not None,
@@ -50,6 +50,7 @@ class PinsAndFreezes(Servicer):
             lab_host=request.lab_host.name or None,
             pin_id=_checked_pin_id(request.pin_id),
             freeze_reason=required_reason(request.freeze_reason) if request.freeze_reason else None,
+            keys_if_unknown=checked_keys(request.keys_if_unknown),
         )
         self._leases.accepted(await self._leases.store.change(command, commands.Sender(caller.name, actor)), caller)
         return api.UnpinKeysResponse()
@@ -83,7 +84,7 @@ class PinsAndFreezes(Servicer):
         return api.CoverNewKeysResponse(covered_keys=sorted(covered))
 
 
-def _owner(request: api.PinKeysRequest | api.UnpinKeysRequest, caller: Caller) -> tuple[str, str]:
+def _owner(request: api.PinKeysRequest | api.CheckPinRequest | api.UnpinKeysRequest, caller: Caller) -> tuple[str, str]:
     """The service whose pin it is, and the actor that the history names."""
     if request.HasField("lab_host") != (caller.service is Service.ORCHESTRATOR):
         raise not_available()

@@ -7,12 +7,14 @@ from datetime import timedelta
 
 from bedkeeper.api.identity.v1.identity_service_pb2 import FEATURE_INSTRUMENTS, User
 from bedkeeper.api.inventory.v1.bed_pb2 import ACCESS_TIME_SHARED
+from bedkeeper.api.inventory.v1.instrument_service_pb2 import AnnounceBrokerRequest
+from bedkeeper.api.inventory.v1.instrument_service_pb2_grpc import InstrumentServiceStub
 from bedkeeper.api.leases.v1 import lease_service_pb2 as leases
 from bedkeeper.api.leases.v1.lease_pb2 import KeySet
 from bedkeeper.api.orchestrator.v1 import lab_host_service_pb2 as api
 from bedkeeper.contract.keys import MAX_KEYS
 from bedkeeper.errors import InvalidArgument, NotFound, Unauthenticated, Unavailable
-from bedkeeper_common.arguments import checked_duration
+from bedkeeper_common.arguments import checked_duration, checked_text
 from bedkeeper_common.auth import Authenticator
 from bedkeeper_common.callers import Caller, Load, allow, not_available
 from bedkeeper_orchestrator.dependencies import Dependencies
@@ -20,30 +22,46 @@ from bedkeeper_orchestrator.lab_hosts.assignments import Assignments
 from bedkeeper_orchestrator.lab_hosts.changes import LeaseChanges
 from bedkeeper_orchestrator.lab_hosts.views import view_of
 
+_LONGEST_ADDRESS = 1000
 _LONGEST_SHORT_LEASE = timedelta(hours=1)
 
 
 class LabHostServicer:
     def __init__(self, deps: Dependencies, changes: LeaseChanges, authenticator: Authenticator) -> None:
         self._leases, self._api = deps.leases, deps.lease_api
+        self._inventory, self._instruments = deps.inventory, InstrumentServiceStub(deps.inventory.channel)
         self._assignments = Assignments(deps.inventory)
         self._changes = changes
         self._authenticator = authenticator
 
     @allow(agents=True, is_routine=True)
     async def ReadAssignment(self, request: api.ReadAssignmentRequest, caller: Caller) -> api.ReadAssignmentResponse:
-        assignment = await self._assignments.fetch(caller.agent)
+        assignment = await self._assignments.fetch(caller)
         is_known = request.known_digest and request.known_digest == assignment.digest
         return api.ReadAssignmentResponse(assignment=None if is_known else assignment)
+
+    @allow(agents=True, is_routine=True)
+    async def RegisterBroker(self, request: api.RegisterBrokerRequest, caller: Caller) -> api.RegisterBrokerResponse:
+        if bool(checked_text(request.address, "address", _LONGEST_ADDRESS)) != caller.is_lone_broker:
+            raise InvalidArgument("A broker that runs alone gives its address, and an agent gives none.")
+        announcement = AnnounceBrokerRequest(broker=caller.agent, address=request.address)
+        await self._inventory.read(self._instruments.AnnounceBroker, announcement)
+        return api.RegisterBrokerResponse()
 
     @allow(agents=True, load=Load.UNLIMITED, is_routine=True)
     async def ReadLeases(self, request: api.ReadLeasesRequest, caller: Caller) -> api.ReadLeasesResponse:
         return await self._read(caller, request.keys, request.lease_id)
 
     @allow(agents=True)
-    async def WatchLeases(self, _: api.WatchLeasesRequest, caller: Caller) -> AsyncIterator[api.WatchLeasesResponse]:
-        await self._assignments.own_keys(caller.agent)
-        with self._changes.watching(lambda: self._assignments.last_seen(caller.agent)[1]) as wakeup:
+    async def WatchLeases(
+        self, request: api.WatchLeasesRequest, caller: Caller
+    ) -> AsyncIterator[api.WatchLeasesResponse]:
+        own_keys = await self._assignments.own_keys(caller, request.keys)
+        if not (named := set(request.keys)) <= own_keys:
+            named &= own_keys | {state.key for state in (await self._read(caller, request.keys)).keys}
+        with self._changes.watching(
+            lambda: named if request.keys else self._assignments.last_seen(caller)[1]
+        ) as wakeup:
             while True:
                 wakeup.clear()
                 yield api.WatchLeasesResponse()
@@ -68,22 +86,34 @@ class LabHostServicer:
             holder=request.holder,
             pin_id=request.pin_id,
             keys=[request.key],
-            lab_host=leases.LabHost(name=caller.agent, is_broker=request.is_broker),
+            lab_host=leases.LabHost(name=caller.agent, is_broker=request.is_broker or caller.is_lone_broker),
         )
         pinned = await self._leases.change(self._api.PinKeys, pin, None)
         return api.PinDeviceResponse(fencing_token=pinned.tokens[request.key])
 
     @allow(agents=True, load=Load.UNLIMITED)
     async def UnpinDevice(self, request: api.UnpinDeviceRequest, caller: Caller) -> api.UnpinDeviceResponse:
-        owner = leases.LabHost(name=caller.agent, is_broker=request.is_broker)
-        if request.is_broker:
+        owner = leases.LabHost(name=caller.agent, is_broker=request.is_broker or caller.is_lone_broker)
+        if owner.is_broker:
             # A pin from release 0.1.0 names no host, and is taken for that of the instrument's present broker.
             states = (await self._read(caller, [request.key])).keys
             if any(pin.pin_id == request.pin_id and not pin.lab_host for state in states for pin in state.pins):
                 owner.name = ""
         unpin = leases.UnpinKeysRequest(pin_id=request.pin_id, lab_host=owner, freeze_reason=request.freeze_reason)
+        if request.freeze_reason and request.key in await self._assignments.own_keys(caller, [request.key]):
+            unpin.keys_if_unknown.append(request.key)
         await self._leases.change(self._api.UnpinKeys, unpin, None)
         return api.UnpinDeviceResponse()
+
+    @allow(agents=True, load=Load.UNLIMITED)
+    async def CheckLostPin(self, request: api.CheckLostPinRequest, caller: Caller) -> api.CheckLostPinResponse:
+        if request.key not in await self._assignments.own_keys(caller, [request.key]):
+            return api.CheckLostPinResponse()
+        check = leases.CheckPinRequest(
+            pin_id=request.pin_id, lab_host=leases.LabHost(name=caller.agent, is_broker=True)
+        )
+        found = await self._leases.read(self._api.CheckPin, check)
+        return api.CheckLostPinResponse(may_be_lost=not found.is_known and found.HasField("last_closure"))
 
     @allow(agents=True, load=Load.UNLIMITED)
     async def AcquireShortLease(
@@ -94,7 +124,7 @@ class LabHostServicer:
         except Unauthenticated as error:  # Passed on as it is, it would tell the host that its own token is bad.
             raise Unavailable(f"The hub refused the user's ticket. {error.message}") from error
         await self._require_own(caller, [request.terms.key])
-        instruments = self._assignments.last_seen(caller.agent)[0].instruments
+        instruments = self._assignments.last_seen(caller)[0].instruments
         is_time_shared = any(
             each.key == request.terms.key and each.access == ACCESS_TIME_SHARED for each in instruments
         )
@@ -125,14 +155,14 @@ class LabHostServicer:
     async def _read(self, caller: Caller, keys: Collection[str], lease_id: str = "") -> api.ReadLeasesResponse:
         if len(keys) > MAX_KEYS:
             raise InvalidArgument(f"Name at most {MAX_KEYS:,} keys, or none for all of them.")
-        own_keys = await self._assignments.own_keys(caller.agent, keys)
+        own_keys = await self._assignments.own_keys(caller, keys)
         request = leases.ReadKeysRequest(keys=keys or own_keys, lease_id=lease_id)
         return view_of(await self._leases.read(self._api.ReadKeys, request), caller.agent, own_keys)
 
     async def _require_own(self, caller: Caller, keys: Collection[str]) -> None:
         if not keys:
             raise InvalidArgument("Name at least one key.")
-        if foreign := set(keys) - await self._assignments.own_keys(caller.agent, keys):
+        if foreign := set(keys) - await self._assignments.own_keys(caller, keys):
             raise NotFound(f"The manifest does not give {min(foreign)[:200]!r} to {caller.agent}.")
 
 

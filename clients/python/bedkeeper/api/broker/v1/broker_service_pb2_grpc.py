@@ -27,7 +27,8 @@ if _version_not_supported:
 
 class BrokerServiceStub:
     """The only open handle to each instrument of one host. Needs the instruments feature. LocateInstrument gives its
-    address. errors.proto lists the reasons that any RPC may give.
+    address. It takes only a ticket from AgentService.IssueTicket.
+    errors.proto lists the reasons that any RPC may give.
     """
 
     def __init__(self, channel):
@@ -50,7 +51,8 @@ class BrokerServiceStub:
 
 class BrokerServiceServicer:
     """The only open handle to each instrument of one host. Needs the instruments feature. LocateInstrument gives its
-    address. errors.proto lists the reasons that any RPC may give.
+    address. It takes only a ticket from AgentService.IssueTicket.
+    errors.proto lists the reasons that any RPC may give.
     """
 
     def Execute(self, request, context):
@@ -95,7 +97,8 @@ def add_BrokerServiceServicer_to_server(servicer, server):
  # This class is part of an EXPERIMENTAL API.
 class BrokerService:
     """The only open handle to each instrument of one host. Needs the instruments feature. LocateInstrument gives its
-    address. errors.proto lists the reasons that any RPC may give.
+    address. It takes only a ticket from AgentService.IssueTicket.
+    errors.proto lists the reasons that any RPC may give.
     """
 
     @staticmethod

@@ -28,7 +28,8 @@ GRPC_VERSION: str
 
 class BrokerServiceStub:
     """The only open handle to each instrument of one host. Needs the instruments feature. LocateInstrument gives its
-    address. errors.proto lists the reasons that any RPC may give.
+    address. It takes only a ticket from AgentService.IssueTicket.
+    errors.proto lists the reasons that any RPC may give.
     """
 
     @_typing.overload
@@ -50,7 +51,8 @@ class BrokerServiceStub:
 @_typing.type_check_only
 class BrokerServiceAsyncStub(BrokerServiceStub):
     """The only open handle to each instrument of one host. Needs the instruments feature. LocateInstrument gives its
-    address. errors.proto lists the reasons that any RPC may give.
+    address. It takes only a ticket from AgentService.IssueTicket.
+    errors.proto lists the reasons that any RPC may give.
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
@@ -68,7 +70,8 @@ class BrokerServiceAsyncStub(BrokerServiceStub):
 
 class BrokerServiceServicer(metaclass=_abc_1.ABCMeta):
     """The only open handle to each instrument of one host. Needs the instruments feature. LocateInstrument gives its
-    address. errors.proto lists the reasons that any RPC may give.
+    address. It takes only a ticket from AgentService.IssueTicket.
+    errors.proto lists the reasons that any RPC may give.
     """
 
     @_abc_1.abstractmethod

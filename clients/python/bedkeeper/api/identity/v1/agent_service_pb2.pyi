@@ -459,16 +459,20 @@ class IssueTicketRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     AGENT_FIELD_NUMBER: _builtins.int
+    IS_LONE_BROKER_FIELD_NUMBER: _builtins.int
     agent: _builtins.str
     """The agent's name."""
+    is_lone_broker: _builtins.bool
+    """The name is that of a broker that runs alone. The answer then has no agent."""
     def __init__(
         self,
         *,
         agent: _builtins.str = ...,
+        is_lone_broker: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "is_lone_broker", b"is_lone_broker"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

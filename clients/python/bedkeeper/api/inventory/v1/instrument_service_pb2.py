@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from bedkeeper.api.inventory.v1 import instrument_pb2 as bedkeeper_dot_api_dot_inventory_dot_v1_dot_instrument__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n3bedkeeper/api/inventory/v1/instrument_service.proto\x12\x1a\x62\x65\x64keeper.api.inventory.v1\x1a+bedkeeper/api/inventory/v1/instrument.proto\"W\n\x15\x41nnounceBrokerRequest\x12\x0e\n\x06\x62roker\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12\x1d\n\x15known_manifest_digest\x18\x03 \x01(\t\"n\n\x16\x41nnounceBrokerResponse\x12\x17\n\x0fmanifest_digest\x18\x01 \x01(\t\x12;\n\x0binstruments\x18\x02 \x03(\x0b\x32&.bedkeeper.api.inventory.v1.Instrument\")\n\x17LocateInstrumentRequest\x12\x0e\n\x06\x64\x65vice\x18\x01 \x01(\t\"H\n\x18LocateInstrumentResponse\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x0e\n\x06\x62roker\x18\x02 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\t2\x8b\x02\n\x11InstrumentService\x12w\n\x0e\x41nnounceBroker\x12\x31.bedkeeper.api.inventory.v1.AnnounceBrokerRequest\x1a\x32.bedkeeper.api.inventory.v1.AnnounceBrokerResponse\x12}\n\x10LocateInstrument\x12\x33.bedkeeper.api.inventory.v1.LocateInstrumentRequest\x1a\x34.bedkeeper.api.inventory.v1.LocateInstrumentResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n3bedkeeper/api/inventory/v1/instrument_service.proto\x12\x1a\x62\x65\x64keeper.api.inventory.v1\x1a+bedkeeper/api/inventory/v1/instrument.proto\"W\n\x15\x41nnounceBrokerRequest\x12\x0e\n\x06\x62roker\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12\x1d\n\x15known_manifest_digest\x18\x03 \x01(\t\"n\n\x16\x41nnounceBrokerResponse\x12\x17\n\x0fmanifest_digest\x18\x01 \x01(\t\x12;\n\x0binstruments\x18\x02 \x03(\x0b\x32&.bedkeeper.api.inventory.v1.Instrument\"?\n\x17LocateInstrumentRequest\x12\x0e\n\x06\x64\x65vice\x18\x01 \x01(\t\x12\x14\n\x0ctakes_ticket\x18\x02 \x01(\x08\"H\n\x18LocateInstrumentResponse\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x0e\n\x06\x62roker\x18\x02 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\t2\x8b\x02\n\x11InstrumentService\x12w\n\x0e\x41nnounceBroker\x12\x31.bedkeeper.api.inventory.v1.AnnounceBrokerRequest\x1a\x32.bedkeeper.api.inventory.v1.AnnounceBrokerResponse\x12}\n\x10LocateInstrument\x12\x33.bedkeeper.api.inventory.v1.LocateInstrumentRequest\x1a\x34.bedkeeper.api.inventory.v1.LocateInstrumentResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -37,9 +37,9 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_ANNOUNCEBROKERRESPONSE']._serialized_start=217
   _globals['_ANNOUNCEBROKERRESPONSE']._serialized_end=327
   _globals['_LOCATEINSTRUMENTREQUEST']._serialized_start=329
-  _globals['_LOCATEINSTRUMENTREQUEST']._serialized_end=370
-  _globals['_LOCATEINSTRUMENTRESPONSE']._serialized_start=372
-  _globals['_LOCATEINSTRUMENTRESPONSE']._serialized_end=444
-  _globals['_INSTRUMENTSERVICE']._serialized_start=447
-  _globals['_INSTRUMENTSERVICE']._serialized_end=714
+  _globals['_LOCATEINSTRUMENTREQUEST']._serialized_end=392
+  _globals['_LOCATEINSTRUMENTRESPONSE']._serialized_start=394
+  _globals['_LOCATEINSTRUMENTRESPONSE']._serialized_end=466
+  _globals['_INSTRUMENTSERVICE']._serialized_start=469
+  _globals['_INSTRUMENTSERVICE']._serialized_end=736
 # @@protoc_insertion_point(module_scope)

@@ -28,9 +28,9 @@ class AnnounceBrokerRequest(_message.Message):
     KNOWN_MANIFEST_DIGEST_FIELD_NUMBER: _builtins.int
     broker: _builtins.str
     address: _builtins.str
-    """"host:port", as clients reach it."""
+    """"host:port", as clients reach it. Empty for a broker inside the agent of that name."""
     known_manifest_digest: _builtins.str
-    """If it is still the current one, the answer lists nothing."""
+    """Not read."""
     def __init__(
         self,
         *,
@@ -48,6 +48,8 @@ Global___AnnounceBrokerRequest: _TypeAlias = AnnounceBrokerRequest  # noqa: Y015
 
 @_typing.final
 class AnnounceBrokerResponse(_message.Message):
+    """Neither is set. A broker gets its instruments from LabHostService."""
+
     DESCRIPTOR: _descriptor.Descriptor
 
     MANIFEST_DIGEST_FIELD_NUMBER: _builtins.int
@@ -74,16 +76,20 @@ class LocateInstrumentRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     DEVICE_FIELD_NUMBER: _builtins.int
+    TAKES_TICKET_FIELD_NUMBER: _builtins.int
     device: _builtins.str
     """"BED/DEVICE" or "shared/DEVICE", and "/CHANNEL" where there is a choice of channels."""
+    takes_ticket: _builtins.bool
+    """Required: the caller will send the broker a ticket from AgentService.IssueTicket, and never its token."""
     def __init__(
         self,
         *,
         device: _builtins.str = ...,
+        takes_ticket: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["device", b"device"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["device", b"device", "takes_ticket", b"takes_ticket"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -99,6 +105,7 @@ class LocateInstrumentResponse(_message.Message):
     key: _builtins.str
     broker: _builtins.str
     address: _builtins.str
+    """Of a broker that runs alone. If empty, the broker is inside the agent of the same name."""
     def __init__(
         self,
         *,

@@ -52,7 +52,7 @@ class InstrumentServiceServicer:
     """
 
     def AnnounceBroker(self, request, context):
-        """Records where a broker listens, and gives its instruments. Brokers call it every few seconds.
+        """Records where a broker listens. The orchestrator only, for LabHostService.RegisterBroker.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

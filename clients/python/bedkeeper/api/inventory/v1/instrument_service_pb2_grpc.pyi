@@ -34,7 +34,7 @@ class InstrumentServiceStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> InstrumentServiceAsyncStub: ...
     AnnounceBroker: _grpc.UnaryUnaryMultiCallable[_instrument_service_pb2.AnnounceBrokerRequest, _instrument_service_pb2.AnnounceBrokerResponse]
-    """Records where a broker listens, and gives its instruments. Brokers call it every few seconds."""
+    """Records where a broker listens. The orchestrator only, for LabHostService.RegisterBroker."""
     LocateInstrument: _grpc.UnaryUnaryMultiCallable[_instrument_service_pb2.LocateInstrumentRequest, _instrument_service_pb2.LocateInstrumentResponse]
     """Says which broker to call for a device. Needs the instruments feature.
     Reasons: NOT_FOUND, DEVICE_UNAVAILABLE (it is withheld, or its broker has never run).
@@ -46,7 +46,7 @@ class InstrumentServiceAsyncStub(InstrumentServiceStub):
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     AnnounceBroker: _aio.UnaryUnaryMultiCallable[_instrument_service_pb2.AnnounceBrokerRequest, _instrument_service_pb2.AnnounceBrokerResponse]  # type: ignore[assignment]
-    """Records where a broker listens, and gives its instruments. Brokers call it every few seconds."""
+    """Records where a broker listens. The orchestrator only, for LabHostService.RegisterBroker."""
     LocateInstrument: _aio.UnaryUnaryMultiCallable[_instrument_service_pb2.LocateInstrumentRequest, _instrument_service_pb2.LocateInstrumentResponse]  # type: ignore[assignment]
     """Says which broker to call for a device. Needs the instruments feature.
     Reasons: NOT_FOUND, DEVICE_UNAVAILABLE (it is withheld, or its broker has never run).
@@ -61,7 +61,7 @@ class InstrumentServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _instrument_service_pb2.AnnounceBrokerRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_instrument_service_pb2.AnnounceBrokerResponse, _abc.Awaitable[_instrument_service_pb2.AnnounceBrokerResponse]]:
-        """Records where a broker listens, and gives its instruments. Brokers call it every few seconds."""
+        """Records where a broker listens. The orchestrator only, for LabHostService.RegisterBroker."""
 
     @_abc_1.abstractmethod
     def LocateInstrument(

@@ -616,15 +616,21 @@ class CheckPinRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     PIN_ID_FIELD_NUMBER: _builtins.int
+    LAB_HOST_FIELD_NUMBER: _builtins.int
     pin_id: _builtins.str
+    @_builtins.property
+    def lab_host(self) -> Global___LabHost:
+        """From the orchestrator."""
+
     def __init__(
         self,
         *,
         pin_id: _builtins.str = ...,
+        lab_host: Global___LabHost | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["lab_host", b"lab_host"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["pin_id", b"pin_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["lab_host", b"lab_host", "pin_id", b"pin_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -671,6 +677,7 @@ class UnpinKeysRequest(_message.Message):
     PIN_ID_FIELD_NUMBER: _builtins.int
     LAB_HOST_FIELD_NUMBER: _builtins.int
     FREEZE_REASON_FIELD_NUMBER: _builtins.int
+    KEYS_IF_UNKNOWN_FIELD_NUMBER: _builtins.int
     pin_id: _builtins.str
     freeze_reason: _builtins.str
     """If set, and the pin still stands, its keys are frozen for this reason in the same transaction."""
@@ -678,16 +685,21 @@ class UnpinKeysRequest(_message.Message):
     def lab_host(self) -> Global___LabHost:
         """From the orchestrator. Another lab host's pin is refused with NOT_AVAILABLE_TO_YOU."""
 
+    @_builtins.property
+    def keys_if_unknown(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """What to freeze if there is no record of the pin, as after a restore."""
+
     def __init__(
         self,
         *,
         pin_id: _builtins.str = ...,
         lab_host: Global___LabHost | None = ...,
         freeze_reason: _builtins.str = ...,
+        keys_if_unknown: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["lab_host", b"lab_host"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["freeze_reason", b"freeze_reason", "lab_host", b"lab_host", "pin_id", b"pin_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["freeze_reason", b"freeze_reason", "keys_if_unknown", b"keys_if_unknown", "lab_host", b"lab_host", "pin_id", b"pin_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1397,7 +1409,7 @@ class CheckFenceResponse(_message.Message):
     TOKENS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def tokens(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
-        """Each key's fencing token. Given to dispatch and the broker only."""
+        """Each key's fencing token. Given to dispatch only."""
 
     def __init__(
         self,

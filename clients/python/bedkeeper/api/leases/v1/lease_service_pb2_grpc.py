@@ -340,7 +340,8 @@ class LeaseServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def CheckPin(self, request, context):
-        """Says whether others may have touched a pin's keys at any time since it was set. Dispatch and the broker only.
+        """Says whether others may have touched a pin's keys at any time since it was set. Dispatch, and the orchestrator for
+        a lab host.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -355,7 +356,7 @@ class LeaseServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def FreezeKeys(self, request, context):
-        """Keeps keys from every new lease and fails their fence checks. It ends no lease. Admins, dispatch and the broker.
+        """Keeps keys from every new lease and fails their fence checks. It ends no lease. Admins and dispatch.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -111,13 +111,15 @@ class LeaseServiceStub:
     Reasons: as CheckFence, and PIN_CONFLICT.
     """
     CheckPin: _grpc.UnaryUnaryMultiCallable[_lease_service_pb2.CheckPinRequest, _lease_service_pb2.CheckPinResponse]
-    """Says whether others may have touched a pin's keys at any time since it was set. Dispatch and the broker only."""
+    """Says whether others may have touched a pin's keys at any time since it was set. Dispatch, and the orchestrator for
+    a lab host.
+    """
     UnpinKeys: _grpc.UnaryUnaryMultiCallable[_lease_service_pb2.UnpinKeysRequest, _lease_service_pb2.UnpinKeysResponse]
     """Clears a pin and retires its id, even if the pin has not arrived yet. Repeat it until it is answered. Dispatch, and
     the orchestrator for a lab host.
     """
     FreezeKeys: _grpc.UnaryUnaryMultiCallable[_lease_service_pb2.FreezeKeysRequest, _lease_service_pb2.FreezeKeysResponse]
-    """Keeps keys from every new lease and fails their fence checks. It ends no lease. Admins, dispatch and the broker."""
+    """Keeps keys from every new lease and fails their fence checks. It ends no lease. Admins and dispatch."""
     ThawKeys: _grpc.UnaryUnaryMultiCallable[_lease_service_pb2.ThawKeysRequest, _lease_service_pb2.ThawKeysResponse]
     """Lifts the freezes on these keys, each from all the keys that it covers. An admin lifts any, and others their own.
     Unless freeze_id names it, a freeze or pin that is found only on a "shared/" key stays if it is another bed's, or if
@@ -241,13 +243,15 @@ class LeaseServiceAsyncStub(LeaseServiceStub):
     Reasons: as CheckFence, and PIN_CONFLICT.
     """
     CheckPin: _aio.UnaryUnaryMultiCallable[_lease_service_pb2.CheckPinRequest, _lease_service_pb2.CheckPinResponse]  # type: ignore[assignment]
-    """Says whether others may have touched a pin's keys at any time since it was set. Dispatch and the broker only."""
+    """Says whether others may have touched a pin's keys at any time since it was set. Dispatch, and the orchestrator for
+    a lab host.
+    """
     UnpinKeys: _aio.UnaryUnaryMultiCallable[_lease_service_pb2.UnpinKeysRequest, _lease_service_pb2.UnpinKeysResponse]  # type: ignore[assignment]
     """Clears a pin and retires its id, even if the pin has not arrived yet. Repeat it until it is answered. Dispatch, and
     the orchestrator for a lab host.
     """
     FreezeKeys: _aio.UnaryUnaryMultiCallable[_lease_service_pb2.FreezeKeysRequest, _lease_service_pb2.FreezeKeysResponse]  # type: ignore[assignment]
-    """Keeps keys from every new lease and fails their fence checks. It ends no lease. Admins, dispatch and the broker."""
+    """Keeps keys from every new lease and fails their fence checks. It ends no lease. Admins and dispatch."""
     ThawKeys: _aio.UnaryUnaryMultiCallable[_lease_service_pb2.ThawKeysRequest, _lease_service_pb2.ThawKeysResponse]  # type: ignore[assignment]
     """Lifts the freezes on these keys, each from all the keys that it covers. An admin lifts any, and others their own.
     Unless freeze_id names it, a freeze or pin that is found only on a "shared/" key stays if it is another bed's, or if
@@ -470,7 +474,9 @@ class LeaseServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _lease_service_pb2.CheckPinRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_lease_service_pb2.CheckPinResponse, _abc.Awaitable[_lease_service_pb2.CheckPinResponse]]:
-        """Says whether others may have touched a pin's keys at any time since it was set. Dispatch and the broker only."""
+        """Says whether others may have touched a pin's keys at any time since it was set. Dispatch, and the orchestrator for
+        a lab host.
+        """
 
     @_abc_1.abstractmethod
     def UnpinKeys(
@@ -488,7 +494,7 @@ class LeaseServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _lease_service_pb2.FreezeKeysRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_lease_service_pb2.FreezeKeysResponse, _abc.Awaitable[_lease_service_pb2.FreezeKeysResponse]]:
-        """Keeps keys from every new lease and fails their fence checks. It ends no lease. Admins, dispatch and the broker."""
+        """Keeps keys from every new lease and fails their fence checks. It ends no lease. Admins and dispatch."""
 
     @_abc_1.abstractmethod
     def ThawKeys(

@@ -63,6 +63,41 @@ class ReadAssignmentResponse(_message.Message):
 Global___ReadAssignmentResponse: _TypeAlias = ReadAssignmentResponse  # noqa: Y015
 
 @_typing.final
+class RegisterBrokerRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ADDRESS_FIELD_NUMBER: _builtins.int
+    address: _builtins.str
+    """"host:port", from a broker that runs alone. An agent's broker is found through the agent's record."""
+    def __init__(
+        self,
+        *,
+        address: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RegisterBrokerRequest: _TypeAlias = RegisterBrokerRequest  # noqa: Y015
+
+@_typing.final
+class RegisterBrokerResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RegisterBrokerResponse: _TypeAlias = RegisterBrokerResponse  # noqa: Y015
+
+@_typing.final
 class ReadLeasesRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -130,12 +165,19 @@ Global___ReadLeasesResponse: _TypeAlias = ReadLeasesResponse  # noqa: Y015
 class WatchLeasesRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    KEYS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def keys(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """As in ReadLeasesRequest."""
+
     def __init__(
         self,
+        *,
+        keys: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["keys", b"keys"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -268,7 +310,9 @@ class UnpinDeviceRequest(_message.Message):
     pin_id: _builtins.str
     is_broker: _builtins.bool
     freeze_reason: _builtins.str
-    """If set, the key is frozen for this reason in the same transaction."""
+    """If set, the key is frozen for this reason in the same transaction, unless the pin has been cleared already. Where
+    there is no record of the pin, the key must be the caller's own.
+    """
     def __init__(
         self,
         *,
@@ -299,6 +343,51 @@ class UnpinDeviceResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___UnpinDeviceResponse: _TypeAlias = UnpinDeviceResponse  # noqa: Y015
+
+@_typing.final
+class CheckLostPinRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KEY_FIELD_NUMBER: _builtins.int
+    PIN_ID_FIELD_NUMBER: _builtins.int
+    key: _builtins.str
+    """One of the caller's own."""
+    pin_id: _builtins.str
+    def __init__(
+        self,
+        *,
+        key: _builtins.str = ...,
+        pin_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "pin_id", b"pin_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CheckLostPinRequest: _TypeAlias = CheckLostPinRequest  # noqa: Y015
+
+@_typing.final
+class CheckLostPinResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MAY_BE_LOST_FIELD_NUMBER: _builtins.int
+    may_be_lost: _builtins.bool
+    """The history lacks the pin, and the lab has been closed after a restore or a failover. Otherwise the pin has been
+    cleared, or never arrived.
+    """
+    def __init__(
+        self,
+        *,
+        may_be_lost: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["may_be_lost", b"may_be_lost"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CheckLostPinResponse: _TypeAlias = CheckLostPinResponse  # noqa: Y015
 
 @_typing.final
 class ShortLeaseTerms(_message.Message):

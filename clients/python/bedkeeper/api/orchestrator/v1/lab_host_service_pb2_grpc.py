@@ -42,6 +42,11 @@ class LabHostServiceStub:
                 request_serializer=bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_lab__host__service__pb2.ReadAssignmentRequest.SerializeToString,
                 response_deserializer=bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_lab__host__service__pb2.ReadAssignmentResponse.FromString,
                 _registered_method=True)
+        self.RegisterBroker = channel.unary_unary(
+                '/bedkeeper.api.orchestrator.v1.LabHostService/RegisterBroker',
+                request_serializer=bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_lab__host__service__pb2.RegisterBrokerRequest.SerializeToString,
+                response_deserializer=bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_lab__host__service__pb2.RegisterBrokerResponse.FromString,
+                _registered_method=True)
         self.ReadLeases = channel.unary_unary(
                 '/bedkeeper.api.orchestrator.v1.LabHostService/ReadLeases',
                 request_serializer=bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_lab__host__service__pb2.ReadLeasesRequest.SerializeToString,
@@ -67,6 +72,11 @@ class LabHostServiceStub:
                 request_serializer=bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_lab__host__service__pb2.UnpinDeviceRequest.SerializeToString,
                 response_deserializer=bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_lab__host__service__pb2.UnpinDeviceResponse.FromString,
                 _registered_method=True)
+        self.CheckLostPin = channel.unary_unary(
+                '/bedkeeper.api.orchestrator.v1.LabHostService/CheckLostPin',
+                request_serializer=bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_lab__host__service__pb2.CheckLostPinRequest.SerializeToString,
+                response_deserializer=bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_lab__host__service__pb2.CheckLostPinResponse.FromString,
+                _registered_method=True)
         self.AcquireShortLease = channel.unary_unary(
                 '/bedkeeper.api.orchestrator.v1.LabHostService/AcquireShortLease',
                 request_serializer=bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_lab__host__service__pb2.AcquireShortLeaseRequest.SerializeToString,
@@ -87,6 +97,13 @@ class LabHostServiceServicer:
 
     def ReadAssignment(self, request, context):
         """Gives the caller's part of the present manifest. A lab host polls it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RegisterBroker(self, request, context):
+        """Records where clients find the broker of the caller's name. Safe to repeat.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -130,6 +147,13 @@ class LabHostServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def CheckLostPin(self, request, context):
+        """For a broker's pin that is not on its key: says whether a restore may have lost it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def AcquireShortLease(self, request, context):
         """Leases a time-shared instrument for one operation, to the user whose ticket is shown.
         Reasons: as LeaseService.AcquireLease.
@@ -152,6 +176,11 @@ def add_LabHostServiceServicer_to_server(servicer, server):
                     servicer.ReadAssignment,
                     request_deserializer=bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_lab__host__service__pb2.ReadAssignmentRequest.FromString,
                     response_serializer=bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_lab__host__service__pb2.ReadAssignmentResponse.SerializeToString,
+            ),
+            'RegisterBroker': grpc.unary_unary_rpc_method_handler(
+                    servicer.RegisterBroker,
+                    request_deserializer=bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_lab__host__service__pb2.RegisterBrokerRequest.FromString,
+                    response_serializer=bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_lab__host__service__pb2.RegisterBrokerResponse.SerializeToString,
             ),
             'ReadLeases': grpc.unary_unary_rpc_method_handler(
                     servicer.ReadLeases,
@@ -177,6 +206,11 @@ def add_LabHostServiceServicer_to_server(servicer, server):
                     servicer.UnpinDevice,
                     request_deserializer=bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_lab__host__service__pb2.UnpinDeviceRequest.FromString,
                     response_serializer=bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_lab__host__service__pb2.UnpinDeviceResponse.SerializeToString,
+            ),
+            'CheckLostPin': grpc.unary_unary_rpc_method_handler(
+                    servicer.CheckLostPin,
+                    request_deserializer=bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_lab__host__service__pb2.CheckLostPinRequest.FromString,
+                    response_serializer=bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_lab__host__service__pb2.CheckLostPinResponse.SerializeToString,
             ),
             'AcquireShortLease': grpc.unary_unary_rpc_method_handler(
                     servicer.AcquireShortLease,
@@ -219,6 +253,33 @@ class LabHostService:
             '/bedkeeper.api.orchestrator.v1.LabHostService/ReadAssignment',
             bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_lab__host__service__pb2.ReadAssignmentRequest.SerializeToString,
             bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_lab__host__service__pb2.ReadAssignmentResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RegisterBroker(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/bedkeeper.api.orchestrator.v1.LabHostService/RegisterBroker',
+            bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_lab__host__service__pb2.RegisterBrokerRequest.SerializeToString,
+            bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_lab__host__service__pb2.RegisterBrokerResponse.FromString,
             options,
             channel_credentials,
             insecure,
@@ -354,6 +415,33 @@ class LabHostService:
             '/bedkeeper.api.orchestrator.v1.LabHostService/UnpinDevice',
             bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_lab__host__service__pb2.UnpinDeviceRequest.SerializeToString,
             bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_lab__host__service__pb2.UnpinDeviceResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CheckLostPin(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/bedkeeper.api.orchestrator.v1.LabHostService/CheckLostPin',
+            bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_lab__host__service__pb2.CheckLostPinRequest.SerializeToString,
+            bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_lab__host__service__pb2.CheckLostPinResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -38,6 +38,8 @@ class LabHostServiceStub:
     def __new__(cls, channel: _aio.Channel) -> LabHostServiceAsyncStub: ...
     ReadAssignment: _grpc.UnaryUnaryMultiCallable[_lab_host_service_pb2.ReadAssignmentRequest, _lab_host_service_pb2.ReadAssignmentResponse]
     """Gives the caller's part of the present manifest. A lab host polls it."""
+    RegisterBroker: _grpc.UnaryUnaryMultiCallable[_lab_host_service_pb2.RegisterBrokerRequest, _lab_host_service_pb2.RegisterBrokerResponse]
+    """Records where clients find the broker of the caller's name. Safe to repeat."""
     ReadLeases: _grpc.UnaryUnaryMultiCallable[_lab_host_service_pb2.ReadLeasesRequest, _lab_host_service_pb2.ReadLeasesResponse]
     """Reads who holds the caller's keys, in one snapshot."""
     WatchLeases: _grpc.UnaryStreamMultiCallable[_lab_host_service_pb2.WatchLeasesRequest, _lab_host_service_pb2.WatchLeasesResponse]
@@ -54,6 +56,8 @@ class LabHostServiceStub:
     """Clears a pin that was set under the caller's name, even if the device is no longer the caller's. It retires the id
     of a pin that has not arrived yet. Repeat it until it is answered.
     """
+    CheckLostPin: _grpc.UnaryUnaryMultiCallable[_lab_host_service_pb2.CheckLostPinRequest, _lab_host_service_pb2.CheckLostPinResponse]
+    """For a broker's pin that is not on its key: says whether a restore may have lost it."""
     AcquireShortLease: _grpc.UnaryUnaryMultiCallable[_lab_host_service_pb2.AcquireShortLeaseRequest, _lab_host_service_pb2.AcquireShortLeaseResponse]
     """Leases a time-shared instrument for one operation, to the user whose ticket is shown.
     Reasons: as LeaseService.AcquireLease.
@@ -71,6 +75,8 @@ class LabHostServiceAsyncStub(LabHostServiceStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     ReadAssignment: _aio.UnaryUnaryMultiCallable[_lab_host_service_pb2.ReadAssignmentRequest, _lab_host_service_pb2.ReadAssignmentResponse]  # type: ignore[assignment]
     """Gives the caller's part of the present manifest. A lab host polls it."""
+    RegisterBroker: _aio.UnaryUnaryMultiCallable[_lab_host_service_pb2.RegisterBrokerRequest, _lab_host_service_pb2.RegisterBrokerResponse]  # type: ignore[assignment]
+    """Records where clients find the broker of the caller's name. Safe to repeat."""
     ReadLeases: _aio.UnaryUnaryMultiCallable[_lab_host_service_pb2.ReadLeasesRequest, _lab_host_service_pb2.ReadLeasesResponse]  # type: ignore[assignment]
     """Reads who holds the caller's keys, in one snapshot."""
     WatchLeases: _aio.UnaryStreamMultiCallable[_lab_host_service_pb2.WatchLeasesRequest, _lab_host_service_pb2.WatchLeasesResponse]  # type: ignore[assignment]
@@ -87,6 +93,8 @@ class LabHostServiceAsyncStub(LabHostServiceStub):
     """Clears a pin that was set under the caller's name, even if the device is no longer the caller's. It retires the id
     of a pin that has not arrived yet. Repeat it until it is answered.
     """
+    CheckLostPin: _aio.UnaryUnaryMultiCallable[_lab_host_service_pb2.CheckLostPinRequest, _lab_host_service_pb2.CheckLostPinResponse]  # type: ignore[assignment]
+    """For a broker's pin that is not on its key: says whether a restore may have lost it."""
     AcquireShortLease: _aio.UnaryUnaryMultiCallable[_lab_host_service_pb2.AcquireShortLeaseRequest, _lab_host_service_pb2.AcquireShortLeaseResponse]  # type: ignore[assignment]
     """Leases a time-shared instrument for one operation, to the user whose ticket is shown.
     Reasons: as LeaseService.AcquireLease.
@@ -107,6 +115,14 @@ class LabHostServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_lab_host_service_pb2.ReadAssignmentResponse, _abc.Awaitable[_lab_host_service_pb2.ReadAssignmentResponse]]:
         """Gives the caller's part of the present manifest. A lab host polls it."""
+
+    @_abc_1.abstractmethod
+    def RegisterBroker(
+        self,
+        request: _lab_host_service_pb2.RegisterBrokerRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_lab_host_service_pb2.RegisterBrokerResponse, _abc.Awaitable[_lab_host_service_pb2.RegisterBrokerResponse]]:
+        """Records where clients find the broker of the caller's name. Safe to repeat."""
 
     @_abc_1.abstractmethod
     def ReadLeases(
@@ -153,6 +169,14 @@ class LabHostServiceServicer(metaclass=_abc_1.ABCMeta):
         """Clears a pin that was set under the caller's name, even if the device is no longer the caller's. It retires the id
         of a pin that has not arrived yet. Repeat it until it is answered.
         """
+
+    @_abc_1.abstractmethod
+    def CheckLostPin(
+        self,
+        request: _lab_host_service_pb2.CheckLostPinRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_lab_host_service_pb2.CheckLostPinResponse, _abc.Awaitable[_lab_host_service_pb2.CheckLostPinResponse]]:
+        """For a broker's pin that is not on its key: says whether a restore may have lost it."""
 
     @_abc_1.abstractmethod
     def AcquireShortLease(
