@@ -26,6 +26,10 @@ RestartPreventExitStatus={ended}
 KillMode=process
 # A job that runs out of memory must not take the agent with it.
 OOMPolicy=continue
+# For its instruments' locks. /run/lock is root's alone on Fedora.
+RuntimeDirectory=bedkeeper-agent
+RuntimeDirectoryPreserve=yes
+Environment=BEDKEEPER_BROKER_LOCKS=/run/bedkeeper-agent
 
 [Install]
 WantedBy=multi-user.target

@@ -16,7 +16,7 @@ from bedkeeper_agent.guard import device_guard, running_guard, snapshot
 from bedkeeper_agent.hub import Hub
 from bedkeeper_common.callers import Service
 from bedkeeper_common.peers import Peer
-from tests.support.booking import book, manifest_of, publish
+from tests.support.booking import book, facts, manifest_of, publish
 from tests.support.hub import running_hub
 from tests.support.lab_hosts import joined, served_bed
 from tests.support.leasing import HOUR, MAINTENANCE, acquire, give_back, pass_time, queue_up
@@ -125,6 +125,7 @@ async def test_a_transfer_cuts_the_old_holder_first_and_the_feed_follows(hub, al
                 break
         await give_back(bob, lease)
         await reason_of(use)
+        assert "pinned by the agent rack-1" in (await facts(alice, "a")).result.facts.status.reason
     assert (await book(alice, "a")).lease.holder == "alice"
     await feed.aclose()
 
