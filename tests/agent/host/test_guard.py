@@ -79,9 +79,12 @@ async def test_each_ending_reaches_a_use_by_event_and_the_pin_outlasts_the_last_
     mia = await hub.add_user("mia", features=[FEATURE_BEDS, FEATURE_MAINTENANCE])
 
     async def give_way(lease):
-        await queue_up(await hub.service(Service.ORCHESTRATOR, mia), KEY, tenure=MAINTENANCE, request_id="m")
+        maintainer = await hub.service(Service.ORCHESTRATOR, mia)
+        waiter = await queue_up(maintainer, KEY, tenure=MAINTENANCE, request_id="m")
         await alice.leases.YieldLease(lease_id=lease.lease_id)
-        await (await hub.service(Service.ORCHESTRATOR, mia)).leases.LeaveQueue(request_id="m")
+        await maintainer.leases.LeaveQueue(request_id="m")
+        with pytest.raises(errors.LeaseUnavailable):
+            await waiter.granted()
 
     endings = {
         "was released": lambda lease: give_back(alice, lease),
