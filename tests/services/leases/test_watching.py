@@ -8,6 +8,7 @@ import pytest
 
 from bedkeeper import errors
 from bedkeeper_common.callers import Service
+from bedkeeper_leases.queries import Queries
 from tests.support.hub import Actor
 from tests.support.leasing import acquire, events_of, give_back, pass_time
 
@@ -71,3 +72,20 @@ async def test_a_cursor_that_would_give_a_gap_is_refused(hub, alice, sql):
         await anext(alice.leases.WatchEvents(after=1))
     with pytest.raises(errors.InvalidArgument, match="past the newest"):
         await anext(alice.leases.WatchEvents(after=99))
+
+
+async def test_many_watchers_at_one_cursor_share_a_read_and_each_hears_everything(hub, alice, monkeypatch):
+    await churn(alice, "a", 2)
+    events_after, read = Queries.events_after, []
+
+    async def counted(*arguments):
+        read.extend((batch := await events_after(*arguments))["events"])
+        return batch
+
+    monkeypatch.setattr(Queries, "events_after", counted)
+    watches = [alice.leases.WatchEvents(after=0) for _ in range(50)]
+    assert {len(each.events) for each in await asyncio.gather(*map(anext, watches))} == {4}
+    await acquire(alice, "lock/b")
+    assert {each.events[0].sequence for each in await asyncio.gather(*map(anext, watches))} == {5}
+    assert len(read) <= 2 * 5, "two of a user's reads run at once"
+    await asyncio.gather(*(each.aclose() for each in watches))
