@@ -75,7 +75,9 @@ class TaskFiles:
         # The command may have put anything in their place.
         with suppress(OSError):
             self.logins.unlink()
-        shutil.rmtree(self.device_keys, ignore_errors=True)
+        # A device's own keys from a gateway that runs alone, and the keys of an agent's logins.
+        for keys in (self.device_keys, self.work / f"{self.logins.name}.keys"):
+            shutil.rmtree(keys, ignore_errors=True)
 
 
 class StateDirectory:

@@ -10,12 +10,15 @@ import uvloop
 from google.protobuf.descriptor import ServiceDescriptor
 
 from bedkeeper.api.agent.v1 import login_service_pb2
+from bedkeeper.api.agent.v1.connection_service_pb2 import DESCRIPTOR as CONNECTION_API
 from bedkeeper.api.broker.v1.broker_service_pb2 import DESCRIPTOR as BROKER_API
 from bedkeeper.api.identity.v1.agent_service_pb2 import AgentEndpoint, JoinCode
 from bedkeeper.contract.agents import parse_join_code
 from bedkeeper_agent import own_keys
 from bedkeeper_agent.addresses import AddressOptions, reserve_addresses
 from bedkeeper_agent.broker import start_broker
+from bedkeeper_agent.connecting import ConnectionServicer
+from bedkeeper_agent.gateways.serving import serving_gateways
 from bedkeeper_agent.guard import running_guard
 from bedkeeper_agent.hub import Hub
 from bedkeeper_agent.hub_link import AgentEnded, HubLink
@@ -41,6 +44,8 @@ async def assemble(stack: AsyncExitStack, host: LabHost) -> server.App:
     servicers[login_service_pb2.DESCRIPTOR.services_by_name["LoginService"]] = LoginServicer(logins, record)
     if broker := await start_broker(stack, host):
         servicers[BROKER_API.services_by_name["BrokerService"]] = broker
+    await stack.enter_async_context(serving_gateways(host, hub, logins))
+    servicers[CONNECTION_API.services_by_name["ConnectionService"]] = ConnectionServicer(host.state.path, hub)
     return server.App(servicers, host.authenticator)
 
 

@@ -1,11 +1,12 @@
 """The blocking client."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Self, Unpack
 
+from bedkeeper.api.agent.v1.connection_service_pb2 import BedConnection
 from bedkeeper.api.inventory.v1.bed_pb2 import BedMatch
 from bedkeeper.api.inventory.v1.instrument_service_pb2 import LocateInstrumentRequest, LocateInstrumentResponse
 from bedkeeper.api.leases.v1.lease_pb2 import KeyState, Lease
@@ -23,6 +24,7 @@ from bedkeeper.holding.held_bed import HeldBed
 from bedkeeper.holding.held_lease import Holding, OnLost, is_renewed_by
 from bedkeeper.holding.reclaiming import reclaim_if_gone
 from bedkeeper.resources.agents import Agents
+from bedkeeper.resources.bed_connecting import BedConnector, agents_of
 from bedkeeper.resources.documents import Documents
 from bedkeeper.resources.gateways import Gateways
 from bedkeeper.resources.instruments import Instrument
@@ -165,6 +167,30 @@ class Client:
         if not request_id:
             raise InvalidArgument("Give the request id of what is to be cancelled.")
         self._connection.call(api.CancelRunRequest(request_id=request_id), api.CancelRunResponse)
+
+    def connect_bed(
+        self,
+        bed: str,
+        *,
+        accept_host_keys: Collection[str] = (),
+        bundle: Path | bytes | None = None,
+        wait: DurationLike | None = None,
+        observe: bool = True,
+    ) -> BedConnection:
+        """For admins: pin the host keys of an agent's bed, log in, observe and certify. Safe to repeat.
+
+        What stands in the way is not raised, but listed in the answer's `problems`.
+        """
+        connector = BedConnector(self._connection, self.agents, self.jobs, bundle, wait, observe)
+        return connector.connect(self.facts(bed).facts, accept_host_keys)
+
+    def connect_beds(
+        self, *, bundle: Path | bytes | None = None, wait: DurationLike | None = None
+    ) -> Iterator[BedConnection]:
+        """`connect_bed` for each bed that an agent serves."""
+        for row in self.beds().beds:
+            if agents_of(self.facts(row.bed).facts):
+                yield self.connect_bed(row.bed, bundle=bundle, wait=wait)
 
     def beds(self) -> api.ListBedsResponse:
         """Every bed by name, and the held keys that the manifest lacks."""

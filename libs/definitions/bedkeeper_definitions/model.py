@@ -221,6 +221,8 @@ class Seat(Part):
     device: Word
     # All of them if absent.
     probes: tuple[str, ...] | None = None
+    # More of them, for this device alone.
+    own_probes: dict[str, Probe] = {}
 
 
 class Topology(Call):
@@ -268,7 +270,9 @@ class Definition(Part):
     target: Annotated[
         str, _matching(rf"https?://([^\s$@]|{_SECRET})+", "give an http or https URL, with no user or password in it")
     ]
-    credential: Annotated[str, _matching(_SECRET, "give the key as ${secret:NAME}, and never the key itself")]
+    credential: Annotated[str, _matching(_SECRET, "give the key as ${secret:NAME}, and never the key itself")] = ""
+    # The agent that runs this gateway. Then it takes no key, and only the target's path counts.
+    agent: str = ""
     ca: str = ""
     insecure: bool = False
     actor: Actor
@@ -303,7 +307,12 @@ class Definition(Part):
     premises: dict[Literal["requests_recorded", "deadlines_enforced", "results_belong"], Certificate] = {}
 
     def probes_of(self, seat: Seat) -> dict[str, Probe]:
-        return {name: probe for name, probe in self.probes.items() if seat.probes is None or name in seat.probes}
+        common = {name: probe for name, probe in self.probes.items() if seat.probes is None or name in seat.probes}
+        return common | seat.own_probes
+
+    def probe_named(self, name: str, device: str) -> Probe:
+        own = (seat.own_probes for seat in self.seats if name in seat.own_probes and fold(seat.device) == fold(device))
+        return next(own, self.probes)[name]
 
     @property
     def can_limit_time(self) -> bool:
@@ -311,6 +320,8 @@ class Definition(Part):
 
     def contradictions(self) -> Iterator[tuple[str, str]]:
         """The fields that conflict with each other, as pairs of a JSON pointer and a message."""
+        if not (self.credential or self.agent):
+            yield "/credential", "Field required."
         leased = {LEASE_VALUE + name for name in self.lease.values}
         changing = {"change", "parameters"} if self.change and self.change.documents is None else {"bundle"}
         # What each call must bind, and what else it may.
@@ -329,7 +340,7 @@ class Definition(Part):
             "/status": (self.status, {"task_id"}, leased),
             "/results": (self.results, {"task_id"}, leased),
             "/cancel": (self.cancel, {"task_id"}, leased),
-            "/probe": (self.probe, {"command"}, leased | {"device_index"}),
+            "/probe": (self.probe, {"command"}, leased | {"device_index", "device"}),
             "/topology": (self.topology, set(), leased),
         }
         submitting = {call.tool for call in (self.submit, self.change) if call}
@@ -344,6 +355,9 @@ class Definition(Part):
                 yield f"{pointer}/tool", "This tool is among refused_tools."
             if call.tool in submitting and pointer not in ("/submit", "/change"):
                 yield f"{pointer}/tool", "This call is repeated freely, so it cannot be the tool that submits."
+        yield from self._seat_contradictions()
+
+    def _seat_contradictions(self) -> Iterator[tuple[str, str]]:
         for position, seat in enumerate(self.seats):
             if unknown := set(seat.probes or ()) - self.probes.keys():
                 yield f"/seats/{position}/probes", f"There is no probe {min(unknown)}."

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 
 from bedkeeper.api.adapter.v1.adapter_service_pb2_grpc import AdapterServiceStub
+from bedkeeper.api.inventory.v1.assignment_service_pb2_grpc import AssignmentServiceStub
 from bedkeeper.api.inventory.v1.bed_service_pb2_grpc import BedServiceStub
 from bedkeeper.api.inventory.v1.document_service_pb2_grpc import DocumentServiceStub
 from bedkeeper.api.leases.v1.lease_service_pb2_grpc import LeaseServiceStub
@@ -46,6 +47,7 @@ class Dependencies:
         self.orchestrator = orchestrator
         self.lease_api = LeaseServiceStub(leases.channel)
         self.bed_api = BedServiceStub(inventory.channel)
+        self.assignment_api = AssignmentServiceStub(inventory.channel)
         self.document_api = DocumentServiceStub(inventory.channel)
         self.adapter_api = AdapterServiceStub(adapter.channel)
         self.orchestrator_api = OrchestratorServiceStub(orchestrator.channel)

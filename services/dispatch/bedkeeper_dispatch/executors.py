@@ -4,7 +4,8 @@ import json
 from typing import Any
 
 from bedkeeper.api.dispatch.v1 import dispatch_service_pb2 as rpc
-from bedkeeper.api.dispatch.v1.job_pb2 import Job, Premise
+from bedkeeper.api.dispatch.v1.job_pb2 import Premise
+from bedkeeper.api.dispatch.v1.record_pb2 import Record
 from bedkeeper.api.inventory.v1 import document_service_pb2 as documents
 from bedkeeper.api.inventory.v1.bed_service_pb2 import GetBedFactsRequest
 from bedkeeper.contract.enums import word_for
@@ -16,6 +17,7 @@ from bedkeeper_definitions.model import Definition, Topology
 from bedkeeper_dispatch import premises
 from bedkeeper_dispatch.dependencies import Dependencies
 from bedkeeper_dispatch.gateway_client import GatewayClient, digest_only
+from bedkeeper_dispatch.rules.agent_definitions import agent_definition
 from bedkeeper_dispatch.rules.replies import Reply
 from bedkeeper_dispatch.rules.served_bed import wrong_bed
 
@@ -27,7 +29,8 @@ class Executors:
     def __init__(self, deps: Dependencies) -> None:
         self._deps = deps
 
-    async def certify(self, job: Job, caller: Caller) -> rpc.CertifyJobResponse:
+    async def certify(self, record: Record, caller: Caller) -> rpc.CertifyJobResponse:
+        job = record.job
         if not (shown := await premises.shown(self._deps.store, job)):
             raise JobConflict(
                 "This job is evidence for no premise. Give a conformance test that passed, or a run whose results "
@@ -36,6 +39,8 @@ class Executors:
             )
         current = await self._document(job.executor, caller)
         tree = tree_of(current.content)
+        if agent := read_definition(record.definition).agent:
+            tree = agent_definition(agent, tree.get("premises") if isinstance(tree, dict) else {})
         certificate = {"version": job.gateway_version, "evidence": job.job_id}
         tree["premises"] = (tree.get("premises") or {}) | {word_for(Premise, each): certificate for each in shown}
         digest, definition = await self._publish(job.executor, tree, current, caller)

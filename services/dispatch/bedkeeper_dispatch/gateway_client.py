@@ -48,6 +48,7 @@ class GatewayClient:
                 actor_header=definition.actor.header,
                 actor_pattern=definition.actor.pattern.pattern,
                 refused_tools=definition.refused_tools,
+                agent=definition.agent,
             ),
             actor=self.actor,
             tool=call.tool,

@@ -36,11 +36,16 @@ class Jobs:
             raise not_available()
         if order.HasField("time_limit") and checked_duration(order.time_limit, "time limit") > _MAX_TIME_LIMIT:
             raise LimitExceeded(f"A job's time limit is at most {_MAX_TIME_LIMIT.days} days.")
-        if max(len(order.arguments), len(order.parameters), len(order.left_out)) > _MAX_ARGUMENTS:
+        if (
+            max(len(order.arguments), len(order.parameters), len(order.left_out), len(order.skipped_devices))
+            > _MAX_ARGUMENTS
+        ):
             raise LimitExceeded(f"A job takes at most {_MAX_ARGUMENTS} arguments and {_MAX_ARGUMENTS} parameters.")
         named = (*order.parameters, *order.parameters.values(), *order.left_out, *order.left_out.values())
-        for word in (*order.arguments, *named, order.change, order.build):
+        for word in (*order.arguments, *named, *order.skipped_devices, order.change, order.build):
             checked_text(word, "argument or parameter", _MAX_ARGUMENT_LENGTH)
+        if order.skipped_devices and order.kind != api.JOB_KIND_OBSERVE:
+            raise InvalidArgument("Only an observation skips devices.")
         if order.kind == api.JOB_KIND_UPGRADE and not order.build:
             raise InvalidArgument("Name the build to install.")
         if order.kind != api.JOB_KIND_RUN and order.bundle_digest:

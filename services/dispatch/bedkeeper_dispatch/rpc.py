@@ -118,7 +118,7 @@ class DispatchServicer:
 
     @allow(Users.ADMINS)
     async def CertifyJob(self, request: api.CertifyJobRequest, caller: Caller) -> api.CertifyJobResponse:
-        return await self._executors.certify((await self._jobs.read(request.job_id, caller)).job, caller)
+        return await self._executors.certify(await self._jobs.read(request.job_id, caller), caller)
 
     @allow(Users.ADMINS)
     async def ConnectGateway(self, request: api.ConnectGatewayRequest, caller: Caller) -> api.ConnectGatewayResponse:

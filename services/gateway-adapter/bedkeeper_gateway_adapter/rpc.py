@@ -6,13 +6,17 @@ import ssl
 from datetime import timedelta
 from functools import lru_cache
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import httpx2
 
 from bedkeeper.api.adapter.v1 import adapter_service_pb2 as api
 from bedkeeper.contract.loopback import is_loopback
+from bedkeeper.errors import BedkeeperError
 from bedkeeper_common import telemetry
 from bedkeeper_common.callers import Caller, Service, allow
+from bedkeeper_common.ports import join
+from bedkeeper_common.tickets import AgentTickets
 from bedkeeper_gateway_adapter.secrets import NotSent, Secrets
 from bedkeeper_gateway_adapter.session import NoReply, Session
 
@@ -21,15 +25,16 @@ _OPEN_TIMEOUT = timedelta(seconds=15)
 
 
 class AdapterServicer:
-    def __init__(self, secrets: Path | None) -> None:
+    def __init__(self, secrets: Path | None, tickets: AgentTickets) -> None:
         self._secrets = secrets
+        self._tickets = tickets
 
     @allow(services=(Service.DISPATCH,))
     async def CallTool(self, request: api.CallToolRequest, _: Caller) -> api.CallToolResponse:
         secrets, response = Secrets(self._secrets), api.CallToolResponse()
         try:
             with telemetry.span(f"tools/call {request.tool}"):
-                response.reply = secrets.masked(await _call(request, secrets, response))
+                response.reply = secrets.masked(await self._send(request, secrets, response))
         except NotSent as error:
             response.not_sent = secrets.masked(str(error).encode()).decode()
         except NoReply as error:
@@ -37,13 +42,29 @@ class AdapterServicer:
         response.version = secrets.masked(response.version.encode()).decode()
         return response
 
+    async def _send(self, request: api.CallToolRequest, secrets: Secrets, response: api.CallToolResponse) -> bytes:
+        gateway = request.gateway
+        if not (re.fullmatch(gateway.actor_pattern, request.actor) and re.fullmatch("[!-~]+", request.actor)):
+            raise NotSent(f"The actor {request.actor!r} does not fit the gateway's pattern, {gateway.actor_pattern}")
+        if not gateway.agent:
+            return await _call(request, secrets.resolve(gateway.target), secrets.resolve(gateway.credential), response)
+        try:
+            issued = await self._tickets.get(gateway.agent)
+        except BedkeeperError as error:
+            raise NotSent(error.message) from error
+        at = issued.agent.endpoint
+        url = f"https://{join(at.host, at.https_port)}{urlsplit(gateway.target).path}"
+        try:
+            return await _call(request, url, issued.ticket, response, pinned=at.certificate)
+        except NotSent as error:
+            self._tickets.forget(gateway.agent)
+            raise NotSent(f"{error} Its agent is {gateway.agent}: see `bedkeeper agent list`.") from error
 
-async def _call(request: api.CallToolRequest, secrets: Secrets, response: api.CallToolResponse) -> bytes:
-    gateway = request.gateway
-    if not (re.fullmatch(gateway.actor_pattern, request.actor) and re.fullmatch("[!-~]+", request.actor)):
-        raise NotSent(f"The actor {request.actor!r} does not fit the gateway's pattern, {gateway.actor_pattern}")
-    url = secrets.resolve(gateway.target)
-    async with _client(gateway, url, secrets.resolve(gateway.credential), request.actor) as http:
+
+async def _call(
+    request: api.CallToolRequest, url: str, key: str, response: api.CallToolResponse, *, pinned: str = ""
+) -> bytes:
+    async with _client(request.gateway, url, key, request.actor, pinned) as http:
         session = Session(http, url)
         try:
             try:
@@ -71,9 +92,9 @@ def _require_usable_gateway(request: api.CallToolRequest, tools: set[str], versi
         raise NotSent(f"The gateway has no tool {request.tool}. Check the executor's definition.")
 
 
-def _client(gateway: api.Gateway, url: str, key: str, actor: str) -> httpx2.AsyncClient:
+def _client(gateway: api.Gateway, url: str, key: str, actor: str, pinned: str) -> httpx2.AsyncClient:
     try:
-        parsed, tls_context = httpx2.URL(url), _tls_context(gateway.ca)
+        parsed, tls_context = httpx2.URL(url), _tls_context(pinned or gateway.ca, is_pinned=bool(pinned))
     except (httpx2.InvalidURL, ssl.SSLError, ValueError, TypeError) as error:
         raise NotSent("The definition's target is not a URL, or its ca is not PEM.") from error
     if not parsed.host or (parsed.port or 0) > 65535:
@@ -101,5 +122,8 @@ def _client(gateway: api.Gateway, url: str, key: str, actor: str) -> httpx2.Asyn
 
 
 @lru_cache(maxsize=256)
-def _tls_context(ca: str) -> ssl.SSLContext:
-    return ssl.create_default_context(cadata=ca or None)
+def _tls_context(ca: str, *, is_pinned: bool) -> ssl.SSLContext:
+    context = ssl.create_default_context(cadata=ca or None)
+    # An agent's certificate is trusted for itself, at whatever address the agent has now.
+    context.check_hostname = not is_pinned
+    return context

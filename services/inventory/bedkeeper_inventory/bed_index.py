@@ -79,14 +79,14 @@ class BedIndex:
 
 
 def _certified_first(names: Sequence[str], manifest: Manifest) -> Sequence[str]:
-    return sorted(names, key=lambda n: fold(manifest.beds[n].executor).removeprefix("doc:") not in manifest.certified)
+    return sorted(names, key=lambda n: manifest.beds[n].job_executor not in manifest.certified)
 
 
 def _traits(bed: Bed) -> set[_Trait]:
     counts = Counter(device.kind for device in bed.devices)
     traits: set[_Trait] = {("devices", kind, n + 1) for kind, count in counts.items() for n in range(count)}
     traits.update(("label", fold(name), fold(value)) for name, value in bed.labels.items())
-    if bed.executor:
+    if bed.job_executor:
         traits.add(("gateway",))
     judged = matching.judged_kinds(matching.devices_by_kind(bed))
     for device in bed.devices:

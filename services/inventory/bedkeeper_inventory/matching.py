@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from heapq import nsmallest
 
 from bedkeeper.api.inventory.v1 import bed_pb2 as api
+from bedkeeper.contract import builds
 from bedkeeper.contract.enums import word_for
 from bedkeeper.contract.keys import fold
 from bedkeeper.errors import NoMatchingBed
-from bedkeeper_inventory.manifest.model import LOAD_BALANCER, Bed, Device
+from bedkeeper_inventory.manifest.model import Bed, Device
 from bedkeeper_inventory.needs import Requirement
 
 _MISMATCHES_SHOWN = 3
@@ -149,10 +150,11 @@ def no_matching_bed(mismatches: Sequence[Mismatch], advice: str = "") -> NoMatch
 
 
 def judged_kinds(chosen: dict[str, list[Device]]) -> set[str]:
-    if LOAD_BALANCER in chosen:
-        return {LOAD_BALANCER}
-    # A power supply has no build, and must not turn the match of the device that it powers into "no record".
-    return {kind for kind, devices in chosen.items() if any(map(has_record, devices))} or set(chosen)
+    return builds.judged_kinds(
+        chosen.keys(),
+        recorded={kind for kind, devices in chosen.items() if any(map(has_record, devices))},
+        declared={kind for kind, devices in chosen.items() if any(device.build for device in devices)},
+    )
 
 
 def has_record(device: Device) -> bool:

@@ -136,7 +136,7 @@ class Planner:
     def _match(self, bed: Bed) -> Candidate | Mismatch:
         if fold(bed.name) in self._avoided:
             return Mismatch(bed, ("has been tried",))
-        if self._is_for_job and not bed.executor:
+        if self._is_for_job and not bed.job_executor:
             return Mismatch(bed, ("has no gateway connected",), distance=1)
         matched = matching.match(bed, self._requirement)
         return (

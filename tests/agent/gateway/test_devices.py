@@ -7,11 +7,11 @@ from bedkeeper import errors
 from bedkeeper_common.ports import Ports
 from bedkeeper_gateway import changing
 from bedkeeper_gateway.config import read_config
+from bedkeeper_gateway.devices.access import ConfiguredAccess
 from bedkeeper_gateway.devices.replies import ErrorDetector
 from bedkeeper_gateway.devices.ssh import logged_in, plain_login
 from bedkeeper_gateway.server.refusals import Refusal
 from bedkeeper_gateway.state_directory import TaskFiles
-from bedkeeper_gateway.tasks.staging import _share_logins
 from bedkeeper_simulation import devices
 from bedkeeper_simulation.bed import SimulatedBed
 from tests.support.openssh import Sshd, new_key, running_sshd
@@ -121,9 +121,9 @@ def test_the_usual_errors_are_seen_wherever_the_output_is_cut(output, with_no_st
 
 def test_a_job_gets_a_private_key_only_if_the_admin_says_so(tmp_path):
     device, files = Sshd(tmp_path, 22, tmp_path / "key", new_key(tmp_path / "key")), TaskFiles(tmp_path, tmp_path)
-    _share_logins(files, config_with(tmp_path, device.login))
+    ConfiguredAccess(config_with(tmp_path, device.login)).give_logins(files, "run", {})
     assert ("private_key" in files.logins.read_text(), files.device_keys.exists()) == (False, False)
-    _share_logins(files, config_with(tmp_path, device.login, "runner.share_keys = true"))
+    ConfiguredAccess(config_with(tmp_path, device.login, "runner.share_keys = true")).give_logins(files, "run", {})
     assert [each.read_text() for each in files.device_keys.iterdir()] == [device.key.read_text()]
     files.remove_secrets()
     assert not files.device_keys.exists()

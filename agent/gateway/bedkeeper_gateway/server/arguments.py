@@ -57,6 +57,7 @@ class Submit(Journaled):
 class ApplyChange(Journaled):
     change: Word
     parameters: dict[str, Word] = {}
+    devices: tuple[Word, ...] | None = Field(default=None, description="If given, the change may go to no others.")
 
 
 class OfRequest(Arguments):
@@ -74,6 +75,7 @@ class Prepare(Leased):
 class Probe(Leased):
     command: str
     device_index: int = Field(default=0, ge=0)
+    device: Word = Field(default="", description="Its name, in place of device_index.")
 
 
 class Topology(Leased):

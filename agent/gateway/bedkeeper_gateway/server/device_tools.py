@@ -12,9 +12,9 @@ from contextlib import asynccontextmanager, suppress
 from datetime import timedelta
 
 from bedkeeper_gateway.config import Config, Device
-from bedkeeper_gateway.devices.probes import require_read_only
+from bedkeeper_gateway.devices.access import DeviceAccess
 from bedkeeper_gateway.devices.replies import Reply
-from bedkeeper_gateway.devices.ssh import logged_in, plain_login
+from bedkeeper_gateway.devices.ssh import logged_in
 from bedkeeper_gateway.journal.database import Database
 from bedkeeper_gateway.server import arguments
 from bedkeeper_gateway.server.auth import Caller
@@ -29,24 +29,23 @@ _INTERFACE = re.compile(r"[0-9a-fA-F]*[.:][0-9a-fA-F.:]+/\d{1,3}")
 
 
 class DeviceTools:
-    def __init__(self, config: Config, database: Database, lease: BedLease) -> None:
+    def __init__(self, config: Config, access: DeviceAccess, database: Database, lease: BedLease) -> None:
         self._config = config
         self._database = database
         self._lease = lease
-        self._reachable = [device for device in config.devices if device.ssh]
+        self._access = access
+        self._reachable = [config.device(name) for name in access.reachable]
         # Until when each (confirmation, lease id) is good. A restart forgets them, which is the safe side.
         self._confirmations: dict[tuple[str, str], float] = {}
 
     async def probe(self, caller: Caller, asked: arguments.Probe) -> Answer:
         await asyncio.to_thread(self._lease.require, caller.subject, asked)
-        require_read_only(asked.command, self._config.probes.allowed)
+        self._access.require_served()
+        device = self._probed(asked)
+        self._access.require_probe_allowed(device.name, asked.command)
         require_allowed("The probe", [asked.command], self._config.forbidden)
-        if asked.device_index >= len(self._reachable):
-            raise Refusal(
-                Stage.PRECHECK, f"device_index counts from 0, and {len(self._reachable)} devices have a login."
-            )
         with self._lease.lock_bed():
-            reply = await self._read(self._reachable[asked.device_index], asked.command)
+            reply = await self._read(device, asked.command)
         flags = {"truncated": reply.is_truncated, "syntax_error": reply.is_error, "reached_device": True}
         return {"output": reply.output, "management_address": reply.address} | flags
 
@@ -87,6 +86,17 @@ class DeviceTools:
             outcomes = [await self._init(device) for device in devices]
         return {"devices": outcomes, "reached_device": any(each["reached_device"] for each in outcomes)}
 
+    def _probed(self, asked: arguments.Probe) -> Device:
+        if asked.device:
+            if asked.device not in self._access.reachable:
+                raise Refusal(Stage.PRECHECK, f"This gateway has no login for {asked.device}.")
+            return self._config.device(asked.device)
+        if asked.device_index >= len(self._reachable):
+            raise Refusal(
+                Stage.PRECHECK, f"device_index counts from 0, and {len(self._reachable)} devices have a login."
+            )
+        return self._reachable[asked.device_index]
+
     @asynccontextmanager
     async def _locked_bed(self, caller: Caller, asked: arguments.Leased) -> AsyncIterator[None]:
         await asyncio.to_thread(self._lease.require, caller.subject, asked)
@@ -94,7 +104,7 @@ class DeviceTools:
             yield
 
     async def _read(self, device: Device, command: str) -> Reply:
-        async with logged_in(device.name, plain_login(device)) as session:
+        async with logged_in(device.name, await asyncio.to_thread(self._access.login, device.name)) as session:
             return await session.ask(command, timeout=self._config.probes.timeout)
 
     async def _check(self, device: Device, build: str) -> Answer:
@@ -126,7 +136,7 @@ class DeviceTools:
     async def _init(self, device: Device) -> Answer:
         outcome: Answer = {"device": device.name, "ok": False, "reached_device": False, "output": ""}
         try:
-            async with logged_in(device.name, plain_login(device)) as session:
+            async with logged_in(device.name, await asyncio.to_thread(self._access.login, device.name)) as session:
                 outcome["reached_device"] = True
                 for command in device.init:
                     reply = await session.ask(command, timeout=_INIT_TIMEOUT)

@@ -4,13 +4,16 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from functools import cached_property
+from datetime import timedelta
+from functools import cache
 from typing import Any
 
 from pydantic import ValidationError
+from starlette.concurrency import run_in_threadpool
 
 from bedkeeper_common import logs
 from bedkeeper_gateway.config import Config, problems_in
+from bedkeeper_gateway.devices.access import DeviceAccess
 from bedkeeper_gateway.journal.database import Database
 from bedkeeper_gateway.server import arguments
 from bedkeeper_gateway.server.auth import ADMIN, Caller
@@ -34,21 +37,32 @@ class Tool:
     is_read_only: bool = False
     is_for_admins: bool = False
 
-    @cached_property
+    @property
     def schema(self) -> dict[str, Any]:
-        return self.arguments.model_json_schema()
+        return _schema_of(self.arguments)
+
+
+@cache
+def _schema_of(model: type[arguments.Arguments]) -> dict[str, Any]:
+    return model.model_json_schema()
+
+
+class GatewayState:
+    """What a gateway keeps when its configuration changes. A process has one for each state directory."""
+
+    def __init__(self, state_dir: StateDirectory, database: Database, lease_ttl: timedelta) -> None:
+        self.state_dir = state_dir
+        self.database = database
+        self.lease = BedLease(database, state_dir, lease_ttl)
+        self.launcher = Launcher(state_dir, database, self.lease)
+        self.launcher.recover()
 
 
 class Tools:
-    def __init__(self, config: Config, state_dir: StateDirectory, database: Database) -> None:
-        self._database = database
-        self._mask = Mask(secret for login in config.logins.values() for secret in login.secrets)
-        lease = BedLease(database, state_dir, config.lease_ttl)
-        launcher = Launcher(state_dir, database, lease)
-        launcher.recover()
-        self._tools = _tools(
-            config, lease, launcher, TaskTools(state_dir, database, launcher), DeviceTools(config, database, lease)
-        )
+    def __init__(self, config: Config, access: DeviceAccess, state: GatewayState) -> None:
+        self._database = state.database
+        self._access = access
+        self._tools = _tools(config, access, state)
 
     def available_to(self, caller: Caller) -> dict[str, Tool]:
         return {name: tool for name, tool in self._tools.items() if caller.role == ADMIN or not tool.is_for_admins}
@@ -73,7 +87,7 @@ class Tools:
             duration_ms=round((time.perf_counter() - started) * 1000, 2),
             trace_id=trace_id,
         )
-        masked: Answer = self._mask.apply(answer)
+        masked: Answer = await run_in_threadpool(lambda: Mask(self._access.secrets()).apply(answer))
         return masked
 
     async def _run(self, caller: Caller, name: str, given: dict[str, Any]) -> Answer:
@@ -98,13 +112,24 @@ class Tools:
 
 
 def _threaded(run: Callable[[Caller, Any], Answer]) -> Callable[[Caller, Any], Awaitable[Answer]]:
-    """A thread also runs to its end when its caller hangs up."""
-    return lambda caller, asked: asyncio.to_thread(run, caller, asked)
+    """A thread also runs to its end when its caller hangs up.
+
+    Not asyncio's few threads: a submit waits in its thread for an agent's logins, which need one of those.
+    """
+    return lambda caller, asked: run_in_threadpool(run, caller, asked)
 
 
-def _tools(
-    config: Config, lease: BedLease, launcher: Launcher, tasks: TaskTools, devices: DeviceTools
-) -> dict[str, Tool]:
+def _tools(config: Config, access: DeviceAccess, state: GatewayState) -> dict[str, Tool]:
+    lease, launcher = state.lease, state.launcher
+    tasks = TaskTools(state.state_dir, state.database, launcher)
+    devices = DeviceTools(config, access, state.database, lease)
+
+    def submit(caller: Caller, asked: arguments.Submit) -> Answer:
+        return launcher.submit(caller.subject, asked, staging.BundleSubmission(caller.subject, asked, config, access))
+
+    def apply_change(caller: Caller, asked: arguments.ApplyChange) -> Answer:
+        return launcher.submit(caller.subject, asked, staging.ChangeSubmission(asked, config, access))
+
     return {
         "lease_acquire": Tool(
             "Take or renew the gateway's lease.",
@@ -131,12 +156,12 @@ def _tools(
         "case_submit": Tool(
             "Run a bundle. With a request id it runs at most once.",
             arguments.Submit,
-            _threaded(lambda c, asked: launcher.submit(c.subject, asked, staging.BundleSubmission(asked, config))),
+            _threaded(submit),
         ),
         "change_apply": Tool(
             "Apply a change that the configuration names. With a request id it runs at most once.",
             arguments.ApplyChange,
-            _threaded(lambda c, asked: launcher.submit(c.subject, asked, staging.ChangeSubmission(asked, config))),
+            _threaded(apply_change),
         ),
         "case_request": Tool("Say what became of a request.", arguments.OfRequest, _threaded(tasks.request), True),
         "case_status": Tool("Say how a task stands.", arguments.OfTask, _threaded(tasks.status), True),

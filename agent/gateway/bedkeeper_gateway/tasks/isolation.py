@@ -35,6 +35,7 @@ class IsolationRules(TypedDict):
     writable: list[str]
     secrets: list[str]
     config_folders: list[str]
+    config_file: str
 
 
 class CannotIsolate(Exception):
@@ -100,7 +101,7 @@ def sandbox_for(rules: IsolationRules | None, env: Mapping[str, str], files: Tas
     raise CannotIsolate(
         f"This host cannot isolate jobs: {', and '.join(failures)}. "
         "Its admin can install bubblewrap and allow its use, "
-        'or let jobs read the gateway\'s secrets with isolation.method = "none".'
+        f'or let jobs read its secrets with isolation.method = "none" in {rules["config_file"]}.'
     )
 
 

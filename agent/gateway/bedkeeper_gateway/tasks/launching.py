@@ -64,6 +64,11 @@ class Launcher:
             time.sleep(_POLL_INTERVAL_S)
         return record.answer
 
+    def is_over(self, task_id: str) -> bool:
+        """Whether it has ended, or will never start."""
+        files = self._state_dir.task(task_id)
+        return task_id not in self._being_admitted and (files.ending.exists() or not is_running(files))
+
     def reconciled(self, record: Record) -> Record:
         """The record, with its state brought up to date from the task's files."""
         files = self._state_dir.task(record.task_id)

@@ -13,10 +13,9 @@ from typing import Protocol
 
 from bedkeeper.contract.bundles import change_payload
 from bedkeeper.contract.context_format import SCHEMA
-from bedkeeper_common.durable_files import write_durably
 from bedkeeper_gateway.config import Config
+from bedkeeper_gateway.devices.access import DeviceAccess
 from bedkeeper_gateway.devices.probes import PLAIN_WORDS
-from bedkeeper_gateway.devices.ssh import plain_login
 from bedkeeper_gateway.server.arguments import ApplyChange, Submit
 from bedkeeper_gateway.server.refusals import Refusal, Stage
 from bedkeeper_gateway.state_directory import TaskFiles
@@ -38,7 +37,9 @@ class Submission(Protocol):
 
 
 class BundleSubmission:
-    def __init__(self, asked: Submit, config: Config) -> None:
+    def __init__(self, subject: str, asked: Submit, config: Config, access: DeviceAccess) -> None:
+        self._subject = subject
+        self._access = access
         self._asked = asked
         self._config = config
         encoded = asked.bundle_b64 or asked.xlsx_b64 or ""
@@ -55,6 +56,7 @@ class BundleSubmission:
             raise Refusal(Stage.ADMISSION, "The payload is empty, or is not base64.")
 
     def precheck(self) -> None:
+        self._access.require_served()
         config, longest = self._config, self._config.runner.longest_time_limit.total_seconds()
         if (self._asked.time_limit_s or 0) > longest:
             raise Refusal(Stage.PRECHECK, f"time_limit_s is at most {longest:.0f} on this bed.")
@@ -77,7 +79,7 @@ class BundleSubmission:
             # Ends pytest's search for settings and conftest files before it leaves the task's folder.
             (files.work / "pytest.ini").touch()
         files.context.write_text(json.dumps(self._asked.context or _default_context(self._config), indent=2))
-        _share_logins(files, self._config)
+        self._access.give_logins(files, self._subject, self._asked.context or {})
         known = {"python": sys.executable, "report": files.report, "payload": staged, "module": self._asked.module}
         return TaskSpec(
             _expand_placeholders(runner.command, known, self._asked.args),
@@ -93,6 +95,7 @@ class BundleSubmission:
 class ChangeSubmission:
     asked: ApplyChange
     config: Config
+    access: DeviceAccess
 
     def __post_init__(self) -> None:
         self.digest = _digest(change_payload(self.asked.change, self.asked.parameters))
@@ -102,10 +105,13 @@ class ChangeSubmission:
         pass
 
     def precheck(self) -> None:
+        self.access.require_served()
         change, given = self.config.changes.get(self.asked.change), self.asked.parameters
         if change is None:
             known = ", ".join(self.config.changes) or "none"
             raise Refusal(Stage.PRECHECK, f"This gateway has no such change. It has: {known}.")
+        if self.asked.devices is not None and (others := set(change.devices) - set(self.asked.devices)):
+            raise Refusal(Stage.PRECHECK, f"This change now goes to {min(others)} too, which was not asked for.")
         if given.keys() != change.parameters.keys():
             raise Refusal(
                 Stage.PRECHECK, f"This change takes these parameters: {', '.join(change.parameters) or 'none'}."
@@ -118,7 +124,7 @@ class ChangeSubmission:
 
     def stage(self, files: TaskFiles) -> TaskSpec:
         change = self.config.changes[self.asked.change]
-        files.logins.write_text(json.dumps({name: plain_login(self.config.device(name)) for name in change.devices}))
+        files.logins.write_text(json.dumps({name: self.access.login(name) for name in change.devices}))
         command = [sys.executable, "-P", "-m", "bedkeeper_gateway.changing", *self._commands()]
         return TaskSpec(
             command, environment(files, self.config.bed), change.time_limit.total_seconds(), 0, is_change=True
@@ -148,6 +154,7 @@ def isolation_rules(config: Config) -> IsolationRules:
         secrets=[str(each) for each in secrets if each],
         # An editor leaves its copies of the configuration there.
         config_folders=[str(config.path.parent), str(config.path.resolve().parent)],
+        config_file=str(config.path),
     )
 
 
@@ -161,19 +168,6 @@ def environment(files: TaskFiles, bed: str) -> dict[str, str]:
         "BEDKEEPER_LOGINS": str(files.logins),
         "BEDKEEPER_OUT": str(files.report.parent),
     }
-
-
-def _share_logins(files: TaskFiles, config: Config) -> None:
-    shared = {}
-    for index, (name, login) in enumerate(config.logins.items() if config.runner.share_logins else ()):
-        shared[name] = login.model_dump(include={"host", "port", "username", "host_key"})
-        if login.password:
-            shared[name]["password"] = login.password.get_secret_value()
-        if login.private_key and config.runner.share_keys:
-            files.device_keys.mkdir(0o700, exist_ok=True)
-            write_durably(copy := files.device_keys / str(index), login.key_text.get_secret_value().encode())
-            shared[name]["private_key"] = str(copy)
-    files.logins.write_text(json.dumps(shared))
 
 
 def _default_context(config: Config) -> dict[str, object]:

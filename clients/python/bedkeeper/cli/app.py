@@ -8,6 +8,7 @@ import typer
 from bedkeeper.cli import (
     access,
     agents,
+    bed_connect,
     bed_status,
     beds,
     booking,
@@ -33,6 +34,7 @@ app = program(
 for module in (beds, booking, access, exec_command, job_start, users):
     app.add_typer(module.top)
 beds.app.add_typer(bed_status.app)
+beds.app.add_typer(bed_connect.app)
 app.add_typer(beds.app, name="bed")
 app.add_typer(lab.app, name="lab")
 app.add_typer(leases.app, name="lease")

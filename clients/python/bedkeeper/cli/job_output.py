@@ -81,7 +81,7 @@ def show_status(job: api.Job) -> None:
     details(
         ("job", f"{job.job_id}, {word_for(api.JobKind, job.order.kind)} by {job.owner}"),
         ("started", when(job.created_at)),
-        ("executor", job.executor and f"doc:{job.executor}@{job.definition_digest[:12]}"),
+        ("executor", f"doc:{job.executor}@{job.definition_digest[:12]}" if job.definition_digest else job.executor),
         ("run", job.run_id),
         ("lease", job.lease_id),
         ("trace", job.trace_id),

@@ -9,8 +9,8 @@ from typing import NoReturn, cast
 from bedkeeper.api.inventory.v1 import bed_pb2 as api
 from bedkeeper.bookings import Booking
 from bedkeeper.client import Client
-from bedkeeper.contract.builds import base_of, builds_on
-from bedkeeper.contract.device_types import LOAD_BALANCER, standard_type
+from bedkeeper.contract.builds import base_of, builds_on, judged_devices
+from bedkeeper.contract.device_types import standard_type
 from bedkeeper.contract.keys import fold
 from bedkeeper.contract.limits import MAX_BEDS
 from bedkeeper.errors import NoMatchingBed, NotAvailableToYou
@@ -123,11 +123,8 @@ def _names_by_lab(lab: Client, facts: api.BedFacts, bed_request: BedRequest) -> 
 
 
 def _judged_kinds(devices: list[api.Device], kinds: Collection[str]) -> list[str]:
-    """As the lab chooses them: the load balancers, or else the kinds that have a build on record."""
-    if LOAD_BALANCER in kinds:
-        return [LOAD_BALANCER]
-    recorded = [kind for kind in kinds if any(builds_on(each) or each.build_doubt for each in _of_kind(devices, kind))]
-    return recorded or list(kinds)
+    judged = {fold(each.type) for each in judged_devices([each for each in devices if fold(each.type) in kinds])}
+    return [kind for kind in kinds if kind in judged]
 
 
 def _counts(need: api.Need) -> Counter[str]:

@@ -16,7 +16,7 @@ from bedkeeper.transport.connection import Connection
 # A gateway may log in to every host and device for its topology. The definition's own time-out ends the call sooner.
 _CONNECT_TIMEOUT = timedelta(hours=1)
 _HARMLESS = 'def test_nothing():\n    """It touches no device."""\n'
-_OF_THE_JOURNAL = {job_pb2.PREMISE_REQUESTS_RECORDED, job_pb2.PREMISE_DEADLINES_ENFORCED}
+OF_THE_JOURNAL = {job_pb2.PREMISE_REQUESTS_RECORDED, job_pb2.PREMISE_DEADLINES_ENFORCED}
 
 
 class Gateways:
@@ -62,20 +62,20 @@ class Gateways:
                 found.definition_digest, found.certified[:] = certified.definition_digest, certified.certified
             return job
 
-        if not _OF_THE_JOURNAL.issubset(found.certified):
+        if not OF_THE_JOURNAL.issubset(found.certified):
             finish("The conformance test", self._jobs.conformance(bed, wait=wait))
         if not found.seats:
             tell("It has no seats, so nothing on its devices is probed. Name them with --seat INDEX=DEVICE.")
         elif observe:
             finish("The observation", self._jobs.observe(bed, wait=wait))
         if job_pb2.PREMISE_RESULTS_BELONG not in found.certified:
-            first = self._jobs.submit(bundle or _harmless_bundle(), bed, wait=wait, note="first job")
+            first = self._jobs.submit(bundle or harmless_bundle(), bed, wait=wait, note="first job")
             if not (job := finish("The first job, which itself gets no verdict", first)).shows:
                 raise GatewayUnusable("The first job's results are not shown to be its own.", job_id=job.job_id)
         return found
 
 
-def _harmless_bundle() -> bytes:
+def harmless_bundle() -> bytes:
     with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
         archive.writestr(zipfile.ZipInfo("test_nothing.py"), _HARMLESS)
     return buffer.getvalue()

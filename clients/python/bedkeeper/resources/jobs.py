@@ -81,9 +81,16 @@ class Jobs:
         """For admins: test what the gateway's journal promises. It touches no device."""
         return self._start("bed_job", Order(kind=job_pb2.JOB_KIND_CONFORMANCE), bed, run, "", options)
 
-    def observe(self, bed: str | None, *, run: RunReference | None = None, **options: Unpack[BookingOptions]) -> Job:
+    def observe(
+        self,
+        bed: str | None,
+        *,
+        run: RunReference | None = None,
+        skipped_devices: Sequence[str] = (),
+        **options: Unpack[BookingOptions],
+    ) -> Job:
         """Read builds and addresses from the devices. `Client.bed` then shows them."""
-        return self._start("bed_observe", Order(), bed, run, "", options)
+        return self._start("bed_observe", Order(skipped_devices=skipped_devices), bed, run, "", options)
 
     def upgrade(
         self,

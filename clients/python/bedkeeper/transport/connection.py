@@ -15,6 +15,7 @@ from google.protobuf.message import Message
 from opentelemetry import trace
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
+from bedkeeper.api.agent.v1.connection_service_pb2_grpc import ConnectionServiceStub
 from bedkeeper.api.agent.v1.login_service_pb2_grpc import LoginServiceStub
 from bedkeeper.api.broker.v1.broker_service_pb2_grpc import BrokerServiceStub
 from bedkeeper.api.dispatch.v1.dispatch_service_pb2_grpc import DispatchServiceStub
@@ -46,6 +47,7 @@ _ORCHESTRATOR = "orchestrator"
 # By the name of the file that defines a request, less "_service.proto".
 _STUBS: dict[str, Any] = {
     "agent": AgentServiceStub,
+    "connection": ConnectionServiceStub,
     "dispatch": DispatchServiceStub,
     "identity": IdentityServiceStub,
     "document": DocumentServiceStub,

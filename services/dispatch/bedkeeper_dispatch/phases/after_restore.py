@@ -9,7 +9,7 @@ from contextlib import suppress
 from bedkeeper.api.dispatch.v1 import job_pb2 as api
 from bedkeeper.contract.timestamps import to_duration, to_timestamp
 from bedkeeper_dispatch.claimed_job import ClaimedJob, NotSent
-from bedkeeper_dispatch.phases import preparing, sending, upgrading
+from bedkeeper_dispatch.phases import sending, snapshotting, upgrading
 from bedkeeper_dispatch.rules.lifecycle import DEFAULT_TIME_LIMIT
 
 
@@ -29,7 +29,7 @@ async def make_unknown(claimed: ClaimedJob, cause: str) -> None:
 
 async def _follow_if_on_record(claimed: ClaimedJob) -> None:
     """If the bed's gateway has the request, its runner is followed to its end and its results are collected."""
-    await preparing.snapshot_definition(claimed)
+    await snapshotting.snapshot_definition(claimed)
     job, definition = claimed.job, claimed.definition
     if job.order.kind == api.JOB_KIND_UPGRADE:
         await upgrading.mark_build_unknown(claimed)

@@ -14,7 +14,9 @@ from bedkeeper_dispatch.claimed_job import ClaimedJob
 async def job_context(claimed: ClaimedJob) -> dict[str, Any]:
     job, deps, placement = claimed.job, claimed.deps, claimed.record.placement
     bed = deepcopy(placement.booking)
-    observed = [each for each in job.readings if claimed.definition.probes[each.probe].expect == JOB_BUILD]
+    observed = [
+        each for each in job.readings if claimed.definition.probe_named(each.probe, each.device).expect == JOB_BUILD
+    ]
     for device in (*bed.devices, *bed.facts.devices):
         # What this job has read is newer than the record that the bed was booked by.
         if read := [each for each in observed if each.device == device.name]:

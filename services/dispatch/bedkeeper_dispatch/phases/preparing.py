@@ -1,13 +1,13 @@
 """PREPARING: pins the bed and takes the gateway's lease, and then does what the kind of job asks."""
 
 from bedkeeper.api.dispatch.v1 import job_pb2 as api
-from bedkeeper.api.inventory.v1.document_service_pb2 import GetDocumentRequest
 from bedkeeper.api.leases.v1.lease_service_pb2 import PinKeysRequest
-from bedkeeper.errors import InvalidArgument, InvalidDocument, NotFound, Refused
+from bedkeeper.errors import Refused
 from bedkeeper_definitions.model import Definition, is_at_least
 from bedkeeper_dispatch import premises
-from bedkeeper_dispatch.claimed_job import ClaimedJob, NotSent, parse_definition
+from bedkeeper_dispatch.claimed_job import ClaimedJob, NotSent
 from bedkeeper_dispatch.phases import conformance_test, gateway_lease, probing, sending
+from bedkeeper_dispatch.phases.snapshotting import snapshot_definition
 from bedkeeper_dispatch.rules.probes import seat_devices
 from bedkeeper_dispatch.rules.replies import Reply, quote
 from bedkeeper_dispatch.rules.served_bed import wrong_bed
@@ -39,23 +39,6 @@ async def prepare(claimed: ClaimedJob) -> None:
         is_probed = await probing.require_match(claimed)
         await _require_ready(claimed)
         await sending.send(claimed, is_probed=is_probed)
-
-
-async def snapshot_definition(claimed: ClaimedJob) -> None:
-    deps, job, record = claimed.deps, claimed.job, claimed.record
-    if record.definition:
-        return
-    if not (executor := record.placement.booking.facts.executor):
-        raise NotSent(f"{job.bed} has no executor. An admin gives it one with `bedkeeper gateway connect`.")
-    try:
-        request = GetDocumentRequest(reference=executor)
-        found = await deps.inventory.read(deps.document_api.GetDocument, request, claimed.caller)
-        parse_definition(found.content)
-    except (NotFound, InvalidArgument, InvalidDocument) as error:
-        raise NotSent(
-            f"doc:{executor} is no executor's definition. An admin runs `bedkeeper gateway connect`."
-        ) from error
-    record.definition, job.executor, job.definition_digest = found.content, found.version.name, found.version.digest
 
 
 def _unsupported_reason(order: api.Order, definition: Definition) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from bedkeeper.api.dispatch.v1 import job_pb2 as api
 from bedkeeper.api.inventory.v1.bed_pb2 import BUILD_VERDICT_MATCH, BuildJudgement, Device
 from bedkeeper.api.inventory.v1.bed_service_pb2 import GetBuildNamesRequest, RecordFindingsRequest
+from bedkeeper.contract.keys import fold
 from bedkeeper_definitions.model import JOB_BUILD, SEAT_ADDRESSES, Probe
 from bedkeeper_dispatch.claimed_job import MAX_TRIES, ClaimedJob, NotSent
 from bedkeeper_dispatch.rules import probes
@@ -18,7 +19,7 @@ async def require_match(claimed: ClaimedJob) -> bool:
     is_upgrade = order.kind == api.JOB_KIND_UPGRADE
     del claimed.job.readings[:]
     recorded = await _read_seats(claimed, "" if is_upgrade else order.build)
-    builds = _observations_of(claimed, JOB_BUILD)
+    builds = _judged_builds(claimed)
     if is_upgrade and not builds:
         raise NotSent("No probe reads the build, so an upgrade could never be shown to have worked.")
     if wrong := [observation for observation in claimed.job.readings if observation.mismatch]:
@@ -28,13 +29,22 @@ async def require_match(claimed: ClaimedJob) -> bool:
         booking.build.CopyFrom(recorded)
         if order.build:
             booking.build.verdict = BUILD_VERDICT_MATCH
+            booking.build.builds[:] = dict.fromkeys(value for each in builds for value in each.values)
+            judged = (each for each in booking.facts.devices if each.name in {read.device for read in builds})
+            booking.build.declared_builds[:] = dict.fromkeys(each.build for each in judged if each.build)
     await claimed.save()
     return bool(builds) or not order.build
 
 
 async def observe(claimed: ClaimedJob) -> None:
-    del claimed.job.readings[:]
+    del claimed.job.readings[:], claimed.job.unread[:]
     await _read_seats(claimed, "")
+    if unread := claimed.job.unread:
+        raise NotSent(" ".join(each.mismatch for each in unread), unread[0].evidence)
+    if not claimed.job.readings and claimed.definition.agent:
+        claimed.conclude(api.OUTCOME_CHECKED, "No device has a probe, so nothing was read. Give one a `platform`.")
+        await claimed.save()
+        return
     if not claimed.job.readings:
         raise NotSent("The executor's definition has no seats or no probes, so there is nothing to read.")
     claimed.conclude(
@@ -49,12 +59,12 @@ async def read_installed(claimed: ClaimedJob, *, is_applied: bool) -> list[api.R
     build = claimed.job.order.build
     request = RecordFindingsRequest(attempt=claimed.pin_id, upgraded_to=build if is_applied else "")
     del claimed.job.readings[:]
-    await _read_seats(claimed, build, lambda probe: probe.expect == JOB_BUILD, request)
-    return _observations_of(claimed, JOB_BUILD)
+    await _read_seats(claimed, build, lambda is_judged_build: is_judged_build, request)
+    return _judged_builds(claimed)
 
 
 async def read_the_rest(claimed: ClaimedJob) -> None:
-    await _read_seats(claimed, "", lambda probe: probe.expect != JOB_BUILD)
+    await _read_seats(claimed, "", lambda is_judged_build: not is_judged_build)
 
 
 async def record(claimed: ClaimedJob, request: RecordFindingsRequest) -> BuildJudgement:
@@ -64,23 +74,33 @@ async def record(claimed: ClaimedJob, request: RecordFindingsRequest) -> BuildJu
 
 
 def _observations_of(claimed: ClaimedJob, expect: str) -> list[api.Reading]:
-    return [each for each in claimed.job.readings if claimed.definition.probes[each.probe].expect == expect]
+    named = claimed.definition.probe_named
+    return [each for each in claimed.job.readings if named(each.probe, each.device).expect == expect]
+
+
+def _judged_builds(claimed: ClaimedJob) -> list[api.Reading]:
+    judged = probes.judged_names(claimed.definition, claimed.record.placement.booking)
+    return [each for each in _observations_of(claimed, JOB_BUILD) if fold(each.device) in judged]
 
 
 async def _read_seats(
     claimed: ClaimedJob,
     build: str,
-    is_wanted: Callable[[Probe], bool] = lambda _: True,
+    is_wanted: Callable[[bool], bool] = lambda _: True,
     request: RecordFindingsRequest | None = None,
 ) -> BuildJudgement:
-    """Raises NotSent if a seat cannot be read, once what was read before it is on record."""
+    """Raises NotSent if a seat cannot be read, once what was read before it is on record.
+
+    `is_wanted` is told whether a probe reads a build that the bed is judged on.
+    """
     deps, definition, placement = claimed.deps, claimed.definition, claimed.record.placement
     devices = probes.seat_devices(definition, placement.booking, claimed.record.pinned_keys)
+    judged = probes.judged_names(definition, placement.booking)
     due = [
         (seat, device, name, probe)
         for seat, device in zip(definition.seats, devices, strict=True)
         for name, probe in definition.probes_of(seat).items()
-        if is_wanted(probe)
+        if is_wanted(probe.expect == JOB_BUILD and fold(device.name) in judged)
     ]
     if not due:
         return BuildJudgement()
@@ -94,12 +114,20 @@ async def _read_seats(
     unread = Counter((device.name, probe.expect) for _, device, _, probe in due)
     try:
         for seat, device, name, probe in due:
-            values, evidence = await _probe(claimed, seat.index, probe, device, f"the {name} of {device.name}")
+            try:
+                values, evidence = await _probe(claimed, seat.index, probe, device, f"the {name} of {device.name}")
+            except NotSent as failure:
+                if not (definition.agent and claimed.job.order.kind == api.JOB_KIND_OBSERVE):
+                    raise
+                # `bed connect` lists every problem in one run.
+                claimed.job.unread.add(device=device.name, probe=name, mismatch=str(failure), evidence=failure.evidence)
+                continue
             unread[device.name, probe.expect] -= 1
             if not values:
                 claimed.add_step(f"Found no {name} on {device.name}, which declares none.", evidence)
                 continue
-            mismatch = probes.mismatch(values, probe, device, expected)
+            is_beside_the_point = probe.expect == JOB_BUILD and fold(device.name) not in judged
+            mismatch = "" if is_beside_the_point else probes.mismatch(values, probe, device, expected)
             claimed.job.readings.add(
                 device=device.name, probe=name, values=values, mismatch=mismatch, evidence=evidence
             )
@@ -139,7 +167,9 @@ async def _probe(claimed: ClaimedJob, index: int, probe: Probe, device: Device, 
     tries = 0
     while True:
         tries += 1
-        reply = await claimed.call(claimed.definition.probe, command=probe.command, device_index=index)
+        reply = await claimed.call(
+            claimed.definition.probe, command=probe.command, device_index=index, device=device.name
+        )
         try:
             return probes.values_in(reply, probe, claimed.definition, device), reply.evidence
         except probes.Unreadable as error:

@@ -82,7 +82,7 @@ def requested_at(record: Record) -> datetime:
 def reopen(record: Record, now: datetime) -> None:
     job = record.job
     record.requested_at.FromDatetime(now)
-    for name in ("outcome", "reason", "ended_at", "cancelled_by", "readings"):
+    for name in ("outcome", "reason", "ended_at", "cancelled_by", "readings", "unread"):
         job.ClearField(name)
     for field in ("pinned_keys", "gateway_lease", "only_build_differs"):
         record.ClearField(field)

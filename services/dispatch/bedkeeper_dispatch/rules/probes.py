@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from ipaddress import IPv4Interface, IPv6Interface, ip_interface
 
 from bedkeeper.api.inventory.v1.bed_pb2 import Booking, Device
+from bedkeeper.contract.builds import judged_devices
 from bedkeeper.contract.keys import fold
 from bedkeeper_common.terminal_escapes import without_escapes
 from bedkeeper_definitions.model import JOB_BUILD, SEAT_ADDRESSES, Definition, Probe
@@ -35,19 +36,35 @@ def seat_devices(definition: Definition, booking: Booking, lease_keys: Collectio
     return [devices[fold(seat.device)] for seat in definition.seats]
 
 
+def judged_names(definition: Definition, booking: Booking) -> set[str]:
+    """Folded: the devices that a job's build is judged on, as a search would judge it once they have been probed."""
+    probed = {
+        fold(seat.device)
+        for seat in definition.seats
+        if any(probe.expect == JOB_BUILD for probe in definition.probes_of(seat).values())
+    }
+    judged = {fold(each.name) for each in judged_devices(booking.devices or booking.facts.devices, probed=probed)}
+    # An upgrade that goes only to other devices, such as a router, is judged on those.
+    changed = definition.change and definition.agent and definition.change.arguments.get("devices")
+    others = {fold(str(name)) for name in changed} if isinstance(changed, list) else set()
+    return others if others and others.isdisjoint(judged) else judged
+
+
 def values_in(reply: Reply, probe: Probe, definition: Definition, device: Device) -> list[str]:
     """Empty only if no address was found on a device that declares none, which is no reason to stop a job."""
     call = definition.probe
+    where = "under the device's `probes` in the manifest" if definition.agent else "in the executor's definition"
+    advice = f"Check the probe {where}."
     if not reply.is_ok:
         raise Unreadable(reply.error)
     if reply.at(call.truncated) or (output := reply.text(call.output)) is None:
         raise Unreadable("Its output is missing or truncated.")
     if reply.at(call.rejected):
-        raise Unreadable(f"The device rejected {probe.command!r}. Check the probe in the executor's definition.")
+        raise Unreadable(f"The device rejected {probe.command!r}. {advice}")
     captured = (found[1].strip() for found in probe.pattern.finditer(without_escapes(output)) if found[1])
     values = list(dict.fromkeys(quote(text) for text in map(probe.respell, captured) if text))
     if not values and (probe.expect != SEAT_ADDRESSES or device.addresses):
-        raise Unreadable(f"Nothing in the output of {probe.command!r} matches the probe's pattern.")
+        raise Unreadable(f"Nothing in the output of {probe.command!r} matches the probe's pattern. {advice}")
     if probe.expect != SEAT_ADDRESSES:
         return values
     addresses, management = list(dict.fromkeys(map(_normalize_address, values))), reply.text(call.management_address)

@@ -10,6 +10,7 @@ from bedkeeper.api.inventory.v1.assignment_pb2 import ApprovedChange, AssignedDe
 from bedkeeper.api.inventory.v1.bed_pb2 import Access, Observation, Protocol
 from bedkeeper.api.inventory.v1.instrument_pb2 import Instrument
 from bedkeeper.contract import device_types, keys
+from bedkeeper.contract.agent_gateways import agent_executor
 from bedkeeper.contract.device_types import SPELLINGS, squeezed
 from bedkeeper.contract.instrument_resources import endpoint_of
 from bedkeeper.errors import NotFound
@@ -147,6 +148,13 @@ class Bed:
     @property
     def serving_agent(self) -> str:
         return self.agent if any(device.agent == self.agent for device in self.devices) else ""
+
+    @property
+    def job_executor(self) -> str:
+        """The folded name of what runs its jobs: the executor that it names, or else its agent's. Empty if neither."""
+        if self.executor:
+            return keys.fold(self.executor).removeprefix("doc:")
+        return agent_executor(self.agent) if self.agent and self.serving_agent else ""
 
     @property
     def subnets(self) -> list[Network]:

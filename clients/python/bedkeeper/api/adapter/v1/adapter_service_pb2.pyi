@@ -30,6 +30,7 @@ class Gateway(_message.Message):
     ACTOR_HEADER_FIELD_NUMBER: _builtins.int
     ACTOR_PATTERN_FIELD_NUMBER: _builtins.int
     REFUSED_TOOLS_FIELD_NUMBER: _builtins.int
+    AGENT_FIELD_NUMBER: _builtins.int
     target: _builtins.str
     """In these two, "${secret:NAME}" stands for a secret."""
     credential: _builtins.str
@@ -40,6 +41,10 @@ class Gateway(_message.Message):
     actor_header: _builtins.str
     actor_pattern: _builtins.str
     """No request is made for an actor that does not match it."""
+    agent: _builtins.str
+    """The agent that runs it. Then only the path of the target counts: the call goes to the agent's registered address,
+    with its pinned certificate and a ticket for it.
+    """
     @_builtins.property
     def refused_tools(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """No tool is called if one of these is listed."""
@@ -54,10 +59,11 @@ class Gateway(_message.Message):
         actor_header: _builtins.str = ...,
         actor_pattern: _builtins.str = ...,
         refused_tools: _abc.Iterable[_builtins.str] | None = ...,
+        agent: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["actor_header", b"actor_header", "actor_pattern", b"actor_pattern", "ca", b"ca", "credential", b"credential", "insecure", b"insecure", "refused_tools", b"refused_tools", "target", b"target"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["actor_header", b"actor_header", "actor_pattern", b"actor_pattern", "agent", b"agent", "ca", b"ca", "credential", b"credential", "insecure", b"insecure", "refused_tools", b"refused_tools", "target", b"target"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -279,6 +279,7 @@ class Job(_message.Message):
     LOG_TAIL_FIELD_NUMBER: _builtins.int
     UNCERTIFIED_FIELD_NUMBER: _builtins.int
     SHOWS_FIELD_NUMBER: _builtins.int
+    UNREAD_FIELD_NUMBER: _builtins.int
     job_id: _builtins.str
     """The intent key. A run's first job has the run's id."""
     version: _builtins.int
@@ -290,6 +291,7 @@ class Job(_message.Message):
     """Empty until it has one."""
     executor: _builtins.str
     definition_digest: _builtins.str
+    """Empty on an agent's bed, whose definition follows from the manifest."""
     gateway_version: _builtins.str
     trace_id: _builtins.str
     state: Global___JobState.ValueType
@@ -338,6 +340,10 @@ class Job(_message.Message):
     def shows(self) -> _containers.RepeatedScalarFieldContainer[Global___Premise.ValueType]:
         """The premises that this job is evidence for."""
 
+    @_builtins.property
+    def unread(self) -> _containers.RepeatedCompositeFieldContainer[Global___Reading]:
+        """For an observation of an agent's bed: each probe that could not be read, with the cause as its `mismatch`."""
+
     def __init__(
         self,
         *,
@@ -372,10 +378,11 @@ class Job(_message.Message):
         log_tail: _builtins.str = ...,
         uncertified: _abc.Iterable[Global___Premise.ValueType] | None = ...,
         shows: _abc.Iterable[Global___Premise.ValueType] | None = ...,
+        unread: _abc.Iterable[Global___Reading] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "created_at", b"created_at", "disposal", b"disposal", "doubt", b"doubt", "ended_at", b"ended_at", "exit_code", b"exit_code", "order", b"order"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "attempts", b"attempts", "bed", b"bed", "cancelled_by", b"cancelled_by", "cases", b"cases", "created_at", b"created_at", "definition_digest", b"definition_digest", "disposal", b"disposal", "doubt", b"doubt", "ended_at", b"ended_at", "executor", b"executor", "exit_code", b"exit_code", "frozen", b"frozen", "gateway_version", b"gateway_version", "job_id", b"job_id", "lease_id", b"lease_id", "log_tail", b"log_tail", "next_job_id", b"next_job_id", "order", b"order", "outcome", b"outcome", "owner", b"owner", "readings", b"readings", "reason", b"reason", "run_id", b"run_id", "shows", b"shows", "side_effects", b"side_effects", "state", b"state", "steps", b"steps", "succeeded", b"succeeded", "trace_id", b"trace_id", "uncertified", b"uncertified", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "attempts", b"attempts", "bed", b"bed", "cancelled_by", b"cancelled_by", "cases", b"cases", "created_at", b"created_at", "definition_digest", b"definition_digest", "disposal", b"disposal", "doubt", b"doubt", "ended_at", b"ended_at", "executor", b"executor", "exit_code", b"exit_code", "frozen", b"frozen", "gateway_version", b"gateway_version", "job_id", b"job_id", "lease_id", b"lease_id", "log_tail", b"log_tail", "next_job_id", b"next_job_id", "order", b"order", "outcome", b"outcome", "owner", b"owner", "readings", b"readings", "reason", b"reason", "run_id", b"run_id", "shows", b"shows", "side_effects", b"side_effects", "state", b"state", "steps", b"steps", "succeeded", b"succeeded", "trace_id", b"trace_id", "uncertified", b"uncertified", "unread", b"unread", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__exit_code: _TypeAlias = _typing.Literal["exit_code"]  # noqa: Y015
     _WhichOneofArgType__exit_code: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code"]  # noqa: Y015
@@ -439,6 +446,7 @@ class Order(_message.Message):
     CHANGE_FIELD_NUMBER: _builtins.int
     LEFT_OUT_FIELD_NUMBER: _builtins.int
     LEFT_OUT_COUNT_FIELD_NUMBER: _builtins.int
+    SKIPPED_DEVICES_FIELD_NUMBER: _builtins.int
     kind: Global___JobKind.ValueType
     build: _builtins.str
     """The build that the probed devices must carry, or that an upgrade installs."""
@@ -466,6 +474,10 @@ class Order(_message.Message):
     def left_out(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """Test files that the client left out of the bundle: each one's path, and the rule that left it out. At most 100."""
 
+    @_builtins.property
+    def skipped_devices(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """For an observation of an agent's bed: the devices not to read."""
+
     def __init__(
         self,
         *,
@@ -479,10 +491,11 @@ class Order(_message.Message):
         change: _builtins.str = ...,
         left_out: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         left_out_count: _builtins.int = ...,
+        skipped_devices: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["time_limit", b"time_limit"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["arguments", b"arguments", "build", b"build", "bundle_digest", b"bundle_digest", "change", b"change", "kind", b"kind", "left_out", b"left_out", "left_out_count", b"left_out_count", "parameters", b"parameters", "rerun", b"rerun", "time_limit", b"time_limit"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arguments", b"arguments", "build", b"build", "bundle_digest", b"bundle_digest", "change", b"change", "kind", b"kind", "left_out", b"left_out", "left_out_count", b"left_out_count", "parameters", b"parameters", "rerun", b"rerun", "skipped_devices", b"skipped_devices", "time_limit", b"time_limit"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

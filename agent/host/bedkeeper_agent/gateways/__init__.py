@@ -1,0 +1,1 @@
+"""The gateway of each bed that the agent serves."""
