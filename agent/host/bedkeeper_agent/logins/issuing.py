@@ -56,7 +56,8 @@ def devices_of(assignment: Assignment, bed: str) -> list[AssignedDevice]:
     """A shared device is given with all its channels, since a login to it reaches them all."""
     shared = {each.path: each for each in assignment.shared}
     listed = next((each.devices for each in assignment.beds if fold(each.name) == bed), ())
-    return [shared.get(each.path, each) for each in listed]
+    # The bed of a shared device may be another agent's, and so not be listed.
+    return [*({each.path: each for each in listed} | shared).values()]
 
 
 def _with_logins(assignment: Assignment, bed: str) -> list[AssignedDevice]:
