@@ -37,6 +37,10 @@ class Booking:
         # None for a booking that was read from a file, whose logins are in another.
         self.ask_agent = ask_agent
 
+    def __getstate__(self) -> dict[str, object]:
+        """A connection cannot go to another process."""
+        return vars(self) | {"ask_agent": None}
+
     def __repr__(self) -> str:
         return f"<{type(self).__name__} of {self.bed}, lease {self.lease_id}>"
 

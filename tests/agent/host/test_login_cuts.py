@@ -1,10 +1,13 @@
 """A login ends with its lease, by the device's own log."""
 
+import asyncio
 import sqlite3
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
+from datetime import timedelta
 
+import asyncpg
 import asyncssh
 import psutil
 import pytest
@@ -12,6 +15,7 @@ import pytest
 from bedkeeper.cli.openssh import host_block
 from bedkeeper.errors import Busy
 from tests.support.lab import ended, is_gone, paused
+from tests.support.leasing import pass_time
 from tests.support.logins import entry_of, run_on, serve
 from tests.support.openssh import running_sshd
 from tests.support.tools import tool
@@ -33,8 +37,15 @@ def usernames(agent):
         return [name for (name,) in database.execute("SELECT username FROM accounts")]
 
 
+async def pass_two_hours(database_url):
+    sql = await asyncpg.connect(database_url)
+    await pass_time(sql, timedelta(hours=2))
+    await sql.close()
+
+
 class Story:
-    def __init__(self, sshd, folder, admin, alice, bob):
+    def __init__(self, sshd, folder, database_url, admin, alice, bob):
+        self.database_url = database_url
         self.log, self.folder, self.admin, self.alice, self.bob = sshd.home / "log", folder, admin, alice, bob
 
     @contextmanager
@@ -78,7 +89,7 @@ class Story:
 def story(lab, sshd, tmp_path):
     serve(lab, [{"name": BED, "devices": [entry_of(sshd)]}], {"lab-key": sshd.key.read_text()})
     with lab.admin.client() as admin, lab.alice.client() as alice, lab.bob.client() as bob:
-        yield Story(sshd, tmp_path, admin, alice, bob)
+        yield Story(sshd, tmp_path, lab.database_url, admin, alice, bob)
 
 
 @pytest.mark.parametrize(
@@ -86,16 +97,16 @@ def story(lab, sshd, tmp_path):
     [
         (lambda story: story.alice.release(BED), "was released"),
         (lambda story: story.admin.leases.force_release(BED, "overdue"), "forced out by admin (overdue)"),
-        (None, "expired"),
+        (lambda story: asyncio.run(pass_two_hours(story.database_url)), "expired"),
     ],
     ids=["release", "force", "expiry"],
 )
 def test_the_next_grant_finds_the_old_holder_stopped(story, end, why):
-    story.alice.book(BED, duration="1h" if end else "4s")
+    story.alice.book(BED, duration="1h")
     with story.typing(), ThreadPoolExecutor() as threads:
-        waiter = threads.submit(lambda: (story.bob.book(BED, wait="1m"), story.next_holder_begins()))
-        if end:
-            end(story)
+        waiter = threads.submit(lambda: (story.bob.book(BED, wait="3h"), story.next_holder_begins()))
+        wait_until(lambda: list(story.admin.leases.queue()))
+        end(story)
         booking, _ = waiter.result()
         story.assert_cut(why)
         story.assert_nothing_came_late()
@@ -189,14 +200,15 @@ def test_the_next_grant_waits_for_an_agent_that_was_killed_and_logins_outlive_a_
 
 
 def test_an_agent_that_cannot_reach_the_hub_cuts_by_the_deadline_and_keeps_its_pin(lab, story):
-    booking = story.alice.book(BED, duration="4s")
+    booking = story.alice.hold(BED, ttl="4s")
     assert story.admin.leases.get(booking.lease_id)  # So that it knows where the lease service is.
     with story.typing():
         with paused(lab.service("orchestrator")):
             wait_until(lambda: is_gone(story.command), "the command to be stopped")
-            wait_until(lambda: story.admin.leases.get(booking.lease_id).HasField("ending"))
-            assert [len(each.pins) for each in story.admin.leases.key_states(f"bed/{BED}/")] == [1]
+            story.admin.leases.force_release(booking.lease_id, "overdue")
+            [state] = story.admin.leases.key_states(f"bed/{BED}/")
+            assert "rack-1" in [pin.lab_host for pin in state.pins]
         story.bob.book(BED, wait="1m")
         story.next_holder_begins()
-        story.assert_cut("expired")
+        story.assert_cut("could not reach the hub")
         story.assert_nothing_came_late()

@@ -4,6 +4,7 @@ import asyncio
 import filecmp
 import json
 import os
+import pickle
 import re
 import shutil
 import socket
@@ -12,6 +13,7 @@ import subprocess
 import urllib.request
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from types import SimpleNamespace
 
 import asyncssh
 import pytest
@@ -180,6 +182,42 @@ def test_a_device_name_stays_text_and_a_new_manifest_cuts_a_session(lab, alice, 
         assert session.stdout.readline() == "started\n"
         serve(lab, [{"name": BED, "devices": [{"name": ODD_NAME, "type": "load-balancer"}]}], {})
         assert "no longer gives this agent" in session.stdout.read()
+
+
+async def test_a_slow_reader_gets_all_that_a_device_said_before_it_hung_up(lab, alice):
+    said, hung_up = os.urandom(3_000_000), asyncio.Event()
+
+    async def answer_and_hang_up(process):
+        process.stdout.write(said)
+        connection = process.channel.get_connection()
+        process.exit(4)
+        await process.wait_closed()
+        connection.close()
+        hung_up.set()
+
+    class Anyone(asyncssh.SSHServer):
+        def begin_auth(self, username):
+            return False
+
+    options = {"server_host_keys": [asyncssh.generate_private_key("ssh-ed25519")], "encoding": None}
+    async with asyncssh.listen(
+        "127.0.0.1", 0, server_factory=Anyone, process_factory=answer_and_hang_up, **options
+    ) as device:
+        beds = [{"name": BED, "devices": [entry_of(SimpleNamespace(port=device.get_port()))]}]
+        await asyncio.to_thread(serve, lab, beds, {})
+        with alice.client() as client:
+            booking = client.book(BED)
+            login = booking.login("lb0")
+        assert pickle.loads(pickle.dumps(booking)).lease_id == booking.lease_id
+        async with connect(login) as connection:
+            process = await connection.create_process("show all", encoding=None, window=32768)
+            await hung_up.wait()
+            await eventually(lambda: "disconnected" in alice.ok("sessions", BED, "--limit", "1"))
+            process.stdin.write_eof()
+            done = await process.wait()
+            assert (done.stdout == said, done.exit_status) == (True, 4)
+    done = alice("ssh", f"{BED}/lb0", "--", "true")
+    assert (done.returncode, "Cannot log in to lb0" in done.stderr) == (255, True)
 
 
 SUITE = """

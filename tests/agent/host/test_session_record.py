@@ -9,7 +9,7 @@ from bedkeeper_agent.logins.record import KEPT_FOR, SessionRecord
 
 async def test_a_user_pushes_out_only_their_own_events_and_old_ones_go(tmp_path):
     with closing(LoginDatabase(tmp_path)) as database:
-        record = SessionRecord(database, list)
+        record = SessionRecord(database)
 
         async def add(user, detail):
             await record.add(SessionEvent(user=user, bed="Bed-A", device="lb0", detail=detail))

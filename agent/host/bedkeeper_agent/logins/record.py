@@ -1,13 +1,11 @@
 """Who connected to which device, when, and what they asked of it."""
 
 import time
-from collections.abc import Callable, Iterable
 from datetime import timedelta
 
 from bedkeeper.api.agent.v1.login_service_pb2 import SessionEvent
 from bedkeeper.contract.keys import fold
 from bedkeeper_agent.logins.database import LoginDatabase
-from bedkeeper_gateway.server.masking import Mask
 
 KEPT_FOR = timedelta(days=90)
 _LONGEST_DETAIL = 1000
@@ -27,17 +25,14 @@ _DELETE = """
 class SessionRecord:
     """It keeps a fixed number of each user's events, so one user's script cannot push out what another did."""
 
-    def __init__(self, database: LoginDatabase, secrets: Callable[[], Iterable[str]]) -> None:
+    def __init__(self, database: LoginDatabase) -> None:
         self._database = database
-        self._secrets = secrets
 
     async def add(self, event: SessionEvent) -> None:
         """Await it before the device is asked: if it raises, nothing may be sent."""
         event.at.GetCurrentTime()
-        if event.detail:
-            # Masked first, or a secret that the limit cuts in two would be half kept.
-            detail = Mask(self._secrets()).apply(event.detail)
-            event.detail = detail if len(detail) <= _LONGEST_DETAIL else f"{detail[: _LONGEST_DETAIL - 3]}..."
+        if len(event.detail) > _LONGEST_DETAIL:
+            event.detail = f"{event.detail[: _LONGEST_DETAIL - 3]}..."
         where = fold(event.bed), fold(event.device)
         await self._database.run(_ADD, event.user, time.time(), *where, event.SerializeToString())
 

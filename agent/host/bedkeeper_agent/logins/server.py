@@ -100,8 +100,11 @@ class LoginServer:
         try:
             # Either may have changed while the client was proving its key.
             self._cut_if_changed(session)
-            if session.account.task_id and not await self.logins.find(session.account.username):
-                self._cut_job(session.account.task_id)
+            try:
+                if session.account.task_id and not await self.logins.find(session.account.username):
+                    self._cut_job(session.account.task_id)
+            except BedkeeperError as error:
+                session.cut(error.message)
             await session.run()
         finally:
             del self._sessions[session]

@@ -13,6 +13,7 @@ import asyncssh
 from bedkeeper.api.agent.v1 import login_service_pb2 as api
 from bedkeeper.api.inventory.v1.assignment_pb2 import AssignedDevice
 from bedkeeper.errors import BedkeeperError, FencingStale, NotFound
+from bedkeeper_agent.device_logins import DeviceLogins
 from bedkeeper_agent.guard import DeviceGuard, DeviceUse
 from bedkeeper_agent.hub import Hub
 from bedkeeper_agent.logins.destinations import destinations
@@ -22,7 +23,8 @@ from bedkeeper_agent.logins.record import SessionRecord
 from bedkeeper_agent.logins.relay import HolderEnd, TcpEnd, fail
 from bedkeeper_agent.logins.upstream import Upstream
 from bedkeeper_common import logs
-from bedkeeper_gateway.server.masking import MASK
+from bedkeeper_gateway.devices.login import secrets_in
+from bedkeeper_gateway.server.masking import MASK, Mask
 
 Console = Callable[[AssignedDevice, DeviceUse, asyncssh.SSHReader[bytes], asyncssh.SSHWriter[bytes]], Awaitable[None]]
 
@@ -30,6 +32,8 @@ _MOST_FORWARDS = 256
 _TIME_TO_HEAR = timedelta(milliseconds=500)
 # For a slow reader to take the last output of a device that has hung up.
 _TIME_TO_READ = timedelta(minutes=10)
+# asyncssh would put ChaCha20 first, at which it is several times slower.
+_FASTEST_FIRST = "^aes128-gcm@openssh.com,aes256-gcm@openssh.com,aes128-ctr"
 _DEVICE_HUNG_UP = "The device closed the connection."
 
 
@@ -38,7 +42,7 @@ class Dependencies:
     hub: Hub
     guard: DeviceGuard
     record: SessionRecord
-    connect: Callable[[AssignedDevice], Awaitable[asyncssh.SSHClientConnection]]
+    devices: DeviceLogins
     console: Console | None
 
 
@@ -53,7 +57,7 @@ class LoginSession:
         self._to_holder, self._to_device = Outlet(), Outlet()
         self._to_holder.watch(holder)
         self._is_ready, self._is_over, self._is_cut = asyncio.Event(), asyncio.Event(), asyncio.Event()
-        self._reason = ""
+        self._reason, self._mask, self._has_left = "", Mask(()), False
         # All that may touch the device. They have ended before the guard is left.
         self._tasks: set[asyncio.Task[Any]] = set()
         self._channels: set[asyncssh.SSHServerChannel[bytes]] = set()
@@ -125,8 +129,11 @@ class LoginSession:
             self._is_ready.set()
             return
         try:
+            # Only this device's: by what is masked in their own record, a holder could test guesses at any secret.
+            self._mask = Mask(secrets_in(await asyncio.to_thread(self._using.devices.login, self.device)))
             self._require_allowed()
-            connection = await self._using.connect(self.device)
+            ciphers = {} if self.device.ssh.old_algorithms else {"encryption_algs": _FASTEST_FIRST}
+            connection = await self._using.devices.connect(self.device, **ciphers)
         except BedkeeperError as error:
             self.cut(error.message)
             return
@@ -137,6 +144,7 @@ class LoginSession:
         self._end(_DEVICE_HUNG_UP)
 
     async def _leave_device(self) -> None:
+        self._has_left = True
         self._end("The agent is stopping.")
         if self._upstream:
             await self._upstream.close()
@@ -151,6 +159,8 @@ class LoginSession:
                 task.cancel()
 
     def _is_allowed(self) -> bool:
+        if self._has_left:
+            return False  # And no cut: the holder may still be reading what the device said last.
         try:
             self._require_allowed()
         except FencingStale as error:
@@ -267,7 +277,7 @@ class LoginSession:
         account = self.account
         event = api.SessionEvent(kind=kind, user=account.user, lease_id=account.lease_id, task_id=account.task_id)
         event.bed, event.device, event.connection_id = account.bed, self.device.facts.name, self._id
-        event.detail = PASSWORD.sub(MASK, detail)
+        event.detail = self._mask.apply(PASSWORD.sub(MASK, detail))
         await self._using.record.add(event)
 
 

@@ -4,12 +4,10 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing, suppress
 from datetime import timedelta
-from functools import partial
 
 import asyncssh
 
 from bedkeeper.api.agent.v1.login_service_pb2 import Login
-from bedkeeper.api.inventory.v1.assignment_pb2 import AssignedDevice
 from bedkeeper.errors import BedkeeperError
 from bedkeeper_agent.device_logins import DeviceLogins
 from bedkeeper_agent.guard import DeviceGuard
@@ -20,7 +18,6 @@ from bedkeeper_agent.logins.issuing import Logins
 from bedkeeper_agent.logins.record import SessionRecord
 from bedkeeper_agent.logins.server import LoginServer
 from bedkeeper_agent.logins.session import Console, Dependencies
-from bedkeeper_agent.secret_store import SecretStore
 from bedkeeper_common.tasks import background
 
 _CLEANING_PERIOD = timedelta(hours=1)
@@ -33,17 +30,11 @@ async def serving_logins(
     state, at = host.state.path, host.endpoint
     with closing(LoginDatabase(state)) as database:
         logins = Logins(database, hub, guard, Login(host=at.host, port=at.ssh_port, host_key=at.ssh_host_key))
-        record = SessionRecord(database, SecretStore(state).values)
-        server = LoginServer(logins, Dependencies(hub, guard, record, partial(_connect, DeviceLogins(state)), console))
+        record = SessionRecord(database)
+        server = LoginServer(logins, Dependencies(hub, guard, record, DeviceLogins(state), console))
         host_key = asyncssh.read_private_key(host.state.ssh_host_key)
         async with server.listening(host.listen, at.ssh_port, host_key), background(_clean_forever(logins, record)):
             yield logins, record
-
-
-async def _connect(devices: DeviceLogins, device: AssignedDevice) -> asyncssh.SSHClientConnection:
-    # asyncssh would put ChaCha20 first, at which it is several times slower.
-    fastest = {"encryption_algs": "^aes128-gcm@openssh.com,aes256-gcm@openssh.com,aes128-ctr"}
-    return await devices.connect(device, **{} if device.ssh.old_algorithms else fastest)
 
 
 async def _clean_forever(logins: Logins, record: SessionRecord) -> None:

@@ -214,7 +214,7 @@ class SessionEvent(_message.Message):
     task_id: _builtins.str
     """The gateway's task, if the login is a job's."""
     detail: _builtins.str
-    """With the secrets that the agent knows masked, and cut to 1,000 characters."""
+    """With the device's secrets and logins' passwords masked, and cut to 1,000 characters."""
     @_builtins.property
     def at(self) -> _timestamp_pb2.Timestamp: ...
     def __init__(
