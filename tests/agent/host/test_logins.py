@@ -6,6 +6,7 @@ import json
 import os
 import pickle
 import re
+import shlex
 import shutil
 import socket
 import stat
@@ -13,13 +14,17 @@ import subprocess
 import urllib.request
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 
 import asyncssh
 import pytest
 
 from bedkeeper import Login
+from bedkeeper.contexts import read_context
+from bedkeeper.errors import NotFound
 from bedkeeper_agent.logins.server import MOST_STRANGERS
+from tests.support import booking as manifests
 from tests.support.lab import BIN, CLEAN_ENV, Shell, paused
 from tests.support.logins import connect, entry_of, run_on, serve
 from tests.support.openssh import running_sshd
@@ -218,6 +223,22 @@ async def test_a_slow_reader_gets_all_that_a_device_said_before_it_hung_up(lab, 
             assert (done.stdout == said, done.exit_status) == (True, 4)
     done = alice("ssh", f"{BED}/lb0", "--", "true")
     assert (done.returncode, "Cannot log in to lb0" in done.stderr) == (255, True)
+
+
+def test_a_shell_gets_a_login_to_a_shared_device_of_a_bed_with_no_agent(lab, alice, sshd, monkeypatch):
+    shared = entry_of(sshd, "core", agent=lab.agent.name)
+    with lab.admin.client() as admin:
+        admin.documents.put("beds", manifests.manifest_of(manifests.bed("plain", uses=["core"]), shared=[shared]))
+    for export in shlex.split(alice.ok("book", "plain", "--shell"))[1::2]:
+        monkeypatch.setenv(*export.removesuffix(";").split("=", 1))
+    context, logins = Path(os.environ["BEDKEEPER_CONTEXT"]), Path(os.environ["BEDKEEPER_LOGINS"])
+    booking = read_context(context)
+    assert run_on(booking.login("core"), "echo in") == "in\n"
+    with pytest.raises(NotFound, match="no login to 'lb0'"):
+        booking.login("lb0")
+    assert stat.S_IMODE(logins.stat().st_mode) == 0o600
+    context.unlink()
+    shutil.rmtree(logins.parent)
 
 
 SUITE = """
