@@ -12,7 +12,7 @@ from bedkeeper import errors
 from bedkeeper.api.identity.v1.identity_service_pb2 import FEATURE_BEDS, FEATURE_MAINTENANCE, Assignment
 from bedkeeper.api.leases.v1.lease_pb2 import Tenure
 from bedkeeper.transport.channels import Transport
-from bedkeeper_agent.guard import device_guard, running_guard, snapshot
+from bedkeeper_agent.guard import device_guard, device_use, running_guard, snapshot
 from bedkeeper_agent.hub import Hub
 from bedkeeper_common.callers import Service
 from bedkeeper_common.peers import Peer
@@ -166,11 +166,22 @@ async def test_the_deadline_follows_heartbeats_and_holds_straight_after_a_pause(
         renewed = (await alice.leases.Heartbeat(lease_id=lease.lease_id)).lease
         await eventually(lambda: use.lease.expires_at == renewed.expires_at, "the renewal")
         with monkeypatch.context() as patch:
+            patch.setattr(device_use, "_LONGEST_PAUSE", 2 * HOUR)
             patch.setattr(snapshot, "now", lambda: use.deadline - 1)
             assert use.is_allowed()
             patch.setattr(snapshot, "now", lambda: use.deadline)
             assert not use.is_allowed()
         assert "could not reach the hub" in await reason_of(use)
+
+
+async def test_a_long_pause_ends_a_use_before_anything_more_is_sent(hub, alice, guard, monkeypatch):
+    lease = (await book(alice, "a", duration=HOUR)).lease
+    async with guard.use(lease.lease_id, "alice", "", KEY) as use:
+        resumed_at = snapshot.now() + 60
+        with monkeypatch.context() as patch:
+            patch.setattr(snapshot, "now", lambda: resumed_at)
+            assert not use.is_allowed()
+        assert "was paused" in await reason_of(use)
 
 
 async def test_a_restart_clears_its_pins_and_a_new_host_clears_the_last_ones_only_after_the_expiry(
