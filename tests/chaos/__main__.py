@@ -13,6 +13,7 @@ from typing import Annotated
 
 import typer
 
+from bedkeeper.transport.program_setup import turn_off_grpc_fork_handlers
 from tests.chaos.checks import CHECKS, violations
 from tests.chaos.faults import draw
 from tests.chaos.history import History
@@ -30,6 +31,7 @@ def main(
     keep: Annotated[bool, typer.Option(help="Keep the history and the logs of a run that passes, too.")] = False,
 ):
     """Inject faults into a whole lab under load, and check what happened."""
+    turn_off_grpc_fork_handlers()
     history, numbers = History(random.randrange(10**6) if seed is None else seed), count(1)
     print(f"Seed {history.seed}. Starting the lab ...", flush=True)
 
@@ -59,6 +61,7 @@ def _report(history, found, seconds):
         "transfers": (call.error.lower() or "ok" for call in history.calls if call.action == "transfer"),
         "lease endings": (event.cause for event in history.events if event.kind == "ended"),
         "jobs": (job.outcome for job in history.jobs),
+        "lines typed through logins": (holder for _, holder, _ in history.typed),
         "arrivals at devices": (arrival.hardware for arrival in history.arrivals),
     }.items():
         tally = Counter(names)

@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from itertools import pairwise
 
 NEVER_RAN = ("not_sent", "target_rejected", "proven_not_executed")
+SHELL_KEY = "bed/shell/lb0"
 _TAKES, _GIVES_UP = ("granted", "resumed"), ("ended", "yielded")
 _RAISES_TOKENS = (*_TAKES, "extended", "transferred")
 _GRANTS = ("book", "hold", "lock", "maintain")
@@ -160,12 +161,23 @@ def no_stale_command(history):
             yield f"{arrival.hardware} heard {call.tag}, which was begun after {taker.lease_id} had let go."
 
 
+def no_stale_session(history):
+    """A line may reach the device just after its lease has ended, but never once the next holder has it."""
+    takers = [event for event in history.events if event.kind in (*_TAKES, "transferred") and SHELL_KEY in event.tokens]
+    for lease_id, holder, at in history.typed:
+        taker = next((event for event in reversed(takers) if event.at <= at), None)
+        if taker is None or (taker.lease_id, taker.holder) != (lease_id, holder):
+            yield f"A line of {holder} under {lease_id} arrived at {at:.3f}, after event {taker and taker.sequence}."
+
+
 def works_again(history):
     """A lab that refused everything would pass all the other checks."""
     calls = list(history.calls)
     done = [call for call in calls if call.began > history.calm_since and not call.error]
     for action in sorted({"book", "lock", "command", "submit", "publish"} - {call.action for call in done}):
         yield f"No {action} has succeeded since the faults stopped."
+    if not any(call.action == "session" and call.result for call in done):
+        yield "No login has reached its device since the faults stopped."
     rigs = {rig for call in calls if call.action == "follow" for rig in call.keys}
     for rig in sorted(rigs - {rig for call in done if call.result == "accepted" for rig in call.keys}):
         yield f"No job has run on {rig} since the faults stopped."
@@ -199,6 +211,7 @@ CHECKS = (
     at_most_once,
     reports_are_true,
     no_stale_command,
+    no_stale_session,
     works_again,
     comes_to_rest,
     nothing_breaks,

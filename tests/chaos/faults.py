@@ -40,7 +40,8 @@ def draw(seed, count, rigs, *, longest=13):
     chance, faults = random.Random(seed), []
     while len(faults) < count:
         for kind in chance.sample(KINDS, len(KINDS)):
-            victims = (*_SERVICES, "postgres") if kind in _OF_LINKS else rigs if kind in _OF_GATEWAYS else _SERVICES
+            services = (*_SERVICES, "postgres") if kind in _OF_LINKS else (*_SERVICES, "agent", "agent", "agent")
+            victims = rigs if kind in _OF_GATEWAYS else services
             victim = "postgres" if kind in _OF_POSTGRES else chance.choice(victims)
             lasting = chance.uniform(longest / 2, longest) if chance.random() < 0.2 else chance.uniform(0.2, 2)
             faults.append(

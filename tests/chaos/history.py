@@ -85,6 +85,8 @@ class History:
     # The sequence, kind and lease of each event that a watcher was given.
     watched: list = field(default_factory=list)
     arrivals: list = field(default_factory=list)
+    # The lease, its holder and the time of each line that a login brought to its device.
+    typed: list = field(default_factory=list)
     runs: list = field(default_factory=list)
     jobs: list = field(default_factory=list)
     # From each key that is held or pinned at the end, to the leases that do so.

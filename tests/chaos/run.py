@@ -45,7 +45,9 @@ def run(stack, history, faults, tell=lambda _: None):
         admin, rights = user("admin", stack.admin), ["beds", "jobs", "upgrades", "maintenance", "instruments"]
         names = [f"{task.__name__.replace('_', '')}{n}" for n, task in enumerate(TASKS)]
         users = [user(name, stack.user(name, features=rights)) for name in names]
-        users[TASKS.index(User.transfer)].heir = user("heir", stack.user("heir", features=rights))
+        heir = user("heir", stack.user("heir", features=rights))
+        for each in users:
+            each.heir = heir
         publisher = user("publisher", stack.user("publisher", admin=True))
         watching = threads.submit(admin.watch)
         work = [threads.submit(each.keep_doing, task, stop) for each, task in zip(users, TASKS, strict=True)]
@@ -86,7 +88,7 @@ def _job(job):
 
 
 def _collect(stack, admin, history):
-    history.arrivals = stack.arrivals()
+    history.arrivals, history.typed = stack.arrivals(), stack.typed_lines()
     history.events = [Event(*row[:4], json.loads(row[4]), *row[5:]) for row in query(stack.database_url, _EVENTS)]
     history.hardware = {key: stack.hardware_of(key) for event in history.events for key in event.tokens}
     history.runs = [run.run_id for run in admin.runs()]

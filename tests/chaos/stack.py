@@ -1,6 +1,6 @@
 """The lab under test: two replicas of each hub service, a broker, gateways and PostgreSQL, each behind a relay.
 
-PostgreSQL has a standby, for which each commit waits.
+PostgreSQL has a standby, for which each commit waits. An agent reaches the hub through the same relays.
 """
 
 import json
@@ -8,6 +8,7 @@ import shutil
 import time
 from contextlib import suppress
 from itertools import count
+from types import SimpleNamespace
 
 import psutil
 import yaml
@@ -24,12 +25,15 @@ from tests.chaos.relay import relaying
 from tests.support.booking import bed, device, manifest_of
 from tests.support.containers import Container, Deployment
 from tests.support.gateway import running_gateway
+from tests.support.logins import entry_of, give_access
+from tests.support.openssh import running_sshd
 from tests.support.postgres import hasten_logins, query
 from tests.support.standby import await_replay, promote, start_standby
 from tests.support.waiting import wait_until
 
 _SUPPLIES = ("psu0", "psu1", "psu2")
 METER = "shared/dmm"
+SHELL = "shell"
 _RIG = {"lb0": ("load-balancer", "R1", [])}
 # Short, so that faults of a few seconds outlast them.
 _PACE = {
@@ -86,6 +90,7 @@ class Stack(Deployment):
         self.ledger.touch()
         self.ledger.chmod(0o666)
         self._furnish()
+        self._start_agent()
 
     def every_process(self):
         return [process for replicas in self.processes.values() for process in replicas]
@@ -127,6 +132,26 @@ class Stack(Deployment):
             if command.startswith("install")
         ]
         return self._heard + installed + [Arrival(tag, f"bed/{rig}/lb0", float(at)) for tag, rig, at in ran]
+
+    def typed_lines(self):
+        lines = (self._sshd.home / "typed").read_text().splitlines()
+        return [(lease_id, holder, float(at)) for lease_id, holder, at in map(str.split, lines)]
+
+    def _start_agent(self):
+        """It serves the bed SHELL, whose one device is real OpenSSH."""
+        self._sshd = self.enter_context(running_sshd())
+        self.agent = SimpleNamespace(name="host", state=self.folder / "agent")
+        with self.admin.client(retry_for="1m") as admin:
+            beds = json.loads(admin.documents.get("beds").content)
+            shell = {"name": SHELL, "agent": "host", "devices": [entry_of(self._sshd, type="workstation")]}
+            admin.documents.put("beds", json.dumps(beds | {"beds": [*beds["beds"], shell]}).encode())
+        code = self.admin.json("agent", "add", "host")["join_code"]
+        arguments = ["agent", "run", "--state", str(self.agent.state), "--port", "0", "--join", code]
+        self.containers["agent"] = Container("agent", arguments, {"BEDKEEPER_RUN_BROKER": "false"})
+        [process] = self.start("agent")
+        process.await_words()
+        del process.command[-2:]
+        give_access(self.agent, [shell], {"lab-key": self._sshd.key.read_bytes()})
 
     def _add_standby(self):
         folder, self._standby_port = self.folder / f"standby{(n := next(self._standbys))}", self.port("standby", n)

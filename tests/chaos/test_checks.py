@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from tests.chaos.checks import CHECKS, violations
+from tests.chaos.checks import CHECKS, SHELL_KEY, violations
 from tests.chaos.faults import KINDS, draw
 from tests.chaos.history import Arrival, Call, Event, History, Job
 
@@ -20,6 +20,9 @@ def good():
         Event(4, 9, "unpinned", "A", {KEY: 1}),
         Event(5, 10, "granted", "B", {KEY: 2}, holder="bob"),
         Event(6, 20, "ended", "B", {KEY: 2}, cause="expired"),
+        Event(7, 21, "granted", "E", {SHELL_KEY: 1}, holder="eve"),
+        Event(8, 24, "ended", "E", {SHELL_KEY: 1}, cause="released"),
+        Event(9, 30, "granted", "F", {SHELL_KEY: 2}, holder="fay"),
     ]
     calls = [
         Call("ann", "book", 0, 2, lease_id="A", keys=[KEY], run_id="r1", expires_at=100),
@@ -35,6 +38,7 @@ def good():
         Call("cat", "lock", 17, 18),
         Call("bob", "follow", 15, 19, tag="j1", keys=["one"], job_id="J", result="accepted"),
         Call("dee", "publish", 17, 18),
+        Call("eve", "session", 17, 18, result="typed"),
     ]
     return History(
         hardware={RENAMED: KEY},
@@ -42,6 +46,7 @@ def good():
         events=events,
         watched=[(event.sequence, event.kind, event.lease_id) for event in events[:4]],
         arrivals=[Arrival("c1", KEY, 4), Arrival("j1", KEY, 16)],
+        typed=[("E", "eve", 22), ("E", "eve", 25), ("F", "fay", 32)],
         runs=["r1", "r2"],
         jobs=[Job("J", outcome="accepted", succeeded=True), Job("S", "stuck", lease_id="C", next_action="Dispose.")],
         keys_left={"bed/two/lb0": ["C"]},
@@ -125,6 +130,10 @@ BAD = {
         ("reported as not_sent", change("arrivals", 1, at=13.5)),
         ("recorded as proven_not_executed", change("jobs", 0, outcome="proven_not_executed")),
         ("recorded as accepted", without("arrivals", 1)),
+    ],
+    "no_stale_session": [
+        ("of eve under E arrived at 31", also("typed", ("E", "eve", 31))),
+        ("of fay under F", also("events", Event(10, 31, "transferred", "F", {SHELL_KEY: 3}, holder="gus"))),
     ],
     "no_stale_command": [
         ("when it was B's", also("arrivals", Arrival("c2", KEY, 17.5))),

@@ -1,10 +1,16 @@
 """What the lab's users do while the faults go on. Each call goes into the history."""
 
+import asyncio
 import json
 import random
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager, suppress
 from itertools import count, product
+from math import inf
+
+import asyncssh
 
 from bedkeeper.api.dispatch.v1 import job_pb2
 from bedkeeper.api.leases.v1.lease_pb2 import EventKind
@@ -14,10 +20,12 @@ from bedkeeper.errors import BedkeeperError, LeaseLost, Refused, Unavailable
 from tests.chaos.checks import NEVER_RAN
 from tests.chaos.history import Call
 from tests.chaos.rewiring import benches_of, rewire
-from tests.chaos.stack import METER
+from tests.chaos.stack import METER, SHELL
 from tests.support.gateway import zipped
 from tests.support.jobs import outcome
+from tests.support.logins import connect
 
+_NOTE_LINES = 'while read line; do echo "$line $(date +%s.%N)" >> typed; echo noted; done'
 _BUNDLE = """
 import time
 def test_it():
@@ -68,6 +76,40 @@ class User:
         for user in (self, self.heir):
             with suppress(Refused):
                 user._release(lease)
+
+    def log_in(self):
+        """It goes on typing whatever becomes of its lease, until the session is cut."""
+        ending = self._chance.choice(("release", "release", "transfer", "expire"))
+        booking = self._book(SHELL, "2s" if ending == "expire" else "1h")
+        lease, has_ended = booking.lease, threading.Event()
+        with ThreadPoolExecutor(1) as thread:
+            typing = thread.submit(self._type, booking, has_ended)
+            time.sleep(self._chance.uniform(0.5, 2.5))
+            try:
+                if ending == "transfer":
+                    with suppress(BedkeeperError), self._call("transfer", lease) as call:
+                        self.lab.leases.transfer(lease, self.heir.name, request_id=call.tag)
+                for user in (self, self.heir) if ending != "expire" else ():
+                    with suppress(Refused):
+                        user._release(lease)
+            finally:
+                has_ended.set()
+            typing.result()
+
+    def _type(self, booking, has_ended):
+        async def type_lines(login):
+            async with connect(login) as ssh, ssh.create_process(_NOTE_LINES) as process:
+                give_up_at = inf
+                while time.monotonic() < give_up_at:
+                    process.stdin.write(f"{booking.lease_id} {self.name}\n")
+                    if not await process.stdout.readline():
+                        return
+                    call.result = "typed"
+                    give_up_at = min(give_up_at, time.monotonic() + 5) if has_ended.is_set() else inf
+                    await asyncio.sleep(0.03)
+
+        with suppress(OSError, asyncssh.Error), self._call("session", booking.lease) as call:
+            asyncio.run(asyncio.wait_for(type_lines(self.lab.logins.ssh(f"{SHELL}/lb0")), 60))
 
     def publish(self):
         """For an admin. Some edits are made to a bench that is frozen, and some under maintenance."""
@@ -258,6 +300,6 @@ def _seconds(timestamp):
 
 
 TASKS = (
-    *(User.book, User.book, User.hold, User.hold, User.maintain, User.transfer),
+    *(User.book, User.book, User.hold, User.hold, User.maintain, User.transfer, User.log_in, User.log_in),
     *(User.lock, User.lock, User.lock, User.measure, User.measure, User.run_job, User.run_job, User.run_job),
 )

@@ -20,14 +20,18 @@ def serve(lab, beds, secrets):
     """Publishes the beds as the agent's, stores the secrets, and pins the host keys. It runs no probe."""
     with lab.admin.client() as admin:
         admin.documents.put("beds", manifest_of(*({"agent": lab.agent.name} | bed for bed in beds)))
+    give_access(lab.agent, beds, secrets)
+
+
+def give_access(agent, beds, secrets):
     for name, secret in secrets.items():
-        SecretStore(lab.agent.state).put(name, secret)
+        SecretStore(agent.state).put(name, secret)
 
     async def pin():
         for bed in beds:
             for each in filter(lambda device: "ssh" in device, bed["devices"]):
                 device = AssignedDevice(path=f"bed/{bed['name']}/{each['name']}".lower(), ssh=SshLogin(**each["ssh"]))
-                await DeviceLogins(lab.agent.state).pin_host_key(device, accept_changed=True)
+                await DeviceLogins(agent.state).pin_host_key(device, accept_changed=True)
 
     asyncio.run(pin())
 
