@@ -9,7 +9,7 @@ from pathlib import Path
 import uvloop
 from google.protobuf.descriptor import ServiceDescriptor
 
-from bedkeeper.api.agent.v1 import login_service_pb2
+from bedkeeper.api.agent.v1 import login_service_pb2, power_service_pb2
 from bedkeeper.api.agent.v1.connection_service_pb2 import DESCRIPTOR as CONNECTION_API
 from bedkeeper.api.broker.v1.broker_service_pb2 import DESCRIPTOR as BROKER_API
 from bedkeeper.api.identity.v1.agent_service_pb2 import AgentEndpoint, JoinCode
@@ -18,6 +18,7 @@ from bedkeeper_agent import own_keys
 from bedkeeper_agent.addresses import AddressOptions, reserve_addresses
 from bedkeeper_agent.broker import start_broker
 from bedkeeper_agent.connecting import ConnectionServicer
+from bedkeeper_agent.consoles.sessions import running_consoles
 from bedkeeper_agent.gateways.serving import serving_gateways
 from bedkeeper_agent.guard import running_guard
 from bedkeeper_agent.hub import Hub
@@ -26,6 +27,7 @@ from bedkeeper_agent.joining import Membership, join_lab
 from bedkeeper_agent.lab_host import LabHost
 from bedkeeper_agent.logins.rpc import LoginServicer
 from bedkeeper_agent.logins.wiring import serving_logins
+from bedkeeper_agent.power.service import serving_power
 from bedkeeper_agent.state import StateFolder, read_record, write_record
 from bedkeeper_common import logs, server, telemetry
 from bedkeeper_common.launch_error import LaunchError
@@ -40,12 +42,15 @@ async def assemble(stack: AsyncExitStack, host: LabHost) -> server.App:
     await stack.enter_async_context(background(hub.follow_forever()))
     guard = await stack.enter_async_context(running_guard(hub, host.authenticator, host.state.path))
     servicers: dict[ServiceDescriptor, object] = {}
-    logins, record = await stack.enter_async_context(serving_logins(host, hub, guard))
+    consoles = await stack.enter_async_context(running_consoles(hub, guard, host.state.path))
+    logins, record = await stack.enter_async_context(serving_logins(host, hub, guard, console=consoles.attach))
     servicers[login_service_pb2.DESCRIPTOR.services_by_name["LoginService"]] = LoginServicer(logins, record)
     if broker := await start_broker(stack, host):
         servicers[BROKER_API.services_by_name["BrokerService"]] = broker
     await stack.enter_async_context(serving_gateways(host, hub, logins))
     servicers[CONNECTION_API.services_by_name["ConnectionService"]] = ConnectionServicer(host.state.path, hub)
+    power = serving_power(hub, guard, record, host.state.path, broker.Execute if broker else None)
+    servicers[power_service_pb2.DESCRIPTOR.services_by_name["PowerService"]] = await stack.enter_async_context(power)
     return server.App(servicers, host.authenticator)
 
 

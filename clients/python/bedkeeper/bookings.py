@@ -4,16 +4,20 @@ from collections.abc import Callable, Mapping, Sequence
 from datetime import UTC, datetime
 
 from bedkeeper.api.agent.v1 import login_service_pb2
+from bedkeeper.api.agent.v1.power_service_pb2 import PowerReading, PowerState
 from bedkeeper.api.inventory.v1.bed_pb2 import BedFacts, BuildJudgement, Device
 from bedkeeper.api.leases.v1.lease_pb2 import Lease
 from bedkeeper.api.orchestrator.v1.run_pb2 import Run
+from bedkeeper.contract.enums import word_for
 from bedkeeper.contract.keys import fold
 from bedkeeper.contract.logins_file import read_logins
-from bedkeeper.errors import NotFound
+from bedkeeper.errors import NotAvailableToYou, NotFound
 from bedkeeper.logins import Login
 
 # Takes a lease's id, a bed, an agent, and whether to try only once.
 AskAgent = Callable[[str, str, str, bool], Mapping[str, login_service_pb2.Login]]
+# Takes a lease's id, a bed, a device, an action and a request id.
+SendPower = Callable[[str, str, Device, str, str], PowerReading]
 
 
 class Booking:
@@ -24,6 +28,7 @@ class Booking:
         parameters: Mapping[str, str] | None = None,
         build_names: Mapping[str, Sequence[str]] | None = None,
         ask_agent: AskAgent | None = None,
+        send_power: SendPower | None = None,
     ) -> None:
         self.run = run
         # As it was when the lab answered.
@@ -36,6 +41,7 @@ class Booking:
         self.build_names = build_names or {}
         # None for a booking that was read from a file, whose logins are in another.
         self.ask_agent = ask_agent
+        self._send_power = send_power
 
     def __getstate__(self) -> dict[str, object]:
         """A connection cannot go to another process."""
@@ -90,3 +96,17 @@ class Booking:
             f"There is no login to {device!r} of {self.bed}. The lease must hold it, the manifest must give it `ssh`, "
             "and its agent must be running."
         )
+
+    def power(self, device: str, action: str, *, request_id: str = "") -> str:
+        """The action is "on", "off", "cycle" or "status". Gives what the controller reports: "on", "off" or "unknown".
+
+        Raises `CommandUnknown` if the device may have been switched, or a cycle has left it off.
+        """
+        if self._send_power is None:
+            raise NotAvailableToYou(
+                f"A job has no token, so it cannot switch {device}. Run this with `bedkeeper exec`."
+            )
+        for each in self.devices:
+            if fold(each.name) == fold(device):
+                return word_for(PowerState, self._send_power(self.lease_id, self.bed, each, action, request_id).state)
+        raise NotFound(f"This lease holds no device {device!r} of {self.bed}.")

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Self, Unpack
 
 from bedkeeper.api.agent.v1.connection_service_pb2 import BedConnection
+from bedkeeper.api.agent.v1.power_service_pb2 import PowerReading
 from bedkeeper.api.inventory.v1.bed_pb2 import BedMatch
 from bedkeeper.api.inventory.v1.instrument_service_pb2 import LocateInstrumentRequest, LocateInstrumentResponse
 from bedkeeper.api.leases.v1.lease_pb2 import KeyState, Lease
@@ -42,6 +43,7 @@ from bedkeeper.resources.options import (
     require_known,
     timedelta_of,
 )
+from bedkeeper.resources.power import send_power
 from bedkeeper.resources.users import Users
 from bedkeeper.transport.connection import Connection
 from bedkeeper.transport.target import find_target
@@ -210,6 +212,12 @@ class Client:
     def usage(self, since: DurationLike = "7d") -> Usage:
         """Utilisation and waiting time for each bed and each user, over the time just past."""
         return usage_of(self.leases.usage(since), (row.bed for row in self.beds().beds))
+
+    def power(self, device: str, action: str, *, lease_id: str = "", request_id: str = "") -> PowerReading:
+        """`Booking.power` for BED/DEVICE. With no `lease_id`, it uses whichever lease of the caller's holds that."""
+        bed, found = self.logins.find(device)
+        lease_id = lease_id or self.logins.holding(device)[0].lease_id
+        return send_power(self._connection, lease_id, bed, found, action, request_id)
 
     def instrument(self, device: str, lease: LeaseReference | None = None, *, station: str = "") -> Instrument:
         """BED/DEVICE or shared/DEVICE. A time-shared one needs no lease, nor do a shared-read one's reads."""

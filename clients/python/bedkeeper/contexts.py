@@ -9,6 +9,8 @@ from pathlib import Path
 from google.protobuf.json_format import ParseError
 
 from bedkeeper.api.agent.v1.login_service_pb2 import Login
+from bedkeeper.api.agent.v1.power_service_pb2 import PowerReading
+from bedkeeper.api.inventory.v1.bed_pb2 import Device
 from bedkeeper.api.leases.v1.lease_pb2 import Lease
 from bedkeeper.api.orchestrator.v1.run_pb2 import Run
 from bedkeeper.bookings import Booking
@@ -26,11 +28,19 @@ def read_context(path: Path) -> Booking:
         run = Run(run_id=context.get("run_id", ""))
         from_json_form(context, run.result.booking)
         lease, names = Lease(lease_id=context.get("lease_id", "")), dict(context.get("build_names", {}))
-        return Booking(run, lease, dict(context.get("parameters", {})), names)
+        send_power = _send_power if os.getenv("BEDKEEPER_TOKEN") else None
+        return Booking(run, lease, dict(context.get("parameters", {})), names, send_power=send_power)
     except (OSError, ValueError, TypeError, ParseError) as error:
         raise InvalidArgument(
             f"Cannot read the context file {path}: {error}. If it is left over, unset BEDKEEPER_CONTEXT."
         ) from error
+
+
+def _send_power(lease_id: str, bed: str, device: Device, action: str, request_id: str) -> PowerReading:
+    from bedkeeper.client import Client  # Reading a context needs no gRPC.
+
+    with Client() as lab:
+        return lab.power(f"{bed}/{device.name}", action, lease_id=lease_id, request_id=request_id)
 
 
 def exports(booking: Booking, path: Path) -> dict[str, str]:

@@ -169,11 +169,11 @@ class GatewayUnusable(Refused, reason=reasons.REASON_GATEWAY_UNUSABLE, code=code
 
 
 class DeviceUnavailable(Busy, reason=reasons.REASON_DEVICE_UNAVAILABLE, code=codes.FAILED_PRECONDITION):
-    """The broker cannot reach the instrument, and sent no command."""
+    """A device, an instrument or a power controller cannot be used now, and no command was sent."""
 
 
 class CommandUnknown(BedkeeperError, reason=reasons.REASON_COMMAND_UNKNOWN, code=codes.ABORTED):
-    """A command may have reached the instrument. It is not sent again."""
+    """A command may have reached the instrument or the power controller. It is not sent again."""
 
 
 def error_for(reason: str, message: str) -> BedkeeperError:

@@ -1,16 +1,10 @@
 """The SQLite file of the logins and of the record of their use."""
 
-import asyncio
-import sqlite3
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
-from bedkeeper.errors import Unavailable
+from bedkeeper_agent.sqlite_file import SqliteFile
 
 _SCHEMA = """
-    PRAGMA journal_mode = WAL;
-    PRAGMA synchronous = FULL;
     -- The columns are the fields of issuing.Account.
     CREATE TABLE IF NOT EXISTS accounts (
         username TEXT PRIMARY KEY,
@@ -45,23 +39,6 @@ _SCHEMA = """
 """
 
 
-class LoginDatabase:
-    """Statements run one at a time, off the event loop, and each commits by itself."""
-
+class LoginDatabase(SqliteFile):
     def __init__(self, state_dir: Path) -> None:
-        (path := state_dir / "logins.sqlite").touch(0o600)
-        self._connection = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
-        self._connection.executescript(_SCHEMA)
-        self._thread = ThreadPoolExecutor(1)
-
-    async def run(self, statement: str, *values: object) -> list[Any]:
-        try:
-            return await asyncio.wrap_future(
-                self._thread.submit(lambda: self._connection.execute(statement, values).fetchall())
-            )
-        except sqlite3.OperationalError as error:
-            raise Unavailable(f"The agent cannot use its record of logins: {error}. Tell an admin.") from error
-
-    def close(self) -> None:
-        self._thread.shutdown()
-        self._connection.close()
+        super().__init__(state_dir / "logins.sqlite", _SCHEMA, "record of logins")

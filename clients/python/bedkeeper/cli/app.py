@@ -12,6 +12,7 @@ from bedkeeper.cli import (
     bed_status,
     beds,
     booking,
+    console_and_power,
     documents,
     exec_command,
     gateways,
@@ -31,7 +32,7 @@ from bedkeeper.errors import BedkeeperError, InvalidArgument
 app = program(
     "bedkeeper", "Book and share the beds of a hardware test lab. Set BEDKEEPER_ADDRESS and BEDKEEPER_TOKEN first."
 )
-for module in (beds, booking, access, exec_command, job_start, users):
+for module in (beds, booking, access, console_and_power, exec_command, job_start, users):
     app.add_typer(module.top)
 beds.app.add_typer(bed_status.app)
 beds.app.add_typer(bed_connect.app)

@@ -20,6 +20,7 @@ from bedkeeper.errors import BedkeeperError, Busy, LeaseExpired, OutcomeUnknown
 from bedkeeper.holding.reclaiming import Reclaimer
 from bedkeeper.resources.logins import logins_from
 from bedkeeper.resources.options import OnWait
+from bedkeeper.resources.power import send_power
 from bedkeeper.transport.connection import Connection, Stream, new_request_id
 
 _CANCEL_TIMEOUT = timedelta(seconds=10)
@@ -52,7 +53,9 @@ def acquire_bed(connection: Connection, acquire: Acquire, request_id: str, on_wa
             lease_id=answer.run.lease.lease_id,
             run_id=answer.run.run_id,
         )
-    return Booking(answer.run, answer.lease, ask_agent=partial(logins_from, connection))
+    return Booking(
+        answer.run, answer.lease, ask_agent=partial(logins_from, connection), send_power=partial(send_power, connection)
+    )
 
 
 def acquire_locks(

@@ -9,6 +9,7 @@ from bedkeeper.errors import BedkeeperError, ManifestChanged
 from bedkeeper.holding.held_lease import Holding, OnLost
 from bedkeeper.resources.instruments import Instrument
 from bedkeeper.resources.logins import logins_from
+from bedkeeper.resources.power import send_power
 from bedkeeper.transport.connection import Connection
 from bedkeeper.transport.forks import is_forked_child
 
@@ -20,7 +21,12 @@ class HeldBed(Holding, Booking):
         self, connection: Connection, booking: Booking, *, on_lost: OnLost | None = None, borrowed: bool = False
     ) -> None:
         Booking.__init__(
-            self, booking.run, booking.lease, booking.parameters, ask_agent=partial(logins_from, connection)
+            self,
+            booking.run,
+            booking.lease,
+            booking.parameters,
+            ask_agent=partial(logins_from, connection),
+            send_power=partial(send_power, connection),
         )
         self._rechecked_version = 0
         Holding.__init__(self, connection, booking.lease, on_lost=on_lost, borrowed=borrowed)

@@ -60,12 +60,16 @@ class Logins:
     def console(self, device: str) -> api.Login:
         return self._one(device, "console")
 
-    def holding(self, device: str) -> tuple[Lease, Device]:
-        """The caller's lease on BED/DEVICE, and what the manifest says of the device."""
+    def find(self, device: str) -> tuple[str, Device]:
+        """The bed of BED/DEVICE, and what the manifest says of the device."""
         bed, _, name = device.partition("/")
         if not fold(bed) or not fold(name):
             raise InvalidArgument(f"{device!r} is not BED/DEVICE, such as bed-a/lb0.")
-        found = _named(self.facts(bed).devices, name, bed)
+        return bed, _named(self.facts(bed).devices, name, bed)
+
+    def holding(self, device: str) -> tuple[Lease, Device]:
+        """The caller's lease on BED/DEVICE, and the device."""
+        bed, found = self.find(device)
         if not (lease := next((each for each in self.leases_on(bed) if _holds(each, found)), None)):
             raise NotFound(f"Your lease on {bed} does not hold {found.name}.")
         return lease, found

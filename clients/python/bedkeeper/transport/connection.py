@@ -17,6 +17,7 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 
 from bedkeeper.api.agent.v1.connection_service_pb2_grpc import ConnectionServiceStub
 from bedkeeper.api.agent.v1.login_service_pb2_grpc import LoginServiceStub
+from bedkeeper.api.agent.v1.power_service_pb2_grpc import PowerServiceStub
 from bedkeeper.api.broker.v1.broker_service_pb2_grpc import BrokerServiceStub
 from bedkeeper.api.dispatch.v1.dispatch_service_pb2_grpc import DispatchServiceStub
 from bedkeeper.api.identity.v1.agent_service_pb2 import IssueTicketRequest, IssueTicketResponse
@@ -54,6 +55,7 @@ _STUBS: dict[str, Any] = {
     "instrument": InstrumentServiceStub,
     "broker": BrokerServiceStub,
     "login": LoginServiceStub,
+    "power": PowerServiceStub,
     "lease": LeaseServiceStub,
     _ORCHESTRATOR: OrchestratorServiceStub,
 }

@@ -1,0 +1,1 @@
+"""Serial consoles: the agent stays connected to each, and keeps its output for whoever holds the device."""

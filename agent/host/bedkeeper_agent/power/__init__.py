@@ -1,0 +1,1 @@
+"""Switches devices on and off for their holders, at most once for each request."""
