@@ -174,6 +174,8 @@ def test_the_server_extra_alone_runs_the_whole_demo(wheel, tmp_path):
         "Reconciled",
         "started for that job: 1",
         "Simulated supply",
+        "Build: Edge_10_6_2",
+        "The same login is now refused.",
         "not held   chamber, dmm",
     ):
         assert words in tour

@@ -22,7 +22,10 @@ AgentState = Annotated[Path, typer.Option(metavar="DIR", help="The agent's ident
 def run(
     state: AgentState,
     join: Annotated[
-        str | None, typer.Option(metavar="CODE", help="From `bedkeeper agent add`. Later starts need none.")
+        str | None,
+        typer.Option(
+            metavar="CODE", envvar="BEDKEEPER_JOIN_CODE", help="From `bedkeeper agent add`. Later starts need none."
+        ),
     ] = None,
     listen: Annotated[
         str | None, typer.Option(metavar="HOST", help="[default: every address, or loopback if the hub is there]")

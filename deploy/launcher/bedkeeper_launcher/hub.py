@@ -12,6 +12,7 @@ from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from bedkeeper.client import Client
 from bedkeeper.transport.channels import Transport
+from bedkeeper_agent.systemd_unit import ENDED
 from bedkeeper_common.launch_error import LaunchError
 from bedkeeper_common.ports import LOOPBACK, Ports, join
 from bedkeeper_launcher import tokens
@@ -53,18 +54,6 @@ class Hub:
         address = self.admin_settings["BEDKEEPER_ADDRESS"]
         return Client(address, self.admin_token, ca=self.plan.ca or "", insecure=self.plan.insecure)
 
-    def add_service(self, name: str, port: int, settings: Mapping[str, object]) -> None:
-        """One that has no database. It is kept running like the others."""
-        address = join(self.plan.advertise, port)
-        own = {f"ADVERTISE_{name.upper()}": address, **settings}
-        environment = self.plan.service_settings(name, {**self.ports, name: port})
-        process = ServiceProcess(
-            name, environment | {f"BEDKEEPER_{k}": str(v) for k, v in own.items()}, self.state.log(name)
-        )
-        self.processes.append(process)
-        process.start()
-        _await_health(process, address, Transport(self.plan.ca, self.plan.insecure))
-
     def restart_stopped(self, report: Callable[[str], None]) -> None:
         if (full_disk := self.state.full_disk()) and not self._has_reported_full_disk:
             report(full_disk)
@@ -75,8 +64,12 @@ class Hub:
                 self.cluster.start(self.ports[_POSTGRES])
             except (LaunchError, OSError) as error:
                 report(self.state.full_disk() or str(error))
-        for process in self.processes:
-            if not process.running and self._may_restart(process.name):
+        for process in list(self.processes):
+            if process.exit_code == ENDED:
+                report(f"The hub has removed or replaced {process.name}, so it stays stopped.")
+                process.await_stop(0)
+                self.processes.remove(process)
+            elif not process.running and self._may_restart(process.name):
                 report(f"The {process.name} service stopped, and is restarted. See {process.log}")
                 process.start()
 

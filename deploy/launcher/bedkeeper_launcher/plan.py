@@ -36,6 +36,8 @@ class Plan:
     board: bool = False
     # The first hub service's.
     metrics_port: int | None = None
+    # By service: where the others call it, if that is not its own address.
+    detours: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def secrets(self) -> Path:
@@ -72,7 +74,9 @@ class Plan:
         return {
             **self.client_settings(ports),
             **{
-                f"BEDKEEPER_{name.upper().replace('-', '_')}_ADDRESS": join(self.advertise, port)
+                f"BEDKEEPER_{name.upper().replace('-', '_')}_ADDRESS": self.detours.get(
+                    name, join(self.advertise, port)
+                )
                 for name, port in ports.items()
             },
             "BEDKEEPER_LISTEN": join(self.listen, ports[service]),

@@ -5,7 +5,7 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
@@ -33,6 +33,10 @@ class ServiceProcess:
         return self._process is not None and self._process.poll() is None
 
     @property
+    def exit_code(self) -> int | None:
+        return self._process.poll() if self._process else None
+
+    @property
     def pid(self) -> int | None:
         return self._process.pid if self._process else None
 
@@ -52,9 +56,20 @@ class ServiceProcess:
             )
 
     def await_port(self, host: str, port: int) -> None:
+        def is_listening() -> bool:
+            with suppress(OSError), socket.create_connection((host, port), timeout=1):
+                return True
+            return False
+
+        self._await(is_listening)
+
+    def await_event(self, event: str) -> None:
+        self._await(lambda: f'"{event}"'.encode() in self.log.read_bytes()[self._log_start :])
+
+    def _await(self, is_ready: Callable[[], bool]) -> None:
         deadline = time.monotonic() + _START_TIMEOUT.total_seconds()
         while self.running and time.monotonic() < deadline:
-            with suppress(OSError), socket.create_connection((host, port), timeout=1):
+            if is_ready():
                 return
             time.sleep(_POLL.total_seconds())
         raise LaunchError(f"{self.name} did not start. {self.log} ends with:\n{self.log_tail()}")

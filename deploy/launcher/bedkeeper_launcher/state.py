@@ -24,6 +24,8 @@ class StateDirectory:
         self.path = path
         self.admin_env = path / "admin.env"
         self.demo_bed = path / "demo-bed"
+        self.demo_agent = path / "demo-agent"
+        self.demo_instruments = path / "demo-instruments"
         # The digests of the manifests that the demo has published.
         self.demo_manifests = path / "demo-manifests"
         self.logs = path / "logs"

@@ -7,9 +7,9 @@ import time
 from contextlib import ExitStack, suppress
 from datetime import timedelta
 
-from bedkeeper.errors import Refused
+from bedkeeper_launcher.demo.agent import AGENT, is_name_taken, start_demo_agent
 from bedkeeper_launcher.demo.instruments import demo_instruments
-from bedkeeper_launcher.demo.lab import connect_demo_gateway, demo_gateway, has_own_manifest, publish_demo_beds
+from bedkeeper_launcher.demo.lab import BED, connect_demo_bed, demo_devices, has_own_manifest, publish_demo_beds
 from bedkeeper_launcher.hub import Hub, running_hub
 from bedkeeper_launcher.log_rotation import rotate_logs
 from bedkeeper_launcher.plan import Plan
@@ -54,13 +54,16 @@ def _add_demo_lab(hub: Hub, stack: ExitStack) -> None:
         _report("The lab has a manifest already, so the demo beds were not published.")
         if not hub.state.demo_bed.exists():
             return
-    url, resources = stack.enter_context(demo_gateway(hub)), stack.enter_context(demo_instruments(hub))
+    if is_name_taken(hub):
+        _report(f"Another host is now the agent {AGENT}, so the demo's devices and instruments were not started.")
+        return
+    bed, resources = stack.enter_context(demo_devices(hub)), stack.enter_context(demo_instruments(hub))
     if not is_own:
-        publish_demo_beds(hub, resources)
-        try:
-            connect_demo_gateway(hub, url)
-        except Refused as refusal:  # As when a job from before the restart still has the gateway.
-            _report(f"The demo gateway is left as it was. {refusal.message}")
+        publish_demo_beds(hub, bed, resources)
+    start_demo_agent(hub, bed)
+    # As when somebody has held the bed since before an upgrade.
+    if not is_own and (problems := connect_demo_bed(hub, bed)):
+        _report(f"Run `bedkeeper bed connect {BED}` before its next job. {' '.join(problems)}")
 
 
 def _report(message: str) -> None:

@@ -83,7 +83,7 @@ class SimulatedBed:
         path = self.device(name)
         if not path.exists():
             devices.Device(0, secrets.token_urlsafe(12), devices.new_host_key(), build, list(addresses)).save(path)
-        devices.edit(path, port=ports.any())
+        devices.edit(path, port=ports.any(LOOPBACK, devices.Device.read(path).port))
         device = devices.Device.read(path)
         return [
             'address_command = "show ip address"',

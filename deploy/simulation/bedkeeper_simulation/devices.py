@@ -6,7 +6,7 @@ Each is a JSON file, which is read for every command. Editing it changes the dev
 import asyncio
 import json
 from collections.abc import AsyncIterator, Iterable
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -91,7 +91,7 @@ async def serving(paths: Iterable[Path]) -> AsyncIterator[None]:
                 device.port,
                 server_factory=partial(_Logins, path),
                 server_host_keys=[asyncssh.import_private_key(device.host_key)],
-                process_factory=partial(_serve_command, path),
+                process_factory=partial(_serve_session, path),
                 reuse_address=True,
                 gss_host=None,
                 config=None,
@@ -112,8 +112,34 @@ class _Logins(asyncssh.SSHServer):
         return (username, password) == (USERNAME, Device.read(self._path).password)
 
 
-async def _serve_command(path: Path, process: "asyncssh.SSHServerProcess[str]") -> None:
-    command = process.command or ""
+async def _serve_session(path: Path, process: "asyncssh.SSHServerProcess[str]") -> None:
+    if process.command is None:
+        await _serve_shell(path, process)
+    elif (status := await _run(path, process, process.command)) is not None:
+        if Device.read(path).sends_exit_status:
+            process.exit(status)
+        else:
+            process.close()
+
+
+async def _serve_shell(path: Path, process: "asyncssh.SSHServerProcess[str]") -> None:
+    with suppress(OSError, asyncssh.Error):
+        while True:
+            process.stdout.write(f"{path.stem}> ")
+            try:
+                line = await process.stdin.readline()
+            except (asyncssh.BreakReceived, asyncssh.SignalReceived, asyncssh.TerminalSizeChanged):
+                process.stdout.write("\n")
+                continue
+            if not line or line.strip() == "exit":
+                process.exit(0)
+                return
+            if line.strip() and await _run(path, process, line.strip()) is None:
+                return
+
+
+async def _run(path: Path, process: "asyncssh.SSHServerProcess[str]", command: str) -> int | None:
+    """Gives the exit status, or None if the device has hung up."""
     _log_command(path, command)
     while command.startswith("install") and Device.read(path).install == "waits":  # noqa: ASYNC110 (a file is polled)
         await asyncio.sleep(0.05)
@@ -123,12 +149,9 @@ async def _serve_command(path: Path, process: "asyncssh.SSHServerProcess[str]") 
         after.save(path)
     if command.startswith("install") and before.install == "hangs up":
         process.get_extra_info("connection").abort()
-        return
+        return None
     process.stdout.write(output)
-    if before.sends_exit_status:
-        process.exit(status)
-    else:
-        process.close()
+    return status
 
 
 def _log_command(path: Path, command: str) -> None:

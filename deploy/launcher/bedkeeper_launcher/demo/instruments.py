@@ -1,11 +1,10 @@
-"""The demo lab's simulated supply, multimeter and chamber, and their broker."""
+"""The demo lab's simulated supply, multimeter and chamber."""
 
 import json
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 from bedkeeper_common.ports import LOOPBACK, Ports
-from bedkeeper_launcher import tokens
 from bedkeeper_launcher.hub import Hub
 from bedkeeper_simulation.instruments import Scpi, on_socket, on_terminal
 
@@ -13,7 +12,7 @@ from bedkeeper_simulation.instruments import Scpi, on_socket, on_terminal
 @contextmanager
 def demo_instruments(hub: Hub) -> Iterator[dict[str, str]]:
     """Gives each one's resource, as YAML."""
-    folder = hub.state.path / "demo-instruments"
+    folder = hub.state.demo_instruments
     folder.mkdir(0o700, exist_ok=True)
     with ExitStack() as stack:
         ports = stack.enter_context(Ports())
@@ -25,7 +24,4 @@ def demo_instruments(hub: Hub) -> Iterator[dict[str, str]]:
             "multimeter": stack.enter_context(on_terminal(multimeter, folder / "dmm")),
             "chamber": stack.enter_context(on_socket(chamber, ports.remembered(folder / "chamber-port", LOOPBACK))),
         }
-        own = {"BROKER_NAME": "rack-1", "BROKER_STATE": folder, "BROKER_LOCKS": folder}
-        own["SERVICE_TOKEN"] = tokens.for_broker(hub.database_url, "rack-1")
-        hub.add_service("broker", ports.remembered(folder / "broker-port", hub.plan.listen), own)
         yield {name: json.dumps(resource) for name, resource in resources.items()}

@@ -1,4 +1,4 @@
-"""Gives a hub the demo beds, and bed-a a gateway with simulated devices, certified as any other would be."""
+"""Gives a hub the demo beds, and bed-a simulated devices, which are connected as any others would be."""
 
 import hashlib
 from collections.abc import Iterator, Mapping
@@ -8,6 +8,9 @@ from string import Template
 
 from bedkeeper_common.durable_files import write_durably
 from bedkeeper_common.ports import LOOPBACK, Ports
+from bedkeeper_gateway import VERSION
+from bedkeeper_gateway.config import read_config
+from bedkeeper_gateway.state_directory import StateDirectory
 from bedkeeper_launcher.hub import Hub
 from bedkeeper_launcher.processes import ServiceProcess
 from bedkeeper_simulation.bed import SimulatedBed
@@ -24,37 +27,48 @@ def has_own_manifest(hub: Hub) -> bool:
     return bool(digests) and not (published.exists() and digests[0] in published.read_text().split())
 
 
-def publish_demo_beds(hub: Hub, resources: Mapping[str, str]) -> None:
-    manifest = Template((files(__package__) / "lab.yaml").read_text()).substitute(resources).encode()
+@contextmanager
+def demo_devices(hub: Hub) -> Iterator[SimulatedBed]:
+    """The hub keeps their process running from now on."""
+    bed = SimulatedBed(hub.state.demo_bed)
+    with Ports() as ports:
+        gateway_port = bed.write(BED, ports, hidden=[hub.state.path])
+        _start(hub, "demo-devices", ("simulate", str(bed.folder), "--keep"), _port_of(bed))
+        # A folder from 0.1.0 has the journal of a gateway that ran alone. Its jobs and its manifest may still need it.
+        if StateDirectory(read_config(bed.config).state).journal.exists():
+            write_durably(hub.plan.secrets / f"{BED}-gateway", bed.run_key.read_text())
+            _start(hub, "demo-gateway", ("serve", "--config", str(bed.config)), gateway_port)
+        yield bed
+
+
+def publish_demo_beds(hub: Hub, bed: SimulatedBed, resources: Mapping[str, str]) -> None:
+    template = Template((files(__package__) / "lab.yaml").read_text())
+    manifest = template.substitute(resources, lb0_port=_port_of(bed)).encode()
     with hub.state.demo_manifests.open("a") as digests:
         print(hashlib.sha256(manifest).hexdigest(), file=digests)
     with hub.admin_client() as lab:
         lab.documents.put("beds", manifest)
 
 
-@contextmanager
-def demo_gateway(hub: Hub) -> Iterator[str]:
-    """Its URL. The hub keeps its processes running from now on."""
-    bed = SimulatedBed(hub.state.demo_bed)
-    with Ports() as ports:
-        port = bed.write(BED, ports, hidden=[hub.state.path])
-        write_durably(hub.plan.secrets / f"{BED}-gateway", bed.run_key.read_text())
-        started = [
-            ServiceProcess(name, {}, hub.state.log(name), ("gateway", *arguments))
-            for name, arguments in (
-                ("demo-devices", ("simulate", str(bed.folder), "--keep")),
-                ("demo-gateway", ("serve", "--config", str(bed.config))),
-            )
-        ]
-        for process in started:
-            hub.processes.append(process)
-            process.start()
-        started[0].await_port(LOOPBACK, Device.read(bed.device("lb0")).port)
-        started[1].await_port(LOOPBACK, port)
-        yield f"http://{LOOPBACK}:{port}/mcp"
-
-
-def connect_demo_gateway(hub: Hub, url: str) -> None:
+def connect_demo_bed(hub: Hub, bed: SimulatedBed) -> list[str]:
+    """Gives the problems. It is done again only for another release or port, so a restart needs no free bed."""
+    done, connected_as = hub.state.demo_agent / "connected", f"{VERSION} {_port_of(bed)}"
+    if done.exists() and done.read_text() == connected_as:
+        return []
     with hub.admin_client() as lab:
         # With no observation, so that the lab starts as its manifest declares it.
-        lab.gateways.connect(BED, url, approve=["install-build"], observe=False)
+        found = lab.connect_bed(BED, observe=False)
+    if found.connected:
+        write_durably(done, connected_as)
+    return [each.message for each in found.problems]
+
+
+def _port_of(bed: SimulatedBed) -> int:
+    return Device.read(bed.device("lb0")).port
+
+
+def _start(hub: Hub, name: str, arguments: tuple[str, ...], port: int) -> None:
+    process = ServiceProcess(name, {}, hub.state.log(name), ("gateway", *arguments))
+    hub.processes.append(process)
+    process.start()
+    process.await_port(LOOPBACK, port)
