@@ -17,9 +17,13 @@ from bedkeeper import Login
 from bedkeeper.api.dispatch.v1 import job_pb2 as api
 from bedkeeper.api.identity.v1.agent_service_pb2 import IssueTicketRequest, IssueTicketResponse
 from bedkeeper.contract.logins_file import FIELDS
+from bedkeeper_agent.host_keys import HostKeyPins
 from bedkeeper_common.ports import Ports
+from bedkeeper_definitions.files import read_definition, template
+from bedkeeper_dispatch.rules.outcomes import after_query
+from bedkeeper_dispatch.rules.replies import Reply
 from bedkeeper_gateway.devices.login import key_lines
-from tests.support.agent import Agent
+from tests.support.agent import Agent, running_agent
 from tests.support.lab import BIN, Shell
 from tests.support.logins import run_on
 from tests.support.openssh import running_sshd
@@ -250,14 +254,18 @@ def test_changes_follow_the_manifest_and_keep_to_the_lease(lab, client, devices,
         assert client.jobs.wait(client.jobs.upgrade("first", build="2.6.12")).succeeded
 
 
-def test_a_running_job_outlives_a_restart_and_its_beds_move_to_another_agent(lab, agent, client, first_bed, tmp_path):
-    publish(lab, first_bed)
+@pytest.mark.parametrize("fate", ["moved to another agent", "dropped"])
+def test_a_running_job_outlives_a_restart_and_its_beds_place_in_the_manifest(
+    lab, agent, client, first_bed, tmp_path, fate
+):
+    other = {"name": "other", "devices": [{"name": "lb0", "type": "load-balancer"}]}
+    publish(lab, other, first_bed)
     with socket.create_server(("127.0.0.1", 0)) as gate:
         gate.settimeout(60)
         parameters = {"port": str(gate.getsockname()[1])}
         job = client.jobs.submit(suite(tmp_path / "t", WAITING), "first", parameters=parameters)
         with gate.accept()[0]:
-            publish(lab, first_bed | {"agent": "rack-1"})
+            publish(lab, other, *([] if fate == "dropped" else [first_bed | {"agent": "rack-1"}]))
             agent.kill()
             agent.start()
     assert verdicts(client.jobs.wait(job)) == ["VERDICT_PASS"]
@@ -291,6 +299,11 @@ def test_connect_lists_every_problem_in_one_run_and_leaves_a_held_bed_alone(lab,
     assert "bedkeeper agent add rack-9" in orphan["problems"][0]["message"]
 
     publish(lab, first_bed)
+    pins = HostKeyPins(agent.state)
+    pins.put(pins.get("127.0.0.1", devices[0].port).model_copy(update={"key": devices[1].host_key}))
+    assert "--accept-host-key lb0" in client.connect_bed("first").problems[0].message
+    assert "pinned now" in lab.admin.ok("bed", "connect", "first", "--accept-host-key", "LB0")
+
     lab.alice.ok("book", "first")
     held = client.connect_bed("first")
     assert (len(held.host_keys), list(held.readings), held.connected) == (2, [], False)
@@ -321,3 +334,29 @@ def test_real_haproxy_and_frr_are_connected_with_the_platforms_probes(lab, agent
         read = {(each.device, each.probe): list(each.values) for each in found.readings}
         assert (read["lb0", "addresses"], read["rtr0", "addresses"]) == ([real["lb0"].address], [real["rtr0"].address])
         assert client.jobs.wait(client.jobs.precheck(build=read["lb0", "build"][0])).succeeded
+
+
+def test_a_new_host_under_the_name_has_its_own_pins_and_a_journal_that_proves_nothing_of_the_old(
+    lab, agent, client, devices, first_bed, tmp_path
+):
+    publish(lab, first_bed)
+    tests = suite(tmp_path / "t", "def test_nothing(): pass")
+    [old] = client.jobs.wait(client.jobs.submit(tests, "first")).attempts
+    agent.stop()
+    try:
+        with running_agent(lab, "rack-6") as new:
+            assert "`bedkeeper bed connect first`" in client.jobs.wait(client.jobs.submit(tests, "first")).reason
+            new.command("secret", "lab-key", input=devices[0].key.read_text())
+            assert client.connect_bed("first").connected
+            job = client.jobs.wait(client.jobs.submit(tests, "first"))
+    finally:
+        agent.join()
+    assert verdicts(job) == ["VERDICT_PASS"]
+
+    not_found = {"found": False, "gateway_time": 4e9, "gc_before": 0, "subject": old.subject}
+    definition, certified = read_definition(template("bedkeeper")), api.Premise.values()
+    outcomes = [
+        after_query(Reply(not_found | {"journal_id": each.journal_id}, is_ok=True), old, definition, certified).outcome
+        for each in (old, *job.attempts)
+    ]
+    assert outcomes == [api.OUTCOME_PROVEN_NOT_EXECUTED, api.OUTCOME_UNKNOWN]

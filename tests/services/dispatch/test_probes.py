@@ -2,7 +2,8 @@
 
 import pytest
 
-from bedkeeper.api.inventory.v1.bed_pb2 import Device
+from bedkeeper.api.inventory.v1.bed_pb2 import Device, Observation
+from bedkeeper.contract.builds import judged_devices
 from bedkeeper_definitions.files import read_definition, template
 from bedkeeper_dispatch.rules import probes
 from bedkeeper_dispatch.rules.replies import Reply
@@ -43,3 +44,13 @@ def test_loopback_link_local_and_management_addresses_are_no_drift_unless_declar
     assert read(usual, "203.0.113.5/24", "fe80::1/64") == ["fe80::1/64", "203.0.113.5/24"]
     assert read(usual) == []
     assert read("127.0.0.1/8", "192.0.2.70/24") == ["127.0.0.1/8"]
+
+
+def test_a_clients_build_counts_only_if_it_is_declared_or_nothing_else_has_one():
+    dut, supply = Device(name="dut", type="board", build="1.2"), Device(name="psu", type="supply")
+    read = Device(name="client0", type="client", observed_build=Observation(values=["6.1"]))
+    declared = Device(name="client0", type="client", build="6.1")
+    assert judged_devices([dut, supply, read]) == [dut]
+    assert judged_devices([dut, supply, declared]) == [dut, declared]
+    assert judged_devices([supply, read]) == [read]
+    assert judged_devices([supply, read], probed=["psu"]) == [supply]

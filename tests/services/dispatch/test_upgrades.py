@@ -36,6 +36,18 @@ def declared(rig):
     assert rig.alice.jobs.wait(rig.alice.jobs.observe("rig")).succeeded
 
 
+@pytest.mark.usefixtures("declared")
+def test_a_routers_version_does_not_fail_a_load_balancers_job(rig):
+    manifest = yaml.safe_load(rig.admin.documents.get("beds").content)
+    manifest["beds"][-1]["devices"][1]["type"] = "router"
+    rig.admin.documents.put("beds", json.dumps(manifest).encode())
+    rig.device("lb1", build="9.1")
+    assert rig.run(build="R1").succeeded
+    assert row_of(rig, "R1")["verdict"] == "match"
+    rig.device("lb0", build="R2")
+    assert rig.run(build="R1").reason == "lb0 carries R2, not R1."
+
+
 def row_of(rig, build):
     return next(row for row in rig.lab.alice.json("search", "--build", build)["beds"] if row["bed"] == "rig")["build"]
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from bedkeeper.api.inventory.v1.assignment_pb2 import AssignedBed, AssignedDevice
+from bedkeeper.api.inventory.v1.bed_pb2 import ACCESS_EXCLUSIVE
 from bedkeeper.errors import DeviceUnavailable, NotFound
 from bedkeeper_agent.device_logins import DeviceLogins
 from bedkeeper_agent.gateways.job_logins import JobLogins
@@ -54,7 +55,9 @@ class AgentAccess:
 
     def give_logins(self, files: TaskFiles, subject: str, context: Mapping[str, Any]) -> None:
         leased = {each.get("name") for each in context.get("devices", ())}
-        held = [each for each in self.bed.devices if each.facts.name in leased and each.facts.keys]
+        held = [
+            each for each in self.bed.devices if each.facts.name in leased and each.facts.access == ACCESS_EXCLUSIVE
+        ]
         for name in (each.facts.name for each in held if each.HasField("ssh")):
             self.login(name)  # A missing pin or secret refuses the job, and does not show as its tests' failure.
         if any(each.HasField("ssh") for each in held):

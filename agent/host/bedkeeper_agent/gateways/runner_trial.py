@@ -1,4 +1,4 @@
-"""Tries how a bed's jobs would start. A process of its own does it, since that forks, which gRPC's threads forbid."""
+"""Tries how a bed's jobs would start. In a process of its own, since a fork is unsafe among the agent's threads."""
 
 import asyncio
 import json

@@ -10,8 +10,8 @@ import asyncssh
 async def main() -> None:
     login = json.load(sys.stdin)["logins"]["lb0"]
     own = {name: login[name] for name in ("host", "port", "username", "password")}
-    pinned = ([asyncssh.import_public_key(login["host_key"])], [], [])
-    async with asyncssh.connect(**own, known_hosts=pinned, client_keys=None, config=None) as connection:
+    pinned = [asyncssh.import_public_key(login["host_key"])]
+    async with asyncssh.connect(**own, known_hosts=(pinned, [], []), client_keys=None, config=None) as connection:
         shell = await connection.create_process(stderr=asyncssh.STDOUT)
         shell.stdin.write("show version\n")
         try:
@@ -20,7 +20,7 @@ async def main() -> None:
         except asyncssh.DisconnectError as cut:
             print(cut.reason)
     try:
-        await asyncssh.connect(**own, known_hosts=pinned, client_keys=None, config=None)
+        await asyncssh.connect(**own, known_hosts=(pinned, [], []), client_keys=None, config=None)
     except asyncssh.Error:
         print("The same login is now refused.")
     else:

@@ -9,7 +9,7 @@ from bedkeeper import Booking, Login
 
 
 def ask(login: Login, command: str) -> str:
-    pinned = ([asyncssh.import_public_key(login.host_key)], [], [])
+    pinned = [asyncssh.import_public_key(login.host_key)]
 
     async def run() -> str:
         async with asyncssh.connect(
@@ -17,7 +17,7 @@ def ask(login: Login, command: str) -> str:
             login.port,
             username=login.username,
             password=login.password,
-            known_hosts=pinned,
+            known_hosts=(pinned, [], []),
             client_keys=None,
         ) as connection:
             return str((await connection.run(command, check=True)).stdout)
