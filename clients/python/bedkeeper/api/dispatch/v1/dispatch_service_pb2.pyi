@@ -289,17 +289,23 @@ class GetJobLogsRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     JOB_ID_FIELD_NUMBER: _builtins.int
+    PAGE_FIELD_NUMBER: _builtins.int
     job_id: _builtins.str
+    page: _builtins.int
+    """From 0. If absent, the answer has the logs of all the cases, and nothing else of the report."""
     def __init__(
         self,
         *,
         job_id: _builtins.str = ...,
+        page: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_page", b"_page", "page", b"page"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["job_id", b"job_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_page", b"_page", "job_id", b"job_id", "page", b"page"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__page: _TypeAlias = _typing.Literal["page"]  # noqa: Y015
+    _WhichOneofArgType__page: _TypeAlias = _typing.Literal["_page", b"_page"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__page) -> _WhichOneofReturnType__page | None: ...
 
 Global___GetJobLogsRequest: _TypeAlias = GetJobLogsRequest  # noqa: Y015
 
@@ -309,19 +315,29 @@ class GetJobLogsResponse(_message.Message):
 
     LOG_TAIL_FIELD_NUMBER: _builtins.int
     CASES_FIELD_NUMBER: _builtins.int
+    PAGE_COUNT_FIELD_NUMBER: _builtins.int
+    PROPERTIES_FIELD_NUMBER: _builtins.int
     log_tail: _builtins.str
     """The end of the runner's own output."""
+    page_count: _builtins.int
+    """How many pages there are. Together they have the job's cases, in order."""
     @_builtins.property
     def cases(self) -> _containers.RepeatedCompositeFieldContainer[Global___CaseLog]: ...
+    @_builtins.property
+    def properties(self) -> _containers.RepeatedCompositeFieldContainer[Global___ReportProperty]:
+        """Those of the report's suites, on the first page."""
+
     def __init__(
         self,
         *,
         log_tail: _builtins.str = ...,
         cases: _abc.Iterable[Global___CaseLog] | None = ...,
+        page_count: _builtins.int = ...,
+        properties: _abc.Iterable[Global___ReportProperty] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cases", b"cases", "log_tail", b"log_tail"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cases", b"cases", "log_tail", b"log_tail", "page_count", b"page_count", "properties", b"properties"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -354,11 +370,16 @@ class CaseLog(_message.Message):
     CASE_ID_FIELD_NUMBER: _builtins.int
     LOG_FIELD_NUMBER: _builtins.int
     SESSIONS_FIELD_NUMBER: _builtins.int
+    ENTRIES_FIELD_NUMBER: _builtins.int
     case_id: _builtins.str
     log: _builtins.str
     @_builtins.property
     def sessions(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """Device transcripts by file name."""
+
+    @_builtins.property
+    def entries(self) -> _containers.RepeatedCompositeFieldContainer[Global___ReportEntry]:
+        """None if the gateway gives only logs. Several if the report lists the case more than once."""
 
     def __init__(
         self,
@@ -366,14 +387,120 @@ class CaseLog(_message.Message):
         case_id: _builtins.str = ...,
         log: _builtins.str = ...,
         sessions: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        entries: _abc.Iterable[Global___ReportEntry] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["case_id", b"case_id", "log", b"log", "sessions", b"sessions"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["case_id", b"case_id", "entries", b"entries", "log", b"log", "sessions", b"sessions"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___CaseLog: _TypeAlias = CaseLog  # noqa: Y015
+
+@_typing.final
+class ReportEntry(_message.Message):
+    """One <testcase> of the runner's JUnit report. It is the runner's claim; the verdict is in the job."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CLASSNAME_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    TIME_FIELD_NUMBER: _builtins.int
+    MESSAGES_FIELD_NUMBER: _builtins.int
+    PROPERTIES_FIELD_NUMBER: _builtins.int
+    OUTPUT_FIELD_NUMBER: _builtins.int
+    ERROR_OUTPUT_FIELD_NUMBER: _builtins.int
+    FILE_FIELD_NUMBER: _builtins.int
+    LINE_FIELD_NUMBER: _builtins.int
+    classname: _builtins.str
+    name: _builtins.str
+    output: _builtins.str
+    """Absent if the case's log has its output instead."""
+    error_output: _builtins.str
+    file: _builtins.str
+    line: _builtins.str
+    @_builtins.property
+    def time(self) -> _duration_pb2.Duration: ...
+    @_builtins.property
+    def messages(self) -> _containers.RepeatedCompositeFieldContainer[Global___ReportMessage]: ...
+    @_builtins.property
+    def properties(self) -> _containers.RepeatedCompositeFieldContainer[Global___ReportProperty]: ...
+    def __init__(
+        self,
+        *,
+        classname: _builtins.str = ...,
+        name: _builtins.str = ...,
+        time: _duration_pb2.Duration | None = ...,
+        messages: _abc.Iterable[Global___ReportMessage] | None = ...,
+        properties: _abc.Iterable[Global___ReportProperty] | None = ...,
+        output: _builtins.str | None = ...,
+        error_output: _builtins.str = ...,
+        file: _builtins.str = ...,
+        line: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_output", b"_output", "output", b"output", "time", b"time"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_output", b"_output", "classname", b"classname", "error_output", b"error_output", "file", b"file", "line", b"line", "messages", b"messages", "name", b"name", "output", b"output", "properties", b"properties", "time", b"time"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__output: _TypeAlias = _typing.Literal["output"]  # noqa: Y015
+    _WhichOneofArgType__output: _TypeAlias = _typing.Literal["_output", b"_output"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__output) -> _WhichOneofReturnType__output | None: ...
+
+Global___ReportEntry: _TypeAlias = ReportEntry  # noqa: Y015
+
+@_typing.final
+class ReportMessage(_message.Message):
+    """A <failure>, <error> or <skipped>."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KIND_FIELD_NUMBER: _builtins.int
+    TYPE_FIELD_NUMBER: _builtins.int
+    MESSAGE_FIELD_NUMBER: _builtins.int
+    TEXT_FIELD_NUMBER: _builtins.int
+    kind: _builtins.str
+    """The element's name."""
+    type: _builtins.str
+    """Such as "pytest.xfail"."""
+    message: _builtins.str
+    text: _builtins.str
+    def __init__(
+        self,
+        *,
+        kind: _builtins.str = ...,
+        type: _builtins.str = ...,
+        message: _builtins.str = ...,
+        text: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "message", b"message", "text", b"text", "type", b"type"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReportMessage: _TypeAlias = ReportMessage  # noqa: Y015
+
+@_typing.final
+class ReportProperty(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    VALUE_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    value: _builtins.str
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        value: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "value", b"value"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReportProperty: _TypeAlias = ReportProperty  # noqa: Y015
 
 @_typing.final
 class GetEvidenceRequest(_message.Message):

@@ -692,6 +692,7 @@ class Case(_message.Message):
     MISSING_FIELD_NUMBER: _builtins.int
     NEXT_ACTION_FIELD_NUMBER: _builtins.int
     EVIDENCE_FIELD_NUMBER: _builtins.int
+    MESSAGE_FIELD_NUMBER: _builtins.int
     case_id: _builtins.str
     verdict: Global___Verdict.ValueType
     raw_result: _builtins.str
@@ -700,6 +701,8 @@ class Case(_message.Message):
     """With no verdict, the first condition that is missing, and what to do about it."""
     next_action: _builtins.str
     evidence: _builtins.str
+    message: _builtins.str
+    """In one line, why it did not pass, if the gateway says."""
     @_builtins.property
     def qualifiers(self) -> _containers.RepeatedScalarFieldContainer[Global___Qualifier.ValueType]: ...
     def __init__(
@@ -712,10 +715,11 @@ class Case(_message.Message):
         missing: Global___Condition.ValueType = ...,
         next_action: _builtins.str = ...,
         evidence: _builtins.str = ...,
+        message: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["case_id", b"case_id", "evidence", b"evidence", "missing", b"missing", "next_action", b"next_action", "qualifiers", b"qualifiers", "raw_result", b"raw_result", "verdict", b"verdict"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["case_id", b"case_id", "evidence", b"evidence", "message", b"message", "missing", b"missing", "next_action", b"next_action", "qualifiers", b"qualifiers", "raw_result", b"raw_result", "verdict", b"verdict"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
