@@ -108,6 +108,7 @@ class CreateJobRequest(_message.Message):
     request_digest: _builtins.str
     """Of the StartRun request, to tell a retry from a reuse of its request id."""
     lease_id: _builtins.str
+    """If empty, the job joins the queue first, and is refused if that is."""
     @_builtins.property
     def order(self) -> _job_pb2.Order: ...
     @_builtins.property

@@ -3,6 +3,7 @@
 isort:skip_file
 """
 
+from bedkeeper.api.leases.v1 import lease_pb2 as _lease_pb2
 from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import duration_pb2 as _duration_pb2
@@ -58,7 +59,7 @@ class _JobStateEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_JobState.Val
     DESCRIPTOR: _descriptor.EnumDescriptor
     JOB_STATE_UNSPECIFIED: _JobState.ValueType  # 0
     JOB_STATE_WAITING: _JobState.ValueType  # 1
-    """For a bed, after a move or a retry."""
+    """For a bed: a detached job in the queue, or one that moves or is retried."""
     JOB_STATE_PREPARING: _JobState.ValueType  # 2
     JOB_STATE_SENDING: _JobState.ValueType  # 3
     """An attempt is committed. Only the call that committed it may submit it."""
@@ -74,7 +75,7 @@ class JobState(_JobState, metaclass=_JobStateEnumTypeWrapper): ...
 
 JOB_STATE_UNSPECIFIED: JobState.ValueType  # 0
 JOB_STATE_WAITING: JobState.ValueType  # 1
-"""For a bed, after a move or a retry."""
+"""For a bed: a detached job in the queue, or one that moves or is retried."""
 JOB_STATE_PREPARING: JobState.ValueType  # 2
 JOB_STATE_SENDING: JobState.ValueType  # 3
 """An attempt is committed. Only the call that committed it may submit it."""
@@ -270,6 +271,9 @@ class Job(_message.Message):
     CANCELLED_BY_FIELD_NUMBER: _builtins.int
     DISPOSAL_FIELD_NUMBER: _builtins.int
     NEXT_JOB_ID_FIELD_NUMBER: _builtins.int
+    WAITER_FIELD_NUMBER: _builtins.int
+    KEPT_UNTIL_FIELD_NUMBER: _builtins.int
+    NOT_KEPT_REASON_FIELD_NUMBER: _builtins.int
     STEPS_FIELD_NUMBER: _builtins.int
     ATTEMPTS_FIELD_NUMBER: _builtins.int
     READINGS_FIELD_NUMBER: _builtins.int
@@ -307,6 +311,7 @@ class Job(_message.Message):
     cancelled_by: _builtins.str
     next_job_id: _builtins.str
     """The job that replaces this one: on another bed, or before or after an upgrade."""
+    not_kept_reason: _builtins.str
     exit_code: _builtins.int
     log_tail: _builtins.str
     """The end of the runner's output, as last read."""
@@ -322,6 +327,14 @@ class Job(_message.Message):
 
     @_builtins.property
     def disposal(self) -> Global___Disposal: ...
+    @_builtins.property
+    def waiter(self) -> _lease_pb2.Waiter:
+        """Its place in the queue, as last seen, while it waits for a bed."""
+
+    @_builtins.property
+    def kept_until(self) -> _timestamp_pb2.Timestamp:
+        """With keep_on_failure, once it has failed: when its owner's booking was to end, or else why there is none."""
+
     @_builtins.property
     def steps(self) -> _containers.RepeatedCompositeFieldContainer[Global___Step]: ...
     @_builtins.property
@@ -369,6 +382,9 @@ class Job(_message.Message):
         cancelled_by: _builtins.str = ...,
         disposal: Global___Disposal | None = ...,
         next_job_id: _builtins.str = ...,
+        waiter: _lease_pb2.Waiter | None = ...,
+        kept_until: _timestamp_pb2.Timestamp | None = ...,
+        not_kept_reason: _builtins.str = ...,
         steps: _abc.Iterable[Global___Step] | None = ...,
         attempts: _abc.Iterable[Global___Attempt] | None = ...,
         readings: _abc.Iterable[Global___Reading] | None = ...,
@@ -380,9 +396,9 @@ class Job(_message.Message):
         shows: _abc.Iterable[Global___Premise.ValueType] | None = ...,
         unread: _abc.Iterable[Global___Reading] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "created_at", b"created_at", "disposal", b"disposal", "doubt", b"doubt", "ended_at", b"ended_at", "exit_code", b"exit_code", "order", b"order"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "created_at", b"created_at", "disposal", b"disposal", "doubt", b"doubt", "ended_at", b"ended_at", "exit_code", b"exit_code", "kept_until", b"kept_until", "order", b"order", "waiter", b"waiter"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "attempts", b"attempts", "bed", b"bed", "cancelled_by", b"cancelled_by", "cases", b"cases", "created_at", b"created_at", "definition_digest", b"definition_digest", "disposal", b"disposal", "doubt", b"doubt", "ended_at", b"ended_at", "executor", b"executor", "exit_code", b"exit_code", "frozen", b"frozen", "gateway_version", b"gateway_version", "job_id", b"job_id", "lease_id", b"lease_id", "log_tail", b"log_tail", "next_job_id", b"next_job_id", "order", b"order", "outcome", b"outcome", "owner", b"owner", "readings", b"readings", "reason", b"reason", "run_id", b"run_id", "shows", b"shows", "side_effects", b"side_effects", "state", b"state", "steps", b"steps", "succeeded", b"succeeded", "trace_id", b"trace_id", "uncertified", b"uncertified", "unread", b"unread", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "attempts", b"attempts", "bed", b"bed", "cancelled_by", b"cancelled_by", "cases", b"cases", "created_at", b"created_at", "definition_digest", b"definition_digest", "disposal", b"disposal", "doubt", b"doubt", "ended_at", b"ended_at", "executor", b"executor", "exit_code", b"exit_code", "frozen", b"frozen", "gateway_version", b"gateway_version", "job_id", b"job_id", "kept_until", b"kept_until", "lease_id", b"lease_id", "log_tail", b"log_tail", "next_job_id", b"next_job_id", "not_kept_reason", b"not_kept_reason", "order", b"order", "outcome", b"outcome", "owner", b"owner", "readings", b"readings", "reason", b"reason", "run_id", b"run_id", "shows", b"shows", "side_effects", b"side_effects", "state", b"state", "steps", b"steps", "succeeded", b"succeeded", "trace_id", b"trace_id", "uncertified", b"uncertified", "unread", b"unread", "version", b"version", "waiter", b"waiter"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__exit_code: _TypeAlias = _typing.Literal["exit_code"]  # noqa: Y015
     _WhichOneofArgType__exit_code: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code"]  # noqa: Y015
@@ -447,6 +463,7 @@ class Order(_message.Message):
     LEFT_OUT_FIELD_NUMBER: _builtins.int
     LEFT_OUT_COUNT_FIELD_NUMBER: _builtins.int
     SKIPPED_DEVICES_FIELD_NUMBER: _builtins.int
+    KEEP_ON_FAILURE_FIELD_NUMBER: _builtins.int
     kind: Global___JobKind.ValueType
     build: _builtins.str
     """The build that the probed devices must carry, or that an upgrade installs."""
@@ -478,6 +495,10 @@ class Order(_message.Message):
     def skipped_devices(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """For an observation of an agent's bed: the devices not to read."""
 
+    @_builtins.property
+    def keep_on_failure(self) -> _duration_pb2.Duration:
+        """If the job runs and fails, or times out, its own lease becomes its owner's booking of this length."""
+
     def __init__(
         self,
         *,
@@ -492,10 +513,11 @@ class Order(_message.Message):
         left_out: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         left_out_count: _builtins.int = ...,
         skipped_devices: _abc.Iterable[_builtins.str] | None = ...,
+        keep_on_failure: _duration_pb2.Duration | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["time_limit", b"time_limit"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["keep_on_failure", b"keep_on_failure", "time_limit", b"time_limit"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["arguments", b"arguments", "build", b"build", "bundle_digest", b"bundle_digest", "change", b"change", "kind", b"kind", "left_out", b"left_out", "left_out_count", b"left_out_count", "parameters", b"parameters", "rerun", b"rerun", "skipped_devices", b"skipped_devices", "time_limit", b"time_limit"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arguments", b"arguments", "build", b"build", "bundle_digest", b"bundle_digest", "change", b"change", "keep_on_failure", b"keep_on_failure", "kind", b"kind", "left_out", b"left_out", "left_out_count", b"left_out_count", "parameters", b"parameters", "rerun", b"rerun", "skipped_devices", b"skipped_devices", "time_limit", b"time_limit"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
