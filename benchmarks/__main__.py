@@ -9,7 +9,7 @@ import typer
 import uvloop
 
 from bedkeeper.transport.program_setup import collect_garbage_less_often, turn_off_grpc_fork_handlers
-from benchmarks import bystander, capacity, comparisons, large_labs, logins, long_history, storage
+from benchmarks import bystander, capacity, comparisons, large_labs, logins, long_history, small_job, storage
 from benchmarks.load import Timing
 
 _BENCHMARKS = {
@@ -20,6 +20,7 @@ _BENCHMARKS = {
         *(bystander.bystander, long_history.history),
         *(large_labs.listing, large_labs.new_needs, storage.storage),
         *(logins.relay, logins.idle_sessions),
+        small_job.small_job,
     )
 }
 

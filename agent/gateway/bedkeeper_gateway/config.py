@@ -86,6 +86,14 @@ def _known_platform(name: str) -> str:
     return name
 
 
+def _index_url(url: SecretStr) -> SecretStr:
+    if not re.fullmatch(
+        r"https?://([^/?#\s]*@)?(\[[\da-fA-F:]+\]|[\w.-]+)(:\d{1,5})?(/[^@\s]*)?", url.get_secret_value()
+    ):
+        raise ValueError("give an http or https URL, with any / ? # or space in its password percent-encoded")
+    return url
+
+
 def _revealed(secret: SecretStr | None) -> str | None:
     return secret.get_secret_value() if secret else None
 
@@ -190,6 +198,12 @@ class Isolation(_Section):
     hidden: tuple[FilePath, ...] = ()
 
 
+class Packages(_Section):
+    install: bool = True
+    index: Annotated[SecretStr, AfterValidator(_index_url)] | None = None
+    wheels: tuple[FilePath, ...] = ()
+
+
 class Probes(_Section):
     allowed: tuple[str, ...] = ("show", "get")
     timeout: PositiveDuration = timedelta(seconds=20)
@@ -221,6 +235,7 @@ class Config(_Section):
     forbidden: tuple[re.Pattern[str], ...] = ()
     runner: Runner = Runner()
     isolation: Isolation = Isolation()
+    packages: Packages = Packages()
     probes: Probes = Probes()
     devices: tuple[Device, ...] = ()
     services: tuple[Service, ...] = ()

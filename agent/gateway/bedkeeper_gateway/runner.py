@@ -9,9 +9,10 @@ import signal
 import sys
 import time
 from contextlib import suppress
+from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from subprocess import Popen
 
 import psutil
 
@@ -44,16 +45,15 @@ def run(state_dir: StateDirectory, task_id: str, bed_lock: int) -> None:
     write_durably(files.start_marker, f"{os.getpid()}\n".encode())
 
     adopt_orphans()
-    status = _supervise(spec, files, sandbox, {"pass_fds": inherited, **run_as})
-    # What the command left running could touch a device under the next task.
-    stop_descendants(timedelta(seconds=min(spec.time_to_stop_s, 1)))
+    supervisor = _Supervisor(spec, files, inherited)
+    status, not_installed = supervisor.run_task(sandbox, run_as)
     if spec.user:
         os.chown(files.work, os.getuid(), os.getgid())
     files.work.chmod(0o700)
     files.remove_secrets()
     shutil.rmtree(files.temporary, ignore_errors=True)
     results = read_report(files.report, files.start_marker.stat().st_mtime, run_as.get("user", os.getuid()))
-    write_durably(files.results, json.dumps(results).encode())
+    write_durably(files.results, json.dumps({"not_installed": not_installed} if not_installed else results).encode())
     # First, so that whoever sees the ending finds the bed free.
     os.close(command_lock)
     os.close(bed_lock)
@@ -81,27 +81,71 @@ def give_folder_to_user(work: Path, name: str) -> RunAs:
     return {"user": user.pw_uid, "group": user.pw_gid, "extra_groups": os.getgrouplist(name, user.pw_gid)}
 
 
-def _supervise(spec: TaskSpec, files: TaskFiles, sandbox: Sandbox, options: dict[str, Any]) -> Status:
-    def prepare() -> None:
-        die_with_parent()
-        signal.signal(signal.SIGINT, signal.SIG_DFL)  # A gateway that a shell put in the background ignores it.
+class _Supervisor:
+    """Installing packages and running the command share one time limit."""
 
-    deadline = time.monotonic() + spec.time_limit_s
-    try:
-        command = sandbox.start(spec.command, spec.env, prepare, process_group=0, **options)
-    except OSError as error:
-        print(f"Cannot run {spec.command[0]}: {error.strerror}.", flush=True)
-        return Status(RunState.DONE, CANNOT_RUN)
-    while (code := exit_code(command)) is None:
-        is_cancelled = files.cancel_request.exists()
-        if is_cancelled or time.monotonic() >= deadline:
-            _interrupt(command.pid, sandbox, timedelta(seconds=spec.time_to_stop_s))
-            return Status(RunState.CANCELLED if is_cancelled else RunState.TIMED_OUT)
-        time.sleep(_POLL_INTERVAL_S)
-    # A command that a signal killed has put nothing back. One that has written its report chose its exit code.
-    if sandbox.may_mean_killed(code) and not os.access(files.report, os.F_OK):
-        return Status(RunState.LOST, code)
-    return Status(RunState.DONE, code) if code >= 0 else Status(RunState.LOST, 128 - code)
+    def __init__(self, spec: TaskSpec, files: TaskFiles, inherited: list[int]) -> None:
+        self._spec = spec
+        self._files = files
+        self._inherited = inherited
+        self._deadline = time.monotonic() + spec.time_limit_s
+
+    def run_task(self, sandbox: Sandbox, run_as: RunAs) -> tuple[Status, str]:
+        """Also gives the cause, if the command never started for want of its packages."""
+        spec, files = self._spec, self._files
+        if spec.packages:
+            # Most jobs need none of it, and would wait for its imports.
+            from bedkeeper_gateway.packages.installing import Installer, NotInstalled
+
+            try:
+                spec = Installer(
+                    spec, spec.packages, files, self._run_in_folder, self._why_to_stop
+                ).spec_with_packages()
+                if spec is not self._spec:
+                    sandbox = sandbox_for(spec.isolation, spec.env, files, run_as)
+            except NotInstalled as error:
+                return error.status, str(error)
+            except CannotIsolate as error:
+                return Status(RunState.DONE, CANNOT_RUN), str(error)
+        return self._run(spec, files, sandbox, run_as), ""
+
+    def _run_in_folder(self, spec: TaskSpec, place: TaskFiles) -> Status:
+        run_as = give_folder_to_user(place.work, spec.user)
+        # It touches no device, so there is nothing to put back when it is stopped.
+        hasty = replace(spec, time_to_stop_s=0)
+        return self._run(hasty, place, sandbox_for(spec.isolation, spec.env, place, run_as), run_as)
+
+    def _why_to_stop(self) -> RunState | None:
+        if self._files.cancel_request.exists():
+            return RunState.CANCELLED
+        return RunState.TIMED_OUT if time.monotonic() >= self._deadline else None
+
+    def _run(self, spec: TaskSpec, files: TaskFiles, sandbox: Sandbox, run_as: RunAs) -> Status:
+        def prepare() -> None:
+            die_with_parent()
+            signal.signal(signal.SIGINT, signal.SIG_DFL)  # A gateway that a shell put in the background ignores it.
+
+        options = {"process_group": 0, "cwd": files.bundle, "pass_fds": self._inherited, **run_as}
+        try:
+            command = sandbox.start(spec.command, spec.env, prepare, **options)
+        except OSError as error:
+            print(f"Cannot run {spec.command[0]}: {error.strerror}.", flush=True)
+            return Status(RunState.DONE, CANNOT_RUN)
+        status = self._wait_for(command, spec, files, sandbox)
+        # What the command left running could touch a device under the next task.
+        stop_descendants(timedelta(seconds=min(spec.time_to_stop_s, 1)))
+        return status
+
+    def _wait_for(self, command: "Popen[bytes]", spec: TaskSpec, files: TaskFiles, sandbox: Sandbox) -> Status:
+        while (code := exit_code(command)) is None:
+            if state := self._why_to_stop():
+                _interrupt(command.pid, sandbox, timedelta(seconds=spec.time_to_stop_s))
+                return Status(state)
+            time.sleep(_POLL_INTERVAL_S)
+        # A command that a signal killed has put nothing back. One that has written its report chose its exit code.
+        if sandbox.may_mean_killed(code) and not os.access(files.report, os.F_OK):
+            return Status(RunState.LOST, code)
+        return Status(RunState.DONE, code) if code >= 0 else Status(RunState.LOST, 128 - code)
 
 
 def _interrupt(command: int, sandbox: Sandbox, grace_period: timedelta) -> None:

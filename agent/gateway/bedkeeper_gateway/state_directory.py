@@ -48,6 +48,14 @@ class TaskFiles:
         return self.work / "bundle"
 
     @property
+    def requirements(self) -> Path:
+        return self.bundle / "requirements.txt"
+
+    @property
+    def package_sources(self) -> Path:
+        return self.private / "package_sources.json"
+
+    @property
     def context(self) -> Path:
         return self.work / "context.json"
 
@@ -72,6 +80,7 @@ class TaskFiles:
             folder.mkdir(0o700)
 
     def remove_secrets(self) -> None:
+        self.package_sources.unlink(missing_ok=True)
         # The command may have put anything in their place.
         with suppress(OSError):
             self.logins.unlink()
@@ -93,6 +102,7 @@ class StateDirectory:
         self.command_lock = self.private / "command.lock"
         self.tasks = self.private / "tasks"
         self.work = state / "work"
+        self.packages = state / "packages"
 
     def create(self) -> None:
         for folder, mode in (

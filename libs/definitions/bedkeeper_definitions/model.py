@@ -163,6 +163,9 @@ class CaseFields(Part):
 class Results(Call):
     channel: Pointer
     ready: Word
+    # The channel's word for a task that ended before its command, for want of packages, and where the cause is.
+    not_installed: Word | None = "packages_not_installed"
+    cause: Pointer = "/error"
     request_id: Pointer
     task_id: Pointer
     digest: Pointer

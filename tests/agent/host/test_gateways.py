@@ -27,6 +27,7 @@ from tests.support.agent import Agent, running_agent
 from tests.support.lab import BIN, Shell
 from tests.support.logins import run_on
 from tests.support.openssh import running_sshd
+from tests.support.packages import wheel
 from tests.support.postgres import reachable_folder
 from tests.support.real_bed import running_real_bed
 from tests.support.waiting import wait_until
@@ -309,6 +310,24 @@ def test_connect_lists_every_problem_in_one_run_and_leaves_a_held_bed_alone(lab,
     assert (len(held.host_keys), list(held.readings), held.connected) == (2, [], False)
     assert "alice" in held.problems[0].message
     assert lab.alice("bed", "connect", "first").returncode == 1
+
+
+def test_a_job_whose_packages_are_missing_ran_nothing_and_can_be_retried(lab, agent, client, first_bed, tmp_path):
+    publish(lab, first_bed)
+    tests = suite(tmp_path / "t", "def test_it():\n    import leaf\n")
+    (tests / "requirements.txt").write_text("leaf\n")
+    (wheels := agent.state / "wheels").mkdir()
+    try:
+        (agent.state / "agent.toml").write_text('packages.wheels = ["wheels"]')
+        job = client.jobs.wait(client.jobs.submit(tests, "first"))
+        assert (job.outcome, job.frozen, len(job.cases)) == (api.OUTCOME_TARGET_REJECTED, False, 0), job.reason
+        assert "could not be installed, so no test ran" in job.reason
+        assert "leaf was not found" in job.reason
+        name, content = wheel("leaf")
+        (wheels / name).write_bytes(content)
+        assert verdicts(client.jobs.wait(client.jobs.retry(job))) == ["VERDICT_PASS"]
+    finally:
+        (agent.state / "agent.toml").unlink()
 
 
 def test_only_the_lab_hosts_admin_can_turn_isolation_off(lab, agent, client, first_bed, tmp_path):

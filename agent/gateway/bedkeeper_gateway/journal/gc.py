@@ -1,4 +1,4 @@
-"""`gc`: removes old records and their folders."""
+"""`gc`: removes old records and their folders, and old environments."""
 
 import shutil
 from datetime import timedelta
@@ -6,6 +6,7 @@ from datetime import timedelta
 from bedkeeper_gateway.journal import records
 from bedkeeper_gateway.journal.database import Database
 from bedkeeper_gateway.journal.records import Record, State
+from bedkeeper_gateway.packages.cache import remove_old_environments
 from bedkeeper_gateway.state_directory import StateDirectory
 from bedkeeper_gateway.tasks.spec_and_status import is_running
 
@@ -30,4 +31,5 @@ def collect(state_dir: StateDirectory, database: Database, older_than: timedelta
     for folder in unowned:
         if not is_running(state_dir.task(folder.name)):
             shutil.rmtree(folder, ignore_errors=True)
+    remove_old_environments(state_dir.packages)
     return len(gone), transaction.gc_before

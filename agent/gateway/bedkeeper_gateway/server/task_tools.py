@@ -79,6 +79,8 @@ def results_of(status: Status, report: dict[str, Any]) -> Answer:
     logs = {"cases": [case | {"result": None} for case in known]} if known else {}
     if status.state != RunState.DONE:
         return {"channel": "runner_lost" if status.state == RunState.LOST else "not_completed"} | logs
+    if "not_installed" in report:
+        return {"channel": "packages_not_installed", "error": report["not_installed"]}
     if "problem" in report:
         return {"channel": "query_error", "error": report["problem"]}
     if "cases" not in report:

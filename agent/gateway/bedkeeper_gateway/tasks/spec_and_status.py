@@ -3,7 +3,7 @@
 import json
 from dataclasses import asdict, dataclass
 from enum import StrEnum, auto
-from typing import Self
+from typing import Self, TypedDict
 
 from bedkeeper_common.durable_files import is_locked, write_durably
 from bedkeeper_gateway.state_directory import TaskFiles
@@ -18,6 +18,14 @@ class RunState(StrEnum):
     TIMED_OUT = auto()
 
 
+class PackagesSpec(TypedDict):
+    cache: str
+    # Whose environments it may use. Empty if that is not known, and then it shares none.
+    user: str
+    # The variables that the configuration gives to every job, and so to every build.
+    env: dict[str, str]
+
+
 @dataclass(frozen=True)
 class TaskSpec:
     command: list[str]
@@ -28,6 +36,8 @@ class TaskSpec:
     is_change: bool = False
     # None for a change, whose command is the gateway's own.
     isolation: IsolationRules | None = None
+    # None if there is nothing to install.
+    packages: PackagesSpec | None = None
 
     def save(self, files: TaskFiles) -> None:
         write_durably(files.spec, json.dumps(asdict(self)).encode())

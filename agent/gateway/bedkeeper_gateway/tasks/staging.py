@@ -8,20 +8,23 @@ import re
 import shutil
 import string
 import sys
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Protocol
 
 from bedkeeper.contract.bundles import change_payload
 from bedkeeper.contract.context_format import SCHEMA
+from bedkeeper_common.durable_files import write_durably
 from bedkeeper_gateway.config import Config
 from bedkeeper_gateway.devices.access import DeviceAccess
 from bedkeeper_gateway.devices.probes import PLAIN_WORDS
+from bedkeeper_gateway.packages.sources import BadSettings, files_with_credentials, sources_of
 from bedkeeper_gateway.server.arguments import ApplyChange, Submit
 from bedkeeper_gateway.server.refusals import Refusal, Stage
-from bedkeeper_gateway.state_directory import TaskFiles
+from bedkeeper_gateway.state_directory import StateDirectory, TaskFiles
 from bedkeeper_gateway.tasks import bundles
 from bedkeeper_gateway.tasks.isolation import IsolationRules
-from bedkeeper_gateway.tasks.spec_and_status import TaskSpec
+from bedkeeper_gateway.tasks.spec_and_status import PackagesSpec, TaskSpec
 
 _INHERITED = ("PATH", "LANG", "LC_ALL", "TZ")
 
@@ -88,7 +91,21 @@ class BundleSubmission:
             runner.time_to_stop.total_seconds(),
             runner.user,
             isolation=isolation_rules(self._config),
+            packages=self._stage_packages(files),
         )
+
+    def _stage_packages(self, files: TaskFiles) -> PackagesSpec | None:
+        config, said = self._config, self._config.packages
+        if not (said.install and files.requirements.is_file()) or config.runner.file or _has_own_python(config):
+            return None
+        try:
+            sources = sources_of(said.index.get_secret_value() if said.index else "", list(said.wheels), os.environ)
+        except BadSettings as error:
+            raise Refusal(Stage.STAGING, str(error)) from error
+        write_durably(files.package_sources, json.dumps(asdict(sources)))
+        # A hub's subject is "ROLE:USER/JOB", or "ROLE:bed/BED" for all users alike.
+        user = "" if self._subject.partition(":")[2].startswith("bed/") else self._subject.partition("/")[0]
+        return PackagesSpec(cache=str(StateDirectory(config.state).packages), user=user, env=config.runner.env)
 
 
 @dataclass
@@ -135,6 +152,13 @@ class ChangeSubmission:
         return [string.Template(each).substitute(self.asked.parameters) for each in templates]
 
 
+def _has_own_python(config: Config) -> bool:
+    """Whether the runner's program is in another virtual environment, where it would not see what is installed."""
+    program = shutil.which(config.runner.command[0], path=config.runner.env.get("PATH"))
+    prefix = Path(program or sys.executable).parent.parent
+    return (prefix / "pyvenv.cfg").exists() and not prefix.samefile(sys.prefix)
+
+
 def _expand_placeholders(command: tuple[str, ...], known: dict[str, object], args: tuple[str, ...]) -> list[str]:
     def fill(word: str) -> str:
         return re.sub(r"\{(\w+)\}", lambda found: str(known.get(found[1], found[0])), word)
@@ -151,7 +175,7 @@ def isolation_rules(config: Config) -> IsolationRules:
         command=list(config.runner.command),
         readable=[os.path.normpath(each) for each in said.readable],
         writable=[os.path.normpath(each) for each in said.writable],
-        secrets=[str(each) for each in secrets if each],
+        secrets=[str(each) for each in (*secrets, *files_with_credentials(os.environ)) if each],
         # An editor leaves its copies of the configuration there.
         config_folders=[str(config.path.parent), str(config.path.resolve().parent)],
         config_file=str(config.path),

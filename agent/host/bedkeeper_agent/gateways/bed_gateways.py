@@ -19,7 +19,7 @@ from bedkeeper.contract.keys import fold
 from bedkeeper.errors import BedkeeperError, InvalidArgument
 from bedkeeper_agent.device_logins import DeviceLogins
 from bedkeeper_agent.gateways.access import AgentAccess, secret_names_of
-from bedkeeper_agent.gateways.configuration import config_of, read_isolation
+from bedkeeper_agent.gateways.configuration import config_of, read_host_settings
 from bedkeeper_agent.gateways.job_logins import JobLogins
 from bedkeeper_agent.hub import Hub
 from bedkeeper_agent.logins.issuing import Logins
@@ -27,6 +27,7 @@ from bedkeeper_agent.secret_store import SecretStore
 from bedkeeper_common import logs
 from bedkeeper_gateway.journal.database import Database
 from bedkeeper_gateway.journal.gc import collect
+from bedkeeper_gateway.packages.cache import remove_old_environments
 from bedkeeper_gateway.server.auth import Caller
 from bedkeeper_gateway.server.refusals import Answer
 from bedkeeper_gateway.server.tools import GatewayState, Tool, Tools
@@ -84,12 +85,12 @@ class BedGateways:
         """By the manifest and the lab host's settings as they are now."""
         bed, why_unserved = self._assigned(name), ""
         try:
-            isolation = read_isolation(self._agent_state)
+            settings = read_host_settings(self._agent_state)
         except InvalidArgument as error:
-            isolation, why_unserved = {}, error.message
-        made_from = (bed, isolation, why_unserved)
+            settings, why_unserved = {}, error.message
+        made_from = (bed, settings, why_unserved)
         if journaled.tools is None or journaled.tools_made_from != made_from:
-            journaled.tools = self._new_tools(name, bed, isolation, why_unserved, journaled)
+            journaled.tools = self._new_tools(name, bed, settings, why_unserved, journaled)
             journaled.tools_made_from = made_from
         return journaled.tools
 
@@ -110,17 +111,24 @@ class BedGateways:
                 with _logging_failure("old_tasks_not_deleted", folder):
                     state = (await self._open(folder)).state
                     await asyncio.to_thread(collect, state.state_dir, state.database, _RETENTION_PERIOD)
+            with _logging_failure("old_environments_not_deleted", cache := StateDirectory(self._agent_state).packages):
+                await asyncio.to_thread(remove_old_environments, cache)
             await asyncio.sleep(_CLEANING_PERIOD.total_seconds())
 
     def _new_tools(
-        self, name: str, assigned: AssignedBed | None, isolation: object, why_unserved: str, journaled: _Journaled
+        self,
+        name: str,
+        assigned: AssignedBed | None,
+        settings: dict[str, object],
+        why_unserved: str,
+        journaled: _Journaled,
     ) -> Tools:
         bed = assigned or AssignedBed(name=name)
         if assigned is None:
             why_unserved = f"The agent {self._hub.name} no longer runs the jobs of {name}."
         journaled.secret_names |= secret_names_of(bed)
         try:
-            config = config_of(bed, isolation, self._agent_state)
+            config = config_of(bed, settings, self._agent_state)
         except InvalidArgument as error:
             bed, why_unserved = AssignedBed(name=bed.name), error.message
             config = config_of(bed, {}, self._agent_state)

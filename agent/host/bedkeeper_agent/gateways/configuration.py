@@ -16,16 +16,18 @@ def host_settings_file(agent_state: Path) -> Path:
     return agent_state / "agent.toml"
 
 
-def read_isolation(agent_state: Path) -> object:
-    """The file's [isolation] table, unchecked."""
+def read_host_settings(agent_state: Path) -> dict[str, object]:
+    """The file's tables, unchecked."""
     file = host_settings_file(agent_state)
     settings = read_toml(file) if file.exists() else {}
-    if others := settings.keys() - {"isolation"}:
-        raise InvalidArgument(f"{file} on the lab host may hold only [isolation], and has {min(others)}.")
-    return settings.get("isolation", {})
+    if others := settings.keys() - {"isolation", "packages"}:
+        raise InvalidArgument(
+            f"{file} on the lab host may hold only [isolation] and [packages], and has {min(others)}."
+        )
+    return settings
 
 
-def config_of(bed: AssignedBed, isolation: object, agent_state: Path) -> Config:
+def config_of(bed: AssignedBed, settings: dict[str, object], agent_state: Path) -> Config:
     """Its devices have no logins, which the agent reads afresh at each use."""
     file = host_settings_file(agent_state)
     runner = _set_fields(bed.runner)
@@ -35,7 +37,7 @@ def config_of(bed: AssignedBed, isolation: object, agent_state: Path) -> Config:
         "bed": bed.name,
         # A job is shown nothing of this folder but its own task's.
         "state": agent_state,
-        "isolation": isolation,
+        **settings,
         "runner": runner,
         "devices": [{"name": each.facts.name, "type": each.facts.type} for each in bed.devices],
     }

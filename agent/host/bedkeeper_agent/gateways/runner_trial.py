@@ -8,7 +8,7 @@ from pathlib import Path
 
 from bedkeeper.api.inventory.v1.assignment_pb2 import AssignedBed
 from bedkeeper.errors import InvalidArgument
-from bedkeeper_agent.gateways.configuration import config_of, read_isolation
+from bedkeeper_agent.gateways.configuration import config_of, read_host_settings
 from bedkeeper_gateway.server.host_checks import runner_checks
 
 
@@ -22,7 +22,7 @@ async def runner_problems(bed: AssignedBed, agent_state: Path) -> list[str]:
 
 def _problems(bed: AssignedBed, agent_state: Path) -> list[str]:
     try:
-        config = config_of(bed, read_isolation(agent_state), agent_state)
+        config = config_of(bed, read_host_settings(agent_state), agent_state)
     except InvalidArgument as error:
         return [error.message]
     return [each["detail"] for each in runner_checks(config) if not each["ok"]]

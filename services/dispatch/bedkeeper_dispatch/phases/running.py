@@ -6,12 +6,14 @@ from datetime import UTC, timedelta
 from bedkeeper.api.dispatch.v1 import job_pb2 as api
 from bedkeeper.contract.durations import format_duration
 from bedkeeper.contract.enums import word_for
+from bedkeeper_definitions.model import Results
 from bedkeeper_dispatch.claimed_job import ClaimedJob, FailureStreak
 from bedkeeper_dispatch.phases import upgrading
 from bedkeeper_dispatch.rules import lifecycle, verdicts
 from bedkeeper_dispatch.rules.replies import Reply, quote
 
 _MAX_LOG_TAIL = 32 * 1024
+_MAX_CAUSE = 1000
 _SLOWEST, _QUICKEST = 2, 0.2
 
 
@@ -125,10 +127,21 @@ async def _finish_run(claimed: ClaimedJob, status: Reply, state: str) -> None:
         limit = format_duration(attempt.time_limit.ToTimedelta(), parts=2)
         which = f"the job's limit was {limit}" if definition.can_limit_time else "the limit is the gateway's own"
         claimed.conclude(api.OUTCOME_TIMED_OUT, f"The runner was stopped for its time; {which}.", results.evidence)
+    elif cause := _why_not_installed(results, attempt, definition.results):
+        attempt.outcome, attempt.stage = api.OUTCOME_TARGET_REJECTED, "packages"
+        job.ClearField("exit_code")
+        why = f"The packages of requirements.txt could not be installed, so no test ran. {cause}"
+        claimed.conclude(api.OUTCOME_TARGET_REJECTED, why, results.evidence)
     else:
         claimed.conclude(
             api.OUTCOME_ACCEPTED, _summarize_cases(job, results, definition.results.channel), results.evidence
         )
+
+
+def _why_not_installed(results: Reply, attempt: api.Attempt, fields: Results) -> str:
+    is_ours = verdicts.attribution(results, attempt, fields) | {api.CONDITION_RUN_COMPLETED: results.is_ok}
+    is_so = all(is_ours.values()) and fields.not_installed and results.text(fields.channel) == fields.not_installed
+    return (results.text(fields.cause) or "See its log.")[:_MAX_CAUSE] if is_so else ""
 
 
 def _summarize_cases(job: api.Job, results: Reply, channel: str) -> str:

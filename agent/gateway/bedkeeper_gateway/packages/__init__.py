@@ -1,0 +1,1 @@
+"""Installs what a bundle's requirements.txt asks for, on top of the host's environment."""
