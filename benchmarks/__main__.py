@@ -11,12 +11,14 @@ import uvloop
 from bedkeeper.transport.program_setup import collect_garbage_less_often, turn_off_grpc_fork_handlers
 from benchmarks import bystander, capacity, comparisons, large_labs, logins, long_history, small_job, storage
 from benchmarks.load import Timing
+from benchmarks.many_cases import many_cases
 
 _BENCHMARKS = {
     each.__name__.replace("_", "-"): each
     for each in (
         *(comparisons.keys, comparisons.booking, comparisons.scale, comparisons.hand_over, comparisons.fence),
         *(capacity.heartbeats, capacity.publishing, capacity.memory),
+        many_cases,
         *(bystander.bystander, long_history.history),
         *(large_labs.listing, large_labs.new_needs, storage.storage),
         *(logins.relay, logins.idle_sessions),

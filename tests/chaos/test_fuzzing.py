@@ -13,7 +13,7 @@ from bedkeeper.api.inventory.v1.bed_pb2 import Device
 from bedkeeper.contract.statuses import to_status
 from bedkeeper.errors import InvalidDocument, LimitExceeded
 from bedkeeper_definitions.files import TEMPLATES, content_of, read_definition, template, tree_of
-from bedkeeper_dispatch.rules import lifecycle, outcomes, probes, verdicts
+from bedkeeper_dispatch.rules import case_logs, lifecycle, outcomes, probes, verdicts
 from bedkeeper_dispatch.rules.replies import is_worth_retrying, read_reply
 from bedkeeper_inventory.assignments import assignments_of
 from bedkeeper_inventory.manifest.reader import read_manifest
@@ -152,7 +152,7 @@ def read_every_way(reply, definition):
         cases=verdicts.cases_of(reply, ATTEMPT, definition.results, certified, is_complete=True),
         side_effects=verdicts.side_effects(reply, reply, ATTEMPT, definition),
     )
-    list(verdicts.logs_in(reply, definition.results))
+    list(case_logs.logs_in(reply, definition.results, with_entries=True))
     lifecycle.run_state(reply, definition.status)
     is_worth_retrying(reply, definition)
     expected = probes.Expectation("R1", ["r1"], [])

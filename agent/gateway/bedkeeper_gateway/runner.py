@@ -21,7 +21,9 @@ from bedkeeper_common.durable_files import write_durably
 from bedkeeper_gateway.state_directory import StateDirectory, TaskFiles
 from bedkeeper_gateway.tasks.isolation import CannotIsolate, RunAs, Sandbox, sandbox_for
 from bedkeeper_gateway.tasks.reports import read_report
+from bedkeeper_gateway.tasks.result_pages import save_results
 from bedkeeper_gateway.tasks.spec_and_status import RunState, Status, TaskSpec
+from bedkeeper_gateway.tasks.stale_reports import Origins
 
 _POLL_INTERVAL_S = 0.05
 
@@ -52,8 +54,11 @@ def run(state_dir: StateDirectory, task_id: str, bed_lock: int) -> None:
     files.work.chmod(0o700)
     files.remove_secrets()
     shutil.rmtree(files.temporary, ignore_errors=True)
-    results = read_report(files.report, files.start_marker.stat().st_mtime, run_as.get("user", os.getuid()))
-    write_durably(files.results, json.dumps({"not_installed": not_installed} if not_installed else results).encode())
+    if not_installed:
+        write_durably(files.results, json.dumps({"not_installed": not_installed}))
+    else:
+        origins = Origins(files.start_marker.stat().st_mtime, files.bundle, state_dir.report_digests)
+        save_results(files, read_report(files.report, origins, run_as.get("user", os.getuid())))
     # First, so that whoever sees the ending finds the bed free.
     os.close(command_lock)
     os.close(bed_lock)

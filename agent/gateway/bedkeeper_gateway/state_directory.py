@@ -100,6 +100,7 @@ class StateDirectory:
         self.bed_lock = self.private / "bed.lock"
         # Held by a task's command and by what it starts, which may outlive a runner that is killed.
         self.command_lock = self.private / "command.lock"
+        self.report_digests = self.private / "report_digests"
         self.tasks = self.private / "tasks"
         self.work = state / "work"
         self.packages = state / "packages"

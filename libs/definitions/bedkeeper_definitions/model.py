@@ -158,6 +158,18 @@ class CaseFields(Part):
     log: Pointer
     stale: Pointer
     sessions: Pointer | None = None
+    # In one line, why it did not pass.
+    message: Pointer | None = "/message"
+    # What the runner's report says of it, in the form that Bedkeeper's gateway gives.
+    entries: Pointer | None = "/entries"
+
+
+class Pages(Part):
+    # In the answer to `status`. Where that has no count, the results are asked for whole.
+    count: Pointer = "/result_pages"
+    # It takes a page's number, from 0, which the answer echoes.
+    argument: Word = "page"
+    echo: Pointer = "/page"
 
 
 class Results(Call):
@@ -177,6 +189,9 @@ class Results(Call):
     words: dict[str, Literal["pass", "fail", "skipped"]]
     # Followed by the case's id.
     end_marker: Word
+    # Those of the report's suites.
+    properties: Pointer | None = "/properties"
+    pages: Pages | None = Pages()
 
 
 class ProbeCall(Call):

@@ -17,8 +17,8 @@ from bedkeeper_dispatch.dependencies import Dependencies
 from bedkeeper_dispatch.executors import Executors
 from bedkeeper_dispatch.jobs import Jobs
 from bedkeeper_dispatch.retention import prune
+from bedkeeper_dispatch.rules.case_logs import logs_in, properties_at
 from bedkeeper_dispatch.rules.replies import read_reply
-from bedkeeper_dispatch.rules.verdicts import logs_in
 
 _ORCHESTRATOR = (Service.ORCHESTRATOR,)
 
@@ -80,14 +80,16 @@ class DispatchServicer:
     @allow(FEATURE_BEDS, load=Load.EXPENSIVE)
     async def GetJobLogs(self, request: api.GetJobLogsRequest, caller: Caller) -> api.GetJobLogsResponse:
         record = await self._jobs.read(request.job_id, caller)
-        logs = api.GetJobLogsResponse(log_tail=record.job.log_tail)
-        if record.results_evidence and (
-            raw := await self._deps.store.evidence(record.job.job_id, record.results_evidence)
-        ):
-            definition = parse_definition(record.definition)
-            logs.cases.extend(
-                logs_in(read_reply(raw, definition, evidence=record.results_evidence), definition.results)
-            )
+        # Each case names the reply that it came in.
+        pages = list(dict.fromkeys(case.evidence for case in record.job.cases))
+        logs = api.GetJobLogsResponse(log_tail=record.job.log_tail, page_count=len(pages))
+        is_paged = request.HasField("page")
+        for digest in pages[request.page : request.page + 1] if is_paged else pages:
+            if raw := await self._deps.store.evidence(record.job.job_id, digest):
+                definition = parse_definition(record.definition)
+                reply = read_reply(raw, definition, evidence=digest)
+                logs.cases.extend(logs_in(reply, definition.results, with_entries=is_paged))
+                logs.properties.extend(properties_at(reply, definition.results.properties) if is_paged else ())
         return logs
 
     @allow(FEATURE_BEDS, load=Load.EXPENSIVE)

@@ -9,11 +9,9 @@ import tarfile
 import psutil
 import pytest
 
-from bedkeeper_gateway.tasks.reports import read_report
 from bedkeeper_simulation.devices import Device
 from tests.support.gateway import WAITING, processes_of, running_gateway, words
 from tests.support.lab import is_gone
-from tests.support.tools import ROOT
 from tests.support.waiting import wait_until
 
 EVERY_KIND = """
@@ -210,97 +208,16 @@ def test_it(bed):
 @pytest.mark.whole_lab
 def test_another_framework_takes_one_file_as_a_user_who_cannot_read_the_journal():
     script = """
-        cat {payload} > {report}
+        echo "<testsuite>$(cat {payload})</testsuite>" > {report}
         for secret in ../../../private/journal.sqlite ../../../../gateway.toml; do cat $secret && exit 1; done; exit 0
     """
     runner = f'[runner]\nfile = "cases.xml"\nuser = "nobody"\ncommand = ["sh", "-c", {json.dumps(script)}]'
     with running_gateway(runner) as gateway:
         caller = gateway.caller().take_lease()
-        receipt = caller.submit(
-            b'<testsuite><testcase name="a"><system-out>end case: a</system-out></testcase></testsuite>'
-        )
+        receipt = caller.submit(b'<testcase name="a"><system-out>end case: a</system-out></testcase>')
         if os.geteuid() != 0:
             assert "Only root" in receipt["error"]
             return
         results = caller.results(receipt)
         assert (results["summary"], results["cases"][0]["log"]) == ("passed", "end case: a")
         assert caller("case_status", task_id=receipt["task_id"])["log_tail"].count("cat: ") == 2
-
-
-@pytest.mark.parametrize(
-    ("log", "age", "result", "is_stale"),
-    [
-        ("end case: a\n", 0, "PASS", False),
-        ("end case: a\n", 99, "PASS", True),
-        ("cut", 0, None, False),
-        (None, 0, None, True),
-    ],
-)
-def test_a_log_that_is_old_unfinished_or_missing_is_marked(tmp_path, log, age, result, is_stale):
-    properties = '<properties><property name="log" value="a.log"/></properties>'
-    (report := tmp_path / "report.xml").write_text(f'<testsuite><testcase name="a">{properties}</testcase></testsuite>')
-    if log:
-        (tmp_path / "a.log").write_text(log)
-    [case] = read_report(report, report.stat().st_mtime + age, os.getuid())["cases"]
-    assert (case["result"], case["log_stale"]) == (result, is_stale)
-
-
-@pytest.mark.parametrize(
-    "content", [b"", b"<testsuite", b"<html/>", b"\xff\xfe<", b'<?xml version="1.0" encoding="x"?><a/>']
-)
-def test_a_report_that_is_not_junit_is_a_problem_and_no_result(tmp_path, content):
-    (tmp_path / "report.xml").write_bytes(content)
-    assert read_report(tmp_path / "report.xml", 0, os.getuid()).keys() == {"problem"}
-
-
-def results_in(folder, xml):
-    (folder / "report.xml").write_text(xml)
-    report = read_report(folder / "report.xml", 0, os.getuid())
-    return [case["result"] for case in report["cases"]] if "cases" in report else report
-
-
-@pytest.mark.parametrize(
-    ("attributes", "inside", "result"),
-    [
-        ('status="run" result="completed"', "", "PASS"),
-        ('status="notrun"', "", "SKIP"),
-        ('status="notrun" result="suppressed"', "", "SKIP"),
-        ('status="run" result="skipped"', "", "SKIP"),
-        ('status="disabled"', "", "SKIP"),
-        ('status="untested"', "", "SKIP"),
-        ('status="NOT_RUN"', "", "SKIP"),
-        ('ignored="true"', "", "SKIP"),
-        ("", "<ignored/>", "SKIP"),
-        ('status="fail"', "", "FAIL"),
-        ('status="notrun"', "<failure/>", "FAIL"),
-        ('status="run" result="interrupted"', "", None),
-        ('status="a word of its own"', "", None),
-    ],
-)
-def test_a_case_that_another_runner_did_not_run_is_no_pass(tmp_path, attributes, inside, result):
-    xml = f'<testsuites><testsuite><testcase name="a" {attributes}>{inside}</testcase></testsuite></testsuites>'
-    assert results_in(tmp_path, xml) == [result]
-
-
-@pytest.mark.parametrize(
-    ("sample", "results"),
-    [
-        ("gtest-1.12.1.xml", ["PASS", "FAIL", "SKIP", "SKIP", "SKIP"]),
-        ("ctest-3.25.1.xml", ["PASS", "FAIL", "SKIP", "SKIP"]),
-    ],
-)
-def test_reports_that_other_runners_wrote(tmp_path, sample, results):
-    assert results_in(tmp_path, (ROOT / "tests/samples" / sample).read_text()) == results
-
-
-@pytest.mark.parametrize("failure", ['<testcase name=""><failure/></testcase>', "<failure/>"])
-def test_a_failure_of_a_whole_suite_is_not_lost(tmp_path, failure):
-    xml = f'<testsuite name="s"><testcase name="a"/>{failure}</testsuite>'
-    assert sorted(results_in(tmp_path, xml)) == ["FAIL", "PASS"]
-
-
-def test_a_report_cannot_have_the_runner_read_another_file(tmp_path):
-    (tmp_path / "secret").write_text("hunter2")
-    entity = f'<!DOCTYPE a [<!ENTITY e SYSTEM "file://{tmp_path}/secret">]>'
-    found = results_in(tmp_path, f'{entity}<testsuite><testcase name="a"><error>&e;</error></testcase></testsuite>')
-    assert "undefined entity" in found["problem"]

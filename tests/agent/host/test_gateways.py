@@ -17,6 +17,7 @@ from bedkeeper import Login
 from bedkeeper.api.dispatch.v1 import job_pb2 as api
 from bedkeeper.api.identity.v1.agent_service_pb2 import IssueTicketRequest, IssueTicketResponse
 from bedkeeper.contract.logins_file import FIELDS
+from bedkeeper.resources.gateways import harmless_bundle
 from bedkeeper_agent.host_keys import HostKeyPins
 from bedkeeper_common.ports import Ports
 from bedkeeper_definitions.files import read_definition, template
@@ -216,6 +217,16 @@ def test_a_job_gets_logins_that_end_with_it_and_nothing_holds_a_secret(
     with httpx2.Client(base_url=f"https://127.0.0.1:{endpoint.https_port}", verify=pinned, trust_env=False) as http:
         for bearer, status in ((ticket, 403), (lab.admin.env["BEDKEEPER_TOKEN"], 401), ("none", 401)):
             assert http.post("/beds/first/mcp", headers={"Authorization": f"Bearer {bearer}"}).status_code == status
+
+
+def test_the_manifest_chooses_robot_framework_for_a_bed(lab, client, first_bed, tmp_path):
+    command = ["{python}", "-m", "robot", "--outputdir", "{out}", "--xunit", "{report}", "{args}", "."]
+    publish(lab, first_bed | {"runner": {"command": command}})
+    (tmp_path / "bed.robot").write_text("*** Test Cases ***\nUp\n    No Operation\nLeft Out\n    Fail\n")
+    job = client.jobs.wait(client.jobs.submit(tmp_path, "first", arguments=["--test", "Up"]))
+    assert ([case.case_id for case in job.cases], job.succeeded) == (["Bundle.Bed::Up"], True), job.log_tail
+    # It is the first job of `bed connect`.
+    assert client.jobs.wait(client.jobs.submit(harmless_bundle(), "first")).succeeded
 
 
 def sample_of(paths):

@@ -7,7 +7,7 @@ import pytest
 
 from bedkeeper import errors
 from bedkeeper.api.dispatch.v1 import job_pb2 as api
-from bedkeeper.resources.junit import junit_of
+from bedkeeper.resources.junit import write_junit
 from tests.support.gateway import WAITING
 from tests.support.jobs import outcome, verdicts
 from tests.support.lab import paused
@@ -60,7 +60,7 @@ def before(rig, tool, disturb):
         (close_lab, "closed during the job (a restore)"),
     ],
 )
-def test_a_run_that_was_disturbed_while_dispatch_was_down_gives_no_verdict(rig, disturb, cause):
+def test_a_run_that_was_disturbed_while_dispatch_was_down_gives_no_verdict(rig, disturb, cause, tmp_path):
     job = running(rig)
     with paused(rig.lab.service("dispatch")):
         disturb(rig, job)
@@ -69,7 +69,8 @@ def test_a_run_that_was_disturbed_while_dispatch_was_down_gives_no_verdict(rig, 
     job = rig.until(job, lambda job: job.state == api.JOB_STATE_STUCK and job.frozen)
     assert (outcome(job), job.succeeded, cause in job.reason) == ("unknown", False, True)
     assert (verdicts(job), job.cases[0].raw_result, list(job.shows)) == (["no_verdict"], "PASS", [])
-    assert cause in ElementTree.fromstring(junit_of(job, [])).find(".//error").get("message")
+    write_junit(tmp_path / "junit.xml", job, [])
+    assert cause in ElementTree.parse(tmp_path / "junit.xml").find(".//error").get("message")
 
 
 def test_the_command_leaves_at_a_freeze_with_its_cause_and_a_red_report(rig, tmp_path):

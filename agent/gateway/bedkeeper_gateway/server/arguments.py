@@ -68,6 +68,10 @@ class OfTask(Arguments):
     task_id: Word
 
 
+class OfResults(OfTask):
+    page: int | None = Field(default=None, ge=0, description="From 0. case_status says how many there are.")
+
+
 class Prepare(Leased):
     device_build: Word = ""
 

@@ -5,12 +5,16 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
+from bedkeeper_gateway.tasks.case_files import end_marker
+
 MASK = "***"
 # The gateway's own words and ids, and the caller's. A password such as "admin" or "1" must not garble them.
 _VERBATIM = {
     *("stage", "state", "channel", "result", "summary", "ownership", "request_record", "subject", "holder"),
     *("request_id", "task_id", "journal_id", "lease_id", "token", "confirmation", "bed"),
     *("sha256", "xlsx_sha256", "bundle_sha256", "management_address"),
+    # Names, by which a case is followed from run to run, and a device is found in the manifest.
+    *("case_id", "classname", "name", "file", "line", "kind", "type", "device", "check"),
 }
 
 
@@ -27,10 +31,16 @@ class Mask:
         if isinstance(value, list):
             return [self.apply(item) for item in value]
         if isinstance(value, dict):
-            return {name: self._field(name, item) for name, item in value.items()}
+            return {name: self._field(name, item, value) for name, item in value.items()}
         return value
 
-    def _field(self, name: str, value: Any) -> Any:
-        if name == "sessions":  # Its keys are file names, which a bundle chooses.
-            return {self.apply(file): self.apply(text) for file, text in value.items()}
+    def _field(self, name: str, value: Any, owner: dict[str, Any]) -> Any:
+        if name == "sessions":  # Its keys are file names, and not fields.
+            return {file: self.apply(text) for file, text in value.items()}
+        if name == "log" and "case_id" in owner:  # Its verdict needs the marker as it was written.
+            marker = end_marker(owner["case_id"])
+            before, found, after = value.rpartition(marker)
+            return self.apply(value) if after.strip() else self.apply(before) + found + after
+        if name == "value" and owner.get("name") == "case_id":
+            return value
         return value if name in _VERBATIM else self.apply(value)

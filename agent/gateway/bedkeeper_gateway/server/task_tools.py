@@ -1,6 +1,5 @@
 """The tools that read and stop what was submitted."""
 
-import json
 from typing import Any
 
 from bedkeeper_gateway.journal import records
@@ -10,9 +9,10 @@ from bedkeeper_gateway.server import arguments
 from bedkeeper_gateway.server.auth import ADMIN, Caller
 from bedkeeper_gateway.server.excerpts import excerpt
 from bedkeeper_gateway.server.refusals import Answer, Refusal, Stage
-from bedkeeper_gateway.state_directory import StateDirectory
+from bedkeeper_gateway.state_directory import StateDirectory, TaskFiles
+from bedkeeper_gateway.tasks.junit_xml import ERROR, FAIL, PASS, SKIP
 from bedkeeper_gateway.tasks.launching import Launcher
-from bedkeeper_gateway.tasks.reports import ERROR, FAIL, PASS, SKIP
+from bedkeeper_gateway.tasks.result_pages import page_count, read_results
 from bedkeeper_gateway.tasks.spec_and_status import RunState, Status, TaskSpec
 
 _TAIL = 16 * 1024
@@ -39,17 +39,19 @@ class TaskTools:
         status = Status.of(files)
         with files.output.open("rb") as output:
             tail = excerpt(output, head=0, tail=_TAIL)
-        return {"task_id": record.task_id, "state": status.state, "rc": status.rc, "log_tail": tail}
+        pages = {"result_pages": page_count(files)} if _has_results(files, status) else {}
+        return {"task_id": record.task_id, "state": status.state, "rc": status.rc, "log_tail": tail} | pages
 
-    def results(self, caller: Caller, asked: arguments.OfTask) -> Answer:
+    def results(self, caller: Caller, asked: arguments.OfResults) -> Answer:
         record = self._own(caller, asked)
         files = self._state_dir.task(record.task_id)
         status = Status.of(files)
-        report = (
-            json.loads(files.results.read_bytes()) if files.ending.exists() and status.state != RunState.RUNNING else {}
-        )
+        if (asked.page or 0) >= page_count(files):
+            raise Refusal(Stage.ADMISSION, "The results have no such page. case_status says how many there are.")
+        report = read_results(files, asked.page) if _has_results(files, status) else {}
         ids = {"request_id": record.request_id, "task_id": record.task_id, "ownership": "staging_directory"}
-        return ids | record.digests | {"state": status.state, "rc": status.rc} | results_of(status, report)
+        page = {} if asked.page is None else {"page": asked.page}
+        return ids | page | record.digests | {"state": status.state, "rc": status.rc} | results_of(status, report)
 
     def cancel(self, caller: Caller, asked: arguments.OfTask) -> Answer:
         record = self._own(caller, asked)
@@ -73,6 +75,10 @@ class TaskTools:
         return record
 
 
+def _has_results(files: TaskFiles, status: Status) -> bool:
+    return files.ending.exists() and status.state != RunState.RUNNING
+
+
 def results_of(status: Status, report: dict[str, Any]) -> Answer:
     # For a run that was cut short. The logs say what was done to the devices, and no result counts.
     known = report.get("cases") or report.get("unreported")
@@ -85,11 +91,13 @@ def results_of(status: Status, report: dict[str, Any]) -> Answer:
         return {"channel": "query_error", "error": report["problem"]}
     if "cases" not in report:
         return {"channel": "missing_after_done"} | logs
-    return {"channel": "ready", "summary": _summary(status.rc, report["cases"]), "cases": report["cases"]}
+    # Those of the other pages too.
+    results = {*report.get("results", ()), *(case["result"] for case in report["cases"])}
+    found = {"summary": _summary(status.rc, results), "properties": report.get("properties", [])}
+    return {"channel": "ready", "cases": report["cases"]} | found
 
 
-def _summary(rc: int | None, cases: list[dict[str, Any]]) -> str:
-    results = {case["result"] for case in cases}
+def _summary(rc: int | None, results: set[str | None]) -> str:
     if not results:
         return "no_cases"
     if FAIL in results:

@@ -165,7 +165,7 @@ def _tools(config: Config, access: DeviceAccess, state: GatewayState) -> dict[st
         ),
         "case_request": Tool("Say what became of a request.", arguments.OfRequest, _threaded(tasks.request), True),
         "case_status": Tool("Say how a task stands.", arguments.OfTask, _threaded(tasks.status), True),
-        "case_results": Tool("Give a task's cases and logs.", arguments.OfTask, _threaded(tasks.results), True),
+        "case_results": Tool("Give a task's cases and logs.", arguments.OfResults, _threaded(tasks.results), True),
         "case_cancel": Tool("Stop a run.", arguments.OfTask, _threaded(tasks.cancel)),
         "init_device": Tool(
             "Reset the devices: prepare, then confirm.", arguments.InitDevice, devices.init, is_for_admins=True

@@ -84,6 +84,7 @@ class BundleSubmission:
         files.context.write_text(json.dumps(self._asked.context or _default_context(self._config), indent=2))
         self._access.give_logins(files, self._subject, self._asked.context or {})
         known = {"python": sys.executable, "report": files.report, "payload": staged, "module": self._asked.module}
+        known["out"] = files.report.parent
         return TaskSpec(
             _expand_placeholders(runner.command, known, self._asked.args),
             environment(files, self._config.bed) | runner.env,

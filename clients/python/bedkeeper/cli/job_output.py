@@ -95,7 +95,8 @@ def show_status(job: api.Job) -> None:
 def show_result(job: api.Job) -> None:
     def row(case: api.Case) -> tuple[str, str, str]:
         is_plain = case.raw_result.lower() in ("pass", "fail", "skip") and case.verdict != api.VERDICT_NO_VERDICT
-        return word_for(api.Verdict, case.verdict).replace("_", " "), case.case_id, "" if is_plain else case_words(case)
+        note = case.message if is_plain else case_words(case)
+        return word_for(api.Verdict, case.verdict).replace("_", " "), case.case_id, note
 
     table(("verdict", "case", "note"), map(row, job.cases))
     if job.cases:

@@ -23,7 +23,7 @@ from bedkeeper.cli.output import print_json, say
 from bedkeeper.contract.json_form import json_form
 from bedkeeper.contract.keys import bed_prefix
 from bedkeeper.errors import InvalidArgument
-from bedkeeper.resources.junit import junit_of
+from bedkeeper.resources.junit import write_junit
 
 if TYPE_CHECKING:
     from bedkeeper.client import Client
@@ -147,7 +147,7 @@ def follow_or_detach(
     else:
         job, code = follow_to_end(lab, job, steps_printed=max(len(job.steps) - 1, 0) if job.attempts else 0)
         if junit:
-            write_junit(junit, junit_of(job, lab.jobs.logs(job).cases))
+            write_junit(junit, job, lab.jobs.report(job))
         return finish(job, code, as_json=as_json)
     return typer.Exit()
 
@@ -157,12 +157,4 @@ def _check_junit(junit: Path | None, *, detach: bool) -> None:
     if junit and detach:
         raise InvalidArgument("A detached job has no verdicts yet. Use `bedkeeper job status --follow --junit`.")
     if junit:
-        write_junit(junit, junit_of(Job(reason="The job was not started, or not followed to its end."), []))
-
-
-def write_junit(path: Path, report: bytes) -> None:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(report)
-    except OSError as error:
-        raise InvalidArgument(f"Cannot write {path}: {error.strerror}.") from error
+        write_junit(junit, Job(reason="The job was not started, or not followed to its end."), [])

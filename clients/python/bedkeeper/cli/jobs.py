@@ -11,13 +11,13 @@ import typer
 from bedkeeper.api.dispatch.v1 import job_pb2 as api
 from bedkeeper.cli import job_start
 from bedkeeper.cli.job_output import JobProgress, exit_code, finish, show_status
-from bedkeeper.cli.job_start import Junit, write_junit
+from bedkeeper.cli.job_start import Junit
 from bedkeeper.cli.leases import OfUser
 from bedkeeper.cli.options import JobId, Json, Limit, Reason, connected, group
 from bedkeeper.cli.output import clock, print_json, say, table
 from bedkeeper.contract.enums import word_for
 from bedkeeper.contract.job_words import job_status
-from bedkeeper.resources.junit import junit_of
+from bedkeeper.resources.junit import write_junit
 
 app = group("Run tests on a bed through its gateway, and settle what is unknown.")
 app.add_typer(job_start.app)
@@ -61,7 +61,7 @@ def status(
             for latest in lab.jobs.follow(job):
                 progress.print_changes(found := latest)
         if junit:
-            write_junit(junit, junit_of(found, lab.jobs.logs(found).cases))
+            write_junit(junit, found, lab.jobs.report(found))
     if follow:
         raise finish(found, exit_code(found), as_json=as_json)
     if as_json:

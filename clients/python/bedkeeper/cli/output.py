@@ -10,8 +10,8 @@ from google.protobuf.timestamp_pb2 import Timestamp
 from bedkeeper.contract.durations import format_duration
 from bedkeeper.contract.json_form import json_form
 
-# A piped table is never wrapped, so that a row stays a line.
-_UNBOUNDED_WIDTH = 100_000
+# Fitting a table to a terminal takes kilobytes for each row.
+_MOST_WRAPPED_ROWS = 1000
 _ITEMS_SHOWN = 4
 
 
@@ -33,9 +33,7 @@ def print_json(value: object, *, indent: int | None = 2) -> None:
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[str]], *, if_empty: str = "") -> None:
     """A column that is empty in every row is left out."""
-    from rich.console import Console
-    from rich.table import Table
-    from rich.text import Text
+    from rich.cells import cell_len
 
     cells = list(rows)
     if not cells:
@@ -43,18 +41,25 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[str]], *, if_empty: st
             say(if_empty)
         return
     shown = [column for column in range(len(headers)) if any(row[column] for row in cells)]
+    # A piped table is never wrapped, so that a row stays a line.
+    if not sys.stdout.isatty() or len(cells) > _MOST_WRAPPED_ROWS:
+        lines = [[each.upper() for each in headers]] * any(headers) + [list(map(printable, row)) for row in cells]
+        widths = {column: max(cell_len(line[column]) for line in lines) for column in shown}
+        for line in lines:
+            say("  ".join(line[each] + " " * (widths[each] - cell_len(line[each])) for each in shown).rstrip())
+        return
+
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
     grid = Table(box=None, pad_edge=False, show_header=any(headers))
     for column in shown:
         # An id that is wrapped cannot be copied.
         grid.add_column(headers[column].upper(), overflow="fold", no_wrap=headers[column] in ("lease", "run", "id"))
     for row in cells:
         grid.add_row(*(Text(printable(row[column])) for column in shown))
-    if sys.stdout.isatty():
-        Console().print(grid)
-        return
-    console = Console(width=_UNBOUNDED_WIDTH, color_system=None)
-    for line in console.render_lines(grid, pad=False):
-        say("".join(segment.text for segment in line).rstrip())
+    Console().print(grid)
 
 
 def details(*pairs: tuple[str, str]) -> None:

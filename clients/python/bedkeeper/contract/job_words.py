@@ -20,9 +20,11 @@ def job_status(job: api.Job) -> str:
 def case_words(case: api.Case) -> str:
     said = f"The gateway says {case.raw_result or 'nothing'}."
     if case.verdict != api.VERDICT_NO_VERDICT:
-        return said
+        return case.message or said
     if case.missing == api.CONDITION_END_MARKER and not case.raw_result:
         return "The run stopped before this case finished. Read `bedkeeper job logs`."
+    if case.message:
+        said = f"{said[:-1]}: {case.message.rstrip('.')}." if case.raw_result else f"{case.message.rstrip('.')}."
     return f"{said} Integrity unproven, missing: {word_for(api.Condition, case.missing)}. {case.next_action}"
 
 

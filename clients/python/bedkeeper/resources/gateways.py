@@ -16,6 +16,7 @@ from bedkeeper.transport.connection import Connection
 # A gateway may log in to every host and device for its topology. The definition's own time-out ends the call sooner.
 _CONNECT_TIMEOUT = timedelta(hours=1)
 _HARMLESS = 'def test_nothing():\n    """It touches no device."""\n'
+_HARMLESS_ROBOT = "*** Test Cases ***\nNothing\n    No Operation\n"
 OF_THE_JOURNAL = {job_pb2.PREMISE_REQUESTS_RECORDED, job_pb2.PREMISE_DEADLINES_ENFORCED}
 
 
@@ -78,4 +79,5 @@ class Gateways:
 def harmless_bundle() -> bytes:
     with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
         archive.writestr(zipfile.ZipInfo("test_nothing.py"), _HARMLESS)
+        archive.writestr(zipfile.ZipInfo("nothing.robot"), _HARMLESS_ROBOT)
     return buffer.getvalue()

@@ -133,7 +133,20 @@ class Jobs:
             yield from page.jobs
 
     def logs(self, job: JobReference) -> api.GetJobLogsResponse:
-        return self._connection.call(api.GetJobLogsRequest(job_id=_id(job)), api.GetJobLogsResponse)
+        whole = api.GetJobLogsResponse()
+        for page in self.report(job):
+            whole.log_tail = page.log_tail
+            whole.cases.extend(api.CaseLog(case_id=c.case_id, log=c.log, sessions=c.sessions) for c in page.cases)
+        return whole
+
+    def report(self, job: JobReference) -> Iterator[api.GetJobLogsResponse]:
+        """The logs a page at a time, with each case's `entries`: its time, messages and properties."""
+        request = api.GetJobLogsRequest(job_id=_id(job), page=0)
+        while True:
+            yield (page := self._connection.call(request, api.GetJobLogsResponse))
+            request.page += 1
+            if request.page >= page.page_count:
+                return
 
     def evidence(self, job: JobReference, digest: str) -> bytes:
         return self._connection.call(

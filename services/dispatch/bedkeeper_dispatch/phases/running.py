@@ -9,6 +9,7 @@ from bedkeeper.contract.enums import word_for
 from bedkeeper_definitions.model import Results
 from bedkeeper_dispatch.claimed_job import ClaimedJob, FailureStreak
 from bedkeeper_dispatch.phases import upgrading
+from bedkeeper_dispatch.phases.collecting import Collected, collect
 from bedkeeper_dispatch.rules import lifecycle, verdicts
 from bedkeeper_dispatch.rules.replies import Reply, quote
 
@@ -82,37 +83,31 @@ async def _handle_running(claimed: ClaimedJob, status: Reply, elapsed: timedelta
         claimed.clear_unknown(api.OUTCOME_ACCEPTED, "The runner is running.")
 
 
-async def _collect(claimed: ClaimedJob, status: Reply, state: str) -> Reply | None:
+async def _collect(claimed: ClaimedJob, status: Reply, state: str) -> Collected | None:
     """Reads the results and judges their cases. None if they are to be read again later."""
-    job, definition, attempt = claimed.job, claimed.definition, claimed.job.attempts[-1]
-    results = await claimed.call(definition.results, task_id=attempt.task_id)
-    if not results.is_ok:
+    job = claimed.job
+    found = await collect(claimed, status, is_complete=state == "done" and not job.doubt.needs_admin)
+    if not found.reply.is_ok:
         claimed.failures.add()
         if not claimed.failures.has_lasted(claimed.deps.timing.unknown_after):
             claimed.postpone(1)
             return None
-    is_undisturbed = state == "done" and not job.doubt.needs_admin
-    cases = verdicts.cases_of(
-        results, attempt, definition.results, claimed.certified_for(results), is_complete=is_undisturbed
-    )
-    for case in cases:
+    for case in found.cases:
         if job.doubt.needs_admin and case.verdict == api.VERDICT_NO_VERDICT:
             case.next_action = f"{job.reason} {job.doubt.next_action}"
     del job.cases[:]  # An upgrade's end may be repeated after a crash, with these already stored.
-    job.cases.extend(cases)
-    claimed.record.results_evidence = results.evidence
+    job.cases.extend(found.cases)
     _note_exit(claimed, status)
-    return results
+    return found
 
 
 async def _finish_run(claimed: ClaimedJob, status: Reply, state: str) -> None:
     job, definition, attempt = claimed.job, claimed.definition, claimed.job.attempts[-1]
-    if (results := await _collect(claimed, status, state)) is None:
+    if (found := await _collect(claimed, status, state)) is None:
         return
-    is_undisturbed = state == "done" and not job.doubt.needs_admin
-    job.side_effects.extend(verdicts.side_effects(status, results, attempt, definition))
-    is_ours = all(verdicts.attribution(results, attempt, definition.results).values())
-    if is_undisturbed and is_ours and job.cases and results.version == job.gateway_version:
+    results, is_undisturbed = found.reply, state == "done" and not job.doubt.needs_admin
+    job.side_effects.extend(found.side_effects)
+    if is_undisturbed and found.is_ours and job.cases:
         job.shows.append(api.PREMISE_RESULTS_BELONG)
     job.succeeded = is_undisturbed and verdicts.is_success(job.cases, job.exit_code)
 

@@ -4,13 +4,15 @@ import json
 import math
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
-from jsonpointer import JsonPointerException, resolve_pointer
+from jsonpointer import JsonPointer, JsonPointerException
 
 from bedkeeper_definitions.model import Definition
 
 _MAX_QUOTE_LENGTH = 300
+_pointer = lru_cache(maxsize=1024)(JsonPointer)
 
 
 def clean(text: str) -> str:
@@ -29,7 +31,7 @@ class Fields:
 
     def at(self, pointer: str | None) -> Any:
         with suppress(JsonPointerException, TypeError, ValueError):
-            found = resolve_pointer(self.value, pointer) if pointer and isinstance(self.value, dict) else None
+            found = _pointer(pointer).resolve(self.value, None) if pointer and isinstance(self.value, dict) else None
             return found if isinstance(found, str | int | float | list | dict) else None
         return None
 

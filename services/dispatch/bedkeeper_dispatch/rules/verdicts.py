@@ -1,14 +1,13 @@
 """Gives each test case its verdict, or says why it has no verdict. Also looks for a run's side effects."""
 
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from bedkeeper.api.dispatch.v1 import job_pb2 as api
-from bedkeeper.api.dispatch.v1.dispatch_service_pb2 import CaseLog
 from bedkeeper.contract.enums import words_of
 from bedkeeper_definitions.model import Definition, Results
+from bedkeeper_dispatch.rules.case_logs import logs_in
 from bedkeeper_dispatch.rules.outcomes import Premises
-from bedkeeper_dispatch.rules.replies import Fields, Reply, clean, quote
+from bedkeeper_dispatch.rules.replies import Fields, Reply, quote
 
 _OTHER_RUN_NEXT_ACTION = (
     "These results may be another run's. Have an admin check the gateway, then submit again with --rerun."
@@ -52,14 +51,14 @@ def cases_of(
 def _case(case: Fields, fields: Results, shared: dict[api.Condition.ValueType, bool], evidence: str) -> api.Case:
     case_id, word = case.text(fields.case.id) or "", case.text(fields.case.result) or ""
     meaning = next((meaning for known, meaning in fields.words.items() if known.lower() == word.lower()), None)
-    # Or "case 1" would be vouched for by the marker of "case 12".
-    marker = re.escape(fields.end_marker + case_id) + r"(?!\S)"
     conditions = shared | {
         api.CONDITION_LOG_FRESH: case.at(fields.case.stale) is False,
-        api.CONDITION_END_MARKER: bool(case_id and re.search(marker, case.text(fields.case.log) or "")),
+        api.CONDITION_END_MARKER: bool(case_id)
+        and _has_marker(case.text(fields.case.log), fields.end_marker + case_id),
         api.CONDITION_KNOWN_RESULT: meaning is not None,
     }
     judged = api.Case(case_id=case_id, raw_result=quote(word), evidence=evidence)
+    judged.message = quote(case.text(fields.case.message) or "")
     judged.qualifiers.append(api.QUALIFIER_LOCAL_OPS_NOT_EXCLUDED)
     missing = min((condition for condition, holds in conditions.items() if not holds), default=None)
     if missing is None or meaning == "skipped":
@@ -70,24 +69,21 @@ def _case(case: Fields, fields: Results, shared: dict[api.Condition.ValueType, b
     return judged
 
 
+def _has_marker(log: str | None, marker: str) -> bool:
+    # Up to a space, or "case 1" would be vouched for by the marker of "case 12".
+    return any(after[:1].isspace() for after in f"{log or ''}\n".split(marker)[1:])
+
+
 def is_success(cases: Sequence[api.Case], exit_code: int | None) -> bool:
     """A runner that failed may have left out cases that it never reached."""
     verdicts = {case.verdict for case in cases}
     return not exit_code and verdicts - {api.VERDICT_SKIPPED} == {api.VERDICT_PASS}
 
 
-def logs_in(reply: Reply, fields: Results) -> Iterator[CaseLog]:
-    for case in reply.items(fields.cases):
-        found = case.at(fields.case.sessions)
-        sessions = found if isinstance(found, dict) else {}
-        yield CaseLog(
-            case_id=case.text(fields.case.id) or "",
-            log=case.text(fields.case.log) or "",
-            sessions={clean(name): clean(text) for name, text in sessions.items() if isinstance(text, str)},
-        )
-
-
-def side_effects(status: Reply, results: Reply, attempt: api.Attempt, definition: Definition) -> list[api.SideEffect]:
+def side_effects(
+    status: Reply, results: Reply, attempt: api.Attempt, definition: Definition, earlier: Sequence[api.SideEffect] = ()
+) -> list[api.SideEffect]:
+    """`earlier` is what the pages before this one showed."""
     fields = definition.results
     texts = [("the runner's output", status.text(definition.status.log) or "", status.evidence)]
     # Only this run's logs count, whether or not it completed.
@@ -109,4 +105,5 @@ def side_effects(status: Reply, results: Reply, attempt: api.Attempt, definition
                 )
         return api.SideEffect(name=name, sighting=api.SIGHTING_MARKER_NOT_FOUND)
 
-    return [sighting(effect.name, effect.marker) for effect in definition.side_effects]
+    found = {each.name: each for each in earlier if each.sighting == api.SIGHTING_MARKER_FOUND}
+    return [found.get(effect.name) or sighting(effect.name, effect.marker) for effect in definition.side_effects]

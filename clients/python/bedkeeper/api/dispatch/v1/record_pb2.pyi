@@ -57,7 +57,7 @@ class Record(_message.Message):
     runner_lives: _builtins.bool
     """The last status read said that the runner is running."""
     results_evidence: _builtins.str
-    """The digest of the results, for the logs."""
+    """Not used: each case names the reply that it came in."""
     only_build_differs: _builtins.bool
     """A probe found another build, and nothing else wrong."""
     @_builtins.property
