@@ -99,8 +99,10 @@ class Entry:
         if not (case.get("name") or self.has_fault):
             return None
         words = [re.sub(r"[\s_-]", "", case.get(name, "")).lower() for name in ("status", "result")]
-        said = [_ELEMENTS[each.tag] for each in messages] or [_STATUS_WORDS.get(word) for word in words if word]
-        return worst(PASS, *said, SKIP if case.get("ignored") == "true" else PASS)
+        said = [] if messages else [_STATUS_WORDS.get(word) for word in words if word]
+        return worst(
+            *(_ELEMENTS[each.tag] for each in messages), *said, SKIP if case.get("ignored") == "true" else PASS
+        )
 
 
 def entries_in(report: Path) -> Iterator[Entry]:

@@ -110,5 +110,5 @@ class BedConnector:
             certify(
                 "The first job",
                 lambda: self.jobs.submit(self.bundle or harmless_bundle(), found.bed, wait=self.wait, note="first job"),
-                "If the bed's runner is not pytest, give a harmless job of your own with --bundle.",
+                "If the bed's runner is not pytest or Robot Framework, give a harmless job of your own with --bundle.",
             )

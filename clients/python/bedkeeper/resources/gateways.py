@@ -72,7 +72,11 @@ class Gateways:
         if job_pb2.PREMISE_RESULTS_BELONG not in found.certified:
             first = self._jobs.submit(bundle or harmless_bundle(), bed, wait=wait, note="first job")
             if not (job := finish("The first job, which itself gets no verdict", first)).shows:
-                raise GatewayUnusable("The first job's results are not shown to be its own.", job_id=job.job_id)
+                raise GatewayUnusable(
+                    "The first job's results are not shown to be its own. If the runner is not pytest or Robot "
+                    "Framework, give a harmless job of your own with --bundle.",
+                    job_id=job.job_id,
+                )
         return found
 
 
