@@ -10,7 +10,8 @@ from contextlib import contextmanager
 import psutil
 import pytest
 
-from tests.support.lab import is_gone, read_until
+from bedkeeper.api.leases.v1.lease_pb2 import TERM_BOOKING
+from tests.support.lab import BIN, is_gone, read_until
 from tests.support.waiting import wait_until
 
 # It ignores SIGTERM, and leaves a daemon in a session of its own.
@@ -132,3 +133,59 @@ def test_a_script_yields_to_maintenance_at_its_checkpoint(alice, mia):
         mia.ok("release", "bed-a")
         read_until(running, "resumed")
         assert running.wait() == 0
+
+
+def test_a_failed_command_leaves_its_bed_booked_and_nothing_else_does(alice):
+    keeping = ("exec", "bed-a", "--keep-on-failure")
+    refused = alice(*keeping, "300d", "--", "echo", "ran")
+    assert (refused.stdout, "LEASE_TERM_EXCEEDED" in refused.stderr) == ("", True)
+    assert (alice(*keeping, "1h", "--", "true").returncode, live_leases(alice)) == (0, [])
+    with alice.running(*keeping, "1h", "--", "sh", "-c", "echo ready; exec sleep 600") as running:
+        read_until(running, "ready")
+        running.terminate()
+        assert (running.wait(), live_leases(alice)) == (128 + signal.SIGTERM, [])
+
+    failed = alice(*keeping, "1h", "--", "sh", "-c", "echo $BEDKEEPER_LEASE; exit 9")
+    [lease] = live_leases(alice)
+    assert (failed.returncode, failed.stdout.strip(), lease.term) == (9, lease.lease_id, TERM_BOOKING)
+    assert "bed-a is kept as your booking until" in failed.stderr
+    assert alice("extend", "bed-a").returncode == 0
+
+
+def test_a_block_that_raises_keeps_its_bed_unless_maintenance_is_waiting(alice, mia):
+    with alice.client() as lab, mia.client() as maintainer:
+        with pytest.raises(ZeroDivisionError, match="is kept"), lab.hold("bed-a", keep_on_failure="1h") as bed:
+            _ = 1 / 0
+        assert lab.leases.get("bed-a").term == TERM_BOOKING
+        assert lab.release(bed).HasField("ending")
+
+        held = lab.hold("bed-a", keep_on_failure="1h")
+        wait = maintainer.waits.book("bed-a", maintenance=True)
+        with pytest.raises(ZeroDivisionError, match=r"was not kept.*maintenance"), held:
+            _ = 1 / 0
+        maintainer.release(maintainer.waits.booking(wait))
+
+
+def test_a_nested_exec_uses_the_enclosing_lease_if_that_will_do_and_never_waits_for_it(alice):
+    script = f"""
+        inner() {{ {BIN}/bedkeeper exec --wait 1h "$@" -- sh -c 'echo $BEDKEEPER_LEASE'; echo $?; }}
+        echo $BEDKEEPER_LEASE; inner BED-A; inner --need load-balancer; inner bed-b; inner bed-a --addresses 1
+        {BIN}/bedkeeper lease checkpoint $BEDKEEPER_LEASE >&2
+    """
+    done = alice("exec", "bed-a", "--", "sh", "-c", script)
+    outer, *lines = done.stdout.split()
+    assert (done.returncode, lines) == (0, [outer, "0", outer, "0", lines[4], "0", "1"])
+    assert (lines[4] != outer, "would wait for its own parent" in done.stderr) == (True, True)
+    with alice.client() as lab:
+        assert (list(lab.leases.queue()), list(lab.leases.live())) == ([], [])
+
+
+def test_exec_under_a_shells_booking_stops_when_that_ends_and_then_holds_its_own(alice):
+    script = f"""
+        eval "$({BIN}/bedkeeper book bed-a --shell)"
+        {BIN}/bedkeeper exec bed-a -- sh -c '{BIN}/bedkeeper release bed-a >&2; sleep 600'; echo $?
+        {BIN}/bedkeeper exec bed-a -- sh -c "test \\$BEDKEEPER_LEASE != $BEDKEEPER_LEASE"; echo $?
+        rm "$BEDKEEPER_CONTEXT"
+    """
+    with alice.running("-c", script, program="/bin/sh") as running:
+        assert [line for line in running.communicate()[0].splitlines() if line.isdigit()] == ["6", "0"]

@@ -317,3 +317,77 @@ def test_second(bed): pass
 """
     with suite(alice, source, under=EXEC) as running:
         assert "2 passed" in running.communicate()[0]
+
+
+FLASHED_ONCE = """
+import pytest
+pytestmark = pytest.mark.bed(build="Edge_10_6_0")
+
+@pytest.fixture(scope="module")
+def flashed(module_bed):
+    with open("flashes", "a") as file:
+        print(module_bed.bed, file=file)
+    yield module_bed
+    module_bed.fence()
+
+def test_first(flashed): pass
+def test_with_bed_alone(bed): assert bed.bed == "bed-c"
+@pytest.mark.bed(addresses=1)
+def test_that_asks_for_more(flashed, bed): assert (bed is flashed, len(bed.addresses)) == (True, 1)
+@pytest.mark.bed(build="Edge_10_6_2")
+def test_that_asks_for_another_build(flashed): pass
+"""
+
+
+@pytest.mark.parametrize("under", [[], [*EXEC[:2], "bed-c", "--addresses", "1", "--"]])
+def test_a_module_prepares_one_bed_once_and_each_test_is_still_judged(alice, suite, tmp_path, under):
+    with suite(alice, FLASHED_ONCE, "--junitxml", "junit.xml", under=under) as running:
+        output = running.communicate()[0]
+    assert "3 passed, 1 error" in output
+    assert "carries Edge_10_6_0, not Edge_10_6_2" in output
+    assert ((tmp_path / "flashes").read_text(), leases_of(alice)) == ("bed-c\n", [])
+    properties = ElementTree.parse(tmp_path / "junit.xml").iter("property")
+    assert len({each.get("value") for each in properties if each.get("name") == "run_id"}) == 1
+
+
+def test_a_shared_bed_is_let_go_with_its_scope_and_no_test_passes_on_one_that_was_lost(alice, suite):
+    source = """
+import pytest, bedkeeper
+lab = bedkeeper.Client()
+
+@pytest.mark.bed("bed-a")
+class TestShared:
+    def test_on_it(self, class_bed): pass
+    @pytest.mark.bed("bed-b")
+    def test_beside_it(self, bed): assert len(list(lab.leases.live())) == 2
+
+def test_between(): assert not list(lab.leases.live())
+
+class TestOwnFixture:
+    @pytest.fixture
+    def module_bed(self): return "the suite's own"
+    def test_takes_no_bed(self, module_bed): assert not list(lab.leases.live())
+
+def test_loses(session_bed): lab.release(session_bed.lease_id)
+def test_after_the_loss(session_bed): pass
+"""
+    with suite(alice, source) as running:
+        assert "1 failed, 4 passed, 1 error" in running.communicate()[0]
+    assert leases_of(alice) == []
+
+
+def test_workers_under_exec_do_not_flash_over_each_other(alice, suite):
+    source = """
+import os, pytest
+
+@pytest.fixture(scope="module")
+def flashed(module_bed):
+    os.mkdir("flashed")
+    yield
+    os.rmdir("flashed")
+
+@pytest.mark.parametrize("n", range(8))
+def test_it(flashed, n): pass
+"""
+    with suite(alice, source, "-n", "2", under=EXEC) as running:
+        assert "8 passed in" in running.communicate()[0]

@@ -144,6 +144,12 @@ class Model:
         self.tokens.update(request.keys if request.state == "holding" and not by_heartbeat else ())
         return True
 
+    def keep(self, request, minutes):
+        if request.state != "holding" or not request.beats or request.yield_by is not None:
+            return False
+        request.beats, request.expires = False, max(request.expires, self.now + minutes)
+        return True
+
     def give_way(self, request, *, elsewhere=False):
         if request.state != "holding" or request.yield_by is None:
             return

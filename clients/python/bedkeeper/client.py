@@ -10,7 +10,7 @@ from bedkeeper.api.agent.v1.connection_service_pb2 import BedConnection
 from bedkeeper.api.agent.v1.power_service_pb2 import PowerReading
 from bedkeeper.api.inventory.v1.bed_pb2 import BedMatch
 from bedkeeper.api.inventory.v1.instrument_service_pb2 import LocateInstrumentRequest, LocateInstrumentResponse
-from bedkeeper.api.leases.v1.lease_pb2 import KeyState, Lease
+from bedkeeper.api.leases.v1.lease_pb2 import KeyState, Lease, Tenure
 from bedkeeper.api.leases.v1.lease_service_pb2 import ReleaseLeaseRequest, ReleaseLeaseResponse, ThawKeysResponse
 from bedkeeper.api.orchestrator.v1 import orchestrator_service_pb2 as api
 from bedkeeper.api.orchestrator.v1 import run_pb2
@@ -45,6 +45,7 @@ from bedkeeper.resources.options import (
 )
 from bedkeeper.resources.power import send_power
 from bedkeeper.resources.users import Users
+from bedkeeper.resources.waits import Waits
 from bedkeeper.transport.connection import Connection
 from bedkeeper.transport.target import find_target
 
@@ -73,6 +74,7 @@ class Client:
         self.users = Users(self._connection)
         self.agents = Agents(self._connection)
         self.jobs = Jobs(self._connection, self.leases)
+        self.waits = Waits(self._connection)
         self.logins = Logins(self._connection, self.leases)
         self.gateways = Gateways(self._connection, self.jobs)
 
@@ -125,17 +127,20 @@ class Client:
         preempt: bool = True,
         on_lost: OnLost | None = None,
         pid: int | None = None,
+        keep_on_failure: DurationLike | None = None,
         **options: Unpack[BookingOptions],
     ) -> HeldBed:
         """Hold a bed by heartbeat until the `with` block ends, or at most one `ttl` longer than this process.
 
         With `preempt=False`, maintenance waits for a checkpoint however long that takes. `on_lost` is called once, on
         any thread. The lease may be reclaimed when the process `pid` is gone, which is this one unless it is given.
+        With `keep_on_failure`, an exception from the block turns the lease into a booking of that length.
         """
         acquire = acquire_of(bed, options)
         acquire.tenure.MergeFrom(heartbeat_tenure(ttl, identity_of(pid or os.getpid()), preempt=preempt))
+        acquire.tenure.MergeFrom(Tenure(keep_for=duration_of(keep_on_failure)))
         booking = acquire_bed(self._connection, acquire, "", options.get("on_wait"))
-        return HeldBed(self._connection, booking, on_lost=on_lost)
+        return HeldBed(self._connection, booking, on_lost=on_lost, keep_on_failure=keep_on_failure)
 
     def borrow(self, booking: Booking, *, on_lost: OnLost | None = None) -> HeldBed:
         """Checkpoints and fence checks for a lease that something else keeps and releases, such as a booking."""
@@ -154,7 +159,7 @@ class Client:
 
         If another process holds it by heartbeat, the next holder waits until that has stopped: see `Lease.stop_by`.
         """
-        if isinstance(lease, Holding) and lease.held_until is not None:
+        if isinstance(lease, Holding) and lease.held_until is not None and not lease.lease.HasField("kept_at"):
             lease.release()
             return lease.lease
         booking = run_pb2.BedBooking(release=run_pb2.Release(lease_id=self.leases.id_of(lease)))

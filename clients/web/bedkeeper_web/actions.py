@@ -3,19 +3,16 @@
 from starlette.responses import RedirectResponse, Response
 
 from bedkeeper import BookingOptions
+from bedkeeper.api.errors.v1.errors_pb2 import Reason
 from bedkeeper.api.leases.v1.lease_pb2 import Lease
 from bedkeeper.contract.typed_values import whole_number
-from bedkeeper.errors import InvalidArgument
+from bedkeeper.errors import InvalidArgument, error_for
 from bedkeeper_web.auth import UserRequest, set_token_cookie
 from bedkeeper_web.pages import need_in
 from bedkeeper_web.rendering import link
-from bedkeeper_web.waits import Waits
 
 
 class Actions:
-    def __init__(self, waits: Waits) -> None:
-        self._waits = waits
-
     def book(self, user_request: UserRequest) -> Response:
         need = need_in(user_request)
         options: BookingOptions = {
@@ -31,17 +28,22 @@ class Actions:
         duration, request_id = user_request["duration"] or None, _request_id(user_request)
         if user_request["wait"] or options["maintenance"]:
             options["wait"] = user_request["wait"] or None
-            wait = self._waits.book(user_request, user_request["bed"], duration, **options)
-            return _to_bed(wait.bed, "booked" if wait.is_granted else "queued")
+            wait = user_request.lab.waits.book(user_request["bed"], duration=duration, request_id=request_id, **options)
+            if wait.message:  # The form was sent again after its wait had ended.
+                raise error_for(Reason.Name(wait.reason), wait.message)
+            return _to_bed(user_request["bed"], "booked" if wait.lease_id else "queued")
         return _to_bed(
             user_request.lab.book(user_request["bed"] or None, duration=duration, request_id=request_id, **options).bed,
             "booked",
         )
 
     def withdraw(self, user_request: UserRequest) -> Response:
-        user_request.lab.cancel(user_request["wait_id"])
-        self._waits.forget(user_request.me.name, user_request["wait_id"])
-        return _to_bed(user_request["bed"], "withdrawn")
+        wait = user_request.lab.waits.cancel(user_request["wait_id"])
+        return (
+            _to_bed(user_request["bed"], "booked" if wait.lease_id else "withdrawn")
+            if user_request["bed"]
+            else RedirectResponse("/", 303)
+        )
 
     def extend(self, user_request: UserRequest) -> Response:
         user_request.lab.extend(

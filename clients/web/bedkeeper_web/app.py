@@ -18,7 +18,6 @@ from bedkeeper_web.actions import Actions
 from bedkeeper_web.auth import Connect, UserRequest
 from bedkeeper_web.pages import Pages
 from bedkeeper_web.rendering import page
-from bedkeeper_web.waits import Waits
 
 _Handler: TypeAlias = Callable[[Request, Mapping[str, str]], Response]
 
@@ -44,8 +43,7 @@ _STATUSES = {
 
 
 def create(connect: Connect) -> Starlette:
-    waits = Waits(connect)
-    pages, actions = Pages(waits), Actions(waits)
+    pages, actions = Pages(), Actions()
     page_handlers: dict[str, Callable[[UserRequest], Response]] = {
         "/": pages.board,
         "/search": pages.search,

@@ -16,7 +16,9 @@ from bedkeeper import NeedOptions
 from bedkeeper.api.dispatch.v1.job_pb2 import Job
 from bedkeeper.api.inventory.v1.bed_pb2 import BedMatch
 from bedkeeper.api.leases.v1.lease_pb2 import Lease
+from bedkeeper.api.orchestrator.v1.wait_pb2 import DetachedWait
 from bedkeeper.contract import keys
+from bedkeeper.contract.keys import fold
 from bedkeeper.contract.typed_values import pairs, whole_number
 from bedkeeper.contract.usage import usage_of
 from bedkeeper.errors import InvalidArgument, NoMatchingBed, Unavailable
@@ -25,7 +27,6 @@ from bedkeeper_web.bed_table import Row, rows_of
 from bedkeeper_web.rendering import page
 from bedkeeper_web.timeline import timeline_of
 from bedkeeper_web.topology import picture_of
-from bedkeeper_web.waits import Waits
 
 PERIODS = {"1h": timedelta(hours=1), "24h": timedelta(hours=24), "7d": timedelta(days=7), "30d": timedelta(days=30)}
 _MAX_SEARCH_ROWS, _MAX_JOBS, _MAX_LISTED = 1000, 200, 50
@@ -36,13 +37,14 @@ _RENDER_EVERY_S = 15
 
 
 def _unless_unchanged(render: "Callable[[Pages, UserRequest], Response]") -> "Callable[[Pages, UserRequest], Response]":
-    """An open page asks every two seconds. In a quiet lab that costs two small reads, however many beds it has."""
+    """An open page asks every two seconds. In a quiet lab that costs three small reads, however many beds it has."""
 
     @wraps(render)
     def answer(pages: "Pages", user_request: UserRequest) -> Response:
         newest = next(user_request.lab.leases.history(), None)
         queue = [(waiter.label, waiter.user, waiter.position) for waiter in user_request.lab.leases.queue()]
-        state = (newest and newest.sequence, queue, time.time() // _RENDER_EVERY_S)
+        waits = [(wait.wait_id, wait.state) for wait in _own_waits(user_request)]
+        state = (newest and newest.sequence, queue, waits, time.time() // _RENDER_EVERY_S)
         tag = f'"{hashlib.sha256(repr(state).encode()).hexdigest()[:32]}"'
         response = (
             Response(None, 304)
@@ -55,10 +57,15 @@ def _unless_unchanged(render: "Callable[[Pages, UserRequest], Response]") -> "Ca
     return answer
 
 
-class Pages:
-    def __init__(self, waits: Waits) -> None:
-        self._waits = waits
+def _own_waits(user_request: UserRequest, bed: str | None = None) -> list[DetachedWait]:
+    """One that has failed is shown until its owner dismisses it."""
+    own = user_request.lab.waits.all(owner=user_request.me.name, needs_attention=True)
+    return list(
+        islice((each for each in own if bed is None or fold(each.acquire.booking.bed) == fold(bed)), _MAX_LISTED)
+    )
 
+
+class Pages:
     @_unless_unchanged
     def board(self, user_request: UserRequest) -> Response:
         lab = user_request.lab
@@ -66,7 +73,7 @@ class Pages:
         rows = _rows(user_request, listing.beds)
         shown = {"rows": rows, "counts": Counter(row.state for row in rows), "unknowns": listing.unknowns}
         paging = {"is_first_page": not user_request["page"], "next_page": listing.next_page_token}
-        return page("board", user_request, {**shown, **paging, "waits": self._waits.of(user_request.me.name)})
+        return page("board", user_request, {**shown, **paging, "waits": _own_waits(user_request)})
 
     def search(self, user_request: UserRequest) -> Response:
         """Not live, since each search is stored as a run."""
@@ -94,7 +101,7 @@ class Pages:
             "use": usage_of(report, [name]).beds[0],
             "past": _latest_leases(user_request, name, PERIODS[period]),
             "bed_jobs": jobs and jobs[:_MAX_LISTED],
-            "waits": self._waits.of(user_request.me.name, name),
+            "waits": _own_waits(user_request, name),
         }
         return page("bed", user_request, shown)
 

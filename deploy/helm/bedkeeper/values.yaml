@@ -19,7 +19,7 @@ tls:
 # A Secret with one key for each gateway, named as its executor. Only the gateway adapter sees it. It may come later.
 gatewayKeysSecretName: bedkeeper-gateway-keys
 
-# Of each hub service. The board has one, as it keeps its visitors' places in the queue.
+# Of each hub service. The board has one.
 replicas: 2
 
 resources:

@@ -19,7 +19,7 @@ from bedkeeper_dispatch.dependencies import Dependencies
 from bedkeeper_dispatch.gateway_client import GatewayClient
 from bedkeeper_dispatch.rules import disturbances, rights
 from bedkeeper_dispatch.rules.actors import actor_of
-from bedkeeper_dispatch.rules.lifecycle import requested_at
+from bedkeeper_dispatch.rules.lifecycle import pin_id_of, requested_at
 from bedkeeper_dispatch.rules.outcomes import Premises
 from bedkeeper_dispatch.rules.replies import Reply, is_worth_retrying
 
@@ -94,7 +94,7 @@ class ClaimedJob:
 
     @property
     def pin_id(self) -> str:
-        return f"job {self.job.job_id}" + (f", retry {self.record.round}" if self.record.round else "")
+        return pin_id_of(self.record)
 
     def certified_for(self, reply: Reply) -> Premises:
         is_same = reply.version == self.job.gateway_version
@@ -160,6 +160,7 @@ class ClaimedJob:
         """Moves the job to ENDING with this outcome, or to STUCK if an admin must settle it."""
         self.add_step(reason, evidence)
         self.record.runner_lives = False
+        self.job.ClearField("waiter")
         if self.job.doubt.needs_admin:
             self.job.state, self.job.succeeded = api.JOB_STATE_STUCK, False
         else:

@@ -17,6 +17,7 @@ from bedkeeper_common.database import Connection
 from bedkeeper_common.request_ids import RequestKey
 from bedkeeper_dispatch import store
 from bedkeeper_dispatch.dependencies import Dependencies
+from bedkeeper_dispatch.phases.waiting import join_queue
 from bedkeeper_dispatch.rules import lifecycle, rights
 from bedkeeper_dispatch.store import JobRow
 
@@ -44,6 +45,8 @@ class Jobs:
         named = (*order.parameters, *order.parameters.values(), *order.left_out, *order.left_out.values())
         for word in (*order.arguments, *named, *order.skipped_devices, order.change, order.build):
             checked_text(word, "argument or parameter", _MAX_ARGUMENT_LENGTH)
+        if order.HasField("keep_on_failure"):
+            checked_duration(order.keep_on_failure, "time to keep the bed")
         if order.skipped_devices and order.kind != api.JOB_KIND_OBSERVE:
             raise InvalidArgument("Only an observation skips devices.")
         if order.kind == api.JOB_KIND_UPGRADE and not order.build:
@@ -73,10 +76,15 @@ class Jobs:
                 order, await self._require_live_lease(request.lease_id, caller), await self._store.now()
             )
 
+        record = _new(request, caller)
+        if not request.lease_id:
+            await join_queue(self._deps, record)
+
         async def insert(connection: Connection) -> rpc.CreateJobResponse:
             bundle = None if order.rerun else order.bundle_digest or None
-            _require_no_conflict(await store.conflicting_job(connection, request.lease_id, bundle, 0))
-            await store.insert(connection, _new(request, caller), request.request_digest)
+            if record.job.lease_id:
+                _require_no_conflict(await store.conflicting_job(connection, record.job.lease_id, bundle, 0))
+            await store.insert(connection, record, request.request_digest)
             return rpc.CreateJobResponse()
 
         return await request_ids.once(self._store.database, key, rpc.CreateJobResponse, insert)

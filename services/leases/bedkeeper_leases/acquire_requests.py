@@ -35,6 +35,7 @@ def acquire_command(request: AcquireLeaseRequest, caller: Caller, confirm_within
         policy=policy,
         priority=tenure.priority,
         duration=_ttl(request) if tenure.term == api.TERM_HEARTBEAT else _duration(request),
+        keep_for=checked_duration(tenure.keep_for, "time to keep it") if tenure.HasField("keep_for") else None,
         process=_process(tenure.process) if tenure.HasField("process") else None,
         override_reason=required_reason(tenure.override_reason) if tenure.override_reason else None,
         note=checked_text(request.note, "note", MAX_NOTE),
@@ -111,4 +112,6 @@ def _ttl(request: AcquireLeaseRequest) -> timedelta | None:
 def _duration(request: AcquireLeaseRequest) -> timedelta | None:
     if request.tenure.HasField("ttl") or request.tenure.HasField("process"):
         raise InvalidArgument("Only a heartbeat lease has a TTL or a process. Set the term to TERM_HEARTBEAT.")
+    if request.tenure.HasField("keep_for"):
+        raise InvalidArgument("Only a heartbeat lease can be kept as a booking. Leave keep_for out.")
     return checked_duration(request.duration, "duration") if request.HasField("duration") else None

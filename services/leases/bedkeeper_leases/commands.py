@@ -41,6 +41,7 @@ class Acquire(Command, action="acquire"):
     policy: str
     priority: int = 0
     duration: timedelta | None = None
+    keep_for: timedelta | None = None
     process: Mapping[str, object] | None = None
     override_reason: str | None = None
     note: str = ""
@@ -80,6 +81,12 @@ class Abandon(Command, action="abandon"):
 class Extend(Command, action="extend"):
     lease_id: UUID
     duration: timedelta | None
+    may_maintain: bool
+
+
+class Keep(Command, action="keep"):
+    lease_id: UUID
+    duration: timedelta
     may_maintain: bool
 
 

@@ -28,6 +28,8 @@ _CONFLICTS = {
     "confirmed": "has been confirmed, so only its holder can release it",
     "not a booking": "is held by heartbeat, so it lasts as long as its process and stays with it",
     "a booking": "is a booking, which takes no heartbeats. Extend it instead",
+    "booked already": "is a booking already. Extend it instead",
+    "wanted for maintenance": "has been asked to yield to maintenance, so it cannot become a booking",
     "suspended": "has yielded to maintenance. Try again when it has resumed",
     "maintenance": "is for maintenance. It moves only to a user with that feature, and never with an override",
     "pinned": "is pinned: a service is still acting on its devices. Try again when that has finished",

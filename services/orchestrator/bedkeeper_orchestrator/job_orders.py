@@ -32,13 +32,19 @@ def is_lease_for_job(parameters: Parameters) -> bool:
     return job is not None and bool(job.lease_for_job_id)
 
 
+def is_detached_job(parameters: Parameters) -> bool:
+    """Whether the run leaves it to dispatch to wait for the job's bed."""
+    job = job_in(parameters)
+    return job is not None and job.detach and job.acquire.HasField("wait") and not job.lease_for_job_id
+
+
 def acquire_of(parameters: Parameters) -> Acquire:
     if (job := job_in(parameters)) is None:
         acquire = without(parameters.bed_booking.acquire)
         acquire.booking.for_maintenance = acquire.tenure.purpose == PURPOSE_MAINTENANCE
         return acquire
     acquire = without(job.acquire, "tenure")
-    acquire.tenure.CopyFrom(job_tenure(job.acquire.tenure.priority))
+    acquire.tenure.CopyFrom(job_tenure(job.acquire.tenure.priority, job.order))
     acquire.booking.for_job, acquire.booking.for_maintenance = True, False
     acquire.booking.allow_upgrade |= parameters.HasField("bed_upgrade")
     return acquire
@@ -68,3 +74,5 @@ def require_no_other_bed(job: BedJob) -> None:
     booking = job.acquire.booking
     if booking.bed or booking.addresses or booking.need.devices or booking.need.labels:
         raise InvalidArgument("The run has its bed and addresses already. Give a run, or say which bed, but not both.")
+    if job.order.HasField("keep_on_failure"):
+        raise InvalidArgument("A booking stays whether its job fails or not. Leave out --keep-on-failure, or --run.")

@@ -8,7 +8,8 @@ from bedkeeper.api.dispatch.v1.record_pb2 import Placement
 from bedkeeper.api.inventory.v1.bed_service_pb2 import GetBedFactsRequest
 from bedkeeper.api.orchestrator.v1.run_pb2 import Run
 from bedkeeper.contract.limits import DEFAULT_WAIT
-from bedkeeper.errors import BedkeeperError, NotAvailableToYou, NotFound, OutcomeUnknown, Unavailable
+from bedkeeper.errors import BedkeeperError, InvalidArgument, NotAvailableToYou, NotFound, OutcomeUnknown, Unavailable
+from bedkeeper_common.arguments import checked_duration
 from bedkeeper_common.callers import Caller
 from bedkeeper_orchestrator.dependencies import Dependencies
 from bedkeeper_orchestrator.job_orders import acquire_of, order_of, starts_a_job
@@ -24,17 +25,9 @@ class Jobs:
         await peer.read(calls.CheckOrder, request, caller)
 
     async def on_own_lease(self, run: Run, digest: str, caller: Caller) -> Job:
-        acquire = acquire_of(run.parameters)
-        placement = Placement(
-            booking=run.result.booking,
-            manifest_digest=run.context.granted_manifest_digest or run.context.manifest_digest,
-            owns_lease=True,
-            need=acquire.booking,
-            priority=acquire.tenure.priority,
-            note=acquire.note,
-        )
-        if acquire.HasField("wait"):
-            placement.wait.FromTimedelta(acquire.wait.timeout.ToTimedelta() or DEFAULT_WAIT)
+        placement = _own_placement(run)
+        placement.booking.CopyFrom(run.result.booking)
+        placement.manifest_digest = run.context.granted_manifest_digest or run.context.manifest_digest
         request = dispatch.CreateJobRequest(
             order=order_of(run.parameters, caller), lease_id=run.lease.lease_id, placement=placement
         )
@@ -44,6 +37,11 @@ class Jobs:
             raise OutcomeUnknown(
                 "The bed is leased, but dispatch has no job yet. Repeat it with the same request id, or it lapses."
             ) from error
+
+    async def in_queue(self, run: Run, digest: str, caller: Caller) -> Job:
+        """Dispatch asks for the lease, and answers once the job has it or is in the queue."""
+        request = dispatch.CreateJobRequest(order=order_of(run.parameters, caller), placement=_own_placement(run))
+        return await self._create(run, request, digest, caller)
 
     async def on_booking(self, run: Run, booked: Run, digest: str, caller: Caller) -> Job:
         """Freezes the current manifest into `run`. `booked` is the run that acquired the lease."""
@@ -68,6 +66,13 @@ class Jobs:
                 return (await peer.read(calls.GetJob, dispatch.GetJobRequest(job_id=run.run_id), caller)).job
         return None
 
+    async def lease_id_of(self, run: Run, caller: Caller) -> str:
+        """That of a detached job, whose run was stored before it had one."""
+        job = await self.of(run, caller)
+        if job is None or not job.lease_id:
+            raise InvalidArgument("That run has no booked bed. Name the run of a booking, or leave it out.")
+        return job.lease_id
+
     async def open_on(self, bed: str, caller: Caller) -> list[Job]:
         """Empty while dispatch is down."""
         with suppress(BedkeeperError):
@@ -87,3 +92,12 @@ class Jobs:
         request.run_id, request.request_digest = run.run_id, digest
         peer, calls = self._deps.dispatch()
         return (await peer.change(calls.CreateJob, request, caller)).job
+
+
+def _own_placement(run: Run) -> Placement:
+    acquire = acquire_of(run.parameters)
+    placement = Placement(owns_lease=True, need=acquire.booking, priority=acquire.tenure.priority, note=acquire.note)
+    if acquire.HasField("wait"):
+        has_timeout = acquire.wait.HasField("timeout")
+        placement.wait.FromTimedelta(checked_duration(acquire.wait.timeout, "wait") if has_timeout else DEFAULT_WAIT)
+    return placement

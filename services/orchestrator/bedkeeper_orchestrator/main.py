@@ -24,7 +24,10 @@ from bedkeeper_orchestrator.lab_hosts.changes import LeaseChanges
 from bedkeeper_orchestrator.lab_hosts.rpc import LabHostServicer
 from bedkeeper_orchestrator.metrics import read_state
 from bedkeeper_orchestrator.rpc import OrchestratorServicer
+from bedkeeper_orchestrator.runs import Runs
 from bedkeeper_orchestrator.store import Store
+from bedkeeper_orchestrator.waits.service import Waits
+from bedkeeper_orchestrator.waits.store import WaitStore
 
 
 class Settings(ServiceSettings):
@@ -58,15 +61,18 @@ async def assemble(stack: AsyncExitStack, settings: Settings) -> server.App:
         leases=settings.advertise_leases or settings.leases_address,
         dispatch=settings.advertise_dispatch or settings.dispatch_address,
     )
-    chores: list[Chore] = [partial(retention.delete_expired, database)]
+    store, wait_store = Store(database, settings.user_search_bytes), WaitStore(database)
+    chores: list[Chore] = [partial(retention.delete_expired, database), wait_store.delete_expired]
     if settings.run_retention:
         chores.append(partial(retention.delete_old_runs, database, deps, settings.run_retention))
     await stack.enter_async_context(background(repeat_chores(*chores)))
-    store = Store(database, settings.user_search_bytes)
-    servicers: dict[ServiceDescriptor, object] = {
-        DESCRIPTOR.services_by_name["OrchestratorService"]: OrchestratorServicer(deps, store, endpoints)
-    }
     authenticator = await follow_identity(stack, settings, database)
+    runs = Runs(deps, store)
+    waits = Waits(runs, wait_store, authenticator)
+    await stack.enter_async_context(background(waits.follow_forever()))
+    servicers: dict[ServiceDescriptor, object] = {
+        DESCRIPTOR.services_by_name["OrchestratorService"]: OrchestratorServicer(deps, store, runs, waits, endpoints)
+    }
     changes = LeaseChanges(deps)
     await stack.enter_async_context(background(changes.follow_forever()))
     servicers[LAB_HOST_API.services_by_name["LabHostService"]] = LabHostServicer(deps, changes, authenticator)

@@ -18,16 +18,20 @@ from bedkeeper_common.digests import arguments_digest, without
 from bedkeeper_common.paging import page_of
 from bedkeeper_orchestrator.bed_list import page_of_beds
 from bedkeeper_orchestrator.dependencies import Dependencies
-from bedkeeper_orchestrator.runs import Runs, may_read
+from bedkeeper_orchestrator.runs import Runs, may_read, run_id_for
 from bedkeeper_orchestrator.store import Store
+from bedkeeper_orchestrator.waits.service import Waits
 from bedkeeper_orchestrator.workflows import load_of, project_facts
 
 
 class OrchestratorServicer:
-    def __init__(self, deps: Dependencies, store: Store, endpoints: api.GetEndpointsResponse) -> None:
+    def __init__(
+        self, deps: Dependencies, store: Store, runs: Runs, waits: Waits, endpoints: api.GetEndpointsResponse
+    ) -> None:
         self._deps = deps
         self._store = store
-        self._runs = Runs(deps, store)
+        self._runs = runs
+        self._waits = waits
         self._endpoints = endpoints
 
     @allow(Users.ALL)
@@ -58,7 +62,41 @@ class OrchestratorServicer:
 
     @allow(FEATURE_BEDS, services=(Service.DISPATCH,))
     async def CancelRun(self, request: api.CancelRunRequest, caller: Caller) -> api.CancelRunResponse:
-        return api.CancelRunResponse(lease=await self._runs.cancel(request.request_id, caller))
+        if not request.request_id:
+            raise InvalidArgument("Give the request_id of the run to cancel.")
+        run_id = run_id_for(caller, request.request_id)
+        await self._waits.cancel(run_id, caller)
+        return api.CancelRunResponse(lease=await self._runs.cancel(run_id, caller))
+
+    @allow(FEATURE_BEDS)
+    async def StartWait(self, request: api.StartWaitRequest, caller: Caller) -> api.StartWaitResponse:
+        return api.StartWaitResponse(wait=await self._waits.start(request.acquire, request.request_id, caller))
+
+    @allow(FEATURE_BEDS, is_routine=True)
+    async def GetWait(self, request: api.GetWaitRequest, caller: Caller) -> api.GetWaitResponse:
+        return api.GetWaitResponse(wait=await self._waits.read(request.wait_id, caller))
+
+    @allow(FEATURE_BEDS, empty_if_denied=True)
+    async def ListWaits(self, request: api.ListWaitsRequest, caller: Caller) -> api.ListWaitsResponse:
+        owner = request.owner.strip().lower()
+        if not caller.is_admin and owner not in ("", caller.name):
+            return api.ListWaitsResponse()
+        scope = arguments_digest(without(request, "page_size", "page_token"))
+        page = page_of(request.page_size, request.page_token, scope)
+        found = await self._waits.store.listed(
+            owner=owner if caller.is_admin else caller.name,
+            needs_attention=request.needs_attention,
+            before=int(page.cursor or 0),
+            limit=page.size + 1,
+        )
+        rows, token = page.cut(found, lambda row: row.serial)
+        return api.ListWaitsResponse(waits=[row.wait for row in rows], next_page_token=token)
+
+    @allow(FEATURE_BEDS)
+    async def CancelWait(self, request: api.CancelWaitRequest, caller: Caller) -> api.CancelWaitResponse:
+        wait = await self._waits.read(request.wait_id, caller)
+        await self._waits.cancel(UUID(wait.wait_id), caller)
+        return api.CancelWaitResponse(wait=await self._waits.read(wait.wait_id, caller))
 
     @allow(FEATURE_BEDS)
     async def GetRun(self, request: api.GetRunRequest, caller: Caller) -> api.GetRunResponse:

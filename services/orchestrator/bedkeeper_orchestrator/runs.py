@@ -6,9 +6,10 @@ from hashlib import sha256
 from uuid import UUID, uuid4, uuid5
 from weakref import WeakValueDictionary
 
+from bedkeeper.api.dispatch.v1.job_pb2 import Job
 from bedkeeper.api.inventory.v1.bed_pb2 import BedMatch, Booking
 from bedkeeper.api.leases.v1 import lease_service_pb2 as leases
-from bedkeeper.api.leases.v1.lease_pb2 import Lease
+from bedkeeper.api.leases.v1.lease_pb2 import TERM_BOOKING, Lease
 from bedkeeper.api.orchestrator.v1 import orchestrator_service_pb2 as api
 from bedkeeper.api.orchestrator.v1.run_pb2 import Context, Result, Run
 from bedkeeper.errors import (
@@ -30,7 +31,14 @@ from bedkeeper_common.request_ids import MAX_REQUEST_ID, reused
 from bedkeeper_common.tasks import to_completion
 from bedkeeper_orchestrator.dependencies import Dependencies
 from bedkeeper_orchestrator.granting import Granting, OnQueuePosition
-from bedkeeper_orchestrator.job_orders import acquire_of, is_lease_for_job, job_in, require_no_other_bed, starts_a_job
+from bedkeeper_orchestrator.job_orders import (
+    acquire_of,
+    is_detached_job,
+    is_lease_for_job,
+    job_in,
+    require_no_other_bed,
+    starts_a_job,
+)
 from bedkeeper_orchestrator.jobs import Jobs
 from bedkeeper_orchestrator.shortlists import MAY_DIFFER_FURTHER_ON, Shortlists
 from bedkeeper_orchestrator.store import RunRow, Store
@@ -104,17 +112,18 @@ class Runs:
         self, run_id: UUID, request: api.StartRunRequest, digest: str, caller: Caller, refusal: Refused
     ) -> bool:
         """False if another try was stored first."""
-        # A job under a booking is started before its run is stored.
-        if request.predecessor and await self.jobs.of(Run(run_id=str(run_id), parameters=request.parameters), caller):
+        # A job that is detached or under a booking is started before its run is stored.
+        may_have_job = request.predecessor or is_detached_job(request.parameters)
+        if may_have_job and await self.jobs.of(Run(run_id=str(run_id), parameters=request.parameters), caller):
             raise OutcomeUnknown(
                 f"An earlier try started job {run_id}, and its run cannot be stored: {refusal.message}"
             )
         return await self._store.insert_refusal(run_id, caller.name, digest, refusal)
 
-    async def cancel(self, request_id: str, caller: Caller) -> Lease | None:
-        if not request_id:
-            raise InvalidArgument("Give the request_id of the run to cancel.")
-        run_id = run_id_for(caller, request_id)
+    async def is_stored(self, run_id: UUID) -> bool:
+        return await self._store.find(run_id) is not None
+
+    async def cancel(self, run_id: UUID, caller: Caller) -> Lease | None:
         # Leave the queue first, because a try that is still waiting holds the run's lock.
         leave = leases.LeaveQueueRequest(run_id=str(run_id), is_service_run=caller.service is not None)
         await self._deps.leases.change(self._deps.lease_api.LeaveQueue, leave, caller)
@@ -146,7 +155,7 @@ class Runs:
     async def replay(self, run_id: str, caller: Caller) -> api.ReplayRunResponse:
         run = (await self.read(run_id, caller))[0].run
         if changes_a_lease(run.parameters) or (job_in(run.parameters) and not run.HasField("lease_request")):
-            raise InvalidArgument("A run under an earlier run's lease decides nothing, so there is nothing to replay.")
+            raise InvalidArgument("This run chose no bed, so there is nothing to replay.")
         projection = await workflow_of(run.parameters).project(self._deps, run, caller)
         again = Run(lease_request=projection.lease_request, result=projection.result)
         if projection.lease_request:
@@ -185,6 +194,8 @@ class Runs:
         """None if another try was stored first."""
         predecessor = (await self.read(request.predecessor, caller))[0] if request.predecessor else None
         lease_id = predecessor.lease_id if predecessor else ""
+        if predecessor and not lease_id and is_detached_job(predecessor.run.parameters):
+            lease_id = await self.jobs.lease_id_of(predecessor.run, caller)
         run = Run(
             run_id=str(run_id),
             workflow=workflow.kind,
@@ -200,6 +211,8 @@ class Runs:
             if lease_id:
                 require_no_other_bed(job)
                 return await to_completion(self._start_job_under_booking(run, lease_id, digest, caller))
+            if is_detached_job(run.parameters):
+                return await to_completion(self._start_job_in_queue(run, digest, caller))
         outdated: ManifestChanged | None = None
         for _ in range(_MAX_REPLANS):
             try:
@@ -245,17 +258,23 @@ class Runs:
         if lease is None or lease.holder != caller.name:
             raise not_available()
         booked = await self._store.find(UUID(lease.run_id)) if lease.run_id else None
-        if booked is None or job_in(booked.run.parameters):
+        if booked is None or (job_in(booked.run.parameters) and lease.term != TERM_BOOKING):
             raise InvalidArgument("That run has no booked bed. Name the run of a booking, or leave it out.")
         # The job first, so that a refusal stores no run. Its id is the run's, so a retry finds it.
         job = await self.jobs.on_booking(run, booked.run, digest, caller)
         run.lease.CopyFrom(lease)
+        return await self._store_run_of(job, run, digest, caller)
+
+    async def _start_job_in_queue(self, run: Run, digest: str, caller: Caller) -> api.StartRunResponse | None:
+        return await self._store_run_of(await self.jobs.in_queue(run, digest, caller), run, digest, caller)
+
+    async def _store_run_of(self, job: Job, run: Run, digest: str, caller: Caller) -> api.StartRunResponse | None:
         is_first = await self._store_after("The job was started", run, digest)
         if not is_first and await self._is_refused(run):
             await self.jobs.cancel(run, caller)
         elif not is_first:
             return None
-        return api.StartRunResponse(run=run, lease=lease, job=job)
+        return api.StartRunResponse(run=run, lease=run.lease if run.HasField("lease") else None, job=job)
 
     async def _is_refused(self, run: Run) -> bool:
         """Whether a cancel took the run's id, too late to stop the change. The caller must still get the answer."""

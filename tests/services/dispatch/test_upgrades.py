@@ -9,9 +9,8 @@ import yaml
 from bedkeeper import errors
 from bedkeeper.api.dispatch.v1 import job_pb2 as api
 from bedkeeper.api.inventory.v1.bed_pb2 import BuildSource
+from bedkeeper.bed_fit import BedRequest, shortfalls
 from bedkeeper.contract.enums import word_for
-from bedkeeper.pytest_plugin.markers import BedRequest
-from bedkeeper.pytest_plugin.session_bed import require_fit
 from tests.support.jobs import RIG, edited, outcome, unanswered, with_arguments
 from tests.support.waiting import wait_until
 
@@ -119,8 +118,7 @@ def test_an_upgrade_that_reached_nothing_changes_nothing_and_its_retry_may(rig, 
             rig.alice.book("rig", build=build, allow_no_record=True)
     booking = rig.alice.book("rig")
     for lab in (rig.alice, None):
-        with pytest.raises(errors.NoMatchingBed, match="carries an unknown build"):
-            require_fit(booking, BedRequest("rig", {"build": "R1"}), lab)
+        assert shortfalls(booking, BedRequest("rig", {"build": "R1"}), lab) == ["carries an unknown build, not R1"]
 
 
 def test_dispatch_killed_before_and_after_an_install_leaves_the_true_build(rig, declared):

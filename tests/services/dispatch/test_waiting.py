@@ -1,4 +1,4 @@
-"""A job that is retried gets its new lease from the orchestrator."""
+"""A job that is detached or retried gets its lease from the orchestrator."""
 
 import pytest
 
@@ -43,3 +43,59 @@ def test_one_that_release_0_1_0_stored_as_waiting_with_a_lease_carries_on(rig):
     )
     assert (rig.ended(job).succeeded, rig.counts) == (True, (1, 1))
     wait_until(lambda: rig.bed_is() == "free")
+
+
+def test_detached_jobs_and_bookings_keep_their_order_through_kills_with_no_client(rig, tmp_path):
+    alice, in_the_way = rig.lab.alice, rig.admin.book("rig")
+    (tmp_path / "test_it.py").write_text("def test_passes(): pass")
+    submit = ("job", "submit", tmp_path, "rig", "--detach", "--wait", "8h", "--request-id", tmp_path.name)
+    job = alice(*submit).stdout.strip()
+    assert alice(*submit).stdout.strip() == job
+    cancelled = rig.submit(wait="8h", detach=True)
+    wait = rig.lab.bob("book", "rig", "--wait", "8h", "--detach").stdout.strip()
+    assert "waiting, number 1 in line" in alice("job", "list", "rig", "--open").stdout
+    assert "is held by admin" in alice("job", "status", job).stdout
+    assert "waiting, number 3 in line" in rig.lab.bob("wait", "list").stdout
+    rig.alice.jobs.cancel(cancelled)
+    assert outcome(rig.ended(cancelled)) == "cancelled"
+    places = [(each.user, each.queued_at, each.deadline) for each in rig.admin.leases.queue()]
+    assert [user for user, *_ in places] == ["alice", "bob"]
+
+    streams = [stream for (stream,) in rig.sql("SELECT stream FROM leases.waiters WHERE in_line")]
+    for name in ("dispatch", "orchestrator"):
+        rig.lab.kill(name)
+    rig.lab.await_recovery()
+    wait_until(lambda: len(rig.sql("SELECT FROM leases.waiters WHERE in_line AND stream <> ALL ($1)", streams)) == 2)
+    assert [(each.user, each.queued_at, each.deadline) for each in rig.admin.leases.queue()] == places
+    rig.admin.release(in_the_way)
+    assert (rig.ended(job).succeeded, rig.counts) == (True, (1, 1))
+    booked = rig.lab.bob.json("wait", "follow", wait)
+    assert (booked["bed"], booked["holder"], booked["run_id"]) == ("rig", "bob", wait)
+    assert "granted rig" in rig.lab.bob("wait", "show", wait).stdout
+    assert rig.lab.bob("wait", "cancel", wait).returncode == 1
+    rig.lab.bob("release", "rig")
+    assert rig.lab.bob("wait", "follow", wait).returncode == 6
+
+
+def test_a_detached_job_is_refused_at_once_or_times_out_unsent(rig):
+    rig.admin.book("rig")
+    with pytest.raises(errors.NoMatchingBed):
+        rig.submit(bed=None, need={"load-balancer": 99}, wait="8h", detach=True)
+    with pytest.raises(errors.NotAvailableToYou):
+        rig.submit(priority=999, wait="8h", detach=True)
+    assert not list(rig.admin.jobs.all(only_open=True))
+    timed_out, overdue = (rig.submit(wait=wait, detach=True) for wait in ("2s", "8h"))
+    with pytest.raises(errors.InvalidArgument, match="no booked bed"):
+        rig.submit(run=overdue.run_id)
+    [(stored,)] = rig.sql("SELECT record FROM dispatch.jobs WHERE job_id = $1::text::uuid", overdue.job_id)
+    record = Record.FromString(stored)
+    record.job.waiter.deadline.seconds -= 9 * 3600
+    rig.sql(
+        "UPDATE dispatch.jobs SET record = $2, claim = NULL, version = version + 1 WHERE job_id = $1::text::uuid",
+        overdue.job_id,
+        record.SerializeToString(),
+    )
+    for job, words in ((timed_out, "Gave up after waiting"), (overdue, "ran out while the hub was down")):
+        assert (outcome(done := rig.ended(job)), done.HasField("waiter")) == ("not_sent", False)
+        assert words in done.reason
+    assert (list(rig.admin.leases.queue()), rig.heard) == ([], [])

@@ -150,7 +150,7 @@ class Story:
         return tuple(groups() for _ in range(self.chance.choice((1, 1, 2, 3))))
 
     def _any_step(self):
-        kinds = (self._ask,) * 5 + (self._release,) * 3 + (self._renew, self._give_way, self._leave)
+        kinds = (self._ask,) * 5 + (self._release,) * 3 + (self._renew, self._keep, self._give_way, self._leave)
         while not (step := self.chance.choice((*kinds, self._pin, self._unpin, self._freeze, self._thaw))()):
             pass
         return step
@@ -206,6 +206,14 @@ class Story:
                 if beat
                 else commands.Extend(lease_id=lease_id, duration=timedelta(hours=1), may_maintain=True),
                 lambda model: "granted" if model.renew(model.requests[name], by_heartbeat=beat) else "refused",
+            )
+        return None
+
+    def _keep(self):
+        if name := self._a_lease():
+            return Step(
+                commands.Keep(lease_id=self.lease_ids[name], duration=timedelta(minutes=107), may_maintain=True),
+                lambda model: "granted" if model.keep(model.requests[name], 107) else "refused",
             )
         return None
 
@@ -296,5 +304,6 @@ async def test_the_store_agrees_with_the_model(migrated_url, is_sliced):
         "an address after a wait",
         "its process has stopped",
         "its TTL has passed",
+        "kept as a booking",
     }
     assert reached >= {"EVENT_KIND_RESUMED", "END_CAUSE_PREEMPTED", "END_CAUSE_EXPIRED"}

@@ -24,6 +24,7 @@ from bedkeeper.cli import (
     reports,
     runs,
     users,
+    waits,
 )
 from bedkeeper.cli.exit_codes import report
 from bedkeeper.cli.options import program
@@ -45,6 +46,7 @@ app.add_typer(gateways.app, name="gateway")
 app.add_typer(instruments.app, name="instrument")
 app.add_typer(reports.app, name="report")
 app.add_typer(runs.app, name="run")
+app.add_typer(waits.app, name="wait")
 app.add_typer(documents.app, name="doc")
 app.add_typer(agents.app, name="agent")
 app.add_typer(users.app, name="user")

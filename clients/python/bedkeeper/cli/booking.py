@@ -7,8 +7,10 @@ from typing import Annotated
 
 import typer
 
+from bedkeeper.api.errors.v1.errors_pb2 import Reason
 from bedkeeper.api.inventory.v1.bed_pb2 import BUILD_SOURCE_DECLARED
 from bedkeeper.api.leases.v1.lease_pb2 import Lease
+from bedkeeper.api.orchestrator.v1.wait_pb2 import DetachedWait
 from bedkeeper.bookings import Booking
 from bedkeeper.cli import wording
 from bedkeeper.cli.bed_status import show_ending
@@ -17,7 +19,8 @@ from bedkeeper.cli.options import Json, LeaseName, RequestId, connected, group
 from bedkeeper.cli.output import details, print_json, say, warn
 from bedkeeper.contract.durations import parse_duration
 from bedkeeper.contract.json_form import json_form
-from bedkeeper.errors import InvalidArgument
+from bedkeeper.contract.wait_words import wait_status
+from bedkeeper.errors import InvalidArgument, error_for
 
 top = group()
 
@@ -25,29 +28,58 @@ For = Annotated[
     str | None, typer.Option("--for", metavar="DURATION", help="Such as 90s, 30m, 2h or 1h30m. [default: 2h]")
 ]
 
+Shell = Annotated[bool, typer.Option("--shell", help="Print exports for the shell's eval.")]
+
 
 @top.command()
 @with_booking_flags
 def book(
     flags: BookingFlags,
     duration: For = None,
-    shell: Annotated[bool, typer.Option("--shell", help="Print exports for the shell's eval.")] = False,
+    shell: Shell = False,
+    detach: Annotated[
+        bool, typer.Option("--detach", help="With --wait: print an id, and leave the hub to wait.")
+    ] = False,
     request_id: RequestId = "",
     as_json: Json = False,
 ) -> None:
     """Book a bed until a fixed time."""
-    if shell and as_json:
-        raise InvalidArgument("Give --shell or --json, not both.")
+    require_one_format(shell=shell, as_json=as_json)
+    if shell and detach:
+        raise InvalidArgument("A detached wait has no bed yet. Use `bedkeeper wait follow WAIT --shell`.")
     length = None if duration is None else parse_duration(duration)
     exit_on_termination()
     with connected() as lab:
-        booking = lab.book(flags.bed, duration=length, request_id=request_id, **flags.options)
-        if booking.lease.warning:
-            warn(f"Warning: {booking.lease.warning}")
-        if shell:
-            _print_exports(booking)
-            return
+        if detach:
+            _print_wait(
+                lab.waits.book(flags.bed, duration=length, request_id=request_id, **flags.options), as_json=as_json
+            )
+        else:
+            booking = lab.book(flags.bed, duration=length, request_id=request_id, **flags.options)
+            print_booking(booking, shell=shell, as_json=as_json)
+
+
+def require_one_format(*, shell: bool, as_json: bool) -> None:
+    if shell and as_json:
+        raise InvalidArgument("Give --shell or --json, not both.")
+
+
+def _print_wait(wait: DetachedWait, *, as_json: bool) -> None:
+    if wait.message:  # A repeated request id, whose wait has ended with no bed.
+        raise error_for(Reason.Name(wait.reason), wait.message)
     if as_json:
+        print_json(wait)
+    else:
+        warn(f"The request is {wait_status(wait)}. See `bedkeeper wait show {wait.wait_id}`.")
+        say(wait.wait_id)
+
+
+def print_booking(booking: Booking, *, shell: bool, as_json: bool) -> None:
+    if booking.lease.warning:
+        warn(f"Warning: {booking.lease.warning}")
+    if shell:
+        _print_exports(booking)
+    elif as_json:
         result = {
             "bed": booking.bed,
             "addresses": booking.addresses,

@@ -20,6 +20,9 @@ from bedkeeper.resources.options import BookingOptions
 
 Note = Annotated[str, typer.Option(metavar="TEXT", help="Shown to others beside your name.", show_default=False)]
 Wait = Annotated[str | None, typer.Option(metavar="DURATION", help="Queue for this long if it is not free.")]
+KeepOnFailure = Annotated[
+    str | None, typer.Option(metavar="DURATION", help="If it fails, keep the bed as your booking for this long.")
+]
 Parameters = Annotated[
     list[str] | None, typer.Option("--param", metavar="K=V", help="A parameter for the context file.")
 ]

@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from bedkeeper.api.leases.v1.lease_pb2 import HAND_OVER_POLICY_PREEMPT, LEASE_STATE_SUSPENDED, Lease
+from bedkeeper.api.leases.v1.lease_pb2 import HAND_OVER_POLICY_PREEMPT, LEASE_STATE_SUSPENDED, TERM_BOOKING, Lease
 from bedkeeper.cli.booking_options import (
     BookingFlags,
+    KeepOnFailure,
     Parameters,
     exit_on_termination,
     parameters_of,
@@ -37,9 +38,11 @@ def execute(
         str | None, typer.Option(metavar="DURATION", help="How long the lease outlives this host. [default: 30s]")
     ] = None,
     no_preempt: Annotated[bool, typer.Option("--no-preempt", help="Make maintenance wait for the command.")] = False,
+    keep_on_failure: KeepOnFailure = None,
     param: Parameters = None,
 ) -> None:
     """Hold a bed for as long as a command runs: exec [OPTIONS] [BED] -- COMMAND..."""
+    from bedkeeper.cli.enclosing_lease import borrow_or_hold
     from bedkeeper.cli.guarded_command import start_guardian
     from bedkeeper.contexts import exports, login_exports, replace_context
 
@@ -54,10 +57,18 @@ def execute(
         start_guardian() as guardian,
         tempfile.TemporaryDirectory(prefix="bedkeeper-") as folder,
         connected() as lab,
-        lab.hold(flags.bed, ttl=ttl, preempt=not no_preempt, pid=guardian.pid, **flags.options) as bed,
+        borrow_or_hold(
+            lab, flags, ttl=ttl, preempt=not no_preempt, pid=guardian.pid, keep_on_failure=keep_on_failure
+        ) as bed,
     ):
-        bed.parameters = parameters
-        warn(f"bedkeeper: holding {bed.bed}, lease {bed.lease_id}. {bed.lease.warning}".rstrip())
+        # Only the command's failure keeps the bed, and no error of this program does.
+        bed.parameters, bed.keep_on_failure = {**bed.parameters, **parameters}, None
+        if is_borrowed := bed.held_until is None:
+            bed.fence()
+            no_keeping = " It outlasts this command, so --keep-on-failure does nothing." if keep_on_failure else ""
+            warn(f"bedkeeper: using {bed.bed} under the enclosing lease {bed.lease_id}.{no_keeping}")
+        else:
+            warn(f"bedkeeper: holding {bed.bed}, lease {bed.lease_id}. {bed.lease.warning}".rstrip())
         path, printer = Path(folder, "context.json"), _MaintenancePrinter(bed)
 
         def follow_maintenance() -> None:
@@ -71,6 +82,11 @@ def execute(
 
         env = exports(bed, path) | login_exports(bed, Path(folder), warn)
         code, error = guardian.run(command, env, bed, follow_maintenance)
+        if is_borrowed:
+            if bed.lease.term == TERM_BOOKING:  # No release will prove that it lasted.
+                bed.fence()
+        elif keep_on_failure and code and not error and not guardian.was_told_to_stop:
+            warn(f"bedkeeper: {bed.keep_after_failure(keep_on_failure)}")
     if error:
         warn(f"bedkeeper: {command[0]}: {error}.")
     raise typer.Exit(code)

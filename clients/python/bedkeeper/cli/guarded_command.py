@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from bedkeeper.holding.held_lease import Holding
 
 _POLL_INTERVAL = timedelta(milliseconds=100)
+# The guardian takes the time that it gives a command to stop from the TTL, and a borrowed booking has none.
+_TTL_OF_A_BOOKING = timedelta(seconds=30)
 _KEYBOARD = (signal.SIGINT, signal.SIGQUIT)
 
 
@@ -27,6 +29,8 @@ class Guardian:
     def __init__(self, pid: int, pipe: Connection) -> None:
         self.pid = pid
         self._pipe = pipe
+        # Whether someone has interrupted the command, whose exit code then says nothing about the bed.
+        self.was_told_to_stop = False
 
     def run(
         self, command: Sequence[str], env: Mapping[str, str], holding: "Holding", on_poll: Callable[[], None]
@@ -62,10 +66,15 @@ class Guardian:
         # At a terminal the command joins this process group, so that it can read keys and hears Ctrl-C directly, once.
         group = os.getpgrp() if _is_in_foreground() else 0
         signals: list[int] = []
+
+        def on_signal(received: int, _: object) -> None:
+            signals.append(received)
+            self.was_told_to_stop |= received not in (signal.SIGUSR1, signal.SIGUSR2)
+
         for number in FORWARDED:
             if signal.getsignal(number) != signal.SIG_IGN:
-                signal.signal(number, lambda received, _: signals.append(received))
-        ttl = holding.lease.ttl.ToTimedelta().total_seconds()
+                signal.signal(number, on_signal)
+        ttl = (holding.lease.ttl.ToTimedelta() or _TTL_OF_A_BOOKING).total_seconds()
         try:
             holding.share_deadline(
                 lambda until: self._send(run=command, env=env, group=group, ttl=ttl, held_until=until)

@@ -48,7 +48,7 @@ class JobProgress:
 def follow_to_end(lab: "Client", job: api.Job, *, steps_printed: int = 0) -> tuple[api.Job, int]:
     """The job at its end, and the exit code. SIGINT or SIGTERM cancels it; a second one leaves it to end alone."""
     progress = JobProgress(job, steps_printed=steps_printed)
-    warn(f"Job {job.job_id} on {job.bed}.")
+    warn(f"Job {job.job_id} on {job.bed}." if job.bed else f"Job {job.job_id} waits for a bed.")
 
     def wait_for_end() -> api.Job:
         for latest in lab.jobs.follow(job):
@@ -109,10 +109,20 @@ def show_result(job: api.Job) -> None:
         names = ", ".join(word_for(api.Premise, each) for each in job.uncertified)
         say(f"Not certified for gateway version {job.gateway_version}: {names}.")
     say(f"{job.bed or 'The job'}: {job_status(job)}. {job.reason}".strip())
+    _show_wait_or_booking(job)
     if job.HasField("disposal"):
         say(f"{job.disposal.actor} disposed of it at {when(job.disposal.at)}: {job.disposal.reason}")
     if step := _next_step(job):
         say(f"Next: {step}")
+
+
+def _show_wait_or_booking(job: api.Job) -> None:
+    if job.HasField("waiter"):
+        say(f"It waits until {when(job.waiter.deadline)} at most: {job.waiter.reason}.")
+    if job.HasField("kept_until"):
+        say(f"{job.bed} was kept as a booking of {job.owner} until {when(job.kept_until)}, lease {job.lease_id}.")
+    elif job.not_kept_reason:
+        say(f"{job.bed} was not kept. {job.not_kept_reason}")
 
 
 def _next_step(job: api.Job) -> str:

@@ -10,6 +10,7 @@ from bedkeeper.api.leases.v1.lease_pb2 import TERM_BOOKING
 from bedkeeper.cli import wording
 from bedkeeper.cli.booking_options import (
     BookingFlags,
+    KeepOnFailure,
     Parameters,
     Progress,
     Wait,
@@ -32,7 +33,7 @@ top = group()
 app = group()
 
 Run = Annotated[str | None, typer.Option("--run", metavar="RUN", help="Use this booking: its run's id, or its bed.")]
-Detach = Annotated[bool, typer.Option("--detach", help="Print the job's id, and leave it to go on alone.")]
+Detach = Annotated[bool, typer.Option("--detach", help="Print the job's id, and leave it to wait and run alone.")]
 Junit = Annotated[Path | None, typer.Option(metavar="FILE", help="Write the verdicts as JUnit XML.")]
 
 
@@ -46,6 +47,7 @@ def submit(
     time_limit: Annotated[str | None, typer.Option(metavar="DURATION", help="[default: 1h]")] = None,
     param: Parameters = None,
     rerun: Annotated[bool, typer.Option("--rerun", help="Run bytes that this booking has run before.")] = False,
+    keep_on_failure: KeepOnFailure = None,
     detach: Detach = False,
     junit: Junit = None,
     request_id: RequestId = "",
@@ -63,6 +65,8 @@ def submit(
             parameters=parameters_of(param),
             time_limit=time_limit,
             rerun=rerun,
+            keep_on_failure=keep_on_failure,
+            detach=detach,
             request_id=request_id,
             **flags.options,
         )
@@ -126,7 +130,14 @@ def upgrade(
     with connected() as lab:
         name, run = bed_or_own_run(lab, bed)
         job = lab.jobs.upgrade(
-            name, run=run, build=build, change=change, wait=wait, on_wait=Progress(), request_id=request_id
+            name,
+            run=run,
+            build=build,
+            change=change,
+            wait=wait,
+            on_wait=Progress(),
+            detach=detach,
+            request_id=request_id,
         )
         raise follow_or_detach(lab, job, detach=detach, as_json=as_json)
 

@@ -2,11 +2,13 @@
 
 from datetime import timedelta
 
+from bedkeeper.api.dispatch.v1.job_pb2 import Order
 from bedkeeper.api.leases.v1.lease_pb2 import TERM_HEARTBEAT, Tenure
 from bedkeeper.contract.timestamps import to_duration
 
 JOB_TTL = timedelta(seconds=60)
 
 
-def job_tenure(priority: int) -> Tenure:
-    return Tenure(term=TERM_HEARTBEAT, ttl=to_duration(JOB_TTL), priority=priority)
+def job_tenure(priority: int, order: Order) -> Tenure:
+    keep_for = order.keep_on_failure if order.HasField("keep_on_failure") else None
+    return Tenure(term=TERM_HEARTBEAT, ttl=to_duration(JOB_TTL), priority=priority, keep_for=keep_for)

@@ -14,7 +14,8 @@ def job_status(job: api.Job) -> str:
     outcome = word_for(api.Outcome, job.outcome).replace("_", " ")
     if job.state == api.JOB_STATE_ENDED or job.HasField("doubt"):
         return outcome + (", disposed of" if job.HasField("disposal") else ", succeeded" if job.succeeded else "")
-    return word_for(api.JobState, job.state) + (", being cancelled" if job.cancelled_by else "")
+    place = f", number {job.waiter.position} in line" if job.HasField("waiter") else ""
+    return word_for(api.JobState, job.state) + (", being cancelled" if job.cancelled_by else place)
 
 
 def case_words(case: api.Case) -> str:

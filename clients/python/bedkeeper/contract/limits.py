@@ -3,6 +3,8 @@
 from datetime import timedelta
 
 HIGHEST_PRIORITY = 1000
+# The lease service ends a wait at its deadline. One that was away then, as in an outage, is given up this much later.
+WAIT_OVERDUE_AFTER = timedelta(seconds=20)
 # How long a request queues if it names no time.
 DEFAULT_WAIT = timedelta(seconds=60)
 # How long a request id is remembered, and so the shortest retention of anything.

@@ -29,11 +29,16 @@ _Answer = TypeVar("_Answer")
 
 
 def start_run(
-    connection: Connection, request: runs.StartRunRequest, acquire: Acquire, on_wait: OnWait | None
+    connection: Connection,
+    request: runs.StartRunRequest,
+    acquire: Acquire,
+    on_wait: OnWait | None,
+    *,
+    detach: bool = False,
 ) -> runs.StartRunResponse:
     request.request_id = request.request_id or new_request_id()
-    with _undone_if_interrupted(connection, runs.CancelRunRequest(request_id=request.request_id)):
-        if not acquire.HasField("wait") and acquire.tenure.purpose != PURPOSE_MAINTENANCE:
+    with undone_if_interrupted(connection, runs.CancelRunRequest(request_id=request.request_id)):
+        if detach or (not acquire.HasField("wait") and acquire.tenure.purpose != PURPOSE_MAINTENANCE):
             return _at_once(connection, partial(connection.call, request, runs.StartRunResponse))
         wait = acquire.wait.timeout.ToTimedelta() or DEFAULT_WAIT
         last: runs.FollowRunResponse = _wait(
@@ -62,7 +67,7 @@ def acquire_locks(
     connection: Connection, request: leases.AcquireLeaseRequest, wait: timedelta | None, on_wait: OnWait | None
 ) -> Lease:
     request.request_id = request.request_id or new_request_id()
-    with _undone_if_interrupted(connection, leases.LeaveQueueRequest(undo=request)):
+    with undone_if_interrupted(connection, leases.LeaveQueueRequest(undo=request)):
         if not wait and request.tenure.purpose != PURPOSE_MAINTENANCE:
             return _at_once(connection, partial(connection.call, request, leases.AcquireLeaseResponse)).lease
         wait = wait or DEFAULT_WAIT
@@ -101,7 +106,7 @@ def _wait(connection: Connection, request: Message, request_id: str, wait: timed
 
 
 @contextmanager
-def _undone_if_interrupted(connection: Connection, undo: Message) -> Iterator[None]:
+def undone_if_interrupted(connection: Connection, undo: Message) -> Iterator[None]:
     try:
         yield
     except BedkeeperError:

@@ -1,14 +1,16 @@
 """A bed that is in use."""
 
+from datetime import UTC
 from functools import partial
 
 from bedkeeper.api.leases.v1.lease_pb2 import LEASE_STATE_SUSPENDED
 from bedkeeper.api.orchestrator.v1.orchestrator_service_pb2 import RecheckRunRequest, RecheckRunResponse
 from bedkeeper.bookings import Booking
-from bedkeeper.errors import BedkeeperError, ManifestChanged
+from bedkeeper.errors import BedkeeperError, ManifestChanged, Refused
 from bedkeeper.holding.held_lease import Holding, OnLost
 from bedkeeper.resources.instruments import Instrument
 from bedkeeper.resources.logins import logins_from
+from bedkeeper.resources.options import DurationLike
 from bedkeeper.resources.power import send_power
 from bedkeeper.transport.connection import Connection
 from bedkeeper.transport.forks import is_forked_child
@@ -18,7 +20,13 @@ class HeldBed(Holding, Booking):
     """What `Client.hold` gives: a `Booking` to read, and a `Holding` to keep."""
 
     def __init__(
-        self, connection: Connection, booking: Booking, *, on_lost: OnLost | None = None, borrowed: bool = False
+        self,
+        connection: Connection,
+        booking: Booking,
+        *,
+        on_lost: OnLost | None = None,
+        borrowed: bool = False,
+        keep_on_failure: DurationLike | None = None,
     ) -> None:
         Booking.__init__(
             self,
@@ -28,15 +36,28 @@ class HeldBed(Holding, Booking):
             ask_agent=partial(logins_from, connection),
             send_power=partial(send_power, connection),
         )
+        self.keep_on_failure = keep_on_failure
         self._rechecked_version = 0
         Holding.__init__(self, connection, booking.lease, on_lost=on_lost, borrowed=borrowed)
 
-    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+    def __exit__(self, failure: type[BaseException] | None, *details: object) -> None:
         try:
+            if self.keep_on_failure and details and isinstance(details[0], Exception) and not is_forked_child():
+                details[0].add_note(self.keep_after_failure(self.keep_on_failure))
             if failure is None and not (is_forked_child() or self._lost or self._is_releasing):
                 self.recheck_if_resumed()
         finally:
             super().__exit__(failure)
+
+    def keep_after_failure(self, duration: DurationLike) -> str:
+        """`keep`, but it says what became of the bed and raises nothing, so that the failure itself is not hidden."""
+        try:
+            until = self.keep(duration).expires_at.ToDatetime(UTC)
+        except Refused as refusal:
+            return f"{self.bed} was not kept. {refusal.message}"
+        except BedkeeperError as error:
+            return f"It is not known whether {self.bed} was kept; `bedkeeper lease list` says. {error.message}"
+        return f"{self.bed} is kept as your booking until {until:%Y-%m-%d %H:%M:%S} UTC, lease {self.lease_id}."
 
     def fence(self) -> None:
         super().fence()

@@ -3,11 +3,11 @@
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 from typing import Self, TypeAlias
 
 from bedkeeper.api.leases.v1 import lease_service_pb2 as api
-from bedkeeper.api.leases.v1.lease_pb2 import LEASE_STATE_SUSPENDED, PURPOSE_MAINTENANCE, Lease
+from bedkeeper.api.leases.v1.lease_pb2 import LEASE_STATE_SUSPENDED, PURPOSE_MAINTENANCE, TERM_BOOKING, Lease
 from bedkeeper.contract.durations import format_duration
 from bedkeeper.contract.keys import fold
 from bedkeeper.errors import (
@@ -23,7 +23,8 @@ from bedkeeper.errors import (
 from bedkeeper.holding.device_locks import DeviceLocks
 from bedkeeper.holding.heartbeats import Heartbeats
 from bedkeeper.holding.loss import freeze_of, loss_from, loss_in
-from bedkeeper.resources.options import DurationLike, timedelta_of
+from bedkeeper.holding.ttl_clock import uptime
+from bedkeeper.resources.options import DurationLike, duration_of, timedelta_of
 from bedkeeper.transport.connection import Connection, Stream
 from bedkeeper.transport.forks import is_forked_child, refuse_in_forked_child
 
@@ -108,8 +109,12 @@ class Holding:
 
     def share_deadline(self, send: Callable[[float], None]) -> None:
         """For one other process that counts on `held_until`, which can come closer after a restart. Call it often."""
-        assert self._heartbeats
-        self._heartbeats.share_deadline(send)
+        if self._heartbeats:
+            self._heartbeats.share_deadline(send)
+        elif self.lease.term == TERM_BOOKING:
+            send(uptime() + (self.lease.expires_at.ToDatetime(UTC) - datetime.now(UTC)).total_seconds())
+        else:  # The process that renews it stops the work if it cannot.
+            send(uptime() + self.lease.ttl.ToTimedelta().total_seconds())
 
     def checkpoint(self, *, wait: DurationLike = "8h") -> None:
         """Call between steps. Raises if the lease is lost or frozen. If maintenance asks, yields and waits to resume.
@@ -160,13 +165,33 @@ class Holding:
             if is_first and self._heartbeats:
                 self._send_release(is_lost=lost is not None)
         finally:
-            self._stop_threads()
-            self._connection.forget(self.release)
-            if self._heartbeats:
-                _RENEWED.discard((self._connection, self.lease.lease_id))
+            self._stop_holding()
         if self._lost:
             raise self._lost
         self._report_freeze()
+
+    def keep(self, duration: DurationLike) -> Lease:
+        """In place of `release`: turn the lease into a booking, with no free gap. Nothing renews or releases it then.
+
+        If the lab refuses, as when maintenance has asked for the bed, the lease is released and the refusal raised.
+        """
+        if not self._heartbeats:
+            raise InvalidArgument("This lease is borrowed, so only the process that holds it can keep it.")
+        request = api.KeepLeaseRequest(lease_id=self.lease.lease_id, duration=duration_of(duration))
+        if self.lost or self.frozen:
+            self.release()
+        self._require_held()
+        with self._changed:
+            self._is_releasing = True  # A booking refuses heartbeats, and that is no loss.
+            self._changed.notify_all()
+        try:
+            self._update_lease(self._connection.call(request, api.KeepLeaseResponse).lease)
+        except Refused:
+            self._send_release(is_lost=False)
+            raise
+        finally:
+            self._stop_holding()
+        return self.lease
 
     def mark_lost(self, error: LeaseLost) -> None:
         """Stops renewing the lease, for work that is being cut short. Leaving the block then raises `error`."""
@@ -243,6 +268,12 @@ class Holding:
         self._stop_threads()
         if self._on_lost:
             self._on_lost(error)
+
+    def _stop_holding(self) -> None:
+        self._stop_threads()
+        self._connection.forget(self.release)
+        if self._heartbeats:
+            _RENEWED.discard((self._connection, self.lease.lease_id))
 
     def _stop_threads(self) -> None:
         self._stop.set()

@@ -1,4 +1,4 @@
-"""The `bed` fixture and marker. Until a test uses one, nothing else of Bedkeeper is imported.
+"""The `bed` fixtures and marker. Until a test uses one, nothing else of Bedkeeper is imported.
 
 pytest loads this wherever the client is installed, so it uses nothing that pytest 6 lacks, such as the stash.
 """
@@ -14,9 +14,29 @@ if TYPE_CHECKING:
     from bedkeeper.bookings import Booking
     from bedkeeper.pytest_plugin.bed_provider import BedProvider
 
+# The fixtures that keep one bed for many tests, widest first.
+SHARED_FIXTURES: dict[str, type[pytest.Collector]] = {
+    "session_bed": pytest.Session,
+    "module_bed": pytest.Module,
+    "class_bed": pytest.Class,
+}
+
 _providers: dict[pytest.Config, BedProvider] = {}
 # Why the phase that is running must fail, whatever the test's marks say.
 _failures: dict[pytest.Item, str] = {}
+
+
+def shared_scope_of(test: pytest.Item) -> type[pytest.Collector] | None:
+    """That of the widest of these fixtures that the test uses. A suite may have its own of the same name."""
+    if not isinstance(test, pytest.Function):
+        return None
+    for name, scope in SHARED_FIXTURES.items():
+        for definition in reversed(test._fixtureinfo.name2fixturedefs.get(name, ())):
+            if definition.func.__module__ == __name__:
+                return scope
+            if name not in definition.argnames:
+                break
+    return None
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -31,9 +51,12 @@ def pytest_configure(config: pytest.Config) -> None:
 
 def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
     for item in items:
-        if isinstance(item, pytest.Function) and item.get_closest_marker("bed") and "bed" not in item.fixturenames:
+        if not isinstance(item, pytest.Function):
+            continue
+        # `bed` goes first, so that the bed is held and judged before a wider fixture does anything to it.
+        if shared_scope_of(item) or (item.get_closest_marker("bed") and "bed" not in item.fixturenames):
             # A new list, since the parameters of one function share theirs.
-            item.fixturenames = ["bed", *item.fixturenames]
+            item.fixturenames = ["bed", *(name for name in item.fixturenames if name != "bed")]
 
 
 @pytest.fixture
@@ -54,6 +77,32 @@ def bed(request: pytest.FixtureRequest) -> Booking:
         item.user_properties += [("bed", held.bed), ("build", ", ".join(held.build.builds)), ("run_id", held.run_id)]
         return held
     pytest.fail(_failures[item], pytrace=False)
+
+
+@pytest.fixture(scope="class")
+def class_bed(request: pytest.FixtureRequest) -> Booking:
+    """One bed for the tests of a class, for a fixture that prepares it once."""
+    return _share(request)
+
+
+@pytest.fixture(scope="module")
+def module_bed(request: pytest.FixtureRequest) -> Booking:
+    """One bed for the tests of a module, for a fixture that prepares it once."""
+    return _share(request)
+
+
+@pytest.fixture(scope="session")
+def session_bed(request: pytest.FixtureRequest) -> Booking:
+    """One bed for the tests of the session, for a fixture that prepares it once."""
+    return _share(request)
+
+
+def _share(request: pytest.FixtureRequest) -> Booking:
+    provider = _providers.get(request.config)
+    if provider is None or (shared := provider.share()) is None:
+        pytest.fail(f"Name {request.fixturename} as an argument, so that each test on it is guarded.", pytrace=False)
+    request.addfinalizer(provider.unshare)
+    return shared
 
 
 @pytest.hookimpl(hookwrapper=True, tryfirst=True)

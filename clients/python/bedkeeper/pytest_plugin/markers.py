@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import pytest
 
-
-@dataclass(frozen=True)
-class BedRequest:
-    name: str | None
-    options: Mapping[str, Any]
+from bedkeeper.bed_fit import BedRequest
+from bedkeeper.contract.device_types import standard_type
+from bedkeeper.contract.keys import fold
+from bedkeeper.pytest_plugin import shared_scope_of
+from bedkeeper.resources.options import need_of
 
 
 def bed_request_of(test: pytest.Item) -> BedRequest:
@@ -21,6 +21,27 @@ def bed_request_of(test: pytest.Item) -> BedRequest:
     for marker in _nearest_first(test):
         if marker.name == "bed":
             options = ({"name": marker.args[0]} if marker.args else {}) | dict(marker.kwargs) | options
+    return BedRequest(options.pop("name", None), options)
+
+
+def shared_request_of(test: pytest.Item) -> BedRequest:
+    """One bed for all the tests that will share this test's: the most that any asks for. This test wins a conflict."""
+    node = test.getparent(shared_scope_of(test) or pytest.Function) or test
+    others = (each for each in test.session.items if shared_scope_of(each) and node in each.listchain())
+    options: dict[str, Any] = {}
+    labels: dict[str, str] = {}
+    devices, addresses = Counter[str](), Counter[str]()
+    for each in map(bed_request_of, (test, *others)):
+        given = {"name": each.name, **each.options}
+        options = {name: value for name, value in given.items() if value is not None} | options
+        labels = dict(given.get("labels") or {}) | labels
+        counts = Counter[str]()
+        for device in need_of({"need": given.get("need")}).devices:
+            counts[fold(standard_type(device.type))] += device.count
+        devices |= counts
+        wanted = given.get("addresses") or {}
+        addresses |= Counter(wanted if isinstance(wanted, Mapping) else {"": wanted})
+    options |= {"need": dict(devices), "labels": labels, "addresses": dict(addresses)}
     return BedRequest(options.pop("name", None), options)
 
 

@@ -32,9 +32,10 @@ _log = logging.getLogger(__name__)
 
 
 class Jobs:
-    """The calls that start a job return at once, and the job goes on whatever the client does.
+    """The calls that start a job do not wait for its end, and the job goes on whatever the client does.
 
-    Each runs under the booking `run`, or else takes a lease of its own with the options of `Client.book`.
+    Each runs under the booking `run`, or else takes a lease of its own with the options of `Client.book`. With a
+    `wait`, the call returns when the job has its bed, or with `detach` as soon as it is in the queue.
     """
 
     def __init__(self, connection: Connection, leases: Leases) -> None:
@@ -51,14 +52,18 @@ class Jobs:
         parameters: Mapping[str, str] | None = None,
         time_limit: DurationLike | None = None,
         rerun: bool = False,
+        keep_on_failure: DurationLike | None = None,
+        detach: bool = False,
         request_id: str = "",
         **options: Unpack[BookingOptions],
     ) -> Job:
         """Run a folder, a file or an archive's bytes, at most once.
 
         Test files that packing leaves out are logged as a warning, and are in the job's `order.left_out`.
+        With `keep_on_failure`, the lease of a job that runs and fails becomes your booking: see `Job.kept_until`.
         """
         order = Order(arguments=arguments, parameters=parameters, time_limit=duration_of(time_limit), rerun=rerun)
+        order.MergeFrom(Order(keep_on_failure=duration_of(keep_on_failure)))
         packed = Packed(bundle) if isinstance(bundle, bytes) else pack(Path(bundle))
         require_size(len(packed.content))
         if packed.left_out:
@@ -67,7 +72,7 @@ class Jobs:
             _log.warning("%s", "\n".join(left_out_words(order)))
         upload = api.PutBundleRequest(content=packed.content)
         order.bundle_digest = self._connection.call(upload, api.PutBundleResponse, timeout=_UPLOAD_TIMEOUT).digest
-        return self._start("bed_job", order, bed, run, request_id, options)
+        return self._start("bed_job", order, bed, run, request_id, options, detach=detach)
 
     def precheck(
         self, bed: str | None = None, *, run: RunReference | None = None, **options: Unpack[BookingOptions]
@@ -98,11 +103,12 @@ class Jobs:
         *,
         run: RunReference | None = None,
         change: str = "",
+        detach: bool = False,
         request_id: str = "",
         **options: Unpack[BookingOptions],
     ) -> Job:
         """Install `build`, at most once. It has succeeded only if that build is then observed."""
-        return self._start("bed_upgrade", Order(change=change), bed, run, request_id, options)
+        return self._start("bed_upgrade", Order(change=change), bed, run, request_id, options, detach=detach)
 
     def follow(self, job: JobReference) -> Generator[Job, None, None]:
         """Each change of the job, and of any job that replaces it, until it has ended or has frozen its bed."""
@@ -187,12 +193,15 @@ class Jobs:
         run: RunReference | None,
         request_id: str,
         options: BookingOptions,
+        *,
+        detach: bool = False,
     ) -> Job:
         job, parameters = BedJob(acquire=acquire_of(bed, options), order=order), Parameters()
+        job.detach = detach and run is None and job.acquire.HasField("wait")
         getattr(parameters, workflow).CopyFrom(job)
         predecessor = "" if run is None else run.run_id if isinstance(run, Booking) else self._leases.run_id_of(run)
         request = StartRunRequest(parameters=parameters, predecessor=predecessor, request_id=request_id)
-        return start_run(self._connection, request, job.acquire, options.get("on_wait")).job
+        return start_run(self._connection, request, job.acquire, options.get("on_wait"), detach=job.detach).job
 
 
 def _id(job: JobReference) -> str:

@@ -24,6 +24,28 @@ def needs_worker(job: api.Job) -> bool:
     return job.state != api.JOB_STATE_ENDED and not (job.state == api.JOB_STATE_STUCK and job.frozen)
 
 
+def pin_id_of(record: Record) -> str:
+    """Also the request id of the job's own lease."""
+    return f"job {record.job.job_id}" + (f", retry {record.round}" if record.round else "")
+
+
+def note_position(record: Record, waiter: leases.Waiter) -> None:
+    """The first deadline stands, since a request that joins again after its timeout is given a new one."""
+    job = record.job
+    if job.HasField("waiter"):
+        waiter.deadline.CopyFrom(job.waiter.deadline)
+    else:
+        job.steps.add(at=waiter.queued_at, summary=f"Joined the queue: {waiter.reason}.")
+    job.waiter.CopyFrom(waiter)
+    if record.placement.need.bed:
+        job.bed = job.bed or waiter.label
+
+
+def has_failed(job: api.Job) -> bool:
+    """Whether it is known to have run on its bed, and to have ended badly by itself."""
+    return job.outcome in (api.OUTCOME_ACCEPTED, api.OUTCOME_TIMED_OUT) and not job.succeeded
+
+
 def time_limit(order: api.Order, lease: leases.Lease, now: datetime) -> timedelta:
     asked = order.time_limit.ToTimedelta()
     if lease.term != leases.TERM_BOOKING:
@@ -82,7 +104,7 @@ def requested_at(record: Record) -> datetime:
 def reopen(record: Record, now: datetime) -> None:
     job = record.job
     record.requested_at.FromDatetime(now)
-    for name in ("outcome", "reason", "ended_at", "cancelled_by", "readings", "unread"):
+    for name in ("outcome", "reason", "ended_at", "cancelled_by", "not_kept_reason", "readings", "unread"):
         job.ClearField(name)
     for field in ("pinned_keys", "gateway_lease", "only_build_differs"):
         record.ClearField(field)
@@ -116,6 +138,8 @@ def successor(record: Record) -> Record | None:
     if record.only_build_differs and need.allow_upgrade:
         upgrade = _next_job(record, api.Order(kind=api.JOB_KIND_UPGRADE, build=job.order.build), allow_upgrade=False)
         upgrade.then.CopyFrom(job.order)
+        if job.order.HasField("keep_on_failure"):
+            upgrade.job.order.keep_on_failure.CopyFrom(job.order.keep_on_failure)
         return upgrade
     if not record.placement.owns_lease or need.bed or len(need.avoid_beds) + 1 >= _MAX_BEDS:
         return None

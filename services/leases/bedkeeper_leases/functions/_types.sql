@@ -25,6 +25,8 @@ CREATE TYPE leases.acquire_command AS (
     priority int,
     -- A heartbeat lease's TTL. Null for the lab's usual one.
     duration interval,
+    -- The terms must allow a booking of this length too.
+    keep_for interval,
     process jsonb,
     -- With one, freezes and pins are no obstacle.
     override_reason text,
@@ -52,6 +54,7 @@ CREATE TYPE leases.leave_command AS (waiter text, undo jsonb);
 CREATE TYPE leases.confirm_command AS (lease_id uuid);
 CREATE TYPE leases.abandon_command AS (lease_id uuid);
 CREATE TYPE leases.extend_command AS (lease_id uuid, duration interval, may_maintain boolean);
+CREATE TYPE leases.keep_command AS (lease_id uuid, duration interval, may_maintain boolean);
 -- The rights are the new holder's.
 CREATE TYPE leases.transfer_command AS (lease_id uuid, to_user text, may_hold boolean, may_maintain boolean);
 CREATE TYPE leases.yield_command AS (lease_id uuid, process_may_be_running boolean);

@@ -128,6 +128,7 @@ BEGIN
         WHEN 'confirm' THEN RETURN leases.confirm(leases.parsed(NULL::leases.confirm_command, a), sender, now);
         WHEN 'abandon' THEN RETURN leases.abandon(leases.parsed(NULL::leases.abandon_command, a), sender, now);
         WHEN 'extend' THEN RETURN leases.extend(leases.parsed(NULL::leases.extend_command, a), sender, now);
+        WHEN 'keep' THEN RETURN leases.keep(leases.parsed(NULL::leases.keep_command, a), sender, now);
         WHEN 'transfer' THEN RETURN leases.transfer(leases.parsed(NULL::leases.transfer_command, a), sender, now);
         WHEN 'yield' THEN RETURN leases.yield(leases.parsed(NULL::leases.yield_command, a), sender, now);
         WHEN 'reclaim' THEN RETURN leases.reclaim(leases.parsed(NULL::leases.reclaim_command, a), sender, now);

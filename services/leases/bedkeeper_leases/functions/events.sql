@@ -23,7 +23,7 @@ BEGIN
 END $$;
 
 -- History is most of what a lab stores. So an event leaves out what its own columns say, and only the grant has the
--- fields that never change.
+-- fields that never change, or that follow from kept_at.
 CREATE FUNCTION leases.part_to_record(lease leases.leases, kind leases.event_kind, event_keys text[]) RETURNS jsonb
 LANGUAGE sql STABLE AS $$
     SELECT jsonb_strip_nulls(to_jsonb(lease) - (
@@ -39,15 +39,17 @@ $$;
 CREATE FUNCTION leases.lease_at(event leases.events) RETURNS leases.leases LANGUAGE plpgsql STABLE AS $$
 DECLARE
     first leases.events := event;
+    lease leases.leases;
 BEGIN
     IF event.kind <> 'EVENT_KIND_GRANTED' THEN
         SELECT e.* INTO first FROM leases.events e WHERE e.lease_id = event.lease_id ORDER BY e.lease_id, e.sequence LIMIT 1;
     END IF;
-    RETURN jsonb_populate_record(
+    lease := jsonb_populate_record(
         NULL::leases.leases,
         jsonb_build_object('lease_id', event.lease_id, 'serial', first.sequence, 'granted_at', first.at, 'keys', event.keys)
             || (first.lease - '{keys,confirm_by,yield_by,maintainer}'::text[]) || event.lease
     );
+    RETURN CASE WHEN lease.kept_at IS NULL THEN lease ELSE leases.as_booking(lease) END;
 END $$;
 
 CREATE FUNCTION leases.whole_event(event leases.events) RETURNS jsonb LANGUAGE sql STABLE AS $$

@@ -35,7 +35,8 @@ $$;
 CREATE FUNCTION leases.unless_within(request leases.acquire_command, terms leases.terms) RETURNS jsonb
 LANGUAGE sql STABLE AS $$
     SELECT CASE
-        WHEN leases.duration_of(request, terms) > terms.per_grant THEN leases.over_cap('per_grant', terms.per_grant)
+        WHEN greatest(leases.duration_of(request, terms), request.keep_for) > terms.per_grant
+            THEN leases.over_cap('per_grant', terms.per_grant)
         WHEN request.term = 'TERM_HEARTBEAT' AND request.policy = 'HAND_OVER_POLICY_WAIT' AND NOT terms.may_opt_out
             THEN leases.over_cap('grace', terms.grace)
     END

@@ -26,6 +26,17 @@ class Holding(Servicer):
         )
         return await self._change(command, request, caller, api.ExtendLeaseResponse())
 
+    @allow(FEATURE_BEDS, services=HOLDING_SERVICES, load=Load.UNLIMITED)
+    async def KeepLease(self, request: api.KeepLeaseRequest, caller: Caller) -> api.KeepLeaseResponse:
+        command = commands.Keep(
+            lease_id=lease_id_in(request),
+            duration=checked_duration(request.duration, "duration"),
+            may_maintain=caller.has(FEATURE_MAINTENANCE),
+        )
+        response = await self._change(command, request, caller, api.KeepLeaseResponse())
+        self._planned_stop.stop_waiting_for(command.lease_id)
+        return response
+
     @allow(FEATURE_BEDS, services=HOLDING_SERVICES, load=Load.UNLIMITED, is_routine=True)
     async def Heartbeat(self, request: api.HeartbeatRequest, caller: Caller) -> api.HeartbeatResponse:
         lease_id, renewer = lease_id_in(request), checked_id(request.renewer, "renewer") if request.renewer else None

@@ -159,7 +159,7 @@ class _EventKindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_EventKind.V
     EVENT_KIND_GRANTED: _EventKind.ValueType  # 1
     EVENT_KIND_CONFIRMED: _EventKind.ValueType  # 2
     EVENT_KIND_EXTENDED: _EventKind.ValueType  # 3
-    """In time or, as the reason then says, by keys that a new manifest added."""
+    """In time or, as the reason then says, by keys that a new manifest added or by becoming a booking."""
     EVENT_KIND_TRANSFERRED: _EventKind.ValueType  # 4
     EVENT_KIND_ENDED: _EventKind.ValueType  # 5
     """The lease's ending says how."""
@@ -179,7 +179,7 @@ EVENT_KIND_UNSPECIFIED: EventKind.ValueType  # 0
 EVENT_KIND_GRANTED: EventKind.ValueType  # 1
 EVENT_KIND_CONFIRMED: EventKind.ValueType  # 2
 EVENT_KIND_EXTENDED: EventKind.ValueType  # 3
-"""In time or, as the reason then says, by keys that a new manifest added."""
+"""In time or, as the reason then says, by keys that a new manifest added or by becoming a booking."""
 EVENT_KIND_TRANSFERRED: EventKind.ValueType  # 4
 EVENT_KIND_ENDED: EventKind.ValueType  # 5
 """The lease's ending says how."""
@@ -223,6 +223,7 @@ class Lease(_message.Message):
     WARNING_FIELD_NUMBER: _builtins.int
     STOP_BY_FIELD_NUMBER: _builtins.int
     LAST_FREEZE_FIELD_NUMBER: _builtins.int
+    KEPT_AT_FIELD_NUMBER: _builtins.int
     lease_id: _builtins.str
     holder: _builtins.str
     """Empty where the lab hides holders from other users."""
@@ -278,6 +279,10 @@ class Lease(_message.Message):
     def last_freeze(self) -> Global___Freeze:
         """The last freeze of a key while this lease held it. It stays after the thaw."""
 
+    @_builtins.property
+    def kept_at(self) -> _timestamp_pb2.Timestamp:
+        """Set on a booking that was held by heartbeat until this time. See KeepLease."""
+
     def __init__(
         self,
         *,
@@ -304,10 +309,11 @@ class Lease(_message.Message):
         warning: _builtins.str = ...,
         stop_by: _timestamp_pb2.Timestamp | None = ...,
         last_freeze: Global___Freeze | None = ...,
+        kept_at: _timestamp_pb2.Timestamp | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["confirm_by", b"confirm_by", "ending", b"ending", "expires_at", b"expires_at", "granted_at", b"granted_at", "hand_over", b"hand_over", "last_freeze", b"last_freeze", "process", b"process", "queued_at", b"queued_at", "stop_by", b"stop_by", "ttl", b"ttl"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["confirm_by", b"confirm_by", "ending", b"ending", "expires_at", b"expires_at", "granted_at", b"granted_at", "hand_over", b"hand_over", "kept_at", b"kept_at", "last_freeze", b"last_freeze", "process", b"process", "queued_at", b"queued_at", "stop_by", b"stop_by", "ttl", b"ttl"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["confirm_by", b"confirm_by", "ending", b"ending", "expires_at", b"expires_at", "granted_at", b"granted_at", "hand_over", b"hand_over", "holder", b"holder", "keys", b"keys", "label", b"label", "last_freeze", b"last_freeze", "lease_id", b"lease_id", "note", b"note", "policy", b"policy", "process", b"process", "purpose", b"purpose", "queued_at", b"queued_at", "run_id", b"run_id", "state", b"state", "station", b"station", "stop_by", b"stop_by", "term", b"term", "ttl", b"ttl", "version", b"version", "warning", b"warning"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["confirm_by", b"confirm_by", "ending", b"ending", "expires_at", b"expires_at", "granted_at", b"granted_at", "hand_over", b"hand_over", "holder", b"holder", "kept_at", b"kept_at", "keys", b"keys", "label", b"label", "last_freeze", b"last_freeze", "lease_id", b"lease_id", "note", b"note", "policy", b"policy", "process", b"process", "purpose", b"purpose", "queued_at", b"queued_at", "run_id", b"run_id", "state", b"state", "station", b"station", "stop_by", b"stop_by", "term", b"term", "ttl", b"ttl", "version", b"version", "warning", b"warning"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -385,6 +391,7 @@ class Tenure(_message.Message):
     POLICY_FIELD_NUMBER: _builtins.int
     PRIORITY_FIELD_NUMBER: _builtins.int
     OVERRIDE_REASON_FIELD_NUMBER: _builtins.int
+    KEEP_FOR_FIELD_NUMBER: _builtins.int
     term: Global___Term.ValueType
     purpose: Global___Purpose.ValueType
     """Maintenance needs the maintenance feature."""
@@ -401,6 +408,10 @@ class Tenure(_message.Message):
     def process(self) -> Global___Process:
         """The process that sends the heartbeats. Its lease can be reclaimed as soon as it is gone."""
 
+    @_builtins.property
+    def keep_for(self) -> _duration_pb2.Duration:
+        """For a heartbeat lease: refuse it unless the terms would let KeepLease make it a booking of this length."""
+
     def __init__(
         self,
         *,
@@ -411,10 +422,11 @@ class Tenure(_message.Message):
         policy: Global___HandOverPolicy.ValueType = ...,
         priority: _builtins.int = ...,
         override_reason: _builtins.str = ...,
+        keep_for: _duration_pb2.Duration | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["process", b"process", "ttl", b"ttl"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["keep_for", b"keep_for", "process", b"process", "ttl", b"ttl"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["override_reason", b"override_reason", "policy", b"policy", "priority", b"priority", "process", b"process", "purpose", b"purpose", "term", b"term", "ttl", b"ttl"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["keep_for", b"keep_for", "override_reason", b"override_reason", "policy", b"policy", "priority", b"priority", "process", b"process", "purpose", b"purpose", "term", b"term", "ttl", b"ttl"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

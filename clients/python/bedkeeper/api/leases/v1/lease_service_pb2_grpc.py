@@ -76,6 +76,11 @@ class LeaseServiceStub:
                 request_serializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ExtendLeaseRequest.SerializeToString,
                 response_deserializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ExtendLeaseResponse.FromString,
                 _registered_method=True)
+        self.KeepLease = channel.unary_unary(
+                '/bedkeeper.api.leases.v1.LeaseService/KeepLease',
+                request_serializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.KeepLeaseRequest.SerializeToString,
+                response_deserializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.KeepLeaseResponse.FromString,
+                _registered_method=True)
         self.Heartbeat = channel.unary_unary(
                 '/bedkeeper.api.leases.v1.LeaseService/Heartbeat',
                 request_serializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.HeartbeatRequest.SerializeToString,
@@ -261,6 +266,16 @@ class LeaseServiceServicer:
     def ExtendLease(self, request, context):
         """Adds to a booking's expiry. The holder only.
         Reasons: NOT_FOUND, LEASE_EXPIRED, FENCING_STALE (forced out), LEASE_TERM_EXCEEDED, LEASE_STATE_CONFLICT.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def KeepLease(self, request, context):
+        """Turns a heartbeat lease into a booking, with no free gap. Its id, keys and run stay. It lasts for the duration from
+        now, or less if the terms' total ends sooner, and never less than its heartbeats were promised. The holder only.
+        Reasons: NOT_FOUND, LEASE_EXPIRED, FENCING_STALE, LEASE_TERM_EXCEEDED, LEASE_STATE_CONFLICT (it is a booking
+        already, or maintenance has asked for its keys).
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -497,6 +512,11 @@ def add_LeaseServiceServicer_to_server(servicer, server):
                     servicer.ExtendLease,
                     request_deserializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ExtendLeaseRequest.FromString,
                     response_serializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ExtendLeaseResponse.SerializeToString,
+            ),
+            'KeepLease': grpc.unary_unary_rpc_method_handler(
+                    servicer.KeepLease,
+                    request_deserializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.KeepLeaseRequest.FromString,
+                    response_serializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.KeepLeaseResponse.SerializeToString,
             ),
             'Heartbeat': grpc.unary_unary_rpc_method_handler(
                     servicer.Heartbeat,
@@ -832,6 +852,33 @@ class LeaseService:
             '/bedkeeper.api.leases.v1.LeaseService/ExtendLease',
             bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ExtendLeaseRequest.SerializeToString,
             bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ExtendLeaseResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def KeepLease(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/bedkeeper.api.leases.v1.LeaseService/KeepLease',
+            bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.KeepLeaseRequest.SerializeToString,
+            bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.KeepLeaseResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -69,6 +69,12 @@ class LeaseServiceStub:
     """Adds to a booking's expiry. The holder only.
     Reasons: NOT_FOUND, LEASE_EXPIRED, FENCING_STALE (forced out), LEASE_TERM_EXCEEDED, LEASE_STATE_CONFLICT.
     """
+    KeepLease: _grpc.UnaryUnaryMultiCallable[_lease_service_pb2.KeepLeaseRequest, _lease_service_pb2.KeepLeaseResponse]
+    """Turns a heartbeat lease into a booking, with no free gap. Its id, keys and run stay. It lasts for the duration from
+    now, or less if the terms' total ends sooner, and never less than its heartbeats were promised. The holder only.
+    Reasons: NOT_FOUND, LEASE_EXPIRED, FENCING_STALE, LEASE_TERM_EXCEEDED, LEASE_STATE_CONFLICT (it is a booking
+    already, or maintenance has asked for its keys).
+    """
     Heartbeat: _grpc.UnaryUnaryMultiCallable[_lease_service_pb2.HeartbeatRequest, _lease_service_pb2.HeartbeatResponse]
     """Makes a heartbeat lease last one TTL from now. It is not an event and changes no fencing token. The holder only.
     Reasons: NOT_FOUND, LEASE_EXPIRED, FENCING_STALE (forced out), LEASE_STATE_CONFLICT.
@@ -200,6 +206,12 @@ class LeaseServiceAsyncStub(LeaseServiceStub):
     ExtendLease: _aio.UnaryUnaryMultiCallable[_lease_service_pb2.ExtendLeaseRequest, _lease_service_pb2.ExtendLeaseResponse]  # type: ignore[assignment]
     """Adds to a booking's expiry. The holder only.
     Reasons: NOT_FOUND, LEASE_EXPIRED, FENCING_STALE (forced out), LEASE_TERM_EXCEEDED, LEASE_STATE_CONFLICT.
+    """
+    KeepLease: _aio.UnaryUnaryMultiCallable[_lease_service_pb2.KeepLeaseRequest, _lease_service_pb2.KeepLeaseResponse]  # type: ignore[assignment]
+    """Turns a heartbeat lease into a booking, with no free gap. Its id, keys and run stay. It lasts for the duration from
+    now, or less if the terms' total ends sooner, and never less than its heartbeats were promised. The holder only.
+    Reasons: NOT_FOUND, LEASE_EXPIRED, FENCING_STALE, LEASE_TERM_EXCEEDED, LEASE_STATE_CONFLICT (it is a booking
+    already, or maintenance has asked for its keys).
     """
     Heartbeat: _aio.UnaryUnaryMultiCallable[_lease_service_pb2.HeartbeatRequest, _lease_service_pb2.HeartbeatResponse]  # type: ignore[assignment]
     """Makes a heartbeat lease last one TTL from now. It is not an event and changes no fencing token. The holder only.
@@ -377,6 +389,18 @@ class LeaseServiceServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_lease_service_pb2.ExtendLeaseResponse, _abc.Awaitable[_lease_service_pb2.ExtendLeaseResponse]]:
         """Adds to a booking's expiry. The holder only.
         Reasons: NOT_FOUND, LEASE_EXPIRED, FENCING_STALE (forced out), LEASE_TERM_EXCEEDED, LEASE_STATE_CONFLICT.
+        """
+
+    @_abc_1.abstractmethod
+    def KeepLease(
+        self,
+        request: _lease_service_pb2.KeepLeaseRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_lease_service_pb2.KeepLeaseResponse, _abc.Awaitable[_lease_service_pb2.KeepLeaseResponse]]:
+        """Turns a heartbeat lease into a booking, with no free gap. Its id, keys and run stay. It lasts for the duration from
+        now, or less if the terms' total ends sooner, and never less than its heartbeats were promised. The holder only.
+        Reasons: NOT_FOUND, LEASE_EXPIRED, FENCING_STALE, LEASE_TERM_EXCEEDED, LEASE_STATE_CONFLICT (it is a booking
+        already, or maintenance has asked for its keys).
         """
 
     @_abc_1.abstractmethod

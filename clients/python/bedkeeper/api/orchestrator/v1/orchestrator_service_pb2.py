@@ -27,9 +27,10 @@ from bedkeeper.api.inventory.v1 import bed_pb2 as bedkeeper_dot_api_dot_inventor
 from bedkeeper.api.leases.v1 import lease_pb2 as bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__pb2
 from bedkeeper.api.leases.v1 import lease_service_pb2 as bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2
 from bedkeeper.api.orchestrator.v1 import run_pb2 as bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_run__pb2
+from bedkeeper.api.orchestrator.v1 import wait_pb2 as bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_wait__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n8bedkeeper/api/orchestrator/v1/orchestrator_service.proto\x12\x1d\x62\x65\x64keeper.api.orchestrator.v1\x1a#bedkeeper/api/dispatch/v1/job.proto\x1a$bedkeeper/api/inventory/v1/bed.proto\x1a#bedkeeper/api/leases/v1/lease.proto\x1a+bedkeeper/api/leases/v1/lease_service.proto\x1a\'bedkeeper/api/orchestrator/v1/run.proto\"\x15\n\x13GetEndpointsRequest\"]\n\x14GetEndpointsResponse\x12\x10\n\x08identity\x18\x01 \x01(\t\x12\x11\n\tinventory\x18\x02 \x01(\t\x12\x0e\n\x06leases\x18\x03 \x01(\t\x12\x10\n\x08\x64ispatch\x18\x04 \x01(\t\"y\n\x0fStartRunRequest\x12=\n\nparameters\x18\x01 \x01(\x0b\x32).bedkeeper.api.orchestrator.v1.Parameters\x12\x13\n\x0bpredecessor\x18\x02 \x01(\t\x12\x12\n\nrequest_id\x18\x03 \x01(\t\"\x9f\x01\n\x10StartRunResponse\x12/\n\x03run\x18\x01 \x01(\x0b\x32\".bedkeeper.api.orchestrator.v1.Run\x12-\n\x05lease\x18\x02 \x01(\x0b\x32\x1e.bedkeeper.api.leases.v1.Lease\x12+\n\x03job\x18\x03 \x01(\x0b\x32\x1e.bedkeeper.api.dispatch.v1.Job\"Q\n\x10\x46ollowRunRequest\x12=\n\x05start\x18\x01 \x01(\x0b\x32..bedkeeper.api.orchestrator.v1.StartRunRequest\"\x91\x01\n\x11\x46ollowRunResponse\x12\x31\n\x06waiter\x18\x01 \x01(\x0b\x32\x1f.bedkeeper.api.leases.v1.WaiterH\x00\x12\x41\n\x06\x61nswer\x18\x02 \x01(\x0b\x32/.bedkeeper.api.orchestrator.v1.StartRunResponseH\x00\x42\x06\n\x04news\"#\n\x11RecheckRunRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\"J\n\x12RecheckRunResponse\x12\x34\n\x07\x62ooking\x18\x01 \x01(\x0b\x32#.bedkeeper.api.inventory.v1.Booking\"&\n\x10\x43\x61ncelRunRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\"B\n\x11\x43\x61ncelRunResponse\x12-\n\x05lease\x18\x01 \x01(\x0b\x32\x1e.bedkeeper.api.leases.v1.Lease\"\x1f\n\rGetRunRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\"\x9d\x01\n\x0eGetRunResponse\x12/\n\x03run\x18\x01 \x01(\x0b\x32\".bedkeeper.api.orchestrator.v1.Run\x12-\n\x05lease\x18\x02 \x01(\x0b\x32\x1e.bedkeeper.api.leases.v1.Lease\x12+\n\x03job\x18\x03 \x01(\x0b\x32\x1e.bedkeeper.api.dispatch.v1.Job\"\x94\x01\n\x0fListRunsRequest\x12\r\n\x05owner\x18\x01 \x01(\t\x12\x39\n\x08workflow\x18\x02 \x01(\x0e\x32\'.bedkeeper.api.orchestrator.v1.Workflow\x12\x10\n\x08lease_id\x18\x03 \x01(\t\x12\x11\n\tpage_size\x18\x04 \x01(\r\x12\x12\n\npage_token\x18\x05 \x01(\t\"]\n\x10ListRunsResponse\x12\x30\n\x04runs\x18\x01 \x03(\x0b\x32\".bedkeeper.api.orchestrator.v1.Run\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"\"\n\x10ReplayRunRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\"\xa2\x01\n\x11ReplayRunResponse\x12\x43\n\rlease_request\x18\x01 \x01(\x0b\x32,.bedkeeper.api.leases.v1.AcquireLeaseRequest\x12\x35\n\x06result\x18\x02 \x01(\x0b\x32%.bedkeeper.api.orchestrator.v1.Result\x12\x11\n\tidentical\x18\x03 \x01(\x08\"8\n\x0fListBedsRequest\x12\x11\n\tpage_size\x18\x01 \x01(\r\x12\x12\n\npage_token\x18\x02 \x01(\t\"\xaf\x01\n\x10ListBedsResponse\x12\x32\n\x04\x62\x65\x64s\x18\x01 \x03(\x0b\x32$.bedkeeper.api.inventory.v1.BedMatch\x12\x35\n\x08unknowns\x18\x02 \x03(\x0b\x32#.bedkeeper.api.inventory.v1.Unknown\x12\x17\n\x0fmanifest_digest\x18\x03 \x01(\t\x12\x17\n\x0fnext_page_token\x18\x04 \x01(\t\"\x1c\n\rGetBedRequest\x12\x0b\n\x03\x62\x65\x64\x18\x01 \x01(\t\"\x8c\x03\n\x0eGetBedResponse\x12\x34\n\x06status\x18\x01 \x01(\x0b\x32$.bedkeeper.api.inventory.v1.BedMatch\x12\x33\n\x05\x66\x61\x63ts\x18\x02 \x01(\x0b\x32$.bedkeeper.api.inventory.v1.BedFacts\x12.\n\x06leases\x18\x03 \x03(\x0b\x32\x1e.bedkeeper.api.leases.v1.Lease\x12N\n\ttrace_ids\x18\x04 \x03(\x0b\x32;.bedkeeper.api.orchestrator.v1.GetBedResponse.TraceIdsEntry\x12\x30\n\x07waiters\x18\x05 \x03(\x0b\x32\x1f.bedkeeper.api.leases.v1.Waiter\x12,\n\x04jobs\x18\x06 \x03(\x0b\x32\x1e.bedkeeper.api.dispatch.v1.Job\x1a/\n\rTraceIdsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x32\xe8\x08\n\x13OrchestratorService\x12w\n\x0cGetEndpoints\x12\x32.bedkeeper.api.orchestrator.v1.GetEndpointsRequest\x1a\x33.bedkeeper.api.orchestrator.v1.GetEndpointsResponse\x12k\n\x08StartRun\x12..bedkeeper.api.orchestrator.v1.StartRunRequest\x1a/.bedkeeper.api.orchestrator.v1.StartRunResponse\x12p\n\tFollowRun\x12/.bedkeeper.api.orchestrator.v1.FollowRunRequest\x1a\x30.bedkeeper.api.orchestrator.v1.FollowRunResponse0\x01\x12q\n\nRecheckRun\x12\x30.bedkeeper.api.orchestrator.v1.RecheckRunRequest\x1a\x31.bedkeeper.api.orchestrator.v1.RecheckRunResponse\x12n\n\tCancelRun\x12/.bedkeeper.api.orchestrator.v1.CancelRunRequest\x1a\x30.bedkeeper.api.orchestrator.v1.CancelRunResponse\x12\x65\n\x06GetRun\x12,.bedkeeper.api.orchestrator.v1.GetRunRequest\x1a-.bedkeeper.api.orchestrator.v1.GetRunResponse\x12k\n\x08ListRuns\x12..bedkeeper.api.orchestrator.v1.ListRunsRequest\x1a/.bedkeeper.api.orchestrator.v1.ListRunsResponse\x12n\n\tReplayRun\x12/.bedkeeper.api.orchestrator.v1.ReplayRunRequest\x1a\x30.bedkeeper.api.orchestrator.v1.ReplayRunResponse\x12k\n\x08ListBeds\x12..bedkeeper.api.orchestrator.v1.ListBedsRequest\x1a/.bedkeeper.api.orchestrator.v1.ListBedsResponse\x12\x65\n\x06GetBed\x12,.bedkeeper.api.orchestrator.v1.GetBedRequest\x1a-.bedkeeper.api.orchestrator.v1.GetBedResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n8bedkeeper/api/orchestrator/v1/orchestrator_service.proto\x12\x1d\x62\x65\x64keeper.api.orchestrator.v1\x1a#bedkeeper/api/dispatch/v1/job.proto\x1a$bedkeeper/api/inventory/v1/bed.proto\x1a#bedkeeper/api/leases/v1/lease.proto\x1a+bedkeeper/api/leases/v1/lease_service.proto\x1a\'bedkeeper/api/orchestrator/v1/run.proto\x1a(bedkeeper/api/orchestrator/v1/wait.proto\"\x15\n\x13GetEndpointsRequest\"]\n\x14GetEndpointsResponse\x12\x10\n\x08identity\x18\x01 \x01(\t\x12\x11\n\tinventory\x18\x02 \x01(\t\x12\x0e\n\x06leases\x18\x03 \x01(\t\x12\x10\n\x08\x64ispatch\x18\x04 \x01(\t\"y\n\x0fStartRunRequest\x12=\n\nparameters\x18\x01 \x01(\x0b\x32).bedkeeper.api.orchestrator.v1.Parameters\x12\x13\n\x0bpredecessor\x18\x02 \x01(\t\x12\x12\n\nrequest_id\x18\x03 \x01(\t\"\x9f\x01\n\x10StartRunResponse\x12/\n\x03run\x18\x01 \x01(\x0b\x32\".bedkeeper.api.orchestrator.v1.Run\x12-\n\x05lease\x18\x02 \x01(\x0b\x32\x1e.bedkeeper.api.leases.v1.Lease\x12+\n\x03job\x18\x03 \x01(\x0b\x32\x1e.bedkeeper.api.dispatch.v1.Job\"Q\n\x10\x46ollowRunRequest\x12=\n\x05start\x18\x01 \x01(\x0b\x32..bedkeeper.api.orchestrator.v1.StartRunRequest\"\x91\x01\n\x11\x46ollowRunResponse\x12\x31\n\x06waiter\x18\x01 \x01(\x0b\x32\x1f.bedkeeper.api.leases.v1.WaiterH\x00\x12\x41\n\x06\x61nswer\x18\x02 \x01(\x0b\x32/.bedkeeper.api.orchestrator.v1.StartRunResponseH\x00\x42\x06\n\x04news\"_\n\x10StartWaitRequest\x12\x37\n\x07\x61\x63quire\x18\x01 \x01(\x0b\x32&.bedkeeper.api.orchestrator.v1.Acquire\x12\x12\n\nrequest_id\x18\x02 \x01(\t\"N\n\x11StartWaitResponse\x12\x39\n\x04wait\x18\x01 \x01(\x0b\x32+.bedkeeper.api.orchestrator.v1.DetachedWait\"!\n\x0eGetWaitRequest\x12\x0f\n\x07wait_id\x18\x01 \x01(\t\"L\n\x0fGetWaitResponse\x12\x39\n\x04wait\x18\x01 \x01(\x0b\x32+.bedkeeper.api.orchestrator.v1.DetachedWait\"a\n\x10ListWaitsRequest\x12\r\n\x05owner\x18\x01 \x01(\t\x12\x17\n\x0fneeds_attention\x18\x02 \x01(\x08\x12\x11\n\tpage_size\x18\x03 \x01(\r\x12\x12\n\npage_token\x18\x04 \x01(\t\"h\n\x11ListWaitsResponse\x12:\n\x05waits\x18\x01 \x03(\x0b\x32+.bedkeeper.api.orchestrator.v1.DetachedWait\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"$\n\x11\x43\x61ncelWaitRequest\x12\x0f\n\x07wait_id\x18\x01 \x01(\t\"O\n\x12\x43\x61ncelWaitResponse\x12\x39\n\x04wait\x18\x01 \x01(\x0b\x32+.bedkeeper.api.orchestrator.v1.DetachedWait\"#\n\x11RecheckRunRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\"J\n\x12RecheckRunResponse\x12\x34\n\x07\x62ooking\x18\x01 \x01(\x0b\x32#.bedkeeper.api.inventory.v1.Booking\"&\n\x10\x43\x61ncelRunRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\"B\n\x11\x43\x61ncelRunResponse\x12-\n\x05lease\x18\x01 \x01(\x0b\x32\x1e.bedkeeper.api.leases.v1.Lease\"\x1f\n\rGetRunRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\"\x9d\x01\n\x0eGetRunResponse\x12/\n\x03run\x18\x01 \x01(\x0b\x32\".bedkeeper.api.orchestrator.v1.Run\x12-\n\x05lease\x18\x02 \x01(\x0b\x32\x1e.bedkeeper.api.leases.v1.Lease\x12+\n\x03job\x18\x03 \x01(\x0b\x32\x1e.bedkeeper.api.dispatch.v1.Job\"\x94\x01\n\x0fListRunsRequest\x12\r\n\x05owner\x18\x01 \x01(\t\x12\x39\n\x08workflow\x18\x02 \x01(\x0e\x32\'.bedkeeper.api.orchestrator.v1.Workflow\x12\x10\n\x08lease_id\x18\x03 \x01(\t\x12\x11\n\tpage_size\x18\x04 \x01(\r\x12\x12\n\npage_token\x18\x05 \x01(\t\"]\n\x10ListRunsResponse\x12\x30\n\x04runs\x18\x01 \x03(\x0b\x32\".bedkeeper.api.orchestrator.v1.Run\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"\"\n\x10ReplayRunRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\"\xa2\x01\n\x11ReplayRunResponse\x12\x43\n\rlease_request\x18\x01 \x01(\x0b\x32,.bedkeeper.api.leases.v1.AcquireLeaseRequest\x12\x35\n\x06result\x18\x02 \x01(\x0b\x32%.bedkeeper.api.orchestrator.v1.Result\x12\x11\n\tidentical\x18\x03 \x01(\x08\"8\n\x0fListBedsRequest\x12\x11\n\tpage_size\x18\x01 \x01(\r\x12\x12\n\npage_token\x18\x02 \x01(\t\"\xaf\x01\n\x10ListBedsResponse\x12\x32\n\x04\x62\x65\x64s\x18\x01 \x03(\x0b\x32$.bedkeeper.api.inventory.v1.BedMatch\x12\x35\n\x08unknowns\x18\x02 \x03(\x0b\x32#.bedkeeper.api.inventory.v1.Unknown\x12\x17\n\x0fmanifest_digest\x18\x03 \x01(\t\x12\x17\n\x0fnext_page_token\x18\x04 \x01(\t\"\x1c\n\rGetBedRequest\x12\x0b\n\x03\x62\x65\x64\x18\x01 \x01(\t\"\x8c\x03\n\x0eGetBedResponse\x12\x34\n\x06status\x18\x01 \x01(\x0b\x32$.bedkeeper.api.inventory.v1.BedMatch\x12\x33\n\x05\x66\x61\x63ts\x18\x02 \x01(\x0b\x32$.bedkeeper.api.inventory.v1.BedFacts\x12.\n\x06leases\x18\x03 \x03(\x0b\x32\x1e.bedkeeper.api.leases.v1.Lease\x12N\n\ttrace_ids\x18\x04 \x03(\x0b\x32;.bedkeeper.api.orchestrator.v1.GetBedResponse.TraceIdsEntry\x12\x30\n\x07waiters\x18\x05 \x03(\x0b\x32\x1f.bedkeeper.api.leases.v1.Waiter\x12,\n\x04jobs\x18\x06 \x03(\x0b\x32\x1e.bedkeeper.api.dispatch.v1.Job\x1a/\n\rTraceIdsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x32\xa5\x0c\n\x13OrchestratorService\x12w\n\x0cGetEndpoints\x12\x32.bedkeeper.api.orchestrator.v1.GetEndpointsRequest\x1a\x33.bedkeeper.api.orchestrator.v1.GetEndpointsResponse\x12k\n\x08StartRun\x12..bedkeeper.api.orchestrator.v1.StartRunRequest\x1a/.bedkeeper.api.orchestrator.v1.StartRunResponse\x12p\n\tFollowRun\x12/.bedkeeper.api.orchestrator.v1.FollowRunRequest\x1a\x30.bedkeeper.api.orchestrator.v1.FollowRunResponse0\x01\x12n\n\tStartWait\x12/.bedkeeper.api.orchestrator.v1.StartWaitRequest\x1a\x30.bedkeeper.api.orchestrator.v1.StartWaitResponse\x12h\n\x07GetWait\x12-.bedkeeper.api.orchestrator.v1.GetWaitRequest\x1a..bedkeeper.api.orchestrator.v1.GetWaitResponse\x12n\n\tListWaits\x12/.bedkeeper.api.orchestrator.v1.ListWaitsRequest\x1a\x30.bedkeeper.api.orchestrator.v1.ListWaitsResponse\x12q\n\nCancelWait\x12\x30.bedkeeper.api.orchestrator.v1.CancelWaitRequest\x1a\x31.bedkeeper.api.orchestrator.v1.CancelWaitResponse\x12q\n\nRecheckRun\x12\x30.bedkeeper.api.orchestrator.v1.RecheckRunRequest\x1a\x31.bedkeeper.api.orchestrator.v1.RecheckRunResponse\x12n\n\tCancelRun\x12/.bedkeeper.api.orchestrator.v1.CancelRunRequest\x1a\x30.bedkeeper.api.orchestrator.v1.CancelRunResponse\x12\x65\n\x06GetRun\x12,.bedkeeper.api.orchestrator.v1.GetRunRequest\x1a-.bedkeeper.api.orchestrator.v1.GetRunResponse\x12k\n\x08ListRuns\x12..bedkeeper.api.orchestrator.v1.ListRunsRequest\x1a/.bedkeeper.api.orchestrator.v1.ListRunsResponse\x12n\n\tReplayRun\x12/.bedkeeper.api.orchestrator.v1.ReplayRunRequest\x1a\x30.bedkeeper.api.orchestrator.v1.ReplayRunResponse\x12k\n\x08ListBeds\x12..bedkeeper.api.orchestrator.v1.ListBedsRequest\x1a/.bedkeeper.api.orchestrator.v1.ListBedsResponse\x12\x65\n\x06GetBed\x12,.bedkeeper.api.orchestrator.v1.GetBedRequest\x1a-.bedkeeper.api.orchestrator.v1.GetBedResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -38,48 +39,64 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_GETBEDRESPONSE_TRACEIDSENTRY']._loaded_options = None
   _globals['_GETBEDRESPONSE_TRACEIDSENTRY']._serialized_options = b'8\001'
-  _globals['_GETENDPOINTSREQUEST']._serialized_start=289
-  _globals['_GETENDPOINTSREQUEST']._serialized_end=310
-  _globals['_GETENDPOINTSRESPONSE']._serialized_start=312
-  _globals['_GETENDPOINTSRESPONSE']._serialized_end=405
-  _globals['_STARTRUNREQUEST']._serialized_start=407
-  _globals['_STARTRUNREQUEST']._serialized_end=528
-  _globals['_STARTRUNRESPONSE']._serialized_start=531
-  _globals['_STARTRUNRESPONSE']._serialized_end=690
-  _globals['_FOLLOWRUNREQUEST']._serialized_start=692
-  _globals['_FOLLOWRUNREQUEST']._serialized_end=773
-  _globals['_FOLLOWRUNRESPONSE']._serialized_start=776
-  _globals['_FOLLOWRUNRESPONSE']._serialized_end=921
-  _globals['_RECHECKRUNREQUEST']._serialized_start=923
-  _globals['_RECHECKRUNREQUEST']._serialized_end=958
-  _globals['_RECHECKRUNRESPONSE']._serialized_start=960
-  _globals['_RECHECKRUNRESPONSE']._serialized_end=1034
-  _globals['_CANCELRUNREQUEST']._serialized_start=1036
-  _globals['_CANCELRUNREQUEST']._serialized_end=1074
-  _globals['_CANCELRUNRESPONSE']._serialized_start=1076
-  _globals['_CANCELRUNRESPONSE']._serialized_end=1142
-  _globals['_GETRUNREQUEST']._serialized_start=1144
-  _globals['_GETRUNREQUEST']._serialized_end=1175
-  _globals['_GETRUNRESPONSE']._serialized_start=1178
-  _globals['_GETRUNRESPONSE']._serialized_end=1335
-  _globals['_LISTRUNSREQUEST']._serialized_start=1338
-  _globals['_LISTRUNSREQUEST']._serialized_end=1486
-  _globals['_LISTRUNSRESPONSE']._serialized_start=1488
-  _globals['_LISTRUNSRESPONSE']._serialized_end=1581
-  _globals['_REPLAYRUNREQUEST']._serialized_start=1583
-  _globals['_REPLAYRUNREQUEST']._serialized_end=1617
-  _globals['_REPLAYRUNRESPONSE']._serialized_start=1620
-  _globals['_REPLAYRUNRESPONSE']._serialized_end=1782
-  _globals['_LISTBEDSREQUEST']._serialized_start=1784
-  _globals['_LISTBEDSREQUEST']._serialized_end=1840
-  _globals['_LISTBEDSRESPONSE']._serialized_start=1843
-  _globals['_LISTBEDSRESPONSE']._serialized_end=2018
-  _globals['_GETBEDREQUEST']._serialized_start=2020
-  _globals['_GETBEDREQUEST']._serialized_end=2048
-  _globals['_GETBEDRESPONSE']._serialized_start=2051
-  _globals['_GETBEDRESPONSE']._serialized_end=2447
-  _globals['_GETBEDRESPONSE_TRACEIDSENTRY']._serialized_start=2400
-  _globals['_GETBEDRESPONSE_TRACEIDSENTRY']._serialized_end=2447
-  _globals['_ORCHESTRATORSERVICE']._serialized_start=2450
-  _globals['_ORCHESTRATORSERVICE']._serialized_end=3578
+  _globals['_GETENDPOINTSREQUEST']._serialized_start=331
+  _globals['_GETENDPOINTSREQUEST']._serialized_end=352
+  _globals['_GETENDPOINTSRESPONSE']._serialized_start=354
+  _globals['_GETENDPOINTSRESPONSE']._serialized_end=447
+  _globals['_STARTRUNREQUEST']._serialized_start=449
+  _globals['_STARTRUNREQUEST']._serialized_end=570
+  _globals['_STARTRUNRESPONSE']._serialized_start=573
+  _globals['_STARTRUNRESPONSE']._serialized_end=732
+  _globals['_FOLLOWRUNREQUEST']._serialized_start=734
+  _globals['_FOLLOWRUNREQUEST']._serialized_end=815
+  _globals['_FOLLOWRUNRESPONSE']._serialized_start=818
+  _globals['_FOLLOWRUNRESPONSE']._serialized_end=963
+  _globals['_STARTWAITREQUEST']._serialized_start=965
+  _globals['_STARTWAITREQUEST']._serialized_end=1060
+  _globals['_STARTWAITRESPONSE']._serialized_start=1062
+  _globals['_STARTWAITRESPONSE']._serialized_end=1140
+  _globals['_GETWAITREQUEST']._serialized_start=1142
+  _globals['_GETWAITREQUEST']._serialized_end=1175
+  _globals['_GETWAITRESPONSE']._serialized_start=1177
+  _globals['_GETWAITRESPONSE']._serialized_end=1253
+  _globals['_LISTWAITSREQUEST']._serialized_start=1255
+  _globals['_LISTWAITSREQUEST']._serialized_end=1352
+  _globals['_LISTWAITSRESPONSE']._serialized_start=1354
+  _globals['_LISTWAITSRESPONSE']._serialized_end=1458
+  _globals['_CANCELWAITREQUEST']._serialized_start=1460
+  _globals['_CANCELWAITREQUEST']._serialized_end=1496
+  _globals['_CANCELWAITRESPONSE']._serialized_start=1498
+  _globals['_CANCELWAITRESPONSE']._serialized_end=1577
+  _globals['_RECHECKRUNREQUEST']._serialized_start=1579
+  _globals['_RECHECKRUNREQUEST']._serialized_end=1614
+  _globals['_RECHECKRUNRESPONSE']._serialized_start=1616
+  _globals['_RECHECKRUNRESPONSE']._serialized_end=1690
+  _globals['_CANCELRUNREQUEST']._serialized_start=1692
+  _globals['_CANCELRUNREQUEST']._serialized_end=1730
+  _globals['_CANCELRUNRESPONSE']._serialized_start=1732
+  _globals['_CANCELRUNRESPONSE']._serialized_end=1798
+  _globals['_GETRUNREQUEST']._serialized_start=1800
+  _globals['_GETRUNREQUEST']._serialized_end=1831
+  _globals['_GETRUNRESPONSE']._serialized_start=1834
+  _globals['_GETRUNRESPONSE']._serialized_end=1991
+  _globals['_LISTRUNSREQUEST']._serialized_start=1994
+  _globals['_LISTRUNSREQUEST']._serialized_end=2142
+  _globals['_LISTRUNSRESPONSE']._serialized_start=2144
+  _globals['_LISTRUNSRESPONSE']._serialized_end=2237
+  _globals['_REPLAYRUNREQUEST']._serialized_start=2239
+  _globals['_REPLAYRUNREQUEST']._serialized_end=2273
+  _globals['_REPLAYRUNRESPONSE']._serialized_start=2276
+  _globals['_REPLAYRUNRESPONSE']._serialized_end=2438
+  _globals['_LISTBEDSREQUEST']._serialized_start=2440
+  _globals['_LISTBEDSREQUEST']._serialized_end=2496
+  _globals['_LISTBEDSRESPONSE']._serialized_start=2499
+  _globals['_LISTBEDSRESPONSE']._serialized_end=2674
+  _globals['_GETBEDREQUEST']._serialized_start=2676
+  _globals['_GETBEDREQUEST']._serialized_end=2704
+  _globals['_GETBEDRESPONSE']._serialized_start=2707
+  _globals['_GETBEDRESPONSE']._serialized_end=3103
+  _globals['_GETBEDRESPONSE_TRACEIDSENTRY']._serialized_start=3056
+  _globals['_GETBEDRESPONSE_TRACEIDSENTRY']._serialized_end=3103
+  _globals['_ORCHESTRATORSERVICE']._serialized_start=3106
+  _globals['_ORCHESTRATORSERVICE']._serialized_end=4679
 # @@protoc_insertion_point(module_scope)

@@ -51,6 +51,26 @@ class OrchestratorServiceStub:
                 request_serializer=bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_orchestrator__service__pb2.FollowRunRequest.SerializeToString,
                 response_deserializer=bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_orchestrator__service__pb2.FollowRunResponse.FromString,
                 _registered_method=True)
+        self.StartWait = channel.unary_unary(
+                '/bedkeeper.api.orchestrator.v1.OrchestratorService/StartWait',
+                request_serializer=bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_orchestrator__service__pb2.StartWaitRequest.SerializeToString,
+                response_deserializer=bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_orchestrator__service__pb2.StartWaitResponse.FromString,
+                _registered_method=True)
+        self.GetWait = channel.unary_unary(
+                '/bedkeeper.api.orchestrator.v1.OrchestratorService/GetWait',
+                request_serializer=bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_orchestrator__service__pb2.GetWaitRequest.SerializeToString,
+                response_deserializer=bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_orchestrator__service__pb2.GetWaitResponse.FromString,
+                _registered_method=True)
+        self.ListWaits = channel.unary_unary(
+                '/bedkeeper.api.orchestrator.v1.OrchestratorService/ListWaits',
+                request_serializer=bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_orchestrator__service__pb2.ListWaitsRequest.SerializeToString,
+                response_deserializer=bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_orchestrator__service__pb2.ListWaitsResponse.FromString,
+                _registered_method=True)
+        self.CancelWait = channel.unary_unary(
+                '/bedkeeper.api.orchestrator.v1.OrchestratorService/CancelWait',
+                request_serializer=bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_orchestrator__service__pb2.CancelWaitRequest.SerializeToString,
+                response_deserializer=bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_orchestrator__service__pb2.CancelWaitResponse.FromString,
+                _registered_method=True)
         self.RecheckRun = channel.unary_unary(
                 '/bedkeeper.api.orchestrator.v1.OrchestratorService/RecheckRun',
                 request_serializer=bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_orchestrator__service__pb2.RecheckRunRequest.SerializeToString,
@@ -115,6 +135,40 @@ class OrchestratorServiceServicer:
     def FollowRun(self, request, context):
         """StartRun, which streams its queue position while it waits. The last message is the answer. A repeat with the same
         request_id keeps the position and the deadline.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def StartWait(self, request, context):
+        """Asks for a booking, and answers as soon as it is granted or in the queue. The hub then waits in the caller's place,
+        across restarts, and confirms the grant. A repeat with the same request_id gives the same wait, as it is now.
+        Reasons: those of StartRun, for a request that waiting cannot help. No wait is then stored.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetWait(self, request, context):
+        """Reads a wait, until seven days after its end. For its owner and admins. Others get NOT_AVAILABLE_TO_YOU whether or
+        not it exists.
+        Reasons: NOT_FOUND (admins only).
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListWaits(self, request, context):
+        """Lists waits, newest first. Users see their own, admins anyone's.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CancelWait(self, request, context):
+        """Takes a wait out of the queue, and gives back a grant that comes at that moment. One that has ended keeps its state
+        and its booking. For those who may read it. Safe to repeat.
+        Reasons: NOT_FOUND (admins only).
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -194,6 +248,26 @@ def add_OrchestratorServiceServicer_to_server(servicer, server):
                     servicer.FollowRun,
                     request_deserializer=bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_orchestrator__service__pb2.FollowRunRequest.FromString,
                     response_serializer=bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_orchestrator__service__pb2.FollowRunResponse.SerializeToString,
+            ),
+            'StartWait': grpc.unary_unary_rpc_method_handler(
+                    servicer.StartWait,
+                    request_deserializer=bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_orchestrator__service__pb2.StartWaitRequest.FromString,
+                    response_serializer=bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_orchestrator__service__pb2.StartWaitResponse.SerializeToString,
+            ),
+            'GetWait': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetWait,
+                    request_deserializer=bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_orchestrator__service__pb2.GetWaitRequest.FromString,
+                    response_serializer=bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_orchestrator__service__pb2.GetWaitResponse.SerializeToString,
+            ),
+            'ListWaits': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListWaits,
+                    request_deserializer=bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_orchestrator__service__pb2.ListWaitsRequest.FromString,
+                    response_serializer=bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_orchestrator__service__pb2.ListWaitsResponse.SerializeToString,
+            ),
+            'CancelWait': grpc.unary_unary_rpc_method_handler(
+                    servicer.CancelWait,
+                    request_deserializer=bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_orchestrator__service__pb2.CancelWaitRequest.FromString,
+                    response_serializer=bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_orchestrator__service__pb2.CancelWaitResponse.SerializeToString,
             ),
             'RecheckRun': grpc.unary_unary_rpc_method_handler(
                     servicer.RecheckRun,
@@ -314,6 +388,114 @@ class OrchestratorService:
             '/bedkeeper.api.orchestrator.v1.OrchestratorService/FollowRun',
             bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_orchestrator__service__pb2.FollowRunRequest.SerializeToString,
             bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_orchestrator__service__pb2.FollowRunResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def StartWait(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/bedkeeper.api.orchestrator.v1.OrchestratorService/StartWait',
+            bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_orchestrator__service__pb2.StartWaitRequest.SerializeToString,
+            bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_orchestrator__service__pb2.StartWaitResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetWait(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/bedkeeper.api.orchestrator.v1.OrchestratorService/GetWait',
+            bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_orchestrator__service__pb2.GetWaitRequest.SerializeToString,
+            bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_orchestrator__service__pb2.GetWaitResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListWaits(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/bedkeeper.api.orchestrator.v1.OrchestratorService/ListWaits',
+            bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_orchestrator__service__pb2.ListWaitsRequest.SerializeToString,
+            bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_orchestrator__service__pb2.ListWaitsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CancelWait(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/bedkeeper.api.orchestrator.v1.OrchestratorService/CancelWait',
+            bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_orchestrator__service__pb2.CancelWaitRequest.SerializeToString,
+            bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_orchestrator__service__pb2.CancelWaitResponse.FromString,
             options,
             channel_credentials,
             insecure,

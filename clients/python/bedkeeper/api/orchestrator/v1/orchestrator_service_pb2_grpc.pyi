@@ -49,6 +49,23 @@ class OrchestratorServiceStub:
     """StartRun, which streams its queue position while it waits. The last message is the answer. A repeat with the same
     request_id keeps the position and the deadline.
     """
+    StartWait: _grpc.UnaryUnaryMultiCallable[_orchestrator_service_pb2.StartWaitRequest, _orchestrator_service_pb2.StartWaitResponse]
+    """Asks for a booking, and answers as soon as it is granted or in the queue. The hub then waits in the caller's place,
+    across restarts, and confirms the grant. A repeat with the same request_id gives the same wait, as it is now.
+    Reasons: those of StartRun, for a request that waiting cannot help. No wait is then stored.
+    """
+    GetWait: _grpc.UnaryUnaryMultiCallable[_orchestrator_service_pb2.GetWaitRequest, _orchestrator_service_pb2.GetWaitResponse]
+    """Reads a wait, until seven days after its end. For its owner and admins. Others get NOT_AVAILABLE_TO_YOU whether or
+    not it exists.
+    Reasons: NOT_FOUND (admins only).
+    """
+    ListWaits: _grpc.UnaryUnaryMultiCallable[_orchestrator_service_pb2.ListWaitsRequest, _orchestrator_service_pb2.ListWaitsResponse]
+    """Lists waits, newest first. Users see their own, admins anyone's."""
+    CancelWait: _grpc.UnaryUnaryMultiCallable[_orchestrator_service_pb2.CancelWaitRequest, _orchestrator_service_pb2.CancelWaitResponse]
+    """Takes a wait out of the queue, and gives back a grant that comes at that moment. One that has ended keeps its state
+    and its booking. For those who may read it. Safe to repeat.
+    Reasons: NOT_FOUND (admins only).
+    """
     RecheckRun: _grpc.UnaryUnaryMultiCallable[_orchestrator_service_pb2.RecheckRunRequest, _orchestrator_service_pb2.RecheckRunResponse]
     """Says what a booking run's keys stand for in the current manifest, as a holder needs to know when it resumes after
     maintenance. Changes nothing. Readable as GetRun is.
@@ -97,6 +114,23 @@ class OrchestratorServiceAsyncStub(OrchestratorServiceStub):
     FollowRun: _aio.UnaryStreamMultiCallable[_orchestrator_service_pb2.FollowRunRequest, _orchestrator_service_pb2.FollowRunResponse]  # type: ignore[assignment]
     """StartRun, which streams its queue position while it waits. The last message is the answer. A repeat with the same
     request_id keeps the position and the deadline.
+    """
+    StartWait: _aio.UnaryUnaryMultiCallable[_orchestrator_service_pb2.StartWaitRequest, _orchestrator_service_pb2.StartWaitResponse]  # type: ignore[assignment]
+    """Asks for a booking, and answers as soon as it is granted or in the queue. The hub then waits in the caller's place,
+    across restarts, and confirms the grant. A repeat with the same request_id gives the same wait, as it is now.
+    Reasons: those of StartRun, for a request that waiting cannot help. No wait is then stored.
+    """
+    GetWait: _aio.UnaryUnaryMultiCallable[_orchestrator_service_pb2.GetWaitRequest, _orchestrator_service_pb2.GetWaitResponse]  # type: ignore[assignment]
+    """Reads a wait, until seven days after its end. For its owner and admins. Others get NOT_AVAILABLE_TO_YOU whether or
+    not it exists.
+    Reasons: NOT_FOUND (admins only).
+    """
+    ListWaits: _aio.UnaryUnaryMultiCallable[_orchestrator_service_pb2.ListWaitsRequest, _orchestrator_service_pb2.ListWaitsResponse]  # type: ignore[assignment]
+    """Lists waits, newest first. Users see their own, admins anyone's."""
+    CancelWait: _aio.UnaryUnaryMultiCallable[_orchestrator_service_pb2.CancelWaitRequest, _orchestrator_service_pb2.CancelWaitResponse]  # type: ignore[assignment]
+    """Takes a wait out of the queue, and gives back a grant that comes at that moment. One that has ended keeps its state
+    and its booking. For those who may read it. Safe to repeat.
+    Reasons: NOT_FOUND (admins only).
     """
     RecheckRun: _aio.UnaryUnaryMultiCallable[_orchestrator_service_pb2.RecheckRunRequest, _orchestrator_service_pb2.RecheckRunResponse]  # type: ignore[assignment]
     """Says what a booking run's keys stand for in the current manifest, as a holder needs to know when it resumes after
@@ -161,6 +195,47 @@ class OrchestratorServiceServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_abc.Iterator[_orchestrator_service_pb2.FollowRunResponse], _abc.AsyncIterator[_orchestrator_service_pb2.FollowRunResponse]]:
         """StartRun, which streams its queue position while it waits. The last message is the answer. A repeat with the same
         request_id keeps the position and the deadline.
+        """
+
+    @_abc_1.abstractmethod
+    def StartWait(
+        self,
+        request: _orchestrator_service_pb2.StartWaitRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_orchestrator_service_pb2.StartWaitResponse, _abc.Awaitable[_orchestrator_service_pb2.StartWaitResponse]]:
+        """Asks for a booking, and answers as soon as it is granted or in the queue. The hub then waits in the caller's place,
+        across restarts, and confirms the grant. A repeat with the same request_id gives the same wait, as it is now.
+        Reasons: those of StartRun, for a request that waiting cannot help. No wait is then stored.
+        """
+
+    @_abc_1.abstractmethod
+    def GetWait(
+        self,
+        request: _orchestrator_service_pb2.GetWaitRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_orchestrator_service_pb2.GetWaitResponse, _abc.Awaitable[_orchestrator_service_pb2.GetWaitResponse]]:
+        """Reads a wait, until seven days after its end. For its owner and admins. Others get NOT_AVAILABLE_TO_YOU whether or
+        not it exists.
+        Reasons: NOT_FOUND (admins only).
+        """
+
+    @_abc_1.abstractmethod
+    def ListWaits(
+        self,
+        request: _orchestrator_service_pb2.ListWaitsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_orchestrator_service_pb2.ListWaitsResponse, _abc.Awaitable[_orchestrator_service_pb2.ListWaitsResponse]]:
+        """Lists waits, newest first. Users see their own, admins anyone's."""
+
+    @_abc_1.abstractmethod
+    def CancelWait(
+        self,
+        request: _orchestrator_service_pb2.CancelWaitRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_orchestrator_service_pb2.CancelWaitResponse, _abc.Awaitable[_orchestrator_service_pb2.CancelWaitResponse]]:
+        """Takes a wait out of the queue, and gives back a grant that comes at that moment. One that has ended keeps its state
+        and its booking. For those who may read it. Safe to repeat.
+        Reasons: NOT_FOUND (admins only).
         """
 
     @_abc_1.abstractmethod

@@ -176,8 +176,11 @@ class BedJob(_message.Message):
     ACQUIRE_FIELD_NUMBER: _builtins.int
     ORDER_FIELD_NUMBER: _builtins.int
     LEASE_FOR_JOB_ID_FIELD_NUMBER: _builtins.int
+    DETACH_FIELD_NUMBER: _builtins.int
     lease_for_job_id: _builtins.str
-    """Dispatch only. The run gets a new lease for this job, which moves to another bed or is retried, and starts no job."""
+    """Dispatch only. The run gets a lease for this job, which is detached, moves or is retried, and starts no job."""
+    detach: _builtins.bool
+    """With acquire.wait: answer as soon as the job is in the queue. The run then has no lease, and the job gets its own."""
     @_builtins.property
     def acquire(self) -> Global___Acquire:
         """Which bed. It has no duration, and of its tenure only the priority. With a predecessor that has a lease, only the
@@ -194,10 +197,11 @@ class BedJob(_message.Message):
         acquire: Global___Acquire | None = ...,
         order: _job_pb2.Order | None = ...,
         lease_for_job_id: _builtins.str = ...,
+        detach: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["acquire", b"acquire", "order", b"order"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["acquire", b"acquire", "lease_for_job_id", b"lease_for_job_id", "order", b"order"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["acquire", b"acquire", "detach", b"detach", "lease_for_job_id", b"lease_for_job_id", "order", b"order"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,10 +1,10 @@
-"""Whether a bed that was booked for the whole session meets what a test asks for."""
+"""Whether a bed that is held already meets what a test or a nested `exec` asks for."""
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from ipaddress import ip_network
-from typing import NoReturn, cast
+from typing import Any, cast
 
 from bedkeeper.api.inventory.v1 import bed_pb2 as api
 from bedkeeper.bookings import Booking
@@ -13,33 +13,20 @@ from bedkeeper.contract.builds import base_of, builds_on, judged_devices
 from bedkeeper.contract.device_types import standard_type
 from bedkeeper.contract.keys import fold
 from bedkeeper.contract.limits import MAX_BEDS
-from bedkeeper.errors import NoMatchingBed, NotAvailableToYou
-from bedkeeper.holding.device_locks import DeviceLocks
-from bedkeeper.pytest_plugin.markers import BedRequest
 from bedkeeper.resources.options import BookingOptions, NeedOptions, need_of, require_known
 
-_DEVICE_LOCKS = DeviceLocks()
+MARKER_OPTIONS = BookingOptions.__optional_keys__ | {"ttl", "preempt", "on_lost", "pid"}
 
 
-class JobBed(Booking):
-    """The bed of a job on a gateway. The job's pin keeps it from everyone else, so there is nothing to ask."""
-
-    def checkpoint(self, **_: object) -> None:
-        pass
-
-    def fence(self) -> None:
-        pass
-
-    def device(self, name: str) -> AbstractContextManager[None]:
-        return _DEVICE_LOCKS.lock(fold(name))
-
-    def instrument(self, name: str) -> NoReturn:
-        raise NotAvailableToYou(f"A job has no token, so it cannot reach {name}. Run this test with `bedkeeper exec`.")
+@dataclass(frozen=True)
+class BedRequest:
+    name: str | None
+    options: Mapping[str, Any]
 
 
-def require_fit(booking: Booking, bed_request: BedRequest, lab: Client | None) -> None:
-    """With no `lab`, the bed is judged by what its context file says."""
-    require_known(bed_request.options, BookingOptions.__optional_keys__ | {"ttl", "preempt", "on_lost"})
+def shortfalls(booking: Booking, bed_request: BedRequest, lab: Client | None) -> list[str]:
+    """Each completes "the bed ...". With no `lab`, the bed is judged by what its context file says."""
+    require_known(bed_request.options, MARKER_OPTIONS)
     need = need_of(cast(NeedOptions, bed_request.options))
     lacks = [*_lacking_addresses(booking, bed_request)]
     if bed_request.name and fold(bed_request.name) != fold(booking.bed):
@@ -55,10 +42,7 @@ def require_fit(booking: Booking, bed_request: BedRequest, lab: Client | None) -
             lacks += _lacking_build(
                 devices, need, names, bool(bed_request.name or bed_request.options.get("allow_no_record"))
             )
-    if lacks:
-        raise NoMatchingBed(
-            f"This session runs on {booking.bed}, which {'; '.join(lacks)}. Book what the test's marker asks for."
-        )
+    return lacks
 
 
 def _lacking_addresses(booking: Booking, bed_request: BedRequest) -> Iterator[str]:

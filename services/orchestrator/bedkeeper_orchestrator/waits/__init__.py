@@ -1,0 +1,1 @@
+"""Bookings that the hub waits for, with no client connected."""
