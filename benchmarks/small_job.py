@@ -39,6 +39,8 @@ async def small_job(stack: AsyncExitStack, timing: Timing) -> None:
             raise RuntimeError(done.stdout + done.stderr)
         return time.perf_counter() - began
 
+    # A job cannot write the host's bytecode, and -v makes pytest's plugins import more.
+    await seconds_of("pytest", "-v")
     contenders = {
         "pytest": partial(seconds_of, "pytest"),
         "job": partial(seconds_of, "bedkeeper", "job", "submit", folder / "plain", "bench"),

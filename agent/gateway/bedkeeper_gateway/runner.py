@@ -25,7 +25,7 @@ from bedkeeper_gateway.tasks.result_pages import save_results
 from bedkeeper_gateway.tasks.spec_and_status import RunState, Status, TaskSpec
 from bedkeeper_gateway.tasks.stale_reports import Origins
 
-_POLL_INTERVAL_S = 0.05
+_POLL_INTERVAL_S = 0.01
 
 
 def run(state_dir: StateDirectory, task_id: str, bed_lock: int) -> None:

@@ -69,7 +69,7 @@ async def _call(
         try:
             try:
                 async with asyncio.timeout(_OPEN_TIMEOUT.total_seconds()):
-                    tools = await session.open()
+                    tools = await session.open(is_agents=bool(request.gateway.agent))
             except (NoReply, TimeoutError) as error:
                 raise NotSent(f"Cannot open a session with the gateway: {str(error) or 'no answer'}.") from error
             response.version = session.version
@@ -83,12 +83,12 @@ async def _call(
             await session.close()
 
 
-def _require_usable_gateway(request: api.CallToolRequest, tools: set[str], version: str) -> None:
-    if refused := tools.intersection(request.gateway.refused_tools):
+def _require_usable_gateway(request: api.CallToolRequest, tools: set[str] | None, version: str) -> None:
+    if tools and (refused := tools.intersection(request.gateway.refused_tools)):
         raise NotSent(f"The key exceeds run permission: it can see {', '.join(sorted(refused))}. Use the run key.")
     if request.HasField("required_version") and version != request.required_version:
         raise NotSent(f"The gateway has changed from version {request.required_version} to {version}.")
-    if request.tool not in tools:
+    if tools is not None and request.tool not in tools:
         raise NotSent(f"The gateway has no tool {request.tool}. Check the executor's definition.")
 
 
@@ -115,7 +115,8 @@ def _client(gateway: api.Gateway, url: str, key: str, actor: str, pinned: str) -
         verify=tls_context,
         timeout=httpx2.Timeout(None, connect=_CONNECT_TIMEOUT.total_seconds()),
         # A fresh connection for each request, so that a server's idle timeout never makes a submit uncertain.
-        limits=httpx2.Limits(max_keepalive_connections=0),
+        # An agent is known to wait five seconds, so its TLS connection serves both requests of one call.
+        limits=httpx2.Limits(max_keepalive_connections=1 if pinned else 0, keepalive_expiry=1),
         follow_redirects=False,
         trust_env=False,
     )

@@ -32,13 +32,18 @@ class Session:
         self._url = url
         self._ids = count(1)
 
-    async def open(self) -> set[str]:
-        """Gives the names of all the tools."""
+    async def open(self, *, is_agents: bool) -> set[str] | None:
+        """Gives the names of all the tools. An agent is asked only for its version.
+
+        It keeps no session, gives the hub no admin's tool, and itself refuses a tool that it lacks.
+        """
         me = {"name": "bedkeeper", "version": "1"}
         hello = await self._result("initialize", protocolVersion=_PROTOCOL, capabilities={}, clientInfo=me)
         try:
             self.version = str(hello["serverInfo"]["version"])[:100].encode(errors="replace").decode()
             self._http.headers["MCP-Protocol-Version"] = hello["protocolVersion"]
+            if is_agents:
+                return None
             await self._post(b'{"jsonrpc": "2.0", "method": "notifications/initialized"}', None)
             names: set[str] = set()
             cursor: dict[str, Any] = {}

@@ -28,7 +28,7 @@ from bedkeeper_gateway.tasks.spec_and_status import is_running
 from bedkeeper_gateway.tasks.staging import Submission
 
 RUNNER = (sys.executable, "-P", "-m", "bedkeeper_gateway.runner")
-_POLL_INTERVAL_S = 0.02
+_POLL_INTERVAL_S = 0.005
 _LONGEST_ERROR = 800
 
 

@@ -79,7 +79,7 @@ def _without(path: Path, hidden: Collection[Path]) -> Iterator[Path]:
     real = _real(path)
     if real in hidden:
         return
-    inside = [each for each in hidden if each.is_relative_to(real)]
+    inside = [each for each in hidden if each.parts[: len(real.parts)] == real.parts]
     if not inside:
         yield path
     elif os.access(path, os.R_OK | os.X_OK):
@@ -89,4 +89,6 @@ def _without(path: Path, hidden: Collection[Path]) -> Iterator[Path]:
 
 
 def _outermost(paths: set[Path], shown: set[Path]) -> list[Path]:
-    return sorted(path for path in paths if shown.isdisjoint(path.parents))
+    # As tuples, since making a Path of each parent takes longer than all else before a job starts.
+    folders = {each.parts for each in shown}
+    return sorted(path for path in paths if not any(path.parts[:n] in folders for n in range(1, len(path.parts))))

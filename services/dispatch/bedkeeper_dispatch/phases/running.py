@@ -15,7 +15,7 @@ from bedkeeper_dispatch.rules.replies import Reply, quote
 
 _MAX_LOG_TAIL = 32 * 1024
 _MAX_CAUSE = 1000
-_SLOWEST, _QUICKEST = 2, 0.2
+_SLOWEST, _QUICKEST = 2, 0.1
 
 
 async def poll(claimed: ClaimedJob) -> None:
