@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
 from functools import partial
 
@@ -39,13 +40,24 @@ async def small_job(stack: AsyncExitStack, timing: Timing) -> None:
             raise RuntimeError(done.stdout + done.stderr)
         return time.perf_counter() - began
 
+    client = stack.enter_context(lab.admin.client())
+
+    async def through_python() -> float:
+        began = time.perf_counter()
+        job = await asyncio.to_thread(lambda: client.jobs.wait(client.jobs.submit(folder / "plain", "bench")))
+        if not job.succeeded:
+            raise RuntimeError(job.reason)
+        return time.perf_counter() - began
+
     # A job cannot write the host's bytecode, and -v makes pytest's plugins import more.
     await seconds_of("pytest", "-v")
-    contenders = {
+    contenders: dict[str, Callable[[], Awaitable[float]]] = {
         "pytest": partial(seconds_of, "pytest"),
         "job": partial(seconds_of, "bedkeeper", "job", "submit", folder / "plain", "bench"),
         "job with cached packages": partial(seconds_of, "bedkeeper", "job", "submit", folder / "packages", "bench"),
+        "job from a running Python client": through_python,
     }
     times = await alternating(contenders, timing, "s")
     check_target("times pytest", times["job"] / times["pytest"], most=3)
     check_target("times pytest, with cached packages", times["job with cached packages"] / times["pytest"], most=3)
+    check_target("times pytest, less the command's start", times["job from a running Python client"] / times["pytest"])

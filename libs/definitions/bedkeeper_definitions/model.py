@@ -138,6 +138,7 @@ class Reconciliation(Part):
     subject: Pointer
     gateway_time: Pointer
     gc_before: Pointer
+    installs_packages: Pointer = "/installs_packages"
     states: dict[str, Literal["admitting", "started", "refused", "never_started"]]
 
 

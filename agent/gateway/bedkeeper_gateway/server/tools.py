@@ -127,6 +127,9 @@ def _tools(config: Config, access: DeviceAccess, state: GatewayState) -> dict[st
     def submit(caller: Caller, asked: arguments.Submit) -> Answer:
         return launcher.submit(caller.subject, asked, staging.BundleSubmission(caller.subject, asked, config, access))
 
+    def request(caller: Caller, asked: arguments.OfRequest) -> Answer:
+        return tasks.request(caller, asked) | {"installs_packages": config.packages.install}
+
     def apply_change(caller: Caller, asked: arguments.ApplyChange) -> Answer:
         return launcher.submit(caller.subject, asked, staging.ChangeSubmission(asked, config, access))
 
@@ -163,7 +166,7 @@ def _tools(config: Config, access: DeviceAccess, state: GatewayState) -> dict[st
             arguments.ApplyChange,
             _threaded(apply_change),
         ),
-        "case_request": Tool("Say what became of a request.", arguments.OfRequest, _threaded(tasks.request), True),
+        "case_request": Tool("Say what became of a request.", arguments.OfRequest, _threaded(request), True),
         "case_status": Tool("Say how a task stands.", arguments.OfTask, _threaded(tasks.status), True),
         "case_results": Tool("Give a task's cases and logs.", arguments.OfResults, _threaded(tasks.results), True),
         "case_cancel": Tool("Stop a run.", arguments.OfTask, _threaded(tasks.cancel)),

@@ -17,6 +17,7 @@ from bedkeeper_dispatch.phases import upgrading
 from bedkeeper_dispatch.phases.context import job_context
 from bedkeeper_dispatch.rules import lifecycle, outcomes
 from bedkeeper_dispatch.rules.replies import Reply, quote
+from bedkeeper_dispatch.rules.requirements import has_requirements
 
 _YEAR_9000 = 2.2e11
 # After a refusal that proves nothing, people get to see the frozen bed before a read may thaw it.
@@ -40,6 +41,10 @@ async def send(claimed: ClaimedJob, *, is_probed: bool) -> None:
     attempt.probed = is_probed
     values |= await journal_values(claimed, request_id, attempt.not_after.ToDatetime(UTC))
 
+    if asked.at(definition.reconciliation.installs_packages) is not True and has_requirements(
+        base64.b64decode(values.get("bundle", ""))
+    ):
+        claimed.add_step("This bed's gateway does not install requirements.txt. The tests get what its host has.")
     job.attempts.append(attempt)
     job.state = api.JOB_STATE_SENDING
     claimed.add_step(f"Committed request {request_id}.", asked.evidence)
