@@ -391,3 +391,21 @@ def test_it(flashed, n): pass
 """
     with suite(alice, source, "-n", "2", under=EXEC) as running:
         assert "8 passed in" in running.communicate()[0]
+
+
+def test_maintenance_gets_a_shared_bed_only_after_the_last_test_on_it(alice, mia, suite):
+    source = f"""
+import time, pytest, bedkeeper
+pytestmark = pytest.mark.bed("bed-a", preempt=False)
+
+def test_maintenance_asks(module_bed):
+    bedkeeper.Client(token={mia.env["BEDKEEPER_TOKEN"]!r}).waits.book("bed-a", maintenance=True, wait="1h")
+    while not module_bed.lease.HasField("hand_over"):
+        time.sleep(0.05)
+
+def test_still_asking(module_bed): assert module_bed.lease.HasField("hand_over")
+"""
+    with suite(alice, source) as running:
+        assert "2 passed in" in running.communicate()[0]
+    with mia.client() as lab:
+        lab.release(lab.waits.booking(next(lab.waits.all())))

@@ -310,3 +310,8 @@ def test_terminals_netmiko_and_haproxy_on_real_devices(lab):
                 assert answer.read() == b"hello from server0\n"
         assert "not an address of your lease" in alice("forward", "real/lb0", 80, "--to", f"{bed.network}.30").stderr
         assert lb.password not in lab.agent.output + alice.ok("access", "real") + alice.ok("sessions", "real")
+
+
+def test_the_owner_gets_onto_a_bed_that_a_failed_command_has_kept(alice):
+    assert alice("exec", BED, "--keep-on-failure", "1h", "--", "false").returncode == 1
+    assert alice("ssh", f"{BED}/lb0", "--", "echo", "still mine").stdout == "still mine\n"

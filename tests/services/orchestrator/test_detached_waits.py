@@ -12,6 +12,11 @@ from bedkeeper.api.leases.v1.lease_pb2 import LEASE_STATE_ACTIVE
 from bedkeeper.api.orchestrator.v1 import wait_pb2 as api
 from bedkeeper.api.orchestrator.v1.run_pb2 import Acquire
 from bedkeeper_common.callers import Service
+from bedkeeper_common.cleaning import run_chore
+from bedkeeper_common.database import connect
+from bedkeeper_common.settings import DatabaseSettings
+from bedkeeper_leases.closing import close_lab
+from bedkeeper_orchestrator.waits.store import WaitStore
 from tests.support.booking import bed, book, booking_need, device, manifest_of, publish, release
 from tests.support.hub import Actor
 from tests.support.leasing import HEARTBEAT, HOUR, MAINTENANCE, current
@@ -124,3 +129,32 @@ async def test_a_wait_that_ran_out_or_was_cancelled_as_its_replica_died_gets_no_
     await sql.execute(lapse.format("cancelled_by"), cancelled.wait_id, "bob")
     states = [(await ended(bob, each)).state for each in (overdue, cancelled)]
     assert (states, await queue_of(hub)) == ([api.WAIT_STATE_TIMED_OUT, api.WAIT_STATE_CANCELLED], [])
+
+
+async def test_a_wait_gets_nothing_from_a_lab_that_a_restore_has_closed_until_it_reopens(hub, alice, bob):
+    in_the_way = await book(alice, "bed-a")
+    wait = await leave_waiting(bob)
+    await close_lab(DatabaseSettings(database_url=hub.database_url))
+    await release(alice, in_the_way)
+    assert (await queue_of(hub), list((await hub.admin.leases.ListLeases()).leases)) == (["bob"], [])
+    await hub.admin.leases.ReopenLab(reason="checked")
+    assert (await ended(bob, wait)).state == api.WAIT_STATE_GRANTED
+
+
+async def test_a_wait_is_deleted_a_week_after_its_end(hub, alice):
+    granted, waiting = await leave_waiting(alice), await leave_waiting(alice)
+    assert (granted.state, waiting.state) == (api.WAIT_STATE_GRANTED, api.WAIT_STATE_WAITING)
+    sql = await hub.sql()
+    await sql.execute("UPDATE orchestrator.waits SET ended_at = ended_at - interval '8 days'")
+    async with connect(DatabaseSettings(database_url=hub.database_url), Service.ORCHESTRATOR) as database:
+        await run_chore(WaitStore(database).delete_expired)
+    assert [each.wait_id for each in (await alice.orchestrator.ListWaits()).waits] == [waiting.wait_id]
+
+
+async def test_a_grant_that_comes_just_after_a_revocation_is_given_back(hub, alice, bob):
+    in_the_way = await book(alice, "bed-a")
+    wait = await leave_waiting(bob)
+    await hub.admin.identity.RevokeTokens(user="bob")
+    await release(alice, in_the_way)
+    assert (await ended(hub.admin, wait)).state == api.WAIT_STATE_REFUSED
+    assert not (await hub.admin.leases.ListLeases()).leases

@@ -1,14 +1,15 @@
 """Follows one wait to its end, in its owner's name and with the rights that they have now."""
 
 import asyncio
+import math
 import time
 from contextlib import suppress
 from datetime import UTC, timedelta
 from uuid import UUID
 
 from bedkeeper.api.errors.v1.errors_pb2 import Reason
-from bedkeeper.api.identity.v1.identity_service_pb2 import FEATURE_BEDS, User
-from bedkeeper.api.leases.v1.lease_pb2 import Waiter
+from bedkeeper.api.identity.v1.identity_service_pb2 import FEATURE_BEDS, FEATURE_MAINTENANCE, User
+from bedkeeper.api.leases.v1.lease_pb2 import PURPOSE_MAINTENANCE, Waiter
 from bedkeeper.api.orchestrator.v1 import wait_pb2 as api
 from bedkeeper.api.orchestrator.v1.orchestrator_service_pb2 import StartRunRequest, StartRunResponse
 from bedkeeper.api.orchestrator.v1.run_pb2 import Acquire, BedBooking, Parameters
@@ -96,14 +97,13 @@ class Follower:
     async def _wait_for_outcome(self, row: WaitRow, attempt: Attempt | None, overdue_at: float) -> None:
         try:
             while attempt is None or not attempt.task.done():
-                # A user with no valid token has no rights.
-                owner = Caller(await self._authenticator.current_user(row.wait.owner) or User(name=row.wait.owner))
+                owner = await self._owner_of(row)
                 if refusal := await self._reason_to_give_up(row, owner, overdue_at):
                     if attempt:
                         await attempt.stop()
                     await self._give_back(row)
                     return _record_refusal(row.wait, refusal)
-                # The lease service checks maintenance and priority as a waiter joins, so it has to join again.
+                # The lease service checks a priority or an override as a waiter joins, so it has to join again.
                 if attempt and not owner.has_all_rights_of(attempt.caller):
                     await attempt.stop()
                     attempt = None
@@ -117,18 +117,28 @@ class Follower:
             if attempt:
                 await attempt.stop()
         try:
-            return record_grant(row.wait, attempt.task.result())
+            answer = attempt.task.result()
+            # A right may have been lost since it was last read.
+            if refusal := await self._reason_to_give_up(row, await self._owner_of(row), math.inf):
+                raise refusal
+            return record_grant(row.wait, answer)
         except Refused as refused:
             # One that is refused as it joins again is still in the queue. An id that was reused names another's run.
             if "waited" not in refused.metadata and not isinstance(refused, RequestIdReused):
                 await self._give_back(row)
             return _record_refusal(row.wait, refused)
 
+    async def _owner_of(self, row: WaitRow) -> Caller:
+        """A user with no valid token has no rights."""
+        return Caller(await self._authenticator.current_user(row.wait.owner) or User(name=row.wait.owner))
+
     async def _reason_to_give_up(self, row: WaitRow, owner: Caller, overdue_at: float) -> Refused | None:
         if not owner.has(FEATURE_BEDS):
             return NotAvailableToYou(
                 f"{owner.name} no longer has a valid token and the beds feature, so it got no bed."
             )
+        if row.wait.acquire.tenure.purpose == PURPOSE_MAINTENANCE and not owner.has(FEATURE_MAINTENANCE):
+            return NotAvailableToYou(f"{owner.name} no longer has the maintenance feature, so it got no bed.")
         # So late, the lease service would take the request for a new one, with a new deadline.
         if time.monotonic() > overdue_at and not await self._runs.is_stored(UUID(row.wait.wait_id)):
             waited = row.wait.acquire.wait.timeout.ToJsonString()
