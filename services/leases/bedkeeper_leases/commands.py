@@ -182,6 +182,7 @@ class Configure(Command, action="configure"):
     terms: Sequence[Mapping[str, object]]
     most_locks: int
     most_waiters: int
+    most_lock_history_bytes: int
     is_synchronous: bool
 
 

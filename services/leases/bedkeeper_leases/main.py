@@ -3,17 +3,15 @@
 from contextlib import AsyncExitStack
 from datetime import timedelta
 from functools import partial
-from typing import Annotated
 
-from pydantic import Field, PositiveInt
+from pydantic import ByteSize, Field, PositiveInt
 
 from bedkeeper.api.leases.v1.lease_service_pb2 import DESCRIPTOR
-from bedkeeper.contract.limits import REQUEST_IDS_LAST
 from bedkeeper_common import server
 from bedkeeper_common.callers import Service
 from bedkeeper_common.cleaning import Chore, repeat_chores
 from bedkeeper_common.database import connect, listen
-from bedkeeper_common.durations import PositiveDuration
+from bedkeeper_common.durations import PositiveDuration, Retention
 from bedkeeper_common.migrations import migrate
 from bedkeeper_common.settings import ServiceSettings
 from bedkeeper_common.streams import Streams
@@ -42,7 +40,8 @@ class Settings(ServiceSettings):
     synchronous_replication: bool = False
     user_locks: PositiveInt = 20_000
     user_waiters: PositiveInt = 5000
-    history_retention: Annotated[PositiveDuration, Field(ge=REQUEST_IDS_LAST)] | None = None
+    user_lock_history_bytes: ByteSize = Field(default=ByteSize(2 * 2**30), gt=0)
+    history_retention: Retention | None = None
 
 
 async def assemble(stack: AsyncExitStack, settings: Settings) -> server.App:
@@ -56,6 +55,7 @@ async def assemble(stack: AsyncExitStack, settings: Settings) -> server.App:
             terms=terms.rows_of(settings.lease_terms),
             most_locks=settings.user_locks,
             most_waiters=settings.user_waiters,
+            most_lock_history_bytes=settings.user_lock_history_bytes,
             is_synchronous=settings.synchronous_replication,
         )
     )

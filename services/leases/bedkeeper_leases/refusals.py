@@ -175,6 +175,11 @@ def _over_cap(refusal: Row, viewer: Viewer) -> errors.BedkeeperError:
 def _over_limit(refusal: Row, viewer: Viewer) -> errors.BedkeeperError:
     who = "You have" if refusal["user"] == viewer.caller.name else f"{refusal['user']} has"
     what, setting = refusal["what"], f"BEDKEEPER_USER_{refusal['what'].upper()}"
+    if what == "lock_history_bytes":
+        return errors.LimitExceeded(
+            f"{who} used up today's share of the history of locks, which is {refusal['most']:,} bytes. "
+            f"Try again after midnight UTC, or ask an admin to raise {setting}."
+        )
     return errors.LimitExceeded(
         f"{who} too many {what} for this: one user may have {refusal['most']:,} at a time. "
         f"Give some up, or ask an admin to raise {setting}."

@@ -41,7 +41,8 @@ class Store:
         self.has_work = asyncio.Event()
 
     async def change(self, command: Command, sender: Sender = THE_SERVICE) -> Row:
-        return await self._changes.submit({"action": command.action, "sender": sender, "arguments": command})
+        change = {"action": command.action, "sender": sender, "arguments": command}
+        return await self._changes.submit(change, sender.caller)
 
     async def heartbeat(
         self, lease_id: UUID, caller: str, renewer: UUID | None = None, number: int = 0, counts_on_seconds: float = 0
@@ -53,7 +54,7 @@ class Store:
             "number": number,
             "counts_on_seconds": counts_on_seconds,
         }
-        return await self._once_not_due(lambda: self._heartbeats.submit(beat))
+        return await self._once_not_due(lambda: self._heartbeats.submit(beat, caller))
 
     async def begin_stop(self) -> None:
         async with self._database.writing() as connection:

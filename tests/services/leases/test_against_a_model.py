@@ -293,7 +293,11 @@ async def test_the_store_agrees_with_the_model(migrated_url, is_sliced):
     await set_time_slice(sql, "0" if is_sliced else "1 hour")
     async with connect(DatabaseSettings(database_url=migrated_url), "leases") as database:
         store = Store(database, 8)
-        await store.change(commands.Configure(terms=TERMS, most_locks=99, most_waiters=99, is_synchronous=False))
+        await store.change(
+            commands.Configure(
+                terms=TERMS, most_locks=99, most_waiters=99, most_lock_history_bytes=2**40, is_synchronous=False
+            )
+        )
         try:
             for seed in range(is_sliced, STORIES, 2):
                 await Story(seed, store, sql, reached, is_sliced=is_sliced).play()

@@ -3,7 +3,7 @@
 import asyncio
 
 from bedkeeper import errors
-from bedkeeper_common.batching import Batches
+from bedkeeper_common.batching import Again, Batches
 from bedkeeper_common.callers import Service
 from tests.support.leasing import (
     acquire,
@@ -72,6 +72,36 @@ async def test_a_lost_commit_is_unknown_to_each_and_is_not_sent_again():
     batches = Batches(commit, at_once=1)
     one, other = await asyncio.gather(batches.submit({"n": 1}), batches.submit({"n": 2}), return_exceptions=True)
     assert (sent, type(one), type(other), one is other) == ([[{"n": 1}, {"n": 2}]], *[errors.OutcomeUnknown] * 2, False)
+
+
+async def test_a_command_waits_for_one_slice_of_anothers_backlog_and_not_for_all_of_it():
+    sent, done, late = [], [], []
+
+    async def commit_one_large_command(commands):
+        sent.extend(commands)
+        if len(done) == 3:
+            late.append(asyncio.create_task(batches.submit("small", "alice")))
+            await asyncio.sleep(0)
+        reached = commands[: 2 if commands[0] == "small" else 1]
+        done.extend(reached)
+        return [*reached, *[Again.NOT_REACHED] * (len(commands) - len(reached))]
+
+    batches = Batches(commit_one_large_command, at_once=1)
+    assert await asyncio.gather(*(batches.submit(number, "ci") for number in range(60))) == list(range(60))
+    assert (await late[0], done) == ("small", [0, 1, 2, 3, "small", *range(4, 60)])
+    assert len(sent) <= 3 * len(done), "the backlog is not sent again with each batch"
+
+
+async def test_users_whose_every_command_fills_a_slice_take_turns():
+    done = []
+
+    async def commit_the_first(commands):
+        done.append(commands[0])
+        return [commands[0], *[Again.NOT_REACHED] * (len(commands) - 1)]
+
+    batches = Batches(commit_the_first, at_once=1)
+    await asyncio.gather(*(batches.submit(user, user) for user in "aaabbbccc"))
+    assert "".join(done) == "abcabcabc"
 
 
 async def test_those_far_back_in_the_queue_hear_their_places_too(alice, bob):

@@ -234,6 +234,27 @@ async def test_a_user_past_a_limit_is_refused_alone_and_told_why(alice, bob, age
         await each.leave()
 
 
+@pytest.mark.parametrize("settings", [{"user_lock_history_bytes": 700}])
+async def test_locks_add_only_so_much_history_in_a_day(alice, bob, agent, sql):
+    mine, gift = await acquire(alice, "lock/a", duration=HOUR), await acquire(bob, "lock/b", duration=HOUR)
+    await bob.leases.TransferLease(lease_id=gift.lease_id, to_user="alice")
+    for _ in range(2):
+        await alice.leases.ExtendLease(lease_id=mine.lease_id, duration=HOUR)
+    for call in (
+        alice.leases.ExtendLease(lease_id=mine.lease_id, duration=HOUR),
+        alice.leases.TransferLease(lease_id=mine.lease_id, to_user="bob"),
+        acquire(alice, "lock/c"),
+    ):
+        with pytest.raises(errors.LimitExceeded, match=r"You have used up today's.*700.*USER_LOCK_HISTORY_BYTES"):
+            await call
+    await give_back(alice, mine)
+    await acquire(bob, "lock/c")
+    await acquire(agent, "bed/a/lb")
+    await sql.execute("UPDATE leases.lock_counts SET history_day = history_day - 1")
+    await acquire(alice, "lock/d")
+    assert dict(await sql.fetch("SELECT holder, locks FROM leases.lock_counts")) == {"alice": 2, "bob": 1}
+
+
 def test_a_publish_covers_only_what_is_in_use_and_in_changes_of_a_bounded_size():
     def added(count):
         return [{"whole": [f"bed/{n}/lb"], "for_production": [f"bed/{n}/new"]} for n in range(count)]

@@ -86,7 +86,9 @@ CREATE TYPE leases.cover_new_keys_command AS (
 CREATE TYPE leases.close_command AS (reason text);
 -- No keys stand for the whole lab.
 CREATE TYPE leases.reopen_command AS (keys text[], reason text);
-CREATE TYPE leases.configure_command AS (terms leases.terms[], most_locks int, most_waiters int, is_synchronous boolean);
+CREATE TYPE leases.configure_command AS (
+    terms leases.terms[], most_locks int, most_waiters int, most_lock_history_bytes bigint, is_synchronous boolean
+);
 CREATE TYPE leases.rebuild_command AS (lease_ids uuid[], keys text[]);
 CREATE TYPE leases.forget_list_command AS (list_id bigint);
 CREATE TYPE leases.forget_locks_command AS (keys text[], unused_for interval);

@@ -19,6 +19,10 @@ BEGIN
     ELSIF lease.expires_at + duration > lease.granted_at + terms.total THEN
         RETURN leases.over_cap('total', terms.total, leases.answer(lease));
     END IF;
+    refusal := leases.count_locks(lease.holder, lease.keys, 0, now);
+    IF refusal IS NOT NULL THEN
+        RETURN refusal;
+    END IF;
     lease.expires_at := lease.expires_at + duration;
     PERFORM leases.raise_tokens(lease);
     RETURN leases.save(lease, 'EVENT_KIND_EXTENDED', sender.caller, NULL, now);

@@ -56,7 +56,9 @@ CREATE FUNCTION leases.grant(
 ) RETURNS jsonb LANGUAGE plpgsql AS $$
 DECLARE
     terms leases.terms := leases.terms_for(offer.keys);
-    refusal jsonb := coalesce(leases.unless_within(request, terms), leases.add_locks(holder, offer.keys));
+    refusal jsonb := coalesce(
+        leases.unless_within(request, terms), leases.count_locks(holder, offer.keys, cardinality(offer.keys), now)
+    );
     duration interval := leases.duration_of(request, terms);
     lease leases.leases;
 BEGIN

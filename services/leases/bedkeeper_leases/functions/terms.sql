@@ -5,7 +5,9 @@ CREATE FUNCTION leases.configure(command leases.configure_command) RETURNS jsonb
 BEGIN
     DELETE FROM leases.terms;
     INSERT INTO leases.terms SELECT t.* FROM unnest(command.terms) t;
-    UPDATE leases.limits m SET locks = command.most_locks, waiters = command.most_waiters WHERE m.singleton;
+    UPDATE leases.limits m
+    SET locks = command.most_locks, waiters = command.most_waiters, lock_history_bytes = command.most_lock_history_bytes
+    WHERE m.singleton;
     UPDATE leases.origin o SET is_synchronous = command.is_synchronous WHERE o.singleton;
     RETURN '{}';
 END $$;

@@ -24,11 +24,12 @@ BEGIN
     ELSIF EXISTS (SELECT FROM unnest(lease.keys) named, leases.closure_at(named)) THEN
         RETURN leases.conflict(lease, 'closed');
     END IF;
-    refusal := coalesce(leases.unless_sessions_ended(lease, sender.caller, now), leases.add_locks(command.to_user, lease.keys));
+    refusal := coalesce(
+        leases.unless_sessions_ended(lease, sender.caller, now), leases.move_locks(lease.holder, command.to_user, lease.keys, now)
+    );
     IF refusal IS NOT NULL THEN
         RETURN refusal;
     END IF;
-    PERFORM leases.remove_locks(lease.holder, lease.keys);
     -- A broker's pin lasts until it has made the device safe. It now names whose it is, and fails anyone else's fence.
     UPDATE leases.keys k SET pins = jsonb_set(k.pins, '{broker,holder}', to_jsonb(lease.holder))
     WHERE k.key = ANY (lease.keys) AND k.pins ? 'broker' AND NOT k.pins->'broker' ? 'holder';

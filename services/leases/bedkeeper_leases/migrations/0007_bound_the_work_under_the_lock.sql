@@ -43,13 +43,17 @@ ALTER TABLE leases.lists ADD owner text NOT NULL DEFAULT '', ADD size int NOT NU
 CREATE TABLE leases.limits (
     singleton boolean DEFAULT true CONSTRAINT one_row_of_limits PRIMARY KEY CONSTRAINT limits_are_single CHECK (singleton),
     locks int,
-    waiters int
+    waiters int,
+    lock_history_bytes bigint
 );
 INSERT INTO leases.limits DEFAULT VALUES;
 
 CREATE TABLE leases.lock_counts (
     holder text CONSTRAINT one_count_per_holder PRIMARY KEY,
-    locks int NOT NULL
+    locks int NOT NULL,
+    -- What their locks added to the history on that day, in UTC.
+    history_day date,
+    history_bytes bigint NOT NULL DEFAULT 0
 );
 INSERT INTO leases.lock_counts
 SELECT l.holder, sum(cardinality(l.keys)) FROM leases.leases l
