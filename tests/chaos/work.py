@@ -74,7 +74,7 @@ class User:
             with suppress(BedkeeperError):
                 user._use(lease, instrument)
         for user in (self, self.heir):
-            with suppress(Refused):
+            with suppress(BedkeeperError):
                 user._release(lease)
 
     def log_in(self):
@@ -90,7 +90,7 @@ class User:
                     with suppress(BedkeeperError), self._call("transfer", lease) as call:
                         self.lab.leases.transfer(lease, self.heir.name, request_id=call.tag)
                 for user in (self, self.heir) if ending != "expire" else ():
-                    with suppress(Refused):
+                    with suppress(BedkeeperError):
                         user._release(lease)
             finally:
                 has_ended.set()
