@@ -25,6 +25,7 @@ _LOADS: dict[str, Callable[[heavy_use.Target], int]] = {
     "a quiet lab": heavy_use.nothing,
     "addresses from a full subnet of 500 beds": heavy_use.full_subnet,
     "1,000 alternatives among 1,000 held locks": heavy_use.many_alternatives,
+    "16 threads with leases of 1,024 keys": heavy_use.large_leases,
     "64 threads that read history": heavy_use.history_readers,
     "2,000 watches": heavy_use.watches,
     "200 searches at once": heavy_use.searches,

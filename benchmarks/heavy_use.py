@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -111,6 +112,18 @@ def many_alternatives(target: Target) -> int:
         calls = uvloop.run(ask())
         client.release(held)
         return calls
+
+
+def large_leases(target: Target) -> int:
+    """16 threads each take 1,024 locks, extend them and give them back."""
+    with Client(target.address, target.token) as client:
+
+        def cycle() -> None:
+            lease = client.leases.lock(*(f"{threading.get_ident()}-{n}" for n in range(1024)), duration="10m")
+            client.extend(lease, "1s")
+            client.release(lease)
+
+        return _repeat(cycle, 16, target.seconds)
 
 
 def history_readers(target: Target) -> int:
