@@ -117,6 +117,11 @@ def test_the_setting_comes_before_uvs_configuration_and_that_before_pips(tmp_pat
         places()
 
 
+def test_a_build_is_shown_a_local_indexes_files_and_not_all_that_is_beside_it(tmp_path):
+    shown = Sources((tmp_path / "simple").as_uri()).folders_to_show()
+    assert shown == {tmp_path / name for name in ("simple", "files", "packages")}
+
+
 def test_the_relay_serves_packages_alone_and_only_with_its_own_password():
     name, content = wheel("leaf")
     with (

@@ -32,10 +32,11 @@ WHEELS = [
 
 @pytest.fixture(scope="module")
 def offline():
-    """With a wheel folder, and bubblewrap."""
-    with reachable_folder() as wheels:
+    """With a folder of links to wheels, and bubblewrap."""
+    with reachable_folder() as wheels, reachable_folder() as store:
         for name, content in WHEELS:
-            (wheels / name).write_bytes(content)
+            (store / name).write_bytes(content)
+            (wheels / name).symlink_to(store / name)
         more = f"[packages]\nwheels = ['{wheels}']\n[isolation]\nmethod = 'bubblewrap'\n"
         with running_gateway(more, env={"PATH": f"{Path(tool('bwrap')).parent}:/usr/bin:/bin"}) as gateway:
             yield gateway
@@ -150,7 +151,8 @@ def is_alive(process):
 
 def test_what_the_host_has_already_needs_no_index(online):
     online.asked.clear()
-    files = bundle("pytest>=8\nasyncssh[bcrypt]\nbedkeeper\n", "import os; assert 'VIRTUAL_ENV' not in os.environ")
+    lines = "# Caf\xe9\n--find-links /home/alice/wheels\npytest>=8\nasyncssh[bcrypt]\nbedkeeper\n"
+    files = bundle(lines.encode("latin-1"), "import os; assert 'VIRTUAL_ENV' not in os.environ")
     passes(online, files)
     assert online.asked == []
 

@@ -4,6 +4,7 @@ uv sees only what is in the environment that it installs into. So each of the ho
 placeholder with no files, which uv counts as installed, and replaces if another version is needed.
 """
 
+import re
 import shlex
 import shutil
 import site
@@ -19,6 +20,9 @@ from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 from uv import find_uv_bin
 
+from bedkeeper_gateway.packages.cache_key import text_of
+
+_FOLDER_OF_WHEELS = re.compile(r"(?m)^[ \t]*(?:-f|--find-links)[ \t=]*([\w./~-]+)[ \t]*(?:[ \t]#.*)?\r?$")
 _PLACEHOLDER = "PLACEHOLDER"
 # Python reads the second line as a string. A plain first line could not hold a long path, or one with a space.
 _SCRIPT = """#!/bin/sh
@@ -31,8 +35,9 @@ if __name__ == "__main__":
 """
 
 
-def build(environment: Path, uv_arguments: list[str]) -> int:
+def build(environment: Path, requirements: Path, uv_arguments: list[str]) -> int:
     """Leaves no environment if the host has all that is asked for."""
+    _read_as_pip_does(requirements)
     venv.create(environment, symlinks=True)
     packages = Path(sysconfig.get_path("purelib", "venv", {"base": str(environment)}))
     python = environment / "bin/python"
@@ -41,7 +46,7 @@ def build(environment: Path, uv_arguments: list[str]) -> int:
         _add_placeholder(packages, name, package)
     options = ["--no-config", "--no-progress", "--color=never", "--no-python-downloads", "--link-mode=copy"]
     # An editable install would point into this copy of the bundle.
-    options += ["--no-editable", "--compile-bytecode", f"--python={python}"]
+    options += ["--no-editable", "--compile-bytecode", f"--python={python}", f"--requirements={requirements}"]
     if code := subprocess.call([find_uv_bin(), "pip", "install", *options, *uv_arguments]):
         return abs(code)
     for marker in list(packages.glob(f"*.dist-info/{_PLACEHOLDER}")):
@@ -55,6 +60,18 @@ def build(environment: Path, uv_arguments: list[str]) -> int:
     for name in of_host.keys() - installed:
         _add_scripts(python, of_host[name])
     return 0
+
+
+def _read_as_pip_does(requirements: Path) -> None:
+    """uv stops at a comment that is not UTF-8, or at a folder that is not there, even if the host has all it needs."""
+
+    def if_there(line: re.Match[str]) -> str:
+        if Path(line[1]).exists():
+            return line[0]
+        print(f"Passing over the wheel folder {line[1]}, which a job cannot see on this host.", flush=True)
+        return ""
+
+    requirements.write_text(_FOLDER_OF_WHEELS.sub(if_there, text_of(requirements)), encoding="utf-8")
 
 
 def _host_packages() -> dict[str, metadata.Distribution]:
@@ -99,4 +116,4 @@ def _add_scripts(python: Path, package: metadata.Distribution) -> None:
 
 
 if __name__ == "__main__":
-    sys.exit(build(Path(sys.argv[1]), sys.argv[2:]))
+    sys.exit(build(Path(sys.argv[1]), Path(sys.argv[2]), sys.argv[3:]))

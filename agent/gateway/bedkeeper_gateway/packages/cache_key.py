@@ -38,7 +38,7 @@ def _referred_to(requirements: Path, bundle: Path) -> set[Path]:
     """It errs toward too many files, which costs only a new build."""
     lists, found = [requirements], {requirements}
     for file in lists:
-        for line in (_COMMENT.sub("", each).strip() for each in re.sub(r"\\\r?\n", "", _text(file)).splitlines()):
+        for line in (_COMMENT.sub("", each).strip() for each in re.sub(r"\\\r?\n", "", text_of(file)).splitlines()):
             included = _INCLUDE.fullmatch(line)
             if "$" in line or (included and "://" in line):
                 raise _OutsideTheBundle
@@ -65,7 +65,8 @@ def _paths_in(line: str, folder: Path, bundle: Path) -> set[Path]:
     return paths
 
 
-def _text(file: Path) -> str:
+def text_of(file: Path) -> str:
+    """Notepad and PowerShell write other encodings than UTF-8."""
     content = file.read_bytes()
     is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     return content.decode("utf-16" if is_utf16 else "utf-8-sig", errors="replace")

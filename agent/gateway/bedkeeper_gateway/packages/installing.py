@@ -113,7 +113,7 @@ class Installer:
 
     def _build_spec(self, place: TaskFiles, sources: Sources) -> TaskSpec:
         command = [sys.executable, "-P", "-m", "bedkeeper_gateway.packages.building", str(place.work / _ENVIRONMENT)]
-        command += [f"--requirements={place.requirements.name}", *([] if sources.index else ["--no-index"])]
+        command += [place.requirements.name, *([] if sources.index else ["--no-index"])]
         # Not in the command line, which every user of the host can read.
         settings = {
             "UV_DEFAULT_INDEX": sources.index,
@@ -126,7 +126,7 @@ class Installer:
         env = {name: value for name, value in self._spec.env.items() if not name.startswith("BEDKEEPER_")}
         env |= network | {name: value for name, value in settings.items() if value} | {"HOME": str(place.temporary)}
         certificates = [Path(value) for name, value in network.items() if name.startswith("SSL_")]
-        return replace(_also_reading(self._spec, [*sources.folders, *certificates]), command=command, env=env)
+        return replace(_also_reading(self._spec, [*sources.folders_to_show(), *certificates]), command=command, env=env)
 
     def _cause(self, relayed: dict[str, str]) -> str:
         with self._files.output.open("rb") as output:

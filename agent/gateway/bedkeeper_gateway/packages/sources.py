@@ -16,6 +16,7 @@ from urllib.parse import quote, unquote, urlsplit
 _PYPI = "https://pypi.org/simple"
 _NETWORK_VARIABLES = ("HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "NO_PROXY", "SSL_CERT_FILE", "SSL_CERT_DIR")
 _CREDENTIALS = re.compile(rb"://[^/\s]+@")
+_MIRROR_FOLDERS = ("files", "packages")
 _TRUE = ("1", "true", "yes", "on")
 
 
@@ -39,6 +40,12 @@ class Sources:
     def folders(self) -> list[Path]:
         local = [each for each in self.places if not is_remote(each)]
         return [Path(unquote(urlsplit(each).path) if each.startswith("file:") else each) for each in local]
+
+    def folders_to_show(self) -> set[Path]:
+        """With those that their wheels are links into, and those that a local index's pages point to."""
+        linked = {wheel.resolve().parent for each in self.folders for wheel in each.glob("*") if wheel.is_symlink()}
+        mirrors = {each.with_name(name) for each in self.folders if each.name == "simple" for name in _MIRROR_FOLDERS}
+        return {*self.folders, *linked, *mirrors}
 
     def with_places(self, changed: Mapping[str, str]) -> "Sources":
         return replace(
