@@ -31,7 +31,7 @@ _TESTS = "pytest itself"
 
 
 async def many_cases(stack: AsyncExitStack, _: Timing) -> None:
-    """What 20,000 cases add to each process's most resident memory, over one case: `job submit --junit`, `job logs`"""
+    """What 20,000 cases add to each process's most resident memory, over one case: with --junit and --json"""
     folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
     lab = stack.enter_context(running_lab())
     gateway = stack.enter_context(running_gateway(name="rig", wanted=RIG))
@@ -62,7 +62,9 @@ def _peaks_mb(lab: Any, gateway: Any, folder: Path, count: int) -> dict[str, flo
     counts = [int(suite.attrib[name]) for name in ("tests", "failures", "errors")]
     if counts != [count, count // _FAILING_ONE_IN, 0]:
         raise RuntimeError(f"The job's tests, failures and errors are {counts}.")
-    run("job", "logs", suite.findall("properties/property[@name='job_id']")[0].attrib["value"])
+    job_id = suite.findall("properties/property[@name='job_id']")[0].attrib["value"]
+    for verb in ("status", "logs"):
+        run("job", verb, job_id, "--json")
     return peaks
 
 

@@ -109,11 +109,9 @@ class Pages:
         return page("job", user_request, {"job": user_request.lab.jobs.get(user_request["id"])})
 
     def logs(self, user_request: UserRequest) -> Response:
-        return page(
-            "logs",
-            user_request,
-            {"job_id": user_request["job"], "logs": user_request.lab.jobs.logs(user_request["job"])},
-        )
+        number = min(whole_number(user_request["page"] or "1", "page"), 2**32)
+        logs = next(user_request.lab.jobs.report(user_request["job"], first_page=number - 1))
+        return page("logs", user_request, {"job_id": user_request["job"], "logs": logs, "number": number})
 
     def evidence(self, user_request: UserRequest) -> Response:
         content = user_request.lab.jobs.evidence(user_request["job"], user_request["digest"])

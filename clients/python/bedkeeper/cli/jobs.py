@@ -3,7 +3,7 @@
 import sys
 import time
 from datetime import timedelta
-from itertools import islice
+from itertools import chain, islice
 from typing import Annotated
 
 import typer
@@ -83,10 +83,10 @@ def logs(
     if as_json:
         print_json({"log_tail": found.log_tail, "cases": cases})
         return
-    texts = [
+    texts = (
         (f"{each.case_id} {name}", text) for each in cases for name, text in {"": each.log, **each.sessions}.items()
-    ]
-    for title, text in texts + ([] if case else [("the runner's output", found.log_tail)]):
+    )
+    for title, text in chain(texts, [] if case else [("the runner's output", found.log_tail)]):
         for line in (f"== {title.strip()}", *text.expandtabs().splitlines()):
             say(line)
 

@@ -4,6 +4,7 @@ import json
 import sys
 from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
+from itertools import islice
 
 from google.protobuf.timestamp_pb2 import Timestamp
 
@@ -12,6 +13,7 @@ from bedkeeper.contract.json_form import json_form
 
 # Fitting a table to a terminal takes kilobytes for each row.
 _MOST_WRAPPED_ROWS = 1000
+_PIECES_PER_WRITE = 10_000
 _ITEMS_SHOWN = 4
 
 
@@ -28,7 +30,11 @@ def warn(line: str) -> None:
 
 
 def print_json(value: object, *, indent: int | None = 2) -> None:
-    print(json.dumps(json_form(value), indent=indent), flush=True)
+    # In batches, since a large job's text is many times its size while it is in pieces.
+    pieces = json.JSONEncoder(indent=indent).iterencode(json_form(value))
+    while batch := "".join(islice(pieces, _PIECES_PER_WRITE)):
+        sys.stdout.write(batch)
+    print(flush=True)
 
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[str]], *, if_empty: str = "") -> None:

@@ -145,9 +145,9 @@ class Jobs:
             whole.cases.extend(api.CaseLog(case_id=c.case_id, log=c.log, sessions=c.sessions) for c in page.cases)
         return whole
 
-    def report(self, job: JobReference) -> Iterator[api.GetJobLogsResponse]:
+    def report(self, job: JobReference, *, first_page: int = 0) -> Iterator[api.GetJobLogsResponse]:
         """The logs a page at a time, with each case's `entries`: its time, messages and properties."""
-        request = api.GetJobLogsRequest(job_id=_id(job), page=0)
+        request = api.GetJobLogsRequest(job_id=_id(job), page=first_page)
         while True:
             yield (page := self._connection.call(request, api.GetJobLogsResponse))
             request.page += 1
