@@ -139,6 +139,13 @@ async def test_a_job_shows_its_verdicts_and_evidence_as_text_and_an_admin_dispos
     raw = await page.request.get(f"/evidence?job={job.job_id}&digest={job.cases[0].evidence}&download=yes")
     assert hashlib.sha256(await raw.body()).hexdigest() == job.cases[0].evidence
 
+    suite = "import pytest\n@pytest.mark.parametrize('n', range(7))\ndef test_it(n): print('word ' * 40_000)"
+    with compose.alice.client() as alice:
+        job = alice.jobs.wait(alice.jobs.submit(zipped({"test_it.py": suite}), "bed-a"))
+    await page.goto(f"/logs?job={job.job_id}")
+    await page.get_by_role("link", name="2", exact=True).click()
+    await expect(page.locator("main h2")).to_have_text(["test_it.py::test_it[6]"])
+
     job = unknown_job(compose)
     page = await visit(compose.bob)
     assert (await page.goto(f"/job?id={job.job_id}")).status == 403
