@@ -11,7 +11,8 @@ COPY --from=build /opt/bedkeeper /opt/bedkeeper
 RUN useradd --uid 10001 --user-group --no-create-home --shell /usr/sbin/nologin bedkeeper \
     && for service in orchestrator inventory leases dispatch gateway-adapter; do \
         install -d -o bedkeeper -g bedkeeper "/run/tokens/$service"; \
-    done
+    done \
+    && install -d -m 700 -o bedkeeper -g bedkeeper /var/lib/bedkeeper/job-files
 ENV PATH=/opt/bedkeeper/bin:$PATH
 # A number, so that Kubernetes can tell that it is not root.
 USER 10001:10001

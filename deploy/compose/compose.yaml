@@ -149,7 +149,8 @@ services:
     environment:
       <<: [*settings, *database]
       BEDKEEPER_SERVICE_TOKEN_FILE: /run/tokens/dispatch/token
-    volumes: ["dispatch-token:/run/tokens/dispatch:ro"]
+      BEDKEEPER_JOB_FILES: /var/lib/bedkeeper/job-files
+    volumes: ["dispatch-token:/run/tokens/dispatch:ro", "job-files:/var/lib/bedkeeper/job-files"]
     ports: ["7404:7400"]
 
   gateway-adapter:
@@ -227,6 +228,7 @@ secrets:
 
 volumes:
   database:
+  job-files:
   metrics:
   grafana:
   orchestrator-token:

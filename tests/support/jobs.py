@@ -81,6 +81,7 @@ class Rig:
         self.faults.clear()
         self.heard.clear()
         self.proxy.meddle = self._meddle
+        self.proxy.meddle_download = lambda _, chunks: chunks
         self._starts = self.gateway.runner_starts()
 
     def _meddle(self, request, forward):

@@ -44,6 +44,14 @@ class TaskFiles:
         return self.private / "ending.json"
 
     @property
+    def file_index(self) -> Path:
+        return self.private / "files.jsonl"
+
+    @property
+    def files_removed(self) -> Path:
+        return self.private / "files-removed"
+
+    @property
     def bundle(self) -> Path:
         return self.work / "bundle"
 
@@ -102,6 +110,8 @@ class StateDirectory:
         self.command_lock = self.private / "command.lock"
         self.report_digests = self.private / "report_digests"
         self.tasks = self.private / "tasks"
+        # The one bundle that has been sent ahead of its submit.
+        self.uploads = self.private / "uploads"
         self.work = state / "work"
         self.packages = state / "packages"
 

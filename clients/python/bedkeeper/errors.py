@@ -1,12 +1,15 @@
 """One exception class per reason. Services raise them and the client rebuilds them, always from the reason."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 from google.rpc import code_pb2 as codes
 
 from bedkeeper.api.errors.v1 import errors_pb2 as reasons
+
+if TYPE_CHECKING:
+    from bedkeeper.api.dispatch.v1.dispatch_service_pb2 import JobFile
 
 _PREFIX = "REASON_"
 _BY_REASON: dict[str, type["BedkeeperError"]] = {}
@@ -174,6 +177,14 @@ class DeviceUnavailable(Busy, reason=reasons.REASON_DEVICE_UNAVAILABLE, code=cod
 
 class CommandUnknown(BedkeeperError, reason=reasons.REASON_COMMAND_UNKNOWN, code=codes.ABORTED):
     """A command may have reached the instrument or the power controller. It is not sent again."""
+
+
+class Incomplete(BedkeeperError):
+    """Not all of a job's files or output could be had. Only the client raises it."""
+
+    reason = "INCOMPLETE"
+    # The job's whole list, if some files were saved. Those that were not have a `problem`.
+    files: Sequence["JobFile"] = ()
 
 
 def error_for(reason: str, message: str) -> BedkeeperError:

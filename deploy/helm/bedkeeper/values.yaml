@@ -19,6 +19,15 @@ tls:
 # A Secret with one key for each gateway, named as its executor. Only the gateway adapter sees it. It may come later.
 gatewayKeysSecretName: bedkeeper-gateway-keys
 
+# The folder for jobs' files and output, which every replica of dispatch mounts. Name a class or a claim: few clusters'
+# default class offers ReadWriteMany. With neither, jobs still run, and `job files` says why it has none.
+jobFiles:
+  # A class that offers ReadWriteMany. The chart's claim outlasts `helm uninstall`.
+  storageClass: ""
+  size: 200Gi
+  # Or a ReadWriteMany claim of your own.
+  existingClaim: ""
+
 # Of each hub service. The board has one.
 replicas: 2
 

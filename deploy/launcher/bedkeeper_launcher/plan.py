@@ -83,6 +83,7 @@ class Plan:
             "BEDKEEPER_TLS_CERT": str(self.tls_cert or ""),
             "BEDKEEPER_TLS_KEY": str(self.tls_key or ""),
             "BEDKEEPER_SECRETS": str(self.secrets),
+            "BEDKEEPER_JOB_FILES": os.getenv("BEDKEEPER_JOB_FILES") or str(self.state / "job-files"),
             "BEDKEEPER_METRICS_LISTEN": metrics,
             "BEDKEEPER_HEALTH_LISTEN": "",
             "BEDKEEPER_SERVICE_TOKEN_FILE": "",

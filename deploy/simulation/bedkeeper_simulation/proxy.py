@@ -4,11 +4,12 @@ import json
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
-from http.client import HTTPConnection
+from http.client import HTTPConnection, HTTPException
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any, TypeAlias
-from urllib.parse import urlsplit
+from urllib.parse import parse_qsl, urlsplit
 
+from bedkeeper.contract.job_files import COMPLETE_HEADER
 from bedkeeper_common.ports import LOOPBACK
 
 Message: TypeAlias = dict[str, Any]
@@ -24,6 +25,8 @@ class Proxy(ThreadingHTTPServer):
         self.upstream = urlsplit(upstream)
         self.url = f"http://{LOOPBACK}:{self.server_port}{self.upstream.path}"
         self.meddle: Meddler = lambda request, forward: forward(request)
+        # Given a download's query and its chunks, it gives those to pass on. An OSError cuts the connection.
+        self.meddle_download: Callable[[dict[str, str], Iterator[bytes]], Iterator[bytes]] = lambda _, chunks: chunks
 
     def lose_next_receipt(self, tool: str) -> None:
         """The gateway gets the call, and the caller never hears of it."""
@@ -53,6 +56,26 @@ class _Handler(BaseHTTPRequestHandler):
                 self.send_header("Content-Length", str(len(body)))
                 self.end_headers()
                 self.wfile.write(body)
+
+    def do_GET(self) -> None:
+        """A download. Like the gateway's, its answer is in chunks, so that a cut cannot pass for its end."""
+        with suppress(OSError, HTTPException), closing(HTTPConnection(self.server.upstream.netloc)) as connection:
+            connection.request(self.command, self.path, headers=dict(self.headers))
+            response = connection.getresponse()
+            self.send_response(response.status)
+            for name in ("Content-Type", COMPLETE_HEADER):
+                if value := response.getheader(name):
+                    self.send_header(name, value)
+            self.send_header("Transfer-Encoding", "chunked")
+            self.send_header("Connection", "close")
+            self.end_headers()
+            asked = dict(parse_qsl(urlsplit(self.path).query))
+            for chunk in self.server.meddle_download(asked, iter(response.read1, b"")):
+                self.wfile.write(b"%x\r\n%b\r\n" % (len(chunk), chunk))
+            self.wfile.write(b"0\r\n\r\n")
+
+    def do_DELETE(self) -> None:
+        self.do_GET()
 
     def log_message(self, *_: Any) -> None:
         pass

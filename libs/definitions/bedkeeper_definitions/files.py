@@ -1,6 +1,7 @@
 """Between definitions and their YAML or JSON."""
 
 import json
+from functools import lru_cache
 from importlib.resources import files
 from typing import Any
 
@@ -81,3 +82,7 @@ def _invalid(*violations: Violation) -> InvalidDocument:
     first = violations[0]
     message = f"The definition is not valid{f' at {first.pointer}' if first.pointer else ''}: {first.description}"
     return InvalidDocument(message, violations, problem_count=str(len(violations)))
+
+
+# For a definition that is read again and again.
+parse_definition = lru_cache(maxsize=256)(read_definition)

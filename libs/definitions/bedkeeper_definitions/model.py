@@ -302,6 +302,8 @@ class Definition(Part):
 
     lease: Lease
     prepare: Preparation | None = None
+    # Sends a large bundle ahead of its submit, a part at a time.
+    upload: Call | None = None
     submit: Call
     receipt: Receipt
     request: Call
@@ -309,6 +311,8 @@ class Definition(Part):
     status: Status
     results: Results
     cancel: Call | None = None
+    # The target also streams a task's output and files, as Bedkeeper's own gateway does.
+    downloads: bool = False
     probe: ProbeCall
     topology: Topology | None = None
     change: ChangeCall | None = None
@@ -352,8 +356,9 @@ class Definition(Part):
             "/submit": (
                 self.submit,
                 {"bundle", "request_id"},
-                leased | _JOURNALED | {"context", "arguments", "time_limit_s"},
+                leased | _JOURNALED | {"context", "arguments", "time_limit_s", "uploaded"},
             ),
+            "/upload": (self.upload, {"digest", "offset", "part"}, leased),
             "/change": (self.change, changing | {"request_id"}, leased | _JOURNALED),
             "/request": (self.request, {"request_id"}, leased),
             "/status": (self.status, {"task_id"}, leased),
@@ -374,6 +379,8 @@ class Definition(Part):
                 yield f"{pointer}/tool", "This tool is among refused_tools."
             if call.tool in submitting and pointer not in ("/submit", "/change"):
                 yield f"{pointer}/tool", "This call is repeated freely, so it cannot be the tool that submits."
+        if self.upload and not {"uploaded", "digest"} <= self.submit.sources:
+            yield "/submit/bind", "With an upload call, it must bind uploaded and digest."
         yield from self._seat_contradictions()
 
     def _seat_contradictions(self) -> Iterator[tuple[str, str]]:

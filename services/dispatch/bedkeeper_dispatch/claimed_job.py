@@ -4,7 +4,7 @@ import json
 import time
 from dataclasses import dataclass
 from datetime import UTC, timedelta
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 from uuid import UUID
 
@@ -13,7 +13,7 @@ from bedkeeper.api.dispatch.v1.record_pb2 import Record
 from bedkeeper.api.leases.v1.lease_pb2 import Lease
 from bedkeeper.api.leases.v1.lease_service_pb2 import CheckPinRequest, GetLeaseRequest
 from bedkeeper_common.callers import Caller
-from bedkeeper_definitions.files import read_definition
+from bedkeeper_definitions.files import parse_definition
 from bedkeeper_definitions.model import Call, Definition
 from bedkeeper_dispatch.dependencies import Dependencies
 from bedkeeper_dispatch.gateway_client import GatewayClient
@@ -27,8 +27,6 @@ MAX_TRIES = 3
 _MAX_STEPS = 500
 _FIRST_BACK_OFF, _MAX_BACK_OFF = 5, 300
 _ADMIN_NEXT_ACTION = "Have an admin check the bed and its gateway, then `bedkeeper job dispose {} --reason TEXT`."
-
-parse_definition = lru_cache(maxsize=256)(read_definition)
 
 
 class Superseded(Exception):

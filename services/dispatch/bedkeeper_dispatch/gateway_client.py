@@ -24,6 +24,19 @@ async def digest_only(reply: bytes) -> str:
     return hashlib.sha256(reply).hexdigest()
 
 
+def gateway_of(definition: Definition) -> Gateway:
+    return Gateway(
+        target=definition.target,
+        credential=definition.credential,
+        ca=definition.ca,
+        insecure=definition.insecure,
+        actor_header=definition.actor.header,
+        actor_pattern=definition.actor.pattern.pattern,
+        refused_tools=definition.refused_tools,
+        agent=definition.agent,
+    )
+
+
 @dataclass(frozen=True)
 class GatewayClient:
     deps: Dependencies
@@ -40,16 +53,7 @@ class GatewayClient:
         definition = self.definition
         bound = {name: values[source] for name, source in call.bindings(version).items() if source in values}
         request = CallToolRequest(
-            gateway=Gateway(
-                target=definition.target,
-                credential=definition.credential,
-                ca=definition.ca,
-                insecure=definition.insecure,
-                actor_header=definition.actor.header,
-                actor_pattern=definition.actor.pattern.pattern,
-                refused_tools=definition.refused_tools,
-                agent=definition.agent,
-            ),
+            gateway=gateway_of(definition),
             actor=self.actor,
             tool=call.tool,
             arguments=json.dumps(call.arguments | bound).encode(),

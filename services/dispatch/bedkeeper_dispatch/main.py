@@ -3,6 +3,7 @@
 from contextlib import AsyncExitStack
 from datetime import timedelta
 from functools import partial
+from pathlib import Path
 
 from pydantic import ByteSize, Field
 
@@ -17,7 +18,9 @@ from bedkeeper_common.peers import Peer
 from bedkeeper_common.settings import ServiceSettings
 from bedkeeper_common.tasks import background
 from bedkeeper_common.trust import follow_identity
+from bedkeeper_dispatch.bundles import delete_unchecked_parts
 from bedkeeper_dispatch.dependencies import Dependencies, Timing
+from bedkeeper_dispatch.files.copying import Copier
 from bedkeeper_dispatch.metrics import read_state
 from bedkeeper_dispatch.retention import JobCleaner
 from bedkeeper_dispatch.rpc import DispatchServicer
@@ -33,7 +36,9 @@ class Settings(ServiceSettings):
     job_read_every: PositiveDuration = timedelta(seconds=1)
     job_patience: PositiveDuration = timedelta(minutes=2)
     job_claim_for: PositiveDuration = timedelta(seconds=6)
-    # For evidence and bundles. Without it, they are kept.
+    # The folder for jobs' files and output, which all replicas share. Without it, none are copied.
+    job_files: Path | None = None
+    # For evidence, files and bundles. Without it, they are kept.
     job_retention: Retention | None = None
     user_job_bytes: ByteSize = Field(default=ByteSize(100 * 2**30), gt=0)
 
@@ -43,7 +48,7 @@ async def assemble(stack: AsyncExitStack, settings: Settings) -> server.App:
     await migrate(database, "bedkeeper_dispatch")
     authenticator = await follow_identity(stack, settings, database)
     deps = Dependencies(
-        Store(database, settings.user_job_bytes),
+        Store(database, settings.user_job_bytes, settings.job_files),
         Timing(settings.job_read_every, settings.job_patience, settings.job_claim_for),
         authenticator,
         leases=await stack.enter_async_context(Peer(Service.LEASES, settings.leases_address, settings)),
@@ -56,7 +61,9 @@ async def assemble(stack: AsyncExitStack, settings: Settings) -> server.App:
         ),
     )
     await stack.enter_async_context(background(Worker(deps).run()))
-    chores: list[Chore] = [partial(request_ids.delete_expired, database)]
+    if settings.job_files:
+        await stack.enter_async_context(background(Copier(deps, settings.job_files).run()))
+    chores: list[Chore] = [partial(request_ids.delete_expired, database), partial(delete_unchecked_parts, database)]
     if settings.job_retention:
         chores.append(JobCleaner(deps, settings.job_retention).clean)
     await stack.enter_async_context(background(repeat_chores(*chores)))

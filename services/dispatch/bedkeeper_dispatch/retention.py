@@ -1,5 +1,7 @@
-"""Deletes old evidence and bundles. A job's own row stays for good: it is what keeps its request from running again."""
+"""Deletes old evidence, files and bundles. A job's own row stays for good: it keeps its request from running again."""
 
+import asyncio
+import time
 from collections.abc import AsyncIterator
 from contextlib import suppress
 from datetime import timedelta
@@ -14,8 +16,9 @@ from bedkeeper.errors import InvalidArgument, InvalidDocument
 from bedkeeper_common.callers import Caller, Service
 from bedkeeper_common.cleaning import run_chore
 from bedkeeper_definitions import files
-from bedkeeper_dispatch.claimed_job import parse_definition
+from bedkeeper_definitions.files import parse_definition
 from bedkeeper_dispatch.dependencies import Dependencies
+from bedkeeper_dispatch.files.folder import JobFolder, job_ids_unchanged_since
 
 # Few, since one reply or bundle may have tens of megabytes.
 _JOBS_PER_STEP, _BUNDLES_PER_STEP = 20, 10
@@ -48,7 +51,7 @@ class JobCleaner:
         self._retention_period = retention_period
 
     async def clean(self) -> AsyncIterator[int]:
-        for chore in (self.delete_evidence, self.delete_bundles):
+        for chore in (self.delete_evidence, self.delete_bundles, self.delete_files):
             async for deleted in chore():
                 yield deleted
 
@@ -59,6 +62,22 @@ class JobCleaner:
 
     def delete_bundles(self) -> AsyncIterator[int]:
         return self._steps(_DELETE_BUNDLES, "", _BUNDLES_PER_STEP)
+
+    async def delete_files(self) -> AsyncIterator[int]:
+        root, copies = self._deps.store.files_folder, self._deps.store.copies
+        if root is None:
+            return
+        while job_id := await copies.expired(self._retention_period):
+            # The folder first, so that a crash between the two leaves the job for the next pass.
+            await asyncio.to_thread(JobFolder(root, job_id).remove)
+            await copies.mark_pruned(job_id)
+            yield 1
+        # A restored database has forgotten the jobs that came after its backup.
+        cutoff = time.time() - self._retention_period.total_seconds()
+        for group in await asyncio.to_thread(list, root.glob("[0-9a-f][0-9a-f]")):
+            for job_id in await copies.unknown_among(await asyncio.to_thread(job_ids_unchanged_since, group, cutoff)):
+                await asyncio.to_thread(JobFolder(root, job_id).remove)
+                yield 1
 
     async def _steps(self, statement: str, after: UUID | str, *arguments: object) -> AsyncIterator[int]:
         while True:
@@ -79,6 +98,7 @@ async def prune(deps: Dependencies, age: timedelta) -> PruneJobsResponse:
     return PruneJobsResponse(
         replies_deleted=await run_chore(cleaner.delete_evidence),
         bundles_deleted=await run_chore(cleaner.delete_bundles),
+        job_folders_deleted=await run_chore(cleaner.delete_files),
     )
 
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import AsyncIterator
+from functools import partial
 
 from bedkeeper.api.dispatch.v1 import dispatch_service_pb2 as api
 from bedkeeper.api.dispatch.v1.job_pb2 import JOB_STATE_ENDED
@@ -12,9 +13,11 @@ from bedkeeper_common.arguments import checked_duration
 from bedkeeper_common.callers import Caller, Load, Service, Users, allow
 from bedkeeper_common.digests import arguments_digest, without
 from bedkeeper_common.paging import page_of
-from bedkeeper_dispatch.claimed_job import parse_definition
+from bedkeeper_definitions.files import parse_definition
+from bedkeeper_dispatch import bundles
 from bedkeeper_dispatch.dependencies import Dependencies
 from bedkeeper_dispatch.executors import Executors
+from bedkeeper_dispatch.files.reading import JobFiles
 from bedkeeper_dispatch.jobs import Jobs
 from bedkeeper_dispatch.retention import prune
 from bedkeeper_dispatch.rules.case_logs import logs_in, properties_at
@@ -27,12 +30,17 @@ class DispatchServicer:
     def __init__(self, deps: Dependencies) -> None:
         self._deps = deps
         self._jobs = Jobs(deps)
+        self._files = JobFiles(deps)
         self._executors = Executors(deps)
 
     @allow(FEATURE_JOBS, load=Load.EXPENSIVE)
     async def PutBundle(self, request: api.PutBundleRequest, caller: Caller) -> api.PutBundleResponse:
         require_size(len(request.content))
         return api.PutBundleResponse(digest=await self._deps.store.put_bundle(caller.name, request.content))
+
+    @allow(FEATURE_JOBS, load=Load.EXPENSIVE)
+    async def PutBundlePart(self, request: api.PutBundlePartRequest, caller: Caller) -> api.PutBundlePartResponse:
+        return api.PutBundlePartResponse(is_stored=await bundles.put_part(self._deps.store, caller.name, request))
 
     @allow(services=_ORCHESTRATOR)
     async def CheckOrder(self, request: api.CheckOrderRequest, caller: Caller) -> api.CheckOrderResponse:
@@ -91,6 +99,25 @@ class DispatchServicer:
                 logs.cases.extend(logs_in(reply, definition.results, with_entries=is_paged))
                 logs.properties.extend(properties_at(reply, definition.results.properties) if is_paged else ())
         return logs
+
+    @allow(FEATURE_BEDS)
+    async def ReadJobOutput(
+        self, request: api.ReadJobOutputRequest, caller: Caller
+    ) -> AsyncIterator[api.ReadJobOutputResponse]:
+        async for response in self._files.output(partial(self._jobs.read, request.job_id, caller), request.offset):
+            yield response
+
+    @allow(FEATURE_BEDS, load=Load.EXPENSIVE)
+    async def ListJobFiles(self, request: api.ListJobFilesRequest, caller: Caller) -> api.ListJobFilesResponse:
+        return await self._files.listed(await self._jobs.read(request.job_id, caller), request)
+
+    @allow(FEATURE_BEDS)
+    async def ReadJobFiles(
+        self, request: api.ReadJobFilesRequest, caller: Caller
+    ) -> AsyncIterator[api.ReadJobFilesResponse]:
+        record = await self._jobs.read(request.job_id, caller)
+        async for chunk in self._files.contents(record, request.offset, request.length):
+            yield api.ReadJobFilesResponse(content=chunk)
 
     @allow(FEATURE_BEDS, load=Load.EXPENSIVE)
     async def GetEvidence(self, request: api.GetEvidenceRequest, caller: Caller) -> api.GetEvidenceResponse:

@@ -1,20 +1,24 @@
 """Dispatch's SQL."""
 
+import asyncio
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
+from pathlib import Path
 from typing import Any
 from uuid import UUID
 
 import asyncpg
 
-from bedkeeper.api.dispatch.v1.job_pb2 import JOB_STATE_ENDED
+from bedkeeper.api.dispatch.v1.job_pb2 import JOB_KIND_RUN, JOB_STATE_ENDED
 from bedkeeper.api.dispatch.v1.record_pb2 import Record
 from bedkeeper.contract.keys import fold
 from bedkeeper.errors import LimitExceeded
 from bedkeeper_common.database import Connection, Database
 from bedkeeper_common.user_limits import StorageLimit
+from bedkeeper_definitions.files import parse_definition
+from bedkeeper_dispatch.files.store import CopyStore, start_copy
 from bedkeeper_dispatch.rules.lifecycle import needs_worker
 
 _COLUMNS = "serial, request_digest, record, version, cancelled_by, claim, clock_timestamp() AS now"
@@ -69,7 +73,6 @@ _PUT_BUNDLE = """
     INSERT INTO dispatch.uploads (owner, digest) VALUES ($1, $2) ON CONFLICT DO NOTHING
 """
 _HAS_UPLOADED = "SELECT EXISTS (SELECT FROM dispatch.uploads WHERE owner = $1 AND digest = $2)"
-_BUNDLE = "SELECT content FROM dispatch.bundles WHERE digest = $1"
 _PUT_EVIDENCE = "INSERT INTO dispatch.evidence (job_id, digest, content) VALUES ($1, $2, $3) ON CONFLICT DO NOTHING"
 _DROP_EVIDENCE = """
     DELETE FROM dispatch.evidence e USING dispatch.jobs j
@@ -84,6 +87,13 @@ _STORED_BYTES = """
     ) + (
         SELECT coalesce(sum(octet_length(content)), 0) FROM dispatch.jobs JOIN dispatch.evidence USING (job_id)
         WHERE owner = $1
+    ) + (
+        SELECT coalesce(sum(octet_length(content)), 0) FROM dispatch.uploads JOIN dispatch.bundle_parts USING (digest)
+        WHERE owner = $1
+    ) + (
+        SELECT coalesce(sum(octet_length(content)), 0) FROM dispatch.unchecked_parts WHERE owner = $1
+    ) + (
+        SELECT coalesce(sum(stored_bytes), 0) FROM dispatch.jobs JOIN dispatch.copies USING (job_id) WHERE owner = $1
     )
 """
 # At least the time in milliseconds, so that it still rises after this database has been restored.
@@ -105,8 +115,11 @@ class JobRow:
 
 
 class Store:
-    def __init__(self, database: Database, bytes_per_user: int) -> None:
+    def __init__(self, database: Database, bytes_per_user: int, files_folder: Path | None) -> None:
         self.database = database
+        self.files_folder = files_folder
+        self.copies = CopyStore(database)
+        self.has_new_copy = asyncio.Event()
         self.storage = StorageLimit(bytes_per_user, self._stored_bytes)
 
     async def now(self) -> datetime:
@@ -141,10 +154,16 @@ class Store:
             await connection.execute("SET LOCAL synchronous_commit = on")
             if (saved := await connection.fetchrow(_SAVE, *_record_columns(record), claim, unless_cancelled)) is None:
                 return False
+            # In the commit that first names the task, so that no crash leaves a run whose files nobody copies.
+            is_new_copy = (
+                self.files_folder and _has_downloads(record) and await start_copy(connection, record.job.job_id)
+            )
             if next_job:
                 await insert(connection, next_job, "")
                 await connection.execute(_WAKE, next_job.job.job_id, saved["cancelled_by"])
         record.job.version, record.job.cancelled_by = saved
+        if is_new_copy:
+            self.has_new_copy.set()
         return True
 
     async def wake(self, job_id: str, cancelled_by: str = "") -> None:
@@ -164,8 +183,8 @@ class Store:
     async def require_room(self, owner: str) -> None:
         if await self.storage.is_reached(owner):
             raise LimitExceeded(
-                f"The bundles and evidence of {owner} have reached {self.storage.limit:,} bytes, the limit for one "
-                "user. Ask an admin to run `bedkeeper job prune`, or to raise BEDKEEPER_USER_JOB_BYTES.",
+                f"The bundles, evidence and files of {owner} have reached {self.storage.limit:,} bytes, the limit "
+                "for one user. Ask an admin to run `bedkeeper job prune`, or to raise BEDKEEPER_USER_JOB_BYTES.",
                 limit="BEDKEEPER_USER_JOB_BYTES",
             )
 
@@ -174,10 +193,6 @@ class Store:
 
     async def has_uploaded(self, owner: str, digest: str) -> bool:
         return bool(await self._value(_HAS_UPLOADED, owner, digest))
-
-    async def bundle(self, digest: str) -> bytes | None:
-        found: bytes | None = await self._value(_BUNDLE, digest)
-        return found
 
     async def put_evidence(self, job_id: str, owner: str, content: bytes) -> str:
         """Never refused for its size: the job has run, and its verdicts need the proof."""
@@ -230,6 +245,12 @@ async def conflicting_job(
     await connection.execute(_LOCK_JOBS_OF_LEASE, lease_id)
     row = await connection.fetchrow(_CONFLICTING_JOB, lease_id, bundle_digest, after)
     return _job_row(row) if row else None
+
+
+def _has_downloads(record: Record) -> bool:
+    job = record.job
+    has_task = job.order.kind == JOB_KIND_RUN and any(attempt.task_id for attempt in job.attempts)
+    return has_task and parse_definition(record.definition).downloads
 
 
 def _record_columns(record: Record) -> tuple[object, ...]:

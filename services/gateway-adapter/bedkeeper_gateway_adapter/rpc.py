@@ -3,6 +3,8 @@
 import asyncio
 import re
 import ssl
+from collections.abc import AsyncIterator
+from contextlib import aclosing, asynccontextmanager
 from datetime import timedelta
 from functools import lru_cache
 from pathlib import Path
@@ -17,6 +19,7 @@ from bedkeeper_common import telemetry
 from bedkeeper_common.callers import Caller, Service, allow
 from bedkeeper_common.ports import join
 from bedkeeper_common.tickets import AgentTickets
+from bedkeeper_gateway_adapter.downloading import download
 from bedkeeper_gateway_adapter.secrets import NotSent, Secrets
 from bedkeeper_gateway_adapter.session import NoReply, Session
 
@@ -42,12 +45,37 @@ class AdapterServicer:
         response.version = secrets.masked(response.version.encode()).decode()
         return response
 
+    @allow(services=(Service.DISPATCH,), is_routine=True)
+    async def Download(self, request: api.DownloadRequest, _: Caller) -> AsyncIterator[api.DownloadResponse]:
+        secrets = Secrets(self._secrets)
+        try:
+            async with (
+                self._connected(request.gateway, request.actor, secrets) as (http, url),
+                aclosing(download(http, url, request)) as answers,
+            ):
+                async for answer in answers:
+                    if answer.refusal:
+                        answer.refusal = secrets.masked(answer.refusal.encode()).decode()
+                    yield answer
+        except NotSent as error:
+            yield api.DownloadResponse(failure=secrets.masked(str(error).encode()).decode())
+
     async def _send(self, request: api.CallToolRequest, secrets: Secrets, response: api.CallToolResponse) -> bytes:
-        gateway = request.gateway
-        if not (re.fullmatch(gateway.actor_pattern, request.actor) and re.fullmatch("[!-~]+", request.actor)):
-            raise NotSent(f"The actor {request.actor!r} does not fit the gateway's pattern, {gateway.actor_pattern}")
+        async with self._connected(request.gateway, request.actor, secrets) as (http, url):
+            return await _call(request, Session(http, url), response)
+
+    @asynccontextmanager
+    async def _connected(
+        self, gateway: api.Gateway, actor: str, secrets: Secrets
+    ) -> AsyncIterator[tuple[httpx2.AsyncClient, str]]:
+        """A client that has the gateway's key or its agent's ticket, and the gateway's URL."""
+        if not (re.fullmatch(gateway.actor_pattern, actor) and re.fullmatch("[!-~]+", actor)):
+            raise NotSent(f"The actor {actor!r} does not fit the gateway's pattern, {gateway.actor_pattern}")
         if not gateway.agent:
-            return await _call(request, secrets.resolve(gateway.target), secrets.resolve(gateway.credential), response)
+            url = secrets.resolve(gateway.target)
+            async with _client(gateway, url, secrets.resolve(gateway.credential), actor, "") as http:
+                yield http, url
+            return
         try:
             issued = await self._tickets.get(gateway.agent)
         except BedkeeperError as error:
@@ -55,32 +83,29 @@ class AdapterServicer:
         at = issued.agent.endpoint
         url = f"https://{join(at.host, at.https_port)}{urlsplit(gateway.target).path}"
         try:
-            return await _call(request, url, issued.ticket, response, pinned=at.certificate)
+            async with _client(gateway, url, issued.ticket, actor, at.certificate) as http:
+                yield http, url
         except NotSent as error:
             self._tickets.forget(gateway.agent)
             raise NotSent(f"{error} Its agent is {gateway.agent}: see `bedkeeper agent list`.") from error
 
 
-async def _call(
-    request: api.CallToolRequest, url: str, key: str, response: api.CallToolResponse, *, pinned: str = ""
-) -> bytes:
-    async with _client(request.gateway, url, key, request.actor, pinned) as http:
-        session = Session(http, url)
+async def _call(request: api.CallToolRequest, session: Session, response: api.CallToolResponse) -> bytes:
+    try:
         try:
-            try:
-                async with asyncio.timeout(_OPEN_TIMEOUT.total_seconds()):
-                    tools = await session.open(is_agents=bool(request.gateway.agent))
-            except (NoReply, TimeoutError) as error:
-                raise NotSent(f"Cannot open a session with the gateway: {str(error) or 'no answer'}.") from error
-            response.version = session.version
-            _require_usable_gateway(request, tools, session.version)
-            try:
-                async with asyncio.timeout(request.timeout.ToTimedelta().total_seconds()):
-                    return await session.call(request.tool, request.arguments)
-            except TimeoutError as error:
-                raise NoReply("it took too long") from error
-        finally:
-            await session.close()
+            async with asyncio.timeout(_OPEN_TIMEOUT.total_seconds()):
+                tools = await session.open(is_agents=bool(request.gateway.agent))
+        except (NoReply, TimeoutError) as error:
+            raise NotSent(f"Cannot open a session with the gateway: {str(error) or 'no answer'}.") from error
+        response.version = session.version
+        _require_usable_gateway(request, tools, session.version)
+        try:
+            async with asyncio.timeout(request.timeout.ToTimedelta().total_seconds()):
+                return await session.call(request.tool, request.arguments)
+        except TimeoutError as error:
+            raise NoReply("it took too long") from error
+    finally:
+        await session.close()
 
 
 def _require_usable_gateway(request: api.CallToolRequest, tools: set[str] | None, version: str) -> None:

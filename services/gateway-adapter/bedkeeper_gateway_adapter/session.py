@@ -84,7 +84,7 @@ class Session:
         try:
             async with self._http.stream("POST", self._url, content=body) as response:
                 if not response.is_success:
-                    raise NoReply(_describe_status(response))
+                    raise NoReply(describe_status(response))
                 if session_id := response.headers.get("Mcp-Session-Id"):
                     self._http.headers["Mcp-Session-Id"] = session_id
                 return b"" if number is None else await _reply_in(response, number)
@@ -94,7 +94,7 @@ class Session:
             raise NoReply(f"the connection broke ({type(error).__name__})") from error
 
 
-def _describe_status(response: httpx2.Response) -> str:
+def describe_status(response: httpx2.Response) -> str:
     hint = ", so check its run key" if response.status_code == 401 else ""
     return f"it answered with HTTP {response.status_code}{', a redirect' if response.is_redirect else hint}"
 

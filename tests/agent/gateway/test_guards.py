@@ -1,5 +1,6 @@
 """Keys, archives, probes, devices and the configuration."""
 
+import io
 import tarfile
 import urllib.error
 import zipfile
@@ -97,11 +98,15 @@ def test_an_unsafe_archive_is_refused(caller, starts, payload, words):
 def test_a_payload_over_the_limit_and_forbidden_text_across_chunks_or_inside_a_workbook_are_refused(tmp_path):
     forbidden = read_config_from(tmp_path, run("bedkeeperd", "gateway", "sample-config").stdout.encode()).forbidden
     with pytest.raises(Refusal, match="32 MiB"):
-        bundles.precheck(bytes(32 * 2**20 + 1), [], is_archive=False)
+        bundles.precheck(io.BytesIO(bytes(32 * 2**20 + 1)), [], is_archive=False)
     for is_archive in (True, False):
         with pytest.raises(Refusal, match="forbids"):
-            bundles.precheck(zipped({"a": "x" * (2**20 - 4) + 'ssh("reboot")'}), forbidden, is_archive=is_archive)
-    bundles.precheck(zipped({"a": "def test_survives_reboot():  # after a reboot it"}), forbidden, is_archive=True)
+            bundles.precheck(
+                io.BytesIO(zipped({"a": "x" * (2**20 - 4) + 'ssh("reboot")'})), forbidden, is_archive=is_archive
+            )
+    bundles.precheck(
+        io.BytesIO(zipped({"a": "def test_survives_reboot():  # after a reboot it"})), forbidden, is_archive=True
+    )
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 """The limit on a user's bundles and evidence, and their retention."""
 
+import hashlib
+
 import pytest
 
 from bedkeeper import errors
@@ -54,3 +56,34 @@ async def test_a_retention_deletes_in_small_steps_and_keeps_every_job(migrated_u
         assert steps == [40, 40, 10, 10, 1]
         left = [await sql.fetchval(f"SELECT count(*) FROM dispatch.{name}") for name in ("jobs", "evidence", "bundles")]
         assert left == [46, 2, 1]
+
+
+async def test_parts_are_checked_and_counted_with_files_and_a_hub_with_no_folder_says_so(migrated_url):
+    whole = bytes(range(256)) * 4096 + b"end"
+    digest, first, last = hashlib.sha256(whole).hexdigest(), whole[:-3], whole[-3:]
+    async with running_hub(migrated_url, *SERVICES, user_job_bytes=3 * 2**20, **NO_ADAPTER) as hub:
+        ada, bob, sql = await hub.add_user("ada"), await hub.add_user("bob"), await hub.sql()
+
+        async def put(user, offset, content):
+            part = {"digest": digest, "size": len(whole), "offset": offset, "content": content}
+            return (await user.dispatch.PutBundlePart(**part)).is_stored
+
+        for offset, content, problem in [(2**20, last, "in order"), (1, first, "multiple"), (0, b"short", "1 MiB")]:
+            with pytest.raises(errors.InvalidArgument, match=problem):
+                await put(bob, offset, content)
+        assert not await put(bob, 0, first)
+        with pytest.raises(errors.InvalidArgument, match="digest"):
+            await put(bob, 2**20, b"bad")
+        assert [await put(bob, 2**20, last), await put(bob, 0, first)] == [True, True]
+        assert (
+            await sql.fetchval("SELECT string_agg(content, '' ORDER BY position) FROM dispatch.bundle_parts") == whole
+        )
+
+        await sql.execute(ENDED_JOBS)
+        job_id = await sql.fetchval(
+            "INSERT INTO dispatch.copies (job_id, state, stored_bytes) "
+            "SELECT job_id, 'stored', 4e6 FROM dispatch.jobs LIMIT 1 RETURNING job_id::text"
+        )
+        with pytest.raises(errors.LimitExceeded, match="files"):
+            await put(ada, 0, first)
+        assert "BEDKEEPER_JOB_FILES" in (await hub.admin.dispatch.ListJobFiles(job_id=job_id)).problem

@@ -1,10 +1,12 @@
 """Each tool's arguments. Their schemas are what `tools/list` shows."""
 
+import re
 from datetime import datetime
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AwareDatetime, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AwareDatetime, Base64Bytes, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+_SHA256 = r"^[0-9a-f]{64}$"
 RequestId = Annotated[str, Field(pattern=r"^[A-Za-z0-9:._-]{1,128}$")]
 Word = Annotated[str, Field(max_length=4096, pattern=r"^[^\x00]*$")]
 
@@ -42,6 +44,7 @@ class Submit(Journaled):
     bundle_b64: str | None = None
     xlsx_b64: str | None = Field(default=None, description="Another name for bundle_b64.")
     bundle_sha256: str | None = Field(default=None, description="If given, the staged payload must have this digest.")
+    uploaded: bool = Field(default=False, description="The payload is the one that bundle_upload has stored.")
     module: Word = ""
     context: dict[str, Any] | None = None
     args: tuple[Word, ...] = Field(default=(), max_length=256)
@@ -49,9 +52,17 @@ class Submit(Journaled):
 
     @model_validator(mode="after")
     def _one_payload(self) -> Self:
-        if (self.bundle_b64 is None) == (self.xlsx_b64 is None):
-            raise ValueError("give the payload as one of bundle_b64 and xlsx_b64")
+        if (self.bundle_b64 is not None) + (self.xlsx_b64 is not None) + self.uploaded != 1:
+            raise ValueError("give the payload as one of bundle_b64 and xlsx_b64, or as uploaded")
+        if self.uploaded and not re.fullmatch(_SHA256, self.bundle_sha256 or ""):
+            raise ValueError("name an uploaded payload with bundle_sha256, in lower case")
         return self
+
+
+class Upload(Leased):
+    bundle_sha256: str = Field(pattern=_SHA256)
+    offset: int = Field(ge=0)
+    part_b64: Base64Bytes
 
 
 class ApplyChange(Journaled):

@@ -1,8 +1,10 @@
 """Keeps device passwords and keys out of answers."""
 
 import json
+import os
 import re
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 from bedkeeper_gateway.tasks.case_files import end_marker
@@ -24,6 +26,26 @@ class Mask:
         spellings = {form for each in passwords for form in (each, json.dumps(each)[1:-1], repr(each)[1:-1])}
         longest_first = sorted(spellings, key=len, reverse=True)
         self._pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+        self._encoded = {each.encode(errors="replace") for each in spellings if each}
+
+    def read(self, path: Path, offset: int, most: int, *, may_grow: bool) -> bytes:
+        """A range of a file, with an asterisk for each byte of a secret, so that an offset means the same in both.
+
+        However a reader cuts its ranges, no part of a secret escapes. An end that may grow into one is held back.
+        """
+        margin = max(map(len, self._encoded), default=0)
+        start = max(offset - margin, 0)
+        with path.open("rb") as file:
+            text = os.pread(file.fileno(), offset - start + most + margin, start)
+        masked, end = bytearray(text), len(text)
+        for secret in self._encoded:
+            position = -1
+            while (position := text.find(secret, position + 1)) >= 0:
+                masked[position : position + len(secret)] = b"*" * len(secret)
+            if may_grow:
+                begun = (length for length in range(len(secret) - 1, 0, -1) if text.endswith(secret[:length]))
+                end = min(end, len(text) - next(begun, 0))
+        return bytes(masked[offset - start : end][:most])
 
     def apply(self, value: Any) -> Any:
         if isinstance(value, str):

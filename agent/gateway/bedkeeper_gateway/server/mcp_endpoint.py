@@ -28,6 +28,7 @@ _Context = ServerRequestContext[Any, Request]
 class Gateway(Protocol):
     def available_to(self, caller: auth.Caller) -> dict[str, Tool]: ...
     async def call(self, caller: auth.Caller, name: str, given: dict[str, Any], trace_id: str) -> Answer: ...
+    async def download(self, caller: auth.Caller, request: Request) -> Response: ...
 
 
 class McpEndpoint:
@@ -50,7 +51,11 @@ class McpEndpoint:
             problem = f"{auth.ACTOR_HEADER} is sent once at most, and matches {auth.ACTOR.pattern}"
             await error_response(400, problem)(scope, receive, send)
             return
-        scope["gateway"] = gateway, auth.Caller(role, *actors)
+        caller, request = auth.Caller(role, *actors), Request(scope)
+        if request.method in ("GET", "DELETE") and "task_id" in request.query_params:
+            await (await gateway.download(caller, request))(scope, receive, send)
+            return
+        scope["gateway"] = gateway, caller
         # In HTTP no Accept header accepts anything, and the SDK takes it for nothing.
         MutableHeaders(scope=scope).setdefault("accept", "application/json, text/event-stream")
         await self._sessions.handle_request(scope, receive, send)

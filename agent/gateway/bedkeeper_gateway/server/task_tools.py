@@ -66,6 +66,9 @@ class TaskTools:
             files.cancel_request.touch()
         return self.status(caller, asked)
 
+    def files_of(self, caller: Caller, asked: arguments.OfTask) -> TaskFiles:
+        return self._state_dir.task(self._own(caller, asked).task_id)
+
     def _own(self, caller: Caller, asked: arguments.OfTask) -> Record:
         with self._database.transaction() as transaction:
             record = records.by_task_id(transaction, asked.task_id)

@@ -10,6 +10,8 @@ from typing import Any
 
 from pydantic import ValidationError
 from starlette.concurrency import run_in_threadpool
+from starlette.requests import Request
+from starlette.responses import Response
 
 from bedkeeper_common import logs
 from bedkeeper_gateway.config import Config, problems_in
@@ -19,11 +21,12 @@ from bedkeeper_gateway.server import arguments
 from bedkeeper_gateway.server.auth import ADMIN, Caller
 from bedkeeper_gateway.server.bed_lease import BedLease
 from bedkeeper_gateway.server.device_tools import DeviceTools
+from bedkeeper_gateway.server.downloads import Downloads
 from bedkeeper_gateway.server.masking import Mask
 from bedkeeper_gateway.server.refusals import Answer, Refusal, Stage
 from bedkeeper_gateway.server.task_tools import TaskTools
 from bedkeeper_gateway.state_directory import StateDirectory
-from bedkeeper_gateway.tasks import staging
+from bedkeeper_gateway.tasks import staging, uploads
 from bedkeeper_gateway.tasks.launching import Launcher
 
 _LONGEST_NAME = 128
@@ -62,7 +65,12 @@ class Tools:
     def __init__(self, config: Config, access: DeviceAccess, state: GatewayState) -> None:
         self._database = state.database
         self._access = access
-        self._tools = _tools(config, access, state)
+        tasks = TaskTools(state.state_dir, state.database, state.launcher)
+        self._tools = _tools(config, access, state, tasks)
+        self._downloads = Downloads(tasks.files_of, lambda: Mask(access.secrets()))
+
+    async def download(self, caller: Caller, request: Request) -> Response:
+        return await run_in_threadpool(self._downloads.answer, caller, request)
 
     def available_to(self, caller: Caller) -> dict[str, Tool]:
         return {name: tool for name, tool in self._tools.items() if caller.role == ADMIN or not tool.is_for_admins}
@@ -119,13 +127,17 @@ def _threaded(run: Callable[[Caller, Any], Answer]) -> Callable[[Caller, Any], A
     return lambda caller, asked: run_in_threadpool(run, caller, asked)
 
 
-def _tools(config: Config, access: DeviceAccess, state: GatewayState) -> dict[str, Tool]:
+def _tools(config: Config, access: DeviceAccess, state: GatewayState, tasks: TaskTools) -> dict[str, Tool]:
     lease, launcher = state.lease, state.launcher
-    tasks = TaskTools(state.state_dir, state.database, launcher)
     devices = DeviceTools(config, access, state.database, lease)
 
     def submit(caller: Caller, asked: arguments.Submit) -> Answer:
-        return launcher.submit(caller.subject, asked, staging.BundleSubmission(caller.subject, asked, config, access))
+        submission = staging.BundleSubmission(caller.subject, asked, config, access, state.state_dir.uploads)
+        return launcher.submit(caller.subject, asked, submission)
+
+    def upload(caller: Caller, asked: arguments.Upload) -> Answer:
+        lease.require(caller.subject, asked)
+        return uploads.store_part(state.state_dir, asked)
 
     def request(caller: Caller, asked: arguments.OfRequest) -> Answer:
         return tasks.request(caller, asked) | {"installs_packages": config.packages.install}
@@ -156,6 +168,7 @@ def _tools(config: Config, access: DeviceAccess, state: GatewayState) -> dict[st
         "env_prepare": Tool("Check the runner and every device.", arguments.Prepare, devices.prepare),
         "probe_show": Tool("Send one read-only command to a device.", arguments.Probe, devices.probe),
         "bed_topology": Tool("List the bed's devices and services.", arguments.Topology, devices.topology),
+        "bundle_upload": Tool("Store a part of a bundle, ahead of its submit.", arguments.Upload, _threaded(upload)),
         "case_submit": Tool(
             "Run a bundle. With a request id it runs at most once.",
             arguments.Submit,

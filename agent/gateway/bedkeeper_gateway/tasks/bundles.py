@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path, PurePosixPath
-from typing import IO
+from typing import IO, BinaryIO
 
 from bedkeeper.contract.bundles import MAX_FILES, MAX_PACKED, MAX_UNPACKED
 from bedkeeper_gateway.server.refusals import Refusal, Stage
@@ -49,14 +49,15 @@ class _SizeLimitedHeader(tarfile.TarInfo):
         return super()._proc_member(archive)  # type: ignore[misc, no-any-return]
 
 
-def precheck(payload: bytes, forbidden: Sequence[re.Pattern[str]], *, is_archive: bool) -> None:
-    if len(payload) > MAX_PACKED:
+def precheck(payload: BinaryIO, forbidden: Sequence[re.Pattern[str]], *, is_archive: bool) -> None:
+    if payload.seek(0, io.SEEK_END) > MAX_PACKED:
         raise Refusal(Stage.PRECHECK, f"The payload is over {MAX_PACKED // _MIB} MiB.")
     try:
         if not is_archive:
-            _scan("The payload", io.BytesIO(payload), forbidden)
+            payload.seek(0)
+            _scan("The payload", payload, forbidden)
         # A workbook is a zip file too, and its text is inside.
-        if is_archive or payload.startswith(b"PK"):
+        if is_archive or _is_zip(payload):
             for member in _members(payload):
                 if forbidden and member.is_file and (content := member.open()):
                     _scan(member.name, content, forbidden)
@@ -70,7 +71,7 @@ def require_allowed(what: str, texts: Iterable[str], forbidden: Sequence[re.Patt
             raise Refusal(Stage.PRECHECK, f"{what} holds something that this bed forbids: {pattern.pattern}")
 
 
-def unpack(payload: bytes, folder: Path) -> None:
+def unpack(payload: BinaryIO, folder: Path) -> None:
     try:
         for member in _members(payload):
             target = folder / member.path
@@ -90,9 +91,17 @@ def _scan(name: str, content: IO[bytes], forbidden: Sequence[re.Pattern[str]]) -
         require_allowed(name, [window.decode(errors="replace")], forbidden)
 
 
-def _members(payload: bytes) -> Iterator[_Member]:
+def _is_zip(payload: BinaryIO) -> bool:
+    """Leaves it at its start."""
+    payload.seek(0)
+    start = payload.read(2)
+    payload.seek(0)
+    return start == b"PK"
+
+
+def _members(payload: BinaryIO) -> Iterator[_Member]:
     size, names = 0, set()
-    for count, member in enumerate(_in_zip(payload) if payload.startswith(b"PK") else _in_tar(payload), 1):
+    for count, member in enumerate(_in_zip(payload) if _is_zip(payload) else _in_tar(payload), 1):
         size += member.size
         if member.path.is_absolute() or ".." in member.path.parts or re.match(r"[A-Za-z]:/", str(member.path)):
             raise Refusal(Stage.PRECHECK, f"The path {member.name[:200]!r} leads out of the bundle.")
@@ -108,8 +117,8 @@ def _members(payload: bytes) -> Iterator[_Member]:
         yield member
 
 
-def _in_zip(payload: bytes) -> Iterator[_Member]:
-    with zipfile.ZipFile(io.BytesIO(payload)) as archive:
+def _in_zip(payload: BinaryIO) -> Iterator[_Member]:
+    with zipfile.ZipFile(payload) as archive:
         for info in archive.infolist():
             mode, is_folder = info.external_attr >> 16, info.filename.endswith(("/", "\\"))
             is_file = not is_folder and stat.S_IFMT(mode) in (0, stat.S_IFREG)
@@ -117,8 +126,8 @@ def _in_zip(payload: bytes) -> Iterator[_Member]:
             yield _Member(info.filename, is_folder, is_file, info.file_size, mode, partial(archive.open, info))
 
 
-def _in_tar(payload: bytes) -> Iterator[_Member]:
-    with tarfile.open(fileobj=io.BytesIO(payload), tarinfo=_SizeLimitedHeader) as archive:
+def _in_tar(payload: BinaryIO) -> Iterator[_Member]:
+    with tarfile.open(fileobj=payload, tarinfo=_SizeLimitedHeader) as archive:
         for info in archive:
             is_file = info.isreg() and not info.issparse() and info.size >= 0
             yield _Member(info.name, info.isdir(), is_file, info.size, info.mode, partial(archive.extractfile, info))

@@ -2,15 +2,18 @@
 
 import base64
 import hashlib
+import io
 import json
 import os
 import re
 import shutil
 import string
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import BinaryIO, Protocol
 
 from bedkeeper.contract.bundles import change_payload
 from bedkeeper.contract.context_format import SCHEMA
@@ -40,7 +43,7 @@ class Submission(Protocol):
 
 
 class BundleSubmission:
-    def __init__(self, subject: str, asked: Submit, config: Config, access: DeviceAccess) -> None:
+    def __init__(self, subject: str, asked: Submit, config: Config, access: DeviceAccess, uploads: Path) -> None:
         self._subject = subject
         self._access = access
         self._asked = asked
@@ -52,10 +55,14 @@ class BundleSubmission:
         except ValueError:
             self._payload = None
         self.digest = _digest(encoded.encode(errors="replace") if self._payload is None else self._payload)
+        self._upload = uploads / str(asked.bundle_sha256) if asked.uploaded else None
+        self.digest = self._upload.name if self._upload else self.digest
         self.options: object = [self._payload is None, asked.module, asked.context, asked.args, asked.time_limit_s]
 
     def admit(self) -> None:
-        if not self._payload:
+        if self._upload and not self._upload.exists():
+            raise Refusal(Stage.ADMISSION, "No payload with this digest has been uploaded.")
+        if not (self._payload or self._upload):
             raise Refusal(Stage.ADMISSION, "The payload is empty, or is not base64.")
 
     def precheck(self) -> None:
@@ -65,20 +72,39 @@ class BundleSubmission:
             raise Refusal(Stage.PRECHECK, f"time_limit_s is at most {longest:.0f} on this bed.")
         said = [" ".join(self._asked.args), json.dumps((self._asked.context or {}).get("parameters"))]
         bundles.require_allowed("An argument or a parameter", said, config.forbidden)
-        bundles.precheck(self._payload or b"", config.forbidden, is_archive=not config.runner.file)
+        with self._open_payload() as payload:
+            bundles.precheck(payload, config.forbidden, is_archive=not config.runner.file)
+
+    @contextmanager
+    def _open_payload(self) -> Iterator[BinaryIO]:
+        """An upload is checked here too, so that what is staged is what was scanned."""
+        if self._upload is None:
+            yield io.BytesIO(self._payload or b"")
+            return
+        try:
+            file = self._upload.open("rb")
+        except FileNotFoundError as error:
+            raise Refusal(Stage.PRECHECK, "Another upload has replaced this payload.") from error
+        with file:
+            if hashlib.file_digest(file, "sha256").hexdigest() != self.digest:
+                raise Refusal(Stage.PRECHECK, "The uploaded payload does not have the digest that names it.")
+            file.seek(0)
+            yield file
 
     def stage(self, files: TaskFiles) -> TaskSpec:
         runner = self._config.runner
         staged = files.bundle / runner.file if runner.file else files.work / "payload"
-        staged.write_bytes(self._payload or b"")
-        if {_digest(on_disk := staged.read_bytes()), (self._asked.bundle_sha256 or self.digest).lower()} != {
-            self.digest
-        }:
-            raise Refusal(
-                Stage.STAGING, f"The staged payload has the digest {_digest(on_disk)}, which is not the one meant."
-            )
+        if self._upload:
+            shutil.move(self._upload, staged)
+        else:
+            staged.write_bytes(self._payload or b"")
+        with staged.open("rb") as on_disk:
+            found = hashlib.file_digest(on_disk, "sha256").hexdigest()
+            if {found, (self._asked.bundle_sha256 or self.digest).lower()} != {self.digest}:
+                raise Refusal(Stage.STAGING, f"The staged payload has the digest {found}, which is not the one meant.")
+            if not runner.file:
+                bundles.unpack(on_disk, files.bundle)
         if not runner.file:
-            bundles.unpack(on_disk, files.bundle)
             # Ends pytest's search for settings and conftest files before it leaves the task's folder.
             (files.work / "pytest.ini").touch()
         files.context.write_text(json.dumps(self._asked.context or _default_context(self._config), indent=2))

@@ -14,6 +14,9 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
+from starlette.requests import Request
+from starlette.responses import Response
+
 from bedkeeper.api.inventory.v1.assignment_pb2 import AssignedBed
 from bedkeeper.contract.keys import fold
 from bedkeeper.errors import BedkeeperError, InvalidArgument
@@ -172,6 +175,9 @@ class BedGateway:
 
     def available_to(self, caller: Caller) -> dict[str, Tool]:
         return self._gateways.tools_of(self._name, self._journaled).available_to(caller)
+
+    async def download(self, caller: Caller, request: Request) -> Response:
+        return await self._gateways.tools_of(self._name, self._journaled).download(caller, request)
 
     async def call(self, caller: Caller, name: str, given: dict[str, Any], trace_id: str) -> Answer:
         if name in _STARTING_TOOLS:

@@ -4,6 +4,7 @@ from bedkeeper import errors
 from bedkeeper.cli.output import print_json, warn
 
 BUSY = 3
+INCOMPLETE = 8
 # The first class that fits decides.
 _EXIT_CODES = {
     errors.InvalidArgument: 2,
@@ -11,6 +12,7 @@ _EXIT_CODES = {
     errors.Unavailable: 4,
     errors.LeaseLost: 6,
     errors.Refused: 1,
+    errors.Incomplete: INCOMPLETE,
 }
 _OUTCOME_UNKNOWN = 5
 

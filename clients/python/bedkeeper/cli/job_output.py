@@ -22,27 +22,38 @@ _EXIT_CODES = {
 }
 
 
+class TailFollower:
+    """Finds the new whole lines in each reading of the end of a runner's output."""
+
+    def __init__(self) -> None:
+        self._seen = ""
+
+    def new_lines(self, tail: str) -> list[str]:
+        whole = tail[: tail.rfind("\n") + 1]
+        # Once the output is longer than its tail, the end of what was printed shows where to go on.
+        printed, position = self._seen[-200:], whole.rfind(self._seen[-200:])
+        start = len(self._seen) if whole.startswith(self._seen) else position + len(printed) if position >= 0 else 0
+        self._seen = whole
+        return whole[start:].splitlines()
+
+
 class JobProgress:
     """Prints each step and each new line of the runner's output on standard error."""
 
     def __init__(self, job: api.Job, *, steps_printed: int = 0) -> None:
-        self._job_id, self._steps, self._output = job.job_id, steps_printed, ""
+        self._job_id, self._steps, self._output = job.job_id, steps_printed, TailFollower()
 
     def print_changes(self, job: api.Job) -> None:
         if job.job_id != self._job_id:
             warn(
                 f"Job {job.job_id} goes on in its place{' with an upgrade' * (job.order.kind == api.JOB_KIND_UPGRADE)}."
             )
-            self._job_id, self._steps, self._output = job.job_id, 0, ""
-        whole = job.log_tail[: job.log_tail.rfind("\n") + 1]
-        # Once the output is longer than its tail, the end of what was printed shows where to go on.
-        printed, position = self._output[-200:], whole.rfind(self._output[-200:])
-        start = len(self._output) if whole.startswith(self._output) else position + len(printed) if position >= 0 else 0
-        output = [f"  | {line}" for line in whole[start:].splitlines()]
+            self._job_id, self._steps, self._output = job.job_id, 0, TailFollower()
+        output = [f"  | {line}" for line in self._output.new_lines(job.log_tail)]
         steps = [f"{clock(step.at)}  {step.summary}" for step in job.steps[self._steps :]]
         for line in steps + output if job.state == api.JOB_STATE_RUNNING else output + steps:
             warn(line)
-        self._steps, self._output = len(job.steps), whole
+        self._steps = len(job.steps)
 
 
 def follow_to_end(lab: "Client", job: api.Job, *, steps_printed: int = 0) -> tuple[api.Job, int]:

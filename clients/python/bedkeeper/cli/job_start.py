@@ -18,12 +18,14 @@ from bedkeeper.cli.booking_options import (
     parameters_of,
     with_booking_flags,
 )
+from bedkeeper.cli.job_files import save_after_job
 from bedkeeper.cli.job_output import finish, follow_to_end, show_result
 from bedkeeper.cli.options import BedName, CommandWithDashes, JobId, Json, RequestId, connected, group
 from bedkeeper.cli.output import print_json, say
 from bedkeeper.contract.json_form import json_form
 from bedkeeper.contract.keys import bed_prefix
 from bedkeeper.errors import InvalidArgument
+from bedkeeper.resources.job_files import make_folder
 from bedkeeper.resources.junit import write_junit
 
 if TYPE_CHECKING:
@@ -34,6 +36,7 @@ app = group()
 
 Run = Annotated[str | None, typer.Option("--run", metavar="RUN", help="Use this booking: its run's id, or its bed.")]
 Detach = Annotated[bool, typer.Option("--detach", help="Print the job's id, and leave it to wait and run alone.")]
+Files = Annotated[Path | None, typer.Option(metavar="DIR", help="Save what it writes under BEDKEEPER_OUT here.")]
 Junit = Annotated[Path | None, typer.Option(metavar="FILE", help="Write the verdicts as JUnit XML.")]
 
 
@@ -50,11 +53,13 @@ def submit(
     keep_on_failure: KeepOnFailure = None,
     detach: Detach = False,
     junit: Junit = None,
+    files: Files = None,
     request_id: RequestId = "",
     as_json: Json = False,
 ) -> None:
     """Run tests on a bed through its gateway, at most once. Words after -- go to the runner."""
     _check_junit(junit, detach=detach)
+    _check_files(files, detach=detach)
     exit_on_termination()
     with connected() as lab:
         job = lab.jobs.submit(
@@ -70,7 +75,7 @@ def submit(
             request_id=request_id,
             **flags.options,
         )
-        raise follow_or_detach(lab, job, detach=detach, junit=junit, as_json=as_json)
+        raise follow_or_detach(lab, job, detach=detach, junit=junit, files=files, as_json=as_json)
 
 
 @app.command()
@@ -149,7 +154,13 @@ def bed_or_own_run(lab: "Client", bed: str) -> tuple[str | None, str | None]:
 
 
 def follow_or_detach(
-    lab: "Client", job: Job, *, detach: bool = False, junit: Path | None = None, as_json: bool
+    lab: "Client",
+    job: Job,
+    *,
+    detach: bool = False,
+    junit: Path | None = None,
+    files: Path | None = None,
+    as_json: bool,
 ) -> typer.Exit:
     if detach and as_json:
         print_json(job)
@@ -159,7 +170,10 @@ def follow_or_detach(
         job, code = follow_to_end(lab, job, steps_printed=max(len(job.steps) - 1, 0) if job.attempts else 0)
         if junit:
             write_junit(junit, job, lab.jobs.report(job))
-        return finish(job, code, as_json=as_json)
+        finish(job, code, as_json=as_json)
+        # After the verdicts, which a large file must not hold up.
+        files_code = save_after_job(lab, job, files) if files else 0
+        return typer.Exit(code or files_code)
     return typer.Exit()
 
 
@@ -169,3 +183,10 @@ def _check_junit(junit: Path | None, *, detach: bool) -> None:
         raise InvalidArgument("A detached job has no verdicts yet. Use `bedkeeper job status --follow --junit`.")
     if junit:
         write_junit(junit, Job(reason="The job was not started, or not followed to its end."), [])
+
+
+def _check_files(files: Path | None, *, detach: bool) -> None:
+    if files and detach:
+        raise InvalidArgument("A detached job has no files yet. Use `bedkeeper job files JOB --into DIR`.")
+    if files:
+        make_folder(files)

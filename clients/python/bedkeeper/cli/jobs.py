@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from bedkeeper.api.dispatch.v1 import job_pb2 as api
-from bedkeeper.cli import job_start
+from bedkeeper.cli import job_files, job_start
 from bedkeeper.cli.job_output import JobProgress, exit_code, finish, show_status
 from bedkeeper.cli.job_start import Junit
 from bedkeeper.cli.leases import OfUser
@@ -17,10 +17,12 @@ from bedkeeper.cli.options import JobId, Json, Limit, Reason, connected, group
 from bedkeeper.cli.output import clock, print_json, say, table
 from bedkeeper.contract.enums import word_for
 from bedkeeper.contract.job_words import job_status
+from bedkeeper.errors import InvalidArgument
 from bedkeeper.resources.junit import write_junit
 
 app = group("Run tests on a bed through its gateway, and settle what is unknown.")
 app.add_typer(job_start.app)
+app.add_typer(job_files.app)
 
 _READ_WITHIN, _POLL_INTERVAL = timedelta(seconds=30), timedelta(milliseconds=200)
 
@@ -74,10 +76,18 @@ def status(
 def logs(
     job: JobId,
     case: Annotated[str, typer.Option(metavar="TEXT", help="Only cases whose id holds this.", show_default=False)] = "",
+    follow: Annotated[
+        bool, typer.Option("--follow", help="Print the runner's whole output instead, as it comes, until it ends.")
+    ] = False,
     as_json: Json = False,
 ) -> None:
     """Print each case's log, and the end of the runner's output."""
+    if follow and (case or as_json):
+        raise InvalidArgument("--follow prints the runner's output as it is, so it takes no --case and no --json.")
     with connected() as lab:
+        if follow:
+            job_files.follow_output(lab, job)
+            return
         found = lab.jobs.logs(job)
     cases = [each for each in found.cases if case in each.case_id]
     if as_json:
@@ -139,10 +149,11 @@ def dispose(
 def prune(
     older_than: Annotated[str, typer.Option(metavar="DURATION", help="At least 7d.")], as_json: Json = False
 ) -> None:
-    """Delete old evidence and bundles. The jobs stay, with their steps and verdicts. For admins."""
+    """Delete old evidence, files and bundles. The jobs stay, with their steps and verdicts. For admins."""
     with connected() as lab:
         deleted = lab.jobs.prune(older_than)
     if as_json:
         print_json(deleted)
     else:
         say(f"Replies deleted: {deleted.replies_deleted:,}. Bundles deleted: {deleted.bundles_deleted:,}.")
+        say(f"Jobs whose files were deleted: {deleted.job_folders_deleted:,}.")

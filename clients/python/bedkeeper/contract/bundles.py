@@ -7,6 +7,8 @@ from bedkeeper.errors import InvalidArgument, LimitExceeded
 
 MAX_PACKED = 32 * 1024 * 1024
 MAX_UNPACKED = 512 * 1024 * 1024
+# A bundle travels in parts of this size, so that no server holds the whole.
+PART_BYTES = 1024 * 1024
 MAX_FILES = 10_000
 # How many of the test files that packing left out a job names.
 MAX_LEFT_OUT = 100

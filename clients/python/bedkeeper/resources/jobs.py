@@ -1,5 +1,6 @@
 """`Client.jobs`: running bundles, observing and upgrading."""
 
+import hashlib
 import logging
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import closing
@@ -14,9 +15,11 @@ from bedkeeper.api.dispatch.v1.job_pb2 import Job, Order
 from bedkeeper.api.orchestrator.v1.orchestrator_service_pb2 import StartRunRequest
 from bedkeeper.api.orchestrator.v1.run_pb2 import BedJob, Parameters
 from bedkeeper.bookings import Booking
-from bedkeeper.contract.bundles import MAX_LEFT_OUT, require_size
+from bedkeeper.contract.bundles import MAX_LEFT_OUT, PART_BYTES, require_size
 from bedkeeper.contract.job_words import left_out_words
+from bedkeeper.errors import Incomplete
 from bedkeeper.holding.acquiring import start_run
+from bedkeeper.resources import job_files
 from bedkeeper.resources.leases import Leases
 from bedkeeper.resources.options import BookingOptions, DurationLike, acquire_of, duration_of
 from bedkeeper.resources.packing import Packed, pack
@@ -70,8 +73,7 @@ class Jobs:
             order.left_out.update(islice(packed.left_out.items(), MAX_LEFT_OUT))
             order.left_out_count = len(packed.left_out)
             _log.warning("%s", "\n".join(left_out_words(order)))
-        upload = api.PutBundleRequest(content=packed.content)
-        order.bundle_digest = self._connection.call(upload, api.PutBundleResponse, timeout=_UPLOAD_TIMEOUT).digest
+        order.bundle_digest = self._upload(packed.content)
         return self._start("bed_job", order, bed, run, request_id, options, detach=detach)
 
     def precheck(
@@ -154,6 +156,27 @@ class Jobs:
             if request.page >= page.page_count:
                 return
 
+    def output(self, job: JobReference) -> Iterator[bytes]:
+        """The runner's whole output from its start, as it comes. Raises `Incomplete` after what there is of a part."""
+        return job_files.read_output(self._connection, self._that_ran(job))
+
+    def files(self, job: JobReference) -> list[api.JobFile]:
+        """What the job wrote under BEDKEEPER_OUT, once the hub has it. A file that was not copied has a `problem`."""
+        return job_files.list_files(self._connection, self._that_ran(job))
+
+    def download(self, job: JobReference, into: Path | str) -> list[api.JobFile]:
+        """Save `files` in a folder. If any cannot be saved, the others are, and `Incomplete` is raised."""
+        job_files.make_folder(Path(into))
+        files = job_files.list_files(self._connection, job_id := self._that_ran(job))
+        job_files.save_files(self._connection, job_id, files, Path(into))
+        if missing := [each for each in files if each.problem]:
+            error = Incomplete(
+                f"Files not saved: {len(missing):,}. The first is {missing[0].path}. {missing[0].problem}"
+            )
+            error.files = files
+            raise error
+        return files
+
     def evidence(self, job: JobReference, digest: str) -> bytes:
         return self._connection.call(
             api.GetEvidenceRequest(job_id=_id(job), digest=digest), api.GetEvidenceResponse
@@ -182,8 +205,25 @@ class Jobs:
         return self._connection.call(api.CertifyJobRequest(job_id=_id(job)), api.CertifyJobResponse)
 
     def prune(self, older_than: DurationLike) -> api.PruneJobsResponse:
-        """For admins: delete old evidence and bundles."""
+        """For admins: delete old evidence, files and bundles."""
         return self._connection.call(api.PruneJobsRequest(older_than=duration_of(older_than)), api.PruneJobsResponse)
+
+    def _upload(self, bundle: bytes) -> str:
+        digest = hashlib.sha256(bundle).hexdigest()
+        for offset in range(0, len(bundle), PART_BYTES):
+            content = bundle[offset : offset + PART_BYTES]
+            part = api.PutBundlePartRequest(digest=digest, size=len(bundle), offset=offset, content=content)
+            if self._connection.call(part, api.PutBundlePartResponse, timeout=_UPLOAD_TIMEOUT).is_stored:
+                break
+        return digest
+
+    def _that_ran(self, job: JobReference) -> str:
+        """The id of the job, or of the one that has replaced it, once its runner has started or never will."""
+        with closing(self.follow(job)) as changes:
+            for latest in changes:
+                if latest.order.kind == job_pb2.JOB_KIND_RUN and any(each.task_id for each in latest.attempts):
+                    break
+        return latest.job_id
 
     def _start(
         self,

@@ -3,6 +3,8 @@
 {{- $it := list $ $name }}
 {{- $own := index $.Values.services $name | default dict }}
 {{- $isAdapter := eq $name "gateway-adapter" }}
+{{- $hasFiles := and (eq $name "dispatch") (or $.Values.jobFiles.storageClass $.Values.jobFiles.existingClaim) }}
+{{- $filesClaim := $.Values.jobFiles.existingClaim | default (include "bedkeeper.name" (list $ "job-files")) }}
 {{- $needsToken := ne $name "identity" }}
 ---
 apiVersion: apps/v1
@@ -64,6 +66,9 @@ spec:
             {{- else }}
             {{- include "bedkeeper.databaseUrl" $ | nindent 12 }}
             {{- end }}
+            {{- if $hasFiles }}
+            - {name: BEDKEEPER_JOB_FILES, value: /var/lib/bedkeeper/job-files}
+            {{- end }}
             {{- range $variable, $value := $.Values.env }}
             - {name: {{ $variable | quote }}, value: {{ ternary $value (toJson $value) (kindIs "string" $value) | quote }}}
             {{- end }}
@@ -74,6 +79,9 @@ spec:
           resources: {{ toJson ($own.resources | default $.Values.resources) }}
           volumeMounts:
             - {name: tokens, mountPath: /run/tokens, readOnly: true}
+            {{- if $hasFiles }}
+            - {name: job-files, mountPath: /var/lib/bedkeeper/job-files}
+            {{- end }}
             {{- if $isAdapter }}
             - {name: gateways, mountPath: /run/gateways, readOnly: true}
             {{- else }}
@@ -84,6 +92,9 @@ spec:
             {{- end }}
       volumes:
         - {name: tokens, emptyDir: {medium: Memory}}
+        {{- if $hasFiles }}
+        - {name: job-files, persistentVolumeClaim: {claimName: {{ $filesClaim | quote }}}}
+        {{- end }}
         - {name: database, secret: {secretName: {{ $.Values.database.secretName | quote }}, defaultMode: 288}} # 0440
         {{- if $isAdapter }}
         - {name: gateways, secret: {secretName: {{ $.Values.gatewayKeysSecretName | quote }}, optional: true}}
@@ -91,6 +102,19 @@ spec:
         {{- if not $.Values.tls.insecure }}
         - {name: tls, secret: {secretName: {{ $.Values.tls.secretName | quote }}}}
         {{- end }}
+{{- if and $hasFiles (not $.Values.jobFiles.existingClaim) }}
+---
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata:
+  name: {{ $filesClaim | quote }}
+  labels: {{- include "bedkeeper.selector" $it | nindent 4 }}
+  annotations: {helm.sh/resource-policy: keep}
+spec:
+  accessModes: [ReadWriteMany]
+  storageClassName: {{ $.Values.jobFiles.storageClass | quote }}
+  resources: {requests: {storage: {{ $.Values.jobFiles.size | quote }}}}
+{{- end }}
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget

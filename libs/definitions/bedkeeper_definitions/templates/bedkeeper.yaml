@@ -14,6 +14,9 @@ lease:
   values: {id: /lease_id, token: /token}
   keep_every: 60s
 
+upload:
+  tool: bundle_upload
+  bind: {lease_id: lease.id, token: lease.token, bundle_sha256: digest, offset: offset, part_b64: part}
 submit:
   tool: case_submit
   timeout: 5m
@@ -23,6 +26,7 @@ submit:
     request_id: request_id
     not_after: not_after
     bundle_b64: bundle
+    uploaded: uploaded
     bundle_sha256: digest
     context: context
     args: arguments
@@ -84,6 +88,7 @@ results:
   case: {id: /case_id, result: /result, log: /log, stale: /log_stale, sessions: /sessions}
   words: {PASS: pass, FAIL: fail, ERROR: fail, SKIP: skipped}
   end_marker: "end case: "
+downloads: true
 
 topology:
   tool: bed_topology

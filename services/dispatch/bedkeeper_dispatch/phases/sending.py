@@ -8,10 +8,11 @@ from typing import Any
 
 from bedkeeper.api.dispatch.v1 import job_pb2 as api
 from bedkeeper.api.leases.v1.lease_service_pb2 import CheckFenceRequest
-from bedkeeper.contract.bundles import change_payload
+from bedkeeper.contract.bundles import PART_BYTES, change_payload
 from bedkeeper.contract.timestamps import to_duration, to_timestamp
 from bedkeeper.errors import BedkeeperError, LeaseTermExceeded, Refused, Unavailable
 from bedkeeper_definitions.model import Call
+from bedkeeper_dispatch.bundles import BundlePruned, parts_of
 from bedkeeper_dispatch.claimed_job import ClaimedJob, NotSent
 from bedkeeper_dispatch.phases import upgrading
 from bedkeeper_dispatch.phases.context import job_context
@@ -27,6 +28,8 @@ _POLLS_BEFORE_RECONCILING_A_REFUSAL = 30
 async def send(claimed: ClaimedJob, *, is_probed: bool) -> None:
     job, definition = claimed.job, claimed.definition
     call, values = await payload(claimed)
+    if job.order.kind == api.JOB_KIND_RUN:
+        values |= await _bundle(claimed)
     request_id = next_request_id(job)
     asked = await claimed.call_with_retries(definition.request, request_id=request_id)
     if not asked.is_ok:
@@ -121,10 +124,29 @@ async def payload(claimed: ClaimedJob) -> tuple[Call, dict[str, Any]]:
         digest = hashlib.sha256(change_payload(name, parameters)).hexdigest()
         return change, {"change": name, "parameters": parameters, "digest": digest}
     context = await job_context(claimed)
-    if (content := await claimed.deps.store.bundle(order.bundle_digest)) is None:
-        raise NotSent("Its bundle has been pruned. Submit it anew.")
-    values = bundle_values(content)
-    return claimed.definition.submit, values | {"context": context, "arguments": list(order.arguments)}
+    values = {"digest": order.bundle_digest, "context": context, "arguments": list(order.arguments)}
+    return claimed.definition.submit, values
+
+
+async def _bundle(claimed: ClaimedJob) -> dict[str, Any]:
+    """The values that give a submit its bundle. A large one is uploaded ahead, if the gateway can take that."""
+    digest, upload = claimed.job.order.bundle_digest, claimed.definition.upload
+    parts, offset = [], 0
+    try:
+        async for part in parts_of(claimed.deps.store.database, digest):
+            if upload and (offset or len(part) == PART_BYTES):
+                encoded = base64.b64encode(part).decode()
+                reply = await claimed.call_with_retries(upload, digest=digest, offset=offset, part=encoded)
+                if reply.is_ok:
+                    offset += len(part)
+                    continue
+                if offset or not reply.is_certainly_unsent:
+                    raise NotSent(f"The bundle could not be uploaded. {reply.error}", reply.evidence)
+                upload = None  # An older gateway has no such tool.
+            parts.append(part)
+    except BundlePruned as error:
+        raise NotSent("Its bundle has been pruned. Submit it anew.") from error
+    return {"uploaded": True} if offset else bundle_values(b"".join(parts))
 
 
 async def _attempt(claimed: ClaimedJob, request_id: str, digest: str, asked: Reply) -> api.Attempt:

@@ -10,8 +10,8 @@ from bedkeeper.api.inventory.v1.document_service_pb2 import GetDocumentRequest
 from bedkeeper.contract.agent_gateways import agent_executor
 from bedkeeper.contract.keys import fold
 from bedkeeper.errors import InvalidArgument, InvalidDocument, NotFound
-from bedkeeper_definitions.files import content_of
-from bedkeeper_dispatch.claimed_job import ClaimedJob, NotSent, parse_definition
+from bedkeeper_definitions.files import content_of, parse_definition
+from bedkeeper_dispatch.claimed_job import ClaimedJob, NotSent
 from bedkeeper_dispatch.rules.agent_definitions import agent_definition, bed_definition
 
 

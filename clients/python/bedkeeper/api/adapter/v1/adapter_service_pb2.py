@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n.bedkeeper/api/adapter/v1/adapter_service.proto\x12\x18\x62\x65\x64keeper.api.adapter.v1\x1a\x1egoogle/protobuf/duration.proto\"\x9e\x01\n\x07Gateway\x12\x0e\n\x06target\x18\x01 \x01(\t\x12\x12\n\ncredential\x18\x02 \x01(\t\x12\n\n\x02\x63\x61\x18\x03 \x01(\t\x12\x10\n\x08insecure\x18\x04 \x01(\x08\x12\x14\n\x0c\x61\x63tor_header\x18\x05 \x01(\t\x12\x15\n\ractor_pattern\x18\x06 \x01(\t\x12\x15\n\rrefused_tools\x18\x07 \x03(\t\x12\r\n\x05\x61gent\x18\x08 \x01(\t\"\xd5\x01\n\x0f\x43\x61llToolRequest\x12\x32\n\x07gateway\x18\x01 \x01(\x0b\x32!.bedkeeper.api.adapter.v1.Gateway\x12\r\n\x05\x61\x63tor\x18\x02 \x01(\t\x12\x0c\n\x04tool\x18\x03 \x01(\t\x12\x11\n\targuments\x18\x04 \x01(\x0c\x12\x1d\n\x10required_version\x18\x05 \x01(\tH\x00\x88\x01\x01\x12*\n\x07timeout\x18\x06 \x01(\x0b\x32\x19.google.protobuf.DurationB\x13\n\x11_required_version\"q\n\x10\x43\x61llToolResponse\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\x0f\n\x05reply\x18\x02 \x01(\x0cH\x00\x12\x12\n\x08not_sent\x18\x03 \x01(\tH\x00\x12\x1c\n\x12may_have_been_sent\x18\x04 \x01(\tH\x00\x42\t\n\x07outcome2s\n\x0e\x41\x64\x61pterService\x12\x61\n\x08\x43\x61llTool\x12).bedkeeper.api.adapter.v1.CallToolRequest\x1a*.bedkeeper.api.adapter.v1.CallToolResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n.bedkeeper/api/adapter/v1/adapter_service.proto\x12\x18\x62\x65\x64keeper.api.adapter.v1\x1a\x1egoogle/protobuf/duration.proto\"\x9e\x01\n\x07Gateway\x12\x0e\n\x06target\x18\x01 \x01(\t\x12\x12\n\ncredential\x18\x02 \x01(\t\x12\n\n\x02\x63\x61\x18\x03 \x01(\t\x12\x10\n\x08insecure\x18\x04 \x01(\x08\x12\x14\n\x0c\x61\x63tor_header\x18\x05 \x01(\t\x12\x15\n\ractor_pattern\x18\x06 \x01(\t\x12\x15\n\rrefused_tools\x18\x07 \x03(\t\x12\r\n\x05\x61gent\x18\x08 \x01(\t\"\xd5\x01\n\x0f\x43\x61llToolRequest\x12\x32\n\x07gateway\x18\x01 \x01(\x0b\x32!.bedkeeper.api.adapter.v1.Gateway\x12\r\n\x05\x61\x63tor\x18\x02 \x01(\t\x12\x0c\n\x04tool\x18\x03 \x01(\t\x12\x11\n\targuments\x18\x04 \x01(\x0c\x12\x1d\n\x10required_version\x18\x05 \x01(\tH\x00\x88\x01\x01\x12*\n\x07timeout\x18\x06 \x01(\x0b\x32\x19.google.protobuf.DurationB\x13\n\x11_required_version\"q\n\x10\x43\x61llToolResponse\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\x0f\n\x05reply\x18\x02 \x01(\x0cH\x00\x12\x12\n\x08not_sent\x18\x03 \x01(\tH\x00\x12\x1c\n\x12may_have_been_sent\x18\x04 \x01(\tH\x00\x42\t\n\x07outcome\"\x94\x01\n\x0f\x44ownloadRequest\x12\x32\n\x07gateway\x18\x01 \x01(\x0b\x32!.bedkeeper.api.adapter.v1.Gateway\x12\r\n\x05\x61\x63tor\x18\x02 \x01(\t\x12\x0f\n\x07task_id\x18\x03 \x01(\t\x12\x0c\n\x04part\x18\x04 \x01(\t\x12\x0e\n\x06offset\x18\x05 \x01(\x04\x12\x0f\n\x07removes\x18\x06 \x01(\x08\"m\n\x10\x44ownloadResponse\x12\x11\n\x07\x63ontent\x18\x01 \x01(\x0cH\x00\x12\x15\n\x0bis_complete\x18\x02 \x01(\x08H\x00\x12\x11\n\x07\x66\x61ilure\x18\x03 \x01(\tH\x00\x12\x11\n\x07refusal\x18\x04 \x01(\tH\x00\x42\t\n\x07outcome2\xd8\x01\n\x0e\x41\x64\x61pterService\x12\x61\n\x08\x43\x61llTool\x12).bedkeeper.api.adapter.v1.CallToolRequest\x1a*.bedkeeper.api.adapter.v1.CallToolResponse\x12\x63\n\x08\x44ownload\x12).bedkeeper.api.adapter.v1.DownloadRequest\x1a*.bedkeeper.api.adapter.v1.DownloadResponse0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -38,6 +38,10 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_CALLTOOLREQUEST']._serialized_end=483
   _globals['_CALLTOOLRESPONSE']._serialized_start=485
   _globals['_CALLTOOLRESPONSE']._serialized_end=598
-  _globals['_ADAPTERSERVICE']._serialized_start=600
-  _globals['_ADAPTERSERVICE']._serialized_end=715
+  _globals['_DOWNLOADREQUEST']._serialized_start=601
+  _globals['_DOWNLOADREQUEST']._serialized_end=749
+  _globals['_DOWNLOADRESPONSE']._serialized_start=751
+  _globals['_DOWNLOADRESPONSE']._serialized_end=860
+  _globals['_ADAPTERSERVICE']._serialized_start=863
+  _globals['_ADAPTERSERVICE']._serialized_end=1079
 # @@protoc_insertion_point(module_scope)

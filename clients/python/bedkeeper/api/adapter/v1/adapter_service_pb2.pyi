@@ -144,3 +144,73 @@ class CallToolResponse(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType_outcome) -> _WhichOneofReturnType_outcome | None: ...
 
 Global___CallToolResponse: _TypeAlias = CallToolResponse  # noqa: Y015
+
+@_typing.final
+class DownloadRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    GATEWAY_FIELD_NUMBER: _builtins.int
+    ACTOR_FIELD_NUMBER: _builtins.int
+    TASK_ID_FIELD_NUMBER: _builtins.int
+    PART_FIELD_NUMBER: _builtins.int
+    OFFSET_FIELD_NUMBER: _builtins.int
+    REMOVES_FIELD_NUMBER: _builtins.int
+    actor: _builtins.str
+    task_id: _builtins.str
+    part: _builtins.str
+    """"output", "index" or "contents"."""
+    offset: _builtins.int
+    removes: _builtins.bool
+    """In place of a download, have the gateway delete the files that its index offers."""
+    @_builtins.property
+    def gateway(self) -> Global___Gateway: ...
+    def __init__(
+        self,
+        *,
+        gateway: Global___Gateway | None = ...,
+        actor: _builtins.str = ...,
+        task_id: _builtins.str = ...,
+        part: _builtins.str = ...,
+        offset: _builtins.int = ...,
+        removes: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["gateway", b"gateway"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["actor", b"actor", "gateway", b"gateway", "offset", b"offset", "part", b"part", "removes", b"removes", "task_id", b"task_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DownloadRequest: _TypeAlias = DownloadRequest  # noqa: Y015
+
+@_typing.final
+class DownloadResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CONTENT_FIELD_NUMBER: _builtins.int
+    IS_COMPLETE_FIELD_NUMBER: _builtins.int
+    FAILURE_FIELD_NUMBER: _builtins.int
+    REFUSAL_FIELD_NUMBER: _builtins.int
+    content: _builtins.bytes
+    is_complete: _builtins.bool
+    """All that there is now has been sent. True if there will never be more."""
+    failure: _builtins.str
+    """Why it broke off, or did not begin. Another try may work."""
+    refusal: _builtins.str
+    """Why the gateway will never send it."""
+    def __init__(
+        self,
+        *,
+        content: _builtins.bytes = ...,
+        is_complete: _builtins.bool = ...,
+        failure: _builtins.str = ...,
+        refusal: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "failure", b"failure", "is_complete", b"is_complete", "outcome", b"outcome", "refusal", b"refusal"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "failure", b"failure", "is_complete", b"is_complete", "outcome", b"outcome", "refusal", b"refusal"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_outcome: _TypeAlias = _typing.Literal["content", "is_complete", "failure", "refusal"]  # noqa: Y015
+    _WhichOneofArgType_outcome: _TypeAlias = _typing.Literal["outcome", b"outcome"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_outcome) -> _WhichOneofReturnType_outcome | None: ...
+
+Global___DownloadResponse: _TypeAlias = DownloadResponse  # noqa: Y015

@@ -40,6 +40,11 @@ class AdapterServiceStub:
                 request_serializer=bedkeeper_dot_api_dot_adapter_dot_v1_dot_adapter__service__pb2.CallToolRequest.SerializeToString,
                 response_deserializer=bedkeeper_dot_api_dot_adapter_dot_v1_dot_adapter__service__pb2.CallToolResponse.FromString,
                 _registered_method=True)
+        self.Download = channel.unary_stream(
+                '/bedkeeper.api.adapter.v1.AdapterService/Download',
+                request_serializer=bedkeeper_dot_api_dot_adapter_dot_v1_dot_adapter__service__pb2.DownloadRequest.SerializeToString,
+                response_deserializer=bedkeeper_dot_api_dot_adapter_dot_v1_dot_adapter__service__pb2.DownloadResponse.FromString,
+                _registered_method=True)
 
 
 class AdapterServiceServicer:
@@ -54,6 +59,14 @@ class AdapterServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Download(self, request, context):
+        """Streams a task's output, or the index or the contents of its files, from one of Bedkeeper's own gateways. The last
+        message says how it ended; an error from this RPC is about the adapter itself.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_AdapterServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -61,6 +74,11 @@ def add_AdapterServiceServicer_to_server(servicer, server):
                     servicer.CallTool,
                     request_deserializer=bedkeeper_dot_api_dot_adapter_dot_v1_dot_adapter__service__pb2.CallToolRequest.FromString,
                     response_serializer=bedkeeper_dot_api_dot_adapter_dot_v1_dot_adapter__service__pb2.CallToolResponse.SerializeToString,
+            ),
+            'Download': grpc.unary_stream_rpc_method_handler(
+                    servicer.Download,
+                    request_deserializer=bedkeeper_dot_api_dot_adapter_dot_v1_dot_adapter__service__pb2.DownloadRequest.FromString,
+                    response_serializer=bedkeeper_dot_api_dot_adapter_dot_v1_dot_adapter__service__pb2.DownloadResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -91,6 +109,33 @@ class AdapterService:
             '/bedkeeper.api.adapter.v1.AdapterService/CallTool',
             bedkeeper_dot_api_dot_adapter_dot_v1_dot_adapter__service__pb2.CallToolRequest.SerializeToString,
             bedkeeper_dot_api_dot_adapter_dot_v1_dot_adapter__service__pb2.CallToolResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Download(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/bedkeeper.api.adapter.v1.AdapterService/Download',
+            bedkeeper_dot_api_dot_adapter_dot_v1_dot_adapter__service__pb2.DownloadRequest.SerializeToString,
+            bedkeeper_dot_api_dot_adapter_dot_v1_dot_adapter__service__pb2.DownloadResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -37,6 +37,10 @@ class AdapterServiceStub:
     """Opens an MCP session, reads every page of its tools, and sends one tool call, once. It follows no redirect. What
     happened at the gateway is in the answer; an error from this RPC is about the adapter itself.
     """
+    Download: _grpc.UnaryStreamMultiCallable[_adapter_service_pb2.DownloadRequest, _adapter_service_pb2.DownloadResponse]
+    """Streams a task's output, or the index or the contents of its files, from one of Bedkeeper's own gateways. The last
+    message says how it ended; an error from this RPC is about the adapter itself.
+    """
 
 @_typing.type_check_only
 class AdapterServiceAsyncStub(AdapterServiceStub):
@@ -46,6 +50,10 @@ class AdapterServiceAsyncStub(AdapterServiceStub):
     CallTool: _aio.UnaryUnaryMultiCallable[_adapter_service_pb2.CallToolRequest, _adapter_service_pb2.CallToolResponse]  # type: ignore[assignment]
     """Opens an MCP session, reads every page of its tools, and sends one tool call, once. It follows no redirect. What
     happened at the gateway is in the answer; an error from this RPC is about the adapter itself.
+    """
+    Download: _aio.UnaryStreamMultiCallable[_adapter_service_pb2.DownloadRequest, _adapter_service_pb2.DownloadResponse]  # type: ignore[assignment]
+    """Streams a task's output, or the index or the contents of its files, from one of Bedkeeper's own gateways. The last
+    message says how it ended; an error from this RPC is about the adapter itself.
     """
 
 class AdapterServiceServicer(metaclass=_abc_1.ABCMeta):
@@ -59,6 +67,16 @@ class AdapterServiceServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_adapter_service_pb2.CallToolResponse, _abc.Awaitable[_adapter_service_pb2.CallToolResponse]]:
         """Opens an MCP session, reads every page of its tools, and sends one tool call, once. It follows no redirect. What
         happened at the gateway is in the answer; an error from this RPC is about the adapter itself.
+        """
+
+    @_abc_1.abstractmethod
+    def Download(
+        self,
+        request: _adapter_service_pb2.DownloadRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_adapter_service_pb2.DownloadResponse], _abc.AsyncIterator[_adapter_service_pb2.DownloadResponse]]:
+        """Streams a task's output, or the index or the contents of its files, from one of Bedkeeper's own gateways. The last
+        message says how it ended; an error from this RPC is about the adapter itself.
         """
 
 def add_AdapterServiceServicer_to_server(servicer: AdapterServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -10,6 +10,7 @@ from google.protobuf import descriptor as _descriptor
 from google.protobuf import duration_pb2 as _duration_pb2
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -20,6 +21,27 @@ else:
     from typing_extensions import TypeAlias as _TypeAlias, Never as _Never
 
 DESCRIPTOR: _descriptor.FileDescriptor
+
+class _FilesState:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _FilesStateEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_FilesState.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    FILES_STATE_UNSPECIFIED: _FilesState.ValueType  # 0
+    FILES_STATE_PENDING: _FilesState.ValueType  # 1
+    """The runner has not ended, or its files are being copied."""
+    FILES_STATE_READY: _FilesState.ValueType  # 2
+    FILES_STATE_UNAVAILABLE: _FilesState.ValueType  # 3
+
+class FilesState(_FilesState, metaclass=_FilesStateEnumTypeWrapper): ...
+
+FILES_STATE_UNSPECIFIED: FilesState.ValueType  # 0
+FILES_STATE_PENDING: FilesState.ValueType  # 1
+"""The runner has not ended, or its files are being copied."""
+FILES_STATE_READY: FilesState.ValueType  # 2
+FILES_STATE_UNAVAILABLE: FilesState.ValueType  # 3
+Global___FilesState: _TypeAlias = FilesState  # noqa: Y015
 
 @_typing.final
 class PutBundleRequest(_message.Message):
@@ -58,6 +80,56 @@ class PutBundleResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___PutBundleResponse: _TypeAlias = PutBundleResponse  # noqa: Y015
+
+@_typing.final
+class PutBundlePartRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DIGEST_FIELD_NUMBER: _builtins.int
+    SIZE_FIELD_NUMBER: _builtins.int
+    OFFSET_FIELD_NUMBER: _builtins.int
+    CONTENT_FIELD_NUMBER: _builtins.int
+    digest: _builtins.str
+    """The SHA-256 and the size of the whole bundle."""
+    size: _builtins.int
+    offset: _builtins.int
+    """A multiple of 1 MiB."""
+    content: _builtins.bytes
+    def __init__(
+        self,
+        *,
+        digest: _builtins.str = ...,
+        size: _builtins.int = ...,
+        offset: _builtins.int = ...,
+        content: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "digest", b"digest", "offset", b"offset", "size", b"size"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PutBundlePartRequest: _TypeAlias = PutBundlePartRequest  # noqa: Y015
+
+@_typing.final
+class PutBundlePartResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    IS_STORED_FIELD_NUMBER: _builtins.int
+    is_stored: _builtins.bool
+    """The caller has the whole bundle stored, and need send no more."""
+    def __init__(
+        self,
+        *,
+        is_stored: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["is_stored", b"is_stored"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PutBundlePartResponse: _TypeAlias = PutBundlePartResponse  # noqa: Y015
 
 @_typing.final
 class CheckOrderRequest(_message.Message):
@@ -504,6 +576,190 @@ class ReportProperty(_message.Message):
 Global___ReportProperty: _TypeAlias = ReportProperty  # noqa: Y015
 
 @_typing.final
+class ReadJobOutputRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    JOB_ID_FIELD_NUMBER: _builtins.int
+    OFFSET_FIELD_NUMBER: _builtins.int
+    job_id: _builtins.str
+    offset: _builtins.int
+    def __init__(
+        self,
+        *,
+        job_id: _builtins.str = ...,
+        offset: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["job_id", b"job_id", "offset", b"offset"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReadJobOutputRequest: _TypeAlias = ReadJobOutputRequest  # noqa: Y015
+
+@_typing.final
+class ReadJobOutputResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CONTENT_FIELD_NUMBER: _builtins.int
+    PROBLEM_FIELD_NUMBER: _builtins.int
+    content: _builtins.bytes
+    problem: _builtins.str
+    """Only in the last message: why what was sent is not the whole output."""
+    def __init__(
+        self,
+        *,
+        content: _builtins.bytes = ...,
+        problem: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "problem", b"problem"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReadJobOutputResponse: _TypeAlias = ReadJobOutputResponse  # noqa: Y015
+
+@_typing.final
+class ListJobFilesRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    JOB_ID_FIELD_NUMBER: _builtins.int
+    PAGE_SIZE_FIELD_NUMBER: _builtins.int
+    PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    job_id: _builtins.str
+    page_size: _builtins.int
+    """100 if zero; at most 1,000."""
+    page_token: _builtins.str
+    def __init__(
+        self,
+        *,
+        job_id: _builtins.str = ...,
+        page_size: _builtins.int = ...,
+        page_token: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["job_id", b"job_id", "page_size", b"page_size", "page_token", b"page_token"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListJobFilesRequest: _TypeAlias = ListJobFilesRequest  # noqa: Y015
+
+@_typing.final
+class ListJobFilesResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    STATE_FIELD_NUMBER: _builtins.int
+    PROBLEM_FIELD_NUMBER: _builtins.int
+    FILES_FIELD_NUMBER: _builtins.int
+    NEXT_PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    state: Global___FilesState.ValueType
+    problem: _builtins.str
+    """Why they are unavailable. While they are pending: why copying has failed for some time, if it has."""
+    next_page_token: _builtins.str
+    @_builtins.property
+    def files(self) -> _containers.RepeatedCompositeFieldContainer[Global___JobFile]: ...
+    def __init__(
+        self,
+        *,
+        state: Global___FilesState.ValueType = ...,
+        problem: _builtins.str = ...,
+        files: _abc.Iterable[Global___JobFile] | None = ...,
+        next_page_token: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["files", b"files", "next_page_token", b"next_page_token", "problem", b"problem", "state", b"state"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListJobFilesResponse: _TypeAlias = ListJobFilesResponse  # noqa: Y015
+
+@_typing.final
+class JobFile(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PATH_FIELD_NUMBER: _builtins.int
+    RAW_PATH_FIELD_NUMBER: _builtins.int
+    SIZE_FIELD_NUMBER: _builtins.int
+    SHA256_FIELD_NUMBER: _builtins.int
+    OFFSET_FIELD_NUMBER: _builtins.int
+    PROBLEM_FIELD_NUMBER: _builtins.int
+    path: _builtins.str
+    """Relative to BEDKEEPER_OUT."""
+    raw_path: _builtins.bytes
+    """Set if the path is not UTF-8. `path` then shows its other bytes as escapes."""
+    size: _builtins.int
+    sha256: _builtins.str
+    offset: _builtins.int
+    """For ReadJobFiles."""
+    problem: _builtins.str
+    """Why it was not copied. Empty if it was."""
+    def __init__(
+        self,
+        *,
+        path: _builtins.str = ...,
+        raw_path: _builtins.bytes = ...,
+        size: _builtins.int = ...,
+        sha256: _builtins.str = ...,
+        offset: _builtins.int = ...,
+        problem: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["offset", b"offset", "path", b"path", "problem", b"problem", "raw_path", b"raw_path", "sha256", b"sha256", "size", b"size"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___JobFile: _TypeAlias = JobFile  # noqa: Y015
+
+@_typing.final
+class ReadJobFilesRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    JOB_ID_FIELD_NUMBER: _builtins.int
+    OFFSET_FIELD_NUMBER: _builtins.int
+    LENGTH_FIELD_NUMBER: _builtins.int
+    job_id: _builtins.str
+    offset: _builtins.int
+    length: _builtins.int
+    """To the end if zero."""
+    def __init__(
+        self,
+        *,
+        job_id: _builtins.str = ...,
+        offset: _builtins.int = ...,
+        length: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["job_id", b"job_id", "length", b"length", "offset", b"offset"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReadJobFilesRequest: _TypeAlias = ReadJobFilesRequest  # noqa: Y015
+
+@_typing.final
+class ReadJobFilesResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CONTENT_FIELD_NUMBER: _builtins.int
+    content: _builtins.bytes
+    def __init__(
+        self,
+        *,
+        content: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReadJobFilesResponse: _TypeAlias = ReadJobFilesResponse  # noqa: Y015
+
+@_typing.final
 class GetEvidenceRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -935,17 +1191,21 @@ class PruneJobsResponse(_message.Message):
 
     REPLIES_DELETED_FIELD_NUMBER: _builtins.int
     BUNDLES_DELETED_FIELD_NUMBER: _builtins.int
+    JOB_FOLDERS_DELETED_FIELD_NUMBER: _builtins.int
     replies_deleted: _builtins.int
     bundles_deleted: _builtins.int
+    job_folders_deleted: _builtins.int
+    """How many jobs' files and output were deleted."""
     def __init__(
         self,
         *,
         replies_deleted: _builtins.int = ...,
         bundles_deleted: _builtins.int = ...,
+        job_folders_deleted: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bundles_deleted", b"bundles_deleted", "replies_deleted", b"replies_deleted"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bundles_deleted", b"bundles_deleted", "job_folders_deleted", b"job_folders_deleted", "replies_deleted", b"replies_deleted"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

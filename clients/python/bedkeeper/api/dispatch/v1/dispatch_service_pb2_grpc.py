@@ -42,6 +42,11 @@ class DispatchServiceStub:
                 request_serializer=bedkeeper_dot_api_dot_dispatch_dot_v1_dot_dispatch__service__pb2.PutBundleRequest.SerializeToString,
                 response_deserializer=bedkeeper_dot_api_dot_dispatch_dot_v1_dot_dispatch__service__pb2.PutBundleResponse.FromString,
                 _registered_method=True)
+        self.PutBundlePart = channel.unary_unary(
+                '/bedkeeper.api.dispatch.v1.DispatchService/PutBundlePart',
+                request_serializer=bedkeeper_dot_api_dot_dispatch_dot_v1_dot_dispatch__service__pb2.PutBundlePartRequest.SerializeToString,
+                response_deserializer=bedkeeper_dot_api_dot_dispatch_dot_v1_dot_dispatch__service__pb2.PutBundlePartResponse.FromString,
+                _registered_method=True)
         self.CheckOrder = channel.unary_unary(
                 '/bedkeeper.api.dispatch.v1.DispatchService/CheckOrder',
                 request_serializer=bedkeeper_dot_api_dot_dispatch_dot_v1_dot_dispatch__service__pb2.CheckOrderRequest.SerializeToString,
@@ -71,6 +76,21 @@ class DispatchServiceStub:
                 '/bedkeeper.api.dispatch.v1.DispatchService/GetJobLogs',
                 request_serializer=bedkeeper_dot_api_dot_dispatch_dot_v1_dot_dispatch__service__pb2.GetJobLogsRequest.SerializeToString,
                 response_deserializer=bedkeeper_dot_api_dot_dispatch_dot_v1_dot_dispatch__service__pb2.GetJobLogsResponse.FromString,
+                _registered_method=True)
+        self.ReadJobOutput = channel.unary_stream(
+                '/bedkeeper.api.dispatch.v1.DispatchService/ReadJobOutput',
+                request_serializer=bedkeeper_dot_api_dot_dispatch_dot_v1_dot_dispatch__service__pb2.ReadJobOutputRequest.SerializeToString,
+                response_deserializer=bedkeeper_dot_api_dot_dispatch_dot_v1_dot_dispatch__service__pb2.ReadJobOutputResponse.FromString,
+                _registered_method=True)
+        self.ListJobFiles = channel.unary_unary(
+                '/bedkeeper.api.dispatch.v1.DispatchService/ListJobFiles',
+                request_serializer=bedkeeper_dot_api_dot_dispatch_dot_v1_dot_dispatch__service__pb2.ListJobFilesRequest.SerializeToString,
+                response_deserializer=bedkeeper_dot_api_dot_dispatch_dot_v1_dot_dispatch__service__pb2.ListJobFilesResponse.FromString,
+                _registered_method=True)
+        self.ReadJobFiles = channel.unary_stream(
+                '/bedkeeper.api.dispatch.v1.DispatchService/ReadJobFiles',
+                request_serializer=bedkeeper_dot_api_dot_dispatch_dot_v1_dot_dispatch__service__pb2.ReadJobFilesRequest.SerializeToString,
+                response_deserializer=bedkeeper_dot_api_dot_dispatch_dot_v1_dot_dispatch__service__pb2.ReadJobFilesResponse.FromString,
                 _registered_method=True)
         self.GetEvidence = channel.unary_unary(
                 '/bedkeeper.api.dispatch.v1.DispatchService/GetEvidence',
@@ -128,6 +148,15 @@ class DispatchServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def PutBundlePart(self, request, context):
+        """PutBundle in parts of 1 MiB, so that no process holds the whole. Send them in order: the last one stores the bundle.
+        Parts that no last one follows are deleted after a day. Safe to repeat.
+        Reasons: LIMIT_EXCEEDED, INVALID_ARGUMENT (also: the parts do not have this digest).
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def CheckOrder(self, request, context):
         """Refuses an order that no bed could run, before anything is leased. The orchestrator only.
         Reasons: NOT_FOUND (the bundle).
@@ -167,6 +196,28 @@ class DispatchServiceServicer:
 
     def GetJobLogs(self, request, context):
         """Gives each case's log, from the stored results.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ReadJobOutput(self, request, context):
+        """Sends the runner's whole output from an offset, as it comes, until it has ended. Secrets are masked.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListJobFiles(self, request, context):
+        """Lists what a job left under BEDKEEPER_OUT, once that has been copied from the lab host, or says why it cannot.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ReadJobFiles(self, request, context):
+        """Sends a range of the job's files, which lie end to end. ListJobFiles gives each one's offset, size and digest.
+        Reasons: NOT_FOUND.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -228,8 +279,8 @@ class DispatchServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def PruneJobs(self, request, context):
-        """Deletes the evidence of jobs that ended long ago, and old bundles that no open job needs. The jobs stay, with their
-        steps and verdicts, and so does the evidence that a current document cites. Safe to repeat. Admins only.
+        """Deletes the evidence and files of jobs that ended long ago, and old bundles that no open job needs. The jobs stay,
+        with their steps and verdicts, and so does the evidence that a current document cites. Safe to repeat. Admins only.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -242,6 +293,11 @@ def add_DispatchServiceServicer_to_server(servicer, server):
                     servicer.PutBundle,
                     request_deserializer=bedkeeper_dot_api_dot_dispatch_dot_v1_dot_dispatch__service__pb2.PutBundleRequest.FromString,
                     response_serializer=bedkeeper_dot_api_dot_dispatch_dot_v1_dot_dispatch__service__pb2.PutBundleResponse.SerializeToString,
+            ),
+            'PutBundlePart': grpc.unary_unary_rpc_method_handler(
+                    servicer.PutBundlePart,
+                    request_deserializer=bedkeeper_dot_api_dot_dispatch_dot_v1_dot_dispatch__service__pb2.PutBundlePartRequest.FromString,
+                    response_serializer=bedkeeper_dot_api_dot_dispatch_dot_v1_dot_dispatch__service__pb2.PutBundlePartResponse.SerializeToString,
             ),
             'CheckOrder': grpc.unary_unary_rpc_method_handler(
                     servicer.CheckOrder,
@@ -272,6 +328,21 @@ def add_DispatchServiceServicer_to_server(servicer, server):
                     servicer.GetJobLogs,
                     request_deserializer=bedkeeper_dot_api_dot_dispatch_dot_v1_dot_dispatch__service__pb2.GetJobLogsRequest.FromString,
                     response_serializer=bedkeeper_dot_api_dot_dispatch_dot_v1_dot_dispatch__service__pb2.GetJobLogsResponse.SerializeToString,
+            ),
+            'ReadJobOutput': grpc.unary_stream_rpc_method_handler(
+                    servicer.ReadJobOutput,
+                    request_deserializer=bedkeeper_dot_api_dot_dispatch_dot_v1_dot_dispatch__service__pb2.ReadJobOutputRequest.FromString,
+                    response_serializer=bedkeeper_dot_api_dot_dispatch_dot_v1_dot_dispatch__service__pb2.ReadJobOutputResponse.SerializeToString,
+            ),
+            'ListJobFiles': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListJobFiles,
+                    request_deserializer=bedkeeper_dot_api_dot_dispatch_dot_v1_dot_dispatch__service__pb2.ListJobFilesRequest.FromString,
+                    response_serializer=bedkeeper_dot_api_dot_dispatch_dot_v1_dot_dispatch__service__pb2.ListJobFilesResponse.SerializeToString,
+            ),
+            'ReadJobFiles': grpc.unary_stream_rpc_method_handler(
+                    servicer.ReadJobFiles,
+                    request_deserializer=bedkeeper_dot_api_dot_dispatch_dot_v1_dot_dispatch__service__pb2.ReadJobFilesRequest.FromString,
+                    response_serializer=bedkeeper_dot_api_dot_dispatch_dot_v1_dot_dispatch__service__pb2.ReadJobFilesResponse.SerializeToString,
             ),
             'GetEvidence': grpc.unary_unary_rpc_method_handler(
                     servicer.GetEvidence,
@@ -344,6 +415,33 @@ class DispatchService:
             '/bedkeeper.api.dispatch.v1.DispatchService/PutBundle',
             bedkeeper_dot_api_dot_dispatch_dot_v1_dot_dispatch__service__pb2.PutBundleRequest.SerializeToString,
             bedkeeper_dot_api_dot_dispatch_dot_v1_dot_dispatch__service__pb2.PutBundleResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PutBundlePart(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/bedkeeper.api.dispatch.v1.DispatchService/PutBundlePart',
+            bedkeeper_dot_api_dot_dispatch_dot_v1_dot_dispatch__service__pb2.PutBundlePartRequest.SerializeToString,
+            bedkeeper_dot_api_dot_dispatch_dot_v1_dot_dispatch__service__pb2.PutBundlePartResponse.FromString,
             options,
             channel_credentials,
             insecure,
@@ -506,6 +604,87 @@ class DispatchService:
             '/bedkeeper.api.dispatch.v1.DispatchService/GetJobLogs',
             bedkeeper_dot_api_dot_dispatch_dot_v1_dot_dispatch__service__pb2.GetJobLogsRequest.SerializeToString,
             bedkeeper_dot_api_dot_dispatch_dot_v1_dot_dispatch__service__pb2.GetJobLogsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReadJobOutput(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/bedkeeper.api.dispatch.v1.DispatchService/ReadJobOutput',
+            bedkeeper_dot_api_dot_dispatch_dot_v1_dot_dispatch__service__pb2.ReadJobOutputRequest.SerializeToString,
+            bedkeeper_dot_api_dot_dispatch_dot_v1_dot_dispatch__service__pb2.ReadJobOutputResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListJobFiles(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/bedkeeper.api.dispatch.v1.DispatchService/ListJobFiles',
+            bedkeeper_dot_api_dot_dispatch_dot_v1_dot_dispatch__service__pb2.ListJobFilesRequest.SerializeToString,
+            bedkeeper_dot_api_dot_dispatch_dot_v1_dot_dispatch__service__pb2.ListJobFilesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReadJobFiles(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/bedkeeper.api.dispatch.v1.DispatchService/ReadJobFiles',
+            bedkeeper_dot_api_dot_dispatch_dot_v1_dot_dispatch__service__pb2.ReadJobFilesRequest.SerializeToString,
+            bedkeeper_dot_api_dot_dispatch_dot_v1_dot_dispatch__service__pb2.ReadJobFilesResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -40,6 +40,11 @@ class DispatchServiceStub:
     """Stores a payload of up to 32 MiB under its SHA-256, for the caller's jobs. Safe to repeat.
     Reasons: LIMIT_EXCEEDED (also: the caller has stored too much).
     """
+    PutBundlePart: _grpc.UnaryUnaryMultiCallable[_dispatch_service_pb2.PutBundlePartRequest, _dispatch_service_pb2.PutBundlePartResponse]
+    """PutBundle in parts of 1 MiB, so that no process holds the whole. Send them in order: the last one stores the bundle.
+    Parts that no last one follows are deleted after a day. Safe to repeat.
+    Reasons: LIMIT_EXCEEDED, INVALID_ARGUMENT (also: the parts do not have this digest).
+    """
     CheckOrder: _grpc.UnaryUnaryMultiCallable[_dispatch_service_pb2.CheckOrderRequest, _dispatch_service_pb2.CheckOrderResponse]
     """Refuses an order that no bed could run, before anything is leased. The orchestrator only.
     Reasons: NOT_FOUND (the bundle).
@@ -56,6 +61,14 @@ class DispatchServiceStub:
     """Lists jobs, newest first, without their steps, cases and logs. Users see their own, admins anyone's."""
     GetJobLogs: _grpc.UnaryUnaryMultiCallable[_dispatch_service_pb2.GetJobLogsRequest, _dispatch_service_pb2.GetJobLogsResponse]
     """Gives each case's log, from the stored results."""
+    ReadJobOutput: _grpc.UnaryStreamMultiCallable[_dispatch_service_pb2.ReadJobOutputRequest, _dispatch_service_pb2.ReadJobOutputResponse]
+    """Sends the runner's whole output from an offset, as it comes, until it has ended. Secrets are masked."""
+    ListJobFiles: _grpc.UnaryUnaryMultiCallable[_dispatch_service_pb2.ListJobFilesRequest, _dispatch_service_pb2.ListJobFilesResponse]
+    """Lists what a job left under BEDKEEPER_OUT, once that has been copied from the lab host, or says why it cannot."""
+    ReadJobFiles: _grpc.UnaryStreamMultiCallable[_dispatch_service_pb2.ReadJobFilesRequest, _dispatch_service_pb2.ReadJobFilesResponse]
+    """Sends a range of the job's files, which lie end to end. ListJobFiles gives each one's offset, size and digest.
+    Reasons: NOT_FOUND.
+    """
     GetEvidence: _grpc.UnaryUnaryMultiCallable[_dispatch_service_pb2.GetEvidenceRequest, _dispatch_service_pb2.GetEvidenceResponse]
     """Gives a gateway's reply as it came.
     Reasons: NOT_FOUND.
@@ -82,8 +95,8 @@ class DispatchServiceStub:
     Reasons: GATEWAY_UNUSABLE, INVALID_DOCUMENT, DOCUMENT_CHANGED.
     """
     PruneJobs: _grpc.UnaryUnaryMultiCallable[_dispatch_service_pb2.PruneJobsRequest, _dispatch_service_pb2.PruneJobsResponse]
-    """Deletes the evidence of jobs that ended long ago, and old bundles that no open job needs. The jobs stay, with their
-    steps and verdicts, and so does the evidence that a current document cites. Safe to repeat. Admins only.
+    """Deletes the evidence and files of jobs that ended long ago, and old bundles that no open job needs. The jobs stay,
+    with their steps and verdicts, and so does the evidence that a current document cites. Safe to repeat. Admins only.
     """
 
 @_typing.type_check_only
@@ -97,6 +110,11 @@ class DispatchServiceAsyncStub(DispatchServiceStub):
     PutBundle: _aio.UnaryUnaryMultiCallable[_dispatch_service_pb2.PutBundleRequest, _dispatch_service_pb2.PutBundleResponse]  # type: ignore[assignment]
     """Stores a payload of up to 32 MiB under its SHA-256, for the caller's jobs. Safe to repeat.
     Reasons: LIMIT_EXCEEDED (also: the caller has stored too much).
+    """
+    PutBundlePart: _aio.UnaryUnaryMultiCallable[_dispatch_service_pb2.PutBundlePartRequest, _dispatch_service_pb2.PutBundlePartResponse]  # type: ignore[assignment]
+    """PutBundle in parts of 1 MiB, so that no process holds the whole. Send them in order: the last one stores the bundle.
+    Parts that no last one follows are deleted after a day. Safe to repeat.
+    Reasons: LIMIT_EXCEEDED, INVALID_ARGUMENT (also: the parts do not have this digest).
     """
     CheckOrder: _aio.UnaryUnaryMultiCallable[_dispatch_service_pb2.CheckOrderRequest, _dispatch_service_pb2.CheckOrderResponse]  # type: ignore[assignment]
     """Refuses an order that no bed could run, before anything is leased. The orchestrator only.
@@ -114,6 +132,14 @@ class DispatchServiceAsyncStub(DispatchServiceStub):
     """Lists jobs, newest first, without their steps, cases and logs. Users see their own, admins anyone's."""
     GetJobLogs: _aio.UnaryUnaryMultiCallable[_dispatch_service_pb2.GetJobLogsRequest, _dispatch_service_pb2.GetJobLogsResponse]  # type: ignore[assignment]
     """Gives each case's log, from the stored results."""
+    ReadJobOutput: _aio.UnaryStreamMultiCallable[_dispatch_service_pb2.ReadJobOutputRequest, _dispatch_service_pb2.ReadJobOutputResponse]  # type: ignore[assignment]
+    """Sends the runner's whole output from an offset, as it comes, until it has ended. Secrets are masked."""
+    ListJobFiles: _aio.UnaryUnaryMultiCallable[_dispatch_service_pb2.ListJobFilesRequest, _dispatch_service_pb2.ListJobFilesResponse]  # type: ignore[assignment]
+    """Lists what a job left under BEDKEEPER_OUT, once that has been copied from the lab host, or says why it cannot."""
+    ReadJobFiles: _aio.UnaryStreamMultiCallable[_dispatch_service_pb2.ReadJobFilesRequest, _dispatch_service_pb2.ReadJobFilesResponse]  # type: ignore[assignment]
+    """Sends a range of the job's files, which lie end to end. ListJobFiles gives each one's offset, size and digest.
+    Reasons: NOT_FOUND.
+    """
     GetEvidence: _aio.UnaryUnaryMultiCallable[_dispatch_service_pb2.GetEvidenceRequest, _dispatch_service_pb2.GetEvidenceResponse]  # type: ignore[assignment]
     """Gives a gateway's reply as it came.
     Reasons: NOT_FOUND.
@@ -140,8 +166,8 @@ class DispatchServiceAsyncStub(DispatchServiceStub):
     Reasons: GATEWAY_UNUSABLE, INVALID_DOCUMENT, DOCUMENT_CHANGED.
     """
     PruneJobs: _aio.UnaryUnaryMultiCallable[_dispatch_service_pb2.PruneJobsRequest, _dispatch_service_pb2.PruneJobsResponse]  # type: ignore[assignment]
-    """Deletes the evidence of jobs that ended long ago, and old bundles that no open job needs. The jobs stay, with their
-    steps and verdicts, and so does the evidence that a current document cites. Safe to repeat. Admins only.
+    """Deletes the evidence and files of jobs that ended long ago, and old bundles that no open job needs. The jobs stay,
+    with their steps and verdicts, and so does the evidence that a current document cites. Safe to repeat. Admins only.
     """
 
 class DispatchServiceServicer(metaclass=_abc_1.ABCMeta):
@@ -158,6 +184,17 @@ class DispatchServiceServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_dispatch_service_pb2.PutBundleResponse, _abc.Awaitable[_dispatch_service_pb2.PutBundleResponse]]:
         """Stores a payload of up to 32 MiB under its SHA-256, for the caller's jobs. Safe to repeat.
         Reasons: LIMIT_EXCEEDED (also: the caller has stored too much).
+        """
+
+    @_abc_1.abstractmethod
+    def PutBundlePart(
+        self,
+        request: _dispatch_service_pb2.PutBundlePartRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_dispatch_service_pb2.PutBundlePartResponse, _abc.Awaitable[_dispatch_service_pb2.PutBundlePartResponse]]:
+        """PutBundle in parts of 1 MiB, so that no process holds the whole. Send them in order: the last one stores the bundle.
+        Parts that no last one follows are deleted after a day. Safe to repeat.
+        Reasons: LIMIT_EXCEEDED, INVALID_ARGUMENT (also: the parts do not have this digest).
         """
 
     @_abc_1.abstractmethod
@@ -211,6 +248,32 @@ class DispatchServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_dispatch_service_pb2.GetJobLogsResponse, _abc.Awaitable[_dispatch_service_pb2.GetJobLogsResponse]]:
         """Gives each case's log, from the stored results."""
+
+    @_abc_1.abstractmethod
+    def ReadJobOutput(
+        self,
+        request: _dispatch_service_pb2.ReadJobOutputRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_dispatch_service_pb2.ReadJobOutputResponse], _abc.AsyncIterator[_dispatch_service_pb2.ReadJobOutputResponse]]:
+        """Sends the runner's whole output from an offset, as it comes, until it has ended. Secrets are masked."""
+
+    @_abc_1.abstractmethod
+    def ListJobFiles(
+        self,
+        request: _dispatch_service_pb2.ListJobFilesRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_dispatch_service_pb2.ListJobFilesResponse, _abc.Awaitable[_dispatch_service_pb2.ListJobFilesResponse]]:
+        """Lists what a job left under BEDKEEPER_OUT, once that has been copied from the lab host, or says why it cannot."""
+
+    @_abc_1.abstractmethod
+    def ReadJobFiles(
+        self,
+        request: _dispatch_service_pb2.ReadJobFilesRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_dispatch_service_pb2.ReadJobFilesResponse], _abc.AsyncIterator[_dispatch_service_pb2.ReadJobFilesResponse]]:
+        """Sends a range of the job's files, which lie end to end. ListJobFiles gives each one's offset, size and digest.
+        Reasons: NOT_FOUND.
+        """
 
     @_abc_1.abstractmethod
     def GetEvidence(
@@ -285,8 +348,8 @@ class DispatchServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _dispatch_service_pb2.PruneJobsRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_dispatch_service_pb2.PruneJobsResponse, _abc.Awaitable[_dispatch_service_pb2.PruneJobsResponse]]:
-        """Deletes the evidence of jobs that ended long ago, and old bundles that no open job needs. The jobs stay, with their
-        steps and verdicts, and so does the evidence that a current document cites. Safe to repeat. Admins only.
+        """Deletes the evidence and files of jobs that ended long ago, and old bundles that no open job needs. The jobs stay,
+        with their steps and verdicts, and so does the evidence that a current document cites. Safe to repeat. Admins only.
         """
 
 def add_DispatchServiceServicer_to_server(servicer: DispatchServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
