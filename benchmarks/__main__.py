@@ -10,6 +10,7 @@ import uvloop
 
 from bedkeeper.transport.program_setup import collect_garbage_less_often, turn_off_grpc_fork_handlers
 from benchmarks import bystander, capacity, comparisons, large_labs, logins, long_history, small_job, storage
+from benchmarks.large_jobs import large_bundles, large_file
 from benchmarks.load import Timing
 from benchmarks.many_cases import many_cases
 
@@ -18,7 +19,7 @@ _BENCHMARKS = {
     for each in (
         *(comparisons.keys, comparisons.booking, comparisons.scale, comparisons.hand_over, comparisons.fence),
         *(capacity.heartbeats, capacity.publishing, capacity.memory),
-        many_cases,
+        *(many_cases, large_file, large_bundles),
         *(bystander.bystander, long_history.history),
         *(large_labs.listing, large_labs.new_needs, storage.storage),
         *(logins.relay, logins.idle_sessions),

@@ -25,6 +25,7 @@ from tests.support.waiting import wait_until
 CHART = ROOT / "deploy/helm/bedkeeper"
 IMAGE = ("--set", "image.repository=registry.example/bedkeeper")
 MESH = """
+jobFiles: {storageClass: nfs}
 tls: {insecure: true}
 env: {BEDKEEPER_HIDE_HOLDERS: true, BEDKEEPER_LEASE_TERMS: {"": {per_grant: 12h}}}
 services:
@@ -47,6 +48,11 @@ def test_the_chart_is_valid_and_takes_its_values(tmp_path):
     (tmp_path / "all.yaml").write_text((usual := rendered()) + (meshed := rendered(MESH)))
     output_of(BIN / "kubernetes-validate", "--strict", tmp_path / "all.yaml")
     assert by_kind(usual, "PodDisruptionBudget").keys() == set(HUB_SERVICES)
+    assert by_kind(meshed, "PersistentVolumeClaim")["job-files"]["accessModes"] == ["ReadWriteMany"]
+    pod = by_kind(meshed, "Deployment")["dispatch"]["template"]["spec"]
+    assert {"name": "job-files", "persistentVolumeClaim": {"claimName": "lab-job-files"}} in pod["volumes"]
+    folder = next(each["value"] for each in pod["containers"][0]["env"] if each["name"] == "BEDKEEPER_JOB_FILES")
+    assert {"name": "job-files", "mountPath": folder} in pod["containers"][0]["volumeMounts"]
 
     deployments = by_kind(meshed, "Deployment")
     env = {

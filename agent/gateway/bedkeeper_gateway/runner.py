@@ -7,6 +7,7 @@ import pwd
 import shutil
 import signal
 import sys
+import threading
 import time
 from contextlib import suppress
 from dataclasses import replace
@@ -26,6 +27,7 @@ from bedkeeper_gateway.tasks.spec_and_status import RunState, Status, TaskSpec
 from bedkeeper_gateway.tasks.stale_reports import Origins
 
 _POLL_INTERVAL_S = 0.01
+_LAST_OUTPUT_WITHIN_S = 5
 
 
 def run(state_dir: StateDirectory, task_id: str, bed_lock: int) -> None:
@@ -131,14 +133,22 @@ class _Supervisor:
             signal.signal(signal.SIGINT, signal.SIG_DFL)  # A gateway that a shell put in the background ignores it.
 
         options = {"process_group": 0, "cwd": files.bundle, "pass_fds": self._inherited, **run_as}
+        # A pipe, since a script's `echo >/dev/stderr` would truncate a file, and with it all the output so far.
+        reading, writing = os.pipe()
+        os.fchown(writing, run_as.get("user", -1), -1)
         try:
-            command = sandbox.start(spec.command, spec.env, prepare, **options)
+            command = sandbox.start(spec.command, spec.env, prepare, stdout=writing, stderr=writing, **options)
         except OSError as error:
             print(f"Cannot run {spec.command[0]}: {error.strerror}.", flush=True)
             return Status(RunState.DONE, CANNOT_RUN)
+        finally:
+            os.close(writing)
+        (copying := threading.Thread(target=_copy_to_output, args=[reading], daemon=True)).start()
         status = self._wait_for(command, spec, files, sandbox)
         # What the command left running could touch a device under the next task.
         stop_descendants(timedelta(seconds=min(spec.time_to_stop_s, 1)))
+        # Bounded, as the command may have handed the pipe to a process that is not its own, such as an ssh master.
+        copying.join(_LAST_OUTPUT_WITHIN_S)
         return status
 
     def _wait_for(self, command: "Popen[bytes]", spec: TaskSpec, files: TaskFiles, sandbox: Sandbox) -> Status:
@@ -151,6 +161,14 @@ class _Supervisor:
         if sandbox.may_mean_killed(code) and not os.access(files.report, os.F_OK):
             return Status(RunState.LOST, code)
         return Status(RunState.DONE, code) if code >= 0 else Status(RunState.LOST, 128 - code)
+
+
+def _copy_to_output(pipe: int) -> None:
+    while chunk := os.read(pipe, 2**16):
+        with suppress(OSError):  # A full disk must not block the command.
+            while chunk:
+                chunk = chunk[os.write(sys.stdout.fileno(), chunk) :]
+    os.close(pipe)
 
 
 def _interrupt(command: int, sandbox: Sandbox, grace_period: timedelta) -> None:

@@ -152,6 +152,7 @@ def test_it():
     while not os.path.exists("../go"):
         time.sleep(0.02)
     print(password[4:] + ":end")
+    os.system("echo from a script >/dev/stderr")
 """
     job = rig.submit({"test_it.py": test}, arguments=["-s"])
     password = (rig.gateway.waiting_task().work / "waiting").read_text()
@@ -163,7 +164,7 @@ def test_it():
         rig.gateway.let_go()
         seen += b"".join(chunks)
     lines = "".join(f"line {n}\n" for n in range(20_000))
-    assert f"{lines}half:{'*' * len(password)}:end\n" in seen.decode()
+    assert f"{lines}half:{'*' * len(password)}:end\nfrom a script\n" in seen.decode()
     rig.ended(job)
     assert rig.lab.alice.ok("job", "logs", job.job_id, "--follow") == seen.decode()
 

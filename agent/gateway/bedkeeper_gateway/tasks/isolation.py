@@ -120,8 +120,8 @@ def _landlock(rules: IsolationRules, env: Mapping[str, str], files: TaskFiles, _
     if landlock.abi() < landlock.ABI_WITH_SOCKETS and rules["method"] == "auto":
         raise CannotIsolate("this kernel's Landlock leaves the host's Unix sockets open")
     visible = _visible_files(rules, env)
-    # The output, as a script's /dev/stdout opens it anew. Landlock itself closes other processes' parts of /proc.
-    writable = [*visible.writable, *_DEVICES, files.work, files.output]
+    # Landlock itself closes other processes' parts of /proc.
+    writable = [*visible.writable, *_DEVICES, files.work]
     enter = partial(landlock.restrict_self, [*visible.readable, Path("/proc")], writable)
     return Sandbox("landlock", env={"TMPDIR": str(files.temporary)}, enter=enter)
 
