@@ -59,11 +59,10 @@ def _suite(folder: Path, test: str) -> Path:
 
 
 async def _measure(stack: AsyncExitStack, folder: Path, suites: Sequence[Path]) -> None:
-    lab, device = stack.enter_context(running_lab()), stack.enter_context(running_sshd())
+    lab = stack.enter_context(running_lab())
     lab.agent = stack.enter_context(running_agent(lab))
     names = [f"bench-{number}" for number in range(len(suites))]
-    # Beds must not share a device, so each has its own.
-    devices = [device, *(stack.enter_context(running_sshd()) for _ in names[1:])]
+    devices = [stack.enter_context(running_sshd()) for _ in names]
     beds = [
         {"name": name, "devices": [entry_of(each, probes=_PROBES) | _key_named(each, name)]}
         for name, each in zip(names, devices, strict=True)

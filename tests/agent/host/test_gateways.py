@@ -192,7 +192,7 @@ def test_a_job_gets_logins_that_end_with_it_and_nothing_holds_a_secret(
     parameters = {"devices": "lb0", "private": " ".join(map(str, [lab.state / "admin.env", *sample_of(private)]))}
 
     job = client.jobs.wait(
-        client.jobs.submit(suite(tmp_path / "t", SUITE + PRYING), run=booking, parameters=parameters)
+        client.jobs.submit(suite(tmp_path / "t", SUITE + PRYING), run=booking, parameters=parameters, arguments=["-rP"])
     )
 
     assert verdicts(job) == ["VERDICT_PASS"] * 2, client.jobs.logs(job)
@@ -201,7 +201,10 @@ def test_a_job_gets_logins_that_end_with_it_and_nothing_holds_a_secret(
     assert login["port"] == agent.record.endpoint.ssh_port
     with pytest.raises(asyncssh.PermissionDenied):
         run_on(Login(**{name: login[name] for name in FIELDS}), "true")
-    logs = str(client.jobs.logs(job))
+    output = b"".join(client.jobs.output(job)).decode()
+    assert "OPENSSH PRIVATE KEY" in output
+    assert "report.xml" in [each.path for each in client.jobs.download(job, tmp_path / "files")]
+    logs = str(client.jobs.logs(job)) + output
     assert "OPENSSH PRIVATE KEY" in logs
     assert login["password"] not in logs
     kept = [logs, agent.output, tables_of(lab.database_url), *map(Path.read_text, (lab.state / "logs").iterdir())]
