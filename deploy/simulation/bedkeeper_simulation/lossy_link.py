@@ -6,7 +6,12 @@ from contextlib import contextmanager
 
 import grpc
 
-from bedkeeper.api.adapter.v1.adapter_service_pb2 import CallToolRequest, CallToolResponse
+from bedkeeper.api.adapter.v1.adapter_service_pb2 import (
+    CallToolRequest,
+    CallToolResponse,
+    DownloadRequest,
+    DownloadResponse,
+)
 from bedkeeper.api.adapter.v1.adapter_service_pb2_grpc import (
     AdapterServiceServicer,
     AdapterServiceStub,
@@ -31,6 +36,10 @@ class LossyLink(AdapterServiceServicer):
             self.loses_next = ""
             context.abort(grpc.StatusCode.UNAVAILABLE, "The connection was lost.")
         return answer
+
+    def Download(self, request: DownloadRequest, context: grpc.ServicerContext) -> Iterator[DownloadResponse]:
+        with Transport().channel(self.upstream) as channel:
+            yield from AdapterServiceStub(channel).Download(request, metadata=tuple(context.invocation_metadata()))
 
 
 @contextmanager

@@ -156,7 +156,9 @@ class Store:
                 return False
             # In the commit that first names the task, so that no crash leaves a run whose files nobody copies.
             is_new_copy = (
-                self.files_folder and _has_downloads(record) and await start_copy(connection, record.job.job_id)
+                self.files_folder
+                and _has_downloads(record)
+                and await start_copy(connection, record.job.job_id, len(record.job.attempts))
             )
             if next_job:
                 await insert(connection, next_job, "")
@@ -249,7 +251,7 @@ async def conflicting_job(
 
 def _has_downloads(record: Record) -> bool:
     job = record.job
-    has_task = job.order.kind == JOB_KIND_RUN and any(attempt.task_id for attempt in job.attempts)
+    has_task = job.order.kind == JOB_KIND_RUN and bool(job.attempts and job.attempts[-1].task_id)
     return has_task and parse_definition(record.definition).downloads
 
 

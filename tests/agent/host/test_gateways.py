@@ -339,7 +339,9 @@ def test_a_job_whose_packages_are_missing_ran_nothing_and_can_be_retried(lab, ag
         assert "leaf was not found" in job.reason
         name, content = wheel("leaf")
         (wheels / name).write_bytes(content)
+        assert client.jobs.files(job) == []
         assert verdicts(client.jobs.wait(client.jobs.retry(job))) == ["VERDICT_PASS"]
+        assert "report.xml" in [each.path for each in client.jobs.files(job)]
     finally:
         (agent.state / "agent.toml").unlink()
 

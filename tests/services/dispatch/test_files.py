@@ -74,10 +74,10 @@ def test_it():
 
     old = "UPDATE dispatch.copies SET changed_at = now() - interval '9 days' WHERE job_id::text = $1"
     wait_until(lambda: rig.sql(f"{old} AND state = 'stored' RETURNING 1", job.job_id))
-    forgotten, young = (JobFolder(folder.path.parents[1], f"{n}{job.job_id[1:-4]}0000") for n in "ab")
+    forgotten, young = (JobFolder(folder.of_job.parents[1], f"{n}{job.job_id[1:-4]}0000") for n in "ab")
     for each in (forgotten, young):
         each.create()
-    os.utime(forgotten.path, (0, 0))
+    os.utime(forgotten.of_job, (0, 0))
     assert rig.admin.jobs.prune("10d").job_folders_deleted == 1
     assert rig.admin.jobs.prune("8d").job_folders_deleted == 1
     assert [each.path.exists() for each in (folder, forgotten, young)] == [False, False, True]

@@ -81,8 +81,8 @@ async def test_parts_are_checked_and_counted_with_files_and_a_hub_with_no_folder
 
         await sql.execute(ENDED_JOBS)
         job_id = await sql.fetchval(
-            "INSERT INTO dispatch.copies (job_id, state, stored_bytes) "
-            "SELECT job_id, 'stored', 4e6 FROM dispatch.jobs LIMIT 1 RETURNING job_id::text"
+            "INSERT INTO dispatch.copies (job_id, attempt, state, stored_bytes) "
+            "SELECT job_id, 1, 'stored', 4e6 FROM dispatch.jobs LIMIT 1 RETURNING job_id::text"
         )
         with pytest.raises(errors.LimitExceeded, match="files"):
             await put(ada, 0, first)

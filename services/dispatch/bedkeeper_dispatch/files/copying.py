@@ -9,6 +9,7 @@ import contextvars
 import time
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing, suppress
+from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 from uuid import UUID
@@ -80,7 +81,8 @@ class Copier:
             # Once this task has ended the claim lapses, and the copy is taken up again.
             with telemetry.untraced(), suppress(Superseded, Unavailable, OutcomeUnknown):
                 if stored := await self._deps.store.find(copy.job_id):
-                    folder, turn = JobFolder(self._root, copy.job_id), self._turns(stored.record.job.owner)
+                    folder = JobFolder(self._root, copy.job_id, copy.attempt)
+                    turn = self._turns(stored.record.job.owner)
                     await _Copying(self._deps, stored.record, copy, folder, turn).run()
         except Exception as error:  # noqa: BLE001 (the boundary)
             logs.fault("copy_failed", error, job_id=copy.job_id)
@@ -101,7 +103,7 @@ class _Copying:
         self._deps, self._copy, self._folder, self._turn = deps, copy, folder, turn
         job, definition = record.job, parse_definition(record.definition)
         self._owner, self._caller = job.owner, Caller(record.user)
-        task_id = next(attempt.task_id for attempt in job.attempts if attempt.task_id)
+        task_id = job.attempts[copy.attempt - 1].task_id
         self._request = DownloadRequest(
             gateway=gateway_of(definition), actor=actor_of(job, definition.actor.per), task_id=task_id
         )
@@ -227,7 +229,7 @@ class _Copying:
         size = copy.stored_bytes
         with suppress(OSError):
             size = await asyncio.to_thread(self._folder.stored_bytes)
-        changed = Copy(copy.job_id, state, problem, copy.output_problem, size, copy.claim)
+        changed = replace(copy, state=state, problem=problem, stored_bytes=size)
         if (failing_for := await store.copies.save(changed)) is None:
             raise Superseded
         store.storage.add(self._owner, size - copy.stored_bytes)

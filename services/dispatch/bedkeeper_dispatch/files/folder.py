@@ -22,8 +22,10 @@ _DAMAGED = "It did not match its digest. It changed on the lab host after the jo
 
 
 class JobFolder:
-    def __init__(self, root: Path, job_id: str) -> None:
-        self.path = root / job_id[:2] / job_id
+    def __init__(self, root: Path, job_id: str, attempt: int = 1) -> None:
+        self._root = root
+        self.of_job = root / job_id[:2] / job_id
+        self.path = self.of_job / str(attempt)
         self.output = self.path / "output"
         self.contents = self.path / "contents"
         # The gateway's index as it came, and the one that is written once the contents have been checked against it.
@@ -31,12 +33,15 @@ class JobFolder:
         self.index = self.path / "index"
 
     def create(self) -> None:
-        for folder in (self.path.parent.parent, self.path.parent, self.path):
+        for folder in (self._root, self.of_job.parent, self.of_job, self.path):
             folder.mkdir(0o700, parents=True, exist_ok=True)
+        for earlier in range(1, int(self.path.name)):
+            shutil.rmtree(self.of_job / str(earlier), ignore_errors=True)
 
     def remove(self) -> None:
+        """Every attempt's."""
         with suppress(FileNotFoundError):
-            shutil.rmtree(self.path)
+            shutil.rmtree(self.of_job)
 
     def stored_bytes(self) -> int:
         return sum(map(size_of, (self.output, self.contents, self.index)))

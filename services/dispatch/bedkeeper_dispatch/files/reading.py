@@ -43,7 +43,7 @@ class JobFiles:
                 return rpc.ListJobFilesResponse(state=rpc.FILES_STATE_PENDING, problem=copy.problem)
             if copy.state == State.FAILED:
                 raise NotFound(f"The job's files were not copied. {copy.problem}")
-            entries, rest = await asyncio.to_thread(self._folder(record).listed, int(page.cursor or 0), page.size)
+            entries, rest = await asyncio.to_thread(self._folder(copy).listed, int(page.cursor or 0), page.size)
         except (NotFound, FileNotFoundError) as error:
             problem = error.message if isinstance(error, NotFound) else _MISSING
             return rpc.ListJobFilesResponse(state=rpc.FILES_STATE_UNAVAILABLE, problem=problem)
@@ -53,7 +53,7 @@ class JobFiles:
     async def contents(self, record: Record, offset: int, length: int) -> AsyncIterator[bytes]:
         if (copy := await self._copy_of(record)) is None or copy.state not in (State.CLEANING, State.STORED):
             raise NotFound("The job's files have not been copied. List them to see why.")
-        path, end = self._folder(record).contents, offset + (length or 2**63)
+        path, end = self._folder(copy).contents, offset + (length or 2**63)
         try:
             while chunk := await asyncio.to_thread(read_at, path, offset, min(end - offset, CHUNK_BYTES)):
                 offset += len(chunk)
@@ -76,7 +76,7 @@ class JobFiles:
             if copy is None:
                 return
             try:
-                while chunk := await asyncio.to_thread(read_at, self._folder(record).output, offset):
+                while chunk := await asyncio.to_thread(read_at, self._folder(copy).output, offset):
                     offset += len(chunk)
                     yield rpc.ReadJobOutputResponse(content=chunk)
             except FileNotFoundError as error:
@@ -95,13 +95,15 @@ class JobFiles:
         job = record.job
         if self._root is None:
             raise NotFound(_NO_FOLDER)
-        if copy := await self._copies.find(job.job_id):
+        if job.order.kind == api.JOB_KIND_RUN and job.state in (api.JOB_STATE_WAITING, api.JOB_STATE_PREPARING):
+            return None  # Or a retry would show its earlier attempt's.
+        if (copy := await self._copies.find(job.job_id)) and copy.attempt >= len(job.attempts):
             if copy.state == State.PRUNED:
                 raise NotFound(_PRUNED)
             return copy
         if job.order.kind != api.JOB_KIND_RUN:
             raise NotFound("Only a job that runs a bundle has files and a whole output.")
-        if any(attempt.task_id for attempt in job.attempts):
+        if job.attempts and job.attempts[-1].task_id:
             if parse_definition(record.definition).downloads:
                 raise NotFound("The job ran while dispatch had no BEDKEEPER_JOB_FILES, so its files were not copied.")
             raise NotFound(
@@ -113,9 +115,9 @@ class JobFiles:
             raise NotFound("Nobody knows whether a runner started, so there is no task whose files could be copied.")
         return None
 
-    def _folder(self, record: Record) -> JobFolder:
+    def _folder(self, copy: Copy) -> JobFolder:
         assert self._root is not None
-        return JobFolder(self._root, record.job.job_id)
+        return JobFolder(self._root, copy.job_id, copy.attempt)
 
 
 def _file(entry: Entry) -> rpc.JobFile:

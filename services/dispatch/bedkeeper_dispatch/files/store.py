@@ -21,8 +21,14 @@ class State(StrEnum):
 UNFINISHED = (State.OUTPUT, State.FILES, State.CLEANING)
 
 _IS_UNFINISHED = "state IN ('output', 'files', 'cleaning')"
-_COLUMNS = "job_id::text, state, problem, output_problem, stored_bytes, claim"
-_START = "INSERT INTO dispatch.copies (job_id) VALUES ($1) ON CONFLICT DO NOTHING RETURNING true"
+_COLUMNS = "job_id::text, attempt, state, problem, output_problem, stored_bytes, claim"
+_START = """
+    INSERT INTO dispatch.copies AS c (job_id, attempt) VALUES ($1, $2)
+    ON CONFLICT ON CONSTRAINT one_copy_per_job DO UPDATE
+    SET attempt = $2, state = DEFAULT, problem = '', output_problem = '', failing_since = NULL, claim = NULL
+    WHERE c.attempt < $2
+    RETURNING true
+"""
 _FIND = f"SELECT {_COLUMNS} FROM dispatch.copies WHERE job_id = $1"
 _RENEW_CLAIMS = f"""
     UPDATE dispatch.copies SET claimed_until = clock_timestamp() + $2 WHERE {_IS_UNFINISHED} AND claim = ANY ($1)
@@ -56,6 +62,7 @@ _UNKNOWN = """
 @dataclass
 class Copy:
     job_id: str
+    attempt: int
     state: str
     problem: str
     output_problem: str
@@ -105,6 +112,6 @@ class CopyStore:
             return [row[0] for row in await connection.fetch(_UNKNOWN, job_ids)]
 
 
-async def start_copy(connection: Connection, job_id: str) -> bool:
-    """False if the job has one already."""
-    return bool(await connection.fetchval(_START, job_id))
+async def start_copy(connection: Connection, job_id: str, attempt: int) -> bool:
+    """False if this attempt has one already. It replaces an earlier attempt's."""
+    return bool(await connection.fetchval(_START, job_id, attempt))

@@ -2,6 +2,8 @@
 CREATE TABLE dispatch.copies (
     job_id uuid CONSTRAINT one_copy_per_job PRIMARY KEY
         CONSTRAINT copy_has_a_job REFERENCES dispatch.jobs ON DELETE CASCADE,
+    -- From 1. A task that could not install its packages ran nothing, so a retry may start another.
+    attempt integer NOT NULL,
     -- What is being done: "cleaning" removes the files from the lab host. The last three states are final.
     state text NOT NULL DEFAULT 'output'
         CONSTRAINT copy_state_is_known CHECK (state IN ('output', 'files', 'cleaning', 'stored', 'failed', 'pruned')),
