@@ -1,5 +1,6 @@
 """A planned restart of the hub stops no holder. A crash keeps the TTL rule."""
 
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -12,6 +13,13 @@ from tests.support.waiting import wait_until
 
 TTL = timedelta(seconds=6)
 UNTIL_TOLD = ("--ttl", f"{TTL.seconds}s", "--", "sh", "-c", "echo ready; read line; echo done; exit 7")
+# Its client learns of the restart only from the enclosing `exec`.
+FENCES_WHEN_TOLD = """
+import os, pathlib, bedkeeper.contexts
+print("ready"), input(), print("done")
+with bedkeeper.Client(retry_for="1s") as lab:
+    lab.borrow(bedkeeper.contexts.read_context(pathlib.Path(os.environ["BEDKEEPER_CONTEXT"]))).fence()
+"""
 
 
 @pytest.fixture
@@ -31,7 +39,8 @@ def test_holders_and_waiters_outlast_a_stop_that_is_longer_than_their_ttl_but_no
     with ExitStack() as stack:
         threads = stack.enter_context(ThreadPoolExecutor())
         goes_on, ends = (stack.enter_context(admin.running("exec", bed, *UNTIL_TOLD)) for bed in ("bed-a", "bed-c"))
-        for running in (goes_on, ends):
+        asks = stack.enter_context(admin.running("exec", "bed-b", "--", sys.executable, "-uc", FENCES_WHEN_TOLD))
+        for running in (goes_on, ends, asks):
             read_until(running, "ready")
         waiter = stack.enter_context(admin.running("exec", "bed-c", "--wait", "10m", "--", "true"))
         read_until(waiter, "number 1")
@@ -40,12 +49,13 @@ def test_holders_and_waiters_outlast_a_stop_that_is_longer_than_their_ttl_but_no
 
         assert own_lab.stop() == 0
         tell(ends)
+        tell(asks)
         fence = threads.submit(lock.fence)
         time.sleep(TTL.total_seconds())  # The outage itself.
         own_lab.start()
 
         fence.result()
-        assert (ends.wait(), waiter.wait()) == (7, 0)
+        assert (ends.wait(), waiter.wait(), asks.wait()) == (7, 0, 0)
 
         def have_their_ttl_again():
             expiries = [lease.expires_at.ToDatetime(UTC) for lease in client.leases.live()]

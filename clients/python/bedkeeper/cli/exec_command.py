@@ -45,6 +45,7 @@ def execute(
     from bedkeeper.cli.enclosing_lease import borrow_or_hold
     from bedkeeper.cli.guarded_command import start_guardian
     from bedkeeper.contexts import exports, login_exports, replace_context
+    from bedkeeper.transport.connection import RESTART_FILE
 
     command, parameters = context.meta["after_dashes"], parameters_of(param)
     if not command:
@@ -70,8 +71,10 @@ def execute(
         else:
             warn(f"bedkeeper: holding {bed.bed}, lease {bed.lease_id}. {bed.lease.warning}".rstrip())
         path, printer = Path(folder, "context.json"), _MaintenancePrinter(bed)
+        restart_file = Path(folder, "restart")
 
-        def follow_maintenance() -> None:
+        def follow_lease() -> None:
+            _show_restart(bed, restart_file)
             # Read first, so that the bed is not called the holder's again before it has been checked.
             lease = bed.lease
             # A lab that does not answer is asked again at the next poll, and at the end.
@@ -81,7 +84,8 @@ def execute(
                 printer.print_changes(lease)
 
         env = exports(bed, path) | login_exports(bed, Path(folder), warn)
-        code, error = guardian.run(command, env, bed, follow_maintenance)
+        env |= {} if is_borrowed else {RESTART_FILE: str(restart_file)}
+        code, error = guardian.run(command, env, bed, follow_lease)
         if is_borrowed:
             if bed.lease.term == TERM_BOOKING:  # No release will prove that it lasted.
                 bed.fence()
@@ -90,6 +94,13 @@ def execute(
     if error:
         warn(f"bedkeeper: {command[0]}: {error}.")
     raise typer.Exit(code)
+
+
+def _show_restart(bed: "HeldBed", file: Path) -> None:
+    if bed.expects_restart:
+        file.touch()
+    else:
+        file.unlink(missing_ok=True)
 
 
 class _MaintenancePrinter:

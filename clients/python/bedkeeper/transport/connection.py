@@ -1,5 +1,6 @@
 """Makes calls: finds the service, sends the token and the trace, retries safely, and raises typed errors."""
 
+import os
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -7,6 +8,7 @@ from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import partial
+from pathlib import Path
 from typing import Any, Protocol, TypeVar
 from uuid import uuid4
 
@@ -41,6 +43,10 @@ from bedkeeper.transport.tickets import Tickets
 from bedkeeper.transport.tracing import tracer
 
 CALL_TIMEOUT = timedelta(seconds=60)
+# Names a file that an enclosing `exec` keeps for as long as it waits for the hub to restart.
+RESTART_FILE = "BEDKEEPER_RESTART_FILE"
+# How long after the lease service the others may take to come back.
+_SERVICES_START_WITHIN = timedelta(seconds=30)
 # A lab that has never answered this client is more likely mistyped than restarting.
 _FIRST_CONTACT = timedelta(seconds=3)
 _TICKET_TIMEOUT = timedelta(seconds=10)
@@ -195,6 +201,8 @@ class Connection:
             try:
                 return self.once(request, timeout, changes=changes, after_loss=retries.has_lost_an_answer, agent=agent)
             except BedkeeperError as error:
+                if Path(os.getenv(RESTART_FILE, "")).is_file():
+                    began, retry_for = time.monotonic(), max(retry_for, _SERVICES_START_WITHIN)
                 retries.pause_or_raise(error, max([began + retry_for.total_seconds(), *self.restarts.copy().values()]))
 
     def _route(self, request: Message, agent: str) -> Route:
