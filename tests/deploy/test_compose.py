@@ -23,6 +23,9 @@ def test_the_image_is_not_root_and_owns_each_folder_that_a_token_is_mounted_on(c
     assert re.findall(r"^USER (.*)", last_stage, re.MULTILINE) == ["10001:10001"]
     owned = {f"/run/tokens/{name}" for name in re.search(r"for service in (.*);", last_stage)[1].split()}
     assert {volume["target"] for volume in compose.config["services"]["tokens"]["volumes"]} == owned
+    dispatch = compose.config["services"]["dispatch"]
+    assert (files := dispatch["environment"]["BEDKEEPER_JOB_FILES"]) in {each["target"] for each in dispatch["volumes"]}
+    assert f"-o bedkeeper -g bedkeeper {files}\n" in last_stage
 
 
 def test_only_the_adapter_sees_gateways_keys_and_neither_it_nor_the_board_sees_the_database(compose):

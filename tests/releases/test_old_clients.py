@@ -1,12 +1,16 @@
 """Today's hub, with an earlier release's command, Python client, pytest plugin and gateway."""
 
 import json
+import os
 import subprocess
 from datetime import UTC, datetime, timedelta
 from xml.etree import ElementTree
 
 import pytest
+import yaml
 
+from bedkeeper import errors
+from tests.support.gateway import PASSING, zipped
 from tests.support.lab import Shell, ended, read_until
 from tests.support.releases import TODAY
 from tests.support.waiting import wait_until
@@ -92,6 +96,16 @@ def test_a_job_gets_its_verdicts(site, old, tmp_path):
     assert [case["verdict"] for case in job["cases"]] == ["pass", "fail"]
     assert [case.find("failure") is None for case in ElementTree.parse(report).iter("testcase")] == [True, False]
     assert "assert 0" in old(site.alice, "job", "logs", job["job_id"])
+
+
+def test_the_old_gateway_takes_a_large_bundle_and_is_said_to_give_no_files(site, old):
+    with site.admin.client() as admin:
+        definition = yaml.safe_load(admin.documents.get("bed-a-gateway").content)
+        assert (definition["downloads"], definition["upload"]["tool"]) == (True, "bundle_upload")
+        job = admin.jobs.wait(admin.jobs.submit(zipped(PASSING | {"image": os.urandom(2**21)}), "bed-a"))
+        assert job.succeeded, job.reason
+        with pytest.raises(errors.Incomplete, match="offers no downloads"):
+            admin.jobs.files(job)
 
 
 def test_an_instrument_call_is_refused_with_what_to_do_and_a_new_client_is_answered(site, old):

@@ -9,10 +9,12 @@ import pytest
 
 from bedkeeper import errors
 from bedkeeper.api.dispatch.v1 import dispatch_service_pb2 as api
+from bedkeeper.resources import job_files
 from bedkeeper.transport.connection import Stream
 from bedkeeper_dispatch.files.folder import JobFolder, size_of
 from tests.support.gateway import WAITING, processes_of
 from tests.support.jobs import outcome
+from tests.support.lab import paused
 from tests.support.waiting import wait_until
 
 CAPTURE = random.Random(1).randbytes(3_000_000)
@@ -128,6 +130,33 @@ def test_a_copy_holds_up_nobody_and_survives_a_cut_a_crash_and_damage(rig, tmp_p
         2,
         True,
     )
+
+
+def test_a_copy_that_keeps_failing_is_said_and_finishes_later_and_a_download_resumes(rig):
+    def cut(asked, chunks):
+        if asked["part"] == "contents":
+            raise ConnectionResetError
+        yield from chunks
+
+    rig.proxy.meddle_download = cut
+    job, usual = rig.run(PASSES), rig.lab.service("dispatch")
+    with (
+        rig.lab.replica("dispatch", BEDKEEPER_JOB_PATIENCE="1s") as (address, _),
+        paused(usual),
+        rig.lab.alice.client(endpoints={"dispatch": address}) as alice,
+    ):
+        with pytest.raises(errors.Incomplete, match=r"not copied yet\. The connection to the gateway failed"):
+            alice.jobs.files(job)
+        rig.gateway.kill()
+        rig.gateway.start()
+        rig.reset()
+        files = wait_until(lambda: alice.jobs.files(job), ignoring=errors.Incomplete)
+
+    capture = next(each for each in files if each.path == "capture.pcap")
+    with closing(job_files._Contents(rig.alice._connection, job.job_id)) as contents:
+        first = next(pieces := contents.read(capture.offset, capture.size))
+        rig.lab.kill("dispatch")
+        assert b"".join([first, *pieces]) == CAPTURE
 
 
 def test_a_file_that_never_matches_its_digest_is_named_and_stays_on_the_lab_host(rig, tmp_path):
