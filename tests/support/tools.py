@@ -10,7 +10,14 @@ import pytest
 ROOT = Path(__file__).parents[2]
 UNPACKED = ROOT / ".tools/debian/usr"
 PATH = os.pathsep.join(
-    [f"{ROOT}/.tools/programs/bin", f"{UNPACKED}/bin", f"{UNPACKED}/sbin", os.environ["PATH"], "/usr/sbin"]
+    [
+        f"{ROOT}/.tools/programs/bin",
+        f"{ROOT}/.tools/node/bin",
+        f"{UNPACKED}/bin",
+        f"{UNPACKED}/sbin",
+        os.environ["PATH"],
+        "/usr/sbin",
+    ]
 )
 
 

@@ -88,6 +88,7 @@ def isolated(request, host):
         ssh = {{host = "127.0.0.1", port = 1, username = "a", private_key = "{key}", host_key = "{new_key(key)}"}}
     """
     with running_gateway(more, env={"PATH": path}) as gateway:
+        gateway.method = request.param
         gateway.closes_sockets = request.param == "bubblewrap" or landlock.abi() >= landlock.ABI_WITH_SOCKETS
         yield gateway
 
@@ -235,3 +236,10 @@ def test_another_framework_is_shown_its_own_package_and_no_other():
     shown = needed_to_run(["/opt/suite/bin/run", "/srv/cases.py", "/home/{module}"], {"PATH": "/home/a/bin::."})
     assert {"/opt/suite", "/srv/cases.py", "/home/a/bin"} <= set(map(str, shown))
     assert not {"/opt", "/srv", "/home", "/home/a", "/home/{module}", "."} & set(map(str, shown))
+
+
+def test_multiprocessing_works_where_the_job_has_shared_memory_of_its_own(isolated):
+    """Landlock cannot give it that, and the host's is also PostgreSQL's."""
+    bundle = {"test_it.py": "import multiprocessing\ndef test_it():\n    multiprocessing.Lock()"}
+    results = isolated.caller().take_lease().run(bundle)
+    assert results["summary"] == ("passed" if isolated.method == "bubblewrap" else "failed")

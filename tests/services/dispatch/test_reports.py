@@ -13,7 +13,7 @@ from bedkeeper.contract.job_words import case_words
 from bedkeeper.resources.junit import write_junit
 from bedkeeper_simulation.devices import Device
 from tests.support.jobs import edited, verdicts, with_arguments
-from tests.support.tools import tool
+from tests.support.tools import ROOT, tool
 
 EVERY_KIND = """
 import time, pytest
@@ -188,7 +188,8 @@ class TestOtherRunners:
             gateway.start()
 
         before = gateway.bed.config.read_text()
-        restart(before + '\n[runner]\ncommand = ["sh", "run-tests", "{report}", "{out}"]\n')
+        runner = '[runner]\ncommand = ["sh", "run-tests", "{report}", "{out}"]'
+        restart(f'{before}\n{runner}\n[isolation]\nreadable = ["{ROOT}/.tools"]\n')
         yield
         restart(before)
 
