@@ -22,6 +22,11 @@ def fail(channel: asyncssh.SSHServerChannel[bytes], reason: str) -> None:
         channel.exit(FAILED)
 
 
+def has_exited(channel: asyncssh.SSHClientChannel[bytes]) -> bool:
+    """Its channel may stay open, for what the command has left in the background."""
+    return channel.get_exit_status() is not None
+
+
 class _End:
     def __init__(self, outgoing: Pipe, incoming: Pipe) -> None:
         self.outgoing, self.incoming = outgoing, incoming
@@ -91,10 +96,19 @@ class HolderEnd(_End, asyncssh.SSHServerSession[bytes]):
         self._request(lambda sink: sink.send_break(msec))
         return True
 
+    def _pass_on_close(self, exc: Exception | None) -> None:
+        # A device leaves a command running when its channel closes, and no signal can reach it afterwards.
+        self.outgoing.send(lambda sink: sink.close() if has_exited(sink) else _end_input(sink))
+
     def _request(self, action: Callable[[Any], None]) -> None:
         # No window limits requests.
         if self.outgoing.backlog < _MOST_EARLY_REQUESTS:
             self.outgoing.send(action)
+
+
+def _end_input(channel: asyncssh.SSHClientChannel[bytes]) -> None:
+    if not channel.is_closing():
+        channel.write_eof()
 
 
 class DeviceEnd(_End, asyncssh.SSHClientSession[bytes]):

@@ -20,7 +20,7 @@ from bedkeeper_agent.logins.destinations import destinations
 from bedkeeper_agent.logins.flow import PACKET_SIZE, WINDOW, Outlet, Pipe
 from bedkeeper_agent.logins.issuing import PASSWORD, Account, devices_of
 from bedkeeper_agent.logins.record import SessionRecord
-from bedkeeper_agent.logins.relay import HolderEnd, TcpEnd, fail
+from bedkeeper_agent.logins.relay import DeviceEnd, HolderEnd, TcpEnd, fail
 from bedkeeper_agent.logins.upstream import Upstream
 from bedkeeper_common import logs
 from bedkeeper_gateway.devices.login import secrets_in
@@ -209,9 +209,15 @@ class LoginSession:
                 await self._record(api.SESSION_EVENT_KIND_SUBSYSTEM, subsystem)
             else:
                 await self._record(api.SESSION_EVENT_KIND_SHELL)
-            await self._upstream.open_session(end)
+            self._start(self._stop_when_left(end, await self._upstream.open_session(end)))
         except BedkeeperError as error:
             fail(end.channel, error.message)
+
+    async def _stop_when_left(self, holder: HolderEnd, device: DeviceEnd) -> None:
+        """If the whole connection goes first, `_leave_device` stops the command."""
+        assert self._upstream
+        await holder.channel.wait_closed()
+        await self._upstream.stop(device)
 
     async def _attach_console(
         self, keys: asyncssh.SSHReader[bytes], screen: asyncssh.SSHWriter[bytes], _: object

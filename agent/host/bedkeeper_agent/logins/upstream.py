@@ -3,7 +3,7 @@
 import asyncio
 import socket
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -29,7 +29,7 @@ class Upstream:
         self._socket = connection.get_extra_info("socket")
         self._ends: set[DeviceEnd | TcpEnd] = set()
 
-    async def open_session(self, holder: HolderEnd) -> None:
+    async def open_session(self, holder: HolderEnd) -> DeviceEnd:
         asked: asyncssh.SSHServerChannel[bytes] = holder.channel
         end = DeviceEnd(holder.incoming, holder.outgoing)
         end.has_terminal = asked.get_terminal_type() is not None
@@ -51,6 +51,14 @@ class Upstream:
             )
         except asyncssh.Error as error:
             raise DeviceUnavailable(f"The device did not open the session: {error.reason}.") from error
+        return end
+
+    async def stop(self, end: DeviceEnd) -> None:
+        """For a command whose holder has closed its channel. It may first finish with the input that it was sent."""
+        while end in self._ends and end.channel.get_write_buffer_size():
+            await _wait_for([end], _TIME_TO_STOP)
+        await _wait_for([end], _TIME_TO_DELIVER)
+        await _stop([end])
 
     async def open_tcp(self, holder: TcpEnd, hosts: Sequence[str], port: int) -> None:
         """To the first of the hosts that answers. Raises the last one's ChannelOpenError."""
@@ -71,7 +79,7 @@ class Upstream:
 
     async def deliver(self) -> None:
         """After a hang-up, give the holder's last bytes a moment to arrive."""
-        await self._wait_for_channels(_TIME_TO_DELIVER)
+        await _wait_for(self._ends, _TIME_TO_DELIVER)
 
     async def close(self) -> None:
         """Stop the commands that still have a channel, and drop every byte that has not been sent.
@@ -79,16 +87,7 @@ class Upstream:
         A device closes a channel once it has dealt with all that came before, so that is worth a short wait.
         """
         try:
-            for end in list(self._ends):
-                # asyncssh would go on sending what it has buffered for as long as the channel is open.
-                if isinstance(end, TcpEnd) or end.channel.get_write_buffer_size():
-                    _abort(end)
-                else:
-                    end.channel.send_signal("HUP" if end.has_terminal else "TERM")
-            await self._wait_for_channels(_TIME_TO_STOP)
-            for end in list(self._ends):
-                _abort(end)
-            await self._wait_for_channels(_TIME_TO_CONFIRM)
+            await _stop(self._ends)
         finally:
             if not self.connection.is_closed():
                 # Or the kernel would deliver the rest later, to a device that has a new holder.
@@ -104,11 +103,25 @@ class Upstream:
         end.on_closed = lambda: self._ends.discard(end)
         return end
 
-    async def _wait_for_channels(self, limit: timedelta) -> None:
-        with suppress(TimeoutError):
-            async with asyncio.timeout(limit.total_seconds()):
-                for end in list(self._ends):
-                    await end.channel.wait_closed()
+
+async def _stop(ends: Collection[DeviceEnd | TcpEnd]) -> None:
+    for end in list(ends):
+        # asyncssh would go on sending what it has buffered for as long as the channel is open.
+        if isinstance(end, TcpEnd) or end.channel.get_write_buffer_size():
+            _abort(end)
+        else:
+            end.channel.send_signal("HUP" if end.has_terminal else "TERM")
+    await _wait_for(ends, _TIME_TO_STOP)
+    for end in list(ends):
+        _abort(end)
+    await _wait_for(ends, _TIME_TO_CONFIRM)
+
+
+async def _wait_for(ends: Collection[DeviceEnd | TcpEnd], limit: timedelta) -> None:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(limit.total_seconds()):
+            for end in list(ends):
+                await end.channel.wait_closed()
 
 
 def _abort(end: Any) -> None:
