@@ -79,6 +79,17 @@ class DeviceGuard:
                 use.end("It has been closed.")
                 del self._uses[use]
 
+    async def note_command(self, use: DeviceUse, command_id: str) -> None:
+        """Await it before sending a command that would outlive the agent.
+
+        If the agent dies before `forget_command`, the device is frozen when its holder loses it.
+        """
+        for key in use.keys:
+            await self._pins.note_command(command_id, use.lease.lease_id, use.user, key)
+
+    def forget_command(self, command_id: str) -> None:
+        self._pins.forget_command(command_id)
+
     def lease_on(self, key: str) -> Lease | None:
         return self._holders.value.get(key)
 
@@ -137,6 +148,7 @@ class DeviceGuard:
                 use.lease = seen.leases[use.lease.lease_id]
                 use.deadline = seen.deadline_of(use.lease)
         self._publish_holders()
+        self._pins.freeze_for_orphans(seen)
         self._pins.clear_inherited(seen)
 
     def _time_to_next_read(self) -> float:

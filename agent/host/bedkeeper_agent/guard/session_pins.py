@@ -6,8 +6,8 @@ import sqlite3
 from collections.abc import AsyncIterator, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass, field
-from datetime import timedelta
+from dataclasses import astuple, dataclass, field
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
@@ -27,7 +27,34 @@ _SCHEMA = """
     PRAGMA journal_mode = WAL;
     PRAGMA synchronous = FULL;
     CREATE TABLE IF NOT EXISTS pins (pin_id TEXT PRIMARY KEY, key TEXT NOT NULL);
+    -- Those that would outlive this process. After its id, the columns are the fields of _Command.
+    CREATE TABLE IF NOT EXISTS commands (
+        command_id TEXT NOT NULL,
+        pin_id TEXT NOT NULL,
+        key TEXT NOT NULL,
+        lease_id TEXT NOT NULL,
+        user TEXT NOT NULL,
+        began_at TEXT NOT NULL
+    );
 """
+_PINS = "SELECT pin_id, key FROM pins UNION SELECT pin_id, key FROM commands"
+_OLDEST_COMMANDS = "SELECT pin_id, key, lease_id, user, min(began_at) FROM commands GROUP BY pin_id"
+
+
+@dataclass(frozen=True)
+class _Command:
+    pin_id: str
+    key: str
+    lease_id: str
+    user: str
+    began_at: str
+
+    def warning(self, *, hides_holders: bool) -> str:
+        who = f"the holder of lease {self.lease_id}" if hides_holders else self.user
+        return (
+            f"A command that {who} began on {self.key} at {self.began_at} may still be running, since the agent "
+            "died while it was open. `bedkeeper sessions` lists the commands"
+        )
 
 
 @dataclass(eq=False)
@@ -39,6 +66,7 @@ class _Pin:
     # None for a pin that the last host of this name set.
     journaled: asyncio.Future[object] | None = None
     uses: int = 0
+    freeze_reason: str = ""
     cleared: asyncio.Event = field(default_factory=asyncio.Event)
 
 
@@ -53,10 +81,19 @@ class SessionPins:
         self._id_prefix = str(uuid4())
         self._pins: dict[str, _Pin] = {}
         self._clearing: dict[str, asyncio.Task[None]] = {}
-        self._recovered: dict[str, str] = dict(self._sql.execute("SELECT pin_id, key FROM pins"))
+        self._recovered: dict[str, str] = dict(self._sql.execute(_PINS))
+        # A command that the dead process left open counts as a use of its pin, for as long as its holder has the device.
+        self._orphans: dict[_Pin, _Command] = {}
+        commands = {row[0]: _Command(*row) for row in self._sql.execute(_OLDEST_COMMANDS)}
         for pin_id, key in self._recovered.items():
             self._pins[key] = pin = _Pin(pin_id, key, None)
-            self._start_clearing(pin_id, self._clear(pin))
+            if command := commands.get(pin_id):
+                pin.holding, pin.uses = (command.lease_id, command.user), 1
+                pin.journaled = asyncio.get_running_loop().create_future()
+                pin.journaled.set_result(None)
+                self._orphans[pin] = command
+            else:
+                self._start_clearing(pin_id, self._clear(pin))
 
     async def close(self) -> None:
         """What the hub has not cleared by then stays in the journal, for the next start."""
@@ -75,12 +112,30 @@ class SessionPins:
             await self._set(pin, PinDeviceRequest(lease_id=lease_id, holder=user, key=key, pin_id=pin.pin_id))
             yield pin.pin_id
         finally:
-            pin.uses -= 1
-            if not pin.uses and pin.journaled is None:
-                self._forget(pin)
-            elif not pin.uses:
-                pin.holding = None
-                self._start_clearing(pin.pin_id, self._clear(pin))
+            self._leave(pin)
+
+    async def note_command(self, command_id: str, lease_id: str, user: str, key: str) -> None:
+        """Only while the key is `pinned`."""
+        began_at = f"{datetime.now(UTC):%Y-%m-%d %H:%M:%S} UTC"
+        command = _Command(self._pins[key].pin_id, key, lease_id, user, began_at)
+        try:
+            await self._write("INSERT INTO commands VALUES (?, ?, ?, ?, ?, ?)", command_id, *astuple(command))
+        except sqlite3.Error as error:
+            raise _cannot_write(error) from error
+
+    def forget_command(self, command_id: str) -> None:
+        """If this write fails, the row goes with its pin."""
+        self._thread.submit(self._sql.execute, "DELETE FROM commands WHERE command_id = ?", (command_id,))
+
+    def freeze_for_orphans(self, seen: Snapshot) -> None:
+        """Nothing can stop such a command, or prove that it has stopped. So where it would be cut, a person must look."""
+        for pin, command in list(self._orphans.items()):
+            standing = seen.session_pin(pin.key)
+            if seen.why_not(command.lease_id, command.user, pin.key) or not standing or standing.pin_id != pin.pin_id:
+                # The hub ignores this for a pin that an admin has cleared.
+                pin.freeze_reason = command.warning(hides_holders=seen.answer.hides_holders)
+                del self._orphans[pin]
+                self._leave(pin)
 
     def clear_inherited(self, seen: Snapshot) -> None:
         """The last host of this name may be cut off and still relaying, but not past its leases' expiries."""
@@ -90,6 +145,14 @@ class SessionPins:
                 is_over = lease is None or seen.deadline_of(lease) + _TIME_TO_CUT.total_seconds() < seen.asked_at
                 if is_over and key not in self._pins and pin.pin_id not in self._clearing:
                     self._start_clearing(pin.pin_id, self._unpin(key, pin.pin_id))
+
+    def _leave(self, pin: _Pin) -> None:
+        pin.uses -= 1
+        if not pin.uses and pin.journaled is None:
+            self._forget(pin)
+        elif not pin.uses:
+            pin.holding = None
+            self._start_clearing(pin.pin_id, self._clear(pin))
 
     def _is_inherited(self, lab_host: str, pin_id: str) -> bool:
         return lab_host == self._hub.name and not pin_id.startswith(self._id_prefix) and pin_id not in self._recovered
@@ -118,7 +181,7 @@ class SessionPins:
                 await asyncio.shield(pin.journaled)
             await self._hub.peer.change(self._hub.api.PinDevice, request, None, timeout=_CALL_TIMEOUT)
         except sqlite3.Error as error:
-            raise Unavailable(f"The agent cannot write to its state folder, so nothing was sent: {error}.") from error
+            raise _cannot_write(error) from error
         except OutcomeUnknown as error:
             raise Unavailable("The hub did not answer, so nothing was sent. Try again.") from error
         except PinConflict as error:
@@ -127,13 +190,14 @@ class SessionPins:
             ) from error
 
     async def _clear(self, pin: _Pin) -> None:
-        await self._unpin(pin.key, pin.pin_id)
+        await self._unpin(pin.key, pin.pin_id, pin.freeze_reason)
         with suppress(sqlite3.Error):  # The next start then unpins it again, which changes nothing.
+            await self._write("DELETE FROM commands WHERE pin_id = ?", pin.pin_id)
             await self._write("DELETE FROM pins WHERE pin_id = ?", pin.pin_id)
         self._forget(pin)
 
-    async def _unpin(self, key: str, pin_id: str) -> None:
-        request = UnpinDeviceRequest(key=key, pin_id=pin_id)
+    async def _unpin(self, key: str, pin_id: str, freeze_reason: str = "") -> None:
+        request = UnpinDeviceRequest(key=key, pin_id=pin_id, freeze_reason=freeze_reason)
         while True:
             try:
                 await self._hub.peer.change(self._hub.api.UnpinDevice, request, None, timeout=_CALL_TIMEOUT)
@@ -157,3 +221,7 @@ class SessionPins:
     def _write(self, statement: str, *values: str) -> asyncio.Future[object]:
         """In the order of the calls, on one thread."""
         return asyncio.wrap_future(self._thread.submit(self._sql.execute, statement, values))
+
+
+def _cannot_write(error: sqlite3.Error) -> Unavailable:
+    return Unavailable(f"The agent cannot write to its state folder, so nothing was sent: {error}.")

@@ -63,6 +63,8 @@ class LoginSession:
         self._channels: set[asyncssh.SSHServerChannel[bytes]] = set()
         self._forwards: set[TcpEnd] = set()
         self._recorded_forwards: set[str] = set()
+        # The ids of the commands that the guard has been told of.
+        self._commands: dict[HolderEnd, str] = {}
 
     def cut(self, reason: str) -> None:
         """From now on, nothing passes in either direction."""
@@ -150,6 +152,8 @@ class LoginSession:
             await self._upstream.close()
         if self._tasks:
             await asyncio.wait(self._tasks)
+        for end in list(self._commands):
+            self._forget_command(end)
 
     def _end(self, reason: str) -> None:
         if not self._is_over.is_set():
@@ -202,6 +206,7 @@ class LoginSession:
     async def _open_session(self, end: HolderEnd) -> None:
         await self._is_ready.wait()
         assert self._upstream
+        assert self._use
         try:
             if (command := end.channel.get_command()) is not None:
                 await self._record(api.SESSION_EVENT_KIND_COMMAND, command)
@@ -209,8 +214,13 @@ class LoginSession:
                 await self._record(api.SESSION_EVENT_KIND_SUBSYSTEM, subsystem)
             else:
                 await self._record(api.SESSION_EVENT_KIND_SHELL)
+            # When the agent dies, the device hangs up a terminal, and a subsystem ends with its input.
+            if end.channel.get_terminal_type() is None and not end.channel.get_subsystem():
+                self._commands[end] = uuid4().hex
+                await self._using.guard.note_command(self._use, self._commands[end])
             self._start(self._stop_when_left(end, await self._upstream.open_session(end)))
         except BedkeeperError as error:
+            self._forget_command(end)
             fail(end.channel, error.message)
 
     async def _stop_when_left(self, holder: HolderEnd, device: DeviceEnd) -> None:
@@ -218,6 +228,11 @@ class LoginSession:
         assert self._upstream
         await holder.channel.wait_closed()
         await self._upstream.stop(device)
+        self._forget_command(holder)
+
+    def _forget_command(self, end: HolderEnd) -> None:
+        if command_id := self._commands.pop(end, None):
+            self._using.guard.forget_command(command_id)
 
     async def _attach_console(
         self, keys: asyncssh.SSHReader[bytes], screen: asyncssh.SSHWriter[bytes], _: object
