@@ -87,8 +87,9 @@ class Viewer(NamedTuple):
         for name in ("granted_at", "expires_at", "queued_at", "confirm_by"):
             if row[name] and not (name == "confirm_by" and row["ended_at"]):
                 _set(getattr(lease, name), row[name])
-        if kept_at := row.get("kept_at"):  # Answers that an older release stored lack it.
-            _set(lease.kept_at, kept_at)
+        for name in ("kept_at", "transferred_at"):
+            if row.get(name):  # Answers that an older release stored lack these.
+                _set(getattr(lease, name), row[name])
         if row["ttl_seconds"]:
             lease.ttl.FromTimedelta(timedelta(seconds=row["ttl_seconds"]))
         if row["process"] and is_open:

@@ -17,7 +17,8 @@ _SCHEMA = """
         bed TEXT NOT NULL,
         path TEXT NOT NULL,
         is_console INTEGER NOT NULL,
-        UNIQUE (lease_id, user, token_id, task_id, bed, path, is_console)
+        transferred_at INTEGER NOT NULL,
+        UNIQUE (lease_id, user, token_id, task_id, bed, path, is_console, transferred_at)
     );
     CREATE TABLE IF NOT EXISTS events (
         serial INTEGER PRIMARY KEY AUTOINCREMENT,

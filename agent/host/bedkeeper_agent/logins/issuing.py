@@ -14,7 +14,7 @@ from bedkeeper.api.inventory.v1.assignment_pb2 import AssignedDevice, Assignment
 from bedkeeper.api.leases.v1.lease_pb2 import Lease
 from bedkeeper.api.orchestrator.v1.lab_host_service_pb2 import ReadLeasesRequest
 from bedkeeper.contract.keys import fold
-from bedkeeper.errors import NotFound
+from bedkeeper.errors import FencingStale, NotFound
 from bedkeeper_agent.guard import DeviceGuard
 from bedkeeper_agent.hub import Hub
 from bedkeeper_agent.logins.database import LoginDatabase
@@ -40,15 +40,22 @@ class Account:
     bed: str
     path: str
     is_console: bool
+    # The lease's, in microseconds, when the login was made. 0 if it had not been transferred.
+    transferred_at: int
+
+    def require_no_transfer(self, lease: Lease) -> None:
+        """A lease that has been transferred away and back has the same id and holder as before."""
+        if lease.transferred_at.ToMicroseconds() != self.transferred_at:
+            raise FencingStale("The lease has been transferred since this login was made. Ask for a new login.")
 
 
 _COLUMNS = ", ".join(each.name for each in fields(Account))
-_ADD = f"INSERT OR IGNORE INTO accounts ({_COLUMNS}) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
+_ADD = f"INSERT OR IGNORE INTO accounts ({_COLUMNS}) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
 _DELETE = "DELETE FROM accounts WHERE lease_id IN (SELECT value FROM json_each(?))"
 _BY_USERNAME = f"SELECT {_COLUMNS} FROM accounts WHERE username = ?"
 _BY_PURPOSE = f"""
     SELECT {_COLUMNS} FROM accounts
-    WHERE (lease_id, user, token_id, task_id, bed, path, is_console) = (?, ?, ?, ?, ?, ?, ?)
+    WHERE (lease_id, user, token_id, task_id, bed, path, is_console, transferred_at) = (?, ?, ?, ?, ?, ?, ?, ?)
 """
 
 
@@ -115,13 +122,14 @@ class Logins:
         for device in devices_of(self._hub.assignment, bed):
             for way, logins in (("ssh", answer.logins), ("console", answer.consoles)):
                 if device.HasField(way) and is_held(device, lease.keys):  # type: ignore[arg-type]
-                    account = await self._account(device, (*owner, bed, device.path, way == "console"))
+                    purpose = (*owner, bed, device.path, way == "console", lease.transferred_at.ToMicroseconds())
+                    account = await self._account(device, purpose)
                     own = Login(username=account.username, password=account.password, private_key=account.private_key)
                     logins[device.facts.name].MergeFrom(self._server)
                     logins[device.facts.name].MergeFrom(own)
         return answer
 
-    async def _account(self, device: AssignedDevice, purpose: tuple[str, str, str, str, str, str, bool]) -> Account:
+    async def _account(self, device: AssignedDevice, purpose: tuple[str, str, str, str, str, str, bool, int]) -> Account:
         while not (rows := await self._database.run(_BY_PURPOSE, *purpose)):
             # Only letters that every tool takes in a user's name, in a URL and on a command line.
             username = f"{re.sub('[^a-z0-9]', '', fold(device.facts.name))[:15] or 'device'}-{secrets.token_hex(8)}"

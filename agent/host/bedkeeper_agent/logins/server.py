@@ -85,7 +85,8 @@ class LoginServer:
         if not self.using.hub.assignment.digest:
             await self.using.hub.refresh()  # The agent has only just started.
         device = self.logins.device_of(account)
-        await self.using.guard.check(account.lease_id, account.user, account.token_id, device.facts.keys)
+        lease = await self.using.guard.check(account.lease_id, account.user, account.token_id, device.facts.keys)
+        account.require_no_transfer(lease)
         if sum(each.account.lease_id == account.lease_id for each in self._sessions) >= MOST_CONNECTIONS_PER_LEASE:
             raise LimitExceeded(f"A lease may have {MOST_CONNECTIONS_PER_LEASE} connections at once. Close some.")
         return device

@@ -115,6 +115,7 @@ class LoginSession:
         await self._record(api.SESSION_EVENT_KIND_CONNECTED, self._holder.get_extra_info("peername", ("",))[0])
         guarded = self._using.guard.use(account.lease_id, account.user, account.token_id, *self.device.facts.keys)
         async with guarded as self._use, AsyncExitStack() as stack:
+            account.require_no_transfer(self._use.lease)  # There may have been one while the client proved its key.
             stack.push_async_callback(self._leave_device)
             stack.callback(asyncio.create_task(self._cut_with(self._use)).cancel)
             self._start(self._connect())

@@ -68,7 +68,7 @@ BEGIN
         confirm_by = lease.confirm_by, yield_by = lease.yield_by,
         maintainer = lease.maintainer, ended_at = lease.ended_at, end_cause = lease.end_cause,
         end_actor = lease.end_actor, end_reason = lease.end_reason, stop_by = lease.stop_by,
-        last_freeze = lease.last_freeze
+        last_freeze = lease.last_freeze, transferred_at = lease.transferred_at
     WHERE l.lease_id = lease.lease_id RETURNING l.expires_at INTO lease.expires_at;
     PERFORM leases.record(kind, lease.keys, lease, actor, reason, now);
     RETURN leases.answer(lease);
