@@ -8,7 +8,7 @@ from bedkeeper.api.errors.v1 import errors_pb2 as reasons
 from bedkeeper.api.leases.v1 import lease_pb2 as api
 from bedkeeper.contract.durations import format_duration
 from bedkeeper.contract.keys import LAB
-from bedkeeper.contract.pins import owner_of
+from bedkeeper.contract.pins import AGENT, owner_of
 from bedkeeper_common.callers import not_available
 from bedkeeper_common.request_ids import reused
 from bedkeeper_leases.views import Row, Viewer
@@ -89,10 +89,14 @@ def _is_closed(state: api.KeyState) -> bool:
 def _may_be_renamed(state: api.KeyState, new_key: str) -> errors.BedkeeperError:
     is_marked = state.freezes or state.lease_id or state.pins
     words = obstacle_words(state) if is_marked else "is owed to a lease that has yielded"
+    when = f"{state.key} has been released or thawed, or while you hold it for maintenance and nothing has it pinned"
+    if session := next((pin for pin in state.pins if pin.service == AGENT), None):
+        also = f", and {words}" if state.freezes or state.lease_id else ""
+        words = f"has a session open through {owner_of(session)}{also}"
+        when = "its sessions have been closed; `bedkeeper sessions` lists them"
     return errors.LeaseUnavailable(
         f"{state.key} {words}. In this manifest {new_key} may be the same hardware, which could then be booked twice, "
-        f"so nothing was published. Publish when {state.key} has been released or thawed, or while you hold it for "
-        "maintenance and nothing has it pinned.",
+        f"so nothing was published. Publish when {when}.",
         key=state.key,
         holder=state.holder,
     )
@@ -204,10 +208,11 @@ def _stale(refusal: Row, viewer: Viewer) -> errors.BedkeeperError:
     if lease.state == api.LEASE_STATE_SUSPENDED:
         message = f"Lease {lease.lease_id} has yielded to maintenance. Do not touch its devices until it has resumed."
         return errors.FencingStale(message, lease_id=lease.lease_id)
-    cause = (
-        _how_it_ended(lease) if lease.HasField("ending") else f"You do not hold these keys by lease {lease.lease_id}"
-    )
-    return errors.FencingStale(f"{cause}. Stop using them: they may be someone else's.", lease_id=lease.lease_id)
+    if lease.HasField("ending"):
+        cause = f"{_how_it_ended(lease)}. Stop using its devices"
+    else:
+        cause = f"You do not hold these keys by lease {lease.lease_id}. Stop using them"
+    return errors.FencingStale(f"{cause}: they may be someone else's.", lease_id=lease.lease_id)
 
 
 def _conflict(refusal: Row, viewer: Viewer) -> errors.BedkeeperError:

@@ -12,7 +12,7 @@ from pathlib import Path
 from bedkeeper.api.inventory.v1.assignment_pb2 import ConsolePort
 from bedkeeper.api.leases.v1.lease_pb2 import PURPOSE_MAINTENANCE, Lease
 from bedkeeper.errors import DeviceUnavailable, Unavailable
-from bedkeeper_agent.consoles.lines import Line, open_line
+from bedkeeper_agent.consoles.lines import ClosedByAgent, Line, open_line
 from bedkeeper_agent.consoles.transcript import Transcript
 from bedkeeper_agent.guard import DeviceUse
 from bedkeeper_common import logs
@@ -42,6 +42,7 @@ class Console:
         # Why there is no line.
         self.trouble = ""
         self._line: Line | None = None
+        self._has_hung_up = False
         self._began = time.time()
         # By whether it is for maintenance, so that a lease that has yielded finds its own again.
         self._transcripts: dict[bool, Transcript] = {}
@@ -144,6 +145,8 @@ class Console:
     def _connected(self, line: Line) -> None:
         if self.trouble:
             self._note("The console is connected again. Output may be missing.")
+        elif self._has_hung_up:
+            self._note("The agent reconnected, to drop input that had not been sent. Output may be missing.")
         self._line, self.trouble = line, ""
         if self._has_changed_hands_offline:
             self._drain()
@@ -153,7 +156,8 @@ class Console:
     def _disconnected(self, error: OSError) -> None:
         self._line, self._is_line_finished = None, False
         self._has_changed_hands_offline |= self._draining is not None
-        if not self.trouble:
+        self._has_hung_up = isinstance(error, ClosedByAgent)
+        if not self.trouble and not self._has_hung_up:
             cause = error.strerror or str(error) or "it did not answer"
             self.trouble = f"The console at {self.port.url} is not connected: {cause}. The agent keeps trying."
             logs.warning("console_disconnected", console=self.port.url, cause=cause)

@@ -33,6 +33,10 @@ _KEEPALIVE = {socket.TCP_KEEPIDLE: 10, socket.TCP_KEEPINTVL: 5, socket.TCP_USER_
 _PSEUDO_TERMINALS, _FIRST_SERIAL_PORT, _OWN_TERMINALS = range(136, 144), (4, 64), 5
 
 
+class ClosedByAgent(ConnectionError):
+    """The other end did not close it."""
+
+
 class Line(ABC):
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
@@ -46,6 +50,7 @@ class Line(ABC):
             await is_readable.wait()
         finally:
             loop.remove_reader(self._descriptor)
+        self._require_open()
         try:
             if not (received := os.read(self._descriptor, 65536)):
                 raise ConnectionError("the other end closed it")
@@ -88,7 +93,7 @@ class Line(ABC):
     def _require_open(self) -> None:
         # The descriptor's number may be another file's by now.
         if not self._is_open:
-            raise ConnectionError("it has been closed")
+            raise ClosedByAgent("the agent closed it")
 
 
 class _SerialLine(Line):

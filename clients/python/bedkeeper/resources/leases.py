@@ -1,6 +1,7 @@
 """`Client.leases`: reading leases and their history, and the changes that need no run."""
 
 import os
+import time
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing, suppress
 from datetime import timedelta
@@ -49,6 +50,8 @@ from bedkeeper.resources.options import (
 from bedkeeper.transport.connection import Connection, Stream
 
 # A lease, its id, or the name of a bed or lock on which the caller has one lease.
+_TIME_TO_CUT, _CUT_POLL = timedelta(seconds=3), timedelta(milliseconds=100)
+
 LeaseReference: TypeAlias = Booking | Holding | Lease | str
 
 # An audit or a prune goes through the whole history, in small steps.
@@ -201,13 +204,17 @@ class Leases:
             yield from page.keys
 
     def marks_left_by(self, lease: Lease) -> list[KeyState]:
-        """The keys of an ended lease that are frozen, or still pinned for its job, instrument or process."""
-        return [
-            state
-            for state in self.key_states(*lease.keys)
-            if state.key in lease.keys
-            and (state.freezes or any(pin.lease_id == lease.lease_id and pin.service != AGENT for pin in state.pins))
-        ]
+        """The keys of an ended lease that are frozen, or still pinned for its job, instrument, process or sessions.
+
+        An agent that is running clears its pin in a moment, so this waits up to 3 s for that.
+        """
+        give_up_at = time.monotonic() + _TIME_TO_CUT.total_seconds()
+        while True:
+            states = [state for state in self.key_states(*lease.keys) if state.key in lease.keys]
+            pins = {each.key: [pin.service for pin in each.pins if pin.lease_id == lease.lease_id] for each in states}
+            if time.monotonic() > give_up_at or not any(AGENT in services for services in pins.values()):
+                return [state for state in states if state.freezes or pins[state.key]]
+            time.sleep(_CUT_POLL.total_seconds())
 
     def closure(self) -> Closure | None:
         """Why the lab grants nothing after a restore or a failover. None if it is open."""
