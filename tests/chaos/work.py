@@ -182,7 +182,9 @@ class User:
                     self.lab.jobs.dispose(job, "looked at the bed")
             elif job.HasField("doubt"):
                 self.lab.jobs.resume(job)
-        frozen = [state.key for state in self.lab.leases.key_states("bed/bench", f"bed/{SHELL}/", METER) if state.freezes]
+        frozen = [
+            state.key for state in self.lab.leases.key_states("bed/bench", f"bed/{SHELL}/", METER) if state.freezes
+        ]
         for name in {key if key == METER else bed_of(key) for key in frozen}:
             with suppress(Refused), self._call("thaw"):
                 self.lab.thaw(name, "looked at the bench")

@@ -4,6 +4,7 @@ import asyncio
 import os
 import pty
 import select
+import socket
 import subprocess
 import termios
 import tty
@@ -185,6 +186,26 @@ async def test_output_that_runs_across_a_hand_over_is_withheld_and_a_paste_stops
             board.print(b"bob's")
             await eventually(lambda: transcript.length)
             assert [each for each in await shown(transcript) if isinstance(each, bytes)] == [b"bob's"]
+
+
+async def test_a_connection_that_the_agent_ends_to_drop_input_is_not_blamed_on_the_console_server(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as server:  # It never reads, so input backs up.
+        console = Console(ConsolePort(url=f"socket://127.0.0.1:{server.getsockname()[1]}", baud=10**9), tmp_path)
+        async with background(console.stay_connected()):
+            console.set_holder((alice := use_by("alice")).lease)
+            async with console.attached(alice):
+                paste = asyncio.create_task(console.type(bytes(50_000_000), alice))
+                await eventually(lambda: console._typist)
+                alice.end("Transferred.")
+                with pytest.raises(FencingStale):
+                    await paste
+            console.set_holder((bob := use_by("bob")).lease)
+            async with console.attached(bob) as transcript:
+                await eventually(lambda: console._line is None)
+                await console.type(b"bob\n", bob)
+                assert await shown(transcript) == [
+                    "The agent reconnected, to drop input that had not been sent. Output may be missing."
+                ]
 
 
 async def test_a_grant_that_the_agent_hears_of_late_loses_nothing_and_a_restart_forgets_no_half_line(board, tmp_path):

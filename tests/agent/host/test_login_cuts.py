@@ -1,6 +1,7 @@
 """A login ends with its lease, by the device's own log."""
 
 import asyncio
+import re
 import sqlite3
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -9,11 +10,13 @@ from datetime import timedelta
 
 import asyncpg
 import asyncssh
+import paramiko
 import psutil
 import pytest
 
 from bedkeeper.cli.openssh import host_block
 from bedkeeper.errors import Busy
+from tests.support.booking import manifest_of
 from tests.support.lab import ended, is_gone, paused
 from tests.support.leasing import pass_time
 from tests.support.logins import entry_of, run_on, serve
@@ -24,6 +27,8 @@ from tests.support.waiting import wait_until
 BED = "cut-bed"
 # It reads slowly and ignores SIGTERM, so megabytes of the holder's are waiting at each hop when the cut comes.
 LOGGER = "trap '' TERM HUP; echo $$; while read line; do echo $line >> log; sleep 0.01; done"
+# It neither reads nor prints, so no closed pipe ends it.
+LOOP = "trap '' TERM HUP; echo $$; for i in $(seq 1200); do echo old >> log; sleep 0.1; done"
 
 
 @pytest.fixture(scope="module")
@@ -68,6 +73,26 @@ class Story:
                 if not is_gone(self.command):
                     self.command.kill()
 
+    @contextmanager
+    def looping(self, *, terminal=False):
+        """Gives paramiko's connection and channel, with a command that ignores both of them."""
+        self.login = login = self.alice.logins.ssh(f"{BED}/lb0")
+        with closing(paramiko.Transport((login.host, login.port))) as connection:
+            connection.connect(username=login.username, password=login.password)
+            channel = connection.open_session()
+            if terminal:
+                channel.get_pty()
+            channel.exec_command(LOOP)
+            self.command = psutil.Process(int(channel.makefile().readline()))
+            try:
+                yield connection, channel
+            finally:
+                if not is_gone(self.command):
+                    self.command.kill()
+
+    def freezes(self):
+        return [each.reason for state in self.admin.leases.key_states(f"bed/{BED}/") for each in state.freezes]
+
     def next_holder_begins(self):
         with self.log.open("a") as log:
             log.write("new\n")
@@ -110,6 +135,8 @@ def test_the_next_grant_finds_the_old_holder_stopped(story, end, why):
         booking, _ = waiter.result()
         story.assert_cut(why)
         story.assert_nothing_came_late()
+    refused = subprocess.run([*story.ssh, "true"], capture_output=True, text=True, stdin=subprocess.DEVNULL)
+    assert "Stop using its devices" in refused.stderr
     assert run_on(booking.login("lb0"), "echo in") == "in\n"
 
 
@@ -121,6 +148,58 @@ def test_a_transfer_waits_for_the_cut_and_the_login_does_not_go_with_the_lease(s
         story.assert_cut("transferred")
         story.assert_nothing_came_late()
     assert run_on(story.bob.logins.ssh(f"{BED}/lb0"), "echo in") == "in\n"
+
+
+def test_a_login_stays_dead_when_its_lease_comes_back_even_if_the_agent_saw_neither_transfer(lab, story):
+    saved = story.alice.book(BED).login("lb0")
+    lab.agent.stop()
+    try:
+        story.alice.leases.transfer(BED, "bob")
+        story.bob.leases.transfer(BED, "alice")
+    finally:
+        lab.agent.start()
+    assert run_on(story.alice.logins.ssh(f"{BED}/lb0"), "echo in") == "in\n"
+    with pytest.raises(asyncssh.PermissionDenied):
+        run_on(saved, "true")
+    audit = story.admin.leases.audit()
+    assert not audit.differing_lease_ids
+
+
+@pytest.mark.parametrize("terminal", [False, True])
+def test_a_command_is_stopped_when_its_channel_or_its_connection_goes(story, terminal):
+    story.alice.book(BED)
+    with story.looping(terminal=terminal) as (_, channel):
+        channel.close()
+        wait_until(lambda: is_gone(story.command), "the command to be stopped")
+    with story.looping(terminal=terminal) as (connection, _):
+        connection.close()
+        story.alice.release(BED)
+        story.bob.book(BED, wait="1m")
+        assert is_gone(story.command)
+
+
+def test_a_closed_channel_delivers_its_input_and_leaves_a_detached_command_running(story, sshd):
+    story.alice.book(BED)
+    with story.looping() as (connection, _):
+        detached = psutil.Process(int(run_on(story.login, "nohup sleep 120 >/dev/null 2>&1 & echo $!")))
+        copy = connection.open_session()
+        copy.exec_command("cat > part && mv part copy")
+        copy.sendall(bytes(5_000_000))
+        copy.close()
+        wait_until((sshd.home / "copy").exists)
+        assert (sshd.home / "copy").stat().st_size == 5_000_000
+        story.alice.release(BED)
+        story.bob.book(BED, wait="1m")
+    assert not is_gone(detached)
+    detached.kill()
+
+
+def test_a_rename_that_a_session_is_in_the_way_of_says_so(story, sshd):
+    renamed = manifest_of({"name": BED, "agent": "rack-1", "devices": [entry_of(sshd, "lb1")]})
+    story.alice.book(BED)
+    with story.looping(), pytest.raises(Busy, match=r"lb0 has a session open through the agent rack-1.*been closed"):
+        story.admin.documents.put("beds", renamed)
+    wait_until(lambda: story.admin.documents.put("beds", renamed), "the rename", ignoring=Busy)
 
 
 @pytest.mark.parametrize("why", ["yielded", "pre-empted"])
@@ -189,14 +268,45 @@ def test_the_next_grant_waits_for_an_agent_that_was_killed_and_logins_outlive_a_
     with story.typing():
         lab.agent.kill()
         try:
-            story.alice.release(BED)
+            assert "Pinned by the agent rack-1" in lab.alice.ok("release", BED)
             with pytest.raises(Busy):
                 story.bob.book(BED, wait="1s")
         finally:
             lab.agent.start()
+        [reason] = wait_until(story.freezes, "the freeze")
+        assert re.search(rf"alice began on bed/{BED}/lb0 at \d{{4}}-.* UTC", reason)
+        with pytest.raises(Busy, match="may still be running"):
+            story.bob.book(BED)
+        story.admin.thaw(BED, "stopped it")
         story.bob.book(BED, wait="1m")
         with pytest.raises(asyncssh.PermissionDenied):
             run_on(story.login, "true")
+
+
+def test_a_command_that_a_crash_left_freezes_its_device_only_when_the_lease_ends(lab, story):
+    story.alice.book(BED)
+    with story.looping():
+        lab.agent.kill()
+        lab.agent.start()
+        assert run_on(story.login, "echo back") == "back\n"
+        lab.agent.stop()
+        lab.agent.start()
+        assert (run_on(story.login, "echo back"), story.freezes()) == ("back\n", [])
+        assert "may still be running" in lab.alice.ok("release", BED)
+        with pytest.raises(Busy, match="frozen"):
+            story.bob.book(BED)
+
+
+def test_a_crash_freezes_nothing_for_a_terminal_or_a_command_that_had_ended(lab, story):
+    story.alice.book(BED)
+    with story.looping(terminal=True):
+        run_on(story.login, "true")
+        with closing(sqlite3.connect(lab.agent.state / "pins.sqlite")) as journal:
+            wait_until(lambda: not journal.execute("SELECT * FROM commands").fetchall())
+        lab.agent.kill()
+        story.alice.release(BED)
+        lab.agent.start()
+        story.bob.book(BED, wait="1m")
 
 
 def test_an_agent_that_cannot_reach_the_hub_cuts_by_the_deadline_and_keeps_its_pin(lab, story):

@@ -82,7 +82,7 @@ class SessionPins:
         self._pins: dict[str, _Pin] = {}
         self._clearing: dict[str, asyncio.Task[None]] = {}
         self._recovered: dict[str, str] = dict(self._sql.execute(_PINS))
-        # A command that the dead process left open counts as a use of its pin, for as long as its holder has the device.
+        # A command that the dead process left open counts as a use of its pin, while its holder has the device.
         self._orphans: dict[_Pin, _Command] = {}
         commands = {row[0]: _Command(*row) for row in self._sql.execute(_OLDEST_COMMANDS)}
         for pin_id, key in self._recovered.items():
@@ -128,7 +128,7 @@ class SessionPins:
         self._thread.submit(self._sql.execute, "DELETE FROM commands WHERE command_id = ?", (command_id,))
 
     def freeze_for_orphans(self, seen: Snapshot) -> None:
-        """Nothing can stop such a command, or prove that it has stopped. So where it would be cut, a person must look."""
+        """Nothing can stop such a command, or prove that it has stopped. So a freeze takes the place of its cut."""
         for pin, command in list(self._orphans.items()):
             standing = seen.session_pin(pin.key)
             if seen.why_not(command.lease_id, command.user, pin.key) or not standing or standing.pin_id != pin.pin_id:

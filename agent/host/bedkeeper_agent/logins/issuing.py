@@ -129,7 +129,9 @@ class Logins:
                     logins[device.facts.name].MergeFrom(own)
         return answer
 
-    async def _account(self, device: AssignedDevice, purpose: tuple[str, str, str, str, str, str, bool, int]) -> Account:
+    async def _account(
+        self, device: AssignedDevice, purpose: tuple[str, str, str, str, str, str, bool, int]
+    ) -> Account:
         while not (rows := await self._database.run(_BY_PURPOSE, *purpose)):
             # Only letters that every tool takes in a user's name, in a URL and on a command line.
             username = f"{re.sub('[^a-z0-9]', '', fold(device.facts.name))[:15] or 'device'}-{secrets.token_hex(8)}"
