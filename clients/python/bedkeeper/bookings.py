@@ -45,7 +45,7 @@ class Booking:
 
     def __getstate__(self) -> dict[str, object]:
         """A connection cannot go to another process."""
-        return vars(self) | {"ask_agent": None}
+        return vars(self) | {"ask_agent": None, "_send_power": None}
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} of {self.bed}, lease {self.lease_id}>"
