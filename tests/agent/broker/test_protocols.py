@@ -140,7 +140,7 @@ def test_a_connection_with_no_device_clear_gets_back_in_step(connect, monkeypatc
     """No USB device can be had, so a socket is given the `clear` that pyvisa-py's USB session inherits."""
     monkeypatch.setattr(TCPIPSocketSession, "clear", Session.clear)
     ask = connect("socket", SCPI | PLAIN)
-    ask.conversation._line.is_stream = False
+    ask.conversation._transport.is_stream = False
     assert Session.clear(None) == StatusCode.error_nonsupported_operation
     ask("VOLT?")
     with pytest.raises(TimeoutError):
@@ -202,9 +202,9 @@ def test_a_serial_port_is_set_up_as_declared(connect, tmp_path):
     assert ask("VOLT?") == b"12.0"
     # A pseudo-terminal keeps these flags, but always has 8 bits.
     wanted = termios.CSTOPB | termios.PARODD | termios.CRTSCTS
-    assert termios.tcgetattr(ask.conversation._line._port.fd)[2] & wanted == wanted
+    assert termios.tcgetattr(ask.conversation._transport._port.fd)[2] & wanted == wanted
     with closing(VisaTransport(api.Resource(visa="ASRLloop://::INSTR", **fields), "@py")) as line:
-        for port in (ask.conversation._line._port, line._device.visalib.sessions[line._device.session].interface):
+        for port in (ask.conversation._transport._port, line._device.visalib.sessions[line._device.session].interface):
             assert (port.bytesize, port.parity, port.stopbits, port.rtscts) == (7, "O", 2, True)
 
 

@@ -108,8 +108,10 @@ def test_the_setting_comes_before_uvs_configuration_and_that_before_pips(tmp_pat
     assert places() == ["https://a:b@pip.example/s", "https://x.example", "https://me:p%2Fw@y.example", "/wheels"]
     assert places(PIP_NO_INDEX="1") == ["/wheels"]
     assert tmp_path / "pip.conf" in files_with_credentials(environ)
+    assert sources_of("", [], environ).index_strategy == "unsafe-best-match", "pip looks in every index"
     (tmp_path / "uv.toml").write_text("[[index]]\nname = 'our-lab'\nurl = 'https://uv.example'\ndefault = true")
     assert places(UV_INDEX_OUR_LAB_USERNAME="u", UV_INDEX_OUR_LAB_PASSWORD="p") == ["https://u:p@uv.example"]
+    assert sources_of("", [], environ).index_strategy == ""
     assert places(UV_DEFAULT_INDEX="https://env.example") == ["https://env.example"]
     assert (places("https://set.example"), places(wheels=[tmp_path])) == (["https://set.example"], [str(tmp_path)])
     (tmp_path / "pip.conf").write_text("https://a:secret@pip.example")

@@ -7,7 +7,7 @@ from datetime import timedelta
 import pytest
 
 from bedkeeper import errors
-from bedkeeper.api.broker.v1 import broker_service_pb2 as broker
+from bedkeeper.api.agent.v1 import login_service_pb2 as logins
 from bedkeeper.api.identity.v1.agent_service_pb2 import IssueTicketResponse
 from bedkeeper.transport.connection import Connection
 from bedkeeper.transport.target import find_target
@@ -39,7 +39,7 @@ class Recorder:
         @allow(Users.ALL)
         async def record(_, caller):
             self.callers.append(caller)
-            return broker.ListOperationsResponse()
+            return logins.ListSessionsResponse()
 
         return record
 
@@ -55,7 +55,7 @@ async def serving_as(hub, folder, port, *, registers_its_certificate=True):
         return (await agent.identity.GetTrust()).trust
 
     authenticator = Authenticator(fetch, agent_id=agent.agent_id)
-    app = server.App({broker.DESCRIPTOR.services_by_name["BrokerService"]: recorder}, authenticator)
+    app = server.App({logins.DESCRIPTOR.services_by_name["LoginService"]: recorder}, authenticator)
     async with server.serving(app, ServerSettings(listen=f"127.0.0.1:{port}", tls_cert=state.tls, tls_key=state.tls)):
         yield recorder.callers, authenticator
 
@@ -65,8 +65,8 @@ async def test_a_client_follows_a_name_to_its_new_host_and_talks_to_no_other_cer
     connection = Connection(target, timedelta(seconds=30))
 
     def call():
-        request = broker.ListOperationsRequest()
-        return asyncio.to_thread(connection.call, request, broker.ListOperationsResponse, agent="rack-1")
+        request = logins.ListSessionsRequest()
+        return asyncio.to_thread(connection.call, request, logins.ListSessionsResponse, agent="rack-1")
 
     with Ports() as ports:
         port = ports.any()

@@ -5,6 +5,7 @@ import pytest
 
 from bedkeeper.api.dispatch.v1.job_pb2 import Job
 from bedkeeper.api.inventory.v1.bed_pb2 import BedFacts
+from bedkeeper.api.leases.v1.lease_service_pb2 import GetUsageResponse
 from bedkeeper_web.auth import local_page
 from bedkeeper_web.timeline import Bar, timeline_of
 from bedkeeper_web.topology import picture_of
@@ -23,7 +24,8 @@ def test_a_job_is_clipped_to_the_period_and_a_brief_one_is_still_seen():
             created_at=NOON - timedelta(hours=began), ended_at=None if ended is None else NOON - timedelta(hours=ended)
         )
 
-    timeline = timeline_of([], [job(20, 5), job(20, 11), job(1), job(0, 0)], NOON - timedelta(hours=10), NOON)
+    report = GetUsageResponse(since=NOON - timedelta(hours=10), until=NOON)
+    timeline = timeline_of(report, [job(20, 5), job(20, 11), job(1), job(0, 0)])
     assert [bar for bar, _ in timeline.jobs] == [Bar(0, 50), Bar(90, 10), Bar(99.7, 0.3)]
 
 

@@ -81,11 +81,11 @@ async def test_stored_bytes_are_measured_once_for_many_calls():
 async def test_a_flood_of_searches_runs_two_at_a_time_and_holds_up_nobody(migrated_url, monkeypatch):
     running, go_on, lease_view = [], asyncio.Event(), Dependencies.lease_view
 
-    async def held_view(deps, prefixes, caller):
+    async def held_view(deps, prefixes, caller, *detail):
         if caller.name == "ada":
             running.append(caller)
             await go_on.wait()
-        return await lease_view(deps, prefixes, caller)
+        return await lease_view(deps, prefixes, caller, *detail)
 
     monkeypatch.setattr(Dependencies, "lease_view", held_view)
     async with running_hub(migrated_url, *SERVICES, user_calls=20) as hub:

@@ -1,6 +1,7 @@
 """A job whose bed others may have touched, at any time, gives no verdict and no success, and says why."""
 
 import json
+from dataclasses import asdict
 from xml.etree import ElementTree
 
 import pytest
@@ -8,6 +9,7 @@ import pytest
 from bedkeeper import errors
 from bedkeeper.api.dispatch.v1 import job_pb2 as api
 from bedkeeper.resources.junit import write_junit
+from bedkeeper_leases.commands import THE_SERVICE
 from tests.support.gateway import WAITING
 from tests.support.jobs import outcome, verdicts
 from tests.support.lab import paused
@@ -33,7 +35,8 @@ def force_release(rig, job):
 
 
 def close_lab(rig, _job):
-    rig.sql("SELECT leases.close('a restore', clock_timestamp())")
+    change = {"action": "close", "sender": asdict(THE_SERVICE), "arguments": {"reason": "a restore"}}
+    rig.sql(f"SELECT leases.change('{json.dumps([change])}')")
     rig.admin.reopen(reason="checked")
 
 

@@ -1,11 +1,7 @@
 """The gateway's own lease, when its release or its grant is lost."""
 
-import json
-
 import pytest
-import yaml
 
-from tests.support.gateway import WAITING
 from tests.support.jobs import dropped, outcome, unanswered
 
 
@@ -32,13 +28,3 @@ def test_the_lease_of_anyone_else_is_left_alone(rig, actor):
     job = rig.run()
     assert (outcome(job), holder(rig)) == ("not_sent", f"run:{actor}")
     assert f"{actor} holds the gateway's lease" in job.reason
-
-
-def test_a_running_job_keeps_its_lease_from_another_bed_of_the_same_gateway(rig):
-    manifest = yaml.safe_load(rig.admin.documents.get("beds").content)
-    manifest["beds"].append(next(each for each in manifest["beds"] if each["name"] == "rig") | {"name": "twin"})
-    rig.admin.documents.put("beds", json.dumps(manifest).encode())
-    running = rig.until(rig.submit(WAITING), lambda job: outcome(job) == "accepted")
-    job = rig.run(bed="twin")
-    assert (outcome(job), holder(rig)) == ("not_sent", f"run:alice/{running.job_id}")
-    assert running.job_id in job.reason

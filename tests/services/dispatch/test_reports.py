@@ -71,6 +71,7 @@ Gives Up
 Never Begins
     Log    down
 """
+NO_EARLY_EXIT = "--import=data:text/javascript,const exit=process.exit;process.exit=code=>exit(code||1)"
 NODE = """
 const {test, describe, it} = require('node:test');
 test('skipped', {skip: 'no chamber'}, () => {});
@@ -88,8 +89,9 @@ def cases_in(path):
     ]
 
 
-def own_report(rig, job):
-    return rig.gateway.layout.task(job.attempts[-1].task_id).report
+def own_report(rig, job, folder):
+    rig.lab.alice.ok("job", "files", job.job_id, "--into", folder / "out")
+    return folder / "out/report.xml"
 
 
 def junit(rig, job, folder):
@@ -112,7 +114,7 @@ def test_the_junit_file_has_what_pytests_own_has(rig, tmp_path):
         *("--", "-o", "junit_logging=out-err"),
     )
     job = rig.alice.jobs.get(json.loads(done.stdout)["job_id"])
-    theirs = ElementTree.parse(own_report(rig, job))
+    theirs = ElementTree.parse(own_report(rig, job, tmp_path))
     for case in theirs.iter("testcase"):
         for properties in case.findall("properties"):
             properties[:] = [each for each in properties if not each.get("name").startswith("bedkeeper.")]
@@ -203,12 +205,17 @@ class TestOtherRunners:
             "Bed::Gives Up": "fail",
             "Bed::Never Begins": "no_verdict",
         }
-        assert cases_in(junit(rig, job, tmp_path))[:4] == cases_in(own_report(rig, job))[:4]
+        assert cases_in(junit(rig, job, tmp_path))[:4] == cases_in(own_report(rig, job, tmp_path))[:4]
 
     def test_nodes_own_runner_gets_verdicts(self, rig):
-        run = f'{tool("node")} --test --test-reporter=junit --test-reporter-destination="$1" bed.test.js'
+        node = f'{tool("node")} "{NO_EARLY_EXIT}"'
+        run = f'{node} --test --test-reporter=junit --test-reporter-destination="$1" bed.test.js'
         job = rig.run({"bed.test.js": NODE, "run-tests": run})
         assert (verdicts(job), job.cases[3].message) == (["skipped", "skipped", "pass", "fail"], "no carrier")
+        leaves = "require('node:test')('leaves', () => new Promise(() => setTimeout(() => process.exit(0), 300)));"
+        passes = "require('node:test')('passes', () => {});"
+        assert rig.run({"bed.test.js": passes, "run-tests": run}).succeeded
+        assert not rig.run({"bed.test.js": passes + leaves, "run-tests": run}).succeeded
 
     @pytest.mark.parametrize("how", ["cp", "mv"])
     def test_a_report_that_came_in_the_bundle_gives_no_verdict(self, rig, how):

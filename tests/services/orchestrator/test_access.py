@@ -80,7 +80,7 @@ async def test_the_unassigned_and_non_admins_get_one_answer_or_an_empty_list(hub
             barred.append(alice)
         for actor in barred:
             answer = await outcome(actor, attribute, method)
-            if method.name.startswith("List") and attribute != "beds":
+            if method.name.startswith("List") and attribute != "beds" and method.name != "ListJobFiles":
                 assert answer == "empty", method.name
             else:
                 refusals.add(answer)

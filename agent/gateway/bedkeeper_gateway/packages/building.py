@@ -7,6 +7,7 @@ placeholder with no files, which uv counts as installed, and replaces if another
 import re
 import shlex
 import shutil
+import signal
 import site
 import subprocess
 import sys
@@ -116,4 +117,5 @@ def _add_scripts(python: Path, package: metadata.Distribution) -> None:
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # A cancel needs no traceback.
     sys.exit(build(Path(sys.argv[1]), Path(sys.argv[2]), sys.argv[3:]))

@@ -118,6 +118,7 @@ class Installer:
         settings = {
             "UV_DEFAULT_INDEX": sources.index,
             "UV_INDEX": " ".join(sources.extra_indexes),
+            "UV_INDEX_STRATEGY": sources.index_strategy,
             "UV_FIND_LINKS": ",".join(sources.find_links),
             "UV_INSECURE_HOST": " ".join(sources.trusted_hosts),
             "NO_PROXY": ",".join(filter(None, ["127.0.0.1", sources.network.get("NO_PROXY")])),

@@ -29,6 +29,8 @@ class Sources:
     extra_indexes: list[str] = field(default_factory=list)
     find_links: list[str] = field(default_factory=list)
     trusted_hosts: list[str] = field(default_factory=list)
+    # In uv's words. pip takes the best version from any index, and uv by default asks only the first with the name.
+    index_strategy: str = ""
     # Proxies and certificates, as environment variables.
     network: dict[str, str] = field(default_factory=dict)
 
@@ -80,6 +82,7 @@ def sources_of(index: str, wheels: list[Path], environ: Mapping[str, str]) -> So
             said.get("index-url", [_PYPI])[0] if has_index else "",
             said.get("extra-index-url", []) if has_index else [],
             [re.sub("^~(?=/)", lambda _: str(_home(environ)), each) for each in said.get("find-links", [])],
+            index_strategy="unsafe-best-match" if said is pip else environ.get("UV_INDEX_STRATEGY", ""),
         )
     network = {"SSL_CERT_FILE": pip["cert"][0]} if "cert" in pip else {}
     network |= {name: each for each in pip.get("proxy", []) for name in ("HTTP_PROXY", "HTTPS_PROXY")}

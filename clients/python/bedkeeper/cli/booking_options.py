@@ -120,7 +120,8 @@ class Progress:
         for lease in waiter.interrupts:
             forced = f"is forced out at {clock(lease.hand_over.yield_by)} unless it yields"
             fate = forced if lease.policy == HAND_OVER_POLICY_PREEMPT else "keeps the bed until it yields or ends"
-            lines.append(f"  This interrupts {lease.holder or 'another user'}, whose lease {fate}.")
+            spared = " A job that is running on it finishes first." if lease.policy == HAND_OVER_POLICY_PREEMPT else ""
+            lines.append(f"  This interrupts {lease.holder or 'another user'}, whose lease {fate}.{spared}")
         if lines != self._printed:
             self._printed = lines
             for line in lines:

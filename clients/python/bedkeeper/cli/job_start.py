@@ -25,7 +25,6 @@ from bedkeeper.cli.output import print_json, say
 from bedkeeper.contract.json_form import json_form
 from bedkeeper.contract.keys import bed_prefix
 from bedkeeper.errors import InvalidArgument
-from bedkeeper.resources.job_files import make_folder
 from bedkeeper.resources.junit import write_junit
 
 if TYPE_CHECKING:
@@ -189,4 +188,6 @@ def _check_files(files: Path | None, *, detach: bool) -> None:
     if files and detach:
         raise InvalidArgument("A detached job has no files yet. Use `bedkeeper job files JOB --into DIR`.")
     if files:
+        from bedkeeper.resources.job_files import make_folder
+
         make_folder(files)

@@ -148,7 +148,7 @@ def _summarize_cases(job: api.Job, results: Reply, channel: str) -> str:
             else ""
         )
         return f"It ran: {', '.join(f'{count} {word}' for word, count in counts.items())}.{code}"
-    why = results.error or f"The gateway's word for its results is {quote(results.at(channel))}."
+    why = results.error or f"Its report is empty or missing (the gateway says {quote(results.at(channel))})."
     return f"It ran, and gave no cases. {why} See `bedkeeper job logs {job.job_id}`."
 
 
