@@ -39,7 +39,7 @@ class Recorder:
         @allow(Users.ALL)
         async def record(_, caller):
             self.callers.append(caller)
-            return logins.ListSessionsResponse()
+            return logins.ListSessionEventsResponse()
 
         return record
 
@@ -65,8 +65,8 @@ async def test_a_client_follows_a_name_to_its_new_host_and_talks_to_no_other_cer
     connection = Connection(target, timedelta(seconds=30))
 
     def call():
-        request = logins.ListSessionsRequest()
-        return asyncio.to_thread(connection.call, request, logins.ListSessionsResponse, agent="rack-1")
+        request = logins.ListSessionEventsRequest()
+        return asyncio.to_thread(connection.call, request, logins.ListSessionEventsResponse, agent="rack-1")
 
     with Ports() as ports:
         port = ports.any()
