@@ -150,7 +150,11 @@ class Batches(Generic[_Command, _Answer]):
         for entry, answer in answered:
             if answer is Again.UNFINISHED:
                 self._unfinished.add(entry)
-            elif not (isinstance(answer, Again) or entry.answer.cancelled()):
+        # First, so that the database works on the next batch while these callers are answered.
+        if self._latest is asyncio.current_task():
+            self._start_next()
+        for entry, answer in answered:
+            if not (isinstance(answer, Again) or entry.answer.cancelled()):
                 entry.answer.set_result(answer)
 
 
