@@ -107,6 +107,9 @@ def test_the_setting_comes_before_uvs_configuration_and_that_before_pips(tmp_pat
 
     assert places() == ["https://a:b@pip.example/s", "https://x.example", "https://me:p%2Fw@y.example", "/wheels"]
     assert places(PIP_NO_INDEX="1") == ["/wheels"]
+    assert sources_of("", [], environ | {"PIP_CONFIG_FILE": "/dev/null"}).has_index
+    assert not sources_of("", [], environ | {"PIP_NO_INDEX": "1"}).has_index
+    assert not sources_of("", [tmp_path], environ).has_index
     assert tmp_path / "pip.conf" in files_with_credentials(environ)
     assert sources_of("", [], environ).index_strategy == "unsafe-best-match", "pip looks in every index"
     (tmp_path / "uv.toml").write_text("[[index]]\nname = 'our-lab'\nurl = 'https://uv.example'\ndefault = true")

@@ -67,7 +67,12 @@ class Installer:
 
     def _find_or_build(self) -> Path:
         user, sources = self._packages["user"], self._sources
-        settings = [list(map(without_credentials, sources.places)), self._packages["env"], self._spec.user]
+        settings = [
+            list(map(without_credentials, sources.places)),
+            sources.has_index,
+            self._packages["env"],
+            self._spec.user,
+        ]
         key = cache_key(user, self._files.requirements, sources.folders, settings) if user else None
         entry = CacheEntry(Path(self._packages["cache"], key or self._files.work.name))
         if entry.folder.exists() and entry.is_stale():
@@ -113,7 +118,7 @@ class Installer:
 
     def _build_spec(self, place: TaskFiles, sources: Sources) -> TaskSpec:
         command = [sys.executable, "-P", "-m", "bedkeeper_gateway.packages.building", str(place.work / _ENVIRONMENT)]
-        command += [place.requirements.name, *([] if sources.index else ["--no-index"])]
+        command += [place.requirements.name, *([] if sources.has_index else ["--no-index"])]
         # Not in the command line, which every user of the host can read.
         settings = {
             "UV_DEFAULT_INDEX": sources.index,

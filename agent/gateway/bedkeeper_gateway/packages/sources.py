@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote, urlsplit
 
-_PYPI = "https://pypi.org/simple"
 _NETWORK_VARIABLES = ("HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "NO_PROXY", "SSL_CERT_FILE", "SSL_CERT_DIR")
 _CREDENTIALS = re.compile(rb"://[^/\s]+@")
 _MIRROR_FOLDERS = ("files", "packages")
@@ -24,11 +23,12 @@ _TRUE = ("1", "true", "yes", "on")
 class Sources:
     """Its URLs may hold credentials."""
 
-    # Empty for no index at all.
+    # Empty for uv's default.
     index: str = ""
     extra_indexes: list[str] = field(default_factory=list)
     find_links: list[str] = field(default_factory=list)
     trusted_hosts: list[str] = field(default_factory=list)
+    has_index: bool = True
     # In uv's words. pip takes the best version from any index, and uv by default asks only the first with the name.
     index_strategy: str = ""
     # Proxies and certificates, as environment variables.
@@ -74,14 +74,15 @@ def sources_of(index: str, wheels: list[Path], environ: Mapping[str, str]) -> So
     """An index or wheel folder that is given is used alone. Otherwise uv's settings come before pip's."""
     uv, pip = _uv_settings(environ), _pip_settings(environ)
     if index or wheels:
-        sources = Sources(index, find_links=list(map(str, wheels)))
+        sources = Sources(index, find_links=list(map(str, wheels)), has_index=bool(index))
     else:
         said = uv if uv.keys() & {"index-url", "extra-index-url", "find-links", "no-index"} else pip
         has_index = said.get("no-index", [""])[0].lower() not in _TRUE
         sources = Sources(
-            said.get("index-url", [_PYPI])[0] if has_index else "",
+            said.get("index-url", [""])[0] if has_index else "",
             said.get("extra-index-url", []) if has_index else [],
             [re.sub("^~(?=/)", lambda _: str(_home(environ)), each) for each in said.get("find-links", [])],
+            has_index=has_index,
             index_strategy="unsafe-best-match" if said is pip else environ.get("UV_INDEX_STRATEGY", ""),
         )
     network = {"SSL_CERT_FILE": pip["cert"][0]} if "cert" in pip else {}
