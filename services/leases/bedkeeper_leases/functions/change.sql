@@ -44,7 +44,7 @@ BEGIN
         END IF;
         answer := CASE
             WHEN NOT is_queue_served AND action IN ('cover_new_keys', 'serve_queue') THEN leases.unfinished()
-            ELSE leases.run_once(action, command->'arguments', jsonb_populate_record(NULL::leases.sender, command->'sender'), now)
+            ELSE leases.run_once(action, command->'arguments', leases.parsed(NULL::leases.sender, command->'sender'), now)
         END;
         RETURN NEXT answer;
         -- These can make something due, such as the pre-emption of a lease whose pin has gone.
