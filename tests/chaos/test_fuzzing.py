@@ -12,6 +12,7 @@ from bedkeeper.api.dispatch.v1 import job_pb2 as api
 from bedkeeper.api.inventory.v1.bed_pb2 import Device
 from bedkeeper.contract.statuses import to_status
 from bedkeeper.errors import InvalidDocument, LimitExceeded
+from bedkeeper_common.probe_values import Unreadable
 from bedkeeper_definitions.files import TEMPLATES, content_of, read_definition, template, tree_of
 from bedkeeper_dispatch.rules import case_logs, lifecycle, outcomes, probes, verdicts
 from bedkeeper_dispatch.rules.replies import is_worth_retrying, read_reply
@@ -157,7 +158,7 @@ def read_every_way(reply, definition):
     is_worth_retrying(reply, definition)
     expected = probes.Expectation("R1", ["r1"], [])
     for probe in definition.probes.values():
-        with suppress(probes.Unreadable):
+        with suppress(Unreadable):
             values = probes.values_in(reply, probe, definition, Device())
             job.readings.add(values=values, mismatch=probes.mismatch(values, probe, Device(), expected))
     return submitted.outcome, queried and queried.outcome, job.cases

@@ -4,6 +4,7 @@ import pytest
 
 from bedkeeper.api.inventory.v1.bed_pb2 import Device, Observation
 from bedkeeper.contract.builds import judged_devices
+from bedkeeper_common.probe_values import Unreadable
 from bedkeeper_definitions.files import read_definition, template
 from bedkeeper_dispatch.rules import probes
 from bedkeeper_dispatch.rules.replies import Reply
@@ -19,13 +20,13 @@ def values_in(output, name, device):
 @pytest.mark.parametrize("name", ["build", "addresses"])
 @pytest.mark.parametrize("output", ["", 'ip address "port1" 192.0.2.70 255.255.255.0'])
 def test_a_probe_whose_pattern_finds_nothing_has_read_nothing(name, output):
-    with pytest.raises(probes.Unreadable, match="matches the probe's pattern"):
+    with pytest.raises(Unreadable, match="matches the probe's pattern"):
         values_in(output, name, Device(addresses=["192.0.2.70/24"]))
 
 
 def test_a_device_that_declares_no_address_needs_no_reading_of_addresses():
     assert values_in("", "addresses", Device()) == []
-    with pytest.raises(probes.Unreadable):
+    with pytest.raises(Unreadable):
         values_in("", "build", Device())
 
 

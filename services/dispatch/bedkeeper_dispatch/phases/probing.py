@@ -7,6 +7,7 @@ from bedkeeper.api.dispatch.v1 import job_pb2 as api
 from bedkeeper.api.inventory.v1.bed_pb2 import BUILD_VERDICT_MATCH, BuildJudgement, Device
 from bedkeeper.api.inventory.v1.bed_service_pb2 import GetBuildNamesRequest, RecordFindingsRequest
 from bedkeeper.contract.keys import fold
+from bedkeeper_common.probe_values import Unreadable
 from bedkeeper_definitions.model import JOB_BUILD, SEAT_ADDRESSES, Probe
 from bedkeeper_dispatch.claimed_job import MAX_TRIES, ClaimedJob, NotSent
 from bedkeeper_dispatch.rules import probes
@@ -172,7 +173,7 @@ async def _probe(claimed: ClaimedJob, index: int, probe: Probe, device: Device, 
         )
         try:
             return probes.values_in(reply, probe, claimed.definition, device), reply.evidence
-        except probes.Unreadable as error:
+        except Unreadable as error:
             if tries == MAX_TRIES or not (reply.is_ok or is_worth_retrying(reply, claimed.definition)):
                 raise NotSent(f"Cannot read {what}. {error}", reply.evidence) from error
         await claimed.pause(1)

@@ -2,18 +2,14 @@
 
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
-from ipaddress import IPv4Interface, IPv6Interface, ip_interface
+from ipaddress import ip_interface
 
 from bedkeeper.api.inventory.v1.bed_pb2 import Booking, Device
 from bedkeeper.contract.builds import judged_devices
 from bedkeeper.contract.keys import fold
-from bedkeeper_common.terminal_escapes import without_escapes
+from bedkeeper_common.probe_values import Unreadable, captured_in, interface_of, wired_addresses
 from bedkeeper_definitions.model import JOB_BUILD, SEAT_ADDRESSES, Definition, Probe
 from bedkeeper_dispatch.rules.replies import Reply, quote
-
-
-class Unreadable(Exception):
-    """The output does not say what the probe asks."""
 
 
 @dataclass(frozen=True)
@@ -61,30 +57,20 @@ def values_in(reply: Reply, probe: Probe, definition: Definition, device: Device
         raise Unreadable("Its output is missing or truncated.")
     if reply.at(call.rejected):
         raise Unreadable(f"The device rejected {probe.command!r}. {advice}")
-    captured = (found[1].strip() for found in probe.pattern.finditer(without_escapes(output)) if found[1])
+    captured = captured_in(output, probe.pattern)
     values = list(dict.fromkeys(quote(text) for text in map(probe.respell, captured) if text))
     if not values and (probe.expect != SEAT_ADDRESSES or device.addresses):
         raise Unreadable(f"Nothing in the output of {probe.command!r} matches the probe's pattern. {advice}")
     if probe.expect != SEAT_ADDRESSES:
         return values
-    addresses, management = list(dict.fromkeys(map(_normalize_address, values))), reply.text(call.management_address)
-    declared = {ip_interface(each).ip for each in device.addresses}
-    wired = [each for each in addresses if _interface(each).ip in declared or not _is_incidental(each, management)]
-    # A device that has lost all that it declares must not read as one that has nothing to check.
-    return wired or (addresses if declared else [])
-
-
-def _is_incidental(value: str, management_address: str | None) -> bool:
-    """Whether it is an address that every device has, and that a manifest need not list."""
-    address = _interface(value).ip
-    return address.is_loopback or address.is_link_local or str(address) == management_address
+    return wired_addresses(values, device.addresses, reply.text(call.management_address))
 
 
 def mismatch(values: list[str], probe: Probe, device: Device, expected: Expectation) -> str:
     if probe.expect == SEAT_ADDRESSES:
         declared = {*device.addresses, *(address.partition("/")[0] for address in device.addresses)}
         own = {ip_interface(address).ip for address in expected.lease_addresses}
-        extra = [value for value in values if value not in declared and _interface(value).ip not in own]
+        extra = [value for value in values if value not in declared and interface_of(value).ip not in own]
         missing = [each for each in device.addresses if not {each, each.partition("/")[0]} & set(values)]
         parts = [
             extra and f"has {listed(extra)}, which the manifest does not give it",
@@ -95,17 +81,6 @@ def mismatch(values: list[str], probe: Probe, device: Device, expected: Expectat
         others = [value for value in values if expected.build_names and fold(value) not in expected.build_names]
         return f"carries {listed(others)}, not {expected.build}" if others else ""
     return "" if values == [probe.expect] else f"shows {listed(values)}, not {probe.expect}"
-
-
-def _interface(value: str) -> IPv4Interface | IPv6Interface:
-    try:
-        return ip_interface(value)
-    except ValueError as error:
-        raise Unreadable(f"The probe's pattern captured {value!r}, which is no address.") from error
-
-
-def _normalize_address(value: str) -> str:
-    return str(_interface(value) if "/" in value else _interface(value).ip)
 
 
 def listed(values: Iterable[str]) -> str:
