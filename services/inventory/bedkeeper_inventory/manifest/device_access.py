@@ -3,6 +3,7 @@
 import posixpath
 import re
 from collections.abc import Mapping
+from datetime import timedelta
 
 from bedkeeper.api.inventory.v1.assignment_pb2 import AssignedDevice, ConsolePort, DeviceProbe, SshLogin
 from bedkeeper.contract.platforms import PLATFORMS
@@ -15,6 +16,8 @@ _SECRETS = ("passphrase_secret", "password_secret", "enable_secret")
 _SSH_KEYS = ("host", "port", "user", "secret", *_SECRETS, "old_algorithms")
 _CONSOLE_SCHEMES = ("socket", "telnet", "rfc2217")
 _TELNET_PORT = 23
+_LONGEST_CHECK = timedelta(minutes=2)
+_LONGEST_RESET = timedelta(hours=4)
 # What is under /dev and leads to files, or to the lab host's own terminals.
 _NO_SERIAL_PORT = re.compile(r"/dev/(?:(?:shm|fd|mqueue)(?:/.*)?|std(?:in|out|err)|tty\d*|console|ptmx|pts/ptmx|core)")
 
@@ -30,9 +33,11 @@ def read_access(fields: Fields, device: Device, agent: str, neighbours: Mapping[
         error_pattern=_read_error_pattern(fields["error_pattern"]),
         health=values.read_commands(fields["health"]),
         reset=values.read_commands(fields["reset"]),
+        check_time_limit=values.read_duration(fields["check_time_limit"], _LONGEST_CHECK),
+        reset_time_limit=values.read_duration(fields["reset_time_limit"], _LONGEST_RESET),
     )
     if fields["ssh"].is_null:
-        for name in ("probes", "error_pattern", "health", "reset"):
+        for name in ("probes", "error_pattern", "health", "reset", "check_time_limit", "reset_time_limit"):
             if not fields[name].is_null:
                 fields[name].error(f"Without ssh, the agent cannot use {name}.", "Add the device's ssh, or remove it.")
         return access

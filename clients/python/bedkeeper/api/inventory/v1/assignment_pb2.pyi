@@ -144,6 +144,8 @@ class AssignedDevice(_message.Message):
     ERROR_PATTERN_FIELD_NUMBER: _builtins.int
     HEALTH_FIELD_NUMBER: _builtins.int
     RESET_FIELD_NUMBER: _builtins.int
+    CHECK_TIME_LIMIT_FIELD_NUMBER: _builtins.int
+    RESET_TIME_LIMIT_FIELD_NUMBER: _builtins.int
     path: _builtins.str
     """"bed/BED/DEVICE" or "shared/DEVICE", folded: its key, or what the keys of its channels begin with."""
     platform: _builtins.str
@@ -170,10 +172,20 @@ class AssignedDevice(_message.Message):
     def address_probe(self) -> Global___DeviceProbe: ...
     @_builtins.property
     def health(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Commands. No agent runs them yet."""
+        """Commands that must all succeed at each check."""
 
     @_builtins.property
-    def reset(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def reset(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Commands that are sent once when a lease on the device has ended."""
+
+    @_builtins.property
+    def check_time_limit(self) -> _duration_pb2.Duration:
+        """For a login, the probes and the health commands together. Absent for the agent's default."""
+
+    @_builtins.property
+    def reset_time_limit(self) -> _duration_pb2.Duration:
+        """For all of the reset's commands. Absent for the agent's default."""
+
     def __init__(
         self,
         *,
@@ -188,10 +200,12 @@ class AssignedDevice(_message.Message):
         error_pattern: _builtins.str = ...,
         health: _abc.Iterable[_builtins.str] | None = ...,
         reset: _abc.Iterable[_builtins.str] | None = ...,
+        check_time_limit: _duration_pb2.Duration | None = ...,
+        reset_time_limit: _duration_pb2.Duration | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["address_probe", b"address_probe", "build_probe", b"build_probe", "console", b"console", "facts", b"facts", "power", b"power", "ssh", b"ssh"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["address_probe", b"address_probe", "build_probe", b"build_probe", "check_time_limit", b"check_time_limit", "console", b"console", "facts", b"facts", "power", b"power", "reset_time_limit", b"reset_time_limit", "ssh", b"ssh"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address_probe", b"address_probe", "build_probe", b"build_probe", "console", b"console", "error_pattern", b"error_pattern", "facts", b"facts", "health", b"health", "path", b"path", "platform", b"platform", "power", b"power", "reset", b"reset", "ssh", b"ssh"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address_probe", b"address_probe", "build_probe", b"build_probe", "check_time_limit", b"check_time_limit", "console", b"console", "error_pattern", b"error_pattern", "facts", b"facts", "health", b"health", "path", b"path", "platform", b"platform", "power", b"power", "reset", b"reset", "reset_time_limit", b"reset_time_limit", "ssh", b"ssh"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
