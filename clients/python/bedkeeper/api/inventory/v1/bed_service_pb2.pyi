@@ -650,6 +650,50 @@ class RecordFindingsRequest(_message.Message):
 Global___RecordFindingsRequest: _TypeAlias = RecordFindingsRequest  # noqa: Y015
 
 @_typing.final
+class SelectNewFindingsRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FINDINGS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def findings(self) -> Global___RecordFindingsRequest:
+        """Only its bed, builds, addresses and shared_devices are read."""
+
+    def __init__(
+        self,
+        *,
+        findings: Global___RecordFindingsRequest | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["findings", b"findings"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["findings", b"findings"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SelectNewFindingsRequest: _TypeAlias = SelectNewFindingsRequest  # noqa: Y015
+
+@_typing.final
+class SelectNewFindingsResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FINDINGS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def findings(self) -> Global___RecordFindingsRequest:
+        """Those that differ, with read_after set to the present. Absent if none does."""
+
+    def __init__(
+        self,
+        *,
+        findings: Global___RecordFindingsRequest | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["findings", b"findings"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["findings", b"findings"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SelectNewFindingsResponse: _TypeAlias = SelectNewFindingsResponse  # noqa: Y015
+
+@_typing.final
 class RecordFindingsResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 

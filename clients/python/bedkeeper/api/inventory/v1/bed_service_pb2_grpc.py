@@ -82,6 +82,11 @@ class BedServiceStub:
                 request_serializer=bedkeeper_dot_api_dot_inventory_dot_v1_dot_bed__service__pb2.RecordFindingsRequest.SerializeToString,
                 response_deserializer=bedkeeper_dot_api_dot_inventory_dot_v1_dot_bed__service__pb2.RecordFindingsResponse.FromString,
                 _registered_method=True)
+        self.SelectNewFindings = channel.unary_unary(
+                '/bedkeeper.api.inventory.v1.BedService/SelectNewFindings',
+                request_serializer=bedkeeper_dot_api_dot_inventory_dot_v1_dot_bed__service__pb2.SelectNewFindingsRequest.SerializeToString,
+                response_deserializer=bedkeeper_dot_api_dot_inventory_dot_v1_dot_bed__service__pb2.SelectNewFindingsResponse.FromString,
+                _registered_method=True)
 
 
 class BedServiceServicer:
@@ -154,7 +159,14 @@ class BedServiceServicer:
 
     def RecordFindings(self, request, context):
         """Records what probes read, that a change is about to be sent, or that it reached nothing. It is safe to repeat, and
-        to arrive late. Dispatch only.
+        to arrive late. Dispatch, and the orchestrator for a lab host.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SelectNewFindings(self, request, context):
+        """Says which of a lab host's readings differ from what is on record. It changes nothing. The orchestrator only.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -207,6 +219,11 @@ def add_BedServiceServicer_to_server(servicer, server):
                     servicer.RecordFindings,
                     request_deserializer=bedkeeper_dot_api_dot_inventory_dot_v1_dot_bed__service__pb2.RecordFindingsRequest.FromString,
                     response_serializer=bedkeeper_dot_api_dot_inventory_dot_v1_dot_bed__service__pb2.RecordFindingsResponse.SerializeToString,
+            ),
+            'SelectNewFindings': grpc.unary_unary_rpc_method_handler(
+                    servicer.SelectNewFindings,
+                    request_deserializer=bedkeeper_dot_api_dot_inventory_dot_v1_dot_bed__service__pb2.SelectNewFindingsRequest.FromString,
+                    response_serializer=bedkeeper_dot_api_dot_inventory_dot_v1_dot_bed__service__pb2.SelectNewFindingsResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -455,6 +472,33 @@ class BedService:
             '/bedkeeper.api.inventory.v1.BedService/RecordFindings',
             bedkeeper_dot_api_dot_inventory_dot_v1_dot_bed__service__pb2.RecordFindingsRequest.SerializeToString,
             bedkeeper_dot_api_dot_inventory_dot_v1_dot_bed__service__pb2.RecordFindingsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SelectNewFindings(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/bedkeeper.api.inventory.v1.BedService/SelectNewFindings',
+            bedkeeper_dot_api_dot_inventory_dot_v1_dot_bed__service__pb2.SelectNewFindingsRequest.SerializeToString,
+            bedkeeper_dot_api_dot_inventory_dot_v1_dot_bed__service__pb2.SelectNewFindingsResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -65,8 +65,10 @@ class BedServiceStub:
     """Gives every name that stands for the same build, folded."""
     RecordFindings: _grpc.UnaryUnaryMultiCallable[_bed_service_pb2.RecordFindingsRequest, _bed_service_pb2.RecordFindingsResponse]
     """Records what probes read, that a change is about to be sent, or that it reached nothing. It is safe to repeat, and
-    to arrive late. Dispatch only.
+    to arrive late. Dispatch, and the orchestrator for a lab host.
     """
+    SelectNewFindings: _grpc.UnaryUnaryMultiCallable[_bed_service_pb2.SelectNewFindingsRequest, _bed_service_pb2.SelectNewFindingsResponse]
+    """Says which of a lab host's readings differ from what is on record. It changes nothing. The orchestrator only."""
 
 @_typing.type_check_only
 class BedServiceAsyncStub(BedServiceStub):
@@ -105,8 +107,10 @@ class BedServiceAsyncStub(BedServiceStub):
     """Gives every name that stands for the same build, folded."""
     RecordFindings: _aio.UnaryUnaryMultiCallable[_bed_service_pb2.RecordFindingsRequest, _bed_service_pb2.RecordFindingsResponse]  # type: ignore[assignment]
     """Records what probes read, that a change is about to be sent, or that it reached nothing. It is safe to repeat, and
-    to arrive late. Dispatch only.
+    to arrive late. Dispatch, and the orchestrator for a lab host.
     """
+    SelectNewFindings: _aio.UnaryUnaryMultiCallable[_bed_service_pb2.SelectNewFindingsRequest, _bed_service_pb2.SelectNewFindingsResponse]  # type: ignore[assignment]
+    """Says which of a lab host's readings differ from what is on record. It changes nothing. The orchestrator only."""
 
 class BedServiceServicer(metaclass=_abc_1.ABCMeta):
     """Matching and facts. Given a manifest_digest and an observations_version, each read is a pure function of its request,
@@ -196,7 +200,15 @@ class BedServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_bed_service_pb2.RecordFindingsResponse, _abc.Awaitable[_bed_service_pb2.RecordFindingsResponse]]:
         """Records what probes read, that a change is about to be sent, or that it reached nothing. It is safe to repeat, and
-        to arrive late. Dispatch only.
+        to arrive late. Dispatch, and the orchestrator for a lab host.
         """
+
+    @_abc_1.abstractmethod
+    def SelectNewFindings(
+        self,
+        request: _bed_service_pb2.SelectNewFindingsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_bed_service_pb2.SelectNewFindingsResponse, _abc.Awaitable[_bed_service_pb2.SelectNewFindingsResponse]]:
+        """Says which of a lab host's readings differ from what is on record. It changes nothing. The orchestrator only."""
 
 def add_BedServiceServicer_to_server(servicer: BedServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

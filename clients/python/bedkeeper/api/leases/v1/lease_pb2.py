@@ -22,61 +22,62 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from bedkeeper.api.leases.v1 import fitness_pb2 as bedkeeper_dot_api_dot_leases_dot_v1_dot_fitness__pb2
 from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb2
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n#bedkeeper/api/leases/v1/lease.proto\x12\x17\x62\x65\x64keeper.api.leases.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xa9\x07\n\x05Lease\x12\x10\n\x08lease_id\x18\x01 \x01(\t\x12\x0e\n\x06holder\x18\x02 \x01(\t\x12\x0e\n\x06run_id\x18\x03 \x01(\t\x12\x0c\n\x04keys\x18\x04 \x03(\t\x12\r\n\x05label\x18\x05 \x01(\t\x12\x32\n\x05state\x18\x06 \x01(\x0e\x32#.bedkeeper.api.leases.v1.LeaseState\x12+\n\x04term\x18\x07 \x01(\x0e\x32\x1d.bedkeeper.api.leases.v1.Term\x12\x31\n\x07purpose\x18\x08 \x01(\x0e\x32 .bedkeeper.api.leases.v1.Purpose\x12\x0c\n\x04note\x18\t \x01(\t\x12\x0f\n\x07station\x18\n \x01(\t\x12.\n\ngranted_at\x18\x0b \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12.\n\nexpires_at\x18\x0c \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12.\n\nconfirm_by\x18\r \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12/\n\x06\x65nding\x18\x0e \x01(\x0b\x32\x1f.bedkeeper.api.leases.v1.Ending\x12\x0f\n\x07version\x18\x0f \x01(\x04\x12&\n\x03ttl\x18\x10 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x31\n\x07process\x18\x11 \x01(\x0b\x32 .bedkeeper.api.leases.v1.Process\x12\x37\n\x06policy\x18\x12 \x01(\x0e\x32\'.bedkeeper.api.leases.v1.HandOverPolicy\x12\x34\n\thand_over\x18\x13 \x01(\x0b\x32!.bedkeeper.api.leases.v1.HandOver\x12-\n\tqueued_at\x18\x14 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0f\n\x07warning\x18\x15 \x01(\t\x12+\n\x07stop_by\x18\x16 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x34\n\x0blast_freeze\x18\x17 \x01(\x0b\x32\x1f.bedkeeper.api.leases.v1.Freeze\x12+\n\x07kept_at\x18\x18 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x32\n\x0etransferred_at\x18\x19 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"`\n\x07Process\x12\x0c\n\x04host\x18\x01 \x01(\t\x12\x0f\n\x07\x62oot_id\x18\x02 \x01(\t\x12\x15\n\rpid_namespace\x18\x03 \x01(\t\x12\x0b\n\x03pid\x18\x04 \x01(\r\x12\x12\n\nstart_time\x18\x05 \x01(\x04\"L\n\x08HandOver\x12,\n\x08yield_by\x18\x01 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x12\n\nmaintainer\x18\x02 \x01(\t\"\xd4\x02\n\x06Tenure\x12+\n\x04term\x18\x01 \x01(\x0e\x32\x1d.bedkeeper.api.leases.v1.Term\x12&\n\x03ttl\x18\x02 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x31\n\x07process\x18\x03 \x01(\x0b\x32 .bedkeeper.api.leases.v1.Process\x12\x31\n\x07purpose\x18\x04 \x01(\x0e\x32 .bedkeeper.api.leases.v1.Purpose\x12\x37\n\x06policy\x18\x05 \x01(\x0e\x32\'.bedkeeper.api.leases.v1.HandOverPolicy\x12\x10\n\x08priority\x18\x06 \x01(\r\x12\x17\n\x0foverride_reason\x18\x07 \x01(\t\x12+\n\x08keep_for\x18\x08 \x01(\x0b\x32\x19.google.protobuf.Duration\"\x87\x01\n\x06\x45nding\x12\x30\n\x05\x63\x61use\x18\x01 \x01(\x0e\x32!.bedkeeper.api.leases.v1.EndCause\x12,\n\x08\x65nded_at\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\r\n\x05\x61\x63tor\x18\x03 \x01(\t\x12\x0e\n\x06reason\x18\x04 \x01(\t\"\x88\x03\n\x08KeyState\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x10\n\x08lease_id\x18\x02 \x01(\t\x12\x0e\n\x06holder\x18\x03 \x01(\t\x12+\n\x04term\x18\x04 \x01(\x0e\x32\x1d.bedkeeper.api.leases.v1.Term\x12\x31\n\x07purpose\x18\x05 \x01(\x0e\x32 .bedkeeper.api.leases.v1.Purpose\x12.\n\nheld_since\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0c\n\x04note\x18\x07 \x01(\t\x12+\n\x07\x66ree_at\x18\x08 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x30\n\x07\x66reezes\x18\t \x03(\x0b\x32\x1f.bedkeeper.api.leases.v1.Freeze\x12*\n\x04pins\x18\n \x03(\x0b\x32\x1c.bedkeeper.api.leases.v1.Pin\x12\x11\n\tearmarked\x18\x0b \x01(\x08\x12\x11\n\tsame_keys\x18\x0c \x03(\t\"\xf5\x01\n\x03Pin\x12\x0f\n\x07service\x18\x01 \x01(\t\x12\x0e\n\x06pin_id\x18\x02 \x01(\t\x12\x10\n\x08lease_id\x18\x03 \x01(\t\x12-\n\tpinned_at\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x1a\n\x12\x66orbids_preemption\x18\x05 \x01(\x08\x12\x0f\n\x07\x62\x65\x64_key\x18\x06 \x01(\t\x12\x0e\n\x06holder\x18\x07 \x01(\t\x12+\n\x07stop_by\x18\x08 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x10\n\x08lab_host\x18\t \x01(\t\x12\x10\n\x08must_end\x18\n \x01(\x08\"\xfa\x02\n\x06Waiter\x12\x0c\n\x04user\x18\x01 \x01(\t\x12\x10\n\x08position\x18\x02 \x01(\r\x12\x31\n\x07purpose\x18\x03 \x01(\x0e\x32 .bedkeeper.api.leases.v1.Purpose\x12\x10\n\x08priority\x18\x04 \x01(\r\x12\x0c\n\x04note\x18\x05 \x01(\t\x12-\n\tqueued_at\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12,\n\x08\x64\x65\x61\x64line\x18\x07 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x18\n\x10resumes_lease_id\x18\x08 \x01(\t\x12\r\n\x05label\x18\t \x01(\t\x12\x33\n\x08obstacle\x18\n \x01(\x0b\x32!.bedkeeper.api.leases.v1.KeyState\x12\x0e\n\x06reason\x18\x0b \x01(\t\x12\x32\n\ninterrupts\x18\x0c \x03(\x0b\x32\x1e.bedkeeper.api.leases.v1.Lease\"z\n\x06\x46reeze\x12\r\n\x05\x61\x63tor\x18\x01 \x01(\t\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12-\n\tfrozen_at\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x11\n\tfreeze_id\x18\x04 \x01(\t\x12\x0f\n\x07\x62\x65\x64_key\x18\x05 \x01(\t\"Q\n\x07\x43losure\x12/\n\x06\x66reeze\x18\x01 \x01(\x0b\x32\x1f.bedkeeper.api.leases.v1.Freeze\x12\x15\n\rreopened_keys\x18\x02 \x03(\t\"\x82\x01\n\x0f\x41lternativeList\x12:\n\x0c\x61lternatives\x18\x01 \x03(\x0b\x32$.bedkeeper.api.leases.v1.Alternative\x12\x33\n\x05pools\x18\x02 \x03(\x0b\x32$.bedkeeper.api.leases.v1.AddressPool\"L\n\x0b\x41lternative\x12\r\n\x05label\x18\x01 \x01(\t\x12.\n\x06groups\x18\x02 \x03(\x0b\x32\x1e.bedkeeper.api.leases.v1.Group\"d\n\x05Group\x12\r\n\x05\x63ount\x18\x01 \x01(\r\x12\x30\n\x07options\x18\x02 \x03(\x0b\x32\x1f.bedkeeper.api.leases.v1.KeySet\x12\x11\n\x04pool\x18\x03 \x01(\rH\x00\x88\x01\x01\x42\x07\n\x05_pool\"\x16\n\x06KeySet\x12\x0c\n\x04keys\x18\x01 \x03(\t\"S\n\x0b\x41\x64\x64ressPool\x12\r\n\x05label\x18\x01 \x01(\t\x12\x35\n\x06ranges\x18\x02 \x03(\x0b\x32%.bedkeeper.api.leases.v1.AddressRange\"+\n\x0c\x41\x64\x64ressRange\x12\r\n\x05\x66irst\x18\x01 \x01(\t\x12\x0c\n\x04last\x18\x02 \x01(\t\"\xcf\x01\n\x05\x45vent\x12\x10\n\x08sequence\x18\x01 \x01(\x04\x12&\n\x02\x61t\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x30\n\x04kind\x18\x03 \x01(\x0e\x32\".bedkeeper.api.leases.v1.EventKind\x12\r\n\x05\x61\x63tor\x18\x04 \x01(\t\x12\x0e\n\x06reason\x18\x05 \x01(\t\x12\x0c\n\x04keys\x18\x06 \x03(\t\x12-\n\x05lease\x18\x07 \x01(\x0b\x32\x1e.bedkeeper.api.leases.v1.Lease*k\n\x0eHandOverPolicy\x12 \n\x1cHAND_OVER_POLICY_UNSPECIFIED\x10\x00\x12\x1c\n\x18HAND_OVER_POLICY_PREEMPT\x10\x01\x12\x19\n\x15HAND_OVER_POLICY_WAIT\x10\x02*\x90\x01\n\nLeaseState\x12\x1b\n\x17LEASE_STATE_UNSPECIFIED\x10\x00\x12\x1b\n\x17LEASE_STATE_PROVISIONAL\x10\x01\x12\x16\n\x12LEASE_STATE_ACTIVE\x10\x02\x12\x15\n\x11LEASE_STATE_ENDED\x10\x03\x12\x19\n\x15LEASE_STATE_SUSPENDED\x10\x04*B\n\x04Term\x12\x14\n\x10TERM_UNSPECIFIED\x10\x00\x12\x10\n\x0cTERM_BOOKING\x10\x01\x12\x12\n\x0eTERM_HEARTBEAT\x10\x02*S\n\x07Purpose\x12\x17\n\x13PURPOSE_UNSPECIFIED\x10\x00\x12\x16\n\x12PURPOSE_PRODUCTION\x10\x01\x12\x17\n\x13PURPOSE_MAINTENANCE\x10\x02*\xe3\x01\n\x08\x45ndCause\x12\x19\n\x15\x45ND_CAUSE_UNSPECIFIED\x10\x00\x12\x16\n\x12\x45ND_CAUSE_RELEASED\x10\x01\x12\x15\n\x11\x45ND_CAUSE_EXPIRED\x10\x02\x12\x14\n\x10\x45ND_CAUSE_FORCED\x10\x03\x12\x14\n\x10\x45ND_CAUSE_LAPSED\x10\x04\x12\x17\n\x13\x45ND_CAUSE_ABANDONED\x10\x05\x12\x16\n\x12\x45ND_CAUSE_REPLACED\x10\x06\x12\x17\n\x13\x45ND_CAUSE_PREEMPTED\x10\x07\x12\x17\n\x13\x45ND_CAUSE_RECLAIMED\x10\x08*\xfa\x02\n\tEventKind\x12\x1a\n\x16\x45VENT_KIND_UNSPECIFIED\x10\x00\x12\x16\n\x12\x45VENT_KIND_GRANTED\x10\x01\x12\x18\n\x14\x45VENT_KIND_CONFIRMED\x10\x02\x12\x17\n\x13\x45VENT_KIND_EXTENDED\x10\x03\x12\x1a\n\x16\x45VENT_KIND_TRANSFERRED\x10\x04\x12\x14\n\x10\x45VENT_KIND_ENDED\x10\x05\x12\"\n\x1e\x45VENT_KIND_HAND_OVER_REQUESTED\x10\x06\x12\"\n\x1e\x45VENT_KIND_HAND_OVER_WITHDRAWN\x10\x07\x12\x16\n\x12\x45VENT_KIND_YIELDED\x10\x08\x12\x16\n\x12\x45VENT_KIND_RESUMED\x10\t\x12\x15\n\x11\x45VENT_KIND_PINNED\x10\n\x12\x17\n\x13\x45VENT_KIND_UNPINNED\x10\x0b\x12\x15\n\x11\x45VENT_KIND_FROZEN\x10\x0c\x12\x15\n\x11\x45VENT_KIND_THAWED\x10\rb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n#bedkeeper/api/leases/v1/lease.proto\x12\x17\x62\x65\x64keeper.api.leases.v1\x1a%bedkeeper/api/leases/v1/fitness.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xa9\x07\n\x05Lease\x12\x10\n\x08lease_id\x18\x01 \x01(\t\x12\x0e\n\x06holder\x18\x02 \x01(\t\x12\x0e\n\x06run_id\x18\x03 \x01(\t\x12\x0c\n\x04keys\x18\x04 \x03(\t\x12\r\n\x05label\x18\x05 \x01(\t\x12\x32\n\x05state\x18\x06 \x01(\x0e\x32#.bedkeeper.api.leases.v1.LeaseState\x12+\n\x04term\x18\x07 \x01(\x0e\x32\x1d.bedkeeper.api.leases.v1.Term\x12\x31\n\x07purpose\x18\x08 \x01(\x0e\x32 .bedkeeper.api.leases.v1.Purpose\x12\x0c\n\x04note\x18\t \x01(\t\x12\x0f\n\x07station\x18\n \x01(\t\x12.\n\ngranted_at\x18\x0b \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12.\n\nexpires_at\x18\x0c \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12.\n\nconfirm_by\x18\r \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12/\n\x06\x65nding\x18\x0e \x01(\x0b\x32\x1f.bedkeeper.api.leases.v1.Ending\x12\x0f\n\x07version\x18\x0f \x01(\x04\x12&\n\x03ttl\x18\x10 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x31\n\x07process\x18\x11 \x01(\x0b\x32 .bedkeeper.api.leases.v1.Process\x12\x37\n\x06policy\x18\x12 \x01(\x0e\x32\'.bedkeeper.api.leases.v1.HandOverPolicy\x12\x34\n\thand_over\x18\x13 \x01(\x0b\x32!.bedkeeper.api.leases.v1.HandOver\x12-\n\tqueued_at\x18\x14 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0f\n\x07warning\x18\x15 \x01(\t\x12+\n\x07stop_by\x18\x16 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x34\n\x0blast_freeze\x18\x17 \x01(\x0b\x32\x1f.bedkeeper.api.leases.v1.Freeze\x12+\n\x07kept_at\x18\x18 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x32\n\x0etransferred_at\x18\x19 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"`\n\x07Process\x12\x0c\n\x04host\x18\x01 \x01(\t\x12\x0f\n\x07\x62oot_id\x18\x02 \x01(\t\x12\x15\n\rpid_namespace\x18\x03 \x01(\t\x12\x0b\n\x03pid\x18\x04 \x01(\r\x12\x12\n\nstart_time\x18\x05 \x01(\x04\"L\n\x08HandOver\x12,\n\x08yield_by\x18\x01 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x12\n\nmaintainer\x18\x02 \x01(\t\"\xd4\x02\n\x06Tenure\x12+\n\x04term\x18\x01 \x01(\x0e\x32\x1d.bedkeeper.api.leases.v1.Term\x12&\n\x03ttl\x18\x02 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x31\n\x07process\x18\x03 \x01(\x0b\x32 .bedkeeper.api.leases.v1.Process\x12\x31\n\x07purpose\x18\x04 \x01(\x0e\x32 .bedkeeper.api.leases.v1.Purpose\x12\x37\n\x06policy\x18\x05 \x01(\x0e\x32\'.bedkeeper.api.leases.v1.HandOverPolicy\x12\x10\n\x08priority\x18\x06 \x01(\r\x12\x17\n\x0foverride_reason\x18\x07 \x01(\t\x12+\n\x08keep_for\x18\x08 \x01(\x0b\x32\x19.google.protobuf.Duration\"\x87\x01\n\x06\x45nding\x12\x30\n\x05\x63\x61use\x18\x01 \x01(\x0e\x32!.bedkeeper.api.leases.v1.EndCause\x12,\n\x08\x65nded_at\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\r\n\x05\x61\x63tor\x18\x03 \x01(\t\x12\x0e\n\x06reason\x18\x04 \x01(\t\"\xbf\x03\n\x08KeyState\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x10\n\x08lease_id\x18\x02 \x01(\t\x12\x0e\n\x06holder\x18\x03 \x01(\t\x12+\n\x04term\x18\x04 \x01(\x0e\x32\x1d.bedkeeper.api.leases.v1.Term\x12\x31\n\x07purpose\x18\x05 \x01(\x0e\x32 .bedkeeper.api.leases.v1.Purpose\x12.\n\nheld_since\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0c\n\x04note\x18\x07 \x01(\t\x12+\n\x07\x66ree_at\x18\x08 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x30\n\x07\x66reezes\x18\t \x03(\x0b\x32\x1f.bedkeeper.api.leases.v1.Freeze\x12*\n\x04pins\x18\n \x03(\x0b\x32\x1c.bedkeeper.api.leases.v1.Pin\x12\x11\n\tearmarked\x18\x0b \x01(\x08\x12\x11\n\tsame_keys\x18\x0c \x03(\t\x12\x35\n\tcondition\x18\r \x01(\x0b\x32\".bedkeeper.api.leases.v1.Condition\"\xf5\x01\n\x03Pin\x12\x0f\n\x07service\x18\x01 \x01(\t\x12\x0e\n\x06pin_id\x18\x02 \x01(\t\x12\x10\n\x08lease_id\x18\x03 \x01(\t\x12-\n\tpinned_at\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x1a\n\x12\x66orbids_preemption\x18\x05 \x01(\x08\x12\x0f\n\x07\x62\x65\x64_key\x18\x06 \x01(\t\x12\x0e\n\x06holder\x18\x07 \x01(\t\x12+\n\x07stop_by\x18\x08 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x10\n\x08lab_host\x18\t \x01(\t\x12\x10\n\x08must_end\x18\n \x01(\x08\"\xfa\x02\n\x06Waiter\x12\x0c\n\x04user\x18\x01 \x01(\t\x12\x10\n\x08position\x18\x02 \x01(\r\x12\x31\n\x07purpose\x18\x03 \x01(\x0e\x32 .bedkeeper.api.leases.v1.Purpose\x12\x10\n\x08priority\x18\x04 \x01(\r\x12\x0c\n\x04note\x18\x05 \x01(\t\x12-\n\tqueued_at\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12,\n\x08\x64\x65\x61\x64line\x18\x07 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x18\n\x10resumes_lease_id\x18\x08 \x01(\t\x12\r\n\x05label\x18\t \x01(\t\x12\x33\n\x08obstacle\x18\n \x01(\x0b\x32!.bedkeeper.api.leases.v1.KeyState\x12\x0e\n\x06reason\x18\x0b \x01(\t\x12\x32\n\ninterrupts\x18\x0c \x03(\x0b\x32\x1e.bedkeeper.api.leases.v1.Lease\"z\n\x06\x46reeze\x12\r\n\x05\x61\x63tor\x18\x01 \x01(\t\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12-\n\tfrozen_at\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x11\n\tfreeze_id\x18\x04 \x01(\t\x12\x0f\n\x07\x62\x65\x64_key\x18\x05 \x01(\t\"Q\n\x07\x43losure\x12/\n\x06\x66reeze\x18\x01 \x01(\x0b\x32\x1f.bedkeeper.api.leases.v1.Freeze\x12\x15\n\rreopened_keys\x18\x02 \x03(\t\"\x82\x01\n\x0f\x41lternativeList\x12:\n\x0c\x61lternatives\x18\x01 \x03(\x0b\x32$.bedkeeper.api.leases.v1.Alternative\x12\x33\n\x05pools\x18\x02 \x03(\x0b\x32$.bedkeeper.api.leases.v1.AddressPool\"L\n\x0b\x41lternative\x12\r\n\x05label\x18\x01 \x01(\t\x12.\n\x06groups\x18\x02 \x03(\x0b\x32\x1e.bedkeeper.api.leases.v1.Group\"d\n\x05Group\x12\r\n\x05\x63ount\x18\x01 \x01(\r\x12\x30\n\x07options\x18\x02 \x03(\x0b\x32\x1f.bedkeeper.api.leases.v1.KeySet\x12\x11\n\x04pool\x18\x03 \x01(\rH\x00\x88\x01\x01\x42\x07\n\x05_pool\"\x16\n\x06KeySet\x12\x0c\n\x04keys\x18\x01 \x03(\t\"S\n\x0b\x41\x64\x64ressPool\x12\r\n\x05label\x18\x01 \x01(\t\x12\x35\n\x06ranges\x18\x02 \x03(\x0b\x32%.bedkeeper.api.leases.v1.AddressRange\"+\n\x0c\x41\x64\x64ressRange\x12\r\n\x05\x66irst\x18\x01 \x01(\t\x12\x0c\n\x04last\x18\x02 \x01(\t\"\xcf\x01\n\x05\x45vent\x12\x10\n\x08sequence\x18\x01 \x01(\x04\x12&\n\x02\x61t\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x30\n\x04kind\x18\x03 \x01(\x0e\x32\".bedkeeper.api.leases.v1.EventKind\x12\r\n\x05\x61\x63tor\x18\x04 \x01(\t\x12\x0e\n\x06reason\x18\x05 \x01(\t\x12\x0c\n\x04keys\x18\x06 \x03(\t\x12-\n\x05lease\x18\x07 \x01(\x0b\x32\x1e.bedkeeper.api.leases.v1.Lease*k\n\x0eHandOverPolicy\x12 \n\x1cHAND_OVER_POLICY_UNSPECIFIED\x10\x00\x12\x1c\n\x18HAND_OVER_POLICY_PREEMPT\x10\x01\x12\x19\n\x15HAND_OVER_POLICY_WAIT\x10\x02*\x90\x01\n\nLeaseState\x12\x1b\n\x17LEASE_STATE_UNSPECIFIED\x10\x00\x12\x1b\n\x17LEASE_STATE_PROVISIONAL\x10\x01\x12\x16\n\x12LEASE_STATE_ACTIVE\x10\x02\x12\x15\n\x11LEASE_STATE_ENDED\x10\x03\x12\x19\n\x15LEASE_STATE_SUSPENDED\x10\x04*B\n\x04Term\x12\x14\n\x10TERM_UNSPECIFIED\x10\x00\x12\x10\n\x0cTERM_BOOKING\x10\x01\x12\x12\n\x0eTERM_HEARTBEAT\x10\x02*S\n\x07Purpose\x12\x17\n\x13PURPOSE_UNSPECIFIED\x10\x00\x12\x16\n\x12PURPOSE_PRODUCTION\x10\x01\x12\x17\n\x13PURPOSE_MAINTENANCE\x10\x02*\xe3\x01\n\x08\x45ndCause\x12\x19\n\x15\x45ND_CAUSE_UNSPECIFIED\x10\x00\x12\x16\n\x12\x45ND_CAUSE_RELEASED\x10\x01\x12\x15\n\x11\x45ND_CAUSE_EXPIRED\x10\x02\x12\x14\n\x10\x45ND_CAUSE_FORCED\x10\x03\x12\x14\n\x10\x45ND_CAUSE_LAPSED\x10\x04\x12\x17\n\x13\x45ND_CAUSE_ABANDONED\x10\x05\x12\x16\n\x12\x45ND_CAUSE_REPLACED\x10\x06\x12\x17\n\x13\x45ND_CAUSE_PREEMPTED\x10\x07\x12\x17\n\x13\x45ND_CAUSE_RECLAIMED\x10\x08*\xc6\x03\n\tEventKind\x12\x1a\n\x16\x45VENT_KIND_UNSPECIFIED\x10\x00\x12\x16\n\x12\x45VENT_KIND_GRANTED\x10\x01\x12\x18\n\x14\x45VENT_KIND_CONFIRMED\x10\x02\x12\x17\n\x13\x45VENT_KIND_EXTENDED\x10\x03\x12\x1a\n\x16\x45VENT_KIND_TRANSFERRED\x10\x04\x12\x14\n\x10\x45VENT_KIND_ENDED\x10\x05\x12\"\n\x1e\x45VENT_KIND_HAND_OVER_REQUESTED\x10\x06\x12\"\n\x1e\x45VENT_KIND_HAND_OVER_WITHDRAWN\x10\x07\x12\x16\n\x12\x45VENT_KIND_YIELDED\x10\x08\x12\x16\n\x12\x45VENT_KIND_RESUMED\x10\t\x12\x15\n\x11\x45VENT_KIND_PINNED\x10\n\x12\x17\n\x13\x45VENT_KIND_UNPINNED\x10\x0b\x12\x15\n\x11\x45VENT_KIND_FROZEN\x10\x0c\x12\x15\n\x11\x45VENT_KIND_THAWED\x10\r\x12\x18\n\x14\x45VENT_KIND_UNHEALTHY\x10\x0e\x12\x17\n\x13\x45VENT_KIND_RETURNED\x10\x0f\x12\x17\n\x13\x45VENT_KIND_REPORTED\x10\x10\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'bedkeeper.api.leases.v1.lease_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_HANDOVERPOLICY']._serialized_start=3634
-  _globals['_HANDOVERPOLICY']._serialized_end=3741
-  _globals['_LEASESTATE']._serialized_start=3744
-  _globals['_LEASESTATE']._serialized_end=3888
-  _globals['_TERM']._serialized_start=3890
-  _globals['_TERM']._serialized_end=3956
-  _globals['_PURPOSE']._serialized_start=3958
-  _globals['_PURPOSE']._serialized_end=4041
-  _globals['_ENDCAUSE']._serialized_start=4044
-  _globals['_ENDCAUSE']._serialized_end=4271
-  _globals['_EVENTKIND']._serialized_start=4274
-  _globals['_EVENTKIND']._serialized_end=4652
-  _globals['_LEASE']._serialized_start=130
-  _globals['_LEASE']._serialized_end=1067
-  _globals['_PROCESS']._serialized_start=1069
-  _globals['_PROCESS']._serialized_end=1165
-  _globals['_HANDOVER']._serialized_start=1167
-  _globals['_HANDOVER']._serialized_end=1243
-  _globals['_TENURE']._serialized_start=1246
-  _globals['_TENURE']._serialized_end=1586
-  _globals['_ENDING']._serialized_start=1589
-  _globals['_ENDING']._serialized_end=1724
-  _globals['_KEYSTATE']._serialized_start=1727
-  _globals['_KEYSTATE']._serialized_end=2119
-  _globals['_PIN']._serialized_start=2122
-  _globals['_PIN']._serialized_end=2367
-  _globals['_WAITER']._serialized_start=2370
-  _globals['_WAITER']._serialized_end=2748
-  _globals['_FREEZE']._serialized_start=2750
-  _globals['_FREEZE']._serialized_end=2872
-  _globals['_CLOSURE']._serialized_start=2874
-  _globals['_CLOSURE']._serialized_end=2955
-  _globals['_ALTERNATIVELIST']._serialized_start=2958
-  _globals['_ALTERNATIVELIST']._serialized_end=3088
-  _globals['_ALTERNATIVE']._serialized_start=3090
-  _globals['_ALTERNATIVE']._serialized_end=3166
-  _globals['_GROUP']._serialized_start=3168
-  _globals['_GROUP']._serialized_end=3268
-  _globals['_KEYSET']._serialized_start=3270
-  _globals['_KEYSET']._serialized_end=3292
-  _globals['_ADDRESSPOOL']._serialized_start=3294
-  _globals['_ADDRESSPOOL']._serialized_end=3377
-  _globals['_ADDRESSRANGE']._serialized_start=3379
-  _globals['_ADDRESSRANGE']._serialized_end=3422
-  _globals['_EVENT']._serialized_start=3425
-  _globals['_EVENT']._serialized_end=3632
+  _globals['_HANDOVERPOLICY']._serialized_start=3728
+  _globals['_HANDOVERPOLICY']._serialized_end=3835
+  _globals['_LEASESTATE']._serialized_start=3838
+  _globals['_LEASESTATE']._serialized_end=3982
+  _globals['_TERM']._serialized_start=3984
+  _globals['_TERM']._serialized_end=4050
+  _globals['_PURPOSE']._serialized_start=4052
+  _globals['_PURPOSE']._serialized_end=4135
+  _globals['_ENDCAUSE']._serialized_start=4138
+  _globals['_ENDCAUSE']._serialized_end=4365
+  _globals['_EVENTKIND']._serialized_start=4368
+  _globals['_EVENTKIND']._serialized_end=4822
+  _globals['_LEASE']._serialized_start=169
+  _globals['_LEASE']._serialized_end=1106
+  _globals['_PROCESS']._serialized_start=1108
+  _globals['_PROCESS']._serialized_end=1204
+  _globals['_HANDOVER']._serialized_start=1206
+  _globals['_HANDOVER']._serialized_end=1282
+  _globals['_TENURE']._serialized_start=1285
+  _globals['_TENURE']._serialized_end=1625
+  _globals['_ENDING']._serialized_start=1628
+  _globals['_ENDING']._serialized_end=1763
+  _globals['_KEYSTATE']._serialized_start=1766
+  _globals['_KEYSTATE']._serialized_end=2213
+  _globals['_PIN']._serialized_start=2216
+  _globals['_PIN']._serialized_end=2461
+  _globals['_WAITER']._serialized_start=2464
+  _globals['_WAITER']._serialized_end=2842
+  _globals['_FREEZE']._serialized_start=2844
+  _globals['_FREEZE']._serialized_end=2966
+  _globals['_CLOSURE']._serialized_start=2968
+  _globals['_CLOSURE']._serialized_end=3049
+  _globals['_ALTERNATIVELIST']._serialized_start=3052
+  _globals['_ALTERNATIVELIST']._serialized_end=3182
+  _globals['_ALTERNATIVE']._serialized_start=3184
+  _globals['_ALTERNATIVE']._serialized_end=3260
+  _globals['_GROUP']._serialized_start=3262
+  _globals['_GROUP']._serialized_end=3362
+  _globals['_KEYSET']._serialized_start=3364
+  _globals['_KEYSET']._serialized_end=3386
+  _globals['_ADDRESSPOOL']._serialized_start=3388
+  _globals['_ADDRESSPOOL']._serialized_end=3471
+  _globals['_ADDRESSRANGE']._serialized_start=3473
+  _globals['_ADDRESSRANGE']._serialized_end=3516
+  _globals['_EVENT']._serialized_start=3519
+  _globals['_EVENT']._serialized_end=3726
 # @@protoc_insertion_point(module_scope)

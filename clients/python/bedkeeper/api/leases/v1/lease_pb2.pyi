@@ -3,6 +3,7 @@
 isort:skip_file
 """
 
+from bedkeeper.api.leases.v1 import fitness_pb2 as _fitness_pb2
 from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import duration_pb2 as _duration_pb2
@@ -172,6 +173,10 @@ class _EventKindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_EventKind.V
     EVENT_KIND_FROZEN: _EventKind.ValueType  # 12
     """On the key "lab", these two are the closing and the reopening of the lab."""
     EVENT_KIND_THAWED: _EventKind.ValueType  # 13
+    EVENT_KIND_UNHEALTHY: _EventKind.ValueType  # 14
+    """These three have no lease. The keys became unhealthy, returned to use, or were reported by a user."""
+    EVENT_KIND_RETURNED: _EventKind.ValueType  # 15
+    EVENT_KIND_REPORTED: _EventKind.ValueType  # 16
 
 class EventKind(_EventKind, metaclass=_EventKindEnumTypeWrapper): ...
 
@@ -192,6 +197,10 @@ EVENT_KIND_UNPINNED: EventKind.ValueType  # 11
 EVENT_KIND_FROZEN: EventKind.ValueType  # 12
 """On the key "lab", these two are the closing and the reopening of the lab."""
 EVENT_KIND_THAWED: EventKind.ValueType  # 13
+EVENT_KIND_UNHEALTHY: EventKind.ValueType  # 14
+"""These three have no lease. The keys became unhealthy, returned to use, or were reported by a user."""
+EVENT_KIND_RETURNED: EventKind.ValueType  # 15
+EVENT_KIND_REPORTED: EventKind.ValueType  # 16
 Global___EventKind: _TypeAlias = EventKind  # noqa: Y015
 
 @_typing.final
@@ -487,6 +496,7 @@ class KeyState(_message.Message):
     PINS_FIELD_NUMBER: _builtins.int
     EARMARKED_FIELD_NUMBER: _builtins.int
     SAME_KEYS_FIELD_NUMBER: _builtins.int
+    CONDITION_FIELD_NUMBER: _builtins.int
     key: _builtins.str
     lease_id: _builtins.str
     """The fields up to note are set while a lease holds the key."""
@@ -510,6 +520,10 @@ class KeyState(_message.Message):
     def same_keys(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """More keys that this state stands for. Only where ListKeysRequest.detail asks for it."""
 
+    @_builtins.property
+    def condition(self) -> _fitness_pb2.Condition:
+        """Set if the key is being cleaned, claimed or unhealthy. See also ListKeysRequest.with_health."""
+
     def __init__(
         self,
         *,
@@ -525,10 +539,11 @@ class KeyState(_message.Message):
         pins: _abc.Iterable[Global___Pin] | None = ...,
         earmarked: _builtins.bool = ...,
         same_keys: _abc.Iterable[_builtins.str] | None = ...,
+        condition: _fitness_pb2.Condition | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["free_at", b"free_at", "held_since", b"held_since"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["condition", b"condition", "free_at", b"free_at", "held_since", b"held_since"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["earmarked", b"earmarked", "free_at", b"free_at", "freezes", b"freezes", "held_since", b"held_since", "holder", b"holder", "key", b"key", "lease_id", b"lease_id", "note", b"note", "pins", b"pins", "purpose", b"purpose", "same_keys", b"same_keys", "term", b"term"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["condition", b"condition", "earmarked", b"earmarked", "free_at", b"free_at", "freezes", b"freezes", "held_since", b"held_since", "holder", b"holder", "key", b"key", "lease_id", b"lease_id", "note", b"note", "pins", b"pins", "purpose", b"purpose", "same_keys", b"same_keys", "term", b"term"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

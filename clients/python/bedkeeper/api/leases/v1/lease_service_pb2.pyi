@@ -3,6 +3,7 @@
 isort:skip_file
 """
 
+from bedkeeper.api.leases.v1 import fitness_pb2 as _fitness_pb2
 from bedkeeper.api.leases.v1 import lease_pb2 as _lease_pb2
 from bedkeeper.api.leases.v1 import usage_pb2 as _usage_pb2
 from collections import abc as _abc
@@ -826,7 +827,9 @@ class ThawKeysRequest(_message.Message):
     freeze_id: _builtins.str
     """Only this freeze, if set."""
     force: _builtins.bool
-    """Admins only: also clear the pins on these keys, for a service that is gone."""
+    """Admins only: also clear the pins on these keys, for a service that is gone. If that clears an agent's pin, or there
+    is no freeze or pin, it also gives up their lab host's claims and the cleaning that it owes.
+    """
     request_id: _builtins.str
     @_builtins.property
     def keys(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
@@ -853,19 +856,25 @@ class ThawKeysResponse(_message.Message):
 
     THAWED_KEYS_FIELD_NUMBER: _builtins.int
     UNPINNED_KEYS_FIELD_NUMBER: _builtins.int
+    UNCLEANED_KEYS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def thawed_keys(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
     def unpinned_keys(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def uncleaned_keys(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Those whose claim or cleaning was given up."""
+
     def __init__(
         self,
         *,
         thawed_keys: _abc.Iterable[_builtins.str] | None = ...,
         unpinned_keys: _abc.Iterable[_builtins.str] | None = ...,
+        uncleaned_keys: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["thawed_keys", b"thawed_keys", "unpinned_keys", b"unpinned_keys"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["thawed_keys", b"thawed_keys", "uncleaned_keys", b"uncleaned_keys", "unpinned_keys", b"unpinned_keys"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -984,6 +993,282 @@ class CoverNewKeysResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___CoverNewKeysResponse: _TypeAlias = CoverNewKeysResponse  # noqa: Y015
+
+@_typing.final
+class SetUnitsRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DIGEST_FIELD_NUMBER: _builtins.int
+    UNITS_FIELD_NUMBER: _builtins.int
+    ONLY_COMPARE_FIELD_NUMBER: _builtins.int
+    DROPPED_KEYS_FIELD_NUMBER: _builtins.int
+    digest: _builtins.str
+    """Of the units."""
+    only_compare: _builtins.bool
+    """Leave the units as they are. The answer says whether they have this digest."""
+    @_builtins.property
+    def units(self) -> _containers.RepeatedCompositeFieldContainer[_fitness_pb2.Unit]: ...
+    @_builtins.property
+    def dropped_keys(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Keys that no longer exist. Their reports are forgotten."""
+
+    def __init__(
+        self,
+        *,
+        digest: _builtins.str = ...,
+        units: _abc.Iterable[_fitness_pb2.Unit] | None = ...,
+        only_compare: _builtins.bool = ...,
+        dropped_keys: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest", "dropped_keys", b"dropped_keys", "only_compare", b"only_compare", "units", b"units"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SetUnitsRequest: _TypeAlias = SetUnitsRequest  # noqa: Y015
+
+@_typing.final
+class SetUnitsResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    IS_CURRENT_FIELD_NUMBER: _builtins.int
+    REPORTED_KEYS_FIELD_NUMBER: _builtins.int
+    is_current: _builtins.bool
+    @_builtins.property
+    def reported_keys(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The keys that have a report and no lab host."""
+
+    def __init__(
+        self,
+        *,
+        is_current: _builtins.bool = ...,
+        reported_keys: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["is_current", b"is_current", "reported_keys", b"reported_keys"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SetUnitsResponse: _TypeAlias = SetUnitsResponse  # noqa: Y015
+
+@_typing.final
+class ListUnitWorkRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LAB_HOST_FIELD_NUMBER: _builtins.int
+    lab_host: _builtins.str
+    def __init__(
+        self,
+        *,
+        lab_host: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["lab_host", b"lab_host"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListUnitWorkRequest: _TypeAlias = ListUnitWorkRequest  # noqa: Y015
+
+@_typing.final
+class ListUnitWorkResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    UNITS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def units(self) -> _containers.RepeatedCompositeFieldContainer[_fitness_pb2.UnitWork]: ...
+    def __init__(
+        self,
+        *,
+        units: _abc.Iterable[_fitness_pb2.UnitWork] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["units", b"units"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListUnitWorkResponse: _TypeAlias = ListUnitWorkResponse  # noqa: Y015
+
+@_typing.final
+class ClaimKeysRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LAB_HOST_FIELD_NUMBER: _builtins.int
+    UNIT_FIELD_NUMBER: _builtins.int
+    CLAIM_ID_FIELD_NUMBER: _builtins.int
+    DURATION_FIELD_NUMBER: _builtins.int
+    lab_host: _builtins.str
+    unit: _builtins.str
+    claim_id: _builtins.str
+    @_builtins.property
+    def duration(self) -> _duration_pb2.Duration: ...
+    def __init__(
+        self,
+        *,
+        lab_host: _builtins.str = ...,
+        unit: _builtins.str = ...,
+        claim_id: _builtins.str = ...,
+        duration: _duration_pb2.Duration | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["duration", b"duration"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["claim_id", b"claim_id", "duration", b"duration", "lab_host", b"lab_host", "unit", b"unit"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ClaimKeysRequest: _TypeAlias = ClaimKeysRequest  # noqa: Y015
+
+@_typing.final
+class ClaimKeysResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CLAIM_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def claim(self) -> _fitness_pb2.Claim: ...
+    def __init__(
+        self,
+        *,
+        claim: _fitness_pb2.Claim | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["claim", b"claim"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["claim", b"claim"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ClaimKeysResponse: _TypeAlias = ClaimKeysResponse  # noqa: Y015
+
+@_typing.final
+class EndClaimRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LAB_HOST_FIELD_NUMBER: _builtins.int
+    CLAIM_ID_FIELD_NUMBER: _builtins.int
+    RESULTS_FIELD_NUMBER: _builtins.int
+    lab_host: _builtins.str
+    claim_id: _builtins.str
+    @_builtins.property
+    def results(self) -> _containers.RepeatedCompositeFieldContainer[_fitness_pb2.ClaimResult]: ...
+    def __init__(
+        self,
+        *,
+        lab_host: _builtins.str = ...,
+        claim_id: _builtins.str = ...,
+        results: _abc.Iterable[_fitness_pb2.ClaimResult] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["claim_id", b"claim_id", "lab_host", b"lab_host", "results", b"results"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___EndClaimRequest: _TypeAlias = EndClaimRequest  # noqa: Y015
+
+@_typing.final
+class EndClaimResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    WAS_STANDING_FIELD_NUMBER: _builtins.int
+    was_standing: _builtins.bool
+    def __init__(
+        self,
+        *,
+        was_standing: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["was_standing", b"was_standing"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___EndClaimResponse: _TypeAlias = EndClaimResponse  # noqa: Y015
+
+@_typing.final
+class RequestCheckRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KEYS_FIELD_NUMBER: _builtins.int
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
+    request_id: _builtins.str
+    @_builtins.property
+    def keys(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        keys: _abc.Iterable[_builtins.str] | None = ...,
+        request_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["keys", b"keys", "request_id", b"request_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RequestCheckRequest: _TypeAlias = RequestCheckRequest  # noqa: Y015
+
+@_typing.final
+class RequestCheckResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RequestCheckResponse: _TypeAlias = RequestCheckResponse  # noqa: Y015
+
+@_typing.final
+class ReportKeysRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    UNIT_FIELD_NUMBER: _builtins.int
+    KEYS_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
+    unit: _builtins.str
+    """As Unit.name, and all its keys."""
+    reason: _builtins.str
+    """Required."""
+    request_id: _builtins.str
+    @_builtins.property
+    def keys(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        unit: _builtins.str = ...,
+        keys: _abc.Iterable[_builtins.str] | None = ...,
+        reason: _builtins.str = ...,
+        request_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["keys", b"keys", "reason", b"reason", "request_id", b"request_id", "unit", b"unit"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReportKeysRequest: _TypeAlias = ReportKeysRequest  # noqa: Y015
+
+@_typing.final
+class ReportKeysResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReportKeysResponse: _TypeAlias = ReportKeysResponse  # noqa: Y015
 
 @_typing.final
 class ReopenLabRequest(_message.Message):
@@ -1588,10 +1873,13 @@ class ListKeysRequest(_message.Message):
     PAGE_SIZE_FIELD_NUMBER: _builtins.int
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
     DETAIL_FIELD_NUMBER: _builtins.int
+    WITH_HEALTH_FIELD_NUMBER: _builtins.int
     page_size: _builtins.int
     """100 if zero; at most 10,000."""
     page_token: _builtins.str
     detail: Global___KeyDetail.ValueType
+    with_health: _builtins.bool
+    """Also list the free keys that a lab host looks after, and give every such key its condition. Not with NAMES."""
     @_builtins.property
     def prefixes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Keys that start with any of these. Every key if empty."""
@@ -1603,10 +1891,11 @@ class ListKeysRequest(_message.Message):
         page_size: _builtins.int = ...,
         page_token: _builtins.str = ...,
         detail: Global___KeyDetail.ValueType = ...,
+        with_health: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["detail", b"detail", "page_size", b"page_size", "page_token", b"page_token", "prefixes", b"prefixes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["detail", b"detail", "page_size", b"page_size", "page_token", b"page_token", "prefixes", b"prefixes", "with_health", b"with_health"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -146,6 +146,36 @@ class LeaseServiceStub:
                 request_serializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.CoverNewKeysRequest.SerializeToString,
                 response_deserializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.CoverNewKeysResponse.FromString,
                 _registered_method=True)
+        self.SetUnits = channel.unary_unary(
+                '/bedkeeper.api.leases.v1.LeaseService/SetUnits',
+                request_serializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.SetUnitsRequest.SerializeToString,
+                response_deserializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.SetUnitsResponse.FromString,
+                _registered_method=True)
+        self.ListUnitWork = channel.unary_unary(
+                '/bedkeeper.api.leases.v1.LeaseService/ListUnitWork',
+                request_serializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ListUnitWorkRequest.SerializeToString,
+                response_deserializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ListUnitWorkResponse.FromString,
+                _registered_method=True)
+        self.ClaimKeys = channel.unary_unary(
+                '/bedkeeper.api.leases.v1.LeaseService/ClaimKeys',
+                request_serializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ClaimKeysRequest.SerializeToString,
+                response_deserializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ClaimKeysResponse.FromString,
+                _registered_method=True)
+        self.EndClaim = channel.unary_unary(
+                '/bedkeeper.api.leases.v1.LeaseService/EndClaim',
+                request_serializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.EndClaimRequest.SerializeToString,
+                response_deserializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.EndClaimResponse.FromString,
+                _registered_method=True)
+        self.RequestCheck = channel.unary_unary(
+                '/bedkeeper.api.leases.v1.LeaseService/RequestCheck',
+                request_serializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.RequestCheckRequest.SerializeToString,
+                response_deserializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.RequestCheckResponse.FromString,
+                _registered_method=True)
+        self.ReportKeys = channel.unary_unary(
+                '/bedkeeper.api.leases.v1.LeaseService/ReportKeys',
+                request_serializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ReportKeysRequest.SerializeToString,
+                response_deserializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ReportKeysResponse.FromString,
+                _registered_method=True)
         self.ReopenLab = channel.unary_unary(
                 '/bedkeeper.api.leases.v1.LeaseService/ReopenLab',
                 request_serializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ReopenLabRequest.SerializeToString,
@@ -395,6 +425,49 @@ class LeaseServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def SetUnits(self, request, context):
+        """Replaces the list of the keys that lab hosts look after. Safe to repeat. The inventory only.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListUnitWork(self, request, context):
+        """As LabHostService.ListFitnessWork. This and the next four are for the orchestrator only.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ClaimKeys(self, request, context):
+        """As LabHostService.ClaimDevices.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def EndClaim(self, request, context):
+        """As LabHostService.ReportClaim.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RequestCheck(self, request, context):
+        """Asks the keys' lab hosts for a check. From a user who may do maintenance it also ends a report, and has a failed
+        reset sent again.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ReportKeys(self, request, context):
+        """Makes the keys unhealthy on a user's word. The user must hold one of them, or be allowed to do maintenance.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ReopenLab(self, request, context):
         """Lets keys be granted again after a restore or a failover. If the lab is open, nothing changes. Admins only.
         """
@@ -582,6 +655,36 @@ def add_LeaseServiceServicer_to_server(servicer, server):
                     servicer.CoverNewKeys,
                     request_deserializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.CoverNewKeysRequest.FromString,
                     response_serializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.CoverNewKeysResponse.SerializeToString,
+            ),
+            'SetUnits': grpc.unary_unary_rpc_method_handler(
+                    servicer.SetUnits,
+                    request_deserializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.SetUnitsRequest.FromString,
+                    response_serializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.SetUnitsResponse.SerializeToString,
+            ),
+            'ListUnitWork': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListUnitWork,
+                    request_deserializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ListUnitWorkRequest.FromString,
+                    response_serializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ListUnitWorkResponse.SerializeToString,
+            ),
+            'ClaimKeys': grpc.unary_unary_rpc_method_handler(
+                    servicer.ClaimKeys,
+                    request_deserializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ClaimKeysRequest.FromString,
+                    response_serializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ClaimKeysResponse.SerializeToString,
+            ),
+            'EndClaim': grpc.unary_unary_rpc_method_handler(
+                    servicer.EndClaim,
+                    request_deserializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.EndClaimRequest.FromString,
+                    response_serializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.EndClaimResponse.SerializeToString,
+            ),
+            'RequestCheck': grpc.unary_unary_rpc_method_handler(
+                    servicer.RequestCheck,
+                    request_deserializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.RequestCheckRequest.FromString,
+                    response_serializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.RequestCheckResponse.SerializeToString,
+            ),
+            'ReportKeys': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReportKeys,
+                    request_deserializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ReportKeysRequest.FromString,
+                    response_serializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ReportKeysResponse.SerializeToString,
             ),
             'ReopenLab': grpc.unary_unary_rpc_method_handler(
                     servicer.ReopenLab,
@@ -1230,6 +1333,168 @@ class LeaseService:
             '/bedkeeper.api.leases.v1.LeaseService/CoverNewKeys',
             bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.CoverNewKeysRequest.SerializeToString,
             bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.CoverNewKeysResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SetUnits(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/bedkeeper.api.leases.v1.LeaseService/SetUnits',
+            bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.SetUnitsRequest.SerializeToString,
+            bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.SetUnitsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListUnitWork(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/bedkeeper.api.leases.v1.LeaseService/ListUnitWork',
+            bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ListUnitWorkRequest.SerializeToString,
+            bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ListUnitWorkResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ClaimKeys(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/bedkeeper.api.leases.v1.LeaseService/ClaimKeys',
+            bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ClaimKeysRequest.SerializeToString,
+            bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ClaimKeysResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def EndClaim(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/bedkeeper.api.leases.v1.LeaseService/EndClaim',
+            bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.EndClaimRequest.SerializeToString,
+            bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.EndClaimResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RequestCheck(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/bedkeeper.api.leases.v1.LeaseService/RequestCheck',
+            bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.RequestCheckRequest.SerializeToString,
+            bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.RequestCheckResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReportKeys(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/bedkeeper.api.leases.v1.LeaseService/ReportKeys',
+            bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ReportKeysRequest.SerializeToString,
+            bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ReportKeysResponse.FromString,
             options,
             channel_credentials,
             insecure,

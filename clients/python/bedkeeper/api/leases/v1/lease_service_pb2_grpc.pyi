@@ -136,6 +136,20 @@ class LeaseServiceStub:
     repeat. The inventory only.
     Reasons: LEASE_UNAVAILABLE (a key that may be renamed is in use).
     """
+    SetUnits: _grpc.UnaryUnaryMultiCallable[_lease_service_pb2.SetUnitsRequest, _lease_service_pb2.SetUnitsResponse]
+    """Replaces the list of the keys that lab hosts look after. Safe to repeat. The inventory only."""
+    ListUnitWork: _grpc.UnaryUnaryMultiCallable[_lease_service_pb2.ListUnitWorkRequest, _lease_service_pb2.ListUnitWorkResponse]
+    """As LabHostService.ListFitnessWork. This and the next four are for the orchestrator only."""
+    ClaimKeys: _grpc.UnaryUnaryMultiCallable[_lease_service_pb2.ClaimKeysRequest, _lease_service_pb2.ClaimKeysResponse]
+    """As LabHostService.ClaimDevices."""
+    EndClaim: _grpc.UnaryUnaryMultiCallable[_lease_service_pb2.EndClaimRequest, _lease_service_pb2.EndClaimResponse]
+    """As LabHostService.ReportClaim."""
+    RequestCheck: _grpc.UnaryUnaryMultiCallable[_lease_service_pb2.RequestCheckRequest, _lease_service_pb2.RequestCheckResponse]
+    """Asks the keys' lab hosts for a check. From a user who may do maintenance it also ends a report, and has a failed
+    reset sent again.
+    """
+    ReportKeys: _grpc.UnaryUnaryMultiCallable[_lease_service_pb2.ReportKeysRequest, _lease_service_pb2.ReportKeysResponse]
+    """Makes the keys unhealthy on a user's word. The user must hold one of them, or be allowed to do maintenance."""
     ReopenLab: _grpc.UnaryUnaryMultiCallable[_lease_service_pb2.ReopenLabRequest, _lease_service_pb2.ReopenLabResponse]
     """Lets keys be granted again after a restore or a failover. If the lab is open, nothing changes. Admins only."""
     GetLease: _grpc.UnaryUnaryMultiCallable[_lease_service_pb2.GetLeaseRequest, _lease_service_pb2.GetLeaseResponse]
@@ -274,6 +288,20 @@ class LeaseServiceAsyncStub(LeaseServiceStub):
     repeat. The inventory only.
     Reasons: LEASE_UNAVAILABLE (a key that may be renamed is in use).
     """
+    SetUnits: _aio.UnaryUnaryMultiCallable[_lease_service_pb2.SetUnitsRequest, _lease_service_pb2.SetUnitsResponse]  # type: ignore[assignment]
+    """Replaces the list of the keys that lab hosts look after. Safe to repeat. The inventory only."""
+    ListUnitWork: _aio.UnaryUnaryMultiCallable[_lease_service_pb2.ListUnitWorkRequest, _lease_service_pb2.ListUnitWorkResponse]  # type: ignore[assignment]
+    """As LabHostService.ListFitnessWork. This and the next four are for the orchestrator only."""
+    ClaimKeys: _aio.UnaryUnaryMultiCallable[_lease_service_pb2.ClaimKeysRequest, _lease_service_pb2.ClaimKeysResponse]  # type: ignore[assignment]
+    """As LabHostService.ClaimDevices."""
+    EndClaim: _aio.UnaryUnaryMultiCallable[_lease_service_pb2.EndClaimRequest, _lease_service_pb2.EndClaimResponse]  # type: ignore[assignment]
+    """As LabHostService.ReportClaim."""
+    RequestCheck: _aio.UnaryUnaryMultiCallable[_lease_service_pb2.RequestCheckRequest, _lease_service_pb2.RequestCheckResponse]  # type: ignore[assignment]
+    """Asks the keys' lab hosts for a check. From a user who may do maintenance it also ends a report, and has a failed
+    reset sent again.
+    """
+    ReportKeys: _aio.UnaryUnaryMultiCallable[_lease_service_pb2.ReportKeysRequest, _lease_service_pb2.ReportKeysResponse]  # type: ignore[assignment]
+    """Makes the keys unhealthy on a user's word. The user must hold one of them, or be allowed to do maintenance."""
     ReopenLab: _aio.UnaryUnaryMultiCallable[_lease_service_pb2.ReopenLabRequest, _lease_service_pb2.ReopenLabResponse]  # type: ignore[assignment]
     """Lets keys be granted again after a restore or a failover. If the lab is open, nothing changes. Admins only."""
     GetLease: _aio.UnaryUnaryMultiCallable[_lease_service_pb2.GetLeaseRequest, _lease_service_pb2.GetLeaseResponse]  # type: ignore[assignment]
@@ -541,6 +569,56 @@ class LeaseServiceServicer(metaclass=_abc_1.ABCMeta):
         repeat. The inventory only.
         Reasons: LEASE_UNAVAILABLE (a key that may be renamed is in use).
         """
+
+    @_abc_1.abstractmethod
+    def SetUnits(
+        self,
+        request: _lease_service_pb2.SetUnitsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_lease_service_pb2.SetUnitsResponse, _abc.Awaitable[_lease_service_pb2.SetUnitsResponse]]:
+        """Replaces the list of the keys that lab hosts look after. Safe to repeat. The inventory only."""
+
+    @_abc_1.abstractmethod
+    def ListUnitWork(
+        self,
+        request: _lease_service_pb2.ListUnitWorkRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_lease_service_pb2.ListUnitWorkResponse, _abc.Awaitable[_lease_service_pb2.ListUnitWorkResponse]]:
+        """As LabHostService.ListFitnessWork. This and the next four are for the orchestrator only."""
+
+    @_abc_1.abstractmethod
+    def ClaimKeys(
+        self,
+        request: _lease_service_pb2.ClaimKeysRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_lease_service_pb2.ClaimKeysResponse, _abc.Awaitable[_lease_service_pb2.ClaimKeysResponse]]:
+        """As LabHostService.ClaimDevices."""
+
+    @_abc_1.abstractmethod
+    def EndClaim(
+        self,
+        request: _lease_service_pb2.EndClaimRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_lease_service_pb2.EndClaimResponse, _abc.Awaitable[_lease_service_pb2.EndClaimResponse]]:
+        """As LabHostService.ReportClaim."""
+
+    @_abc_1.abstractmethod
+    def RequestCheck(
+        self,
+        request: _lease_service_pb2.RequestCheckRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_lease_service_pb2.RequestCheckResponse, _abc.Awaitable[_lease_service_pb2.RequestCheckResponse]]:
+        """Asks the keys' lab hosts for a check. From a user who may do maintenance it also ends a report, and has a failed
+        reset sent again.
+        """
+
+    @_abc_1.abstractmethod
+    def ReportKeys(
+        self,
+        request: _lease_service_pb2.ReportKeysRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_lease_service_pb2.ReportKeysResponse, _abc.Awaitable[_lease_service_pb2.ReportKeysResponse]]:
+        """Makes the keys unhealthy on a user's word. The user must hold one of them, or be allowed to do maintenance."""
 
     @_abc_1.abstractmethod
     def ReopenLab(

@@ -4,6 +4,7 @@ isort:skip_file
 """
 
 from bedkeeper.api.inventory.v1 import assignment_pb2 as _assignment_pb2
+from bedkeeper.api.leases.v1 import fitness_pb2 as _fitness_pb2
 from bedkeeper.api.leases.v1 import lease_pb2 as _lease_pb2
 from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
@@ -506,3 +507,159 @@ class ReleaseShortLeaseResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ReleaseShortLeaseResponse: _TypeAlias = ReleaseShortLeaseResponse  # noqa: Y015
+
+@_typing.final
+class ListFitnessWorkRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListFitnessWorkRequest: _TypeAlias = ListFitnessWorkRequest  # noqa: Y015
+
+@_typing.final
+class ListFitnessWorkResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    UNITS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def units(self) -> _containers.RepeatedCompositeFieldContainer[_fitness_pb2.UnitWork]: ...
+    def __init__(
+        self,
+        *,
+        units: _abc.Iterable[_fitness_pb2.UnitWork] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["units", b"units"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListFitnessWorkResponse: _TypeAlias = ListFitnessWorkResponse  # noqa: Y015
+
+@_typing.final
+class ClaimDevicesRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    UNIT_FIELD_NUMBER: _builtins.int
+    CLAIM_ID_FIELD_NUMBER: _builtins.int
+    DURATION_FIELD_NUMBER: _builtins.int
+    unit: _builtins.str
+    """As Unit.name."""
+    claim_id: _builtins.str
+    """A new UUID."""
+    @_builtins.property
+    def duration(self) -> _duration_pb2.Duration:
+        """A claim with no reset runs out after this, counted from no earlier than the first sending. At most an hour."""
+
+    def __init__(
+        self,
+        *,
+        unit: _builtins.str = ...,
+        claim_id: _builtins.str = ...,
+        duration: _duration_pb2.Duration | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["duration", b"duration"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["claim_id", b"claim_id", "duration", b"duration", "unit", b"unit"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ClaimDevicesRequest: _TypeAlias = ClaimDevicesRequest  # noqa: Y015
+
+@_typing.final
+class ClaimDevicesResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CLAIM_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def claim(self) -> _fitness_pb2.Claim:
+        """Absent if nothing can be claimed now."""
+
+    def __init__(
+        self,
+        *,
+        claim: _fitness_pb2.Claim | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["claim", b"claim"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["claim", b"claim"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ClaimDevicesResponse: _TypeAlias = ClaimDevicesResponse  # noqa: Y015
+
+@_typing.final
+class ReportClaimRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CLAIM_ID_FIELD_NUMBER: _builtins.int
+    DEVICES_FIELD_NUMBER: _builtins.int
+    claim_id: _builtins.str
+    @_builtins.property
+    def devices(self) -> _containers.RepeatedCompositeFieldContainer[Global___DeviceResult]: ...
+    def __init__(
+        self,
+        *,
+        claim_id: _builtins.str = ...,
+        devices: _abc.Iterable[Global___DeviceResult] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["claim_id", b"claim_id", "devices", b"devices"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReportClaimRequest: _TypeAlias = ReportClaimRequest  # noqa: Y015
+
+@_typing.final
+class DeviceResult(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RESULT_FIELD_NUMBER: _builtins.int
+    BUILDS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def result(self) -> _fitness_pb2.ClaimResult: ...
+    @_builtins.property
+    def builds(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """What the build probe read. Empty if it has none, or did not answer."""
+
+    def __init__(
+        self,
+        *,
+        result: _fitness_pb2.ClaimResult | None = ...,
+        builds: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["result", b"result"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["builds", b"builds", "result", b"result"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DeviceResult: _TypeAlias = DeviceResult  # noqa: Y015
+
+@_typing.final
+class ReportClaimResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    WAS_STANDING_FIELD_NUMBER: _builtins.int
+    was_standing: _builtins.bool
+    """False if the claim had run out, been cleared or been reported already. Nothing was then recorded."""
+    def __init__(
+        self,
+        *,
+        was_standing: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["was_standing", b"was_standing"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReportClaimResponse: _TypeAlias = ReportClaimResponse  # noqa: Y015

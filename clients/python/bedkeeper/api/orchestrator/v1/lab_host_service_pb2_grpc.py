@@ -87,6 +87,21 @@ class LabHostServiceStub:
                 request_serializer=bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_lab__host__service__pb2.ReleaseShortLeaseRequest.SerializeToString,
                 response_deserializer=bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_lab__host__service__pb2.ReleaseShortLeaseResponse.FromString,
                 _registered_method=True)
+        self.ListFitnessWork = channel.unary_unary(
+                '/bedkeeper.api.orchestrator.v1.LabHostService/ListFitnessWork',
+                request_serializer=bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_lab__host__service__pb2.ListFitnessWorkRequest.SerializeToString,
+                response_deserializer=bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_lab__host__service__pb2.ListFitnessWorkResponse.FromString,
+                _registered_method=True)
+        self.ClaimDevices = channel.unary_unary(
+                '/bedkeeper.api.orchestrator.v1.LabHostService/ClaimDevices',
+                request_serializer=bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_lab__host__service__pb2.ClaimDevicesRequest.SerializeToString,
+                response_deserializer=bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_lab__host__service__pb2.ClaimDevicesResponse.FromString,
+                _registered_method=True)
+        self.ReportClaim = channel.unary_unary(
+                '/bedkeeper.api.orchestrator.v1.LabHostService/ReportClaim',
+                request_serializer=bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_lab__host__service__pb2.ReportClaimRequest.SerializeToString,
+                response_deserializer=bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_lab__host__service__pb2.ReportClaimResponse.FromString,
+                _registered_method=True)
 
 
 class LabHostServiceServicer:
@@ -169,6 +184,31 @@ class LabHostServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ListFitnessWork(self, request, context):
+        """Lists the caller's units that are due, unhealthy or claimed. It takes no lock. Call it on each message of
+        WatchLeases, and every second, since a request for a check sends no message.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ClaimDevices(self, request, context):
+        """Claims what a unit needs now: the devices that are to be cleaned, or else all of them, for a check. It takes no key
+        that is held, frozen, pinned, claimed, closed, or wanted by maintenance or a lease that has yielded. A healthy unit
+        is not checked while a waiter wants it. Nobody is granted a claimed key. A repeat gives the claim while it stands.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ReportClaim(self, request, context):
+        """Records what the probes read, then the results, and ends the claim. Repeat it until it is answered. It is taken
+        even if the devices are no longer the caller's. A claimed key with no result counts as having an empty one.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_LabHostServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -221,6 +261,21 @@ def add_LabHostServiceServicer_to_server(servicer, server):
                     servicer.ReleaseShortLease,
                     request_deserializer=bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_lab__host__service__pb2.ReleaseShortLeaseRequest.FromString,
                     response_serializer=bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_lab__host__service__pb2.ReleaseShortLeaseResponse.SerializeToString,
+            ),
+            'ListFitnessWork': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListFitnessWork,
+                    request_deserializer=bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_lab__host__service__pb2.ListFitnessWorkRequest.FromString,
+                    response_serializer=bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_lab__host__service__pb2.ListFitnessWorkResponse.SerializeToString,
+            ),
+            'ClaimDevices': grpc.unary_unary_rpc_method_handler(
+                    servicer.ClaimDevices,
+                    request_deserializer=bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_lab__host__service__pb2.ClaimDevicesRequest.FromString,
+                    response_serializer=bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_lab__host__service__pb2.ClaimDevicesResponse.SerializeToString,
+            ),
+            'ReportClaim': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReportClaim,
+                    request_deserializer=bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_lab__host__service__pb2.ReportClaimRequest.FromString,
+                    response_serializer=bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_lab__host__service__pb2.ReportClaimResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -496,6 +551,87 @@ class LabHostService:
             '/bedkeeper.api.orchestrator.v1.LabHostService/ReleaseShortLease',
             bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_lab__host__service__pb2.ReleaseShortLeaseRequest.SerializeToString,
             bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_lab__host__service__pb2.ReleaseShortLeaseResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListFitnessWork(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/bedkeeper.api.orchestrator.v1.LabHostService/ListFitnessWork',
+            bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_lab__host__service__pb2.ListFitnessWorkRequest.SerializeToString,
+            bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_lab__host__service__pb2.ListFitnessWorkResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ClaimDevices(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/bedkeeper.api.orchestrator.v1.LabHostService/ClaimDevices',
+            bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_lab__host__service__pb2.ClaimDevicesRequest.SerializeToString,
+            bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_lab__host__service__pb2.ClaimDevicesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReportClaim(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/bedkeeper.api.orchestrator.v1.LabHostService/ReportClaim',
+            bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_lab__host__service__pb2.ReportClaimRequest.SerializeToString,
+            bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_lab__host__service__pb2.ReportClaimResponse.FromString,
             options,
             channel_credentials,
             insecure,

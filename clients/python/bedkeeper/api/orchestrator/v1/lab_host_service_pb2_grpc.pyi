@@ -64,6 +64,19 @@ class LabHostServiceStub:
     """
     ReleaseShortLease: _grpc.UnaryUnaryMultiCallable[_lab_host_service_pb2.ReleaseShortLeaseRequest, _lab_host_service_pb2.ReleaseShortLeaseResponse]
     """Ends a lease from AcquireShortLease, and no other. Safe to repeat."""
+    ListFitnessWork: _grpc.UnaryUnaryMultiCallable[_lab_host_service_pb2.ListFitnessWorkRequest, _lab_host_service_pb2.ListFitnessWorkResponse]
+    """Lists the caller's units that are due, unhealthy or claimed. It takes no lock. Call it on each message of
+    WatchLeases, and every second, since a request for a check sends no message.
+    """
+    ClaimDevices: _grpc.UnaryUnaryMultiCallable[_lab_host_service_pb2.ClaimDevicesRequest, _lab_host_service_pb2.ClaimDevicesResponse]
+    """Claims what a unit needs now: the devices that are to be cleaned, or else all of them, for a check. It takes no key
+    that is held, frozen, pinned, claimed, closed, or wanted by maintenance or a lease that has yielded. A healthy unit
+    is not checked while a waiter wants it. Nobody is granted a claimed key. A repeat gives the claim while it stands.
+    """
+    ReportClaim: _grpc.UnaryUnaryMultiCallable[_lab_host_service_pb2.ReportClaimRequest, _lab_host_service_pb2.ReportClaimResponse]
+    """Records what the probes read, then the results, and ends the claim. Repeat it until it is answered. It is taken
+    even if the devices are no longer the caller's. A claimed key with no result counts as having an empty one.
+    """
 
 @_typing.type_check_only
 class LabHostServiceAsyncStub(LabHostServiceStub):
@@ -101,6 +114,19 @@ class LabHostServiceAsyncStub(LabHostServiceStub):
     """
     ReleaseShortLease: _aio.UnaryUnaryMultiCallable[_lab_host_service_pb2.ReleaseShortLeaseRequest, _lab_host_service_pb2.ReleaseShortLeaseResponse]  # type: ignore[assignment]
     """Ends a lease from AcquireShortLease, and no other. Safe to repeat."""
+    ListFitnessWork: _aio.UnaryUnaryMultiCallable[_lab_host_service_pb2.ListFitnessWorkRequest, _lab_host_service_pb2.ListFitnessWorkResponse]  # type: ignore[assignment]
+    """Lists the caller's units that are due, unhealthy or claimed. It takes no lock. Call it on each message of
+    WatchLeases, and every second, since a request for a check sends no message.
+    """
+    ClaimDevices: _aio.UnaryUnaryMultiCallable[_lab_host_service_pb2.ClaimDevicesRequest, _lab_host_service_pb2.ClaimDevicesResponse]  # type: ignore[assignment]
+    """Claims what a unit needs now: the devices that are to be cleaned, or else all of them, for a check. It takes no key
+    that is held, frozen, pinned, claimed, closed, or wanted by maintenance or a lease that has yielded. A healthy unit
+    is not checked while a waiter wants it. Nobody is granted a claimed key. A repeat gives the claim while it stands.
+    """
+    ReportClaim: _aio.UnaryUnaryMultiCallable[_lab_host_service_pb2.ReportClaimRequest, _lab_host_service_pb2.ReportClaimResponse]  # type: ignore[assignment]
+    """Records what the probes read, then the results, and ends the claim. Repeat it until it is answered. It is taken
+    even if the devices are no longer the caller's. A claimed key with no result counts as having an empty one.
+    """
 
 class LabHostServiceServicer(metaclass=_abc_1.ABCMeta):
     """A lab host's only door to leases and the inventory. A lab host is an agent, or a broker that runs alone, and its token
@@ -195,5 +221,36 @@ class LabHostServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_lab_host_service_pb2.ReleaseShortLeaseResponse, _abc.Awaitable[_lab_host_service_pb2.ReleaseShortLeaseResponse]]:
         """Ends a lease from AcquireShortLease, and no other. Safe to repeat."""
+
+    @_abc_1.abstractmethod
+    def ListFitnessWork(
+        self,
+        request: _lab_host_service_pb2.ListFitnessWorkRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_lab_host_service_pb2.ListFitnessWorkResponse, _abc.Awaitable[_lab_host_service_pb2.ListFitnessWorkResponse]]:
+        """Lists the caller's units that are due, unhealthy or claimed. It takes no lock. Call it on each message of
+        WatchLeases, and every second, since a request for a check sends no message.
+        """
+
+    @_abc_1.abstractmethod
+    def ClaimDevices(
+        self,
+        request: _lab_host_service_pb2.ClaimDevicesRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_lab_host_service_pb2.ClaimDevicesResponse, _abc.Awaitable[_lab_host_service_pb2.ClaimDevicesResponse]]:
+        """Claims what a unit needs now: the devices that are to be cleaned, or else all of them, for a check. It takes no key
+        that is held, frozen, pinned, claimed, closed, or wanted by maintenance or a lease that has yielded. A healthy unit
+        is not checked while a waiter wants it. Nobody is granted a claimed key. A repeat gives the claim while it stands.
+        """
+
+    @_abc_1.abstractmethod
+    def ReportClaim(
+        self,
+        request: _lab_host_service_pb2.ReportClaimRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_lab_host_service_pb2.ReportClaimResponse, _abc.Awaitable[_lab_host_service_pb2.ReportClaimResponse]]:
+        """Records what the probes read, then the results, and ends the claim. Repeat it until it is answered. It is taken
+        even if the devices are no longer the caller's. A claimed key with no result counts as having an empty one.
+        """
 
 def add_LabHostServiceServicer_to_server(servicer: LabHostServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

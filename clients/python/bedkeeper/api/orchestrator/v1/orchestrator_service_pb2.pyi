@@ -11,8 +11,10 @@ from bedkeeper.api.orchestrator.v1 import run_pb2 as _run_pb2
 from bedkeeper.api.orchestrator.v1 import wait_pb2 as _wait_pb2
 from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
+from google.protobuf import duration_pb2 as _duration_pb2
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -23,6 +25,33 @@ else:
     from typing_extensions import TypeAlias as _TypeAlias, Never as _Never
 
 DESCRIPTOR: _descriptor.FileDescriptor
+
+class _CheckProgress:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _CheckProgressEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_CheckProgress.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    CHECK_PROGRESS_UNSPECIFIED: _CheckProgress.ValueType  # 0
+    CHECK_PROGRESS_DONE: _CheckProgress.ValueType  # 1
+    CHECK_PROGRESS_NO_AGENT: _CheckProgress.ValueType  # 2
+    """No agent looks after the bed."""
+    CHECK_PROGRESS_IN_USE: _CheckProgress.ValueType  # 3
+    """The bed is held, frozen or pinned, so the check has to wait."""
+    CHECK_PROGRESS_PENDING: _CheckProgress.ValueType  # 4
+    """The agent had not finished when the wait ended. The check is still due."""
+
+class CheckProgress(_CheckProgress, metaclass=_CheckProgressEnumTypeWrapper): ...
+
+CHECK_PROGRESS_UNSPECIFIED: CheckProgress.ValueType  # 0
+CHECK_PROGRESS_DONE: CheckProgress.ValueType  # 1
+CHECK_PROGRESS_NO_AGENT: CheckProgress.ValueType  # 2
+"""No agent looks after the bed."""
+CHECK_PROGRESS_IN_USE: CheckProgress.ValueType  # 3
+"""The bed is held, frozen or pinned, so the check has to wait."""
+CHECK_PROGRESS_PENDING: CheckProgress.ValueType  # 4
+"""The agent had not finished when the wait ended. The check is still due."""
+Global___CheckProgress: _TypeAlias = CheckProgress  # noqa: Y015
 
 @_typing.final
 class GetEndpointsRequest(_message.Message):
@@ -722,3 +751,97 @@ class GetBedResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___GetBedResponse: _TypeAlias = GetBedResponse  # noqa: Y015
+
+@_typing.final
+class CheckBedRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    BED_FIELD_NUMBER: _builtins.int
+    WAIT_FIELD_NUMBER: _builtins.int
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
+    bed: _builtins.str
+    request_id: _builtins.str
+    @_builtins.property
+    def wait(self) -> _duration_pb2.Duration:
+        """How long to wait for the result. Not at all if absent, and at most 10 minutes."""
+
+    def __init__(
+        self,
+        *,
+        bed: _builtins.str = ...,
+        wait: _duration_pb2.Duration | None = ...,
+        request_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["wait", b"wait"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bed", b"bed", "request_id", b"request_id", "wait", b"wait"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CheckBedRequest: _TypeAlias = CheckBedRequest  # noqa: Y015
+
+@_typing.final
+class CheckBedResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PROGRESS_FIELD_NUMBER: _builtins.int
+    KEY_STATES_FIELD_NUMBER: _builtins.int
+    progress: Global___CheckProgress.ValueType
+    @_builtins.property
+    def key_states(self) -> _containers.RepeatedCompositeFieldContainer[_lease_pb2.KeyState]:
+        """The states of the bed's devices afterwards, with their conditions."""
+
+    def __init__(
+        self,
+        *,
+        progress: Global___CheckProgress.ValueType = ...,
+        key_states: _abc.Iterable[_lease_pb2.KeyState] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["key_states", b"key_states", "progress", b"progress"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CheckBedResponse: _TypeAlias = CheckBedResponse  # noqa: Y015
+
+@_typing.final
+class ReportBedRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    BED_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
+    bed: _builtins.str
+    reason: _builtins.str
+    """Required."""
+    request_id: _builtins.str
+    def __init__(
+        self,
+        *,
+        bed: _builtins.str = ...,
+        reason: _builtins.str = ...,
+        request_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bed", b"bed", "reason", b"reason", "request_id", b"request_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReportBedRequest: _TypeAlias = ReportBedRequest  # noqa: Y015
+
+@_typing.final
+class ReportBedResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReportBedResponse: _TypeAlias = ReportBedResponse  # noqa: Y015

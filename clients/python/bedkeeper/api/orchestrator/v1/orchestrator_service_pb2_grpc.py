@@ -106,6 +106,16 @@ class OrchestratorServiceStub:
                 request_serializer=bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_orchestrator__service__pb2.GetBedRequest.SerializeToString,
                 response_deserializer=bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_orchestrator__service__pb2.GetBedResponse.FromString,
                 _registered_method=True)
+        self.CheckBed = channel.unary_unary(
+                '/bedkeeper.api.orchestrator.v1.OrchestratorService/CheckBed',
+                request_serializer=bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_orchestrator__service__pb2.CheckBedRequest.SerializeToString,
+                response_deserializer=bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_orchestrator__service__pb2.CheckBedResponse.FromString,
+                _registered_method=True)
+        self.ReportBed = channel.unary_unary(
+                '/bedkeeper.api.orchestrator.v1.OrchestratorService/ReportBed',
+                request_serializer=bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_orchestrator__service__pb2.ReportBedRequest.SerializeToString,
+                response_deserializer=bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_orchestrator__service__pb2.ReportBedResponse.FromString,
+                _registered_method=True)
 
 
 class OrchestratorServiceServicer:
@@ -231,6 +241,23 @@ class OrchestratorServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def CheckBed(self, request, context):
+        """Has the bed's agent check it, and waits for the result. From an admin or a user who may do maintenance, it also
+        ends a report, and has a failed reset sent again. A bed that is in use is checked when it is next idle.
+        Reasons: NOT_FOUND.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ReportBed(self, request, context):
+        """Takes a bed out of use. Its leases go on. For a holder of one of its own devices, or a user who may do maintenance.
+        Reasons: NOT_FOUND.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_OrchestratorServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -303,6 +330,16 @@ def add_OrchestratorServiceServicer_to_server(servicer, server):
                     servicer.GetBed,
                     request_deserializer=bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_orchestrator__service__pb2.GetBedRequest.FromString,
                     response_serializer=bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_orchestrator__service__pb2.GetBedResponse.SerializeToString,
+            ),
+            'CheckBed': grpc.unary_unary_rpc_method_handler(
+                    servicer.CheckBed,
+                    request_deserializer=bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_orchestrator__service__pb2.CheckBedRequest.FromString,
+                    response_serializer=bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_orchestrator__service__pb2.CheckBedResponse.SerializeToString,
+            ),
+            'ReportBed': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReportBed,
+                    request_deserializer=bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_orchestrator__service__pb2.ReportBedRequest.FromString,
+                    response_serializer=bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_orchestrator__service__pb2.ReportBedResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -685,6 +722,60 @@ class OrchestratorService:
             '/bedkeeper.api.orchestrator.v1.OrchestratorService/GetBed',
             bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_orchestrator__service__pb2.GetBedRequest.SerializeToString,
             bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_orchestrator__service__pb2.GetBedResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CheckBed(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/bedkeeper.api.orchestrator.v1.OrchestratorService/CheckBed',
+            bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_orchestrator__service__pb2.CheckBedRequest.SerializeToString,
+            bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_orchestrator__service__pb2.CheckBedResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReportBed(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/bedkeeper.api.orchestrator.v1.OrchestratorService/ReportBed',
+            bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_orchestrator__service__pb2.ReportBedRequest.SerializeToString,
+            bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_orchestrator__service__pb2.ReportBedResponse.FromString,
             options,
             channel_credentials,
             insecure,

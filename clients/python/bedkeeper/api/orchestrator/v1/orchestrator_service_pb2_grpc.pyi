@@ -93,6 +93,15 @@ class OrchestratorServiceStub:
     """Reads one bed's present state and the leases on it. Stores no run.
     Reasons: NOT_FOUND.
     """
+    CheckBed: _grpc.UnaryUnaryMultiCallable[_orchestrator_service_pb2.CheckBedRequest, _orchestrator_service_pb2.CheckBedResponse]
+    """Has the bed's agent check it, and waits for the result. From an admin or a user who may do maintenance, it also
+    ends a report, and has a failed reset sent again. A bed that is in use is checked when it is next idle.
+    Reasons: NOT_FOUND.
+    """
+    ReportBed: _grpc.UnaryUnaryMultiCallable[_orchestrator_service_pb2.ReportBedRequest, _orchestrator_service_pb2.ReportBedResponse]
+    """Takes a bed out of use. Its leases go on. For a holder of one of its own devices, or a user who may do maintenance.
+    Reasons: NOT_FOUND.
+    """
 
 @_typing.type_check_only
 class OrchestratorServiceAsyncStub(OrchestratorServiceStub):
@@ -157,6 +166,15 @@ class OrchestratorServiceAsyncStub(OrchestratorServiceStub):
     """Lists every bed by name with its present state. Stores no run."""
     GetBed: _aio.UnaryUnaryMultiCallable[_orchestrator_service_pb2.GetBedRequest, _orchestrator_service_pb2.GetBedResponse]  # type: ignore[assignment]
     """Reads one bed's present state and the leases on it. Stores no run.
+    Reasons: NOT_FOUND.
+    """
+    CheckBed: _aio.UnaryUnaryMultiCallable[_orchestrator_service_pb2.CheckBedRequest, _orchestrator_service_pb2.CheckBedResponse]  # type: ignore[assignment]
+    """Has the bed's agent check it, and waits for the result. From an admin or a user who may do maintenance, it also
+    ends a report, and has a failed reset sent again. A bed that is in use is checked when it is next idle.
+    Reasons: NOT_FOUND.
+    """
+    ReportBed: _aio.UnaryUnaryMultiCallable[_orchestrator_service_pb2.ReportBedRequest, _orchestrator_service_pb2.ReportBedResponse]  # type: ignore[assignment]
+    """Takes a bed out of use. Its leases go on. For a holder of one of its own devices, or a user who may do maintenance.
     Reasons: NOT_FOUND.
     """
 
@@ -304,6 +322,27 @@ class OrchestratorServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_orchestrator_service_pb2.GetBedResponse, _abc.Awaitable[_orchestrator_service_pb2.GetBedResponse]]:
         """Reads one bed's present state and the leases on it. Stores no run.
+        Reasons: NOT_FOUND.
+        """
+
+    @_abc_1.abstractmethod
+    def CheckBed(
+        self,
+        request: _orchestrator_service_pb2.CheckBedRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_orchestrator_service_pb2.CheckBedResponse, _abc.Awaitable[_orchestrator_service_pb2.CheckBedResponse]]:
+        """Has the bed's agent check it, and waits for the result. From an admin or a user who may do maintenance, it also
+        ends a report, and has a failed reset sent again. A bed that is in use is checked when it is next idle.
+        Reasons: NOT_FOUND.
+        """
+
+    @_abc_1.abstractmethod
+    def ReportBed(
+        self,
+        request: _orchestrator_service_pb2.ReportBedRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_orchestrator_service_pb2.ReportBedResponse, _abc.Awaitable[_orchestrator_service_pb2.ReportBedResponse]]:
+        """Takes a bed out of use. Its leases go on. For a holder of one of its own devices, or a user who may do maintenance.
         Reasons: NOT_FOUND.
         """
 
