@@ -8,6 +8,8 @@ import hashlib
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing
+from contextvars import ContextVar
+from datetime import timedelta
 from functools import partial
 from typing import Any, NoReturn, Self, TypeAlias
 
@@ -25,6 +27,17 @@ from bedkeeper_common.streams import Streams
 from bedkeeper_common.user_limits import Admission, CallLimits
 
 _Context: TypeAlias = "grpc.aio.ServicerContext[bytes, bytes]"
+_PRESENT_CALL: ContextVar[tuple[_Context, Admission]] = ContextVar("present_call")
+
+
+def begin_waiting() -> timedelta | None:
+    """For a unary call that finds it must wait. It gives up its user's turn, and learns the time until its deadline."""
+    if (present := _PRESENT_CALL.get(None)) is None:
+        return None
+    context, admission = present
+    admission.give_up_turn()
+    seconds = context.time_remaining()
+    return None if seconds is None else timedelta(seconds=seconds)
 
 
 def handlers(
@@ -71,7 +84,8 @@ class _Method:
                 raise not_available()
             response: Message
             request = self._parse(arguments)
-            async with self._admission(request, caller) as has_waited:
+            _PRESENT_CALL.set((context, admission := self._admission(request, caller)))
+            async with admission as has_waited:
                 if has_waited:
                     await self._recheck(call, caller)
                 if self._policy.may_wait:

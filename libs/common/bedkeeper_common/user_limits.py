@@ -62,9 +62,13 @@ class Admission(AbstractAsyncContextManager[bool]):
             raise
         return must_wait
 
-    async def __aexit__(self, *_: object) -> None:
+    def give_up_turn(self) -> None:
         if self._turns is not None:
             self._turns.release()
+            self._turns = None
+
+    async def __aexit__(self, *_: object) -> None:
+        self.give_up_turn()
         if self._open_calls is not None:
             self._open_calls.remove(self._user)
 

@@ -26,10 +26,11 @@ from bedkeeper_inventory.rpc.assignments import AssignmentServicer
 from bedkeeper_inventory.rpc.beds import BedServicer
 from bedkeeper_inventory.rpc.documents import DocumentServicer
 from bedkeeper_inventory.rpc.instruments import InstrumentServicer
+from bedkeeper_inventory.units import UnitSender
 
 
 class Settings(ServiceSettings):
-    # Without it, a manifest that adds or moves devices is refused.
+    # Without it, a manifest that adds or moves devices is refused, and no bed is cleaned or checked.
     leases_address: str | None = None
 
 
@@ -40,7 +41,9 @@ async def assemble(stack: AsyncExitStack, settings: Settings) -> server.App:
     await backfill_observations(database, catalog)
     address = settings.leases_address
     leases = await stack.enter_async_context(Peer(Service.LEASES, address, settings)) if address else None
-    documents = DocumentServicer(database, Publisher(database, catalog, NewKeyCoverer(leases)))
+    units = UnitSender(database, catalog, leases)
+    await stack.enter_async_context(background(units.follow_forever()))
+    documents = DocumentServicer(database, Publisher(database, catalog, NewKeyCoverer(leases), units))
     servicers = {
         assignment_service_pb2.DESCRIPTOR.services_by_name["AssignmentService"]: AssignmentServicer(catalog),
         document_service_pb2.DESCRIPTOR.services_by_name["DocumentService"]: documents,

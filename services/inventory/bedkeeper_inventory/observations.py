@@ -137,6 +137,12 @@ def observed(device: Device, latest: LatestByKind, builds: Builds) -> Device:
     )
 
 
+def is_news(reading: Observation, on_record: Observation | None) -> bool:
+    if on_record is None:
+        return bool(reading.values)
+    return on_record.stale or set(reading.values) != set(on_record.values)
+
+
 def addresses_differ(addresses: Iterable[str], device: Device) -> bool:
     """Whether they differ from the declared ones. An observation need not give prefix lengths."""
     declared = {str(each.address): f"{each.address}/{each.subnet.prefixlen}" for each in device.interfaces}

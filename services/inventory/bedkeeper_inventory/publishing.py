@@ -27,6 +27,7 @@ from bedkeeper_inventory.manifest.model import Manifest
 from bedkeeper_inventory.manifest.reader import SCHEMA, read_manifest
 from bedkeeper_inventory.manifest.report import Report
 from bedkeeper_inventory.observations import Kind, ObservationRecord
+from bedkeeper_inventory.units import UnitSender
 
 # Inside its transaction, a publish compares two manifests and calls the lease service.
 _LONGEST_PAUSE = timedelta(minutes=5)
@@ -52,10 +53,11 @@ class _ConcurrentPublish(Exception):
 
 
 class Publisher:
-    def __init__(self, database: Database, catalog: Catalog, coverer: NewKeyCoverer) -> None:
+    def __init__(self, database: Database, catalog: Catalog, coverer: NewKeyCoverer, units: UnitSender) -> None:
         self._database = database
         self._catalog = catalog
         self._coverer = coverer
+        self._units = units
         self._targets = GatewayTargets()
         # Two large manifests at once would double the memory, and finish no sooner.
         self._publish_lock = asyncio.Lock()
@@ -124,6 +126,8 @@ class Publisher:
                 version = current
             elif not request.dry_run:
                 version = await store.add(connection, version, draft.content)
+                if draft.manifest:
+                    await self._units.add(draft.manifest, current.digest)
                 await self._add_observations(connection, draft, digest, current.digest)
             await self._coverer.apply(connection, cover, caller, warnings)
             return api.PublishDocumentResponse(
@@ -136,6 +140,7 @@ class Publisher:
         answer = await request_ids.once(self._database, key, api.PublishDocumentResponse, commit)
         if draft.manifest and not request.dry_run:
             await self._catalog.remember(digest, draft.manifest)
+            await self._units.follow()
         return answer
 
     async def _manifest_that_uses(self, draft: Draft) -> Snapshot | None:

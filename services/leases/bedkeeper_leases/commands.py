@@ -168,6 +168,57 @@ class CoverNewKeys(Command, action="cover_new_keys"):
     dry_run: bool
 
 
+@dataclass(frozen=True)
+class UnitKey:
+    key: str
+    unit: str
+    lab_host: str | None
+    has_reset: bool
+
+
+class SetUnits(Command, action="set_units"):
+    keys: Sequence[UnitKey] = ()
+    left_keys: Sequence[str] = ()
+    dropped_keys: Sequence[str] = ()
+    digest: str | None = None
+
+
+class Claim(Command, action="claim"):
+    lab_host: str
+    unit: str
+    claim_id: UUID
+    duration: timedelta
+
+
+@dataclass(frozen=True)
+class ClaimResult:
+    keys: Sequence[str]
+    verdict: str
+    reason: str | None
+    reset_id: str
+    reset_outcome: str
+    has_read_addresses: bool
+    addresses: Sequence[str]
+
+
+class EndClaim(Command, action="end_claim"):
+    lab_host: str
+    claim_id: UUID
+    results: Sequence[ClaimResult]
+
+
+class RequestCheck(Command, action="request_check"):
+    keys: Sequence[str]
+    may_maintain: bool
+
+
+class Report(Command, action="report"):
+    unit: str
+    keys: Sequence[str]
+    reason: str
+    may_maintain: bool
+
+
 class Close(Command, action="close"):
     reason: str
 
@@ -213,4 +264,4 @@ class ApplyDeadlines(Command, action="apply_deadlines"):
 
 
 class ServeQueue(Command, action="serve_queue"):
-    """It is answered once no work is left over from earlier changes."""
+    """It is answered once no work is left over from earlier changes. It also ends claims that have run out."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 from uuid import UUID
 
+from bedkeeper_leases.commands import UnitKey
 from bedkeeper_leases.store import Store
 from bedkeeper_leases.views import HeldKeys, Row
 
@@ -36,16 +37,21 @@ _PAGE_OF_KEYS = """
     SELECT DISTINCT found.key FROM unnest($1::text[]) prefix, LATERAL (
         (
             SELECT k.key FROM leases.keys k
-            WHERE (k.lease_id IS NOT NULL OR k.pins IS NOT NULL OR k.freezes IS NOT NULL)
+            WHERE (k.lease_id IS NOT NULL OR k.pins IS NOT NULL OR k.freezes IS NOT NULL OR k.fitness > 'free')
                 AND k.key > $2 AND k.key >= prefix AND k.key < prefix || chr(1114111)
             ORDER BY k.key LIMIT $3
         )
         UNION ALL
         SELECT e.key FROM leases.earmarks e WHERE e.key > $2 AND e.key >= prefix AND e.key < prefix || chr(1114111)
+        UNION ALL
+        (
+            SELECT c.key FROM leases.conditions c
+            WHERE $4 AND c.key > $2 AND c.key >= prefix AND c.key < prefix || chr(1114111) ORDER BY c.key LIMIT $3
+        )
     ) found
     ORDER BY found.key LIMIT $3
 """
-_LIST_KEYS = f"SELECT leases.key_state(page.key) FROM ({_PAGE_OF_KEYS}) page ORDER BY page.key"
+_LIST_KEYS = f"SELECT leases.key_state(page.key, $4) FROM ({_PAGE_OF_KEYS}) page ORDER BY page.key"
 _LIST_KEY_NAMES = f"SELECT ARRAY({_PAGE_OF_KEYS})"
 # A key that is held and nothing else needs only its lease, which costs a tenth of leases.key_state().
 _GROUP_KEYS = f"""
@@ -54,11 +60,12 @@ _GROUP_KEYS = f"""
             SELECT k.lease_id FROM leases.keys k
             WHERE k.key = page.key AND k.pins IS NULL AND k.freezes IS NULL AND NOT EXISTS (SELECT FROM leases.closure)
                 AND k.key NOT IN (SELECT e.key FROM leases.earmarks e)
+                AND (k.fitness IS NULL OR (k.fitness = 'free' AND NOT $4))
         ) AS only_held_by
         FROM page ORDER BY page.key LIMIT $3 - 1
     )
     SELECT (SELECT max(key) FROM shown WHERE (SELECT count(*) FROM page) = $3), to_jsonb(ARRAY(
-        SELECT leases.key_state(key) FROM shown WHERE only_held_by IS NULL
+        SELECT leases.key_state(key, $4) FROM shown WHERE only_held_by IS NULL
     )), ARRAY(
         SELECT (
             SELECT ROW(
@@ -73,7 +80,8 @@ _GROUP_KEYS = f"""
 _READ_KEYS = """
     WITH marked AS (
         SELECT k.key, k.lease_id, k.pins FROM leases.keys k
-        WHERE k.key = ANY ($1) AND (k.lease_id IS NOT NULL OR k.pins IS NOT NULL OR k.freezes IS NOT NULL)
+        WHERE k.key = ANY ($1)
+            AND (k.lease_id IS NOT NULL OR k.pins IS NOT NULL OR k.freezes IS NOT NULL OR k.fitness > 'free')
     )
     SELECT jsonb_build_object(
         'keys', ARRAY(SELECT leases.key_state(m.key) FROM marked m ORDER BY m.key),
@@ -130,9 +138,15 @@ _CLOSURE = """
         SELECT r.key FROM leases.reopened_keys r ORDER BY r.key
     )) FROM leases.closure c
 """
+_UNIT_KEYS = "SELECT c.key, c.unit, c.lab_host, c.has_reset FROM leases.conditions c"
+_UNITS_DIGEST = """
+    SELECT n.units_digest, ARRAY(SELECT c.key FROM leases.conditions c WHERE c.lab_host IS NULL) FROM leases.counters n
+"""
+_WORK_OF = "SELECT leases.work_of($1)"
 _QUEUE = "SELECT leases.queue()"
 _KEYS_IN_USE = """
-    SELECT k.key FROM leases.keys k WHERE k.lease_id IS NOT NULL OR k.pins IS NOT NULL OR k.freezes IS NOT NULL
+    SELECT k.key FROM leases.keys k
+    WHERE k.lease_id IS NOT NULL OR k.pins IS NOT NULL OR k.freezes IS NOT NULL OR k.fitness > 'free'
     UNION SELECT unnest(l.keys) FROM leases.waiters w JOIN leases.leases l ON l.lease_id = w.resumes
 """
 
@@ -184,21 +198,35 @@ class Queries:
         await self._store.catch_up()
         return (await self._all(_READ_KEYS, keys, lease_id))[0]
 
-    async def key_states(self, prefixes: Sequence[str], *, after_key: str, limit: int) -> tuple[list[Row], datetime]:
+    async def key_states(
+        self, prefixes: Sequence[str], *, after_key: str, limit: int, with_health: bool = False
+    ) -> tuple[list[Row], datetime]:
         now = await self._store.catch_up()
-        return await self._all(_LIST_KEYS, prefixes, after_key, limit), now
+        return await self._all(_LIST_KEYS, prefixes, after_key, limit, with_health), now
 
     async def key_names(self, prefixes: Sequence[str], *, after_key: str, limit: int) -> tuple[list[str], datetime]:
         now = await self._store.catch_up()
-        return (await self._store.fetch(_LIST_KEY_NAMES, prefixes, after_key, limit))[0][0], now
+        return (await self._store.fetch(_LIST_KEY_NAMES, prefixes, after_key, limit, False))[0][0], now
 
-    async def key_groups(self, prefixes: Sequence[str], *, after_key: str, size: int) -> tuple[KeyGroups, datetime]:
+    async def key_groups(
+        self, prefixes: Sequence[str], *, after_key: str, size: int, with_health: bool = False
+    ) -> tuple[KeyGroups, datetime]:
         now = await self._store.catch_up()
-        [(last_key, states, held)] = await self._store.fetch(_GROUP_KEYS, prefixes, after_key, size + 1)
+        [(last_key, states, held)] = await self._store.fetch(_GROUP_KEYS, prefixes, after_key, size + 1, with_health)
         return KeyGroups(last_key, states, list(map(HeldKeys._make, held))), now
 
     async def keys_in_use(self) -> set[str]:
         return {row[0] for row in await self._store.fetch(_KEYS_IN_USE)}
+
+    async def unit_keys(self) -> list[UnitKey]:
+        return [UnitKey(*row) for row in await self._store.fetch(_UNIT_KEYS)]
+
+    async def units_digest_and_reports(self) -> tuple[str | None, list[str]]:
+        [(digest, reported_keys)] = await self._store.fetch(_UNITS_DIGEST)
+        return digest, reported_keys
+
+    async def work_of(self, lab_host: str) -> list[Row]:
+        return await self._all(_WORK_OF, lab_host)
 
     async def events(self, wanted: EventFilter, *, before_sequence: int | None, limit: int) -> list[Row]:
         await self._store.catch_up()

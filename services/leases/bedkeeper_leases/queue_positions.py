@@ -5,7 +5,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from bedkeeper.api.leases.v1.lease_pb2 import PURPOSE_MAINTENANCE, Purpose, Waiter
-from bedkeeper_leases.refusals import obstacle_words
+from bedkeeper_leases.refusals import obstacle_words, unhealthy_words
 from bedkeeper_leases.views import Row, Viewer, moment
 
 
@@ -34,7 +34,9 @@ class Position:
             resumes_lease_id=row["resumes"] or "",
             label=self.line["label"],
             obstacle=obstacle,
-            reason=short_of_addresses or f"{self.line['label'] or obstacle.key} {obstacle_words(obstacle)}",
+            reason=short_of_addresses
+            or unhealthy_words(self.line["unhealthy"])
+            or f"{self.line['label'] or obstacle.key} {obstacle_words(obstacle)}",
             interrupts=map(viewer.lease, self.interrupts),
         )
 

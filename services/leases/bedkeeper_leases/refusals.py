@@ -72,6 +72,8 @@ def obstacle_words(state: api.KeyState) -> str:
         return f"is frozen by {state.freezes[0].actor or 'another user'}: {state.freezes[0].reason}"
     if state.purpose == api.PURPOSE_MAINTENANCE:
         return f"is under maintenance by {holder}"
+    if state.condition.reason:
+        return f"is unhealthy: {state.condition.reason}"
     if state.lease_id:
         return f"is held by {holder}" + (", who renews it by heartbeat" if state.term == api.TERM_HEARTBEAT else "")
     if state.pins and all(pin.HasField("stop_by") for pin in state.pins):
@@ -79,7 +81,28 @@ def obstacle_words(state: api.KeyState) -> str:
         return f"is pinned until the process of {whose} has stopped, at {_clock(stop_by)} at the latest"
     if pins := [pin for pin in state.pins if not pin.HasField("stop_by")]:
         return f"is pinned by {owner_of(pins[0])}, which may still be acting on it"
+    return _unheld_words(state)
+
+
+def _unheld_words(state: api.KeyState) -> str:
+    then = ", and is earmarked for a request in the queue" if state.earmarked else ""
+    if state.condition.HasField("cleaning_since") and not state.condition.lab_host:
+        return "is set aside until the devices of its last lease have been read"
+    if state.condition.HasField("cleaning_since"):
+        return f"is waiting for the agent {state.condition.lab_host} to finish cleaning it{then}"
+    if state.condition.is_claimed:
+        return f"is being checked by the agent {state.condition.lab_host}{then}"
     return "is earmarked for a request that is ahead in the queue"
+
+
+def unhealthy_words(unhealthy: Row | None) -> str:
+    """Names the first few of several unhealthy alternatives. Empty for only one, which `obstacle_words` covers."""
+    if not unhealthy or unhealthy["count"] <= 1:
+        return ""
+    reasons_by_label = {each["label"]: each["reason"] for each in unhealthy["first"]}
+    listed = "; ".join(f"{label} ({reason})" for label, reason in reasons_by_label.items())
+    more = unhealthy["count"] - len(reasons_by_label)
+    return f"{unhealthy['count']:,} matches are unhealthy: {listed}" + (f"; and {more:,} more" if more else "")
 
 
 def _is_closed(state: api.KeyState) -> bool:
@@ -87,9 +110,11 @@ def _is_closed(state: api.KeyState) -> bool:
 
 
 def _may_be_renamed(state: api.KeyState, new_key: str) -> errors.BedkeeperError:
-    is_marked = state.freezes or state.lease_id or state.pins
+    is_marked = state.freezes or state.lease_id or state.pins or state.condition.is_claimed
     words = obstacle_words(state) if is_marked else "is owed to a lease that has yielded"
     when = f"{state.key} has been released or thawed, or while you hold it for maintenance and nothing has it pinned"
+    if state.condition.is_claimed:
+        when = "its reset has finished"
     if session := next((pin for pin in state.pins if pin.service == AGENT), None):
         also = f", and {words}" if state.freezes or state.lease_id else ""
         words = f"has a session open through {owner_of(session)}{also}"
@@ -119,6 +144,9 @@ def _unavailable(refusal: Row, viewer: Viewer) -> errors.BedkeeperError:
         outlook += " Ask for a thaw; an admin may also take it for maintenance with an override."
     elif state.purpose == api.PURPOSE_MAINTENANCE:
         outlook = "Try again when that is done, or take another."
+    elif refusal["grade"] in ("cleaning", "unhealthy"):
+        metadata["condition"], outlook = refusal["grade"], _outlook_while_unfit(state, refusal["label"])
+        message = f"{several}." if (several := unhealthy_words(refusal["unhealthy"])) else message
     elif refusal["free_at"]:
         until, promise = _until(refusal)
         metadata |= promise
@@ -131,6 +159,12 @@ def _unavailable(refusal: Row, viewer: Viewer) -> errors.BedkeeperError:
     error = errors.error_for(refusal["refused"], f"{message} {outlook}")
     error.metadata = metadata
     return error
+
+
+def _outlook_while_unfit(state: api.KeyState, label: str) -> str:
+    if state.condition.needs_maintainer:
+        return f"Someone who may do maintenance returns {label} to use with `bedkeeper bed check {label}`."
+    return "A bed returns to use when it passes a check." if state.condition.reason else "Wait for it, or take another."
 
 
 def _not_found(refusal: Row, _: Viewer) -> errors.BedkeeperError:
@@ -157,6 +191,9 @@ def _pin_conflict(refusal: Row, _: Viewer) -> errors.BedkeeperError:
 
 def _exhausted(refusal: Row, _: Viewer) -> errors.BedkeeperError:
     message = f"{refusal['pool']} has too few free addresses, and nothing was booked. Ask for fewer"
+    if refusal["grade"] == "cleaning":
+        advice = "or wait: some are set aside until the devices of an ended lease have been read"
+        return errors.AddressesExhausted(f"{message}, {advice}.", subnet=refusal["pool"], condition="cleaning")
     if not refusal["free_at"]:
         return errors.AddressesExhausted(f"{message}, or in another subnet.", subnet=refusal["pool"])
     until, metadata = _until(refusal)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from google.protobuf.timestamp_pb2 import Timestamp
 
+from bedkeeper.api.leases.v1.fitness_pb2 import HEALTH_HEALTHY, HEALTH_UNHEALTHY, Condition
 from bedkeeper.api.leases.v1.lease_pb2 import DESCRIPTOR, Closure, Event, Freeze, KeyState, Lease, Process
 from bedkeeper.contract.keys import LAB
 from bedkeeper_common.callers import Caller
@@ -121,6 +122,8 @@ class Viewer(NamedTuple):
             elif "holder" in pin:
                 shown["holder"] = self.name(pin["holder"])
             state.pins.add(service=service, **pin | shown)
+        if condition := row.get("condition"):
+            state.condition.CopyFrom(self._condition(condition))
         if row["lease"]:
             lease = self.lease(row["lease"])
             state.lease_id, state.holder, state.note = lease.lease_id, lease.holder, lease.note
@@ -148,6 +151,24 @@ class Viewer(NamedTuple):
             reason=row["reason"],
             keys=row["keys"],
             lease=self.lease(row["lease"]) if row["lease"] else None,
+        )
+
+    def _condition(self, row: Row) -> Condition:
+        """An address has only `cleaning_since`."""
+        reason, report = row.get("unhealthy_because"), row.get("report")
+        health = HEALTH_UNHEALTHY if reason else HEALTH_HEALTHY if row.get("is_checked") else None
+        return Condition(
+            health=health,
+            checked_at=moment(row.get("checked_at")),
+            since=moment(row["since"]) if health else None,
+            reason=reason,
+            needs_maintainer=row.get("needs_maintainer"),
+            cleaning_since=moment(row["cleaning_since"]),
+            is_claimed=bool(row.get("claim_id")),
+            lab_host=row.get("lab_host"),
+            is_check_due=bool(row.get("asked_at")),
+            is_reported=bool(report),
+            reported_by=self.name(report["actor"]) if report else None,
         )
 
     def _fill_others_part(self, lease: Lease, row: Row, *, is_open: bool) -> None:

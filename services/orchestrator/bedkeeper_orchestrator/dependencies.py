@@ -41,10 +41,17 @@ class Dependencies:
         return self._dispatch
 
     async def lease_view(
-        self, prefixes: Iterable[str], caller: Caller, detail: KeyDetail.ValueType = KEY_DETAIL_UNSPECIFIED
+        self,
+        prefixes: Iterable[str],
+        caller: Caller,
+        detail: KeyDetail.ValueType = KEY_DETAIL_UNSPECIFIED,
+        *,
+        with_health: bool = False,
     ) -> ListKeysResponse:
         """The states of all keys under these prefixes, with the pages joined."""
-        request = ListKeysRequest(prefixes=prefixes, detail=detail, page_size=MAX_KEYS_PAGE_SIZE)
+        request = ListKeysRequest(
+            prefixes=prefixes, detail=detail, page_size=MAX_KEYS_PAGE_SIZE, with_health=with_health
+        )
         view = page = await self.leases.read(self.lease_api.ListKeys, request, caller)
         while page.next_page_token:
             request.page_token = page.next_page_token

@@ -16,6 +16,7 @@ from bedkeeper_common.arguments import checked_id
 from bedkeeper_common.callers import Caller, Load, Service, Users, allow
 from bedkeeper_common.digests import arguments_digest, without
 from bedkeeper_common.paging import page_of
+from bedkeeper_orchestrator.bed_health import check_bed, report_bed
 from bedkeeper_orchestrator.bed_list import page_of_beds
 from bedkeeper_orchestrator.dependencies import Dependencies
 from bedkeeper_orchestrator.runs import Runs, may_read, run_id_for
@@ -162,3 +163,12 @@ class OrchestratorServicer:
             leases=leases,
             trace_ids={run.run_id: run.trace_id for run in runs if may_read(run, by_run[run.run_id], caller)},
         )
+
+    @allow(FEATURE_BEDS, may_wait=True)
+    async def CheckBed(self, request: api.CheckBedRequest, caller: Caller) -> api.CheckBedResponse:
+        return await check_bed(self._deps, request, caller)
+
+    @allow(FEATURE_BEDS)
+    async def ReportBed(self, request: api.ReportBedRequest, caller: Caller) -> api.ReportBedResponse:
+        await report_bed(self._deps, request, caller)
+        return api.ReportBedResponse()

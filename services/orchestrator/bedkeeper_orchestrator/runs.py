@@ -41,6 +41,7 @@ from bedkeeper_orchestrator.job_orders import (
 )
 from bedkeeper_orchestrator.jobs import Jobs
 from bedkeeper_orchestrator.shortlists import MAY_DIFFER_FURTHER_ON, Shortlists
+from bedkeeper_orchestrator.sitting_out import SittingOut
 from bedkeeper_orchestrator.store import RunRow, Store
 from bedkeeper_orchestrator.workflows import (
     InventoryVersion,
@@ -228,7 +229,7 @@ class Runs:
     async def _project(
         self, workflow: Workflow, run: Run, lease_id: str, digest: str, caller: Caller, on_position: OnQueuePosition
     ) -> api.StartRunResponse | None:
-        acquire = acquire_of(run.parameters)
+        acquire, sitting_out = acquire_of(run.parameters), SittingOut()
         while True:
             run.ClearField("lease_request")
             run.context.CopyFrom(Context(most_alternatives=self._shortlists.length_for(acquire)))
@@ -240,10 +241,11 @@ class Runs:
                 return api.StartRunResponse(run=run) if is_first else None
             try:
                 lease = await self._granting.grant(run, digest, workflow.declaration, caller, on_position)
-            except MAY_DIFFER_FURTHER_ON:
-                if not run.context.most_alternatives:
+            except MAY_DIFFER_FURTHER_ON as refusal:
+                if run.context.most_alternatives:
+                    self._shortlists.lengthen(acquire, run.context.most_alternatives)
+                elif not await sitting_out.pause_after(refusal):
                     raise
-                self._shortlists.lengthen(acquire, run.context.most_alternatives)
             else:
                 return await self._answer_grant(run, lease, digest, caller) if lease else None
 

@@ -7,6 +7,8 @@ HIGHEST_PRIORITY = 1000
 WAIT_OVERDUE_AFTER = timedelta(seconds=20)
 # How long a request queues if it names no time.
 DEFAULT_WAIT = timedelta(seconds=60)
+# How long a request with no wait sits out cleaning or a check.
+LONGEST_SITTING_OUT = timedelta(seconds=60)
 # How long a request id is remembered, and so the shortest retention of anything.
 REQUEST_IDS_LAST = timedelta(days=7)
 MAX_PAGE_SIZE = 1000

@@ -21,7 +21,7 @@ from bedkeeper.holding.reclaiming import Reclaimer
 from bedkeeper.resources.logins import logins_from
 from bedkeeper.resources.options import OnWait
 from bedkeeper.resources.power import send_power
-from bedkeeper.transport.connection import Connection, Stream, new_request_id
+from bedkeeper.transport.connection import BOOKING_TIMEOUT, Connection, Stream, new_request_id
 
 _CANCEL_TIMEOUT = timedelta(seconds=10)
 
@@ -39,7 +39,9 @@ def start_run(
     request.request_id = request.request_id or new_request_id()
     with undone_if_interrupted(connection, runs.CancelRunRequest(request_id=request.request_id)):
         if detach or (not acquire.HasField("wait") and acquire.tenure.purpose != PURPOSE_MAINTENANCE):
-            return _at_once(connection, partial(connection.call, request, runs.StartRunResponse))
+            return _at_once(
+                connection, partial(connection.call, request, runs.StartRunResponse, timeout=BOOKING_TIMEOUT)
+            )
         wait = acquire.wait.timeout.ToTimedelta() or DEFAULT_WAIT
         last: runs.FollowRunResponse = _wait(
             connection, runs.FollowRunRequest(start=request), request.request_id, wait, on_wait

@@ -33,6 +33,7 @@ from bedkeeper.api.orchestrator.v1.orchestrator_service_pb2 import GetEndpointsR
 from bedkeeper.api.orchestrator.v1.orchestrator_service_pb2_grpc import OrchestratorServiceStub
 from bedkeeper.contract.agents import address_of
 from bedkeeper.contract.brokers import LONE_BROKER
+from bedkeeper.contract.limits import LONGEST_SITTING_OUT
 from bedkeeper.contract.statuses import AFTER_LOST_ANSWER, from_rpc_error
 from bedkeeper.errors import BedkeeperError, InvalidArgument, Refused, Unauthenticated, Unavailable
 from bedkeeper.transport.channels import agent_channel
@@ -43,6 +44,8 @@ from bedkeeper.transport.tickets import Tickets
 from bedkeeper.transport.tracing import tracer
 
 CALL_TIMEOUT = timedelta(seconds=60)
+# For a request for a bed, which may sit out its cleaning.
+BOOKING_TIMEOUT = CALL_TIMEOUT + LONGEST_SITTING_OUT
 # Names a file that an enclosing `exec` keeps for as long as it waits for the hub to restart.
 RESTART_FILE = "BEDKEEPER_RESTART_FILE"
 # How long after the lease service the others may take to come back.

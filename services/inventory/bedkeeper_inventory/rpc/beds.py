@@ -19,7 +19,7 @@ from bedkeeper_inventory.addresses import AddressSet
 from bedkeeper_inventory.catalog import Catalog
 from bedkeeper_inventory.manifest.model import Bed, Manifest
 from bedkeeper_inventory.needs import MAX_ENTRIES, requirement_of
-from bedkeeper_inventory.observations import DeviceId, Kind, ObservationRecord
+from bedkeeper_inventory.observations import DeviceId, Kind, ObservationRecord, is_news
 from bedkeeper_inventory.planning import Planner
 from bedkeeper_inventory.plans import Plans
 
@@ -149,7 +149,26 @@ class BedServicer:
             names=sorted(builds.family_of(fold(request.build))), observations_version=(await self._catalog.present())[1]
         )
 
-    @allow(services=(Service.DISPATCH,))
+    @allow(services=(Service.ORCHESTRATOR,), is_routine=True)
+    async def SelectNewFindings(
+        self, request: api.SelectNewFindingsRequest, _: Caller
+    ) -> api.SelectNewFindingsResponse:
+        known, findings = await self._catalog.snapshot(""), request.findings
+        bed = known.manifest.beds.get(fold(findings.bed))
+        devices = known.manifest.shared if findings.shared_devices else bed.devices if bed else ()
+        news = api.RecordFindingsRequest(
+            bed=findings.bed, shared_devices=findings.shared_devices, read_after=known.version
+        )
+        for device in devices:
+            if device.name in findings.builds and is_news(findings.builds[device.name], device.observed_build):
+                news.builds[device.name].CopyFrom(findings.builds[device.name])
+            if device.name in findings.addresses and is_news(
+                findings.addresses[device.name], device.observed_addresses
+            ):
+                news.addresses[device.name].CopyFrom(findings.addresses[device.name])
+        return api.SelectNewFindingsResponse(findings=news if news.builds or news.addresses else None)
+
+    @_for_services
     async def RecordFindings(self, request: api.RecordFindingsRequest, _: Caller) -> api.RecordFindingsResponse:
         await self._catalog.record(_observations_in(request))
         bed = (await self._catalog.snapshot("")).manifest.beds.get(fold(request.bed)) if request.builds else None

@@ -83,6 +83,17 @@ CREATE TYPE leases.key_renaming AS (old_keys text[], new_keys text[]);
 CREATE TYPE leases.cover_new_keys_command AS (
     additions leases.key_addition[], renamings leases.key_renaming[], most_keys int, dry_run boolean
 );
+CREATE TYPE leases.unit_key AS (key text, unit text, lab_host text, has_reset boolean);
+-- No lab host looks after the `left_keys` any more, and the `dropped_keys` no longer exist.
+CREATE TYPE leases.set_units_command AS (keys leases.unit_key[], left_keys text[], dropped_keys text[], digest text);
+CREATE TYPE leases.claim_command AS (lab_host text, unit text, claim_id uuid, duration interval);
+-- The verdict and the outcome are names from fitness.proto.
+CREATE TYPE leases.claim_result AS (
+    keys text[], verdict text, reason text, reset_id text, reset_outcome text, has_read_addresses boolean, addresses inet[]
+);
+CREATE TYPE leases.end_claim_command AS (lab_host text, claim_id uuid, results leases.claim_result[]);
+CREATE TYPE leases.request_check_command AS (keys text[], may_maintain boolean);
+CREATE TYPE leases.report_command AS (unit text, keys text[], reason text, may_maintain boolean);
 CREATE TYPE leases.close_command AS (reason text);
 -- No keys stand for the whole lab.
 CREATE TYPE leases.reopen_command AS (keys text[], reason text);

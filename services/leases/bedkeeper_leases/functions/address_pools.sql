@@ -19,7 +19,8 @@ END $$;
 -- Those that have been held and are not free now. An address that is only earmarked, or frozen unused, is not here.
 CREATE FUNCTION leases.addresses_in_use(first inet, last inet) RETURNS SETOF leases.keys LANGUAGE sql STABLE AS $$
     SELECT k.* FROM leases.keys k
-    WHERE k.address BETWEEN first AND last AND (k.lease_id IS NOT NULL OR k.pins IS NOT NULL OR k.freezes IS NOT NULL)
+    WHERE k.address BETWEEN first AND last
+        AND (k.lease_id IS NOT NULL OR k.pins IS NOT NULL OR k.freezes IS NOT NULL OR k.fitness > 'free')
 $$;
 
 -- The last of the unbroken run of addresses in use that starts at `first`. Null if `first` is not in use.
@@ -101,7 +102,7 @@ BEGIN
     INTO obstacle.grade, obstacle.free_at, obstacle.key, looked_at
     FROM (
         (
-            SELECT 'busy'::leases.grade AS grade, k.key, (
+            SELECT CASE WHEN num_nonnulls(k.lease_id, k.pins, k.freezes) = 0 THEN k.fitness ELSE 'busy' END AS grade, k.key, (
                 SELECT l.expires_at FROM leases.leases l
                 WHERE l.lease_id = k.lease_id AND l.term = 'TERM_BOOKING' AND l.purpose = 'PURPOSE_PRODUCTION'
                     AND k.freezes IS NULL

@@ -10,7 +10,8 @@ BEGIN
     RETURN CASE WHEN FOUND THEN leases.lease_at(last) END;
 END $$;
 
--- Null for a key with no events, and for a lock whose name has been forgotten.
+-- Null for a key with no events or condition, and for a lock whose name has been forgotten. Claims and checks write no
+-- events, so fitness is worked out from leases.conditions and leases.set_aside.
 CREATE FUNCTION leases.key_from_events(wanted text) RETURNS leases.keys LANGUAGE plpgsql STABLE AS $$
 DECLARE
     rebuilt leases.keys;
@@ -18,6 +19,14 @@ DECLARE
 BEGIN
     SELECT k.key, k.token, k.pins, k.freezes INTO rebuilt.key, rebuilt.token, rebuilt.pins, rebuilt.freezes
     FROM leases.event_keys k WHERE k.key = wanted ORDER BY k.key DESC, k.sequence DESC LIMIT 1;
+    SELECT leases.fitness_of(c), c.claim_id IS NOT NULL INTO rebuilt.fitness, rebuilt.is_claimed
+    FROM leases.conditions c WHERE c.key = wanted;
+    IF FOUND THEN
+        rebuilt.key := wanted;
+        rebuilt.token := coalesce(rebuilt.token, 0);
+    ELSIF EXISTS (SELECT FROM leases.set_aside s WHERE s.address_key = wanted) THEN
+        rebuilt.fitness := 'cleaning';
+    END IF;
     taker := leases.lease_from_events((
         SELECT e.lease_id FROM leases.event_keys k, LATERAL (SELECT e.* FROM leases.events e WHERE e.sequence = k.sequence OFFSET 0) e
         WHERE k.key = wanted AND e.kind IN ('EVENT_KIND_GRANTED', 'EVENT_KIND_RESUMED', 'EVENT_KIND_EXTENDED')
@@ -75,7 +84,8 @@ BEGIN
     last := after;
     FOR number IN 1 .. size LOOP
         last := least(
-            (SELECT min(k.key) FROM leases.keys k WHERE k.key > last), (SELECT min(k.key) FROM leases.event_keys k WHERE k.key > last)
+            (SELECT min(k.key) FROM leases.keys k WHERE k.key > last), (SELECT min(k.key) FROM leases.event_keys k WHERE k.key > last),
+            (SELECT min(c.key) FROM leases.conditions c WHERE c.key > last)
         );
         EXIT WHEN last IS NULL;
         IF (SELECT k::text FROM leases.keys k WHERE k.key = last) IS DISTINCT FROM leases.key_from_events(last)::text THEN

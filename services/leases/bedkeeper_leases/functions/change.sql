@@ -43,7 +43,7 @@ BEGIN
             CONTINUE;
         END IF;
         answer := CASE
-            WHEN NOT is_queue_served AND action IN ('cover_new_keys', 'serve_queue') THEN leases.unfinished()
+            WHEN NOT is_queue_served AND action IN ('cover_new_keys', 'claim', 'serve_queue') THEN leases.unfinished()
             ELSE leases.run_once(action, command->'arguments', leases.parsed(NULL::leases.sender, command->'sender'), now)
         END;
         RETURN NEXT answer;
@@ -143,6 +143,11 @@ BEGIN
         WHEN 'thaw' THEN RETURN leases.thaw(leases.parsed(NULL::leases.thaw_command, a), sender, now);
         WHEN 'cover_new_keys' THEN
             RETURN leases.cover_new_keys(leases.parsed(NULL::leases.cover_new_keys_command, a), sender, now);
+        WHEN 'claim' THEN RETURN leases.claim(leases.parsed(NULL::leases.claim_command, a), now);
+        WHEN 'end_claim' THEN RETURN leases.end_claim(leases.parsed(NULL::leases.end_claim_command, a), sender, now);
+        WHEN 'request_check' THEN RETURN leases.request_check(leases.parsed(NULL::leases.request_check_command, a), sender, now);
+        WHEN 'report' THEN RETURN leases.report(leases.parsed(NULL::leases.report_command, a), sender, now);
+        WHEN 'set_units' THEN RETURN leases.set_units(leases.parsed(NULL::leases.set_units_command, a), now);
         WHEN 'close' THEN RETURN leases.close((leases.parsed(NULL::leases.close_command, a)).reason, now);
         WHEN 'reopen' THEN RETURN leases.reopen(leases.parsed(NULL::leases.reopen_command, a), sender, now);
         WHEN 'configure' THEN RETURN leases.configure(leases.parsed(NULL::leases.configure_command, a));
@@ -150,7 +155,10 @@ BEGIN
         WHEN 'forget_list' THEN RETURN leases.forget_list(leases.parsed(NULL::leases.forget_list_command, a));
         WHEN 'forget_locks' THEN RETURN leases.forget_locks(leases.parsed(NULL::leases.forget_locks_command, a), now);
         WHEN 'forget_waiters' THEN RETURN leases.forget_waiters(now);
-        WHEN 'apply_deadlines', 'serve_queue' THEN RETURN jsonb_build_object('now', now);
+        WHEN 'apply_deadlines' THEN RETURN jsonb_build_object('now', now);
+        WHEN 'serve_queue' THEN
+            PERFORM leases.end_lapsed_claims(now);
+            RETURN jsonb_build_object('now', now);
         WHEN 'drop_replicas' THEN RETURN leases.drop_replicas(now);
     END CASE;
 END $$;

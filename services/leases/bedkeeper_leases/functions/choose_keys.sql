@@ -30,6 +30,7 @@ DECLARE
     best leases.offer;
     seen int[] := '{}';
     hint_is_true boolean;
+    doubts_hints boolean := leases.takes_unfit_keys(asker.rank);
 BEGIN
     LOOP
         SELECT a.* INTO alternative FROM leases.alternatives a WHERE a.list_id = list AND a.preference <> ALL (seen)
@@ -47,6 +48,13 @@ BEGIN
             best := offer;
         END IF;
         PERFORM leases.set_hint(list, offer);
+        -- Others may have found an alternative unfit, which this asker takes as it is.
+        IF hint_is_true AND doubts_hints THEN
+            doubts_hints := false;
+            UPDATE leases.alternatives a SET grade = 'free', free_at = NULL, lacks_named_keys = false
+            WHERE a.list_id = list AND a.grade IN ('cleaning', 'unhealthy');
+            CONTINUE WHEN FOUND;
+        END IF;
         -- A hint may be too hopeful, but never too gloomy. So once the best hint proves true, no later one is better.
         EXIT WHEN hint_is_true;
         IF offer.depends_on_asker THEN
@@ -120,6 +128,7 @@ DECLARE
     option leases.offer;
     in_use leases.offer[] := '{}';
     hint_keys text[] := '{}';
+    has_unhealthy boolean := false;
 BEGIN
     offer.grade := 'free';
     FOR number IN 0 .. jsonb_array_length(options) - 1 LOOP
@@ -128,6 +137,7 @@ BEGIN
             in_use := array_append(in_use, option);
             hint_keys := array_append(hint_keys, option.key);
             offer.depends_on_asker := offer.depends_on_asker OR option.grade = 'earmarked';
+            has_unhealthy := has_unhealthy OR option.grade = 'unhealthy';
             CONTINUE;
         END IF;
         offer.keys := offer.keys || option.keys;
@@ -151,5 +161,7 @@ BEGIN
     offer.free_at := option.free_at;
     offer.key := option.key;
     offer.hint_keys := hint_keys;
+    -- Maintenance could take an unhealthy option that was passed over.
+    offer.depends_on_asker := offer.depends_on_asker OR (offer.grade < 'unhealthy' AND has_unhealthy);
     RETURN offer;
 END $$;

@@ -28,6 +28,8 @@ BEGIN
         UPDATE leases.waiters w SET queued_at = w.queued_at - step, deadline = w.deadline - step, absent_at = w.absent_at - step;
         UPDATE leases.leases l SET stop_by = greatest(l.stop_by - step, now + make_interval(secs => l.ttl_seconds))
         WHERE l.stop_by IS NOT NULL;
+        UPDATE leases.conditions c SET claim_until = c.claim_until - step, claimed_at = c.claimed_at - step WHERE c.claim_id IS NOT NULL;
+        UPDATE leases.conditions c SET asked_at = c.asked_at - step WHERE c.asked_at IS NOT NULL;
         INSERT INTO leases.clock_steps VALUES (now, step, 0);
         PERFORM leases.drop_all_hints();
     END IF;

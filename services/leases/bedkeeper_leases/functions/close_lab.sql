@@ -55,10 +55,17 @@ CREATE FUNCTION leases.reopen(command leases.reopen_command, sender leases.sende
 LANGUAGE plpgsql AS $$
 DECLARE
     named text[] := command.keys;
+    opened text[];
 BEGIN
     IF NOT EXISTS (SELECT FROM leases.closure) THEN
         RETURN '{"was_closed": false}';
-    ELSIF cardinality(named) = 0 THEN
+    END IF;
+    -- The lost records may have had leases on any of them.
+    opened := ARRAY(
+        SELECT c.key FROM leases.conditions c, leases.closure_at(c.key) WHERE cardinality(named) = 0 OR c.key = ANY (named)
+    );
+    PERFORM leases.settle(leases.units_of(leases.owe_cleaning(opened, now)), sender.caller, now);
+    IF cardinality(named) = 0 THEN
         DELETE FROM leases.closure;
         DELETE FROM leases.reopened_keys;
         PERFORM leases.drop_all_hints();

@@ -14,6 +14,7 @@ BEGIN
             || leases.cover_by_leases(addition, command.most_keys, sender.caller, now)
             || leases.cover_by_pins(addition.whole, addition.for_production, sender.caller, now)
             || leases.cover_by_freezes(addition.whole, addition.for_freezes, sender.caller, now);
+        PERFORM leases.cover_by_conditions(addition.whole, addition.for_freezes, true, sender.caller, now);
     END LOOP;
     FOREACH renaming IN ARRAY command.renamings LOOP
         covered := covered || leases.cover_under_maintenance(renaming, command.most_keys, sender.caller, now);
@@ -24,6 +25,7 @@ BEGIN
             ));
             RAISE transaction_rollback;
         END IF;
+        PERFORM leases.cover_by_conditions(renaming.old_keys, renaming.new_keys, false, sender.caller, now);
     END LOOP;
     answer := jsonb_build_object('covered', ARRAY(SELECT DISTINCT unnest(covered) ORDER BY 1));
     IF command.dry_run THEN
@@ -45,11 +47,12 @@ CREATE FUNCTION leases.claimants(wanted text) RETURNS SETOF leases.leases LANGUA
     SELECT l.* FROM leases.waiters w JOIN leases.leases l ON l.lease_id = w.resumes WHERE wanted = ANY (l.keys)
 $$;
 
--- The old keys that have a lease, freeze or pin which some new key lacks.
+-- The old keys that have a lease, freeze or pin which some new key lacks, or that are being reset.
 CREATE FUNCTION leases.uncovered(old_keys text[], new_keys text[]) RETURNS SETOF text LANGUAGE sql STABLE AS $$
     SELECT k.key FROM leases.keys k
     WHERE k.key = ANY (old_keys) AND (
         EXISTS (SELECT FROM leases.claimants(k.key) l WHERE NOT l.keys @> new_keys)
+        OR (k.is_claimed AND EXISTS (SELECT FROM leases.conditions c WHERE c.key = k.key AND c.claim_until IS NULL))
         OR (coalesce(k.freezes, k.pins) IS NOT NULL AND cardinality(new_keys) > (
             SELECT count(*) FROM leases.keys n
             WHERE n.key = ANY (new_keys) AND coalesce(n.freezes, '{}') @> coalesce(k.freezes, '{}')

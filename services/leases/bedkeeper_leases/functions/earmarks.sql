@@ -25,7 +25,7 @@ BEGIN
         IF cardinality(marked) > 0 THEN
             PERFORM leases.set_earmarks(waiter.list_id, '{}');
         END IF;
-    ELSIF cardinality(marked) = 0 OR (worst >= 'maintenance' AND offer.grade < worst) THEN
+    ELSIF cardinality(marked) = 0 OR (worst >= 'unhealthy' AND offer.grade < worst) THEN
         PERFORM leases.set_earmarks(waiter.list_id, offer.named_keys);
     END IF;
 END $$;

@@ -78,14 +78,16 @@ CREATE FUNCTION leases.finish(lease leases.leases, cause leases.end_cause, actor
 RETURNS jsonb LANGUAGE plpgsql AS $$
 DECLARE
     answer jsonb;
+    may_need_cleaning boolean;
 BEGIN
     IF lease.state = 'LEASE_STATE_ENDED' THEN
         RETURN leases.answer(lease) || '{"already_ended": true}';
     ELSIF cause IN ('END_CAUSE_FORCED', 'END_CAUSE_PREEMPTED', 'END_CAUSE_RECLAIMED') THEN
         PERFORM leases.raise_tokens(lease);
     END IF;
-    PERFORM leases.free_keys(lease), leases.remove_locks(lease.holder, lease.keys);
+    SELECT leases.free_keys(lease), leases.remove_locks(lease.holder, lease.keys) INTO may_need_cleaning;
     IF lease.state = 'LEASE_STATE_SUSPENDED' THEN
+        may_need_cleaning := true;
         PERFORM leases.dequeue(w) FROM leases.waiters w WHERE w.resumes = lease.lease_id;
     ELSIF lease.state = 'LEASE_STATE_PROVISIONAL' AND lease.queued_at IS NOT NULL THEN
         UPDATE leases.waiters w SET offered = NULL WHERE w.offered = lease.lease_id;
@@ -98,6 +100,9 @@ BEGIN
     lease.yield_by := NULL;
     lease.maintainer := NULL;
     answer := leases.save(lease, 'EVENT_KIND_ENDED', actor, reason, now);
+    IF may_need_cleaning AND lease.confirm_by IS NULL THEN
+        PERFORM leases.clean_after(lease, now);
+    END IF;
     IF lease.purpose = 'PURPOSE_MAINTENANCE' AND lease.confirm_by IS NULL
         AND cause IN ('END_CAUSE_EXPIRED', 'END_CAUSE_RECLAIMED')
     THEN

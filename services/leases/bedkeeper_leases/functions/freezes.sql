@@ -69,6 +69,9 @@ DECLARE
     thawed text[];
     unpinned text[] := '{}';
     pin record;
+    has_pins boolean := false;
+    is_agent_gone boolean := false;
+    uncleaned text[];
 BEGIN
     SELECT count(*), array_agg(m.id) FILTER (WHERE command.any_freeze OR m.actor = sender.actor)
     INTO found_ids, ids FROM leases.to_be_thawed(command) m WHERE m.pinned_by IS NULL;
@@ -78,7 +81,18 @@ BEGIN
     -- First, while the freezes still show whether the bed has marks of its own.
     FOR pin IN SELECT m.* FROM leases.to_be_thawed(command) m WHERE m.pinned_by IS NOT NULL LOOP
         unpinned := unpinned || leases.clear_pin(pin.pinned_by, pin.id, sender.actor, command.reason, now);
+        has_pins := true;
+        is_agent_gone := is_agent_gone OR pin.pinned_by = 'agent';
     END LOOP;
+    -- Lifting a freeze or a job's pin says nothing against the lab host, which then cleans the keys as usual.
+    IF command.force AND (is_agent_gone OR (found_ids = 0 AND NOT has_pins)) THEN
+        uncleaned := leases.give_up_cleaning(
+            ARRAY(SELECT named FROM unnest(command.keys) named WHERE NOT starts_with(named, 'shared/')), sender.actor, command.reason, now
+        );
+        IF cardinality(uncleaned) = 0 THEN
+            uncleaned := leases.give_up_cleaning(command.keys, sender.actor, command.reason, now);
+        END IF;
+    END IF;
     WITH lifted AS (
         UPDATE leases.keys k SET freezes = nullif(k.freezes - ids, '{}')
         WHERE k.freezes IS NOT NULL AND k.freezes ?| ids RETURNING k.key
@@ -88,5 +102,5 @@ BEGIN
         PERFORM leases.drop_hints(thawed);
         PERFORM leases.record('EVENT_KIND_THAWED', thawed, NULL, sender.actor, command.reason, now);
     END IF;
-    RETURN jsonb_build_object('thawed', thawed, 'unpinned', unpinned);
+    RETURN jsonb_build_object('thawed', thawed, 'unpinned', unpinned, 'uncleaned', uncleaned);
 END $$;

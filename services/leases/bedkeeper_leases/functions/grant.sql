@@ -31,7 +31,10 @@ BEGIN
     END IF;
     RETURN coalesce(
         leases.unless_within(request, leases.terms_for(offer.keys)),
-        leases.unavailable(offer, now) || jsonb_build_object('is_cutting', leases.is_cutting(offer, list, now))
+        leases.unavailable(offer, now) || jsonb_build_object(
+            'is_cutting', leases.is_cutting(offer, list, now),
+            'unhealthy', CASE offer.grade WHEN 'unhealthy' THEN leases.unhealthy_in(list) END
+        )
     );
 END $$;
 

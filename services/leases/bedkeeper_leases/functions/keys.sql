@@ -22,10 +22,17 @@ BEGIN
     UPDATE leases.keys k SET token = k.token + 1 WHERE k.key = ANY (lease.keys) AND k.lease_id = lease.lease_id;
 END $$;
 
-CREATE FUNCTION leases.free_keys(lease leases.leases) RETURNS void LANGUAGE plpgsql AS $$
+-- Says whether any of them has a condition.
+CREATE FUNCTION leases.free_keys(lease leases.leases) RETURNS boolean LANGUAGE plpgsql AS $$
+DECLARE
+    has_condition boolean;
 BEGIN
-    UPDATE leases.keys k SET lease_id = NULL WHERE k.key = ANY (lease.keys) AND k.lease_id = lease.lease_id;
+    WITH freed AS (
+        UPDATE leases.keys k SET lease_id = NULL WHERE k.key = ANY (lease.keys) AND k.lease_id = lease.lease_id RETURNING k.fitness
+    )
+    SELECT count(freed.fitness) > 0 INTO has_condition FROM freed;
     PERFORM leases.drop_hints(lease.keys);
+    RETURN has_condition;
 END $$;
 
 -- All that keeps a key from an asker; no row if nothing does.
@@ -36,10 +43,15 @@ LANGUAGE sql STABLE AS $$
         SELECT l.expires_at, CASE
             WHEN k.freezes IS NOT NULL AND NOT asker.overrides THEN 'frozen'::leases.grade
             WHEN l.purpose = 'PURPOSE_MAINTENANCE' THEN 'maintenance'
+            WHEN k.fitness = 'unhealthy' AND NOT leases.takes_unfit_keys(asker.rank) THEN 'unhealthy'
             WHEN l.term = 'TERM_BOOKING' THEN 'booked'
             WHEN k.lease_id IS NOT NULL OR (k.pins IS NOT NULL AND NOT asker.overrides) THEN 'busy'
             -- Even an override waits for a holder's process to stop and its sessions to be cut, since those waits end.
             WHEN k.pins ?| '{lease,agent}' THEN 'busy'
+            WHEN k.is_claimed OR (k.fitness = 'cleaning' AND NOT leases.takes_unfit_keys(asker.rank)) THEN 'cleaning'
+            -- An address that is set aside may be on another bed's device, so maintenance does not get it either.
+            WHEN k.fitness = 'cleaning' AND k.address IS NOT NULL AND asker.rank < leases.rank_in(leases.yielded_tier(), 0)
+                THEN 'cleaning'
         END AS grade
         FROM leases.keys k LEFT JOIN leases.leases l ON l.lease_id = k.lease_id
         WHERE k.key = wanted
@@ -70,7 +82,7 @@ BEGIN
     RETURN worst;
 END $$;
 
-CREATE FUNCTION leases.key_state(wanted text) RETURNS jsonb LANGUAGE plpgsql STABLE AS $$
+CREATE FUNCTION leases.key_state(wanted text, with_health boolean DEFAULT false) RETURNS jsonb LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN (
         SELECT jsonb_build_object(
@@ -86,7 +98,11 @@ BEGIN
                 SELECT jsonb_object_agg(m.id, m.bed_key) FROM leases.freezes_and_pins_on(ARRAY[wanted]) m
             ) END,
             'closure', (SELECT to_jsonb(c) FROM leases.closure_at(wanted) c),
-            'free_at', (SELECT o.free_at FROM leases.obstacles_at(wanted, (0, false)) o ORDER BY o.grade DESC LIMIT 1),
+            'condition', CASE WHEN k.fitness > 'free' OR (with_health AND k.fitness IS NOT NULL) THEN leases.condition_at(wanted) END,
+            'free_at', (
+                SELECT o.free_at FROM leases.obstacles_at(wanted, (0, false)) o WHERE k.fitness IS DISTINCT FROM 'unhealthy'
+                ORDER BY o.grade DESC LIMIT 1
+            ),
             'earmarked', EXISTS (SELECT FROM leases.earmarks e WHERE e.key = wanted)
         )
         FROM (SELECT) always

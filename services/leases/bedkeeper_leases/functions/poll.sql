@@ -16,7 +16,8 @@ BEGIN
         'sequence', leases.last_sequence(),
         'due_in', extract(epoch FROM leases.next_deadline() - clock_timestamp()),
         -- Among other things, so that readers see a closed lab before anybody asks it for something.
-        'has_work', leases.on_time_at() IS NULL OR leases.has_moved() OR leases.has_backlog(),
+        'has_work', leases.on_time_at() IS NULL OR leases.has_moved() OR leases.has_backlog()
+            OR (SELECT min(c.claim_until) <= now FROM leases.conditions c WHERE c.claim_until IS NOT NULL) IS TRUE,
         -- After a start or an outage of the database every replica looks dead, so only one that has been up a while judges.
         'has_dead_replicas', steady <= now - interval '5 seconds' AND EXISTS (SELECT FROM leases.dead_replicas(now))
     );

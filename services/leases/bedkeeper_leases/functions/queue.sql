@@ -186,7 +186,10 @@ BEGIN
         'lines', ARRAY(
             SELECT jsonb_build_object(
                 'list_id', n.list_id, 'label', n.label, 'pool', n.pool, 'state', leases.key_state(n.obstacle),
-                'earmarks', leases.earmarks_of(n.list_id)
+                'earmarks', leases.earmarks_of(n.list_id),
+                'unhealthy', (
+                    SELECT leases.unhealthy_in(n.list_id) FROM leases.keys k WHERE k.key = n.obstacle AND k.fitness = 'unhealthy'
+                )
             )
             FROM leases.lines n
         ),

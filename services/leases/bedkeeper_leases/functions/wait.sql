@@ -64,7 +64,7 @@ LANGUAGE sql STABLE AS $$ SELECT leases.refusal('REASON_LEASE_UNAVAILABLE', '{"w
 
 CREATE FUNCTION leases.waiting_helps(grade leases.grade, purpose leases.purpose) RETURNS boolean
 LANGUAGE sql IMMUTABLE AS $$
-    SELECT (grade IN ('earmarked', 'booked', 'busy') OR (grade = 'frozen' AND purpose = 'PURPOSE_PRODUCTION')) IS TRUE
+    SELECT (grade BETWEEN 'cleaning' AND 'unhealthy' OR (grade = 'frozen' AND purpose = 'PURPOSE_PRODUCTION')) IS TRUE
 $$;
 
 CREATE FUNCTION leases.attach(waiter leases.waiters, list bigint, command leases.wait_command, now timestamptz)

@@ -1,5 +1,6 @@
 """LeaseService, a module for each group of RPCs."""
 
+from bedkeeper_leases.rpc.fitness import Fitness
 from bedkeeper_leases.rpc.granting import Granting
 from bedkeeper_leases.rpc.holding import Holding
 from bedkeeper_leases.rpc.pins_and_freezes import PinsAndFreezes
@@ -8,5 +9,5 @@ from bedkeeper_leases.rpc.reading import Reading
 from bedkeeper_leases.rpc.upkeep import Upkeep
 
 
-class LeaseServicer(Granting, Queueing, Holding, PinsAndFreezes, Reading, Upkeep):
+class LeaseServicer(Granting, Queueing, Holding, PinsAndFreezes, Fitness, Reading, Upkeep):
     pass

@@ -74,7 +74,9 @@ class PinsAndFreezes(Servicer):
             force=request.force,
         )
         answer = await self._leases.change(command, request, caller)
-        return api.ThawKeysResponse(thawed_keys=answer["thawed"], unpinned_keys=answer["unpinned"])
+        return api.ThawKeysResponse(
+            thawed_keys=answer["thawed"], unpinned_keys=answer["unpinned"], uncleaned_keys=answer.get("uncleaned")
+        )
 
     @allow(services=(Service.INVENTORY,))
     async def CoverNewKeys(self, request: api.CoverNewKeysRequest, caller: Caller) -> api.CoverNewKeysResponse:

@@ -56,7 +56,9 @@ class Reading(Servicer):
         prefixes = checked_keys(request.prefixes) if request.prefixes and all(request.prefixes) else [""]
         queries, response = self._leases.queries, api.ListKeysResponse()
         if request.detail == api.KEY_DETAIL_GROUPED:
-            groups, now = await queries.key_groups(prefixes, after_key=page.cursor, size=page.size)
+            groups, now = await queries.key_groups(
+                prefixes, after_key=page.cursor, size=page.size, with_health=request.with_health
+            )
             response.next_page_token = page.token(groups.last_key) if groups.last_key else ""
             response.keys.extend(map(viewer.key_state, groups.states))
             for held in groups.only_held:
@@ -67,7 +69,9 @@ class Reading(Servicer):
             if names:
                 response.keys.add(key=names[0], same_keys=names[1:])
         else:
-            found, now = await queries.key_states(prefixes, after_key=page.cursor, limit=page.size + 1)
+            found, now = await queries.key_states(
+                prefixes, after_key=page.cursor, limit=page.size + 1, with_health=request.with_health
+            )
             rows, response.next_page_token = page.cut(found, lambda row: row["key"])
             response.keys.extend(map(viewer.key_state, rows))
         response.MergeFrom(api.ListKeysResponse(read_at=to_timestamp(now), closure=closure_of(await queries.closure())))

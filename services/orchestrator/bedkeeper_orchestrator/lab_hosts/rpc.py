@@ -7,20 +7,23 @@ from datetime import timedelta
 
 from bedkeeper.api.identity.v1.identity_service_pb2 import FEATURE_INSTRUMENTS, User
 from bedkeeper.api.inventory.v1.bed_pb2 import ACCESS_TIME_SHARED
+from bedkeeper.api.inventory.v1.bed_service_pb2 import SelectNewFindingsRequest
 from bedkeeper.api.inventory.v1.instrument_service_pb2 import AnnounceBrokerRequest
 from bedkeeper.api.inventory.v1.instrument_service_pb2_grpc import InstrumentServiceStub
 from bedkeeper.api.leases.v1 import lease_service_pb2 as leases
 from bedkeeper.api.leases.v1.lease_pb2 import KeySet
 from bedkeeper.api.orchestrator.v1 import lab_host_service_pb2 as api
 from bedkeeper.contract.keys import MAX_KEYS
-from bedkeeper.errors import InvalidArgument, NotFound, Unauthenticated, Unavailable
+from bedkeeper.errors import InvalidArgument, NotFound, Refused, Unauthenticated, Unavailable
 from bedkeeper_common.arguments import checked_duration, checked_text
 from bedkeeper_common.auth import Authenticator
 from bedkeeper_common.callers import Caller, Load, allow, not_available
 from bedkeeper_orchestrator.dependencies import Dependencies
 from bedkeeper_orchestrator.lab_hosts.assignments import Assignments
 from bedkeeper_orchestrator.lab_hosts.changes import LeaseChanges
+from bedkeeper_orchestrator.lab_hosts.findings import findings_in
 from bedkeeper_orchestrator.lab_hosts.views import view_of
+from bedkeeper_orchestrator.sitting_out import SittingOut
 
 _LONGEST_ADDRESS = 1000
 _LONGEST_SHORT_LEASE = timedelta(hours=1)
@@ -30,6 +33,7 @@ class LabHostServicer:
     def __init__(self, deps: Dependencies, changes: LeaseChanges, authenticator: Authenticator) -> None:
         self._leases, self._api = deps.leases, deps.lease_api
         self._inventory, self._instruments = deps.inventory, InstrumentServiceStub(deps.inventory.channel)
+        self._beds = deps.bed_api
         self._assignments = Assignments(deps.inventory)
         self._changes = changes
         self._authenticator = authenticator
@@ -132,9 +136,19 @@ class LabHostServicer:
             raise not_available()
         if checked_duration(request.terms.duration, "duration") > _LONGEST_SHORT_LEASE:
             raise InvalidArgument("A lease for one operation lasts at most an hour.")
-        user = replace(user, has_lost_an_answer=caller.has_lost_an_answer)
-        granted = await self._leases.change(self._api.AcquireLease, _short_lease(request.terms, caller), user)
-        return api.AcquireShortLeaseResponse(lease=granted.lease)
+        wanted, sitting_out = _short_lease(request.terms, caller), SittingOut()
+        # A refusal that is kept under the request id would answer every later try, so only the last may be kept.
+        asker = replace(user, has_lost_an_answer=False)
+        while True:
+            try:
+                granted = await self._leases.change(self._api.AcquireLease, wanted, asker)
+            except Refused as refusal:
+                if asker.has_lost_an_answer or not await sitting_out.pause_after(refusal):
+                    if asker.has_lost_an_answer == caller.has_lost_an_answer:
+                        raise
+                    asker = replace(user, has_lost_an_answer=True)
+            else:
+                return api.AcquireShortLeaseResponse(lease=granted.lease)
 
     @allow(agents=True, load=Load.UNLIMITED)
     async def ReleaseShortLease(
@@ -152,6 +166,39 @@ class LabHostServicer:
                     await self._leases.change(self._api.ReleaseLease, release, Caller(User(name=lease.holder)))
         return api.ReleaseShortLeaseResponse()
 
+    @allow(agents=True, load=Load.UNLIMITED, is_routine=True)
+    async def ListFitnessWork(self, _: api.ListFitnessWorkRequest, caller: Caller) -> api.ListFitnessWorkResponse:
+        work = await self._leases.read(self._api.ListUnitWork, leases.ListUnitWorkRequest(lab_host=_agent(caller)))
+        return api.ListFitnessWorkResponse(units=work.units)
+
+    @allow(agents=True, load=Load.UNLIMITED, is_routine=True)
+    async def ClaimDevices(self, request: api.ClaimDevicesRequest, caller: Caller) -> api.ClaimDevicesResponse:
+        claim = leases.ClaimKeysRequest(
+            lab_host=_agent(caller), unit=request.unit, claim_id=request.claim_id, duration=request.duration
+        )
+        answer = await self._leases.change(self._api.ClaimKeys, claim, None)
+        return api.ClaimDevicesResponse(claim=answer.claim if answer.HasField("claim") else None)
+
+    @allow(agents=True, load=Load.UNLIMITED, is_routine=True)
+    async def ReportClaim(self, request: api.ReportClaimRequest, caller: Caller) -> api.ReportClaimResponse:
+        agent, reported = _agent(caller), {key for each in request.devices for key in each.result.keys}
+        if max(len(reported), len(request.devices)) > MAX_KEYS:
+            raise InvalidArgument(f"Report at most {MAX_KEYS:,} keys.")
+        await self._assignments.own_keys(caller, reported)
+        findings, results = findings_in(request, self._assignments.last_seen(caller)[0])
+        if findings.builds or findings.addresses:
+            news = await self._inventory.read(self._beds.SelectNewFindings, SelectNewFindingsRequest(findings=findings))
+            if news.HasField("findings"):
+                # After the inventory has given its version, so that a reading from an ended claim overwrites nothing.
+                work = await self._leases.read(self._api.ListUnitWork, leases.ListUnitWorkRequest(lab_host=agent))
+                claims = (claim for unit in work.units for claim in unit.claims)
+                if not any(claim.claim_id == request.claim_id.lower() for claim in claims):
+                    return api.ReportClaimResponse()
+                await self._inventory.change(self._beds.RecordFindings, news.findings, None)
+        end = leases.EndClaimRequest(lab_host=agent, claim_id=request.claim_id, results=results)
+        ended = await self._leases.change(self._api.EndClaim, end, None)
+        return api.ReportClaimResponse(was_standing=ended.was_standing)
+
     async def _read(self, caller: Caller, keys: Collection[str], lease_id: str = "") -> api.ReadLeasesResponse:
         if len(keys) > MAX_KEYS:
             raise InvalidArgument(f"Name at most {MAX_KEYS:,} keys, or none for all of them.")
@@ -164,6 +211,12 @@ class LabHostServicer:
             raise InvalidArgument("Name at least one key.")
         if foreign := set(keys) - await self._assignments.own_keys(caller, keys):
             raise NotFound(f"The manifest does not give {min(foreign)[:200]!r} to {caller.agent}.")
+
+
+def _agent(caller: Caller) -> str:
+    if caller.is_lone_broker:
+        raise not_available()
+    return caller.agent
 
 
 def _short_lease(terms: api.ShortLeaseTerms, caller: Caller) -> leases.AcquireLeaseRequest:

@@ -1002,10 +1002,13 @@ class SetUnitsRequest(_message.Message):
     UNITS_FIELD_NUMBER: _builtins.int
     ONLY_COMPARE_FIELD_NUMBER: _builtins.int
     DROPPED_KEYS_FIELD_NUMBER: _builtins.int
+    ONLY_ADD_FIELD_NUMBER: _builtins.int
     digest: _builtins.str
     """Of the units."""
     only_compare: _builtins.bool
     """Leave the units as they are. The answer says whether they have this digest."""
+    only_add: _builtins.bool
+    """For a manifest that is not committed yet: the keys that the units lack stay as they are."""
     @_builtins.property
     def units(self) -> _containers.RepeatedCompositeFieldContainer[_fitness_pb2.Unit]: ...
     @_builtins.property
@@ -1019,10 +1022,11 @@ class SetUnitsRequest(_message.Message):
         units: _abc.Iterable[_fitness_pb2.Unit] | None = ...,
         only_compare: _builtins.bool = ...,
         dropped_keys: _abc.Iterable[_builtins.str] | None = ...,
+        only_add: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest", "dropped_keys", b"dropped_keys", "only_compare", b"only_compare", "units", b"units"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest", "dropped_keys", b"dropped_keys", "only_add", b"only_add", "only_compare", b"only_compare", "units", b"units"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
