@@ -87,6 +87,14 @@ class AgentServicer:
         rows, token = page.cut(found, lambda agent: agent.name)
         return api.ListAgentsResponse(agents=rows, next_page_token=token)
 
+    @allow(services=(Service.INVENTORY,), is_routine=True)
+    async def GetAbsentAgents(self, _request: api.GetAbsentAgentsRequest, _: Caller) -> api.GetAbsentAgentsResponse:
+        response = api.GetAbsentAgentsResponse()
+        async with self._database.reading() as connection:
+            for name, last_seen_at in (await agents.absent(connection)).items():
+                response.last_seen_at[name].FromDatetime(last_seen_at)
+        return response
+
     @allow(Users.ADMINS)
     async def RemoveAgent(self, request: api.RemoveAgentRequest, caller: Caller) -> api.RemoveAgentResponse:
         name = agent_name(request.name)

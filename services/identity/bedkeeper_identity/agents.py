@@ -1,7 +1,7 @@
 """The agents table. Change it only under `trust.changing`, which runs changes one at a time, except to `announce`."""
 
 from collections.abc import AsyncIterator
-from datetime import UTC, timedelta
+from datetime import UTC, datetime, timedelta
 from uuid import uuid4
 
 import asyncpg
@@ -17,6 +17,7 @@ from bedkeeper_identity import issuing
 
 # So long, a host that returns is told why it was ended, and not just that it is unknown.
 _ENDED_RETENTION = timedelta(days=90)
+LISTENING_PERIOD = timedelta(seconds=4)
 _NEW_CODE = "An admin gets a new code with `bedkeeper agent add {name}`."
 
 _INVITE = """
@@ -40,10 +41,24 @@ _ANNOUNCE = """
     UPDATE identity.agents SET endpoint = $2, version = $3, is_serving = $4, last_seen_at = now()
     WHERE secret_digest = $1 AND ended_at IS NULL RETURNING name, agent_id::text
 """
+# A longer gap in `listening` is an outage of the hub. The clock of an agent's silence stops there.
+_OUTAGE_BEGAN = "(SELECT noted_at + interval '10 s' FROM identity.listening)"
+_IS_PRESENT = f"is_serving AND greatest(last_seen_at, excused_at) > least(now(), {_OUTAGE_BEGAN}) - $1::interval"
+_NOTE_LISTENING = f"""
+    WITH excused AS (
+        UPDATE identity.agents SET excused_at = now()
+        WHERE {_OUTAGE_BEGAN} < now() AND ended_at IS NULL AND {_IS_PRESENT}
+    )
+    UPDATE identity.listening SET noted_at = greatest(noted_at, now())
+"""
+_ABSENT = f"""
+    SELECT name, max(last_seen_at) FROM identity.agents WHERE joined_at IS NOT NULL
+    GROUP BY name HAVING NOT bool_or(ended_at IS NULL AND {_IS_PRESENT})
+"""
 # A row for each name: its agent if one has joined, and else its code.
-_CURRENT = """
+_CURRENT = f"""
     SELECT DISTINCT ON (name) name, agent_id::text, endpoint, version, joined_at, last_seen_at,
-        is_serving AND last_seen_at > now() - $1::interval AS is_present,
+        {_IS_PRESENT} AS is_present,
         max(code_expires_at) FILTER (WHERE joined_at IS NULL) OVER (PARTITION BY name) AS code_expires_at
     FROM identity.agents WHERE ended_at IS NULL AND (joined_at IS NOT NULL OR code_expires_at > now())
 """
@@ -108,6 +123,18 @@ async def get(connection: Connection, name: str) -> api.Agent:
 
 async def listed(connection: Connection, after: str = "", limit: int | None = None) -> list[api.Agent]:
     return [_agent(row) for row in await connection.fetch(_LIST, ABSENT_AFTER, after, limit)]
+
+
+async def absent(connection: Connection) -> dict[str, datetime]:
+    """When each was last seen. An agent that was removed is absent until another joins under its name."""
+    return {row[0]: row[1] for row in await connection.fetch(_ABSENT, ABSENT_AFTER)}
+
+
+async def note_listening(database: Database) -> AsyncIterator[int]:
+    """A chore. After an outage of the hub, it gives the agents that were present the usual time to be heard again."""
+    async with database.writing() as connection:
+        await connection.execute(_NOTE_LISTENING, ABSENT_AFTER)
+    yield 0
 
 
 def delete_ended(database: Database) -> AsyncIterator[int]:

@@ -26,6 +26,8 @@ async def assemble(stack: AsyncExitStack, settings: Settings) -> server.App:
     # Requests first, since a repeated one is answered from its token's record.
     chores = partial(request_ids.delete_expired, database), partial(issuing.delete_expired, database)
     await stack.enter_async_context(background(repeat_chores(*chores, partial(agents.delete_ended, database))))
+    listening = repeat_chores(partial(agents.note_listening, database), period=agents.LISTENING_PERIOD)
+    await stack.enter_async_context(background(listening))
     servicers = {
         identity_service_pb2.DESCRIPTOR.services_by_name["IdentityService"]: IdentityServicer(database),
         agent_service_pb2.DESCRIPTOR.services_by_name["AgentService"]: AgentServicer(database),

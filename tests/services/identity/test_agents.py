@@ -169,6 +169,27 @@ async def test_a_silent_agent_is_absent_in_the_list_and_the_metric_and_is_never_
     assert [each.state for each in (*first.agents, *second.agents)] == [api.AGENT_STATE_PRESENT, api.AGENT_STATE_ABSENT]
 
 
+async def test_an_outage_of_the_hub_makes_no_agent_absent_and_brings_none_back(hub, sql):
+    async def absent():
+        return set((await inventory.agents.GetAbsentAgents()).last_seen_at)
+
+    inventory = await hub.service(Service.INVENTORY)
+    await hub.refresh_trust()
+    for name in ("alive", "dead", "removed", "replaced", "replaced"):
+        await join(hub, name)
+    await hub.admin.agents.RemoveAgent(name="removed")
+    async with sql.transaction():
+        await sql.execute("UPDATE identity.listening SET noted_at = now() - interval '1 h'")
+        await sql.execute("UPDATE identity.agents SET last_seen_at = now() - interval '1 h 9 s'")
+        await sql.execute("UPDATE identity.agents SET last_seen_at = now() - interval '2 h' WHERE name = 'dead'")
+    assert await absent() == {"dead", "removed"}
+    async with connect(DatabaseSettings(database_url=hub.database_url), Service.IDENTITY) as database:
+        await run_chore(partial(agents.note_listening, database))
+    assert await absent() == {"dead", "removed"}
+    await sql.execute("UPDATE identity.agents SET excused_at = excused_at - interval '31 s'")
+    assert await absent() == {"alive", "dead", "removed", "replaced"}
+
+
 async def test_a_ticket_is_good_on_one_agent_with_the_users_present_rights_until_their_token_ends(hub, alice):
     one, other = await join(hub, "rack-1"), await join(hub, "rack-2")
     at_one, at_other = await authenticator_of(one), await authenticator_of(other)

@@ -56,7 +56,7 @@ FOR_ADMINS = {
 FOR_SERVICES = {
     "CoverNewKeys",
     *("GetTrust", "PutAlternatives", "AbandonLease", "PinKeys", "UnpinKeys", "CheckOrder", "CreateJob", "CallTool"),
-    "CheckPin",
+    *("CheckPin", "GetAbsentAgents"),
     *(method.name for attribute, method in RPCS if attribute == "beds"),
 }
 

@@ -61,6 +61,11 @@ class AgentServiceStub:
                 request_serializer=bedkeeper_dot_api_dot_identity_dot_v1_dot_agent__service__pb2.ListAgentsRequest.SerializeToString,
                 response_deserializer=bedkeeper_dot_api_dot_identity_dot_v1_dot_agent__service__pb2.ListAgentsResponse.FromString,
                 _registered_method=True)
+        self.GetAbsentAgents = channel.unary_unary(
+                '/bedkeeper.api.identity.v1.AgentService/GetAbsentAgents',
+                request_serializer=bedkeeper_dot_api_dot_identity_dot_v1_dot_agent__service__pb2.GetAbsentAgentsRequest.SerializeToString,
+                response_deserializer=bedkeeper_dot_api_dot_identity_dot_v1_dot_agent__service__pb2.GetAbsentAgentsResponse.FromString,
+                _registered_method=True)
         self.RemoveAgent = channel.unary_unary(
                 '/bedkeeper.api.identity.v1.AgentService/RemoveAgent',
                 request_serializer=bedkeeper_dot_api_dot_identity_dot_v1_dot_agent__service__pb2.RemoveAgentRequest.SerializeToString,
@@ -119,6 +124,13 @@ class AgentServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetAbsentAgents(self, request, context):
+        """Names the agents that are absent, and those that were removed in the last 90 days and not replaced. Inventory only.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def RemoveAgent(self, request, context):
         """Ends an agent and its unused code. Every service refuses its token within 10 s. Admins only.
         Reasons: NOT_FOUND.
@@ -164,6 +176,11 @@ def add_AgentServiceServicer_to_server(servicer, server):
                     servicer.ListAgents,
                     request_deserializer=bedkeeper_dot_api_dot_identity_dot_v1_dot_agent__service__pb2.ListAgentsRequest.FromString,
                     response_serializer=bedkeeper_dot_api_dot_identity_dot_v1_dot_agent__service__pb2.ListAgentsResponse.SerializeToString,
+            ),
+            'GetAbsentAgents': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetAbsentAgents,
+                    request_deserializer=bedkeeper_dot_api_dot_identity_dot_v1_dot_agent__service__pb2.GetAbsentAgentsRequest.FromString,
+                    response_serializer=bedkeeper_dot_api_dot_identity_dot_v1_dot_agent__service__pb2.GetAbsentAgentsResponse.SerializeToString,
             ),
             'RemoveAgent': grpc.unary_unary_rpc_method_handler(
                     servicer.RemoveAgent,
@@ -313,6 +330,33 @@ class AgentService:
             '/bedkeeper.api.identity.v1.AgentService/ListAgents',
             bedkeeper_dot_api_dot_identity_dot_v1_dot_agent__service__pb2.ListAgentsRequest.SerializeToString,
             bedkeeper_dot_api_dot_identity_dot_v1_dot_agent__service__pb2.ListAgentsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetAbsentAgents(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/bedkeeper.api.identity.v1.AgentService/GetAbsentAgents',
+            bedkeeper_dot_api_dot_identity_dot_v1_dot_agent__service__pb2.GetAbsentAgentsRequest.SerializeToString,
+            bedkeeper_dot_api_dot_identity_dot_v1_dot_agent__service__pb2.GetAbsentAgentsResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -55,6 +55,8 @@ class AgentServiceStub:
     """
     ListAgents: _grpc.UnaryUnaryMultiCallable[_agent_service_pb2.ListAgentsRequest, _agent_service_pb2.ListAgentsResponse]
     """Lists agents by name. Empty for any user but an admin."""
+    GetAbsentAgents: _grpc.UnaryUnaryMultiCallable[_agent_service_pb2.GetAbsentAgentsRequest, _agent_service_pb2.GetAbsentAgentsResponse]
+    """Names the agents that are absent, and those that were removed in the last 90 days and not replaced. Inventory only."""
     RemoveAgent: _grpc.UnaryUnaryMultiCallable[_agent_service_pb2.RemoveAgentRequest, _agent_service_pb2.RemoveAgentResponse]
     """Ends an agent and its unused code. Every service refuses its token within 10 s. Admins only.
     Reasons: NOT_FOUND.
@@ -93,6 +95,8 @@ class AgentServiceAsyncStub(AgentServiceStub):
     """
     ListAgents: _aio.UnaryUnaryMultiCallable[_agent_service_pb2.ListAgentsRequest, _agent_service_pb2.ListAgentsResponse]  # type: ignore[assignment]
     """Lists agents by name. Empty for any user but an admin."""
+    GetAbsentAgents: _aio.UnaryUnaryMultiCallable[_agent_service_pb2.GetAbsentAgentsRequest, _agent_service_pb2.GetAbsentAgentsResponse]  # type: ignore[assignment]
+    """Names the agents that are absent, and those that were removed in the last 90 days and not replaced. Inventory only."""
     RemoveAgent: _aio.UnaryUnaryMultiCallable[_agent_service_pb2.RemoveAgentRequest, _agent_service_pb2.RemoveAgentResponse]  # type: ignore[assignment]
     """Ends an agent and its unused code. Every service refuses its token within 10 s. Admins only.
     Reasons: NOT_FOUND.
@@ -158,6 +162,14 @@ class AgentServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_agent_service_pb2.ListAgentsResponse, _abc.Awaitable[_agent_service_pb2.ListAgentsResponse]]:
         """Lists agents by name. Empty for any user but an admin."""
+
+    @_abc_1.abstractmethod
+    def GetAbsentAgents(
+        self,
+        request: _agent_service_pb2.GetAbsentAgentsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_agent_service_pb2.GetAbsentAgentsResponse, _abc.Awaitable[_agent_service_pb2.GetAbsentAgentsResponse]]:
+        """Names the agents that are absent, and those that were removed in the last 90 days and not replaced. Inventory only."""
 
     @_abc_1.abstractmethod
     def RemoveAgent(
