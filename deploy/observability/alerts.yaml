@@ -10,6 +10,28 @@ groups:
         annotations:
           summary: "{{ $labels.bed }} is frozen, so nobody can use it."
           description: "`bedkeeper bed show {{ $labels.bed }}` says why."
+      - alert: BedUnhealthy
+        expr: max by (bed) (max_over_time(bedkeeper_bed_unhealthy[2m])) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.bed }} is unhealthy, so only maintenance can have it."
+          description: "`bedkeeper bed show {{ $labels.bed }}` says why."
+      - alert: BedCleaningTooLong
+        expr: max by (bed) (bedkeeper_bed_cleaning_seconds) > 1800
+        # Cleaning that waited for a freeze or for maintenance is old as soon as it begins.
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.bed }} has not been cleaned since its last lease, so nobody can use it."
+          description: "`bedkeeper bed show {{ $labels.bed }}` gives the next step."
+      - alert: BedChecksStale
+        expr: max(bedkeeper_oldest_check_seconds) > 3600
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "A free bed has not been checked for over an hour."
+          description: "`bedkeeper bed list` says when each bed was checked."
       - alert: LabClosed
         expr: max(bedkeeper_lab_closed) > 0
         labels: {severity: critical}

@@ -16,6 +16,42 @@ tests:
               summary: bed-a is frozen, so nobody can use it.
               description: "`bedkeeper bed show bed-a` says why."
       - {eval_time: 35m, alertname: BedFrozen, exp_alerts: []}
+  - name: a bed that stays unhealthy, uncleaned or unchecked alerts, and one that soon returns does not
+    interval: 1m
+    input_series:
+      - {series: 'bedkeeper_bed_unhealthy{bed="bed-a",instance="one"}', values: 1x8 stale 1x40 stale}
+      - {series: 'bedkeeper_bed_unhealthy{bed="brief",instance="one"}', values: 1x5 stale}
+      - {series: 'bedkeeper_bed_cleaning_seconds{bed="bed-b",instance="one"}', values: 0+60x50 stale}
+      - {series: 'bedkeeper_bed_cleaning_seconds{bed="thawed",instance="one"}', values: _x40 9000+60x8 stale}
+      - {series: 'bedkeeper_oldest_check_seconds{instance="one"}', values: 3000+60x50 30x10}
+    alert_rule_test:
+      - {eval_time: 14m, alertname: BedUnhealthy, exp_alerts: []}
+      - eval_time: 16m
+        alertname: BedUnhealthy
+        exp_alerts:
+          - exp_labels: {bed: bed-a, severity: warning}
+            exp_annotations:
+              summary: bed-a is unhealthy, so only maintenance can have it.
+              description: "`bedkeeper bed show bed-a` says why."
+      - {eval_time: 44m, alertname: BedCleaningTooLong, exp_alerts: []}
+      - eval_time: 47m
+        alertname: BedCleaningTooLong
+        exp_alerts:
+          - exp_labels: {bed: bed-b, severity: warning}
+            exp_annotations:
+              summary: bed-b has not been cleaned since its last lease, so nobody can use it.
+              description: "`bedkeeper bed show bed-b` gives the next step."
+      - {eval_time: 24m, alertname: BedChecksStale, exp_alerts: []}
+      - eval_time: 27m
+        alertname: BedChecksStale
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: A free bed has not been checked for over an hour.
+              description: "`bedkeeper bed list` says when each bed was checked."
+      - {eval_time: 55m, alertname: BedUnhealthy, exp_alerts: []}
+      - {eval_time: 55m, alertname: BedCleaningTooLong, exp_alerts: []}
+      - {eval_time: 55m, alertname: BedChecksStale, exp_alerts: []}
   - name: a closed lab alerts until it is reopened
     interval: 1m
     input_series:

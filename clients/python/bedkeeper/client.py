@@ -16,6 +16,7 @@ from bedkeeper.api.orchestrator.v1 import orchestrator_service_pb2 as api
 from bedkeeper.api.orchestrator.v1 import run_pb2
 from bedkeeper.bookings import Booking
 from bedkeeper.contract import keys
+from bedkeeper.contract.key_states import is_free
 from bedkeeper.contract.limits import MAX_PAGE_SIZE
 from bedkeeper.contract.usage import Usage, usage_of
 from bedkeeper.errors import BedkeeperError, InvalidArgument, NotFound
@@ -25,6 +26,7 @@ from bedkeeper.holding.held_bed import HeldBed
 from bedkeeper.holding.held_lease import Holding, OnLost, is_renewed_by
 from bedkeeper.holding.reclaiming import reclaim_if_gone
 from bedkeeper.resources.agents import Agents
+from bedkeeper.resources.bed_checks import BedCheck, check_bed
 from bedkeeper.resources.bed_connecting import BedConnector, agents_of
 from bedkeeper.resources.documents import Documents
 from bedkeeper.resources.gateways import Gateways
@@ -214,6 +216,16 @@ class Client:
     def bed(self, name: str) -> api.GetBedResponse:
         return self._connection.call(api.GetBedRequest(bed=name), api.GetBedResponse)
 
+    def check(self, bed: str, *, wait: DurationLike = "2m", request_id: str = "") -> BedCheck:
+        """Check a bed now. From a user who may do maintenance, this also ends a report and repeats a failed reset."""
+        return check_bed(self._connection, self.jobs, bed, timedelta_of(wait), request_id)
+
+    def report(self, bed: str, reason: str, *, request_id: str = "") -> None:
+        """Keep a bed that the caller holds from later holders, until someone who may do maintenance has checked it."""
+        self._connection.call(
+            api.ReportBedRequest(bed=bed, reason=reason, request_id=request_id), api.ReportBedResponse
+        )
+
     def usage(self, since: DurationLike = "7d") -> Usage:
         """Utilisation and waiting time for each bed and each user, over the time just past."""
         return usage_of(self.leases.usage(since), (row.bed for row in self.beds().beds))
@@ -254,7 +266,8 @@ class Client:
     def device_states(self, bed: str) -> list[KeyState]:
         """Of the devices that are not free, for a name that `thaw` takes."""
         try:
-            return [state for state in self.bed(bed).facts.key_states if state.key.startswith(keys.DEVICES)]
+            states = self.bed(bed).facts.key_states
+            return [state for state in states if state.key.startswith(keys.DEVICES) and not is_free(state)]
         except NotFound:
             prefix = f"{keys.fold(bed)}/" if keys.fold(bed).startswith(keys.SHARED) else keys.bed_prefix(bed)
             return [state for state in self.leases.key_states(prefix[:-1]) if f"{state.key}/".startswith(prefix)]

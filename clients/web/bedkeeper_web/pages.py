@@ -32,7 +32,7 @@ PERIODS = {"1h": timedelta(hours=1), "24h": timedelta(hours=24), "7d": timedelta
 _MAX_SEARCH_ROWS, _MAX_JOBS, _MAX_LISTED = 1000, 200, 50
 _BEDS_PER_PAGE = 200
 _LONGEST_SHOWN = 256 * 1024
-# A new manifest is no lease event, so this is how late it may show.
+# A new manifest, an absent agent and the end of cleaning are no lease events, so this is how late they may show.
 _RENDER_EVERY_S = 15
 
 

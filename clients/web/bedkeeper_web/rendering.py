@@ -14,6 +14,7 @@ from bedkeeper.api.inventory.v1 import bed_pb2
 from bedkeeper.api.leases.v1 import lease_pb2
 from bedkeeper.contract.durations import format_duration
 from bedkeeper.contract.enums import word_for
+from bedkeeper.contract.health_words import way_back
 from bedkeeper.contract.job_words import case_words, job_status, side_effect_words
 from bedkeeper.contract.lease_words import ending_words
 from bedkeeper_web.auth import UserRequest, csrf_token_of
@@ -49,6 +50,7 @@ _TEMPLATES.filters |= {
     "side_effect_words": side_effect_words,
     "job_status": job_status,
     "state": state_of,
+    "way_back": way_back,
     "word": lambda value, enum: word_for(enum, value).replace("_", " "),
 }
 

@@ -49,7 +49,7 @@ class BedIndex:
         return replace(self, _with_trait={**self._with_trait, **traits}, _certified_first=order)
 
     def candidates(
-        self, requirement: Requirement, verdict: api.BuildVerdict.ValueType, *, is_for_job: bool
+        self, requirement: Requirement, verdict: api.BuildVerdict.ValueType, *, is_for_job: bool, in_doubt: bool = False
     ) -> Iterator[str]:
         """The beds that might be had at this verdict: certified ones first for a job, then the smallest, then by name.
 
@@ -57,6 +57,10 @@ class BedIndex:
         """
         wanted = [self._having(("devices", kind, count)) for kind, count in requirement.counts.items()]
         wanted += [self._having(("label", *label)) for label in requirement.labels.items()]
+        if in_doubt:
+            if not self._having(("in doubt",)):
+                return iter(())
+            wanted.append(self._having(("in doubt",)))
         if is_for_job:
             wanted.append(self._having(("gateway",)))
         if verdict == api.BUILD_VERDICT_MATCH:
@@ -88,6 +92,8 @@ def _traits(bed: Bed) -> set[_Trait]:
     traits.update(("label", fold(name), fold(value)) for name, value in bed.labels.items())
     if bed.job_executor:
         traits.add(("gateway",))
+    if bed.is_in_doubt:
+        traits.add(("in doubt",))
     judged = matching.judged_kinds(matching.devices_by_kind(bed))
     for device in bed.devices:
         for build in device.known_builds:

@@ -7,6 +7,7 @@ from ipaddress import ip_address
 
 from bedkeeper.api.inventory.v1 import bed_pb2 as api
 from bedkeeper.contract import keys
+from bedkeeper.contract.key_states import is_free
 from bedkeeper.errors import InvalidArgument
 from bedkeeper_inventory.addresses import (
     Address,
@@ -102,7 +103,7 @@ def bed_facts(manifest: Manifest, bed: Bed, view: LeaseView) -> api.BedFacts:
         message.first_free = str(address_at(free.intervals[0][0])) if free.intervals else ""
     prefix = keys.bed_prefix(bed.name)
     own = {key for device in bed.devices for key in device.keys} | {key for key in view if key.startswith(prefix)}
-    facts.unknowns.extend(dropped_keys(manifest, own & view.keys()))
+    facts.unknowns.extend(dropped_keys(manifest, (key for key in own & view.keys() if not is_free(view[key]))))
     facts.key_states.extend(view[key] for key in sorted((own | allocated.keys()) & view.keys()))
     return facts
 

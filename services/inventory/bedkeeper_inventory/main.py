@@ -20,6 +20,7 @@ from bedkeeper_common.tasks import background
 from bedkeeper_common.trust import follow_identity
 from bedkeeper_inventory.catalog import Catalog
 from bedkeeper_inventory.cover_new_keys import NewKeyCoverer
+from bedkeeper_inventory.doubt import DOUBT_PERIOD, record_doubts
 from bedkeeper_inventory.observations_backfill import backfill_observations
 from bedkeeper_inventory.publishing import Publisher
 from bedkeeper_inventory.rpc.assignments import AssignmentServicer
@@ -51,6 +52,9 @@ async def assemble(stack: AsyncExitStack, settings: Settings) -> server.App:
         instrument_service_pb2.DESCRIPTOR.services_by_name["InstrumentService"]: InstrumentServicer(database, catalog),
     }
     await stack.enter_async_context(background(repeat_chores(partial(request_ids.delete_expired, database))))
+    identity = await stack.enter_async_context(Peer(Service.IDENTITY, settings.identity_address, settings))
+    doubting = repeat_chores(partial(record_doubts, catalog, database, identity), period=DOUBT_PERIOD)
+    await stack.enter_async_context(background(doubting))
     return server.App(servicers, await follow_identity(stack, settings, database))
 
 

@@ -1,8 +1,9 @@
-"""Adds observations to a manifest: what probes read, what upgrades did, and which executors are certified."""
+"""Adds observations to a manifest: what probes read, what upgrades did, what is certified and who is absent."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
 from enum import StrEnum, auto
 from typing import TypeAlias
 
@@ -11,7 +12,7 @@ from bedkeeper.contract import keys
 from bedkeeper.contract.keys import fold
 from bedkeeper_inventory.addresses import AddressSet, address_number
 from bedkeeper_inventory.manifest.builds import Builds
-from bedkeeper_inventory.manifest.model import Device, Manifest
+from bedkeeper_inventory.manifest.model import Device, Manifest, Probed
 
 
 class Kind(StrEnum):
@@ -27,6 +28,13 @@ class Kind(StrEnum):
     DROPPED = auto()
     DOUBTED = auto()
     CERTIFIED = auto()
+    # Of an agent. It has a value while the agent is absent, and the time at which that was last seen.
+    ABSENT = auto()
+    # Of a bed whose gateway runs alone. Its probes have a value if one could not reach a device.
+    PROBED = auto()
+    # The first of its failures in a row, and the end of the time for which the last one has it passed over.
+    FAILING = auto()
+    RETRY_DUE = auto()
 
 
 # Each ends the observation of a build that was made before it.
@@ -36,7 +44,7 @@ _DOUBTS = {
     Kind.DOUBTED: "It may be a renamed, moved or dropped device that was not known to carry its declared build.",
 }
 
-# The subject (a folded bed name, "shared/" or an executor) and the folded device name.
+# The subject (a folded bed name, "shared/", an executor or an agent) and the folded device name.
 DeviceId: TypeAlias = tuple[str, str]
 
 
@@ -67,6 +75,8 @@ def device_id_of(device: Device) -> DeviceId:
 
 def superseding_kinds(kind: str) -> list[str]:
     """The kinds of observation that make an observation worthless if they come after its probes began."""
+    if kind == Kind.RETRY_DUE:
+        return [kind, Kind.PROBED]
     return [kind, Kind.CHANGING] if kind == Kind.ADDRESSES else [kind, *_ENDS_A_BUILD]
 
 
@@ -98,12 +108,41 @@ def with_observations(manifest: Manifest, new_records: Mapping[DeviceId, LatestB
     beds = {name: replace(manifest.beds[name], devices=updated(manifest.beds[name].devices)) for name in names}
     claims = {name: latest[Kind.CERTIFIED] for (name, _), latest in new_records.items() if Kind.CERTIFIED in latest}
     certified = manifest.certified.difference(claims) | {name for name, c in claims.items() if c.observation.values}
-    known = manifest.observed(beds, updated(manifest.shared), certified)
+    absent = _absent_agents(manifest.absent_agents, new_records)
+    if absent != manifest.absent_agents:
+        for name, bed in manifest.beds.items():
+            if bed.agent in subjects and bed.serving_agent:
+                beds[name] = replace(beds.get(name, bed), agent_absent_since=absent.get(bed.agent))
+    for name, bed in beds.items():
+        if bed.executor and Kind.PROBED in (latest := new_records.get((name, ""), {})):
+            beds[name] = replace(bed, probed=_probed(latest))
+    known = manifest.observed(beds, updated(manifest.shared), certified, absent)
     if any(before.undeclared_addresses != after.undeclared_addresses for before, after in pairs):
         numbers = (address_number(address) for device in known.devices for address in device.undeclared_addresses)
         return known.with_in_use(AddressSet((each, each) for each in numbers)), True
     changes_a_build = any((a.known_builds, a.build_doubt) != (b.known_builds, b.build_doubt) for a, b in pairs)
-    return known, changes_a_build or certified != manifest.certified
+    changes_a_doubt = any(bed.is_in_doubt != manifest.beds[name].is_in_doubt for name, bed in beds.items())
+    return known, changes_a_build or changes_a_doubt or certified != manifest.certified
+
+
+def _absent_agents(before: Mapping[str, datetime], new_records: Mapping[DeviceId, LatestByKind]) -> dict[str, datetime]:
+    news = {name: latest[Kind.ABSENT] for (name, _), latest in new_records.items() if Kind.ABSENT in latest}
+    absent = {name: _time_of(record) for name, record in news.items() if record.observation.values}
+    return {name: since for name, since in before.items() if name not in news} | absent
+
+
+def _probed(latest: LatestByKind) -> Probed:
+    last = latest[Kind.PROBED]
+    if not last.observation.values:
+        return Probed(_time_of(last))
+    since = min(_time_of(last), _time_of(latest.get(Kind.FAILING, last)))
+    return Probed(
+        _time_of(last), last.observation.values[0], since, latest.get(Kind.RETRY_DUE, last).serial > last.serial
+    )
+
+
+def _time_of(record: ObservationRecord) -> datetime:
+    return record.observation.observed_at.ToDatetime(UTC)
 
 
 def observed(device: Device, latest: LatestByKind, builds: Builds) -> Device:

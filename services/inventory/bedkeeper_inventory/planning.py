@@ -48,6 +48,7 @@ class Planner:
         self._requirement = replace(requirement_of(booking.need, manifest), is_for_maintenance=booking.for_maintenance)
         self._addresses = address_requirements(booking.addresses)
         self._is_for_job = booking.for_job
+        self._allows_doubt = booking.allow_doubt
         self._avoided = set(map(fold, booking.avoid_beds))
         self._worst_allowed = api.BUILD_VERDICT_MATCH
         if booking.allow_upgrade:
@@ -58,12 +59,23 @@ class Planner:
     def alternatives(self, index: BedIndex, most: int = 0) -> AlternativeList:
         """Suitable beds by verdict, then certified if it is for a job, then fewest spare devices, then name.
 
-        With `most`, the start of that list. Beds further on are not looked at.
+        With `most`, the start of that list. Beds further on are not looked at. Beds in doubt come last if they are
+        allowed, and otherwise only if there is no other.
         """
-        if ways := list(islice(self._ways(index), most or None)):
+        ways = list(islice(self._ways(index, in_doubt=False), most or None))
+        if self._allows_doubt or not ways:
+            ways += islice(self._ways(index, in_doubt=True), most - len(ways) if most else None)
+        if ways:
             return self._listed(ways)
         tried = map(self._fit, [self._named] if self._named else self._manifest.beds.values())
         raise self._refusal([each for each in tried if isinstance(each, _Unfit)])
+
+    def matches_in_doubt(self, index: BedIndex) -> bool:
+        return not self._named and any(self._ways(index, in_doubt=True))
+
+    def passes_over(self, bed_name: str, index: BedIndex) -> bool:
+        is_in_doubt = self._manifest.bed(bed_name).is_in_doubt
+        return is_in_doubt and not self._allows_doubt and any(self._ways(index, in_doubt=False))
 
     def offers_of(self, bed: Bed) -> list[tuple[api.BuildVerdict.ValueType, AlternativeList]]:
         """All that one bed adds to the list."""
@@ -71,13 +83,15 @@ class Planner:
             return []
         return [(verdict, self._listed([(verdict, fit)])) for verdict in self._verdicts(fit.candidate)]
 
-    def _ways(self, index: BedIndex) -> Iterator[_Way]:
+    def _ways(self, index: BedIndex, *, in_doubt: bool) -> Iterator[_Way]:
         # A bed is listed once for each verdict that it can be had at, so that any free match beats every upgrade.
         for verdict in api.BuildVerdict.values() if self._requirement.build else [api.BUILD_VERDICT_UNSPECIFIED]:
             if verdict > self._worst_allowed or (self._requirement.build and not verdict):
                 continue
-            names = index.candidates(self._requirement, verdict, is_for_job=self._is_for_job)
+            names = index.candidates(self._requirement, verdict, is_for_job=self._is_for_job, in_doubt=in_doubt)
             for bed in [self._named] if self._named else map(self._manifest.beds.__getitem__, names):
+                if bed.is_in_doubt != in_doubt:
+                    continue
                 if isinstance(fit := self._fit(bed), _Fit) and verdict in self._verdicts(fit.candidate):
                     yield verdict, fit
 

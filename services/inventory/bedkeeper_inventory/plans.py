@@ -20,6 +20,7 @@ class Plan:
     # An encoded AlternativeList, which takes a fraction of the memory.
     alternatives: bytes
     may_have_more: bool
+    depends_on_doubt: bool
 
 
 class Plans:
@@ -46,9 +47,14 @@ class Plans:
 
 def _offer_the_same(snapshot: Snapshot, booking: BookingNeed, replaced: dict[str, Bed]) -> bool:
     planner, beds = Planner(snapshot.manifest, booking), snapshot.manifest.beds
-    return all(planner.offers_of(bed) == planner.offers_of(beds[name]) for name, bed in replaced.items())
+
+    def offers_of(bed: Bed) -> object:
+        return (offers := planner.offers_of(bed)) and (offers, bed.is_in_doubt)
+
+    return all(offers_of(bed) == offers_of(beds[name]) for name, bed in replaced.items())
 
 
 def _plan(snapshot: Snapshot, booking: BookingNeed, most: int) -> Plan:
-    listed = Planner(snapshot.manifest, booking).alternatives(snapshot.index, most)
-    return Plan(digest_of(listed), listed.SerializeToString(), len(listed.alternatives) == most)
+    planner = Planner(snapshot.manifest, booking)
+    listed, depends_on_doubt = planner.alternatives(snapshot.index, most), planner.matches_in_doubt(snapshot.index)
+    return Plan(digest_of(listed), listed.SerializeToString(), len(listed.alternatives) == most, depends_on_doubt)

@@ -1,16 +1,19 @@
 """How beds stand against a need, given who holds what."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from math import inf
 from typing import TypeAlias
 
 from bedkeeper.api.inventory.v1 import bed_pb2 as api
 from bedkeeper.api.leases.v1.lease_pb2 import PURPOSE_MAINTENANCE, Closure, KeyState
-from bedkeeper.contract.keys import LAB, fold
+from bedkeeper.contract.enums import word_for
+from bedkeeper.contract.key_states import is_cleaning, is_free, is_taken, is_unhealthy
+from bedkeeper.contract.keys import LAB, SHARED, fold
 from bedkeeper.contract.pins import owner_of
 from bedkeeper_common.digests import without
 from bedkeeper_inventory import matching
+from bedkeeper_inventory.health import health_of
 from bedkeeper_inventory.manifest.model import Bed, Manifest
 from bedkeeper_inventory.matching import Candidate, Mismatch, Option
 from bedkeeper_inventory.needs import WHOLE_BED, Requirement
@@ -26,6 +29,8 @@ _AVAILABILITY = {
     api.AVAILABILITY_PINNED: "pinned: a service may still be acting on it",
     api.AVAILABILITY_EARMARKED: "earmarked for a waiter",
     api.AVAILABILITY_WITHHELD: "not held",
+    api.AVAILABILITY_CLEANING: "being cleaned",
+    api.AVAILABILITY_UNHEALTHY: "unhealthy",
 }
 
 
@@ -53,7 +58,7 @@ def ranked(beds: Iterable[Bed], requirement: Requirement, view: LeaseView) -> li
         ranked_beds,
         key=lambda s: (
             bool(s.candidate.withheld),
-            _rank(s.chosen, s.obstacles),
+            _rank(s.chosen, s.obstacles, is_in_doubt=s.candidate.bed.is_in_doubt),
             s.candidate.spare_devices,
             fold(s.candidate.bed.name),
         ),
@@ -63,12 +68,16 @@ def ranked(beds: Iterable[Bed], requirement: Requirement, view: LeaseView) -> li
 def whole_bed_row(bed: Bed, view: LeaseView) -> api.BedMatch:
     matched = matching.match(bed, WHOLE_BED)
     candidate = matched if isinstance(matched, Candidate) else Candidate(bed, ())
-    return row(_ranked_bed(candidate, view))
+    return row(_ranked_bed(candidate, view), view)
 
 
-def row(ranked_bed: RankedBed) -> api.BedMatch:
+def row(ranked_bed: RankedBed, view: LeaseView) -> api.BedMatch:
     bed, obstacles, withheld = ranked_bed.candidate.bed, ranked_bed.obstacles, ranked_bed.candidate.withheld
     verdict = matching.verdict_of(ranked_bed.chosen)
+    own = [view[key].condition for key in _own_keys(bed) if key in view]
+    shared = [
+        view[key].condition for o in ranked_bed.chosen for key in o.keys if key.startswith(SHARED) and key in view
+    ]
     match = api.BedMatch(
         bed=bed.name,
         build=matching.judgement(ranked_bed.chosen) if verdict else matching.builds_of(bed.devices, verdict),
@@ -77,19 +86,30 @@ def row(ranked_bed: RankedBed) -> api.BedMatch:
         devices=[option.device.name for option in ranked_bed.chosen],
         spare_devices=ranked_bed.candidate.spare_devices,
         labels=bed.labels,
+        health=health_of(bed, own, shared),
     )
+    if match.availability == api.AVAILABILITY_CLEANING:
+        began = (state.condition.cleaning_since for state in obstacles if is_cleaning(state))
+        match.cleaning_since.CopyFrom(min(began, key=lambda each: each.ToMicroseconds()))
     if obstacles and _free_at(obstacles) < inf:
         match.free_at.CopyFrom(max(obstacles, key=_free_time).free_at)
-    reasons = [_build_reason(ranked_bed, match.build), _lease_reason(obstacles, match), withheld]
+    reasons = [_build_reason(ranked_bed, match.build), _lease_reason(obstacles, match), _health_reason(match), withheld]
     match.reason = "; ".join(filter(None, reasons))
     return match
 
 
-def states_read(ranked_beds: Iterable[RankedBed], view: LeaseView) -> list[KeyState]:
+def states_read(ranked_beds: Sequence[RankedBed], view: LeaseView) -> list[KeyState]:
     options = (
         option for ranked_bed in ranked_beds for choice in ranked_bed.candidate.choices for option in choice.options
     )
-    return [_state_of(key, view) for key in sorted({key for option in options for key in option.keys if key in view})]
+    read = {key for option in options for key in option.keys if key in view}
+    own = (key for ranked_bed in ranked_beds for key in _own_keys(ranked_bed.candidate.bed))
+    read.update(key for key in own if key in view and view[key].HasField("condition"))
+    return [_state_of(key, view) for key in sorted(read)]
+
+
+def _own_keys(bed: Bed) -> list[str]:
+    return [key for device in bed.devices if device.key_prefix != SHARED for key in device.keys]
 
 
 def _state_of(key: str, view: LeaseView) -> KeyState:
@@ -101,7 +121,7 @@ def _state_of(key: str, view: LeaseView) -> KeyState:
 def _ranked_bed(candidate: Candidate, view: LeaseView) -> RankedBed:
     def obstacles(options: Iterable[Option]) -> list[KeyState]:
         states = (view[key] for option in options for key in option.keys if key in view)
-        return list({id(state): state for state in states}.values())
+        return [state for state in {id(state): state for state in states}.values() if not is_free(state)]
 
     chosen: list[Option] = []
     for choice in candidate.choices:
@@ -111,9 +131,14 @@ def _ranked_bed(candidate: Candidate, view: LeaseView) -> RankedBed:
     return RankedBed(candidate, chosen, obstacles(chosen))
 
 
-def _rank(chosen: list[Option], obstacles: list[KeyState]) -> tuple[bool, int, float]:
-    out_of_use = _availability(obstacles) in (api.AVAILABILITY_UNDER_MAINTENANCE, api.AVAILABILITY_FROZEN)
-    return out_of_use, matching.verdict_of(chosen), _free_at(obstacles)
+def _rank(
+    chosen: list[Option], obstacles: list[KeyState], *, is_in_doubt: bool = False
+) -> tuple[bool, bool, int, float]:
+    availability = _availability(obstacles)
+    out_of_use = availability in (api.AVAILABILITY_UNDER_MAINTENANCE, api.AVAILABILITY_FROZEN)
+    # Cleaning promises no time, but usually ends before any lease does.
+    free_at = 0 if availability == api.AVAILABILITY_CLEANING else _free_at(obstacles)
+    return out_of_use or any(map(is_unhealthy, obstacles)), is_in_doubt, matching.verdict_of(chosen), free_at
 
 
 def _availability(obstacles: list[KeyState]) -> api.Availability.ValueType:
@@ -125,13 +150,17 @@ def _availability(obstacles: list[KeyState]) -> api.Availability.ValueType:
         return api.AVAILABILITY_UNDER_MAINTENANCE
     if any(state.lease_id for state in obstacles):
         return api.AVAILABILITY_HELD
-    return api.AVAILABILITY_PINNED if any(state.pins for state in obstacles) else api.AVAILABILITY_EARMARKED
+    if any(state.pins for state in obstacles):
+        return api.AVAILABILITY_PINNED
+    if any(map(is_unhealthy, obstacles)):
+        return api.AVAILABILITY_UNHEALTHY
+    return api.AVAILABILITY_CLEANING if any(map(is_cleaning, obstacles)) else api.AVAILABILITY_EARMARKED
 
 
 def _free_at(obstacles: list[KeyState]) -> float:
     """A key that is only earmarked counts where nothing else is in the way, and then promises no time."""
-    firm = [state for state in obstacles if state.lease_id or state.pins or state.freezes] or obstacles
-    return max((_free_time(s) if s.HasField("free_at") else inf for s in firm), default=-inf)
+    firm = list(filter(is_taken, obstacles)) or obstacles
+    return max((_free_time(s) if s.HasField("free_at") and not is_unhealthy(s) else inf for s in firm), default=-inf)
 
 
 def _free_time(state: KeyState) -> int:
@@ -152,12 +181,20 @@ def _build_reason(ranked_bed: RankedBed, build: api.BuildJudgement) -> str:
     return f"no record of the build on {', '.join(unrecorded)}" if unrecorded else ""
 
 
+def _health_reason(match: api.BedMatch) -> str:
+    if not match.health.reason or match.availability == api.AVAILABILITY_UNHEALTHY:
+        return ""
+    return f"{word_for(api.HealthState, match.health.state)}: {match.health.reason}"
+
+
 def _lease_reason(obstacles: list[KeyState], match: api.BedMatch) -> str:
     state = _AVAILABILITY[match.availability]
     if match.availability == api.AVAILABILITY_FROZEN:
         reasons = dict.fromkeys(freeze.reason for obstacle in obstacles for freeze in obstacle.freezes)
         is_closed = any(freeze.freeze_id == LAB for obstacle in obstacles for freeze in obstacle.freezes)
         return f"{state}: {', '.join(reasons)}. Once that is settled, {'reopen' if is_closed else 'thaw'} it"
+    if match.availability == api.AVAILABILITY_UNHEALTHY:
+        return f"{state}: {match.health.reason}"
     stopping = [pin for obstacle in obstacles for pin in obstacle.pins if pin.HasField("stop_by")]
     if match.availability == api.AVAILABILITY_PINNED and stopping:
         return f"pinned: the process of {stopping[0].holder or 'another user'} may still be running on it"

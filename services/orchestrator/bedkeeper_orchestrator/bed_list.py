@@ -15,7 +15,8 @@ async def page_of_beds(deps: Dependencies, size: int, token: str, caller: Caller
         return ListBedsResponse()
     request = ListBedsRequest(**inventory_version(scope), page_size=size, page_token=token)
     for start in range(0, len(scope.key_prefixes), keys.MAX_KEYS):
-        view = await deps.lease_view(scope.key_prefixes[start : start + keys.MAX_KEYS], caller, KEY_DETAIL_GROUPED)
+        prefixes = scope.key_prefixes[start : start + keys.MAX_KEYS]
+        view = await deps.lease_view(prefixes, caller, KEY_DETAIL_GROUPED, with_health=True)
         request.MergeFrom(ListBedsRequest(key_states=view.keys, closure=None if start else closure_in(view)))
     if not token:  # The first page names the held keys that the manifest lacks.
         for state in (await deps.lease_view(keys.DEVICES, caller, KEY_DETAIL_NAMES)).keys:

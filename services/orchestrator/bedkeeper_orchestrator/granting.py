@@ -4,9 +4,9 @@ If this is interrupted, the grant is either confirmed for a stored run, abandone
 """
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from contextlib import aclosing, suppress
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from cachetools import LRUCache
 
@@ -35,9 +35,10 @@ from bedkeeper_common.callers import Caller
 from bedkeeper_common.tasks import to_completion
 from bedkeeper_orchestrator.declarations import Declaration
 from bedkeeper_orchestrator.dependencies import Dependencies
+from bedkeeper_orchestrator.doubt import DoubtWatch, PlanAgain
 from bedkeeper_orchestrator.job_orders import acquire_of
 from bedkeeper_orchestrator.store import RunRow, Store
-from bedkeeper_orchestrator.workflows import InventoryVersion, inventory_version, waits
+from bedkeeper_orchestrator.workflows import InventoryVersion, booking_of, inventory_version, waits
 
 _CHECKED_LISTS_CACHE_SIZE = 1024
 
@@ -49,18 +50,33 @@ class Granting:
     def __init__(self, deps: Dependencies, store: Store) -> None:
         self._deps = deps
         self._store = store
+        self._doubt = DoubtWatch(deps)
         self._checked: LRUCache[tuple[Declaration, str], bool] = LRUCache(_CHECKED_LISTS_CACHE_SIZE)
         self._sending: SharedCache[None] = SharedCache(0)
 
     async def grant(
-        self, run: Run, digest: str, declaration: Declaration, caller: Caller, on_position: OnQueuePosition
+        self,
+        run: Run,
+        digest: str,
+        declaration: Declaration,
+        caller: Caller,
+        on_position: OnQueuePosition,
+        plan_in_doubt: str,
     ) -> Lease | None:
-        """The confirmed lease, or None if another try stored this run first."""
+        """The confirmed lease, or None if another try stored this run first. A wait may raise PlanAgain."""
         declaration.check_request(run.lease_request)
+        position = Waiter()
+
+        def note_position(waiter: Waiter) -> None:
+            position.CopyFrom(waiter)
+            on_position(waiter)
+
         # Shielded, so that a caller who cancels leaves a lease id to give back.
-        acquiring = asyncio.create_task(self._acquire(run, declaration, caller, on_position))
+        acquiring = asyncio.create_task(self._acquire(run, declaration, caller, note_position))
         stored = False
         try:
+            if plan_in_doubt and waits(acquire_of(run.parameters)) and not run.context.most_alternatives:
+                await _unless(self._doubt.until_outdated(run, plan_in_doubt, position, caller), acquiring)
             lease = await asyncio.shield(acquiring)
             # Even with no wait: a publish or an upgrade may have come between the plan and the grant.
             described = await self.recheck(run, lease, caller)
@@ -89,9 +105,8 @@ class Granting:
         self, run: Run, lease: Lease, version: InventoryVersion, caller: Caller, *, was_in_use: bool = False
     ) -> DescribeBookingResponse:
         """The devices and addresses that the lease's keys stand for."""
-        booking = acquire_of(run.parameters).booking
         request = DescribeBookingRequest(
-            **version, booking=booking, bed=lease.label, keys=lease.keys, was_in_use=was_in_use
+            **version, booking=booking_of(run), bed=lease.label, keys=lease.keys, was_in_use=was_in_use
         )
         return await self._deps.inventory.read(self._deps.bed_api.DescribeBooking, request, caller)
 
@@ -139,10 +154,9 @@ class Granting:
         deps, key = self._deps, (declaration, run.lease_request.alternatives_digest)
 
         async def send() -> None:
-            booking = acquire_of(run.parameters).booking
             asked = PlanBookingRequest(
                 **inventory_version(run.context),
-                booking=booking,
+                booking=booking_of(run),
                 with_alternatives=True,
                 most_alternatives=run.context.most_alternatives,
             )
@@ -163,3 +177,14 @@ class Granting:
         with suppress(BedkeeperError):
             request = leases.AbandonLeaseRequest(lease_id=acquiring.result().lease_id)
             await self._deps.leases.change(self._deps.lease_api.AbandonLease, request, caller)
+
+
+async def _unless(outdated: Coroutine[Any, Any, PlanAgain], acquiring: asyncio.Task[Lease]) -> None:
+    """Returns when `acquiring` is done, or raises what `outdated` gives before that."""
+    watching = asyncio.create_task(outdated)
+    try:
+        await asyncio.wait([acquiring, watching], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        watching.cancel()
+    if not acquiring.done():
+        raise watching.result()

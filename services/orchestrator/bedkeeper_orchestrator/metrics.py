@@ -2,11 +2,20 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from datetime import UTC, datetime
 
+from google.protobuf.timestamp_pb2 import Timestamp
 from prometheus_client import Metric
+from prometheus_client.core import GaugeMetricFamily
 
 from bedkeeper.api.identity.v1.identity_service_pb2 import User
-from bedkeeper.api.inventory.v1.bed_pb2 import AVAILABILITY_FROZEN, Availability
+from bedkeeper.api.inventory.v1.bed_pb2 import (
+    AVAILABILITY_FREE_IN_RECORDS,
+    AVAILABILITY_FROZEN,
+    HEALTH_STATE_UNHEALTHY,
+    Availability,
+    HealthState,
+)
 from bedkeeper.contract.enums import words_of
 from bedkeeper.contract.limits import MAX_PAGE_SIZE
 from bedkeeper_common.callers import Caller, Service
@@ -24,7 +33,22 @@ async def read_state(deps: Dependencies) -> Sequence[Metric]:
         beds += page.beds
     counts = Counter(bed.availability for bed in beds)
     frozen = {bed.bed: 1 for bed in beds if bed.availability == AVAILABILITY_FROZEN}
+    healths = Counter(bed.health.state for bed in beds)
+    by_health = {word: healths[n] for word, n in words_of(HealthState).items()}
+    unhealthy = {bed.bed: 1 for bed in beds if bed.health.state == HEALTH_STATE_UNHEALTHY}
+    cleaning = {bed.bed: _age(bed.cleaning_since) for bed in beds if bed.HasField("cleaning_since")}
+    # Only an agent checks a bed unasked, and only while it is idle.
+    idle = [bed.health for bed in beds if bed.availability == AVAILABILITY_FREE_IN_RECORDS and bed.health.agent]
+    oldest_check = max((_age(each.checked_at) for each in idle if each.HasField("checked_at")), default=0)
     return [
+        gauge_by("bedkeeper_beds_by_health", "Beds.", "health", by_health),
+        gauge_by("bedkeeper_bed_unhealthy", "Present for each bed that is unhealthy.", "bed", unhealthy),
+        gauge_by("bedkeeper_bed_cleaning_seconds", "For each bed that is being cleaned.", "bed", cleaning),
+        GaugeMetricFamily("bedkeeper_oldest_check_seconds", "Among the free beds that agents check.", oldest_check),
         gauge_by("bedkeeper_beds", "Beds.", "state", {word: counts[n] for word, n in words_of(Availability).items()}),
         gauge_by("bedkeeper_bed_frozen", "Present for each bed that is frozen.", "bed", frozen),
     ]
+
+
+def _age(time: Timestamp) -> float:
+    return max(0, (datetime.now(UTC) - time.ToDatetime(UTC)).total_seconds())

@@ -30,6 +30,7 @@ from bedkeeper_common.digests import arguments_digest
 from bedkeeper_common.request_ids import MAX_REQUEST_ID, reused
 from bedkeeper_common.tasks import to_completion
 from bedkeeper_orchestrator.dependencies import Dependencies
+from bedkeeper_orchestrator.doubt import PlanAgain
 from bedkeeper_orchestrator.granting import Granting, OnQueuePosition
 from bedkeeper_orchestrator.job_orders import (
     acquire_of,
@@ -229,10 +230,12 @@ class Runs:
     async def _project(
         self, workflow: Workflow, run: Run, lease_id: str, digest: str, caller: Caller, on_position: OnQueuePosition
     ) -> api.StartRunResponse | None:
-        acquire, sitting_out = acquire_of(run.parameters), SittingOut()
+        acquire, sitting_out, allow_doubt = acquire_of(run.parameters), SittingOut(), False
         while True:
             run.ClearField("lease_request")
-            run.context.CopyFrom(Context(most_alternatives=self._shortlists.length_for(acquire)))
+            run.context.CopyFrom(
+                Context(most_alternatives=self._shortlists.length_for(acquire), allow_doubt=allow_doubt)
+            )
             projection = await workflow.project(self._deps, run, caller)
             run.context.CopyFrom(projection.context)
             run.MergeFrom(Run(result=projection.result, lease_request=projection.lease_request))
@@ -240,10 +243,18 @@ class Runs:
                 is_first = await self._store.insert_read_only(RunRow(run, lease_id, digest))
                 return api.StartRunResponse(run=run) if is_first else None
             try:
-                lease = await self._granting.grant(run, digest, workflow.declaration, caller, on_position)
+                lease = await self._granting.grant(
+                    run, digest, workflow.declaration, caller, on_position, projection.plan_in_doubt
+                )
+            except PlanAgain as outdated:
+                allow_doubt = outdated.allow_doubt
             except MAY_DIFFER_FURTHER_ON as refusal:
+                # A refusal describes the best alternative, so if that is unhealthy they all are.
+                is_all_unhealthy = refusal.metadata.get("condition") == "unhealthy"
                 if run.context.most_alternatives:
                     self._shortlists.lengthen(acquire, run.context.most_alternatives)
+                elif is_all_unhealthy and projection.plan_in_doubt and not (allow_doubt or waits(acquire)):
+                    allow_doubt = True
                 elif not await sitting_out.pause_after(refusal):
                     raise
             else:
@@ -311,12 +322,16 @@ class Runs:
 
 
 def _is_same_result(replayed: Result, stored: Result) -> bool:
-    """A stored result may give no builds where none was asked for, as those of release 0.1.0 do."""
+    """A stored result may give no builds where none was asked for, and no health, as those of release 0.1.0 do."""
     replayed = deepcopy(replayed)
     pairs: list[tuple[Booking | BedMatch, Booking | BedMatch]] = [(replayed.booking, stored.booking)]
     for again, first in (*pairs, *zip(replayed.search.beds, stored.search.beds, strict=False)):
         if first.HasField("build") and not first.build.ByteSize():
             again.build.Clear()
+    rows = [(replayed.facts.status, stored.facts.status), *zip(replayed.search.beds, stored.search.beds, strict=False)]
+    for row, first_row in rows:
+        if row.HasField("health") and not first_row.HasField("health"):
+            row.ClearField("health")
     return replayed == stored
 
 

@@ -10,6 +10,7 @@ from datetime import timedelta
 from typing import Protocol, TypedDict
 
 from bedkeeper.api.inventory.v1 import bed_service_pb2 as inventory
+from bedkeeper.api.inventory.v1.bed_pb2 import BookingNeed
 from bedkeeper.api.leases.v1.lease_pb2 import PURPOSE_MAINTENANCE
 from bedkeeper.api.leases.v1.lease_service_pb2 import KEY_DETAIL_GROUPED, AcquireLeaseRequest
 from bedkeeper.api.orchestrator.v1 import run_pb2 as api
@@ -42,6 +43,8 @@ class Projection:
     context: api.Context
     result: api.Result | None = None
     lease_request: AcquireLeaseRequest | None = None
+    # The digest of the alternatives, if a bed in doubt meets the need.
+    plan_in_doubt: str = ""
 
 
 @dataclass(frozen=True)
@@ -66,14 +69,34 @@ async def project_search(deps: Dependencies, run: api.Run, caller: Caller) -> Pr
         request.page_token, read_at = query.page_token, view.read_at
         request.MergeFrom(inventory.SearchBedsRequest(key_states=view.keys, closure=closure_in(view)))
     found = await deps.inventory.read(deps.bed_api.SearchBeds, request, caller)
+    next_page = found.next_page_token or run.result.search.next_page_token
+    if not frozen.manifest_digest and any(row.health.agent for row in found.beds):
+        found = await _with_health(deps, query, found, caller)
     context = api.Context(
         **inventory_version(found),
         key_states=found.key_states_read,
         read_at=read_at,
         beds=[row.bed for row in found.beds],
     )
-    next_page = found.next_page_token or run.result.search.next_page_token
     return Projection(context, api.Result(search=api.SearchResult(beds=found.beds, next_page_token=next_page)))
+
+
+async def _with_health(
+    deps: Dependencies, query: api.BedSearch, page: inventory.SearchBedsResponse, caller: Caller
+) -> inventory.SearchBedsResponse:
+    """Ranks a page again. When its free beds were checked is read only now, so that the cost follows the page."""
+    prefixes = {keys.bed_prefix(row.bed) for row in page.beds if row.health.agent}
+    view = await deps.lease_view(sorted(prefixes), caller, KEY_DETAIL_GROUPED, with_health=True)
+    others = [state for state in page.key_states_read if not state.key.startswith(tuple(prefixes))]
+    request = inventory.SearchBedsRequest(
+        **inventory_version(page),
+        need=query.need,
+        page_size=query.page_size,
+        only_beds=[row.bed for row in page.beds],
+        key_states=[*others, *view.keys],
+        closure=closure_in(view),
+    )
+    return await deps.inventory.read(deps.bed_api.SearchBeds, request, caller)
 
 
 async def project_facts(deps: Dependencies, run: api.Run, caller: Caller) -> Projection:
@@ -81,7 +104,7 @@ async def project_facts(deps: Dependencies, run: api.Run, caller: Caller) -> Pro
     if not context.manifest_digest:
         asked = inventory.GetBedScopeRequest(bed=query.bed)
         scope = await deps.inventory.read(deps.bed_api.GetBedScope, asked, caller)
-        view = await deps.lease_view(scope.key_prefixes, caller)
+        view = await deps.lease_view(scope.key_prefixes, caller, with_health=True)
         context = api.Context(**inventory_version(scope), key_states=view.keys, read_at=view.read_at)
         closure = closure_in(view)
     request = inventory.GetBedFactsRequest(
@@ -101,11 +124,19 @@ async def project_facts(deps: Dependencies, run: api.Run, caller: Caller) -> Pro
 async def project_booking(deps: Dependencies, run: api.Run, caller: Caller) -> Projection:
     acquire = acquire_of(run.parameters)
     asked = inventory.PlanBookingRequest(
-        **inventory_version(run.context), booking=acquire.booking, most_alternatives=run.context.most_alternatives
+        **inventory_version(run.context), booking=booking_of(run), most_alternatives=run.context.most_alternatives
     )
     plan = await deps.inventory.read(deps.bed_api.PlanBooking, asked, caller)
     context = api.Context(**inventory_version(plan), most_alternatives=asked.most_alternatives * plan.may_have_more)
-    return Projection(context, None, _lease_request(run, acquire, plan))
+    context.allow_doubt = run.context.allow_doubt
+    plan_in_doubt = plan.alternatives_digest if plan.depends_on_doubt else ""
+    return Projection(context, None, _lease_request(run, acquire, plan), plan_in_doubt)
+
+
+def booking_of(run: api.Run) -> BookingNeed:
+    booking = acquire_of(run.parameters).booking
+    booking.allow_doubt |= run.context.allow_doubt
+    return booking
 
 
 def _lease_request(run: api.Run, acquire: api.Acquire, plan: inventory.PlanBookingResponse) -> AcquireLeaseRequest:

@@ -29,7 +29,7 @@ def held(key, until=None, **fields):
 def rows(manifest, *states, **wanted):
     requirement = requirement_of(need_of(**wanted), manifest)
     view = {state.key: state for state in states}
-    return [ranking.row(each) for each in ranking.ranked(manifest.beds.values(), requirement, view)]
+    return [ranking.row(each, view) for each in ranking.ranked(manifest.beds.values(), requirement, view)]
 
 
 def on(name, build, *more):

@@ -9,6 +9,7 @@ from bedkeeper.cli import (
     access,
     agents,
     bed_connect,
+    bed_health,
     bed_status,
     beds,
     booking,
@@ -36,6 +37,7 @@ app = program(
 for module in (beds, booking, access, console_and_power, exec_command, job_start, users):
     app.add_typer(module.top)
 beds.app.add_typer(bed_status.app)
+beds.app.add_typer(bed_health.app)
 beds.app.add_typer(bed_connect.app)
 app.add_typer(beds.app, name="bed")
 app.add_typer(lab.app, name="lab")

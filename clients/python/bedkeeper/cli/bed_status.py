@@ -18,6 +18,7 @@ from bedkeeper.contract import keys
 from bedkeeper.contract.enums import word_for
 from bedkeeper.contract.job_words import job_status
 from bedkeeper.contract.json_form import json_form
+from bedkeeper.contract.key_states import is_cleaning
 from bedkeeper.contract.pins import AGENT, owner_of
 from bedkeeper.errors import BedkeeperError, NotFound
 
@@ -40,7 +41,7 @@ def show(bed: BedName, as_json: Json = False) -> None:
         found = lab.bed(bed)
         me = User() if as_json else lab.users.me().user
     if as_json:
-        print_json({"bed": found.status.bed} | json_form(found))
+        print_json({"bed": found.status.bed, "health": found.status.health} | json_form(found))
         return
     say(f"{found.status.bed}: {wording.availability(found.status)}")
     details(
@@ -48,7 +49,9 @@ def show(bed: BedName, as_json: Json = False) -> None:
         ("labels", wording.labels(found.status.labels.items())),
         ("executor", found.facts.executor),
         ("agent", found.facts.agent),
+        ("health", wording.health(found.status.health)),
     )
+    wording.health_details(found.status)
     say()
     table(
         ("device", "type", "declared build", "addresses", "access", "offers", "state"),
@@ -103,7 +106,9 @@ def freeze(bed: BedName, reason: Reason, as_json: Json = False) -> None:
 def thaw(
     bed: BedName,
     reason: Reason,
-    force: Annotated[bool, typer.Option("--force", help="Also clear the pins of a service that is gone.")] = False,
+    force: Annotated[
+        bool, typer.Option("--force", help="Also clear what a service or agent that is gone holds.")
+    ] = False,
     as_json: Json = False,
 ) -> None:
     """Put a frozen bed back in use. For admins, and for the maintainer who left it frozen."""
@@ -117,7 +122,9 @@ def thaw(
     if as_json:
         print_json({"bed": name, "still": marks, "next": _next_step(found, me) if marks else ""} | json_form(thawed))
         raise typer.Exit(BUSY if marks else 0)
-    has_lifted = thawed.thawed_keys or thawed.unpinned_keys
+    has_lifted = thawed.thawed_keys or thawed.unpinned_keys or thawed.uncleaned_keys
+    if thawed.uncleaned_keys:
+        say(f"Gave up cleaning {some(thawed.uncleaned_keys)}. What the last holder left may still be there.")
     if not marks:
         state = f" It is {wording.availability(found.status)}." if found.status.availability else ""
         say(f"{'Thawed' if has_lifted else 'Nothing was lifted from'} {name}.{state}")
@@ -164,7 +171,7 @@ def _device(device: api.Device, found: GetBedResponse) -> tuple[str, ...]:
     holders = dict.fromkeys(state.holder or "another user" for state in states if state.lease_id)
     name = f"{device.name}/{','.join(device.channels)}" if device.channels else device.name
     access = "" if device.access == api.ACCESS_EXCLUSIVE else word_for(api.Access, device.access).replace("_", "-")
-    state = f"held by {', '.join(holders)}" if holders else ""
+    state = f"held by {', '.join(holders)}" if holders else "cleaning" if any(map(is_cleaning, states)) else ""
     ways = {"ssh": device.has_ssh, "console": device.has_console, "power": device.has_power}
     offers = ", ".join(way for way, is_offered in ways.items() if is_offered)
     if offers and device.agent != found.facts.agent:
@@ -227,6 +234,20 @@ def _how_to_unpin(found: GetBedResponse) -> str:
     return f". If {'the' if lab_hosts else 'that'} {what} is gone for good: `{thawing}`"
 
 
+def _how_to_make_fit(status: api.BedMatch, me: User) -> str:
+    name, is_admin = shlex.quote(status.bed), me.role == ROLE_ADMIN
+    if status.availability == api.AVAILABILITY_CLEANING:
+        if status.health.state != api.HEALTH_STATE_UNKNOWN:
+            return f"`bedkeeper book {name} --wait 10m`, which ends when it is clean"
+        thawing = f"bedkeeper bed thaw {name} --force --reason TEXT"
+        return f"{'' if is_admin else 'ask an admin to '}start its agent. If that is gone for good: `{thawing}`"
+    if status.availability != api.AVAILABILITY_UNHEALTHY:
+        return ""
+    if is_admin or FEATURE_MAINTENANCE in me.features:
+        return f"repair it under `bedkeeper book {name} --maintenance`, or check it with `bedkeeper bed check {name}`"
+    return "find another bed with `bedkeeper search`"
+
+
 def _next_step(found: GetBedResponse, me: User) -> str:
     name, state = shlex.quote(found.status.bed), found.status.availability
     if unknown := [job.doubt.next_action for job in found.jobs if job.HasField("doubt")]:
@@ -241,6 +262,11 @@ def _next_step(found: GetBedResponse, me: User) -> str:
             return f"stop the process that holds it, or `bedkeeper release {lease}`"
         keep = "lease yield {}" if mine[0].HasField("hand_over") else "extend {} --for 1h"
         return f"`bedkeeper {keep.format(lease)}` or `bedkeeper release {lease}`"
+    return _how_to_make_fit(found.status, me) or _how_to_get(found, me)
+
+
+def _how_to_get(found: GetBedResponse, me: User) -> str:
+    name, state = shlex.quote(found.status.bed), found.status.availability
     if state == api.AVAILABILITY_FREE_IN_RECORDS:
         return f"`bedkeeper book {name} --for 2h`"
     if any(lease.purpose == PURPOSE_MAINTENANCE for lease in found.leases):

@@ -12,7 +12,7 @@ from bedkeeper.contract.enums import word_for
 from bedkeeper.contract.json_form import json_form
 
 top = group()
-app = group("See, freeze and thaw beds.")
+app = group("See, check, freeze and thaw beds.")
 
 
 @top.command()
@@ -28,18 +28,20 @@ def search(
         print_json({"beds": rows, "more": more})
         return
     table(
-        ("bed", "verdict", "build", "state", "devices"),
+        ("bed", "verdict", "build", "state", "health", "devices"),
         [
             (
                 row.bed,
                 wording.verdict(row.build),
                 wording.builds(row.build),
                 wording.availability(row),
+                health,
                 some(row.devices),
             )
-            for row in rows
+            for row, health in zip(rows, wording.health_column(rows), strict=True)
         ],
     )
+    wording.health_reasons(rows)
     wording.qualifiers(rows)
     if more:
         say("More beds follow. Raise --limit to see them.")
@@ -90,13 +92,14 @@ def list_beds(as_json: Json = False) -> None:
         )
         return
     table(
-        ("bed", "state", "build", "labels"),
+        ("bed", "state", "health", "build", "labels"),
         [
-            (r.bed, wording.availability(r), wording.builds(r.build), wording.labels(r.labels.items()))
-            for r in listing.beds
+            (r.bed, wording.availability(r), health, wording.builds(r.build), wording.labels(r.labels.items()))
+            for r, health in zip(listing.beds, wording.health_column(listing.beds), strict=True)
         ],
         if_empty="No beds are listed for you. An admin publishes them with `bedkeeper doc put beds FILE`.",
     )
+    wording.health_reasons(listing.beds)
     wording.qualifiers(listing.beds)
     wording.unknowns(list(listing.unknowns))
 

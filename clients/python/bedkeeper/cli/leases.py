@@ -241,6 +241,12 @@ def _event_row(event: api.Event) -> tuple[str, ...]:
     what = word_for(api.EventKind, event.kind).replace("_", " ")
     if event.kind == api.EVENT_KIND_ENDED:
         what = ending_words(event.lease)
+    elif event.kind == api.EVENT_KIND_UNHEALTHY:
+        what = f"became unhealthy ({event.reason})"
+    elif event.kind == api.EVENT_KIND_RETURNED:
+        what = "returned to use"
+    elif event.kind == api.EVENT_KIND_REPORTED:
+        what = f"reported by {event.actor or 'another user'} ({event.reason})"
     elif event.actor not in ("", event.lease.holder):
         what += f" by {event.actor}" + (f" ({event.reason})" if event.reason else "")
     return clock(event.at), event.lease.label or some(event.keys), event.lease.holder, what, event.lease.lease_id

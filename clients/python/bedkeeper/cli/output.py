@@ -3,7 +3,7 @@
 import json
 import sys
 from collections.abc import Iterable, Sequence
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from itertools import islice
 
 from google.protobuf.timestamp_pb2 import Timestamp
@@ -83,6 +83,10 @@ def when(time: Timestamp) -> str:
     ahead = time.ToDatetime(UTC) - datetime.now(UTC)
     length = format_duration(abs(ahead), parts=2)
     return f"{clock(time)} ({f'in {length}' if ahead.total_seconds() > 0 else f'{length} ago'})"
+
+
+def ago(time: Timestamp) -> str:
+    return f"{format_duration(max(datetime.now(UTC) - time.ToDatetime(UTC), timedelta()), parts=1)} ago"
 
 
 def some(items: Sequence[str]) -> str:

@@ -1,11 +1,12 @@
 """How the commands put leases, builds and availability into words."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from bedkeeper.api.inventory.v1 import bed_pb2 as beds
 from bedkeeper.api.leases.v1 import lease_pb2 as leases
-from bedkeeper.cli.output import clock, say, some, table, when
+from bedkeeper.cli.output import ago, clock, details, say, some, table, when
 from bedkeeper.contract.enums import word_for
+from bedkeeper.contract.health_words import way_back
 from bedkeeper.contract.lease_words import ending_words
 
 
@@ -22,10 +23,42 @@ def qualifiers(rows: Iterable[beds.BedMatch]) -> None:
         say(" ".join(notes))
 
 
+def health(found: beds.BedHealth) -> str:
+    """Such as "healthy, checked 20 s ago". It never gives a finding without its age."""
+    state = word_for(beds.HealthState, found.state).replace("_", " ")
+    if not found.HasField("checked_at"):
+        return state
+    return f"{state}, {'last ' * (found.state == beds.HEALTH_STATE_UNKNOWN)}checked {ago(found.checked_at)}"
+
+
+def health_column(rows: Sequence[beds.BedMatch]) -> list[str]:
+    """Empty cells, and so no column, if none of the beds has been checked."""
+    is_shown = any(row.health.state > beds.HEALTH_STATE_NOT_CHECKED for row in rows)
+    return [health(row.health) if is_shown else "" for row in rows]
+
+
+def health_reasons(rows: Iterable[beds.BedMatch]) -> None:
+    """Printed once under a table. Beds with the same reason share a line."""
+    by_reason: dict[str, list[str]] = {}
+    for row in rows:
+        if row.health.reason:
+            by_reason.setdefault(row.health.reason, []).append(row.bed)
+    for reason, names in by_reason.items():
+        say(f"{some(names)}: {reason}")
+
+
+def health_details(row: beds.BedMatch) -> None:
+    if row.health.reason:
+        since = when(row.health.since) if row.health.HasField("since") else ""
+        details(("why", row.health.reason), ("since", since), ("so", way_back(row)))
+
+
 def availability(row: beds.BedMatch) -> str:
     if row.availability == beds.AVAILABILITY_FREE_IN_RECORDS:
         return "free"
     state = word_for(beds.Availability, row.availability).replace("_", " ")
+    if row.HasField("cleaning_since"):
+        return f"{state} since {when(row.cleaning_since)}"
     by = f" by {', '.join(row.holders)}" if row.holders and row.availability != beds.AVAILABILITY_FROZEN else ""
     return f"{state}{by}" + (f" until {when(row.free_at)}" if row.HasField("free_at") else "")
 

@@ -11,7 +11,11 @@ from bedkeeper_common.probe_values import Unreadable
 from bedkeeper_definitions.model import JOB_BUILD, SEAT_ADDRESSES, Probe
 from bedkeeper_dispatch.claimed_job import MAX_TRIES, ClaimedJob, NotSent
 from bedkeeper_dispatch.rules import probes
-from bedkeeper_dispatch.rules.replies import is_worth_retrying
+from bedkeeper_dispatch.rules.replies import is_unreached, is_worth_retrying
+
+
+class _Unreached(NotSent):
+    """A probe did not reach its device."""
 
 
 async def require_match(claimed: ClaimedJob) -> bool:
@@ -133,9 +137,13 @@ async def _read_seats(
                 device=device.name, probe=name, values=values, mismatch=mismatch, evidence=evidence
             )
             claimed.add_step(f"Read the {name} of {device.name}: {probes.listed(values)}.", evidence)
-    except NotSent:
+    except NotSent as failure:
+        if isinstance(failure, _Unreached) and not definition.agent:
+            request.probe_failure = str(failure)
         await _record_observations(claimed, request, unread)
         raise
+    if not definition.agent:  # An agent checks its own beds.
+        request.probe_failure = ""
     return await _record_observations(claimed, request, unread)
 
 
@@ -175,5 +183,6 @@ async def _probe(claimed: ClaimedJob, index: int, probe: Probe, device: Device, 
             return probes.values_in(reply, probe, claimed.definition, device), reply.evidence
         except Unreadable as error:
             if tries == MAX_TRIES or not (reply.is_ok or is_worth_retrying(reply, claimed.definition)):
-                raise NotSent(f"Cannot read {what}. {error}", reply.evidence) from error
+                kind = _Unreached if is_unreached(reply, claimed.definition) else NotSent
+                raise kind(f"Cannot read {what}. {error}", reply.evidence) from error
         await claimed.pause(1)

@@ -75,6 +75,11 @@ def is_worth_retrying(reply: Reply, definition: Definition) -> bool:
     return not reply.evidence or any(reply.at(each.pointer) in each.values for each in definition.read_retry_when)
 
 
+def is_unreached(reply: Reply, definition: Definition) -> bool:
+    """Whether a probe failed on its way to the device. One that the gateway turned down says nothing about that."""
+    return not reply.is_ok and reply.text(definition.receipt.stage) not in definition.receipt.stages
+
+
 def _parsed(text: str | bytes) -> Any:
     with suppress(ValueError, RecursionError):
         return json.loads(text)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from datetime import datetime
 from difflib import get_close_matches
 from functools import cached_property, lru_cache
 from ipaddress import ip_interface
@@ -132,6 +133,18 @@ class Service:
 
 
 @dataclass(frozen=True, slots=True)
+class Probed:
+    """What the last probes through a gateway that runs alone showed."""
+
+    at: datetime
+    # Why one could not reach a device, and when the first of the failures in a row was.
+    failure: str = ""
+    failing_since: datetime | None = None
+    # The bed has been passed over for long enough since.
+    is_retry_due: bool = False
+
+
+@dataclass(frozen=True, slots=True)
 class Bed:
     name: str
     # Its own, and then the shared ones that it uses, each with only the channels that it uses.
@@ -144,6 +157,14 @@ class Bed:
     agent: str = ""
     changes: Mapping[str, ApprovedChange] = field(default_factory=dict)
     runner: RunnerSettings | None = None
+    # When its agent was last seen, if that is absent.
+    agent_absent_since: datetime | None = None
+    probed: Probed | None = None
+
+    @property
+    def is_in_doubt(self) -> bool:
+        """Whether a request by need passes it over."""
+        return bool(self.agent_absent_since or (self.probed and self.probed.failure and not self.probed.is_retry_due))
 
     @property
     def serving_agent(self) -> str:
@@ -168,6 +189,8 @@ class Manifest:
     shared: tuple[Device, ...]
     # The folded names of the executors whose definitions claim that results belong to their dispatch.
     certified: frozenset[str] = frozenset()
+    # When each absent agent was last seen.
+    absent_agents: Mapping[str, datetime] = field(default_factory=dict)
     # Addresses that a probe has seen on a device, where the manifest does not give them to it.
     in_use: AddressSet = field(default_factory=AddressSet, compare=False)
     _pools: dict[Network, AddressSet] = field(default_factory=dict, compare=False, repr=False)
@@ -184,9 +207,17 @@ class Manifest:
         for bed in self.beds.values():
             yield from (device for device in bed.devices if device.key_prefix != keys.SHARED)
 
-    def observed(self, beds: Mapping[str, Bed], shared: tuple[Device, ...], certified: frozenset[str]) -> "Manifest":
+    def observed(
+        self,
+        beds: Mapping[str, Bed],
+        shared: tuple[Device, ...],
+        certified: frozenset[str],
+        absent_agents: Mapping[str, datetime],
+    ) -> "Manifest":
         """A copy with these beds replaced. It keeps what has been worked out from the declarations alone."""
-        copy = replace(self, beds={**self.beds, **beds}, shared=shared, certified=certified)
+        copy = replace(
+            self, beds={**self.beds, **beds}, shared=shared, certified=certified, absent_agents=absent_agents
+        )
         return copy._with_declared_facts_of(self)
 
     def with_in_use(self, in_use: AddressSet) -> "Manifest":

@@ -9,14 +9,16 @@ from cachetools import LRUCache
 
 from bedkeeper.api.inventory.v1 import bed_service_pb2 as api
 from bedkeeper.api.inventory.v1.bed_pb2 import BUILD_VERDICT_UNSPECIFIED, Observation
+from bedkeeper.contract.key_states import is_free
 from bedkeeper.contract.keys import SHARED, fold
-from bedkeeper.errors import InvalidArgument, LimitExceeded
+from bedkeeper.errors import InvalidArgument, LimitExceeded, NoMatchingBed
 from bedkeeper_common.callers import Caller, Service, allow
 from bedkeeper_common.digests import digest_of
 from bedkeeper_common.paging import Page, page_of
 from bedkeeper_inventory import facts, matching, ranking
 from bedkeeper_inventory.addresses import AddressSet
 from bedkeeper_inventory.catalog import Catalog
+from bedkeeper_inventory.doubt import probe_records
 from bedkeeper_inventory.manifest.model import Bed, Manifest
 from bedkeeper_inventory.needs import MAX_ENTRIES, requirement_of
 from bedkeeper_inventory.observations import DeviceId, Kind, ObservationRecord, is_news
@@ -47,7 +49,7 @@ class BedServicer:
             shown, token = page.cut(ranked_beds[start:], lambda _: start + page.size)
             return api.SearchBedsResponse(
                 **known.version_fields,
-                beds=map(ranking.row, shown),
+                beds=[ranking.row(each, view) for each in shown],
                 key_states_read=ranking.states_read(shown, view),
                 next_page_token=token,
             )
@@ -75,7 +77,8 @@ class BedServicer:
             view = ranking.lease_view(request.key_states, request.closure, known.manifest)
             shown, token = _cut(known.manifest, page)
             manifest = known.manifest
-            unknowns = [] if page.cursor else facts.dropped_keys(manifest, view.keys() | set(request.keys_in_use))
+            in_use = {key for key, state in view.items() if not is_free(state)}.union(request.keys_in_use)
+            unknowns = [] if page.cursor else facts.dropped_keys(manifest, in_use)
             unknowns += facts.withheld_devices(
                 [
                     *(() if page.cursor else manifest.shared),
@@ -123,7 +126,10 @@ class BedServicer:
         known = await self._catalog.snapshot(request.manifest_digest, request.observations_version)
         plan = await self._plans.get(known, request.booking, request.most_alternatives)
         response = api.PlanBookingResponse(
-            **known.version_fields, alternatives_digest=plan.digest, may_have_more=plan.may_have_more
+            **known.version_fields,
+            alternatives_digest=plan.digest,
+            may_have_more=plan.may_have_more,
+            depends_on_doubt=plan.depends_on_doubt,
         )
         if request.with_alternatives or len(plan.alternatives) <= _SHORT_LIST_BYTES:
             response.alternatives.ParseFromString(plan.alternatives)
@@ -135,7 +141,10 @@ class BedServicer:
         asked = (known.digest, known.version, request.SerializeToString(deterministic=True))
         if (described := self._described.get(asked)) is None:
             manifest = known.manifest.with_in_use(AddressSet()) if request.was_in_use else known.manifest
-            described = Planner(manifest, request.booking).describe(request.bed, request.keys).SerializeToString()
+            planner = Planner(manifest, request.booking)
+            if not request.was_in_use and planner.passes_over(request.bed, known.index):
+                raise NoMatchingBed(f"{request.bed} is in doubt, and another bed meets the need. Book again.")
+            described = planner.describe(request.bed, request.keys).SerializeToString()
             if len(described) + len(asked[2]) <= _LARGEST_DESCRIPTION_KEPT:
                 self._described[asked] = described
         response = api.DescribeBookingResponse(**known.version_fields)
@@ -170,11 +179,18 @@ class BedServicer:
 
     @_for_services
     async def RecordFindings(self, request: api.RecordFindingsRequest, _: Caller) -> api.RecordFindingsResponse:
-        await self._catalog.record(_observations_in(request))
+        await self._catalog.record(_observations_in(request) + await self._probes_in(request))
         bed = (await self._catalog.snapshot("")).manifest.beds.get(fold(request.bed)) if request.builds else None
         read = set(map(fold, request.builds))
         devices = [device for device in bed.devices if fold(device.name) in read] if bed else []
         return api.RecordFindingsResponse(build=matching.builds_of(devices, BUILD_VERDICT_UNSPECIFIED))
+
+    async def _probes_in(self, request: api.RecordFindingsRequest) -> list[ObservationRecord]:
+        if not request.HasField("probe_failure"):
+            return []
+        bed = (await self._catalog.snapshot("")).manifest.beds.get(fold(request.bed))
+        read_after = request.read_after if request.HasField("read_after") else None
+        return list(probe_records(bed, request.probe_failure, read_after)) if bed else []
 
 
 def _cut(manifest: Manifest, page: Page) -> tuple[Sequence[Bed], str]:

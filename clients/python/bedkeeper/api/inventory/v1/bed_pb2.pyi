@@ -91,6 +91,10 @@ class _AvailabilityEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Availabi
     """Nobody holds it, but a waiter has first claim."""
     AVAILABILITY_WITHHELD: _Availability.ValueType  # 7
     """Nobody holds it, but one of its devices is withheld, so it cannot be booked."""
+    AVAILABILITY_CLEANING: _Availability.ValueType  # 8
+    """Its lease has ended, and its agent has yet to reset and check it."""
+    AVAILABILITY_UNHEALTHY: _Availability.ValueType  # 9
+    """Nobody holds it, and only maintenance may. BedHealth says why."""
 
 class Availability(_Availability, metaclass=_AvailabilityEnumTypeWrapper): ...
 
@@ -106,7 +110,42 @@ AVAILABILITY_EARMARKED: Availability.ValueType  # 6
 """Nobody holds it, but a waiter has first claim."""
 AVAILABILITY_WITHHELD: Availability.ValueType  # 7
 """Nobody holds it, but one of its devices is withheld, so it cannot be booked."""
+AVAILABILITY_CLEANING: Availability.ValueType  # 8
+"""Its lease has ended, and its agent has yet to reset and check it."""
+AVAILABILITY_UNHEALTHY: Availability.ValueType  # 9
+"""Nobody holds it, and only maintenance may. BedHealth says why."""
 Global___Availability: _TypeAlias = Availability  # noqa: Y015
+
+class _HealthState:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _HealthStateEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_HealthState.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    HEALTH_STATE_UNSPECIFIED: _HealthState.ValueType  # 0
+    HEALTH_STATE_NOT_CHECKED: _HealthState.ValueType  # 1
+    HEALTH_STATE_HEALTHY: _HealthState.ValueType  # 2
+    """As of checked_at."""
+    HEALTH_STATE_UNHEALTHY: _HealthState.ValueType  # 3
+    """It failed a check or a reset, or was reported. Leases on it go on, and only maintenance gets a new one."""
+    HEALTH_STATE_UNKNOWN: _HealthState.ValueType  # 4
+    """Its agent is absent, so what its last check showed may no longer hold."""
+    HEALTH_STATE_UNREACHABLE: _HealthState.ValueType  # 5
+    """The last probe through its gateway, which runs alone, could not reach a device. It can still be booked by name."""
+
+class HealthState(_HealthState, metaclass=_HealthStateEnumTypeWrapper): ...
+
+HEALTH_STATE_UNSPECIFIED: HealthState.ValueType  # 0
+HEALTH_STATE_NOT_CHECKED: HealthState.ValueType  # 1
+HEALTH_STATE_HEALTHY: HealthState.ValueType  # 2
+"""As of checked_at."""
+HEALTH_STATE_UNHEALTHY: HealthState.ValueType  # 3
+"""It failed a check or a reset, or was reported. Leases on it go on, and only maintenance gets a new one."""
+HEALTH_STATE_UNKNOWN: HealthState.ValueType  # 4
+"""Its agent is absent, so what its last check showed may no longer hold."""
+HEALTH_STATE_UNREACHABLE: HealthState.ValueType  # 5
+"""The last probe through its gateway, which runs alone, could not reach a device. It can still be booked by name."""
+Global___HealthState: _TypeAlias = HealthState  # noqa: Y015
 
 class _Access:
     ValueType = _typing.NewType("ValueType", _builtins.int)
@@ -317,6 +356,7 @@ class BookingNeed(_message.Message):
     FOR_JOB_FIELD_NUMBER: _builtins.int
     AVOID_BEDS_FIELD_NUMBER: _builtins.int
     FOR_MAINTENANCE_FIELD_NUMBER: _builtins.int
+    ALLOW_DOUBT_FIELD_NUMBER: _builtins.int
     bed: _builtins.str
     """The best match if empty."""
     allow_no_record: _builtins.bool
@@ -327,6 +367,10 @@ class BookingNeed(_message.Message):
     """Only beds with an executor, certified ones first, and the whole bed whatever devices the need names."""
     for_maintenance: _builtins.bool
     """Also take the devices that are not exclusive: those that the need names, or else the bed's own."""
+    allow_doubt: _builtins.bool
+    """Also take a bed in doubt, after all others: its agent is absent, or its gateway has just failed to reach a device.
+    Without this, such a bed is taken only if it is named, or if every match is in doubt.
+    """
     @_builtins.property
     def need(self) -> Global___Need: ...
     @_builtins.property
@@ -344,14 +388,62 @@ class BookingNeed(_message.Message):
         for_job: _builtins.bool = ...,
         avoid_beds: _abc.Iterable[_builtins.str] | None = ...,
         for_maintenance: _builtins.bool = ...,
+        allow_doubt: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["need", b"need"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["addresses", b"addresses", "allow_no_record", b"allow_no_record", "allow_upgrade", b"allow_upgrade", "avoid_beds", b"avoid_beds", "bed", b"bed", "for_job", b"for_job", "for_maintenance", b"for_maintenance", "need", b"need"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["addresses", b"addresses", "allow_doubt", b"allow_doubt", "allow_no_record", b"allow_no_record", "allow_upgrade", b"allow_upgrade", "avoid_beds", b"avoid_beds", "bed", b"bed", "for_job", b"for_job", "for_maintenance", b"for_maintenance", "need", b"need"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___BookingNeed: _TypeAlias = BookingNeed  # noqa: Y015
+
+@_typing.final
+class BedHealth(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    STATE_FIELD_NUMBER: _builtins.int
+    CHECKED_AT_FIELD_NUMBER: _builtins.int
+    SINCE_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
+    NEEDS_MAINTAINER_FIELD_NUMBER: _builtins.int
+    IN_DOUBT_FIELD_NUMBER: _builtins.int
+    AGENT_FIELD_NUMBER: _builtins.int
+    state: Global___HealthState.ValueType
+    reason: _builtins.str
+    """Empty if it is healthy or not checked."""
+    needs_maintainer: _builtins.bool
+    """No check will end its ill health, unless someone who may do maintenance asks for it."""
+    in_doubt: _builtins.bool
+    """A request by need passes it over while another bed matches that is not unhealthy."""
+    agent: _builtins.str
+    """The agent that checks it, folded. Empty if none does."""
+    @_builtins.property
+    def checked_at(self) -> _timestamp_pb2.Timestamp:
+        """Of the device that was checked longest ago. Absent if none has been."""
+
+    @_builtins.property
+    def since(self) -> _timestamp_pb2.Timestamp:
+        """When the state began, if that is known."""
+
+    def __init__(
+        self,
+        *,
+        state: Global___HealthState.ValueType = ...,
+        checked_at: _timestamp_pb2.Timestamp | None = ...,
+        since: _timestamp_pb2.Timestamp | None = ...,
+        reason: _builtins.str = ...,
+        needs_maintainer: _builtins.bool = ...,
+        in_doubt: _builtins.bool = ...,
+        agent: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["checked_at", b"checked_at", "since", b"since"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "checked_at", b"checked_at", "in_doubt", b"in_doubt", "needs_maintainer", b"needs_maintainer", "reason", b"reason", "since", b"since", "state", b"state"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___BedHealth: _TypeAlias = BedHealth  # noqa: Y015
 
 @_typing.final
 class BuildJudgement(_message.Message):
@@ -469,6 +561,8 @@ class BedMatch(_message.Message):
     SPARE_DEVICES_FIELD_NUMBER: _builtins.int
     LABELS_FIELD_NUMBER: _builtins.int
     REASON_FIELD_NUMBER: _builtins.int
+    HEALTH_FIELD_NUMBER: _builtins.int
+    CLEANING_SINCE_FIELD_NUMBER: _builtins.int
     bed: _builtins.str
     availability: Global___Availability.ValueType
     spare_devices: _builtins.int
@@ -490,6 +584,12 @@ class BedMatch(_message.Message):
 
     @_builtins.property
     def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
+    @_builtins.property
+    def health(self) -> Global___BedHealth: ...
+    @_builtins.property
+    def cleaning_since(self) -> _timestamp_pb2.Timestamp:
+        """Set while its availability is CLEANING."""
+
     def __init__(
         self,
         *,
@@ -502,10 +602,12 @@ class BedMatch(_message.Message):
         spare_devices: _builtins.int = ...,
         labels: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         reason: _builtins.str = ...,
+        health: Global___BedHealth | None = ...,
+        cleaning_since: _timestamp_pb2.Timestamp | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["build", b"build", "free_at", b"free_at"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["build", b"build", "cleaning_since", b"cleaning_since", "free_at", b"free_at", "health", b"health"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["availability", b"availability", "bed", b"bed", "build", b"build", "devices", b"devices", "free_at", b"free_at", "holders", b"holders", "labels", b"labels", "reason", b"reason", "spare_devices", b"spare_devices"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["availability", b"availability", "bed", b"bed", "build", b"build", "cleaning_since", b"cleaning_since", "devices", b"devices", "free_at", b"free_at", "health", b"health", "holders", b"holders", "labels", b"labels", "reason", b"reason", "spare_devices", b"spare_devices"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -680,7 +782,9 @@ class BedFacts(_message.Message):
     def unknowns(self) -> _containers.RepeatedCompositeFieldContainer[Global___Unknown]: ...
     @_builtins.property
     def key_states(self) -> _containers.RepeatedCompositeFieldContainer[_lease_pb2.KeyState]:
-        """The states of the bed's device keys and of the addresses in its subnets."""
+        """The states of the bed's device keys and of the addresses in its subnets. A free key is listed only if an agent
+        looks after it.
+        """
 
     def __init__(
         self,

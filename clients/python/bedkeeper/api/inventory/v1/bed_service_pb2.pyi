@@ -407,12 +407,15 @@ class PlanBookingResponse(_message.Message):
     ALTERNATIVES_FIELD_NUMBER: _builtins.int
     OBSERVATIONS_VERSION_FIELD_NUMBER: _builtins.int
     MAY_HAVE_MORE_FIELD_NUMBER: _builtins.int
+    DEPENDS_ON_DOUBT_FIELD_NUMBER: _builtins.int
     manifest_digest: _builtins.str
     alternatives_digest: _builtins.str
     """The SHA-256 of the list's deterministic encoding, in hex."""
     observations_version: _builtins.int
     may_have_more: _builtins.bool
     """The list was cut at most_alternatives."""
+    depends_on_doubt: _builtins.bool
+    """A bed in doubt meets the need, so the list may change with no publish."""
     @_builtins.property
     def alternatives(self) -> _lease_pb2.AlternativeList:
         """Present if it is short (2 KiB encoded) or was asked for."""
@@ -425,10 +428,11 @@ class PlanBookingResponse(_message.Message):
         alternatives: _lease_pb2.AlternativeList | None = ...,
         observations_version: _builtins.int = ...,
         may_have_more: _builtins.bool = ...,
+        depends_on_doubt: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["alternatives", b"alternatives"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["alternatives", b"alternatives", "alternatives_digest", b"alternatives_digest", "manifest_digest", b"manifest_digest", "may_have_more", b"may_have_more", "observations_version", b"observations_version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["alternatives", b"alternatives", "alternatives_digest", b"alternatives_digest", "depends_on_doubt", b"depends_on_doubt", "manifest_digest", b"manifest_digest", "may_have_more", b"may_have_more", "observations_version", b"observations_version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -599,6 +603,7 @@ class RecordFindingsRequest(_message.Message):
     UPGRADED_TO_FIELD_NUMBER: _builtins.int
     READ_AFTER_FIELD_NUMBER: _builtins.int
     SHARED_DEVICES_FIELD_NUMBER: _builtins.int
+    PROBE_FAILURE_FIELD_NUMBER: _builtins.int
     bed: _builtins.str
     attempt: _builtins.str
     """Names one try at an upgrade. With builds, it says that they were read after the change had ended."""
@@ -608,6 +613,8 @@ class RecordFindingsRequest(_message.Message):
     """The observations_version from before the first probe. An observation is left out if a later one, an upgrade or a
     publish has overtaken it.
     """
+    probe_failure: _builtins.str
+    """For a gateway that runs alone: why a probe could not reach a device, or empty if every probe was answered."""
     @_builtins.property
     def builds(self) -> _containers.MessageMap[_builtins.str, _bed_pb2.Observation]:
         """By device name. Their times are set here."""
@@ -638,13 +645,19 @@ class RecordFindingsRequest(_message.Message):
         upgraded_to: _builtins.str = ...,
         read_after: _builtins.int | None = ...,
         shared_devices: _abc.Iterable[_builtins.str] | None = ...,
+        probe_failure: _builtins.str | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_read_after", b"_read_after", "read_after", b"read_after"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_probe_failure", b"_probe_failure", "_read_after", b"_read_after", "probe_failure", b"probe_failure", "read_after", b"read_after"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_read_after", b"_read_after", "addresses", b"addresses", "attempt", b"attempt", "bed", b"bed", "builds", b"builds", "changing", b"changing", "read_after", b"read_after", "shared_devices", b"shared_devices", "unchanged", b"unchanged", "upgraded_to", b"upgraded_to"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_probe_failure", b"_probe_failure", "_read_after", b"_read_after", "addresses", b"addresses", "attempt", b"attempt", "bed", b"bed", "builds", b"builds", "changing", b"changing", "probe_failure", b"probe_failure", "read_after", b"read_after", "shared_devices", b"shared_devices", "unchanged", b"unchanged", "upgraded_to", b"upgraded_to"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__probe_failure: _TypeAlias = _typing.Literal["probe_failure"]  # noqa: Y015
+    _WhichOneofArgType__probe_failure: _TypeAlias = _typing.Literal["_probe_failure", b"_probe_failure"]  # noqa: Y015
     _WhichOneofReturnType__read_after: _TypeAlias = _typing.Literal["read_after"]  # noqa: Y015
     _WhichOneofArgType__read_after: _TypeAlias = _typing.Literal["_read_after", b"_read_after"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__probe_failure) -> _WhichOneofReturnType__probe_failure | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__read_after) -> _WhichOneofReturnType__read_after | None: ...
 
 Global___RecordFindingsRequest: _TypeAlias = RecordFindingsRequest  # noqa: Y015

@@ -413,6 +413,7 @@ class Context(_message.Message):
     OBSERVATIONS_VERSION_FIELD_NUMBER: _builtins.int
     GRANTED_OBSERVATIONS_VERSION_FIELD_NUMBER: _builtins.int
     MOST_ALTERNATIVES_FIELD_NUMBER: _builtins.int
+    ALLOW_DOUBT_FIELD_NUMBER: _builtins.int
     manifest_digest: _builtins.str
     granted_manifest_digest: _builtins.str
     """For a grant that came after a wait, the manifest that was current then. The result follows this one."""
@@ -421,6 +422,8 @@ class Context(_message.Message):
     granted_observations_version: _builtins.int
     most_alternatives: _builtins.int
     """The lease request names only this many of the best alternatives, since one of them was free. All if zero."""
+    allow_doubt: _builtins.bool
+    """The beds in doubt were offered too, since every other match was unfit."""
     @_builtins.property
     def key_states(self) -> _containers.RepeatedCompositeFieldContainer[_lease_pb2.KeyState]:
         """The part of the lease view that was read. A booking reads none: the lease service picks the free bed."""
@@ -444,10 +447,11 @@ class Context(_message.Message):
         observations_version: _builtins.int = ...,
         granted_observations_version: _builtins.int = ...,
         most_alternatives: _builtins.int = ...,
+        allow_doubt: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["read_at", b"read_at"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["beds", b"beds", "granted_manifest_digest", b"granted_manifest_digest", "granted_observations_version", b"granted_observations_version", "key_states", b"key_states", "manifest_digest", b"manifest_digest", "most_alternatives", b"most_alternatives", "observations_version", b"observations_version", "read_at", b"read_at"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allow_doubt", b"allow_doubt", "beds", b"beds", "granted_manifest_digest", b"granted_manifest_digest", "granted_observations_version", b"granted_observations_version", "key_states", b"key_states", "manifest_digest", b"manifest_digest", "most_alternatives", b"most_alternatives", "observations_version", b"observations_version", "read_at", b"read_at"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,0 +1,16 @@
+"""How the command and the board put a bed's health into words."""
+
+import shlex
+
+from bedkeeper.api.inventory.v1.bed_pb2 import HEALTH_STATE_UNHEALTHY, HEALTH_STATE_UNREACHABLE, BedMatch
+
+
+def way_back(row: BedMatch) -> str:
+    """How a bed that is unhealthy or in doubt returns to use, in whole sentences. Empty for any other."""
+    health, check = row.health, f"`bedkeeper bed check {shlex.quote(row.bed)}`"
+    if health.needs_maintainer:
+        return f"It stays out of use until an admin, or someone who may do maintenance, runs {check}."
+    if health.state == HEALTH_STATE_UNHEALTHY:
+        return f"It returns by itself once it passes its checks. {check} tries now."
+    passed_over = "Requests by need pass it over, but it can be booked by name. " if health.in_doubt else ""
+    return (passed_over + (f"{check} probes it again." if health.state == HEALTH_STATE_UNREACHABLE else "")).strip()

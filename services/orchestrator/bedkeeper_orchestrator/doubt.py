@@ -1,0 +1,51 @@
+"""Tells a waiting run when to plan again, because the beds that it passes over have changed."""
+
+import asyncio
+import time
+from contextlib import suppress
+from datetime import timedelta
+
+from bedkeeper.api.inventory.v1.bed_service_pb2 import PlanBookingRequest
+from bedkeeper.api.leases.v1.lease_pb2 import Waiter
+from bedkeeper.api.orchestrator.v1.run_pb2 import Run
+from bedkeeper.contract.key_states import is_unhealthy
+from bedkeeper.errors import BedkeeperError
+from bedkeeper_common.caching import SharedCache
+from bedkeeper_common.callers import Caller
+from bedkeeper_orchestrator.dependencies import Dependencies
+from bedkeeper_orchestrator.workflows import booking_of
+
+_PERIOD = timedelta(seconds=2)
+_ANSWERS_KEPT = 1024
+
+
+class PlanAgain(Exception):
+    """The run keeps its place in the queue."""
+
+    def __init__(self, *, allow_doubt: bool) -> None:
+        self.allow_doubt = allow_doubt
+
+
+class DoubtWatch:
+    """Waiters with the same need share each period's reads."""
+
+    def __init__(self, deps: Dependencies) -> None:
+        self._deps = deps
+        self._plans: SharedCache[str] = SharedCache(_ANSWERS_KEPT)
+
+    async def until_outdated(self, run: Run, plan: str, position: Waiter, caller: Caller) -> PlanAgain:
+        """The caller keeps `position` up to date. It describes the best alternative: if that is unhealthy, all are."""
+        booking = booking_of(run)
+
+        async def present_plan() -> str:
+            asked = PlanBookingRequest(booking=booking)
+            return (await self._deps.inventory.read(self._deps.bed_api.PlanBooking, asked, caller)).alternatives_digest
+
+        while True:
+            await asyncio.sleep(_PERIOD.total_seconds())
+            period = time.monotonic() // _PERIOD.total_seconds()
+            with suppress(BedkeeperError):
+                if plan != await self._plans.get((booking.SerializeToString(deterministic=True), period), present_plan):
+                    return PlanAgain(allow_doubt=False)
+            if is_unhealthy(position.obstacle) and not booking.allow_doubt:
+                return PlanAgain(allow_doubt=True)

@@ -1,0 +1,153 @@
+"""The list, `bed show`, search, JSON, the board and the metrics tell one story. The test speaks for the agent."""
+
+import asyncio
+import html
+import json
+import re
+from functools import partial
+from urllib.request import ProxyHandler, Request, build_opener
+from uuid import uuid4
+
+import pytest
+
+from bedkeeper import Client
+from bedkeeper.api.leases.v1 import fitness_pb2 as fitness
+from bedkeeper.api.orchestrator.v1.run_pb2 import Acquire
+from bedkeeper.contract.json_form import json_form
+from bedkeeper_common.callers import Service
+from bedkeeper_common.http import serving_http
+from bedkeeper_common.settings import ServerSettings
+from bedkeeper_web import app
+from tests.support.booking import bed, book, change, device, facts, manifest_of, publish, release, search
+from tests.support.joined import an_endpoint, join
+from tests.support.lab import Shell
+from tests.support.leasing import HOUR
+from tests.support.waiting import eventually
+
+BROKEN = "lb0: <b>no</b> answer"
+
+
+def checked_bed(name, agent):
+    ssh = {"host": f"{name}.example", "user": "admin", "secret": "key"}
+    return bed(name, device("lb0", ssh=ssh, platform="linux"), device("c0", "client"), agent=agent)
+
+
+async def check(agent, name, reason=""):
+    async def claim():
+        return (await agent.lab_host.ClaimDevices(unit=f"bed/{name}", claim_id=claim_id, duration=HOUR)).claim.keys
+
+    claim_id, verdict = str(uuid4()), fitness.CHECK_VERDICT_FAILED if reason else fitness.CHECK_VERDICT_PASSED
+    await eventually(claim, "a claim")
+    result = {"keys": [f"bed/{name}/lb0"], "verdict": verdict, "reason": reason}
+    other = {"keys": [f"bed/{name}/c0"], "verdict": fitness.CHECK_VERDICT_NOT_CHECKABLE}
+    return partial(agent.lab_host.ReportClaim, claim_id=claim_id, devices=[{"result": result}, {"result": other}])
+
+
+async def stop(hub, agent, name):
+    async def is_in_doubt():
+        return (await hub.admin.orchestrator.GetBed(bed=name)).status.health.in_doubt
+
+    await hub.with_token("").agents.AnnounceAgent(agent_secret=agent.secret, endpoint=an_endpoint())
+    await eventually(is_in_doubt, "the inventory to hear of it")
+
+
+@pytest.fixture
+async def board(hub):
+    connect, settings = partial(Client, hub.addresses[Service.ORCHESTRATOR]), ServerSettings(listen="127.0.0.1:0")
+    async with serving_http(app.create(connect), settings.listen, settings) as port:
+
+        def read(path):
+            request = Request(
+                f"http://127.0.0.1:{port}{path}", headers={"Cookie": f"bedkeeper-{port}={hub.admin.token}"}
+            )
+            with build_opener(ProxyHandler({})).open(request) as page:
+                return " ".join(html.unescape(re.sub("<[^>]*>", " ", page.read().decode())).split())
+
+        yield partial(asyncio.to_thread, read)
+
+
+def shell_of(hub, actor):
+    shell = Shell({"BEDKEEPER_ADDRESS": hub.addresses[Service.ORCHESTRATOR], "BEDKEEPER_TOKEN": actor.token})
+    return partial(asyncio.to_thread, shell)
+
+
+@pytest.mark.whole_lab
+async def test_every_view_follows_a_bed_through_cleaning_ill_health_a_report_and_its_agents_absence(hub, alice, board):
+    async def expect(state, health):
+        """Gives the row, which is the same however it is read."""
+        listed, shown = await alice.orchestrator.ListBeds(), await alice.orchestrator.GetBed(bed="a")
+        runs.extend([found := await search(alice), await facts(alice, "a")])
+        row = json_form(shown.status)
+        assert shown.status == listed.beds[0] == runs[-1].result.facts.status
+        assert shown.status in found.result.search.beds
+        assert (row["availability"], row["health"]["state"]) == (state, health)
+        assert bool(row["health"]["checked_at"]) == (health != "not_checked")
+        metrics = await hub.apps[Service.ORCHESTRATOR].read_state()
+        samples = {(each.name, *each.labels.values()): each.value for metric in metrics for each in metric.samples}
+        assert samples["bedkeeper_beds", state] == 1 + (state == "free_in_records")
+        assert samples["bedkeeper_beds_by_health", health] == 1 + (health == "not_checked")
+        assert (("bedkeeper_bed_unhealthy", "a") in samples) == (health == "unhealthy")
+        assert (("bedkeeper_bed_cleaning_seconds", "a") in samples) == (state == "cleaning")
+        assert (samples["bedkeeper_oldest_check_seconds",] > 0) == (
+            state == "free_in_records" and health != "not_checked"
+        )
+        return row
+
+    agent, runs = await join(hub, "rack-1"), []
+    as_alice, as_admin = shell_of(hub, alice), shell_of(hub, hub.admin)
+    await publish(hub, manifest_of(checked_bed("a", "rack-1"), bed("b")))
+    await expect("free_in_records", "not_checked")
+    await (await check(agent, "a"))()
+    finish_idle_check = await check(agent, "a")
+    await expect("free_in_records", "healthy")
+    await finish_idle_check()
+    assert re.search(
+        r"a +free +healthy, checked \d+ \w+ ago\nb +free +not checked", (await as_alice("bed", "list")).stdout
+    )
+
+    await release(alice, await book(alice, "a"))
+    await expect("cleaning", "healthy")
+    assert "a: cleaning since " in (await as_alice("bed", "show", "a")).stdout
+    await (await check(agent, "a", BROKEN))()
+    row = await expect("unhealthy", "unhealthy")
+    assert BROKEN in row["health"]["reason"]
+    assert json.loads((await as_alice("bed", "show", "a", "--json")).stdout)["health"] == row["health"]
+    assert [each.bed for each in runs[-2].result.search.beds] == ["b", "a"]
+    for text in ((await as_alice("search")).stdout, await board("/"), await board("/bed?name=a")):
+        assert re.search(r"unhealthy,? (last )?checked \d+ \w+ ago", text)
+        assert BROKEN in text
+
+    await (await check(agent, "a"))()
+    booked = await book(alice, "a")
+    assert "until an admin" in (await as_alice("bed", "report", "a", "--reason", "it smokes")).stdout
+    assert not (await expect("held", "unhealthy"))["free_at"]
+    await release(alice, booked)
+    await (await check(agent, "a"))()
+    unfinished = await as_alice("bed", "check", "a", "--wait", "0.1s")
+    assert (unfinished.returncode, "has not finished" in unfinished.stdout) == (3, True)
+    assert (await expect("unhealthy", "unhealthy"))["health"]["needs_maintainer"]
+    await as_admin("bed", "check", "a", "--wait", "0.1s")
+    await (await check(agent, "a"))()
+    await expect("free_in_records", "healthy")
+    history = (await as_alice("lease", "history", "a")).stdout
+    assert re.search(r"(?s)returned to use.*reported by alice \(.*it smokes.*became unhealthy \(.*no</b>", history)
+
+    await stop(hub, agent, "a")
+    await expect("free_in_records", "unknown")
+    for text in ((await as_alice("bed", "show", "a")).stdout, await board("/")):
+        assert re.search(r"unknown,? last checked \d+ \w+ ago", text)
+        assert ("rack-1 is absent" in text, "healthy" in text) == (True, False)
+    for run in runs:
+        assert (await alice.orchestrator.ReplayRun(run_id=run.run_id)).identical
+
+
+async def test_a_bed_in_doubt_is_given_when_every_other_match_is_unhealthy(hub, alice, bob):
+    absent, present = await join(hub, "rack-1"), await join(hub, "rack-2")
+    await publish(hub, manifest_of(checked_bed("a", "rack-1"), checked_bed("b", "rack-2")))
+    await stop(hub, absent, "a")
+    await (await check(present, "b", BROKEN))()
+    await release(alice, at_once := await book(alice))
+    after_a_wait = await change(bob, acquire=Acquire(wait={"timeout": HOUR}))
+    for booked in (at_once, after_a_wait):
+        assert (booked.lease.label, booked.run.context.allow_doubt) == ("a", True)
+        assert (await hub.admin.orchestrator.ReplayRun(run_id=booked.run.run_id)).identical
