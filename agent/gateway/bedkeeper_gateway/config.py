@@ -21,6 +21,7 @@ from pydantic import (
     model_validator,
 )
 
+from bedkeeper.contract.images import IMAGE_FOLDER, IMAGE_VARIABLE
 from bedkeeper.contract.loopback import is_loopback
 from bedkeeper.contract.platforms import PLATFORMS
 from bedkeeper.errors import InvalidArgument
@@ -214,11 +215,19 @@ class Change(_Section):
     commands: tuple[str, ...] = Field(min_length=1)
     parameters: dict[str, re.Pattern[str]] = {}
     time_limit: PositiveDuration = timedelta(hours=1)
+    # If set, the last command reboots the device, which then has this long to come back.
+    reboot_wait: PositiveDuration | None = None
+    image_folder: str = Field(default="", pattern=f"^({IMAGE_FOLDER.pattern})?$")
+
+    @property
+    def takes_image(self) -> bool:
+        is_named = any(IMAGE_VARIABLE in string.Template(each).get_identifiers() for each in self.commands)
+        return is_named and IMAGE_VARIABLE not in self.parameters
 
     @model_validator(mode="after")
     def _parameters_are_declared(self) -> Self:
         for template in map(string.Template, self.commands):
-            if not template.is_valid() or not set(template.get_identifiers()) <= self.parameters.keys():
+            if not template.is_valid() or not set(template.get_identifiers()) <= {*self.parameters, IMAGE_VARIABLE}:
                 raise ValueError(f"{template.template!r} has a $name that is not under parameters")
         return self
 

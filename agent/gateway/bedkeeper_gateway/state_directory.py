@@ -52,6 +52,19 @@ class TaskFiles:
         return self.private / "files-removed"
 
     @property
+    def change_plan(self) -> Path:
+        return self.private / "change.json"
+
+    @property
+    def image(self) -> Path:
+        return self.private / "image"
+
+    @property
+    def problem(self) -> Path:
+        """Why a change has failed."""
+        return self.private / "problem"
+
+    @property
     def bundle(self) -> Path:
         return self.work / "bundle"
 
@@ -110,7 +123,7 @@ class StateDirectory:
         self.command_lock = self.private / "command.lock"
         self.report_digests = self.private / "report_digests"
         self.tasks = self.private / "tasks"
-        # The one bundle that has been sent ahead of its submit.
+        # The one bundle or image that has been sent ahead of its submit.
         self.uploads = self.private / "uploads"
         self.work = state / "work"
         self.packages = state / "packages"

@@ -25,6 +25,7 @@ LEASE_VALUE = "lease."
 
 _SECRET = r"\$\{secret:[A-Za-z0-9][\w.-]*\}"
 _JOURNALED = {"request_id", "not_after", "digest", "sequence", "scope"}
+_OF_AN_IMAGE = {"image_digest", "image_name"}
 
 
 def _json_pointer(text: str) -> str:
@@ -146,6 +147,8 @@ class Status(Call):
     state: Pointer
     exit_code: Pointer
     log: Pointer
+    # In a sentence or two, why a change has failed.
+    problem: Pointer | None = "/problem"
     states: dict[str, Literal["running", "done", "lost", "cancelled", "timed_out"]]
     # A run that is done with one of these was stopped for its time.
     timeout_codes: tuple[int, ...] = ()
@@ -304,6 +307,8 @@ class Definition(Part):
     prepare: Preparation | None = None
     # Sends a large bundle ahead of its submit, a part at a time.
     upload: Call | None = None
+    # The same for the image of a change.
+    upload_image: Call | None = None
     submit: Call
     receipt: Receipt
     request: Call
@@ -359,7 +364,8 @@ class Definition(Part):
                 leased | _JOURNALED | {"context", "arguments", "time_limit_s", "uploaded"},
             ),
             "/upload": (self.upload, {"digest", "offset", "part"}, leased),
-            "/change": (self.change, changing | {"request_id"}, leased | _JOURNALED),
+            "/upload_image": (self.upload_image, {"digest", "offset", "part"}, leased),
+            "/change": (self.change, changing | {"request_id"}, leased | _JOURNALED | _OF_AN_IMAGE),
             "/request": (self.request, {"request_id"}, leased),
             "/status": (self.status, {"task_id"}, leased),
             "/results": (self.results, {"task_id"}, leased),
@@ -381,6 +387,8 @@ class Definition(Part):
                 yield f"{pointer}/tool", "This call is repeated freely, so it cannot be the tool that submits."
         if self.upload and not {"uploaded", "digest"} <= self.submit.sources:
             yield "/submit/bind", "With an upload call, it must bind uploaded and digest."
+        if self.upload_image and self.change and "image_digest" not in self.change.sources:
+            yield "/change/bind", "With an upload_image call, it must bind image_digest."
         yield from self._seat_contradictions()
 
     def _seat_contradictions(self) -> Iterator[tuple[str, str]]:

@@ -19,7 +19,7 @@ from bedkeeper_dispatch.dependencies import Dependencies
 from bedkeeper_dispatch.gateway_client import GatewayClient
 from bedkeeper_dispatch.rules import disturbances, rights
 from bedkeeper_dispatch.rules.actors import actor_of
-from bedkeeper_dispatch.rules.lifecycle import pin_id_of, requested_at
+from bedkeeper_dispatch.rules.lifecycle import CHANGES, pin_id_of, requested_at
 from bedkeeper_dispatch.rules.outcomes import Premises
 from bedkeeper_dispatch.rules.replies import Reply, is_worth_retrying
 
@@ -122,7 +122,7 @@ class ClaimedJob:
 
     async def lost_history(self) -> str:
         """Why the record may lack a submit that was made, such as a restore since the job was asked for. Or empty."""
-        if self.job.order.kind not in (api.JOB_KIND_RUN, api.JOB_KIND_UPGRADE):
+        if self.job.order.kind not in (api.JOB_KIND_RUN, *CHANGES):
             return ""
         request = CheckPinRequest(pin_id=self.pin_id)
         closure = (await self.deps.leases.read(self.deps.lease_api.CheckPin, request, self.caller)).last_closure

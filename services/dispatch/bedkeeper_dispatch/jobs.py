@@ -1,5 +1,6 @@
 """What callers can do to jobs."""
 
+import asyncio
 from collections.abc import Awaitable, Callable
 from datetime import timedelta
 from typing import TypeVar
@@ -23,6 +24,7 @@ from bedkeeper_dispatch.store import JobRow
 
 _MAX_TIME_LIMIT = timedelta(days=7)
 _MAX_ARGUMENTS, _MAX_ARGUMENT_LENGTH = 256, 4096
+_MAX_FILE_NAME = 255
 
 _Answer = TypeVar("_Answer", rpc.RetryJobResponse, rpc.DisposeJobResponse)
 
@@ -49,12 +51,25 @@ class Jobs:
             checked_duration(order.keep_on_failure, "time to keep the bed")
         if order.skipped_devices and order.kind != api.JOB_KIND_OBSERVE:
             raise InvalidArgument("Only an observation skips devices.")
-        if order.kind == api.JOB_KIND_UPGRADE and not order.build:
-            raise InvalidArgument("Name the build to install.")
+        await self._check_change(order, caller)
         if order.kind != api.JOB_KIND_RUN and order.bundle_digest:
             raise InvalidArgument("Only a run takes a bundle.")
         if order.kind == api.JOB_KIND_RUN and not await self._store.has_uploaded(caller.name, order.bundle_digest):
             raise NotFound("You have stored no bundle with this digest. Call PutBundle first.")
+
+    async def _check_change(self, order: api.Order, caller: Caller) -> None:
+        if order.kind == api.JOB_KIND_UPGRADE and not order.build:
+            raise InvalidArgument("Name the build to install.")
+        if order.kind == api.JOB_KIND_CHANGE and (order.build or not order.change):
+            raise InvalidArgument("A change names its class, and no build.")
+        if not order.HasField("image"):
+            return
+        if order.kind not in (api.JOB_KIND_RUN, *lifecycle.CHANGES):
+            raise InvalidArgument("Only a run, an upgrade or a change takes an image.")
+        checked_text(order.image.name, "image's name", _MAX_FILE_NAME)
+        size = await asyncio.to_thread(self._store.images.renew, caller.name, order.image.digest)
+        if not size or size != order.image.size:
+            raise NotFound("You have stored no image with this digest and size. Call PutImagePart first.")
 
     async def create(self, request: rpc.CreateJobRequest, caller: Caller) -> api.Job:
         job_id = checked_id(request.run_id, "run id")

@@ -64,6 +64,7 @@ async def assemble(stack: AsyncExitStack, settings: Settings) -> server.App:
     if settings.job_files:
         await stack.enter_async_context(background(Copier(deps, settings.job_files).run()))
     chores: list[Chore] = [partial(request_ids.delete_expired, database), partial(delete_unchecked_parts, database)]
+    chores.append(partial(deps.store.images.delete_unused, database))
     if settings.job_retention:
         chores.append(JobCleaner(deps, settings.job_retention).clean)
     await stack.enter_async_context(background(repeat_chores(*chores)))

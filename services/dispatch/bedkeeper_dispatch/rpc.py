@@ -6,7 +6,7 @@ from functools import partial
 
 from bedkeeper.api.dispatch.v1 import dispatch_service_pb2 as api
 from bedkeeper.api.dispatch.v1.job_pb2 import JOB_STATE_ENDED
-from bedkeeper.api.identity.v1.identity_service_pb2 import FEATURE_BEDS, FEATURE_JOBS
+from bedkeeper.api.identity.v1.identity_service_pb2 import FEATURE_BEDS, FEATURE_JOBS, FEATURE_UPGRADES
 from bedkeeper.contract.bundles import require_size
 from bedkeeper.errors import NotFound
 from bedkeeper_common.arguments import checked_duration
@@ -41,6 +41,10 @@ class DispatchServicer:
     @allow(FEATURE_JOBS, load=Load.EXPENSIVE)
     async def PutBundlePart(self, request: api.PutBundlePartRequest, caller: Caller) -> api.PutBundlePartResponse:
         return api.PutBundlePartResponse(is_stored=await bundles.put_part(self._deps.store, caller.name, request))
+
+    @allow(FEATURE_UPGRADES, load=Load.EXPENSIVE)
+    async def PutImagePart(self, request: api.PutImagePartRequest, caller: Caller) -> api.PutImagePartResponse:
+        return api.PutImagePartResponse(is_stored=await self._deps.store.put_image_part(caller.name, request))
 
     @allow(services=_ORCHESTRATOR)
     async def CheckOrder(self, request: api.CheckOrderRequest, caller: Caller) -> api.CheckOrderResponse:

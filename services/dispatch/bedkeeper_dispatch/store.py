@@ -11,6 +11,7 @@ from uuid import UUID
 
 import asyncpg
 
+from bedkeeper.api.dispatch.v1.dispatch_service_pb2 import PutImagePartRequest
 from bedkeeper.api.dispatch.v1.job_pb2 import JOB_KIND_RUN, JOB_STATE_ENDED
 from bedkeeper.api.dispatch.v1.record_pb2 import Record
 from bedkeeper.contract.keys import fold
@@ -19,6 +20,7 @@ from bedkeeper_common.database import Connection, Database
 from bedkeeper_common.user_limits import StorageLimit
 from bedkeeper_definitions.files import parse_definition
 from bedkeeper_dispatch.files.store import CopyStore, start_copy
+from bedkeeper_dispatch.images import ImageFolder
 from bedkeeper_dispatch.rules.lifecycle import needs_worker
 
 _COLUMNS = "serial, request_digest, record, version, cancelled_by, claim, clock_timestamp() AS now"
@@ -118,6 +120,7 @@ class Store:
     def __init__(self, database: Database, bytes_per_user: int, files_folder: Path | None) -> None:
         self.database = database
         self.files_folder = files_folder
+        self.images = ImageFolder(files_folder)
         self.copies = CopyStore(database)
         self.has_new_copy = asyncio.Event()
         self.storage = StorageLimit(bytes_per_user, self._stored_bytes)
@@ -182,6 +185,15 @@ class Store:
         self.storage.add(owner, len(content) if is_new else 0)
         return digest
 
+    async def put_image_part(self, owner: str, part: PutImagePartRequest) -> bool:
+        """True once the owner has the whole image stored."""
+        if await asyncio.to_thread(self.images.renew, owner, part.digest):
+            return True
+        await self.require_room(owner)
+        is_stored = await asyncio.to_thread(self.images.put_part, owner, part)
+        self.storage.add(owner, len(part.content))
+        return is_stored
+
     async def require_room(self, owner: str) -> None:
         if await self.storage.is_reached(owner):
             raise LimitExceeded(
@@ -191,7 +203,7 @@ class Store:
             )
 
     async def _stored_bytes(self, owner: str) -> int:
-        return int(await self._value(_STORED_BYTES, owner))
+        return int(await self._value(_STORED_BYTES, owner)) + await asyncio.to_thread(self.images.stored_bytes, owner)
 
     async def has_uploaded(self, owner: str, digest: str) -> bool:
         return bool(await self._value(_HAS_UPLOADED, owner, digest))

@@ -13,7 +13,7 @@ from bedkeeper_common.digests import without
 _KINDS = {
     "bed_job": (jobs.JOB_KIND_RUN, jobs.JOB_KIND_PRECHECK, jobs.JOB_KIND_CONFORMANCE),
     "bed_observe": (jobs.JOB_KIND_OBSERVE,),
-    "bed_upgrade": (jobs.JOB_KIND_UPGRADE,),
+    "bed_upgrade": (jobs.JOB_KIND_UPGRADE, jobs.JOB_KIND_CHANGE),
 }
 
 
@@ -64,6 +64,8 @@ def order_of(parameters: Parameters, caller: Caller) -> jobs.Order:
         )
     if job.order.kind not in (jobs.JOB_KIND_UNSPECIFIED, *kinds):
         raise InvalidArgument("This workflow does not run that kind of job.")
+    if job.order.HasField("image") and not (is_upgrade or job.acquire.booking.allow_upgrade):
+        raise InvalidArgument("An image is installed only by an upgrade. Allow one, or leave the image out.")
     order = without(job.order)
     order.kind, order.build = order.kind or kinds[0], job.acquire.booking.need.build.strip()
     return order

@@ -12,13 +12,14 @@ import asyncssh
 from bedkeeper_gateway.devices.login import DeviceLogin, connect
 from bedkeeper_gateway.devices.replies import Reply, ReplyReader
 from bedkeeper_gateway.devices.shells import PosixShell, SeparateCommands, Shell
-from bedkeeper_gateway.devices.vendor_shell import NETMIKO_DRIVERS, vendor_shell
+from bedkeeper_gateway.devices.vendor_shell import NETMIKO_DRIVERS, VendorShell, vendor_shell
 from bedkeeper_gateway.server.refusals import Refusal, Stage
 
 if TYPE_CHECKING:
     from bedkeeper_gateway.config import Device
 
 _PROMPT_TIMEOUT = timedelta(seconds=30)
+_KEEPALIVE_BEFORE_REBOOT = timedelta(seconds=10)
 
 
 def plain_login(device: "Device") -> DeviceLogin:
@@ -37,6 +38,13 @@ class Session:
     shell: Shell
     platform: str
     error_pattern: str | None
+    connection: asyncssh.SSHClientConnection
+
+    def expect_reboot(self) -> None:
+        """The next command reboots the device, which may ask first, and may go down without closing the connection."""
+        self.connection.set_keepalive(_KEEPALIVE_BEFORE_REBOOT.total_seconds())
+        if isinstance(self.shell, VendorShell):
+            self.shell.confirms_reboot = True
 
     async def ask(self, command: str, *, timeout: timedelta | None) -> Reply:
         reader = ReplyReader(self.error_pattern, self.platform)
@@ -65,4 +73,4 @@ async def logged_in(name: str, login: DeviceLogin) -> AsyncIterator[Session]:
         except (OSError, asyncssh.Error) as error:
             why = str(error) or f"it showed no prompt of {platform}"
             raise Refusal(Stage.DEVICE, f"Cannot start a session on {name}: {why}.") from error
-        yield Session(name, address, shell, platform, login.get("error_pattern"))
+        yield Session(name, address, shell, platform, login.get("error_pattern"), connection)

@@ -31,6 +31,8 @@ _TERMINAL_SIZE = (511, 1000)
 # netmiko keeps all of a reply in memory.
 _LONGEST_REPLY = 16 * 1024 * 1024
 _QUESTION = r"\[confirm\]|\]\?|\[(?:yes/no|y/n|y/N|Y/n)\]:?|\(y/n\)[:?]?|\[yes,no\] \(\w+\)|[Pp]assword:"
+# As "Proceed with reload? [confirm]" and "Reboot the system ? [yes,no] (no)", and no question about saving.
+_REBOOT_QUESTION = re.compile(r"(?i)\s*(?:proceed with reload|reboot the system) ?\? ?\[(confirm|yes,no)\]")
 # After these the prompt may have another name in it.
 _MAY_RENAME = re.compile(r"\s*(?:(?:no|default)\s+)?(?:host|commit)", re.IGNORECASE)
 # IOS shortens a long name in its configuration modes.
@@ -93,6 +95,7 @@ class VendorShell:
         # Its own, as a long command must not keep other work from the shared threads.
         self._thread = ThreadPoolExecutor(1, "vendor-shell")
         self._driver: BaseConnection | None = None
+        self.confirms_reboot = False
 
     async def prepare(self, platform: str, enable_password: str | None) -> None:
         await self._in_thread(self._prepare, platform, enable_password)
@@ -148,6 +151,9 @@ class VendorShell:
         except netmiko.NetmikoBaseException:
             raise ConnectionError("it did not echo the command") from None
         said, _, last_line = str(output).rpartition("\n")
+        if self.confirms_reboot and (question := _REBOOT_QUESTION.match(last_line)):
+            driver.write_channel(("" if question[1] == "confirm" else "yes") + driver.RETURN)
+            return f"{output}\n"
         if not re.fullmatch(rf"{prompt} ?", f"\n{last_line}"):
             # The next command would be taken for the answer.
             raise ConnectionError(f"it asked {last_line.strip()!r}, and a command here must ask nothing")

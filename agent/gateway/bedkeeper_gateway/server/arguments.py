@@ -65,8 +65,16 @@ class Upload(Leased):
     part_b64: Base64Bytes
 
 
+class UploadImage(Leased):
+    image_sha256: str = Field(pattern=_SHA256)
+    offset: int = Field(ge=0)
+    part_b64: Base64Bytes
+
+
 class ApplyChange(Journaled):
     change: Word
+    image_sha256: str | None = Field(default=None, pattern=_SHA256, description="Of what image_upload has stored.")
+    image_name: Word = ""
     parameters: dict[str, Word] = {}
     devices: tuple[Word, ...] | None = Field(default=None, description="If given, the change may go to no others.")
 

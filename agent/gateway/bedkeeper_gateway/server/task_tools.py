@@ -40,7 +40,9 @@ class TaskTools:
         with files.output.open("rb") as output:
             tail = excerpt(output, head=0, tail=_TAIL)
         pages = {"result_pages": page_count(files)} if _has_results(files, status) else {}
-        return {"task_id": record.task_id, "state": status.state, "rc": status.rc, "log_tail": tail} | pages
+        has_problem = status.state == RunState.DONE and files.problem.exists()
+        problem = {"problem": files.problem.read_text()} if has_problem else {}
+        return {"task_id": record.task_id, "state": status.state, "rc": status.rc, "log_tail": tail} | pages | problem
 
     def results(self, caller: Caller, asked: arguments.OfResults) -> Answer:
         record = self._own(caller, asked)

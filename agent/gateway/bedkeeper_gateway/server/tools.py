@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache
@@ -137,13 +138,24 @@ def _tools(config: Config, access: DeviceAccess, state: GatewayState, tasks: Tas
 
     def upload(caller: Caller, asked: arguments.Upload) -> Answer:
         lease.require(caller.subject, asked)
-        return uploads.store_part(state.state_dir, asked)
+        return uploads.store_bundle_part(state.state_dir, asked)
+
+    def upload_image(caller: Caller, asked: arguments.UploadImage) -> Answer:
+        lease.require(caller.subject, asked)
+        return uploads.store_image_part(state.state_dir, asked)
+
+    def release(caller: Caller, asked: arguments.Leased) -> Answer:
+        with suppress(Refusal):
+            lease.require(caller.subject, asked)
+            uploads.discard(state.state_dir)
+        return lease.release(caller.subject, asked)
 
     def request(caller: Caller, asked: arguments.OfRequest) -> Answer:
         return tasks.request(caller, asked) | {"installs_packages": config.packages.install}
 
     def apply_change(caller: Caller, asked: arguments.ApplyChange) -> Answer:
-        return launcher.submit(caller.subject, asked, staging.ChangeSubmission(asked, config, access))
+        submission = staging.ChangeSubmission(asked, config, access, state.state_dir.uploads)
+        return launcher.submit(caller.subject, asked, submission)
 
     return {
         "lease_acquire": Tool(
@@ -157,7 +169,7 @@ def _tools(config: Config, access: DeviceAccess, state: GatewayState, tasks: Tas
         "lease_release": Tool(
             "End the lease. A run goes on.",
             arguments.Leased,
-            _threaded(lambda c, asked: lease.release(c.subject, asked)),
+            _threaded(release),
         ),
         "lease_status": Tool(
             "Say who holds the lease, and whether the bed is busy.",
@@ -169,6 +181,9 @@ def _tools(config: Config, access: DeviceAccess, state: GatewayState, tasks: Tas
         "probe_show": Tool("Send one read-only command to a device.", arguments.Probe, devices.probe),
         "bed_topology": Tool("List the bed's devices and services.", arguments.Topology, devices.topology),
         "bundle_upload": Tool("Store a part of a bundle, ahead of its submit.", arguments.Upload, _threaded(upload)),
+        "image_upload": Tool(
+            "Store a part of an image, ahead of its change.", arguments.UploadImage, _threaded(upload_image)
+        ),
         "case_submit": Tool(
             "Run a bundle. With a request id it runs at most once.",
             arguments.Submit,

@@ -83,6 +83,7 @@ class Launcher:
         failure = files.output.read_text(errors="replace").strip() if files.output.exists() else ""
         why = failure.rpartition("\n")[2] if len(failure) < _LONGEST_ERROR else "see its output.log"
         files.remove_secrets()
+        files.image.unlink(missing_ok=True)
         refusal = Refusal(Stage.LAUNCH, f"The runner did not start. {why or 'The gateway stopped before it could.'}")
         return self._transition(record, State.NOT_STARTED, refusal)
 

@@ -48,6 +48,17 @@ class TaskSpec:
 
 
 @dataclass(frozen=True)
+class ChangePlan:
+    commands: list[str]
+    # 0 if it reboots nothing.
+    reboot_wait_s: float
+    # Empty if it has no image.
+    image_digest: str
+    image_path: str
+    is_image_temporary: bool
+
+
+@dataclass(frozen=True)
 class Status:
     state: str
     rc: int | None = None

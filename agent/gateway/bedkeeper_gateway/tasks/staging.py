@@ -12,14 +12,17 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
+from datetime import timedelta
 from pathlib import Path
 from typing import BinaryIO, Protocol
 
 from bedkeeper.contract.bundles import change_payload
 from bedkeeper.contract.context_format import SCHEMA
+from bedkeeper.contract.images import IMAGE_VARIABLE
 from bedkeeper_common.durable_files import write_durably
 from bedkeeper_gateway.config import Config
 from bedkeeper_gateway.devices.access import DeviceAccess
+from bedkeeper_gateway.devices.images import TEMPORARY_FOLDER, path_on_device
 from bedkeeper_gateway.devices.probes import PLAIN_WORDS
 from bedkeeper_gateway.packages.sources import BadSettings, files_with_credentials, sources_of
 from bedkeeper_gateway.server.arguments import ApplyChange, Submit
@@ -27,7 +30,7 @@ from bedkeeper_gateway.server.refusals import Refusal, Stage
 from bedkeeper_gateway.state_directory import StateDirectory, TaskFiles
 from bedkeeper_gateway.tasks import bundles
 from bedkeeper_gateway.tasks.isolation import IsolationRules
-from bedkeeper_gateway.tasks.spec_and_status import PackagesSpec, TaskSpec
+from bedkeeper_gateway.tasks.spec_and_status import ChangePlan, PackagesSpec, TaskSpec
 
 _INHERITED = ("PATH", "LANG", "LC_ALL", "TZ")
 
@@ -140,13 +143,15 @@ class ChangeSubmission:
     asked: ApplyChange
     config: Config
     access: DeviceAccess
+    uploads: Path
 
     def __post_init__(self) -> None:
-        self.digest = _digest(change_payload(self.asked.change, self.asked.parameters))
+        self.digest = _digest(change_payload(self.asked.change, self.asked.parameters, self.asked.image_sha256 or ""))
         self.options: object = "change"
 
     def admit(self) -> None:
-        pass
+        if self.asked.image_sha256 and not (self.uploads / self.asked.image_sha256).exists():
+            raise Refusal(Stage.ADMISSION, "No image with this digest has been uploaded.")
 
     def precheck(self) -> None:
         self.access.require_served()
@@ -156,7 +161,13 @@ class ChangeSubmission:
             raise Refusal(Stage.PRECHECK, f"This gateway has no such change. It has: {known}.")
         if self.asked.devices is not None and (others := set(change.devices) - set(self.asked.devices)):
             raise Refusal(Stage.PRECHECK, f"This change now goes to {min(others)} too, which was not asked for.")
-        if given.keys() != change.parameters.keys():
+        if change.takes_image and not self.asked.image_sha256:
+            raise Refusal(Stage.PRECHECK, "This change installs an image. Give one with --image.")
+        if self.asked.image_sha256 and not change.takes_image:
+            raise Refusal(Stage.PRECHECK, "This change takes no image, since none of its commands has $image.")
+        # An upgrade always names its build, which the installer of an image may have no use for.
+        unused = {"build"} - change.parameters.keys() if change.takes_image else set()
+        if given.keys() - unused != change.parameters.keys():
             raise Refusal(
                 Stage.PRECHECK, f"This change takes these parameters: {', '.join(change.parameters) or 'none'}."
             )
@@ -169,14 +180,23 @@ class ChangeSubmission:
     def stage(self, files: TaskFiles) -> TaskSpec:
         change = self.config.changes[self.asked.change]
         files.logins.write_text(json.dumps({name: self.access.login(name) for name in change.devices}))
-        command = [sys.executable, "-P", "-m", "bedkeeper_gateway.changing", *self._commands()]
-        return TaskSpec(
-            command, environment(files, self.config.bed), change.time_limit.total_seconds(), 0, is_change=True
-        )
+        if digest := self.asked.image_sha256 or "":
+            shutil.move(self.uploads / digest, files.image)
+        wait = change.reboot_wait or timedelta()
+        plan = ChangePlan(self._commands(), wait.total_seconds(), digest, self._image_path(), not change.image_folder)
+        write_durably(files.change_plan, json.dumps(asdict(plan)))
+        command = [sys.executable, "-P", "-m", "bedkeeper_gateway.changing", str(files.private), str(files.work)]
+        time_limit = change.time_limit + wait * len(change.devices)
+        return TaskSpec(command, environment(files, self.config.bed), time_limit.total_seconds(), 0, is_change=True)
+
+    def _image_path(self) -> str:
+        asked, folder = self.asked, self.config.changes[self.asked.change].image_folder or TEMPORARY_FOLDER
+        return path_on_device(folder, asked.image_sha256, asked.image_name) if asked.image_sha256 else ""
 
     def _commands(self) -> list[str]:
         templates = self.config.changes[self.asked.change].commands
-        return [string.Template(each).substitute(self.asked.parameters) for each in templates]
+        values = {IMAGE_VARIABLE: self._image_path()} | self.asked.parameters
+        return [string.Template(each).substitute(values) for each in templates]
 
 
 def _has_own_python(config: Config) -> bool:

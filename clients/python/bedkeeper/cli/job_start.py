@@ -1,4 +1,4 @@
-"""The commands that start a job: `job submit`, `job precheck`, `job retry`, `observe` and `upgrade`."""
+"""The commands that start a job: `job submit`, `job precheck`, `job retry`, `observe`, `upgrade` and `change`."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -36,6 +36,12 @@ app = group()
 Run = Annotated[str | None, typer.Option("--run", metavar="RUN", help="Use this booking: its run's id, or its bed.")]
 Detach = Annotated[bool, typer.Option("--detach", help="Print the job's id, and leave it to wait and run alone.")]
 Files = Annotated[Path | None, typer.Option(metavar="DIR", help="Save what it writes under BEDKEEPER_OUT here.")]
+Image = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="Copy this file to the devices, as the change's $image.")
+]
+ChangeParameters = Annotated[
+    list[str] | None, typer.Option("--param", metavar="K=V", help="A parameter of the change.")
+]
 Junit = Annotated[Path | None, typer.Option(metavar="FILE", help="Write the verdicts as JUnit XML.")]
 
 
@@ -50,6 +56,7 @@ def submit(
     param: Parameters = None,
     rerun: Annotated[bool, typer.Option("--rerun", help="Run bytes that this booking has run before.")] = False,
     keep_on_failure: KeepOnFailure = None,
+    image: Annotated[Path | None, typer.Option(metavar="FILE", help="What --allow-upgrade installs.")] = None,
     detach: Detach = False,
     junit: Junit = None,
     files: Files = None,
@@ -70,6 +77,7 @@ def submit(
             time_limit=time_limit,
             rerun=rerun,
             keep_on_failure=keep_on_failure,
+            image=image,
             detach=detach,
             request_id=request_id,
             **flags.options,
@@ -124,6 +132,8 @@ def upgrade(
     change: Annotated[
         str, typer.Option(metavar="CLASS", help="Another approved class of change.", show_default=False)
     ] = "",
+    image: Image = None,
+    param: ChangeParameters = None,
     wait: Wait = None,
     detach: Detach = False,
     request_id: RequestId = "",
@@ -138,6 +148,37 @@ def upgrade(
             run=run,
             build=build,
             change=change,
+            image=image,
+            parameters=parameters_of(param),
+            wait=wait,
+            on_wait=Progress(),
+            detach=detach,
+            request_id=request_id,
+        )
+        raise follow_or_detach(lab, job, detach=detach, as_json=as_json)
+
+
+@top.command()
+def change(
+    bed: BedName,
+    name: Annotated[str, typer.Argument(metavar="CLASS", help="A class of change that an admin has approved.")],
+    param: ChangeParameters = None,
+    image: Image = None,
+    wait: Wait = None,
+    detach: Detach = False,
+    request_id: RequestId = "",
+    as_json: Json = False,
+) -> None:
+    """Apply an approved change that installs no build, at most once."""
+    exit_on_termination()
+    with connected() as lab:
+        bed_name, run = bed_or_own_run(lab, bed)
+        job = lab.jobs.change(
+            bed_name,
+            name,
+            run=run,
+            parameters=parameters_of(param),
+            image=image,
             wait=wait,
             on_wait=Progress(),
             detach=detach,

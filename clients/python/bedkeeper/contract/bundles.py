@@ -21,8 +21,9 @@ def require_size(size: int) -> None:
         raise InvalidArgument("The bundle is empty.")
 
 
-def change_payload(change: str, parameters: Mapping[str, str]) -> bytes:
+def change_payload(change: str, parameters: Mapping[str, str], image_digest: str = "") -> bytes:
     """The bytes whose SHA-256 is a change's digest."""
+    image = {"image_sha256": image_digest} if image_digest else {}
     return json.dumps(
-        {"change": change, "parameters": dict(parameters)}, sort_keys=True, separators=(",", ":")
+        {"change": change, "parameters": dict(parameters), **image}, sort_keys=True, separators=(",", ":")
     ).encode()

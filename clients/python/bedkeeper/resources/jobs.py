@@ -1,4 +1,4 @@
-"""`Client.jobs`: running bundles, observing and upgrading."""
+"""`Client.jobs`: running bundles, observing, upgrading and changing."""
 
 import hashlib
 import logging
@@ -17,9 +17,10 @@ from bedkeeper.api.orchestrator.v1.run_pb2 import BedJob, Parameters
 from bedkeeper.bookings import Booking
 from bedkeeper.contract.bundles import MAX_LEFT_OUT, PART_BYTES, require_size
 from bedkeeper.contract.job_words import left_out_words
-from bedkeeper.errors import Incomplete
+from bedkeeper.errors import Incomplete, InvalidArgument
 from bedkeeper.holding.acquiring import start_run
 from bedkeeper.resources import job_files
+from bedkeeper.resources.images import upload_image
 from bedkeeper.resources.leases import Leases
 from bedkeeper.resources.options import BookingOptions, DurationLike, acquire_of, duration_of
 from bedkeeper.resources.packing import Packed, pack
@@ -56,6 +57,7 @@ class Jobs:
         time_limit: DurationLike | None = None,
         rerun: bool = False,
         keep_on_failure: DurationLike | None = None,
+        image: Path | str | None = None,
         detach: bool = False,
         request_id: str = "",
         **options: Unpack[BookingOptions],
@@ -64,7 +66,10 @@ class Jobs:
 
         Test files that packing leaves out are logged as a warning, and are in the job's `order.left_out`.
         With `keep_on_failure`, the lease of a job that runs and fails becomes your booking: see `Job.kept_until`.
+        With `allow_upgrade`, `image` is the file that the upgrade installs if the bed lacks the build.
         """
+        if image is not None and not (options.get("allow_upgrade") and (run or options.get("build"))):
+            raise InvalidArgument("An image is installed only by an upgrade. Add --allow-upgrade and --build.")
         order = Order(arguments=arguments, parameters=parameters, time_limit=duration_of(time_limit), rerun=rerun)
         order.MergeFrom(Order(keep_on_failure=duration_of(keep_on_failure)))
         packed = Packed(bundle) if isinstance(bundle, bytes) else pack(Path(bundle))
@@ -74,6 +79,7 @@ class Jobs:
             order.left_out_count = len(packed.left_out)
             _log.warning("%s", "\n".join(left_out_words(order)))
         order.bundle_digest = self._upload(packed.content)
+        order.MergeFrom(Order(image=self._upload_image(image)))
         return self._start("bed_job", order, bed, run, request_id, options, detach=detach)
 
     def precheck(
@@ -105,12 +111,36 @@ class Jobs:
         *,
         run: RunReference | None = None,
         change: str = "",
+        image: Path | str | None = None,
+        parameters: Mapping[str, str] | None = None,
         detach: bool = False,
         request_id: str = "",
         **options: Unpack[BookingOptions],
     ) -> Job:
-        """Install `build`, at most once. It has succeeded only if that build is then observed."""
-        return self._start("bed_upgrade", Order(change=change), bed, run, request_id, options, detach=detach)
+        """Install `build`, at most once. It has succeeded only if that build is then observed.
+
+        The file `image` is copied to the devices first, and is `$image` in the change's commands.
+        """
+        order = Order(change=change, parameters=parameters, image=self._upload_image(image))
+        return self._start("bed_upgrade", order, bed, run, request_id, options, detach=detach)
+
+    def change(
+        self,
+        bed: str | None,
+        change: str,
+        *,
+        run: RunReference | None = None,
+        parameters: Mapping[str, str] | None = None,
+        image: Path | str | None = None,
+        detach: bool = False,
+        request_id: str = "",
+        **options: Unpack[BookingOptions],
+    ) -> Job:
+        """Apply an approved class of change that installs no build, at most once."""
+        order = Order(
+            kind=job_pb2.JOB_KIND_CHANGE, change=change, parameters=parameters, image=self._upload_image(image)
+        )
+        return self._start("bed_upgrade", order, bed, run, request_id, options, detach=detach)
 
     def follow(self, job: JobReference) -> Generator[Job, None, None]:
         """Each change of the job, and of any job that replaces it, until it has ended or has frozen its bed."""
@@ -216,6 +246,9 @@ class Jobs:
             if self._connection.call(part, api.PutBundlePartResponse, timeout=_UPLOAD_TIMEOUT).is_stored:
                 break
         return digest
+
+    def _upload_image(self, image: Path | str | None) -> job_pb2.Image | None:
+        return None if image is None else upload_image(self._connection, Path(image))
 
     def _that_ran(self, job: JobReference) -> str:
         """The id of the job, or of the one that has replaced it, once its runner has started or never will."""

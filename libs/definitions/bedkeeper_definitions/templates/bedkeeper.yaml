@@ -17,6 +17,9 @@ lease:
 upload:
   tool: bundle_upload
   bind: {lease_id: lease.id, token: lease.token, bundle_sha256: digest, offset: offset, part_b64: part}
+upload_image:
+  tool: image_upload
+  bind: {lease_id: lease.id, token: lease.token, image_sha256: digest, offset: offset, part_b64: part}
 submit:
   tool: case_submit
   timeout: 5m
@@ -118,6 +121,8 @@ change:
     not_after: not_after
     change: change
     parameters: parameters
+    image_sha256: image_digest
+    image_name: image_name
   upgrade: install-build
   build_parameter: build
   settled_codes: [0, 1]

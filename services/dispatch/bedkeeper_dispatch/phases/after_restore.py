@@ -10,7 +10,7 @@ from bedkeeper.api.dispatch.v1 import job_pb2 as api
 from bedkeeper.contract.timestamps import to_duration, to_timestamp
 from bedkeeper_dispatch.claimed_job import ClaimedJob, NotSent
 from bedkeeper_dispatch.phases import sending, snapshotting, upgrading
-from bedkeeper_dispatch.rules.lifecycle import DEFAULT_TIME_LIMIT
+from bedkeeper_dispatch.rules.lifecycle import CHANGES, DEFAULT_TIME_LIMIT
 
 
 async def make_unknown(claimed: ClaimedJob, cause: str) -> None:
@@ -31,7 +31,7 @@ async def _follow_if_on_record(claimed: ClaimedJob) -> None:
     """If the bed's gateway has the request, its runner is followed to its end and its results are collected."""
     await snapshotting.snapshot_definition(claimed)
     job, definition = claimed.job, claimed.definition
-    if job.order.kind == api.JOB_KIND_UPGRADE:
+    if job.order.kind in CHANGES:
         await upgrading.mark_build_unknown(claimed)
     request_id = sending.next_request_id(job)
     asked = await claimed.call_with_retries(definition.request, request_id=request_id)

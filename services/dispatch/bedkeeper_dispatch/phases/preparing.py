@@ -8,6 +8,7 @@ from bedkeeper_dispatch import premises
 from bedkeeper_dispatch.claimed_job import ClaimedJob, NotSent
 from bedkeeper_dispatch.phases import conformance_test, gateway_lease, probing, sending
 from bedkeeper_dispatch.phases.snapshotting import snapshot_definition
+from bedkeeper_dispatch.rules.lifecycle import CHANGES
 from bedkeeper_dispatch.rules.probes import seat_devices
 from bedkeeper_dispatch.rules.replies import Reply, quote
 from bedkeeper_dispatch.rules.served_bed import wrong_bed
@@ -36,17 +37,27 @@ async def prepare(claimed: ClaimedJob) -> None:
         job.succeeded = True
         await claimed.save()
     else:
-        is_probed = await probing.require_match(claimed)
+        # A change expects nothing of the devices, and may be what puts them right.
+        is_probed = job.order.kind != api.JOB_KIND_CHANGE and await probing.require_match(claimed)
         await _require_ready(claimed)
         await sending.send(claimed, is_probed=is_probed)
 
 
 def _unsupported_reason(order: api.Order, definition: Definition) -> str:
-    if order.kind == api.JOB_KIND_UPGRADE:
+    if order.kind in CHANGES:
         if definition.change is None:
             return "This bed's gateway applies no changes."
         if (change := order.change or definition.change.upgrade) not in definition.changes:
             return f"The class of change {change!r} is not approved. An admin lists it under changes in the definition."
+        if order.kind == api.JOB_KIND_CHANGE and (
+            change == definition.change.upgrade or definition.change.build_parameter in order.parameters
+        ):
+            return f"{change} installs a build. Use `bedkeeper upgrade`, which checks that the build is then there."
+        if order.HasField("image") and definition.upload_image is None:
+            return (
+                "This bed's gateway takes no image. If it is Bedkeeper's own, an admin upgrades it and runs "
+                "`bedkeeper gateway connect` with --template bedkeeper --renew."
+            )
         if definition.change.documents is not None and (
             change != definition.change.upgrade or definition.change.document_for(order.build) is None
         ):

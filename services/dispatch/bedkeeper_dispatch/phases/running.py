@@ -40,7 +40,7 @@ async def poll(claimed: ClaimedJob) -> None:
     elif state == "running":
         claimed.failures = FailureStreak()
         await _handle_running(claimed, status, elapsed, must_stop=is_overtime or bool(job.cancelled_by))
-    elif job.order.kind == api.JOB_KIND_UPGRADE:
+    elif job.order.kind in lifecycle.CHANGES:
         if not (definition.change and definition.change.has_cases) or await _collect(claimed, status, state):
             _note_exit(claimed, status)
             await upgrading.finish(claimed, status, state)

@@ -16,6 +16,7 @@ from bedkeeper_dispatch.bundles import BundlePruned, parts_of
 from bedkeeper_dispatch.claimed_job import ClaimedJob, NotSent
 from bedkeeper_dispatch.phases import upgrading
 from bedkeeper_dispatch.phases.context import job_context
+from bedkeeper_dispatch.phases.image_upload import upload_image
 from bedkeeper_dispatch.rules import lifecycle, outcomes
 from bedkeeper_dispatch.rules.replies import Reply, quote
 from bedkeeper_dispatch.rules.requirements import has_requirements
@@ -30,15 +31,13 @@ async def send(claimed: ClaimedJob, *, is_probed: bool) -> None:
     call, values = await payload(claimed)
     if job.order.kind == api.JOB_KIND_RUN:
         values |= await _bundle(claimed)
+    elif job.order.HasField("image") and not await upload_image(claimed):
+        return
     request_id = next_request_id(job)
-    asked = await claimed.call_with_retries(definition.request, request_id=request_id)
-    if not asked.is_ok:
-        raise NotSent(f"The gateway's journal cannot be read. {asked.error}", asked.evidence)
-    if asked.version != job.gateway_version:
-        raise NotSent(f"The gateway has changed from version {job.gateway_version} to {asked.version}.")
+    asked = await _ask_journal(claimed, request_id)
     if asked.at(definition.reconciliation.found) is not True:
         await claimed.require_undisturbed()
-    if job.order.kind == api.JOB_KIND_UPGRADE:
+    if job.order.kind in lifecycle.CHANGES:
         await upgrading.mark_build_unknown(claimed)
     attempt = await _attempt(claimed, request_id, values["digest"], asked)
     attempt.probed = is_probed
@@ -66,6 +65,15 @@ async def send(claimed: ClaimedJob, *, is_probed: bool) -> None:
     await claimed.save()
     if job.state == api.JOB_STATE_RECONCILING and job.HasField("doubt"):
         claimed.postpone(_POLLS_BEFORE_RECONCILING_A_REFUSAL)
+
+
+async def _ask_journal(claimed: ClaimedJob, request_id: str) -> Reply:
+    asked = await claimed.call_with_retries(claimed.definition.request, request_id=request_id)
+    if not asked.is_ok:
+        raise NotSent(f"The gateway's journal cannot be read. {asked.error}", asked.evidence)
+    if asked.version != claimed.job.gateway_version:
+        raise NotSent(f"The gateway has changed from version {claimed.job.gateway_version} to {asked.version}.")
+    return asked
 
 
 def next_request_id(job: api.Job) -> str:
@@ -117,12 +125,15 @@ def bundle_values(content: bytes) -> dict[str, Any]:
 
 async def payload(claimed: ClaimedJob) -> tuple[Call, dict[str, Any]]:
     order, change = claimed.job.order, claimed.definition.change
-    if order.kind == api.JOB_KIND_UPGRADE and change:
+    if order.kind in lifecycle.CHANGES and change:
         if (document := change.document_for(order.build)) is not None:
             return change, bundle_values(json.dumps(document).encode())
-        name, parameters = order.change or change.upgrade, {change.build_parameter: order.build}
-        digest = hashlib.sha256(change_payload(name, parameters)).hexdigest()
-        return change, {"change": name, "parameters": parameters, "digest": digest}
+        name, parameters = order.change or change.upgrade, dict(order.parameters)
+        if order.kind == api.JOB_KIND_UPGRADE:
+            parameters[change.build_parameter] = order.build
+        digest = hashlib.sha256(change_payload(name, parameters, order.image.digest)).hexdigest()
+        image = {"image_digest": order.image.digest, "image_name": order.image.name} if order.image.digest else {}
+        return change, {"change": name, "parameters": parameters, "digest": digest, **image}
     context = await job_context(claimed)
     values = {"digest": order.bundle_digest, "context": context, "arguments": list(order.arguments)}
     return claimed.definition.submit, values

@@ -13,6 +13,7 @@ from bedkeeper.errors import InvalidArgument, InvalidDocument, NotFound
 from bedkeeper_definitions.files import content_of, parse_definition
 from bedkeeper_dispatch.claimed_job import ClaimedJob, NotSent
 from bedkeeper_dispatch.rules.agent_definitions import agent_definition, bed_definition
+from bedkeeper_dispatch.rules.lifecycle import CHANGES
 
 
 async def snapshot_definition(claimed: ClaimedJob) -> None:
@@ -62,7 +63,7 @@ async def _from_manifest(claimed: ClaimedJob, agent: str) -> None:
     if (bed := next((each for each in found.assignment.beds if fold(each.name) == fold(job.bed)), None)) is None:
         raise NotSent(f"The agent {agent} no longer serves {job.bed}. Submit the job anew.")
     premises = await _premises_of(claimed, agent)
-    if not premises and job.order.kind in (api.JOB_KIND_RUN, api.JOB_KIND_UPGRADE, api.JOB_KIND_PRECHECK):
+    if not premises and job.order.kind in (api.JOB_KIND_RUN, *CHANGES, api.JOB_KIND_PRECHECK):
         raise NotSent(
             f"{job.bed} has never been connected. An admin runs `bedkeeper bed connect {shlex.quote(job.bed)}`."
         )

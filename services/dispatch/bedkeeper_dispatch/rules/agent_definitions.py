@@ -10,6 +10,11 @@ from bedkeeper.contract.agent_gateways import gateway_path
 from bedkeeper.contract.keys import fold
 from bedkeeper_definitions.files import template, tree_of
 from bedkeeper_definitions.model import JOB_BUILD, SEAT_ADDRESSES
+from bedkeeper_dispatch.rules.lifecycle import CHANGES
+
+# The exit code of a change whose device did not come back from its reboot. It needs no freeze on an agent's bed, which
+# is checked before anyone else gets it.
+_NOT_BACK = 3
 
 
 def agent_definition(agent: str, premises: Any) -> Any:
@@ -33,8 +38,9 @@ def bed_definition(
     ]
     seated = [each for each in held if each.HasField("ssh") and each.facts.name not in order.skipped_devices]
     change = common["change"]
-    if order.kind == api.JOB_KIND_UPGRADE:
+    if order.kind in CHANGES:
         change = change | {"arguments": {"devices": _changed(bed, order.change or change["upgrade"], held)}}
+        change["settled_codes"] = [*change["settled_codes"], _NOT_BACK]
     return common | {
         "target": common["target"].rstrip("/") + gateway_path(bed.name),
         "seats": [_seat(index, device) for index, device in enumerate(seated)],

@@ -14,6 +14,8 @@ from bedkeeper_dispatch.rules.disturbances import lease_ended
 from bedkeeper_dispatch.rules.replies import Reply
 
 NEVER_RAN = (api.OUTCOME_NOT_SENT, api.OUTCOME_TARGET_REJECTED, api.OUTCOME_PROVEN_NOT_EXECUTED)
+# The kinds of job that apply an approved change.
+CHANGES = (api.JOB_KIND_UPGRADE, api.JOB_KIND_CHANGE)
 DEFAULT_TIME_LIMIT = timedelta(hours=1)
 # Time left at the end of a booking, in which a runner that has reached its limit can stop.
 _MAX_STOP_MARGIN = timedelta(minutes=1)
@@ -76,7 +78,7 @@ def lease_loss(lease: leases.Lease, record: Record, *, may_have_run_past_expiry:
     is_forced = cause in (leases.END_CAUSE_FORCED, leases.END_CAUSE_PREEMPTED)
     # Nobody was ever told when a heartbeat lease would end, and the pin has kept the bed.
     matters = lease.term == leases.TERM_BOOKING or (
-        record.job.order.kind == api.JOB_KIND_UPGRADE and not record.placement.owns_lease
+        record.job.order.kind in CHANGES and not record.placement.owns_lease
     )
     if is_forced or (cause == leases.END_CAUSE_EXPIRED and matters and may_have_run_past_expiry):
         return lease_ended(lease)
@@ -138,6 +140,8 @@ def successor(record: Record) -> Record | None:
     if record.only_build_differs and need.allow_upgrade:
         upgrade = _next_job(record, api.Order(kind=api.JOB_KIND_UPGRADE, build=job.order.build), allow_upgrade=False)
         upgrade.then.CopyFrom(job.order)
+        if job.order.HasField("image"):
+            upgrade.job.order.image.CopyFrom(job.order.image)
         if job.order.HasField("keep_on_failure"):
             upgrade.job.order.keep_on_failure.CopyFrom(job.order.keep_on_failure)
         return upgrade

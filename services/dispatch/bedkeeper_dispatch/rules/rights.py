@@ -5,6 +5,7 @@ from bedkeeper.api.dispatch.v1.record_pb2 import Record
 from bedkeeper.api.identity.v1 import identity_service_pb2 as identity
 from bedkeeper.contract.enums import word_for
 from bedkeeper_common.callers import Caller
+from bedkeeper_dispatch.rules.lifecycle import CHANGES
 
 
 def missing_right(record: Record, user: identity.User | None) -> str:
@@ -16,10 +17,10 @@ def missing_right(record: Record, user: identity.User | None) -> str:
     if kind == api.JOB_KIND_CONFORMANCE and not caller.is_admin:
         return f"{owner} is no longer an admin, and only an admin may test a gateway."
     needed = [identity.FEATURE_BEDS]
-    if kind == api.JOB_KIND_UPGRADE:
+    if kind in CHANGES:
         needed.append(identity.FEATURE_UPGRADES)
     # An upgrade that is made only for the sake of a run needs the right to that run too.
-    if kind != api.JOB_KIND_UPGRADE or record.HasField("then"):
+    if kind not in CHANGES or record.HasField("then"):
         needed.append(identity.FEATURE_JOBS)
     lost = [word_for(identity.Feature, feature) for feature in needed if not caller.has(feature)]
     return f"{owner} no longer has the {lost[0]} feature, which this job needs." if lost else ""

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from datetime import timedelta
 
 from bedkeeper.api.inventory.v1.assignment_pb2 import ApprovedChange
+from bedkeeper.contract.images import IMAGE_FOLDER, IMAGE_VARIABLE
 from bedkeeper.contract.keys import fold
 from bedkeeper_inventory.manifest import values
 from bedkeeper_inventory.manifest.model import Device
@@ -26,13 +27,15 @@ def read_changes(node: Node, devices: Mapping[str, Device], agent: str) -> dict[
 
 
 def _read_change(node: Node, devices: Mapping[str, Device], agent: str) -> ApprovedChange:
-    fields = node.fields(("devices", "commands", "parameters", "time_limit"))
+    fields = node.fields(("devices", "commands", "parameters", "time_limit", "reboot_wait", "image_folder"))
     for name in ("devices", "commands"):
         if fields[name].is_null or fields[name].value in ([], ""):
             fields[name].error(f"This change has no {name}.", "List at least one.")
     change = ApprovedChange(
         commands=values.read_commands(fields["commands"]),
         time_limit=values.read_duration(fields["time_limit"], LONGEST_TIME_LIMIT),
+        reboot_wait=values.read_duration(fields["reboot_wait"], LONGEST_TIME_LIMIT),
+        image_folder=_read_image_folder(fields["image_folder"]),
     )
     listed = Names("device")
     for item in fields["devices"].items():
@@ -45,12 +48,19 @@ def _read_change(node: Node, devices: Mapping[str, Device], agent: str) -> Appro
         else:
             entry.error(f"{quoted(entry.key)} cannot be written as a $name.", "Use letters, digits and _.")
     for template in map(string.Template, change.commands):
-        if not (template.is_valid() and set(template.get_identifiers()) <= change.parameters.keys()):
+        if not (template.is_valid() and set(template.get_identifiers()) <= {*change.parameters, IMAGE_VARIABLE}):
             fields["commands"].error(
                 f"{quoted(template.template)} has a $name that is not under parameters.",
                 "Add it there with its pattern, or write $$ for a plain $.",
             )
     return change
+
+
+def _read_image_folder(node: Node) -> str:
+    folder = "" if node.is_null else node.required("folder")
+    if folder and not IMAGE_FOLDER.fullmatch(folder):
+        node.error(f"{quoted(folder)} is no plain path.", "Use letters, digits and _./:+- only.")
+    return folder
 
 
 def _device_name(node: Node, name: str, devices: Mapping[str, Device], agent: str) -> str:

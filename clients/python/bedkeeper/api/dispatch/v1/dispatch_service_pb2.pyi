@@ -132,6 +132,56 @@ class PutBundlePartResponse(_message.Message):
 Global___PutBundlePartResponse: _TypeAlias = PutBundlePartResponse  # noqa: Y015
 
 @_typing.final
+class PutImagePartRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DIGEST_FIELD_NUMBER: _builtins.int
+    SIZE_FIELD_NUMBER: _builtins.int
+    OFFSET_FIELD_NUMBER: _builtins.int
+    CONTENT_FIELD_NUMBER: _builtins.int
+    digest: _builtins.str
+    """The SHA-256 and the size of the whole image."""
+    size: _builtins.int
+    offset: _builtins.int
+    """A multiple of 4 MiB."""
+    content: _builtins.bytes
+    def __init__(
+        self,
+        *,
+        digest: _builtins.str = ...,
+        size: _builtins.int = ...,
+        offset: _builtins.int = ...,
+        content: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "digest", b"digest", "offset", b"offset", "size", b"size"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PutImagePartRequest: _TypeAlias = PutImagePartRequest  # noqa: Y015
+
+@_typing.final
+class PutImagePartResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    IS_STORED_FIELD_NUMBER: _builtins.int
+    is_stored: _builtins.bool
+    """The caller has the whole image stored, and need send no more."""
+    def __init__(
+        self,
+        *,
+        is_stored: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["is_stored", b"is_stored"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PutImagePartResponse: _TypeAlias = PutImagePartResponse  # noqa: Y015
+
+@_typing.final
 class CheckOrderRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 

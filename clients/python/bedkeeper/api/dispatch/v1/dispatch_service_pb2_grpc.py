@@ -47,6 +47,11 @@ class DispatchServiceStub:
                 request_serializer=bedkeeper_dot_api_dot_dispatch_dot_v1_dot_dispatch__service__pb2.PutBundlePartRequest.SerializeToString,
                 response_deserializer=bedkeeper_dot_api_dot_dispatch_dot_v1_dot_dispatch__service__pb2.PutBundlePartResponse.FromString,
                 _registered_method=True)
+        self.PutImagePart = channel.unary_unary(
+                '/bedkeeper.api.dispatch.v1.DispatchService/PutImagePart',
+                request_serializer=bedkeeper_dot_api_dot_dispatch_dot_v1_dot_dispatch__service__pb2.PutImagePartRequest.SerializeToString,
+                response_deserializer=bedkeeper_dot_api_dot_dispatch_dot_v1_dot_dispatch__service__pb2.PutImagePartResponse.FromString,
+                _registered_method=True)
         self.CheckOrder = channel.unary_unary(
                 '/bedkeeper.api.dispatch.v1.DispatchService/CheckOrder',
                 request_serializer=bedkeeper_dot_api_dot_dispatch_dot_v1_dot_dispatch__service__pb2.CheckOrderRequest.SerializeToString,
@@ -157,9 +162,18 @@ class DispatchServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def PutImagePart(self, request, context):
+        """Stores an image of up to 16 GiB, in parts of 4 MiB. Send them in order: the last one checks the digest. It is kept
+        while an open job names it, and for a day after its last use. Needs the upgrades feature. Safe to repeat.
+        Reasons: LIMIT_EXCEEDED, INVALID_ARGUMENT (also: the parts do not have this digest; the hub keeps no files).
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def CheckOrder(self, request, context):
         """Refuses an order that no bed could run, before anything is leased. The orchestrator only.
-        Reasons: NOT_FOUND (the bundle).
+        Reasons: NOT_FOUND (the bundle or the image).
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -298,6 +312,11 @@ def add_DispatchServiceServicer_to_server(servicer, server):
                     servicer.PutBundlePart,
                     request_deserializer=bedkeeper_dot_api_dot_dispatch_dot_v1_dot_dispatch__service__pb2.PutBundlePartRequest.FromString,
                     response_serializer=bedkeeper_dot_api_dot_dispatch_dot_v1_dot_dispatch__service__pb2.PutBundlePartResponse.SerializeToString,
+            ),
+            'PutImagePart': grpc.unary_unary_rpc_method_handler(
+                    servicer.PutImagePart,
+                    request_deserializer=bedkeeper_dot_api_dot_dispatch_dot_v1_dot_dispatch__service__pb2.PutImagePartRequest.FromString,
+                    response_serializer=bedkeeper_dot_api_dot_dispatch_dot_v1_dot_dispatch__service__pb2.PutImagePartResponse.SerializeToString,
             ),
             'CheckOrder': grpc.unary_unary_rpc_method_handler(
                     servicer.CheckOrder,
@@ -442,6 +461,33 @@ class DispatchService:
             '/bedkeeper.api.dispatch.v1.DispatchService/PutBundlePart',
             bedkeeper_dot_api_dot_dispatch_dot_v1_dot_dispatch__service__pb2.PutBundlePartRequest.SerializeToString,
             bedkeeper_dot_api_dot_dispatch_dot_v1_dot_dispatch__service__pb2.PutBundlePartResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PutImagePart(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/bedkeeper.api.dispatch.v1.DispatchService/PutImagePart',
+            bedkeeper_dot_api_dot_dispatch_dot_v1_dot_dispatch__service__pb2.PutImagePartRequest.SerializeToString,
+            bedkeeper_dot_api_dot_dispatch_dot_v1_dot_dispatch__service__pb2.PutImagePartResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -45,9 +45,14 @@ class DispatchServiceStub:
     Parts that no last one follows are deleted after a day. Safe to repeat.
     Reasons: LIMIT_EXCEEDED, INVALID_ARGUMENT (also: the parts do not have this digest).
     """
+    PutImagePart: _grpc.UnaryUnaryMultiCallable[_dispatch_service_pb2.PutImagePartRequest, _dispatch_service_pb2.PutImagePartResponse]
+    """Stores an image of up to 16 GiB, in parts of 4 MiB. Send them in order: the last one checks the digest. It is kept
+    while an open job names it, and for a day after its last use. Needs the upgrades feature. Safe to repeat.
+    Reasons: LIMIT_EXCEEDED, INVALID_ARGUMENT (also: the parts do not have this digest; the hub keeps no files).
+    """
     CheckOrder: _grpc.UnaryUnaryMultiCallable[_dispatch_service_pb2.CheckOrderRequest, _dispatch_service_pb2.CheckOrderResponse]
     """Refuses an order that no bed could run, before anything is leased. The orchestrator only.
-    Reasons: NOT_FOUND (the bundle).
+    Reasons: NOT_FOUND (the bundle or the image).
     """
     CreateJob: _grpc.UnaryUnaryMultiCallable[_dispatch_service_pb2.CreateJobRequest, _dispatch_service_pb2.CreateJobResponse]
     """Stores a job, which then goes on by itself. A repeat gives that job. The orchestrator only.
@@ -116,9 +121,14 @@ class DispatchServiceAsyncStub(DispatchServiceStub):
     Parts that no last one follows are deleted after a day. Safe to repeat.
     Reasons: LIMIT_EXCEEDED, INVALID_ARGUMENT (also: the parts do not have this digest).
     """
+    PutImagePart: _aio.UnaryUnaryMultiCallable[_dispatch_service_pb2.PutImagePartRequest, _dispatch_service_pb2.PutImagePartResponse]  # type: ignore[assignment]
+    """Stores an image of up to 16 GiB, in parts of 4 MiB. Send them in order: the last one checks the digest. It is kept
+    while an open job names it, and for a day after its last use. Needs the upgrades feature. Safe to repeat.
+    Reasons: LIMIT_EXCEEDED, INVALID_ARGUMENT (also: the parts do not have this digest; the hub keeps no files).
+    """
     CheckOrder: _aio.UnaryUnaryMultiCallable[_dispatch_service_pb2.CheckOrderRequest, _dispatch_service_pb2.CheckOrderResponse]  # type: ignore[assignment]
     """Refuses an order that no bed could run, before anything is leased. The orchestrator only.
-    Reasons: NOT_FOUND (the bundle).
+    Reasons: NOT_FOUND (the bundle or the image).
     """
     CreateJob: _aio.UnaryUnaryMultiCallable[_dispatch_service_pb2.CreateJobRequest, _dispatch_service_pb2.CreateJobResponse]  # type: ignore[assignment]
     """Stores a job, which then goes on by itself. A repeat gives that job. The orchestrator only.
@@ -198,13 +208,24 @@ class DispatchServiceServicer(metaclass=_abc_1.ABCMeta):
         """
 
     @_abc_1.abstractmethod
+    def PutImagePart(
+        self,
+        request: _dispatch_service_pb2.PutImagePartRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_dispatch_service_pb2.PutImagePartResponse, _abc.Awaitable[_dispatch_service_pb2.PutImagePartResponse]]:
+        """Stores an image of up to 16 GiB, in parts of 4 MiB. Send them in order: the last one checks the digest. It is kept
+        while an open job names it, and for a day after its last use. Needs the upgrades feature. Safe to repeat.
+        Reasons: LIMIT_EXCEEDED, INVALID_ARGUMENT (also: the parts do not have this digest; the hub keeps no files).
+        """
+
+    @_abc_1.abstractmethod
     def CheckOrder(
         self,
         request: _dispatch_service_pb2.CheckOrderRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_dispatch_service_pb2.CheckOrderResponse, _abc.Awaitable[_dispatch_service_pb2.CheckOrderResponse]]:
         """Refuses an order that no bed could run, before anything is leased. The orchestrator only.
-        Reasons: NOT_FOUND (the bundle).
+        Reasons: NOT_FOUND (the bundle or the image).
         """
 
     @_abc_1.abstractmethod

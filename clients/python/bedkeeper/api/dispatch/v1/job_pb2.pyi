@@ -37,6 +37,8 @@ class _JobKindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_JobKind.Value
     """Tests what the gateway's journal promises, with bytes that are no bundle. Admins only."""
     JOB_KIND_OBSERVE: _JobKind.ValueType  # 4
     JOB_KIND_UPGRADE: _JobKind.ValueType  # 5
+    JOB_KIND_CHANGE: _JobKind.ValueType  # 6
+    """An approved change that installs no build."""
 
 class JobKind(_JobKind, metaclass=_JobKindEnumTypeWrapper): ...
 
@@ -49,6 +51,8 @@ JOB_KIND_CONFORMANCE: JobKind.ValueType  # 3
 """Tests what the gateway's journal promises, with bytes that are no bundle. Admins only."""
 JOB_KIND_OBSERVE: JobKind.ValueType  # 4
 JOB_KIND_UPGRADE: JobKind.ValueType  # 5
+JOB_KIND_CHANGE: JobKind.ValueType  # 6
+"""An approved change that installs no build."""
 Global___JobKind: _TypeAlias = JobKind  # noqa: Y015
 
 class _JobState:
@@ -306,7 +310,7 @@ class Job(_message.Message):
     """The bed is frozen because of that doubt."""
     succeeded: _builtins.bool
     """For a run: it ended well, at least one case passed, and every other passed or was skipped. For an upgrade: the new
-    build was observed.
+    build was observed. For a change: every command was taken, and the devices were read afterwards.
     """
     cancelled_by: _builtins.str
     next_job_id: _builtins.str
@@ -464,6 +468,7 @@ class Order(_message.Message):
     LEFT_OUT_COUNT_FIELD_NUMBER: _builtins.int
     SKIPPED_DEVICES_FIELD_NUMBER: _builtins.int
     KEEP_ON_FAILURE_FIELD_NUMBER: _builtins.int
+    IMAGE_FIELD_NUMBER: _builtins.int
     kind: Global___JobKind.ValueType
     build: _builtins.str
     """The build that the probed devices must carry, or that an upgrade installs."""
@@ -472,7 +477,7 @@ class Order(_message.Message):
     rerun: _builtins.bool
     """Run bytes that an earlier job of this lineage had, once that job has ended."""
     change: _builtins.str
-    """The approved class of change that an upgrade uses. The definition's usual one if empty."""
+    """The approved class of change to apply. For an upgrade, the definition's usual one if empty."""
     left_out_count: _builtins.int
     """How many there were in all."""
     @_builtins.property
@@ -481,7 +486,7 @@ class Order(_message.Message):
 
     @_builtins.property
     def parameters(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
-        """For the context file."""
+        """For a run's context file, or for a change's commands."""
 
     @_builtins.property
     def time_limit(self) -> _duration_pb2.Duration:
@@ -499,6 +504,10 @@ class Order(_message.Message):
     def keep_on_failure(self) -> _duration_pb2.Duration:
         """If the job runs and fails, or times out, its own lease becomes its owner's booking of this length."""
 
+    @_builtins.property
+    def image(self) -> Global___Image:
+        """Copied to the devices of an upgrade or a change. For a run, that is the upgrade which it allows, if one is needed."""
+
     def __init__(
         self,
         *,
@@ -514,14 +523,44 @@ class Order(_message.Message):
         left_out_count: _builtins.int = ...,
         skipped_devices: _abc.Iterable[_builtins.str] | None = ...,
         keep_on_failure: _duration_pb2.Duration | None = ...,
+        image: Global___Image | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["keep_on_failure", b"keep_on_failure", "time_limit", b"time_limit"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["image", b"image", "keep_on_failure", b"keep_on_failure", "time_limit", b"time_limit"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["arguments", b"arguments", "build", b"build", "bundle_digest", b"bundle_digest", "change", b"change", "keep_on_failure", b"keep_on_failure", "kind", b"kind", "left_out", b"left_out", "left_out_count", b"left_out_count", "parameters", b"parameters", "rerun", b"rerun", "skipped_devices", b"skipped_devices", "time_limit", b"time_limit"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arguments", b"arguments", "build", b"build", "bundle_digest", b"bundle_digest", "change", b"change", "image", b"image", "keep_on_failure", b"keep_on_failure", "kind", b"kind", "left_out", b"left_out", "left_out_count", b"left_out_count", "parameters", b"parameters", "rerun", b"rerun", "skipped_devices", b"skipped_devices", "time_limit", b"time_limit"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Order: _TypeAlias = Order  # noqa: Y015
+
+@_typing.final
+class Image(_message.Message):
+    """A file from PutImagePart."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DIGEST_FIELD_NUMBER: _builtins.int
+    SIZE_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    digest: _builtins.str
+    """Its SHA-256."""
+    size: _builtins.int
+    name: _builtins.str
+    """The file's name, with no folder. At most 255 characters."""
+    def __init__(
+        self,
+        *,
+        digest: _builtins.str = ...,
+        size: _builtins.int = ...,
+        name: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest", "name", b"name", "size", b"size"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Image: _TypeAlias = Image  # noqa: Y015
 
 @_typing.final
 class Doubt(_message.Message):

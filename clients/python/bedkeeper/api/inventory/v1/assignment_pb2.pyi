@@ -493,6 +493,10 @@ class ApprovedChange(_message.Message):
     COMMANDS_FIELD_NUMBER: _builtins.int
     PARAMETERS_FIELD_NUMBER: _builtins.int
     TIME_LIMIT_FIELD_NUMBER: _builtins.int
+    REBOOT_WAIT_FIELD_NUMBER: _builtins.int
+    IMAGE_FOLDER_FIELD_NUMBER: _builtins.int
+    image_folder: _builtins.str
+    """Where `$image` is put on the device, and left. If empty, it is put in /var/tmp and deleted afterwards."""
     @_builtins.property
     def devices(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Spelled as the bed's devices are. Each has an SSH login of this agent's."""
@@ -507,6 +511,10 @@ class ApprovedChange(_message.Message):
     def time_limit(self) -> _duration_pb2.Duration:
         """Absent for the gateway's default."""
 
+    @_builtins.property
+    def reboot_wait(self) -> _duration_pb2.Duration:
+        """If present, the last command reboots the device, which then has this long to come back."""
+
     def __init__(
         self,
         *,
@@ -514,10 +522,12 @@ class ApprovedChange(_message.Message):
         commands: _abc.Iterable[_builtins.str] | None = ...,
         parameters: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         time_limit: _duration_pb2.Duration | None = ...,
+        reboot_wait: _duration_pb2.Duration | None = ...,
+        image_folder: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["time_limit", b"time_limit"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["reboot_wait", b"reboot_wait", "time_limit", b"time_limit"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["commands", b"commands", "devices", b"devices", "parameters", b"parameters", "time_limit", b"time_limit"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["commands", b"commands", "devices", b"devices", "image_folder", b"image_folder", "parameters", b"parameters", "reboot_wait", b"reboot_wait", "time_limit", b"time_limit"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

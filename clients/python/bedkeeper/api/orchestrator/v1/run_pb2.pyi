@@ -147,7 +147,7 @@ class Parameters(_message.Message):
 
     @_builtins.property
     def bed_upgrade(self) -> Global___BedJob:
-        """Needs the upgrades feature."""
+        """Needs the upgrades feature. With the order's kind JOB_KIND_CHANGE, it installs no build."""
 
     def __init__(
         self,
