@@ -138,7 +138,7 @@ def test_each_failure_of_an_upgrade_is_reported_as_what_it_is(lab, client, lb, t
 
     assert "reported success, and lb0 carries 2.6" in upgrade(OLD_HAPROXY)
     lb.reboot_takes = 3600
-    assert "lb0 went down, and did not come back within 1s" in upgrade(OLD_HAPROXY, change="install-hastily")
+    assert "lb0 went down, and did not come back within 1 s" in upgrade(OLD_HAPROXY, change="install-hastily")
     assert client.facts("edge").facts.devices[0].build_doubt
     lb.power_on()
 

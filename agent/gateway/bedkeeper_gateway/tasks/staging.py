@@ -175,7 +175,10 @@ class ChangeSubmission:
             # However loose the lab's pattern is, a value cannot begin a second command.
             if not (pattern.fullmatch(given[name]) and PLAIN_WORDS.fullmatch(given[name])):
                 raise Refusal(Stage.PRECHECK, f"The parameter {name} must be plain words that match {pattern.pattern}")
-        bundles.require_allowed("The change", self._commands(), self.config.forbidden)
+        # An image's name is only text. A lab that forbids its jobs to reboot may still approve a change that does.
+        said = self._commands(IMAGE_VARIABLE)
+        said = [*said[:-1], *given.values()] if change.reboot_wait else said
+        bundles.require_allowed("The change", said, self.config.forbidden)
 
     def stage(self, files: TaskFiles) -> TaskSpec:
         change = self.config.changes[self.asked.change]
@@ -183,7 +186,8 @@ class ChangeSubmission:
         if digest := self.asked.image_sha256 or "":
             shutil.move(self.uploads / digest, files.image)
         wait = change.reboot_wait or timedelta()
-        plan = ChangePlan(self._commands(), wait.total_seconds(), digest, self._image_path(), not change.image_folder)
+        path = self._image_path()
+        plan = ChangePlan(self._commands(path), wait.total_seconds(), digest, path, not change.image_folder)
         write_durably(files.change_plan, json.dumps(asdict(plan)))
         command = [sys.executable, "-P", "-m", "bedkeeper_gateway.changing", str(files.private), str(files.work)]
         time_limit = change.time_limit + wait * len(change.devices)
@@ -193,9 +197,9 @@ class ChangeSubmission:
         asked, folder = self.asked, self.config.changes[self.asked.change].image_folder or TEMPORARY_FOLDER
         return path_on_device(folder, asked.image_sha256, asked.image_name) if asked.image_sha256 else ""
 
-    def _commands(self) -> list[str]:
+    def _commands(self, image_path: str) -> list[str]:
         templates = self.config.changes[self.asked.change].commands
-        values = {IMAGE_VARIABLE: self._image_path()} | self.asked.parameters
+        values = {IMAGE_VARIABLE: image_path} | self.asked.parameters
         return [string.Template(each).substitute(values) for each in templates]
 
 

@@ -142,6 +142,7 @@ def successor(record: Record) -> Record | None:
         upgrade.then.CopyFrom(job.order)
         if job.order.HasField("image"):
             upgrade.job.order.image.CopyFrom(job.order.image)
+            upgrade.then.ClearField("image")
         if job.order.HasField("keep_on_failure"):
             upgrade.job.order.keep_on_failure.CopyFrom(job.order.keep_on_failure)
         return upgrade
