@@ -133,6 +133,13 @@ async def test_a_vendors_change_keeps_its_mode_and_stops_at_an_error(vendors, ca
     assert ("show clock" in said, "it asked 'Proceed with reload? [confirm]'" in said) == (False, True)
 
 
+async def test_the_question_before_a_reboot_is_confirmed(vendors, capsys):
+    wait = timedelta(milliseconds=1)
+    assert await changing.apply({"d": vendors["cisco_ios"]}, ["reload"], reboot_wait=wait) == UNANSWERED
+    said = capsys.readouterr().out
+    assert ("\nProceed with reload? [confirm]" in said, "was not seen to reboot" in said) == (True, True), said
+
+
 async def test_a_command_that_never_ends_is_given_up(vendors):
     async with logged_in("d", vendors["cisco_ios"]) as session:
         with pytest.raises(Refusal, match="took too long") as raised:

@@ -13,6 +13,7 @@ from bedkeeper.api.dispatch.v1 import job_pb2 as api
 from bedkeeper_gateway import changing
 from bedkeeper_gateway.devices.images import Image, path_on_device
 from tests.support.agent import running_agent
+from tests.support.gateway import running_gateway
 from tests.support.real_bed import NEW_HAPROXY, OLD_HAPROXY, running_real_bed
 from tests.support.tools import output_of
 from tests.support.waiting import wait_until
@@ -141,6 +142,35 @@ def test_each_failure_of_an_upgrade_is_reported_as_what_it_is(lab, client, lb, t
     assert "lb0 went down, and did not come back within 1 s" in upgrade(OLD_HAPROXY, change="install-hastily")
     assert client.facts("edge").facts.devices[0].build_doubt
     lb.power_on()
+
+
+def test_a_gateway_that_runs_alone_installs_an_image_and_waits_although_its_jobs_may_not_reboot(lb):
+    config = f"""
+        [[devices]]
+        name = "real"
+        type = "load-balancer"
+        platform = "linux"
+        [devices.ssh]
+        host = "127.0.0.1"
+        port = {lb.port}
+        username = "admin"
+        password = "{lb.password}"
+        host_key = "{lb.host_key}"
+        [changes.flash]
+        devices = ["real"]
+        commands = ["cat $image >> /etc/installs", "/usr/sbin/reboot"]
+        reboot_wait = "2m"
+    """
+    digest, boots = hashlib.sha256(b"new").hexdigest(), lb.log.count("Booted")
+    with running_gateway(config) as gateway:
+        caller = gateway.caller().take_lease()
+        caller.leased("image_upload", image_sha256=digest, offset=0, part_b64="bmV3")
+        caller.leased("lease_release")
+        assert not gateway.layout.uploads.exists()
+        caller.take_lease().leased("image_upload", image_sha256=digest, offset=0, part_b64="bmV3")
+        receipt = caller.leased("change_apply", change="flash", image_sha256=digest, image_name="../a reboot.bin")
+        assert caller.results(receipt)["rc"] == changing.APPLIED
+    assert (lb.log.count("Booted"), lb.run("cat /etc/installs")) == (boots + 1, "new")
 
 
 async def applied(lb, commands, *, platform="linux", folder=None, wait=None):

@@ -220,6 +220,16 @@ def test_yaml_that_is_ambiguous_or_past_a_limit_is_refused(more):
     assert "hunter2" not in raised.value.message
 
 
+def test_an_image_moves_with_its_job_and_goes_to_the_upgrade_that_the_job_allows():
+    order = api.Order(kind=api.JOB_KIND_RUN, build="R2", image={"digest": "a" * 64, "size": 1, "name": "r2.bin"})
+    job = api.Job(job_id="0" * 32, bed="a", outcome=api.OUTCOME_NOT_SENT, order=order)
+    moved = lifecycle.successor(Record(job=job, placement={"owns_lease": True, "need": {"allow_upgrade": True}}))
+    moved.job.bed, moved.job.outcome, moved.only_build_differs = "b", api.OUTCOME_NOT_SENT, True
+    upgrade = lifecycle.successor(moved)
+    assert (upgrade.job.order.kind, upgrade.job.order.image) == (api.JOB_KIND_UPGRADE, order.image)
+    assert not upgrade.then.HasField("image")
+
+
 def test_a_job_that_takes_anothers_place_is_as_old_as_that_one_when_a_restore_is_judged():
     job = api.Job(job_id="0" * 32, bed="a", outcome=api.OUTCOME_NOT_SENT, order={"kind": api.JOB_KIND_RUN})
     job.created_at.FromSeconds(100)

@@ -11,7 +11,7 @@ from bedkeeper.api.dispatch.v1 import job_pb2 as api
 from bedkeeper.api.inventory.v1.bed_pb2 import BuildSource
 from bedkeeper.bed_fit import BedRequest, shortfalls
 from bedkeeper.contract.enums import word_for
-from tests.support.jobs import RIG, edited, outcome, unanswered, with_arguments
+from tests.support.jobs import RIG, dropped, edited, outcome, unanswered, with_arguments
 from tests.support.waiting import wait_until
 
 
@@ -213,6 +213,22 @@ def test_only_an_observation_of_the_new_build_makes_an_upgrade_a_success(rig, in
     rig.device("lb1", install=install)
     done = rig.lab.alice("upgrade", "rig", "--build", "R3")
     assert (done.returncode, words in done.stdout, rig.bed_is()) == (code, True, bed)
+
+
+def test_a_retry_sends_its_image_again_and_a_gateway_that_takes_none_is_sent_nothing(rig, declared, tmp_path):
+    before = build_of(rig)
+    (image := tmp_path / "r3.bin").write_bytes(b"R3")
+    rig.faults["image_upload"] = dropped
+    job = rig.alice.jobs.wait(rig.alice.jobs.upgrade("rig", build="R3", image=image))
+    assert (outcome(job), "could not be sent to the gateway" in job.reason) == ("not_sent", True)
+    rig.reset()
+    job = rig.alice.jobs.wait(rig.alice.jobs.retry(job))
+    assert (rig.heard.count("image_upload"), "none of its commands has $image" in job.reason) == (1, True)
+    rig.define(upload_image=None)
+    assert (
+        "gateway takes no image" in rig.alice.jobs.wait(rig.alice.jobs.upgrade("rig", build="R3", image=image)).reason
+    )
+    assert (declared(), build_of(rig)) == ([], before)
 
 
 def test_an_unapproved_class_and_an_unassigned_user_change_nothing(rig, declared):

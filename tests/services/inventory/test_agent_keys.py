@@ -107,6 +107,7 @@ MISTAKES = [
     (one_bed(changes={"x": CHANGE | {"devices": ["lb1"]}}), "/devices/0", "Did you mean 'lb0'"),
     (one_bed(changes={"x": CHANGE | {"devices": ["c0"]}}), "/devices/0", "no login to c0"),
     (one_bed(changes={"x": CHANGE | {"commands": ["go $build"]}}), "/commands", "not under parameters"),
+    (one_bed(changes={"x": CHANGE | {"image_folder": "/tmp; reboot"}}), "/image_folder", "no plain path"),
     (one_bed(changes={"x": CHANGE | {"commands": []}}), "/commands", "no commands"),
     *((one_bed(runner={key: "x"}), f"/{key}", "Remove it") for key in ("user", "isolation", "share_keys")),
     *((one_bed(runner={"env": {key: "/x"}}), f"/{key}", "cannot") for key in ("LD_PRELOAD", "PATH", "PYTHONPATH")),
