@@ -216,7 +216,6 @@ def test_only_an_observation_of_the_new_build_makes_an_upgrade_a_success(rig, in
 
 
 def test_a_retry_sends_its_image_again_and_a_gateway_that_takes_none_is_sent_nothing(rig, declared, tmp_path):
-    before = build_of(rig)
     (image := tmp_path / "r3.bin").write_bytes(b"R3")
     rig.faults["image_upload"] = dropped
     job = rig.alice.jobs.wait(rig.alice.jobs.upgrade("rig", build="R3", image=image))
@@ -228,7 +227,7 @@ def test_a_retry_sends_its_image_again_and_a_gateway_that_takes_none_is_sent_not
     assert (
         "gateway takes no image" in rig.alice.jobs.wait(rig.alice.jobs.upgrade("rig", build="R3", image=image)).reason
     )
-    assert (declared(), build_of(rig)) == ([], before)
+    assert (declared(), build_of(rig)) == ([], "R1 observed")
 
 
 def test_an_unapproved_class_and_an_unassigned_user_change_nothing(rig, declared):
