@@ -14,7 +14,7 @@ from starlette.responses import Response
 
 from bedkeeper import NeedOptions
 from bedkeeper.api.dispatch.v1.job_pb2 import Job
-from bedkeeper.api.inventory.v1.bed_pb2 import BedMatch
+from bedkeeper.api.inventory.v1.bed_pb2 import AVAILABILITY_CLEANING, BedMatch
 from bedkeeper.api.leases.v1.lease_pb2 import Lease
 from bedkeeper.api.orchestrator.v1.wait_pb2 import DetachedWait
 from bedkeeper.contract import keys
@@ -32,7 +32,7 @@ PERIODS = {"1h": timedelta(hours=1), "24h": timedelta(hours=24), "7d": timedelta
 _MAX_SEARCH_ROWS, _MAX_JOBS, _MAX_LISTED = 1000, 200, 50
 _BEDS_PER_PAGE = 200
 _LONGEST_SHOWN = 256 * 1024
-# A new manifest, an absent agent and the end of cleaning are no lease events, so this is how late they may show.
+# A new manifest, a check and an absent agent are no lease events, so this is how late they may show.
 _RENDER_EVERY_S = 15
 
 
@@ -51,10 +51,17 @@ def _unless_unchanged(render: "Callable[[Pages, UserRequest], Response]") -> "Ca
             if user_request.request.headers.get("if-none-match") == tag
             else render(pages, user_request)
         )
-        response.headers["ETag"] = tag
+        response.headers.setdefault("ETag", tag)
         return response
 
     return answer
+
+
+def _following_cleaning(beds: Sequence[BedMatch], response: Response) -> Response:
+    """The end of cleaning is no event either, so a page that shows any gets a tag that never matches."""
+    if any(match.availability == AVAILABILITY_CLEANING for match in beds):
+        response.headers["ETag"] = '"cleaning"'
+    return response
 
 
 def _own_waits(user_request: UserRequest, bed: str | None = None) -> list[DetachedWait]:
@@ -73,7 +80,8 @@ class Pages:
         rows = _rows(user_request, listing.beds)
         shown = {"rows": rows, "counts": Counter(row.state for row in rows), "unknowns": listing.unknowns}
         paging = {"is_first_page": not user_request["page"], "next_page": listing.next_page_token}
-        return page("board", user_request, {**shown, **paging, "waits": _own_waits(user_request)})
+        response = page("board", user_request, {**shown, **paging, "waits": _own_waits(user_request)})
+        return _following_cleaning(listing.beds, response)
 
     def search(self, user_request: UserRequest) -> Response:
         """Not live, since each search is stored as a run."""
@@ -103,7 +111,7 @@ class Pages:
             "bed_jobs": jobs and jobs[:_MAX_LISTED],
             "waits": _own_waits(user_request, name),
         }
-        return page("bed", user_request, shown)
+        return _following_cleaning([found.status], page("bed", user_request, shown))
 
     def job(self, user_request: UserRequest) -> Response:
         return page("job", user_request, {"job": user_request.lab.jobs.get(user_request["id"])})

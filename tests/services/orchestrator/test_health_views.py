@@ -55,12 +55,15 @@ async def stop(hub, agent, name):
 async def board(hub):
     connect, settings = partial(Client, hub.addresses[Service.ORCHESTRATOR]), ServerSettings(listen="127.0.0.1:0")
     async with serving_http(app.create(connect), settings.listen, settings) as port:
+        tags = {}
 
         def read(path):
-            request = Request(
-                f"http://127.0.0.1:{port}{path}", headers={"Cookie": f"bedkeeper-{port}={hub.admin.token}"}
-            )
-            with build_opener(ProxyHandler({})).open(request) as page:
+            """Asks as an open page does, and fails if the answer is that nothing has changed."""
+            headers = {"Cookie": f"bedkeeper-{port}={hub.admin.token}", "If-None-Match": tags.get(path, "")}
+            with build_opener(ProxyHandler({})).open(
+                Request(f"http://127.0.0.1:{port}{path}", headers=headers)
+            ) as page:
+                tags[path] = page.headers["ETag"]
                 return " ".join(html.unescape(re.sub("<[^>]*>", " ", page.read().decode())).split())
 
         yield partial(asyncio.to_thread, read)
@@ -108,6 +111,9 @@ async def test_every_view_follows_a_bed_through_cleaning_ill_health_a_report_and
     await release(alice, await book(alice, "a"))
     await expect("cleaning", "healthy")
     assert "a: cleaning since " in (await as_alice("bed", "show", "a")).stdout
+    assert "a cleaning" in await board("/")
+    await (await check(agent, "a"))()
+    assert "a free" in await board("/")
     await (await check(agent, "a", BROKEN))()
     row = await expect("unhealthy", "unhealthy")
     assert BROKEN in row["health"]["reason"]
