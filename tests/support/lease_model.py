@@ -10,7 +10,7 @@ GRACE = 40
 
 
 class Grade(IntEnum):
-    FREE, BOOKED, BUSY, MAINTENANCE, FROZEN, IMPOSSIBLE = range(6)
+    FREE, CLEANING, BOOKED, BUSY, UNHEALTHY, MAINTENANCE, FROZEN, IMPOSSIBLE = range(8)
 
 
 class Obstacle(NamedTuple):
@@ -63,12 +63,23 @@ class Request:
         return not self.maintains, self.state != "suspended", self.state == "waiting" and -self.priority, self.ticket
 
     @property
+    def takes_unfit_keys(self):
+        return self.maintains or self.state == "suspended"
+
+    @property
     def line(self):
         return self.name if self.state == "suspended" else self.alternatives
 
 
 class Model:
-    def __init__(self):
+    def __init__(self, units=()):
+        # Each is a set of keys that a lab host resets and checks.
+        self.units = units
+        # By key, what stands for the end of its last lease; and by claim, what that was for each key as it began.
+        self.dirty, self.claims = {}, {}
+        self.failed = set()
+        # Pairs of a key and an address.
+        self.set_aside = set()
         self.now = 0
         self.requests = {}
         self.tokens = Counter()
@@ -112,10 +123,42 @@ class Model:
     def pinned(self):
         return set().union(*self.pins.values(), *(each.keys for each in self.stopping))
 
+    @property
+    def unhealthy(self):
+        return set().union(*(unit for unit in self.units if unit & self.failed))
+
+    @property
+    def claimed(self):
+        return set().union(*self.claims.values())
+
+    def claim(self, unit, claim_id):
+        """Gives the keys."""
+        wanted = {key: first for line, first in self.firsts.items() for key in self.earmarks.get(line, ())}
+        owed = {
+            key for line, first in self.firsts.items() if first.takes_unfit_keys for key in self.earmarks.get(line, ())
+        }
+        busy = unit & {*self.holders, *self.pinned, *self.frozen, *self.claimed, *owed}
+        held_up = {self.dirty[key] for key in busy if key in self.dirty}
+        keys = {
+            key for key in unit - busy if (self.dirty[key] not in held_up if key in self.dirty else key in self.failed)
+        }
+        if not busy and (unit & self.failed or not (keys or unit & wanted.keys())):
+            keys = unit
+        if keys:
+            self.claims[claim_id] = {key: self.dirty.get(key) for key in keys}
+        return keys
+
+    def end_claim(self, claim_id, *, has_passed):
+        for key, lease_end in self.claims.pop(claim_id, {}).items():
+            (self.failed.discard if has_passed else self.failed.add)(key)
+            if self.dirty.get(key) == lease_end:
+                self.dirty.pop(key, None)
+                self.set_aside = {pair for pair in self.set_aside if not has_passed or pair[0] != key}
+
     def ask(self, request, *, waits):
         """Gives "granted", "queued" or "refused"."""
         grade = (offer := self._best_offer(request)).obstacle.grade
-        waiting_helps = grade in (Grade.BOOKED, Grade.BUSY) or (grade == Grade.FROZEN and not request.maintains)
+        waiting_helps = Grade.CLEANING <= grade <= Grade.UNHEALTHY or (grade == Grade.FROZEN and not request.maintains)
         if grade != Grade.FREE and not (waits and waiting_helps):
             return "refused"
         self.requests[request.name] = request
@@ -135,6 +178,10 @@ class Model:
             self.stopping.add(request)
         if expired and request.maintains and request.state != "waiting":
             self.freezes.append(request.keys)
+        if request.state in ("holding", "suspended"):
+            for key in request.keys & set().union(*self.units):
+                self.dirty[key] = request.name
+                self.set_aside |= {(key, address) for address in request.keys if address.startswith("ip/")}
         request.state = "over"
 
     def renew(self, request, *, by_heartbeat):
@@ -201,7 +248,7 @@ class Model:
             return True
         if grade >= Grade.FROZEN and first.state != "suspended":
             self.earmarks[first.line] = frozenset()
-        elif not marked or (worst >= Grade.MAINTENANCE and grade < worst):
+        elif not marked or (worst >= Grade.UNHEALTHY and grade < worst):
             self.earmarks[first.line] = offer.named
         return self.earmarks[first.line] != marked
 
@@ -240,9 +287,15 @@ class Model:
             return Obstacle(Grade.FROZEN)
         if holder and holder.maintains:
             return Obstacle(Grade.MAINTENANCE)
+        if key in self.unhealthy and not request.takes_unfit_keys:
+            return Obstacle(Grade.UNHEALTHY)
         if holder and not holder.beats:
             return Obstacle(Grade.BOOKED, holder.expires)
         if holder or key in self.pinned:
             return Obstacle(Grade.BUSY)
         ahead = (line for line, first in self.firsts.items() if first.rank < request.rank)
-        return EARMARKED if any(key in self.earmarks.get(line, ()) for line in ahead) else NO_OBSTACLE
+        if any(key in self.earmarks.get(line, ()) for line in ahead):
+            return EARMARKED
+        is_aside = request.state != "suspended" and any(address == key for _, address in self.set_aside)
+        is_dirty = key in self.dirty and not request.takes_unfit_keys
+        return Obstacle(Grade.CLEANING) if is_aside or is_dirty or key in self.claimed else NO_OBSTACLE

@@ -57,9 +57,9 @@ class UnitSender:
         self._units: SharedCache[SetUnitsRequest] = SharedCache(2)
 
     async def add(self, manifest: Manifest, previous_digest: str) -> None:
-        """In a publish's transaction, so that no lease on the new manifest ends uncleaned.
+        """In a publish's transaction, so that no lease on a new key ends uncleaned.
 
-        It takes nothing away, since the commit may yet fail. `follow` does that afterwards.
+        It changes no other key, since the commit may yet fail. `follow` does that afterwards.
         """
         request = await asyncio.to_thread(units_of, manifest)
         if self._leases is None or request.digest in ("", (await self._of(previous_digest)).digest):

@@ -17,7 +17,9 @@ def unit_commands(request: SetUnitsRequest, present: Iterable[UnitKey]) -> Itera
         for key in unit.keys
     }
     changed = [each for each in wanted.values() if known.get(each.key) != each]
-    left = [] if request.only_add else [key for key in known if key not in wanted]
+    left = [key for key in known if key not in wanted]
+    if request.only_add:
+        changed, left = [each for each in changed if each.key not in known or not known[each.key].lab_host], []
     for start in range(0, len(changed), _KEYS_PER_CHANGE):
         yield SetUnits(keys=changed[start : start + _KEYS_PER_CHANGE])
     for start in range(0, len(left), _KEYS_PER_CHANGE):

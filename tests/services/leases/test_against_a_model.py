@@ -32,10 +32,12 @@ POOL = api.AddressPool(
 TERMS = terms.rows_of({"": terms.Terms(grace=timedelta(minutes=GRACE), total=timedelta(days=999))})
 # By the service that pins.
 LAB_HOSTS = {"dispatch": None, "agent": "rack-1"}
+UNITS = {"u/1": frozenset("ab"), "u/2": frozenset("c")}
 STREAM = {"replica": uuid4(), "stream": uuid4()}
 USER = commands.Sender("u", "u")
 TABLES = """
     leases keys pins events event_keys lists alternatives pool_ranges hint_keys freed_keys waiters lines earmarks
+    conditions set_aside
 """
 # In minutes. It orders the steps as the database's clock does.
 TICK = 1e-6
@@ -61,13 +63,21 @@ class Story:
     def __init__(self, seed, store, sql, reached, *, is_sliced):
         self.is_sliced = is_sliced
         self.chance, self.store, self.sql, self.reached = random.Random(seed), store, sql, reached
-        self.model, self.names, self.lease_ids = Model(), map(str, count()), {}
+        self.units = UNITS if seed % 6 >= 4 else {}
+        self.model, self.names, self.lease_ids = Model(self.units.values()), map(str, count()), {}
+        self.claims = {}
         # Few, so that waiters share lines.
         self.lists = [self._alternatives() for _ in range(6)]
 
     async def play(self):
         await self.sql.execute(";".join(f"DELETE FROM leases.{table}" for table in TABLES.split()[::-1]))
+        looked_after = [
+            commands.UnitKey(key, name, "rack-1", True) for name, unit in self.units.items() for key in unit
+        ]
+        await self.store.change(commands.SetUnits(keys=looked_after))
         for _ in range(STEPS):
+            if self.units and self._happens(0.6):
+                await self._look_after()
             await self.chance.choices((self._one, self._batch, self._interrupt, self._time_passes), (12, 5, 1, 2))[0]()
         assert not (await audit(self.store, rebuild=False)).ListFields()
         happened = "SELECT unnest(ARRAY[lease->>'end_cause', kind::text, reason]) FROM leases.events"
@@ -93,6 +103,25 @@ class Story:
         for name in list(self.model.requests)[-2:]:
             if name in self.lease_ids and self._happens(0.6):
                 await self._take(self._release(name))
+
+    async def _look_after(self):
+        if self.claims and self._happens(0.6):
+            claim_id, has_passed = self.chance.choice(list(self.claims)), self._happens(0.7)
+            claim, verdict = self.claims.pop(claim_id), "CHECK_VERDICT_PASSED" if has_passed else "CHECK_VERDICT_FAILED"
+            results = [
+                commands.ClaimResult(
+                    [key], verdict, None, (claim["reset_ids"] or {}).get(key, ""), "RESET_OUTCOME_DONE", has_passed, []
+                )
+                for key in claim["keys"]
+            ]
+            end = commands.EndClaim(lab_host="rack-1", claim_id=claim_id, results=results)
+            await self._take(Step(end, lambda model: model.end_claim(claim_id, has_passed=has_passed)))
+            return
+        unit, claim_id = self.chance.choice(list(self.units)), uuid4()
+        asked = commands.Claim(lab_host="rack-1", unit=unit, claim_id=claim_id, duration=timedelta(days=999))
+        if claim := (await self._send(asked))["claim"]:
+            self.claims[claim_id] = claim
+        assert set(claim["keys"] if claim else ()) == self.model.claim(self.units[unit], claim_id)
 
     async def _time_passes(self, minutes=None):
         minutes = minutes or self.chance.choice((25, 45, 70))
@@ -133,6 +162,7 @@ class Story:
             "tokens": {row["key"]: row["token"] for row in rows if row["token"]},
             "pinned": {row["key"] for row in rows if row["pins"]},
             "frozen": {row["key"] for row in rows if row["freezes"]},
+            "unhealthy": {row["key"] for row in rows if row["fitness"] == "unhealthy"},
             "queue": list(earmarks.items()),
             "asked to yield": {lease["note"] for lease in live if lease["yield_by"]},
         }
@@ -282,6 +312,7 @@ def _state_of(model):
         "tokens": dict(model.tokens),
         "pinned": model.pinned,
         "frozen": model.frozen,
+        "unhealthy": model.unhealthy,
         "queue": [(each.name, model.earmarks[each.line]) for each in model.queue],
         "asked to yield": {each.name for each in model.asked_to_yield},
     }
@@ -310,4 +341,4 @@ async def test_the_store_agrees_with_the_model(migrated_url, is_sliced):
         "its TTL has passed",
         "kept as a booking",
     }
-    assert reached >= {"EVENT_KIND_RESUMED", "END_CAUSE_PREEMPTED", "END_CAUSE_EXPIRED"}
+    assert reached >= {"EVENT_KIND_RETURNED", "EVENT_KIND_RESUMED", "END_CAUSE_PREEMPTED", "END_CAUSE_EXPIRED"}

@@ -246,6 +246,10 @@ async def test_reports_and_dirt_follow_the_manifest_and_a_restore(hub, alice, bo
     await rack.report(claim, fit.CHECK_VERDICT_UNSPECIFIED, NOT_SENT)
     await publish(hub, renamed)
     assert list((await rack.see_to("a")).reset_ids) == ["bed/a/lb1"]
+    await rack.see_to("a")
+    await release(alice, await book(alice, "a", need={"client": 1}))
+    await publish(hub, renamed.replace(b'"c0"', b'"c1"'))
+    assert list((await rack.see_to("a")).keys) == ["bed/a/c1"]
     assert not (await alice.leases.ListKeys()).keys
 
     await (await hub.sql()).execute("UPDATE leases.origin SET storage = 'elsewhere'")
@@ -253,4 +257,4 @@ async def test_reports_and_dirt_follow_the_manifest_and_a_restore(hub, alice, bo
     await hub.admin.leases.ReopenLab(reason="checked")
     assert list((await rack.claim("a")).reset_ids) == ["bed/a/lb1"]
     await (await hub.sql()).execute("UPDATE leases.keys SET fitness = 'free', is_claimed = false WHERE is_claimed")
-    assert (await hub.admin.leases.AuditLeases(rebuild=True)).differing_keys == ["bed/a/lb1"]
+    assert (await hub.admin.leases.AuditLeases(rebuild=True)).differing_keys == ["bed/a/c1", "bed/a/lb1"]

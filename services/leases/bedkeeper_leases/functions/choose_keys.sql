@@ -30,7 +30,7 @@ DECLARE
     best leases.offer;
     seen int[] := '{}';
     hint_is_true boolean;
-    doubts_hints boolean := leases.takes_unfit_keys(asker.rank);
+    takes_unfit boolean := leases.takes_unfit_keys(asker.rank);
 BEGIN
     LOOP
         SELECT a.* INTO alternative FROM leases.alternatives a WHERE a.list_id = list AND a.preference <> ALL (seen)
@@ -42,19 +42,14 @@ BEGIN
         IF offer.grade = 'free' THEN
             RETURN offer;
         END IF;
+        -- The hint is true for others, and this asker must not undo their search.
+        offer.depends_on_asker := offer.depends_on_asker OR (takes_unfit AND alternative.grade IN ('cleaning', 'unhealthy'));
         hint_is_true := NOT offer.depends_on_asker AND (offer.grade, offer.free_at, offer.lacks_named_keys)
             IS NOT DISTINCT FROM (alternative.grade, alternative.free_at, alternative.lacks_named_keys);
         IF (hint_is_true OR offer.depends_on_asker) AND (best.grade IS NULL OR leases.is_worse(best, offer)) THEN
             best := offer;
         END IF;
         PERFORM leases.set_hint(list, offer);
-        -- Others may have found an alternative unfit, which this asker takes as it is.
-        IF hint_is_true AND doubts_hints THEN
-            doubts_hints := false;
-            UPDATE leases.alternatives a SET grade = 'free', free_at = NULL, lacks_named_keys = false
-            WHERE a.list_id = list AND a.grade IN ('cleaning', 'unhealthy');
-            CONTINUE WHEN FOUND;
-        END IF;
         -- A hint may be too hopeful, but never too gloomy. So once the best hint proves true, no later one is better.
         EXIT WHEN hint_is_true;
         IF offer.depends_on_asker THEN
@@ -63,6 +58,22 @@ BEGIN
             RETURN NULL;
         END IF;
     END LOOP;
+    -- For an asker who takes unfit keys, these hints may be too gloomy.
+    IF takes_unfit THEN
+        FOR alternative IN
+            SELECT a.* FROM leases.alternatives a
+            WHERE a.list_id = list AND a.grade IN ('cleaning', 'unhealthy') AND a.preference <> ALL (seen)
+        LOOP
+            offer := (leases.offer_from(alternative, asker, pools)).offer;
+            IF offer.grade = 'free' THEN
+                RETURN offer;
+            ELSIF leases.is_worse(best, offer) THEN
+                best := offer;
+            END IF;
+            offer.depends_on_asker := true;
+            PERFORM leases.set_hint(list, offer);
+        END LOOP;
+    END IF;
     RETURN best;
 END $$;
 

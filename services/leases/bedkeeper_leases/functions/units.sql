@@ -12,16 +12,21 @@ BEGIN
         claim_id = NULL, claimed_by = NULL, claimed_at = NULL, claim_until = NULL, claimed_end = NULL, claim_resets = false
     WHERE c.key = ANY (command.left_keys);
     UPDATE leases.conditions c SET report = NULL WHERE c.key = ANY (command.dropped_keys) AND c.lab_host IS NULL;
-    -- Nothing waits for a reset that no longer exists, or for a lab host that has never checked the key.
+    PERFORM leases.drop_what_cannot_be_done(units);
+    PERFORM leases.settle(units, 'service:inventory', now);
+    UPDATE leases.counters c SET units_digest = command.digest WHERE c.singleton;
+    RETURN '{}';
+END $$;
+
+-- Nothing waits for a reset that no longer exists, or for a lab host that has never checked the key.
+CREATE FUNCTION leases.drop_what_cannot_be_done(units text[]) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
     UPDATE leases.conditions c SET reset_failure = NULL WHERE c.unit = ANY (units) AND NOT c.has_reset AND c.reset_failure IS NOT NULL;
     UPDATE leases.conditions c SET lease_end = NULL, cleaning_since = NULL, owes_reset = false
     WHERE c.unit = ANY (units) AND NOT (c.has_reset OR c.is_checked) AND c.lease_end IS NOT NULL;
     PERFORM leases.free_addresses(
         ARRAY(SELECT c.key FROM leases.conditions c WHERE c.unit = ANY (units) AND NOT (c.has_reset OR c.is_checked)), '{}'
     );
-    PERFORM leases.settle(units, 'service:inventory', now);
-    UPDATE leases.counters c SET units_digest = command.digest WHERE c.singleton;
-    RETURN '{}';
 END $$;
 
 -- The new keys may be the same hardware as the old, so they get all that keeps those out of use. With `only_reports`,
@@ -48,11 +53,13 @@ BEGIN
     FROM unnest(new_keys) named
     ON CONFLICT ON CONSTRAINT one_condition_per_key DO UPDATE
     SET lease_end = coalesce(excluded.lease_end, c.lease_end), cleaning_since = least(c.cleaning_since, excluded.cleaning_since),
+        is_checked = c.is_checked OR (excluded.is_checked AND c.lab_host = excluded.lab_host) IS TRUE,
         owes_reset = c.owes_reset OR excluded.owes_reset, failure = coalesce(c.failure, excluded.failure),
         reset_failure = coalesce(c.reset_failure, excluded.reset_failure), report = coalesce(c.report, excluded.report);
     PERFORM leases.set_addresses_aside(
         new_keys, ARRAY(SELECT DISTINCT s.address_key FROM leases.set_aside s WHERE s.key = ANY (old_keys) AND NOT only_reports), now
     );
+    PERFORM leases.drop_what_cannot_be_done(leases.units_of(new_keys));
     PERFORM leases.settle(leases.units_of(new_keys), actor, now);
     -- So that the inventory says again who looks after them, even if its publish fails.
     UPDATE leases.counters c SET units_digest = NULL WHERE c.singleton;

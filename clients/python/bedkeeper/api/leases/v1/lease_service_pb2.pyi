@@ -1008,7 +1008,7 @@ class SetUnitsRequest(_message.Message):
     only_compare: _builtins.bool
     """Leave the units as they are. The answer says whether they have this digest."""
     only_add: _builtins.bool
-    """For a manifest that is not committed yet: the keys that the units lack stay as they are."""
+    """For a manifest that is not committed yet: keys that have a lab host already stay as they are."""
     @_builtins.property
     def units(self) -> _containers.RepeatedCompositeFieldContainer[_fitness_pb2.Unit]: ...
     @_builtins.property
