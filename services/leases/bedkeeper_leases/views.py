@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from google.protobuf.timestamp_pb2 import Timestamp
 
-from bedkeeper.api.leases.v1.fitness_pb2 import HEALTH_HEALTHY, HEALTH_UNHEALTHY, Condition
+from bedkeeper.api.leases.v1.fitness_pb2 import HEALTH_HEALTHY, HEALTH_UNHEALTHY, HEALTH_UNSPECIFIED, Condition
 from bedkeeper.api.leases.v1.lease_pb2 import DESCRIPTOR, Closure, Event, Freeze, KeyState, Lease, Process
 from bedkeeper.contract.keys import LAB
 from bedkeeper_common.callers import Caller
@@ -155,20 +155,20 @@ class Viewer(NamedTuple):
 
     def _condition(self, row: Row) -> Condition:
         """An address has only `cleaning_since`."""
-        reason, report = row.get("unhealthy_because"), row.get("report")
-        health = HEALTH_UNHEALTHY if reason else HEALTH_HEALTHY if row.get("is_checked") else None
+        reason, report = row.get("unhealthy_because") or "", row.get("report")
+        health = HEALTH_UNHEALTHY if reason else HEALTH_HEALTHY if row.get("is_checked") else HEALTH_UNSPECIFIED
         return Condition(
             health=health,
             checked_at=moment(row.get("checked_at")),
             since=moment(row["since"]) if health else None,
             reason=reason,
-            needs_maintainer=row.get("needs_maintainer"),
+            needs_maintainer=bool(row.get("needs_maintainer")),
             cleaning_since=moment(row["cleaning_since"]),
             is_claimed=bool(row.get("claim_id")),
-            lab_host=row.get("lab_host"),
+            lab_host=row.get("lab_host") or "",
             is_check_due=bool(row.get("asked_at")),
             is_reported=bool(report),
-            reported_by=self.name(report["actor"]) if report else None,
+            reported_by=self.name(report["actor"]) if report else "",
         )
 
     def _fill_others_part(self, lease: Lease, row: Row, *, is_open: bool) -> None:

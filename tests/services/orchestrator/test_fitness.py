@@ -4,13 +4,16 @@ import asyncio
 from datetime import timedelta
 from uuid import uuid4
 
+import grpc
 import pytest
 
 from bedkeeper import errors
 from bedkeeper.api.leases.v1 import fitness_pb2 as fit
 from bedkeeper.api.leases.v1 import lease_pb2 as leases
 from bedkeeper.api.orchestrator.v1 import orchestrator_service_pb2 as api
+from bedkeeper.api.orchestrator.v1.orchestrator_service_pb2_grpc import OrchestratorServiceStub
 from bedkeeper.api.orchestrator.v1.run_pb2 import Acquire, BedBooking, Parameters
+from bedkeeper_common.callers import Service
 from bedkeeper_orchestrator import sitting_out
 from tests.support.booking import (
     LB,
@@ -24,6 +27,7 @@ from tests.support.booking import (
     publish,
     release,
 )
+from tests.support.hub import Actor
 from tests.support.lab_hosts import joined
 from tests.support.leasing import HOUR
 
@@ -140,6 +144,26 @@ async def test_a_bed_is_cleaned_between_holders_and_checked_without_trace(hub, a
     assert not await rack.report(lapsing, FAILED)
     cleaning = await rack.claim("a")
     assert (list(cleaning.keys), cleaning.reset_ids) == ([CLIENT], {})
+
+
+async def test_sitting_out_holds_no_turn_and_ends_before_the_deadline(hub, alice, rack, monkeypatch):
+    monkeypatch.setattr(sitting_out, "LONGEST_SITTING_OUT", HOUR)
+    channel = await hub.connect(await hub.start(Service.ORCHESTRATOR, user_running_calls=1))
+    alice = Actor({Service.ORCHESTRATOR: channel}, alice.token)
+    await release(alice, await book(alice, "a"))
+    sitting = asyncio.create_task(book(alice, "a"))
+
+    monkeypatch.setattr(sitting_out, "_TIME_TO_ANSWER", timedelta(seconds=30))
+    parameters = Parameters(bed_booking=BedBooking(acquire=Acquire(booking=booking_need("a"))))
+    with pytest.raises(grpc.RpcError, match="to finish cleaning"):
+        await OrchestratorServiceStub(channel).StartRun(
+            api.StartRunRequest(parameters=parameters),
+            timeout=30,
+            metadata=[("authorization", f"Bearer {alice.token}")],
+        )
+    await book(alice, "b")
+    await rack.see_to("a")
+    assert (await sitting).lease.label == "a"
 
 
 async def test_unhealthy_beds_are_passed_over_and_a_reset_is_sent_once(hub, alice, bob, rack):

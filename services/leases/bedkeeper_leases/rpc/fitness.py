@@ -30,7 +30,7 @@ class Fitness(Servicer):
         digest, reported = await queries.units_digest_and_reports()
         return api.SetUnitsResponse(is_current=digest == request.digest, reported_keys=reported)
 
-    @_for_lab_hosts
+    @allow(services=(Service.ORCHESTRATOR,), empty_if_denied=True, is_routine=True)
     async def ListUnitWork(self, request: api.ListUnitWorkRequest, _: Caller) -> api.ListUnitWorkResponse:
         return api.ListUnitWorkResponse(
             units=[UnitWork(**row) for row in await self._leases.queries.work_of(request.lab_host)]

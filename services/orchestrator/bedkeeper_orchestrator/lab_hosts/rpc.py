@@ -166,7 +166,7 @@ class LabHostServicer:
                     await self._leases.change(self._api.ReleaseLease, release, Caller(User(name=lease.holder)))
         return api.ReleaseShortLeaseResponse()
 
-    @allow(agents=True, load=Load.UNLIMITED, is_routine=True)
+    @allow(agents=True, load=Load.UNLIMITED, empty_if_denied=True, is_routine=True)
     async def ListFitnessWork(self, _: api.ListFitnessWorkRequest, caller: Caller) -> api.ListFitnessWorkResponse:
         work = await self._leases.read(self._api.ListUnitWork, leases.ListUnitWorkRequest(lab_host=_agent(caller)))
         return api.ListFitnessWorkResponse(units=work.units)

@@ -44,8 +44,9 @@ class _ReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Reason.ValueTy
     REASON_INTERNAL: _Reason.ValueType  # 10
     """INTERNAL. A fault in Bedkeeper. The trace_id finds it in the logs."""
     REASON_LEASE_UNAVAILABLE: _Reason.ValueType  # 20
-    """FAILED_PRECONDITION. A key is held, pinned, frozen or earmarked. Metadata: key, label, holder, and free_at if a
-    time can be promised; lease_id if the holder is the caller; waited if a wait timed out.
+    """FAILED_PRECONDITION. A key is held, pinned, frozen, earmarked or unfit. Metadata: key, label, holder, and free_at if
+    a time can be promised; lease_id if the holder is the caller; waited if a wait timed out; condition, which is
+    "cleaning" or "unhealthy", if that is what keeps the best match from the caller.
     """
     REASON_LEASE_EXPIRED: _Reason.ValueType  # 21
     """FAILED_PRECONDITION. The lease has expired, been released or lapsed unconfirmed. It cannot be revived."""
@@ -126,8 +127,9 @@ REASON_OUTCOME_UNKNOWN: Reason.ValueType  # 9
 REASON_INTERNAL: Reason.ValueType  # 10
 """INTERNAL. A fault in Bedkeeper. The trace_id finds it in the logs."""
 REASON_LEASE_UNAVAILABLE: Reason.ValueType  # 20
-"""FAILED_PRECONDITION. A key is held, pinned, frozen or earmarked. Metadata: key, label, holder, and free_at if a
-time can be promised; lease_id if the holder is the caller; waited if a wait timed out.
+"""FAILED_PRECONDITION. A key is held, pinned, frozen, earmarked or unfit. Metadata: key, label, holder, and free_at if
+a time can be promised; lease_id if the holder is the caller; waited if a wait timed out; condition, which is
+"cleaning" or "unhealthy", if that is what keeps the best match from the caller.
 """
 REASON_LEASE_EXPIRED: Reason.ValueType  # 21
 """FAILED_PRECONDITION. The lease has expired, been released or lapsed unconfirmed. It cannot be revived."""

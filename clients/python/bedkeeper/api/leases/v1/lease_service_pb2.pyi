@@ -594,7 +594,7 @@ class ReadKeysResponse(_message.Message):
     hides_holders: _builtins.bool
     @_builtins.property
     def keys(self) -> _containers.RepeatedCompositeFieldContainer[_lease_pb2.KeyState]:
-        """Those that are held, frozen or pinned."""
+        """Those that are held, frozen, pinned, cleaning, claimed or unhealthy."""
 
     @_builtins.property
     def leases(self) -> _containers.RepeatedCompositeFieldContainer[_lease_pb2.Lease]:

@@ -136,7 +136,7 @@ class ReadLeasesResponse(_message.Message):
     """The lab hides holders from other users, so the caller must not pass their names on."""
     @_builtins.property
     def keys(self) -> _containers.RepeatedCompositeFieldContainer[_lease_pb2.KeyState]:
-        """Those that are held, frozen or pinned."""
+        """Those that are held, frozen, pinned, cleaning, claimed or unhealthy."""
 
     @_builtins.property
     def leases(self) -> _containers.RepeatedCompositeFieldContainer[_lease_pb2.Lease]:
