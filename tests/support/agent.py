@@ -15,7 +15,8 @@ class Agent:
         refuse_in_quick_run()
         self.lab, self.name, self.state = lab, name, state
         # A broker would open the instruments of the sample manifests, which are not ours.
-        self._env = CLEAN_ENV | {"BEDKEEPER_RUN_BROKER": "false"} | dict(env)
+        # An idle check would log in to a test's device at a moment that the test does not choose.
+        self._env = CLEAN_ENV | {"BEDKEEPER_RUN_BROKER": "false", "BEDKEEPER_CHECK_INTERVAL": "24h"} | dict(env)
         self._output = state.with_suffix(".out")
         self.popen = None
 

@@ -8,6 +8,7 @@ from bedkeeper.api.inventory.v1.assignment_pb2 import AssignedBed, AssignedDevic
 from bedkeeper.contract.keys import fold
 from bedkeeper.errors import DeviceUnavailable, InvalidArgument, NotFound
 from bedkeeper_agent.device_logins import DeviceLogins
+from bedkeeper_agent.fitness.worker import FitnessWorker
 from bedkeeper_agent.gateways.runner_trial import runner_problems
 from bedkeeper_agent.hub import Hub
 from bedkeeper_agent.secret_store import SecretStore
@@ -18,7 +19,8 @@ _LOGINS_AT_ONCE = 16
 
 
 class ConnectionServicer:
-    def __init__(self, state: Path, hub: Hub) -> None:
+    def __init__(self, state: Path, hub: Hub, fitness: FitnessWorker) -> None:
+        self._fitness = fitness
         self._state = state
         self._hub = hub
         self._logins = DeviceLogins(state)
@@ -39,6 +41,13 @@ class ConnectionServicer:
         for part in await asyncio.gather(*parts):
             answer.MergeFrom(part)
         return answer
+
+    @allow(Users.ADMINS)
+    async def CheckDevices(self, request: api.CheckDevicesRequest, caller: Caller) -> api.CheckDevicesResponse:
+        assignment, shared = await self._hub.refresh(), set(map(fold, request.shared_devices))
+        units = [each.path for each in assignment.shared if fold(each.facts.name) in shared]
+        await asyncio.gather(*map(self._fitness.check_now, [f"bed/{fold(request.bed)}", *units]))
+        return api.CheckDevicesResponse()
 
     async def _connect(
         self, device: AssignedDevice, caller: Caller, *, accepts_changed: bool

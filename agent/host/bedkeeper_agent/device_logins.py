@@ -44,9 +44,7 @@ class DeviceLogins:
     def login(self, device: AssignedDevice) -> DeviceLogin:
         """With the secrets and the pin as they are now."""
         ssh = _ssh_of(device)
-        pin = self._pins.get(ssh.host, ssh.port)
-        # Another device's pin will not do: a slip in the manifest would send this one's password to that device.
-        if not (pin and (device.path in pin.devices or _secret_names(ssh) <= pin.secrets)):
+        if not (pin := self._pin_of(device)):
             raise DeviceUnavailable(
                 f"{device.facts.name} has no pinned host key at its present address, so no login was tried. "
                 f"An admin pins it with `{_connect_command(device)}`."
@@ -64,6 +62,9 @@ class DeviceLogins:
         with _as_unavailable():
             self._add_secrets(login, ssh)
         return login
+
+    def is_pinned(self, device: AssignedDevice) -> bool:
+        return device.HasField("ssh") and self._pin_of(device) is not None
 
     async def pin_host_key(self, device: AssignedDevice, *, accept_changed: bool = False) -> PinnedKey:
         """Only for an admin's `bed connect`. It needs no secret, and sends none."""
@@ -87,6 +88,11 @@ class DeviceLogins:
         pin.secrets |= _secret_names(ssh)
         self._pins.put(pin)
         return PinnedKey(key, fingerprint, is_new=not kept)
+
+    def _pin_of(self, device: AssignedDevice) -> HostKeyPin | None:
+        """Another device's pin will not do: a slip in the manifest would send this one's password to that device."""
+        pin = self._pins.get(device.ssh.host, device.ssh.port)
+        return pin if pin and (device.path in pin.devices or _secret_names(device.ssh) <= pin.secrets) else None
 
     def _add_secrets(self, login: DeviceLogin, ssh: SshLogin) -> None:
         def password(name: str) -> str | None:

@@ -19,6 +19,7 @@ from bedkeeper_agent.addresses import AddressOptions, reserve_addresses
 from bedkeeper_agent.broker import start_broker
 from bedkeeper_agent.connecting import ConnectionServicer
 from bedkeeper_agent.consoles.sessions import running_consoles
+from bedkeeper_agent.fitness.worker import keeping_beds_fit
 from bedkeeper_agent.gateways.serving import serving_gateways
 from bedkeeper_agent.guard import running_guard
 from bedkeeper_agent.hub import Hub
@@ -41,6 +42,7 @@ async def assemble(stack: AsyncExitStack, host: LabHost) -> server.App:
     hub = Hub(host.name, host.orchestrator)
     await stack.enter_async_context(background(hub.follow_forever()))
     guard = await stack.enter_async_context(running_guard(hub, host.authenticator, host.state.path))
+    fitness = await stack.enter_async_context(keeping_beds_fit(hub, guard.watch_changes(), host.state.path))
     servicers: dict[ServiceDescriptor, object] = {}
     consoles = await stack.enter_async_context(running_consoles(hub, guard, host.state.path))
     logins, record = await stack.enter_async_context(serving_logins(host, hub, guard, console=consoles.attach))
@@ -48,7 +50,7 @@ async def assemble(stack: AsyncExitStack, host: LabHost) -> server.App:
     if broker := await start_broker(stack, host):
         servicers[BROKER_API.services_by_name["BrokerService"]] = broker
     await stack.enter_async_context(serving_gateways(host, hub, logins))
-    servicers[CONNECTION_API.services_by_name["ConnectionService"]] = ConnectionServicer(host.state.path, hub)
+    servicers[CONNECTION_API.services_by_name["ConnectionService"]] = ConnectionServicer(host.state.path, hub, fitness)
     power = serving_power(hub, guard, record, host.state.path, broker.Execute if broker else None)
     servicers[power_service_pb2.DESCRIPTOR.services_by_name["PowerService"]] = await stack.enter_async_context(power)
     return server.App(servicers, host.authenticator)

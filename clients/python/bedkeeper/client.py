@@ -186,11 +186,11 @@ class Client:
         wait: DurationLike | None = None,
         observe: bool = True,
     ) -> BedConnection:
-        """For admins: pin the host keys of an agent's bed, log in, observe and certify. Safe to repeat.
+        """For admins: pin the host keys of an agent's bed, log in, observe, certify and check. Safe to repeat.
 
         What stands in the way is not raised, but listed in the answer's `problems`.
         """
-        connector = BedConnector(self._connection, self.agents, self.jobs, bundle, wait, observe)
+        connector = BedConnector(self._connection, self.agents, self.jobs, self.leases, bundle, wait, observe)
         return connector.connect(self.facts(bed).facts, accept_host_keys)
 
     def connect_beds(

@@ -69,6 +69,8 @@ def respond(device: Device, command: str) -> tuple[Device, str, int]:
         case ["ip", "address", "add" | "remove" as verb, address]:
             remaining = [each for each in device.addresses if each != address]
             return replace(device, addresses=[*remaining, address] if verb == "add" else remaining), "", 0
+        case ["ip", "address", "set", *addresses]:
+            return replace(device, addresses=addresses), "", 0
         case ["install", _] if device.install == "fails":
             return device, "% The image is damaged\n", 1
         case ["install", _] if device.install == "is invalid":

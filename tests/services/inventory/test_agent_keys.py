@@ -246,3 +246,10 @@ async def test_an_assignment_is_sent_only_when_it_has_changed(migrated_url):
         assert changed.assignment.beds[0].devices[0].ssh.port == 2222
         with pytest.raises(errors.NotAvailableToYou):
             await hub.admin.assignments.GetAssignment(agent="rack-1")
+
+
+def test_a_shared_device_with_channels_cannot_have_a_reset():
+    card = device("card", "can-interface", agent="rack-1", ssh=SSH, reset=["wipe"])
+    assert read(manifest_of(bed("a"), shared=[card]))[1].problems == []
+    [problem] = read(manifest_of(bed("a"), shared=[card | {"channels": ["ch0", "ch1"]}]))[1].problems
+    assert "would disturb the others" in problem.message

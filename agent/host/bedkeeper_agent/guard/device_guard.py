@@ -42,6 +42,7 @@ class DeviceGuard:
         self._uses: dict[DeviceUse, _Pinned] = {}
         self._seen: Snapshot | None = None
         self._holders = Latest[dict[str, Lease]]({})
+        self._changes = Latest[None](None)
         self._is_outdated = asyncio.Event()
 
     async def check(self, lease_id: str, user: str, token_id: str, keys: Iterable[str]) -> Lease:
@@ -97,6 +98,10 @@ class DeviceGuard:
         """The active lease of each key that has one: once that is known, and whenever a lease or a holder changes."""
         return self._holders.follow()
 
+    def watch_changes(self) -> AsyncIterator[None]:
+        """As soon as the hub says that a lease, freeze or pin has changed, and before any of them is read."""
+        return self._changes.follow()
+
     def end_all(self, reason: str) -> None:
         for use in self._uses:
             use.end(reason)
@@ -121,6 +126,7 @@ class DeviceGuard:
                 stream = hub.peer.follow(hub.api.WatchLeases, WatchLeasesRequest(), None, lasting=_WATCH_FOR)
                 async with aclosing(stream) as changes:
                     async for _ in changes:
+                        self._changes.set(None)
                         self._is_outdated.set()
             await asyncio.sleep(_TICK.total_seconds())
 

@@ -25,7 +25,7 @@ def connect(
     wait: Wait = None,
     as_json: Json = False,
 ) -> None:
-    """Pin host keys, log in, observe and certify, and list every problem. Safe to repeat. For admins."""
+    """Pin host keys, log in, observe, certify and check, and list every problem. Safe to repeat. For admins."""
     if (bed is None) != every_bed:
         raise InvalidArgument("Name a bed, or give --all.")
     if every_bed and accept_host_key:

@@ -5,15 +5,23 @@ from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
 
-from bedkeeper.api.agent.v1.connection_service_pb2 import BedConnection, ConnectDevicesRequest, ConnectDevicesResponse
+from bedkeeper.api.agent.v1.connection_service_pb2 import (
+    BedConnection,
+    CheckDevicesRequest,
+    CheckDevicesResponse,
+    ConnectDevicesRequest,
+    ConnectDevicesResponse,
+)
 from bedkeeper.api.dispatch.v1 import job_pb2
 from bedkeeper.api.identity.v1.agent_service_pb2 import AGENT_STATE_ABSENT, AGENT_STATE_INVITED
 from bedkeeper.api.inventory.v1.bed_pb2 import BedFacts
+from bedkeeper.api.leases.v1.fitness_pb2 import HEALTH_UNHEALTHY
 from bedkeeper.contract.keys import fold
 from bedkeeper.errors import Busy, InvalidArgument, KeyFrozen, NoMatchingBed, NotFound, OutcomeUnknown, Unavailable
 from bedkeeper.resources.agents import Agents
 from bedkeeper.resources.gateways import OF_THE_JOURNAL, harmless_bundle
 from bedkeeper.resources.jobs import Jobs
+from bedkeeper.resources.leases import Leases
 from bedkeeper.resources.options import DurationLike
 from bedkeeper.transport.connection import Connection
 
@@ -31,6 +39,7 @@ class BedConnector:
     connection: Connection
     agents: Agents
     jobs: Jobs
+    leases: Leases
     bundle: Path | bytes | None
     wait: DurationLike | None
     observes: bool
@@ -45,6 +54,10 @@ class BedConnector:
             raise InvalidArgument(f"{facts.bed} has no device {unknown[0]!r} with `ssh`, whose key could be accepted.")
         found = BedConnection(bed=facts.bed, agent=facts.agent)
         answered = [agent for agent in agents_of(facts) if self._log_in(agent, facts, accept_host_keys, found)]
+        # A check would log in again to a device that has refused its password.
+        checking = [] if any(each.device for each in found.problems) else answered
+        if self._why_unhealthy(facts):  # It may have been put right, and cannot be observed until that is known.
+            self._check(checking, facts, found)
         if facts.agent in answered and not facts.executor:
             try:
                 self._observe_and_certify(found)
@@ -53,8 +66,26 @@ class BedConnector:
                     message=f"It was not observed or certified, since it cannot be had now. {refusal.message} "
                     "Connect again once it is free, or add --wait."
                 )
+        self._check(checking, facts, found)
+        for reason in self._why_unhealthy(facts):
+            if not any(reason.rstrip(".") in each.message for each in found.problems):
+                found.problems.add(message=f"It is unhealthy. {reason}")
         found.connected = not found.problems
         return found
+
+    def _check(self, agents: list[str], facts: BedFacts, found: BedConnection) -> None:
+        request = CheckDevicesRequest(bed=facts.bed, shared_devices=[d.name for d in facts.devices if d.shared])
+        for agent in agents:
+            try:
+                self.connection.call(request, CheckDevicesResponse, timeout=_LOGINS_TIMEOUT, agent=agent)
+            except (Unavailable, OutcomeUnknown) as error:
+                found.problems.add(message=f"Its health was not checked. {error.message}")
+
+    def _why_unhealthy(self, facts: BedFacts) -> list[str]:
+        keys = {key for device in facts.devices for key in device.keys}
+        prefixes = {"/".join(key.split("/")[:2]) for key in keys}
+        conditions = (each.condition for each in self.leases.key_states(*prefixes) if each.key in keys)
+        return list(dict.fromkeys(each.reason for each in conditions if each.health == HEALTH_UNHEALTHY))
 
     def _log_in(self, agent: str, facts: BedFacts, accepted: Collection[str], found: BedConnection) -> bool:
         shared = [each.name for each in facts.devices if each.shared]

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from datetime import timedelta
 
 from bedkeeper.api.inventory.v1.assignment_pb2 import AssignedDevice, ConsolePort, DeviceProbe, SshLogin
+from bedkeeper.contract import keys
 from bedkeeper.contract.platforms import PLATFORMS
 from bedkeeper_inventory.manifest import values
 from bedkeeper_inventory.manifest.model import Device
@@ -44,6 +45,10 @@ def read_access(fields: Fields, device: Device, agent: str, neighbours: Mapping[
     if access.ssh.enable_secret and platform is not None and platform not in ("frr", "cisco_ios", "arista_eos"):
         fields["ssh"].error(
             "Only the platforms frr, cisco_ios and arista_eos have `enable`.", "Name one, or remove enable_secret."
+        )
+    if access.reset and device.channels and device.key_prefix == keys.SHARED:
+        fields["reset"].error(
+            "Its channels are leased one by one, so a reset after one lease would disturb the others.", "Remove reset."
         )
     _read_probes(fields["probes"], device, access)
     return access

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from bedkeeper.api.dispatch.v1 import job_pb2 as bedkeeper_dot_api_dot_dispatch_dot_v1_dot_job__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n/bedkeeper/api/agent/v1/connection_service.proto\x12\x16\x62\x65\x64keeper.api.agent.v1\x1a#bedkeeper/api/dispatch/v1/job.proto\"V\n\x15\x43onnectDevicesRequest\x12\x0b\n\x03\x62\x65\x64\x18\x01 \x01(\t\x12\x16\n\x0eshared_devices\x18\x02 \x03(\t\x12\x18\n\x10\x61\x63\x63\x65pt_host_keys\x18\x03 \x03(\t\"\x89\x01\n\x16\x43onnectDevicesResponse\x12\x32\n\thost_keys\x18\x01 \x03(\x0b\x32\x1f.bedkeeper.api.agent.v1.HostKey\x12;\n\x08problems\x18\x02 \x03(\x0b\x32).bedkeeper.api.agent.v1.ConnectionProblem\"K\n\x07HostKey\x12\x0e\n\x06\x64\x65vice\x18\x01 \x01(\t\x12\x0b\n\x03key\x18\x02 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x03 \x01(\t\x12\x0e\n\x06is_new\x18\x04 \x01(\x08\"4\n\x11\x43onnectionProblem\x12\x0e\n\x06\x64\x65vice\x18\x01 \x01(\t\x12\x0f\n\x07message\x18\x02 \x01(\t\"\xe5\x01\n\rBedConnection\x12\x0b\n\x03\x62\x65\x64\x18\x01 \x01(\t\x12\r\n\x05\x61gent\x18\x02 \x01(\t\x12\x11\n\tconnected\x18\x03 \x01(\x08\x12\x32\n\thost_keys\x18\x04 \x03(\x0b\x32\x1f.bedkeeper.api.agent.v1.HostKey\x12\x34\n\x08readings\x18\x05 \x03(\x0b\x32\".bedkeeper.api.dispatch.v1.Reading\x12;\n\x08problems\x18\x06 \x03(\x0b\x32).bedkeeper.api.agent.v1.ConnectionProblem2\x84\x01\n\x11\x43onnectionService\x12o\n\x0e\x43onnectDevices\x12-.bedkeeper.api.agent.v1.ConnectDevicesRequest\x1a..bedkeeper.api.agent.v1.ConnectDevicesResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n/bedkeeper/api/agent/v1/connection_service.proto\x12\x16\x62\x65\x64keeper.api.agent.v1\x1a#bedkeeper/api/dispatch/v1/job.proto\"V\n\x15\x43onnectDevicesRequest\x12\x0b\n\x03\x62\x65\x64\x18\x01 \x01(\t\x12\x16\n\x0eshared_devices\x18\x02 \x03(\t\x12\x18\n\x10\x61\x63\x63\x65pt_host_keys\x18\x03 \x03(\t\"\x89\x01\n\x16\x43onnectDevicesResponse\x12\x32\n\thost_keys\x18\x01 \x03(\x0b\x32\x1f.bedkeeper.api.agent.v1.HostKey\x12;\n\x08problems\x18\x02 \x03(\x0b\x32).bedkeeper.api.agent.v1.ConnectionProblem\":\n\x13\x43heckDevicesRequest\x12\x0b\n\x03\x62\x65\x64\x18\x01 \x01(\t\x12\x16\n\x0eshared_devices\x18\x02 \x03(\t\"\x16\n\x14\x43heckDevicesResponse\"K\n\x07HostKey\x12\x0e\n\x06\x64\x65vice\x18\x01 \x01(\t\x12\x0b\n\x03key\x18\x02 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x03 \x01(\t\x12\x0e\n\x06is_new\x18\x04 \x01(\x08\"4\n\x11\x43onnectionProblem\x12\x0e\n\x06\x64\x65vice\x18\x01 \x01(\t\x12\x0f\n\x07message\x18\x02 \x01(\t\"\xe5\x01\n\rBedConnection\x12\x0b\n\x03\x62\x65\x64\x18\x01 \x01(\t\x12\r\n\x05\x61gent\x18\x02 \x01(\t\x12\x11\n\tconnected\x18\x03 \x01(\x08\x12\x32\n\thost_keys\x18\x04 \x03(\x0b\x32\x1f.bedkeeper.api.agent.v1.HostKey\x12\x34\n\x08readings\x18\x05 \x03(\x0b\x32\".bedkeeper.api.dispatch.v1.Reading\x12;\n\x08problems\x18\x06 \x03(\x0b\x32).bedkeeper.api.agent.v1.ConnectionProblem2\xef\x01\n\x11\x43onnectionService\x12o\n\x0e\x43onnectDevices\x12-.bedkeeper.api.agent.v1.ConnectDevicesRequest\x1a..bedkeeper.api.agent.v1.ConnectDevicesResponse\x12i\n\x0c\x43heckDevices\x12+.bedkeeper.api.agent.v1.CheckDevicesRequest\x1a,.bedkeeper.api.agent.v1.CheckDevicesResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,12 +36,16 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_CONNECTDEVICESREQUEST']._serialized_end=198
   _globals['_CONNECTDEVICESRESPONSE']._serialized_start=201
   _globals['_CONNECTDEVICESRESPONSE']._serialized_end=338
-  _globals['_HOSTKEY']._serialized_start=340
-  _globals['_HOSTKEY']._serialized_end=415
-  _globals['_CONNECTIONPROBLEM']._serialized_start=417
-  _globals['_CONNECTIONPROBLEM']._serialized_end=469
-  _globals['_BEDCONNECTION']._serialized_start=472
-  _globals['_BEDCONNECTION']._serialized_end=701
-  _globals['_CONNECTIONSERVICE']._serialized_start=704
-  _globals['_CONNECTIONSERVICE']._serialized_end=836
+  _globals['_CHECKDEVICESREQUEST']._serialized_start=340
+  _globals['_CHECKDEVICESREQUEST']._serialized_end=398
+  _globals['_CHECKDEVICESRESPONSE']._serialized_start=400
+  _globals['_CHECKDEVICESRESPONSE']._serialized_end=422
+  _globals['_HOSTKEY']._serialized_start=424
+  _globals['_HOSTKEY']._serialized_end=499
+  _globals['_CONNECTIONPROBLEM']._serialized_start=501
+  _globals['_CONNECTIONPROBLEM']._serialized_end=553
+  _globals['_BEDCONNECTION']._serialized_start=556
+  _globals['_BEDCONNECTION']._serialized_end=785
+  _globals['_CONNECTIONSERVICE']._serialized_start=788
+  _globals['_CONNECTIONSERVICE']._serialized_end=1027
 # @@protoc_insertion_point(module_scope)

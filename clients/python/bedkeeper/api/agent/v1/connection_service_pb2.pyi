@@ -75,6 +75,46 @@ class ConnectDevicesResponse(_message.Message):
 Global___ConnectDevicesResponse: _TypeAlias = ConnectDevicesResponse  # noqa: Y015
 
 @_typing.final
+class CheckDevicesRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    BED_FIELD_NUMBER: _builtins.int
+    SHARED_DEVICES_FIELD_NUMBER: _builtins.int
+    bed: _builtins.str
+    @_builtins.property
+    def shared_devices(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """As in ConnectDevicesRequest."""
+
+    def __init__(
+        self,
+        *,
+        bed: _builtins.str = ...,
+        shared_devices: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bed", b"bed", "shared_devices", b"shared_devices"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CheckDevicesRequest: _TypeAlias = CheckDevicesRequest  # noqa: Y015
+
+@_typing.final
+class CheckDevicesResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CheckDevicesResponse: _TypeAlias = CheckDevicesResponse  # noqa: Y015
+
+@_typing.final
 class HostKey(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 

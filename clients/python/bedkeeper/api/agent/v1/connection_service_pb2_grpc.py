@@ -41,6 +41,11 @@ class ConnectionServiceStub:
                 request_serializer=bedkeeper_dot_api_dot_agent_dot_v1_dot_connection__service__pb2.ConnectDevicesRequest.SerializeToString,
                 response_deserializer=bedkeeper_dot_api_dot_agent_dot_v1_dot_connection__service__pb2.ConnectDevicesResponse.FromString,
                 _registered_method=True)
+        self.CheckDevices = channel.unary_unary(
+                '/bedkeeper.api.agent.v1.ConnectionService/CheckDevices',
+                request_serializer=bedkeeper_dot_api_dot_agent_dot_v1_dot_connection__service__pb2.CheckDevicesRequest.SerializeToString,
+                response_deserializer=bedkeeper_dot_api_dot_agent_dot_v1_dot_connection__service__pb2.CheckDevicesResponse.FromString,
+                _registered_method=True)
 
 
 class ConnectionServiceServicer:
@@ -56,6 +61,14 @@ class ConnectionServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def CheckDevices(self, request, context):
+        """Checks the same devices unless they are in use, and answers once the hub has the result. Unlike an admin's
+        OrchestratorService.CheckBed, it ends no report and has no failed reset sent again. Safe to repeat.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_ConnectionServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -63,6 +76,11 @@ def add_ConnectionServiceServicer_to_server(servicer, server):
                     servicer.ConnectDevices,
                     request_deserializer=bedkeeper_dot_api_dot_agent_dot_v1_dot_connection__service__pb2.ConnectDevicesRequest.FromString,
                     response_serializer=bedkeeper_dot_api_dot_agent_dot_v1_dot_connection__service__pb2.ConnectDevicesResponse.SerializeToString,
+            ),
+            'CheckDevices': grpc.unary_unary_rpc_method_handler(
+                    servicer.CheckDevices,
+                    request_deserializer=bedkeeper_dot_api_dot_agent_dot_v1_dot_connection__service__pb2.CheckDevicesRequest.FromString,
+                    response_serializer=bedkeeper_dot_api_dot_agent_dot_v1_dot_connection__service__pb2.CheckDevicesResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -94,6 +112,33 @@ class ConnectionService:
             '/bedkeeper.api.agent.v1.ConnectionService/ConnectDevices',
             bedkeeper_dot_api_dot_agent_dot_v1_dot_connection__service__pb2.ConnectDevicesRequest.SerializeToString,
             bedkeeper_dot_api_dot_agent_dot_v1_dot_connection__service__pb2.ConnectDevicesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CheckDevices(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/bedkeeper.api.agent.v1.ConnectionService/CheckDevices',
+            bedkeeper_dot_api_dot_agent_dot_v1_dot_connection__service__pb2.CheckDevicesRequest.SerializeToString,
+            bedkeeper_dot_api_dot_agent_dot_v1_dot_connection__service__pb2.CheckDevicesResponse.FromString,
             options,
             channel_credentials,
             insecure,

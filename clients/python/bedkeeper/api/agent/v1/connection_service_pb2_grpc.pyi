@@ -39,6 +39,10 @@ class ConnectionServiceStub:
     """Pins the host key of each of a bed's devices that this agent serves, logs in to each and sends no command, and
     tries how the bed's jobs would start. What fails is in the answer. Safe to repeat.
     """
+    CheckDevices: _grpc.UnaryUnaryMultiCallable[_connection_service_pb2.CheckDevicesRequest, _connection_service_pb2.CheckDevicesResponse]
+    """Checks the same devices unless they are in use, and answers once the hub has the result. Unlike an admin's
+    OrchestratorService.CheckBed, it ends no report and has no failed reset sent again. Safe to repeat.
+    """
 
 @_typing.type_check_only
 class ConnectionServiceAsyncStub(ConnectionServiceStub):
@@ -50,6 +54,10 @@ class ConnectionServiceAsyncStub(ConnectionServiceStub):
     ConnectDevices: _aio.UnaryUnaryMultiCallable[_connection_service_pb2.ConnectDevicesRequest, _connection_service_pb2.ConnectDevicesResponse]  # type: ignore[assignment]
     """Pins the host key of each of a bed's devices that this agent serves, logs in to each and sends no command, and
     tries how the bed's jobs would start. What fails is in the answer. Safe to repeat.
+    """
+    CheckDevices: _aio.UnaryUnaryMultiCallable[_connection_service_pb2.CheckDevicesRequest, _connection_service_pb2.CheckDevicesResponse]  # type: ignore[assignment]
+    """Checks the same devices unless they are in use, and answers once the hub has the result. Unlike an admin's
+    OrchestratorService.CheckBed, it ends no report and has no failed reset sent again. Safe to repeat.
     """
 
 class ConnectionServiceServicer(metaclass=_abc_1.ABCMeta):
@@ -65,6 +73,16 @@ class ConnectionServiceServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_connection_service_pb2.ConnectDevicesResponse, _abc.Awaitable[_connection_service_pb2.ConnectDevicesResponse]]:
         """Pins the host key of each of a bed's devices that this agent serves, logs in to each and sends no command, and
         tries how the bed's jobs would start. What fails is in the answer. Safe to repeat.
+        """
+
+    @_abc_1.abstractmethod
+    def CheckDevices(
+        self,
+        request: _connection_service_pb2.CheckDevicesRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_connection_service_pb2.CheckDevicesResponse, _abc.Awaitable[_connection_service_pb2.CheckDevicesResponse]]:
+        """Checks the same devices unless they are in use, and answers once the hub has the result. Unlike an admin's
+        OrchestratorService.CheckBed, it ends no report and has no failed reset sent again. Safe to repeat.
         """
 
 def add_ConnectionServiceServicer_to_server(servicer: ConnectionServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
