@@ -34,9 +34,10 @@ RESTORE = [
     "/usr/sbin/step reset",
     "test -e /run/stuck || ip -4 address flush dev eth0 secondary",
     "cp /etc/haproxy/clean.cfg /etc/haproxy/haproxy.cfg && lb-reload",
+    # A reload returns before the old process has closed its listeners.
+    "while ss -Htln | grep -q :8080; do sleep 0.05; done",
 ]
-# A reload returns before the old process has closed its listeners.
-HEALTH = ["/usr/sbin/step health", "pidof haproxy", "while ss -Htln | grep -q :8080; do sleep 0.05; done"]
+HEALTH = ["/usr/sbin/step health", "pidof haproxy"]
 LITTER = """
 ip address add {address}/26 dev eth0
 printf 'frontend left\\n  bind {address}:8080\\n  default_backend web\\n' >> /etc/haproxy/haproxy.cfg && lb-reload
@@ -287,7 +288,8 @@ def test_an_address_that_a_reset_leaves_behind_is_not_handed_out(story):
     assert repair.addresses != [story.address]
     story.lb.run("rm /run/stuck")
     admin.release(repair)
-    assert story.bob.book(BED, wait="1m", addresses=1).addresses == [story.address]
+    story.await_clean()
+    assert story.bob.book(BED, addresses=1).addresses == [story.address]
     assert not story.is_littered()
 
 
