@@ -57,6 +57,11 @@ class Story:
     def __init__(self, lab, bed, admin, alice, bob):
         self.lab, self.lb, self.client, self.admin, self.alice, self.bob = lab, *bed.devices.values(), admin, alice, bob
 
+    def publish(self, **for_client):
+        """Only lb0 has a reset by default, so that the step at which a test holds it is the whole bed's."""
+        devices = [self.lb.entry(reset=RESTORE, health=HEALTH, check_time_limit="2m"), self.client.entry(**for_client)]
+        serve(self.lab, [{"name": BED, "devices": devices}], {"lab-key": self.lb.bed.key.read_text()})
+
     def count(self, step, device=None):
         return (device or self.lb).run("cat /run/steps").split().count(step)
 
@@ -103,14 +108,9 @@ class Story:
 
 @pytest.fixture
 def story(lab, real_bed):
-    lb, client = real_bed.devices.values()
-    devices = [
-        lb.entry(reset=RESTORE, health=HEALTH, check_time_limit="2m"),
-        client.entry(reset=["/usr/sbin/step reset"]),
-    ]
-    serve(lab, [{"name": BED, "devices": devices}], {"lab-key": real_bed.key.read_text()})
     with lab.admin.client() as admin, lab.alice.client() as alice, lab.bob.client() as bob:
         story = Story(lab, real_bed, admin, alice, bob)
+        story.publish()
         admin.check(BED)
         yield story
         for lease in admin.leases.live():
@@ -301,6 +301,7 @@ def test_only_a_leases_own_devices_are_reset_and_nothing_touches_a_bed_that_is_i
         admin.check(BED, wait="2s")
         assert story.count("login") == logins
 
+    story.publish(reset=["/usr/sbin/step reset"])
     logins, resets = story.count("login"), story.count("reset", story.client)
     own = alice.book(need="load-balancer")
     bob.release(bob.book(need="client"))
