@@ -88,7 +88,7 @@ def test_an_upgrade_from_a_file_outlasts_its_reboot_and_the_death_of_all_that_as
     assert job.succeeded, job.reason
     assert ("lb0 computed its SHA-256" in job.log_tail, "it_s___reboot___new.deb" in job.log_tail) == (True, True)
     assert (lb.run("cat /etc/installs"), len(job.attempts), left_on(lb)) == ("once\n", 1, [])
-    assert build_of(NEW_HAPROXY) in lb.run("/proc/$(pidof haproxy)/exe -v")
+    assert build_of(NEW_HAPROXY) in lb.run("/proc/$(pidof -s haproxy)/exe -v")
     assert [*agent.state.rglob("image"), *agent.state.rglob("uploads/*")] == []
 
 
@@ -121,6 +121,8 @@ def test_a_change_installs_nothing_and_takes_only_what_was_approved(lab, client,
 
 
 def test_each_failure_of_an_upgrade_is_reported_as_what_it_is(lab, client, lb, tmp_path):
+    # The forced thaw after each test leaves the bed "not checked".
+    assert client.connect_bed("edge").connected
     booking = client.book("edge")
 
     def upgrade(image, **more):
@@ -141,7 +143,18 @@ def test_each_failure_of_an_upgrade_is_reported_as_what_it_is(lab, client, lb, t
     lb.reboot_takes = 3600
     assert "lb0 went down, and did not come back within 1 s" in upgrade(OLD_HAPROXY, change="install-hastily")
     assert client.facts("edge").facts.devices[0].build_doubt
+
+    def health():
+        return lab.admin.json("bed", "show", "edge")["health"]["state"]
+
+    # With no admin.
+    client.release(booking)
+    wait_until(lambda: health() == "unhealthy", "the check", interval=0.5)
+    with lab.bob.client() as bob, pytest.raises(errors.Refused, match="unhealthy"):
+        bob.book("edge")
     lb.power_on()
+    wait_until(lambda: health() == "healthy", "the bed's return", interval=0.5)
+    assert client.facts("edge").facts.devices[0].build_doubt == ""
 
 
 def test_a_gateway_that_runs_alone_installs_an_image_and_waits_although_its_jobs_may_not_reboot(lb):
