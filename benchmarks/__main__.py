@@ -9,7 +9,7 @@ import typer
 import uvloop
 
 from bedkeeper.transport.program_setup import collect_garbage_less_often, turn_off_grpc_fork_handlers
-from benchmarks import bystander, capacity, comparisons, large_labs, logins, long_history, small_job, storage
+from benchmarks import bystander, capacity, comparisons, fitness, large_labs, logins, long_history, small_job, storage
 from benchmarks.large_jobs import large_bundles, large_file
 from benchmarks.load import Timing
 from benchmarks.many_cases import many_cases
@@ -23,6 +23,7 @@ _BENCHMARKS = {
         *(bystander.bystander, long_history.history),
         *(large_labs.listing, large_labs.new_needs, storage.storage),
         *(logins.relay, logins.idle_sessions),
+        *(fitness.checked_hand_over, fitness.idle_checks),
         small_job.small_job,
     )
 }
@@ -41,6 +42,7 @@ def main(
     soak_seconds: Annotated[float, typer.Option(min=15, help="Of the heartbeat benchmark.")] = 300,
     events: Annotated[int, typer.Option(min=1000, help="In a long history.")] = 2_000_000,
     few_events: Annotated[int, typer.Option(min=1000, help="In a short history.")] = 20_000,
+    idle_beds: Annotated[int, typer.Option(min=1, help="That an agent checks.")] = 1000,
 ) -> None:
     if events <= few_events:
         raise typer.BadParameter("--events must be more than --few-events.")
@@ -52,7 +54,7 @@ def main(
         f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}; medians of {rounds} rounds"
     )
     for name in names or _BENCHMARKS:
-        uvloop.run(_run(name, Timing(rounds, seconds, soak_seconds, events, few_events)))
+        uvloop.run(_run(name, Timing(rounds, seconds, soak_seconds, events, few_events, idle_beds)))
 
 
 if __name__ == "__main__":

@@ -33,6 +33,8 @@ class Timing:
     # In a long history, and in the short one that it is compared with.
     events: int
     few_events: int
+    # That an agent checks.
+    idle_beds: int
 
 
 async def connect(stack: AsyncExitStack, address: str) -> grpc.aio.Channel:

@@ -30,7 +30,7 @@ def _lab_with_agent(stack: AsyncExitStack) -> Any:
     return lab
 
 
-def _plain_host(name: str, sshd: Any, folder: Path) -> str:
+def plain_host(name: str, sshd: Any, folder: Path) -> str:
     (known := folder / f"{name}.known_hosts").write_text(f"[{LOOPBACK}]:{sshd.port} {sshd.host_key}\n")
     where = f"HostName {LOOPBACK}\nPort {sshd.port}\nUser admin"
     return f"Host {name}\n{where}\nIdentityFile {sshd.key}\nUserKnownHostsFile {known}\n"
@@ -47,8 +47,8 @@ async def relay(stack: AsyncExitStack, timing: Timing) -> None:
     client.book("bench")
     hosts = (
         host_block("agent", client.logins.ssh("bench/lb0"), folder / "agent"),
-        _plain_host("jump-host", device, folder) + "ProxyJump between\n",
-        _plain_host("between", jump_host, folder),
+        plain_host("jump-host", device, folder) + "ProxyJump between\n",
+        plain_host("between", jump_host, folder),
     )
     (config := folder / "config").write_text("".join(hosts))
     (image := folder / "image").write_bytes(os.urandom(_MEGABYTES * 10**6))
