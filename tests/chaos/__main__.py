@@ -62,6 +62,8 @@ def _report(history, found, seconds):
         "lease endings": (event.cause for event in history.events if event.kind == "ended"),
         "jobs": (job.outcome for job in history.jobs),
         "lines typed through logins": (holder for _, holder, _ in history.typed),
+        "steps of resets": (step for _, step, _ in history.resets),
+        "changes of health": (event.kind for event in history.events if event.kind in ("unhealthy", "returned")),
         "arrivals at devices": (arrival.hardware for arrival in history.arrivals),
     }.items():
         tally = Counter(names)

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from itertools import pairwise
+from math import inf
 
 NEVER_RAN = ("not_sent", "target_rejected", "proven_not_executed")
 SHELL_KEY = "bed/shell/lb0"
@@ -170,6 +171,66 @@ def no_stale_session(history):
             yield f"A line of {holder} under {lease_id} arrived at {at:.3f}, after event {taker and taker.sequence}."
 
 
+def no_unfit_bed(history):
+    """Nobody takes maintenance on a bed that an agent checks, so every grant counts."""
+    unfit, last_ended = {}, {}
+    confirmed = {event.lease_id for event in history.events if event.state == "active"}
+    for event in history.events:
+        for key in event.tokens:
+            if event.kind in ("unhealthy", "reported"):
+                unfit[key] = event
+            elif event.kind == "returned":
+                unfit.pop(key, None)
+            elif event.kind == "ended" and event.lease_id in confirmed and key in history.reset_keys:
+                last_ended[key] = event
+            elif event.kind == "granted":
+                if key in unfit:
+                    yield f"Event {event.sequence} grants {key}, which is unfit since event {unfit[key].sequence}."
+                if (ended := last_ended.get(key)) and not _is_reset_between(history, key, ended.at, event.at):
+                    yield f"Event {event.sequence} grants {key}, which no reset has cleaned since {ended.lease_id}."
+    looks = (call for call in history.calls if call.action == "look" and call.result)
+    yield from (f"{call.lease_id} of {call.actor} found what {call.result} had left." for call in looks)
+
+
+def _is_reset_between(history, key, start, end):
+    steps = [step for each, step, at in history.resets if each == key and start < at < end]
+    return "began" in steps and "done" in steps[steps.index("began") :]
+
+
+def no_reset_unasked(history):
+    """A lease's end, a reopening and an admin's check each allow one reset, until the device is next granted."""
+    confirmed = {event.lease_id for event in history.events if event.state == "active"}
+    for key in history.reset_keys:
+        # Each has its time, what it is, and until when its effect may still be on its way.
+        steps = [(at, "reset", at) for each, step, at in history.resets if (each, step) == (key, "began")]
+        steps += [
+            (call.began, "allowed", inf if call.error else call.ended)
+            for call in history.calls
+            if call.action == "check" and key in call.keys
+        ]
+        for event in history.events:
+            is_own = key in event.tokens and event.lease_id in confirmed
+            if is_own and event.kind in ("granted", "ended"):
+                steps.append((event.at, event.kind, event.at))
+            if (is_own and event.kind == "ended") or (event.kind == "thawed" and "lab" in event.tokens):
+                steps.append((event.at, "allowed", event.at))
+        yield from _unasked_resets(key, sorted(steps))
+
+
+def _unasked_resets(key, steps):
+    allowed, is_held = [], False
+    for at, what, until in steps:
+        if what == "allowed":
+            allowed = sorted([*allowed, until])
+        elif what in ("granted", "ended"):
+            is_held = what == "granted"
+            allowed = [each for each in allowed if each > at or not is_held]
+        elif is_held or not allowed:
+            yield f"{key} was reset at {at:.3f}, {'while it was held' if is_held else 'again and unasked'}."
+        else:
+            del allowed[0]
+
+
 def works_again(history):
     """A lab that refused everything would pass all the other checks."""
     calls = list(history.calls)
@@ -178,6 +239,8 @@ def works_again(history):
         yield f"No {action} has succeeded since the faults stopped."
     if not any(call.action == "session" and call.result for call in done):
         yield "No login has reached its device since the faults stopped."
+    for key in sorted(set(history.reset_keys) - {key for call in done if call.action == "look" for key in call.keys}):
+        yield f"Nobody has been on {key} since the faults stopped."
     rigs = {rig for call in calls if call.action == "follow" for rig in call.keys}
     for rig in sorted(rigs - {rig for call in done if call.result == "accepted" for rig in call.keys}):
         yield f"No job has run on {rig} since the faults stopped."
@@ -212,6 +275,8 @@ CHECKS = (
     reports_are_true,
     no_stale_command,
     no_stale_session,
+    no_unfit_bed,
+    no_reset_unasked,
     works_again,
     comes_to_rest,
     nothing_breaks,

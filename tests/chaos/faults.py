@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 from bedkeeper_launcher.plan import HUB_SERVICES
+from tests.chaos.stack import APPLIANCES
 from tests.support.jobs import tool_of
 
 _SUBMITS = ("case_submit", "change_apply")
@@ -19,7 +20,8 @@ _OF_SERVICES = ("kill", "kill", "pause")
 _OF_LINKS = ("drop_replies", "delay_replies", "deliver_late", "deliver_late")
 _OF_GATEWAYS = ("restart_gateway", "skew_clock", "drop_receipt", "submit_late")
 _OF_POSTGRES = ("crash_postgres", "fail_over")
-KINDS = (*_OF_SERVICES, *_OF_LINKS, *_OF_GATEWAYS, *_OF_POSTGRES)
+_OF_DEVICES = ("device_off", "device_hangs", "fail_reset")
+KINDS = (*_OF_SERVICES, *_OF_LINKS, *_OF_GATEWAYS, *_OF_POSTGRES, *_OF_DEVICES, "kill_in_reset")
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,8 @@ def draw(seed, count, rigs, *, longest=13):
     while len(faults) < count:
         for kind in chance.sample(KINDS, len(KINDS)):
             services = (*_SERVICES, "postgres") if kind in _OF_LINKS else (*_SERVICES, "agent", "agent", "agent")
-            victims = rigs if kind in _OF_GATEWAYS else services
+            victims = rigs if kind in _OF_GATEWAYS else APPLIANCES if kind in _OF_DEVICES else services
+            victims = ("agent", "agent", "leases", "orchestrator") if kind == "kill_in_reset" else victims
             victim = "postgres" if kind in _OF_POSTGRES else chance.choice(victims)
             lasting = chance.uniform(longest / 2, longest) if chance.random() < 0.2 else chance.uniform(0.2, 2)
             faults.append(
@@ -96,6 +99,22 @@ class Injector:
         process.kill()
         time.sleep(fault.lasting)
         process.start()
+
+    def _kill_in_reset(self, fault):
+        known, give_up_at = len(self._stack.resets()), time.monotonic() + 5
+        while len(self._stack.resets()) == known and time.monotonic() < give_up_at:
+            time.sleep(0.02)
+        self._kill(fault)
+
+    # These two outlast the second try of a check.
+    def _device_off(self, fault):
+        self._stack.relays[fault.victim, 0].switch_off(4 + fault.lasting)
+
+    def _device_hangs(self, fault):
+        self._stack.relays[fault.victim, 0].hang(8 + fault.lasting)
+
+    def _fail_reset(self, fault):
+        (self._stack.appliances[fault.victim].home / "fail").touch()
 
     def _pause(self, fault):
         process = self._stack.processes[fault.victim][fault.replica].popen

@@ -23,7 +23,7 @@ class Call:
     expires_at: float = 0
     run_id: str = ""
     job_id: str = ""
-    # An instrument's reply, or a job's outcome.
+    # An instrument's reply, a job's outcome, or what a holder found on its device.
     result: str = ""
 
 
@@ -87,6 +87,9 @@ class History:
     arrivals: list = field(default_factory=list)
     # The lease, its holder and the time of each line that a login brought to its device.
     typed: list = field(default_factory=list)
+    # The key, "began" or "done", and the time of each step of a reset, as its device noted it.
+    resets: list = field(default_factory=list)
+    reset_keys: list = field(default_factory=list)
     runs: list = field(default_factory=list)
     jobs: list = field(default_factory=list)
     # From each key that is held or pinned at the end, to the leases that do so.

@@ -22,6 +22,8 @@ class Relay:
 
     def __init__(self, loop, port):
         self._loop, self.target, self._links, self._tasks = loop, port, set(), set()
+        self._is_off, self._is_awake = False, asyncio.Event()
+        self._is_awake.set()
         self._server = self._await(asyncio.start_server(self._serve, LOOPBACK, 0))
         self.port = self._server.sockets[0].getsockname()[1]
 
@@ -35,6 +37,14 @@ class Relay:
     def deliver_late(self, seconds):
         """The callers lose their connections, and the server gets what they had sent that much later."""
         self._await(self._deliver_late(seconds))
+
+    def switch_off(self, seconds):
+        """Open connections are cut, and so are new ones."""
+        self._await(self._switch_off(seconds))
+
+    def hang(self, seconds):
+        """No connection gets an answer, new or open."""
+        self._await(self._hang(seconds))
 
     def close(self):
         self._await(self._close())
@@ -50,6 +60,18 @@ class Relay:
             if cuts:
                 link.caller.transport.abort()
             link.down.set()
+
+    async def _switch_off(self, seconds):
+        self._is_off = True
+        for link in self._links:
+            link.caller.transport.abort()
+        await asyncio.sleep(seconds)
+        self._is_off = False
+
+    async def _hang(self, seconds):
+        self._is_awake.clear()
+        await self._hold_replies(seconds, cuts=False)
+        self._is_awake.set()
 
     async def _deliver_late(self, seconds):
         async def on(link):
@@ -69,6 +91,9 @@ class Relay:
         task.add_done_callback(self._tasks.discard)
         try:
             with suppress(OSError, asyncio.CancelledError):
+                await self._is_awake.wait()
+                if self._is_off:
+                    return
                 from_server, server = await asyncio.open_connection(LOOPBACK, self.target)
                 self._links.add(link := Link(caller, server))
                 try:

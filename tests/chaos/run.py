@@ -34,6 +34,7 @@ _KEYS_LEFT = """
 
 def run(stack, history, faults, tell=lambda _: None):
     """Fills the history."""
+    history.reset_keys = [f"bed/{name}/lb0" for name in stack.appliances]
     stop, history.is_synchronous = threading.Event(), stack.is_synchronous
     with ExitStack() as clients, ThreadPoolExecutor(len(TASKS) + 3) as threads:
 
@@ -89,6 +90,7 @@ def _job(job):
 
 def _collect(stack, admin, history):
     history.arrivals, history.typed = stack.arrivals(), stack.typed_lines()
+    history.resets = stack.resets()  # Before the events, so that each one's cause is among those.
     history.events = [Event(*row[:4], json.loads(row[4]), *row[5:]) for row in query(stack.database_url, _EVENTS)]
     history.hardware = {key: stack.hardware_of(key) for event in history.events for key in event.tokens}
     history.runs = [run.run_id for run in admin.runs()]

@@ -34,6 +34,15 @@ from tests.support.waiting import wait_until
 _SUPPLIES = ("psu0", "psu1", "psu2")
 METER = "shared/dmm"
 SHELL = "shell"
+# Beds whose one device is real OpenSSH, with a reset. Each holder leaves the file `dirt` there.
+APPLIANCES = ("appliance0", "appliance1")
+_RESET = """
+    echo began $(date +%s.%N) >> resets
+    sleep 0.4
+    if rm fail 2> /dev/null; then exit 1; fi
+    rm -f dirt
+    echo done $(date +%s.%N) >> resets
+"""
 _RIG = {"lb0": ("load-balancer", "R1", [])}
 # Short, so that faults of a few seconds outlast them.
 _PACE = {
@@ -54,7 +63,7 @@ class Stack(Deployment):
         # As the first manifest declares them. Later ones call a supply by its first name, a hyphen and more.
         self.supplies, self.benches = {}, []
         self._primary_folder, self._standbys = folder, count()
-        self.relays, self.gateways, self.proxies = {}, {}, {}
+        self.relays, self.gateways, self.proxies, self.appliances = {}, {}, {}, {}
         self.cluster = Cluster(folder, folder / "postgres.log", _POSTGRES)
         # Each bundle adds a line to it as it runs.
         self.ledger = folder / "ledger"
@@ -90,7 +99,7 @@ class Stack(Deployment):
         self.ledger.touch()
         self.ledger.chmod(0o666)
         self._furnish()
-        self._start_agent()
+        self._start_agent(relay_to)
 
     def every_process(self):
         return [process for replicas in self.processes.values() for process in replicas]
@@ -137,21 +146,41 @@ class Stack(Deployment):
         lines = (self._sshd.home / "typed").read_text().splitlines()
         return [(lease_id, holder, float(at)) for lease_id, holder, at in map(str.split, lines)]
 
-    def _start_agent(self):
-        """It serves the bed SHELL, whose one device is real OpenSSH."""
+    def resets(self):
+        return [
+            (f"bed/{name}/lb0", step, float(at))
+            for name, sshd in self.appliances.items()
+            for step, at in map(str.split, (sshd.home / "resets").read_text().splitlines())
+        ]
+
+    def _appliance(self, name, relay_to):
+        self.appliances[name] = sshd = self.enter_context(running_sshd())
+        self.relays[name, 0] = relay = relay_to(sshd.port)
+        (sshd.home / "reset").write_text(_RESET)
+        (sshd.home / "resets").touch()
+        (sshd.home / "resets").chmod(0o666)
+        entry = entry_of(sshd, type="appliance", reset=["sh reset"], check_time_limit="3s", reset_time_limit="6s")
+        entry["ssh"] |= {"port": relay.port, "secret": name}
+        return {"name": name, "agent": "host", "devices": [entry]}
+
+    def _start_agent(self, relay_to):
+        """It serves the appliances, and the bed SHELL, whose one device is real OpenSSH too."""
         self._sshd = self.enter_context(running_sshd())
+        served = [{"name": SHELL, "agent": "host", "devices": [entry_of(self._sshd, type="workstation")]}]
+        served += [self._appliance(name, relay_to) for name in APPLIANCES]
         self.agent = SimpleNamespace(name="host", state=self.folder / "agent")
         with self.admin.client(retry_for="1m") as admin:
             beds = json.loads(admin.documents.get("beds").content)
-            shell = {"name": SHELL, "agent": "host", "devices": [entry_of(self._sshd, type="workstation")]}
-            admin.documents.put("beds", json.dumps(beds | {"beds": [*beds["beds"], shell]}).encode())
+            admin.documents.put("beds", json.dumps(beds | {"beds": [*beds["beds"], *served]}).encode())
         code = self.admin.json("agent", "add", "host")["join_code"]
         arguments = ["agent", "run", "--state", str(self.agent.state), "--port", "0", "--join", code]
-        self.containers["agent"] = Container("agent", arguments, {"BEDKEEPER_RUN_BROKER": "false"})
+        settings = {"BEDKEEPER_RUN_BROKER": "false", "BEDKEEPER_CHECK_INTERVAL": "3s"}
+        self.containers["agent"] = Container("agent", arguments, settings)
         [process] = self.start("agent")
         process.await_words()
         del process.command[-2:]
-        give_access(self.agent, [shell], {"lab-key": self._sshd.key.read_bytes()})
+        secrets = {name: sshd.key.read_bytes() for name, sshd in (self.appliances | {"lab-key": self._sshd}).items()}
+        give_access(self.agent, served, secrets)
 
     def _add_standby(self):
         folder, self._standby_port = self.folder / f"standby{(n := next(self._standbys))}", self.port("standby", n)

@@ -8,11 +8,14 @@ from tests.chaos.checks import CHECKS, SHELL_KEY, violations
 from tests.chaos.faults import KINDS, draw
 from tests.chaos.history import Arrival, Call, Event, History, Job
 
-KEY, RENAMED = "bed/one/psu", "bed/uno/supply"
+KEY, RENAMED, WASHED = "bed/one/psu", "bed/uno/supply", "bed/two/washed"
 
 
 def good():
-    """Ann books and sends a command. Bob then runs a job, which is first not sent and then retried."""
+    """Ann books and sends a command. Bob then runs a job, which is first not sent and then retried.
+
+    The reset after Gus's lease fails, and is sent again when an admin asks.
+    """
     events = [
         Event(1, 1, "granted", "A", {KEY: 1}, holder="ann"),
         Event(2, 3, "pinned", "A", {KEY: 1}, [KEY]),
@@ -23,6 +26,11 @@ def good():
         Event(7, 21, "granted", "E", {SHELL_KEY: 1}, holder="eve"),
         Event(8, 24, "ended", "E", {SHELL_KEY: 1}, cause="released"),
         Event(9, 30, "granted", "F", {SHELL_KEY: 2}, holder="fay"),
+        Event(10, 40, "granted", "G", {WASHED: 1}, holder="gus"),
+        Event(11, 42, "ended", "G", {WASHED: 1}, cause="released"),
+        Event(12, 44, "unhealthy", tokens={WASHED: 1}, state=None),
+        Event(13, 49, "returned", tokens={WASHED: 1}, state=None),
+        Event(14, 50, "granted", "H", {WASHED: 2}, holder="hal"),
     ]
     calls = [
         Call("ann", "book", 0, 2, lease_id="A", keys=[KEY], run_id="r1", expires_at=100),
@@ -39,6 +47,8 @@ def good():
         Call("bob", "follow", 15, 19, tag="j1", keys=["one"], job_id="J", result="accepted"),
         Call("dee", "publish", 17, 18),
         Call("eve", "session", 17, 18, result="typed"),
+        Call("admin", "check", 45, 46, keys=[WASHED]),
+        Call("hal", "look", 51, 52, lease_id="H", keys=[WASHED]),
     ]
     return History(
         hardware={RENAMED: KEY},
@@ -47,6 +57,8 @@ def good():
         watched=[(event.sequence, event.kind, event.lease_id) for event in events[:4]],
         arrivals=[Arrival("c1", KEY, 4), Arrival("j1", KEY, 16)],
         typed=[("E", "eve", 22), ("E", "eve", 25), ("F", "fay", 32)],
+        resets=[(WASHED, "began", 43), (WASHED, "began", 47), (WASHED, "done", 48)],
+        reset_keys=[WASHED],
         runs=["r1", "r2"],
         jobs=[Job("J", outcome="accepted", succeeded=True), Job("S", "stuck", lease_id="C", next_action="Dispose.")],
         keys_left={"bed/two/lb0": ["C"]},
@@ -142,7 +154,20 @@ BAD = {
         ("when it was None's", change("arrivals", 0, at=0.5)),
         ("begun after B had let go", lambda h: (change("calls", 5, began=21)(h), change("arrivals", 1, at=22)(h))),
     ],
+    "no_unfit_bed": [
+        ("unfit since event 12", without("events", 12)),
+        ("unfit since event 13", change("events", 12, kind="reported")),
+        ("no reset has cleaned since G", without("resets", 2)),
+        ("no reset has cleaned since G", change("events", 10, at=47.5)),
+        ("H of hal found what G had left", change("calls", 15, result="G")),
+    ],
+    "no_reset_unasked": [
+        ("at 47.000, again and unasked", without("calls", 14)),
+        ("at 48.500, again and unasked", also("resets", (WASHED, "began", 48.5))),
+        ("at 51.000, while it was held", also("resets", (WASHED, "began", 51))),
+    ],
     "works_again": [
+        ("Nobody has been on bed/two/washed", without("calls", 15)),
         ("No lock has succeeded", change("calls", 10, error="UNAVAILABLE")),
         ("No job has run on one", change("calls", 11, result="cancelled")),
     ],

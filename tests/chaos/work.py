@@ -20,7 +20,7 @@ from bedkeeper.errors import BedkeeperError, LeaseLost, Refused, Unavailable
 from tests.chaos.checks import NEVER_RAN
 from tests.chaos.history import Call
 from tests.chaos.rewiring import benches_of, rewire
-from tests.chaos.stack import METER, SHELL
+from tests.chaos.stack import APPLIANCES, METER, SHELL
 from tests.support.gateway import zipped
 from tests.support.jobs import outcome
 from tests.support.logins import connect
@@ -111,6 +111,24 @@ class User:
         with suppress(OSError, asyncssh.Error), self._call("session", booking.lease) as call:
             asyncio.run(asyncio.wait_for(type_lines(self.lab.logins.ssh(f"{SHELL}/lb0")), 60))
 
+    def soil(self):
+        """Looks for what an earlier holder has left, and leaves something."""
+
+        async def look(login):
+            async with connect(login) as ssh:
+                return await ssh.run(f"cat dirt 2> /dev/null; echo {booking.lease_id} > dirt", check=True)
+
+        is_left_to_expire, bed = self._happens(0.2), self._chance.choice((*APPLIANCES, None))
+        booking = self._book(bed, "2s" if is_left_to_expire else "1h", need="appliance")
+        with suppress(BedkeeperError, OSError, asyncssh.Error), self._call("look", booking.lease) as call:
+            answer = asyncio.run(asyncio.wait_for(look(booking.login("lb0")), 30))
+            call.keys, call.result = list(booking.lease.keys) * (answer.exit_status == 0), answer.stdout.strip()
+        if self._happens(0.05):
+            with suppress(BedkeeperError), self._call("report", booking.lease):
+                self.lab.report(booking.bed, "it rattles")
+        if not is_left_to_expire:
+            self._release(booking.lease)
+
     def publish(self):
         """For an admin. Some edits are made to a bench that is frozen, and some under maintenance."""
         manifest = json.loads(self.lab.documents.get("beds").content)
@@ -182,9 +200,12 @@ class User:
                     self.lab.jobs.dispose(job, "looked at the bed")
             elif job.HasField("doubt"):
                 self.lab.jobs.resume(job)
-        frozen = [
-            state.key for state in self.lab.leases.key_states("bed/bench", f"bed/{SHELL}/", METER) if state.freezes
-        ]
+        states = list(self.lab.leases.key_states("bed/bench", "bed/appliance", f"bed/{SHELL}/", METER))
+        for state in (each for each in states if each.condition.needs_maintainer and not each.condition.is_check_due):
+            with self._call("check") as call:
+                call.keys = [state.key]
+                self.lab.check(bed_of(state.key), wait="1s", request_id=call.tag)
+        frozen = [state.key for state in states if state.freezes]
         for name in {key if key == METER else bed_of(key) for key in frozen}:
             with suppress(Refused), self._call("thaw"):
                 self.lab.thaw(name, "looked at the bench")
@@ -204,10 +225,10 @@ class User:
                 if event.lease.note == "the end":
                     return
 
-    def _book(self, bed, duration):
+    def _book(self, bed, duration, need="psu"):
         with self._call("book") as call:
             options = {"request_id": call.tag, "note": call.tag, "wait": self._patience()}
-            booking = self.lab.book(bed, duration=duration, need=None if bed else "psu", **options)
+            booking = self.lab.book(bed, duration=duration, need=None if bed else need, **options)
             self._granted(call, booking.lease, booking.run_id)
         return booking
 
@@ -304,4 +325,5 @@ def _seconds(timestamp):
 TASKS = (
     *(User.book, User.book, User.hold, User.hold, User.maintain, User.transfer, User.log_in, User.log_in),
     *(User.lock, User.lock, User.lock, User.measure, User.measure, User.run_job, User.run_job, User.run_job),
+    *(User.soil, User.soil),
 )

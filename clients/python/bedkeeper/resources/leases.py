@@ -198,7 +198,7 @@ class Leases:
         return self._connection.call(request, api.ThawKeysResponse)
 
     def key_states(self, *prefixes: str) -> Iterator[KeyState]:
-        """The keys that are held, frozen, pinned or earmarked."""
+        """The keys that are held, frozen, pinned, earmarked, unhealthy, or being cleaned or checked."""
         request = api.ListKeysRequest(prefixes=prefixes, page_size=MAX_KEYS_PAGE_SIZE)
         for page in self._connection.pages(request, api.ListKeysResponse):
             yield from page.keys
