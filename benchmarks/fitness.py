@@ -38,7 +38,8 @@ def _serve(stack: AsyncExitStack, lab: Lab, beds: list[dict[str, Any]], secrets:
     listed = json.loads(manifest(_BOOKED_BEDS))
     listed["beds"] += [bed | {"agent": _AGENT} for bed in beds]
     lab.admin.documents.put("beds", json.dumps(listed).encode())
-    agent = Agent(lab, _AGENT, stack.enter_context(reachable_folder()) / "agent")
+    # The product's default, which the tests' agents do not have.
+    agent = Agent(lab, _AGENT, stack.enter_context(reachable_folder()) / "agent", {"BEDKEEPER_CHECK_INTERVAL": "1m"})
     agent.start("--join", lab.admin.agents.add(_AGENT).join_code)
     stack.callback(agent.stop)
     give_access(agent, beds, secrets)
@@ -134,7 +135,8 @@ async def idle_checks(stack: AsyncExitStack, timing: Timing) -> None:
         finally:
             agent.process.resume()
 
-    lines = lines_of_history()
+    lines, asked_for = lines_of_history(), checks_so_far()
+    await asyncio.to_thread(wait_until, lambda: checks_so_far() > asked_for, "idle checks", timeout=120, interval=1)
     rates = await alternating({"with checks": while_checking, "without": while_paused}, timing, "bookings/s")
     show("checks during the bookings", checks / (timing.seconds * (timing.rounds + 1)), "a second")
     check_target("checks that ran", checks, least=1)
