@@ -11,6 +11,7 @@ from tests.support.waiting import wait_until
 
 
 def test_without_identity_tokens_still_work_even_after_a_restart(lab, alice):
+    alice.ok("bed", "list")  # If this test is the first, the services have yet to hear of her token.
     with paused(lab.service("identity")), alice.client(retry_for="60s") as client:
         lab.kill("leases")
         assert client.book("bed-a").bed == "bed-a"
