@@ -39,6 +39,7 @@ chaos: setup ## Inject 300 faults into a whole lab and check its history; ARGS t
 lint: $(INSTALLED) ## Check style, types, imports, protos and stubs
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/vermin --target=3.9- --violations --no-tips --processes=1 --exclude-regex '\.pyi$$' clients/python/bedkeeper
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/buf lint

@@ -1,5 +1,7 @@
 """For async callers: the generated aio stubs, with credentials and discovery set up."""
 
+from __future__ import annotations
+
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
@@ -23,11 +25,11 @@ from bedkeeper.transport.target import Target, find_target
 
 @dataclass(frozen=True)
 class Stubs:
-    orchestrator: "orchestrator.OrchestratorServiceAsyncStub"
-    leases: "leases.LeaseServiceAsyncStub"
-    documents: "documents.DocumentServiceAsyncStub"
-    identity: "identity.IdentityServiceAsyncStub"
-    dispatch: "dispatch.DispatchServiceAsyncStub"
+    orchestrator: orchestrator.OrchestratorServiceAsyncStub
+    leases: leases.LeaseServiceAsyncStub
+    documents: documents.DocumentServiceAsyncStub
+    identity: identity.IdentityServiceAsyncStub
+    dispatch: dispatch.DispatchServiceAsyncStub
 
 
 @asynccontextmanager

@@ -1,5 +1,7 @@
 """Whether a bed that is held already meets what a test or a nested `exec` asks for."""
 
+from __future__ import annotations
+
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass

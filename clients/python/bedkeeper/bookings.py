@@ -1,7 +1,9 @@
 """What a booking gave."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Mapping, Sequence
-from datetime import UTC, datetime
+from datetime import datetime, timezone
 
 from bedkeeper.api.agent.v1 import login_service_pb2
 from bedkeeper.api.agent.v1.power_service_pb2 import PowerReading, PowerState
@@ -64,7 +66,7 @@ class Booking:
 
     @property
     def expires_at(self) -> datetime:
-        return self.lease.expires_at.ToDatetime(UTC)
+        return self.lease.expires_at.ToDatetime(timezone.utc)
 
     @property
     def addresses(self) -> list[str]:

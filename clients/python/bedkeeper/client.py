@@ -1,10 +1,13 @@
 """The blocking client."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Self, Unpack
+
+from typing_extensions import Self, Unpack
 
 from bedkeeper.api.agent.v1.connection_service_pb2 import BedConnection
 from bedkeeper.api.agent.v1.power_service_pb2 import PowerReading

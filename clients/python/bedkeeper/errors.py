@@ -1,5 +1,7 @@
 """One exception class per reason. Services raise them and the client rebuilds them, always from the reason."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar
@@ -12,7 +14,7 @@ if TYPE_CHECKING:
     from bedkeeper.api.dispatch.v1.dispatch_service_pb2 import JobFile
 
 _PREFIX = "REASON_"
-_BY_REASON: dict[str, type["BedkeeperError"]] = {}
+_BY_REASON: dict[str, type[BedkeeperError]] = {}
 
 
 @dataclass(frozen=True)
@@ -184,7 +186,7 @@ class Incomplete(BedkeeperError):
 
     reason = "INCOMPLETE"
     # The job's whole list, if some files were saved. Those that were not have a `problem`.
-    files: Sequence["JobFile"] = ()
+    files: Sequence[JobFile] = ()
 
 
 def error_for(reason: str, message: str) -> BedkeeperError:

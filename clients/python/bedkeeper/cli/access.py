@@ -9,7 +9,7 @@ from collections.abc import Collection
 from ipaddress import ip_address, ip_interface
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Optional
 
 import typer
 
@@ -87,7 +87,7 @@ def forward(
     device: DeviceName,
     port: Annotated[int, typer.Argument(min=1, max=65535, metavar="PORT")],
     to: Annotated[
-        str | None, typer.Option(metavar="ADDRESS", help="An address of your lease, which the device is to dial.")
+        Optional[str], typer.Option(metavar="ADDRESS", help="An address of your lease, which the device is to dial.")
     ] = None,
     local_port: Annotated[int, typer.Option(min=0, max=65535, metavar="PORT", help="0 picks a free one.")] = 0,
     as_json: Json = False,

@@ -1,6 +1,6 @@
 """`agent ...`."""
 
-from typing import Annotated
+from typing import Annotated, Optional
 
 import typer
 
@@ -21,7 +21,7 @@ Name = Annotated[str, typer.Argument(metavar="NAME")]
 def add(
     name: Name,
     lifetime: Annotated[
-        str | None, typer.Option("--for", metavar="DURATION", help="The code's life. [default: 1d]")
+        Optional[str], typer.Option("--for", metavar="DURATION", help="The code's life. [default: 1d]")
     ] = None,
     as_json: Json = False,
 ) -> None:

@@ -2,6 +2,7 @@
 
 import sys
 from itertools import takewhile
+from typing import Any
 
 import typer
 
@@ -31,6 +32,9 @@ from bedkeeper.cli.exit_codes import report
 from bedkeeper.cli.options import program
 from bedkeeper.errors import BedkeeperError, InvalidArgument
 
+# Click's, or that of the copy of Click in a newer Typer. No version of Typer exports it.
+_UsageError: Any = typer.BadParameter.__base__
+
 app = program(
     "bedkeeper", "Book and share the beds of a hardware test lab. Set BEDKEEPER_ADDRESS and BEDKEEPER_TOKEN first."
 )
@@ -59,9 +63,9 @@ def run() -> None:
     try:
         _require_text(sys.argv)
         sys.exit(app(prog_name="bedkeeper", standalone_mode=False))
-    except typer.TyperException as usage_error:
+    except _UsageError as usage_error:
         if not as_json:
-            usage_error.show()  # type: ignore[attr-defined]
+            usage_error.show()
             sys.exit(usage_error.exit_code)
         sys.exit(report(InvalidArgument(usage_error.format_message()), as_json=True))
     except BedkeeperError as error:

@@ -1,7 +1,7 @@
 """`bed connect`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Optional
 
 import typer
 
@@ -16,12 +16,12 @@ app = group()
 
 @app.command()
 def connect(
-    bed: Annotated[str | None, typer.Argument(metavar="[BED]", show_default=False)] = None,
+    bed: Annotated[Optional[str], typer.Argument(metavar="[BED]", show_default=False)] = None,
     every_bed: Annotated[bool, typer.Option("--all", help="Every bed that an agent serves.")] = False,
     accept_host_key: Annotated[
-        list[str] | None, typer.Option(metavar="DEVICE", help="Pin its host key although that has changed.")
+        Optional[list[str]], typer.Option(metavar="DEVICE", help="Pin its host key although that has changed.")
     ] = None,
-    bundle: Annotated[Path | None, typer.Option(metavar="PATH", help="A harmless first job of your own.")] = None,
+    bundle: Annotated[Optional[Path], typer.Option(metavar="PATH", help="A harmless first job of your own.")] = None,
     wait: Wait = None,
     as_json: Json = False,
 ) -> None:

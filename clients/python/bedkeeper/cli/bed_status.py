@@ -2,7 +2,7 @@
 
 import shlex
 from contextlib import suppress
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Union
 
 import typer
 
@@ -207,7 +207,7 @@ def _how_to_lift(found: GetBedResponse, me: User) -> str:
     """Empty if nothing but a lease, or the pin of one, is in the way."""
     states = [state for state in found.facts.key_states if state.key.startswith(keys.DEVICES)]
     freezes = [freeze for state in states for freeze in state.freezes]
-    marks: list[Freeze | Pin] = [*freezes, *(pin for state in states for pin in state.pins)]
+    marks: list[Union[Freeze, Pin]] = [*freezes, *(pin for state in states for pin in state.pins)]
     name = shlex.quote(found.status.bed)
     who = "" if me.role == ROLE_ADMIN or {each.actor for each in freezes} == {me.name} else "ask an admin to "
     if any(each.freeze_id == keys.LAB for each in freezes):

@@ -1,6 +1,6 @@
 """`search`, `facts` and `bed list`."""
 
-from typing import Annotated
+from typing import Annotated, Optional
 
 import typer
 
@@ -38,7 +38,7 @@ def search(
                 health,
                 some(row.devices),
             )
-            for row, health in zip(rows, wording.health_column(rows), strict=True)
+            for row, health in zip(rows, wording.health_column(rows))
         ],
     )
     wording.health_reasons(rows)
@@ -50,7 +50,7 @@ def search(
 @top.command()
 def facts(
     bed: BedName,
-    resolve: Annotated[list[str] | None, typer.Option(metavar="ADDRESS", help="Say what this address is.")] = None,
+    resolve: Annotated[Optional[list[str]], typer.Option(metavar="ADDRESS", help="Say what this address is.")] = None,
     as_json: Json = False,
 ) -> None:
     """Show a bed's subnets, listeners, blind addresses and back ends."""
@@ -95,7 +95,7 @@ def list_beds(as_json: Json = False) -> None:
         ("bed", "state", "health", "build", "labels"),
         [
             (r.bed, wording.availability(r), health, wording.builds(r.build), wording.labels(r.labels.items()))
-            for r, health in zip(listing.beds, wording.health_column(listing.beds), strict=True)
+            for r, health in zip(listing.beds, wording.health_column(listing.beds))
         ],
         if_empty="No beds are listed for you. An admin publishes them with `bedkeeper doc put beds FILE`.",
     )

@@ -3,7 +3,7 @@
 import shlex
 import tempfile
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Optional
 
 import typer
 
@@ -25,7 +25,7 @@ from bedkeeper.errors import InvalidArgument, error_for
 top = group()
 
 For = Annotated[
-    str | None, typer.Option("--for", metavar="DURATION", help="Such as 90s, 30m, 2h or 1h30m. [default: 2h]")
+    Optional[str], typer.Option("--for", metavar="DURATION", help="Such as 90s, 30m, 2h or 1h30m. [default: 2h]")
 ]
 
 Shell = Annotated[bool, typer.Option("--shell", help="Print exports for the shell's eval.")]

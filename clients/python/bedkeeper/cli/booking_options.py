@@ -6,7 +6,7 @@ import signal
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, Optional
 
 import typer
 
@@ -19,28 +19,28 @@ from bedkeeper.errors import InvalidArgument
 from bedkeeper.resources.options import BookingOptions
 
 Note = Annotated[str, typer.Option(metavar="TEXT", help="Shown to others beside your name.", show_default=False)]
-Wait = Annotated[str | None, typer.Option(metavar="DURATION", help="Queue for this long if it is not free.")]
+Wait = Annotated[Optional[str], typer.Option(metavar="DURATION", help="Queue for this long if it is not free.")]
 KeepOnFailure = Annotated[
-    str | None, typer.Option(metavar="DURATION", help="If it fails, keep the bed as your booking for this long.")
+    Optional[str], typer.Option(metavar="DURATION", help="If it fails, keep the bed as your booking for this long.")
 ]
 Parameters = Annotated[
-    list[str] | None, typer.Option("--param", metavar="K=V", help="A parameter for the context file.")
+    Optional[list[str]], typer.Option("--param", metavar="K=V", help="A parameter for the context file.")
 ]
 
 
 @dataclass(frozen=True)
 class BookingFlags:
-    bed: str | None
+    bed: Optional[str]
     options: BookingOptions
 
 
 def booking_flags(
-    bed: Annotated[str | None, typer.Argument(metavar="BED", help="Without it, the best match.")] = None,
+    bed: Annotated[Optional[str], typer.Argument(metavar="BED", help="Without it, the best match.")] = None,
     need: Needs = None,
     build: Build = None,
     label: Labels = None,
     addresses: Annotated[
-        list[str] | None,
+        Optional[list[str]],
         typer.Option(metavar="[SUBNET=]N", help="Addresses too, by default in the first listener subnet."),
     ] = None,
     allow_no_record: Annotated[
@@ -98,7 +98,7 @@ def with_booking_flags(command: Callable[..., None]) -> Callable[..., None]:
     return run
 
 
-def parameters_of(typed: list[str] | None) -> dict[str, str]:
+def parameters_of(typed: Optional[list[str]]) -> dict[str, str]:
     return pairs(typed, "--param", "suite=smoke")
 
 

@@ -3,7 +3,7 @@
 import base64
 import sys
 from collections.abc import Iterable
-from typing import Annotated
+from typing import Annotated, Optional
 
 import typer
 
@@ -24,7 +24,7 @@ def put(
     name: Name,
     file: Annotated[typer.FileBinaryRead, typer.Argument(metavar="FILE", help="- reads standard input.")],
     bed: Annotated[
-        str | None, typer.Option("--bed", metavar="BED", help="Import a gateway's export as this bed.")
+        Optional[str], typer.Option("--bed", metavar="BED", help="Import a gateway's export as this bed.")
     ] = None,
     expect: Annotated[str, typer.Option(metavar="DIGEST", help="Only replace this version.", show_default=False)] = "",
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Check the file, and publish nothing.")] = False,

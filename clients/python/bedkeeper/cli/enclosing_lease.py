@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, Optional
 
 from bedkeeper.api.leases.v1.lease_pb2 import PURPOSE_MAINTENANCE, TERM_HEARTBEAT, Lease, Waiter
 from bedkeeper.bed_fit import BedRequest, shortfalls
@@ -43,12 +43,12 @@ def borrow_or_hold(lab: Client, flags: BookingFlags, **hold_options: Any) -> Hel
         ) from None
 
 
-def _enclosing_booking(lab: Client) -> Booking | None:
+def _enclosing_booking(lab: Client) -> Optional[Booking]:
     """None if the variables are left over from a lease that has ended, or are another user's."""
     lease_id, path = os.getenv("BEDKEEPER_LEASE"), os.getenv("BEDKEEPER_CONTEXT")
     if not (lease_id and path):
         return None
-    lease: Lease | None = next((each for each in lab.leases.live(mine=True) if each.lease_id == lease_id), None)
+    lease: Optional[Lease] = next((each for each in lab.leases.live(mine=True) if each.lease_id == lease_id), None)
     if lease is None:
         return None
     booking = read_context(Path(path))

@@ -4,7 +4,7 @@ import shutil
 import tempfile
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Optional
 
 import typer
 
@@ -35,7 +35,7 @@ def execute(
     context: typer.Context,
     flags: BookingFlags,
     ttl: Annotated[
-        str | None, typer.Option(metavar="DURATION", help="How long the lease outlives this host. [default: 30s]")
+        Optional[str], typer.Option(metavar="DURATION", help="How long the lease outlives this host. [default: 30s]")
     ] = None,
     no_preempt: Annotated[bool, typer.Option("--no-preempt", help="Make maintenance wait for the command.")] = False,
     keep_on_failure: KeepOnFailure = None,

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Optional
 
 import typer
 
@@ -35,12 +35,12 @@ def connect(
         ),
     ] = "",
     ca: Annotated[
-        typer.FileText | None, typer.Option(metavar="FILE", errors="replace", help="Its issuer, as PEM.")
+        Optional[typer.FileText], typer.Option(metavar="FILE", errors="replace", help="Its issuer, as PEM.")
     ] = None,
     insecure: Annotated[bool, typer.Option("--insecure", help="Allow plain HTTP: something else encrypts.")] = False,
-    seat: Annotated[list[str] | None, typer.Option(metavar="INDEX=DEVICE", help="A device to probe.")] = None,
-    approve: Annotated[list[str] | None, typer.Option(metavar="CLASS", help="A class of change to approve.")] = None,
-    bundle: Annotated[Path | None, typer.Option(metavar="PATH", help="A harmless first job of your own.")] = None,
+    seat: Annotated[Optional[list[str]], typer.Option(metavar="INDEX=DEVICE", help="A device to probe.")] = None,
+    approve: Annotated[Optional[list[str]], typer.Option(metavar="CLASS", help="A class of change to approve.")] = None,
+    bundle: Annotated[Optional[Path], typer.Option(metavar="PATH", help="A harmless first job of your own.")] = None,
     wait: Wait = None,
     as_json: Json = False,
 ) -> None:

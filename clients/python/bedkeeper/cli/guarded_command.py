@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 _POLL_INTERVAL = timedelta(milliseconds=100)
 # The guardian takes the time that it gives a command to stop from the TTL, and a borrowed booking has none.
 _TTL_OF_A_BOOKING = timedelta(seconds=30)
+# Not `-m`, with which a file in the current folder could stand in for a module. Python 3.9 has no `-P`.
+_START = "import sys; sys.path[:] = filter(None, sys.path); from bedkeeper.holding.guardian import main; main()"
 _KEYBOARD = (signal.SIGINT, signal.SIGQUIT)
 
 
@@ -103,8 +105,8 @@ def start_guardian() -> Iterator[Guardian]:
     """Enter it before any connection is made: the guardian passes its open files on to the command."""
     ours, theirs = Pipe()
     os.set_inheritable(theirs.fileno(), True)
-    command = [sys.executable, "-P", "-m", "bedkeeper.holding.guardian", str(theirs.fileno())]
-    with subprocess.Popen(command, close_fds=False, process_group=0) as guardian, ours:
+    command = [sys.executable, "-c", _START, str(theirs.fileno())]
+    with subprocess.Popen(command, close_fds=False, preexec_fn=os.setpgrp) as guardian, ours:
         theirs.close()
         yield Guardian(guardian.pid, ours)
 

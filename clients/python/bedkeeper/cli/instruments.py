@@ -1,7 +1,7 @@
 """`instrument ...`."""
 
 from itertools import islice
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Optional
 
 import typer
 
@@ -22,7 +22,7 @@ Device = Annotated[
 ]
 Text = Annotated[str, typer.Argument(metavar="COMMAND", help="One line. On CAN, ID#DATA in hex.")]
 Lease = Annotated[
-    str | None,
+    Optional[str],
     typer.Option("--lease", metavar="LEASE", envvar="BEDKEEPER_LEASE", help="By default, your booking of the device."),
 ]
 Idempotent = Annotated[bool, typer.Option("--idempotent", help="Sending it twice does no harm, so it may be retried.")]
@@ -35,9 +35,9 @@ def query(
     command: Text,
     lease: Lease = None,
     idempotent: Idempotent = False,
-    timeout: Annotated[str | None, typer.Option(metavar="DURATION", help="For the reply. [default: 5s]")] = None,
+    timeout: Annotated[Optional[str], typer.Option(metavar="DURATION", help="For the reply. [default: 5s]")] = None,
     output: Annotated[
-        typer.FileBinaryWrite | None,
+        Optional[typer.FileBinaryWrite],
         typer.Option(metavar="FILE", lazy=True, help="Save the reply as bytes: of a binary block, only its data."),
     ] = None,
     station: Station = "",
@@ -91,7 +91,7 @@ def log(device: Device, limit: Limit = 50, as_json: Json = False) -> None:
         table(headers, map(_row, operations), if_empty="Nothing has been sent.")
 
 
-def _instrument(lab: "Client", device: str, lease: str | None, station: str) -> "Instrument":
+def _instrument(lab: "Client", device: str, lease: Optional[str], station: str) -> "Instrument":
     if lease is None:
         # Never a heartbeat lease, which is another process's.
         key = lab.locate(device).key

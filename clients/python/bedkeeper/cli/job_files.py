@@ -4,7 +4,7 @@ import codecs
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Optional
 
 import typer
 
@@ -25,7 +25,7 @@ app = group()
 @app.command()
 def files(
     job: JobId,
-    into: Annotated[Path | None, typer.Option(metavar="DIR", help="Save them in this folder.")] = None,
+    into: Annotated[Optional[Path], typer.Option(metavar="DIR", help="Save them in this folder.")] = None,
     as_json: Json = False,
 ) -> None:
     """List or save what a job wrote under BEDKEEPER_OUT. It waits until the hub has the files."""

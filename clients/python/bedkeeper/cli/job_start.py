@@ -1,7 +1,7 @@
 """The commands that start a job: `job submit`, `job precheck`, `job retry`, `observe`, `upgrade` and `change`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Optional
 
 import typer
 
@@ -33,16 +33,16 @@ if TYPE_CHECKING:
 top = group()
 app = group()
 
-Run = Annotated[str | None, typer.Option("--run", metavar="RUN", help="Use this booking: its run's id, or its bed.")]
+Run = Annotated[Optional[str], typer.Option("--run", metavar="RUN", help="Use this booking: its run's id, or its bed.")]
 Detach = Annotated[bool, typer.Option("--detach", help="Print the job's id, and leave it to wait and run alone.")]
-Files = Annotated[Path | None, typer.Option(metavar="DIR", help="Save what it writes under BEDKEEPER_OUT here.")]
+Files = Annotated[Optional[Path], typer.Option(metavar="DIR", help="Save what it writes under BEDKEEPER_OUT here.")]
 Image = Annotated[
-    Path | None, typer.Option(metavar="FILE", help="Copy this file to the devices, as the change's $image.")
+    Optional[Path], typer.Option(metavar="FILE", help="Copy this file to the devices, as the change's $image.")
 ]
 ChangeParameters = Annotated[
-    list[str] | None, typer.Option("--param", metavar="K=V", help="A parameter of the change.")
+    Optional[list[str]], typer.Option("--param", metavar="K=V", help="A parameter of the change.")
 ]
-Junit = Annotated[Path | None, typer.Option(metavar="FILE", help="Write the verdicts as JUnit XML.")]
+Junit = Annotated[Optional[Path], typer.Option(metavar="FILE", help="Write the verdicts as JUnit XML.")]
 
 
 @app.command(cls=CommandWithDashes)
@@ -52,11 +52,11 @@ def submit(
     path: Annotated[Path, typer.Argument(metavar="PATH", help="A folder of tests, one test file, or an archive.")],
     flags: BookingFlags,
     run: Run = None,
-    time_limit: Annotated[str | None, typer.Option(metavar="DURATION", help="[default: 1h]")] = None,
+    time_limit: Annotated[Optional[str], typer.Option(metavar="DURATION", help="[default: 1h]")] = None,
     param: Parameters = None,
     rerun: Annotated[bool, typer.Option("--rerun", help="Run bytes that this booking has run before.")] = False,
     keep_on_failure: KeepOnFailure = None,
-    image: Annotated[Path | None, typer.Option(metavar="FILE", help="What --allow-upgrade installs.")] = None,
+    image: Annotated[Optional[Path], typer.Option(metavar="FILE", help="What --allow-upgrade installs.")] = None,
     detach: Detach = False,
     junit: Junit = None,
     files: Files = None,
@@ -187,7 +187,7 @@ def change(
         raise follow_or_detach(lab, job, detach=detach, as_json=as_json)
 
 
-def bed_or_own_run(lab: "Client", bed: str) -> tuple[str | None, str | None]:
+def bed_or_own_run(lab: "Client", bed: str) -> tuple[Optional[str], Optional[str]]:
     """The bed, or else the run of the caller's own booking of it."""
     runs = [each.run_id for each in lab.leases.live(mine=True, key_prefix=bed_prefix(bed)) if each.term == TERM_BOOKING]
     return (None, runs[0]) if len(runs) == 1 else (bed, None)
@@ -198,8 +198,8 @@ def follow_or_detach(
     job: Job,
     *,
     detach: bool = False,
-    junit: Path | None = None,
-    files: Path | None = None,
+    junit: Optional[Path] = None,
+    files: Optional[Path] = None,
     as_json: bool,
 ) -> typer.Exit:
     if detach and as_json:
@@ -217,7 +217,7 @@ def follow_or_detach(
     return typer.Exit()
 
 
-def _check_junit(junit: Path | None, *, detach: bool) -> None:
+def _check_junit(junit: Optional[Path], *, detach: bool) -> None:
     """Before the job, and so that an older run's report is never taken for this one's."""
     if junit and detach:
         raise InvalidArgument("A detached job has no verdicts yet. Use `bedkeeper job status --follow --junit`.")
@@ -225,7 +225,7 @@ def _check_junit(junit: Path | None, *, detach: bool) -> None:
         write_junit(junit, Job(reason="The job was not started, or not followed to its end."), [])
 
 
-def _check_files(files: Path | None, *, detach: bool) -> None:
+def _check_files(files: Optional[Path], *, detach: bool) -> None:
     if files and detach:
         raise InvalidArgument("A detached job has no files yet. Use `bedkeeper job files JOB --into DIR`.")
     if files:

@@ -1,6 +1,6 @@
 """`lab status` and `lab reopen`."""
 
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Optional
 
 import typer
 
@@ -26,7 +26,7 @@ def status(as_json: Json = False) -> None:
 @app.command()
 def reopen(
     reason: Reason,
-    beds: Annotated[list[str] | None, typer.Argument(metavar="[BED]...", help="The whole lab if none.")] = None,
+    beds: Annotated[Optional[list[str]], typer.Argument(metavar="[BED]...", help="The whole lab if none.")] = None,
     as_json: Json = False,
 ) -> None:
     """Let beds be granted again, once you know that nobody is on them. For admins."""

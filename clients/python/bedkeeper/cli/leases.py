@@ -4,7 +4,7 @@ import os
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Optional
 
 import typer
 
@@ -65,7 +65,7 @@ def history(
     prefix: Prefix = "",
     key: Annotated[str, typer.Option("--key", metavar="KEY", help="Only this key.", show_default=False)] = "",
     user: OfUser = "",
-    since: Annotated[str | None, typer.Option(metavar="DURATION", help="How far back to look, such as 7d.")] = None,
+    since: Annotated[Optional[str], typer.Option(metavar="DURATION", help="How far back to look, such as 7d.")] = None,
     limit: Limit = 50,
     as_json: Json = False,
 ) -> None:
@@ -104,7 +104,8 @@ def watch(
     bed: OfBed = "",
     prefix: Prefix = "",
     after: Annotated[
-        int | None, typer.Option(min=0, max=2**63, metavar="SEQUENCE", help="Go on from this event, and not from now.")
+        Optional[int],
+        typer.Option(min=0, max=2**63, metavar="SEQUENCE", help="Go on from this event, and not from now."),
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object a line.")] = False,
 ) -> None:

@@ -6,6 +6,7 @@ import subprocess
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Optional
 
 from bedkeeper.api.agent.v1.login_service_pb2 import Login
 from bedkeeper.contract.logins_file import write_privately
@@ -37,7 +38,7 @@ def host_block(name: str, login: Login, stem: Path) -> str:
 
 
 def run_ssh(
-    login: Login, options: Sequence[str], command: Sequence[str] = (), *, on_ready: Callable[[], None] | None = None
+    login: Login, options: Sequence[str], command: Sequence[str] = (), *, on_ready: Optional[Callable[[], None]] = None
 ) -> int:
     """Gives its exit code. `on_ready` takes the place of its output, and is called once its ports are listening."""
     with tempfile.TemporaryDirectory(prefix="bedkeeper-") as folder:

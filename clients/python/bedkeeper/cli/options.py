@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Optional
 
 import typer
 from typer.core import TyperCommand
@@ -23,13 +23,14 @@ JobId = Annotated[str, typer.Argument(metavar="JOB")]
 BedName = Annotated[str, typer.Argument(metavar="BED")]
 Reason = Annotated[str, typer.Option(metavar="R", help="Recorded, and shown to whoever this affects.")]
 Needs = Annotated[
-    list[str] | None, typer.Option("--need", metavar="TYPE[=N]", help="Devices of a type. Without it, the whole bed.")
+    Optional[list[str]],
+    typer.Option("--need", metavar="TYPE[=N]", help="Devices of a type. Without it, the whole bed."),
 ]
-Build = Annotated[str | None, typer.Option(metavar="B", help="The build that the bed must carry.")]
-Labels = Annotated[list[str] | None, typer.Option("--label", metavar="K=V", help="A label that the bed must have.")]
+Build = Annotated[Optional[str], typer.Option(metavar="B", help="The build that the bed must carry.")]
+Labels = Annotated[Optional[list[str]], typer.Option("--label", metavar="K=V", help="A label that the bed must have.")]
 
 
-def group(purpose: str | None = None) -> typer.Typer:
+def group(purpose: Optional[str] = None) -> typer.Typer:
     return typer.Typer(
         help=purpose,
         no_args_is_help=True,
@@ -83,7 +84,7 @@ def connected() -> Iterator["Client"]:
         yield lab
 
 
-def need_options(needs: list[str] | None, build: str | None, labels: list[str] | None) -> NeedOptions:
+def need_options(needs: Optional[list[str]], build: Optional[str], labels: Optional[list[str]]) -> NeedOptions:
     if build is not None and not build.strip():
         # As from an unset shell variable. Taken for "any build", it would run the tests on the wrong one.
         raise InvalidArgument("--build is empty. Name a build, or leave the option out.")
@@ -94,7 +95,7 @@ def need_options(needs: list[str] | None, build: str | None, labels: list[str] |
     return {"need": counts, "build": build, "labels": pairs(labels, "--label", "site=north")}
 
 
-def address_counts(typed: list[str] | None) -> dict[str, int]:
+def address_counts(typed: Optional[list[str]]) -> dict[str, int]:
     counts: Counter[str] = Counter()
     for each in typed or ():
         subnet, _, count = each.rpartition("=")

@@ -3,8 +3,9 @@
 import json
 import sys
 from collections.abc import Iterable, Sequence
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta, timezone
 from itertools import islice
+from typing import Optional
 
 from google.protobuf.timestamp_pb2 import Timestamp
 
@@ -29,7 +30,7 @@ def warn(line: str) -> None:
     print(printable(line), file=sys.stderr, flush=True)
 
 
-def print_json(value: object, *, indent: int | None = 2) -> None:
+def print_json(value: object, *, indent: Optional[int] = 2) -> None:
     # In batches, since a large job's text is many times its size while it is in pieces.
     pieces = json.JSONEncoder(indent=indent).iterencode(json_form(value))
     while batch := "".join(islice(pieces, _PIECES_PER_WRITE)):
@@ -74,19 +75,21 @@ def details(*pairs: tuple[str, str]) -> None:
 
 def clock(time: Timestamp) -> str:
     """In local time, with the date unless it is today."""
-    local = time.ToDatetime(UTC).astimezone()
+    local = time.ToDatetime(timezone.utc).astimezone()
     return f"{local:%H:%M:%S}" if local.date() == datetime.now().astimezone().date() else f"{local:%Y-%m-%d %H:%M:%S}"
 
 
 def when(time: Timestamp) -> str:
     """Such as "14:20:00 (in 1 h 20 min)"."""
-    ahead = time.ToDatetime(UTC) - datetime.now(UTC)
+    ahead = time.ToDatetime(timezone.utc) - datetime.now(timezone.utc)
     length = format_duration(abs(ahead), parts=2)
     return f"{clock(time)} ({f'in {length}' if ahead.total_seconds() > 0 else f'{length} ago'})"
 
 
 def ago(time: Timestamp) -> str:
-    return f"{format_duration(max(datetime.now(UTC) - time.ToDatetime(UTC), timedelta()), parts=1)} ago"
+    return (
+        f"{format_duration(max(datetime.now(timezone.utc) - time.ToDatetime(timezone.utc), timedelta()), parts=1)} ago"
+    )
 
 
 def some(items: Sequence[str]) -> str:

@@ -2,7 +2,9 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Self, TypeVar
+from typing import TYPE_CHECKING, TypeVar
+
+from typing_extensions import Self
 
 from bedkeeper.api.dispatch.v1.job_pb2 import Job
 from bedkeeper.api.leases.v1.lease_pb2 import Lease, Waiter

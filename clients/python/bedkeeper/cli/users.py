@@ -1,7 +1,7 @@
 """`whoami` and `user ...`."""
 
 from collections.abc import Sequence
-from typing import Annotated
+from typing import Annotated, Optional, Union
 
 import typer
 
@@ -20,9 +20,9 @@ app = group("Manage users and their tokens. Mostly for admins.")
 
 Name = Annotated[str, typer.Argument(metavar="NAME")]
 Assign = Annotated[
-    str | None, typer.Option(metavar="A,B", help=f"Features among {', '.join(words_of(api.Feature))}; or none.")
+    Optional[str], typer.Option(metavar="A,B", help=f"Features among {', '.join(words_of(api.Feature))}; or none.")
 ]
-Lifetime = Annotated[str | None, typer.Option("--for", metavar="DURATION", help="The token's life. [default: 90d]")]
+Lifetime = Annotated[Optional[str], typer.Option("--for", metavar="DURATION", help="The token's life. [default: 90d]")]
 
 
 @top.command()
@@ -69,10 +69,10 @@ def list_users(as_json: Json = False) -> None:
 @app.command("set")
 def set_rights(
     name: Name,
-    admin: Annotated[bool | None, typer.Option("--admin/--no-admin", help="Give or take every right.")] = None,
+    admin: Annotated[Optional[bool], typer.Option("--admin/--no-admin", help="Give or take every right.")] = None,
     assign: Assign = None,
     priority_ceiling: Annotated[
-        int | None,
+        Optional[int],
         typer.Option(min=0, max=HIGHEST_PRIORITY, metavar="N", help="The highest queue priority to ask for."),
     ] = None,
     as_json: Json = False,
@@ -129,7 +129,7 @@ def revoke(
         holdings.show(to_admin=me.user.role == api.ROLE_ADMIN)
 
 
-def _assigned(typed: str | None) -> list[str] | None:
+def _assigned(typed: Optional[str]) -> Optional[list[str]]:
     return None if typed is None else [word for word in typed.replace(",", " ").split() if word.lower() != "none"]
 
 
@@ -143,7 +143,7 @@ def _show_users(users: Sequence[api.User]) -> None:
     table(("user", "role", "features", "priority ceiling"), rows, if_empty="No users are listed for you.")
 
 
-def _show_token(issued: api.CreateUserResponse | api.IssueTokenResponse, *, as_json: bool) -> None:
+def _show_token(issued: Union[api.CreateUserResponse, api.IssueTokenResponse], *, as_json: bool) -> None:
     info = issued.token_info
     if as_json:
         print_json({"name": info.user, "token_id": info.token_id, "expires_at": info.expires_at} | json_form(issued))

@@ -1,5 +1,7 @@
 """What a session of a console's login may give as its SSH command."""
 
+from __future__ import annotations
+
 from datetime import timedelta
 
 from bedkeeper.contract.durations import parse_duration

@@ -12,7 +12,7 @@ def squeezed(word: str) -> str:
 
 
 SPELLINGS = {squeezed(name): name for name in NETWORK_TYPES} | dict(
-    zip(("负载均衡", "路由器", "客户端", "服务器", "控制台"), NETWORK_TYPES, strict=True)
+    zip(("负载均衡", "路由器", "客户端", "服务器", "控制台"), NETWORK_TYPES)
 )
 
 

@@ -65,17 +65,18 @@ def _serial(port: str) -> Endpoint:
 def _visa(name: str) -> Endpoint:
     if found := _VISA.fullmatch(name):
         board, *parts = _VISA_SEPARATOR.split(found[2])
-        match found[1].lower(), parts, (found[3] or "").lower():
-            case "asrl", _, _:
-                return _serial(f"COM{int(board)}" if board.isdecimal() else found[2])
-            case "tcpip", [host, port], "socket":
-                return _socket(host, _number(port))
-            case "tcpip" | "vicp", [host, *device], _:
-                return _lan_device(host, "::".join(device).lower() or _FIRST_LAN_DEVICE)
-            case "usb", [maker, model, serial_number, *_], _:  # pyvisa-py ignores the board and the interface number.
-                return Endpoint("usb", f"{_number(maker)}:{_number(model)}", serial_number)
-            case "gpib", [_, *_], _:
-                return Endpoint("gpib", _number(board or "0"), ",".join(map(_number, parts)))
+        interface = found[1].lower()
+        if interface == "asrl":
+            return _serial(f"COM{int(board)}" if board.isdecimal() else found[2])
+        if interface == "tcpip" and len(parts) == 2 and (found[3] or "").lower() == "socket":
+            return _socket(parts[0], _number(parts[1]))
+        if interface in ("tcpip", "vicp") and parts:
+            return _lan_device(parts[0], "::".join(parts[1:]).lower() or _FIRST_LAN_DEVICE)
+        if interface == "usb" and len(parts) >= 3:  # pyvisa-py ignores the board and the interface number.
+            maker, model, serial_number = parts[:3]
+            return Endpoint("usb", f"{_number(maker)}:{_number(model)}", serial_number)
+        if interface == "gpib" and parts:
+            return Endpoint("gpib", _number(board or "0"), ",".join(map(_number, parts)))
     return Endpoint("visa", name)
 
 

@@ -1,7 +1,7 @@
 """Messages as JSON for scripts: every field present, in its proto name, and enum values as lower-case words."""
 
 from collections.abc import Mapping
-from datetime import UTC, datetime
+from datetime import datetime, timezone
 from typing import Any
 
 from google.protobuf.duration_pb2 import Duration
@@ -15,16 +15,16 @@ from bedkeeper.contract.enums import prefix_of, word_in
 def json_form(value: object) -> Any:
     """Also looks inside dicts and lists. A field that is absent is null."""
     if isinstance(value, Timestamp):
-        return json_form(value.ToDatetime(UTC))
+        return json_form(value.ToDatetime(timezone.utc))
     if isinstance(value, datetime):
-        return value.astimezone(UTC).isoformat(timespec="microseconds").replace("+00:00", "Z")
+        return value.astimezone(timezone.utc).isoformat(timespec="microseconds").replace("+00:00", "Z")
     if isinstance(value, Duration):
         return value.ToJsonString()
     if isinstance(value, Message):
         return {field.name: _field(value, field) for field in value.DESCRIPTOR.fields}
     if isinstance(value, Mapping):
         return {key: json_form(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):
         return [json_form(item) for item in value]
     return value
 

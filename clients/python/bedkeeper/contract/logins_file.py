@@ -1,5 +1,7 @@
 """The file that BEDKEEPER_LOGINS names, which is the same under `exec`, with the fixture and in a job."""
 
+from __future__ import annotations
+
 import json
 import os
 from collections.abc import Mapping

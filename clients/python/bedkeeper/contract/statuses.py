@@ -1,5 +1,7 @@
 """Errors on the wire: a gRPC status with google.rpc.ErrorInfo, in both directions."""
 
+from __future__ import annotations
+
 from typing import cast
 
 import grpc

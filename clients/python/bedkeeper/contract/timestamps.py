@@ -1,6 +1,8 @@
 """Between Python's times and protobuf's. An absent value stays absent."""
 
-from datetime import UTC, datetime, timedelta
+from __future__ import annotations
+
+from datetime import datetime, timedelta, timezone
 
 from google.protobuf.duration_pb2 import Duration
 from google.protobuf.message import Message
@@ -24,4 +26,4 @@ def to_duration(delta: timedelta | None) -> Duration | None:
 
 
 def time_of(message: Message, field: str) -> datetime | None:
-    return getattr(message, field).ToDatetime(UTC) if message.HasField(field) else None
+    return getattr(message, field).ToDatetime(timezone.utc) if message.HasField(field) else None

@@ -1,5 +1,7 @@
 """Counts and KEY=VALUE pairs, as people type them in a command or a form."""
 
+from __future__ import annotations
+
 from bedkeeper.errors import InvalidArgument
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta, timezone
 
 from bedkeeper.api.leases.v1 import usage_pb2 as api
 from bedkeeper.api.leases.v1.lease_service_pb2 import GetUsageResponse
@@ -46,8 +46,8 @@ def usage_of(report: GetUsageResponse, beds: Iterable[str]) -> Usage:
     rows = {name: api.UsageRow() for name in spellings} | {row.name: row for row in report.beds}
     by_bed = (_usage_row(spellings.get(name, name), row) for name, row in rows.items())
     return Usage(
-        since=report.since.ToDatetime(UTC),
-        until=report.until.ToDatetime(UTC),
+        since=report.since.ToDatetime(timezone.utc),
+        until=report.until.ToDatetime(timezone.utc),
         beds=sorted(by_bed, key=lambda use: (-use.held, use.name)),
         users=[_usage_row(row.name, row) for row in report.users],
         is_pruned=report.is_pruned,

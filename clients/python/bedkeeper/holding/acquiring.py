@@ -1,5 +1,7 @@
 """Asks for a bed or a lock, waits if asked to, and leaves nothing behind when it is interrupted."""
 
+from __future__ import annotations
+
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress

@@ -1,5 +1,7 @@
 """Checks whether the process of a heartbeat lease is gone. Where that cannot be proved, the answer is no."""
 
+from __future__ import annotations
+
 import os
 import socket
 from contextlib import suppress

@@ -13,6 +13,7 @@ import subprocess
 import sys
 from contextlib import suppress
 from datetime import timedelta
+from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -48,9 +49,8 @@ def _run(pipe: Connection, instructions: dict[str, Any]) -> dict[str, Any]:
         command = subprocess.Popen(
             instructions["run"],
             env=os.environ | instructions["env"],
-            process_group=instructions["group"],
             close_fds=False,
-            preexec_fn=die_with_parent,
+            preexec_fn=partial(_join_group, instructions["group"]),
         )
     except OSError as error:
         return {"exited": CANNOT_RUN, "error": error.strerror}
@@ -68,12 +68,17 @@ def _run(pipe: Connection, instructions: dict[str, Any]) -> dict[str, Any]:
     return {"exited": code if code >= 0 else 128 - code}
 
 
+def _join_group(group: int) -> None:
+    os.setpgid(0, group)
+    die_with_parent()
+
+
 def _stop_by(held_until: float) -> None:
     """SIGKILL comes while the lab still keeps the bed from others, even if that cuts the clean-up short."""
     stop_descendants(min(_TIME_TO_STOP, timedelta(seconds=held_until - uptime())))
 
 
-if __name__ == "__main__":
+def main() -> None:
     descriptor = int(sys.argv[1])
     os.set_inheritable(descriptor, False)
     guard(Connection(descriptor))

@@ -1,5 +1,7 @@
 """Renews a heartbeat lease on a thread of its own, and knows until when it is certainly held."""
 
+from __future__ import annotations
+
 import threading
 import time
 from collections.abc import Callable

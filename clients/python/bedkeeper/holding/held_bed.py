@@ -1,6 +1,8 @@
 """A bed that is in use."""
 
-from datetime import UTC
+from __future__ import annotations
+
+from datetime import timezone
 from functools import partial
 
 from bedkeeper.api.leases.v1.lease_pb2 import LEASE_STATE_SUSPENDED
@@ -43,7 +45,8 @@ class HeldBed(Holding, Booking):
     def __exit__(self, failure: type[BaseException] | None, *details: object) -> None:
         try:
             if self.keep_on_failure and details and isinstance(details[0], Exception) and not is_forked_child():
-                details[0].add_note(self.keep_after_failure(self.keep_on_failure))
+                # What `add_note` does from Python 3.11 on. Before that, pytest prints notes and Python does not.
+                vars(details[0]).setdefault("__notes__", []).append(self.keep_after_failure(self.keep_on_failure))
             if failure is None and not (is_forked_child() or self._lost or self._is_releasing):
                 self.recheck_if_resumed()
         finally:
@@ -52,7 +55,7 @@ class HeldBed(Holding, Booking):
     def keep_after_failure(self, duration: DurationLike) -> str:
         """`keep`, but it says what became of the bed and raises nothing, so that the failure itself is not hidden."""
         try:
-            until = self.keep(duration).expires_at.ToDatetime(UTC)
+            until = self.keep(duration).expires_at.ToDatetime(timezone.utc)
         except Refused as refusal:
             return f"{self.bed} was not kept. {refusal.message}"
         except BedkeeperError as error:

@@ -1,10 +1,13 @@
 """A lease that is in use: kept alive, watched, yielded at checkpoints, and released."""
 
+from __future__ import annotations
+
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from datetime import UTC, datetime, timedelta
-from typing import Self, TypeAlias
+from datetime import datetime, timedelta, timezone
+
+from typing_extensions import Self, TypeAlias
 
 from bedkeeper.api.leases.v1 import lease_service_pb2 as api
 from bedkeeper.api.leases.v1.lease_pb2 import LEASE_STATE_SUSPENDED, PURPOSE_MAINTENANCE, TERM_BOOKING, Lease
@@ -112,7 +115,9 @@ class Holding:
         if self._heartbeats:
             self._heartbeats.share_deadline(send)
         elif self.lease.term == TERM_BOOKING:
-            send(uptime() + (self.lease.expires_at.ToDatetime(UTC) - datetime.now(UTC)).total_seconds())
+            send(
+                uptime() + (self.lease.expires_at.ToDatetime(timezone.utc) - datetime.now(timezone.utc)).total_seconds()
+            )
         else:  # The process that renews it stops the work if it cannot.
             send(uptime() + self.lease.ttl.ToTimedelta().total_seconds())
 

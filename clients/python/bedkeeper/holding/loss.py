@@ -1,5 +1,7 @@
 """Judges from the lab's answers that a lease is lost, and says so as an error."""
 
+from __future__ import annotations
+
 from bedkeeper.api.leases.v1 import lease_pb2 as api
 from bedkeeper.contract.lease_words import ENDED_BY_OTHERS, ending_words
 from bedkeeper.errors import FencingStale, KeyFrozen, LeaseExpired, LeaseLost, Refused

@@ -1,5 +1,7 @@
 """For a process whose one job is to see that a command, and all that it starts, comes to an end."""
 
+from __future__ import annotations
+
 import ctypes
 import os
 import signal
@@ -29,7 +31,7 @@ def die_with_parent() -> None:
     _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
-def exit_code(command: "subprocess.Popen[bytes]") -> int | None:
+def exit_code(command: subprocess.Popen[bytes]) -> int | None:
     """`Popen.poll`, which also reaps the orphans."""
     while command.returncode is None and (ended := os.waitpid(-1, os.WNOHANG))[0]:
         if ended[0] == command.pid:

@@ -1,5 +1,7 @@
 """Cuts a test short when its bed is lost, since the next holder waits for it one TTL at most."""
 
+from __future__ import annotations
+
 import signal
 import threading
 from types import FrameType

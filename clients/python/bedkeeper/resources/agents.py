@@ -1,5 +1,7 @@
 """`Client.agents`: the agents of the lab's hosts. Mostly for admins."""
 
+from __future__ import annotations
+
 import hashlib
 import re
 import secrets

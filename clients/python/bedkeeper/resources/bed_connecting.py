@@ -1,5 +1,7 @@
 """`Client.connect_bed`: makes an agent's bed ready for jobs and logins, and finds all that stands in the way."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from datetime import timedelta

@@ -1,5 +1,7 @@
 """`Client.gateways`: connecting and certifying a gateway. For admins."""
 
+from __future__ import annotations
+
 import io
 import zipfile
 from collections.abc import Callable, Iterable, Mapping

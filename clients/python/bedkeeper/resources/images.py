@@ -1,11 +1,11 @@
 """Sends an image to the hub, a part at a time."""
 
-import hashlib
 from datetime import timedelta
 from pathlib import Path
 
 from bedkeeper.api.dispatch.v1.dispatch_service_pb2 import PutImagePartRequest, PutImagePartResponse
 from bedkeeper.api.dispatch.v1.job_pb2 import Image
+from bedkeeper.contract.digests import sha256_of
 from bedkeeper.contract.images import IMAGE_PART_BYTES, require_image_size
 from bedkeeper.errors import InvalidArgument
 from bedkeeper.transport.connection import Connection
@@ -22,7 +22,7 @@ def upload_image(connection: Connection, path: Path) -> Image:
             raise InvalidArgument(f"The image {name} is not a plain file.")
         require_image_size(size)
         with path.open("rb") as file:
-            digest = hashlib.file_digest(file, "sha256").hexdigest()
+            digest = sha256_of(file)
             for offset in range(0, size, IMAGE_PART_BYTES):
                 file.seek(offset)
                 content = file.read(IMAGE_PART_BYTES)

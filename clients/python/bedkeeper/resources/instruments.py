@@ -1,5 +1,7 @@
 """An instrument, through its broker."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Sequence
 
 from bedkeeper.api.broker.v1 import broker_service_pb2 as api

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from bedkeeper.api.dispatch.v1 import dispatch_service_pb2 as api
 from bedkeeper.api.dispatch.v1.dispatch_service_pb2 import JobFile
+from bedkeeper.contract.digests import sha256_of
 from bedkeeper.contract.folders import opened_folder
 from bedkeeper.contract.limits import MAX_PAGE_SIZE
 from bedkeeper.errors import Incomplete, InvalidArgument
@@ -119,7 +120,7 @@ def _is_there_already(file: JobFile, name: bytes, folder: int, saved: set[tuple[
     if not stat.S_ISREG(found.st_mode) or found.st_size != file.size:
         return False
     with os.fdopen(os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder), "rb") as there:
-        return hashlib.file_digest(there, "sha256").hexdigest() == file.sha256
+        return sha256_of(there) == file.sha256
 
 
 class _Contents:

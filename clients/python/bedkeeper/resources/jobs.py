@@ -1,5 +1,7 @@
 """`Client.jobs`: running bundles, observing, upgrading and changing."""
 
+from __future__ import annotations
+
 import hashlib
 import logging
 from collections.abc import Generator, Iterator, Mapping, Sequence
@@ -7,7 +9,9 @@ from contextlib import closing
 from datetime import timedelta
 from itertools import islice
 from pathlib import Path
-from typing import TypeAlias, Unpack
+from typing import Union
+
+from typing_extensions import TypeAlias, Unpack
 
 from bedkeeper.api.dispatch.v1 import dispatch_service_pb2 as api
 from bedkeeper.api.dispatch.v1 import job_pb2
@@ -26,9 +30,9 @@ from bedkeeper.resources.options import BookingOptions, DurationLike, acquire_of
 from bedkeeper.resources.packing import Packed, pack
 from bedkeeper.transport.connection import Connection, Stream
 
-JobReference: TypeAlias = Job | str
+JobReference: TypeAlias = Union[Job, str]
 # A booking, its run's id, or its bed's name.
-RunReference: TypeAlias = Booking | str
+RunReference: TypeAlias = Union[Booking, str]
 
 _UPLOAD_TIMEOUT = timedelta(minutes=10)
 

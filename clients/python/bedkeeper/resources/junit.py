@@ -80,7 +80,7 @@ def _facts(job: api.Job) -> Iterator[tuple[str, str]]:
 
 def _testcases(case: api.Case, log: CaseLog, bed: str) -> Iterator[Element]:
     entries = list(log.entries) or [ReportEntry()]
-    for entry, messages in zip(entries, _messages(case, entries), strict=True):
+    for entry, messages in zip(entries, _messages(case, entries)):
         classname, name = (entry.classname, entry.name) if entry.name else _names_in(case.case_id, bed)
         element = Element("testcase", classname=classname, name=name)
         element.attrib |= {key: value for key, value in (("file", entry.file), ("line", entry.line)) if value}

@@ -1,13 +1,16 @@
 """`Client.leases`: reading leases and their history, and the changes that need no run."""
 
+from __future__ import annotations
+
 import os
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing, suppress
 from datetime import timedelta
-from typing import TypeAlias, Unpack
+from typing import Union
 
 from google.protobuf.message import Message
+from typing_extensions import TypeAlias, Unpack
 
 from bedkeeper.api.inventory.v1 import bed_pb2
 from bedkeeper.api.leases.v1 import lease_service_pb2 as api
@@ -52,7 +55,7 @@ from bedkeeper.transport.connection import Connection, Stream
 # A lease, its id, or the name of a bed or lock on which the caller has one lease.
 _TIME_TO_CUT, _CUT_POLL = timedelta(seconds=3), timedelta(milliseconds=100)
 
-LeaseReference: TypeAlias = Booking | Holding | Lease | str
+LeaseReference: TypeAlias = Union[Booking, Holding, Lease, str]
 
 # An audit or a prune goes through the whole history, in small steps.
 _CHORE_TIMEOUT = timedelta(hours=6)
@@ -153,7 +156,7 @@ class Leases:
         """
         found = self.get(lease)
         beats = found.term == TERM_HEARTBEAT
-        if beats and not (isinstance(lease, Booking | Holding) or _is_held_for_this_process(found)):
+        if beats and not (isinstance(lease, (Booking, Holding)) or _is_held_for_this_process(found)):
             self.give_way(found)
             self.check_fence(found)
             return self._recheck_if_resumed(found)

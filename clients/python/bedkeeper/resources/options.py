@@ -1,10 +1,13 @@
 """Converts the client's keyword arguments to protobuf messages."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterable, Mapping
 from datetime import timedelta
-from typing import TypeAlias, TypedDict
+from typing import TypedDict, Union
 
 from google.protobuf.duration_pb2 import Duration
+from typing_extensions import TypeAlias
 
 from bedkeeper.api.inventory.v1.bed_pb2 import AddressNeed, BookingNeed, DeviceNeed, Need
 from bedkeeper.api.leases.v1.lease_pb2 import (
@@ -24,9 +27,9 @@ from bedkeeper.contract.timestamps import to_duration
 from bedkeeper.errors import InvalidArgument
 
 # "2h" or a timedelta.
-DurationLike: TypeAlias = str | timedelta
+DurationLike: TypeAlias = Union[str, timedelta]
 # {"load-balancer": 2}, ["client", "server"] or "load-balancer".
-Devices: TypeAlias = Mapping[str, int] | Iterable[str] | str
+Devices: TypeAlias = Union[Mapping[str, int], Iterable[str], str]
 # Called whenever the request's position in the queue changes.
 OnWait: TypeAlias = Callable[[Waiter], object]
 

@@ -1,5 +1,7 @@
 """Packs a folder of tests. The same files give the same bytes, whatever their times and owners."""
 
+from __future__ import annotations
+
 import io
 import os
 import shutil

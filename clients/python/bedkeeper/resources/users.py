@@ -1,5 +1,7 @@
 """`Client.users`: users and their tokens. Mostly for admins."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Iterator
 
 from bedkeeper.api.identity.v1 import identity_service_pb2 as api

@@ -1,11 +1,15 @@
 """`Client.waits`: bookings that the hub waits for, with no client connected."""
 
+from __future__ import annotations
+
 import time
 from collections.abc import Iterator
 from contextlib import suppress
 from datetime import timedelta
 from functools import partial
-from typing import TypeAlias, Unpack
+from typing import Union
+
+from typing_extensions import TypeAlias, Unpack
 
 from bedkeeper.api.errors.v1.errors_pb2 import Reason
 from bedkeeper.api.orchestrator.v1 import orchestrator_service_pb2 as api
@@ -19,7 +23,7 @@ from bedkeeper.resources.logins import logins_from
 from bedkeeper.resources.options import BookingOptions, DurationLike, OnWait, acquire_of, duration_of
 from bedkeeper.transport.connection import Connection, new_request_id
 
-WaitReference: TypeAlias = DetachedWait | str
+WaitReference: TypeAlias = Union[DetachedWait, str]
 
 _POLL_INTERVAL = timedelta(milliseconds=500)
 

@@ -1,5 +1,7 @@
 """How every Bedkeeper program connects to a service."""
 
+from __future__ import annotations
+
 import ipaddress
 from collections.abc import Sequence
 from contextlib import suppress

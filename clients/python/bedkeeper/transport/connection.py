@@ -1,5 +1,7 @@
 """Makes calls: finds the service, sends the token and the trace, retries safely, and raises typed errors."""
 
+from __future__ import annotations
+
 import os
 import threading
 import time

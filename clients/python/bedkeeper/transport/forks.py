@@ -4,6 +4,8 @@ A child gets its parent's sockets without gRPC's threads. Any use of them, even 
 break the parent's connection. So the child is refused at once, and leaves them as they are.
 """
 
+from __future__ import annotations
+
 import ctypes
 import inspect
 import os

@@ -27,7 +27,7 @@ class Retries:
         if isinstance(error, OutcomeUnknown):
             self._unknown = error
             error.metadata["request_id"] = self._request_id
-        elif self._unknown and isinstance(error, Unauthenticated | NotAvailableToYou):
+        elif self._unknown and isinstance(error, (Unauthenticated, NotAvailableToYou)):
             # These can come before the request id is looked up.
             raise OutcomeUnknown(
                 f"An answer was lost, and the repeat was turned away: {error.message}", request_id=self._request_id

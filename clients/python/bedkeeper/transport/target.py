@@ -1,5 +1,7 @@
 """Which lab a client talks to, and as whom."""
 
+from __future__ import annotations
+
 import os
 import re
 from dataclasses import dataclass, field

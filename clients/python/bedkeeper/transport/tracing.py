@@ -61,13 +61,14 @@ def _provider(service_name: str, exporters: list[str]) -> "TracerProvider":
 
 
 def _exporter(name: str) -> "SpanExporter":
-    from importlib.metadata import entry_points
+    from importlib.metadata import distributions
 
     if name == "otlp":
         protocol = os.getenv("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL") or os.getenv("OTEL_EXPORTER_OTLP_PROTOCOL", "grpc")
         name = "otlp_proto_grpc" if protocol == "grpc" else "otlp_proto_http"
-    installed = entry_points(group="opentelemetry_traces_exporter")
-    if name not in installed.names:
+    points = (point for each in distributions() for point in each.entry_points)
+    installed = {point.name: point for point in points if point.group == "opentelemetry_traces_exporter"}
+    if name not in installed:
         raise LookupError(f"the exporter {name!r} is not installed")
     # Standard output is for the command's answer, which a script may be reading.
     exporter: SpanExporter = installed[name].load()(**{"out": sys.stderr} if name == "console" else {})

@@ -1,0 +1,13 @@
+"""The digest by which the client and the hub name a file's content."""
+
+import hashlib
+from typing import BinaryIO
+
+_PIECE_BYTES = 1 << 18
+
+
+def sha256_of(file: BinaryIO) -> str:
+    digest = hashlib.sha256()
+    while piece := file.read(_PIECE_BYTES):
+        digest.update(piece)
+    return digest.hexdigest()
