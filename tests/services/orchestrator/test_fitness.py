@@ -282,3 +282,18 @@ async def test_reports_and_dirt_follow_the_manifest_and_a_restore(hub, alice, bo
     assert list((await rack.claim("a")).reset_ids) == ["bed/a/lb1"]
     await (await hub.sql()).execute("UPDATE leases.keys SET fitness = 'free', is_claimed = false WHERE is_claimed")
     assert (await hub.admin.leases.AuditLeases(rebuild=True)).differing_keys == ["bed/a/c1", "bed/a/lb1"]
+
+
+async def test_a_bed_that_is_dropped_and_added_back_is_as_dirty_as_it_was(hub, alice, rack):
+    both = manifest_of(served("a", 10), served("b", 20))
+    await publish(hub, both)
+    await release(alice, await book(alice, "a"))
+    await publish(hub, manifest_of(bed("other", device("x0", "switch"))))
+    await publish(hub, both)
+    assert [unit for unit, work in (await rack.work()).items() if work.is_due] == ["bed/a"]
+    assert list((await rack.see_to("a")).reset_ids) == [A]
+
+    await release(alice, await book(alice, "a"))
+    await hub.admin.leases.ThawKeys(keys=[A, CLIENT], reason="its host seems dead", force=True)
+    assert (await rack.work())["bed/a"].is_due
+    assert not (await rack.see_to("a")).reset_ids

@@ -162,7 +162,9 @@ BEGIN
     PERFORM leases.apply_result(c, NULL, now) FROM leases.conditions c WHERE c.key = ANY (keys) AND c.claim_id IS NOT NULL;
     UPDATE leases.conditions c
     SET lease_end = NULL, cleaning_since = NULL, owes_reset = false, reset_failure = NULL, is_checked = false,
-        checked_at = NULL, since = NULL
+        checked_at = NULL, since = NULL,
+        -- Until it is checked again, a lease's end does not wait for a check. So a host that is alive checks it at once.
+        asked_at = CASE WHEN c.is_checked THEN now END
     WHERE c.key = ANY (healthy);
     PERFORM leases.free_addresses(healthy, '{}');
     PERFORM leases.settle(leases.units_of(keys), actor, now);

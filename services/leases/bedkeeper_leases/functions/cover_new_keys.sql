@@ -66,18 +66,35 @@ CREATE FUNCTION leases.cover_under_maintenance(renaming leases.key_renaming, mos
 RETURNS text[] LANGUAGE plpgsql AS $$
 DECLARE
     maintained text;
+    lease uuid;
     added text[] := renaming.new_keys;
     covered text[] := '{}';
 BEGIN
-    FOR maintained IN
-        SELECT k.key FROM leases.keys k JOIN leases.leases l ON l.lease_id = k.lease_id
+    FOR maintained, lease IN
+        SELECT k.key, k.lease_id FROM leases.keys k JOIN leases.leases l ON l.lease_id = k.lease_id
         WHERE k.key = ANY (renaming.old_keys) AND l.purpose = 'PURPOSE_MAINTENANCE' AND l.confirm_by IS NULL
     LOOP
         covered := covered
             || leases.cover_by_leases((ARRAY[maintained], added, added, added), most_keys, actor, now)
             || leases.cover_by_freezes(ARRAY[maintained], added, actor, now);
+        DELETE FROM leases.old_names o
+        WHERE (o.lease_id = lease AND o.key = ANY (added || maintained))
+            OR (leases.find_lease(o.lease_id)).ended_at IS NOT NULL;
+        INSERT INTO leases.old_names VALUES (lease, maintained, added);
     END LOOP;
     RETURN covered;
+END $$;
+
+-- A lab host hears of a rename late. A pin on the old name alone would not keep the next holder off the new one.
+CREATE FUNCTION leases.unless_named_as_now(lease leases.leases, wanted text[]) RETURNS jsonb LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    IF lease.purpose = 'PURPOSE_MAINTENANCE' AND EXISTS (
+        SELECT FROM leases.old_names o
+        WHERE o.lease_id = lease.lease_id AND o.key = ANY (wanted) AND NOT wanted @> o.new_keys
+    ) THEN
+        RETURN leases.conflict(lease, 'renamed');
+    END IF;
+    RETURN NULL;
 END $$;
 
 -- Each of these three gives the keys that something has gained.

@@ -20,6 +20,8 @@ BEGIN
         RETURN leases.refusal('REASON_PIN_CONFLICT');
     ELSIF FOUND OR fence ? 'refused' THEN
         RETURN fence;
+    ELSIF leases.unless_named_as_now(lease, wanted) IS NOT NULL THEN
+        RETURN leases.unless_named_as_now(lease, wanted);
     ELSIF taken IS NOT NULL THEN
         RETURN leases.refusal('REASON_PIN_CONFLICT', jsonb_build_object('key', taken));
     END IF;

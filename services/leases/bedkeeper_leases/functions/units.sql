@@ -7,6 +7,10 @@ BEGIN
     INSERT INTO leases.conditions AS c (key, unit, lab_host, has_reset) SELECT n.* FROM unnest(command.keys) n
     ON CONFLICT ON CONSTRAINT one_condition_per_key DO UPDATE
     SET lab_host = excluded.lab_host, has_reset = excluded.has_reset, is_checked = c.is_checked AND c.lab_host = excluded.lab_host;
+    PERFORM leases.clean_returning_keys(ARRAY(SELECT n.key FROM unnest(command.keys) n WHERE n.has_reset), now);
+    INSERT INTO leases.left_keys
+    SELECT c.key, CASE WHEN num_nonnulls(k.lease_id, c.lease_end, c.reset_failure) = 0 THEN k.token END
+    FROM leases.conditions c JOIN leases.keys k ON k.key = c.key WHERE c.key = ANY (command.left_keys) AND c.has_reset;
     UPDATE leases.conditions c
     SET lab_host = NULL, has_reset = false, is_checked = false, checked_at = NULL, asked_at = NULL, failure = NULL,
         claim_id = NULL, claimed_by = NULL, claimed_at = NULL, claim_until = NULL, claimed_end = NULL, claim_resets = false
@@ -16,6 +20,17 @@ BEGIN
     PERFORM leases.settle(units, 'service:inventory', now);
     UPDATE leases.counters c SET units_digest = command.digest WHERE c.singleton;
     RETURN '{}';
+END $$;
+
+-- Dropping a device and adding it back must not wash it. One that is held is cleaned when its lease ends.
+CREATE FUNCTION leases.clean_returning_keys(keys text[], now timestamptz) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    dirty text[];
+BEGIN
+    WITH returned AS (DELETE FROM leases.left_keys l WHERE l.key = ANY (keys) RETURNING l.key, l.clean_token)
+    SELECT array_agg(r.key) INTO dirty FROM returned r LEFT JOIN leases.keys k ON k.key = r.key
+    WHERE k.lease_id IS NULL AND r.clean_token IS DISTINCT FROM coalesce(k.token, 0);
+    PERFORM leases.owe_cleaning(dirty, now);
 END $$;
 
 -- Nothing waits for a reset that no longer exists, or for a lab host that has never checked the key.
