@@ -51,6 +51,7 @@ from bedkeeper.resources.options import (
 from bedkeeper.resources.power import send_power
 from bedkeeper.resources.users import Users
 from bedkeeper.resources.waits import Waits
+from bedkeeper.transport.cancellation import uninterruptible
 from bedkeeper.transport.connection import Connection
 from bedkeeper.transport.target import find_target
 
@@ -89,6 +90,7 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    @uninterruptible()
     def close(self) -> None:
         """Releases what is held by heartbeat. Bookings go on until they are released or expire."""
         self._connection.close()
@@ -159,6 +161,7 @@ class Client:
             run_pb2.Parameters(bed_booking=run_pb2.BedBooking(extend=extend)), request_id=request_id
         ).lease
 
+    @uninterruptible()
     def release(self, lease: LeaseReference, *, request_id: str = "") -> Lease:
         """End a lease. One that has ended already stays as it is.
 
@@ -174,6 +177,7 @@ class Client:
                 return self._connection.call(ReleaseLeaseRequest(lease_id=ended.lease_id), ReleaseLeaseResponse).lease
         return reclaim_if_gone(self._connection, ended)
 
+    @uninterruptible()
     def cancel(self, request_id: str) -> None:
         """Withdraw the booking or the job that was asked for with this id, whether it waits or has been granted."""
         if not request_id:

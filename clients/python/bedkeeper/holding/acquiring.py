@@ -23,7 +23,9 @@ from bedkeeper.holding.reclaiming import Reclaimer
 from bedkeeper.resources.logins import logins_from
 from bedkeeper.resources.options import OnWait
 from bedkeeper.resources.power import send_power
+from bedkeeper.transport.cancellation import Cancelled, undo_if_cancelled
 from bedkeeper.transport.connection import BOOKING_TIMEOUT, Connection, Stream, new_request_id
+from bedkeeper.transport.retries import Retries
 
 _CANCEL_TIMEOUT = timedelta(seconds=10)
 
@@ -111,8 +113,12 @@ def _wait(connection: Connection, request: Message, request_id: str, wait: timed
 
 @contextmanager
 def undone_if_interrupted(connection: Connection, undo: Message) -> Iterator[None]:
+    withdraw = partial(_withdraw, connection, undo)
     try:
         yield
+    except (Cancelled, OutcomeUnknown):
+        undo_if_cancelled(withdraw)
+        raise
     except BedkeeperError:
         raise
     except BaseException:
@@ -120,3 +126,17 @@ def undone_if_interrupted(connection: Connection, undo: Message) -> Iterator[Non
         with suppress(BedkeeperError):
             connection.once(undo, _CANCEL_TIMEOUT)
         raise
+    undo_if_cancelled(withdraw)
+
+
+def _withdraw(connection: Connection, undo: Any) -> None:
+    """Not `connection.call`, which would put a request id in the place of a `LeaveQueueRequest`'s `undo`."""
+    retries = Retries(undo.request_id or undo.undo.request_id)
+    give_up_at = time.monotonic() + connection.retry_for.total_seconds()
+    while True:
+        try:
+            connection.once(undo, _CANCEL_TIMEOUT, changes=True)
+        except BedkeeperError as error:
+            retries.pause_or_raise(error, give_up_at)
+        else:
+            return

@@ -14,6 +14,7 @@ from bedkeeper.resources.instruments import Instrument
 from bedkeeper.resources.logins import logins_from
 from bedkeeper.resources.options import DurationLike
 from bedkeeper.resources.power import send_power
+from bedkeeper.transport.cancellation import uninterruptible
 from bedkeeper.transport.connection import Connection
 from bedkeeper.transport.forks import is_forked_child
 
@@ -52,6 +53,7 @@ class HeldBed(Holding, Booking):
         finally:
             super().__exit__(failure)
 
+    @uninterruptible()
     def keep_after_failure(self, duration: DurationLike) -> str:
         """`keep`, but it says what became of the bed and raises nothing, so that the failure itself is not hidden."""
         try:

@@ -28,6 +28,7 @@ from bedkeeper.holding.heartbeats import Heartbeats
 from bedkeeper.holding.loss import freeze_of, loss_from, loss_in
 from bedkeeper.holding.ttl_clock import uptime
 from bedkeeper.resources.options import DurationLike, duration_of, timedelta_of
+from bedkeeper.transport.cancellation import undo_if_cancelled, uninterruptible, wait_for
 from bedkeeper.transport.connection import Connection, Stream
 from bedkeeper.transport.forks import is_forked_child, refuse_in_forked_child
 
@@ -56,7 +57,8 @@ class Holding:
         self.lease = lease
         self._connection = connection
         self._holder = lease.holder
-        self._on_lost = on_lost
+        # Each is called once, on any thread.
+        self.loss_listeners: list[OnLost] = [on_lost] if on_lost else []
         self._heartbeats = None if borrowed else Heartbeats(connection, lease)
         self._changed = threading.Condition()
         self._lost: LeaseLost | None = None
@@ -128,7 +130,7 @@ class Holding:
         raised. Inside `device` it does not yield.
         """
         self._require_held()
-        while self._must_yield() and not self._device_locks.is_held_by_this_thread():
+        while self._must_yield() and not self._device_locks.is_held_by_caller():
             with self._device_locks.pause():
                 self._yield_and_wait(timedelta_of(wait))
         if self.lease.last_freeze.freeze_id != self._lifted_freeze:
@@ -154,12 +156,13 @@ class Holding:
 
     @contextmanager
     def device(self, name: str) -> Iterator[None]:
-        """Lock a device for this thread, and check the fence. No checkpoint yields while a device is locked."""
+        """Lock a device for this thread or task, and check the fence. No checkpoint yields while a device is locked."""
         refuse_in_forked_child()
         with self._device_locks.lock(fold(name)):
             self.fence()
             yield
 
+    @uninterruptible()
     def release(self) -> None:
         """Call when the work has stopped. Raises `LeaseLost` if the lease did not last. A second call sends nothing."""
         lost = self.lost
@@ -175,6 +178,7 @@ class Holding:
             raise self._lost
         self._report_freeze()
 
+    @uninterruptible()
     def keep(self, duration: DurationLike) -> Lease:
         """In place of `release`: turn the lease into a booking, with no free gap. Nothing renews or releases it then.
 
@@ -207,6 +211,7 @@ class Holding:
 
     def _start(self) -> None:
         self._connection.before_close(self.release)
+        undo_if_cancelled(self.release)
         if self._heartbeats:
             _RENEWED.add((self._connection, self.lease.lease_id))
             try:
@@ -271,8 +276,8 @@ class Holding:
             self._lost = error
             self._changed.notify_all()
         self._stop_threads()
-        if self._on_lost:
-            self._on_lost(error)
+        for listener in self.loss_listeners:
+            listener(error)
 
     def _stop_holding(self) -> None:
         self._stop_threads()
@@ -308,7 +313,8 @@ class Holding:
             except Refused as refusal:
                 self._lose(loss_from(refusal, self.lease.lease_id))
         with self._changed:
-            is_over = self._changed.wait_for(
+            is_over = wait_for(
+                self._changed,
                 lambda: self._lost or self._is_releasing or self.lease.state != LEASE_STATE_SUSPENDED,
                 wait.total_seconds(),
             )

@@ -4,7 +4,6 @@ import errno
 import hashlib
 import os
 import stat
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
 from datetime import timedelta
@@ -16,6 +15,7 @@ from bedkeeper.contract.digests import sha256_of
 from bedkeeper.contract.folders import opened_folder
 from bedkeeper.contract.limits import MAX_PAGE_SIZE
 from bedkeeper.errors import Incomplete, InvalidArgument
+from bedkeeper.transport.cancellation import sleep
 from bedkeeper.transport.connection import Connection, Stream
 
 _FIRST_PAUSE, _LONGEST_PAUSE = timedelta(milliseconds=50), timedelta(seconds=1)
@@ -38,7 +38,7 @@ def list_files(connection: Connection, job_id: str) -> list[JobFile]:
             again = f" The hub goes on trying: ask again later, with `bedkeeper job files {job_id}`."
             raise Incomplete(f"The files are not copied yet. {page.problem}{again}" if is_pending else page.problem)
         if page.state == api.FILES_STATE_PENDING:
-            time.sleep(pause.total_seconds())
+            sleep(pause.total_seconds())
             pause = min(1.5 * pause, _LONGEST_PAUSE)
             continue
         files += page.files

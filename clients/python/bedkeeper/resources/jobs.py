@@ -28,6 +28,7 @@ from bedkeeper.resources.images import upload_image
 from bedkeeper.resources.leases import Leases
 from bedkeeper.resources.options import BookingOptions, DurationLike, acquire_of, duration_of
 from bedkeeper.resources.packing import Packed, pack
+from bedkeeper.transport.cancellation import uninterruptible
 from bedkeeper.transport.connection import Connection, Stream
 
 JobReference: TypeAlias = Union[Job, str]
@@ -216,6 +217,7 @@ class Jobs:
             api.GetEvidenceRequest(job_id=_id(job), digest=digest), api.GetEvidenceResponse
         ).content
 
+    @uninterruptible()
     def cancel(self, job: JobReference) -> Job:
         return self._connection.call(api.CancelJobRequest(job_id=_id(job)), api.CancelJobResponse).job
 

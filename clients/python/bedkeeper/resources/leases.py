@@ -50,6 +50,7 @@ from bedkeeper.resources.options import (
     tenure_of,
     wait_of,
 )
+from bedkeeper.transport.cancellation import sleep
 from bedkeeper.transport.connection import Connection, Stream
 
 # A lease, its id, or the name of a bed or lock on which the caller has one lease.
@@ -217,7 +218,7 @@ class Leases:
             pins = {each.key: [pin.service for pin in each.pins if pin.lease_id == lease.lease_id] for each in states}
             if time.monotonic() > give_up_at or not any(AGENT in services for services in pins.values()):
                 return [state for state in states if state.freezes or pins[state.key]]
-            time.sleep(_CUT_POLL.total_seconds())
+            sleep(_CUT_POLL.total_seconds())
 
     def closure(self) -> Closure | None:
         """Why the lab grants nothing after a restore or a failover. None if it is open."""

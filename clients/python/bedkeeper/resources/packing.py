@@ -16,6 +16,7 @@ from pathspec import GitIgnoreSpec
 from bedkeeper.contract.bundles import MAX_FILES, MAX_PACKED, MAX_UNPACKED, require_size
 from bedkeeper.errors import InvalidArgument, LimitExceeded
 from bedkeeper.resources.ignored_tests import ENVIRONMENT_MARKS, tests_in
+from bedkeeper.transport.cancellation import raise_if_cancelled
 
 _LEFT_OUT = GitIgnoreSpec.from_lines(
     [".git", "__pycache__/", "*.py[co]", ".hypothesis/", ".tox/", ".nox/", ".*_cache/"]
@@ -73,6 +74,7 @@ def _zipped(files: Mapping[str, Path]) -> bytes:
         raise LimitExceeded(f"A bundle holds at most {MAX_FILES:,} files and 512 MiB. Leave some out with .gitignore.")
     with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
         for name in sorted(files):
+            raise_if_cancelled()
             member = zipfile.ZipInfo(name)
             member.compress_type = zipfile.ZIP_DEFLATED
             member.external_attr = (

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Iterator
 from contextlib import suppress
 from datetime import timedelta
@@ -21,6 +20,7 @@ from bedkeeper.errors import FencingStale, LeaseExpired, Unavailable, error_for
 from bedkeeper.holding.acquiring import undone_if_interrupted
 from bedkeeper.resources.logins import logins_from
 from bedkeeper.resources.options import BookingOptions, DurationLike, OnWait, acquire_of, duration_of
+from bedkeeper.transport.cancellation import sleep, uninterruptible
 from bedkeeper.transport.connection import Connection, new_request_id
 
 WaitReference: TypeAlias = Union[DetachedWait, str]
@@ -56,6 +56,7 @@ class Waits:
         for page in self._connection.pages(request, api.ListWaitsResponse):
             yield from page.waits
 
+    @uninterruptible()
     def cancel(self, wait: WaitReference) -> DetachedWait:
         """Leave the queue. A wait that has been granted stays so, and keeps its booking."""
         return self._connection.call(api.CancelWaitRequest(wait_id=_id(wait)), api.CancelWaitResponse).wait
@@ -69,7 +70,7 @@ class Waits:
         while latest.state == WAIT_STATE_WAITING:
             if on_wait:
                 on_wait(latest.waiter)
-            time.sleep(_POLL_INTERVAL.total_seconds())
+            sleep(_POLL_INTERVAL.total_seconds())
             with suppress(Unavailable):  # The wait outlasts a restart of the hub.
                 latest = self.get(wait)
         if latest.state != WAIT_STATE_GRANTED:

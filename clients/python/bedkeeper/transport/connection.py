@@ -38,6 +38,7 @@ from bedkeeper.contract.brokers import LONE_BROKER
 from bedkeeper.contract.limits import LONGEST_SITTING_OUT
 from bedkeeper.contract.statuses import AFTER_LOST_ANSWER, from_rpc_error
 from bedkeeper.errors import BedkeeperError, InvalidArgument, Refused, Unauthenticated, Unavailable
+from bedkeeper.transport.cancellation import call_unary, messages_of
 from bedkeeper.transport.channels import agent_channel
 from bedkeeper.transport.forks import is_forked_child, open_grpc, refuse_in_forked_child
 from bedkeeper.transport.retries import Retries
@@ -177,7 +178,7 @@ class Connection:
             raise Unavailable(refusal.message) if after_loss else refusal from None
         method = self._method(request, route)
         try:
-            return method(request, metadata=_metadata(route, after_loss), timeout=timeout.total_seconds())
+            return call_unary(method, request, metadata=_metadata(route, after_loss), timeout=timeout.total_seconds())
         except grpc.RpcError as failure:
             self._brokers.pop(getattr(request, "device", ""), None)
             raise self.error_of(failure, route, changes=changes) from failure
@@ -299,7 +300,7 @@ class Stream:
                         route, self._call = self._connection.open(
                             self._request, after_loss=retries.has_lost_an_answer, agent=self._agent
                         )
-                for message in self._call:
+                for message in messages_of(self._call):
                     give_up_at = None
                     yield message
                     refuse_in_forked_child()

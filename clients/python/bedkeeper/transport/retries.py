@@ -5,6 +5,7 @@ import time
 from datetime import timedelta
 
 from bedkeeper.errors import BedkeeperError, NotAvailableToYou, OutcomeUnknown, Unauthenticated, Unavailable
+from bedkeeper.transport.cancellation import sleep
 
 _FIRST_PAUSE, _LONGEST_PAUSE = timedelta(milliseconds=50), timedelta(milliseconds=500)
 
@@ -37,5 +38,5 @@ class Retries:
         if time.monotonic() >= give_up_at:
             # A later try that changed nothing does not undo an earlier one that may have.
             raise self._unknown or error
-        time.sleep(self._pause.total_seconds() * random.uniform(0.5, 1))
+        sleep(self._pause.total_seconds() * random.uniform(0.5, 1))
         self._pause = min(2 * self._pause, _LONGEST_PAUSE)

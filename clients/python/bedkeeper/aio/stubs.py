@@ -1,4 +1,4 @@
-"""For async callers: the generated aio stubs, with credentials and discovery set up."""
+"""The generated asyncio stubs, with credentials set up."""
 
 from __future__ import annotations
 
