@@ -68,6 +68,8 @@ class Detach(Command, action="detach"):
 class Leave(Command, action="leave"):
     waiter: str
     undo: Sender | None = None
+    # The run whose unconfirmed grant is given back.
+    run_id: str | None = None
 
 
 class Confirm(Command, action="confirm"):

@@ -134,6 +134,9 @@ class Runs:
             cancelled = RequestIdReused("The request with this id was cancelled. Use a new id.")
             await self._store.insert_refusal(run_id, caller.name, "", cancelled)
             stored = await self._store.find(run_id)
+            if stored and stored.refusal:
+                # A try that was cut short may have reached the queue, or been granted, since the first time.
+                await self._deps.leases.change(self._deps.lease_api.LeaveQueue, leave, caller)
             # A job gives its lease back by itself.
             if stored is None or await self.jobs.cancel(stored.run, caller) or not stored.run.HasField("lease_request"):
                 return None

@@ -50,7 +50,7 @@ CREATE TYPE leases.wait_command AS (
 );
 CREATE TYPE leases.detach_command AS (waiter text, stream uuid);
 -- `undo` is the leases.sender of a request whose answer its caller never got.
-CREATE TYPE leases.leave_command AS (waiter text, undo jsonb);
+CREATE TYPE leases.leave_command AS (waiter text, undo jsonb, run_id text);
 CREATE TYPE leases.confirm_command AS (lease_id uuid);
 CREATE TYPE leases.abandon_command AS (lease_id uuid);
 CREATE TYPE leases.extend_command AS (lease_id uuid, duration interval, may_maintain boolean);

@@ -110,6 +110,10 @@ BEGIN
         PERFORM leases.finish(l, 'END_CAUSE_ABANDONED', waiter.caller, NULL, now)
         FROM leases.leases l WHERE l.lease_id = waiter.offered;
     END IF;
+    -- A wait that was granted at once never had a waiter.
+    PERFORM leases.finish(l, 'END_CAUSE_ABANDONED', sender.caller, NULL, now)
+    FROM leases.leases l
+    WHERE l.run_id = command.run_id AND l.holder = sender.caller AND l.ended_at IS NULL AND l.confirm_by IS NOT NULL;
     IF command.undo IS NOT NULL THEN
         PERFORM leases.undo_request(leases.parsed(NULL::leases.sender, command.undo), now);
     END IF;

@@ -42,7 +42,9 @@ class Queueing(Servicer):
             raise InvalidArgument("Give the request_id or the run_id that the waiting request had.")
         name = waiter_name(caller, run_id=request.run_id, request_id=request_id, is_service_run=request.is_service_run)
         undo = sender_of(caller, request.undo) if request.HasField("undo") else None
-        await self._leases.store.change(Leave(waiter=name, undo=undo), sender_of(caller))
+        # A user could name a run that a service has started in their name.
+        run_id = request.run_id if request.run_id and caller.service else None
+        await self._leases.store.change(Leave(waiter=name, undo=undo, run_id=run_id), sender_of(caller))
         return api.LeaveQueueResponse()
 
     @allow(FEATURE_BEDS, services=HOLDING_SERVICES, empty_if_denied=True, load=Load.EXPENSIVE)

@@ -1,0 +1,1 @@
+-- leases.leave also gives back a run's unconfirmed grant. Only functions change.
