@@ -12,7 +12,7 @@ from bedkeeper.aio.threads import awaited_on_loop, run_blocking, started_on_loop
 from bedkeeper.transport.cancellation import undo_if_cancelled
 
 if TYPE_CHECKING:
-    from typing import Concatenate, ParamSpec
+    from typing_extensions import Concatenate, ParamSpec
 
     _Arguments = ParamSpec("_Arguments")
 

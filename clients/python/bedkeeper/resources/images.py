@@ -8,6 +8,7 @@ from bedkeeper.api.dispatch.v1.job_pb2 import Image
 from bedkeeper.contract.digests import sha256_of
 from bedkeeper.contract.images import IMAGE_PART_BYTES, require_image_size
 from bedkeeper.errors import InvalidArgument
+from bedkeeper.transport.cancellation import raise_if_cancelled
 from bedkeeper.transport.connection import Connection
 
 # The last part waits for the hub to check the whole.
@@ -22,7 +23,7 @@ def upload_image(connection: Connection, path: Path) -> Image:
             raise InvalidArgument(f"The image {name} is not a plain file.")
         require_image_size(size)
         with path.open("rb") as file:
-            digest = sha256_of(file)
+            digest = sha256_of(file, raise_if_cancelled)
             for offset in range(0, size, IMAGE_PART_BYTES):
                 file.seek(offset)
                 content = file.read(IMAGE_PART_BYTES)
