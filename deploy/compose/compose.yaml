@@ -9,14 +9,14 @@ x-network: &network
   BEDKEEPER_TLS_CERT: /run/secrets/hub.crt
   BEDKEEPER_TLS_KEY: /run/secrets/hub.key
   BEDKEEPER_CA: /run/secrets/ca.crt
-  BEDKEEPER_IDENTITY_ADDRESS: identity:7400
-  BEDKEEPER_LEASES_ADDRESS: leases:7400
-  BEDKEEPER_DISPATCH_ADDRESS: dispatch:7400
 
 x-settings: &settings
   <<: *network
   BEDKEEPER_METRICS_LISTEN: 0.0.0.0:7490
   BEDKEEPER_ORCHESTRATOR_ADDRESS: orchestrator:7400
+  BEDKEEPER_IDENTITY_ADDRESS: identity:7400
+  BEDKEEPER_LEASES_ADDRESS: leases:7400
+  BEDKEEPER_DISPATCH_ADDRESS: dispatch:7400
   BEDKEEPER_INVENTORY_ADDRESS: inventory:7400
   BEDKEEPER_GATEWAY_ADAPTER_ADDRESS: gateway-adapter:7400
   OTEL_EXPORTER_OTLP_ENDPOINT: https://jaeger:4317
@@ -51,7 +51,7 @@ x-image: &image
 x-service: &service
   <<: [*image, *kept-running]
   secrets: [ca.crt, hub.crt, hub.key]
-  # The lease service first tells its holders of the stop, and then lets calls finish.
+  # The lease service and the orchestrator first tell holders of the stop, and then let calls finish.
   stop_grace_period: 20s
   depends_on:
     tokens: {condition: service_completed_successfully}

@@ -29,8 +29,7 @@ with Client() as lab, lab.hold("bed-a", ttl=sys.argv[1], on_lost=lambda error: p
 WORKER = """
 import os, sys
 from bedkeeper import Client
-with Client() as lab:
-    lab._connection.endpoints().leases = sys.argv[1]
+with Client(endpoints={"leases": sys.argv[1]}) as lab:
     device = os.open(sys.argv[2], os.O_WRONLY | os.O_APPEND | os.O_CREAT)
     print("ready")
     input()
@@ -55,8 +54,8 @@ def test_the_check_for_overlaps_rejects_a_bad_history():
 
 def test_four_workers_take_their_turns_across_two_replicas_although_a_fifth_is_killed(lab, alice, tmp_path):
     device = tmp_path / "device"
-    with ExitStack() as stack, alice.client() as client:
-        replicas = [client._connection.endpoints().leases, stack.enter_context(lab.replica("leases"))[0]]
+    with ExitStack() as stack:
+        replicas = [lab.address_of("leases"), stack.enter_context(lab.replica("leases"))[0]]
         workers = [stack.enter_context(alice.python(WORKER, replicas[n % 2], device)) for n in range(5)]
         for worker in workers:
             read_until(worker, "ready")
@@ -164,8 +163,7 @@ def test_the_waiters_of_a_replica_that_is_gone_for_good_are_passed_over(lab, ali
     waits = """
 import sys
 from bedkeeper import Client
-lab = Client()
-lab._connection.endpoints().leases = sys.argv[1]
+lab = Client(endpoints={"leases": sys.argv[1]})
 lab.leases.lock("a", "b", wait="1h", on_wait=lambda place: print("queued"))
 """
     with lab.replica("leases") as (address, replica), alice.client() as client:

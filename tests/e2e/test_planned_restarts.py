@@ -6,9 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from datetime import UTC, datetime, timedelta
 
+import psutil
 import pytest
 
-from tests.support.lab import is_gone, read_until, running_lab
+from tests.support.lab import is_gone, paused, read_until, running_lab
 from tests.support.waiting import wait_until
 
 TTL = timedelta(seconds=6)
@@ -61,6 +62,14 @@ def test_holders_and_waiters_outlast_a_stop_that_is_longer_than_their_ttl_but_no
             expiries = [lease.expires_at.ToDatetime(UTC) for lease in client.leases.live()]
             return len(expiries) == 2 and max(expiries) <= datetime.now(UTC) + TTL
 
+        wait_until(have_their_ttl_again)
+
+        # Heartbeats cross the orchestrator, so a stop of that alone is planned too.
+        with paused(psutil.Process(own_lab.launcher.pid)):
+            (orchestrator := own_lab.service("orchestrator")).terminate()
+            wait_until(lambda: is_gone(orchestrator))
+            time.sleep(TTL.total_seconds())
+        lock.fence()
         wait_until(have_their_ttl_again)
         lock.release()
         assert goes_on.poll() is None

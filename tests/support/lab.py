@@ -177,6 +177,9 @@ class Lab(Administered):
 
         return wait_until(find, f"the {name} service")
 
+    def address_of(self, name):
+        return self.service(name).environ()["BEDKEEPER_LISTEN"]
+
     def kill(self, name):
         process = self.service(name)
         process.kill()

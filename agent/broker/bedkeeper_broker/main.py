@@ -2,8 +2,9 @@
 
 from contextlib import AsyncExitStack
 from pathlib import Path
+from typing import Any
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from bedkeeper.api.broker.v1.broker_service_pb2 import DESCRIPTOR
 from bedkeeper.contract.brokers import lone_broker_id
@@ -25,6 +26,11 @@ class Settings(PeerSettings, running.BrokerSettings):
     orchestrator_address: str
     # What clients are told, if it is not `listen`.
     advertise_broker: str = ""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _identity_through_the_orchestrator(cls, given: dict[str, Any]) -> dict[str, Any]:
+        return given | {"identity_address": given.get("orchestrator_address", "")}
 
 
 async def assemble(stack: AsyncExitStack, settings: Settings) -> server.App:

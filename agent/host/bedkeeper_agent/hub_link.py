@@ -42,7 +42,6 @@ class HubLink:
         self.transport = membership.transport(state)
         self.service_token = SecretStr(state.token.read_text() if state.token.exists() else "")
         self.orchestrator = Peer(Service.ORCHESTRATOR, membership.orchestrator_address, self, if_refused=_IF_REFUSED)
-        self._identity = Peer(Service.IDENTITY, membership.identity_address, self, if_refused=_IF_REFUSED)
         self.authenticator = Authenticator(self._fetch_trust, self._stored_trust(), agent_id=membership.agent_id)
         # Its result says why the agent has ended.
         self.ended: asyncio.Future[str] = asyncio.get_running_loop().create_future()
@@ -54,7 +53,6 @@ class HubLink:
     async def open(self, stack: AsyncExitStack) -> None:
         """An agent that has had a token starts while the hub is down, with the trust that it saw last."""
         await stack.enter_async_context(self.orchestrator)
-        await stack.enter_async_context(self._identity)
         await self._announce()
         if self.service_token.get_secret_value():
             await self.authenticator.refresh()  # Tokens revoked while the agent was down must not pass even once.
@@ -107,11 +105,11 @@ class HubLink:
             version=VERSION,
             is_serving=self._is_serving,
         )
-        stub = AgentServiceStub(self._identity.channel)
+        stub = AgentServiceStub(self.orchestrator.channel)
         try:
             return (await stub.AnnounceAgent(request, timeout=_CALL_TIMEOUT.total_seconds())).token
         except grpc.RpcError as failure:
-            peer = f"the hub at {self._membership.identity_address}"
+            peer = f"the hub at {self._membership.orchestrator_address}"
             raise from_rpc_error(failure, peer=peer, changes=False) from failure
 
     def _end(self, reason: str) -> None:
@@ -122,13 +120,13 @@ class HubLink:
                 file.unlink()
 
     async def _fetch_trust(self, known_version: int) -> Trust | None:
-        method = IdentityServiceStub(self._identity.channel).GetTrust
+        method = IdentityServiceStub(self.orchestrator.channel).GetTrust
         request = GetTrustRequest(known_version=known_version)
         try:
-            response = await self._identity.read(method, request, timeout=_CALL_TIMEOUT)
+            response = await self.orchestrator.read(method, request, timeout=_CALL_TIMEOUT)
         except ServiceTokenRefused:
             await self._announce()  # It gets a new token, or learns why it has ended.
-            response = await self._identity.read(method, request, timeout=_CALL_TIMEOUT)
+            response = await self.orchestrator.read(method, request, timeout=_CALL_TIMEOUT)
         if not response.HasField("trust"):
             return None
         if not self.ended.done():

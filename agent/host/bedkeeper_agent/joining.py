@@ -5,16 +5,11 @@ import hashlib
 import hmac
 import secrets
 import time
-from collections.abc import Callable
 from datetime import timedelta
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
 
 import grpc
-from google.protobuf.message import Message
-from grpc_health.v1.health_pb2 import HealthCheckRequest
-from grpc_health.v1.health_pb2_grpc import HealthStub
 from pydantic import BaseModel, Field
 
 from bedkeeper.api.identity.v1 import agent_service_pb2 as api
@@ -40,7 +35,6 @@ class Membership(BaseModel, frozen=True):
     # In hex. Whoever has it is this agent.
     secret: str = Field(repr=False)
     orchestrator_address: str
-    identity_address: str
     # A file beside this record, or empty.
     ca_file: str
     insecure: bool
@@ -63,16 +57,12 @@ async def join_lab(
         )
     ca = _save_ca(state, code.ca) if code.ca else None
     request = api.JoinAgentRequest(code_secret=code.secret, agent_secret=secret, endpoint=endpoint, version=VERSION)
-    transport = Transport(ca, code.insecure)
-    # First, so that a host which could never work does not spend the code and end the agent that has the name.
-    await _call(code.orchestrator_address, transport, lambda to: HealthStub(to).Check, HealthCheckRequest())  # type: ignore[attr-defined]
-    agent = (await _call(code.identity_address, transport, lambda to: AgentServiceStub(to).JoinAgent, request)).agent
+    agent = (await _send(code.orchestrator_address, Transport(ca, code.insecure), request)).agent
     membership = Membership(
         name=agent.name,
         agent_id=agent.agent_id,
         secret=secret.hex(),
         orchestrator_address=code.orchestrator_address,
-        identity_address=code.identity_address,
         ca_file=ca.name if ca else "",
         insecure=code.insecure,
     )
@@ -95,12 +85,12 @@ def _save_ca(state: StateFolder, certificates: str) -> Path:
     return file
 
 
-async def _call(address: str, transport: Transport, method: Callable[[grpc.aio.Channel], Any], request: Message) -> Any:
+async def _send(address: str, transport: Transport, request: api.JoinAgentRequest) -> api.JoinAgentResponse:
     give_up_at = time.monotonic() + _TRY_FOR.total_seconds()
     async with transport.aio_channel(address) as channel:
         while True:
             try:
-                return await method(channel)(request, timeout=_CALL_TIMEOUT.total_seconds())
+                return await AgentServiceStub(channel).JoinAgent(request, timeout=_CALL_TIMEOUT.total_seconds())
             except grpc.aio.AioRpcError as failure:
                 error = from_rpc_error(failure, peer=f"the hub at {address}", changes=True)
                 if not isinstance(error, Unavailable | OutcomeUnknown):

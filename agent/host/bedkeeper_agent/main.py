@@ -96,7 +96,7 @@ async def _connect(
     membership = read_record(state.membership, Membership)
     if (hub := code or membership) is None:
         raise _not_joined(state)
-    addresses = reserve_addresses(stack.enter_context(Ports()), state, options, hub.identity_address)
+    addresses = reserve_addresses(stack.enter_context(Ports()), state, options, hub.orchestrator_address)
     grpc_port, https_port, ssh_port = addresses.ports
     endpoint = AgentEndpoint(
         host=addresses.advertise,

@@ -60,8 +60,8 @@ class Client:
     """A lab, as one user. Safe across threads. Every failure is a `BedkeeperError`.
 
     What is not given is read from BEDKEEPER_ADDRESS, BEDKEEPER_TOKEN and BEDKEEPER_CA. A call that gets no answer is
-    retried for `retry_for`, with the same request id. `endpoints` has addresses by service, for a client that cannot
-    use those that the lab advertises.
+    retried for `retry_for`, with the same request id. `endpoints` has addresses by service, for calls that should
+    go straight there and not through `address`.
     """
 
     def __init__(

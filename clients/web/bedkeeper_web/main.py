@@ -13,21 +13,10 @@ from bedkeeper_web import app
 class Settings(ServerSettings):
     # The orchestrator's.
     address: str
-    # Where the advertised addresses do not lead there from here.
-    identity_address: str = ""
-    leases_address: str = ""
-    dispatch_address: str = ""
 
 
 async def _start(stack: AsyncExitStack, settings: Settings) -> int:
-    own = {
-        "identity": settings.identity_address,
-        "leases": settings.leases_address,
-        "dispatch": settings.dispatch_address,
-    }
-    connect = partial(
-        Client, settings.address, ca=settings.ca or "", insecure=settings.insecure, retry_for="3s", endpoints=own
-    )
+    connect = partial(Client, settings.address, ca=settings.ca or "", insecure=settings.insecure, retry_for="3s")
     return await stack.enter_async_context(serving_http(app.create(connect), settings.listen, settings))
 
 

@@ -82,7 +82,7 @@ class Peer:
         lasting: timedelta,
     ) -> AsyncGenerator[_Response, None]:
         """`change` for a stream. Closing it cancels the call."""
-        await self._connected()
+        await self.require_connection()
         call = method(request, metadata=self._metadata(caller), timeout=(lasting + CALL_TIMEOUT).total_seconds())
         try:
             async for response in call:
@@ -101,13 +101,14 @@ class Peer:
         *,
         changes: bool,
     ) -> _Response:
-        await self._connected()
+        await self.require_connection()
         try:
             return await method(request, metadata=self._metadata(caller), timeout=timeout.total_seconds())
         except grpc.RpcError as failure:
             raise self._error(failure, changes=changes) from failure
 
-    async def _connected(self) -> None:
+    async def require_connection(self) -> None:
+        """Raises `Unavailable`, which is certain only because nothing has been sent yet."""
         if self.channel.get_state() is grpc.ChannelConnectivity.READY:
             return
         try:

@@ -23,6 +23,7 @@ from bedkeeper.errors import BedkeeperError, Internal, InvalidArgument, OutcomeU
 from bedkeeper_common import logs, metrics, telemetry
 from bedkeeper_common.auth import Authenticator
 from bedkeeper_common.callers import ANONYMOUS, Caller, Load, Policy, Users, not_available
+from bedkeeper_common.early_headers import headers_sent_if_slow
 from bedkeeper_common.streams import Streams
 from bedkeeper_common.user_limits import Admission, CallLimits
 
@@ -90,7 +91,8 @@ class _Method:
                     await self._recheck(call, caller)
                 if self._policy.may_wait:
                     with self._streams.open(partial(self._recheck_change, call, caller), ends_at_shutdown=False):
-                        response = await self._run(request, caller)
+                        async with headers_sent_if_slow(context):
+                            response = await self._run(request, caller)
                 else:
                     response = await self._run(request, caller)
                 return bytes(response.SerializeToString())
@@ -100,6 +102,7 @@ class _Method:
         with _Call(self._name, arguments, context, is_timed=False, is_routine=self._policy.is_routine) as call:
             caller = await self._admit(call)
             request = self._parse(arguments)
+            await context.send_initial_metadata(())  # See early_headers.py.
             with self._streams.open(partial(self._recheck, call, caller)):
                 async with self._admission(request, caller), aclosing(self._run(request, caller)) as responses:
                     async for response in responses:

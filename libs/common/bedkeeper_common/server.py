@@ -55,6 +55,9 @@ class App:
     read_state: metrics.ReadState | None = None
     # Runs when the service is told to stop, while it still serves. It must have its own time limit.
     before_stop: Callable[[], Awaitable[None]] | None = None
+    # Answers the calls of `forwarded`, which are other services' APIs.
+    forwarder: grpc.aio.ServerInterceptor | None = None
+    forwarded: Sequence[ServiceDescriptor] = ()
 
 
 def run(
@@ -112,7 +115,7 @@ async def serving(
     app: App, settings: ServerSettings, interceptors: Sequence[grpc.aio.ServerInterceptor] = ()
 ) -> AsyncIterator[int]:
     """A gRPC server with health and reflection, which lets calls in progress finish when it stops. Gives its port."""
-    server = grpc.aio.server(interceptors=interceptors, options=_OPTIONS)
+    server = grpc.aio.server(interceptors=[*filter(None, [app.forwarder]), *interceptors], options=_OPTIONS)
     limits = CallLimits(settings)
     server.add_generic_rpc_handlers(
         [
@@ -123,7 +126,8 @@ async def serving(
     names = [service.full_name for service in app.servicers]
     checks = health.aio.HealthServicer()
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
-    reflection.enable_server_reflection([*names, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
+    forwarded = [service.full_name for service in app.forwarded]
+    reflection.enable_server_reflection([*names, *forwarded, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
     port = _bind(server, settings)
     for name in names:
         await checks.set(name, health_pb2.HealthCheckResponse.SERVING)

@@ -12,7 +12,7 @@ from bedkeeper_common.auth import POLL_PERIOD
 @dataclass(eq=False)
 class _Stream:
     task: asyncio.Task[object]
-    recheck: Callable[[], Awaitable[object]]
+    recheck: Callable[[], Awaitable[object]] | None
     ends_at_shutdown: bool
     ended_by: BedkeeperError | None = None
 
@@ -28,7 +28,9 @@ class Streams:
         self.stopping = False
 
     @contextmanager
-    def open(self, recheck: Callable[[], Awaitable[object]], *, ends_at_shutdown: bool = True) -> Iterator[None]:
+    def open(
+        self, recheck: Callable[[], Awaitable[object]] | None = None, *, ends_at_shutdown: bool = True
+    ) -> Iterator[None]:
         """For the length of the current task's stream. `recheck` raises if its caller may no longer have it."""
         task = asyncio.current_task()
         assert task is not None
@@ -47,7 +49,8 @@ class Streams:
             await asyncio.sleep(POLL_PERIOD.total_seconds())
             for stream in list(self._open):
                 try:
-                    await stream.recheck()
+                    if stream.recheck:
+                        await stream.recheck()
                 except BedkeeperError as error:
                     if stream in self._open:  # It may have ended during a check, and its task gone on to answer.
                         stream.end(error)

@@ -1,4 +1,4 @@
-"""Before this replica stops, it lengthens heartbeat leases and gives their holders a moment to hear of it."""
+"""Before this replica or an orchestrator stops, lengthens heartbeat leases and lets their holders hear of it."""
 
 import asyncio
 from datetime import timedelta
@@ -20,17 +20,26 @@ class PlannedStop:
         self._watches = watches
         self._unheard: set[UUID] = set()
         self._all_have_heard = asyncio.Event()
+        self._preparing: asyncio.Task[None] | None = None
+        self._is_stopping = False
 
-    async def prepare(self) -> None:
-        """Never fails: a holder that has not heard only keeps to its TTL."""
+    async def prepare(self, *, is_own_stop: bool = True) -> None:
+        """Never fails: a holder that has not heard only keeps to its TTL. Stops that overlap share one round."""
+        if self._preparing is None or (self._preparing.done() and not self._is_stopping):
+            self._preparing = asyncio.create_task(self._tell_holders())
+        self._is_stopping |= is_own_stop
+        await asyncio.shield(self._preparing)
+
+    async def _tell_holders(self) -> None:
+        self._unheard.clear()
         try:
             async with asyncio.timeout(_LONGEST_WAIT.total_seconds()):
                 await self._store.begin_stop()
                 await self._lengthen_leases()
-                self._watches.ask_for_heartbeats()
-                while self._unheard:
-                    self._all_have_heard.clear()
-                    await self._all_have_heard.wait()
+                with self._watches.asking_for_heartbeats():
+                    while self._unheard:
+                        self._all_have_heard.clear()
+                        await self._all_have_heard.wait()
         except (Unavailable, OutcomeUnknown) as error:
             logs.warning("leases_not_lengthened", message=error.message)
         except TimeoutError:

@@ -33,12 +33,14 @@ class Watches:
         self._recent: TTLCache[object, WatchEventsResponse] = TTLCache(_RECENT_READS, _RECENT_FOR.total_seconds())
         # By lease id, so that an event wakes one of a thousand holders.
         self._wakeups: dict[str, set[asyncio.Event]] = defaultdict(set)
-        self._wants_heartbeats = False
+        # While holders are asked for heartbeats, a value that no other round of asking has.
+        self._asking: object = None
 
     async def watch(self, request: WatchEventsRequest, viewer: Viewer) -> AsyncGenerator[WatchEventsResponse, None]:
         lease_id = checked_id(request.lease_id, "lease id") if request.lease_id else None
         cursor = min(request.after, 2**63 - 1) if request.HasField("after") else None
-        is_first, has_asked = True, False
+        is_first = True
+        asked: object = None
         with self._wakeup(str(lease_id or _EVERY_LEASE)) as wakeup:
             while True:
                 wakeup.clear()
@@ -47,8 +49,8 @@ class Watches:
                 if response.events or is_first:
                     yield response
                 is_first = False
-                if lease_id and self._wants_heartbeats and not has_asked:
-                    has_asked = True
+                if lease_id and self._asking not in (None, asked):
+                    asked = self._asking
                     yield WatchEventsResponse(cursor=cursor)
                 if not may_have_more:
                     await wakeup.wait()
@@ -84,11 +86,16 @@ class Watches:
         has_more = len(events) == _BATCH
         return WatchEventsResponse(events=events, cursor=events[-1].sequence if has_more else batch["newest"]), has_more
 
-    def ask_for_heartbeats(self) -> None:
+    @contextmanager
+    def asking_for_heartbeats(self) -> Iterator[None]:
         """Sends each watcher of one lease a message with no events, which its holder answers with a heartbeat."""
-        self._wants_heartbeats = True
+        self._asking = object()
         for lease_id in self._wakeups:
             self.wake(lease_id)
+        try:
+            yield
+        finally:
+            self._asking = None
 
     def wake(self, lease_id: str) -> None:
         for topic in (lease_id, _EVERY_LEASE):

@@ -16,10 +16,12 @@ from bedkeeper_common.durations import Retention
 from bedkeeper_common.migrations import migrate
 from bedkeeper_common.peers import Peer
 from bedkeeper_common.settings import ServiceSettings
+from bedkeeper_common.streams import Streams
 from bedkeeper_common.tasks import background
 from bedkeeper_common.trust import follow_identity
 from bedkeeper_orchestrator import retention
 from bedkeeper_orchestrator.dependencies import Dependencies
+from bedkeeper_orchestrator.forwarding import FORWARDED, Forwarder, warn_holders
 from bedkeeper_orchestrator.lab_hosts.changes import LeaseChanges
 from bedkeeper_orchestrator.lab_hosts.rpc import LabHostServicer
 from bedkeeper_orchestrator.metrics import read_state
@@ -35,7 +37,7 @@ class Settings(ServiceSettings):
     leases_address: str
     # Empty in a lab that runs no jobs.
     dispatch_address: str = ""
-    # The addresses that clients are told, where they differ from those that the orchestrator uses.
+    # The addresses that GetEndpoints gives, where they differ from those that the orchestrator uses.
     advertise_identity: str = ""
     advertise_inventory: str = ""
     advertise_leases: str = ""
@@ -76,7 +78,22 @@ async def assemble(stack: AsyncExitStack, settings: Settings) -> server.App:
     changes = LeaseChanges(deps)
     await stack.enter_async_context(background(changes.follow_forever()))
     servicers[LAB_HOST_API.services_by_name["LabHostService"]] = LabHostServicer(deps, changes, authenticator)
-    return server.App(servicers, authenticator, read_state=partial(read_state, deps))
+    # Connections of their own, so that a caller's upload or crowd of watches is not in the way of a run's steps.
+    peers = {
+        service: await stack.enter_async_context(Peer(service, address, settings))
+        for service in set(FORWARDED.values())
+        if (address := getattr(settings, f"{service}_address"))
+    }
+    streams = Streams()
+    return server.App(
+        servicers,
+        authenticator,
+        streams,
+        partial(read_state, deps),
+        before_stop=partial(warn_holders, peers[Service.LEASES]),
+        forwarder=Forwarder(peers, streams),
+        forwarded=list(FORWARDED),
+    )
 
 
 def main() -> None:

@@ -18,7 +18,7 @@ from tests.support.tools import lacking, output_of, tool
 
 
 def test_a_code_survives_line_breaks_and_any_cut_or_typo_is_noticed():
-    code = JoinCode(name="rack-1", secret=bytes(range(32)), identity_address="hub.example:7401")
+    code = JoinCode(name="rack-1", secret=bytes(range(32)), orchestrator_address="hub.example:7400")
     text = format_join_code(code)
     assert parse_join_code(f" {text[:30]}\n{text[30:]}\n") == code
     for damaged in (*(text[:end] for end in range(len(text))), text[:40] + "é" + text[41:], text[:40] + text[41:]):

@@ -10,30 +10,26 @@ from tests.support.proxy import lossy_proxy
 
 
 @contextmanager
-def first_try_held(shell, service, rpc):
+def first_try_held(shell, rpc):
     """Gives a client, and the proxy that holds its next call of that RPC."""
-    address = shell.env["BEDKEEPER_ADDRESS"]
-    with shell.client() as direct:
-        target = getattr(direct._connection.endpoints(), service, address)
-    with lossy_proxy(target) as proxy:
+    with lossy_proxy(shell.env["BEDKEEPER_ADDRESS"]) as proxy:
         proxy.hold_next(rpc)
-        route = {"address": proxy.address} if target == address else {"endpoints": {service: proxy.address}}
-        with Client(**{"address": address} | route, token=shell.env["BEDKEEPER_TOKEN"]) as client:
+        with Client(proxy.address, shell.env["BEDKEEPER_TOKEN"]) as client:
             yield client, proxy
 
 
 @pytest.mark.parametrize(
-    ("service", "rpc", "ask"),
+    ("rpc", "ask"),
     [
-        ("leases", "AcquireLease", lambda lab: lab.leases.lock("licence")),
-        ("orchestrator", "StartRun", lambda lab: lab.book("rig")),
-        ("orchestrator", "StartRun", lambda lab: lab.jobs.submit(zipped(PASSING), "rig")),
+        ("AcquireLease", lambda lab: lab.leases.lock("licence")),
+        ("StartRun", lambda lab: lab.book("rig")),
+        ("StartRun", lambda lab: lab.jobs.submit(zipped(PASSING), "rig")),
     ],
     ids=["lock", "booking", "job"],
 )
-def test_a_refused_request_is_not_granted_later(rig, service, rpc, ask):
+def test_a_refused_request_is_not_granted_later(rig, rpc, ask):
     in_the_way = rig.admin.book("rig"), rig.admin.leases.lock("licence")
-    with first_try_held(rig.lab.alice, service, rpc) as (alice, proxy):
+    with first_try_held(rig.lab.alice, rpc) as (alice, proxy):
         with pytest.raises(errors.LeaseUnavailable):
             ask(alice)
         for lease in in_the_way:
@@ -47,7 +43,7 @@ def test_a_job_that_was_refused_under_a_booking_does_not_run_later(rig):
     booking = rig.alice.book("rig")
     first = rig.submit(WAITING, run=booking)
     rig.gateway.waiting_task()
-    with first_try_held(rig.lab.alice, "orchestrator", "StartRun") as (alice, proxy):
+    with first_try_held(rig.lab.alice, "StartRun") as (alice, proxy):
         with pytest.raises(errors.JobConflict):
             alice.jobs.submit(zipped(PASSING), run=booking)
         rig.gateway.let_go()
@@ -57,7 +53,7 @@ def test_a_job_that_was_refused_under_a_booking_does_not_run_later(rig):
 
 
 def test_a_refused_change_of_a_user_is_not_made_later(rig):
-    with first_try_held(rig.lab.admin, "identity", "UpdateUser") as (admin, proxy):
+    with first_try_held(rig.lab.admin, "UpdateUser") as (admin, proxy):
         with pytest.raises(errors.NotFound):
             admin.users.update("newcomer", admin=True)
         admin.users.add("newcomer")

@@ -158,8 +158,7 @@ def test_a_silent_gateway_and_an_unconfirmed_stop_are_unknown_until_the_gateway_
     usual = rig.lab.service("dispatch")
     with rig.lab.replica("dispatch", BEDKEEPER_JOB_PATIENCE="1s") as (address, _):
         job = running(rig)
-        with paused(usual), rig.lab.alice.client() as alice:
-            alice._connection.endpoints().dispatch = address
+        with paused(usual), rig.lab.alice.client(endpoints={"dispatch": address}) as alice:
             rig.faults["case_status"] = edited(state="unknown")
             assert "whether the runner still runs" in alice.jobs.wait(job).reason
             del rig.faults["case_status"]

@@ -56,7 +56,7 @@ FOR_ADMINS = {
 FOR_SERVICES = {
     *("CoverNewKeys", "SetUnits", "ListUnitWork", "ClaimKeys", "EndClaim", "RequestCheck", "ReportKeys"),
     *("GetTrust", "PutAlternatives", "AbandonLease", "PinKeys", "UnpinKeys", "CheckOrder", "CreateJob", "CallTool"),
-    *("CheckPin", "GetAbsentAgents"),
+    *("CheckPin", "GetAbsentAgents", "PrepareForStop"),
     *(method.name for attribute, method in RPCS if attribute == "beds"),
 }
 

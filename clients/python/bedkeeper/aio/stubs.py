@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import AsyncIterator, Callable
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -38,26 +38,19 @@ async def connect(
 ) -> AsyncIterator[Stubs]:
     """Takes the same settings as `Client`. The stubs do not retry, and raise gRPC's errors: see `error_of`."""
     target = find_target(address, token, ca, insecure)
-    async with AsyncExitStack() as stack:
-
-        def channel(to: str) -> grpc.aio.Channel:
-            opened = target.transport.aio_channel(to, [_SignUnary(target), _SignStream(target)])
-            stack.push_async_callback(opened.close, None)
-            return opened
-
-        orchestrator_stub = orchestrator.OrchestratorServiceStub(channel(target.address))
-        try:
-            found = await orchestrator_stub.GetEndpoints(GetEndpointsRequest(), timeout=CALL_TIMEOUT.total_seconds())
+    async with target.transport.aio_channel(target.address, [_SignUnary(target), _SignStream(target)]) as channel:
+        stubs = Stubs(
+            orchestrator.OrchestratorServiceStub(channel),
+            leases.LeaseServiceStub(channel),
+            documents.DocumentServiceStub(channel),
+            identity.IdentityServiceStub(channel),
+            dispatch.DispatchServiceStub(channel),
+        )
+        try:  # So that a wrong address or token fails here.
+            await stubs.orchestrator.GetEndpoints(GetEndpointsRequest(), timeout=CALL_TIMEOUT.total_seconds())
         except grpc.RpcError as failure:
             raise from_rpc_error(failure, peer=f"the lab at {target.address}", changes=False) from failure
-        yield Stubs(
-            orchestrator_stub,
-            leases.LeaseServiceStub(channel(found.leases)),
-            documents.DocumentServiceStub(channel(found.inventory)),
-            identity.IdentityServiceStub(channel(found.identity)),
-            # In a lab with no dispatch, the orchestrator answers that it does not offer these calls.
-            dispatch.DispatchServiceStub(channel(found.dispatch or target.address)),
-        )
+        yield stubs
 
 
 def error_of(failure: grpc.RpcError) -> BedkeeperError:

@@ -37,7 +37,7 @@ def add(
     warn("  bedkeeperd agent run --state DIR --join CODE")
     if agent.state != api.AGENT_STATE_INVITED:
         warn(f"{agent.name} is at {_address(agent)} now, and {_state(agent)}. That agent ends when the code is used.")
-    if local := next(filter(is_loopback, invitation.hub_addresses), None):
+    if is_loopback(local := invitation.hub_address):
         warn(
             f"The code names the hub as {local}, so it works only on this machine. For another host, start the hub "
             "with --listen, --advertise, --tls-cert and --tls-key, source its new admin.env, and add the agent again."

@@ -22,7 +22,7 @@ _CERTIFICATE = re.compile(r"-----BEGIN CERTIFICATE-----[^-]+-----END CERTIFICATE
 class Invitation:
     join_code: str = field(repr=False)
     # Where the code tells the agent to find the hub.
-    hub_addresses: tuple[str, ...]
+    hub_address: str
     agent: api.Agent
 
 
@@ -37,7 +37,6 @@ class Agents:
             name=agent_name(name),
             secret=secrets.token_bytes(SECRET_BYTES),
             orchestrator_address=target.address,
-            identity_address=self._connection.endpoints().identity,
             ca=_certificates_in(target.transport.ca) if target.transport.ca else "",
             insecure=target.transport.insecure,
         )
@@ -45,7 +44,7 @@ class Agents:
             name=code.name, code_digest=hashlib.sha256(code.secret).digest(), code_lifetime=duration_of(lifetime)
         )
         agent = self._connection.call(request, api.AddAgentResponse).agent
-        return Invitation(format_join_code(code), (code.orchestrator_address, code.identity_address), agent)
+        return Invitation(format_join_code(code), code.orchestrator_address, agent)
 
     def get(self, name: str) -> api.Agent:
         return self._connection.call(api.GetAgentRequest(name=name), api.GetAgentResponse).agent

@@ -37,7 +37,7 @@ from bedkeeper.contract.agents import address_of
 from bedkeeper.contract.brokers import LONE_BROKER
 from bedkeeper.contract.limits import LONGEST_SITTING_OUT
 from bedkeeper.contract.statuses import AFTER_LOST_ANSWER, from_rpc_error
-from bedkeeper.errors import BedkeeperError, InvalidArgument, Refused, Unauthenticated, Unavailable
+from bedkeeper.errors import BedkeeperError, Refused, Unauthenticated, Unavailable
 from bedkeeper.transport.cancellation import call_unary, messages_of
 from bedkeeper.transport.channels import agent_channel
 from bedkeeper.transport.forks import is_forked_child, open_grpc, refuse_in_forked_child
@@ -55,8 +55,10 @@ RESTART_FILE = "BEDKEEPER_RESTART_FILE"
 _SERVICES_START_WITHIN = timedelta(seconds=30)
 # A lab that has never answered this client is more likely mistyped than restarting.
 _FIRST_CONTACT = timedelta(seconds=3)
+# Connecting fails within 20 s, and pings find a dead peer sooner. A stream that breaks later was served, though it may
+# have been silent until a proxy cut it.
+_STREAM_WAS_SERVED_AFTER = timedelta(seconds=25)
 _TICKET_TIMEOUT = timedelta(seconds=10)
-_ORCHESTRATOR = "orchestrator"
 # By the name of the file that defines a request, less "_service.proto".
 _STUBS: dict[str, Any] = {
     "agent": AgentServiceStub,
@@ -69,7 +71,7 @@ _STUBS: dict[str, Any] = {
     "login": LoginServiceStub,
     "power": PowerServiceStub,
     "lease": LeaseServiceStub,
-    _ORCHESTRATOR: OrchestratorServiceStub,
+    "orchestrator": OrchestratorServiceStub,
 }
 
 _Response = TypeVar("_Response", bound=Message)
@@ -107,7 +109,7 @@ class Connection:
 
     def __init__(self, target: Target, retry_for: timedelta, endpoints: Mapping[str, str] | None = None) -> None:
         self.target = target
-        self._own_endpoints = GetEndpointsResponse(**endpoints or {})
+        self._endpoints = GetEndpointsResponse(**endpoints or {})
         self.retry_for = retry_for
         # By lease id: until when, by the monotonic clock, the hub has said that it may be away for a restart.
         self.restarts: dict[str, float] = {}
@@ -117,7 +119,7 @@ class Connection:
         self._stubs: dict[tuple[str, str], Any] = {}
         # By device, until a call to one fails.
         self._brokers: dict[str, LocateInstrumentResponse] = {}
-        self._endpoints: GetEndpointsResponse | None = None
+        self._has_made_contact = False
         self._tickets = Tickets(self._issue_ticket)
 
     def before_close(self, closer: Callable[[], None]) -> None:
@@ -146,7 +148,7 @@ class Connection:
         if changes and not getattr(request, "request_id", ""):
             setattr(request, "request_id", new_request_id())  # noqa: B010 (not every Message has the field)
         with _span(request):
-            self.endpoints()  # So that a wrong address is a definite "unreachable", and never an unknown outcome.
+            self.make_contact()
             answer: _Response = self._retrying(request, self.retry_for, timeout, changes=changes, agent=agent)
             return answer
 
@@ -158,15 +160,14 @@ class Connection:
                 return
             request.page_token = page.next_page_token
 
-    def endpoints(self) -> GetEndpointsResponse:
-        if self._endpoints is None:
-            retry_for = min(self.retry_for, _FIRST_CONTACT)
-            found: GetEndpointsResponse = self._retrying(
-                GetEndpointsRequest(), retry_for, 2 * _FIRST_CONTACT, changes=False
+    def make_contact(self) -> None:
+        """So that a wrong address is a definite "unreachable", and never an unknown outcome."""
+        if not self._has_made_contact:
+            # The answer is not used: from here, an address that the hub advertises may lead to another lab.
+            self._retrying(
+                GetEndpointsRequest(), min(self.retry_for, _FIRST_CONTACT), 2 * _FIRST_CONTACT, changes=False
             )
-            found.MergeFrom(self._own_endpoints)
-            self._endpoints = found
-        return self._endpoints
+            self._has_made_contact = True
 
     def once(
         self, request: Message, timeout: timedelta, *, changes: bool = False, after_loss: bool = False, agent: str = ""
@@ -256,11 +257,7 @@ class Connection:
     def _address_for(self, request: Any) -> str:
         # A request's package is bedkeeper.api.<context>.v1.
         context = request.DESCRIPTOR.full_name.split(".")[2]
-        if context == _ORCHESTRATOR:
-            return self.target.address
-        if not (address := getattr(self.endpoints(), context)):
-            raise InvalidArgument(f"This lab has no {context} service. Ask an admin.")
-        return str(address)
+        return getattr(self._endpoints, context, "") or self.target.address
 
 
 class Stream:
@@ -289,9 +286,10 @@ class Stream:
 
     def __iter__(self) -> Iterator[Any]:
         refuse_in_forked_child()
-        self._connection.endpoints()
+        self._connection.make_contact()
         retries, give_up_at = Retries(self._request_id), None
         while True:
+            began = time.monotonic()
             try:
                 with self._lock:
                     if self._is_closed:
@@ -311,7 +309,7 @@ class Stream:
                 error = no_ticket
             if self._is_closed:
                 return
-            if give_up_at is None:
+            if give_up_at is None or time.monotonic() - began > _STREAM_WAS_SERVED_AFTER.total_seconds():
                 give_up_at = time.monotonic() + self.retry_for.total_seconds()
                 retries.reset_backoff()
             retries.pause_or_raise(error, give_up_at)

@@ -22,9 +22,6 @@ spec:
           env:
             {{- include "bedkeeper.listening" $ | nindent 12 }}
             - {name: BEDKEEPER_ADDRESS, value: {{ include "bedkeeper.address" (list $ "orchestrator") | quote }}}
-            {{- range list "identity" "leases" "dispatch" }}
-            - {name: BEDKEEPER_{{ upper . }}_ADDRESS, value: {{ include "bedkeeper.address" (list $ .) | quote }}}
-            {{- end }}
           readinessProbe: {{ toJson $probe }}
           livenessProbe: {{ toJson (merge (dict "timeoutSeconds" 5 "failureThreshold" 6) $probe) }}
           resources: {{ toJson (.Values.services.board.resources | default .Values.resources) }}

@@ -1,4 +1,4 @@
-"""The RPCs with which an admin looks after the lab's records."""
+"""The RPCs with which an admin looks after the lab's records, and the orchestrator announces its stop."""
 
 from functools import partial
 
@@ -6,7 +6,7 @@ from bedkeeper.api.leases.v1 import lease_service_pb2 as api
 from bedkeeper.contract.limits import REQUEST_IDS_LAST
 from bedkeeper.errors import InvalidArgument
 from bedkeeper_common.arguments import checked_duration, required_reason
-from bedkeeper_common.callers import Caller, Users, allow
+from bedkeeper_common.callers import Caller, Service, Users, allow
 from bedkeeper_common.cleaning import run_chore
 from bedkeeper_leases.alternatives import checked_keys
 from bedkeeper_leases.audit import audit
@@ -34,3 +34,8 @@ class Upkeep(Servicer):
         command = Reopen(keys=checked_keys(request.keys), reason=required_reason(request.reason))
         answer = await self._leases.change(command, request, caller)
         return api.ReopenLabResponse(was_closed=answer["was_closed"])
+
+    @allow(services=(Service.ORCHESTRATOR,))
+    async def PrepareForStop(self, _request: api.PrepareForStopRequest, _: Caller) -> api.PrepareForStopResponse:
+        await self._planned_stop.prepare(is_own_stop=False)
+        return api.PrepareForStopResponse()

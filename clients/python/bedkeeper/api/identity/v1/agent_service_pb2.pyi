@@ -142,15 +142,13 @@ class JoinCode(_message.Message):
     NAME_FIELD_NUMBER: _builtins.int
     SECRET_FIELD_NUMBER: _builtins.int
     ORCHESTRATOR_ADDRESS_FIELD_NUMBER: _builtins.int
-    IDENTITY_ADDRESS_FIELD_NUMBER: _builtins.int
     CA_FIELD_NUMBER: _builtins.int
     INSECURE_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     secret: _builtins.bytes
     """32 random bytes."""
     orchestrator_address: _builtins.str
-    """Each is "host:port"."""
-    identity_address: _builtins.str
+    """As "host:port"."""
     ca: _builtins.str
     """The certificates to trust for the hub, in PEM. Empty for the public authorities."""
     insecure: _builtins.bool
@@ -161,13 +159,12 @@ class JoinCode(_message.Message):
         name: _builtins.str = ...,
         secret: _builtins.bytes = ...,
         orchestrator_address: _builtins.str = ...,
-        identity_address: _builtins.str = ...,
         ca: _builtins.str = ...,
         insecure: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["ca", b"ca", "identity_address", b"identity_address", "insecure", b"insecure", "name", b"name", "orchestrator_address", b"orchestrator_address", "secret", b"secret"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ca", b"ca", "insecure", b"insecure", "name", b"name", "orchestrator_address", b"orchestrator_address", "secret", b"secret"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

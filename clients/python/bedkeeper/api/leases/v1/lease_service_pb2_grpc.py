@@ -161,6 +161,11 @@ class LeaseServiceStub(object):
                 request_serializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ReopenLabRequest.SerializeToString,
                 response_deserializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ReopenLabResponse.FromString,
                 )
+        self.PrepareForStop = channel.unary_unary(
+                '/bedkeeper.api.leases.v1.LeaseService/PrepareForStop',
+                request_serializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.PrepareForStopRequest.SerializeToString,
+                response_deserializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.PrepareForStopResponse.FromString,
+                )
         self.GetLease = channel.unary_unary(
                 '/bedkeeper.api.leases.v1.LeaseService/GetLease',
                 request_serializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.GetLeaseRequest.SerializeToString,
@@ -455,6 +460,14 @@ class LeaseServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def PrepareForStop(self, request, context):
+        """Lengthens heartbeat leases as a planned stop does, and answers once their holders have heard, or after 5 s.
+        Safe to repeat. The orchestrator only, before it stops passing heartbeats on.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def GetLease(self, request, context):
         """Reads one lease, ended or not.
         Reasons: NOT_FOUND.
@@ -670,6 +683,11 @@ def add_LeaseServiceServicer_to_server(servicer, server):
                     servicer.ReopenLab,
                     request_deserializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ReopenLabRequest.FromString,
                     response_serializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ReopenLabResponse.SerializeToString,
+            ),
+            'PrepareForStop': grpc.unary_unary_rpc_method_handler(
+                    servicer.PrepareForStop,
+                    request_deserializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.PrepareForStopRequest.FromString,
+                    response_serializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.PrepareForStopResponse.SerializeToString,
             ),
             'GetLease': grpc.unary_unary_rpc_method_handler(
                     servicer.GetLease,
@@ -1218,6 +1236,23 @@ class LeaseService(object):
         return grpc.experimental.unary_unary(request, target, '/bedkeeper.api.leases.v1.LeaseService/ReopenLab',
             bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ReopenLabRequest.SerializeToString,
             bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ReopenLabResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def PrepareForStop(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/bedkeeper.api.leases.v1.LeaseService/PrepareForStop',
+            bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.PrepareForStopRequest.SerializeToString,
+            bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.PrepareForStopResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

@@ -152,6 +152,10 @@ class LeaseServiceStub:
     """Makes the keys unhealthy on a user's word. The user must hold one of them, or be allowed to do maintenance."""
     ReopenLab: _grpc.UnaryUnaryMultiCallable[_lease_service_pb2.ReopenLabRequest, _lease_service_pb2.ReopenLabResponse]
     """Lets keys be granted again after a restore or a failover. If the lab is open, nothing changes. Admins only."""
+    PrepareForStop: _grpc.UnaryUnaryMultiCallable[_lease_service_pb2.PrepareForStopRequest, _lease_service_pb2.PrepareForStopResponse]
+    """Lengthens heartbeat leases as a planned stop does, and answers once their holders have heard, or after 5 s.
+    Safe to repeat. The orchestrator only, before it stops passing heartbeats on.
+    """
     GetLease: _grpc.UnaryUnaryMultiCallable[_lease_service_pb2.GetLeaseRequest, _lease_service_pb2.GetLeaseResponse]
     """Reads one lease, ended or not.
     Reasons: NOT_FOUND.
@@ -304,6 +308,10 @@ class LeaseServiceAsyncStub(LeaseServiceStub):
     """Makes the keys unhealthy on a user's word. The user must hold one of them, or be allowed to do maintenance."""
     ReopenLab: _aio.UnaryUnaryMultiCallable[_lease_service_pb2.ReopenLabRequest, _lease_service_pb2.ReopenLabResponse]  # type: ignore[assignment]
     """Lets keys be granted again after a restore or a failover. If the lab is open, nothing changes. Admins only."""
+    PrepareForStop: _aio.UnaryUnaryMultiCallable[_lease_service_pb2.PrepareForStopRequest, _lease_service_pb2.PrepareForStopResponse]  # type: ignore[assignment]
+    """Lengthens heartbeat leases as a planned stop does, and answers once their holders have heard, or after 5 s.
+    Safe to repeat. The orchestrator only, before it stops passing heartbeats on.
+    """
     GetLease: _aio.UnaryUnaryMultiCallable[_lease_service_pb2.GetLeaseRequest, _lease_service_pb2.GetLeaseResponse]  # type: ignore[assignment]
     """Reads one lease, ended or not.
     Reasons: NOT_FOUND.
@@ -627,6 +635,16 @@ class LeaseServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_lease_service_pb2.ReopenLabResponse, _abc.Awaitable[_lease_service_pb2.ReopenLabResponse]]:
         """Lets keys be granted again after a restore or a failover. If the lab is open, nothing changes. Admins only."""
+
+    @_abc_1.abstractmethod
+    def PrepareForStop(
+        self,
+        request: _lease_service_pb2.PrepareForStopRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_lease_service_pb2.PrepareForStopResponse, _abc.Awaitable[_lease_service_pb2.PrepareForStopResponse]]:
+        """Lengthens heartbeat leases as a planned stop does, and answers once their holders have heard, or after 5 s.
+        Safe to repeat. The orchestrator only, before it stops passing heartbeats on.
+        """
 
     @_abc_1.abstractmethod
     def GetLease(
