@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
@@ -42,6 +42,7 @@ from bedkeeper.transport.cancellation import call_unary, messages_of
 from bedkeeper.transport.channels import agent_channel
 from bedkeeper.transport.forks import is_forked_child, open_grpc, refuse_in_forked_child
 from bedkeeper.transport.retries import Retries
+from bedkeeper.transport.stream_spreading import StreamSpreader
 from bedkeeper.transport.target import Target
 from bedkeeper.transport.tickets import Tickets
 from bedkeeper.transport.tracing import tracer
@@ -117,6 +118,7 @@ class Connection:
         self._lock = threading.Lock()
         self._channels: dict[str, grpc.Channel] = {}
         self._stubs: dict[tuple[str, str], Any] = {}
+        self._streams = StreamSpreader()
         # By device, until a call to one fails.
         self._brokers: dict[str, LocateInstrumentResponse] = {}
         self._has_made_contact = False
@@ -187,8 +189,12 @@ class Connection:
     def open(self, request: Message, *, after_loss: bool = False, agent: str = "") -> tuple[Route, Any]:
         """The route and the call of a streaming RPC. It has no deadline: keepalive pings find a dead peer."""
         route = self._route(request, agent)
-        method = self._method(request, route)
-        return route, open_grpc(lambda: method(request, metadata=_metadata(route, after_loss)))
+
+        def start_on(key: str) -> Any:
+            method = self._method(request, replace(route, key=key))
+            return open_grpc(lambda: method(request, metadata=_metadata(route, after_loss)))
+
+        return route, self._streams.start(route.key, start_on)
 
     def error_of(self, failure: grpc.RpcError, route: Route, *, changes: bool) -> BedkeeperError:
         error = from_rpc_error(failure, peer=route.peer, changes=changes)
