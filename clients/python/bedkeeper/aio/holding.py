@@ -79,7 +79,7 @@ class _LossGuard:
         self._task: Any = asyncio.current_task()
         self._cancelled_for: LeaseLost | None = None
         # Tasks count their cancellations from Python 3.11.
-        self._earlier_cancellations = self._task.cancelling() if hasattr(self._task, "cancelling") else None
+        self._earlier_cancellations = getattr(self._task, "cancelling", lambda: None)()
 
     def tell(self, loss: LeaseLost) -> None:
         call_soon(self._loop, partial(self._cancel, loss))

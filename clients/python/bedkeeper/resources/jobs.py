@@ -28,7 +28,7 @@ from bedkeeper.resources.images import upload_image
 from bedkeeper.resources.leases import Leases
 from bedkeeper.resources.options import BookingOptions, DurationLike, acquire_of, duration_of
 from bedkeeper.resources.packing import Packed, pack
-from bedkeeper.transport.cancellation import uninterruptible
+from bedkeeper.transport.cancellation import undo_if_cancelled, uninterruptible
 from bedkeeper.transport.connection import Connection, Stream
 
 JobReference: TypeAlias = Union[Job, str]
@@ -227,9 +227,11 @@ class Jobs:
 
     def retry(self, job: JobReference, *, request_id: str = "") -> Job:
         """A further attempt, if no earlier one can have run."""
-        return self._connection.call(
-            api.RetryJobRequest(job_id=_id(job), request_id=request_id), api.RetryJobResponse
-        ).job
+        request = api.RetryJobRequest(job_id=_id(job), request_id=request_id)
+        with uninterruptible():  # Only the answer says which job to cancel.
+            again = self._connection.call(request, api.RetryJobResponse).job
+        undo_if_cancelled(lambda: self.cancel(again))
+        return again
 
     def dispose(self, job: JobReference, reason: str, *, force: bool = False, request_id: str = "") -> Job:
         """For admins: settle an unknown by hand."""
