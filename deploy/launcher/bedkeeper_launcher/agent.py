@@ -1,16 +1,16 @@
 """`bedkeeperd agent ...`."""
 
-import getpass
 import sys
-from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from bedkeeper.cli.options import group
-from bedkeeper_agent.systemd_unit import ENDED, unit_text
+from bedkeeper_agent.systemd_unit import ENDED, SERVICE_SETTINGS
 from bedkeeper_launcher.extras import require_agent
+from bedkeeper_launcher.options import UnitUser
+from bedkeeper_launcher.systemd import print_unit
 
 app = group("Run the agent of a lab host.")
 app.callback()(require_agent)
@@ -75,12 +75,7 @@ def secret(
 @app.command()
 def systemd_unit(
     state: Annotated[Path, typer.Option(metavar="DIR", help="As for `agent run`.")] = Path("/var/lib/bedkeeper-agent"),
-    user: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Who runs it. [default: the folder's owner, or else you]")
-    ] = None,
+    user: UnitUser = None,
 ) -> None:
     """Print a unit that runs an agent which has joined."""
-    with suppress(OSError, KeyError):
-        user = user or state.owner()
-    command = [str(Path(sys.executable).with_name("bedkeeperd")), "agent", "run", "--state", str(state.absolute())]
-    print(unit_text(command, user or getpass.getuser()), end="")
+    print_unit("agent", ["agent", "run"], state, user, SERVICE_SETTINGS)

@@ -1,5 +1,6 @@
 """The `bedkeeperd` command. It imports the servers only once it needs them, as they may not be installed."""
 
+import signal
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -16,9 +17,9 @@ from bedkeeper.transport.program_setup import (
 from bedkeeper_common.launch_error import LaunchError
 from bedkeeper_common.ports import LOOPBACK
 from bedkeeper_gateway import cli as gateway
-from bedkeeper_launcher import agent, signing_keys
+from bedkeeper_launcher import agent, signing_keys, systemd
 from bedkeeper_launcher.extras import require_server
-from bedkeeper_launcher.options import DatabaseUrl, State
+from bedkeeper_launcher.options import DatabaseUrl, State, UnitUser
 from bedkeeper_launcher.plan import DEFAULT_PORT, HUB_SERVICES, Plan, default_state
 from bedkeeper_launcher.serving import BOARD, exit_with_launcher, serve_service
 
@@ -135,6 +136,57 @@ def close(state: State = None, database_url: DatabaseUrl = None) -> None:
     print("The lab is closed. Start the hub, and see `bedkeeper lab status`.")
 
 
+@app.command()
+def backup(
+    file: Annotated[Path, typer.Argument(metavar="FILE", dir_okay=False)],
+    state: State = None,
+    database_url: DatabaseUrl = None,
+) -> None:
+    """Write the database, jobs' files and gateways' keys to one file. The hub may be running."""
+    require_server()
+    from bedkeeper_launcher.backups.commands import back_up
+
+    _clean_up_on_sigterm()
+    print(back_up(file.absolute(), (state or default_state()).absolute(), database_url))
+
+
+@app.command()
+def restore(
+    file: Annotated[Path, typer.Argument(metavar="FILE", exists=True, dir_okay=False)],
+    replace: Annotated[bool, typer.Option("--replace", help="Destroy the lab that is there now.")] = False,
+    state: State = None,
+    database_url: DatabaseUrl = None,
+) -> None:
+    """Put a backup in place while the hub is stopped. The lab is then closed until `bedkeeper lab reopen`."""
+    require_server()
+    from bedkeeper_launcher.backups.commands import restore_backup
+
+    _clean_up_on_sigterm()
+    print(restore_backup(file, (state or default_state()).absolute(), database_url, replace=replace))
+
+
+@app.command()
+def upgrade_postgres(
+    state: State = None,
+    old_bin: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", exists=True, file_okay=False, help="The old version's programs, if not found."),
+    ] = None,
+) -> None:
+    """Move the private cluster to the newest PostgreSQL that is installed, while the hub is stopped."""
+    require_server()
+    from bedkeeper_launcher.postgres.upgrading import upgrade_cluster
+
+    _clean_up_on_sigterm()
+    print(upgrade_cluster((state or default_state()).absolute(), old_bin and old_bin.absolute()))
+
+
+@app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
+def systemd_unit(context: typer.Context, state: State = None, user: UnitUser = None) -> None:
+    """Print a unit that runs the hub. It also takes the options of `up`."""
+    systemd.print_hub_unit(context, state or default_state(), user)
+
+
 @gateway.app.command()
 def simulate(
     folder: Annotated[Path, typer.Argument(metavar="DIR")],
@@ -156,6 +208,10 @@ def main() -> None:
         app(prog_name="bedkeeperd")
     except (LaunchError, BedkeeperError) as error:
         sys.exit(f"bedkeeperd: {error}")
+
+
+def _clean_up_on_sigterm() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
 
 
 def _known(service: str, among: tuple[str, ...]) -> str:

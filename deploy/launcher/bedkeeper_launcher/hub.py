@@ -16,7 +16,7 @@ from bedkeeper_agent.systemd_unit import ENDED
 from bedkeeper_common.launch_error import LaunchError
 from bedkeeper_common.ports import LOOPBACK, Ports, join
 from bedkeeper_launcher import tokens
-from bedkeeper_launcher.plan import HUB_SERVICES, Plan
+from bedkeeper_launcher.plan import HUB_SERVICES, Plan, folders_set_elsewhere
 from bedkeeper_launcher.postgres.cluster import Cluster
 from bedkeeper_launcher.processes import ServiceProcess, stop_all
 from bedkeeper_launcher.serving import BOARD
@@ -95,7 +95,9 @@ def running_hub(plan: Plan) -> Iterator[Hub]:
         ports = _reserve(stack.enter_context(Ports()), plan, state.last_ports())
         if not existed:
             stack.enter_context(state.owned())
+        state.require_whole()
         state.save_ports(ports)
+        state.save_folders(folders_set_elsewhere())
         stack.callback(state.admin_env.unlink, missing_ok=True)
         database_url = plan.database_url or ""
         if cluster:

@@ -14,3 +14,6 @@ DatabaseUrl = Annotated[
     str | None,
     typer.Option(metavar="URL", envvar="BEDKEEPER_DATABASE_URL", help="Your own PostgreSQL, not a private cluster."),
 ]
+UnitUser = Annotated[
+    str | None, typer.Option(metavar="NAME", help="Who runs it. [default: the folder's owner, or else you]")
+]

@@ -21,6 +21,12 @@ def default_state() -> Path:
     return Path(os.getenv("XDG_STATE_HOME") or Path("~/.local/state").expanduser()) / "bedkeeper"
 
 
+def folders_set_elsewhere() -> dict[str, Path]:
+    """By the name that each would have in the state directory."""
+    settings = {"secrets": "BEDKEEPER_SECRETS", "job-files": "BEDKEEPER_JOB_FILES"}
+    return {name: Path(path).absolute() for name, setting in settings.items() if (path := os.getenv(setting))}
+
+
 @dataclass(frozen=True)
 class Plan:
     state: Path
@@ -41,7 +47,7 @@ class Plan:
 
     @property
     def secrets(self) -> Path:
-        return Path(os.getenv("BEDKEEPER_SECRETS") or self.state / "secrets")
+        return folders_set_elsewhere().get("secrets", self.state / "secrets")
 
     def check(self) -> None:
         from bedkeeper.contract.loopback import is_loopback
@@ -83,7 +89,7 @@ class Plan:
             "BEDKEEPER_TLS_CERT": str(self.tls_cert or ""),
             "BEDKEEPER_TLS_KEY": str(self.tls_key or ""),
             "BEDKEEPER_SECRETS": str(self.secrets),
-            "BEDKEEPER_JOB_FILES": os.getenv("BEDKEEPER_JOB_FILES") or str(self.state / "job-files"),
+            "BEDKEEPER_JOB_FILES": str(folders_set_elsewhere().get("job-files", self.state / "job-files")),
             "BEDKEEPER_METRICS_LISTEN": metrics,
             "BEDKEEPER_HEALTH_LISTEN": "",
             "BEDKEEPER_SERVICE_TOKEN_FILE": "",

@@ -29,7 +29,11 @@ class StateDirectory:
         # The digests of the manifests that the demo has published.
         self.demo_manifests = path / "demo-manifests"
         self.logs = path / "logs"
-        self._ports = path / "ports.json"
+        self.ports = path / "ports.json"
+        # It exists while a restore may have put back the database without the files.
+        self.unfinished_restore = path / "unfinished-restore"
+        self._folders = path / "folders.json"
+        self._lock = path / "owner.lock"
 
     def log(self, name: str) -> Path:
         return self.logs / f"{name}.log"
@@ -44,7 +48,7 @@ class StateDirectory:
                     folder.chmod(folder.stat().st_mode | _PASSABLE)
             for private in ("logs", "secrets"):
                 (self.path / private).mkdir(mode=0o700, exist_ok=True)
-            lock = (self.path / "owner.lock").open("a")
+            lock = self._lock.open("a")
         except OSError as error:
             raise LaunchError(f"Cannot use {self.path}: {error.strerror}. Name another folder with --state.") from error
         with lock:
@@ -55,6 +59,17 @@ class StateDirectory:
                     f"Another bedkeeperd is using {self.path}. Stop it, or give another --state."
                 ) from error
             yield
+
+    def require_own(self) -> None:
+        """Refuse to write what the hub's user could not read."""
+        if os.access(self._lock, os.F_OK) and (owner := self._lock.stat().st_uid) != os.geteuid():
+            raise LaunchError(f"The hub in {self.path} runs as the user with id {owner}. Run this as that user.")
+
+    def require_whole(self) -> None:
+        if os.access(self.unfinished_restore, os.F_OK):
+            raise LaunchError(
+                f"A restore into {self.path} was interrupted. Run `bedkeeperd restore FILE --replace` to finish it."
+            )
 
     def full_disk(self) -> str:
         """A sentence that says so, or nothing. PostgreSQL and the services cannot, as their logs are on it."""
@@ -78,11 +93,20 @@ class StateDirectory:
 
     def last_ports(self) -> dict[str, int]:
         with suppress(OSError, ValueError):
-            return dict(json.loads(self._ports.read_bytes()))
+            return dict(json.loads(self.ports.read_bytes()))
         return {}
 
     def save_ports(self, ports: Mapping[str, int]) -> None:
-        write_durably(self._ports, json.dumps(ports))
+        write_durably(self.ports, json.dumps(ports))
+
+    def last_folders(self) -> dict[str, Path]:
+        """The folders that the hub was told to use in place of this directory's own, by the names of those."""
+        with suppress(FileNotFoundError):
+            return {name: Path(path) for name, path in json.loads(self._folders.read_bytes()).items()}
+        return {}
+
+    def save_folders(self, folders: Mapping[str, Path]) -> None:
+        write_durably(self._folders, json.dumps(folders, default=str))
 
     def save_admin_env(self, settings: Mapping[str, str]) -> None:
         write_durably(self.admin_env, "".join(f"export {name}={shlex.quote(v)}\n" for name, v in settings.items() if v))

@@ -16,7 +16,7 @@ from bedkeeper_common.ports import Ports
 from bedkeeper_common.settings import DatabaseSettings
 from bedkeeper_identity import bootstrap
 from bedkeeper_launcher.plan import default_state
-from bedkeeper_launcher.postgres.cluster import Cluster
+from bedkeeper_launcher.postgres.cluster import Cluster, data_folder
 from bedkeeper_launcher.state import StateDirectory
 from bedkeeper_leases import closing
 
@@ -60,7 +60,7 @@ def database_of(folder: Path, database_url: str | None) -> Iterator[str]:
     if database_url:
         yield database_url
         return
-    if not (folder / "postgres").exists():
+    if not data_folder(folder):
         raise LaunchError(f"{folder} holds no lab's database. Name the lab with --state or --database-url.")
     state = StateDirectory(folder.absolute())
     cluster = Cluster(state.path, state.log("postgres"))

@@ -40,7 +40,7 @@ async def migrate(database: Database, package: str | Traversable) -> None:
 async def _apply(connection: Connection, schema: str, folder: Traversable) -> None:
     if (major := connection.get_server_version().major) < _OLDEST_POSTGRESQL:
         raise Unavailable(f"The database is PostgreSQL {major}. Bedkeeper needs {_OLDEST_POSTGRESQL} or newer.")
-    migrations = {int(name.partition("_")[0]): sql for name, sql in _read(folder / "migrations").items()}
+    migrations = _migrations(folder)
     functions = "\n".join(_read(folder / "functions").values())
     functions_digest = hashlib.sha256(functions.encode()).hexdigest()
 
@@ -70,6 +70,14 @@ async def _apply(connection: Connection, schema: str, folder: Traversable) -> No
     await connection.execute(
         f"UPDATE {schema}.schema_version SET version = $1, functions_digest = $2", newest, functions_digest
     )
+
+
+def newest_version(package: str) -> int:
+    return max(_migrations(files(package)))
+
+
+def _migrations(folder: Traversable) -> dict[int, str]:
+    return {int(name.partition("_")[0]): sql for name, sql in _read(folder / "migrations").items()}
 
 
 def _read(folder: Traversable) -> dict[str, str]:

@@ -11,7 +11,6 @@ from bedkeeper.errors import InvalidArgument
 from bedkeeper_agent.addresses import AddressOptions, reserve_addresses
 from bedkeeper_agent.main import run_agent
 from bedkeeper_agent.state import StateFolder, write_record
-from bedkeeper_agent.systemd_unit import unit_text
 from bedkeeper_common.launch_error import LaunchError
 from bedkeeper_common.ports import Ports
 from tests.support.tools import lacking, output_of, tool
@@ -78,11 +77,3 @@ def test_by_default_it_advertises_its_address_toward_the_hub_or_else_the_last_on
         lacking("A network namespace")
     printed = output_of(*alone, sys.executable, "-c", IN_A_NETWORK, tmp_path, tool("ip")).splitlines()
     assert printed == ["This machine has no route", *2 * ["0.0.0.0 198.51.100.7 7420 7421 7422"]]
-
-
-def test_the_unit_keeps_a_path_as_one_word():
-    unit = unit_text(["/opt/bed keeper/bedkeeperd", "--state", '/srv/100% "$HOME"\\'], "lab")
-    assert r'''ExecStart="/opt/bed keeper/bedkeeperd" --state "/srv/100%% \"$$HOME\"\\"''' in unit.splitlines()
-    for command, user in ((["/bin/x", "a\nUser=root"], "lab"), (["/bin/x"], "lab\nUser=root")):
-        with pytest.raises(LaunchError):
-            unit_text(command, user)
