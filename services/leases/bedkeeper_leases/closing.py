@@ -7,7 +7,7 @@ from bedkeeper_common.settings import DatabaseSettings
 from bedkeeper_leases.commands import Close
 from bedkeeper_leases.store import Store
 
-# For the transaction that restores a dump. A schema from before this table is recognised by its migration.
+# For the transaction that restores a dump. A schema from before this table is recognised by the migrations.
 MARK_AS_RESTORED = """
     DO $$ BEGIN
         IF to_regclass('leases.origin') IS NOT NULL THEN UPDATE leases.origin SET storage = 'a dump'; END IF;

@@ -79,7 +79,14 @@ async def test_a_dump_of_a_schema_that_stored_no_origin_is_told_from_an_upgrade(
             (tmp_path / "migrations" / each.name).write_text(each.read_text())
     async with connect(DatabaseSettings(database_url=database_url), Service.LEASES) as database:
         await migrate(database, tmp_path)
-    event = "INSERT INTO leases.events VALUES ($1, now(), 'EVENT_KIND_THAWED', '', '', '{}')"
+    # Like that release's functions, it makes pg_dump create the table of leases before the others.
+    query(database_url, "CREATE FUNCTION leases.is_live(leases.leases) RETURNS boolean LANGUAGE sql AS 'SELECT true'")
+    query(database_url, "INSERT INTO leases.keys (key, token) VALUES ('lock/a', 0)")
+    event = """
+        WITH event AS (INSERT INTO leases.events VALUES ($1, now(), 'EVENT_KIND_THAWED', '', '', '{lock/a}'))
+        INSERT INTO leases.event_keys (key, sequence, token, pins, freezes)
+        SELECT key, $1, token, pins, freezes FROM leases.keys
+    """
     url = postgres.new_database() if is_restored else database_url
     for sequence in (1, 2):
         query(database_url, event, sequence)
