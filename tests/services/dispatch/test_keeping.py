@@ -39,7 +39,10 @@ def test_the_owner_goes_on_with_the_booking_while_a_waiter_stays_behind(rig):
         rig.submit(run="rig", keep_on_failure="1h")
     assert not rig.admin.waits.get(wait).lease_id
     rig.alice.release("rig")
-    assert rig.admin.waits.booking(wait).bed == "rig"
+    granted = rig.admin.waits.booking(wait)
+    assert granted.bed == "rig"
+    with pytest.raises(errors.NotFound, match="holds no device 'lamp'"):  # It is no job's, so it may switch power.
+        granted.power("lamp", "status")
     intervals = rig.admin.leases.usage("1h", bed="rig").intervals
     assert [each.holder for each in intervals if each.lease_id == lease.lease_id] == ["alice"]
 

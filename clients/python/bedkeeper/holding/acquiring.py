@@ -14,7 +14,7 @@ from google.protobuf.message import Message
 from bedkeeper.api.leases.v1 import lease_service_pb2 as leases
 from bedkeeper.api.leases.v1.lease_pb2 import LEASE_STATE_PROVISIONAL, PURPOSE_MAINTENANCE, Lease
 from bedkeeper.api.orchestrator.v1 import orchestrator_service_pb2 as runs
-from bedkeeper.api.orchestrator.v1.run_pb2 import Acquire, BedBooking, Parameters
+from bedkeeper.api.orchestrator.v1.run_pb2 import Acquire, BedBooking, Parameters, Run
 from bedkeeper.bookings import Booking
 from bedkeeper.contract.limits import DEFAULT_WAIT
 from bedkeeper.contract.timestamps import to_duration
@@ -64,9 +64,12 @@ def acquire_bed(connection: Connection, acquire: Acquire, request_id: str, on_wa
             lease_id=answer.run.lease.lease_id,
             run_id=answer.run.run_id,
         )
-    return Booking(
-        answer.run, answer.lease, ask_agent=partial(logins_from, connection), send_power=partial(send_power, connection)
-    )
+    return connected_booking(connection, answer.run, answer.lease)
+
+
+def connected_booking(connection: Connection, run: Run, lease: Lease) -> Booking:
+    """One that can ask for its logins and switch its power."""
+    return Booking(run, lease, ask_agent=partial(logins_from, connection), send_power=partial(send_power, connection))
 
 
 def acquire_locks(

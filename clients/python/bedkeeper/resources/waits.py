@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import suppress
 from datetime import timedelta
-from functools import partial
 from typing import Union
 
 from typing_extensions import TypeAlias, Unpack
@@ -17,8 +16,7 @@ from bedkeeper.api.orchestrator.v1.wait_pb2 import WAIT_STATE_GRANTED, WAIT_STAT
 from bedkeeper.bookings import Booking
 from bedkeeper.contract.lease_words import ending_words
 from bedkeeper.errors import FencingStale, LeaseExpired, Unavailable, error_for
-from bedkeeper.holding.acquiring import undone_if_interrupted
-from bedkeeper.resources.logins import logins_from
+from bedkeeper.holding.acquiring import connected_booking, undone_if_interrupted
 from bedkeeper.resources.options import BookingOptions, DurationLike, OnWait, acquire_of, duration_of
 from bedkeeper.transport.cancellation import sleep, uninterruptible
 from bedkeeper.transport.connection import Connection, new_request_id
@@ -82,7 +80,7 @@ class Waits:
             raise LeaseExpired(f"{granted} has ended{how}. Book again.", lease_id=latest.lease_id)
         if found.lease.holder != latest.owner:
             raise FencingStale(f"{granted} has been transferred.", lease_id=latest.lease_id)
-        return Booking(found.run, found.lease, ask_agent=partial(logins_from, self._connection))
+        return connected_booking(self._connection, found.run, found.lease)
 
 
 def _id(wait: WaitReference) -> str:
