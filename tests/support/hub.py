@@ -2,7 +2,7 @@
 
 import importlib
 from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import asyncpg
 import grpc
@@ -19,7 +19,7 @@ from bedkeeper.api.inventory.v1 import (  # noqa: F401 (fills the descriptor poo
     document_service_pb2,
 )
 from bedkeeper.api.orchestrator.v1 import lab_host_service_pb2, orchestrator_service_pb2  # noqa: F401 (the same)
-from bedkeeper.contract.statuses import from_rpc_error
+from bedkeeper.contract.statuses import ACT_FOR, from_rpc_error
 from bedkeeper.transport.channels import Transport
 from bedkeeper_common import server
 from bedkeeper_common.callers import ON_BEHALF_OF, Service
@@ -86,6 +86,10 @@ class Actor:
     token: str
     user: identity_api.User | None = None
     acts_for_user: bool = False
+    act_for: str | None = None
+
+    def as_person(self, name):
+        return replace(self, act_for=name)
 
     def __getattr__(self, attribute):
         if attribute not in APIS:
@@ -94,6 +98,8 @@ class Actor:
         metadata = [("authorization", f"Bearer {self.token}")] if self.token else []
         if self.acts_for_user:
             metadata.append((ON_BEHALF_OF, self.user.SerializeToString()))
+        if self.act_for is not None:
+            metadata.append((ACT_FOR, self.act_for))
         return Api(self.channels[service], name, metadata)
 
 

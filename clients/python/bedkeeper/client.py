@@ -62,6 +62,8 @@ class Client:
     What is not given is read from BEDKEEPER_ADDRESS, BEDKEEPER_TOKEN and BEDKEEPER_CA. A call that gets no answer is
     retried for `retry_for`, with the same request id. `endpoints` has addresses by service, for calls that should
     go straight there and not through `address`.
+
+    With `act_for`, or BEDKEEPER_ACT_FOR, each call is made as that person. An admin must have allowed it.
     """
 
     def __init__(
@@ -71,10 +73,12 @@ class Client:
         *,
         ca: str | Path | None = None,
         insecure: bool | None = None,
+        act_for: str | None = None,
         retry_for: DurationLike = "10s",
         endpoints: Mapping[str, str] | None = None,
     ) -> None:
-        self._connection = Connection(find_target(address, token, ca, insecure), timedelta_of(retry_for), endpoints)
+        target = find_target(address, token, ca, insecure, act_for)
+        self._connection = Connection(target, timedelta_of(retry_for), endpoints)
         self.leases = Leases(self._connection)
         self.documents = Documents(self._connection, self.leases)
         self.users = Users(self._connection)

@@ -7,10 +7,10 @@ from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 
 from bedkeeper.api.identity.v1.identity_service_pb2 import Feature, Trust, User
-from bedkeeper.contract.statuses import AFTER_LOST_ANSWER
-from bedkeeper.errors import BedkeeperError, Unauthenticated, Unavailable
+from bedkeeper.contract.statuses import ACT_FOR, AFTER_LOST_ANSWER
+from bedkeeper.errors import BedkeeperError, InvalidArgument, NotAvailableToYou, Unauthenticated, Unavailable
 from bedkeeper_common import logs, tokens
-from bedkeeper_common.callers import ON_BEHALF_OF, Caller, Service, not_available
+from bedkeeper_common.callers import ON_BEHALF_OF, Caller, Service, acting_for, not_available
 
 POLL_PERIOD = timedelta(seconds=2)
 _MAX_CACHED_TOKENS = 4096
@@ -46,6 +46,8 @@ class Authenticator:
 
     async def authenticate(self, metadata: Mapping[str, str | bytes]) -> Caller:
         caller = await self._bearer(str(metadata.get("authorization", "")), self._agent_id)
+        if ACT_FOR in metadata:
+            caller = await self._as_person(caller, str(metadata[ACT_FOR]).strip().lower())
         if AFTER_LOST_ANSWER in metadata:
             caller = replace(caller, has_lost_an_answer=True)
         # A ticket names its user itself, or the agent that has seen a service's could act for anyone.
@@ -70,9 +72,36 @@ class Authenticator:
             return "Your token has been revoked."
         if name in self._expiries and self._expiries[name] <= datetime.now(UTC):
             return "Your token has expired."
-        if not Caller(self._users.get(name, User())).has(feature):
+        user = self._users.get(name)
+        if (actor := self.acted_by(token_id, name)) and not (user := self._last_seen(name, actor)):
+            return f"{actor} may no longer act for {name}."
+        if not Caller(user or User()).has(feature):
             return "You no longer have the feature that this needs. Ask an admin of the lab."
         return ""
+
+    def acted_by(self, token_id: str, name: str) -> str:
+        """Whose token it is, if that is not the user in whose name it was used."""
+        subject = self._subjects.get(token_id, name)
+        return "" if subject == name else subject
+
+    async def _as_person(self, caller: Caller, name: str) -> Caller:
+        if not name:
+            raise InvalidArgument(f"The header {ACT_FOR} is empty. Name a person, or leave it out.")
+        if name == caller.user.name:
+            return caller
+        # A ticket's user was settled when it was issued. If they could act in turn, the right would chain.
+        if caller.service or caller.agent or caller.ticket:
+            raise not_available()
+        return replace(caller, user=await self._require_may_act(caller.user.name, name))
+
+    async def _require_may_act(self, actor: str, name: str) -> User:
+        if user := self._last_seen(name, actor) or await self.current_user(name, acted_by=actor):
+            return user
+        if name in self._acts_for.get(actor, ()):
+            raise NotAvailableToYou(f"{name} has no valid token, so nobody may act for them. Ask an admin of the lab.")
+        raise NotAvailableToYou(
+            f"{actor} may not act for {name[:80]!r}. An admin allows that with `bedkeeper user set {actor} --acts-for`."
+        )
 
     async def _bearer(self, header: str, ticket_for: str) -> Caller:
         if self._service_token_error:
@@ -97,22 +126,32 @@ class Authenticator:
                 else "The token has expired. Ask an admin for a new one."
             )
         await self.require_unrevoked(caller.token_id)
+        if actor := caller.user.acted_by:
+            # A service's ticket serves a job, which must still be followed to its end.
+            return caller if caller.service else replace(caller, user=await self._require_may_act(actor, caller.name))
         listed = self._users.get(caller.user.name)
         return replace(caller, user=listed) if listed and listed.revision > caller.user.revision else caller
 
-    async def current_user(self, name: str) -> User | None:
+    async def current_user(self, name: str, *, acted_by: str = "") -> User | None:
         """A user's rights now, or None if they may no longer act: each of their tokens is revoked or has expired.
 
+        With `acted_by`, that user too must have a valid token, and still be allowed to act for them.
         While identity is down it gives the rights last seen, and raises `Unavailable` where it would give None.
         """
         await self.refresh()
         if self._service_token_error:
             raise ServiceTokenRefused(self._service_token_error)
+        if (user := self._last_seen(name, acted_by)) is None:
+            self._require_identity_reachable(f"The user {name[:80]!r}")
+        return user
+
+    def _last_seen(self, name: str, acted_by: str = "") -> User | None:
         has_token = self._valid is None or (name in self._expiries and self._expiries[name] > datetime.now(UTC))
-        if has_token and name in self._users:
-            return self._users[name]
-        self._require_identity_reachable(f"The user {name[:80]!r}")
-        return None
+        user = self._users.get(name) if has_token else None
+        if user is None or not acted_by:
+            return user
+        actor = self._last_seen(acted_by)
+        return acting_for(user, actor) if actor and name in self._acts_for[acted_by] else None
 
     async def keep_fresh(self) -> None:
         while True:
@@ -192,5 +231,7 @@ class Authenticator:
         self._valid = frozenset(valid.token_ids) if trust.HasField("valid_tokens") else None
         self._expiries = {name: expiry.ToDatetime(UTC) for name, expiry in valid.last_expiries.items()}
         self._revoked = frozenset(trust.revoked_token_ids)
-        self._users = {user.name: user for user in trust.users}
+        self._subjects = dict(valid.subjects)
+        self._acts_for = {user.name: frozenset(user.acts_for) for user in trust.users}
+        self._users = {user.name: tokens.own_rights(user) for user in trust.users}
         self._verified.clear()  # A key may have been withdrawn.

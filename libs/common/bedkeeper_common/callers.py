@@ -6,7 +6,7 @@ from enum import Enum, StrEnum, auto
 from functools import cached_property
 from typing import Any, TypeVar
 
-from bedkeeper.api.identity.v1.identity_service_pb2 import ROLE_ADMIN, Feature, User
+from bedkeeper.api.identity.v1.identity_service_pb2 import ROLE_ADMIN, ROLE_USER, Feature, User
 from bedkeeper.contract.brokers import LONE_BROKER, lone_broker_id
 from bedkeeper.errors import NotAvailableToYou
 
@@ -71,6 +71,14 @@ class Caller:
             and all(map(self.has, other.user.features))
             and self.user.priority_ceiling >= other.user.priority_ceiling
         )
+
+
+def acting_for(person: User, actor: User) -> User:
+    """The person, as far as `actor` may be them: with the features that both have, and never as an admin."""
+    shared = [each for each in Feature.values() if each and Caller(person).has(each) and Caller(actor).has(each)]
+    return User(
+        name=person.name, role=ROLE_USER, features=shared, priority_ceiling=person.priority_ceiling, acted_by=actor.name
+    )
 
 
 # Who calls an RPC that is open to `Users.WITHOUT_TOKEN`.

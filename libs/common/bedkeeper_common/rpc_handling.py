@@ -177,6 +177,7 @@ class _Call:
             return
         logs.call(
             caller=caller and caller.name,
+            acted_by=(caller and caller.user.acted_by) or None,
             via=caller and caller.service,
             method=self._method,
             outcome=outcome,

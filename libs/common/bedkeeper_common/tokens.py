@@ -29,6 +29,14 @@ class Claims:
     ticket_for: str = ""
 
 
+def own_rights(user: User) -> User:
+    """Without the people whom they act for, who may be too many for a token or a header."""
+    rights = User()
+    rights.CopyFrom(user)
+    rights.ClearField("acts_for")
+    return rights
+
+
 def sign(claims: Claims, *, key_id: str, key: Ed25519PrivateKey) -> str:
     """The same claims and key always give the same token, so a token need never be stored."""
     caller = claims.caller

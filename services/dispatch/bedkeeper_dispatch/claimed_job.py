@@ -100,7 +100,7 @@ class ClaimedJob:
 
     async def missing_right(self) -> str:
         """Reloads the owner's rights, which the job uses from now on. Says which one is missing, or is empty."""
-        if user := await self.deps.authenticator.current_user(self.job.owner):
+        if user := await self.deps.authenticator.current_user(self.job.owner, acted_by=self.job.acted_by):
             self.record.user.CopyFrom(user)
         return rights.missing_right(self.record, user)
 

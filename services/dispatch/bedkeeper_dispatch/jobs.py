@@ -133,7 +133,7 @@ class Jobs:
             and seen.job.outcome in lifecycle.NEVER_RAN
         ):
             await self._require_live_lease(seen.job.lease_id, caller)
-        owner = await self._deps.authenticator.current_user(caller.name)
+        owner = await self._deps.authenticator.current_user(caller.name, acted_by=caller.user.acted_by)
 
         async def reopen(connection: Connection, stored: JobRow) -> None:
             record, job = stored.record, stored.record.job
@@ -147,6 +147,7 @@ class Jobs:
                     )
                 )
             lifecycle.reopen(record, stored.now)
+            job.acted_by = caller.user.acted_by
             job.steps.add(summary=f"{caller.name} asked for retry {record.round}.").at.FromDatetime(stored.now)
 
         return await self._change(request, caller, rpc.RetryJobResponse, reopen)
@@ -200,6 +201,7 @@ def _new(request: rpc.CreateJobRequest, caller: Caller) -> Record:
         job_id=request.run_id,
         order=request.order,
         owner=caller.name,
+        acted_by=caller.user.acted_by,
         run_id=request.run_id,
         lease_id=request.lease_id,
         bed=request.placement.booking.bed,

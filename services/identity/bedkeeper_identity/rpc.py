@@ -12,6 +12,7 @@ from bedkeeper_common.callers import Caller, Service, Users, allow, not_availabl
 from bedkeeper_common.database import Connection, Database
 from bedkeeper_common.paging import page_of
 from bedkeeper_common.request_ids import once, request_key
+from bedkeeper_common.tokens import own_rights
 from bedkeeper_identity import issuing, rules, trust, users
 
 _LONGEST_SUBJECT = 80
@@ -25,7 +26,7 @@ class IdentityServicer:
     async def WhoAmI(self, _: api.WhoAmIRequest, caller: Caller) -> api.WhoAmIResponse:
         async with self._database.reading() as connection:
             return api.WhoAmIResponse(
-                user=await users.get(connection, caller.name),
+                user=caller.user if caller.user.acted_by else await users.get(connection, caller.name),
                 token_info=await issuing.find(connection, UUID(caller.token_id)),
             )
 
@@ -68,7 +69,7 @@ class IdentityServicer:
         lifetime = _lifetime(request.lifetime if request.HasField("lifetime") else None)
 
         async def issue(connection: Connection) -> api.IssueTokenResponse:
-            bearer = Caller(await users.get(connection, name))
+            bearer = Caller(own_rights(await users.get(connection, name)))
             return api.IssueTokenResponse(token_info=await issuing.issue(connection, bearer, lifetime))
 
         key = request_key(caller, request.request_id, request)
@@ -79,7 +80,7 @@ class IdentityServicer:
     @allow(Users.ALL)
     async def ListTokens(self, request: api.ListTokensRequest, caller: Caller) -> api.ListTokensResponse:
         subject = _subject(request.user) or caller.name
-        if subject != caller.name and not caller.is_admin:
+        if caller.user.acted_by or (subject != caller.name and not caller.is_admin):
             return api.ListTokensResponse()
         page = page_of(request.page_size, request.page_token, f"tokens of {subject}")
         async with self._database.reading() as connection:
@@ -89,6 +90,8 @@ class IdentityServicer:
 
     @allow(Users.ALL)
     async def RevokeTokens(self, request: api.RevokeTokensRequest, caller: Caller) -> api.RevokeTokensResponse:
+        if caller.user.acted_by:
+            raise not_available()
         if not (request.token_id or request.user):
             raise InvalidArgument("Say what to revoke: a token id, or a user for all of their tokens.")
         token_id = checked_id(request.token_id, "token id") if request.token_id else None

@@ -10,6 +10,7 @@ from bedkeeper.errors import InvalidArgument, LimitExceeded
 DEFAULT_TOKEN_LIFETIME = timedelta(days=90)
 # A hub must not stop because nobody renewed a service's token. It can be revoked like any other.
 SERVICE_TOKEN_LIFETIME = timedelta(days=3650)
+_MOST_ACTED_FOR = 10_000
 _DEFAULT_FEATURES = (api.FEATURE_BEDS, api.FEATURE_JOBS)
 # The name also goes into a gateway's actor header, which takes no other characters.
 _NAME = re.compile(r"[a-z0-9][a-z0-9._@-]{0,63}")
@@ -41,7 +42,14 @@ def updated(user: api.User, request: api.UpdateUserRequest) -> api.User:
         features=_features(request.assignment) if request.HasField("assignment") else user.features,
         priority_ceiling=request.priority_ceiling if request.HasField("priority_ceiling") else user.priority_ceiling,
         revision=user.revision + 1,
+        acts_for=_people(request.acts_for) if request.HasField("acts_for") else user.acts_for,
     )
+
+
+def _people(typed: api.UserNames) -> list[str]:
+    if len(typed.names) > _MOST_ACTED_FOR:
+        raise LimitExceeded(f"A user acts for at most {_MOST_ACTED_FOR:,} people.")
+    return sorted(set(map(user_name, typed.names)))
 
 
 def _role(role: api.Role.ValueType) -> api.Role.ValueType:

@@ -58,6 +58,7 @@ async def read(database: Database, known_version: int) -> Trust | None:
         valid_tokens = ValidTokens()
         for subject, last_expiry, token_ids in await connection.fetch(_VALID):
             valid_tokens.token_ids.extend(token_ids)
+            valid_tokens.subjects.update(dict.fromkeys(token_ids, subject))
             valid_tokens.last_expiries[subject].FromDatetime(last_expiry)
         return Trust(
             version=version,

@@ -6,12 +6,16 @@ from bedkeeper.api.identity.v1.identity_service_pb2 import User
 from bedkeeper.errors import AlreadyExists, NotFound
 from bedkeeper_common.database import Connection
 
-_COLUMNS = "name, role, features, priority_ceiling, revision"
+_COLUMNS = "name, role, features, priority_ceiling, revision, acts_for"
 _INSERT = f"""
-    INSERT INTO identity.users ({_COLUMNS}) VALUES ($1, $2, $3, $4, $5)
+    INSERT INTO identity.users ({_COLUMNS}) VALUES ($1, $2, $3, $4, $5, $6)
     ON CONFLICT ON CONSTRAINT one_user_per_name DO NOTHING RETURNING true
 """
-_UPDATE = "UPDATE identity.users SET role = $2, features = $3, priority_ceiling = $4, revision = $5 WHERE name = $1"
+_UPDATE = """
+    UPDATE identity.users SET role = $2, features = $3, priority_ceiling = $4, revision = $5, acts_for = $6
+    WHERE name = $1
+"""
+_FIRST_UNKNOWN = "SELECT min(name) FROM (SELECT unnest($1::text[]) EXCEPT SELECT name FROM identity.users) gone (name)"
 _GET = f"SELECT {_COLUMNS} FROM identity.users WHERE name = $1"
 _LIST = f"SELECT {_COLUMNS} FROM identity.users WHERE name > $1 ORDER BY name LIMIT $2"
 
@@ -22,6 +26,9 @@ async def insert(connection: Connection, user: User) -> None:
 
 
 async def update(connection: Connection, user: User) -> None:
+    # Whoever was given a mistyped name later on would be acted for.
+    if unknown := await connection.fetchval(_FIRST_UNKNOWN, list(user.acts_for)):
+        raise NotFound(f"There is no user {unknown} to act for. Add them first.")
     await connection.execute(_UPDATE, *_values(user))
 
 
@@ -41,7 +48,7 @@ async def listed(connection: Connection, after: str = "", limit: int | None = No
 
 
 def _values(user: User) -> tuple[object, ...]:
-    return user.name, user.role, list(user.features), user.priority_ceiling, user.revision
+    return user.name, user.role, list(user.features), user.priority_ceiling, user.revision, list(user.acts_for)
 
 
 def _user(row: asyncpg.Record) -> User:

@@ -18,6 +18,7 @@ class Sender:
     request_id: str | None = None
     digest: str | None = None
     keeps_refusal: bool = False
+    acted_by: str | None = None
 
 
 THE_SERVICE = Sender("service:leases", "service:leases")

@@ -72,7 +72,8 @@ class Leases:
 
 
 def sender_of(caller: Caller, request: Message | None = None) -> Sender:
+    acted_by = caller.user.acted_by or None
     if request is None or not (request_id := getattr(request, "request_id", "")):
-        return Sender(caller.name, caller.actor)
+        return Sender(caller.name, caller.actor, acted_by=acted_by)
     key = request_key(caller, request_id, request)
-    return Sender(caller.name, caller.actor, key.request_id, key.digest, key.keeps_refusal)
+    return Sender(caller.name, caller.actor, key.request_id, key.digest, key.keeps_refusal, acted_by)

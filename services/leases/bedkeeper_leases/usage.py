@@ -20,6 +20,8 @@ def report_of(found: Row, until: datetime, bed: str, viewer: Viewer) -> GetUsage
             getattr(row, name).CopyFrom(to_duration(timedelta(seconds=sums[name])))
         row.utilisation = row.held.ToTimedelta() / period
         rows[sums["kind"]][row.name] = row
+    for acted in sorted(found["acted"], key=lambda acted: acted["by"]):
+        rows[acted["kind"]][acted["name"]].acted_by.append(acted["by"])
     for timeouts in found["timeouts"]:
         if bed in ("", folded := fold(timeouts["label"])):
             for kind, name in (("bed", folded), ("user", viewer.name(timeouts["caller"]))):

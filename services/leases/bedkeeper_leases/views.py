@@ -148,6 +148,7 @@ class Viewer(NamedTuple):
             at=moment(row["at"]),
             kind=row["kind"],
             actor=self.name(row["actor"]),
+            acted_by=row.get("acted_by") if self.sees(row["actor"]) else None,
             reason=row["reason"],
             keys=row["keys"],
             lease=self.lease(row["lease"]) if row["lease"] else None,
@@ -173,7 +174,9 @@ class Viewer(NamedTuple):
 
     def _fill_others_part(self, lease: Lease, row: Row, *, is_open: bool) -> None:
         """A holder may always learn who is asking for their lease, who froze its keys, and who ended it."""
-        # Older events and stored answers lack these two.
+        # Older events and stored answers lack these three.
+        if is_open and (acted_by := row.get("acted_by")):
+            lease.acted_by = acted_by
         if stop_by := row.get("stop_by"):
             _set(lease.stop_by, stop_by)
         if freeze := row.get("last_freeze"):

@@ -205,6 +205,7 @@ class Runs:
             run_id=str(run_id),
             workflow=workflow.kind,
             owner=caller.name,
+            acted_by=caller.user.acted_by,
             predecessor=predecessor.run.run_id if predecessor else "",
             trace_id=telemetry.current_trace_id(),
             parameters=request.parameters,

@@ -322,3 +322,17 @@ def test_an_agent_that_cannot_reach_the_hub_cuts_by_the_deadline_and_keeps_its_p
         story.next_holder_begins()
         story.assert_cut("could not reach the hub")
         story.assert_nothing_came_late()
+
+
+def test_a_login_that_a_service_got_for_a_person_ends_with_its_right_to_act(story, lab):
+    portal = lab.user("portal")
+    lab.admin.ok("user", "set", "portal", "--acts-for", "alice")
+    portal.ok("--as", "alice", "book", BED)
+    assert "alice via portal" in lab.alice.ok("lease", "list")
+    assert portal("--as", "", "book", BED).returncode == 2
+    with portal.client(act_for="alice") as for_alice, story.typing(for_alice):
+        lab.admin.ok("user", "set", "portal", "--acts-for", "none")
+        story.assert_cut("portal may no longer act for alice")
+    assert "alice via portal" in lab.alice.ok("sessions", BED)
+    assert run_on(story.alice.logins.ssh(f"{BED}/lb0"), "echo in") == "in\n"
+    story.alice.release(BED)

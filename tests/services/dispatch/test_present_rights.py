@@ -104,3 +104,17 @@ def test_a_job_that_gets_its_bed_after_its_owner_lost_the_feature_touches_nothin
     job = rig.ended(owner.jobs.submit(zipped(PASSING), "rig", wait="1m", on_wait=lose_it))
     assert (outcome(job), "no longer has the jobs feature" in job.reason) == ("not_sent", True)
     assert (rig.heard, rig.bed_is()) == ([], "free")
+
+
+def test_a_job_is_not_sent_once_its_service_may_no_longer_act_for_the_owner(rig, owner):
+    portal = rig.lab.user(name := f"portal{next(_numbers)}")
+    rig.admin.users.update(name, acts_for=[owner.name])
+    booking = rig.admin.book("rig")
+    with portal.client(act_for=owner.name) as acting:
+        job = acting.jobs.submit(zipped(PASSING), "rig", wait="1h", detach=True)
+    assert (job.owner, job.acted_by) == (owner.name, name)
+    rig.admin.users.update(name, acts_for=[])
+    job = rig.ended(job)
+    rig.admin.release(booking.lease_id)
+    assert outcome(job) == "not_sent"
+    assert f"{name} may no longer act for {owner.name}" in job.reason

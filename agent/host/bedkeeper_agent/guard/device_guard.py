@@ -91,6 +91,9 @@ class DeviceGuard:
     def forget_command(self, command_id: str) -> None:
         self._pins.forget_command(command_id)
 
+    def acted_by(self, token_id: str, user: str) -> str:
+        return self._authenticator.acted_by(token_id, user)
+
     def lease_on(self, key: str) -> Lease | None:
         return self._holders.value.get(key)
 

@@ -299,6 +299,7 @@ class LoginSession:
         account = self.account
         event = api.SessionEvent(kind=kind, user=account.user, lease_id=account.lease_id, task_id=account.task_id)
         event.bed, event.device, event.connection_id = account.bed, self.device.facts.name, self._id
+        event.acted_by = self._using.guard.acted_by(account.token_id, account.user)
         event.detail = self._mask.apply(PASSWORD.sub(MASK, detail))
         await self._using.record.add(event)
 

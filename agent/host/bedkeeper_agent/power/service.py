@@ -186,6 +186,7 @@ class PowerServicer:
     async def _add_to_record(self, bed: str, device: AssignedDevice, use: DeviceUse, detail: str) -> None:
         event = SessionEvent(kind=SESSION_EVENT_KIND_POWER, user=use.user, lease_id=use.lease.lease_id, detail=detail)
         event.bed, event.device = fold(bed), device.facts.name
+        event.acted_by = self._guard.acted_by(use.token_id, use.user)
         await self._record.add(event)
 
     def _masked(self, found: api.PowerReading) -> api.PowerReading:

@@ -34,10 +34,15 @@ class Stubs:
 
 @asynccontextmanager
 async def connect(
-    address: str | None = None, token: str | None = None, *, ca: str | Path | None = None, insecure: bool | None = None
+    address: str | None = None,
+    token: str | None = None,
+    *,
+    ca: str | Path | None = None,
+    insecure: bool | None = None,
+    act_for: str | None = None,
 ) -> AsyncIterator[Stubs]:
     """Takes the same settings as `Client`. The stubs do not retry, and raise gRPC's errors: see `error_of`."""
-    target = find_target(address, token, ca, insecure)
+    target = find_target(address, token, ca, insecure, act_for)
     async with target.transport.aio_channel(target.address, [_SignUnary(target), _SignStream(target)]) as channel:
         stubs = Stubs(
             orchestrator.OrchestratorServiceStub(channel),
@@ -64,7 +69,7 @@ class _Signer:
 
     async def sign(self, continuation: Callable[..., Any], details: Any, request: object) -> Any:
         refuse_in_forked_child()
-        metadata = grpc.aio.Metadata(*(details.metadata or ()), self.target.authorization)
+        metadata = grpc.aio.Metadata(*(details.metadata or ()), self.target.authorization, *self.target.acting.items())
         return await continuation(details._replace(metadata=metadata), request)
 
 

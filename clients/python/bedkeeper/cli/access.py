@@ -19,6 +19,7 @@ from bedkeeper.cli.openssh import host_block, run_ssh
 from bedkeeper.cli.options import BedName, CommandWithDashes, Json, Limit, connected, group
 from bedkeeper.cli.output import clock, print_json, say, table, warn
 from bedkeeper.contract import keys
+from bedkeeper.contract.acting_words import person_words
 from bedkeeper.contract.enums import word_for
 from bedkeeper.contract.logins_file import fields_of
 from bedkeeper.errors import InvalidArgument, NotFound
@@ -125,7 +126,8 @@ def sessions(
 
 def _row(event: SessionEvent) -> tuple[str, ...]:
     kind = word_for(SessionEventKind, event.kind)
-    return clock(event.at), event.user, event.device, event.connection_id, kind, event.detail, event.task_id
+    who = person_words(event.user, event.acted_by)
+    return clock(event.at), who, event.device, event.connection_id, kind, event.detail, event.task_id
 
 
 def _host_name(wanted: str, taken: Collection[str]) -> str:

@@ -36,7 +36,9 @@ from bedkeeper.errors import BedkeeperError, InvalidArgument
 _UsageError: Any = typer.BadParameter.__base__
 
 app = program(
-    "bedkeeper", "Book and share the beds of a hardware test lab. Set BEDKEEPER_ADDRESS and BEDKEEPER_TOKEN first."
+    "bedkeeper",
+    "Book and share the beds of a hardware test lab. Set BEDKEEPER_ADDRESS and BEDKEEPER_TOKEN first.",
+    can_act=True,
 )
 for module in (beds, booking, access, console_and_power, exec_command, job_start, users):
     app.add_typer(module.top)

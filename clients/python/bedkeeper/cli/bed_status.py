@@ -15,6 +15,7 @@ from bedkeeper.cli.exit_codes import BUSY
 from bedkeeper.cli.options import BedName, Json, Reason, connected, group
 from bedkeeper.cli.output import details, print_json, say, some, table, when
 from bedkeeper.contract import keys
+from bedkeeper.contract.acting_words import person_words
 from bedkeeper.contract.enums import word_for
 from bedkeeper.contract.job_words import job_status
 from bedkeeper.contract.json_form import json_form
@@ -63,7 +64,8 @@ def show(bed: BedName, as_json: Json = False) -> None:
         wording.observations_table(found.facts.devices)
     for lease in found.leases:
         say()
-        say(f"Lease {lease.lease_id}: {lease.holder or 'another user'}, {wording.lease_status(lease)}")
+        holder = person_words(lease.holder, lease.acted_by) or "another user"
+        say(f"Lease {lease.lease_id}: {holder}, {wording.lease_status(lease)}")
         details(
             ("since", when(lease.granted_at)),
             ("note", lease.note),
@@ -75,7 +77,7 @@ def show(bed: BedName, as_json: Json = False) -> None:
         )
     for job in found.jobs:
         say()
-        say(f"Job {job.job_id}: {job.owner}, {job_status(job)}. {job.reason}".strip())
+        say(f"Job {job.job_id}: {person_words(job.owner, job.acted_by)}, {job_status(job)}. {job.reason}".strip())
         details(("run", job.run_id), ("trace", job.trace_id))
     if marks := _freeze_and_pin_lines(found):
         say()

@@ -7,6 +7,7 @@ import typer
 
 from bedkeeper.api.dispatch.v1 import job_pb2 as api
 from bedkeeper.cli.output import clock, details, print_json, say, table, warn, when
+from bedkeeper.contract.acting_words import person_words
 from bedkeeper.contract.enums import word_for
 from bedkeeper.contract.job_words import case_words, job_status, left_out_words, side_effect_words
 
@@ -90,7 +91,7 @@ def finish(job: api.Job, code: int, *, as_json: bool) -> typer.Exit:
 
 def show_status(job: api.Job) -> None:
     details(
-        ("job", f"{job.job_id}, {word_for(api.JobKind, job.order.kind)} by {job.owner}"),
+        ("job", f"{job.job_id}, {word_for(api.JobKind, job.order.kind)} by {person_words(job.owner, job.acted_by)}"),
         ("started", when(job.created_at)),
         ("executor", f"doc:{job.executor}@{job.definition_digest[:12]}" if job.definition_digest else job.executor),
         ("run", job.run_id),

@@ -15,6 +15,7 @@ from bedkeeper.cli.job_start import Junit
 from bedkeeper.cli.leases import OfUser
 from bedkeeper.cli.options import JobId, Json, Limit, Reason, connected, group
 from bedkeeper.cli.output import clock, print_json, say, table
+from bedkeeper.contract.acting_words import person_words
 from bedkeeper.contract.enums import word_for
 from bedkeeper.contract.job_words import job_status
 from bedkeeper.errors import InvalidArgument
@@ -42,7 +43,14 @@ def list_jobs(
         print_json({"jobs": jobs})
         return
     rows = [
-        (j.job_id, clock(j.created_at), j.owner, j.bed, word_for(api.JobKind, j.order.kind), job_status(j))
+        (
+            j.job_id,
+            clock(j.created_at),
+            person_words(j.owner, j.acted_by),
+            j.bed,
+            word_for(api.JobKind, j.order.kind),
+            job_status(j),
+        )
         for j in jobs
     ]
     table(("id", "time", "owner", "bed", "kind", "outcome"), rows, if_empty="No jobs.")

@@ -16,6 +16,7 @@ from bedkeeper.cli.booking_options import Note, Progress, Wait, exit_on_terminat
 from bedkeeper.cli.options import Json, LeaseName, Limit, RequestId, connected, group
 from bedkeeper.cli.output import clock, details, print_json, say, some, table, warn, when
 from bedkeeper.contract import keys
+from bedkeeper.contract.acting_words import person_words
 from bedkeeper.contract.enums import word_for
 from bedkeeper.contract.lease_words import ending_words
 from bedkeeper.errors import InvalidArgument, ManifestChanged
@@ -43,7 +44,16 @@ def list_leases(
         return
     table(
         ("lease", "on", "holder", "term", "note"),
-        [(each.lease_id, wording.subject(each), each.holder, wording.lease_status(each), each.note) for each in leases],
+        [
+            (
+                each.lease_id,
+                wording.subject(each),
+                person_words(each.holder, each.acted_by),
+                wording.lease_status(each),
+                each.note,
+            )
+            for each in leases
+        ],
         if_empty="No leases.",
     )
 
@@ -250,4 +260,5 @@ def _event_row(event: api.Event) -> tuple[str, ...]:
         what = f"reported by {event.actor or 'another user'} ({event.reason})"
     elif event.actor not in ("", event.lease.holder):
         what += f" by {event.actor}" + (f" ({event.reason})" if event.reason else "")
+    what += f", via {event.acted_by}" if event.acted_by else ""
     return clock(event.at), event.lease.label or some(event.keys), event.lease.holder, what, event.lease.lease_id

@@ -1,5 +1,6 @@
 """The options that several commands share, and the connection that they all make."""
 
+import os
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -41,8 +42,8 @@ def group(purpose: Optional[str] = None) -> typer.Typer:
     )
 
 
-def program(name: str, purpose: str) -> typer.Typer:
-    """The top of a command, which has --version."""
+def program(name: str, purpose: str, *, can_act: bool = False) -> typer.Typer:
+    """The top of a command, which has --version, and with `can_act` --as."""
 
     def print_version(is_asked: bool) -> None:
         if is_asked:
@@ -51,15 +52,23 @@ def program(name: str, purpose: str) -> typer.Typer:
             print(name, version("bedkeeper"))
             raise typer.Exit
 
-    def options(
-        _: Annotated[
-            bool, typer.Option("--version", callback=print_version, is_eager=True, help="Print the version and exit.")
-        ] = False,
-    ) -> None:
+    version = typer.Option("--version", callback=print_version, is_eager=True, help="Print the version and exit.")
+
+    def options(_: Annotated[bool, version] = False) -> None:
         pass
 
+    def options_with_as(
+        _: Annotated[bool, version] = False,
+        person: Annotated[Optional[str], typer.Option("--as", metavar="NAME", help="Act for this person.")] = None,
+    ) -> None:
+        if person is not None:
+            from bedkeeper.transport.target import ACT_FOR_VARIABLE, checked_person
+
+            # So that the command which `exec` runs is that person too.
+            os.environ[ACT_FOR_VARIABLE] = checked_person(person)
+
     app = group(purpose)
-    app.callback()(options)
+    app.callback()(options_with_as if can_act else options)
     return app
 
 

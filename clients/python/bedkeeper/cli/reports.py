@@ -64,11 +64,15 @@ def csv_of(found: Usage) -> bytes:
         "waited_s",
         "longest_wait_s",
         "timeouts",
+        "acted_by",
     )
     writer = csv.DictWriter(text := io.StringIO(), headers, quoting=csv.QUOTE_NONNUMERIC)
     writer.writeheader()
     for kind, uses in (("bed", found.beds), ("user", found.users)):
-        writer.writerows(_fields(use) | {"name": _as_text(use.name or _HIDDEN), "kind": kind} for use in uses)
+        writer.writerows(
+            _fields(use) | {"name": _as_text(use.name or _HIDDEN), "kind": kind, "acted_by": " ".join(use.acted_by)}
+            for use in uses
+        )
     return text.getvalue().encode("utf-8-sig")
 
 
@@ -99,8 +103,9 @@ def _show(kind: str, uses: Iterable[UsageRow], if_empty: str) -> None:
             formatted(use.waited),
             formatted(use.longest_wait),
             str(use.timeouts),
+            ", ".join(use.acted_by),
         )
         for use in uses
     ]
     headers = (kind, "utilisation", "held", "maintenance", "leases", "waits", "waited", "longest wait", "timeouts")
-    table(headers, rows, if_empty=if_empty)
+    table((*headers, "via"), rows, if_empty=if_empty)

@@ -10,6 +10,7 @@ from bedkeeper.cli import wording
 from bedkeeper.cli.leases import OfUser
 from bedkeeper.cli.options import Json, Limit, connected, group
 from bedkeeper.cli.output import clock, details, print_json, say, some, table, when
+from bedkeeper.contract.acting_words import person_words
 from bedkeeper.contract.enums import word_for
 from bedkeeper.contract.job_words import job_status
 from bedkeeper.contract.json_form import json_form
@@ -27,7 +28,7 @@ def list_runs(user: OfUser = "", limit: Limit = 50, as_json: Json = False) -> No
     if as_json:
         print_json({"runs": runs})
         return
-    rows = [(run.run_id, clock(run.created_at), run.owner, _what(run)) for run in runs]
+    rows = [(run.run_id, clock(run.created_at), person_words(run.owner, run.acted_by), _what(run)) for run in runs]
     table(("run", "time", "owner", "workflow"), rows, if_empty="No runs.")
 
 
@@ -43,7 +44,7 @@ def show(run: RunName, as_json: Json = False) -> None:
         return
     say(f"Run {record.run_id}: {_what(record)}")
     details(
-        ("owner", record.owner),
+        ("owner", person_words(record.owner, record.acted_by)),
         ("started", when(record.created_at)),
         ("predecessor", record.predecessor),
         ("manifest", record.context.manifest_digest and f"doc:beds@{record.context.manifest_digest[:12]}"),

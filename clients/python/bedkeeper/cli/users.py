@@ -7,8 +7,9 @@ import typer
 
 from bedkeeper.api.identity.v1 import identity_service_pb2 as api
 from bedkeeper.cli.options import Json, connected, group
-from bedkeeper.cli.output import details, print_json, say, table, warn, when
+from bedkeeper.cli.output import details, print_json, say, some, table, warn, when
 from bedkeeper.cli.user_holdings import UserHoldings
+from bedkeeper.contract.acting_words import person_words
 from bedkeeper.contract.enums import word_for, words_of
 from bedkeeper.contract.ids import as_id
 from bedkeeper.contract.json_form import json_form
@@ -33,10 +34,11 @@ def whoami(as_json: Json = False) -> None:
     if as_json:
         print_json(json_form(me.user) | json_form(me))
         return
-    say(me.user.name)
+    say(person_words(me.user.name, me.user.acted_by))
     details(
         ("role", word_for(api.Role, me.user.role)),
         ("features", _features(me.user)),
+        ("acts for", some(me.user.acts_for)),
         ("token", f"{me.token_info.token_id}, until {when(me.token_info.expires_at)}"),
     )
 
@@ -75,13 +77,22 @@ def set_rights(
         Optional[int],
         typer.Option(min=0, max=HIGHEST_PRIORITY, metavar="N", help="The highest queue priority to ask for."),
     ] = None,
+    acts_for: Annotated[
+        Optional[str], typer.Option(metavar="A,B", help="All the people for whom this user may act; or none.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Change a user's rights. Their tokens follow within 10 s."""
-    if (admin, assign, priority_ceiling) == (None, None, None):
-        raise InvalidArgument("Say what to change: --admin, --no-admin, --assign or --priority-ceiling.")
+    if (admin, assign, priority_ceiling, acts_for) == (None, None, None, None):
+        raise InvalidArgument("Say what to change: --admin, --no-admin, --assign, --priority-ceiling or --acts-for.")
     with connected() as lab:
-        user = lab.users.update(name, admin=admin, features=_assigned(assign), priority_ceiling=priority_ceiling)
+        user = lab.users.update(
+            name,
+            admin=admin,
+            features=_assigned(assign),
+            priority_ceiling=priority_ceiling,
+            acts_for=_assigned(acts_for),
+        )
         # Without this feature they can no longer release what they hold.
         is_shut_out = user.role != api.ROLE_ADMIN and api.FEATURE_BEDS not in user.features
         holdings = UserHoldings.of(lab, user.name) if is_shut_out and not as_json else None
@@ -139,8 +150,11 @@ def _features(user: api.User) -> str:
 
 
 def _show_users(users: Sequence[api.User]) -> None:
-    rows = [(u.name, word_for(api.Role, u.role), _features(u), str(u.priority_ceiling or "")) for u in users]
-    table(("user", "role", "features", "priority ceiling"), rows, if_empty="No users are listed for you.")
+    rows = [
+        (u.name, word_for(api.Role, u.role), _features(u), str(u.priority_ceiling or ""), ", ".join(u.acts_for))
+        for u in users
+    ]
+    table(("user", "role", "features", "priority ceiling", "acts for"), rows, if_empty="No users are listed for you.")
 
 
 def _show_token(issued: Union[api.CreateUserResponse, api.IssueTokenResponse], *, as_json: bool) -> None:

@@ -12,6 +12,7 @@ from bedkeeper.cli.booking_options import Progress
 from bedkeeper.cli.leases import OfUser
 from bedkeeper.cli.options import Json, Limit, connected, group
 from bedkeeper.cli.output import clock, details, print_json, say, table, when
+from bedkeeper.contract.acting_words import person_words
 from bedkeeper.contract.json_form import json_form
 from bedkeeper.contract.wait_words import wait_status, wanted
 from bedkeeper.errors import LeaseStateConflict
@@ -29,7 +30,10 @@ def list_waits(user: OfUser = "", limit: Limit = 50, as_json: Json = False) -> N
     if as_json:
         print_json({"waits": waits})
         return
-    rows = [(each.wait_id, clock(each.created_at), each.owner, wanted(each), wait_status(each)) for each in waits]
+    rows = [
+        (each.wait_id, clock(each.created_at), person_words(each.owner, each.acted_by), wanted(each), wait_status(each))
+        for each in waits
+    ]
     table(("id", "time", "owner", "wants", "state"), rows, if_empty="No waits.")
 
 
@@ -44,7 +48,7 @@ def show(wait: WaitId, as_json: Json = False) -> None:
         return
     _print_status(found)
     details(
-        ("owner", found.owner),
+        ("owner", person_words(found.owner, found.acted_by)),
         ("wants", wanted(found)),
         ("asked", when(found.created_at)),
         ("ended", when(found.ended_at) if found.HasField("ended_at") else ""),

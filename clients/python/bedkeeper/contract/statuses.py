@@ -13,6 +13,8 @@ from bedkeeper import errors
 DOMAIN = "bedkeeper"
 # The header of a retry whose earlier try may still be on its way. If it is refused, so is that one.
 AFTER_LOST_ANSWER = "bedkeeper-after-lost-answer"
+# The header that names the person for whom the caller acts.
+ACT_FOR = "bedkeeper-act-for"
 
 # gRPC clients drop trailers over 8 KiB and report RESOURCE_EXHAUSTED in place of the error. The message travels
 # twice, once percent-encoded, which can triple it.

@@ -27,6 +27,8 @@ class UsageRow:
     longest_wait: timedelta
     # The waits that timed out.
     timeouts: int
+    # The users who took some of these leases while acting for their holders.
+    acted_by: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -65,4 +67,5 @@ def _usage_row(name: str, row: api.UsageRow) -> UsageRow:
         waited=row.waited.ToTimedelta(),
         longest_wait=row.longest_wait.ToTimedelta(),
         timeouts=row.timeouts,
+        acted_by=tuple(row.acted_by),
     )

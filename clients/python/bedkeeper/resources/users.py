@@ -39,9 +39,17 @@ class Users:
         admin: bool | None = None,
         features: Iterable[str] | None = None,
         priority_ceiling: int | None = None,
+        acts_for: Iterable[str] | None = None,
     ) -> api.User:
+        """`acts_for` replaces the list of people for whom the user may act."""
+        if isinstance(acts_for, str):
+            raise InvalidArgument("Give acts_for as a list of names.")
         request = api.UpdateUserRequest(
-            name=name, role=_role(admin), assignment=_assignment(features), priority_ceiling=priority_ceiling
+            name=name,
+            role=_role(admin),
+            assignment=_assignment(features),
+            priority_ceiling=priority_ceiling,
+            acts_for=None if acts_for is None else api.UserNames(names=acts_for),
         )
         return self._connection.call(request, api.UpdateUserResponse).user
 

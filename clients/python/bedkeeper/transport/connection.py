@@ -181,7 +181,9 @@ class Connection:
             raise Unavailable(refusal.message) if after_loss else refusal from None
         method = self._method(request, route)
         try:
-            return call_unary(method, request, metadata=_metadata(route, after_loss), timeout=timeout.total_seconds())
+            return call_unary(
+                method, request, metadata=_metadata(self.target, route, after_loss), timeout=timeout.total_seconds()
+            )
         except grpc.RpcError as failure:
             self._brokers.pop(getattr(request, "device", ""), None)
             raise self.error_of(failure, route, changes=changes) from failure
@@ -192,7 +194,7 @@ class Connection:
 
         def start_on(key: str) -> Any:
             method = self._method(request, replace(route, key=key))
-            return open_grpc(lambda: method(request, metadata=_metadata(route, after_loss)))
+            return open_grpc(lambda: method(request, metadata=_metadata(self.target, route, after_loss)))
 
         return route, self._streams.start(route.key, start_on)
 
@@ -330,10 +332,10 @@ class Stream:
                 self._call.cancel()
 
 
-def _metadata(route: Route, after_loss: bool) -> tuple[tuple[str, str], ...]:
+def _metadata(target: Target, route: Route, after_loss: bool) -> tuple[tuple[str, str], ...]:
     carrier = {AFTER_LOST_ANSWER: "true"} if after_loss else {}
     TraceContextTextMapPropagator().inject(carrier)
-    return (("authorization", f"Bearer {route.bearer}"), *carrier.items())
+    return (("authorization", f"Bearer {route.bearer}"), *target.acting.items(), *carrier.items())
 
 
 def _rpc_name(request: Message) -> str:

@@ -7,10 +7,13 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from bedkeeper.contract.statuses import ACT_FOR
 from bedkeeper.errors import InvalidArgument, Unauthenticated
 from bedkeeper.transport.channels import Transport
 
 DEFAULT_ADDRESS = "127.0.0.1:7400"
+ACT_FOR_VARIABLE = "BEDKEEPER_ACT_FOR"
+_NAME = re.compile(r"[!-~]{1,64}")
 _ADDRESS = re.compile(r"(\[[0-9a-fA-F:.]+\]|[\w.-]+):[0-9]{1,5}")
 _TOKEN = re.compile(r"[!-~]+")
 
@@ -20,14 +23,22 @@ class Target:
     address: str
     token: str = field(repr=False)
     transport: Transport
+    # The person for whom the token's user acts, if any.
+    act_for: str = ""
+
+    @property
+    def acting(self) -> dict[str, str]:
+        return {ACT_FOR: self.act_for} if self.act_for else {}
 
     @property
     def authorization(self) -> tuple[str, str]:
         return "authorization", f"Bearer {self.token}"
 
 
-def find_target(address: str | None, token: str | None, ca: str | Path | None, insecure: bool | None) -> Target:
-    """What is not given is read from BEDKEEPER_ADDRESS, BEDKEEPER_TOKEN, BEDKEEPER_CA and BEDKEEPER_INSECURE."""
+def find_target(
+    address: str | None, token: str | None, ca: str | Path | None, insecure: bool | None, act_for: str | None = None
+) -> Target:
+    """What is not given is read from BEDKEEPER_ADDRESS, BEDKEEPER_TOKEN and so on."""
     address = (address or os.getenv("BEDKEEPER_ADDRESS") or DEFAULT_ADDRESS).strip()
     token = (token or os.getenv("BEDKEEPER_TOKEN") or "").strip()
     ca = os.getenv("BEDKEEPER_CA") if ca is None else ca
@@ -41,4 +52,13 @@ def find_target(address: str | None, token: str | None, ca: str | Path | None, i
         )
     if not _TOKEN.fullmatch(token):
         raise Unauthenticated("The token holds a space or a character that no token has. Copy it again, whole.")
-    return Target(address, token, Transport(Path(ca) if ca else None, insecure))
+    act_for = os.getenv(ACT_FOR_VARIABLE) or None if act_for is None else act_for
+    person = "" if act_for is None else checked_person(act_for)
+    return Target(address, token, Transport(Path(ca) if ca else None, insecure), person)
+
+
+def checked_person(typed: str) -> str:
+    """An empty name, as from a form left blank, must not make the call the service's own."""
+    if not _NAME.fullmatch(typed.strip()):
+        raise InvalidArgument(f"Cannot act for {typed[:80]!r}, which is not a user's name.")
+    return typed.strip()

@@ -160,7 +160,7 @@ def _next_job(record: Record, order: api.Order, *, allow_upgrade: bool) -> Recor
         job_id=str(uuid5(UUID(before.job_id), "next")),
         order=order,
         state=api.JOB_STATE_PREPARING,
-        **{name: getattr(before, name) for name in ("owner", "run_id", "lease_id", "bed", "trace_id")},
+        **{name: getattr(before, name) for name in ("owner", "acted_by", "run_id", "lease_id", "bed", "trace_id")},
     )
     next_job = Record(job=job, user=record.user, placement=record.placement, traceparent=record.traceparent)
     next_job.placement.need.allow_upgrade = allow_upgrade

@@ -11,6 +11,8 @@ from bedkeeper_dispatch.rules.lifecycle import CHANGES
 def missing_right(record: Record, user: identity.User | None) -> str:
     """Why the job may not be sent, or empty. `user` is None for one who has no valid token."""
     owner, kind = record.job.owner, record.job.order.kind
+    if user is None and record.job.acted_by:
+        return f"{record.job.acted_by} may no longer act for {owner}, so nothing is sent in their name."
     if user is None:
         return f"{owner} no longer has a valid token, so nothing is sent in their name."
     caller = Caller(user)

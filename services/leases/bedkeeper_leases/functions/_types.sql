@@ -11,7 +11,9 @@ CREATE TYPE leases.sender AS (
     -- Of the request, to tell a retry from a reuse of its id.
     digest text,
     -- An earlier try may yet arrive, and must get the same refusal.
-    keeps_refusal boolean
+    keeps_refusal boolean,
+    -- The user who is acting for the caller, if one is. It goes on the record, and decides nothing.
+    acted_by text
 );
 
 CREATE TYPE leases.acquire_command AS (

@@ -108,7 +108,14 @@ BEGIN
         END IF;
     END IF;
 
-    answer := leases.run(action, arguments, sender, now);
+    IF sender.acted_by IS NULL THEN
+        answer := leases.run(action, arguments, sender, now);
+    ELSE
+        -- For leases.record, which many functions reach with only the actor's name.
+        PERFORM set_config('bedkeeper.acting', sender.caller || ' ' || sender.acted_by, true);
+        answer := leases.run(action, arguments, sender, now);
+        PERFORM set_config('bedkeeper.acting', '', true);
+    END IF;
     -- A refusal is kept when an earlier try may yet arrive, unless it only asks for the list to be sent.
     IF sender.request_id IS NOT NULL AND (
         NOT answer ?| '{refused,ticket,unfinished}'

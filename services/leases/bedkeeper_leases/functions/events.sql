@@ -15,9 +15,15 @@ CREATE FUNCTION leases.record(
 DECLARE
     number bigint := set_config('bedkeeper.next_sequence', (leases.next_sequence() + 1)::text, true)::bigint - 1;
 BEGIN
-    INSERT INTO leases.events (sequence, at, kind, actor, reason, keys, lease_id, lease)
+    INSERT INTO leases.events (sequence, at, kind, actor, reason, keys, lease_id, lease, acted_by)
     VALUES (number, now, kind, coalesce(actor, ''), coalesce(reason, ''), keys, lease.lease_id,
-        CASE WHEN lease.lease_id IS NOT NULL THEN leases.part_to_record(lease, kind, keys) END);
+        CASE WHEN lease.lease_id IS NOT NULL THEN leases.part_to_record(lease, kind, keys) END,
+        CASE
+            -- A waiter is granted its lease by another's command.
+            WHEN kind = 'EVENT_KIND_GRANTED' THEN lease.acted_by
+            WHEN starts_with(current_setting('bedkeeper.acting', true), actor || ' ')
+                THEN split_part(current_setting('bedkeeper.acting'), ' ', 2)
+        END);
     INSERT INTO leases.event_keys (key, sequence, token, pins, freezes)
     SELECT k.key, number, k.token, k.pins, k.freezes FROM leases.keys k WHERE k.key = ANY (record.keys);
 END $$;
@@ -47,7 +53,7 @@ BEGIN
     lease := jsonb_populate_record(
         NULL::leases.leases,
         jsonb_build_object('lease_id', event.lease_id, 'serial', first.sequence, 'granted_at', first.at, 'keys', event.keys)
-            || (first.lease - '{keys,confirm_by,yield_by,maintainer}'::text[]) || event.lease
+            || (first.lease - '{keys,confirm_by,yield_by,maintainer,acted_by}'::text[]) || event.lease
     );
     RETURN CASE WHEN lease.kept_at IS NULL THEN lease ELSE leases.as_booking(lease) END;
 END $$;
@@ -68,7 +74,7 @@ BEGIN
         confirm_by = lease.confirm_by, yield_by = lease.yield_by,
         maintainer = lease.maintainer, ended_at = lease.ended_at, end_cause = lease.end_cause,
         end_actor = lease.end_actor, end_reason = lease.end_reason, stop_by = lease.stop_by,
-        last_freeze = lease.last_freeze, transferred_at = lease.transferred_at
+        last_freeze = lease.last_freeze, transferred_at = lease.transferred_at, acted_by = lease.acted_by
     WHERE l.lease_id = lease.lease_id RETURNING l.expires_at INTO lease.expires_at;
     PERFORM leases.record(kind, lease.keys, lease, actor, reason, now);
     RETURN leases.answer(lease);

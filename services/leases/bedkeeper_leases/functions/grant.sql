@@ -27,7 +27,7 @@ BEGIN
     IF offer.grade IS NULL OR leases.must_follow_backlog(offer) THEN
         RETURN leases.unfinished();
     ELSIF offer.grade = 'free' THEN
-        RETURN leases.grant(offer, request, sender.caller, now + request.confirm_within, NULL, now);
+        RETURN leases.grant(offer, request, sender.caller, sender.acted_by, now + request.confirm_within, NULL, now);
     END IF;
     RETURN coalesce(
         leases.unless_within(request, leases.terms_for(offer.keys)),
@@ -54,8 +54,8 @@ $$;
 
 -- The one way that a lease begins, with or without a wait. The offer is free. With a confirm_by it is provisional.
 CREATE FUNCTION leases.grant(
-    offer leases.offer, request leases.acquire_command, holder text, confirm_by timestamptz, queued_at timestamptz,
-    now timestamptz
+    offer leases.offer, request leases.acquire_command, holder text, acted_by text, confirm_by timestamptz,
+    queued_at timestamptz, now timestamptz
 ) RETURNS jsonb LANGUAGE plpgsql AS $$
 DECLARE
     terms leases.terms := leases.terms_for(offer.keys);
@@ -70,13 +70,13 @@ BEGIN
     END IF;
     INSERT INTO leases.leases AS l (
         lease_id, serial, version, holder, run_id, keys, label, state, term, purpose, policy, overrides, note, station,
-        ttl_seconds, process, queued_at, granted_at, expires_at, confirm_by
+        ttl_seconds, process, queued_at, granted_at, expires_at, confirm_by, acted_by
     ) VALUES (
         gen_random_uuid(), leases.next_sequence(), 1, holder, request.run_id, offer.keys, offer.label,
         CASE WHEN confirm_by IS NULL THEN 'LEASE_STATE_ACTIVE'::leases.lease_state ELSE 'LEASE_STATE_PROVISIONAL' END,
         request.term, request.purpose, request.policy, request.override_reason IS NOT NULL, request.note, request.station,
         CASE request.term WHEN 'TERM_HEARTBEAT' THEN extract(epoch FROM duration) END, request.process, queued_at, now,
-        now + duration, confirm_by
+        now + duration, confirm_by, acted_by
     ) RETURNING l.* INTO lease;
     PERFORM leases.take_keys(lease);
     IF lease.purpose = 'PURPOSE_MAINTENANCE' THEN

@@ -154,7 +154,8 @@ BEGIN
     END IF;
     -- A waiter whose stream has just gone delays the next one no longer than it would have anyway.
     answer := leases.grant(
-        offer, request, waiter.caller, coalesce(waiter.absent_at, leases.confirm_deadline(now)), waiter.queued_at, now
+        offer, request, waiter.caller, waiter.sender->>'acted_by',
+        coalesce(waiter.absent_at, leases.confirm_deadline(now)), waiter.queued_at, now
     );
     -- This spares its stream a query. A notification holds under 8,000 bytes.
     news := 'granted ' || waiter.ticket || ' ' || (answer->'lease');

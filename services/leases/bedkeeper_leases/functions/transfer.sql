@@ -34,6 +34,7 @@ BEGIN
     UPDATE leases.keys k SET pins = jsonb_set(k.pins, '{broker,holder}', to_jsonb(lease.holder))
     WHERE k.key = ANY (lease.keys) AND k.pins ? 'broker' AND NOT k.pins->'broker' ? 'holder';
     lease.holder := command.to_user;
+    lease.acted_by := NULL;
     lease.transferred_at := now;
     PERFORM leases.raise_tokens(lease);
     RETURN leases.save(lease, 'EVENT_KIND_TRANSFERRED', sender.caller, NULL, now);

@@ -2,7 +2,7 @@
 
 -- One holder's unbroken time on one bed. `wait` is on the first one of a lease that was granted in the period.
 CREATE TYPE leases.held_interval AS (
-    lease_id uuid, bed text, holder text, is_maintenance boolean, during tstzrange, wait interval
+    lease_id uuid, bed text, holder text, is_maintenance boolean, during tstzrange, wait interval, acted_by text
 );
 
 -- A lease that lived since then is live, or has its ending among the events since.
@@ -28,13 +28,14 @@ END $$;
 CREATE FUNCTION leases.held_intervals(since timestamptz, until timestamptz, prefix text)
 RETURNS SETOF leases.held_interval LANGUAGE sql STABLE AS $$
     SELECT l.lease_id, beds.bed, part.holder, l.purpose = 'PURPOSE_MAINTENANCE', tstzrange(part.began, part.ended),
-        CASE WHEN part.is_first AND l.granted_at >= since THEN l.granted_at - l.queued_at END
+        CASE WHEN part.is_first AND l.granted_at >= since THEN l.granted_at - l.queued_at END, part.acted_by
     FROM (SELECT DISTINCT id FROM leases.leases_since(since, prefix) id) found,
         LATERAL (SELECT l.* FROM leases.leases l WHERE l.lease_id = found.id OFFSET 0) l,
         LATERAL (
             SELECT change.*, row_number() OVER (ORDER BY change.sequence) = 1 AS is_first FROM (
                 -- An expiry is recorded a little after it happens, so the lease's own time counts and not its event's.
-                SELECT e.sequence, e.kind, e.lease->>'holder' AS holder, first_value(e.keys) OVER in_order AS keys,
+                SELECT e.sequence, e.kind, e.lease->>'holder' AS holder, e.lease->>'acted_by' AS acted_by,
+                    first_value(e.keys) OVER in_order AS keys,
                     greatest(e.at, since) AS began, least(lead(e.at) OVER in_order, l.ended_at, until) AS ended
                 FROM leases.events e
                 WHERE e.lease_id = l.lease_id AND e.kind IN (
@@ -70,7 +71,7 @@ BEGIN
     RETURN (
         WITH held AS MATERIALIZED (
             SELECT h.lease_id, h.bed, CASE WHEN h.holder <> only_user THEN '' ELSE h.holder END AS holder,
-                h.is_maintenance, h.during, h.wait
+                h.is_maintenance, h.during, h.wait, CASE WHEN h.holder <> only_user THEN NULL ELSE h.acted_by END AS acted_by
             FROM leases.held_intervals(since, until, prefix) h
         ), subjects AS NOT MATERIALIZED (
             SELECT s.kind, s.name COLLATE "C" AS name, h.* FROM held h, LATERAL (VALUES ('bed', h.bed), ('user', h.holder)) s (kind, name)
@@ -90,10 +91,13 @@ BEGIN
             'since', since,
             'is_pruned', since > asked,
             'rows', ARRAY(SELECT to_jsonb(sums) FROM (times JOIN counts USING (kind, name)) sums),
+            'acted', ARRAY(
+                SELECT DISTINCT jsonb_build_object('kind', kind, 'name', name, 'by', acted_by) FROM subjects WHERE acted_by IS NOT NULL
+            ),
             'intervals', ARRAY(
                 SELECT jsonb_build_object(
                     'lease_id', h.lease_id, 'holder', h.holder, 'is_maintenance', h.is_maintenance,
-                    'since', lower(h.during), 'until', upper(h.during)
+                    'since', lower(h.during), 'until', upper(h.during), 'acted_by', h.acted_by
                 ) FROM held h WHERE prefix <> 'bed/' ORDER BY h.during
             ),
             'timeouts', ARRAY(

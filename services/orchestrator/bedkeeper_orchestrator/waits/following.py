@@ -130,9 +130,12 @@ class Follower:
 
     async def _owner_of(self, row: WaitRow) -> Caller:
         """A user with no valid token has no rights."""
-        return Caller(await self._authenticator.current_user(row.wait.owner) or User(name=row.wait.owner))
+        name, acted_by = row.wait.owner, row.wait.acted_by
+        return Caller(await self._authenticator.current_user(name, acted_by=acted_by) or User(name=name))
 
     async def _reason_to_give_up(self, row: WaitRow, owner: Caller, overdue_at: float) -> Refused | None:
+        if row.wait.acted_by and not owner.has(FEATURE_BEDS):
+            return NotAvailableToYou(f"{row.wait.acted_by} may no longer book for {owner.name}, so it got no bed.")
         if not owner.has(FEATURE_BEDS):
             return NotAvailableToYou(
                 f"{owner.name} no longer has a valid token and the beds feature, so it got no bed."

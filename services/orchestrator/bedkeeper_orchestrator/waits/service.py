@@ -83,6 +83,7 @@ class Waits:
                 if not attempt.has_news.is_set() and (earlier := await self.store.find(wait_id)):
                     return earlier
             wait = DetachedWait(wait_id=str(wait_id), owner=caller.name, acquire=acquire, state=WAIT_STATE_WAITING)
+            wait.acted_by = caller.user.acted_by
             if attempt.waiter:
                 wait.MergeFrom(DetachedWait(waiter=attempt.waiter, deadline=attempt.waiter.deadline))
             else:

@@ -15,7 +15,7 @@ _sym_db = _symbol_database.Default()
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n*bedkeeper/api/agent/v1/login_service.proto\x12\x16\x62\x65\x64keeper.api.agent.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"n\n\x05Login\x12\x0c\n\x04host\x18\x01 \x01(\t\x12\x0c\n\x04port\x18\x02 \x01(\r\x12\x10\n\x08username\x18\x03 \x01(\t\x12\x10\n\x08password\x18\x04 \x01(\t\x12\x10\n\x08host_key\x18\x05 \x01(\t\x12\x13\n\x0bprivate_key\x18\x06 \x01(\t\"1\n\x10GetLoginsRequest\x12\x10\n\x08lease_id\x18\x01 \x01(\t\x12\x0b\n\x03\x62\x65\x64\x18\x02 \x01(\t\"\xc3\x02\n\x11GetLoginsResponse\x12\x45\n\x06logins\x18\x01 \x03(\x0b\x32\x35.bedkeeper.api.agent.v1.GetLoginsResponse.LoginsEntry\x12I\n\x08\x63onsoles\x18\x02 \x03(\x0b\x32\x37.bedkeeper.api.agent.v1.GetLoginsResponse.ConsolesEntry\x1aL\n\x0bLoginsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12,\n\x05value\x18\x02 \x01(\x0b\x32\x1d.bedkeeper.api.agent.v1.Login:\x02\x38\x01\x1aN\n\rConsolesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12,\n\x05value\x18\x02 \x01(\x0b\x32\x1d.bedkeeper.api.agent.v1.Login:\x02\x38\x01\"\xe3\x01\n\x0cSessionEvent\x12&\n\x02\x61t\x18\x01 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x36\n\x04kind\x18\x02 \x01(\x0e\x32(.bedkeeper.api.agent.v1.SessionEventKind\x12\x0c\n\x04user\x18\x03 \x01(\t\x12\x10\n\x08lease_id\x18\x04 \x01(\t\x12\x0b\n\x03\x62\x65\x64\x18\x05 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x06 \x01(\t\x12\x15\n\rconnection_id\x18\x07 \x01(\t\x12\x0f\n\x07task_id\x18\x08 \x01(\t\x12\x0e\n\x06\x64\x65tail\x18\t \x01(\t\"^\n\x18ListSessionEventsRequest\x12\x0b\n\x03\x62\x65\x64\x18\x01 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x02 \x01(\t\x12\x11\n\tpage_size\x18\x03 \x01(\r\x12\x12\n\npage_token\x18\x04 \x01(\t\"j\n\x19ListSessionEventsResponse\x12\x34\n\x06\x65vents\x18\x01 \x03(\x0b\x32$.bedkeeper.api.agent.v1.SessionEvent\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t*\xe3\x02\n\x10SessionEventKind\x12\"\n\x1eSESSION_EVENT_KIND_UNSPECIFIED\x10\x00\x12 \n\x1cSESSION_EVENT_KIND_CONNECTED\x10\x01\x12#\n\x1fSESSION_EVENT_KIND_DISCONNECTED\x10\x02\x12\x1e\n\x1aSESSION_EVENT_KIND_COMMAND\x10\x03\x12\x1c\n\x18SESSION_EVENT_KIND_SHELL\x10\x04\x12 \n\x1cSESSION_EVENT_KIND_SUBSYSTEM\x10\x05\x12\x1e\n\x1aSESSION_EVENT_KIND_FORWARD\x10\x06\x12&\n\"SESSION_EVENT_KIND_FORWARD_REFUSED\x10\x07\x12\x1e\n\x1aSESSION_EVENT_KIND_CONSOLE\x10\x08\x12\x1c\n\x18SESSION_EVENT_KIND_POWER\x10\t2\xea\x01\n\x0cLoginService\x12`\n\tGetLogins\x12(.bedkeeper.api.agent.v1.GetLoginsRequest\x1a).bedkeeper.api.agent.v1.GetLoginsResponse\x12x\n\x11ListSessionEvents\x12\x30.bedkeeper.api.agent.v1.ListSessionEventsRequest\x1a\x31.bedkeeper.api.agent.v1.ListSessionEventsResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n*bedkeeper/api/agent/v1/login_service.proto\x12\x16\x62\x65\x64keeper.api.agent.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"n\n\x05Login\x12\x0c\n\x04host\x18\x01 \x01(\t\x12\x0c\n\x04port\x18\x02 \x01(\r\x12\x10\n\x08username\x18\x03 \x01(\t\x12\x10\n\x08password\x18\x04 \x01(\t\x12\x10\n\x08host_key\x18\x05 \x01(\t\x12\x13\n\x0bprivate_key\x18\x06 \x01(\t\"1\n\x10GetLoginsRequest\x12\x10\n\x08lease_id\x18\x01 \x01(\t\x12\x0b\n\x03\x62\x65\x64\x18\x02 \x01(\t\"\xc3\x02\n\x11GetLoginsResponse\x12\x45\n\x06logins\x18\x01 \x03(\x0b\x32\x35.bedkeeper.api.agent.v1.GetLoginsResponse.LoginsEntry\x12I\n\x08\x63onsoles\x18\x02 \x03(\x0b\x32\x37.bedkeeper.api.agent.v1.GetLoginsResponse.ConsolesEntry\x1aL\n\x0bLoginsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12,\n\x05value\x18\x02 \x01(\x0b\x32\x1d.bedkeeper.api.agent.v1.Login:\x02\x38\x01\x1aN\n\rConsolesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12,\n\x05value\x18\x02 \x01(\x0b\x32\x1d.bedkeeper.api.agent.v1.Login:\x02\x38\x01\"\xf5\x01\n\x0cSessionEvent\x12&\n\x02\x61t\x18\x01 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x36\n\x04kind\x18\x02 \x01(\x0e\x32(.bedkeeper.api.agent.v1.SessionEventKind\x12\x0c\n\x04user\x18\x03 \x01(\t\x12\x10\n\x08lease_id\x18\x04 \x01(\t\x12\x0b\n\x03\x62\x65\x64\x18\x05 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x06 \x01(\t\x12\x15\n\rconnection_id\x18\x07 \x01(\t\x12\x0f\n\x07task_id\x18\x08 \x01(\t\x12\x0e\n\x06\x64\x65tail\x18\t \x01(\t\x12\x10\n\x08\x61\x63ted_by\x18\n \x01(\t\"^\n\x18ListSessionEventsRequest\x12\x0b\n\x03\x62\x65\x64\x18\x01 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x02 \x01(\t\x12\x11\n\tpage_size\x18\x03 \x01(\r\x12\x12\n\npage_token\x18\x04 \x01(\t\"j\n\x19ListSessionEventsResponse\x12\x34\n\x06\x65vents\x18\x01 \x03(\x0b\x32$.bedkeeper.api.agent.v1.SessionEvent\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t*\xe3\x02\n\x10SessionEventKind\x12\"\n\x1eSESSION_EVENT_KIND_UNSPECIFIED\x10\x00\x12 \n\x1cSESSION_EVENT_KIND_CONNECTED\x10\x01\x12#\n\x1fSESSION_EVENT_KIND_DISCONNECTED\x10\x02\x12\x1e\n\x1aSESSION_EVENT_KIND_COMMAND\x10\x03\x12\x1c\n\x18SESSION_EVENT_KIND_SHELL\x10\x04\x12 \n\x1cSESSION_EVENT_KIND_SUBSYSTEM\x10\x05\x12\x1e\n\x1aSESSION_EVENT_KIND_FORWARD\x10\x06\x12&\n\"SESSION_EVENT_KIND_FORWARD_REFUSED\x10\x07\x12\x1e\n\x1aSESSION_EVENT_KIND_CONSOLE\x10\x08\x12\x1c\n\x18SESSION_EVENT_KIND_POWER\x10\t2\xea\x01\n\x0cLoginService\x12`\n\tGetLogins\x12(.bedkeeper.api.agent.v1.GetLoginsRequest\x1a).bedkeeper.api.agent.v1.GetLoginsResponse\x12x\n\x11ListSessionEvents\x12\x30.bedkeeper.api.agent.v1.ListSessionEventsRequest\x1a\x31.bedkeeper.api.agent.v1.ListSessionEventsResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -26,8 +26,8 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_GETLOGINSRESPONSE_LOGINSENTRY']._serialized_options = b'8\001'
   _globals['_GETLOGINSRESPONSE_CONSOLESENTRY']._options = None
   _globals['_GETLOGINSRESPONSE_CONSOLESENTRY']._serialized_options = b'8\001'
-  _globals['_SESSIONEVENTKIND']._serialized_start=1027
-  _globals['_SESSIONEVENTKIND']._serialized_end=1382
+  _globals['_SESSIONEVENTKIND']._serialized_start=1045
+  _globals['_SESSIONEVENTKIND']._serialized_end=1400
   _globals['_LOGIN']._serialized_start=103
   _globals['_LOGIN']._serialized_end=213
   _globals['_GETLOGINSREQUEST']._serialized_start=215
@@ -39,11 +39,11 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_GETLOGINSRESPONSE_CONSOLESENTRY']._serialized_start=512
   _globals['_GETLOGINSRESPONSE_CONSOLESENTRY']._serialized_end=590
   _globals['_SESSIONEVENT']._serialized_start=593
-  _globals['_SESSIONEVENT']._serialized_end=820
-  _globals['_LISTSESSIONEVENTSREQUEST']._serialized_start=822
-  _globals['_LISTSESSIONEVENTSREQUEST']._serialized_end=916
-  _globals['_LISTSESSIONEVENTSRESPONSE']._serialized_start=918
-  _globals['_LISTSESSIONEVENTSRESPONSE']._serialized_end=1024
-  _globals['_LOGINSERVICE']._serialized_start=1385
-  _globals['_LOGINSERVICE']._serialized_end=1619
+  _globals['_SESSIONEVENT']._serialized_end=838
+  _globals['_LISTSESSIONEVENTSREQUEST']._serialized_start=840
+  _globals['_LISTSESSIONEVENTSREQUEST']._serialized_end=934
+  _globals['_LISTSESSIONEVENTSRESPONSE']._serialized_start=936
+  _globals['_LISTSESSIONEVENTSRESPONSE']._serialized_end=1042
+  _globals['_LOGINSERVICE']._serialized_start=1403
+  _globals['_LOGINSERVICE']._serialized_end=1637
 # @@protoc_insertion_point(module_scope)

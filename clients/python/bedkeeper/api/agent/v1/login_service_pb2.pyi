@@ -204,6 +204,7 @@ class SessionEvent(_message.Message):
     CONNECTION_ID_FIELD_NUMBER: _builtins.int
     TASK_ID_FIELD_NUMBER: _builtins.int
     DETAIL_FIELD_NUMBER: _builtins.int
+    ACTED_BY_FIELD_NUMBER: _builtins.int
     kind: Global___SessionEventKind.ValueType
     user: _builtins.str
     lease_id: _builtins.str
@@ -215,6 +216,8 @@ class SessionEvent(_message.Message):
     """The gateway's task, if the login is a job's."""
     detail: _builtins.str
     """With the device's secrets and logins' passwords masked, and cut to 1,000 characters."""
+    acted_by: _builtins.str
+    """The user who got the login or switched the power while acting for `user`, if one did. A job names its own."""
     @_builtins.property
     def at(self) -> _timestamp_pb2.Timestamp: ...
     def __init__(
@@ -229,10 +232,11 @@ class SessionEvent(_message.Message):
         connection_id: _builtins.str = ...,
         task_id: _builtins.str = ...,
         detail: _builtins.str = ...,
+        acted_by: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["at", b"at"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["at", b"at", "bed", b"bed", "connection_id", b"connection_id", "detail", b"detail", "device", b"device", "kind", b"kind", "lease_id", b"lease_id", "task_id", b"task_id", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["acted_by", b"acted_by", "at", b"at", "bed", b"bed", "connection_id", b"connection_id", "detail", b"detail", "device", b"device", "kind", b"kind", "lease_id", b"lease_id", "task_id", b"task_id", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -257,6 +257,7 @@ class Job(_message.Message):
     VERSION_FIELD_NUMBER: _builtins.int
     ORDER_FIELD_NUMBER: _builtins.int
     OWNER_FIELD_NUMBER: _builtins.int
+    ACTED_BY_FIELD_NUMBER: _builtins.int
     RUN_ID_FIELD_NUMBER: _builtins.int
     LEASE_ID_FIELD_NUMBER: _builtins.int
     BED_FIELD_NUMBER: _builtins.int
@@ -293,6 +294,10 @@ class Job(_message.Message):
     version: _builtins.int
     """Rises with each change."""
     owner: _builtins.str
+    acted_by: _builtins.str
+    """The user who submitted or last retried it while acting for the owner, if one did. Nothing more is sent if they lose
+    that right.
+    """
     run_id: _builtins.str
     lease_id: _builtins.str
     bed: _builtins.str
@@ -368,6 +373,7 @@ class Job(_message.Message):
         version: _builtins.int = ...,
         order: Global___Order | None = ...,
         owner: _builtins.str = ...,
+        acted_by: _builtins.str = ...,
         run_id: _builtins.str = ...,
         lease_id: _builtins.str = ...,
         bed: _builtins.str = ...,
@@ -402,7 +408,7 @@ class Job(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "created_at", b"created_at", "disposal", b"disposal", "doubt", b"doubt", "ended_at", b"ended_at", "exit_code", b"exit_code", "kept_until", b"kept_until", "order", b"order", "waiter", b"waiter"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "attempts", b"attempts", "bed", b"bed", "cancelled_by", b"cancelled_by", "cases", b"cases", "created_at", b"created_at", "definition_digest", b"definition_digest", "disposal", b"disposal", "doubt", b"doubt", "ended_at", b"ended_at", "executor", b"executor", "exit_code", b"exit_code", "frozen", b"frozen", "gateway_version", b"gateway_version", "job_id", b"job_id", "kept_until", b"kept_until", "lease_id", b"lease_id", "log_tail", b"log_tail", "next_job_id", b"next_job_id", "not_kept_reason", b"not_kept_reason", "order", b"order", "outcome", b"outcome", "owner", b"owner", "readings", b"readings", "reason", b"reason", "run_id", b"run_id", "shows", b"shows", "side_effects", b"side_effects", "state", b"state", "steps", b"steps", "succeeded", b"succeeded", "trace_id", b"trace_id", "uncertified", b"uncertified", "unread", b"unread", "version", b"version", "waiter", b"waiter"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "acted_by", b"acted_by", "attempts", b"attempts", "bed", b"bed", "cancelled_by", b"cancelled_by", "cases", b"cases", "created_at", b"created_at", "definition_digest", b"definition_digest", "disposal", b"disposal", "doubt", b"doubt", "ended_at", b"ended_at", "executor", b"executor", "exit_code", b"exit_code", "frozen", b"frozen", "gateway_version", b"gateway_version", "job_id", b"job_id", "kept_until", b"kept_until", "lease_id", b"lease_id", "log_tail", b"log_tail", "next_job_id", b"next_job_id", "not_kept_reason", b"not_kept_reason", "order", b"order", "outcome", b"outcome", "owner", b"owner", "readings", b"readings", "reason", b"reason", "run_id", b"run_id", "shows", b"shows", "side_effects", b"side_effects", "state", b"state", "steps", b"steps", "succeeded", b"succeeded", "trace_id", b"trace_id", "uncertified", b"uncertified", "unread", b"unread", "version", b"version", "waiter", b"waiter"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__exit_code: _TypeAlias = _typing.Literal["exit_code"]  # noqa: Y015
     _WhichOneofArgType__exit_code: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code"]  # noqa: Y015

@@ -72,6 +72,8 @@ class User(_message.Message):
     FEATURES_FIELD_NUMBER: _builtins.int
     PRIORITY_CEILING_FIELD_NUMBER: _builtins.int
     REVISION_FIELD_NUMBER: _builtins.int
+    ACTS_FOR_FIELD_NUMBER: _builtins.int
+    ACTED_BY_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """1 to 64 of a-z, 0-9 and "._@-", starting with a letter or digit. Names are matched and stored in lower case."""
     role: Global___Role.ValueType
@@ -79,8 +81,17 @@ class User(_message.Message):
     """The highest queue priority that the user may ask for."""
     revision: _builtins.int
     """Rises with each change, so a service can tell whether a token or its own list is newer."""
+    acted_by: _builtins.str
+    """Set where this describes a caller: the user who is acting for this person."""
     @_builtins.property
     def features(self) -> _containers.RepeatedScalarFieldContainer[Global___Feature.ValueType]: ...
+    @_builtins.property
+    def acts_for(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The people whom this user may name in the header "bedkeeper-act-for". Such a call has the person's name, limits and
+        request ids, and the features that both have. It never has an admin's rights, and cannot list or revoke tokens.
+        It is refused with NOT_AVAILABLE_TO_YOU if the person is not in this list, or has no valid token.
+        """
+
     def __init__(
         self,
         *,
@@ -89,14 +100,38 @@ class User(_message.Message):
         features: _abc.Iterable[Global___Feature.ValueType] | None = ...,
         priority_ceiling: _builtins.int = ...,
         revision: _builtins.int = ...,
+        acts_for: _abc.Iterable[_builtins.str] | None = ...,
+        acted_by: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["features", b"features", "name", b"name", "priority_ceiling", b"priority_ceiling", "revision", b"revision", "role", b"role"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["acted_by", b"acted_by", "acts_for", b"acts_for", "features", b"features", "name", b"name", "priority_ceiling", b"priority_ceiling", "revision", b"revision", "role", b"role"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___User: _TypeAlias = User  # noqa: Y015
+
+@_typing.final
+class UserNames(_message.Message):
+    """Wraps a list, so that an empty one differs from "not given"."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAMES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def names(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        names: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["names", b"names"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___UserNames: _TypeAlias = UserNames  # noqa: Y015
 
 @_typing.final
 class Assignment(_message.Message):
@@ -267,12 +302,17 @@ class UpdateUserRequest(_message.Message):
     ASSIGNMENT_FIELD_NUMBER: _builtins.int
     PRIORITY_CEILING_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
+    ACTS_FOR_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     role: Global___Role.ValueType
     priority_ceiling: _builtins.int
     request_id: _builtins.str
     @_builtins.property
     def assignment(self) -> Global___Assignment: ...
+    @_builtins.property
+    def acts_for(self) -> Global___UserNames:
+        """Replaces User.acts_for. At most 10,000 users, who must exist."""
+
     def __init__(
         self,
         *,
@@ -281,10 +321,11 @@ class UpdateUserRequest(_message.Message):
         assignment: Global___Assignment | None = ...,
         priority_ceiling: _builtins.int | None = ...,
         request_id: _builtins.str = ...,
+        acts_for: Global___UserNames | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_priority_ceiling", b"_priority_ceiling", "assignment", b"assignment", "priority_ceiling", b"priority_ceiling"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_priority_ceiling", b"_priority_ceiling", "acts_for", b"acts_for", "assignment", b"assignment", "priority_ceiling", b"priority_ceiling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_priority_ceiling", b"_priority_ceiling", "assignment", b"assignment", "name", b"name", "priority_ceiling", b"priority_ceiling", "request_id", b"request_id", "role", b"role"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_priority_ceiling", b"_priority_ceiling", "acts_for", b"acts_for", "assignment", b"assignment", "name", b"name", "priority_ceiling", b"priority_ceiling", "request_id", b"request_id", "role", b"role"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__priority_ceiling: _TypeAlias = _typing.Literal["priority_ceiling"]  # noqa: Y015
     _WhichOneofArgType__priority_ceiling: _TypeAlias = _typing.Literal["_priority_ceiling", b"_priority_ceiling"]  # noqa: Y015
@@ -637,23 +678,49 @@ class ValidTokens(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class SubjectsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     TOKEN_IDS_FIELD_NUMBER: _builtins.int
     LAST_EXPIRIES_FIELD_NUMBER: _builtins.int
+    SUBJECTS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
     def last_expiries(self) -> _containers.MessageMap[_builtins.str, _timestamp_pb2.Timestamp]:
         """When the last of each user's tokens expires, by the user's name."""
 
+    @_builtins.property
+    def subjects(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """Whose each token is, by its id."""
+
     def __init__(
         self,
         *,
         token_ids: _abc.Iterable[_builtins.str] | None = ...,
         last_expiries: _abc.Mapping[_builtins.str, _timestamp_pb2.Timestamp] | None = ...,
+        subjects: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["last_expiries", b"last_expiries", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["last_expiries", b"last_expiries", "subjects", b"subjects", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

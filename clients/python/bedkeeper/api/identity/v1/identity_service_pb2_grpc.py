@@ -8,6 +8,8 @@ from bedkeeper.api.identity.v1 import identity_service_pb2 as bedkeeper_dot_api_
 class IdentityServiceStub(object):
     """Users, their tokens, and what other services need to verify those tokens by themselves.
     Calls carry "authorization: Bearer <token>". errors.proto lists the reasons that any RPC may give.
+
+    With the header "bedkeeper-act-for: <name>", any call to the hub is made as that person. See User.acts_for.
     """
 
     def __init__(self, channel):
@@ -61,10 +63,12 @@ class IdentityServiceStub(object):
 class IdentityServiceServicer(object):
     """Users, their tokens, and what other services need to verify those tokens by themselves.
     Calls carry "authorization: Bearer <token>". errors.proto lists the reasons that any RPC may give.
+
+    With the header "bedkeeper-act-for: <name>", any call to the hub is made as that person. See User.acts_for.
     """
 
     def WhoAmI(self, request, context):
-        """Says who the token belongs to. Any valid user token may call it.
+        """Says who the caller is, with the rights that their calls have. Any valid user token may call it.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -177,6 +181,8 @@ def add_IdentityServiceServicer_to_server(servicer, server):
 class IdentityService(object):
     """Users, their tokens, and what other services need to verify those tokens by themselves.
     Calls carry "authorization: Bearer <token>". errors.proto lists the reasons that any RPC may give.
+
+    With the header "bedkeeper-act-for: <name>", any call to the hub is made as that person. See User.acts_for.
     """
 
     @staticmethod

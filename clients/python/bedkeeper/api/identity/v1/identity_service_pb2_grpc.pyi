@@ -29,6 +29,8 @@ GRPC_VERSION: str
 class IdentityServiceStub:
     """Users, their tokens, and what other services need to verify those tokens by themselves.
     Calls carry "authorization: Bearer <token>". errors.proto lists the reasons that any RPC may give.
+
+    With the header "bedkeeper-act-for: <name>", any call to the hub is made as that person. See User.acts_for.
     """
 
     @_typing.overload
@@ -36,7 +38,7 @@ class IdentityServiceStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> IdentityServiceAsyncStub: ...
     WhoAmI: _grpc.UnaryUnaryMultiCallable[_identity_service_pb2.WhoAmIRequest, _identity_service_pb2.WhoAmIResponse]
-    """Says who the token belongs to. Any valid user token may call it."""
+    """Says who the caller is, with the rights that their calls have. Any valid user token may call it."""
     CreateUser: _grpc.UnaryUnaryMultiCallable[_identity_service_pb2.CreateUserRequest, _identity_service_pb2.CreateUserResponse]
     """Adds a user and issues a first token, both or neither. Admins only.
     Reasons: ALREADY_EXISTS.
@@ -66,11 +68,13 @@ class IdentityServiceStub:
 class IdentityServiceAsyncStub(IdentityServiceStub):
     """Users, their tokens, and what other services need to verify those tokens by themselves.
     Calls carry "authorization: Bearer <token>". errors.proto lists the reasons that any RPC may give.
+
+    With the header "bedkeeper-act-for: <name>", any call to the hub is made as that person. See User.acts_for.
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     WhoAmI: _aio.UnaryUnaryMultiCallable[_identity_service_pb2.WhoAmIRequest, _identity_service_pb2.WhoAmIResponse]  # type: ignore[assignment]
-    """Says who the token belongs to. Any valid user token may call it."""
+    """Says who the caller is, with the rights that their calls have. Any valid user token may call it."""
     CreateUser: _aio.UnaryUnaryMultiCallable[_identity_service_pb2.CreateUserRequest, _identity_service_pb2.CreateUserResponse]  # type: ignore[assignment]
     """Adds a user and issues a first token, both or neither. Admins only.
     Reasons: ALREADY_EXISTS.
@@ -99,6 +103,8 @@ class IdentityServiceAsyncStub(IdentityServiceStub):
 class IdentityServiceServicer(metaclass=_abc_1.ABCMeta):
     """Users, their tokens, and what other services need to verify those tokens by themselves.
     Calls carry "authorization: Bearer <token>". errors.proto lists the reasons that any RPC may give.
+
+    With the header "bedkeeper-act-for: <name>", any call to the hub is made as that person. See User.acts_for.
     """
 
     @_abc_1.abstractmethod
@@ -107,7 +113,7 @@ class IdentityServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _identity_service_pb2.WhoAmIRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_identity_service_pb2.WhoAmIResponse, _abc.Awaitable[_identity_service_pb2.WhoAmIResponse]]:
-        """Says who the token belongs to. Any valid user token may call it."""
+        """Says who the caller is, with the rights that their calls have. Any valid user token may call it."""
 
     @_abc_1.abstractmethod
     def CreateUser(

@@ -234,6 +234,7 @@ class Lease(_message.Message):
     LAST_FREEZE_FIELD_NUMBER: _builtins.int
     KEPT_AT_FIELD_NUMBER: _builtins.int
     TRANSFERRED_AT_FIELD_NUMBER: _builtins.int
+    ACTED_BY_FIELD_NUMBER: _builtins.int
     lease_id: _builtins.str
     holder: _builtins.str
     """Empty where the lab hides holders from other users."""
@@ -251,6 +252,8 @@ class Lease(_message.Message):
     policy: Global___HandOverPolicy.ValueType
     warning: _builtins.str
     """Set on a maintenance lease that overrides freezes and pins."""
+    acted_by: _builtins.str
+    """The user who took it while acting for the holder, if one did. A transfer clears it."""
     @_builtins.property
     def keys(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
@@ -325,10 +328,11 @@ class Lease(_message.Message):
         last_freeze: Global___Freeze | None = ...,
         kept_at: _timestamp_pb2.Timestamp | None = ...,
         transferred_at: _timestamp_pb2.Timestamp | None = ...,
+        acted_by: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["confirm_by", b"confirm_by", "ending", b"ending", "expires_at", b"expires_at", "granted_at", b"granted_at", "hand_over", b"hand_over", "kept_at", b"kept_at", "last_freeze", b"last_freeze", "process", b"process", "queued_at", b"queued_at", "stop_by", b"stop_by", "transferred_at", b"transferred_at", "ttl", b"ttl"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["confirm_by", b"confirm_by", "ending", b"ending", "expires_at", b"expires_at", "granted_at", b"granted_at", "hand_over", b"hand_over", "holder", b"holder", "kept_at", b"kept_at", "keys", b"keys", "label", b"label", "last_freeze", b"last_freeze", "lease_id", b"lease_id", "note", b"note", "policy", b"policy", "process", b"process", "purpose", b"purpose", "queued_at", b"queued_at", "run_id", b"run_id", "state", b"state", "station", b"station", "stop_by", b"stop_by", "term", b"term", "transferred_at", b"transferred_at", "ttl", b"ttl", "version", b"version", "warning", b"warning"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["acted_by", b"acted_by", "confirm_by", b"confirm_by", "ending", b"ending", "expires_at", b"expires_at", "granted_at", b"granted_at", "hand_over", b"hand_over", "holder", b"holder", "kept_at", b"kept_at", "keys", b"keys", "label", b"label", "last_freeze", b"last_freeze", "lease_id", b"lease_id", "note", b"note", "policy", b"policy", "process", b"process", "purpose", b"purpose", "queued_at", b"queued_at", "run_id", b"run_id", "state", b"state", "station", b"station", "stop_by", b"stop_by", "term", b"term", "transferred_at", b"transferred_at", "ttl", b"ttl", "version", b"version", "warning", b"warning"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -912,12 +916,15 @@ class Event(_message.Message):
     REASON_FIELD_NUMBER: _builtins.int
     KEYS_FIELD_NUMBER: _builtins.int
     LEASE_FIELD_NUMBER: _builtins.int
+    ACTED_BY_FIELD_NUMBER: _builtins.int
     sequence: _builtins.int
     """Rises by one with each event."""
     kind: Global___EventKind.ValueType
     actor: _builtins.str
     """Who made the change. Empty where time alone made it."""
     reason: _builtins.str
+    acted_by: _builtins.str
+    """The user who made the change while acting for the actor, if one did."""
     @_builtins.property
     def at(self) -> _timestamp_pb2.Timestamp: ...
     @_builtins.property
@@ -938,10 +945,11 @@ class Event(_message.Message):
         reason: _builtins.str = ...,
         keys: _abc.Iterable[_builtins.str] | None = ...,
         lease: Global___Lease | None = ...,
+        acted_by: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["at", b"at", "lease", b"lease"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["actor", b"actor", "at", b"at", "keys", b"keys", "kind", b"kind", "lease", b"lease", "reason", b"reason", "sequence", b"sequence"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["acted_by", b"acted_by", "actor", b"actor", "at", b"at", "keys", b"keys", "kind", b"kind", "lease", b"lease", "reason", b"reason", "sequence", b"sequence"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

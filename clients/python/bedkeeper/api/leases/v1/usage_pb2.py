@@ -16,7 +16,7 @@ from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n#bedkeeper/api/leases/v1/usage.proto\x12\x17\x62\x65\x64keeper.api.leases.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x93\x02\n\x08UsageRow\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\'\n\x04held\x18\x02 \x01(\x0b\x32\x19.google.protobuf.Duration\x12.\n\x0bmaintenance\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x13\n\x0butilisation\x18\x04 \x01(\x01\x12\x0e\n\x06leases\x18\x05 \x01(\r\x12\r\n\x05waits\x18\x06 \x01(\r\x12)\n\x06waited\x18\x07 \x01(\x0b\x32\x19.google.protobuf.Duration\x12/\n\x0clongest_wait\x18\x08 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x10\n\x08timeouts\x18\t \x01(\r\"\x9e\x01\n\x0cHeldInterval\x12\x10\n\x08lease_id\x18\x01 \x01(\t\x12\x0e\n\x06holder\x18\x02 \x01(\t\x12\x16\n\x0eis_maintenance\x18\x03 \x01(\x08\x12)\n\x05since\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12)\n\x05until\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestampb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n#bedkeeper/api/leases/v1/usage.proto\x12\x17\x62\x65\x64keeper.api.leases.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xa5\x02\n\x08UsageRow\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\'\n\x04held\x18\x02 \x01(\x0b\x32\x19.google.protobuf.Duration\x12.\n\x0bmaintenance\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x13\n\x0butilisation\x18\x04 \x01(\x01\x12\x0e\n\x06leases\x18\x05 \x01(\r\x12\r\n\x05waits\x18\x06 \x01(\r\x12)\n\x06waited\x18\x07 \x01(\x0b\x32\x19.google.protobuf.Duration\x12/\n\x0clongest_wait\x18\x08 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x10\n\x08timeouts\x18\t \x01(\r\x12\x10\n\x08\x61\x63ted_by\x18\n \x03(\t\"\xb0\x01\n\x0cHeldInterval\x12\x10\n\x08lease_id\x18\x01 \x01(\t\x12\x0e\n\x06holder\x18\x02 \x01(\t\x12\x16\n\x0eis_maintenance\x18\x03 \x01(\x08\x12)\n\x05since\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12)\n\x05until\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x10\n\x08\x61\x63ted_by\x18\x06 \x01(\tb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -24,7 +24,7 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'bedkeeper.api.leases.v1.usa
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
   _globals['_USAGEROW']._serialized_start=130
-  _globals['_USAGEROW']._serialized_end=405
-  _globals['_HELDINTERVAL']._serialized_start=408
-  _globals['_HELDINTERVAL']._serialized_end=566
+  _globals['_USAGEROW']._serialized_end=423
+  _globals['_HELDINTERVAL']._serialized_start=426
+  _globals['_HELDINTERVAL']._serialized_end=602
 # @@protoc_insertion_point(module_scope)

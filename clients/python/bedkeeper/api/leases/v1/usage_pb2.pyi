@@ -3,10 +3,12 @@
 isort:skip_file
 """
 
+from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import duration_pb2 as _duration_pb2
 from google.protobuf import message as _message
 from google.protobuf import timestamp_pb2 as _timestamp_pb2
+from google.protobuf.internal import containers as _containers
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -33,6 +35,7 @@ class UsageRow(_message.Message):
     WAITED_FIELD_NUMBER: _builtins.int
     LONGEST_WAIT_FIELD_NUMBER: _builtins.int
     TIMEOUTS_FIELD_NUMBER: _builtins.int
+    ACTED_BY_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """A bed's name as it is spelled in keys, or a user's. The holders that the lab hides share one row with no name."""
     utilisation: _builtins.float
@@ -54,6 +57,10 @@ class UsageRow(_message.Message):
     def waited(self) -> _duration_pb2.Duration: ...
     @_builtins.property
     def longest_wait(self) -> _duration_pb2.Duration: ...
+    @_builtins.property
+    def acted_by(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The users who took some of these leases while acting for their holders."""
+
     def __init__(
         self,
         *,
@@ -66,10 +73,11 @@ class UsageRow(_message.Message):
         waited: _duration_pb2.Duration | None = ...,
         longest_wait: _duration_pb2.Duration | None = ...,
         timeouts: _builtins.int = ...,
+        acted_by: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["held", b"held", "longest_wait", b"longest_wait", "maintenance", b"maintenance", "waited", b"waited"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["held", b"held", "leases", b"leases", "longest_wait", b"longest_wait", "maintenance", b"maintenance", "name", b"name", "timeouts", b"timeouts", "utilisation", b"utilisation", "waited", b"waited", "waits", b"waits"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["acted_by", b"acted_by", "held", b"held", "leases", b"leases", "longest_wait", b"longest_wait", "maintenance", b"maintenance", "name", b"name", "timeouts", b"timeouts", "utilisation", b"utilisation", "waited", b"waited", "waits", b"waits"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -86,10 +94,13 @@ class HeldInterval(_message.Message):
     IS_MAINTENANCE_FIELD_NUMBER: _builtins.int
     SINCE_FIELD_NUMBER: _builtins.int
     UNTIL_FIELD_NUMBER: _builtins.int
+    ACTED_BY_FIELD_NUMBER: _builtins.int
     lease_id: _builtins.str
     holder: _builtins.str
     """Empty where the lab hides holders from other users."""
     is_maintenance: _builtins.bool
+    acted_by: _builtins.str
+    """As Lease.acted_by."""
     @_builtins.property
     def since(self) -> _timestamp_pb2.Timestamp: ...
     @_builtins.property
@@ -102,10 +113,11 @@ class HeldInterval(_message.Message):
         is_maintenance: _builtins.bool = ...,
         since: _timestamp_pb2.Timestamp | None = ...,
         until: _timestamp_pb2.Timestamp | None = ...,
+        acted_by: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["since", b"since", "until", b"until"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["holder", b"holder", "is_maintenance", b"is_maintenance", "lease_id", b"lease_id", "since", b"since", "until", b"until"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["acted_by", b"acted_by", "holder", b"holder", "is_maintenance", b"is_maintenance", "lease_id", b"lease_id", "since", b"since", "until", b"until"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

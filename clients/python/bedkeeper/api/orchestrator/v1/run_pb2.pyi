@@ -75,11 +75,14 @@ class Run(_message.Message):
     LEASE_REQUEST_FIELD_NUMBER: _builtins.int
     LEASE_FIELD_NUMBER: _builtins.int
     RESULT_FIELD_NUMBER: _builtins.int
+    ACTED_BY_FIELD_NUMBER: _builtins.int
     run_id: _builtins.str
     workflow: Global___Workflow.ValueType
     owner: _builtins.str
     predecessor: _builtins.str
     trace_id: _builtins.str
+    acted_by: _builtins.str
+    """The user who started it while acting for the owner, if one did."""
     @_builtins.property
     def created_at(self) -> _timestamp_pb2.Timestamp: ...
     @_builtins.property
@@ -110,10 +113,11 @@ class Run(_message.Message):
         lease_request: _lease_service_pb2.AcquireLeaseRequest | None = ...,
         lease: _lease_pb2.Lease | None = ...,
         result: Global___Result | None = ...,
+        acted_by: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["context", b"context", "created_at", b"created_at", "lease", b"lease", "lease_request", b"lease_request", "parameters", b"parameters", "result", b"result"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["context", b"context", "created_at", b"created_at", "lease", b"lease", "lease_request", b"lease_request", "owner", b"owner", "parameters", b"parameters", "predecessor", b"predecessor", "result", b"result", "run_id", b"run_id", "trace_id", b"trace_id", "workflow", b"workflow"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["acted_by", b"acted_by", "context", b"context", "created_at", b"created_at", "lease", b"lease", "lease_request", b"lease_request", "owner", b"owner", "parameters", b"parameters", "predecessor", b"predecessor", "result", b"result", "run_id", b"run_id", "trace_id", b"trace_id", "workflow", b"workflow"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -67,6 +67,7 @@ class DetachedWait(_message.Message):
     REASON_FIELD_NUMBER: _builtins.int
     MESSAGE_FIELD_NUMBER: _builtins.int
     CANCELLED_BY_FIELD_NUMBER: _builtins.int
+    ACTED_BY_FIELD_NUMBER: _builtins.int
     wait_id: _builtins.str
     """Once it is granted, this is also the id of the booking's run, which GetRun reads."""
     owner: _builtins.str
@@ -78,6 +79,8 @@ class DetachedWait(_message.Message):
     """If it ended with no bed: the error that a caller who had stayed would have got."""
     message: _builtins.str
     cancelled_by: _builtins.str
+    acted_by: _builtins.str
+    """The user who asked while acting for the owner, if one did. The wait is refused if they lose that right."""
     @_builtins.property
     def acquire(self) -> _run_pb2.Acquire: ...
     @_builtins.property
@@ -108,10 +111,11 @@ class DetachedWait(_message.Message):
         reason: _errors_pb2.Reason.ValueType = ...,
         message: _builtins.str = ...,
         cancelled_by: _builtins.str = ...,
+        acted_by: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["acquire", b"acquire", "created_at", b"created_at", "deadline", b"deadline", "ended_at", b"ended_at", "waiter", b"waiter"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["acquire", b"acquire", "bed", b"bed", "cancelled_by", b"cancelled_by", "created_at", b"created_at", "deadline", b"deadline", "ended_at", b"ended_at", "lease_id", b"lease_id", "message", b"message", "owner", b"owner", "reason", b"reason", "state", b"state", "wait_id", b"wait_id", "waiter", b"waiter"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["acquire", b"acquire", "acted_by", b"acted_by", "bed", b"bed", "cancelled_by", b"cancelled_by", "created_at", b"created_at", "deadline", b"deadline", "ended_at", b"ended_at", "lease_id", b"lease_id", "message", b"message", "owner", b"owner", "reason", b"reason", "state", b"state", "wait_id", b"wait_id", "waiter", b"waiter"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,0 +1,1 @@
+ALTER TABLE identity.users ADD COLUMN acts_for text[] NOT NULL DEFAULT '{}';
