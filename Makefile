@@ -8,7 +8,7 @@ ARGS ?=
 unexport PYTHONDONTWRITEBYTECODE
 
 .DEFAULT_GOAL := help
-.PHONY: help demo up quick test pytest bench chaos lint format proto api-baseline requirements setup
+.PHONY: help demo up quick test pytest pythons bench chaos lint format proto api-baseline requirements setup
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-13s %s\n", $$1, $$2 }' Makefile
@@ -28,6 +28,12 @@ test: setup ## Run every check and test; ARGS go to pytest
 pytest: setup ## Run only the tests
 	@scripts/install-tools
 	$(BIN)/pytest -n 4 --dist loadgroup --no-loadscope-reorder $(ARGS)
+
+pythons: setup ## Try the client on the newest Python, on Windows's under Wine, and beside other test libraries
+	@scripts/install-pythons
+	BEDKEEPER_TEST_NEEDS_TOOLS=1 BEDKEEPER_TEST_ALL_PYTHONS=1 $(BIN)/pytest tests/e2e/test_other_pythons.py $(ARGS)
+	$(BIN)/mypy --platform win32 --cache-dir .mypy_cache/win32 --package bedkeeper
+	$(BIN)/mypy --platform darwin --cache-dir .mypy_cache/darwin --package bedkeeper
 
 bench: setup ## Measure Bedkeeper beside labgrid, etcd and a floor; ARGS name some benchmarks
 	@scripts/install-peers

@@ -64,7 +64,8 @@ def run() -> None:
     as_json = "--json" in takewhile(lambda word: word != "--", sys.argv)
     try:
         _require_text(sys.argv)
-        sys.exit(app(prog_name="bedkeeper", standalone_mode=False))
+        # Left to find the arguments itself, Click expands wildcards and variables in them on Windows.
+        sys.exit(app(sys.argv[1:], prog_name="bedkeeper", standalone_mode=False))
     except _UsageError as usage_error:
         if not as_json:
             usage_error.show()

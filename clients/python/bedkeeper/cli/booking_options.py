@@ -16,6 +16,7 @@ from bedkeeper.cli.output import clock, warn
 from bedkeeper.contract.durations import parse_duration
 from bedkeeper.contract.typed_values import pairs
 from bedkeeper.errors import InvalidArgument
+from bedkeeper.holding.signals import TERMINATING
 from bedkeeper.resources.options import BookingOptions
 
 Note = Annotated[str, typer.Option(metavar="TEXT", help="Shown to others beside your name.", show_default=False)]
@@ -104,7 +105,7 @@ def parameters_of(typed: Optional[list[str]]) -> dict[str, str]:
 
 def exit_on_termination() -> None:
     """As an exception, so that the client can give back a grant that is on its way."""
-    for number in (signal.SIGTERM, signal.SIGHUP):
+    for number in TERMINATING:
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, lambda received, _: sys.exit(128 + received))
 

@@ -72,15 +72,19 @@ def execute(
             warn(f"bedkeeper: holding {bed.bed}, lease {bed.lease_id}. {bed.lease.warning}".rstrip())
         path, printer = Path(folder, "context.json"), _MaintenancePrinter(bed)
         restart_file = Path(folder, "restart")
+        is_outdated = False
 
         def follow_lease() -> None:
+            nonlocal is_outdated
             _show_restart(bed, restart_file)
             # Read first, so that the bed is not called the holder's again before it has been checked.
             lease = bed.lease
             # A lab that does not answer is asked again at the next poll, and at the end.
             with suppress(Unavailable, OutcomeUnknown):
-                if not bed.lost and bed.recheck_if_resumed():
+                is_outdated |= not bed.lost and bed.recheck_if_resumed()
+                if is_outdated:  # Windows refuses while the command reads the file, so it may take another poll.
                     replace_context(bed, path)
+                    is_outdated = False
                 printer.print_changes(lease)
 
         env = exports(bed, path) | login_exports(bed, Path(folder), warn)

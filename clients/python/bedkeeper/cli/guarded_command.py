@@ -8,13 +8,14 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
-from multiprocessing.connection import Connection, Pipe
+from multiprocessing.connection import Pipe
 from typing import TYPE_CHECKING, Any
 
 from bedkeeper.api.leases.v1.lease_pb2 import LEASE_STATE_SUSPENDED
 from bedkeeper.errors import FencingStale, Internal, LeaseExpired
-from bedkeeper.holding.guardian import FORWARDED
-from bedkeeper.holding.process_tree import adopt_orphans, descendants, stop_descendants
+from bedkeeper.holding.guardian import Connection, receive
+from bedkeeper.holding.process_tree import adopt_orphans, adopt_orphans_in, descendants, stop_descendants
+from bedkeeper.holding.signals import FORWARDED, KEYBOARD, USER_DEFINED
 
 if TYPE_CHECKING:
     from bedkeeper.holding.held_lease import Holding
@@ -24,7 +25,6 @@ _POLL_INTERVAL = timedelta(milliseconds=100)
 _TTL_OF_A_BOOKING = timedelta(seconds=30)
 # Not `-m`, with which a file in the current folder could stand in for a module. Python 3.9 has no `-P`.
 _START = "import sys; sys.path[:] = filter(None, sys.path); from bedkeeper.holding.guardian import main; main()"
-_KEYBOARD = (signal.SIGINT, signal.SIGQUIT)
 
 
 class Guardian:
@@ -42,7 +42,6 @@ class Guardian:
             raise loss
         # Such as the other end of a shell's `> >(tee log)`.
         unrelated = [process for process in descendants() if process.pid != self.pid]
-        adopt_orphans()
         handlers = {number: signal.getsignal(number) for number in FORWARDED}
         try:
             ending = self._follow(command, env, holding, on_poll)
@@ -66,12 +65,12 @@ class Guardian:
         self, command: Sequence[str], env: Mapping[str, str], holding: "Holding", on_poll: Callable[[], None]
     ) -> dict[str, Any]:
         # At a terminal the command joins this process group, so that it can read keys and hears Ctrl-C directly, once.
-        group = os.getpgrp() if _is_in_foreground() else 0
+        group = _foreground_group()
         signals: list[int] = []
 
         def on_signal(received: int, _: object) -> None:
             signals.append(received)
-            self.was_told_to_stop |= received not in (signal.SIGUSR1, signal.SIGUSR2)
+            self.was_told_to_stop |= received not in USER_DEFINED
 
         for number in FORWARDED:
             if signal.getsignal(number) != signal.SIG_IGN:
@@ -81,9 +80,11 @@ class Guardian:
             holding.share_deadline(
                 lambda until: self._send(run=command, env=env, group=group, ttl=ttl, held_until=until)
             )
-            while not self._pipe.poll(_POLL_INTERVAL.total_seconds()):
+            while "exited" not in (news := receive(self._pipe, _POLL_INTERVAL)):
+                if "group" in news:
+                    adopt_orphans_in(news["group"])
                 while signals:
-                    if (received := signals.pop(0)) not in _KEYBOARD or not group:
+                    if (received := signals.pop(0)) not in KEYBOARD or not group:
                         self._send(signal=received)
                 # The command makes no fence checks, so nothing else would keep it off a frozen bed.
                 if frozen := holding.frozen:
@@ -91,10 +92,9 @@ class Guardian:
                 holding.share_deadline(lambda until: self._send(held_until=until, stop=holding.lost is not None))
                 with suppress(OSError):  # That nobody reads standard error any more is no reason to stop.
                     on_poll()
-            ending: dict[str, Any] = json.loads(self._pipe.recv_bytes())
         except (EOFError, ConnectionError) as error:
             raise Internal("The process that guards the command was killed, and the command with it.") from error
-        return ending
+        return news
 
     def _send(self, **message: Any) -> None:
         self._pipe.send_bytes(json.dumps(message).encode())
@@ -103,15 +103,24 @@ class Guardian:
 @contextmanager
 def start_guardian() -> Iterator[Guardian]:
     """Enter it before any connection is made: the guardian passes its open files on to the command."""
+    adopt_orphans()
     ours, theirs = Pipe()
-    os.set_inheritable(theirs.fileno(), True)
     command = [sys.executable, "-c", _START, str(theirs.fileno())]
-    with subprocess.Popen(command, close_fds=False, preexec_fn=os.setpgrp) as guardian, ours:
+    if sys.platform == "win32":
+        os.set_handle_inheritable(theirs.fileno(), True)
+        guardian = subprocess.Popen(command, close_fds=False)
+    else:
+        os.set_inheritable(theirs.fileno(), True)
+        guardian = subprocess.Popen(command, close_fds=False, preexec_fn=os.setpgrp)
+    with guardian, ours:
         theirs.close()
         yield Guardian(guardian.pid, ours)
 
 
-def _is_in_foreground() -> bool:
-    with suppress(OSError):
-        return os.tcgetpgrp(0) == os.getpgrp()
-    return False
+def _foreground_group() -> int:
+    """This process's group if it has the terminal, or else 0."""
+    if sys.platform != "win32":
+        with suppress(OSError):
+            if os.tcgetpgrp(0) == os.getpgrp():
+                return os.getpgrp()
+    return 0

@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+import sys
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Optional
 from bedkeeper.api.agent.v1.login_service_pb2 import Login
 from bedkeeper.contract.logins_file import write_privately
 from bedkeeper.errors import InvalidArgument
+from bedkeeper.holding.signals import TERMINATING
 
 _KEY_ALIAS = "bedkeeper-agent"
 _FIXED = {
@@ -52,9 +54,9 @@ def run_ssh(
         except FileNotFoundError as error:
             raise InvalidArgument("This needs OpenSSH's `ssh` on the PATH. Install openssh-client.") from error
         with process:
-            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            for number in (signal.SIGINT, *TERMINATING):
                 if signal.getsignal(number) != signal.SIG_IGN:
-                    signal.signal(number, lambda received, _: process.send_signal(received))
+                    signal.signal(number, lambda received, _: _pass_on(received, process))
             try:
                 if on_ready and process.stdout and process.stdout.readline():
                     on_ready()
@@ -62,6 +64,11 @@ def run_ssh(
             finally:
                 process.kill()
     return code if code >= 0 else 128 - code
+
+
+def _pass_on(number: int, process: "subprocess.Popen[bytes]") -> None:
+    if sys.platform != "win32":  # There the console has told it already.
+        process.send_signal(number)
 
 
 def _quoted(value: str) -> str:

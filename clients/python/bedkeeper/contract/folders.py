@@ -1,9 +1,12 @@
 """Reaches a path inside a folder that someone else may change meanwhile, and never leaves that folder."""
 
 import os
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+
+assert sys.platform != "win32"
 
 
 @contextmanager

@@ -1,6 +1,6 @@
 """Messages as JSON for scripts: every field present, in its proto name, and enum values as lower-case words."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, MutableSequence
 from datetime import datetime, timezone
 from typing import Any
 
@@ -37,7 +37,8 @@ def _field(message: Message, field: Any) -> Any:
     def one(item: Any) -> Any:
         return word_in(field.enum_type, item) if field.enum_type else json_form(item)
 
-    return [one(item) for item in value] if field.is_repeated and not isinstance(value, Mapping) else one(value)
+    # Protobuf 4 has no `field.is_repeated`, and protobuf 7 no `field.label`.
+    return [one(item) for item in value] if isinstance(value, MutableSequence) else one(value)
 
 
 def from_json_form(data: Mapping[str, Any], message: Message) -> None:

@@ -41,5 +41,5 @@ def read_logins() -> Mapping[str, Login]:
 
 
 def write_privately(path: Path, text: str) -> None:
-    with open(path, "w", encoding="utf-8", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+    with open(path, "w", encoding="utf-8", newline="", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
         file.write(text)

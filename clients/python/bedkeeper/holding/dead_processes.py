@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import socket
+import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,6 +16,8 @@ _STATE, _PARENT, _THREADS, _START_TIME = 0, 1, 17, 19
 
 def identity_of(pid: int) -> Process | None:
     """None where there is no /proc, or where it shows another namespace's processes."""
+    if sys.platform != "linux":
+        return None
     try:
         if Path("/proc/self").readlink().name != str(os.getpid()):
             return None

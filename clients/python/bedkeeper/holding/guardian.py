@@ -3,29 +3,55 @@
 It is the process that the lease records. It kills the command and all that the command started when `exec` dies, or
 stops reporting that the lease is held; and it exits only after them, so no lease is reclaimed under a live command.
 
-It talks to `exec` in JSON. It receives "run", "ttl", "signal", "held_until" and "stop", and sends "exited" once.
+It talks to `exec` in JSON. It receives "run", "ttl", "signal", "held_until" and "stop", and sends "group" and "exited".
 """
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
+import time
 from contextlib import suppress
 from datetime import timedelta
-from functools import partial
-from multiprocessing.connection import Connection
 from typing import Any
 
-from bedkeeper.holding.process_tree import CANNOT_RUN, adopt_orphans, die_with_parent, exit_code, stop_descendants
+from bedkeeper.holding.process_tree import (
+    CANNOT_RUN,
+    adopt_orphans,
+    adopt_orphans_in,
+    die_with_parent,
+    exit_code,
+    stop_descendants,
+)
+from bedkeeper.holding.signals import FORWARDED
 from bedkeeper.holding.ttl_clock import uptime
 
-FORWARDED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
+if sys.platform == "win32":
+    from multiprocessing.connection import PipeConnection as Connection
+else:
+    from multiprocessing.connection import Connection
+
+__all__ = ["Connection", "main", "receive"]
 
 _TIME_TO_STOP = timedelta(seconds=3)
 # Of a short TTL, so that one late heartbeat does not stop the command.
 _SHARE_TO_STOP = 0.2
 _POLL_INTERVAL = timedelta(milliseconds=50)
+_IDLE_INTERVAL = timedelta(seconds=1)
+
+
+def receive(pipe: Connection, timeout: timedelta) -> dict[str, Any]:
+    """Empty if nothing comes."""
+    try:
+        if not pipe.poll(timeout.total_seconds()):
+            return {}
+    except InterruptedError:
+        # On Windows, after a Ctrl-C that was handled. Every wait ends so until a sleep has reset Python's event.
+        time.sleep(timeout.total_seconds())
+        return {}
+    return dict(json.loads(pipe.recv_bytes()))
 
 
 def guard(pipe: Connection) -> None:
@@ -36,41 +62,47 @@ def guard(pipe: Connection) -> None:
     adopt_orphans()
     try:
         with suppress(EOFError, ConnectionError):
-            pipe.send_bytes(json.dumps(_run(pipe, json.loads(pipe.recv_bytes()))).encode())
-            # Until the lease is released, or a waiter would reclaim it first.
-            while pipe.recv_bytes():
+            while not (instructions := receive(pipe, _IDLE_INTERVAL)):
                 pass
+            pipe.send_bytes(json.dumps(_run(pipe, instructions)).encode())
+            # Until the lease is released, or a waiter would reclaim it first.
+            while True:
+                receive(pipe, _IDLE_INTERVAL)
     finally:
         stop_descendants(timedelta())
 
 
 def _run(pipe: Connection, instructions: dict[str, Any]) -> dict[str, Any]:
     try:
-        command = subprocess.Popen(
-            instructions["run"],
-            env=os.environ | instructions["env"],
-            close_fds=False,
-            preexec_fn=partial(_join_group, instructions["group"]),
-        )
+        command = _start(instructions["run"], os.environ | instructions["env"], instructions["group"])
     except OSError as error:
         return {"exited": CANNOT_RUN, "error": error.strerror}
+    adopt_orphans_in(group := instructions["group"] or command.pid)
+    pipe.send_bytes(json.dumps({"group": group}).encode())
     grace = min(_TIME_TO_STOP.total_seconds(), _SHARE_TO_STOP * instructions["ttl"])
     while (code := exit_code(command)) is None:
-        if pipe.poll(_POLL_INTERVAL.total_seconds()):
-            instructions |= json.loads(pipe.recv_bytes())
+        if news := receive(pipe, _POLL_INTERVAL):
+            instructions |= news
         elif instructions.get("stop") or uptime() >= instructions["held_until"] - grace:
             _stop_by(instructions["held_until"])
             return {"exited": 128 + signal.SIGTERM, "stopped": True}
-        if number := instructions.pop("signal", None):
+        if sys.platform != "win32" and (number := instructions.pop("signal", None)):
             with suppress(ProcessLookupError):
                 (os.kill if instructions["group"] else os.killpg)(command.pid, number)
     _stop_by(instructions["held_until"])
     return {"exited": code if code >= 0 else 128 - code}
 
 
-def _join_group(group: int) -> None:
-    os.setpgid(0, group)
-    die_with_parent()
+def _start(command: list[str], env: dict[str, str], group: int) -> subprocess.Popen[bytes]:
+    if sys.platform == "win32":
+        # Windows itself looks only for an .exe, and would miss npm.cmd.
+        return subprocess.Popen([shutil.which(command[0]) or command[0], *command[1:]], env=env, close_fds=False)
+
+    def prepare() -> None:
+        os.setpgid(0, group)
+        die_with_parent()
+
+    return subprocess.Popen(command, env=env, close_fds=False, preexec_fn=prepare)
 
 
 def _stop_by(held_until: float) -> None:
@@ -80,5 +112,8 @@ def _stop_by(held_until: float) -> None:
 
 def main() -> None:
     descriptor = int(sys.argv[1])
-    os.set_inheritable(descriptor, False)
+    if sys.platform == "win32":
+        os.set_handle_inheritable(descriptor, False)
+    else:
+        os.set_inheritable(descriptor, False)
     guard(Connection(descriptor))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import fcntl
 import os
 import tempfile
 import time
@@ -24,6 +23,7 @@ from bedkeeper.errors import BedkeeperError, FencingStale, LeaseLost, NoMatching
 from bedkeeper.holding.held_bed import HeldBed
 from bedkeeper.holding.held_lease import OnLost
 from bedkeeper.pytest_plugin import shared_scope_of
+from bedkeeper.pytest_plugin.context_lock import lock_context
 from bedkeeper.pytest_plugin.interrupt_on_loss import Interrupter
 from bedkeeper.pytest_plugin.job_bed import JobBed
 from bedkeeper.pytest_plugin.markers import bed_request_of, shared_request_of
@@ -194,9 +194,7 @@ class BedProvider:
         booking = read_context(path)
         # xdist workers share the one bed, so one runs at a time. No test is running when one of them yields.
         if not self._shares:
-            fcntl.flock(file := self._context_lock.enter_context(path.open("rb")), fcntl.LOCK_EX)
-            # Closing it is not enough, if the test has forked a child that lives on.
-            self._context_lock.callback(fcntl.flock, file, fcntl.LOCK_UN)
+            self._context_lock.enter_context(lock_context(path))
         if not os.getenv("BEDKEEPER_LEASE"):
             return JobBed(booking.run, booking.lease, booking.parameters, booking.build_names)
         self._held = self._held or self._lab.borrow(booking, on_lost=self.interrupter.interrupt)

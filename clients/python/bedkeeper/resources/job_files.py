@@ -12,9 +12,9 @@ from pathlib import Path
 from bedkeeper.api.dispatch.v1 import dispatch_service_pb2 as api
 from bedkeeper.api.dispatch.v1.dispatch_service_pb2 import JobFile
 from bedkeeper.contract.digests import sha256_of
-from bedkeeper.contract.folders import opened_folder
 from bedkeeper.contract.limits import MAX_PAGE_SIZE
 from bedkeeper.errors import Incomplete, InvalidArgument
+from bedkeeper.resources.target_folder import READ_WITHOUT_FOLLOWING, TargetFolder, target_folder
 from bedkeeper.transport.cancellation import sleep
 from bedkeeper.transport.connection import Connection, Stream
 
@@ -68,15 +68,15 @@ def make_folder(into: Path) -> None:
 
 def save_files(connection: Connection, job_id: str, files: Sequence[JobFile], into: Path) -> None:
     """Gives a `problem` to each file that it cannot save, and goes on with the others."""
-    draft_prefix = f".bedkeeper-{job_id[:8]}-"
+    draft_prefix = f".bedkeeper-{job_id[:8]}-".encode()
     saved: set[tuple[int, int]] = set()
-    with opened_folder(into) as root, closing(_Contents(connection, job_id)) as contents:
-        for left_by_a_crash in (name for name in os.listdir(root) if name.startswith(draft_prefix)):  # noqa: PTH208
+    with target_folder(into) as root, closing(_Contents(connection, job_id)) as contents:
+        for left_by_a_crash in (name for name in root.names() if name.startswith(draft_prefix)):
             with suppress(OSError):
-                os.unlink(left_by_a_crash, dir_fd=root)
+                os.unlink(root.path_of(left_by_a_crash), dir_fd=root.descriptor)
         for file in (each for each in files if not each.problem):
             try:
-                _save(file, contents, into, draft_prefix + os.urandom(4).hex(), saved)
+                _save(file, contents, into, draft_prefix + os.urandom(4).hex().encode(), saved)
             except _NotSaved as why:
                 file.problem = str(why)
             except OSError as error:
@@ -85,15 +85,16 @@ def save_files(connection: Connection, job_id: str, files: Sequence[JobFile], in
                 file.problem = f"It cannot be saved: {why_not}."
 
 
-def _save(file: JobFile, contents: "_Contents", into: Path, draft: str, saved: set[tuple[int, int]]) -> None:
-    *folders, name = names = (file.raw_path or file.path.encode()).split(b"/")
+def _save(file: JobFile, contents: "_Contents", into: Path, draft_name: bytes, saved: set[tuple[int, int]]) -> None:
+    *folders, file_name = names = (file.raw_path or file.path.encode()).split(b"/")
     if any(each in (b"", b".", b"..") or b"\0" in each for each in names):
         raise _NotSaved("Its path could lead out of the folder.")
-    with opened_folder(into) as root, opened_folder(into, folders, creating=True) as folder:
+    with target_folder(into) as root, target_folder(into, folders) as folder:
+        draft, name = root.path_of(draft_name), folder.path_of(file_name)
         if not _is_there_already(file, name, folder, saved):
             try:
                 with os.fdopen(
-                    os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666, dir_fd=root), "wb"
+                    os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666, dir_fd=root.descriptor), "wb"
                 ) as written:
                     digest = hashlib.sha256()
                     for piece in contents.read(file.offset, file.size):
@@ -102,24 +103,24 @@ def _save(file: JobFile, contents: "_Contents", into: Path, draft: str, saved: s
                 if digest.hexdigest() != file.sha256:
                     raise _NotSaved("The hub's copy does not match its digest.")
                 # This replaces a link of that name, and does not write through it.
-                os.replace(draft, name, src_dir_fd=root, dst_dir_fd=folder)
+                os.replace(draft, name, src_dir_fd=root.descriptor, dst_dir_fd=folder.descriptor)
             finally:
                 with suppress(FileNotFoundError):
-                    os.unlink(draft, dir_fd=root)
-        found = os.stat(name, dir_fd=folder, follow_symlinks=False)
+                    os.unlink(draft, dir_fd=root.descriptor)
+        found = os.stat(name, dir_fd=folder.descriptor, follow_symlinks=False)
         saved.add((found.st_dev, found.st_ino))
 
 
-def _is_there_already(file: JobFile, name: bytes, folder: int, saved: set[tuple[int, int]]) -> bool:
+def _is_there_already(file: JobFile, name: str, folder: TargetFolder, saved: set[tuple[int, int]]) -> bool:
     try:
-        found = os.stat(name, dir_fd=folder, follow_symlinks=False)
+        found = os.stat(name, dir_fd=folder.descriptor, follow_symlinks=False)
     except FileNotFoundError:
         return False
     if (found.st_dev, found.st_ino) in saved and found.st_nlink == 1:
         raise _NotSaved("This file system takes its name for another file's, as one that ignores case does.")
     if not stat.S_ISREG(found.st_mode) or found.st_size != file.size:
         return False
-    with os.fdopen(os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder), "rb") as there:
+    with os.fdopen(os.open(name, READ_WITHOUT_FOLLOWING, dir_fd=folder.descriptor), "rb") as there:
         return sha256_of(there) == file.sha256
 
 

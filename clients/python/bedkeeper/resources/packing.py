@@ -23,6 +23,8 @@ _LEFT_OUT = GitIgnoreSpec.from_lines(
 )
 # A folder that holds one of these is a virtual environment or a cache, whatever its name.
 _MARKS = (*ENVIRONMENT_MARKS, "CACHEDIR.TAG")
+# The system by which an archive's modes are read. The default is the one that packs it.
+_UNIX = 3
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,7 @@ def _zipped(files: Mapping[str, Path]) -> bytes:
         for name in sorted(files):
             raise_if_cancelled()
             member = zipfile.ZipInfo(name)
+            member.create_system = _UNIX
             member.compress_type = zipfile.ZIP_DEFLATED
             member.external_attr = (
                 stat.S_IFREG | (0o755 if files[name].stat().st_mode & stat.S_IXUSR else 0o644)
