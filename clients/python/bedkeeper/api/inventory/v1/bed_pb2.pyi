@@ -274,6 +274,7 @@ class Need(_message.Message):
     DEVICES_FIELD_NUMBER: _builtins.int
     BUILD_FIELD_NUMBER: _builtins.int
     LABELS_FIELD_NUMBER: _builtins.int
+    WHERE_FIELD_NUMBER: _builtins.int
     build: _builtins.str
     @_builtins.property
     def devices(self) -> _containers.RepeatedCompositeFieldContainer[Global___DeviceNeed]:
@@ -281,20 +282,49 @@ class Need(_message.Message):
 
     @_builtins.property
     def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
+    @_builtins.property
+    def where(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Conditions that must all hold, such as "rev!=v3", "rev in (v2,v4)", "!wifi", "memory_gb>=16", "build<18" and
+        "board.chip=x2". One that is malformed is INVALID_ARGUMENT, whose message points at the place.
+        """
+
     def __init__(
         self,
         *,
         devices: _abc.Iterable[Global___DeviceNeed] | None = ...,
         build: _builtins.str = ...,
         labels: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        where: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["build", b"build", "devices", b"devices", "labels", b"labels"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["build", b"build", "devices", b"devices", "labels", b"labels", "where", b"where"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Need: _TypeAlias = Need  # noqa: Y015
+
+@_typing.final
+class LabelList(_message.Message):
+    """The values of a label that is a list."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    VALUES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def values(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        values: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["values", b"values"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LabelList: _TypeAlias = LabelList  # noqa: Y015
 
 @_typing.final
 class DeviceNeed(_message.Message):
@@ -637,6 +667,27 @@ class Device(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class LabelListsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        @_builtins.property
+        def value(self) -> Global___LabelList: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: Global___LabelList | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     NAME_FIELD_NUMBER: _builtins.int
     TYPE_FIELD_NUMBER: _builtins.int
     PRODUCT_FIELD_NUMBER: _builtins.int
@@ -648,6 +699,7 @@ class Device(_message.Message):
     ACCESS_FIELD_NUMBER: _builtins.int
     SHARED_FIELD_NUMBER: _builtins.int
     LABELS_FIELD_NUMBER: _builtins.int
+    LABEL_LISTS_FIELD_NUMBER: _builtins.int
     KEYS_FIELD_NUMBER: _builtins.int
     OBSERVED_BUILD_FIELD_NUMBER: _builtins.int
     OBSERVED_ADDRESSES_FIELD_NUMBER: _builtins.int
@@ -688,6 +740,10 @@ class Device(_message.Message):
     @_builtins.property
     def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
     @_builtins.property
+    def label_lists(self) -> _containers.MessageMap[_builtins.str, Global___LabelList]:
+        """The labels that are lists. `labels` has them too, with commas between their values."""
+
+    @_builtins.property
     def keys(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
     def observed_build(self) -> Global___Observation: ...
@@ -707,6 +763,7 @@ class Device(_message.Message):
         access: Global___Access.ValueType = ...,
         shared: _builtins.bool = ...,
         labels: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        label_lists: _abc.Mapping[_builtins.str, Global___LabelList] | None = ...,
         keys: _abc.Iterable[_builtins.str] | None = ...,
         observed_build: Global___Observation | None = ...,
         observed_addresses: Global___Observation | None = ...,
@@ -719,7 +776,7 @@ class Device(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["observed_addresses", b"observed_addresses", "observed_build", b"observed_build"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["access", b"access", "addresses", b"addresses", "agent", b"agent", "base", b"base", "build", b"build", "build_doubt", b"build_doubt", "build_source", b"build_source", "channels", b"channels", "has_console", b"has_console", "has_power", b"has_power", "has_ssh", b"has_ssh", "keys", b"keys", "labels", b"labels", "name", b"name", "observed_addresses", b"observed_addresses", "observed_build", b"observed_build", "product", b"product", "shared", b"shared", "type", b"type", "upgraded_to", b"upgraded_to"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["access", b"access", "addresses", b"addresses", "agent", b"agent", "base", b"base", "build", b"build", "build_doubt", b"build_doubt", "build_source", b"build_source", "channels", b"channels", "has_console", b"has_console", "has_power", b"has_power", "has_ssh", b"has_ssh", "keys", b"keys", "label_lists", b"label_lists", "labels", b"labels", "name", b"name", "observed_addresses", b"observed_addresses", "observed_build", b"observed_build", "product", b"product", "shared", b"shared", "type", b"type", "upgraded_to", b"upgraded_to"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -749,8 +806,30 @@ class BedFacts(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class LabelListsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        @_builtins.property
+        def value(self) -> Global___LabelList: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: Global___LabelList | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     BED_FIELD_NUMBER: _builtins.int
     LABELS_FIELD_NUMBER: _builtins.int
+    LABEL_LISTS_FIELD_NUMBER: _builtins.int
     EXECUTOR_FIELD_NUMBER: _builtins.int
     DEVICES_FIELD_NUMBER: _builtins.int
     SUBNETS_FIELD_NUMBER: _builtins.int
@@ -766,6 +845,10 @@ class BedFacts(_message.Message):
     """The agent that serves the bed, folded. Empty if none does."""
     @_builtins.property
     def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
+    @_builtins.property
+    def label_lists(self) -> _containers.MessageMap[_builtins.str, Global___LabelList]:
+        """The labels that are lists. `labels` has them too, with commas between their values."""
+
     @_builtins.property
     def devices(self) -> _containers.RepeatedCompositeFieldContainer[Global___Device]: ...
     @_builtins.property
@@ -791,6 +874,7 @@ class BedFacts(_message.Message):
         *,
         bed: _builtins.str = ...,
         labels: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        label_lists: _abc.Mapping[_builtins.str, Global___LabelList] | None = ...,
         executor: _builtins.str = ...,
         devices: _abc.Iterable[Global___Device] | None = ...,
         subnets: _abc.Iterable[Global___Subnet] | None = ...,
@@ -803,7 +887,7 @@ class BedFacts(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "backends", b"backends", "bed", b"bed", "blind", b"blind", "devices", b"devices", "executor", b"executor", "key_states", b"key_states", "labels", b"labels", "listeners", b"listeners", "subnets", b"subnets", "unknowns", b"unknowns"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "backends", b"backends", "bed", b"bed", "blind", b"blind", "devices", b"devices", "executor", b"executor", "key_states", b"key_states", "label_lists", b"label_lists", "labels", b"labels", "listeners", b"listeners", "subnets", b"subnets", "unknowns", b"unknowns"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
