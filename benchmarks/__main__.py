@@ -18,6 +18,7 @@ _BENCHMARKS = {
     each.__name__.replace("_", "-"): each
     for each in (
         *(comparisons.keys, comparisons.booking, comparisons.scale, comparisons.hand_over, comparisons.fence),
+        *(comparisons.one_address, comparisons.bed_list),
         *(capacity.heartbeats, capacity.publishing, capacity.memory),
         *(many_cases, large_file, large_bundles),
         *(bystander.bystander, long_history.history),

@@ -15,7 +15,6 @@ from bedkeeper.api.leases.v1 import lease_service_pb2 as api
 from bedkeeper.api.leases.v1.lease_pb2 import TERM_HEARTBEAT, KeySet, Tenure
 from bedkeeper.contract.timestamps import to_duration
 from bedkeeper.transport.program_setup import turn_off_grpc_fork_handlers
-from bedkeeper_common.ports import LOOPBACK
 from benchmarks import heavy_use
 from benchmarks.lab import Lab
 from benchmarks.load import Timing, check_target, show, until_quiet
@@ -48,7 +47,6 @@ async def bystander(stack: AsyncExitStack, timing: Timing) -> None:
     await fill(lab, timing.events, timing)
     target = heavy_use.Target(
         address=lab.hub.admin_settings["BEDKEEPER_ADDRESS"],
-        lease_address=f"{LOOPBACK}:{lab.hub.ports['leases']}",
         token=lab.admin.users.add("busy").token,
         admin_token=lab.hub.admin_token,
         seconds=timing.seconds * timing.rounds,
@@ -59,7 +57,7 @@ async def bystander(stack: AsyncExitStack, timing: Timing) -> None:
     )
     sql = await asyncpg.connect(lab.hub.database_url)
     stack.push_async_callback(sql.close)
-    calls, book = await lab.lease_calls(), await lab.by_build()
+    calls, book = await lab.lease_calls("orchestrator"), await lab.by_build()
     await book(0)
 
     async def watch_during(name: str, load: Callable[[heavy_use.Target], int]) -> None:

@@ -47,7 +47,7 @@ async def heartbeats(stack: AsyncExitStack, timing: Timing) -> None:
         finally:
             watch.cancel()
 
-    connections = [await lab.lease_calls() for _ in range(_HOLDERS // _HOLDERS_PER_CONNECTION)]
+    connections = [await lab.lease_calls("orchestrator") for _ in range(_HOLDERS // _HOLDERS_PER_CONNECTION)]
     holders = [asyncio.create_task(hold(connections[n % len(connections)], n)) for n in range(_HOLDERS)]
     bookers, rates, sizes = [await lab.by_build() for _ in range(CLIENTS)], [], []
     await asyncio.sleep(_BEAT_EVERY_S)

@@ -1,11 +1,15 @@
 """The benchmarks that compare Bedkeeper with a peer, or with itself at another size."""
 
 import asyncio
+import os
 import statistics
+import subprocess
+import sys
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack
 from functools import partial
+from pathlib import Path
 from typing import TypeAlias
 
 from benchmarks.lab import Lab
@@ -62,6 +66,47 @@ async def booking(stack: AsyncExitStack, timing: Timing) -> None:
     }
     rates = await alternating(contenders, timing, _RATE)
     check_target("times labgrid", rates["Bedkeeper"] / rates["labgrid"], least=4)
+
+
+async def one_address(stack: AsyncExitStack, timing: Timing) -> None:
+    """Through the orchestrator's port, beside calling the lease service directly: 32 clients, 1,000 beds"""
+    lab = await Lab.start(stack, KEYS)
+    for work, make, least in (("booking", lab.by_build_with_lease_release, 0.8), ("one key", lab.by_name, None)):
+        contenders = {
+            f"{work}, {name}": await _concurrent_clients(partial(make, service), timing)
+            for name, service in (("one address", "orchestrator"), ("direct", "leases"))
+        }
+        forwarded, direct = (await alternating(contenders, timing, _RATE)).values()
+        check_target("times the direct rate", forwarded / direct, least=least)
+
+
+async def bed_list(stack: AsyncExitStack, timing: Timing) -> None:
+    """`bedkeeper bed list` beside `labgrid-client places`, from the start of the process to its end"""
+    for beds in (20, KEYS):
+        async with AsyncExitStack() as systems:
+            lab, labgrid = await Lab.start(systems, beds), Labgrid(systems)
+            await labgrid.add_places(beds)
+            # Both run as installed programs do, with their bytecode cached.
+            env = os.environ | lab.hub.admin_settings | {"BEDKEEPER_TOKEN": lab.token, "PYTHONDONTWRITEBYTECODE": ""}
+            commands = {
+                f"Bedkeeper, {beds:,} beds": (
+                    [str(Path(sys.executable).with_name("bedkeeper")), "bed", "list"],
+                    "bed-",
+                ),
+                f"labgrid, {beds:,} places": (labgrid.list_command(), "place-"),
+            }
+            contenders = {
+                name: partial(latency_ms, partial(_list_all, command, env, prefix, beds), timing.seconds)
+                for name, (command, prefix) in commands.items()
+            }
+            ours, theirs = (await alternating(contenders, timing, "ms")).values()
+        check_target("times labgrid", ours / theirs, most=1)
+
+
+async def _list_all(command: Sequence[str], env: Mapping[str, str], prefix: str, count: int, _: int) -> None:
+    done = await asyncio.to_thread(subprocess.run, command, env=env, capture_output=True, text=True, check=True)
+    if (listed := sum(line.startswith(prefix) for line in done.stdout.splitlines())) != count:
+        raise RuntimeError(f"{command[0]} listed {listed} of {count}.")
 
 
 async def scale(stack: AsyncExitStack, timing: Timing) -> None:

@@ -30,7 +30,6 @@ _REFUSALS = (grpc.StatusCode.FAILED_PRECONDITION, grpc.StatusCode.RESOURCE_EXHAU
 @dataclass(frozen=True)
 class Target:
     address: str
-    lease_address: str
     token: str
     admin_token: str
     seconds: float
@@ -93,7 +92,7 @@ def many_alternatives(target: Target) -> int:
 
     async def ask() -> int:
         async with AsyncExitStack() as stack:
-            channel = await connect(stack, target.lease_address)
+            channel = await connect(stack, target.address)
             acquire = unary(channel, f"{_LEASES}/AcquireLease", metadata=_metadata(target))
             calls, deadline = 0, time.monotonic() + target.seconds
             while time.monotonic() < deadline:
@@ -136,7 +135,7 @@ def watches(target: Target) -> int:
 
     async def watch() -> int:
         async with AsyncExitStack() as stack:
-            channel = await connect(stack, target.lease_address)
+            channel = await connect(stack, target.address)
             start: Any = channel.unary_stream(f"{_LEASES}/WatchEvents", api.WatchEventsRequest.SerializeToString)
             streams = [start(api.WatchEventsRequest(), metadata=_metadata(target)) for _ in range(2000)]
             await asyncio.gather(*(stream.read() for stream in streams))

@@ -71,9 +71,9 @@ class Lab:
     def pid(self, service: str) -> int | None:
         return next(each.pid for each in self.hub.processes if each.name == service)
 
-    async def lease_calls(self) -> dict[str, Call]:
-        """On one new connection."""
-        channel = await connect(self._stack, f"{LOOPBACK}:{self.hub.ports['leases']}")
+    async def lease_calls(self, through: str = "leases") -> dict[str, Call]:
+        """On one new connection to that service."""
+        channel = await connect(self._stack, f"{LOOPBACK}:{self.hub.ports[through]}")
         calls: dict[str, Call] = {}
         for method in leases.DESCRIPTOR.services_by_name["LeaseService"].methods:
             path, answer = f"{_LEASES}/{method.name}", getattr(leases, method.output_type.name)
@@ -84,8 +84,8 @@ class Lab:
                 calls[method.name] = unary(channel, path, answer, metadata=self._metadata)
         return calls
 
-    async def by_name(self) -> Cycle:
-        calls = await self.lease_calls()
+    async def by_name(self, through: str = "leases") -> Cycle:
+        calls = await self.lease_calls(through)
 
         async def cycle(key: int) -> None:
             request = leases.AcquireLeaseRequest(keys=KeySet(keys=[f"lock/{key}"]), request_id=new_request_id())
@@ -115,6 +115,17 @@ class Lab:
             if releases:
                 release: Any = {"bed_booking": {"release": {"lease_id": lease.lease_id}}}
                 await start(StartRunRequest(parameters=release, request_id=new_request_id()))
+
+        return cycle
+
+    async def by_build_with_lease_release(self, through: str) -> Cycle:
+        """Books with StartRun, and releases with ReleaseLease at that service's port."""
+        start, calls = await self._start_run(), await self.lease_calls(through)
+        parameters: Any = {"bed_booking": {"acquire": {"booking": {"need": {"build": "R1"}}}}}
+
+        async def cycle(_: int) -> None:
+            lease_id = (await start(StartRunRequest(parameters=parameters, request_id=new_request_id()))).lease.lease_id
+            await calls["ReleaseLease"](leases.ReleaseLeaseRequest(lease_id=lease_id, request_id=new_request_id()))
 
         return cycle
 

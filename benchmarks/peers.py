@@ -71,11 +71,14 @@ class Labgrid:
         self._api = _messages_in(messages)
         _start(stack, _LABGRID / "bin/labgrid-coordinator", "--listen", self._address)
 
-    async def add_places(self) -> None:
+    async def add_places(self, count: int = KEYS) -> None:
         call = self._call = await self._session()
-        for key in range(KEYS):
+        for key in range(count):
             await call("AddPlace", name=f"place-{key}")
             await call("SetPlaceTags", placename=f"place-{key}", tags={"build": "r1"})
+
+    def list_command(self) -> list[str]:
+        return [str(_LABGRID / "bin/labgrid-client"), "--coordinator", self._address, "places"]
 
     async def by_name(self) -> Cycle:
         call = self._call

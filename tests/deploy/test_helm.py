@@ -27,6 +27,7 @@ IMAGE = ("--set", "image.repository=registry.example/bedkeeper")
 MESH = """
 jobFiles: {storageClass: nfs}
 tls: {insecure: true}
+ingress: {host: lab.example.org, className: nginx, tlsSecretName: public, annotations: {own: kept}}
 env: {BEDKEEPER_HIDE_HOLDERS: true, BEDKEEPER_LEASE_TERMS: {"": {per_grant: 12h}}}
 services:
   leases: {replicas: 3, serviceType: LoadBalancer, advertise: "leases.example.org:7400"}
@@ -53,6 +54,14 @@ def test_the_chart_is_valid_and_takes_its_values(tmp_path):
     assert {"name": "job-files", "persistentVolumeClaim": {"claimName": "lab-job-files"}} in pod["volumes"]
     folder = next(each["value"] for each in pod["containers"][0]["env"] if each["name"] == "BEDKEEPER_JOB_FILES")
     assert {"name": "job-files", "mountPath": folder} in pod["containers"][0]["volumeMounts"]
+
+    assert not by_kind(usual, "Ingress")
+    [ingress] = (each for each in yaml.safe_load_all(meshed) if each and each["kind"] == "Ingress")
+    [rule], annotations = ingress["spec"]["rules"], ingress["metadata"]["annotations"]
+    assert rule["http"]["paths"][0]["backend"]["service"] == {"name": "lab-orchestrator", "port": {"name": "api"}}
+    assert ingress["spec"]["tls"] == [{"hosts": [rule["host"]], "secretName": "public"}]
+    assert (annotations["nginx.ingress.kubernetes.io/backend-protocol"], annotations["own"]) == ("GRPC", "kept")
+    assert '"GRPCS"' in rendered("ingress: {host: lab.example.org, tlsSecretName: public}")
 
     deployments = by_kind(meshed, "Deployment")
     env = {

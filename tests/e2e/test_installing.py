@@ -122,6 +122,9 @@ def test_with_no_extra_the_client_works_and_each_server_names_its_extra(wheel, t
     programs = install(tmp_path, wheel)
     succeed(programs / "python", "-c", "from bedkeeper import Client, aio", cwd=tmp_path)
     import_all(programs, "bedkeeper.cli")
+    where = "import bedkeeper_protos; print(*bedkeeper_protos.__path__)"
+    protos = Path(succeed(programs / "python", "-c", where, cwd=tmp_path).strip())
+    assert (protos / "bedkeeper/api/leases/v1/lease_service.proto").read_text().count("rpc Heartbeat") == 1
     assert "Set BEDKEEPER_TOKEN" in call(programs / "bedkeeper", "whoami", cwd=tmp_path).stderr
     for extra, command in {
         "server": ("demo",),

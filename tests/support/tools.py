@@ -13,6 +13,7 @@ PATH = os.pathsep.join(
     [
         f"{ROOT}/.tools/programs/bin",
         f"{ROOT}/.tools/node/bin",
+        f"{ROOT}/.tools/jq/bin",
         f"{UNPACKED}/bin",
         f"{UNPACKED}/sbin",
         os.environ["PATH"],

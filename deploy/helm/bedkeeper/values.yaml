@@ -38,8 +38,17 @@ resources:
 # For every hub service: BEDKEEPER_LEASE_TERMS, BEDKEEPER_JOB_RETENTION, OTEL_EXPORTER_OTLP_ENDPOINT and the like.
 env: {}
 
-# Each takes replicas, resources, serviceType and serviceAnnotations. Clients outside the cluster need the first five,
-# and the four after the orchestrator need "advertise": the HOST:PORT that clients are told.
+# The whole API at HOST:443. There is no Ingress unless a host is given.
+ingress:
+  host: ""
+  className: ""
+  # A Secret with the certificate for that host. Required.
+  tlsSecretName: ""
+  # The chart adds those that ingress-nginx needs. Another controller must be told to speak gRPC to the Service.
+  annotations: {}
+
+# Each takes replicas, resources, serviceType and serviceAnnotations. Clients need only the orchestrator. Those of
+# release 0.1.0 also need the next four, each with "advertise": the HOST:PORT that they are told.
 services:
   orchestrator: {}
   identity: {}

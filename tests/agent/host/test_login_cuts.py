@@ -311,11 +311,11 @@ def test_a_crash_freezes_nothing_for_a_terminal_or_a_command_that_had_ended(lab,
 
 def test_an_agent_that_cannot_reach_the_hub_cuts_by_the_deadline_and_keeps_its_pin(lab, story):
     booking = story.alice.hold(BED, ttl="4s")
-    assert story.admin.leases.get(booking.lease_id)  # So that it knows where the lease service is.
-    with story.typing():
+    with story.typing(), lab.admin.client(endpoints={"leases": lab.address_of("leases")}) as direct:
+        assert direct.leases.get(booking.lease_id)  # A client's first call needs the orchestrator.
         with paused(lab.service("orchestrator")):
             wait_until(lambda: is_gone(story.command), "the command to be stopped")
-            story.admin.leases.force_release(booking.lease_id, "overdue")
+            direct.leases.force_release(booking.lease_id, "overdue")
             [state] = story.admin.leases.key_states(f"bed/{BED}/")
             assert "rack-1" in [pin.lab_host for pin in state.pins]
         story.bob.book(BED, wait="1m")
