@@ -122,7 +122,7 @@ class _Route:
             with self._streams.open():
                 await context.send_initial_metadata(())
                 # One message at a time, so a slow reader slows the service and fills no memory here.
-                while (response := await call.read()) is not grpc.aio.EOF:  # type: ignore[attr-defined]
+                while (response := await call.read()) is not grpc.aio.EOF:
                     await context.write(response)
         except grpc.aio.AioRpcError as failure:
             await self._fail(context, failure)

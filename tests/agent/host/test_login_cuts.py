@@ -316,7 +316,7 @@ def test_an_agent_that_cannot_reach_the_hub_cuts_by_the_deadline_and_keeps_its_p
         with paused(lab.service("orchestrator")):
             wait_until(lambda: is_gone(story.command), "the command to be stopped")
             direct.leases.force_release(booking.lease_id, "overdue")
-            [state] = story.admin.leases.key_states(f"bed/{BED}/")
+            [state] = direct.leases.key_states(f"bed/{BED}/")
             assert "rack-1" in [pin.lab_host for pin in state.pins]
         story.bob.book(BED, wait="1m")
         story.next_holder_begins()
