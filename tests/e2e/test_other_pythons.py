@@ -33,8 +33,8 @@ from bedkeeper.errors import LeaseUnavailable
 from bedkeeper.resources import job_files, packing
 
 for module in pkgutil.walk_packages(bedkeeper.__path__, "bedkeeper."):
-    # These are for one system, or need OpenTelemetry's SDK.
-    if module.name.rpartition(".")[2] not in ("__main__", "windows_job", "orphans", "folders", "span_privacy"):
+    # These are not for Windows, or need OpenTelemetry's SDK.
+    if module.name.rpartition(".")[2] not in ("__main__", "orphans", "folders", "span_privacy"):
         importlib.import_module(module.name)
 
 with bedkeeper.Client() as lab:
