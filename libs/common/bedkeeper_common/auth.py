@@ -55,6 +55,11 @@ class Authenticator:
             return replace(caller, user=User.FromString(user))
         return caller
 
+    def signed_for(self, metadata: Mapping[str, str | bytes]) -> Caller | None:
+        """Whose token a call that `authenticate` has just refused was made with, if this lab signed it."""
+        claims = self._verified.get(str(metadata.get("authorization", "")))
+        return claims.caller if claims and not claims.ticket_for else None
+
     async def ticket_holder(self, ticket: str, agent: Caller) -> Caller:
         """Who has called an agent, by the ticket that this agent shows. It must have been issued for that agent."""
         if not agent.agent_id:

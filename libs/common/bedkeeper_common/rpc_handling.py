@@ -19,11 +19,13 @@ from google.protobuf.message import DecodeError, Message
 from google.protobuf.message_factory import GetMessageClass
 
 from bedkeeper.contract.statuses import to_status
-from bedkeeper.errors import BedkeeperError, Internal, InvalidArgument, OutcomeUnknown, Unavailable
+from bedkeeper.errors import BedkeeperError, Internal, InvalidArgument, OutcomeUnknown, Refused, Unavailable
 from bedkeeper_common import logs, metrics, telemetry
 from bedkeeper_common.auth import Authenticator
+from bedkeeper_common.call_subjects import Subjects, subjects_of_error
 from bedkeeper_common.callers import ANONYMOUS, Caller, Load, Policy, Users, not_available
 from bedkeeper_common.early_headers import headers_sent_if_slow
+from bedkeeper_common.refusal_log import RefusalLog
 from bedkeeper_common.streams import Streams
 from bedkeeper_common.user_limits import Admission, CallLimits
 
@@ -42,11 +44,18 @@ def begin_waiting() -> timedelta | None:
 
 
 def handlers(
-    service: ServiceDescriptor, servicer: object, authenticator: Authenticator, streams: Streams, limits: CallLimits
+    service: ServiceDescriptor,
+    servicer: object,
+    authenticator: Authenticator,
+    streams: Streams,
+    limits: CallLimits,
+    refusal_log: RefusalLog | None,
 ) -> grpc.GenericRpcHandler:
     """Serve each RPC in the proto. A servicer that lacks one, or its policy, fails here and not at the first call."""
     methods = {
-        method.name: _Method(method, getattr(servicer, method.name), authenticator, streams, limits).handler()
+        method.name: _Method(
+            method, getattr(servicer, method.name), authenticator, streams, limits, refusal_log
+        ).handler()
         for method in service.methods
     }
     return grpc.method_handlers_generic_handler(service.full_name, methods)
@@ -60,6 +69,7 @@ class _Method:
         authenticator: Authenticator,
         streams: Streams,
         limits: CallLimits,
+        refusal_log: RefusalLog | None,
     ) -> None:
         self._name = f"{method.containing_service.name}/{method.name}"
         self._is_stream = method.server_streaming
@@ -69,6 +79,12 @@ class _Method:
         self._policy: Policy = vars(run)["policy"]
         self._authenticator = authenticator
         self._limits = limits
+        self._subjects = Subjects(method)
+        self._call = partial(
+            _Call, self._name, refusal_log, is_timed=not self._is_stream, is_routine=self._policy.is_routine
+        )
+        if self._policy.is_routine:
+            telemetry.add_poll(f"/{method.containing_service.full_name}/{method.name}")
         self._load = self._policy.load or (Load.WAITING if self._is_stream or self._policy.may_wait else Load.ORDINARY)
 
     def handler(self) -> "grpc.RpcMethodHandler[bytes, bytes]":
@@ -77,7 +93,7 @@ class _Method:
         return grpc.unary_unary_rpc_method_handler(self._unary)
 
     async def _unary(self, arguments: bytes, context: _Context) -> bytes:
-        with _Call(self._name, arguments, context, is_timed=True, is_routine=self._policy.is_routine) as call:
+        with self._call(arguments, context) as call:
             call.caller = caller = await self._authenticate(call)
             if not self._policy.admits(caller):
                 if self._policy.empty_if_denied and not caller.agent:
@@ -85,6 +101,7 @@ class _Method:
                 raise not_available()
             response: Message
             request = self._parse(arguments)
+            call.subjects = self._subjects.of_request(request)
             _PRESENT_CALL.set((context, admission := self._admission(request, caller)))
             async with admission as has_waited:
                 if has_waited:
@@ -95,17 +112,20 @@ class _Method:
                             response = await self._run(request, caller)
                 else:
                     response = await self._run(request, caller)
+                call.subjects |= self._subjects.of_response(response)
                 return bytes(response.SerializeToString())
         return await call.abort()
 
     async def _stream(self, arguments: bytes, context: _Context) -> AsyncIterator[bytes]:
-        with _Call(self._name, arguments, context, is_timed=False, is_routine=self._policy.is_routine) as call:
+        with self._call(arguments, context) as call:
             caller = await self._admit(call)
             request = self._parse(arguments)
+            call.subjects = self._subjects.of_request(request)
             await context.send_initial_metadata(())  # See early_headers.py.
             with self._streams.open(partial(self._recheck, call, caller)):
                 async with self._admission(request, caller), aclosing(self._run(request, caller)) as responses:
                     async for response in responses:
+                        call.subjects |= self._subjects.of_response(response)
                         yield response.SerializeToString()
             return
         await call.abort()
@@ -116,7 +136,12 @@ class _Method:
     async def _authenticate(self, call: "_Call") -> Caller:
         if self._policy.users is Users.WITHOUT_TOKEN:
             return ANONYMOUS
-        return await self._authenticator.authenticate(call.metadata)
+        try:
+            return await self._authenticator.authenticate(call.metadata)
+        except Refused:
+            # Only for the record: an expired token is a common cause of "my booking failed".
+            call.caller = call.caller or self._authenticator.signed_for(call.metadata)
+            raise
 
     async def _admit(self, call: "_Call") -> Caller:
         call.caller = await self._authenticate(call)
@@ -146,12 +171,23 @@ class _Method:
 class _Call:
     """Logs and counts the block. It swallows an error, which `abort` then reports."""
 
-    def __init__(self, method: str, arguments: bytes, context: _Context, *, is_timed: bool, is_routine: bool) -> None:
+    def __init__(
+        self,
+        method: str,
+        refusal_log: RefusalLog | None,
+        arguments: bytes,
+        context: _Context,
+        *,
+        is_timed: bool,
+        is_routine: bool,
+    ) -> None:
+        self._refusal_log = refusal_log
         self._is_routine = is_routine
         self._started = time.perf_counter()
         self._method, self._arguments, self._context, self._is_timed = method, arguments, context, is_timed
         self.metadata = dict(context.invocation_metadata() or ())
         self.caller: Caller | None = None
+        self.subjects: dict[str, str] = {}
         self._trace_id = telemetry.enter_trace(self.metadata)
 
     def __enter__(self) -> Self:
@@ -161,8 +197,10 @@ class _Call:
         if isinstance(error, Exception):
             self._failure = error if isinstance(error, BedkeeperError) else self._fault(error)
             outcome = self._failure.reason
+            self.subjects |= subjects_of_error(self._failure)
         else:
             outcome = "CANCELLED" if error else "OK"
+        telemetry.describe_call(self.caller, outcome, self.subjects)
         # Once the answer is on its way.
         asyncio.get_running_loop().call_soon(self._record, outcome, time.perf_counter() - self._started)
         return isinstance(error, Exception)
@@ -181,6 +219,7 @@ class _Call:
             via=caller and caller.service,
             method=self._method,
             outcome=outcome,
+            **self.subjects,
             duration_ms=round(took * 1000, 2),
             trace_id=self._trace_id,
             arguments_digest=hashlib.sha256(self._arguments).hexdigest()[:16],
@@ -188,6 +227,11 @@ class _Call:
         )
 
     async def abort(self) -> NoReturn:
+        caller = self.caller
+        # What a service is refused for a user reaches that user, if at all, as the refusal of their own call.
+        is_users_own = caller and caller is not ANONYMOUS and caller.user.name and not caller.service
+        if self._refusal_log and caller and is_users_own and isinstance(self._failure, Refused):
+            self._refusal_log.add(caller.user, self._method, self._failure, self.subjects, self._trace_id)
         self._failure.metadata["trace_id"] = self._trace_id
         status = to_status(self._failure)
         # abort_with_status() would leave OK on the server span.

@@ -23,6 +23,7 @@ from bedkeeper.transport.channels import SHARED_OPTIONS
 from bedkeeper_common import logs, metrics, rpc_handling, telemetry
 from bedkeeper_common.auth import Authenticator
 from bedkeeper_common.callers import Service
+from bedkeeper_common.refusal_log import RefusalLog
 from bedkeeper_common.settings import ServerSettings, Settings
 from bedkeeper_common.streams import Streams
 from bedkeeper_common.tasks import background
@@ -58,6 +59,8 @@ class App:
     # Answers the calls of `forwarded`, which are other services' APIs.
     forwarder: grpc.aio.ServerInterceptor | None = None
     forwarded: Sequence[ServiceDescriptor] = ()
+    # Without one, as on a lab host, users' refusals are only logged.
+    refusal_log: RefusalLog | None = None
 
 
 def run(
@@ -119,7 +122,7 @@ async def serving(
     limits = CallLimits(settings)
     server.add_generic_rpc_handlers(
         [
-            rpc_handling.handlers(service, servicer, app.authenticator, app.streams, limits)
+            rpc_handling.handlers(service, servicer, app.authenticator, app.streams, limits, app.refusal_log)
             for service, servicer in app.servicers.items()
         ]
     )

@@ -10,11 +10,13 @@ from opentelemetry import trace
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from bedkeeper.transport.tracing import start_tracing
+from bedkeeper_common.callers import Caller
 
 _TRACEPARENT = "traceparent"
 _TRACE_ID_DIGITS = 32
 _trace_id: ContextVar[str] = ContextVar("trace_id", default="")
 _is_tracing = False
+_polls: set[str] = set()
 
 
 @contextmanager
@@ -30,19 +32,34 @@ def instrumented(service: str, *, has_database: bool = True) -> Iterator[list[gr
     from opentelemetry.instrumentation import grpc as grpc_instrumentation
     from opentelemetry.instrumentation.grpc import filters
 
+    from bedkeeper_common.sampling import WithoutPolls
+
+    provider.sampler = WithoutPolls(provider.sampler, _polls)
     if has_database:
         from opentelemetry.instrumentation.asyncpg import AsyncPGInstrumentor
 
         AsyncPGInstrumentor().instrument()  # type: ignore[no-untyped-call]
     grpc_instrumentation.GrpcAioInstrumentorClient().instrument()  # type: ignore[no-untyped-call]
-    # Polls would bury the traces that people look for.
-    polls = filters.any_of(
-        filters.health_check(), filters.method_name("GetTrust"), filters.method_name("AnnounceAgent")
-    )
     try:
-        yield [grpc_instrumentation.aio_server_interceptor(filter_=filters.negate(polls))]  # type: ignore[no-untyped-call]
+        yield [grpc_instrumentation.aio_server_interceptor(filter_=filters.negate(filters.health_check()))]  # type: ignore[no-untyped-call]
     finally:
         provider.shutdown()
+
+
+def add_poll(method_path: str) -> None:
+    _polls.add(method_path)
+
+
+def describe(**facts: str) -> None:
+    """Put facts on the current span, under the names that they have in a log line."""
+    if _is_tracing:
+        trace.get_current_span().set_attributes({f"bedkeeper.{name}": value for name, value in facts.items() if value})
+
+
+def describe_call(caller: Caller | None, outcome: str, subjects: Mapping[str, str]) -> None:
+    if _is_tracing and caller:
+        describe(user=caller.name, acted_by=caller.user.acted_by)
+    describe(outcome=outcome, **subjects)
 
 
 def untraced() -> AbstractContextManager[None]:

@@ -15,6 +15,7 @@ from bedkeeper_common.database import connect
 from bedkeeper_common.durations import PositiveDuration, Retention
 from bedkeeper_common.migrations import migrate
 from bedkeeper_common.peers import Peer
+from bedkeeper_common.refusal_log import report_refusals
 from bedkeeper_common.settings import ServiceSettings
 from bedkeeper_common.tasks import background
 from bedkeeper_common.trust import follow_identity
@@ -69,7 +70,12 @@ async def assemble(stack: AsyncExitStack, settings: Settings) -> server.App:
         chores.append(JobCleaner(deps, settings.job_retention).clean)
     await stack.enter_async_context(background(repeat_chores(*chores)))
     servicers = {DESCRIPTOR.services_by_name["DispatchService"]: DispatchServicer(deps)}
-    return server.App(servicers, authenticator, read_state=partial(read_state, deps.store))
+    return server.App(
+        servicers,
+        authenticator,
+        read_state=partial(read_state, deps.store),
+        refusal_log=await report_refusals(stack, settings),
+    )
 
 
 def main() -> None:

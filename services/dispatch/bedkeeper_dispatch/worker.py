@@ -9,6 +9,7 @@ from uuid import UUID
 
 from bedkeeper.api.dispatch.v1 import job_pb2 as api
 from bedkeeper.api.leases.v1.lease_service_pb2 import HeartbeatRequest
+from bedkeeper.contract.enums import word_for
 from bedkeeper.contract.job_leases import JOB_TTL
 from bedkeeper.errors import BedkeeperError, OutcomeUnknown, Unavailable
 from bedkeeper_common import logs, telemetry
@@ -74,9 +75,17 @@ async def _process(claimed: ClaimedJob) -> None:
         except Exception as error:  # noqa: BLE001 (the boundary: the claim lapses, and the job is taken up again)
             logs.fault("job_failed", error, job_id=claimed.job.job_id, trace_id=claimed.job.trace_id)
         finally:
+            _describe(claimed.job)
             for renewal in renewals:
                 renewal.cancel()
             await asyncio.gather(*renewals, return_exceptions=True)
+
+
+def _describe(job: api.Job) -> None:
+    outcome = word_for(api.Outcome, job.outcome) if job.outcome else ""
+    telemetry.describe(
+        user=job.owner, acted_by=job.acted_by, job_id=job.job_id, bed=job.bed, lease_id=job.lease_id, outcome=outcome
+    )
 
 
 async def _run_phases(claimed: ClaimedJob) -> None:

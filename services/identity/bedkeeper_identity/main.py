@@ -8,9 +8,10 @@ from bedkeeper_common import request_ids, server
 from bedkeeper_common.auth import Authenticator
 from bedkeeper_common.callers import Service
 from bedkeeper_common.cleaning import repeat_chores
+from bedkeeper_common.refusal_log import RefusalLog
 from bedkeeper_common.settings import DatabaseSettings, ServerSettings
 from bedkeeper_common.tasks import background
-from bedkeeper_identity import agents, bootstrap, issuing, trust
+from bedkeeper_identity import agents, bootstrap, issuing, refusals, trust
 from bedkeeper_identity.agent_rpc import AgentServicer, read_state
 from bedkeeper_identity.rpc import IdentityServicer
 
@@ -25,14 +26,18 @@ async def assemble(stack: AsyncExitStack, settings: Settings) -> server.App:
     await stack.enter_async_context(background(authenticator.keep_fresh()))
     # Requests first, since a repeated one is answered from its token's record.
     chores = partial(request_ids.delete_expired, database), partial(issuing.delete_expired, database)
-    await stack.enter_async_context(background(repeat_chores(*chores, partial(agents.delete_ended, database))))
+    others = partial(agents.delete_ended, database), partial(refusals.delete_expired, database)
+    await stack.enter_async_context(background(repeat_chores(*chores, *others)))
     listening = repeat_chores(partial(agents.note_listening, database), period=agents.LISTENING_PERIOD)
     await stack.enter_async_context(background(listening))
+    servicer = IdentityServicer(database)
+    refusal_log = RefusalLog(servicer.store_refusals)
+    await stack.enter_async_context(background(refusal_log.send_forever()))
     servicers = {
-        identity_service_pb2.DESCRIPTOR.services_by_name["IdentityService"]: IdentityServicer(database),
+        identity_service_pb2.DESCRIPTOR.services_by_name["IdentityService"]: servicer,
         agent_service_pb2.DESCRIPTOR.services_by_name["AgentService"]: AgentServicer(database),
     }
-    return server.App(servicers, authenticator, read_state=partial(read_state, database))
+    return server.App(servicers, authenticator, read_state=partial(read_state, database), refusal_log=refusal_log)
 
 
 def main() -> None:

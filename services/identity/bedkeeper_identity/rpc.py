@@ -13,7 +13,7 @@ from bedkeeper_common.database import Connection, Database
 from bedkeeper_common.paging import page_of
 from bedkeeper_common.request_ids import once, request_key
 from bedkeeper_common.tokens import own_rights
-from bedkeeper_identity import issuing, rules, trust, users
+from bedkeeper_identity import issuing, refusals, rules, trust, users
 
 _LONGEST_SUBJECT = 80
 
@@ -107,7 +107,27 @@ class IdentityServicer:
         key = request_key(caller, request.request_id, request)
         return await once(self._database, key, api.RevokeTokensResponse, trust.changing(revoke))
 
-    @allow(services=tuple(Service), agents=True)
+    @allow(Users.ALL)
+    async def ListRefusals(self, request: api.ListRefusalsRequest, caller: Caller) -> api.ListRefusalsResponse:
+        user = _subject(request.user) or ("" if caller.is_admin else caller.name)
+        if user != caller.name and not caller.is_admin:
+            return api.ListRefusalsResponse()
+        page = page_of(request.page_size, request.page_token, f"refusals of {user}")
+        async with self._database.reading() as connection:
+            found = await refusals.newest(connection, user, int(page.cursor or 0), page.size + 1)
+        rows, token = page.cut(found, lambda row: row[0])
+        return api.ListRefusalsResponse(refusals=[refusal for _, refusal in rows], next_page_token=token)
+
+    @allow(services=tuple(Service), is_routine=True)
+    async def RecordRefusals(self, request: api.RecordRefusalsRequest, _: Caller) -> api.RecordRefusalsResponse:
+        await self.store_refusals(request)
+        return api.RecordRefusalsResponse()
+
+    async def store_refusals(self, request: api.RecordRefusalsRequest) -> None:
+        async with self._database.transaction() as connection:
+            await refusals.add(connection, request.refusals)
+
+    @allow(services=tuple(Service), is_routine=True, agents=True)
     async def GetTrust(self, request: api.GetTrustRequest, _: Caller) -> api.GetTrustResponse:
         return api.GetTrustResponse(trust=await trust.read(self._database, request.known_version))
 

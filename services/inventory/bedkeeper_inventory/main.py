@@ -15,6 +15,7 @@ from bedkeeper_common.cleaning import repeat_chores
 from bedkeeper_common.database import connect
 from bedkeeper_common.migrations import migrate
 from bedkeeper_common.peers import Peer
+from bedkeeper_common.refusal_log import report_refusals
 from bedkeeper_common.settings import ServiceSettings
 from bedkeeper_common.tasks import background
 from bedkeeper_common.trust import follow_identity
@@ -55,7 +56,9 @@ async def assemble(stack: AsyncExitStack, settings: Settings) -> server.App:
     identity = await stack.enter_async_context(Peer(Service.IDENTITY, settings.identity_address, settings))
     doubting = repeat_chores(partial(record_doubts, catalog, database, identity), period=DOUBT_PERIOD)
     await stack.enter_async_context(background(doubting))
-    return server.App(servicers, await follow_identity(stack, settings, database))
+    return server.App(
+        servicers, await follow_identity(stack, settings, database), refusal_log=await report_refusals(stack, settings)
+    )
 
 
 def main() -> None:

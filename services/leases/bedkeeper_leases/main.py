@@ -13,6 +13,7 @@ from bedkeeper_common.cleaning import Chore, repeat_chores
 from bedkeeper_common.database import connect, listen
 from bedkeeper_common.durations import PositiveDuration, Retention
 from bedkeeper_common.migrations import migrate
+from bedkeeper_common.refusal_log import report_refusals
 from bedkeeper_common.settings import ServiceSettings
 from bedkeeper_common.streams import Streams
 from bedkeeper_common.tasks import background
@@ -86,6 +87,7 @@ async def assemble(stack: AsyncExitStack, settings: Settings) -> server.App:
         streams,
         state.read,
         planned_stop.prepare,
+        refusal_log=await report_refusals(stack, settings),
     )
 
 

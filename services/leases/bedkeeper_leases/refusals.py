@@ -85,6 +85,21 @@ def obstacle_words(state: api.KeyState) -> str:
     return _unheld_words(state)
 
 
+def _cause(state: api.KeyState) -> str:
+    """The same as `obstacle_words`, in one word."""
+    causes = {
+        "closed": _is_closed(state),
+        "frozen": state.freezes,
+        "maintenance": state.purpose == api.PURPOSE_MAINTENANCE,
+        "unhealthy": state.condition.reason,
+        "held": state.lease_id,
+        "pinned": state.pins,
+        "cleaning": state.condition.HasField("cleaning_since"),
+        "checking": state.condition.is_claimed,
+    }
+    return next((cause for cause, applies in causes.items() if applies), "earmarked")
+
+
 def _unheld_words(state: api.KeyState) -> str:
     then = ", and is earmarked for a request in the queue" if state.earmarked else ""
     if state.condition.HasField("cleaning_since") and not state.condition.lab_host:
@@ -135,7 +150,7 @@ def _unavailable(refusal: Row, viewer: Viewer) -> errors.BedkeeperError:
     if "renamed_to" in refusal:
         return _may_be_renamed(state, refusal["renamed_to"])
     what = f"{refusal['label']} ({state.key})" if refusal["label"] else state.key
-    metadata = {"key": state.key, "label": refusal["label"], "holder": state.holder}
+    metadata = {"key": state.key, "label": refusal["label"], "holder": state.holder, "cause": _cause(state)}
     message, outlook = f"{what} {obstacle_words(state)}.", "No free time can be promised."
     if state.holder == viewer.caller.name:
         metadata["lease_id"] = state.lease_id
@@ -179,7 +194,9 @@ def _not_found(refusal: Row, _: Viewer) -> errors.BedkeeperError:
 def _frozen(refusal: Row, viewer: Viewer) -> errors.BedkeeperError:
     state = viewer.key_state(refusal["state"])
     until = "an admin has run `bedkeeper lab reopen`" if _is_closed(state) else "it is thawed"
-    return errors.KeyFrozen(f"{state.key} {obstacle_words(state)}. Do not touch it until {until}.", key=state.key)
+    return errors.KeyFrozen(
+        f"{state.key} {obstacle_words(state)}. Do not touch it until {until}.", key=state.key, cause=_cause(state)
+    )
 
 
 def _pin_conflict(refusal: Row, _: Viewer) -> errors.BedkeeperError:

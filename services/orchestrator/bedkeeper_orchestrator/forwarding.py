@@ -40,6 +40,7 @@ FORWARDED: Mapping[ServiceDescriptor, Service] = {
 }
 # No user or agent may make these calls. A test compares the list with each RPC's policy.
 FOR_SERVICES_ONLY = {
+    "IdentityService": {"RecordRefusals"},
     "AgentService": {"GetAbsentAgents"},
     "InstrumentService": {"AnnounceBroker"},
     "DispatchService": {"CheckOrder", "CreateJob"},

@@ -15,6 +15,7 @@ from bedkeeper_common.database import connect
 from bedkeeper_common.durations import Retention
 from bedkeeper_common.migrations import migrate
 from bedkeeper_common.peers import Peer
+from bedkeeper_common.refusal_log import report_refusals
 from bedkeeper_common.settings import ServiceSettings
 from bedkeeper_common.streams import Streams
 from bedkeeper_common.tasks import background
@@ -70,7 +71,8 @@ async def assemble(stack: AsyncExitStack, settings: Settings) -> server.App:
     await stack.enter_async_context(background(repeat_chores(*chores)))
     authenticator = await follow_identity(stack, settings, database)
     runs = Runs(deps, store)
-    waits = Waits(runs, wait_store, authenticator)
+    refusal_log = await report_refusals(stack, settings)
+    waits = Waits(runs, wait_store, authenticator, refusal_log)
     await stack.enter_async_context(background(waits.follow_forever()))
     servicers: dict[ServiceDescriptor, object] = {
         DESCRIPTOR.services_by_name["OrchestratorService"]: OrchestratorServicer(deps, store, runs, waits, endpoints)
@@ -93,6 +95,7 @@ async def assemble(stack: AsyncExitStack, settings: Settings) -> server.App:
         before_stop=partial(warn_holders, peers[Service.LEASES]),
         forwarder=Forwarder(peers, streams),
         forwarded=list(FORWARDED),
+        refusal_log=refusal_log,
     )
 
 

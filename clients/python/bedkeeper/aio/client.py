@@ -50,6 +50,7 @@ class Users(AsyncForm):
     all = iterable(users.Users.all)
     issue_token = awaitable(users.Users.issue_token)
     tokens = iterable(users.Users.tokens)
+    refusals = iterable(users.Users.refusals)
     revoke_token = awaitable(users.Users.revoke_token)
     revoke_all_tokens = awaitable(users.Users.revoke_all_tokens)
 

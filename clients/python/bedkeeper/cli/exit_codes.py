@@ -31,6 +31,6 @@ def report(error: errors.BedkeeperError, *, as_json: bool) -> int:
         warn(f"{error.reason}: {error.message}")
         if request_id := error.metadata.get("request_id"):
             warn(f"The request id was {request_id}")
-        if not isinstance(error, errors.Refused) and (trace_id := error.metadata.get("trace_id")):
+        if trace_id := error.metadata.get("trace_id"):
             warn(f"The trace id was {trace_id}")
     return next((code for kind, code in _EXIT_CODES.items() if isinstance(error, kind)), _OUTCOME_UNKNOWN)

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Annotated, Any, Optional
 
 import typer
-from typer.core import TyperCommand
+from typer.core import TyperCommand, TyperGroup
 
 from bedkeeper.contract.typed_values import pairs, whole_number
 from bedkeeper.errors import InvalidArgument
@@ -31,8 +31,20 @@ Build = Annotated[Optional[str], typer.Option(metavar="B", help="The build that 
 Labels = Annotated[Optional[list[str]], typer.Option("--label", metavar="K=V", help="A label that the bed must have.")]
 
 
+# The words that have named the command so far, such as "bed" and "list".
+_command_words: list[str] = []
+
+
+class _NotingGroup(TyperGroup):
+    def resolve_command(self, ctx: Any, args: list[str]) -> Any:
+        name, command, rest = super().resolve_command(ctx, args)
+        _command_words[:] = [*ctx.command_path.split()[1:], name or ""]
+        return name, command, rest
+
+
 def group(purpose: Optional[str] = None) -> typer.Typer:
     return typer.Typer(
+        cls=_NotingGroup,
         help=purpose,
         no_args_is_help=True,
         add_completion=False,
@@ -85,11 +97,12 @@ class CommandWithDashes(TyperCommand):
 def connected() -> Iterator["Client"]:
     """The lab that the environment names. All of a command's calls are one trace."""
     from bedkeeper.client import Client
-    from bedkeeper.transport.tracing import start_tracing, tracer
+    from bedkeeper.transport.tracing import noting_failure, start_tracing, tracer
 
     start_tracing("bedkeeper-cli")
-    span = tracer().start_as_current_span("bedkeeper", record_exception=False)
-    with span, Client() as lab:
+    name = " ".join(["bedkeeper", *_command_words])
+    started = tracer().start_as_current_span(name, record_exception=False, set_status_on_exception=False)
+    with started as span, noting_failure(span, typer.Exit), Client() as lab:
         yield lab
 
 

@@ -1,13 +1,14 @@
-"""`whoami` and `user ...`."""
+"""`whoami`, `refusals` and `user ...`."""
 
 from collections.abc import Sequence
+from itertools import islice
 from typing import Annotated, Optional, Union
 
 import typer
 
 from bedkeeper.api.identity.v1 import identity_service_pb2 as api
-from bedkeeper.cli.options import Json, connected, group
-from bedkeeper.cli.output import details, print_json, say, some, table, warn, when
+from bedkeeper.cli.options import Json, Limit, connected, group
+from bedkeeper.cli.output import clock, details, print_json, say, some, table, warn, when
 from bedkeeper.cli.user_holdings import UserHoldings
 from bedkeeper.contract.acting_words import person_words
 from bedkeeper.contract.enums import word_for, words_of
@@ -41,6 +42,30 @@ def whoami(as_json: Json = False) -> None:
         ("acts for", some(me.user.acts_for)),
         ("token", f"{me.token_info.token_id}, until {when(me.token_info.expires_at)}"),
     )
+
+
+@top.command()
+def refusals(
+    name: Annotated[str, typer.Argument(metavar="USER", show_default=False)] = "",
+    limit: Limit = 20,
+    as_json: Json = False,
+) -> None:
+    """Show recent refused calls and their causes: your own, or for an admin anyone's."""
+    with connected() as lab:
+        found = list(islice(lab.users.refusals(name), limit))
+    if as_json:
+        print_json({"refusals": found})
+        return
+    for each in found:
+        cause = f" ({each.cause})" if each.cause else ""
+        times = f", {each.count:,} times" if each.count > 1 else ""
+        call = each.call.rpartition("/")[2]
+        say(f"{clock(each.at)}  {person_words(each.user, each.acted_by)}  {call}  {each.reason}{cause}{times}")
+        say(f"  {each.message}")
+        if each.trace_id:
+            say(f"  trace {each.trace_id}")
+    if not found:
+        say("No refusals are listed for you.")
 
 
 @app.command()

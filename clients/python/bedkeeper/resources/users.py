@@ -65,6 +65,11 @@ class Users:
         for page in self._connection.pages(api.ListTokensRequest(user=name), api.ListTokensResponse):
             yield from page.tokens
 
+    def refusals(self, name: str = "") -> Iterator[api.Refusal]:
+        """Recent refused calls, newest first. With no name they are your own, or for an admin everyone's."""
+        for page in self._connection.pages(api.ListRefusalsRequest(user=name), api.ListRefusalsResponse):
+            yield from page.refusals
+
     def revoke_token(self, token_id: str) -> list[api.TokenInfo]:
         return list(self._connection.call(api.RevokeTokensRequest(token_id=token_id), api.RevokeTokensResponse).tokens)
 

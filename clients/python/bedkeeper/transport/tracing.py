@@ -6,9 +6,11 @@ The OTEL_* variables are often meant for another program, so none of them may st
 import logging
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from importlib.util import find_spec
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from opentelemetry import trace
 
@@ -45,6 +47,22 @@ def tracer() -> trace.Tracer:
     except Exception:  # noqa: BLE001 (it loads whatever the variable names)
         _warn("the provider that OTEL_PYTHON_TRACER_PROVIDER names cannot be loaded")
         return trace.NoOpTracer()
+
+
+@contextmanager
+def noting_failure(span: trace.Span, exit_type: type[Any]) -> Iterator[None]:
+    """Marks a command's span with the reason for its failure. An exit with code 0 is none."""
+    try:
+        yield
+    except exit_type as ending:
+        span.set_attribute("bedkeeper.exit_code", ending.exit_code)
+        if ending.exit_code:
+            span.set_status(trace.StatusCode.ERROR)
+        raise
+    except Exception as error:
+        span.set_attribute("bedkeeper.outcome", getattr(error, "reason", None) or type(error).__name__)
+        span.set_status(trace.StatusCode.ERROR)
+        raise
 
 
 def _provider(service_name: str, exporters: list[str]) -> "TracerProvider":

@@ -13,6 +13,7 @@ from bedkeeper.api.leases.v1.lease_pb2 import PURPOSE_MAINTENANCE, Waiter
 from bedkeeper.api.orchestrator.v1 import wait_pb2 as api
 from bedkeeper.api.orchestrator.v1.orchestrator_service_pb2 import StartRunRequest, StartRunResponse
 from bedkeeper.api.orchestrator.v1.run_pb2 import Acquire, BedBooking, Parameters
+from bedkeeper.api.orchestrator.v1.wait_pb2 import DetachedWait
 from bedkeeper.contract.limits import WAIT_OVERDUE_AFTER
 from bedkeeper.errors import (
     BedkeeperError,
@@ -25,7 +26,9 @@ from bedkeeper.errors import (
 )
 from bedkeeper_common import logs
 from bedkeeper_common.auth import POLL_PERIOD, Authenticator
+from bedkeeper_common.call_subjects import subjects_of_error
 from bedkeeper_common.callers import Caller
+from bedkeeper_common.refusal_log import RefusalLog
 from bedkeeper_orchestrator.runs import Runs
 from bedkeeper_orchestrator.waits.store import WaitRow, WaitStore
 
@@ -63,10 +66,11 @@ def _record_refusal(wait: api.DetachedWait, refusal: Refused) -> None:
 
 
 class Follower:
-    def __init__(self, runs: Runs, store: WaitStore, authenticator: Authenticator) -> None:
+    def __init__(self, runs: Runs, store: WaitStore, authenticator: Authenticator, refusal_log: RefusalLog) -> None:
         self._runs = runs
         self._store = store
         self._authenticator = authenticator
+        self._refusal_log = refusal_log
 
     async def follow(self, row: WaitRow, attempt: Attempt | None) -> None:
         """`attempt` is a try that is under way already."""
@@ -102,7 +106,7 @@ class Follower:
                     if attempt:
                         await attempt.stop()
                     await self._give_back(row)
-                    return _record_refusal(row.wait, refusal)
+                    return self._refuse(row.wait, refusal)
                 # The lease service checks a priority or an override as a waiter joins, so it has to join again.
                 if attempt and not owner.has_all_rights_of(attempt.caller):
                     await attempt.stop()
@@ -126,7 +130,13 @@ class Follower:
             # One that is refused as it joins again is still in the queue. An id that was reused names another's run.
             if "waited" not in refused.metadata and not isinstance(refused, RequestIdReused):
                 await self._give_back(row)
-            return _record_refusal(row.wait, refused)
+            return self._refuse(row.wait, refused)
+
+    def _refuse(self, wait: DetachedWait, refusal: Refused) -> None:
+        """No call is open, so nothing else would list it among its owner's refusals."""
+        owner = User(name=wait.owner, acted_by=wait.acted_by)
+        self._refusal_log.add(owner, "OrchestratorService/StartWait", refusal, subjects_of_error(refusal), "")
+        _record_refusal(wait, refusal)
 
     async def _owner_of(self, row: WaitRow) -> Caller:
         """A user with no valid token has no rights."""

@@ -14,6 +14,7 @@ from bedkeeper_common import logs, telemetry
 from bedkeeper_common.arguments import checked_id
 from bedkeeper_common.auth import Authenticator
 from bedkeeper_common.callers import Caller, not_available
+from bedkeeper_common.refusal_log import RefusalLog
 from bedkeeper_common.request_ids import reused
 from bedkeeper_common.tasks import to_completion
 from bedkeeper_orchestrator.runs import Runs, run_id_for
@@ -27,10 +28,10 @@ _RENEW_EVERY = timedelta(seconds=1)
 
 
 class Waits:
-    def __init__(self, runs: Runs, store: WaitStore, authenticator: Authenticator) -> None:
+    def __init__(self, runs: Runs, store: WaitStore, authenticator: Authenticator, refusal_log: RefusalLog) -> None:
         self.store = store
         self._runs = runs
-        self._follower = Follower(runs, store, authenticator)
+        self._follower = Follower(runs, store, authenticator, refusal_log)
         self._tasks: dict[UUID, asyncio.Task[None]] = {}
         # The claims that must be kept. The other tasks finish a cancellation, which needs none.
         self._waiting: set[UUID] = set()

@@ -103,6 +103,9 @@ class Reason(_Reason, metaclass=_ReasonEnumTypeWrapper):
     A request_id is optional, scoped to the caller and at most 128 characters. Repeating it with the same arguments
     returns the first answer. Ids are remembered for at least seven days. A refusal changes nothing, so it is not
     remembered and the id may be tried again.
+
+    Where something is in the way of a key, the metadata's "cause" is held, frozen, closed, maintenance, unhealthy, pinned,
+    cleaning, checking or earmarked.
     """
 
 REASON_UNSPECIFIED: Reason.ValueType  # 0

@@ -53,6 +53,16 @@ class IdentityServiceStub(object):
                 request_serializer=bedkeeper_dot_api_dot_identity_dot_v1_dot_identity__service__pb2.RevokeTokensRequest.SerializeToString,
                 response_deserializer=bedkeeper_dot_api_dot_identity_dot_v1_dot_identity__service__pb2.RevokeTokensResponse.FromString,
                 )
+        self.ListRefusals = channel.unary_unary(
+                '/bedkeeper.api.identity.v1.IdentityService/ListRefusals',
+                request_serializer=bedkeeper_dot_api_dot_identity_dot_v1_dot_identity__service__pb2.ListRefusalsRequest.SerializeToString,
+                response_deserializer=bedkeeper_dot_api_dot_identity_dot_v1_dot_identity__service__pb2.ListRefusalsResponse.FromString,
+                )
+        self.RecordRefusals = channel.unary_unary(
+                '/bedkeeper.api.identity.v1.IdentityService/RecordRefusals',
+                request_serializer=bedkeeper_dot_api_dot_identity_dot_v1_dot_identity__service__pb2.RecordRefusalsRequest.SerializeToString,
+                response_deserializer=bedkeeper_dot_api_dot_identity_dot_v1_dot_identity__service__pb2.RecordRefusalsResponse.FromString,
+                )
         self.GetTrust = channel.unary_unary(
                 '/bedkeeper.api.identity.v1.IdentityService/GetTrust',
                 request_serializer=bedkeeper_dot_api_dot_identity_dot_v1_dot_identity__service__pb2.GetTrustRequest.SerializeToString,
@@ -120,6 +130,21 @@ class IdentityServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ListRefusals(self, request, context):
+        """Lists the calls of a user's that the hub refused, newest first. Users see their own and admins anyone's.
+        Each user's last 200 are kept for 7 days. One shows within a second or so, unless its service dies first.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RecordRefusals(self, request, context):
+        """Stores refusals. Services only.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def GetTrust(self, request, context):
         """Gives the public keys, valid tokens, revocations and current rights. Services and agents only; they poll it.
         Nothing in it is a secret, or can be used to make a token.
@@ -165,6 +190,16 @@ def add_IdentityServiceServicer_to_server(servicer, server):
                     servicer.RevokeTokens,
                     request_deserializer=bedkeeper_dot_api_dot_identity_dot_v1_dot_identity__service__pb2.RevokeTokensRequest.FromString,
                     response_serializer=bedkeeper_dot_api_dot_identity_dot_v1_dot_identity__service__pb2.RevokeTokensResponse.SerializeToString,
+            ),
+            'ListRefusals': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListRefusals,
+                    request_deserializer=bedkeeper_dot_api_dot_identity_dot_v1_dot_identity__service__pb2.ListRefusalsRequest.FromString,
+                    response_serializer=bedkeeper_dot_api_dot_identity_dot_v1_dot_identity__service__pb2.ListRefusalsResponse.SerializeToString,
+            ),
+            'RecordRefusals': grpc.unary_unary_rpc_method_handler(
+                    servicer.RecordRefusals,
+                    request_deserializer=bedkeeper_dot_api_dot_identity_dot_v1_dot_identity__service__pb2.RecordRefusalsRequest.FromString,
+                    response_serializer=bedkeeper_dot_api_dot_identity_dot_v1_dot_identity__service__pb2.RecordRefusalsResponse.SerializeToString,
             ),
             'GetTrust': grpc.unary_unary_rpc_method_handler(
                     servicer.GetTrust,
@@ -301,6 +336,40 @@ class IdentityService(object):
         return grpc.experimental.unary_unary(request, target, '/bedkeeper.api.identity.v1.IdentityService/RevokeTokens',
             bedkeeper_dot_api_dot_identity_dot_v1_dot_identity__service__pb2.RevokeTokensRequest.SerializeToString,
             bedkeeper_dot_api_dot_identity_dot_v1_dot_identity__service__pb2.RevokeTokensResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def ListRefusals(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/bedkeeper.api.identity.v1.IdentityService/ListRefusals',
+            bedkeeper_dot_api_dot_identity_dot_v1_dot_identity__service__pb2.ListRefusalsRequest.SerializeToString,
+            bedkeeper_dot_api_dot_identity_dot_v1_dot_identity__service__pb2.ListRefusalsResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def RecordRefusals(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/bedkeeper.api.identity.v1.IdentityService/RecordRefusals',
+            bedkeeper_dot_api_dot_identity_dot_v1_dot_identity__service__pb2.RecordRefusalsRequest.SerializeToString,
+            bedkeeper_dot_api_dot_identity_dot_v1_dot_identity__service__pb2.RecordRefusalsResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

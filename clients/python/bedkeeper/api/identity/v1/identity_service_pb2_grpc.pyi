@@ -59,6 +59,12 @@ class IdentityServiceStub:
     """Revokes one token or all of a user's. Every service refuses them within 10 s. Users may revoke their own.
     Reasons: NOT_FOUND.
     """
+    ListRefusals: _grpc.UnaryUnaryMultiCallable[_identity_service_pb2.ListRefusalsRequest, _identity_service_pb2.ListRefusalsResponse]
+    """Lists the calls of a user's that the hub refused, newest first. Users see their own and admins anyone's.
+    Each user's last 200 are kept for 7 days. One shows within a second or so, unless its service dies first.
+    """
+    RecordRefusals: _grpc.UnaryUnaryMultiCallable[_identity_service_pb2.RecordRefusalsRequest, _identity_service_pb2.RecordRefusalsResponse]
+    """Stores refusals. Services only."""
     GetTrust: _grpc.UnaryUnaryMultiCallable[_identity_service_pb2.GetTrustRequest, _identity_service_pb2.GetTrustResponse]
     """Gives the public keys, valid tokens, revocations and current rights. Services and agents only; they poll it.
     Nothing in it is a secret, or can be used to make a token.
@@ -95,6 +101,12 @@ class IdentityServiceAsyncStub(IdentityServiceStub):
     """Revokes one token or all of a user's. Every service refuses them within 10 s. Users may revoke their own.
     Reasons: NOT_FOUND.
     """
+    ListRefusals: _aio.UnaryUnaryMultiCallable[_identity_service_pb2.ListRefusalsRequest, _identity_service_pb2.ListRefusalsResponse]  # type: ignore[assignment]
+    """Lists the calls of a user's that the hub refused, newest first. Users see their own and admins anyone's.
+    Each user's last 200 are kept for 7 days. One shows within a second or so, unless its service dies first.
+    """
+    RecordRefusals: _aio.UnaryUnaryMultiCallable[_identity_service_pb2.RecordRefusalsRequest, _identity_service_pb2.RecordRefusalsResponse]  # type: ignore[assignment]
+    """Stores refusals. Services only."""
     GetTrust: _aio.UnaryUnaryMultiCallable[_identity_service_pb2.GetTrustRequest, _identity_service_pb2.GetTrustResponse]  # type: ignore[assignment]
     """Gives the public keys, valid tokens, revocations and current rights. Services and agents only; they poll it.
     Nothing in it is a secret, or can be used to make a token.
@@ -170,6 +182,24 @@ class IdentityServiceServicer(metaclass=_abc_1.ABCMeta):
         """Revokes one token or all of a user's. Every service refuses them within 10 s. Users may revoke their own.
         Reasons: NOT_FOUND.
         """
+
+    @_abc_1.abstractmethod
+    def ListRefusals(
+        self,
+        request: _identity_service_pb2.ListRefusalsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_identity_service_pb2.ListRefusalsResponse, _abc.Awaitable[_identity_service_pb2.ListRefusalsResponse]]:
+        """Lists the calls of a user's that the hub refused, newest first. Users see their own and admins anyone's.
+        Each user's last 200 are kept for 7 days. One shows within a second or so, unless its service dies first.
+        """
+
+    @_abc_1.abstractmethod
+    def RecordRefusals(
+        self,
+        request: _identity_service_pb2.RecordRefusalsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_identity_service_pb2.RecordRefusalsResponse, _abc.Awaitable[_identity_service_pb2.RecordRefusalsResponse]]:
+        """Stores refusals. Services only."""
 
     @_abc_1.abstractmethod
     def GetTrust(
