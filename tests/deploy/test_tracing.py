@@ -23,6 +23,10 @@ def traced(shared_compose, tmp_path_factory):
     return SimpleNamespace(job=job, booking=booking)
 
 
+def facts_of(span):
+    return {a.key.split(".")[1]: a.value.string_value for a in span.attributes if a.key.startswith("bedkeeper.")}
+
+
 def whole_trace(lab, trace_id, is_complete):
     """Once each span's parent has come too."""
 
@@ -39,7 +43,7 @@ def test_one_job_is_one_trace_down_to_the_gateway_call(traced, compose):
     def submits(trace):
         return [service for service, span in trace if span.name == "tools/call case_submit"]
 
-    assert submits(whole_trace(compose, traced.job["trace_id"], submits)) == ["bedkeeper-gateway-adapter"]
+    assert submits(whole_trace(compose, traced.job["trace_id"], submits)).count("bedkeeper-gateway-adapter") == 1
     assert traced.job["trace_id"] in compose.gateway.log
     assert [case["verdict"] for case in traced.job["cases"]] == ["pass"]
 
@@ -65,6 +69,26 @@ def test_one_booking_is_one_trace_from_the_client_to_sql(traced, compose):
     assert all(trace_id in compose.processes[name][0].log for name in names)
 
 
+def test_spans_say_whose_job_it_is_and_polls_begin_no_trace(traced, compose):
+    trace = whole_trace(compose, traced.job["trace_id"], lambda trace: "job" in (span.name for _, span in trace))
+    spans = {(service.removeprefix("bedkeeper-"), span.name): span for service, span in trace if facts_of(span)}
+    [root] = [span for _, span in trace if not span.parent_span_id]
+    assert (root.name, root.status.code) == ("bedkeeper job submit", 0)
+    subjects = {"user": "alice"} | {name: traced.job[name] for name in ("bed", "lease_id", "job_id")}
+    assert facts_of(spans["dispatch", "job"]) == subjects | {"outcome": "accepted"}
+    assert facts_of(spans["dispatch", "CreateJob"]) == subjects | {"outcome": "OK", "run_id": traced.job["run_id"]}
+    assert "tools/call case_status" not in {span.name for _, span in trace}
+
+    everything = list(compose.collector.spans)
+    roots = {span.name for _, span in everything if not span.parent_span_id}
+    assert not roots & {"GetTrust", "Heartbeat", "CallTool", "SELECT", "initialize", "tools/call case_submit"}
+
+    def failed_bookings():
+        return [span for _, span in compose.collector.spans if span.name == "bedkeeper book" and span.status.code]
+
+    assert [facts_of(span) for span in wait_until(failed_bookings)] == [{"outcome": "NOT_FOUND"}]
+
+
 def test_no_span_or_log_holds_an_argument_or_a_secret(traced, compose):
     whole_trace(compose, traced.job["trace_id"], lambda trace: "job" in (span.name for _, span in trace))
     spans = b"".join(span.SerializeToString() for _, span in compose.collector.spans).decode(errors="replace")
@@ -84,3 +108,6 @@ def test_an_error_names_the_trace_of_the_call_that_failed_in_each_service(compos
 
     wait_until(lambda: failed_in() >= {"bedkeeper-orchestrator"}, "the failed span", interval=0.2)
     assert all(trace_id in compose.processes[name][0].log for name in ("orchestrator", "inventory"))
+    printed = compose.alice("book", "no-such-bed").stderr.partition("The trace id was ")[2].strip()
+    assert len(printed) == len(trace_id)
+    wait_until(lambda: f"trace {printed}" in compose.alice.ok("refusals"), "the refusal to be listed")

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext, supp
 from contextvars import ContextVar
 
 import grpc
-from opentelemetry import trace
+from opentelemetry import context, trace
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from bedkeeper.transport.tracing import start_tracing
@@ -22,7 +22,7 @@ _polls: set[str] = set()
 @contextmanager
 def instrumented(service: str, *, has_database: bool = True) -> Iterator[list[grpc.aio.ServerInterceptor]]:
     """Trace gRPC and SQL if the standard OTEL_* variables name an exporter. Gives the server's interceptors."""
-    provider = start_tracing(f"bedkeeper-{service}")
+    provider = start_tracing(f"bedkeeper-{service}", _polls)
     if provider is None:
         yield []
         return
@@ -32,9 +32,6 @@ def instrumented(service: str, *, has_database: bool = True) -> Iterator[list[gr
     from opentelemetry.instrumentation import grpc as grpc_instrumentation
     from opentelemetry.instrumentation.grpc import filters
 
-    from bedkeeper_common.sampling import WithoutPolls
-
-    provider.sampler = WithoutPolls(provider.sampler, _polls)
     if has_database:
         from opentelemetry.instrumentation.asyncpg import AsyncPGInstrumentor
 
@@ -57,9 +54,14 @@ def describe(**facts: str) -> None:
 
 
 def describe_call(caller: Caller | None, outcome: str, subjects: Mapping[str, str]) -> None:
-    if _is_tracing and caller:
+    if not _is_tracing:
+        return
+    if caller:
         describe(user=caller.name, acted_by=caller.user.acted_by)
     describe(outcome=outcome, **subjects)
+    # The instrumentation marks only faults, and an operator looks for the span that explains a refusal.
+    if outcome not in ("OK", "CANCELLED"):
+        trace.get_current_span().set_status(trace.StatusCode.ERROR)
 
 
 def untraced() -> AbstractContextManager[None]:
@@ -104,6 +106,25 @@ def span(name: str, traceparent: str | None = None) -> Iterator[None]:
 
 def outgoing_metadata() -> list[tuple[str, str]]:
     """Passes the trace id on when no instrumentation does."""
-    if _is_tracing or not _trace_id.get():
+    if not _is_tracing:
+        return [_traceparent(_trace_id.get(), is_sampled=True)] if _trace_id.get() else []
+    from opentelemetry.instrumentation.utils import is_instrumentation_enabled
+
+    if is_instrumentation_enabled():
         return []
-    return [(_TRACEPARENT, f"00-{_trace_id.get()}-{random.getrandbits(64) or 1:016x}-01")]
+    # With no header, the other service would begin a trace of its own for each untraced call.
+    return [_traceparent(_trace_id.get() or f"{random.getrandbits(128):032x}", is_sampled=False)]
+
+
+def _traceparent(trace_id: str, *, is_sampled: bool) -> tuple[str, str]:
+    return _TRACEPARENT, f"00-{trace_id}-{random.getrandbits(64) or 1:016x}-0{is_sampled:d}"
+
+
+@contextmanager
+def continuing(headers: Mapping[str, str]) -> Iterator[None]:
+    """Spans that begin in the block belong to the trace of an HTTP request."""
+    token = context.attach(TraceContextTextMapPropagator().extract({_TRACEPARENT: headers.get(_TRACEPARENT, "")}))
+    try:
+        yield
+    finally:
+        context.detach(token)

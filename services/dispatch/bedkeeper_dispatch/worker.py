@@ -107,7 +107,8 @@ async def _run_phases(claimed: ClaimedJob) -> None:
 async def _run_phase(claimed: ClaimedJob) -> None:
     job = claimed.job
     await ending.match_freeze_to_doubt(claimed)
-    await claimed.wait_if_postponed()
+    with telemetry.untraced():
+        await claimed.wait_if_postponed()
     if job.state in _UNSENT and (loss := await claimed.lost_history()):
         await after_restore.make_unknown(claimed, loss)
     elif job.cancelled_by and job.state in _UNSENT:
@@ -143,7 +144,7 @@ async def _renew_gateway_lease(claimed: ClaimedJob) -> None:
         await asyncio.sleep(claimed.deps.timing.poll_interval.total_seconds())
     while True:
         await asyncio.sleep(claimed.definition.lease.keep_every.total_seconds())
-        with suppress(BedkeeperError):
+        with suppress(BedkeeperError), telemetry.untraced():
             await replace(claimed.gateway, store_reply=digest_only).call(
                 claimed.definition.lease.keep, claimed.lease_values, version=claimed.job.gateway_version
             )

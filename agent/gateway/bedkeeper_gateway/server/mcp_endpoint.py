@@ -14,7 +14,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
-from bedkeeper_common import logs
+from bedkeeper_common import logs, telemetry
 from bedkeeper_gateway import VERSION
 from bedkeeper_gateway.server import auth
 from bedkeeper_gateway.server.refusals import Answer
@@ -58,7 +58,8 @@ class McpEndpoint:
         scope["gateway"] = gateway, caller
         # In HTTP no Accept header accepts anything, and the SDK takes it for nothing.
         MutableHeaders(scope=scope).setdefault("accept", "application/json, text/event-stream")
-        await self._sessions.handle_request(scope, receive, send)
+        with telemetry.continuing(request.headers):
+            await self._sessions.handle_request(scope, receive, send)
 
 
 def error_response(status: int, error: str) -> Response:

@@ -22,7 +22,8 @@ class WithoutErrorText(SpanExporter):
 
 def _scrubbed(span: ReadableSpan) -> ReadableSpan:
     return ReadableSpan(
-        name=span.name,
+        # A viewer cuts a name short, and all full paths begin alike. The attribute rpc.service has the rest.
+        name=span.name.rpartition("/")[2] if span.name.startswith("/bedkeeper.api.") else span.name,
         context=span.context,
         parent=span.parent,
         resource=span.resource,

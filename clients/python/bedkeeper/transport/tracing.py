@@ -6,7 +6,7 @@ The OTEL_* variables are often meant for another program, so none of them may st
 import logging
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from functools import cache
 from importlib.util import find_spec
@@ -21,8 +21,11 @@ if TYPE_CHECKING:
 _log = logging.getLogger(__name__)
 
 
-def start_tracing(service_name: str) -> "TracerProvider | None":
-    """Install a tracer provider if the standard variables name an exporter or an OTLP endpoint."""
+def start_tracing(service_name: str, polls: Container[str] = ()) -> "TracerProvider | None":
+    """Install a tracer provider if the standard variables name an exporter or an OTLP endpoint.
+
+    `polls` has the paths of the RPCs that begin no trace.
+    """
     has_endpoint = os.getenv("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT") or os.getenv("OTEL_EXPORTER_OTLP_ENDPOINT")
     named = os.getenv("OTEL_TRACES_EXPORTER", "").strip().lower() or ("otlp" if has_endpoint else "")
     exporters = [name for name in map(str.strip, named.split(",")) if name not in ("", "none")]
@@ -31,7 +34,7 @@ def start_tracing(service_name: str) -> "TracerProvider | None":
     if not exporters or disabled or find_spec("opentelemetry.sdk") is None:
         return None
     try:
-        provider = _provider(service_name, exporters)
+        provider = _provider(service_name, exporters, polls)
     except Exception as error:  # noqa: BLE001 (the SDK and each exporter raise what they like for a bad setting)
         _warn(str(error))
         return None
@@ -65,14 +68,16 @@ def noting_failure(span: trace.Span, exit_type: type[Any]) -> Iterator[None]:
         raise
 
 
-def _provider(service_name: str, exporters: list[str]) -> "TracerProvider":
+def _provider(service_name: str, exporters: list[str], polls: Container[str]) -> "TracerProvider":
     from opentelemetry.sdk.resources import SERVICE_NAME, Resource
     from opentelemetry.sdk.trace import TracerProvider
     from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
+    from bedkeeper.transport.sampling import WithoutPolls
     from bedkeeper.transport.span_privacy import WithoutErrorText
 
     provider = TracerProvider(resource=Resource.create({SERVICE_NAME: os.getenv("OTEL_SERVICE_NAME") or service_name}))
+    provider.sampler = WithoutPolls(provider.sampler, polls)
     for exporter in [_exporter(name) for name in exporters]:
         provider.add_span_processor(BatchSpanProcessor(WithoutErrorText(exporter)))
     return provider

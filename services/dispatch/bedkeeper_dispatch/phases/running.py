@@ -1,11 +1,13 @@
 """RUNNING: reads a task's status until it ends, stops it if it must, and judges its results."""
 
 from collections import Counter
+from contextlib import nullcontext
 from datetime import UTC, timedelta
 
 from bedkeeper.api.dispatch.v1 import job_pb2 as api
 from bedkeeper.contract.durations import format_duration
 from bedkeeper.contract.enums import word_for
+from bedkeeper_common.telemetry import untraced
 from bedkeeper_definitions.model import Results
 from bedkeeper_dispatch.claimed_job import ClaimedJob, FailureStreak
 from bedkeeper_dispatch.phases import upgrading
@@ -21,16 +23,18 @@ _SLOWEST, _QUICKEST = 2, 0.1
 async def poll(claimed: ClaimedJob) -> None:
     job, record, definition, attempt = claimed.job, claimed.record, claimed.definition, claimed.job.attempts[-1]
     # Read the lease before the status: if it had ended and the run has not, the run has outlived the lease.
-    lease, elapsed = await claimed.lease(), await claimed.deps.store.now() - attempt.committed_at.ToDatetime(UTC)
-    status = await claimed.call(definition.status, task_id=attempt.task_id)
+    with untraced():
+        lease, elapsed = await claimed.lease(), await claimed.deps.store.now() - attempt.committed_at.ToDatetime(UTC)
+        status = await claimed.call(definition.status, task_id=attempt.task_id)
     state, before = lifecycle.run_state(status, definition.status), record.SerializeToString()
     is_bounded = job.order.kind == api.JOB_KIND_RUN and "time_limit_s" in definition.submit.sources
     is_late = state == "running" or (state is not None and not is_bounded)
     # Check for disturbances after reading the status, so that the check covers all of a run that has ended.
-    if not job.doubt.needs_admin and (
-        cause := lifecycle.lease_loss(lease, record, may_have_run_past_expiry=is_late) or await claimed.disturbance()
-    ):
-        claimed.mark_unknown(cause, needs_admin=True)
+    if not job.doubt.needs_admin:
+        with untraced():
+            cause = lifecycle.lease_loss(lease, record, may_have_run_past_expiry=is_late) or await claimed.disturbance()
+        if cause:
+            claimed.mark_unknown(cause, needs_admin=True)
     record.runner_lives = state == "running"
     job.log_tail = (status.text(definition.status.log) or job.log_tail)[-_MAX_LOG_TAIL:]
     is_overtime = definition.can_limit_time and elapsed >= attempt.time_limit.ToTimedelta()
@@ -49,7 +53,8 @@ async def poll(claimed: ClaimedJob) -> None:
             claimed, status, "timed_out" if state == "cancelled" and is_overtime and not job.cancelled_by else state
         )
     if record.SerializeToString() != before:
-        await claimed.save()
+        with untraced() if state == "running" else nullcontext():
+            await claimed.save()
 
 
 def _handle_unreadable_status(claimed: ClaimedJob, status: Reply) -> None:
@@ -66,7 +71,8 @@ async def _handle_running(claimed: ClaimedJob, status: Reply, elapsed: timedelta
     job, cancel, timing = claimed.job, claimed.definition.cancel, claimed.deps.timing
     # A long run gives thousands of "still running" replies. Keep only the latest.
     if claimed.last_status_evidence not in ("", status.evidence, *(step.evidence for step in job.steps)):
-        await claimed.deps.store.drop_evidence(job.job_id, claimed.last_status_evidence, claimed.claim)
+        with untraced():
+            await claimed.deps.store.drop_evidence(job.job_id, claimed.last_status_evidence, claimed.claim)
     claimed.last_status_evidence = status.evidence
     claimed.postpone(min(max(elapsed / timing.poll_interval / 10, _QUICKEST), _SLOWEST))
     if must_stop and cancel and job.order.kind == api.JOB_KIND_RUN:

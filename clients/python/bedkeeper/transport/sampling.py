@@ -1,5 +1,7 @@
 """Drops the traces of polls, which would bury those that people look for."""
 
+from __future__ import annotations
+
 from collections.abc import Container
 from typing import Any
 
@@ -18,7 +20,7 @@ class WithoutPolls(Sampler):
         self, parent_context: Context | None, trace_id: int, name: str, kind: Any = None, *more: Any, **named: Any
     ) -> SamplingResult:
         is_root = not trace.get_current_span(parent_context).get_span_context().is_valid
-        # A query or a call that a service makes outside any call or job is a poll or a chore.
+        # A query or a call that is made outside any command, call or job is a poll or a chore.
         if is_root and (kind is trace.SpanKind.CLIENT or name in self._polls):
             return SamplingResult(Decision.DROP)
         return self._configured.should_sample(parent_context, trace_id, name, kind, *more, **named)
