@@ -83,9 +83,10 @@ _MIGRATIONS = (
         INSERT INTO refusals VALUES (old.user, old.request_id, '', x'', NULL);
     END;
     """,
+    "ALTER TABLE operations ADD COLUMN acted_by TEXT NOT NULL DEFAULT '';",
 )
 _BEGIN = """
-    INSERT INTO operations SELECT NULL, ?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, NULL, NULL
+    INSERT INTO operations SELECT NULL, ?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, NULL, NULL, ?11
     WHERE NOT EXISTS (SELECT 1 FROM refusals WHERE user = ?1 AND request_id = ?2) RETURNING serial
 """
 _KEEP_REFUSAL = """
@@ -180,6 +181,7 @@ class Journal:
         values = (
             *(operation.user, operation.request_id, digest, time.time(), key, operation.station),
             *(Purpose.Name(operation.purpose), operation.lease_id, token, "\n".join(operation.commands)),
+            operation.acted_by,
         )
         with suppress(sqlite3.IntegrityError):
             for (serial,) in await self._run(_BEGIN, *values):
@@ -203,16 +205,17 @@ class Journal:
 
     async def operations(self, key: str, *, user: str, before: int, limit: int) -> list[tuple[int, Operation]]:
         query = """
-            SELECT serial, at, request_id, user, station, purpose, lease_id, commands, answer IS NOT NULL, trouble
+            SELECT serial, at, acted_by, request_id, user, station, purpose, lease_id, commands,
+                answer IS NOT NULL, trouble
             FROM operations WHERE key = ? AND ? IN ('', user) AND serial < ? ORDER BY serial DESC LIMIT ?
         """
         found = []
-        for serial, at, *texts, commands, completed, trouble in await self._run(
+        for serial, at, acted_by, *texts, commands, completed, trouble in await self._run(
             query, key, user, before or 2**62, limit
         ):
             operation = Operation(commands=commands.split("\n"), completed=bool(completed), trouble=trouble or "")
             operation.request_id, operation.user, operation.station, purpose, operation.lease_id = texts
-            operation.purpose = Purpose.Value(purpose)
+            operation.purpose, operation.acted_by = Purpose.Value(purpose), acted_by
             operation.at.FromMicroseconds(int(at * 1e6))
             found.append((serial, operation))
         return found

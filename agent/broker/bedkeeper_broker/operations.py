@@ -76,7 +76,7 @@ async def _execute_in_queue(
             f"A timeout is at most 10 minutes, and a device's queue holds {_MOST_WAITING:,} operations."
         )
     station = checked_text(request.station, "station", _MAX_STATION)
-    operation = Operation(request_id=key.request_id, user=caller.name, station=station)
+    operation = Operation(request_id=key.request_id, user=caller.name, acted_by=caller.user.acted_by, station=station)
     prepared = PreparedOperation(instrument, request.commands, timeout, operation, key.digest)
     queue.waiting += 1
     try:

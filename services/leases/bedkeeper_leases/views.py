@@ -148,7 +148,7 @@ class Viewer(NamedTuple):
             at=moment(row["at"]),
             kind=row["kind"],
             actor=self.name(row["actor"]),
-            acted_by=row.get("acted_by") if self.sees(row["actor"]) else None,
+            acted_by=(row.get("acted_by") or "") if self.sees(row["actor"]) else "",
             reason=row["reason"],
             keys=row["keys"],
             lease=self.lease(row["lease"]) if row["lease"] else None,

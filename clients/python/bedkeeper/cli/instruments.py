@@ -9,6 +9,7 @@ from bedkeeper.api.broker.v1.broker_service_pb2 import Operation
 from bedkeeper.api.leases.v1.lease_pb2 import TERM_BOOKING, Purpose
 from bedkeeper.cli.options import Json, Limit, RequestId, connected, group
 from bedkeeper.cli.output import clock, print_json, say, table
+from bedkeeper.contract.acting_words import person_words
 from bedkeeper.contract.enums import word_for
 
 if TYPE_CHECKING:
@@ -105,4 +106,5 @@ def _instrument(lab: "Client", device: str, lease: Optional[str], station: str) 
 def _row(sent: Operation) -> tuple[str, ...]:
     trouble = sent.trouble or ("" if sent.completed else "not known to have completed")
     purpose = word_for(Purpose, sent.purpose) if sent.purpose else ""
-    return clock(sent.at), sent.user, sent.station, purpose, " | ".join(sent.commands), trouble, sent.lease_id
+    who = person_words(sent.user, sent.acted_by)
+    return clock(sent.at), who, sent.station, purpose, " | ".join(sent.commands), trouble, sent.lease_id

@@ -185,6 +185,7 @@ class Operation(_message.Message):
     COMMANDS_FIELD_NUMBER: _builtins.int
     COMPLETED_FIELD_NUMBER: _builtins.int
     TROUBLE_FIELD_NUMBER: _builtins.int
+    ACTED_BY_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     user: _builtins.str
     """"service:broker" for a safe state."""
@@ -195,6 +196,8 @@ class Operation(_message.Message):
     completed: _builtins.bool
     """Every command was sent and every reply read. Otherwise any of them may have been sent."""
     trouble: _builtins.str
+    acted_by: _builtins.str
+    """The user who sent it while acting for `user`, if one did."""
     @_builtins.property
     def at(self) -> _timestamp_pb2.Timestamp: ...
     @_builtins.property
@@ -211,10 +214,11 @@ class Operation(_message.Message):
         commands: _abc.Iterable[_builtins.str] | None = ...,
         completed: _builtins.bool = ...,
         trouble: _builtins.str = ...,
+        acted_by: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["at", b"at"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["at", b"at", "commands", b"commands", "completed", b"completed", "lease_id", b"lease_id", "purpose", b"purpose", "request_id", b"request_id", "station", b"station", "trouble", b"trouble", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["acted_by", b"acted_by", "at", b"at", "commands", b"commands", "completed", b"completed", "lease_id", b"lease_id", "purpose", b"purpose", "request_id", b"request_id", "station", b"station", "trouble", b"trouble", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
