@@ -5,7 +5,7 @@ import itertools
 import json
 import tempfile
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, ExitStack
 from datetime import timedelta
 from functools import partial
@@ -103,11 +103,11 @@ class Lab:
             timeout=CALL_TIMEOUT.total_seconds(),
         )
 
-    async def by_build(self, *, releases: bool = True, is_new_need: bool = False) -> Cycle:
+    async def by_build(self, *, releases: bool = True, is_new_need: bool = False, where: Sequence[str] = ()) -> Cycle:
         start = await self._start_run()
 
         async def cycle(_: int) -> None:
-            booking: dict[str, object] = {"need": {"build": "R1"}}
+            booking: dict[str, object] = {"need": {"build": "R1", "where": where}}
             if is_new_need:  # Passing over another four of the best beds gives a list that nobody has had.
                 booking["avoid_beds"] = [f"bed-{number:05}" for number in next(self._pairs)] + [new_request_id()]
             parameters: Any = {"bed_booking": {"acquire": {"booking": booking}}}

@@ -1,6 +1,7 @@
 """The benchmarks of a lab with 10,000 beds."""
 
 import asyncio
+import json
 import time
 from collections.abc import Callable
 from contextlib import AsyncExitStack
@@ -8,7 +9,7 @@ from functools import partial
 
 import httpx2
 
-from benchmarks.lab import Lab
+from benchmarks.lab import Lab, manifest
 from benchmarks.load import Timing, alternating, check_target, latency_ms, show
 
 _BEDS, _AT_ONCE = 10_000, 16
@@ -50,3 +51,21 @@ async def new_needs(stack: AsyncExitStack, timing: Timing) -> None:
     outcomes = await asyncio.gather(*(cycle(0) for cycle in clients), return_exceptions=True)
     show(f"{_AT_ONCE} new needs at once", 1000 * (time.perf_counter() - began), "ms")
     check_target("failures", sum(isinstance(outcome, BaseException) for outcome in outcomes), most=0)
+
+
+async def where(stack: AsyncExitStack, timing: Timing) -> None:
+    """Book and release among 10,000 beds, with and without conditions"""
+    lab, tree = await Lab.start(stack, 0), json.loads(manifest(_BEDS))
+    for number, bed in enumerate(tree["beds"]):
+        bed["labels"] = {"rev": f"v{number % 4}", "memory_gb": 2 ** (number % 7), "tags": ["lab", f"t{number % 10}"]}
+        bed["devices"][0]["labels"] = {"chip": f"x{number % 3}"}
+    await asyncio.to_thread(lab.admin.documents.put, "beds", json.dumps(tree).encode())
+    conditions = ["rev in (v1,v2)", "tags!=t5", "memory_gb>=16", "build<2", "load-balancer.chip=x2"]
+    for what, is_new_need in (("a known need", False), ("a new need", True)):
+        cycles = {
+            f"{what}, plain": await lab.by_build(is_new_need=is_new_need),
+            f"{what}, five conditions": await lab.by_build(is_new_need=is_new_need, where=conditions),
+        }
+        contenders = {name: partial(latency_ms, cycle, timing.seconds / 2) for name, cycle in cycles.items()}
+        plain, chosen = (await alternating(contenders, timing, "ms")).values()
+        check_target("cost of the conditions", chosen / plain, most=2)

@@ -39,16 +39,16 @@ def many_beds(count, build="R1"):
     return manifest_of(*map(one, range(count)))
 
 
-def need_of(need=(), build="", labels=()):
+def need_of(need=(), build="", labels=(), where=()):
     devices = [DeviceNeed(type=kind, count=count) for kind, count in dict(need).items()]
-    return Need(devices=devices, build=build, labels=dict(labels))
+    return Need(devices=devices, build=build, labels=dict(labels), where=where)
 
 
-def booking_need(name="", *, need=(), build="", labels=(), addresses=(), **allow):
+def booking_need(name="", *, need=(), build="", labels=(), where=(), addresses=(), **allow):
     wanted = {"": addresses} if isinstance(addresses, int) else dict(addresses)
     return BookingNeed(
         bed=name,
-        need=need_of(need, build, labels),
+        need=need_of(need, build, labels, where),
         addresses=[AddressNeed(subnet=subnet, count=count) for subnet, count in wanted.items()],
         **allow,
     )

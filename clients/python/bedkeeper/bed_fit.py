@@ -11,9 +11,12 @@ from typing import Any, cast
 from bedkeeper.api.inventory.v1 import bed_pb2 as api
 from bedkeeper.bookings import Booking
 from bedkeeper.client import Client
+from bedkeeper.contract import conditions
+from bedkeeper.contract.booked_devices import device_counts, unmet_conditions
 from bedkeeper.contract.builds import base_of, builds_on, judged_devices
-from bedkeeper.contract.device_types import standard_type
+from bedkeeper.contract.condition_parser import parse_conditions
 from bedkeeper.contract.keys import fold
+from bedkeeper.contract.labels import labels_of
 from bedkeeper.contract.limits import MAX_BEDS
 from bedkeeper.resources.options import BookingOptions, NeedOptions, need_of, require_known
 
@@ -38,7 +41,11 @@ def shortfalls(booking: Booking, bed_request: BedRequest, lab: Client | None) ->
         facts = lab.facts(booking.bed).facts if lab else booking.facts
         booked = {device.name for device in booking.devices}
         devices = [device for device in facts.devices if device.name in booked]
-        lacks += [*_lacking_labels(facts, need), *_lacking_devices(facts, devices, need)]
+        wanted = [*conditions.label_conditions(need.labels), *parse_conditions(need.where)]
+        lacks += [*conditions.lacking_labels(labels_of(facts), wanted), *_lacking_devices(facts, devices, need)]
+        lacks = lacks or [*unmet_conditions(devices, device_counts(need), wanted)]
+        if lab and not lacks and any(each.is_negated and each.subject.is_label for each in wanted):
+            lab.search(need=bed_request.options.get("need"), where=need.where, limit=1)  # Refuses a misspelt label.
         if need.build and not lacks and not bed_request.options.get("allow_upgrade"):
             names = _names_by_lab(lab, facts, bed_request) if lab else _names_in(booking, need.build)
             lacks += _lacking_build(
@@ -59,17 +66,8 @@ def _lacking_addresses(booking: Booking, bed_request: BedRequest) -> Iterator[st
             yield f"has {present} addresses booked in {subnet}, not {count}"
 
 
-def _lacking_labels(facts: api.BedFacts, need: api.Need) -> Iterator[str]:
-    labels = {fold(name): value for name, value in facts.labels.items()}
-    for name, value in sorted(need.labels.items()):
-        if fold(name) not in labels:
-            yield f"has no label {name}"
-        elif fold(labels[fold(name)]) != fold(value):
-            yield f"has {name}={labels[fold(name)]}, not {value}"
-
-
 def _lacking_devices(facts: api.BedFacts, booked: list[api.Device], need: api.Need) -> Iterator[str]:
-    for kind, count in _counts(need).items():
+    for kind, count in device_counts(need).items():
         if (present := len(_of_kind(facts.devices, kind))) < count:
             yield f"has {present} {kind}, not {count}" if present else f"has no {kind}"
         elif len(_of_kind(booked, kind)) < count:
@@ -82,7 +80,7 @@ def _lacking_build(booked: list[api.Device], need: api.Need, names: set[str], al
         is_same = all(fold(build) == fold(need.build) or base_of(build, device) in names for build in builds)
         return is_same if builds else allow_no_record and not device.build_doubt
 
-    counts = _counts(need) or Counter(fold(device.type) for device in booked)
+    counts = device_counts(need) or Counter(fold(device.type) for device in booked)
     for kind in _judged_kinds(booked, counts):
         devices = _of_kind(booked, kind)
         if sum(map(meets, devices)) < counts[kind]:
@@ -111,13 +109,6 @@ def _names_by_lab(lab: Client, facts: api.BedFacts, bed_request: BedRequest) -> 
 def _judged_kinds(devices: list[api.Device], kinds: Collection[str]) -> list[str]:
     judged = {fold(each.type) for each in judged_devices([each for each in devices if fold(each.type) in kinds])}
     return [kind for kind in kinds if kind in judged]
-
-
-def _counts(need: api.Need) -> Counter[str]:
-    counts: Counter[str] = Counter()
-    for device in need.devices:
-        counts[fold(standard_type(device.type))] += device.count
-    return counts
 
 
 def _of_kind(devices: Iterable[api.Device], kind: str) -> list[api.Device]:

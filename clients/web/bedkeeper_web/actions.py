@@ -19,6 +19,7 @@ class Actions:
             "need": need["need"],
             "build": need["build"],
             "labels": need["labels"],
+            "where": need["where"],
             "note": user_request["note"],
             "addresses": whole_number(user_request["addresses"], "the addresses")
             if user_request["addresses"].strip("0")

@@ -147,6 +147,7 @@ def need_in(user_request: UserRequest) -> NeedOptions:
         "need": counts,
         "build": user_request["build"],
         "labels": pairs(_listed(user_request["labels"]), "The label", "site=north"),
+        "where": user_request["where"].strip() or None,
     }
 
 

@@ -11,10 +11,11 @@ from typing import TypeAlias
 from bedkeeper.api.inventory.v1 import bed_pb2 as api
 from bedkeeper.contract.keys import fold
 from bedkeeper_inventory import matching
+from bedkeeper_inventory.condition_index import ConditionIndex
 from bedkeeper_inventory.manifest.model import LOAD_BALANCER, Bed, Manifest
 from bedkeeper_inventory.needs import Requirement
 
-# Something that is true of a bed, such as ("label", "site", "north").
+# Something that is true of a bed, such as ("devices", "client", 2).
 _Trait: TypeAlias = tuple[str | int, ...]
 
 
@@ -25,6 +26,7 @@ class BedIndex:
     _by_name: Sequence[str]
     _smallest_first: Sequence[str]
     _certified_first: Sequence[str]
+    conditions: ConditionIndex
 
     @classmethod
     def of(cls, manifest: Manifest) -> "BedIndex":
@@ -35,7 +37,13 @@ class BedIndex:
         by_name = sorted(manifest.beds)
         smallest_first = sorted(by_name, key=lambda name: len(manifest.beds[name].devices))
         with_trait = {trait: frozenset(names) for trait, names in found.items()}
-        return cls(with_trait, by_name, smallest_first, _certified_first(smallest_first, manifest))
+        return cls(
+            with_trait,
+            by_name,
+            smallest_first,
+            _certified_first(smallest_first, manifest),
+            ConditionIndex(manifest.beds),
+        )
 
     def updated(self, before: Manifest, after: Manifest, changed: Iterable[str]) -> "BedIndex":
         """The index of `after`, which differs from `before` by observations of the changed beds."""
@@ -46,7 +54,8 @@ class BedIndex:
         traits = {trait: self._having(trait) ^ names for trait, names in flipped.items()}
         is_same_order = before.certified == after.certified
         order = self._certified_first if is_same_order else _certified_first(self._smallest_first, after)
-        return replace(self, _with_trait={**self._with_trait, **traits}, _certified_first=order)
+        conditions = self.conditions.with_builds_of(after.beds)
+        return replace(self, _with_trait={**self._with_trait, **traits}, _certified_first=order, conditions=conditions)
 
     def candidates(
         self, requirement: Requirement, verdict: api.BuildVerdict.ValueType, *, is_for_job: bool, in_doubt: bool = False
@@ -56,11 +65,11 @@ class BedIndex:
         A whole bed has no spare device, so its size counts only for a job.
         """
         wanted = [self._having(("devices", kind, count)) for kind, count in requirement.counts.items()]
-        wanted += [self._having(("label", *label)) for label in requirement.labels.items()]
         if in_doubt:
             if not self._having(("in doubt",)):
                 return iter(())
             wanted.append(self._having(("in doubt",)))
+        wanted += map(self.conditions.beds_meeting, requirement.conditions)
         if is_for_job:
             wanted.append(self._having(("gateway",)))
         if verdict == api.BUILD_VERDICT_MATCH:
@@ -89,7 +98,6 @@ def _certified_first(names: Sequence[str], manifest: Manifest) -> Sequence[str]:
 def _traits(bed: Bed) -> set[_Trait]:
     counts = Counter(device.kind for device in bed.devices)
     traits: set[_Trait] = {("devices", kind, n + 1) for kind, count in counts.items() for n in range(count)}
-    traits.update(("label", fold(name), fold(value)) for name, value in bed.labels.items())
     if bed.job_executor:
         traits.add(("gateway",))
     if bed.is_in_doubt:

@@ -8,6 +8,7 @@ from ipaddress import ip_address
 from bedkeeper.api.inventory.v1 import bed_pb2 as api
 from bedkeeper.contract import keys
 from bedkeeper.contract.key_states import is_free
+from bedkeeper.contract.labels import label_lists, label_texts
 from bedkeeper.errors import InvalidArgument
 from bedkeeper_inventory.addresses import (
     Address,
@@ -64,7 +65,8 @@ def declared_facts(bed: Bed) -> api.BedFacts:
     triggers = _InterfaceIndex(device for device in bed.devices if device.type in _TRIGGERS)
     facts = api.BedFacts(
         bed=bed.name,
-        labels=bed.labels,
+        labels=label_texts(bed.labels),
+        label_lists=label_lists(bed.labels),
         executor=bed.executor,
         agent=bed.serving_agent,
         devices=map(device_message, bed.devices),
@@ -176,7 +178,8 @@ def device_message(device: Device) -> api.Device:
         channels=device.channels,
         access=device.access,
         shared=device.key_prefix == keys.SHARED,
-        labels=device.labels,
+        labels=label_texts(device.labels),
+        label_lists=label_lists(device.labels),
         keys=device.keys,
         observed_build=device.observed_build,
         observed_addresses=device.observed_addresses,

@@ -7,9 +7,8 @@ from dataclasses import dataclass
 from heapq import nsmallest
 
 from bedkeeper.api.inventory.v1 import bed_pb2 as api
-from bedkeeper.contract import builds
+from bedkeeper.contract import builds, conditions
 from bedkeeper.contract.enums import word_for
-from bedkeeper.contract.keys import fold
 from bedkeeper.errors import NoMatchingBed
 from bedkeeper_inventory.manifest.model import Bed, Device
 from bedkeeper_inventory.needs import Requirement
@@ -72,10 +71,15 @@ def devices_by_kind(bed: Bed) -> dict[str, list[Device]]:
 
 def match(bed: Bed, requirement: Requirement) -> Candidate | Mismatch:
     by_kind = devices_by_kind(bed)
-    if reasons := [*_lacking_devices(by_kind, requirement), *_lacking_labels(bed, requirement)]:
+    if reasons := [
+        *_lacking_devices(by_kind, requirement),
+        *conditions.lacking_labels(bed.labels, requirement.conditions),
+    ]:
         return Mismatch(bed, tuple(reasons), distance=len(reasons))
     counts = requirement.counts or {kind: len(devices) for kind, devices in by_kind.items()}
     judged = judged_kinds({kind: by_kind[kind] for kind in counts}) if requirement.build else set()
+    if reasons := _narrow_to_conditions(by_kind, requirement):
+        return Mismatch(bed, tuple(reasons), distance=len(reasons))
     choices = []
     for kind, count in counts.items():
         options = [
@@ -170,10 +174,18 @@ def _lacking_devices(by_kind: dict[str, list[Device]], requirement: Requirement)
             yield f"has {present} {kind}, not {count}" if present else f"has no {kind}"
 
 
-def _lacking_labels(bed: Bed, requirement: Requirement) -> Iterable[str]:
-    labels = {fold(name): value for name, value in bed.labels.items()} if requirement.labels else {}
-    for name, value in requirement.labels.items():
-        if name not in labels:
-            yield f"has no label {name}"
-        elif fold(labels[name]) != value:
-            yield f"has {name}={labels[name]}, not {value}"
+def _narrow_to_conditions(by_kind: dict[str, list[Device]], requirement: Requirement) -> list[str]:
+    """Leaves the devices that meet the conditions, and says where too few do. A whole bed keeps the others, last."""
+    on_devices = [each for each in requirement.conditions if not each.subject.is_bed_label]
+    if not on_devices:
+        return []
+    judged = judged_kinds({kind: by_kind[kind] for kind in requirement.counts or by_kind})
+    reasons: list[str] = []
+    for kind in dict.fromkeys([*conditions.kinds_named(on_devices), *sorted(judged)]):
+        if wanted := conditions.for_devices(on_devices, kind, is_judged=kind in judged):
+            devices = by_kind.get(kind, [])
+            reasons += conditions.lacking_devices(devices, kind, requirement.counts.get(kind, 0), wanted)
+            meeting = [device for device in devices if conditions.meets(device, wanted)]
+            others = [] if requirement.counts else [each for each in devices if not conditions.meets(each, wanted)]
+            by_kind[kind] = meeting + others
+    return reasons

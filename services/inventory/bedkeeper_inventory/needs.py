@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from ipaddress import ip_network
 
 from bedkeeper.api.inventory.v1 import bed_pb2 as api
+from bedkeeper.contract.condition_parser import parse_conditions
+from bedkeeper.contract.conditions import Condition, kinds_named, label_conditions
 from bedkeeper.contract.device_types import standard_type
 from bedkeeper.contract.keys import MAX_KEYS, SHARED, fold
 from bedkeeper.errors import InvalidArgument, LimitExceeded
@@ -22,7 +24,8 @@ MAX_ENTRIES = 100
 class Requirement:
     # By kind. The whole bed if empty.
     counts: Mapping[str, int]
-    labels: Mapping[str, str]
+    # From both `labels` and `where`.
+    conditions: tuple[Condition, ...]
     build: str
     # The folded names that are the same build.
     family: frozenset[str]
@@ -47,7 +50,7 @@ class Requirement:
         return api.BUILD_VERDICT_MATCH if same else api.BUILD_VERDICT_NEEDS_UPGRADE
 
 
-WHOLE_BED = Requirement({}, {}, "", frozenset())
+WHOLE_BED = Requirement({}, (), "", frozenset())
 
 
 @dataclass(frozen=True)
@@ -65,12 +68,13 @@ def requirement_of(need: api.Need, manifest: Manifest) -> Requirement:
         if not checked_text(device.type, "device type", MAX_TEXT).strip():
             raise InvalidArgument("A device type is empty. Name it, such as load-balancer.")
         counts[fold(standard_type(device.type))] += device.count or 1
-    labels = {
-        fold(checked_text(name, "label", MAX_TEXT)): fold(checked_text(value, "label", MAX_TEXT))
-        for name, value in sorted(need.labels.items())
-    }
+    for text in (*need.labels, *need.labels.values()):
+        checked_text(text, "label", MAX_TEXT)
+    conditions = (*label_conditions(need.labels), *parse_conditions(need.where))
+    if counts:  # A device that a condition names is taken too.
+        counts |= Counter(kinds_named(conditions))
     build = checked_text(need.build, "build", MAX_TEXT).strip()
-    return Requirement(counts, labels, build, manifest.builds.family_of(fold(build)) if build else frozenset())
+    return Requirement(counts, conditions, build, manifest.builds.family_of(fold(build)) if build else frozenset())
 
 
 def address_requirements(needs: Iterable[api.AddressNeed]) -> list[AddressRequirement]:

@@ -62,6 +62,7 @@ class Planner:
         With `most`, the start of that list. Beds further on are not looked at. Beds in doubt come last if they are
         allowed, and otherwise only if there is no other.
         """
+        index.conditions.require_known_names(self._requirement.conditions)
         ways = list(islice(self._ways(index, in_doubt=False), most or None))
         if self._allows_doubt or not ways:
             ways += islice(self._ways(index, in_doubt=True), most - len(ways) if most else None)

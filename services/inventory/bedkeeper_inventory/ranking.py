@@ -10,6 +10,7 @@ from bedkeeper.api.leases.v1.lease_pb2 import PURPOSE_MAINTENANCE, Closure, KeyS
 from bedkeeper.contract.enums import word_for
 from bedkeeper.contract.key_states import is_cleaning, is_free, is_taken, is_unhealthy
 from bedkeeper.contract.keys import LAB, SHARED, fold
+from bedkeeper.contract.labels import label_texts
 from bedkeeper.contract.pins import owner_of
 from bedkeeper_common.digests import without
 from bedkeeper_inventory import matching
@@ -85,7 +86,7 @@ def row(ranked_bed: RankedBed, view: LeaseView) -> api.BedMatch:
         holders=list(dict.fromkeys(state.holder for state in obstacles if state.holder)),
         devices=[option.device.name for option in ranked_bed.chosen],
         spare_devices=ranked_bed.candidate.spare_devices,
-        labels=bed.labels,
+        labels=label_texts(bed.labels),
         health=health_of(bed, own, shared),
     )
     if match.availability == api.AVAILABILITY_CLEANING:

@@ -74,7 +74,7 @@ def order_of(parameters: Parameters, caller: Caller) -> jobs.Order:
 def require_no_other_bed(job: BedJob) -> None:
     """For a job under its predecessor's lease."""
     booking = job.acquire.booking
-    if booking.bed or booking.addresses or booking.need.devices or booking.need.labels:
+    if booking.bed or booking.addresses or booking.need.devices or booking.need.labels or booking.need.where:
         raise InvalidArgument("The run has its bed and addresses already. Give a run, or say which bed, but not both.")
     if job.order.HasField("keep_on_failure"):
         raise InvalidArgument("A booking stays whether its job fails or not. Leave out --keep-on-failure, or --run.")

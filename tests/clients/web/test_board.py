@@ -50,7 +50,12 @@ async def test_the_board_follows_the_lab_and_a_search_books_the_best_match(compo
 
     await send(page, "Search", devices="oscilloscope", labels="")
     await expect(page.get_by_role("alert")).to_contain_text("oscilloscope")
-    await send(page, "Search", build="Edge_10_6_2", devices="load-balancer=1, client")
+    await send(page, "Search", devices="", where="site=>north")
+    await expect(page.get_by_role("alert")).to_contain_text("malformed at character 6")
+    await send(page, "Search", where="site in (south,east), build>=10.6")
+    await expect(page.get_by_role("rowheader")).to_have_text(["bed-c"])
+    await expect(page.locator("input[type=hidden][name=where]")).to_have_value("site in (south,east), build>=10.6")
+    await send(page, "Search", build="Edge_10_6_2", devices="load-balancer=1, client", where="")
     await expect(page.get_by_role("rowheader")).to_have_text(["bed-a", "bed-c"])
     await expect(row(page, "bed-c")).to_contain_text("needs upgrade")
     await send(page, "Book", addresses="2")

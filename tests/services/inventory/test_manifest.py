@@ -152,7 +152,7 @@ MISTAKES = [
         "no channel",
     ),
     (manifest_of(bed("a", LB, uses=["r"]), shared=[LB | {"name": "r"}]), f"{AT}/uses/0", "also on lb"),
-    (manifest_of(bed("a", labels={"a/b": ["x"]})), f"{AT}/labels/a~1b", "text belongs"),
+    (manifest_of(bed("a", labels={"a/b": {"x": "y"}})), f"{AT}/labels/a~1b", "text belongs"),
     (manifest_of(bed("a", Name="b")), f"{AT}/Name", "repeated"),
     (manifest_of(bed("a", other="b")).replace(b"other", b"name"), f"{AT}/name", "repeated"),
     (replaced(("    executor: bed-a-gateway\n", "    executor: a\n    executor: b\n")), f"{AT}/executor", "repeated"),

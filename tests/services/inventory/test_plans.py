@@ -1,6 +1,7 @@
 """A plan is the same however it is found, and costs no more in a large lab."""
 
 import json
+from contextlib import suppress
 
 import pytest
 from hypothesis import given, settings
@@ -26,6 +27,7 @@ _needs = st.builds(
     need=st.dictionaries(st.sampled_from(KINDS), st.integers(1, 2), max_size=2),
     build=st.sampled_from(("", *BUILDS)),
     labels=st.sampled_from(({}, {"Site": "north"})),
+    where=st.lists(st.sampled_from(("site!=north", "build>=2", "build!=R1", "!build", "dut.build<2")), max_size=2),
     allow_upgrade=st.booleans(),
     allow_no_record=st.booleans(),
     for_job=st.booleans(),
@@ -70,6 +72,8 @@ def test_the_index_gives_the_order_that_looking_at_every_bed_gives(beds, booking
         )
 
     snapshot = snapshot_of(manifest_of(*(one(number, *each) for number, each in enumerate(beds))))
+    with suppress(errors.NoMatchingBed):  # So that the index is in use before the news.
+        Planner(snapshot.manifest, booking).alternatives(snapshot.index)
     for kind, number, build in news:
         snapshot = after(
             snapshot, kind, *((f"g{number}", "") if kind == Kind.CERTIFIED else (f"b{number}", "d0")), build
@@ -105,6 +109,9 @@ def matched(monkeypatch):
         ({"need": LB, "addresses": 1}, 10),
         ({"labels": {"rack": "last"}}, 1),
         ({"build": "R2"}, 1),
+        ({"where": ["rack in (last,first)"]}, 1),
+        ({"where": ["!rack", "build>1"]}, 1),
+        ({"where": ["load-balancer.build!=R1"], "need": LB}, 1),
         ({"build": "R3", "allow_upgrade": True}, 10),
     ],
 )

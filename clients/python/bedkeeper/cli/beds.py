@@ -6,7 +6,7 @@ import typer
 
 from bedkeeper.api.inventory.v1 import bed_pb2 as api
 from bedkeeper.cli import wording
-from bedkeeper.cli.options import BedName, Build, Json, Labels, Limit, Needs, connected, group, need_options
+from bedkeeper.cli.options import BedName, Build, Json, Labels, Limit, Needs, Where, connected, group, need_options
 from bedkeeper.cli.output import print_json, say, some, table
 from bedkeeper.contract.enums import word_for
 from bedkeeper.contract.json_form import json_form
@@ -17,10 +17,15 @@ app = group("See, check, freeze and thaw beds.")
 
 @top.command()
 def search(
-    need: Needs = None, build: Build = None, label: Labels = None, limit: Limit = 100, as_json: Json = False
+    need: Needs = None,
+    build: Build = None,
+    label: Labels = None,
+    where: Where = None,
+    limit: Limit = 100,
+    as_json: Json = False,
 ) -> None:
     """Rank the beds that could meet a need, best first."""
-    wanted = need_options(need, build, label)
+    wanted = need_options(need, build, label, where)
     with connected() as lab:
         found = lab.search(limit=limit + 1, **wanted)
     rows, more = found[:limit], len(found) > limit

@@ -11,7 +11,7 @@ from typing import Annotated, Any, Optional
 import typer
 
 from bedkeeper.api.leases.v1.lease_pb2 import HAND_OVER_POLICY_PREEMPT, Waiter
-from bedkeeper.cli.options import Build, Labels, Needs, address_counts, need_options
+from bedkeeper.cli.options import Build, Labels, Needs, Where, address_counts, need_options
 from bedkeeper.cli.output import clock, warn
 from bedkeeper.contract.durations import parse_duration
 from bedkeeper.contract.typed_values import pairs
@@ -40,6 +40,7 @@ def booking_flags(
     need: Needs = None,
     build: Build = None,
     label: Labels = None,
+    where: Where = None,
     addresses: Annotated[
         Optional[list[str]],
         typer.Option(metavar="[SUBNET=]N", help="Addresses too, by default in the first listener subnet."),
@@ -65,7 +66,7 @@ def booking_flags(
     if override != bool(reason.strip()):
         raise InvalidArgument("--override and --reason go together. To say why you book a bed, use --note.")
     options: BookingOptions = {
-        **need_options(need, build, label),
+        **need_options(need, build, label, where),
         "addresses": address_counts(addresses),
         "allow_no_record": allow_no_record,
         "allow_upgrade": allow_upgrade,

@@ -29,6 +29,14 @@ Needs = Annotated[
 ]
 Build = Annotated[Optional[str], typer.Option(metavar="B", help="The build that the bed must carry.")]
 Labels = Annotated[Optional[list[str]], typer.Option("--label", metavar="K=V", help="A label that the bed must have.")]
+Where = Annotated[
+    Optional[list[str]],
+    typer.Option(
+        "--where",
+        metavar="CONDITION",
+        help="Such as 'rev!=v3', 'rev in (v2,v4)', '!wifi', 'memory_gb>=16', 'build<18' or 'board.chip=x2'.",
+    ),
+]
 
 
 # The words that have named the command so far, such as "bed" and "list".
@@ -106,7 +114,9 @@ def connected() -> Iterator["Client"]:
         yield lab
 
 
-def need_options(needs: Optional[list[str]], build: Optional[str], labels: Optional[list[str]]) -> NeedOptions:
+def need_options(
+    needs: Optional[list[str]], build: Optional[str], labels: Optional[list[str]], where: Optional[list[str]]
+) -> NeedOptions:
     if build is not None and not build.strip():
         # As from an unset shell variable. Taken for "any build", it would run the tests on the wrong one.
         raise InvalidArgument("--build is empty. Name a build, or leave the option out.")
@@ -114,7 +124,7 @@ def need_options(needs: Optional[list[str]], build: Optional[str], labels: Optio
     for typed in needs or ():
         name, has_count, count = typed.partition("=")
         counts[name] += whole_number(count, f"--need {typed}") if has_count else 1
-    return {"need": counts, "build": build, "labels": pairs(labels, "--label", "site=north")}
+    return {"need": counts, "build": build, "labels": pairs(labels, "--label", "site=north"), "where": where}
 
 
 def address_counts(typed: Optional[list[str]]) -> dict[str, int]:

@@ -14,4 +14,4 @@ def wanted(wait: api.DetachedWait) -> str:
     booking = wait.acquire.booking
     need = [f"{each.type}={each.count}" for each in booking.need.devices]
     labels = [f"{name}={value}" for name, value in sorted(booking.need.labels.items())]
-    return ", ".join(filter(None, [booking.bed, *need, booking.need.build, *labels])) or "any bed"
+    return ", ".join(filter(None, [booking.bed, *need, booking.need.build, *labels, *booking.need.where])) or "any bed"

@@ -46,7 +46,9 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    config.addinivalue_line("markers", "bed(name, need=, build=, labels=, addresses=, wait=): hold a bed for the test")
+    config.addinivalue_line(
+        "markers", "bed(name, need=, build=, labels=, where=, addresses=, wait=): hold a bed for the test"
+    )
 
 
 def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:

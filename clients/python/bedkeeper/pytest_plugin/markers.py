@@ -12,7 +12,7 @@ from bedkeeper.bed_fit import BedRequest
 from bedkeeper.contract.device_types import standard_type
 from bedkeeper.contract.keys import fold
 from bedkeeper.pytest_plugin import shared_scope_of
-from bedkeeper.resources.options import need_of
+from bedkeeper.resources.options import need_of, where_of
 
 
 def bed_request_of(test: pytest.Item) -> BedRequest:
@@ -25,23 +25,28 @@ def bed_request_of(test: pytest.Item) -> BedRequest:
 
 
 def shared_request_of(test: pytest.Item) -> BedRequest:
-    """One bed for all the tests that will share this test's: the most that any asks for. This test wins a conflict."""
+    """One bed for all the tests that will share this test's: the most that any asks for.
+
+    Every `where` applies. In any other conflict, this test wins.
+    """
     node = test.getparent(shared_scope_of(test) or pytest.Function) or test
     others = (each for each in test.session.items if shared_scope_of(each) and node in each.listchain())
     options: dict[str, Any] = {}
     labels: dict[str, str] = {}
+    where: list[str] = []
     devices, addresses = Counter[str](), Counter[str]()
     for each in map(bed_request_of, (test, *others)):
         given = {"name": each.name, **each.options}
         options = {name: value for name, value in given.items() if value is not None} | options
         labels = dict(given.get("labels") or {}) | labels
+        where += [text for text in where_of(given.get("where")) if text not in where]
         counts = Counter[str]()
         for device in need_of({"need": given.get("need")}).devices:
             counts[fold(standard_type(device.type))] += device.count
         devices |= counts
         wanted = given.get("addresses") or {}
         addresses |= Counter(wanted if isinstance(wanted, Mapping) else {"": wanted})
-    options |= {"need": dict(devices), "labels": labels, "addresses": dict(addresses)}
+    options |= {"need": dict(devices), "labels": labels, "where": where, "addresses": dict(addresses)}
     return BedRequest(options.pop("name", None), options)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import timedelta
 from typing import TypedDict, Union
 
@@ -40,6 +40,8 @@ class NeedOptions(TypedDict, total=False):
     need: Devices | None
     build: str | None
     labels: Mapping[str, str] | None
+    # "rev!=v3", or several such conditions.
+    where: str | Sequence[str] | None
 
 
 class LockOptions(TypedDict, total=False):
@@ -77,7 +79,16 @@ def need_of(options: NeedOptions) -> Need:
         devices=[DeviceNeed(type=name, count=_count(count, name)) for name, count in counts],
         build=options.get("build") or "",
         labels=options.get("labels"),
+        where=where_of(options.get("where")),
     )
+
+
+def where_of(where: str | Sequence[str] | None) -> list[str]:
+    texts = [where] if isinstance(where, str) else list(where or ())
+    # A mapping would give only its keys, and so take any bed that has those labels.
+    if isinstance(where, Mapping) or not all(isinstance(each, str) for each in texts):
+        raise InvalidArgument(f"`where` is {where!r}. Give a condition as text, such as 'rev=v2', or a list of them.")
+    return texts
 
 
 def acquire_of(bed: str | None, options: BookingOptions) -> Acquire:

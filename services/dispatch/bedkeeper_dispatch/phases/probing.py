@@ -30,6 +30,11 @@ async def require_match(claimed: ClaimedJob) -> bool:
     if wrong := [observation for observation in claimed.job.readings if observation.mismatch]:
         claimed.record.only_build_differs = all(observation in builds for observation in wrong)
         raise NotSent(" ".join(f"{each.device} {each.mismatch}." for each in wrong), wrong[0].evidence)
+    # Where the job names a build, that has been checked, and may have been installed since the bed was chosen.
+    read = [each for each in _observations_of(claimed, JOB_BUILD) if not (order.build and each in builds)]
+    need = claimed.record.placement.need.need
+    if read and (unmet := probes.contradicted_conditions(need, booking, [(r.device, r.values) for r in read])):
+        raise NotSent(f"{booking.bed} {' and '.join(unmet)}.", read[0].evidence)
     if builds:  # The tests are told what was read, and not what was on record when the bed was booked.
         booking.build.CopyFrom(recorded)
         if order.build:

@@ -1,11 +1,15 @@
 """Whether what a probe read is what the job expects."""
 
+from collections import Counter
 from collections.abc import Collection, Iterable
+from copy import deepcopy
 from dataclasses import dataclass
 from ipaddress import ip_interface
 
-from bedkeeper.api.inventory.v1.bed_pb2 import Booking, Device
+from bedkeeper.api.inventory.v1.bed_pb2 import Booking, Device, Need, Observation
+from bedkeeper.contract.booked_devices import device_counts, unmet_conditions
 from bedkeeper.contract.builds import judged_devices
+from bedkeeper.contract.condition_parser import parse_conditions
 from bedkeeper.contract.keys import fold
 from bedkeeper_common.probe_values import Unreadable, captured_in, interface_of, wired_addresses
 from bedkeeper_definitions.model import JOB_BUILD, SEAT_ADDRESSES, Definition, Probe
@@ -81,6 +85,19 @@ def mismatch(values: list[str], probe: Probe, device: Device, expected: Expectat
         others = [value for value in values if expected.build_names and fold(value) not in expected.build_names]
         return f"carries {listed(others)}, not {expected.build}" if others else ""
     return "" if values == [probe.expect] else f"shows {listed(values)}, not {probe.expect}"
+
+
+def contradicted_conditions(need: Need, booking: Booking, builds: Iterable[tuple[str, Iterable[str]]]) -> list[str]:
+    """How the builds that were read, each with its device's name, fail the conditions that the bed was chosen by."""
+    wanted = parse_conditions(need.where)
+    if not any(each.subject.is_build for each in wanted):
+        return []
+    devices, read = deepcopy(list(booking.devices)), list(builds)
+    for device in devices:
+        if values := [value for name, each in read if name == device.name for value in each]:
+            device.observed_build.CopyFrom(Observation(values=dict.fromkeys(values)))
+    # A job takes the whole bed, which must also have the devices that the need counts.
+    return [*unmet_conditions(devices, Counter(), wanted)] or [*unmet_conditions(devices, device_counts(need), wanted)]
 
 
 def listed(values: Iterable[str]) -> str:

@@ -7,6 +7,7 @@ from bedkeeper.api.inventory.v1.bed_pb2 import ACCESS_EXCLUSIVE, Access
 from bedkeeper.contract.device_types import standard_type
 from bedkeeper.contract.enums import words_of
 from bedkeeper.contract.keys import fold
+from bedkeeper.contract.labels import Labels
 from bedkeeper_inventory.addresses import Address
 from bedkeeper_inventory.manifest.connections import read_connection
 from bedkeeper_inventory.manifest.interfaces import read_device_addresses
@@ -39,10 +40,14 @@ class DeclaredDevice:
     fields: Fields
 
 
-def read_labels(node: Node) -> dict[str, str]:
+def read_labels(node: Node) -> Labels:
     names = Names("label")
     named = ((entry.child("", entry.key).literal(), entry) for entry in node.entries())
-    return {name: entry.literal() for name, entry in named if names.is_new(name, entry)}
+    return {name: _label_value(entry) for name, entry in named if names.is_new(name, entry)}
+
+
+def _label_value(node: Node) -> str | tuple[str, ...]:
+    return tuple(item.literal() for item in node.items()) if isinstance(node.value, list) else node.literal()
 
 
 def read_devices(node: Node, key_prefix: str, names: Names) -> list[DeclaredDevice]:

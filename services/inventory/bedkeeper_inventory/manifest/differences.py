@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from bedkeeper.api.inventory.v1.bed_pb2 import Access, Protocol
 from bedkeeper.contract import keys
 from bedkeeper.contract.enums import word_for
+from bedkeeper.contract.labels import label_texts
 from bedkeeper_inventory.addresses import address_at, address_in
 from bedkeeper_inventory.manifest.model import Bed, Manifest
 from bedkeeper_inventory.manifest.report import Report
@@ -22,13 +23,13 @@ def _statements(bed: Bed) -> Iterator[str]:
         yield f"device {device.name}: {device.type}, {word_for(Access, device.access)}"
         yield from (f"address of {device.name}: {i.address}/{i.subnet.prefixlen}" for i in device.interfaces)
         yield from (f"channel of {device.name}: {channel}" for channel in device.channels)
-        yield from (f"label of {device.name}: {name}={value}" for name, value in device.labels.items())
+        yield from (f"label of {device.name}: {name}={value}" for name, value in label_texts(device.labels).items())
         details = {"product": device.product, "build": device.build, "base": device.base}
         yield from (f"{name} of {device.name}: {value}" for name, value in details.items() if value)
     for service in bed.services:
         yield f"service on {service.host}: {word_for(Protocol, service.protocol)} {service.address} port {service.port}"
     yield from (f"reserved {address_at(first)}-{address_at(last)}" for first, last in bed.reserved)
-    yield from (f"label {name}={value}" for name, value in bed.labels.items())
+    yield from (f"label {name}={value}" for name, value in label_texts(bed.labels).items())
     if bed.executor:
         yield f"executor {bed.executor}"
 

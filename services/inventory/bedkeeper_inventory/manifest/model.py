@@ -14,6 +14,7 @@ from bedkeeper.contract import device_types, keys
 from bedkeeper.contract.agent_gateways import agent_executor
 from bedkeeper.contract.device_types import SPELLINGS, squeezed
 from bedkeeper.contract.instrument_resources import endpoint_of
+from bedkeeper.contract.labels import Labels
 from bedkeeper.errors import NotFound
 from bedkeeper_inventory.addresses import (
     Address,
@@ -66,7 +67,7 @@ class Device:
     interfaces: tuple[Interface, ...]
     channels: tuple[str, ...]
     access: Access.ValueType
-    labels: Mapping[str, str]
+    labels: Labels
     # "bed/<bed>/" or "shared/".
     key_prefix: str
     # By folded channel, or under "" if it has none.
@@ -151,7 +152,7 @@ class Bed:
     devices: tuple[Device, ...]
     services: tuple[Service, ...]
     reserved: tuple[Interval, ...]
-    labels: Mapping[str, str]
+    labels: Labels
     executor: str
     # The agent that it names, even one that has nothing to reach there.
     agent: str = ""

@@ -45,7 +45,9 @@ class BedServicer:
         def search() -> api.SearchBedsResponse:
             view = ranking.lease_view(request.key_states, request.closure, known.manifest)
             beds = [known.manifest.bed(name) for name in request.only_beds] or known.manifest.beds.values()
-            ranked_beds = ranking.ranked(beds, requirement_of(request.need, known.manifest), view)
+            requirement = requirement_of(request.need, known.manifest)
+            known.index.conditions.require_known_names(requirement.conditions)
+            ranked_beds = ranking.ranked(beds, requirement, view)
             shown, token = page.cut(ranked_beds[start:], lambda _: start + page.size)
             return api.SearchBedsResponse(
                 **known.version_fields,
