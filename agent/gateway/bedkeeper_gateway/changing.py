@@ -14,7 +14,13 @@ from bedkeeper.contract.durations import format_duration
 from bedkeeper_gateway.devices import images
 from bedkeeper_gateway.devices.images import Image
 from bedkeeper_gateway.devices.login import DeviceLogin
-from bedkeeper_gateway.devices.rebooting import POLL_INTERVAL_S, RebootWatch, Seen, boot_id
+from bedkeeper_gateway.devices.rebooting import (
+    POLL_INTERVAL_S,
+    REBOOT_DESPITE_FAILURE_WITHIN,
+    RebootWatch,
+    Seen,
+    boot_id,
+)
 from bedkeeper_gateway.devices.ssh import Session, logged_in
 from bedkeeper_gateway.server.refusals import Refusal
 from bedkeeper_gateway.state_directory import TaskFiles
@@ -23,8 +29,6 @@ from bedkeeper_gateway.tasks.spec_and_status import ChangePlan
 # Every device took every command; a device refused one, or could not be logged in to; a command was not answered, or
 # its reboot may be still to come; a device went down for its reboot, and cannot be logged in to since.
 APPLIED, REFUSED, UNANSWERED, NOT_BACK = 0, 1, 2, 3
-# A reboot may kill the command that asked for it, which then looks like a failure.
-_REBOOT_DESPITE_FAILURE_WITHIN = timedelta(seconds=5)
 _LONGEST_QUOTE = 200
 
 
@@ -90,8 +94,8 @@ async def _change(
             await asyncio.sleep(POLL_INTERVAL_S)  # Hanging up at once could stop what the command has begun.
     except Refusal as failure:
         raise _Failed(UNANSWERED if failure.reached_device else REFUSED, str(failure)) from failure
-    watch = RebootWatch(name, login, boot_before)
-    if rejection and await watch.wait(_REBOOT_DESPITE_FAILURE_WITHIN) is Seen.NOT_DOWN_YET:
+    watch = RebootWatch(name, login, boot_before, lambda: print(f"{name} has gone down.", flush=True))
+    if rejection and await watch.wait(REBOOT_DESPITE_FAILURE_WITHIN) is Seen.NOT_DOWN_YET:
         raise rejection
     await _await_return(name, watch, reboot_wait)
     if rejection:
@@ -116,15 +120,9 @@ async def _send(device: Session, command: str, image: Image | None) -> None:
 async def _await_return(name: str, watch: RebootWatch, reboot_wait: timedelta) -> None:
     wait = format_duration(reboot_wait, parts=2)
     print(f"Waiting up to {wait} for {name} to reboot.", flush=True)
-    match await watch.wait(reboot_wait):
-        case Seen.BACK:
-            print(f"{name} is back.", flush=True)
-        case Seen.NEW_HOST_KEY:
-            raise _Failed(NOT_BACK, f"{name} came back from its reboot with a new host key. {watch.failure}")
-        case Seen.DOWN:
-            raise _Failed(NOT_BACK, f"{name} went down, and did not come back within {wait}. {watch.failure}")
-        case Seen.NOT_DOWN_YET:
-            raise _Failed(UNANSWERED, f"{name} was not seen to reboot within {wait}, and may yet do so.")
+    if (seen := await watch.wait(reboot_wait)) is not Seen.BACK:
+        raise _Failed(UNANSWERED if seen is Seen.NOT_DOWN_YET else NOT_BACK, watch.why_not_back(reboot_wait))
+    print(f"{name} is back.", flush=True)
 
 
 def _main(files: TaskFiles) -> int:

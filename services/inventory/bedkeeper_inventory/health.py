@@ -21,6 +21,11 @@ def health_of(bed: Bed, own: Sequence[Condition], shared: Sequence[Condition]) -
         else:
             health.state, health.reason = api.HEALTH_STATE_UNKNOWN, f"{absence}, so nothing checks it."
             health.since.FromDatetime(bed.agent_absent_since)
+    if former := next((each.former_lab_host for each in (*own, *shared) if each.former_lab_host), ""):
+        awaited = f"Its former agent {former} has not finished a reset, and no other may touch it until then."
+        health.reason = f"{health.reason.rstrip('.')}. {awaited}" if health.reason else awaited
+        if health.state != api.HEALTH_STATE_UNHEALTHY:
+            health.state = api.HEALTH_STATE_UNKNOWN
     return health
 
 

@@ -74,7 +74,7 @@ def obstacle_words(state: api.KeyState) -> str:
     if state.purpose == api.PURPOSE_MAINTENANCE:
         return f"is under maintenance by {holder}"
     if state.condition.reason:
-        return f"is unhealthy: {state.condition.reason}"
+        return f"is unhealthy: {state.condition.reason.rstrip('.')}"
     if state.lease_id:
         return f"is held by {holder}" + (", who renews it by heartbeat" if state.term == api.TERM_HEARTBEAT else "")
     if state.pins and all(pin.HasField("stop_by") for pin in state.pins):
@@ -102,6 +102,8 @@ def _cause(state: api.KeyState) -> str:
 
 def _unheld_words(state: api.KeyState) -> str:
     then = ", and is earmarked for a request in the queue" if state.earmarked else ""
+    if state.condition.former_lab_host:
+        return f"is waiting for its former agent {state.condition.former_lab_host} to finish cleaning it{then}"
     if state.condition.HasField("cleaning_since") and not state.condition.lab_host:
         return "is set aside until the devices of its last lease have been read"
     if state.condition.HasField("cleaning_since"):

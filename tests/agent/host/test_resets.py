@@ -16,6 +16,7 @@ from bedkeeper.errors import Busy, OutcomeUnknown, Unavailable
 from bedkeeper.holding.acquiring import acquire_bed
 from bedkeeper.holding.dead_processes import identity_of
 from bedkeeper.resources.options import acquire_of, heartbeat_tenure
+from bedkeeper_agent.fitness.claim_work import _CHECKS, _RESETS
 from tests.support.fitness import condition, why_unhealthy
 from tests.support.lab import ended, paused
 from tests.support.leasing import pass_time
@@ -275,6 +276,42 @@ def test_a_reset_is_still_owed_to_a_device_that_was_off(story):
     story.lb.run("touch /run/steps")
     story.assert_handed_over_clean()
     assert story.count("reset") == 1
+
+
+def test_a_reset_that_reboots_is_done_only_once_its_device_has_booted_anew(story):
+    def reset_by(command, wait):
+        story.publish(reset=["echo sent >> /home/admin/resets", command], reset_reboot_wait=wait)
+        story.alice.release(story.alice.book(BED, wait="1m"))
+
+    def assert_out_of_use(why):
+        assert why in wait_until(lambda: why_unhealthy(story.admin, BED))
+        story.assert_not_handed_over()
+        story.publish()
+        story.admin.check(BED)
+
+    try:
+        # The first cuts its session. The second answers, and the device stays up for a while, as under systemd.
+        for sent, command in enumerate(["reboot; sleep 60", "(sleep 2; reboot) >/dev/null 2>&1 & true"], 1):
+            boots = story.client.log.count("Booted")
+            reset_by(command, "1m")
+            booking = story.bob.book(BED, wait="1m")
+            assert story.client.log.count("Booted") == boots + 1
+            assert story.client.run("cat /home/admin/resets").count("sent") == sent
+            story.publish()
+            story.bob.release(booking)
+            story.await_clean()
+        reset_by("true", "1s")
+        assert_out_of_use("client0 was not seen to reboot within 1 s")
+        reset_by("false", "1m")
+        assert_out_of_use("The reset of client0 failed at 'false'")
+    finally:
+        story.client.power_on()
+        story.client.run("touch /run/steps")
+
+
+def test_the_agent_counts_each_outcome_from_zero():
+    for counter, outcomes in ((_CHECKS, {"passed", "failed"}), (_RESETS, {"done", "failed", "unknown"})):
+        assert {each.labels["outcome"] for metric in counter.collect() for each in metric.samples} == outcomes
 
 
 def test_an_address_that_a_reset_leaves_behind_is_not_handed_out(story):

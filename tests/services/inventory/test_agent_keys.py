@@ -103,6 +103,7 @@ MISTAKES = [
     (one_device(ssh=None, console="/dev/ttyS1", reset=["x"]), "/reset", "Without ssh"),
     (one_device(check_time_limit="3m"), "/check_time_limit", "out of range"),
     (one_device(reset_time_limit="0s"), "/reset_time_limit", "out of range"),
+    (one_device(reset_reboot_wait="1m"), "/reset_reboot_wait", "Without reset"),
     (one_device(health={"a": "b"}), "/health", "where a list belongs"),
     (one_bed(changes={"x": CHANGE | {"devices": ["lb1"]}}), "/devices/0", "Did you mean 'lb0'"),
     (one_bed(changes={"x": CHANGE | {"devices": ["c0"]}}), "/devices/0", "no login to c0"),

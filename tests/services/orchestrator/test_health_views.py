@@ -14,6 +14,7 @@ from bedkeeper import Client
 from bedkeeper.api.leases.v1 import fitness_pb2 as fitness
 from bedkeeper.api.orchestrator.v1.run_pb2 import Acquire
 from bedkeeper.contract.json_form import json_form
+from bedkeeper.errors import Busy
 from bedkeeper_common.callers import Service
 from bedkeeper_common.http import serving_http
 from bedkeeper_common.settings import ServerSettings
@@ -145,6 +146,30 @@ async def test_every_view_follows_a_bed_through_cleaning_ill_health_a_report_and
         assert ("rack-1 is absent" in text, "healthy" in text) == (True, False)
     for run in runs:
         assert (await alice.orchestrator.ReplayRun(run_id=run.run_id)).identical
+
+
+async def test_a_bed_that_is_moved_in_mid_reset_names_the_agent_that_it_waits_for(hub, alice):
+    def served_by(agent):
+        entry = checked_bed("a", agent)
+        entry["devices"][0]["reset"] = ["restore"]
+        return manifest_of(entry)
+
+    old, _ = await join(hub, "rack-1"), await join(hub, "rack-2")
+    await publish(hub, served_by("rack-1"))
+    await (await check(old, "a"))()
+    await release(alice, await book(alice, "a"))
+    await check(old, "a")
+    await publish(hub, served_by("rack-2"))
+
+    async def health():
+        found = (await alice.orchestrator.GetBed(bed="a")).status.health
+        return found.reason and found
+
+    assert "former agent rack-1" in (await eventually(health, "the move")).reason
+    shown = (await shell_of(hub, hub.admin)("bed", "show", "a")).stdout
+    assert re.search(r"(?s)Only maintenance can book it.*Next: keep its former agent rack-1 .* thaw a --force", shown)
+    with pytest.raises(Busy, match="former agent rack-1"):
+        await change(alice, acquire=Acquire(booking={"bed": "a"}, wait={"timeout": {"nanos": 200_000_000}}))
 
 
 async def test_a_bed_in_doubt_is_given_when_every_other_match_is_unhealthy(hub, alice, bob):

@@ -23,6 +23,10 @@ from bedkeeper_common import logs
 _CHECKS = Counter("bedkeeper_device_checks", "Checks of one device, each with its second try.", ["outcome"])
 _RESETS = Counter("bedkeeper_device_resets", "Resets that were sent to a device.", ["outcome"])
 _RESET_WORDS = {api.RESET_OUTCOME_DONE: "done", api.RESET_OUTCOME_FAILED: "failed"}
+# A series that first appears at 1 shows no increase, so an alert would miss the first failure.
+for _counter, _outcomes in ((_CHECKS, ("passed", "failed")), (_RESETS, ("done", "failed", "unknown"))):
+    for _outcome in _outcomes:
+        _counter.labels(_outcome)
 _REPORT_PAUSE = timedelta(milliseconds=500)
 # After this long with no answer from the hub, what a check found says too little about the present.
 _FINDINGS_LAST = timedelta(seconds=30)

@@ -1,8 +1,9 @@
-"""One visit to a device, in one login: its reset if that is due, then its probes and its health commands."""
+"""One visit to a device: any reset, then its probes and health commands. Only a reboot takes a new login."""
 
 import asyncio
 import re
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -16,7 +17,14 @@ from bedkeeper_agent.device_logins import DeviceLogins
 from bedkeeper_agent.fitness.journal import Reset
 from bedkeeper_common.probe_values import Unreadable, captured_in, wired_addresses
 from bedkeeper_common.terminal_escapes import without_escapes
-from bedkeeper_gateway.devices.login import secrets_in
+from bedkeeper_gateway.devices.login import DeviceLogin, secrets_in
+from bedkeeper_gateway.devices.rebooting import (
+    POLL_INTERVAL_S,
+    REBOOT_DESPITE_FAILURE_WITHIN,
+    RebootWatch,
+    Seen,
+    boot_id,
+)
 from bedkeeper_gateway.devices.replies import Reply
 from bedkeeper_gateway.devices.ssh import Session, logged_in
 from bedkeeper_gateway.server.masking import Mask
@@ -54,12 +62,15 @@ async def check_device(
     try:
         login = await asyncio.to_thread(logins.login, device)
         async with asyncio.timeout(limit.total_seconds()) as timeout, logged_in(name, login) as session:
-            visit = _Visit(device, session, Mask(secrets_in(login)))
+            visit = _Visit(device, login, session, Mask(secrets_in(login)))
             if reset:
                 timeout.reschedule(None)
                 await reset(visit.send_reset)
                 timeout.reschedule(clock() + limit.total_seconds())
-            if not visit.is_cut:
+            if visit.has_rebooted:
+                timeout.reschedule(None)
+                found = await check_device(logins, device)
+            elif not visit.is_cut:
                 doing = "its probes"
                 await visit.probe(found)
                 for command in () if found.problem else device.health:
@@ -82,22 +93,51 @@ async def check_device(
 @dataclass
 class _Visit:
     device: AssignedDevice
+    login: DeviceLogin
     session: Session
     mask: Mask
     # A command's end was not seen, so its output could be taken for the next one's.
     is_cut: bool = False
+    has_rebooted: bool = False
 
     async def send_reset(self) -> Reset:
-        name, limit = self.session.name, self.device.reset_time_limit.ToTimedelta() or _RESET_TIME_LIMIT
+        limit = self.device.reset_time_limit.ToTimedelta() or _RESET_TIME_LIMIT
+        commands, reboot_wait = list(self.device.reset), self.device.reset_reboot_wait.ToTimedelta()
+        rejection = None
         try:
             async with asyncio.timeout(limit.total_seconds()):
-                for command in self.device.reset:
-                    if (reply := await self.session.ask(command, timeout=None)).is_error:
-                        why = f"The reset of {name} failed at {command!r}{self.last_words(reply)}."
-                        return Reset(RESET_OUTCOME_FAILED, why)
+                boot_before = await boot_id(self.session) if reboot_wait else ""
+                for command in commands[:-1] if reboot_wait else commands:
+                    if failure := await self._send(command):
+                        return failure
+                if not reboot_wait:
+                    return Reset(RESET_OUTCOME_DONE)
+                self.is_cut = True
+                self.session.expect_reboot()
+                with suppress(Refusal):  # The reboot has cut the session.
+                    rejection = await self._send(commands[-1])
         except (Refusal, TimeoutError) as error:
             self.is_cut = True
-            return Reset.unknown(str(error) or f"it did not end within {format_duration(limit)}.")
+            return Reset.unknown(
+                str(error) or f"it did not end within {format_duration(limit)}, and may still be running."
+            )
+        return await self._await_reboot(boot_before, reboot_wait, rejection)
+
+    async def _send(self, command: str) -> Reset | None:
+        """Gives the failure, if it is one."""
+        if not (reply := await self.session.ask(command, timeout=None)).is_error:
+            return None
+        why = f"The reset of {self.session.name} failed at {command!r}{self.last_words(reply)}."
+        return Reset(RESET_OUTCOME_FAILED, why)
+
+    async def _await_reboot(self, boot_before: str, longest: timedelta, rejection: Reset | None) -> Reset:
+        await asyncio.sleep(POLL_INTERVAL_S)
+        watch = RebootWatch(self.session.name, self.login, boot_before)
+        if rejection and await watch.wait(REBOOT_DESPITE_FAILURE_WITHIN) is Seen.NOT_DOWN_YET:
+            return rejection
+        if await watch.wait(longest) is not Seen.BACK:
+            return Reset.unknown(watch.why_not_back(longest).strip())
+        self.has_rebooted = True
         return Reset(RESET_OUTCOME_DONE)
 
     async def probe(self, found: Findings) -> None:

@@ -236,12 +236,16 @@ def _how_to_unpin(found: GetBedResponse) -> str:
     return f". If {'the' if lab_hosts else 'that'} {what} is gone for good: `{thawing}`"
 
 
-def _how_to_make_fit(status: api.BedMatch, me: User) -> str:
+def _how_to_make_fit(found: GetBedResponse, me: User) -> str:
+    status = found.status
     name, is_admin = shlex.quote(status.bed), me.role == ROLE_ADMIN
+    thawing = f"bedkeeper bed thaw {name} --force --reason TEXT"
+    if former := max((each.condition.former_lab_host for each in found.facts.key_states), default=""):
+        who = "" if is_admin else "ask an admin to "
+        return f"{who}keep its former agent {former} running. If that is gone for good: `{thawing}`"
     if status.availability == api.AVAILABILITY_CLEANING:
         if status.health.state != api.HEALTH_STATE_UNKNOWN:
             return f"`bedkeeper book {name} --wait 10m`, which ends when it is clean"
-        thawing = f"bedkeeper bed thaw {name} --force --reason TEXT"
         return f"{'' if is_admin else 'ask an admin to '}start its agent. If that is gone for good: `{thawing}`"
     if status.availability != api.AVAILABILITY_UNHEALTHY:
         return ""
@@ -264,7 +268,7 @@ def _next_step(found: GetBedResponse, me: User) -> str:
             return f"stop the process that holds it, or `bedkeeper release {lease}`"
         keep = "lease yield {}" if mine[0].HasField("hand_over") else "extend {} --for 1h"
         return f"`bedkeeper {keep.format(lease)}` or `bedkeeper release {lease}`"
-    return _how_to_make_fit(found.status, me) or _how_to_get(found, me)
+    return _how_to_make_fit(found, me) or _how_to_get(found, me)
 
 
 def _how_to_get(found: GetBedResponse, me: User) -> str:

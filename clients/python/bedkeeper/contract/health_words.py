@@ -2,7 +2,12 @@
 
 import shlex
 
-from bedkeeper.api.inventory.v1.bed_pb2 import HEALTH_STATE_UNHEALTHY, HEALTH_STATE_UNREACHABLE, BedMatch
+from bedkeeper.api.inventory.v1.bed_pb2 import (
+    AVAILABILITY_CLEANING,
+    HEALTH_STATE_UNHEALTHY,
+    HEALTH_STATE_UNREACHABLE,
+    BedMatch,
+)
 
 
 def way_back(row: BedMatch) -> str:
@@ -12,5 +17,7 @@ def way_back(row: BedMatch) -> str:
         return f"It stays out of use until an admin, or someone who may do maintenance, runs {check}."
     if health.state == HEALTH_STATE_UNHEALTHY:
         return f"It returns by itself once it passes its checks. {check} tries now."
+    if row.availability == AVAILABILITY_CLEANING:
+        return "Only maintenance can book it until it has been cleaned."
     passed_over = "Requests by need pass it over, but it can be booked by name. " if health.in_doubt else ""
     return (passed_over + (f"{check} probes it again." if health.state == HEALTH_STATE_UNREACHABLE else "")).strip()

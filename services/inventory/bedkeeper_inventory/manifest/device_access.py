@@ -15,6 +15,7 @@ from bedkeeper_inventory.manifest.power import read_power
 
 _SECRETS = ("passphrase_secret", "password_secret", "enable_secret")
 _SSH_KEYS = ("host", "port", "user", "secret", *_SECRETS, "old_algorithms")
+_TIME_LIMITS = ("check_time_limit", "reset_time_limit", "reset_reboot_wait")
 _CONSOLE_SCHEMES = ("socket", "telnet", "rfc2217")
 _TELNET_PORT = 23
 _LONGEST_CHECK = timedelta(minutes=2)
@@ -36,15 +37,20 @@ def read_access(fields: Fields, device: Device, agent: str, neighbours: Mapping[
         reset=values.read_commands(fields["reset"]),
         check_time_limit=values.read_duration(fields["check_time_limit"], _LONGEST_CHECK),
         reset_time_limit=values.read_duration(fields["reset_time_limit"], _LONGEST_RESET),
+        reset_reboot_wait=values.read_duration(fields["reset_reboot_wait"], _LONGEST_RESET),
     )
     if fields["ssh"].is_null:
-        for name in ("probes", "error_pattern", "health", "reset", "check_time_limit", "reset_time_limit"):
+        for name in ("probes", "error_pattern", "health", "reset", *_TIME_LIMITS):
             if not fields[name].is_null:
                 fields[name].error(f"Without ssh, the agent cannot use {name}.", "Add the device's ssh, or remove it.")
         return access
     if access.ssh.enable_secret and platform is not None and platform not in ("frr", "cisco_ios", "arista_eos"):
         fields["ssh"].error(
             "Only the platforms frr, cisco_ios and arista_eos have `enable`.", "Name one, or remove enable_secret."
+        )
+    if access.HasField("reset_reboot_wait") and not access.reset:
+        fields["reset_reboot_wait"].error(
+            "Without reset, nothing reboots the device.", "Add a reset whose last command reboots it, or remove this."
         )
     if access.reset and device.channels and device.key_prefix == keys.SHARED:
         fields["reset"].error(

@@ -22,7 +22,7 @@ DEVICE_KEYS = (
 # Read later, in agents.py, and never taken from a gateway's export. The last two are there to be refused.
 DEVICE_AGENT_KEYS = (
     *("agent", "platform", "ssh", "console", "power", "probes", "error_pattern", "health", "reset"),
-    *("check_time_limit", "reset_time_limit"),
+    *("check_time_limit", "reset_time_limit", "reset_reboot_wait"),
     *("password", "private_key"),
 )
 _ACCESS = {word.replace("_", "-"): value for word, value in words_of(Access).items()}

@@ -146,6 +146,7 @@ class AssignedDevice(_message.Message):
     RESET_FIELD_NUMBER: _builtins.int
     CHECK_TIME_LIMIT_FIELD_NUMBER: _builtins.int
     RESET_TIME_LIMIT_FIELD_NUMBER: _builtins.int
+    RESET_REBOOT_WAIT_FIELD_NUMBER: _builtins.int
     path: _builtins.str
     """"bed/BED/DEVICE" or "shared/DEVICE", folded: its key, or what the keys of its channels begin with."""
     platform: _builtins.str
@@ -186,6 +187,10 @@ class AssignedDevice(_message.Message):
     def reset_time_limit(self) -> _duration_pb2.Duration:
         """For all of the reset's commands. Absent for the agent's default."""
 
+    @_builtins.property
+    def reset_reboot_wait(self) -> _duration_pb2.Duration:
+        """Set if the reset's last command reboots the device, which then has this long to come back."""
+
     def __init__(
         self,
         *,
@@ -202,10 +207,11 @@ class AssignedDevice(_message.Message):
         reset: _abc.Iterable[_builtins.str] | None = ...,
         check_time_limit: _duration_pb2.Duration | None = ...,
         reset_time_limit: _duration_pb2.Duration | None = ...,
+        reset_reboot_wait: _duration_pb2.Duration | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["address_probe", b"address_probe", "build_probe", b"build_probe", "check_time_limit", b"check_time_limit", "console", b"console", "facts", b"facts", "power", b"power", "reset_time_limit", b"reset_time_limit", "ssh", b"ssh"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["address_probe", b"address_probe", "build_probe", b"build_probe", "check_time_limit", b"check_time_limit", "console", b"console", "facts", b"facts", "power", b"power", "reset_reboot_wait", b"reset_reboot_wait", "reset_time_limit", b"reset_time_limit", "ssh", b"ssh"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address_probe", b"address_probe", "build_probe", b"build_probe", "check_time_limit", b"check_time_limit", "console", b"console", "error_pattern", b"error_pattern", "facts", b"facts", "health", b"health", "path", b"path", "platform", b"platform", "power", b"power", "reset", b"reset", "reset_time_limit", b"reset_time_limit", "ssh", b"ssh"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address_probe", b"address_probe", "build_probe", b"build_probe", "check_time_limit", b"check_time_limit", "console", b"console", "error_pattern", b"error_pattern", "facts", b"facts", "health", b"health", "path", b"path", "platform", b"platform", "power", b"power", "reset", b"reset", "reset_reboot_wait", b"reset_reboot_wait", "reset_time_limit", b"reset_time_limit", "ssh", b"ssh"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -15,7 +15,7 @@ _sym_db = _symbol_database.Default()
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n%bedkeeper/api/leases/v1/fitness.proto\x12\x17\x62\x65\x64keeper.api.leases.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\xdb\x02\n\tCondition\x12/\n\x06health\x18\x01 \x01(\x0e\x32\x1f.bedkeeper.api.leases.v1.Health\x12.\n\nchecked_at\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12)\n\x05since\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0e\n\x06reason\x18\x04 \x01(\t\x12\x18\n\x10needs_maintainer\x18\x05 \x01(\x08\x12\x32\n\x0e\x63leaning_since\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x12\n\nis_claimed\x18\x07 \x01(\x08\x12\x10\n\x08lab_host\x18\x08 \x01(\t\x12\x14\n\x0cis_check_due\x18\t \x01(\x08\x12\x13\n\x0bis_reported\x18\n \x01(\x08\x12\x13\n\x0breported_by\x18\x0b \x01(\t\"H\n\x04Unit\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08lab_host\x18\x02 \x01(\t\x12\x0c\n\x04keys\x18\x03 \x03(\t\x12\x12\n\nreset_keys\x18\x04 \x03(\t\"\xa7\x01\n\x05\x43laim\x12\x10\n\x08\x63laim_id\x18\x01 \x01(\t\x12\x0c\n\x04unit\x18\x02 \x01(\t\x12\x0c\n\x04keys\x18\x03 \x03(\t\x12?\n\treset_ids\x18\x04 \x03(\x0b\x32,.bedkeeper.api.leases.v1.Claim.ResetIdsEntry\x1a/\n\rResetIdsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"n\n\x08UnitWork\x12\x0c\n\x04unit\x18\x01 \x01(\t\x12\x0e\n\x06is_due\x18\x02 \x01(\x08\x12\x14\n\x0cis_unhealthy\x18\x03 \x01(\x08\x12.\n\x06\x63laims\x18\x04 \x03(\x0b\x32\x1e.bedkeeper.api.leases.v1.Claim\"\xe2\x01\n\x0b\x43laimResult\x12\x0c\n\x04keys\x18\x01 \x03(\t\x12\x36\n\x07verdict\x18\x02 \x01(\x0e\x32%.bedkeeper.api.leases.v1.CheckVerdict\x12\x0e\n\x06reason\x18\x03 \x01(\t\x12\x10\n\x08reset_id\x18\x04 \x01(\t\x12<\n\rreset_outcome\x18\x05 \x01(\x0e\x32%.bedkeeper.api.leases.v1.ResetOutcome\x12\x1a\n\x12has_read_addresses\x18\x06 \x01(\x08\x12\x11\n\taddresses\x18\x07 \x03(\t*J\n\x06Health\x12\x16\n\x12HEALTH_UNSPECIFIED\x10\x00\x12\x12\n\x0eHEALTH_HEALTHY\x10\x01\x12\x14\n\x10HEALTH_UNHEALTHY\x10\x02*\x82\x01\n\x0c\x43heckVerdict\x12\x1d\n\x19\x43HECK_VERDICT_UNSPECIFIED\x10\x00\x12\x18\n\x14\x43HECK_VERDICT_PASSED\x10\x01\x12\x18\n\x14\x43HECK_VERDICT_FAILED\x10\x02\x12\x1f\n\x1b\x43HECK_VERDICT_NOT_CHECKABLE\x10\x03*{\n\x0cResetOutcome\x12\x1d\n\x19RESET_OUTCOME_UNSPECIFIED\x10\x00\x12\x16\n\x12RESET_OUTCOME_DONE\x10\x01\x12\x1a\n\x16RESET_OUTCOME_NOT_SENT\x10\x02\x12\x18\n\x14RESET_OUTCOME_FAILED\x10\x03\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n%bedkeeper/api/leases/v1/fitness.proto\x12\x17\x62\x65\x64keeper.api.leases.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\xf4\x02\n\tCondition\x12/\n\x06health\x18\x01 \x01(\x0e\x32\x1f.bedkeeper.api.leases.v1.Health\x12.\n\nchecked_at\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12)\n\x05since\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0e\n\x06reason\x18\x04 \x01(\t\x12\x18\n\x10needs_maintainer\x18\x05 \x01(\x08\x12\x32\n\x0e\x63leaning_since\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x12\n\nis_claimed\x18\x07 \x01(\x08\x12\x10\n\x08lab_host\x18\x08 \x01(\t\x12\x14\n\x0cis_check_due\x18\t \x01(\x08\x12\x13\n\x0bis_reported\x18\n \x01(\x08\x12\x13\n\x0breported_by\x18\x0b \x01(\t\x12\x17\n\x0f\x66ormer_lab_host\x18\x0c \x01(\t\"H\n\x04Unit\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08lab_host\x18\x02 \x01(\t\x12\x0c\n\x04keys\x18\x03 \x03(\t\x12\x12\n\nreset_keys\x18\x04 \x03(\t\"\xa7\x01\n\x05\x43laim\x12\x10\n\x08\x63laim_id\x18\x01 \x01(\t\x12\x0c\n\x04unit\x18\x02 \x01(\t\x12\x0c\n\x04keys\x18\x03 \x03(\t\x12?\n\treset_ids\x18\x04 \x03(\x0b\x32,.bedkeeper.api.leases.v1.Claim.ResetIdsEntry\x1a/\n\rResetIdsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"n\n\x08UnitWork\x12\x0c\n\x04unit\x18\x01 \x01(\t\x12\x0e\n\x06is_due\x18\x02 \x01(\x08\x12\x14\n\x0cis_unhealthy\x18\x03 \x01(\x08\x12.\n\x06\x63laims\x18\x04 \x03(\x0b\x32\x1e.bedkeeper.api.leases.v1.Claim\"\xe2\x01\n\x0b\x43laimResult\x12\x0c\n\x04keys\x18\x01 \x03(\t\x12\x36\n\x07verdict\x18\x02 \x01(\x0e\x32%.bedkeeper.api.leases.v1.CheckVerdict\x12\x0e\n\x06reason\x18\x03 \x01(\t\x12\x10\n\x08reset_id\x18\x04 \x01(\t\x12<\n\rreset_outcome\x18\x05 \x01(\x0e\x32%.bedkeeper.api.leases.v1.ResetOutcome\x12\x1a\n\x12has_read_addresses\x18\x06 \x01(\x08\x12\x11\n\taddresses\x18\x07 \x03(\t*J\n\x06Health\x12\x16\n\x12HEALTH_UNSPECIFIED\x10\x00\x12\x12\n\x0eHEALTH_HEALTHY\x10\x01\x12\x14\n\x10HEALTH_UNHEALTHY\x10\x02*\x82\x01\n\x0c\x43heckVerdict\x12\x1d\n\x19\x43HECK_VERDICT_UNSPECIFIED\x10\x00\x12\x18\n\x14\x43HECK_VERDICT_PASSED\x10\x01\x12\x18\n\x14\x43HECK_VERDICT_FAILED\x10\x02\x12\x1f\n\x1b\x43HECK_VERDICT_NOT_CHECKABLE\x10\x03*{\n\x0cResetOutcome\x12\x1d\n\x19RESET_OUTCOME_UNSPECIFIED\x10\x00\x12\x16\n\x12RESET_OUTCOME_DONE\x10\x01\x12\x1a\n\x16RESET_OUTCOME_NOT_SENT\x10\x02\x12\x18\n\x14RESET_OUTCOME_FAILED\x10\x03\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -24,22 +24,22 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
   _globals['_CLAIM_RESETIDSENTRY']._options = None
   _globals['_CLAIM_RESETIDSENTRY']._serialized_options = b'8\001'
-  _globals['_HEALTH']._serialized_start=1034
-  _globals['_HEALTH']._serialized_end=1108
-  _globals['_CHECKVERDICT']._serialized_start=1111
-  _globals['_CHECKVERDICT']._serialized_end=1241
-  _globals['_RESETOUTCOME']._serialized_start=1243
-  _globals['_RESETOUTCOME']._serialized_end=1366
+  _globals['_HEALTH']._serialized_start=1059
+  _globals['_HEALTH']._serialized_end=1133
+  _globals['_CHECKVERDICT']._serialized_start=1136
+  _globals['_CHECKVERDICT']._serialized_end=1266
+  _globals['_RESETOUTCOME']._serialized_start=1268
+  _globals['_RESETOUTCOME']._serialized_end=1391
   _globals['_CONDITION']._serialized_start=100
-  _globals['_CONDITION']._serialized_end=447
-  _globals['_UNIT']._serialized_start=449
-  _globals['_UNIT']._serialized_end=521
-  _globals['_CLAIM']._serialized_start=524
-  _globals['_CLAIM']._serialized_end=691
-  _globals['_CLAIM_RESETIDSENTRY']._serialized_start=644
-  _globals['_CLAIM_RESETIDSENTRY']._serialized_end=691
-  _globals['_UNITWORK']._serialized_start=693
-  _globals['_UNITWORK']._serialized_end=803
-  _globals['_CLAIMRESULT']._serialized_start=806
-  _globals['_CLAIMRESULT']._serialized_end=1032
+  _globals['_CONDITION']._serialized_end=472
+  _globals['_UNIT']._serialized_start=474
+  _globals['_UNIT']._serialized_end=546
+  _globals['_CLAIM']._serialized_start=549
+  _globals['_CLAIM']._serialized_end=716
+  _globals['_CLAIM_RESETIDSENTRY']._serialized_start=669
+  _globals['_CLAIM_RESETIDSENTRY']._serialized_end=716
+  _globals['_UNITWORK']._serialized_start=718
+  _globals['_UNITWORK']._serialized_end=828
+  _globals['_CLAIMRESULT']._serialized_start=831
+  _globals['_CLAIMRESULT']._serialized_end=1057
 # @@protoc_insertion_point(module_scope)

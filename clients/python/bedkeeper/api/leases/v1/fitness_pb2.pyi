@@ -104,6 +104,7 @@ class Condition(_message.Message):
     IS_CHECK_DUE_FIELD_NUMBER: _builtins.int
     IS_REPORTED_FIELD_NUMBER: _builtins.int
     REPORTED_BY_FIELD_NUMBER: _builtins.int
+    FORMER_LAB_HOST_FIELD_NUMBER: _builtins.int
     health: Global___Health.ValueType
     reason: _builtins.str
     """Why it is unhealthy. The same on all the keys of its unit."""
@@ -118,6 +119,8 @@ class Condition(_message.Message):
     is_reported: _builtins.bool
     """Set while a report stands. The name is empty where the lab hides holders from other users."""
     reported_by: _builtins.str
+    former_lab_host: _builtins.str
+    """Set while a lab host that no longer looks after it has yet to report on a reset. No other may touch it meanwhile."""
     @_builtins.property
     def checked_at(self) -> _timestamp_pb2.Timestamp:
         """When the last check began. Absent if it has had none."""
@@ -144,10 +147,11 @@ class Condition(_message.Message):
         is_check_due: _builtins.bool = ...,
         is_reported: _builtins.bool = ...,
         reported_by: _builtins.str = ...,
+        former_lab_host: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["checked_at", b"checked_at", "cleaning_since", b"cleaning_since", "since", b"since"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["checked_at", b"checked_at", "cleaning_since", b"cleaning_since", "health", b"health", "is_check_due", b"is_check_due", "is_claimed", b"is_claimed", "is_reported", b"is_reported", "lab_host", b"lab_host", "needs_maintainer", b"needs_maintainer", "reason", b"reason", "reported_by", b"reported_by", "since", b"since"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checked_at", b"checked_at", "cleaning_since", b"cleaning_since", "former_lab_host", b"former_lab_host", "health", b"health", "is_check_due", b"is_check_due", "is_claimed", b"is_claimed", "is_reported", b"is_reported", "lab_host", b"lab_host", "needs_maintainer", b"needs_maintainer", "reason", b"reason", "reported_by", b"reported_by", "since", b"since"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
