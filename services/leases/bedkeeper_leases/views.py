@@ -159,7 +159,7 @@ class Viewer(NamedTuple):
         reason, report = row.get("unhealthy_because") or "", row.get("report")
         health = HEALTH_UNHEALTHY if reason else HEALTH_HEALTHY if row.get("is_checked") else HEALTH_UNSPECIFIED
         # Any other claim runs out by itself.
-        resetter = None if row.get("claim_until") else row.get("claimed_by")
+        resetter = "" if row.get("claim_until") else row.get("claimed_by") or ""
         return Condition(
             health=health,
             checked_at=moment(row.get("checked_at")),
@@ -169,7 +169,7 @@ class Viewer(NamedTuple):
             cleaning_since=moment(row["cleaning_since"]),
             is_claimed=bool(row.get("claim_id")),
             lab_host=row.get("lab_host") or "",
-            former_lab_host=resetter if resetter != row.get("lab_host") else None,
+            former_lab_host=resetter if resetter != row.get("lab_host") else "",
             is_check_due=bool(row.get("asked_at")),
             is_reported=bool(report),
             reported_by=self.name(report["actor"]) if report else "",

@@ -172,6 +172,21 @@ async def test_a_bed_that_is_moved_in_mid_reset_names_the_agent_that_it_waits_fo
         await change(alice, acquire=Acquire(booking={"bed": "a"}, wait={"timeout": {"nanos": 200_000_000}}))
 
 
+async def test_an_unhealthy_device_that_a_booking_does_not_take_is_named(hub, alice):
+    agent, ssh = await join(hub, "rack-1"), {"host": "oven.example", "user": "admin", "secret": "key"}
+    oven = device("oven", "chamber", access="shared-read", agent="rack-1", ssh=ssh)
+    await publish(hub, manifest_of(bed("a", uses=["oven"]), shared=[oven]))
+
+    async def claim():
+        return (await agent.lab_host.ClaimDevices(unit="shared/oven", claim_id=claim_id, duration=HOUR)).claim.keys
+
+    claim_id = str(uuid4())
+    result = {"keys": await eventually(claim, "a claim"), "verdict": fitness.CHECK_VERDICT_FAILED, "reason": "cold"}
+    await agent.lab_host.ReportClaim(claim_id=claim_id, devices=[{"result": result}])
+    for command in (["show", "a"], ["check", "a", "--wait", "0.1s"]):
+        assert "shares is unhealthy: cold" in (await shell_of(hub, alice)("bed", *command)).stdout
+
+
 async def test_a_bed_in_doubt_is_given_when_every_other_match_is_unhealthy(hub, alice, bob):
     absent, present = await join(hub, "rack-1"), await join(hub, "rack-2")
     await publish(hub, manifest_of(checked_bed("a", "rack-1"), checked_bed("b", "rack-2")))

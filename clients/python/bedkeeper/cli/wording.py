@@ -7,6 +7,7 @@ from bedkeeper.api.leases.v1 import lease_pb2 as leases
 from bedkeeper.cli.output import ago, clock, details, say, some, table, when
 from bedkeeper.contract.enums import word_for
 from bedkeeper.contract.health_words import way_back
+from bedkeeper.contract.key_states import is_unhealthy
 from bedkeeper.contract.lease_words import ending_words
 
 
@@ -51,6 +52,13 @@ def health_details(row: beds.BedMatch) -> None:
     if row.health.reason:
         since = when(row.health.since) if row.health.HasField("since") else ""
         details(("why", row.health.reason), ("since", since), ("so", way_back(row)))
+
+
+def unhealthy_shared_devices(row: beds.BedMatch, states: Iterable[leases.KeyState]) -> None:
+    """Those that a booking of the whole bed does not take, so that they are no part of its health."""
+    for reason in dict.fromkeys(each.condition.reason for each in states if is_unhealthy(each)):
+        if reason.rstrip(".") not in row.health.reason:
+            say(f"A device that it shares is unhealthy: {reason}")
 
 
 def availability(row: beds.BedMatch) -> str:
