@@ -2,10 +2,11 @@
 
 import ipaddress
 from collections.abc import Iterable, Iterator
+from heapq import nlargest
 from itertools import pairwise
 
 from bedkeeper.api.leases.v1.lease_pb2 import AddressPool, Alternative, AlternativeList, Group
-from bedkeeper.contract.keys import LOCK, MAX_KEYS, MAX_OPTION_KEYS
+from bedkeeper.contract.keys import ADDRESS, LOCK, MAX_KEYS, MAX_OPTION_KEYS, MAX_PARTS
 from bedkeeper.errors import InvalidArgument, LimitExceeded
 from bedkeeper_common.arguments import checked_text
 
@@ -49,10 +50,34 @@ def storable(listed: AlternativeList, *, most: int) -> dict[str, object]:
         raise InvalidArgument("Say what to lease: some keys, or at least one alternative.")
     if len(listed.alternatives) > most:
         raise LimitExceeded(f"There are {len(listed.alternatives):,} alternatives, and the limit is {most:,}.")
+    rows = [_alternative(alternative, listed) for alternative in listed.alternatives]
+    for number, alternative in enumerate(listed.alternatives):
+        if number and alternative.ties_with_previous:
+            # A tier is the preference of its first alternative, and preferences count from 1.
+            rows[number]["tier"] = rows[number - 1].setdefault("tier", number)
     return {
-        "alternatives": [_alternative(alternative, listed) for alternative in listed.alternatives],
+        "count": _checked_count(listed),
+        "alternatives": rows,
         "ranges": [row for number, pool in enumerate(listed.pools) for row in _ranges(number, pool)],
     }
+
+
+def _checked_count(listed: AlternativeList) -> int:
+    if listed.count <= 1:
+        return 1
+    if listed.count > MAX_PARTS:
+        raise LimitExceeded(f"A lease takes at most {MAX_PARTS} alternatives, not {listed.count:,}.")
+    sizes: dict[str, int] = {}
+    for each in listed.alternatives:
+        sizes[each.label] = max(sizes.get(each.label, 0), sum(map(_most_keys, each.groups)))
+    if len(sizes) < listed.count:
+        raise InvalidArgument(f"The list asks for {listed.count} alternatives, but fewer have different labels.")
+    if sum(nlargest(listed.count, sizes.values())) > MAX_KEYS:
+        raise LimitExceeded(f"A lease holds at most {MAX_KEYS:,} keys, and these may have more together.")
+    # Otherwise one part could name an address that a pool has given to another.
+    if listed.pools and any(key.startswith(ADDRESS) for each in listed.alternatives for key in _named_keys(each)):
+        raise InvalidArgument("A list for several alternatives cannot both name addresses and draw on pools.")
+    return listed.count
 
 
 def _named_keys(alternative: Alternative) -> Iterator[str]:

@@ -29,7 +29,11 @@ _LIST_LEASES = """
     ) l
     WHERE l.serial > $1 AND $2 IN ('', l.holder) AND $5 IN ('', l.process->>'host')
         AND ($3 = '' OR EXISTS (SELECT FROM unnest(l.keys) named WHERE starts_with(named, $3)))
-        AND (cardinality($7::text[]) = 0 OR lower(l.label) IN (SELECT lower(label) FROM unnest($7) label))
+        AND (cardinality($7::text[]) = 0 OR lower(l.label) IN (SELECT lower(label) FROM unnest($7) label) OR (
+            l.parts IS NOT NULL AND EXISTS (
+                SELECT FROM unnest(leases.labels_of(l)) own, unnest($7) label WHERE lower(own) = lower(label)
+            )
+        ))
     ORDER BY l.serial LIMIT $4
 """
 # A range, unlike starts_with() on a parameter, can always use the index. U+10FFFF sorts after every character.

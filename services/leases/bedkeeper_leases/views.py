@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 from google.protobuf.timestamp_pb2 import Timestamp
 
 from bedkeeper.api.leases.v1.fitness_pb2 import HEALTH_HEALTHY, HEALTH_UNHEALTHY, HEALTH_UNSPECIFIED, Condition
-from bedkeeper.api.leases.v1.lease_pb2 import DESCRIPTOR, Closure, Event, Freeze, KeyState, Lease, Process
+from bedkeeper.api.leases.v1.lease_pb2 import DESCRIPTOR, Closure, Event, Freeze, KeyState, Lease, LeasePart, Process
 from bedkeeper.contract.keys import LAB
 from bedkeeper_common.callers import Caller
 
@@ -80,6 +80,7 @@ class Viewer(NamedTuple):
         lease.state, lease.term = _NUMBERS[row["state"]], _NUMBERS[row["term"]]
         lease.purpose, lease.policy = _NUMBERS[row["purpose"]], _NUMBERS[row["policy"]]
         lease.keys.extend(row.get("keys", ()))
+        lease.parts.extend(LeasePart(**part) for part in row.get("parts") or ())
         # A note or a station would give a hidden holder away.
         is_open = self.sees(row["holder"])
         for name in ("label", "run_id", "holder", "note", "station") if is_open else ("label", "run_id"):

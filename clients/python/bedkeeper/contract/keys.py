@@ -13,6 +13,8 @@ DEVICES = (BED, SHARED)
 MAX_KEYS = 1024
 # How many keys one alternative may choose among.
 MAX_OPTION_KEYS = 16 * MAX_KEYS
+# How many alternatives, such as beds, one lease may take.
+MAX_PARTS = 32
 
 
 def fold(name: str) -> str:

@@ -131,7 +131,9 @@ CREATE TYPE leases.offer AS (
     -- The keys that did not come from a pool.
     named_keys text[],
     -- An earmark or an override has shaped it, so it can be no hint for others.
-    depends_on_asker boolean
+    depends_on_asker boolean,
+    -- The label and the keys of each alternative, if it is made of several.
+    parts jsonb
 );
 
 -- What one search has found out about pools, which many alternatives may share.

@@ -5,13 +5,15 @@ CREATE FUNCTION leases.store_list(list_digest text, content jsonb, sender text) 
 DECLARE
     stored bigint;
 BEGIN
-    INSERT INTO leases.lists AS l (digest, owner, size) VALUES (list_digest, sender, pg_column_size(content))
+    INSERT INTO leases.lists AS l (digest, owner, size, wanted)
+    VALUES (list_digest, sender, pg_column_size(content), coalesce((content->'count')::int, 1))
     ON CONFLICT ON CONSTRAINT one_list_per_digest DO NOTHING RETURNING l.list_id INTO stored;
     IF stored IS NULL THEN
         RETURN (SELECT l.list_id FROM leases.lists l WHERE l.digest = list_digest);
     END IF;
-    INSERT INTO leases.alternatives (list_id, preference, label, groups)
-    SELECT stored, preference, alternative->>'label', alternative->'groups'
+    INSERT INTO leases.alternatives (list_id, preference, label, groups, tier, last_use)
+    SELECT stored, preference, alternative->>'label', alternative->'groups', coalesce((alternative->'tier')::int, preference),
+        CASE WHEN alternative ? 'tier' THEN leases.last_use_of(alternative->>'label') END
     FROM jsonb_array_elements(content->'alternatives') WITH ORDINALITY AS listed (alternative, preference);
     INSERT INTO leases.pool_ranges (list_id, pool, first, last)
     SELECT stored, r.pool, r.first, r.last

@@ -18,10 +18,12 @@ BEGIN
     RETURN offer;
 END $$;
 
--- The first alternative that is wholly free or, with none, the one that comes free soonest. Its grade is null if the
--- time slice has run out. The hints then let the next call go on from there.
-CREATE FUNCTION leases.best_offer(list bigint, asker leases.asker, now timestamptz) RETURNS leases.offer
-LANGUAGE plpgsql AS $$
+-- The first alternative that is wholly free or, with none, the one that comes free soonest. It is null if the time
+-- slice has run out. The hints then let the next call go on from there. Alternatives with the skipped labels or pool
+-- groups are left out, and if that is all of them the offer has no grade and an empty list of keys.
+CREATE FUNCTION leases.best_offer(
+    list bigint, asker leases.asker, now timestamptz, skipped_labels text[], skipped_pools jsonb[]
+) RETURNS leases.offer LANGUAGE plpgsql AS $$
 DECLARE
     alternative leases.alternatives;
     found_out record;
@@ -32,11 +34,20 @@ DECLARE
     hint_is_true boolean;
     takes_unfit boolean := leases.takes_unfit_keys(asker.rank);
 BEGIN
+    best.keys := '{}';
     LOOP
-        SELECT a.* INTO alternative FROM leases.alternatives a WHERE a.list_id = list AND a.preference <> ALL (seen)
-        ORDER BY a.list_id, a.grade, a.free_at, a.lacks_named_keys, a.preference LIMIT 1;
+        SELECT a.* INTO alternative FROM leases.alternatives a
+        WHERE a.list_id = list AND a.preference <> ALL (seen) AND a.label <> ALL (skipped_labels)
+            AND (skipped_pools = '{}' OR leases.pool_groups(a.groups) <> ALL (skipped_pools))
+        ORDER BY a.list_id, a.grade, a.free_at, a.lacks_named_keys, a.tier, a.last_use, a.preference LIMIT 1;
         EXIT WHEN NOT FOUND;
-        found_out := leases.offer_from(alternative, asker, pools);
+        IF alternative.grade = 'free' AND alternative.last_use IS NOT NULL AND leases.move_back_if_used(alternative) THEN
+            IF leases.is_out_of_time(now) THEN
+                RETURN NULL;
+            END IF;
+            CONTINUE;
+        END IF;
+        found_out := leases.offer_from(alternative, asker, '{}', pools);
         offer := found_out.offer;
         pools := found_out.pools;
         IF offer.grade = 'free' THEN
@@ -63,8 +74,9 @@ BEGIN
         FOR alternative IN
             SELECT a.* FROM leases.alternatives a
             WHERE a.list_id = list AND a.grade IN ('cleaning', 'unhealthy') AND a.preference <> ALL (seen)
+                AND a.label <> ALL (skipped_labels) AND leases.pool_groups(a.groups) <> ALL (skipped_pools)
         LOOP
-            offer := (leases.offer_from(alternative, asker, pools)).offer;
+            offer := (leases.offer_from(alternative, asker, '{}', pools)).offer;
             IF offer.grade = 'free' THEN
                 RETURN offer;
             ELSIF leases.is_worse(best, offer) THEN
@@ -77,8 +89,9 @@ BEGIN
     RETURN best;
 END $$;
 
+-- Its pools give none of the `taken` keys.
 CREATE FUNCTION leases.offer_from(
-    alternative leases.alternatives, asker leases.asker, INOUT pools leases.known_pools, OUT offer leases.offer
+    alternative leases.alternatives, asker leases.asker, taken text[], INOUT pools leases.known_pools, OUT offer leases.offer
 ) LANGUAGE plpgsql AS $$
 DECLARE
     part leases.offer;
@@ -88,11 +101,11 @@ DECLARE
     lacks_named_keys boolean := false;
     is_pool_the_worst boolean := false;
 BEGIN
-    offer := ROW (alternative.preference, alternative.label, '{}', 'free', NULL, NULL, NULL, NULL, '{}', '{}', asker.overrides);
+    offer := ROW (alternative.preference, alternative.label, '{}', 'free', NULL, NULL, NULL, NULL, '{}', '{}', asker.overrides, NULL);
     FOR number IN 0 .. jsonb_array_length(alternative.groups) - 1 LOOP
         wanted := alternative.groups->number;
         IF wanted ? 'pool' THEN
-            addresses := ARRAY(SELECT named FROM unnest(offer.keys) named WHERE starts_with(named, 'ip/'));
+            addresses := ARRAY(SELECT named FROM unnest(offer.keys || taken) named WHERE starts_with(named, 'ip/'));
             question := concat(wanted, addresses);
             part := pools.offers[array_position(pools.questions, question)];
             IF part.grade IS NULL THEN

@@ -199,7 +199,7 @@ BEGIN
             ))
             FROM (
                 SELECT a.* FROM leases.alternatives a WHERE a.list_id = list AND a.grade = 'unhealthy'
-                ORDER BY a.list_id, a.grade, a.free_at, a.lacks_named_keys, a.preference LIMIT 5
+                ORDER BY a.list_id, a.grade, a.free_at, a.lacks_named_keys, a.tier, a.last_use, a.preference LIMIT 5
             ) a
         )
     );

@@ -23,7 +23,7 @@ BEGIN
         END IF;
     END IF;
 
-    offer := CASE WHEN list IS NULL THEN leases.offer_of_keys(request.keys, asker) ELSE leases.best_offer(list, asker, now) END;
+    offer := CASE WHEN list IS NULL THEN leases.offer_of_keys(request.keys, asker) ELSE leases.offer_of_list(list, asker, now) END;
     IF offer.grade IS NULL OR leases.must_follow_backlog(offer) THEN
         RETURN leases.unfinished();
     ELSIF offer.grade = 'free' THEN
@@ -70,13 +70,13 @@ BEGIN
     END IF;
     INSERT INTO leases.leases AS l (
         lease_id, serial, version, holder, run_id, keys, label, state, term, purpose, policy, overrides, note, station,
-        ttl_seconds, process, queued_at, granted_at, expires_at, confirm_by, acted_by
+        ttl_seconds, process, queued_at, granted_at, expires_at, confirm_by, acted_by, parts
     ) VALUES (
         gen_random_uuid(), leases.next_sequence(), 1, holder, request.run_id, offer.keys, offer.label,
         CASE WHEN confirm_by IS NULL THEN 'LEASE_STATE_ACTIVE'::leases.lease_state ELSE 'LEASE_STATE_PROVISIONAL' END,
         request.term, request.purpose, request.policy, request.override_reason IS NOT NULL, request.note, request.station,
         CASE request.term WHEN 'TERM_HEARTBEAT' THEN extract(epoch FROM duration) END, request.process, queued_at, now,
-        now + duration, confirm_by, acted_by
+        now + duration, confirm_by, acted_by, offer.parts
     ) RETURNING l.* INTO lease;
     PERFORM leases.take_keys(lease);
     IF lease.purpose = 'PURPOSE_MAINTENANCE' THEN

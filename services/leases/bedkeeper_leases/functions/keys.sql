@@ -87,7 +87,7 @@ BEGIN
     RETURN (
         SELECT jsonb_build_object(
             'key', wanted,
-            'lease', to_jsonb(l) - 'keys',
+            'lease', to_jsonb(l) - '{keys,parts}'::text[],
             'pins', k.pins,
             'stopping', (
                 SELECT jsonb_build_object('holder', s.holder, 'stop_by', s.stop_by) FROM leases.leases s

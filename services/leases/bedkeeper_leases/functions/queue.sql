@@ -134,7 +134,7 @@ CREATE FUNCTION leases.serve(waiter leases.waiters, now timestamptz) RETURNS voi
 DECLARE
     request leases.acquire_command := jsonb_populate_record(NULL::leases.acquire_command, waiter.request);
     asker leases.asker := leases.asker_of(request, waiter.rank);
-    offer leases.offer := leases.best_offer(waiter.list_id, asker, now);
+    offer leases.offer := leases.offer_of_list(waiter.list_id, asker, now);
     answer jsonb;
     news text;
 BEGIN

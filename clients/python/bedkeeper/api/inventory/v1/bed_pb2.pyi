@@ -387,6 +387,8 @@ class BookingNeed(_message.Message):
     AVOID_BEDS_FIELD_NUMBER: _builtins.int
     FOR_MAINTENANCE_FIELD_NUMBER: _builtins.int
     ALLOW_DOUBT_FIELD_NUMBER: _builtins.int
+    OTHER_BEDS_FIELD_NUMBER: _builtins.int
+    BED_COUNT_FIELD_NUMBER: _builtins.int
     bed: _builtins.str
     """The best match if empty."""
     allow_no_record: _builtins.bool
@@ -401,12 +403,18 @@ class BookingNeed(_message.Message):
     """Also take a bed in doubt, after all others: its agent is absent, or its gateway has just failed to reach a device.
     Without this, such a bed is taken only if it is named, or if every match is in doubt.
     """
+    bed_count: _builtins.int
+    """With no bed named, how many of the best matches to take in that way. One if zero."""
     @_builtins.property
     def need(self) -> Global___Need: ...
     @_builtins.property
     def addresses(self) -> _containers.RepeatedCompositeFieldContainer[Global___AddressNeed]: ...
     @_builtins.property
     def avoid_beds(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def other_beds(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """More beds for the same lease, beside `bed`. All are granted or none, and each must meet the whole need."""
+
     def __init__(
         self,
         *,
@@ -419,10 +427,12 @@ class BookingNeed(_message.Message):
         avoid_beds: _abc.Iterable[_builtins.str] | None = ...,
         for_maintenance: _builtins.bool = ...,
         allow_doubt: _builtins.bool = ...,
+        other_beds: _abc.Iterable[_builtins.str] | None = ...,
+        bed_count: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["need", b"need"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["addresses", b"addresses", "allow_doubt", b"allow_doubt", "allow_no_record", b"allow_no_record", "allow_upgrade", b"allow_upgrade", "avoid_beds", b"avoid_beds", "bed", b"bed", "for_job", b"for_job", "for_maintenance", b"for_maintenance", "need", b"need"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["addresses", b"addresses", "allow_doubt", b"allow_doubt", "allow_no_record", b"allow_no_record", "allow_upgrade", b"allow_upgrade", "avoid_beds", b"avoid_beds", "bed", b"bed", "bed_count", b"bed_count", "for_job", b"for_job", "for_maintenance", b"for_maintenance", "need", b"need", "other_beds", b"other_beds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1119,6 +1129,7 @@ class Booking(_message.Message):
     DEVICES_FIELD_NUMBER: _builtins.int
     ADDRESSES_FIELD_NUMBER: _builtins.int
     FACTS_FIELD_NUMBER: _builtins.int
+    OTHER_BEDS_FIELD_NUMBER: _builtins.int
     bed: _builtins.str
     @_builtins.property
     def build(self) -> Global___BuildJudgement: ...
@@ -1128,6 +1139,10 @@ class Booking(_message.Message):
     def addresses(self) -> _containers.RepeatedCompositeFieldContainer[Global___BookedAddress]: ...
     @_builtins.property
     def facts(self) -> Global___BedFacts: ...
+    @_builtins.property
+    def other_beds(self) -> _containers.RepeatedCompositeFieldContainer[Global___Booking]:
+        """The same for each further bed of the lease."""
+
     def __init__(
         self,
         *,
@@ -1136,10 +1151,11 @@ class Booking(_message.Message):
         devices: _abc.Iterable[Global___Device] | None = ...,
         addresses: _abc.Iterable[Global___BookedAddress] | None = ...,
         facts: Global___BedFacts | None = ...,
+        other_beds: _abc.Iterable[Global___Booking] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["build", b"build", "facts", b"facts"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["addresses", b"addresses", "bed", b"bed", "build", b"build", "devices", b"devices", "facts", b"facts"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["addresses", b"addresses", "bed", b"bed", "build", b"build", "devices", b"devices", "facts", b"facts", "other_beds", b"other_beds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

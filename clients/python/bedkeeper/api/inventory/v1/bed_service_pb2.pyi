@@ -373,12 +373,17 @@ class PlanBookingRequest(_message.Message):
     WITH_ALTERNATIVES_FIELD_NUMBER: _builtins.int
     OBSERVATIONS_VERSION_FIELD_NUMBER: _builtins.int
     MOST_ALTERNATIVES_FIELD_NUMBER: _builtins.int
+    LONGEST_TIE_FIELD_NUMBER: _builtins.int
     manifest_digest: _builtins.str
     with_alternatives: _builtins.bool
     """Include the list even if it is long."""
     observations_version: _builtins.int
     most_alternatives: _builtins.int
     """Give only the start of the list, at a cost that does not grow with the lab. All of it if zero."""
+    longest_tie: _builtins.int
+    """Unless it is zero, ties are marked, and a list that is cut goes on to the end of its last tie, if that is at most
+    this many beds further.
+    """
     @_builtins.property
     def booking(self) -> _bed_pb2.BookingNeed: ...
     def __init__(
@@ -389,10 +394,11 @@ class PlanBookingRequest(_message.Message):
         with_alternatives: _builtins.bool = ...,
         observations_version: _builtins.int = ...,
         most_alternatives: _builtins.int = ...,
+        longest_tie: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["booking", b"booking"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["booking", b"booking", "manifest_digest", b"manifest_digest", "most_alternatives", b"most_alternatives", "observations_version", b"observations_version", "with_alternatives", b"with_alternatives"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["booking", b"booking", "longest_tie", b"longest_tie", "manifest_digest", b"manifest_digest", "most_alternatives", b"most_alternatives", "observations_version", b"observations_version", "with_alternatives", b"with_alternatives"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -448,6 +454,7 @@ class DescribeBookingRequest(_message.Message):
     KEYS_FIELD_NUMBER: _builtins.int
     OBSERVATIONS_VERSION_FIELD_NUMBER: _builtins.int
     WAS_IN_USE_FIELD_NUMBER: _builtins.int
+    PARTS_FIELD_NUMBER: _builtins.int
     manifest_digest: _builtins.str
     bed: _builtins.str
     """The label and keys of the lease, the keys in the order of the groups that they fill."""
@@ -458,6 +465,10 @@ class DescribeBookingRequest(_message.Message):
     def booking(self) -> _bed_pb2.BookingNeed: ...
     @_builtins.property
     def keys(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def parts(self) -> _containers.RepeatedCompositeFieldContainer[_lease_pb2.LeasePart]:
+        """Those of a lease of several beds."""
+
     def __init__(
         self,
         *,
@@ -467,10 +478,11 @@ class DescribeBookingRequest(_message.Message):
         keys: _abc.Iterable[_builtins.str] | None = ...,
         observations_version: _builtins.int = ...,
         was_in_use: _builtins.bool = ...,
+        parts: _abc.Iterable[_lease_pb2.LeasePart] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["booking", b"booking"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bed", b"bed", "booking", b"booking", "keys", b"keys", "manifest_digest", b"manifest_digest", "observations_version", b"observations_version", "was_in_use", b"was_in_use"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bed", b"bed", "booking", b"booking", "keys", b"keys", "manifest_digest", b"manifest_digest", "observations_version", b"observations_version", "parts", b"parts", "was_in_use", b"was_in_use"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -235,6 +235,7 @@ class Lease(_message.Message):
     KEPT_AT_FIELD_NUMBER: _builtins.int
     TRANSFERRED_AT_FIELD_NUMBER: _builtins.int
     ACTED_BY_FIELD_NUMBER: _builtins.int
+    PARTS_FIELD_NUMBER: _builtins.int
     lease_id: _builtins.str
     holder: _builtins.str
     """Empty where the lab hides holders from other users."""
@@ -300,6 +301,10 @@ class Lease(_message.Message):
     def transferred_at(self) -> _timestamp_pb2.Timestamp:
         """The time of its last transfer, if it has had one."""
 
+    @_builtins.property
+    def parts(self) -> _containers.RepeatedCompositeFieldContainer[Global___LeasePart]:
+        """Set if several alternatives were granted together, in the order of their list. `label` is then the first one's."""
+
     def __init__(
         self,
         *,
@@ -329,14 +334,42 @@ class Lease(_message.Message):
         kept_at: _timestamp_pb2.Timestamp | None = ...,
         transferred_at: _timestamp_pb2.Timestamp | None = ...,
         acted_by: _builtins.str = ...,
+        parts: _abc.Iterable[Global___LeasePart] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["confirm_by", b"confirm_by", "ending", b"ending", "expires_at", b"expires_at", "granted_at", b"granted_at", "hand_over", b"hand_over", "kept_at", b"kept_at", "last_freeze", b"last_freeze", "process", b"process", "queued_at", b"queued_at", "stop_by", b"stop_by", "transferred_at", b"transferred_at", "ttl", b"ttl"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["acted_by", b"acted_by", "confirm_by", b"confirm_by", "ending", b"ending", "expires_at", b"expires_at", "granted_at", b"granted_at", "hand_over", b"hand_over", "holder", b"holder", "kept_at", b"kept_at", "keys", b"keys", "label", b"label", "last_freeze", b"last_freeze", "lease_id", b"lease_id", "note", b"note", "policy", b"policy", "process", b"process", "purpose", b"purpose", "queued_at", b"queued_at", "run_id", b"run_id", "state", b"state", "station", b"station", "stop_by", b"stop_by", "term", b"term", "transferred_at", b"transferred_at", "ttl", b"ttl", "version", b"version", "warning", b"warning"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["acted_by", b"acted_by", "confirm_by", b"confirm_by", "ending", b"ending", "expires_at", b"expires_at", "granted_at", b"granted_at", "hand_over", b"hand_over", "holder", b"holder", "kept_at", b"kept_at", "keys", b"keys", "label", b"label", "last_freeze", b"last_freeze", "lease_id", b"lease_id", "note", b"note", "parts", b"parts", "policy", b"policy", "process", b"process", "purpose", b"purpose", "queued_at", b"queued_at", "run_id", b"run_id", "state", b"state", "station", b"station", "stop_by", b"stop_by", "term", b"term", "transferred_at", b"transferred_at", "ttl", b"ttl", "version", b"version", "warning", b"warning"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Lease: _TypeAlias = Lease  # noqa: Y015
+
+@_typing.final
+class LeasePart(_message.Message):
+    """One of the alternatives of a lease that has several."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LABEL_FIELD_NUMBER: _builtins.int
+    KEYS_FIELD_NUMBER: _builtins.int
+    label: _builtins.str
+    @_builtins.property
+    def keys(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """As they were granted. A key that is not from a pool may be in several parts."""
+
+    def __init__(
+        self,
+        *,
+        label: _builtins.str = ...,
+        keys: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["keys", b"keys", "label", b"label"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LeasePart: _TypeAlias = LeasePart  # noqa: Y015
 
 @_typing.final
 class Process(_message.Message):
@@ -753,6 +786,9 @@ class AlternativeList(_message.Message):
 
     ALTERNATIVES_FIELD_NUMBER: _builtins.int
     POOLS_FIELD_NUMBER: _builtins.int
+    COUNT_FIELD_NUMBER: _builtins.int
+    count: _builtins.int
+    """Grant this many alternatives with different labels, all or none, each with addresses of its own. One if zero."""
     @_builtins.property
     def alternatives(self) -> _containers.RepeatedCompositeFieldContainer[Global___Alternative]: ...
     @_builtins.property
@@ -764,10 +800,11 @@ class AlternativeList(_message.Message):
         *,
         alternatives: _abc.Iterable[Global___Alternative] | None = ...,
         pools: _abc.Iterable[Global___AddressPool] | None = ...,
+        count: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["alternatives", b"alternatives", "pools", b"pools"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["alternatives", b"alternatives", "count", b"count", "pools", b"pools"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -779,8 +816,11 @@ class Alternative(_message.Message):
 
     LABEL_FIELD_NUMBER: _builtins.int
     GROUPS_FIELD_NUMBER: _builtins.int
+    TIES_WITH_PREVIOUS_FIELD_NUMBER: _builtins.int
     label: _builtins.str
     """Copied to the lease. Labels need not be unique."""
+    ties_with_previous: _builtins.bool
+    """It is as good as the one before it. Of such equals, the one whose label was given back longest ago goes first."""
     @_builtins.property
     def groups(self) -> _containers.RepeatedCompositeFieldContainer[Global___Group]:
         """All must be met. No key is named twice, and groups that draw on a pool come last."""
@@ -790,10 +830,11 @@ class Alternative(_message.Message):
         *,
         label: _builtins.str = ...,
         groups: _abc.Iterable[Global___Group] | None = ...,
+        ties_with_previous: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["groups", b"groups", "label", b"label"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["groups", b"groups", "label", b"label", "ties_with_previous", b"ties_with_previous"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -418,6 +418,7 @@ class Context(_message.Message):
     GRANTED_OBSERVATIONS_VERSION_FIELD_NUMBER: _builtins.int
     MOST_ALTERNATIVES_FIELD_NUMBER: _builtins.int
     ALLOW_DOUBT_FIELD_NUMBER: _builtins.int
+    LONGEST_TIE_FIELD_NUMBER: _builtins.int
     manifest_digest: _builtins.str
     granted_manifest_digest: _builtins.str
     """For a grant that came after a wait, the manifest that was current then. The result follows this one."""
@@ -428,6 +429,8 @@ class Context(_message.Message):
     """The lease request names only this many of the best alternatives, since one of them was free. All if zero."""
     allow_doubt: _builtins.bool
     """The beds in doubt were offered too, since every other match was unfit."""
+    longest_tie: _builtins.int
+    """See PlanBookingRequest. Zero in a run of release 0.1.0, whose ties went by name."""
     @_builtins.property
     def key_states(self) -> _containers.RepeatedCompositeFieldContainer[_lease_pb2.KeyState]:
         """The part of the lease view that was read. A booking reads none: the lease service picks the free bed."""
@@ -452,10 +455,11 @@ class Context(_message.Message):
         granted_observations_version: _builtins.int = ...,
         most_alternatives: _builtins.int = ...,
         allow_doubt: _builtins.bool = ...,
+        longest_tie: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["read_at", b"read_at"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allow_doubt", b"allow_doubt", "beds", b"beds", "granted_manifest_digest", b"granted_manifest_digest", "granted_observations_version", b"granted_observations_version", "key_states", b"key_states", "manifest_digest", b"manifest_digest", "most_alternatives", b"most_alternatives", "observations_version", b"observations_version", "read_at", b"read_at"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allow_doubt", b"allow_doubt", "beds", b"beds", "granted_manifest_digest", b"granted_manifest_digest", "granted_observations_version", b"granted_observations_version", "key_states", b"key_states", "longest_tie", b"longest_tie", "manifest_digest", b"manifest_digest", "most_alternatives", b"most_alternatives", "observations_version", b"observations_version", "read_at", b"read_at"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

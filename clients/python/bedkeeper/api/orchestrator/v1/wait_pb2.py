@@ -18,15 +18,15 @@ from bedkeeper.api.orchestrator.v1 import run_pb2 as bedkeeper_dot_api_dot_orche
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n(bedkeeper/api/orchestrator/v1/wait.proto\x12\x1d\x62\x65\x64keeper.api.orchestrator.v1\x1a$bedkeeper/api/errors/v1/errors.proto\x1a#bedkeeper/api/leases/v1/lease.proto\x1a\'bedkeeper/api/orchestrator/v1/run.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xe6\x03\n\x0c\x44\x65tachedWait\x12\x0f\n\x07wait_id\x18\x01 \x01(\t\x12\r\n\x05owner\x18\x02 \x01(\t\x12\x37\n\x07\x61\x63quire\x18\x03 \x01(\x0b\x32&.bedkeeper.api.orchestrator.v1.Acquire\x12\x37\n\x05state\x18\x04 \x01(\x0e\x32(.bedkeeper.api.orchestrator.v1.WaitState\x12.\n\ncreated_at\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12,\n\x08\x64\x65\x61\x64line\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12,\n\x08\x65nded_at\x18\x07 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12/\n\x06waiter\x18\x08 \x01(\x0b\x32\x1f.bedkeeper.api.leases.v1.Waiter\x12\x0b\n\x03\x62\x65\x64\x18\t \x01(\t\x12\x10\n\x08lease_id\x18\n \x01(\t\x12/\n\x06reason\x18\x0b \x01(\x0e\x32\x1f.bedkeeper.api.errors.v1.Reason\x12\x0f\n\x07message\x18\x0c \x01(\t\x12\x14\n\x0c\x63\x61ncelled_by\x18\r \x01(\t\x12\x10\n\x08\x61\x63ted_by\x18\x0e \x01(\t*\xa3\x01\n\tWaitState\x12\x1a\n\x16WAIT_STATE_UNSPECIFIED\x10\x00\x12\x16\n\x12WAIT_STATE_WAITING\x10\x01\x12\x16\n\x12WAIT_STATE_GRANTED\x10\x02\x12\x18\n\x14WAIT_STATE_TIMED_OUT\x10\x03\x12\x16\n\x12WAIT_STATE_REFUSED\x10\x04\x12\x18\n\x14WAIT_STATE_CANCELLED\x10\x05\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n(bedkeeper/api/orchestrator/v1/wait.proto\x12\x1d\x62\x65\x64keeper.api.orchestrator.v1\x1a$bedkeeper/api/errors/v1/errors.proto\x1a#bedkeeper/api/leases/v1/lease.proto\x1a\'bedkeeper/api/orchestrator/v1/run.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xfa\x03\n\x0c\x44\x65tachedWait\x12\x0f\n\x07wait_id\x18\x01 \x01(\t\x12\r\n\x05owner\x18\x02 \x01(\t\x12\x37\n\x07\x61\x63quire\x18\x03 \x01(\x0b\x32&.bedkeeper.api.orchestrator.v1.Acquire\x12\x37\n\x05state\x18\x04 \x01(\x0e\x32(.bedkeeper.api.orchestrator.v1.WaitState\x12.\n\ncreated_at\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12,\n\x08\x64\x65\x61\x64line\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12,\n\x08\x65nded_at\x18\x07 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12/\n\x06waiter\x18\x08 \x01(\x0b\x32\x1f.bedkeeper.api.leases.v1.Waiter\x12\x0b\n\x03\x62\x65\x64\x18\t \x01(\t\x12\x10\n\x08lease_id\x18\n \x01(\t\x12/\n\x06reason\x18\x0b \x01(\x0e\x32\x1f.bedkeeper.api.errors.v1.Reason\x12\x0f\n\x07message\x18\x0c \x01(\t\x12\x14\n\x0c\x63\x61ncelled_by\x18\r \x01(\t\x12\x10\n\x08\x61\x63ted_by\x18\x0e \x01(\t\x12\x12\n\nother_beds\x18\x0f \x03(\t*\xa3\x01\n\tWaitState\x12\x1a\n\x16WAIT_STATE_UNSPECIFIED\x10\x00\x12\x16\n\x12WAIT_STATE_WAITING\x10\x01\x12\x16\n\x12WAIT_STATE_GRANTED\x10\x02\x12\x18\n\x14WAIT_STATE_TIMED_OUT\x10\x03\x12\x16\n\x12WAIT_STATE_REFUSED\x10\x04\x12\x18\n\x14WAIT_STATE_CANCELLED\x10\x05\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'bedkeeper.api.orchestrator.v1.wait_pb2', _globals)
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
-  _globals['_WAITSTATE']._serialized_start=714
-  _globals['_WAITSTATE']._serialized_end=877
+  _globals['_WAITSTATE']._serialized_start=734
+  _globals['_WAITSTATE']._serialized_end=897
   _globals['_DETACHEDWAIT']._serialized_start=225
-  _globals['_DETACHEDWAIT']._serialized_end=711
+  _globals['_DETACHEDWAIT']._serialized_end=731
 # @@protoc_insertion_point(module_scope)

@@ -6,9 +6,11 @@ isort:skip_file
 from bedkeeper.api.errors.v1 import errors_pb2 as _errors_pb2
 from bedkeeper.api.leases.v1 import lease_pb2 as _lease_pb2
 from bedkeeper.api.orchestrator.v1 import run_pb2 as _run_pb2
+from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf import timestamp_pb2 as _timestamp_pb2
+from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 import builtins as _builtins
 import sys
@@ -68,6 +70,7 @@ class DetachedWait(_message.Message):
     MESSAGE_FIELD_NUMBER: _builtins.int
     CANCELLED_BY_FIELD_NUMBER: _builtins.int
     ACTED_BY_FIELD_NUMBER: _builtins.int
+    OTHER_BEDS_FIELD_NUMBER: _builtins.int
     wait_id: _builtins.str
     """Once it is granted, this is also the id of the booking's run, which GetRun reads."""
     owner: _builtins.str
@@ -95,6 +98,10 @@ class DetachedWait(_message.Message):
     def waiter(self) -> _lease_pb2.Waiter:
         """Its place in the queue, as last seen, while it waits."""
 
+    @_builtins.property
+    def other_beds(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The beds that it was granted beside `bed`."""
+
     def __init__(
         self,
         *,
@@ -112,10 +119,11 @@ class DetachedWait(_message.Message):
         message: _builtins.str = ...,
         cancelled_by: _builtins.str = ...,
         acted_by: _builtins.str = ...,
+        other_beds: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["acquire", b"acquire", "created_at", b"created_at", "deadline", b"deadline", "ended_at", b"ended_at", "waiter", b"waiter"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["acquire", b"acquire", "acted_by", b"acted_by", "bed", b"bed", "cancelled_by", b"cancelled_by", "created_at", b"created_at", "deadline", b"deadline", "ended_at", b"ended_at", "lease_id", b"lease_id", "message", b"message", "owner", b"owner", "reason", b"reason", "state", b"state", "wait_id", b"wait_id", "waiter", b"waiter"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["acquire", b"acquire", "acted_by", b"acted_by", "bed", b"bed", "cancelled_by", b"cancelled_by", "created_at", b"created_at", "deadline", b"deadline", "ended_at", b"ended_at", "lease_id", b"lease_id", "message", b"message", "other_beds", b"other_beds", "owner", b"owner", "reason", b"reason", "state", b"state", "wait_id", b"wait_id", "waiter", b"waiter"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
