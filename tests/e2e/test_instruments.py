@@ -424,3 +424,10 @@ async def test_a_journal_of_the_first_format_opens_whole(tmp_path):
         """)
     with closing(journal.Journal(tmp_path / "journal")) as opened:
         assert await opened.earlier("ada", "r") == journal.EarlierRequest("d", None, "x", None)
+
+
+def test_the_log_names_the_service_that_acted_for_a_person(bench, lab):
+    portal = lab.user("bench-portal", features=["beds", "instruments"])
+    bench.admin.users.update("bench-portal", acts_for=["ada"])
+    assert portal.ok("--as", "ada", "instrument", "query", "shared/dmm", "MEAS:TEMP?") == "23.5\n"
+    assert "ada via bench-portal" in bench.ada.ok("instrument", "log", "shared/dmm", "--limit", 1)

@@ -11,6 +11,7 @@ from bedkeeper.api.orchestrator.v1.run_pb2 import Acquire
 from bedkeeper.api.orchestrator.v1.wait_pb2 import WAIT_STATE_REFUSED
 from bedkeeper_common.callers import Service
 from tests.support.booking import book, booking_need, release
+from tests.support.hub import running_hub
 from tests.support.leasing import HOUR, acquire, give_back, queue_up
 from tests.support.waiting import eventually
 
@@ -114,3 +115,13 @@ async def test_it_ends_with_the_right_or_with_the_tokens_of_either(hub, portal, 
         return (await hub.admin.orchestrator.GetWait(wait_id=wait.wait_id)).wait.state == WAIT_STATE_REFUSED
 
     await eventually(is_refused, "the wait to be refused")
+
+
+async def test_a_lab_that_hides_holders_hides_who_acted_for_them(migrated_url):
+    async with running_hub(migrated_url, Service.LEASES, hide_holders=True) as hub:
+        portal, alice, bob = [await hub.add_user(name) for name in ("portal", "alice", "bob")]
+        await allow(hub, "portal", "alice")
+        lease = await acquire(portal.as_person("alice"), "lock/a")
+        for viewer, sees in ((alice, True), (bob, False)):
+            for read in (viewer.leases.GetLease, viewer.leases.ListEvents):
+                assert ("portal" in str(await read(lease_id=lease.lease_id))) == sees
