@@ -4,6 +4,7 @@ import pytest
 
 from bedkeeper import errors
 from bedkeeper.api.dispatch.v1.job_pb2 import JOB_STATE_ENDED
+from bedkeeper.api.orchestrator.v1.orchestrator_service_pb2 import GetEndpointsRequest, GetEndpointsResponse
 from bedkeeper_launcher.tokens import database_of
 from tests.support.jobs import outcome, verdicts
 from tests.support.lab import Shell
@@ -58,8 +59,15 @@ def work_under(old, site):
     site.jobs = site.call(old, site.alice, "leave_work_open", tokens, str(site.passing), str(waiting))
 
 
+def client_of_old_hub(shell):
+    """Its orchestrator passes no calls on, so today's client is told each service's own port."""
+    with shell.client() as lab:
+        found = lab._connection.call(GetEndpointsRequest(), GetEndpointsResponse)
+    return shell.client(endpoints={name: getattr(found, name) for name in ("leases", "dispatch")})
+
+
 def stop_in_mid_work(old, site):
-    with site.admin.client() as admin:
+    with client_of_old_hub(site.admin) as admin:
         # The gateway goes while a job runs, so dispatch freezes the bed.
         wait_until((site.signals / "starts").exists, "the runner")
         wait_until(lambda: outcome(admin.jobs.get(site.jobs["running"])) == "accepted", "the receipt")
