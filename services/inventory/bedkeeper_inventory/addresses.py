@@ -1,7 +1,7 @@
 """Arithmetic on sets of addresses. A set is a list of intervals, so a /64 costs no more than a /26."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_address
 from operator import itemgetter
 from typing import TypeAlias
@@ -73,18 +73,29 @@ class AddressSet:
 
 
 def address_in(key: str) -> Address | None:
-    """The address that an "ip/<block>/<address>" key stands for."""
+    """The address that an "ip/" key stands for."""
     try:
         return ip_address(key.rpartition("/")[2]) if key.startswith(keys.ADDRESS) else None
     except ValueError:
         return None
 
 
-def key_prefixes(network: Network) -> list[str]:
-    """Prefixes that cover the keys of the network's addresses."""
-    block = _BLOCK_PREFIX[network.version]
-    if network.prefixlen >= block:
-        return [f"{keys.ADDRESS}{network.supernet(new_prefix=block).network_address}/"]
-    if 1 << (block - network.prefixlen) > _MOST_BLOCKS:
+def keys_on(network: str, granted: Sequence[str]) -> list[str]:
+    """Without the keys that a lease keeps for the same addresses in its bed's earlier networks."""
+    held = set(granted)
+
+    def is_left_behind(key: str) -> bool:
+        return (
+            key.startswith(keys.ADDRESS) and keys.network_of(key) != network and keys.on_network(key, network) in held
+        )
+
+    return [key for key in granted if not is_left_behind(key)]
+
+
+def key_prefixes(subnet: Network, network: str) -> list[str]:
+    """Prefixes that cover the keys of the subnet's addresses."""
+    block = _BLOCK_PREFIX[subnet.version]
+    if 1 << max(0, block - subnet.prefixlen) > _MOST_BLOCKS:
         return [keys.ADDRESS]
-    return [f"{keys.ADDRESS}{part.network_address}/" for part in network.subnets(new_prefix=block)]
+    blocks = [subnet.supernet(new_prefix=block)] if subnet.prefixlen >= block else subnet.subnets(new_prefix=block)
+    return [keys.on_network(f"{keys.ADDRESS}{each.network_address}/", network) for each in blocks]

@@ -41,6 +41,7 @@ def _assigned_bed(bed: Bed) -> AssignedBed:
         changes=bed.changes,
         runner=bed.runner,
         executor=bed.executor,
+        network=bed.network,
     )
 
 

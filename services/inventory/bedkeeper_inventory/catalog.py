@@ -91,6 +91,10 @@ class Catalog:
             self._latest = known
         return known
 
+    async def predates_networks(self, digest: str) -> bool:
+        async with self._database.reading() as connection:
+            return await store.predates_networks(connection, digest)
+
     async def record(self, found: list[ObservationRecord]) -> None:
         async with self._database.transaction() as connection:
             await store.add_observations(connection, found)
@@ -121,9 +125,8 @@ class Catalog:
             content = await store.content(connection, digest) if version else None
         if content is None:
             raise NotFound("No manifest has this digest. `bedkeeper doc history beds` lists them.")
-        return await asyncio.to_thread(
-            lambda: declared_snapshot(read_manifest(content, Report(is_of_stored_file=True)), digest)
-        )
+        report = Report(is_of_stored_file=True, predates_networks=await self.predates_networks(digest))
+        return await asyncio.to_thread(lambda: declared_snapshot(read_manifest(content, report), digest))
 
 
 def declared_snapshot(manifest: Manifest, digest: str) -> Snapshot:

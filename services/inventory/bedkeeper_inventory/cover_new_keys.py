@@ -27,14 +27,16 @@ class NewKeyCoverer:
         in_use = [] if after.device_keys <= before.device_keys else await self._keys_in_use(caller)
         return await asyncio.to_thread(cover_for, before, after, in_use)
 
-    async def apply(self, connection: Connection, cover: CoverNewKeysRequest, caller: Caller, report: Report) -> None:
-        """The last step of the publish's transaction. Raises if a device that is in use may get a new name.
+    async def apply(
+        self, connection: Connection, cover: CoverNewKeysRequest, caller: Caller, report: Report
+    ) -> list[str]:
+        """The last step of the publish's transaction. Gives the keys covered, or raises if that cannot be done.
 
         Each booking reads the manifest again after its grant. While those reads wait here, a grant is either early
         enough to be covered, or is judged by the new manifest. If the commit fails, the marks only cover too much.
         """
-        if not (cover.additions or cover.renamings):
-            return
+        if not (cover.additions or cover.renamings or cover.network_moves):
+            return []
         leases = self._peer()
         if not cover.dry_run:
             await store.block_readers(connection)
@@ -50,6 +52,7 @@ class NewKeyCoverer:
                 f"With this manifest, the leases, freezes or pins of the same hardware also cover {listed}.",
                 "Nobody else can book that until they end.",
             )
+        return list(covered)
 
     async def _keys_in_use(self, caller: Caller) -> list[str]:
         leases, request = self._peer(), ListKeysRequest(prefixes=keys.DEVICES, page_size=MAX_KEYS_PAGE_SIZE)

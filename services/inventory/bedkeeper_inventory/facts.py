@@ -55,7 +55,8 @@ def device_scope(bed: Bed) -> list[str]:
 def scope(bed: Bed) -> list[str]:
     """Prefixes of the keys whose states the bed's facts read."""
     own, *shared = device_scope(bed)
-    prefixes = list(dict.fromkeys(shared + [prefix for subnet in bed.subnets for prefix in key_prefixes(subnet)]))
+    blocks = [prefix for subnet in bed.subnets for prefix in key_prefixes(subnet, bed.network)]
+    prefixes = list(dict.fromkeys(shared + blocks))
     return [own, *(prefixes if len(prefixes) < _MAX_PREFIXES else [keys.SHARED, keys.ADDRESS])]
 
 
@@ -63,6 +64,7 @@ def declared_facts(bed: Bed) -> api.BedFacts:
     """The facts that need no lease view."""
     members = _InterfaceIndex(bed.devices)
     triggers = _InterfaceIndex(device for device in bed.devices if device.type in _TRIGGERS)
+    management = AddressSet(map(interval_of, bed.management_subnets))
     facts = api.BedFacts(
         bed=bed.name,
         labels=label_texts(bed.labels),
@@ -71,9 +73,16 @@ def declared_facts(bed: Bed) -> api.BedFacts:
         agent=bed.serving_agent,
         devices=map(device_message, bed.devices),
         subnets=[
-            api.Subnet(subnet=str(subnet), members=[_interface(*each) for each in members.on(subnet)])
+            api.Subnet(
+                subnet=str(subnet),
+                members=[_interface(*each) for each in members.on(subnet)],
+                is_management=not management.gaps(interval_of(subnet)),
+            )
             for subnet in bed.subnets
         ],
+        network=bed.network,
+        floating=map(str, bed.floating),
+        links=_links(bed),
         backends=_backends(bed),
         unknowns=[_unaddressed(d) for d in bed.devices if d.type in model.NETWORK_TYPES and not d.interfaces],
     )
@@ -91,11 +100,11 @@ def declared_facts(bed: Bed) -> api.BedFacts:
 def bed_facts(manifest: Manifest, bed: Bed, view: LeaseView) -> api.BedFacts:
     facts = declared_facts(bed)
     within = AddressSet(map(interval_of, bed.subnets))
-    allocated = {key: address for key in view if (address := address_in(key)) and address in within}
-    seen = _seen_in_use(manifest, within)
+    allocated = {key: address for key, address in _addresses_held(bed, view).items() if address in within}
+    seen = _seen_in_use(manifest, bed)
     held = AddressSet((number, number) for number in map(address_number, allocated.values()))
     for message, subnet in zip(facts.subnets, bed.subnets, strict=True):
-        free = manifest.pool(subnet).without(held)
+        free = manifest.pool(subnet, bed.network).without(held)
         message.in_use.extend(
             api.Interface(device=_named_from(bed, device), address=str(address), subnet=str(subnet))
             for address, device in seen.items()
@@ -137,9 +146,10 @@ def withheld_devices(devices: Iterable[Device]) -> list[api.Unknown]:
 
 
 def resolve(manifest: Manifest, bed: Bed, view: LeaseView, typed: Iterable[str]) -> Iterator[api.AddressResolution]:
-    seen = _seen_in_use(manifest, AddressSet(map(interval_of, bed.subnets)))
+    seen = _seen_in_use(manifest, bed)
     devices = {interface.address: device.name for device in bed.devices for interface in device.interfaces}
-    leases = {address_in(key): state.lease_id for key, state in view.items()}
+    managed = {device.management.address: device.name for device in bed.devices}
+    leases = {address: view[key].lease_id for key, address in _addresses_held(bed, view).items()}
     narrowest_first = sorted(bed.subnets, key=lambda subnet: -subnet.prefixlen)
     for text in typed:
         try:
@@ -149,6 +159,8 @@ def resolve(manifest: Manifest, bed: Bed, view: LeaseView, typed: Iterable[str])
         subnet = next((subnet for subnet in narrowest_first if address in subnet), None)
         services = [_service(service) for service in bed.services if service.address == address]
         kinds = {
+            api.ADDRESS_KIND_MANAGEMENT: address in managed,
+            api.ADDRESS_KIND_FLOATING: address in bed.floating,
             api.ADDRESS_KIND_UNREACHABLE: subnet is None,
             api.ADDRESS_KIND_DEVICE: address in devices,
             api.ADDRESS_KIND_SERVICE: bool(services),
@@ -160,7 +172,7 @@ def resolve(manifest: Manifest, bed: Bed, view: LeaseView, typed: Iterable[str])
             address=str(address),
             kind=next((kind for kind, holds in kinds.items() if holds), api.ADDRESS_KIND_REACHABLE),
             subnet=str(subnet or ""),
-            device=devices.get(address, host),
+            device=managed.get(address) or devices.get(address, host),
             services=services,
             lease_id=leases.get(address, "") if subnet else "",
         )
@@ -174,7 +186,14 @@ def device_message(device: Device) -> api.Device:
         build=device.build,
         base=device.base,
         build_source=api.BUILD_SOURCE_DECLARED if device.build else api.BUILD_SOURCE_UNSPECIFIED,
-        addresses=[f"{interface.address}/{interface.subnet.prefixlen}" for interface in device.interfaces],
+        addresses=_with_prefixes(device.interfaces),
+        interfaces=[
+            api.NamedInterface(
+                name=port.name, addresses=_with_prefixes(port.interfaces), link=port.link, vlan=port.vlan
+            )
+            for port in device.ports
+        ],
+        management=device.management.host,
         channels=device.channels,
         access=device.access,
         shared=device.key_prefix == keys.SHARED,
@@ -192,9 +211,27 @@ def device_message(device: Device) -> api.Device:
     )
 
 
-def _seen_in_use(manifest: Manifest, within: AddressSet) -> dict[Address, Device]:
-    """In order. On any bed's device, as beds may share wires."""
-    devices = manifest.devices if any(map(manifest.in_use.overlaps, within.intervals)) else ()
+def _with_prefixes(interfaces: Iterable[Interface]) -> list[str]:
+    return [f"{each.address}/{each.subnet.prefixlen}" for each in interfaces]
+
+
+def _links(bed: Bed) -> Iterable[api.Link]:
+    links: dict[str, api.Link] = {}
+    for device, port in ((device, port) for device in bed.devices for port in device.ports if port.link):
+        link = links.setdefault(keys.fold(port.link), api.Link(name=port.link))
+        link.ends.add(device=device.name, interface=port.name, vlan=port.vlan)
+    return links.values()
+
+
+def _addresses_held(bed: Bed, view: LeaseView) -> dict[str, Address]:
+    return {key: address for key in view if (address := address_in(key)) and keys.network_of(key) == bed.network}
+
+
+def _seen_in_use(manifest: Manifest, bed: Bed) -> dict[Address, Device]:
+    """In order. On any device of the bed's network, as beds may share wires."""
+    within = AddressSet(map(interval_of, bed.subnets))
+    is_any_seen = any(map(manifest.in_use_on(bed.network).overlaps, within.intervals))
+    devices = manifest.devices_on(bed.network) if is_any_seen else ()
     seen = [(address, device) for device in devices for address in device.undeclared_addresses if address in within]
     return dict(sorted(seen, key=lambda each: address_number(each[0])))
 
@@ -213,7 +250,14 @@ def _unknown_build(bed: Bed, device: Device) -> api.Unknown:
 
 
 def _balancer_interfaces(bed: Bed) -> Iterator[tuple[Device, Interface]]:
-    return ((d, interface) for d in bed.devices if d.type == model.LOAD_BALANCER for interface in d.interfaces)
+    return _traffic_interfaces(bed, model.LOAD_BALANCER)
+
+
+def _traffic_interfaces(bed: Bed, device_type: str) -> Iterator[tuple[Device, Interface]]:
+    """Not those for management, or with an address that means something on one link only."""
+    subnets, management = set(bed.subnets), AddressSet(map(interval_of, bed.management_subnets))
+    wired = ((device, each) for device in bed.devices if device.type == device_type for each in device.interfaces)
+    return ((device, each) for device, each in wired if each.subnet in subnets and each.address not in management)
 
 
 def _interface(device: Device, interface: Interface) -> api.Interface:
@@ -228,9 +272,7 @@ def _backends(bed: Bed) -> list[api.Backend]:
     served = {service.address for service in bed.services}
     return [*map(_service, bed.services)] + [
         api.Backend(device=device.name, address=str(interface.address))
-        for device in bed.devices
-        if device.type == model.SERVER
-        for interface in device.interfaces
+        for device, interface in _traffic_interfaces(bed, model.SERVER)
         if interface.address not in served
     ]
 

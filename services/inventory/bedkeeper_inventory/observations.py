@@ -118,11 +118,19 @@ def with_observations(manifest: Manifest, new_records: Mapping[DeviceId, LatestB
             beds[name] = replace(bed, probed=_probed(latest))
     known = manifest.observed(beds, updated(manifest.shared), certified, absent)
     if any(before.undeclared_addresses != after.undeclared_addresses for before, after in pairs):
-        numbers = (address_number(address) for device in known.devices for address in device.undeclared_addresses)
-        return known.with_in_use(AddressSet((each, each) for each in numbers)), True
+        return known.with_in_use(_in_use_by_network(known)), True
     changes_a_build = any((a.known_builds, a.build_doubt) != (b.known_builds, b.build_doubt) for a, b in pairs)
     changes_a_doubt = any(bed.is_in_doubt != manifest.beds[name].is_in_doubt for name, bed in beds.items())
     return known, changes_a_build or changes_a_doubt or certified != manifest.certified
+
+
+def _in_use_by_network(manifest: Manifest) -> dict[str, AddressSet]:
+    numbers: dict[str, list[int]] = defaultdict(list)
+    for device in manifest.devices:
+        if seen := list(map(address_number, device.undeclared_addresses)):
+            for network in manifest.networks_of(device):
+                numbers[network] += seen
+    return {network: AddressSet((each, each) for each in seen) for network, seen in numbers.items()}
 
 
 def _absent_agents(before: Mapping[str, datetime], new_records: Mapping[DeviceId, LatestByKind]) -> dict[str, datetime]:
@@ -183,6 +191,11 @@ def is_news(reading: Observation, on_record: Observation | None) -> bool:
 
 
 def addresses_differ(addresses: Iterable[str], device: Device) -> bool:
-    """Whether they differ from the declared ones. An observation need not give prefix lengths."""
+    """Whether they differ from the declared ones. An observation need not give prefix lengths.
+
+    A floating address and the management address may be there or not.
+    """
+    optional = {*map(str, device.floating), device.management.host}
     declared = {str(each.address): f"{each.address}/{each.subnet.prefixlen}" for each in device.interfaces}
-    return {declared.get(value, value) for value in addresses} != set(declared.values())
+    seen = {declared.get(value, value) for value in addresses}
+    return any(value.partition("/")[0] not in optional for value in seen.symmetric_difference(declared.values()))

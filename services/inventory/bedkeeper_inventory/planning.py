@@ -8,10 +8,10 @@ from typing import TypeAlias
 
 from bedkeeper.api.inventory.v1 import bed_pb2 as api
 from bedkeeper.api.leases.v1.lease_pb2 import AddressRange, AlternativeList, Group, KeySet
-from bedkeeper.contract.keys import MAX_KEYS, MAX_OPTION_KEYS, fold
+from bedkeeper.contract.keys import MAX_KEYS, MAX_OPTION_KEYS, fold, network_of
 from bedkeeper.errors import AddressesExhausted, BedkeeperError, BuildMismatch, NoMatchingBed
 from bedkeeper_inventory import facts, matching
-from bedkeeper_inventory.addresses import Network, address_at, address_in
+from bedkeeper_inventory.addresses import Network, address_at, address_in, keys_on
 from bedkeeper_inventory.bed_index import BedIndex
 from bedkeeper_inventory.manifest.model import Bed, Manifest
 from bedkeeper_inventory.matching import Candidate, DeviceChoice, Mismatch, Option
@@ -98,17 +98,19 @@ class Planner:
 
     def _listed(self, ways: Iterable[_Way]) -> AlternativeList:
         listed = AlternativeList()
-        pools: dict[Network, int] = {}
+        pools: dict[tuple[str, Network], int] = {}
         for verdict, fit in ways:
             groups = [group for choice in fit.candidate.choices if (group := _group(choice, verdict))]
-            groups += [Group(count=count, pool=pools.setdefault(net, len(pools))) for net, count in fit.narrowest_first]
+            for subnet, count in fit.narrowest_first:
+                pool = pools.setdefault((fit.candidate.bed.network, subnet), len(pools))
+                groups.append(Group(count=count, pool=pool))
             listed.alternatives.add(label=fit.candidate.bed.name, groups=groups)
-        for subnet in pools:
-            intervals = self._manifest.pool(subnet).intervals
+        for network, subnet in pools:
+            intervals = self._manifest.pool(subnet, network).intervals
             ranges = [
                 AddressRange(first=str(address_at(first)), last=str(address_at(last))) for first, last in intervals
             ]
-            listed.pools.add(label=str(subnet), ranges=ranges)
+            listed.pools.add(label=str(subnet), ranges=ranges, network=network)
         return listed
 
     def describe(self, bed_name: str, granted: Sequence[str]) -> api.Booking:
@@ -116,8 +118,9 @@ class Planner:
         fit = self._fit(self._manifest.bed(bed_name))
         if isinstance(fit, _Unfit):
             raise NoMatchingBed(f"{fit.miss.bed.name} {' and '.join(fit.miss.reasons)}. Book again.")
+        granted = keys_on(network := fit.candidate.bed.network, granted)
         for address in filter(None, map(address_in, granted)):
-            if address in self._manifest.in_use:
+            if address in self._manifest.in_use_on(network):
                 raise NoMatchingBed(f"{address} has been seen in use on a device. Book again, for another address.")
         chosen = [option for choice in fit.candidate.choices for option in _chosen(choice, set(granted))]
         addresses = self._booked_addresses(fit, granted)
@@ -139,13 +142,14 @@ class Planner:
         )
 
     def _booked_addresses(self, fit: _Fit, granted: Sequence[str]) -> list[api.BookedAddress]:
-        left = filter(None, map(address_in, granted))
+        network = fit.candidate.bed.network
+        left = filter(None, (address_in(key) for key in granted if network_of(key) == network))
         taken = {subnet: [a for _, a in zip(range(count), left, strict=False)] for subnet, count in fit.narrowest_first}
         return [
             api.BookedAddress(address=str(address), prefix_length=subnet.prefixlen, subnet=str(subnet))
             for subnet in fit.addresses
             for address in taken[subnet]
-            if address in self._manifest.pool(subnet)
+            if address in self._manifest.pool(subnet, network)
         ]
 
     def _match(self, bed: Bed) -> Candidate | Mismatch:
@@ -185,7 +189,7 @@ class Planner:
                     Mismatch(bed, (f"has {lacking} (its subnets: {', '.join(map(str, bed.subnets)) or 'none'})",))
                 )
             counts[subnet] += requirement.count
-            if (most := self._manifest.pool(subnet).size) < counts[subnet]:
+            if (most := self._manifest.pool(subnet, bed.network).size) < counts[subnet]:
                 reason = f"has {most} addresses to hand out in {subnet}, not {counts[subnet]}"
                 return _Unfit(Mismatch(bed, (reason,), distance=-1), AddressesExhausted)
         return counts

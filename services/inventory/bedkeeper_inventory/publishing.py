@@ -129,7 +129,9 @@ class Publisher:
                 if draft.manifest:
                     await self._units.add(draft.manifest, current.digest)
                 await self._add_observations(connection, draft, digest, current.digest)
-            await self._coverer.apply(connection, cover, caller, warnings)
+            covered = await self._coverer.apply(connection, cover, caller, warnings)
+            if draft.manifest and covered:
+                await asyncio.to_thread(differences.warn_of_held_keys, draft.manifest, covered, warnings)
             return api.PublishDocumentResponse(
                 version=version,
                 previous_digest=current.digest,
@@ -181,6 +183,7 @@ class Publisher:
                 raise InvalidArgument(f"A bed is imported into the manifest, whose name is {MANIFEST}, not {name}.")
             return await self._import(content, request.import_bed, report)
         if name == MANIFEST:
+            report.predates_networks = await self._catalog.predates_networks(hashlib.sha256(content).hexdigest())
             manifest = await asyncio.to_thread(read_manifest, content, report)
             return Draft(name, content, report, manifest, (await self._catalog.present())[0])
         if looks_like_definition(content):
@@ -198,6 +201,8 @@ class Publisher:
         content, manifest = await asyncio.to_thread(import_bed, export, bed, current, report)
         if report.problems:
             return Draft(MANIFEST, content, report)
+        if await self._catalog.predates_networks(merged := hashlib.sha256(content).hexdigest()):
+            manifest = (await self._catalog.snapshot(merged)).manifest
         before = (await self._catalog.snapshot(digest)).manifest.beds.get(fold(bed)) if digest else None
         return Draft(MANIFEST, content, report, manifest, digest, differences.changes(before, manifest.bed(bed)))
 

@@ -44,6 +44,7 @@ _BLOCK_READERS = """
 """
 _OBSERVATION = "kind, subject, device, observation, attempt, serial, found_at"
 _ALL_OBSERVATIONS = f"SELECT {_OBSERVATION} FROM inventory.findings ORDER BY serial"
+_PREDATES_NETWORKS = "SELECT true FROM inventory.manifests_before_networks WHERE digest = $1"
 _HAS_VERSION = "SELECT EXISTS (SELECT FROM inventory.findings WHERE serial = $1)"
 _LATEST_OBSERVATIONS = f"""
     SELECT {_OBSERVATION}
@@ -102,6 +103,10 @@ async def present(connection: Connection, name: str) -> tuple[str, int]:
 async def block_readers(connection: Connection) -> None:
     """Makes `present` wait until this transaction ends."""
     await connection.execute(_BLOCK_READERS)
+
+
+async def predates_networks(connection: Connection, digest: str) -> bool:
+    return bool(await connection.fetchval(_PREDATES_NETWORKS, digest))
 
 
 async def has_version(connection: Connection, version: int) -> bool:

@@ -11,6 +11,7 @@ from bedkeeper.errors import InvalidArgument, LimitExceeded
 from bedkeeper_common.arguments import checked_text
 
 MAX_KEY_LENGTH = 512
+_MAX_NETWORK_LENGTH = 128
 MAX_ALTERNATIVES = 100_000
 # A list that comes with the request is checked on the event loop.
 MAX_INLINE_ALTERNATIVES = 1000
@@ -139,4 +140,6 @@ def _ranges(number: int, pool: AddressPool) -> list[dict[str, object]]:
         or any(one[1] >= other[0] for one, other in pairwise(ends))
     ):
         raise InvalidArgument(f"The ranges of the pool {pool.label!r} must be of one family, ascending and disjoint.")
-    return [{"pool": number, "first": str(first), "last": str(last)} for first, last in ranges]
+    if {"/", "@"} & set(checked_text(pool.network, "network", _MAX_NETWORK_LENGTH)):
+        raise InvalidArgument(f"The network of the pool {pool.label!r} holds a '/' or an '@'.")
+    return [{"pool": number, "network": pool.network, "first": str(first), "last": str(last)} for first, last in ranges]

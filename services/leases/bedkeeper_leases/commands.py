@@ -164,9 +164,16 @@ class KeyRenaming:
     new_keys: Sequence[str]
 
 
+@dataclass(frozen=True)
+class AddressMove:
+    old_key: str
+    new_key: str
+
+
 class CoverNewKeys(Command, action="cover_new_keys"):
     additions: Sequence[KeyAddition]
     renamings: Sequence[KeyRenaming]
+    address_moves: Sequence[AddressMove]
     most_keys: int
     dry_run: bool
 

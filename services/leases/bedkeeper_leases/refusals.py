@@ -127,6 +127,17 @@ def _is_closed(state: api.KeyState) -> bool:
     return any(freeze.freeze_id == LAB for freeze in state.freezes)
 
 
+def _address_cannot_move(state: api.KeyState, new_key: str) -> errors.BedkeeperError:
+    is_marked = state.freezes or state.lease_id or state.pins or state.HasField("condition")
+    words = obstacle_words(state) if is_marked else "is owed to a lease that has yielded"
+    return errors.LeaseUnavailable(
+        f"{state.key} {words}. This manifest moves a bed that has {new_key.rpartition('/')[2]} to another network, "
+        "where two beds could then have it, so nothing was published. Publish when that key is free.",
+        key=state.key,
+        holder=state.holder,
+    )
+
+
 def _may_be_renamed(state: api.KeyState, new_key: str) -> errors.BedkeeperError:
     is_marked = state.freezes or state.lease_id or state.pins or state.condition.is_claimed
     words = obstacle_words(state) if is_marked else "is owed to a lease that has yielded"
@@ -149,6 +160,8 @@ def _unavailable(refusal: Row, viewer: Viewer) -> errors.BedkeeperError:
     if "withdrawn" in refusal:
         return errors.LeaseUnavailable("The request was taken out of the queue by another call of yours.")
     state = viewer.key_state(refusal["state"])
+    if "moved_to" in refusal:
+        return _address_cannot_move(state, refusal["moved_to"])
     if "renamed_to" in refusal:
         return _may_be_renamed(state, refusal["renamed_to"])
     what = f"{refusal['label']} ({state.key})" if refusal["label"] else state.key

@@ -12,6 +12,7 @@ from bedkeeper.api.leases.v1 import lease_service_pb2 as leases
 from bedkeeper.api.leases.v1.lease_pb2 import TERM_BOOKING, Lease
 from bedkeeper.api.orchestrator.v1 import orchestrator_service_pb2 as api
 from bedkeeper.api.orchestrator.v1.run_pb2 import Context, Result, Run
+from bedkeeper.contract.keys import ADDRESS
 from bedkeeper.errors import (
     BuildMismatch,
     InvalidArgument,
@@ -184,6 +185,11 @@ class Runs:
             raise InvalidArgument("This run booked nothing. Give the run that acquired the lease.")
         # A lease of a whole bed has gained the devices that were added since.
         lease = now if now and not acquire_of(run.parameters).booking.need.devices else run.lease
+        if now:
+            # Any lease has gained its addresses in its bed's new network.
+            gained = [key for key in now.keys if key.startswith(ADDRESS) and key not in lease.keys]
+            lease = deepcopy(lease)
+            lease.keys.extend(gained)
         described = await self._granting.recheck(run, lease, caller, was_in_use=True)
         return api.RecheckRunResponse(booking=described.booking)
 

@@ -36,7 +36,7 @@ LB = host("lb", port1="192.0.2.10/26")
 def test_a_guessed_subnet_is_not_imported_but_the_address_is_not_handed_out():
     _, manifest, report = imported(LB, guessed("near", "192.0.2.20"), guessed("far", "203.0.113.9"))
     assert addresses(manifest) == {"lb": ["192.0.2.10/26"], "near": [], "far": []}
-    assert ip_address("192.0.2.20") in manifest.never_handed_out
+    assert ip_address("192.0.2.20") in manifest.never_handed_out()
     assert ([each.pointer for each in report.warnings], report.problems) == (
         ["/topology/devices/1", "/topology/devices/2"],
         [],

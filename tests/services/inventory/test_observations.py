@@ -46,7 +46,7 @@ class Lab:
         return " ".join([*build.builds, source, *["drift"] * build.drift])
 
     def withholds(self, address=STRAY):
-        return ip_address(address) in self.manifest.in_use
+        return ip_address(address) in self.manifest.in_use_on("")
 
 
 @pytest.fixture

@@ -34,5 +34,16 @@ def bed_of(key: str) -> str:
     return key.split("/")[1]
 
 
+def network_of(key: str) -> str:
+    """The network in an "ip/<block>@<network>/<address>" key. Empty for "ip/<block>/<address>"."""
+    return key.partition("/")[2].partition("/")[0].partition("@")[2]
+
+
+def on_network(key: str, network: str) -> str:
+    """The key of the same address, or the prefix of the same block, in another network."""
+    block, _, address = key[len(ADDRESS) :].partition("/")
+    return f"{ADDRESS}{block.partition('@')[0]}{'@' if network else ''}{network}/{address}"
+
+
 def instrument_name(typed: str) -> str:
     return "/".join(map(fold, typed.split("/")))

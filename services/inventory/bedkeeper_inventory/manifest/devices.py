@@ -12,11 +12,12 @@ from bedkeeper_inventory.addresses import Address
 from bedkeeper_inventory.manifest.connections import read_connection
 from bedkeeper_inventory.manifest.interfaces import read_device_addresses
 from bedkeeper_inventory.manifest.model import Device, network_type_near
+from bedkeeper_inventory.manifest.networks import read_management
 from bedkeeper_inventory.manifest.nodes import Fields, Names, Node, nearest
 from bedkeeper_inventory.manifest.report import quoted
 
 DEVICE_KEYS = (
-    *("name", "type", "ipv4", "ipv6", "interfaces", "product", "installed"),
+    *("name", "type", "ipv4", "ipv6", "interfaces", "management", "product", "installed"),
     *("channels", "access", "connection", "safe_state", "labels"),
 )
 # Read later, in agents.py, and never taken from a gateway's export. The last two are there to be refused.
@@ -81,6 +82,8 @@ def _read_device(node: Node, key_prefix: str, names: Names) -> DeclaredDevice:
         base=base if build else "",
         interfaces=tuple(addresses.interfaces.values()),
         mentioned=addresses.mentioned,
+        ports=tuple(addresses.ports),
+        management=read_management(fields["management"]),
         channels=own_channels,
         access=access or ACCESS_EXCLUSIVE,
         labels=read_labels(fields["labels"]),

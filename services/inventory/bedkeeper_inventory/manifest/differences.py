@@ -22,6 +22,13 @@ def _statements(bed: Bed) -> Iterator[str]:
     for device in bed.devices:
         yield f"device {device.name}: {device.type}, {word_for(Access, device.access)}"
         yield from (f"address of {device.name}: {i.address}/{i.subnet.prefixlen}" for i in device.interfaces)
+        for port in device.ports:
+            link, vlan = f", link {port.link}" * bool(port.link), f", vlan {port.vlan}" * bool(port.vlan)
+            addresses = "".join(f", {each.address}" for each in port.interfaces)
+            yield f"interface of {device.name}: {port.name}{addresses}{link}{vlan}"
+        if (management := device.management).host:
+            prefix = f"/{management.subnet.prefixlen}" if management.subnet else ""
+            yield f"management of {device.name}: {management.host}{prefix}"
         yield from (f"channel of {device.name}: {channel}" for channel in device.channels)
         yield from (f"label of {device.name}: {name}={value}" for name, value in label_texts(device.labels).items())
         details = {"product": device.product, "build": device.build, "base": device.base}
@@ -30,6 +37,9 @@ def _statements(bed: Bed) -> Iterator[str]:
         yield f"service on {service.host}: {word_for(Protocol, service.protocol)} {service.address} port {service.port}"
     yield from (f"reserved {address_at(first)}-{address_at(last)}" for first, last in bed.reserved)
     yield from (f"label {name}={value}" for name, value in label_texts(bed.labels).items())
+    yield from (f"floating {address}" for address in bed.floating)
+    if bed.network:
+        yield f"network {bed.network}"
     if bed.executor:
         yield f"executor {bed.executor}"
 
@@ -42,7 +52,7 @@ def warn_of_held_keys(manifest: Manifest, held: Iterable[str], report: Report) -
                 f"{key} is held, frozen or pinned, and this manifest lacks it. That goes on.",
                 "Until it is released or thawed, a manifest that adds any device is refused, as it could be this one.",
             )
-        elif (address := address_in(key)) and address in manifest.never_handed_out:
+        elif (address := address_in(key)) and address in manifest.never_handed_out(keys.network_of(key)):
             report.warn(
                 "",
                 f"{address} is held, and this manifest uses or reserves it. Its lease goes on.",

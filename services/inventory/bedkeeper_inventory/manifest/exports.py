@@ -30,7 +30,7 @@ class UntrustedParts:
 
     def to_reserve(self, manifest: Manifest, bed: Bed) -> list[str]:
         subnets = AddressSet(map(interval_of, bed.subnets))
-        free = (each for each in self.in_use if each in subnets and each not in manifest.never_handed_out)
+        free = (each for each in self.in_use if each in subnets and each not in manifest.never_handed_out(bed.network))
         return list(dict.fromkeys(map(str, free)))
 
     def drop_services_without_subnet(self, services: Node, bed: Bed) -> bool:

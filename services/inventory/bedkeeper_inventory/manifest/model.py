@@ -1,11 +1,13 @@
 """A manifest that has passed every check, or a stored one in which the devices that fail a check are withheld."""
 
-from collections.abc import Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from difflib import get_close_matches
 from functools import cached_property, lru_cache
-from ipaddress import ip_interface
+from ipaddress import ip_interface, ip_network
+from operator import attrgetter
 
 from bedkeeper.api.inventory.v1.assignment_pb2 import ApprovedChange, AssignedDevice, RunnerSettings
 from bedkeeper.api.inventory.v1.bed_pb2 import Access, Observation, Protocol
@@ -30,6 +32,7 @@ from bedkeeper_inventory.manifest.nodes import nearest
 from bedkeeper_inventory.manifest.report import quoted
 
 LOAD_BALANCER, ROUTER, CLIENT, SERVER, CONSOLE = NETWORK_TYPES = device_types.NETWORK_TYPES
+_LINK_LOCAL_PREFIX = 16
 
 
 @lru_cache(maxsize=1024)
@@ -58,6 +61,25 @@ class Interface:
 
 
 @dataclass(frozen=True, slots=True)
+class Port:
+    """An entry of a device's `interfaces` that has a name."""
+
+    name: str
+    interfaces: tuple[Interface, ...]
+    link: str = ""
+    vlan: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Management:
+    # A host name, or the address as text.
+    host: str = ""
+    address: Address | None = None
+    # If the manifest gives a prefix length.
+    subnet: Network | None = None
+
+
+@dataclass(frozen=True, slots=True)
 class Device:
     name: str
     type: str
@@ -74,6 +96,10 @@ class Device:
     instruments: Mapping[str, Instrument]
     # Addresses under its `interfaces` that are not in `interfaces` here, such as a gateway's or one with no prefix.
     mentioned: tuple[Address, ...] = ()
+    ports: tuple[Port, ...] = ()
+    management: Management = Management()
+    # Those of its bed, or of every bed that uses it. Any of them may be on it, or not.
+    floating: tuple[Address, ...] = ()
     observed_build: Observation | None = None
     observed_addresses: Observation | None = None
     # The build of a successful upgrade, until a publish changes `installed`.
@@ -103,7 +129,7 @@ class Device:
         if self.observed_addresses is None:
             return frozenset()
         seen = frozenset(ip_interface(value).ip for value in self.observed_addresses.values)
-        return seen.difference(interface.address for interface in self.interfaces)
+        return seen.difference((each.address for each in self.interfaces), self.floating, [self.management.address])
 
     @property
     def kind(self) -> str:
@@ -161,6 +187,9 @@ class Bed:
     # When its agent was last seen, if that is absent.
     agent_absent_since: datetime | None = None
     probed: Probed | None = None
+    # Folded. Empty for the network of all the beds that name none.
+    network: str = ""
+    floating: tuple[Address, ...] = ()
 
     @property
     def is_in_doubt(self) -> bool:
@@ -180,7 +209,26 @@ class Bed:
 
     @property
     def subnets(self) -> list[Network]:
-        return list(dict.fromkeys(interface.subnet for device in self.devices for interface in device.interfaces))
+        """Without a link-local one that stands for several links: its addresses are on ports, or repeat."""
+        subnets = dict.fromkeys(interface.subnet for device in self.devices for interface in device.interfaces)
+        return [each for each in subnets if not (each.network_address.is_link_local and self._is_per_link(each))]
+
+    def _is_per_link(self, subnet: Network) -> bool:
+        addresses = [each.address for device in self.devices for each in device.interfaces if each.subnet == subnet]
+        on_ports = (each.subnet for device in self.devices for port in device.ports for each in port.interfaces)
+        # An IPv4 link that is numbered from 169.254.0.0/16, as tunnels are, has a narrower subnet of its own.
+        is_general = subnet.version == 6 or subnet.prefixlen == _LINK_LOCAL_PREFIX
+        return len(set(addresses)) < len(addresses) or (is_general and subnet in on_ports)
+
+    @property
+    def management_subnets(self) -> list[Network]:
+        """An address with no prefix length is in the narrowest of the bed's subnets that has it, or else by itself."""
+        found = []
+        for each in (device.management for device in self.devices):
+            if each.address is not None:
+                around = (subnet for subnet in self.subnets if each.address in subnet)
+                found.append(each.subnet or max(around, key=attrgetter("prefixlen"), default=ip_network(each.address)))
+        return found
 
 
 @dataclass(frozen=True)
@@ -192,9 +240,10 @@ class Manifest:
     certified: frozenset[str] = frozenset()
     # When each absent agent was last seen.
     absent_agents: Mapping[str, datetime] = field(default_factory=dict)
-    # Addresses that a probe has seen on a device, where the manifest does not give them to it.
-    in_use: AddressSet = field(default_factory=AddressSet, compare=False)
-    _pools: dict[Network, AddressSet] = field(default_factory=dict, compare=False, repr=False)
+    # By network: addresses that a probe has seen on a device, where the manifest does not give them to it.
+    in_use: Mapping[str, AddressSet] = field(default_factory=dict, compare=False)
+    _pools: dict[tuple[str, Network], AddressSet] = field(default_factory=dict, compare=False, repr=False)
+    _never_handed_out: dict[str, AddressSet] = field(default_factory=dict, compare=False, repr=False)
 
     def bed(self, name: str) -> Bed:
         if bed := self.beds.get(keys.fold(name)):
@@ -221,13 +270,17 @@ class Manifest:
         )
         return copy._with_declared_facts_of(self)
 
-    def with_in_use(self, in_use: AddressSet) -> "Manifest":
+    def with_in_use(self, in_use: Mapping[str, AddressSet]) -> "Manifest":
         return replace(self, in_use=in_use)._with_declared_facts_of(self)
 
     def _with_declared_facts_of(self, other: "Manifest") -> "Manifest":
         known = vars(other)
         vars(self).update(
-            {name: known[name] for name in ("device_keys", "builds", "never_handed_out") if name in known}
+            {
+                name: known[name]
+                for name in ("device_keys", "builds", "_beds_by_network", "_networks_of_shared")
+                if name in known
+            }
         )
         return self
 
@@ -271,21 +324,59 @@ class Manifest:
         return Builds((keys.fold(d.build), keys.fold(d.base)) for d in self.devices if d.build and d.base)
 
     @cached_property
-    def never_handed_out(self) -> AddressSet:
-        """The network, broadcast, interface, service and reserved addresses of every bed, as beds may share wires."""
-        interfaces = [interface for device in self.devices for interface in device.interfaces]
-        used = [interface.address for interface in interfaces]
-        used += [address for device in self.devices for address in device.mentioned]
-        used += [service.address for bed in self.beds.values() for service in bed.services]
-        intervals = [(number, number) for number in map(address_number, used)]
-        intervals += [
-            edge for subnet in {interface.subnet for interface in interfaces} for edge in network_and_broadcast(subnet)
-        ]
-        return AddressSet(intervals + [interval for bed in self.beds.values() for interval in bed.reserved])
+    def _beds_by_network(self) -> Mapping[str, list[str]]:
+        found = defaultdict(list)
+        for name, bed in self.beds.items():
+            found[bed.network].append(name)
+        return dict(found)
 
-    def pool(self, subnet: Network) -> AddressSet:
+    @cached_property
+    def _networks_of_shared(self) -> Mapping[str, set[str]]:
+        found = defaultdict(set)
+        for bed in self.beds.values():
+            for device in bed.devices:
+                if device.key_prefix == keys.SHARED:
+                    found[device.path].add(bed.network)
+        return dict(found)
+
+    def networks_of(self, device: Device) -> Collection[str]:
+        """A shared device is on those of the beds that use it. One that no bed uses could be on any."""
+        if device.key_prefix == keys.SHARED:
+            return self._networks_of_shared.get(device.path, self._beds_by_network.keys())
+        return (self.beds[keys.bed_of(device.key_prefix)].network,)
+
+    def devices_on(self, network: str) -> Iterable[Device]:
+        yield from (device for device in self.shared if network in self.networks_of(device))
+        for name in self._beds_by_network.get(network, ()):
+            yield from (device for device in self.beds[name].devices if device.key_prefix != keys.SHARED)
+
+    def never_handed_out(self, network: str = "") -> AddressSet:
+        """All that the beds of a network use or reserve, as they may share wires."""
+        if network not in self._never_handed_out:
+            beds = [self.beds[name] for name in self._beds_by_network.get(network, ())]
+            self._never_handed_out[network] = _declared_addresses(beds, list(self.devices_on(network)))
+        return self._never_handed_out[network]
+
+    def in_use_on(self, network: str) -> AddressSet:
+        return self.in_use.get(network) or AddressSet()
+
+    def pool(self, subnet: Network, network: str = "") -> AddressSet:
         """The subnet's addresses that may be leased."""
-        if subnet not in self._pools:
-            self._pools[subnet] = AddressSet(self.never_handed_out.gaps(interval_of(subnet)))
-        pool = self._pools[subnet]
-        return pool.without(self.in_use) if self.in_use.overlaps(interval_of(subnet)) else pool
+        if (network, subnet) not in self._pools:
+            self._pools[network, subnet] = AddressSet(self.never_handed_out(network).gaps(interval_of(subnet)))
+        pool, in_use = self._pools[network, subnet], self.in_use_on(network)
+        return pool.without(in_use) if in_use.overlaps(interval_of(subnet)) else pool
+
+
+def _declared_addresses(beds: Collection[Bed], devices: Collection[Device]) -> AddressSet:
+    interfaces = [interface for device in devices for interface in device.interfaces]
+    used = [interface.address for interface in interfaces]
+    used += [address for device in devices for address in device.mentioned]
+    used += [device.management.address for device in devices if device.management.address is not None]
+    used += [service.address for bed in beds for service in bed.services]
+    used += [address for bed in beds for address in bed.floating]
+    intervals = [(number, number) for number in map(address_number, used)]
+    intervals += [edge for subnet in {each.subnet for each in interfaces} for edge in network_and_broadcast(subnet)]
+    intervals += [interval_of(device.management.subnet) for device in devices if device.management.subnet]
+    intervals += [interval_of(subnet) for bed in beds for subnet in bed.management_subnets]
+    return AddressSet(intervals + [interval for bed in beds for interval in bed.reserved])

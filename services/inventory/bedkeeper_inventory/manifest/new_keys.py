@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 
 from bedkeeper.api.inventory.v1.bed_pb2 import ACCESS_EXCLUSIVE
-from bedkeeper.api.leases.v1.lease_service_pb2 import Addition, CoverNewKeysRequest, Renaming
+from bedkeeper.api.leases.v1.lease_service_pb2 import Addition, CoverNewKeysRequest, NetworkMove, Renaming
 from bedkeeper.contract import keys
 from bedkeeper_inventory.addresses import Address
 from bedkeeper_inventory.manifest.hardware import hardware_ids
@@ -25,7 +25,27 @@ def cover_for(before: Manifest, after: Manifest, in_use: Collection[str]) -> Cov
         for lost, gained in _moves(before, after)
         if not (lost <= dropped and gained <= new)
     )
+    cover.network_moves.extend(_network_moves(before, after, dropped_earlier, cover.renamings))
     return cover
+
+
+def _network_moves(
+    before: Manifest, after: Manifest, dropped_earlier: Iterable[str], renamings: Iterable[Renaming]
+) -> Iterator[NetworkMove]:
+    """A bed that comes back may have been on any network, and a renamed one is on those of its new names."""
+    returning = _beds_of(dropped_earlier) - before.beds.keys()
+    for name, bed in after.beds.items():
+        if name in returning or before.beds.get(name, bed).network != bed.network:
+            yield NetworkMove(beds=[name], networks=[bed.network])
+    for renaming in renamings:
+        networks = {after.beds[name].network for name in _beds_of(renaming.new_keys)}
+        beds = [n for n in _beds_of(renaming.old_keys) if n not in before.beds or {before.beds[n].network} != networks]
+        if beds and networks:
+            yield NetworkMove(beds=sorted(beds), networks=sorted(networks))
+
+
+def _beds_of(named: Iterable[str]) -> set[str]:
+    return {keys.bed_of(key) for key in named if key.startswith(keys.BED)}
 
 
 def _additions(before: Manifest, after: Manifest, dropped_earlier: Collection[str]) -> Iterator[Addition]:
@@ -72,12 +92,12 @@ def _is_exclusive(device: Device) -> bool:
 def _moves(before: Manifest, after: Manifest) -> Iterator[tuple[frozenset[str], frozenset[str]]]:
     """The keys that had an address, connection, login, console or outlet, and those that may now be that hardware."""
     old, new = _devices_by_hardware_id(before), _devices_by_hardware_id(after)
-    moves = (move for each in old if each in new for move in _moves_of(each, old[each], new[each]))
+    moves = (move for each in old if each in new for move in _moves_of(each, old[each], new[each], before, after))
     return iter(dict.fromkeys(move for move in moves if all(move)))
 
 
 def _moves_of(
-    hardware_id: object, had: Mapping[str, Device], has: Mapping[str, Device]
+    hardware_id: object, had: Mapping[str, Device], has: Mapping[str, Device], before: Manifest, after: Manifest
 ) -> Iterator[tuple[frozenset[str], frozenset[str]]]:
     old_keys, new_keys = _keys_of(had.values()), _keys_of(has.values())
     yield old_keys - new_keys, new_keys - old_keys
@@ -85,10 +105,17 @@ def _moves_of(
         return
     # A move can also take two publishes, a copy and then a drop, in either of which the device may be in use.
     # An address that several devices had already says nothing of which one is copied, as isolated beds repeat them.
+    # Nor does one on another network.
     if len(had) == 1 and had.keys() < has.keys():
-        yield old_keys, new_keys - old_keys
-    if has.keys() <= had.keys():
-        yield _keys_of(device for path, device in had.items() if path not in has), new_keys
+        yield old_keys, _keys_of(_on_networks_of(had.values(), before, has.values(), after)) - old_keys
+    if has.keys() < had.keys():
+        gone = [device for path, device in had.items() if path not in has]
+        yield _keys_of(gone), _keys_of(_on_networks_of(gone, before, has.values(), after))
+
+
+def _on_networks_of(old: Iterable[Device], before: Manifest, new: Iterable[Device], after: Manifest) -> list[Device]:
+    networks = {network for device in old for network in before.networks_of(device)}
+    return [device for device in new if not networks.isdisjoint(after.networks_of(device))]
 
 
 def _keys_of(devices: Iterable[Device]) -> frozenset[str]:
@@ -98,7 +125,7 @@ def _keys_of(devices: Iterable[Device]) -> frozenset[str]:
 def _devices_by_hardware_id(manifest: Manifest) -> dict[object, dict[str, Device]]:
     found: dict[object, dict[str, Device]] = defaultdict(dict)
     for device in manifest.devices:
-        addresses = (interface.address for interface in device.interfaces)
+        addresses = (each.address for each in device.interfaces if each.address not in device.floating)
         for hardware_id in (*addresses, *device.resources, *hardware_ids(device)):
             found[hardware_id][device.path] = device
     return found

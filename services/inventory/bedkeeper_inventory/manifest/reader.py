@@ -1,6 +1,6 @@
 """Reads and checks a whole manifest."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 
 from bedkeeper.api.inventory.v1.bed_pb2 import Protocol
 from bedkeeper.contract import keys
@@ -13,11 +13,12 @@ from bedkeeper_inventory.manifest.connections import require_own_resources
 from bedkeeper_inventory.manifest.devices import DeclaredDevice, read_devices, read_labels, read_uses
 from bedkeeper_inventory.manifest.executors import require_own_executors
 from bedkeeper_inventory.manifest.model import Bed, Manifest, Service
+from bedkeeper_inventory.manifest.networks import read_floating, read_network, with_floating
 from bedkeeper_inventory.manifest.nodes import Names, Node, field_name, nearest
 from bedkeeper_inventory.manifest.report import Report, quoted
 
 SCHEMA = "test-bed-manifest@1"
-BED_KEYS = ("name", "devices", "services", "reserved", "labels", "uses", "executor")
+BED_KEYS = ("name", "devices", "services", "reserved", "labels", "uses", "executor", "network", "floating")
 _PROTOCOLS = words_of(Protocol)
 _PORTS = range(1, 65536)
 _SUBNETS_SHOWN = 5
@@ -49,7 +50,7 @@ def read_tree(tree: trees.Tree, report: Report) -> Manifest:
     declared = shared + reader.devices
     require_own_resources((each.device, each.node) for each in declared)
     manifest = Manifest(dict(sorted(by_name.items())), tuple(each.device for each in shared))
-    manifest = with_agents(manifest, shared, beds, report)
+    manifest = with_floating(with_agents(manifest, shared, beds, report))
     return manifest.withholding(require_own_executors(beds) | _reasons_to_withhold(declared, report))
 
 
@@ -85,7 +86,7 @@ class _BedReader:
         self.devices: list[DeclaredDevice] = []
         self._shared = shared
         self._names = Names("bed")
-        self._addresses: dict[Address, str] = {}
+        self._addresses: dict[tuple[str, Address], str] = {}
         self._bases: dict[str, str] = {}
 
     def read(self, node: Node) -> DeclaredBed:
@@ -98,10 +99,14 @@ class _BedReader:
         declared = own + read_uses(fields["uses"], self._shared, device_names)
         if not declared:
             fields["devices"].warn("This bed has no device, so it cannot be booked.", "List its devices.")
-        _require_distinct_addresses(declared)
+        network, floating = read_network(fields["network"]), read_floating(fields["floating"])
+        _require_distinct_addresses(declared, floating)
         for each in own:
-            self._compare_with_earlier_beds(name, each)
+            self._compare_with_earlier_beds(name, network, each)
         subnets = _Subnets(declared)
+        for address, item in floating.items():
+            if address not in subnets.addresses:
+                subnets.report_outside(item)
         hosts = {keys.fold(each.device.name): each.device.name for each in declared}
         services = [_read_service(s, hosts, subnets) for s in fields["services"].items() if s.is_mapping("a service")]
         reserved = [_read_reserved(item, subnets) for item in fields["reserved"].items()]
@@ -112,24 +117,29 @@ class _BedReader:
             reserved=tuple(filter(None, reserved)),
             labels=read_labels(fields["labels"]),
             executor=fields["executor"].text(),
+            network=network,
+            floating=tuple(floating),
         )
         return DeclaredBed(bed, fields, own)
 
-    def _compare_with_earlier_beds(self, bed: str, declared: DeclaredDevice) -> None:
+    def _compare_with_earlier_beds(self, bed: str, network: str, declared: DeclaredDevice) -> None:
         for address, node in declared.addresses.items():
-            if (other := self._addresses.setdefault(address, bed)) != bed:
-                node.warn(f"{address} is in both {other} and {bed}.", "Change one, unless the beds are isolated.")
+            if not address.is_link_local and (other := self._addresses.setdefault((network, address), bed)) != bed:
+                node.warn(
+                    f"{address} is in both {other} and {bed}.", "Change one, or give isolated beds different networks."
+                )
         build, base = declared.device.build, declared.device.base
         if base and keys.fold(other := self._bases.setdefault(keys.fold(build), base)) != keys.fold(base):
             declared.node.warn(f"The build {build} has the base {base} here and {other} elsewhere.", "Give it one.")
 
 
-def _require_distinct_addresses(declared: Sequence[DeclaredDevice]) -> None:
+def _require_distinct_addresses(declared: Sequence[DeclaredDevice], floating: Container[Address]) -> None:
     owners: dict[Address, DeclaredDevice] = {}
     for each in declared:
         for address, node in each.addresses.items():
             # Each link has its own link-local addresses, and fe80::1 is often on every router.
-            if (owner := owners.setdefault(address, each)) is not each and not address.is_link_local:
+            may_repeat = address.is_link_local or address in floating
+            if (owner := owners.setdefault(address, each)) is not each and not may_repeat:
                 node.error(
                     f"{address} is also on {owner.device.name}, at {owner.addresses[address].pointer}.",
                     "Give one of the devices another address.",

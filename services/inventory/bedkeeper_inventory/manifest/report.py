@@ -24,6 +24,8 @@ class Report:
     warnings: list[Problem] = field(default_factory=list)
     # What was published stays readable, however many problems a later release finds in it.
     is_of_stored_file: bool = False
+    # It was published when `network`, `floating`, `management`, `link` and `vlan` could mean anything.
+    predates_networks: bool = False
 
     def error(self, pointer: str, message: str, fix: str) -> None:
         if len(self.problems) == MAX_PROBLEMS and not self.is_of_stored_file:

@@ -16,7 +16,6 @@ from bedkeeper_common.callers import Caller, Service, allow
 from bedkeeper_common.digests import digest_of
 from bedkeeper_common.paging import Page, page_of
 from bedkeeper_inventory import facts, matching, ranking
-from bedkeeper_inventory.addresses import AddressSet
 from bedkeeper_inventory.catalog import Catalog
 from bedkeeper_inventory.doubt import probe_records
 from bedkeeper_inventory.manifest.model import Bed, Manifest
@@ -142,7 +141,7 @@ class BedServicer:
         known = await self._catalog.snapshot(request.manifest_digest, request.observations_version)
         asked = (known.digest, known.version, request.SerializeToString(deterministic=True))
         if (described := self._described.get(asked)) is None:
-            manifest = known.manifest.with_in_use(AddressSet()) if request.was_in_use else known.manifest
+            manifest = known.manifest.with_in_use({}) if request.was_in_use else known.manifest
             planner = Planner(manifest, request.booking)
             if not request.was_in_use and planner.passes_over(request.bed, known.index):
                 raise NoMatchingBed(f"{request.bed} is in doubt, and another bed meets the need. Book again.")

@@ -1,8 +1,8 @@
 -- Chooses addresses from a pool. A pool is a set of ranges, and is never enumerated.
 
-CREATE FUNCTION leases.address_key(address inet) RETURNS text LANGUAGE sql IMMUTABLE AS $$
+CREATE FUNCTION leases.address_key(network_name text, address inet) RETURNS text LANGUAGE sql IMMUTABLE AS $$
     SELECT 'ip/' || host(network(set_masklen(address, CASE family(address) WHEN 4 THEN 24 ELSE 64 END)))
-        || '/' || host(address)
+        || CASE WHEN network_name <> '' THEN '@' || network_name ELSE '' END || '/' || host(address)
 $$;
 
 -- Null unless leases.address_key gives this very key.
@@ -11,27 +11,31 @@ DECLARE
     address inet;
 BEGIN
     address := split_part(key, '/', 3);
-    RETURN CASE WHEN leases.address_key(address) = key THEN address END;
+    RETURN CASE WHEN leases.address_key(split_part(split_part(key, '/', 2), '@', 2), address) = key THEN address END;
 EXCEPTION WHEN invalid_text_representation THEN
     RETURN NULL;
 END $$;
 
 -- Those that have been held and are not free now. An address that is only earmarked, or frozen unused, is not here.
-CREATE FUNCTION leases.addresses_in_use(first inet, last inet) RETURNS SETOF leases.keys LANGUAGE sql STABLE AS $$
+CREATE FUNCTION leases.addresses_in_use(network_name text, first inet, last inet) RETURNS SETOF leases.keys
+LANGUAGE sql STABLE AS $$
     SELECT k.* FROM leases.keys k
-    WHERE k.address BETWEEN first AND last
+    WHERE split_part(split_part(k.key, '/', 2), '@', 2) = network_name AND k.address BETWEEN first AND last
         AND (k.lease_id IS NOT NULL OR k.pins IS NOT NULL OR k.freezes IS NOT NULL OR k.fitness > 'free')
 $$;
 
 -- The last of the unbroken run of addresses in use that starts at `first`. Null if `first` is not in use.
-CREATE FUNCTION leases.end_of_run(first inet, last inet) RETURNS inet LANGUAGE plpgsql STABLE AS $$
+CREATE FUNCTION leases.end_of_run(network_name text, first inet, last inet) RETURNS inet LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    IF NOT EXISTS (SELECT FROM leases.addresses_in_use(first, first)) THEN
+    IF NOT EXISTS (SELECT FROM leases.addresses_in_use(network_name, first, first)) THEN
         RETURN NULL;
     END IF;
     RETURN (
         SELECT run.address
-        FROM (SELECT k.address, lead(k.address) OVER (ORDER BY k.address) AS next FROM leases.addresses_in_use(first, last) k) run
+        FROM (
+            SELECT k.address, lead(k.address) OVER (ORDER BY k.address) AS next
+            FROM leases.addresses_in_use(network_name, first, last) k
+        ) run
         WHERE (run.next - 1 = run.address) IS NOT TRUE ORDER BY run.address LIMIT 1
     );
 END $$;
@@ -50,17 +54,18 @@ DECLARE
 BEGIN
     offer.grade := 'free';
     FOR range IN
-        SELECT r.first, r.last FROM leases.pool_ranges r WHERE r.list_id = list AND r.pool = pool_number ORDER BY r.first
+        SELECT r.network, r.first, r.last FROM leases.pool_ranges r
+        WHERE r.list_id = list AND r.pool = pool_number ORDER BY r.first
     LOOP
         address := range.first;
         -- Addresses reopen only with the whole lab, so there is no free one to look for.
         IF NOT asker.overrides AND EXISTS (SELECT FROM leases.closure c WHERE c.singleton) THEN
             offer.grade := 'frozen';
-            offer.key := leases.address_key(address);
+            offer.key := leases.address_key(range.network, address);
             RETURN offer;
         END IF;
         LOOP
-            candidate := leases.address_key(address);
+            candidate := leases.address_key(range.network, address);
             IF NOT candidate = ANY (taken) THEN
                 SELECT o.* INTO obstacle FROM leases.obstacles_at(candidate, asker) o ORDER BY o.grade DESC LIMIT 1;
                 IF NOT FOUND THEN
@@ -70,7 +75,7 @@ BEGIN
                         RETURN offer;
                     END IF;
                 ELSE
-                    run_end := leases.end_of_run(address, range.last);
+                    run_end := leases.end_of_run(range.network, address, range.last);
                     others := CASE WHEN run_end IS NULL THEN array_append(others, obstacle) ELSE others END;
                     address := coalesce(run_end, address);
                 END IF;
@@ -107,7 +112,7 @@ BEGIN
                 WHERE l.lease_id = k.lease_id AND l.term = 'TERM_BOOKING' AND l.purpose = 'PURPOSE_PRODUCTION'
                     AND k.freezes IS NULL
             ) AS free_at
-            FROM leases.pool_ranges r, leases.addresses_in_use(r.first, r.last) k
+            FROM leases.pool_ranges r, leases.addresses_in_use(r.network, r.first, r.last) k
             WHERE r.list_id = list AND r.pool = pool_number LIMIT most
         )
         UNION ALL

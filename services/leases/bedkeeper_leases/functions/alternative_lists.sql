@@ -15,9 +15,9 @@ BEGIN
     SELECT stored, preference, alternative->>'label', alternative->'groups', coalesce((alternative->'tier')::int, preference),
         CASE WHEN alternative ? 'tier' THEN leases.last_use_of(alternative->>'label') END
     FROM jsonb_array_elements(content->'alternatives') WITH ORDINALITY AS listed (alternative, preference);
-    INSERT INTO leases.pool_ranges (list_id, pool, first, last)
-    SELECT stored, r.pool, r.first, r.last
-    FROM jsonb_to_recordset(content->'ranges') AS r (pool int, first inet, last inet);
+    INSERT INTO leases.pool_ranges (list_id, pool, network, first, last)
+    SELECT stored, r.pool, r.network, r.first, r.last
+    FROM jsonb_to_recordset(content->'ranges') AS r (pool int, network text, first inet, last inet);
     RETURN stored;
 END $$;
 

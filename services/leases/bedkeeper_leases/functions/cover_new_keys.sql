@@ -5,6 +5,7 @@ RETURNS jsonb LANGUAGE plpgsql AS $$
 DECLARE
     addition leases.key_addition;
     renaming leases.key_renaming;
+    moved leases.address_move;
     covered text[] := '{}';
     obstacle text;
     answer jsonb;
@@ -26,6 +27,19 @@ BEGIN
             RAISE transaction_rollback;
         END IF;
         PERFORM leases.cover_by_conditions(renaming.old_keys, renaming.new_keys, false, sender.caller, now);
+    END LOOP;
+    FOREACH moved IN ARRAY command.address_moves LOOP
+        obstacle := leases.obstacle_to_move(moved);
+        IF obstacle IS NULL THEN
+            covered := covered || leases.cover_address(moved, command.most_keys, sender.caller, now);
+            obstacle := (SELECT min(key) FROM leases.uncovered(ARRAY[moved.old_key], ARRAY[moved.new_key]) key);
+        END IF;
+        IF obstacle IS NOT NULL THEN
+            answer := leases.refusal('REASON_LEASE_UNAVAILABLE', jsonb_build_object(
+                'state', leases.key_state(obstacle) - 'closure', 'moved_to', moved.new_key
+            ));
+            RAISE transaction_rollback;
+        END IF;
     END LOOP;
     answer := jsonb_build_object('covered', ARRAY(SELECT DISTINCT unnest(covered) ORDER BY 1));
     IF command.dry_run THEN
@@ -60,6 +74,29 @@ CREATE FUNCTION leases.uncovered(old_keys text[], new_keys text[]) RETURNS SETOF
         ))
     )
 $$;
+
+-- The key that keeps a bed from taking an address into its new network. Null if none does.
+CREATE FUNCTION leases.obstacle_to_move(moved leases.address_move) RETURNS text LANGUAGE sql STABLE AS $$
+    SELECT CASE
+        WHEN EXISTS (SELECT FROM leases.claimants(moved.new_key) l WHERE moved.old_key <> ALL (l.keys)) THEN moved.new_key
+        WHEN EXISTS (
+            SELECT FROM leases.keys n LEFT JOIN leases.keys o ON o.key = moved.old_key
+            WHERE n.key = moved.new_key AND (n.fitness > 'free' OR NOT coalesce(o.pins, '{}') @> n.pins)
+        ) THEN moved.new_key
+        -- It may still be on a device, and no lease is left to cover it.
+        WHEN EXISTS (SELECT FROM leases.set_aside s WHERE s.address_key = moved.old_key) THEN moved.old_key
+    END
+$$;
+
+CREATE FUNCTION leases.cover_address(moved leases.address_move, most_keys int, actor text, now timestamptz)
+RETURNS text[] LANGUAGE plpgsql AS $$
+DECLARE
+    whole text[] := ARRAY[moved.old_key];
+    added text[] := ARRAY[moved.new_key];
+BEGIN
+    RETURN leases.cover_by_leases((whole, added, added, added), most_keys, actor, now)
+        || leases.cover_by_pins(whole, added, actor, now) || leases.cover_by_freezes(whole, added, actor, now);
+END $$;
 
 -- Whoever maintains a device may rename it. Nobody else is then using it, and so nobody goes on under its old name.
 CREATE FUNCTION leases.cover_under_maintenance(renaming leases.key_renaming, most_keys int, actor text, now timestamptz)

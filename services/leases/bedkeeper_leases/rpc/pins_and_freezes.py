@@ -11,7 +11,7 @@ from bedkeeper_common.callers import Caller, Service, Users, allow, not_availabl
 from bedkeeper_common.request_ids import MAX_REQUEST_ID
 from bedkeeper_leases import commands
 from bedkeeper_leases.alternatives import checked_keys
-from bedkeeper_leases.cover_new_keys import cover_commands
+from bedkeeper_leases.cover_new_keys import address_moves, cover_commands
 from bedkeeper_leases.rpc.base import HARDWARE_SERVICES, Servicer, lease_id_in
 
 
@@ -81,7 +81,9 @@ class PinsAndFreezes(Servicer):
     @allow(services=(Service.INVENTORY,))
     async def CoverNewKeys(self, request: api.CoverNewKeysRequest, caller: Caller) -> api.CoverNewKeysResponse:
         covered: set[str] = set()
-        for command in cover_commands(request, await self._leases.queries.keys_in_use()):
+        queries = self._leases.queries
+        moves = address_moves(request.network_moves, await queries.address_users()) if request.network_moves else []
+        for command in cover_commands(request, await queries.keys_in_use(), moves):
             covered.update((await self._leases.change(command, request, caller))["covered"])
         return api.CoverNewKeysResponse(covered_keys=sorted(covered))
 

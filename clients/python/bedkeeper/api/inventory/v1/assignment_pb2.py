@@ -17,7 +17,7 @@ from bedkeeper.api.inventory.v1 import instrument_pb2 as bedkeeper_dot_api_dot_i
 from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n+bedkeeper/api/inventory/v1/assignment.proto\x12\x1a\x62\x65\x64keeper.api.inventory.v1\x1a$bedkeeper/api/inventory/v1/bed.proto\x1a+bedkeeper/api/inventory/v1/instrument.proto\x1a\x1egoogle/protobuf/duration.proto\"\xdb\x01\n\nAssignment\x12\r\n\x05\x61gent\x18\x01 \x01(\t\x12\x0e\n\x06\x64igest\x18\x02 \x01(\t\x12\x35\n\x04\x62\x65\x64s\x18\x03 \x03(\x0b\x32\'.bedkeeper.api.inventory.v1.AssignedBed\x12:\n\x06shared\x18\x04 \x03(\x0b\x32*.bedkeeper.api.inventory.v1.AssignedDevice\x12;\n\x0binstruments\x18\x05 \x03(\x0b\x32&.bedkeeper.api.inventory.v1.Instrument\"\x80\x03\n\x0b\x41ssignedBed\x12\x0c\n\x04name\x18\x01 \x01(\t\x12;\n\x07\x64\x65vices\x18\x02 \x03(\x0b\x32*.bedkeeper.api.inventory.v1.AssignedDevice\x12\x35\n\x08services\x18\x03 \x03(\x0b\x32#.bedkeeper.api.inventory.v1.Backend\x12\x45\n\x07\x63hanges\x18\x04 \x03(\x0b\x32\x34.bedkeeper.api.inventory.v1.AssignedBed.ChangesEntry\x12:\n\x06runner\x18\x05 \x01(\x0b\x32*.bedkeeper.api.inventory.v1.RunnerSettings\x12\x10\n\x08\x65xecutor\x18\x06 \x01(\t\x1aZ\n\x0c\x43hangesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x39\n\x05value\x18\x02 \x01(\x0b\x32*.bedkeeper.api.inventory.v1.ApprovedChange:\x02\x38\x01\"\xdd\x04\n\x0e\x41ssignedDevice\x12\x31\n\x05\x66\x61\x63ts\x18\x01 \x01(\x0b\x32\".bedkeeper.api.inventory.v1.Device\x12\x0c\n\x04path\x18\x02 \x01(\t\x12\x10\n\x08platform\x18\x03 \x01(\t\x12\x31\n\x03ssh\x18\x04 \x01(\x0b\x32$.bedkeeper.api.inventory.v1.SshLogin\x12\x38\n\x07\x63onsole\x18\x05 \x01(\x0b\x32\'.bedkeeper.api.inventory.v1.ConsolePort\x12\x37\n\x05power\x18\x06 \x01(\x0b\x32(.bedkeeper.api.inventory.v1.PowerControl\x12<\n\x0b\x62uild_probe\x18\x07 \x01(\x0b\x32\'.bedkeeper.api.inventory.v1.DeviceProbe\x12>\n\raddress_probe\x18\x08 \x01(\x0b\x32\'.bedkeeper.api.inventory.v1.DeviceProbe\x12\x15\n\rerror_pattern\x18\t \x01(\t\x12\x0e\n\x06health\x18\n \x03(\t\x12\r\n\x05reset\x18\x0b \x03(\t\x12\x33\n\x10\x63heck_time_limit\x18\x0c \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x33\n\x10reset_time_limit\x18\r \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x34\n\x11reset_reboot_wait\x18\x0e \x01(\x0b\x32\x19.google.protobuf.Duration\"\xa7\x01\n\x08SshLogin\x12\x0c\n\x04host\x18\x01 \x01(\t\x12\x0c\n\x04port\x18\x02 \x01(\r\x12\x0c\n\x04user\x18\x03 \x01(\t\x12\x0e\n\x06secret\x18\x04 \x01(\t\x12\x19\n\x11passphrase_secret\x18\x05 \x01(\t\x12\x17\n\x0fpassword_secret\x18\x06 \x01(\t\x12\x15\n\renable_secret\x18\x07 \x01(\t\x12\x16\n\x0eold_algorithms\x18\x08 \x01(\x08\"(\n\x0b\x43onsolePort\x12\x0b\n\x03url\x18\x01 \x01(\t\x12\x0c\n\x04\x62\x61ud\x18\x02 \x01(\r\"\xbb\x02\n\x0cPowerControl\x12?\n\tpdudaemon\x18\x01 \x01(\x0b\x32*.bedkeeper.api.inventory.v1.PdudaemonPowerH\x00\x12;\n\x07redfish\x18\x02 \x01(\x0b\x32(.bedkeeper.api.inventory.v1.RedfishPowerH\x00\x12\x39\n\x06supply\x18\x03 \x01(\x0b\x32\'.bedkeeper.api.inventory.v1.SupplyPowerH\x00\x12;\n\x07program\x18\x04 \x01(\x0b\x32(.bedkeeper.api.inventory.v1.ProgramPowerH\x00\x12+\n\x08off_time\x18\x05 \x01(\x0b\x32\x19.google.protobuf.DurationB\x08\n\x06method\":\n\x0ePdudaemonPower\x12\x0b\n\x03url\x18\x01 \x01(\t\x12\x0b\n\x03pdu\x18\x02 \x01(\t\x12\x0e\n\x06outlet\x18\x03 \x01(\t\"e\n\x0cRedfishPower\x12\x0b\n\x03url\x18\x01 \x01(\t\x12\x0e\n\x06system\x18\x02 \x01(\t\x12\x0c\n\x04user\x18\x03 \x01(\t\x12\x0e\n\x06secret\x18\x04 \x01(\t\x12\x1a\n\x12\x63\x65rtificate_sha256\x18\x05 \x01(\t\"f\n\x0bSupplyPower\x12\x16\n\x0einstrument_key\x18\x01 \x01(\t\x12\x13\n\x0bon_commands\x18\x02 \x03(\t\x12\x14\n\x0coff_commands\x18\x03 \x03(\t\x12\x14\n\x0cstatus_query\x18\x04 \x01(\t\",\n\x0cProgramPower\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06outlet\x18\x02 \x01(\t\"/\n\x0b\x44\x65viceProbe\x12\x0f\n\x07\x63ommand\x18\x01 \x01(\t\x12\x0f\n\x07pattern\x18\x02 \x01(\t\"\xab\x02\n\x0e\x41pprovedChange\x12\x0f\n\x07\x64\x65vices\x18\x01 \x03(\t\x12\x10\n\x08\x63ommands\x18\x02 \x03(\t\x12N\n\nparameters\x18\x03 \x03(\x0b\x32:.bedkeeper.api.inventory.v1.ApprovedChange.ParametersEntry\x12-\n\ntime_limit\x18\x04 \x01(\x0b\x32\x19.google.protobuf.Duration\x12.\n\x0breboot_wait\x18\x05 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x14\n\x0cimage_folder\x18\x06 \x01(\t\x1a\x31\n\x0fParametersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xb4\x02\n\x0eRunnerSettings\x12\x0f\n\x07\x63ommand\x18\x01 \x03(\t\x12\x0c\n\x04\x66ile\x18\x02 \x01(\t\x12-\n\ntime_limit\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x35\n\x12longest_time_limit\x18\x04 \x01(\x0b\x32\x19.google.protobuf.Duration\x12/\n\x0ctime_to_stop\x18\x05 \x01(\x0b\x32\x19.google.protobuf.Duration\x12@\n\x03\x65nv\x18\x06 \x03(\x0b\x32\x33.bedkeeper.api.inventory.v1.RunnerSettings.EnvEntry\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n+bedkeeper/api/inventory/v1/assignment.proto\x12\x1a\x62\x65\x64keeper.api.inventory.v1\x1a$bedkeeper/api/inventory/v1/bed.proto\x1a+bedkeeper/api/inventory/v1/instrument.proto\x1a\x1egoogle/protobuf/duration.proto\"\xdb\x01\n\nAssignment\x12\r\n\x05\x61gent\x18\x01 \x01(\t\x12\x0e\n\x06\x64igest\x18\x02 \x01(\t\x12\x35\n\x04\x62\x65\x64s\x18\x03 \x03(\x0b\x32\'.bedkeeper.api.inventory.v1.AssignedBed\x12:\n\x06shared\x18\x04 \x03(\x0b\x32*.bedkeeper.api.inventory.v1.AssignedDevice\x12;\n\x0binstruments\x18\x05 \x03(\x0b\x32&.bedkeeper.api.inventory.v1.Instrument\"\x91\x03\n\x0b\x41ssignedBed\x12\x0c\n\x04name\x18\x01 \x01(\t\x12;\n\x07\x64\x65vices\x18\x02 \x03(\x0b\x32*.bedkeeper.api.inventory.v1.AssignedDevice\x12\x35\n\x08services\x18\x03 \x03(\x0b\x32#.bedkeeper.api.inventory.v1.Backend\x12\x45\n\x07\x63hanges\x18\x04 \x03(\x0b\x32\x34.bedkeeper.api.inventory.v1.AssignedBed.ChangesEntry\x12:\n\x06runner\x18\x05 \x01(\x0b\x32*.bedkeeper.api.inventory.v1.RunnerSettings\x12\x10\n\x08\x65xecutor\x18\x06 \x01(\t\x12\x0f\n\x07network\x18\x07 \x01(\t\x1aZ\n\x0c\x43hangesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x39\n\x05value\x18\x02 \x01(\x0b\x32*.bedkeeper.api.inventory.v1.ApprovedChange:\x02\x38\x01\"\xdd\x04\n\x0e\x41ssignedDevice\x12\x31\n\x05\x66\x61\x63ts\x18\x01 \x01(\x0b\x32\".bedkeeper.api.inventory.v1.Device\x12\x0c\n\x04path\x18\x02 \x01(\t\x12\x10\n\x08platform\x18\x03 \x01(\t\x12\x31\n\x03ssh\x18\x04 \x01(\x0b\x32$.bedkeeper.api.inventory.v1.SshLogin\x12\x38\n\x07\x63onsole\x18\x05 \x01(\x0b\x32\'.bedkeeper.api.inventory.v1.ConsolePort\x12\x37\n\x05power\x18\x06 \x01(\x0b\x32(.bedkeeper.api.inventory.v1.PowerControl\x12<\n\x0b\x62uild_probe\x18\x07 \x01(\x0b\x32\'.bedkeeper.api.inventory.v1.DeviceProbe\x12>\n\raddress_probe\x18\x08 \x01(\x0b\x32\'.bedkeeper.api.inventory.v1.DeviceProbe\x12\x15\n\rerror_pattern\x18\t \x01(\t\x12\x0e\n\x06health\x18\n \x03(\t\x12\r\n\x05reset\x18\x0b \x03(\t\x12\x33\n\x10\x63heck_time_limit\x18\x0c \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x33\n\x10reset_time_limit\x18\r \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x34\n\x11reset_reboot_wait\x18\x0e \x01(\x0b\x32\x19.google.protobuf.Duration\"\xa7\x01\n\x08SshLogin\x12\x0c\n\x04host\x18\x01 \x01(\t\x12\x0c\n\x04port\x18\x02 \x01(\r\x12\x0c\n\x04user\x18\x03 \x01(\t\x12\x0e\n\x06secret\x18\x04 \x01(\t\x12\x19\n\x11passphrase_secret\x18\x05 \x01(\t\x12\x17\n\x0fpassword_secret\x18\x06 \x01(\t\x12\x15\n\renable_secret\x18\x07 \x01(\t\x12\x16\n\x0eold_algorithms\x18\x08 \x01(\x08\"(\n\x0b\x43onsolePort\x12\x0b\n\x03url\x18\x01 \x01(\t\x12\x0c\n\x04\x62\x61ud\x18\x02 \x01(\r\"\xbb\x02\n\x0cPowerControl\x12?\n\tpdudaemon\x18\x01 \x01(\x0b\x32*.bedkeeper.api.inventory.v1.PdudaemonPowerH\x00\x12;\n\x07redfish\x18\x02 \x01(\x0b\x32(.bedkeeper.api.inventory.v1.RedfishPowerH\x00\x12\x39\n\x06supply\x18\x03 \x01(\x0b\x32\'.bedkeeper.api.inventory.v1.SupplyPowerH\x00\x12;\n\x07program\x18\x04 \x01(\x0b\x32(.bedkeeper.api.inventory.v1.ProgramPowerH\x00\x12+\n\x08off_time\x18\x05 \x01(\x0b\x32\x19.google.protobuf.DurationB\x08\n\x06method\":\n\x0ePdudaemonPower\x12\x0b\n\x03url\x18\x01 \x01(\t\x12\x0b\n\x03pdu\x18\x02 \x01(\t\x12\x0e\n\x06outlet\x18\x03 \x01(\t\"e\n\x0cRedfishPower\x12\x0b\n\x03url\x18\x01 \x01(\t\x12\x0e\n\x06system\x18\x02 \x01(\t\x12\x0c\n\x04user\x18\x03 \x01(\t\x12\x0e\n\x06secret\x18\x04 \x01(\t\x12\x1a\n\x12\x63\x65rtificate_sha256\x18\x05 \x01(\t\"f\n\x0bSupplyPower\x12\x16\n\x0einstrument_key\x18\x01 \x01(\t\x12\x13\n\x0bon_commands\x18\x02 \x03(\t\x12\x14\n\x0coff_commands\x18\x03 \x03(\t\x12\x14\n\x0cstatus_query\x18\x04 \x01(\t\",\n\x0cProgramPower\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06outlet\x18\x02 \x01(\t\"/\n\x0b\x44\x65viceProbe\x12\x0f\n\x07\x63ommand\x18\x01 \x01(\t\x12\x0f\n\x07pattern\x18\x02 \x01(\t\"\xab\x02\n\x0e\x41pprovedChange\x12\x0f\n\x07\x64\x65vices\x18\x01 \x03(\t\x12\x10\n\x08\x63ommands\x18\x02 \x03(\t\x12N\n\nparameters\x18\x03 \x03(\x0b\x32:.bedkeeper.api.inventory.v1.ApprovedChange.ParametersEntry\x12-\n\ntime_limit\x18\x04 \x01(\x0b\x32\x19.google.protobuf.Duration\x12.\n\x0breboot_wait\x18\x05 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x14\n\x0cimage_folder\x18\x06 \x01(\t\x1a\x31\n\x0fParametersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xb4\x02\n\x0eRunnerSettings\x12\x0f\n\x07\x63ommand\x18\x01 \x03(\t\x12\x0c\n\x04\x66ile\x18\x02 \x01(\t\x12-\n\ntime_limit\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x35\n\x12longest_time_limit\x18\x04 \x01(\x0b\x32\x19.google.protobuf.Duration\x12/\n\x0ctime_to_stop\x18\x05 \x01(\x0b\x32\x19.google.protobuf.Duration\x12@\n\x03\x65nv\x18\x06 \x03(\x0b\x32\x33.bedkeeper.api.inventory.v1.RunnerSettings.EnvEntry\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,33 +33,33 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_ASSIGNMENT']._serialized_start=191
   _globals['_ASSIGNMENT']._serialized_end=410
   _globals['_ASSIGNEDBED']._serialized_start=413
-  _globals['_ASSIGNEDBED']._serialized_end=797
-  _globals['_ASSIGNEDBED_CHANGESENTRY']._serialized_start=707
-  _globals['_ASSIGNEDBED_CHANGESENTRY']._serialized_end=797
-  _globals['_ASSIGNEDDEVICE']._serialized_start=800
-  _globals['_ASSIGNEDDEVICE']._serialized_end=1405
-  _globals['_SSHLOGIN']._serialized_start=1408
-  _globals['_SSHLOGIN']._serialized_end=1575
-  _globals['_CONSOLEPORT']._serialized_start=1577
-  _globals['_CONSOLEPORT']._serialized_end=1617
-  _globals['_POWERCONTROL']._serialized_start=1620
-  _globals['_POWERCONTROL']._serialized_end=1935
-  _globals['_PDUDAEMONPOWER']._serialized_start=1937
-  _globals['_PDUDAEMONPOWER']._serialized_end=1995
-  _globals['_REDFISHPOWER']._serialized_start=1997
-  _globals['_REDFISHPOWER']._serialized_end=2098
-  _globals['_SUPPLYPOWER']._serialized_start=2100
-  _globals['_SUPPLYPOWER']._serialized_end=2202
-  _globals['_PROGRAMPOWER']._serialized_start=2204
-  _globals['_PROGRAMPOWER']._serialized_end=2248
-  _globals['_DEVICEPROBE']._serialized_start=2250
-  _globals['_DEVICEPROBE']._serialized_end=2297
-  _globals['_APPROVEDCHANGE']._serialized_start=2300
-  _globals['_APPROVEDCHANGE']._serialized_end=2599
-  _globals['_APPROVEDCHANGE_PARAMETERSENTRY']._serialized_start=2550
-  _globals['_APPROVEDCHANGE_PARAMETERSENTRY']._serialized_end=2599
-  _globals['_RUNNERSETTINGS']._serialized_start=2602
-  _globals['_RUNNERSETTINGS']._serialized_end=2910
-  _globals['_RUNNERSETTINGS_ENVENTRY']._serialized_start=2868
-  _globals['_RUNNERSETTINGS_ENVENTRY']._serialized_end=2910
+  _globals['_ASSIGNEDBED']._serialized_end=814
+  _globals['_ASSIGNEDBED_CHANGESENTRY']._serialized_start=724
+  _globals['_ASSIGNEDBED_CHANGESENTRY']._serialized_end=814
+  _globals['_ASSIGNEDDEVICE']._serialized_start=817
+  _globals['_ASSIGNEDDEVICE']._serialized_end=1422
+  _globals['_SSHLOGIN']._serialized_start=1425
+  _globals['_SSHLOGIN']._serialized_end=1592
+  _globals['_CONSOLEPORT']._serialized_start=1594
+  _globals['_CONSOLEPORT']._serialized_end=1634
+  _globals['_POWERCONTROL']._serialized_start=1637
+  _globals['_POWERCONTROL']._serialized_end=1952
+  _globals['_PDUDAEMONPOWER']._serialized_start=1954
+  _globals['_PDUDAEMONPOWER']._serialized_end=2012
+  _globals['_REDFISHPOWER']._serialized_start=2014
+  _globals['_REDFISHPOWER']._serialized_end=2115
+  _globals['_SUPPLYPOWER']._serialized_start=2117
+  _globals['_SUPPLYPOWER']._serialized_end=2219
+  _globals['_PROGRAMPOWER']._serialized_start=2221
+  _globals['_PROGRAMPOWER']._serialized_end=2265
+  _globals['_DEVICEPROBE']._serialized_start=2267
+  _globals['_DEVICEPROBE']._serialized_end=2314
+  _globals['_APPROVEDCHANGE']._serialized_start=2317
+  _globals['_APPROVEDCHANGE']._serialized_end=2616
+  _globals['_APPROVEDCHANGE_PARAMETERSENTRY']._serialized_start=2567
+  _globals['_APPROVEDCHANGE_PARAMETERSENTRY']._serialized_end=2616
+  _globals['_RUNNERSETTINGS']._serialized_start=2619
+  _globals['_RUNNERSETTINGS']._serialized_end=2927
+  _globals['_RUNNERSETTINGS_ENVENTRY']._serialized_start=2885
+  _globals['_RUNNERSETTINGS_ENVENTRY']._serialized_end=2927
 # @@protoc_insertion_point(module_scope)

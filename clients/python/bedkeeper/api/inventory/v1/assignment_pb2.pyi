@@ -96,9 +96,12 @@ class AssignedBed(_message.Message):
     CHANGES_FIELD_NUMBER: _builtins.int
     RUNNER_FIELD_NUMBER: _builtins.int
     EXECUTOR_FIELD_NUMBER: _builtins.int
+    NETWORK_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     executor: _builtins.str
     """As the manifest has it. Often empty."""
+    network: _builtins.str
+    """As in BedFacts."""
     @_builtins.property
     def devices(self) -> _containers.RepeatedCompositeFieldContainer[Global___AssignedDevice]:
         """Its own devices, then the shared ones that it uses. A device that is withheld, or that this agent does not serve,
@@ -120,10 +123,11 @@ class AssignedBed(_message.Message):
         changes: _abc.Mapping[_builtins.str, Global___ApprovedChange] | None = ...,
         runner: Global___RunnerSettings | None = ...,
         executor: _builtins.str = ...,
+        network: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["runner", b"runner"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["changes", b"changes", "devices", b"devices", "executor", b"executor", "name", b"name", "runner", b"runner", "services", b"services"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["changes", b"changes", "devices", b"devices", "executor", b"executor", "name", b"name", "network", b"network", "runner", b"runner", "services", b"services"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -179,6 +179,7 @@ class _ProtocolEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Protocol.Val
     PROTOCOL_HTTP: _Protocol.ValueType  # 3
     PROTOCOL_HTTPS: _Protocol.ValueType  # 4
     PROTOCOL_DNS: _Protocol.ValueType  # 5
+    PROTOCOL_SSH: _Protocol.ValueType  # 6
 
 class Protocol(_Protocol, metaclass=_ProtocolEnumTypeWrapper): ...
 
@@ -189,6 +190,7 @@ PROTOCOL_UDP: Protocol.ValueType  # 2
 PROTOCOL_HTTP: Protocol.ValueType  # 3
 PROTOCOL_HTTPS: Protocol.ValueType  # 4
 PROTOCOL_DNS: Protocol.ValueType  # 5
+PROTOCOL_SSH: Protocol.ValueType  # 6
 Global___Protocol: _TypeAlias = Protocol  # noqa: Y015
 
 class _UnknownKind:
@@ -230,6 +232,9 @@ class _AddressKindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_AddressKi
     ADDRESS_KIND_UNREACHABLE: _AddressKind.ValueType  # 5
     ADDRESS_KIND_IN_USE: _AddressKind.ValueType  # 6
     """Neither declared nor leased, but a probe has seen it on the device."""
+    ADDRESS_KIND_FLOATING: _AddressKind.ValueType  # 7
+    ADDRESS_KIND_MANAGEMENT: _AddressKind.ValueType  # 8
+    """A device's management address."""
 
 class AddressKind(_AddressKind, metaclass=_AddressKindEnumTypeWrapper): ...
 
@@ -243,6 +248,9 @@ ADDRESS_KIND_REACHABLE: AddressKind.ValueType  # 4
 ADDRESS_KIND_UNREACHABLE: AddressKind.ValueType  # 5
 ADDRESS_KIND_IN_USE: AddressKind.ValueType  # 6
 """Neither declared nor leased, but a probe has seen it on the device."""
+ADDRESS_KIND_FLOATING: AddressKind.ValueType  # 7
+ADDRESS_KIND_MANAGEMENT: AddressKind.ValueType  # 8
+"""A device's management address."""
 Global___AddressKind: _TypeAlias = AddressKind  # noqa: Y015
 
 @_typing.final
@@ -719,6 +727,8 @@ class Device(_message.Message):
     HAS_SSH_FIELD_NUMBER: _builtins.int
     HAS_CONSOLE_FIELD_NUMBER: _builtins.int
     HAS_POWER_FIELD_NUMBER: _builtins.int
+    INTERFACES_FIELD_NUMBER: _builtins.int
+    MANAGEMENT_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     type: _builtins.str
     """A network type in its standard spelling, any other as the manifest has it."""
@@ -739,6 +749,8 @@ class Device(_message.Message):
     """What that agent offers a holder."""
     has_console: _builtins.bool
     has_power: _builtins.bool
+    management: _builtins.str
+    """An address with no prefix length, or a host name. Empty if the manifest gives none."""
     @_builtins.property
     def addresses(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Interface addresses with their prefix length, such as "192.0.2.10/26"."""
@@ -759,6 +771,10 @@ class Device(_message.Message):
     def observed_build(self) -> Global___Observation: ...
     @_builtins.property
     def observed_addresses(self) -> Global___Observation: ...
+    @_builtins.property
+    def interfaces(self) -> _containers.RepeatedCompositeFieldContainer[Global___NamedInterface]:
+        """Its named ports. Their addresses are in `addresses` too."""
+
     def __init__(
         self,
         *,
@@ -783,14 +799,99 @@ class Device(_message.Message):
         has_ssh: _builtins.bool = ...,
         has_console: _builtins.bool = ...,
         has_power: _builtins.bool = ...,
+        interfaces: _abc.Iterable[Global___NamedInterface] | None = ...,
+        management: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["observed_addresses", b"observed_addresses", "observed_build", b"observed_build"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["access", b"access", "addresses", b"addresses", "agent", b"agent", "base", b"base", "build", b"build", "build_doubt", b"build_doubt", "build_source", b"build_source", "channels", b"channels", "has_console", b"has_console", "has_power", b"has_power", "has_ssh", b"has_ssh", "keys", b"keys", "label_lists", b"label_lists", "labels", b"labels", "name", b"name", "observed_addresses", b"observed_addresses", "observed_build", b"observed_build", "product", b"product", "shared", b"shared", "type", b"type", "upgraded_to", b"upgraded_to"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["access", b"access", "addresses", b"addresses", "agent", b"agent", "base", b"base", "build", b"build", "build_doubt", b"build_doubt", "build_source", b"build_source", "channels", b"channels", "has_console", b"has_console", "has_power", b"has_power", "has_ssh", b"has_ssh", "interfaces", b"interfaces", "keys", b"keys", "label_lists", b"label_lists", "labels", b"labels", "management", b"management", "name", b"name", "observed_addresses", b"observed_addresses", "observed_build", b"observed_build", "product", b"product", "shared", b"shared", "type", b"type", "upgraded_to", b"upgraded_to"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Device: _TypeAlias = Device  # noqa: Y015
+
+@_typing.final
+class NamedInterface(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    ADDRESSES_FIELD_NUMBER: _builtins.int
+    LINK_FIELD_NUMBER: _builtins.int
+    VLAN_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    link: _builtins.str
+    """Empty if the manifest does not say what it is cabled to."""
+    vlan: _builtins.int
+    """Zero if it has none."""
+    @_builtins.property
+    def addresses(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """With their prefix length."""
+
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        addresses: _abc.Iterable[_builtins.str] | None = ...,
+        link: _builtins.str = ...,
+        vlan: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["addresses", b"addresses", "link", b"link", "name", b"name", "vlan", b"vlan"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___NamedInterface: _TypeAlias = NamedInterface  # noqa: Y015
+
+@_typing.final
+class Link(_message.Message):
+    """Ports that are cabled together."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    ENDS_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    @_builtins.property
+    def ends(self) -> _containers.RepeatedCompositeFieldContainer[Global___LinkEnd]: ...
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        ends: _abc.Iterable[Global___LinkEnd] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ends", b"ends", "name", b"name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Link: _TypeAlias = Link  # noqa: Y015
+
+@_typing.final
+class LinkEnd(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DEVICE_FIELD_NUMBER: _builtins.int
+    INTERFACE_FIELD_NUMBER: _builtins.int
+    VLAN_FIELD_NUMBER: _builtins.int
+    device: _builtins.str
+    interface: _builtins.str
+    vlan: _builtins.int
+    def __init__(
+        self,
+        *,
+        device: _builtins.str = ...,
+        interface: _builtins.str = ...,
+        vlan: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["device", b"device", "interface", b"interface", "vlan", b"vlan"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LinkEnd: _TypeAlias = LinkEnd  # noqa: Y015
 
 @_typing.final
 class BedFacts(_message.Message):
@@ -849,10 +950,15 @@ class BedFacts(_message.Message):
     UNKNOWNS_FIELD_NUMBER: _builtins.int
     KEY_STATES_FIELD_NUMBER: _builtins.int
     AGENT_FIELD_NUMBER: _builtins.int
+    NETWORK_FIELD_NUMBER: _builtins.int
+    FLOATING_FIELD_NUMBER: _builtins.int
+    LINKS_FIELD_NUMBER: _builtins.int
     bed: _builtins.str
     executor: _builtins.str
     agent: _builtins.str
     """The agent that serves the bed, folded. Empty if none does."""
+    network: _builtins.str
+    """Folded. Beds on different networks never compete for an address. Empty for the one that all other beds share."""
     @_builtins.property
     def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
     @_builtins.property
@@ -879,6 +985,12 @@ class BedFacts(_message.Message):
         looks after it.
         """
 
+    @_builtins.property
+    def floating(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Addresses that move between its devices. They are never handed out."""
+
+    @_builtins.property
+    def links(self) -> _containers.RepeatedCompositeFieldContainer[Global___Link]: ...
     def __init__(
         self,
         *,
@@ -894,10 +1006,13 @@ class BedFacts(_message.Message):
         unknowns: _abc.Iterable[Global___Unknown] | None = ...,
         key_states: _abc.Iterable[_lease_pb2.KeyState] | None = ...,
         agent: _builtins.str = ...,
+        network: _builtins.str = ...,
+        floating: _abc.Iterable[_builtins.str] | None = ...,
+        links: _abc.Iterable[Global___Link] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "backends", b"backends", "bed", b"bed", "blind", b"blind", "devices", b"devices", "executor", b"executor", "key_states", b"key_states", "label_lists", b"label_lists", "labels", b"labels", "listeners", b"listeners", "subnets", b"subnets", "unknowns", b"unknowns"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "backends", b"backends", "bed", b"bed", "blind", b"blind", "devices", b"devices", "executor", b"executor", "floating", b"floating", "key_states", b"key_states", "label_lists", b"label_lists", "labels", b"labels", "links", b"links", "listeners", b"listeners", "network", b"network", "subnets", b"subnets", "unknowns", b"unknowns"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -937,12 +1052,15 @@ class Subnet(_message.Message):
     FREE_COUNT_FIELD_NUMBER: _builtins.int
     FIRST_FREE_FIELD_NUMBER: _builtins.int
     IN_USE_FIELD_NUMBER: _builtins.int
+    IS_MANAGEMENT_FIELD_NUMBER: _builtins.int
     subnet: _builtins.str
     free_count: _builtins.str
     """How many addresses could be booked now, in decimal because a large IPv6 subnet overflows 64 bits. Both fields are
     empty in a booking's facts, which are made without a lease view.
     """
     first_free: _builtins.str
+    is_management: _builtins.bool
+    """It lies in a management subnet, so it gives no address, listener or back end."""
     @_builtins.property
     def members(self) -> _containers.RepeatedCompositeFieldContainer[Global___Interface]: ...
     @_builtins.property
@@ -959,10 +1077,11 @@ class Subnet(_message.Message):
         free_count: _builtins.str = ...,
         first_free: _builtins.str = ...,
         in_use: _abc.Iterable[Global___Interface] | None = ...,
+        is_management: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["first_free", b"first_free", "free_count", b"free_count", "in_use", b"in_use", "members", b"members", "subnet", b"subnet"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["first_free", b"first_free", "free_count", b"free_count", "in_use", b"in_use", "is_management", b"is_management", "members", b"members", "subnet", b"subnet"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

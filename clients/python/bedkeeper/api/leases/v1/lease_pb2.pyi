@@ -902,8 +902,11 @@ class AddressPool(_message.Message):
 
     LABEL_FIELD_NUMBER: _builtins.int
     RANGES_FIELD_NUMBER: _builtins.int
+    NETWORK_FIELD_NUMBER: _builtins.int
     label: _builtins.str
     """Shown when the pool is exhausted. For a subnet, its CIDR."""
+    network: _builtins.str
+    """If given, the keys are "ip/<block>@<network>/<address>". It holds no "/" or "@"."""
     @_builtins.property
     def ranges(self) -> _containers.RepeatedCompositeFieldContainer[Global___AddressRange]:
         """Ascending and disjoint."""
@@ -913,10 +916,11 @@ class AddressPool(_message.Message):
         *,
         label: _builtins.str = ...,
         ranges: _abc.Iterable[Global___AddressRange] | None = ...,
+        network: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["label", b"label", "ranges", b"ranges"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["label", b"label", "network", b"network", "ranges", b"ranges"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -887,26 +887,58 @@ class CoverNewKeysRequest(_message.Message):
     ADDITIONS_FIELD_NUMBER: _builtins.int
     RENAMINGS_FIELD_NUMBER: _builtins.int
     DRY_RUN_FIELD_NUMBER: _builtins.int
+    NETWORK_MOVES_FIELD_NUMBER: _builtins.int
     dry_run: _builtins.bool
     """Answer, and change nothing."""
     @_builtins.property
     def additions(self) -> _containers.RepeatedCompositeFieldContainer[Global___Addition]: ...
     @_builtins.property
     def renamings(self) -> _containers.RepeatedCompositeFieldContainer[Global___Renaming]: ...
+    @_builtins.property
+    def network_moves(self) -> _containers.RepeatedCompositeFieldContainer[Global___NetworkMove]: ...
     def __init__(
         self,
         *,
         additions: _abc.Iterable[Global___Addition] | None = ...,
         renamings: _abc.Iterable[Global___Renaming] | None = ...,
         dry_run: _builtins.bool = ...,
+        network_moves: _abc.Iterable[Global___NetworkMove] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["additions", b"additions", "dry_run", b"dry_run", "renamings", b"renamings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["additions", b"additions", "dry_run", b"dry_run", "network_moves", b"network_moves", "renamings", b"renamings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___CoverNewKeysRequest: _TypeAlias = CoverNewKeysRequest  # noqa: Y015
+
+@_typing.final
+class NetworkMove(_message.Message):
+    """The leases and pins of these beds gain their addresses in each of these networks, and keep those that they have."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    BEDS_FIELD_NUMBER: _builtins.int
+    NETWORKS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def beds(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Folded."""
+
+    @_builtins.property
+    def networks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        beds: _abc.Iterable[_builtins.str] | None = ...,
+        networks: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["beds", b"beds", "networks", b"networks"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___NetworkMove: _TypeAlias = NetworkMove  # noqa: Y015
 
 @_typing.final
 class Addition(_message.Message):

@@ -404,7 +404,7 @@ class LeaseServiceServicer(object):
     def CoverNewKeys(self, request, context):
         """Makes leases, freezes and pins cover the keys that a new manifest adds, in one transaction or not at all. Safe to
         repeat. The inventory only.
-        Reasons: LEASE_UNAVAILABLE (a key that may be renamed is in use).
+        Reasons: LEASE_UNAVAILABLE (a key that may be renamed is in use, or an address is in use in a bed's new network).
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

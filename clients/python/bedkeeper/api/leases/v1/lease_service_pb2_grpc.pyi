@@ -134,7 +134,7 @@ class LeaseServiceStub:
     CoverNewKeys: _grpc.UnaryUnaryMultiCallable[_lease_service_pb2.CoverNewKeysRequest, _lease_service_pb2.CoverNewKeysResponse]
     """Makes leases, freezes and pins cover the keys that a new manifest adds, in one transaction or not at all. Safe to
     repeat. The inventory only.
-    Reasons: LEASE_UNAVAILABLE (a key that may be renamed is in use).
+    Reasons: LEASE_UNAVAILABLE (a key that may be renamed is in use, or an address is in use in a bed's new network).
     """
     SetUnits: _grpc.UnaryUnaryMultiCallable[_lease_service_pb2.SetUnitsRequest, _lease_service_pb2.SetUnitsResponse]
     """Replaces the list of the keys that lab hosts look after. Safe to repeat. The inventory only."""
@@ -290,7 +290,7 @@ class LeaseServiceAsyncStub(LeaseServiceStub):
     CoverNewKeys: _aio.UnaryUnaryMultiCallable[_lease_service_pb2.CoverNewKeysRequest, _lease_service_pb2.CoverNewKeysResponse]  # type: ignore[assignment]
     """Makes leases, freezes and pins cover the keys that a new manifest adds, in one transaction or not at all. Safe to
     repeat. The inventory only.
-    Reasons: LEASE_UNAVAILABLE (a key that may be renamed is in use).
+    Reasons: LEASE_UNAVAILABLE (a key that may be renamed is in use, or an address is in use in a bed's new network).
     """
     SetUnits: _aio.UnaryUnaryMultiCallable[_lease_service_pb2.SetUnitsRequest, _lease_service_pb2.SetUnitsResponse]  # type: ignore[assignment]
     """Replaces the list of the keys that lab hosts look after. Safe to repeat. The inventory only."""
@@ -575,7 +575,7 @@ class LeaseServiceServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_lease_service_pb2.CoverNewKeysResponse, _abc.Awaitable[_lease_service_pb2.CoverNewKeysResponse]]:
         """Makes leases, freezes and pins cover the keys that a new manifest adds, in one transaction or not at all. Safe to
         repeat. The inventory only.
-        Reasons: LEASE_UNAVAILABLE (a key that may be renamed is in use).
+        Reasons: LEASE_UNAVAILABLE (a key that may be renamed is in use, or an address is in use in a bed's new network).
         """
 
     @_abc_1.abstractmethod
