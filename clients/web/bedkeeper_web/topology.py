@@ -1,4 +1,7 @@
-"""Lays a bed out as a picture: devices in a row, each subnet a line below them, and each address a dot on its line."""
+"""Lays a bed out as a picture: devices in a row, each subnet a line below them, and each address a dot on its line.
+
+A link is a line too, with a dot for each of its ports.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,7 +16,7 @@ _NARROWEST_BOX, _GAP, _WIRE_GAP = 120, 16, 12
 _BOX_TOP, _BOX_HEIGHT = 6, 62
 _LINE, _ROW_PADDING = 15, 22
 
-# By device and then by subnet: each address, with "listener", "blind", "back end" or nothing.
+# By device and then by subnet: each address, with "listener", "blind", "back end", "management" or nothing.
 _Addresses: TypeAlias = dict[str, dict[str, list[tuple[str, str]]]]
 
 
@@ -44,9 +47,11 @@ class Dot:
 
 @dataclass(frozen=True)
 class Bus:
-    subnet: str
+    # A subnet, or "link NAME".
+    name: str
     y: float
     dots: list[Dot]
+    is_link: bool = False
 
 
 @dataclass(frozen=True)
@@ -63,25 +68,32 @@ def picture_of(facts: BedFacts) -> Picture:
     roles = {(each.device, each.address): "back end" for each in facts.backends}
     roles |= {(each.device, each.address): "blind" for each in facts.blind}
     roles |= {(each.device, each.address): "listener" for each in facts.listeners}
+    roles |= {(each.name, each.management): "management" for each in facts.devices}
     addresses: _Addresses = {device.name: {} for device in facts.devices}
     for subnet in facts.subnets:
         for each in subnet.members:
             role = roles.get((each.device, each.address), "")
             addresses[each.device].setdefault(subnet.subnet, []).append((each.address, role))
+    listed = {device: list(chain(*found.values())) for device, found in addresses.items()}
+    links = {f"link {link.name}": link for link in facts.links}
+    for line, link in links.items():
+        for end in link.ends:
+            port = end.interface + (f" VLAN {end.vlan}" if end.vlan else "")
+            addresses[end.device].setdefault(line, []).append((port, ""))
 
-    margin = _LETTER * max([len(subnet.subnet) for subnet in facts.subnets], default=0) + _GAP
+    lines = [*(subnet.subnet for subnet in facts.subnets), *links]
+    margin = _LETTER * max(map(len, lines), default=0) + _GAP
     boxes = list(_boxes(facts, addresses, margin))
     wires = {box.device.name: count(1) for box in boxes}
     buses, y = [], _BOX_TOP + _BOX_HEIGHT
-    for subnet in facts.subnets:
-        members = [(box, found) for box in boxes if (found := addresses[box.device.name].get(subnet.subnet))]
+    for line in lines:
+        members = [(box, found) for box in boxes if (found := addresses[box.device.name].get(line))]
         y += _ROW_PADDING + _LINE * max([len(found) for _, found in members], default=0)
         dots = [
             Dot(box.x + _WIRE_GAP * next(wires[box.device.name]), y, _label_x(box, addresses), found)
             for box, found in members
         ]
-        buses.append(Bus(subnet.subnet, y, dots))
-    listed = {device: list(chain(*found.values())) for device, found in addresses.items()}
+        buses.append(Bus(line, y, dots, line in links))
     return Picture(boxes[-1].x + boxes[-1].width + _GAP if boxes else 0, y + _GAP, boxes, buses, listed)
 
 

@@ -217,9 +217,10 @@ def _with_prefixes(interfaces: Iterable[Interface]) -> list[str]:
 
 def _links(bed: Bed) -> Iterable[api.Link]:
     links: dict[str, api.Link] = {}
-    for device, port in ((device, port) for device in bed.devices for port in device.ports if port.link):
-        link = links.setdefault(keys.fold(port.link), api.Link(name=port.link))
-        link.ends.add(device=device.name, interface=port.name, vlan=port.vlan)
+    for device in bed.devices:
+        for port in (port for port in device.ports if port.link):
+            link = links.setdefault(keys.fold(port.link), api.Link(name=port.link))
+            link.ends.add(device=device.name, interface=port.name, vlan=port.vlan)
     return links.values()
 
 

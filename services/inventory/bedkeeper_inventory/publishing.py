@@ -129,9 +129,7 @@ class Publisher:
                 if draft.manifest:
                     await self._units.add(draft.manifest, current.digest)
                 await self._add_observations(connection, draft, digest, current.digest)
-            covered = await self._coverer.apply(connection, cover, caller, warnings)
-            if draft.manifest and covered:
-                await asyncio.to_thread(differences.warn_of_held_keys, draft.manifest, covered, warnings)
+            await self._cover(connection, draft, cover, caller, warnings)
             return api.PublishDocumentResponse(
                 version=version,
                 previous_digest=current.digest,
@@ -144,6 +142,13 @@ class Publisher:
             await self._catalog.remember(digest, draft.manifest)
             await self._units.follow()
         return answer
+
+    async def _cover(
+        self, connection: Connection, draft: Draft, cover: CoverNewKeysRequest, caller: Caller, warnings: Report
+    ) -> None:
+        covered = await self._coverer.apply(connection, cover, caller, warnings)
+        if draft.manifest and cover.network_moves:
+            await asyncio.to_thread(differences.warn_of_held_keys, draft.manifest, covered, warnings)
 
     async def _manifest_that_uses(self, draft: Draft) -> Snapshot | None:
         """The present manifest, if there is one and the draft is a definition."""

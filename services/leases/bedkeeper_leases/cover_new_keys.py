@@ -59,8 +59,8 @@ def cover_commands(
     if renamed > MAX_KEYS or ((renamings or moves) and len(additions) > _MOST_ADDITIONS):
         raise LimitExceeded(
             f"This manifest may rename {renamed:,} devices that are in use, and it adds devices to {len(additions):,} "
-            f"beds that are in use. A publish that renames or changes a network may rename at most {MAX_KEYS:,} and add to at most "
-            f"{_MOST_ADDITIONS}, so nothing was published. Publish it in smaller steps."
+            f"beds that are in use. A publish that renames, or changes a network, may rename at most {MAX_KEYS:,} and "
+            f"add to at most {_MOST_ADDITIONS}, so nothing was published. Publish it in smaller steps."
         )
     for start in range(0, len(additions) or bool(renamings or moves), _MOST_ADDITIONS):
         yield CoverNewKeys(

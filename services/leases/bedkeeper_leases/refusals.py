@@ -7,7 +7,7 @@ from bedkeeper import errors
 from bedkeeper.api.errors.v1 import errors_pb2 as reasons
 from bedkeeper.api.leases.v1 import lease_pb2 as api
 from bedkeeper.contract.durations import format_duration
-from bedkeeper.contract.keys import LAB
+from bedkeeper.contract.keys import ADDRESS, LAB
 from bedkeeper.contract.pins import AGENT, owner_of
 from bedkeeper_common.callers import not_available
 from bedkeeper_common.request_ids import reused
@@ -160,10 +160,9 @@ def _unavailable(refusal: Row, viewer: Viewer) -> errors.BedkeeperError:
     if "withdrawn" in refusal:
         return errors.LeaseUnavailable("The request was taken out of the queue by another call of yours.")
     state = viewer.key_state(refusal["state"])
-    if "moved_to" in refusal:
-        return _address_cannot_move(state, refusal["moved_to"])
     if "renamed_to" in refusal:
-        return _may_be_renamed(state, refusal["renamed_to"])
+        explain = _address_cannot_move if state.key.startswith(ADDRESS) else _may_be_renamed
+        return explain(state, refusal["renamed_to"])
     what = f"{refusal['label']} ({state.key})" if refusal["label"] else state.key
     metadata = {"key": state.key, "label": refusal["label"], "holder": state.holder, "cause": _cause(state)}
     message, outlook = f"{what} {obstacle_words(state)}.", "No free time can be promised."

@@ -47,3 +47,12 @@ def test_each_wire_leaves_its_own_device_and_no_two_meet():
             box.x < dot.x < dot.label_x < box.x + box.width for box, dot in zip(picture.boxes, bus.dots, strict=False)
         )
     assert picture_of(BedFacts()).boxes == []
+
+
+def test_a_link_is_a_line_with_a_dot_for_each_devices_ports():
+    ends = [{"device": "r0", "interface": "Ethernet1/1", "vlan": 7}, {"device": "r1", "interface": "eth0"}]
+    picture = picture_of(BedFacts(devices=[{"name": "r0"}, {"name": "r1"}], links=[{"name": "left", "ends": ends}]))
+    [bus] = picture.buses
+    assert (bus.name, bus.is_link) == ("link left", True)
+    assert [dot.addresses for dot in bus.dots] == [[("Ethernet1/1 VLAN 7", "")], [("eth0", "")]]
+    assert picture.addresses == {"r0": [], "r1": []}

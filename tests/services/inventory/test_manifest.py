@@ -182,7 +182,7 @@ def test_an_unknown_key_and_an_address_in_two_beds_are_warnings():
     assert not report.problems
     assert [(each.pointer, each.fix) for each in report.warnings] == [
         ("/beds/0/reserverd", "Did you mean 'reserved'?"),
-        ("/beds/1/devices/0/ipv4/0", "Change one, unless the beds are isolated."),
+        ("/beds/1/devices/0/ipv4/0", "Change one, or give isolated beds different networks."),
     ]
 
 

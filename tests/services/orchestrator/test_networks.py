@@ -73,7 +73,8 @@ async def test_a_held_bed_that_changes_its_network_has_its_addresses_in_both(hub
     await dispatch.leases.PinKeys(lease_id=held.lease.lease_id, pin_id="job")
     assert f"cover ip/192.0.2.0@right/{TWO}." in (await publish(hub, moved)).warnings[0].message
     for name in ("old", "new"):
-        assert addresses_of(other := await book(bob, name, addresses=1)) == [THREE]
+        other = await book(bob, name, addresses=1)
+        assert addresses_of(other) == [THREE]
         await release(bob, other)
     again = await alice.orchestrator.RecheckRun(run_id=held.run.run_id)
     assert [each.address for each in again.booking.addresses] == [TWO]

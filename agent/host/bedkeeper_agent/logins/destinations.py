@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 from ipaddress import IPv4Address, IPv6Address, ip_address, ip_interface
 
-from bedkeeper.api.inventory.v1.assignment_pb2 import AssignedDevice
+from bedkeeper.api.inventory.v1.assignment_pb2 import AssignedDevice, Assignment
 from bedkeeper.contract import keys
 
 _LOOPBACK = ("127.0.0.1", "::1")
@@ -11,6 +11,18 @@ _LOOPBACK = ("127.0.0.1", "::1")
 
 def is_held(device: AssignedDevice, held: Collection[str]) -> bool:
     return bool(device.facts.keys) and all(key in held for key in device.facts.keys)
+
+
+def keys_usable_from(assignment: Assignment, bed: str, held: Collection[str]) -> list[str]:
+    """Without the addresses that are leased only on other networks, which here may be somebody else's."""
+    networks = {each.network for each in assignment.beds if keys.fold(each.name) == bed}
+    # The bed of a shared device may be another agent's. It is then on one of the lease's networks.
+    networks = networks or {keys.network_of(key) for key in held if key.startswith(keys.ADDRESS)}
+    return [
+        key
+        for key in held
+        if not key.startswith(keys.ADDRESS) or all(keys.on_network(key, each) in held for each in networks)
+    ]
 
 
 def destinations(host: str, through: AssignedDevice, bed: Sequence[AssignedDevice], held: Collection[str]) -> list[str]:

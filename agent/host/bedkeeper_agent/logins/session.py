@@ -16,7 +16,7 @@ from bedkeeper.errors import BedkeeperError, FencingStale, NotFound
 from bedkeeper_agent.device_logins import DeviceLogins
 from bedkeeper_agent.guard import DeviceGuard, DeviceUse
 from bedkeeper_agent.hub import Hub
-from bedkeeper_agent.logins.destinations import destinations
+from bedkeeper_agent.logins.destinations import destinations, keys_usable_from
 from bedkeeper_agent.logins.flow import PACKET_SIZE, WINDOW, Outlet, Pipe
 from bedkeeper_agent.logins.issuing import PASSWORD, Account, devices_of
 from bedkeeper_agent.logins.record import SessionRecord
@@ -267,7 +267,8 @@ class LoginSession:
         assert self._upstream
         assert self._use
         bed = devices_of(self._using.hub.assignment, self.account.bed)
-        hosts = destinations(host, self.device, bed, self._use.lease.keys) if 0 < port < 2**16 else []
+        held = keys_usable_from(self._using.hub.assignment, self.account.bed, self._use.lease.keys)
+        hosts = destinations(host, self.device, bed, held) if 0 < port < 2**16 else []
         try:
             if (wanted := f"{host[:255]} port {port}") not in self._recorded_forwards:
                 kind = api.SESSION_EVENT_KIND_FORWARD if hosts else api.SESSION_EVENT_KIND_FORWARD_REFUSED

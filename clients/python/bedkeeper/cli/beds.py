@@ -71,7 +71,7 @@ def facts(
             (
                 each.subnet,
                 f"{int(each.free_count):,}",
-                each.first_free,
+                "none: management" if each.is_management else each.first_free,
                 some([member.device for member in each.members]),
             )
             for each in found.subnets
@@ -81,6 +81,11 @@ def facts(
     if roles := _address_roles(found) + [_resolved(each) for each in result.resolutions]:
         say()
         table(("address", "device", "role"), roles)
+    if found.links:
+        say()
+        table(("link", "ends"), [(link.name, ", ".join(map(_link_end, link.ends))) for link in found.links])
+    if found.network:
+        say(f"Its network is {found.network}. Beds on other networks may have the same addresses.")
     if found.subnets:
         say("Free means free in the records (local use not excluded).")
     wording.unknowns(list(found.unknowns))
@@ -128,7 +133,13 @@ def _address_roles(found: api.BedFacts) -> list[tuple[str, str, str]]:
         for subnet in found.subnets
         for each in subnet.in_use
     ]
-    return listeners + blind + backends + in_use
+    floating = [(address, "", "floating") for address in found.floating]
+    management = [(each.management, each.name, "management") for each in found.devices if each.management]
+    return listeners + blind + backends + floating + management + in_use
+
+
+def _link_end(end: api.LinkEnd) -> str:
+    return f"{end.device} {end.interface}" + (f" (VLAN {end.vlan})" if end.vlan else "")
 
 
 def _resolved(found: api.AddressResolution) -> tuple[str, str, str]:

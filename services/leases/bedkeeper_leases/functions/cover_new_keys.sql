@@ -36,7 +36,7 @@ BEGIN
         END IF;
         IF obstacle IS NOT NULL THEN
             answer := leases.refusal('REASON_LEASE_UNAVAILABLE', jsonb_build_object(
-                'state', leases.key_state(obstacle) - 'closure', 'moved_to', moved.new_key
+                'state', leases.key_state(obstacle) - 'closure', 'renamed_to', moved.new_key
             ));
             RAISE transaction_rollback;
         END IF;
