@@ -309,6 +309,15 @@ def test_a_reset_that_reboots_is_done_only_once_its_device_has_booted_anew(story
         story.client.run("touch /run/steps")
 
 
+def test_a_reset_that_outlasts_its_time_limit_is_stopped(story):
+    story.publish(reset=["sleep 4321; true"], reset_time_limit="1s")
+    story.alice.release(story.alice.book(BED, wait="1m"))
+    assert "did not end within 1 s" in wait_until(lambda: why_unhealthy(story.admin, BED))
+    assert "4321" not in story.client.run("cat /proc/[0-9]*/cmdline || true")
+    story.publish()
+    story.admin.check(BED)
+
+
 def test_the_agent_counts_each_outcome_from_zero():
     for counter, outcomes in ((_CHECKS, {"passed", "failed"}), (_RESETS, {"done", "failed", "unknown"})):
         assert {each.labels["outcome"] for metric in counter.collect() for each in metric.samples} == outcomes

@@ -43,14 +43,24 @@ class PosixShell:
 
     def __init__(self, process: asyncssh.SSHClientProcess[bytes]) -> None:
         self._process = process
+        # An SSH server makes the shell the leader of a process group.
+        self._pid = b""
 
     @classmethod
     async def open(cls, connection: asyncssh.SSHClientConnection) -> Self:
         shell = cls(await connection.create_process(encoding=None, stderr=asyncssh.STDOUT))
         # What a login prints is no command's output.
-        if await shell.run(":", lambda _: None):
+        printed = bytearray()
+        if await shell.run("printf ' %s' $$", printed.extend):
             raise ConnectionError("its login shell is not a POSIX shell")
+        shell._pid = bytes(printed.rpartition(b" ")[2])
         return shell
+
+    async def kill(self, connection: asyncssh.SSHClientConnection) -> None:
+        """Hanging up would leave the running command at work, and OpenSSH passes no signal to root's sessions."""
+        if self._pid.isdigit() and int(self._pid) > 1:  # The group -1 would be every process.
+            await connection.run(f"kill -s KILL -- -{self._pid.decode()}")
+            await self._process.wait_closed()
 
     async def run(self, command: str, on_output: OnOutput) -> int | None:
         mark = secrets.token_hex(16)

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import TYPE_CHECKING
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from bedkeeper_gateway.config import Device
 
 _PROMPT_TIMEOUT = timedelta(seconds=30)
+_STOP_TIMEOUT = timedelta(seconds=2)
 _KEEPALIVE_BEFORE_REBOOT = timedelta(seconds=10)
 
 
@@ -45,6 +46,12 @@ class Session:
         self.connection.set_keepalive(_KEEPALIVE_BEFORE_REBOOT.total_seconds())
         if isinstance(self.shell, VendorShell):
             self.shell.confirms_reboot = True
+
+    async def stop_command(self) -> None:
+        """Where the platform allows it. The session is of no use afterwards."""
+        if isinstance(self.shell, PosixShell):
+            with suppress(OSError, asyncssh.Error):
+                await asyncio.wait_for(self.shell.kill(self.connection), _STOP_TIMEOUT.total_seconds())
 
     async def ask(self, command: str, *, timeout: timedelta | None) -> Reply:
         reader = ReplyReader(self.error_pattern, self.platform)

@@ -118,6 +118,7 @@ class _Visit:
                     rejection = await self._send(commands[-1])
         except (Refusal, TimeoutError) as error:
             self.is_cut = True
+            await self.session.stop_command()  # Or it could run on beside the next reset, and under the next holder.
             return Reset.unknown(
                 str(error) or f"it did not end within {format_duration(limit)}, and may still be running."
             )
