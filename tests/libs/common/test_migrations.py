@@ -66,3 +66,11 @@ async def test_what_each_first_schema_stored_is_there_after_the_upgrade(database
 def test_no_two_migrations_of_a_service_share_a_number():
     numbers = [(file.parent, file.name.partition("_")[0]) for file in ROOT.glob("services/*/*/migrations/*.sql")]
     assert len(set(numbers)) == len(numbers) > 0
+
+
+def test_each_services_migrations_are_numbered_with_no_gap_or_repeat():
+    folders = list(ROOT.glob("services/*/*/migrations"))
+    assert folders
+    for folder in folders:
+        numbers = sorted(int(file.name[:4]) for file in folder.glob("*.sql"))
+        assert numbers == list(range(1, len(numbers) + 1)), folder
