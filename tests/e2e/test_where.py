@@ -3,6 +3,7 @@
 import pytest
 
 from bedkeeper import errors
+from bedkeeper.bed_fit import BedRequest, shortfalls
 from tests.support.booking import LAB
 from tests.support.conditions import BEDS, ROWS
 from tests.support.lab import BIN
@@ -45,6 +46,12 @@ def test_every_client_chooses_the_same_beds(alice, tmp_path):
             lab.book(where={"rev": "v2"})
         with pytest.raises(errors.NoMatchingBed, match="Did you mean 'wifi'"):
             lab.search(where="!wfii")
+        # As a nested `exec`, or a test under one, judges the bed that is held already.
+        held = lab.book("b")
+        assert shortfalls(held, BedRequest(None, {"where": "!wifi"}), lab) == []
+        with pytest.raises(errors.NoMatchingBed, match="Did you mean 'wifi'"):
+            shortfalls(held, BedRequest(None, {"where": "!wfii"}), lab)
+        lab.release(held)
 
     every_row_for_a = [word for where, beds in ROWS.items() if "a" in beds for word in ("--where", where)]
     booked = alice.json("book", "--need", "board", *every_row_for_a)

@@ -16,7 +16,7 @@ from bedkeeper.contract.booked_devices import device_counts, unmet_conditions
 from bedkeeper.contract.builds import base_of, builds_on, judged_devices
 from bedkeeper.contract.condition_parser import parse_conditions
 from bedkeeper.contract.keys import fold
-from bedkeeper.contract.labels import labels_of
+from bedkeeper.contract.labels import declared_labels
 from bedkeeper.contract.limits import MAX_BEDS
 from bedkeeper.resources.options import BookingOptions, NeedOptions, need_of, require_known
 
@@ -42,7 +42,7 @@ def shortfalls(booking: Booking, bed_request: BedRequest, lab: Client | None) ->
         booked = {device.name for device in booking.devices}
         devices = [device for device in facts.devices if device.name in booked]
         wanted = [*conditions.label_conditions(need.labels), *parse_conditions(need.where)]
-        lacks += [*conditions.lacking_labels(labels_of(facts), wanted), *_lacking_devices(facts, devices, need)]
+        lacks += [*conditions.lacking_labels(declared_labels(facts), wanted), *_lacking_devices(facts, devices, need)]
         lacks = lacks or [*unmet_conditions(devices, device_counts(need), wanted)]
         if lab and not lacks and any(each.is_negated and each.subject.is_label for each in wanted):
             lab.search(need=bed_request.options.get("need"), where=need.where, limit=1)  # Refuses a misspelt label.

@@ -11,7 +11,7 @@ from bedkeeper.contract import conditions
 from bedkeeper.contract.builds import builds_on, judged_devices
 from bedkeeper.contract.device_types import standard_type
 from bedkeeper.contract.keys import fold
-from bedkeeper.contract.labels import Labels, labels_of
+from bedkeeper.contract.labels import Labels, declared_labels
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ def unmet_conditions(
     for kind in dict.fromkeys([*named, *judged]):
         if on_kind := conditions.for_devices(wanted, kind, is_judged=kind in judged):
             devices = [
-                _DescribedDevice(d.name, d.product, labels_of(d), d.build, d.base, tuple(builds_on(d)))
+                _DescribedDevice(d.name, d.product, declared_labels(d), d.build, d.base, tuple(builds_on(d)))
                 for d in booked
                 if fold(d.type) == kind
             ]

@@ -20,5 +20,5 @@ def label_lists(labels: Labels) -> dict[str, LabelList]:
     return {name: LabelList(values=value) for name, value in labels.items() if not isinstance(value, str)}
 
 
-def labels_of(owner: BedFacts | Device) -> Labels:
+def declared_labels(owner: BedFacts | Device) -> Labels:
     return {**owner.labels, **{name: tuple(each.values) for name, each in owner.label_lists.items()}}
