@@ -194,6 +194,7 @@ def device_message(device: Device) -> api.Device:
             for port in device.ports
         ],
         management=device.management.host,
+        floating=map(str, device.floating),
         channels=device.channels,
         access=device.access,
         shared=device.key_prefix == keys.SHARED,

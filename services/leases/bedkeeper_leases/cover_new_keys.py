@@ -11,20 +11,22 @@ from bedkeeper_leases.commands import AddressMove, CoverNewKeys, KeyAddition, Ke
 _MOST_ADDITIONS = 200
 
 
-def address_moves(moves: Iterable[NetworkMove], users: Iterable[tuple[str, Sequence[str]]]) -> list[AddressMove]:
-    """`users` are the label and the keys of whatever has an address. A lease may have no key of its bed."""
+def address_moves(
+    moves: Iterable[NetworkMove], users: Iterable[tuple[Sequence[str], Sequence[str]]]
+) -> list[AddressMove]:
+    """`users` are the labels and the keys of whatever has an address. A lease may have no key of its bed."""
     targets: dict[str, list[Sequence[str]]] = defaultdict(list)
     for move in moves:
         for bed in move.beds:
             targets[bed].append(move.networks)
     found: dict[AddressMove, None] = {}
-    for label, keys in users:
-        beds = {bed_of(key) for key in keys if key.startswith(BED)} or {fold(label)}
+    for labels, keys in users:
+        beds = {bed_of(key) for key in keys if key.startswith(BED)} | set(map(fold, labels))
         networks = sorted({network for bed in beds for each in targets.get(bed, ()) for network in each})
         addresses = dict.fromkeys(key for key in keys if key.startswith(ADDRESS))
         for key, network in ((key, network) for network in networks for key in addresses if network_of(key) != network):
             new_key = on_network(key, network)
-            if new_key in addresses and len(beds) > 1:
+            if new_key in addresses and len(labels) > 1:
                 raise LeaseUnavailable(
                     f"One lease has several beds, and both {key} and {new_key}. This manifest could put that address "
                     "on one network twice, so nothing was published. Publish when the lease has ended.",

@@ -148,20 +148,21 @@ _UNITS_DIGEST = """
 """
 _WORK_OF = "SELECT leases.work_of($1)"
 _QUEUE = "SELECT leases.queue()"
-# The label and keys of each lease and pin that has an address, and each key with an address that it keeps aside.
+# The labels and keys of each lease and pin that has an address, and each key with an address that it keeps aside.
 _ADDRESS_USERS = """
-    SELECT l.label, l.keys FROM leases.leases l WHERE l.lease_id IN (
+    SELECT leases.labels_of(l), l.keys FROM leases.leases l WHERE l.lease_id IN (
         SELECT k.lease_id FROM leases.keys k WHERE k.address IS NOT NULL AND k.lease_id IS NOT NULL
         UNION SELECT w.resumes FROM leases.waiters w
     )
     UNION ALL
-    SELECT coalesce(l.label, ''), p.keys FROM leases.pins p LEFT JOIN leases.leases l ON l.lease_id = p.lease_id
+    SELECT array_remove(leases.labels_of(l), NULL), p.keys
+    FROM leases.pins p LEFT JOIN leases.leases l ON l.lease_id = p.lease_id
     WHERE (p.service, p.pin_id) IN (
         SELECT mark.key, mark.value->>'pin_id' FROM leases.keys k, jsonb_each(k.pins) mark
         WHERE starts_with(k.key, 'ip/') AND k.pins IS NOT NULL
     )
     UNION ALL
-    SELECT '', ARRAY[s.key, s.address_key] FROM leases.set_aside s
+    SELECT '{}', ARRAY[s.key, s.address_key] FROM leases.set_aside s
 """
 _KEYS_IN_USE = """
     SELECT k.key FROM leases.keys k
@@ -234,8 +235,8 @@ class Queries:
         [(last_key, states, held)] = await self._store.fetch(_GROUP_KEYS, prefixes, after_key, size + 1, with_health)
         return KeyGroups(last_key, states, list(map(HeldKeys._make, held))), now
 
-    async def address_users(self) -> list[tuple[str, list[str]]]:
-        return [(label, keys) for label, keys in await self._store.fetch(_ADDRESS_USERS)]
+    async def address_users(self) -> list[tuple[list[str], list[str]]]:
+        return [(labels, keys) for labels, keys in await self._store.fetch(_ADDRESS_USERS)]
 
     async def keys_in_use(self) -> set[str]:
         return {row[0] for row in await self._store.fetch(_KEYS_IN_USE)}

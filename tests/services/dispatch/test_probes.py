@@ -47,6 +47,21 @@ def test_loopback_link_local_and_management_addresses_are_no_drift_unless_declar
     assert read("127.0.0.1/8", "192.0.2.70/24") == ["127.0.0.1/8"]
 
 
+def test_a_floating_or_management_address_stops_no_job_whether_it_is_there_or_not():
+    device = Device(
+        addresses=["192.0.2.1/24", "192.0.2.3/24"], floating=["192.0.2.3", "192.0.2.4"], management="203.0.113.5"
+    )
+
+    def mismatch(*values):
+        return probes.mismatch(list(values), DEFINITION.probes["addresses"], device, probes.Expectation("", (), ()))
+
+    assert mismatch("192.0.2.1/24") == mismatch("192.0.2.1/24", "192.0.2.4/32", "203.0.113.5/24") == ""
+    assert (
+        mismatch("192.0.2.3/24", "192.0.2.5/24")
+        == "has 192.0.2.5/24, which the manifest does not give it and lacks 192.0.2.1/24"
+    )
+
+
 def test_a_clients_build_counts_only_if_it_is_declared_or_nothing_else_has_one():
     dut, supply = Device(name="dut", type="board", build="1.2"), Device(name="psu", type="supply")
     read = Device(name="client0", type="client", observed_build=Observation(values=["6.1"]))

@@ -90,6 +90,7 @@ def test_a_floating_address_is_never_handed_out_and_is_no_drift_on_either_device
     pair = [device(f"lb{n}", ipv4=[f"192.0.2.{n}/29", "192.0.2.3/29"]) for n in (1, 2)]
     manifest = read(bed("a", *pair, floating=["192.0.2.3", "192.0.2.4/29"]), bed("b", CLIENT))
     assert (facts_of(manifest).floating, kind_of(manifest, "192.0.2.4")[0]) == (["192.0.2.3", "192.0.2.4"], "FLOATING")
+    assert facts_of(manifest).devices[1].floating == ["192.0.2.3", "192.0.2.4"]
     [pool] = plan_of(manifest, booking_need("b", addresses={str(SUBNET): 1})).pools
     assert [(each.first, each.last) for each in pool.ranges] == [("192.0.2.5", "192.0.2.5")]
     for others, is_drift in [((), False), (("192.0.2.3", "192.0.2.4/29"), False), (("192.0.2.5/29",), True)]:
@@ -121,6 +122,14 @@ def test_an_address_on_another_network_is_no_sign_of_a_moved_device():
     one = read(bed("a", LB, network="left"))
     two = read(bed("a", LB, network="left"), bed("b", LB, network="right"))
     assert [*cover_for(one, two, ()).renamings, *cover_for(two, one, ()).renamings] == []
+
+
+def test_a_management_address_that_goes_to_another_device_may_be_a_rename():
+    def lab(first, second):
+        return read(bed("a", device("r0", "router", management=first), device("r1", "router", management=second)))
+
+    cover = cover_for(lab("192.0.2.1", "192.0.2.2"), lab("192.0.2.3", "192.0.2.1"), ())
+    assert [(each.old_keys, each.new_keys) for each in cover.renamings] == [(["bed/a/r0"], ["bed/a/r1"])]
 
 
 def test_point_to_point_links_link_local_addresses_and_ssh():

@@ -217,6 +217,19 @@ async def test_an_address_stays_aside_until_it_is_known_to_be_gone(hub, alice, r
     assert addresses_of(await book(alice, "a", addresses=1)) == [address]
 
 
+async def test_a_bed_changes_its_network_only_once_its_addresses_are_known_to_be_gone(hub, alice, rack):
+    moved = manifest_of(served("a", 10) | {"network": "far"}, served("b", 20))
+    await release(alice, await book(alice, "a", addresses=1))
+    with pytest.raises(errors.LeaseUnavailable, match=r"198\.51\.100\.1 .*another network"):
+        await publish(hub, moved)
+    await rack.see_to("a", has_read_addresses=True, addresses=["198.51.100.10/24"])
+    await publish(hub, moved)
+    await release(alice, await book(alice, "a", addresses=1))
+    assert addresses_of(await book(alice, "b", addresses=1)) == ["198.51.100.1"]
+    await rack.see_to("a", has_read_addresses=True, addresses=["198.51.100.10/24", "198.51.100.1/24"])
+    assert (await condition(hub, A)).reason == f"{A} still has 198.51.100.1 after its reset"
+
+
 async def test_cleaning_waits_for_pins_freezes_and_a_yielded_lease(hub, alice, rack):
     admin, booked = hub.admin.leases, await book(alice, "a")
     _, news = await queued(hub.admin, "a", {"purpose": leases.PURPOSE_MAINTENANCE}, for_maintenance=True)

@@ -2,7 +2,6 @@
 
 import hashlib
 
-import asyncpg
 import pytest
 
 from bedkeeper import errors
@@ -22,6 +21,7 @@ from tests.support.booking import (
     release,
 )
 from tests.support.leasing import current
+from tests.support.postgres import query
 
 TWO, THREE, FOUR = "192.0.2.2", "192.0.2.3", "192.0.2.4"
 
@@ -102,16 +102,9 @@ async def test_a_bed_that_is_renamed_or_comes_back_takes_its_addresses_to_its_ne
 
 async def test_a_network_in_a_file_from_before_networks_counts_only_once_the_file_changes(hub, migrated_url, alice):
     early = lab(a="rack 1", b="rack 2")
-    connection = await asyncpg.connect(migrated_url)
-    try:
-        await connection.execute(
-            "INSERT INTO inventory.contents VALUES ($1, $2)", hashlib.sha256(early).hexdigest(), early
-        )
-        await connection.execute(
-            "INSERT INTO inventory.manifests_before_networks VALUES ($1)", hashlib.sha256(early).hexdigest()
-        )
-    finally:
-        await connection.close()
+    digest = hashlib.sha256(early).hexdigest()
+    query(migrated_url, "INSERT INTO inventory.contents VALUES ($1, $2)", digest, early)
+    query(migrated_url, "INSERT INTO inventory.manifests_before_networks VALUES ($1)", digest)
     assert "still has none" in (await publish(hub, early)).warnings[0].message
     assert [addresses_of(await book(alice, name, addresses=1)) for name in "ab"] == [[TWO], [THREE]]
     await publish(hub, early + b"\n")

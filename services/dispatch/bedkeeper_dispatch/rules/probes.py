@@ -74,8 +74,11 @@ def mismatch(values: list[str], probe: Probe, device: Device, expected: Expectat
     if probe.expect == SEAT_ADDRESSES:
         declared = {*device.addresses, *(address.partition("/")[0] for address in device.addresses)}
         own = {ip_interface(address).ip for address in expected.lease_addresses}
+        optional = {*device.floating, device.management}
+        values = [value for value in values if value.partition("/")[0] not in optional]
+        required = [each for each in device.addresses if each.partition("/")[0] not in optional]
         extra = [value for value in values if value not in declared and interface_of(value).ip not in own]
-        missing = [each for each in device.addresses if not {each, each.partition("/")[0]} & set(values)]
+        missing = [each for each in required if not {each, each.partition("/")[0]} & set(values)]
         parts = [
             extra and f"has {listed(extra)}, which the manifest does not give it",
             missing and f"lacks {listed(missing)}",

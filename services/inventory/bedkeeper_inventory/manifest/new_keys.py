@@ -125,7 +125,8 @@ def _keys_of(devices: Iterable[Device]) -> frozenset[str]:
 def _devices_by_hardware_id(manifest: Manifest) -> dict[object, dict[str, Device]]:
     found: dict[object, dict[str, Device]] = defaultdict(dict)
     for device in manifest.devices:
-        addresses = (each.address for each in device.interfaces if each.address not in device.floating)
+        addresses = [each.address for each in device.interfaces if each.address not in device.floating]
+        addresses += filter(None, [device.management.address])
         for hardware_id in (*addresses, *device.resources, *hardware_ids(device)):
             found[hardware_id][device.path] = device
     return found

@@ -729,6 +729,7 @@ class Device(_message.Message):
     HAS_POWER_FIELD_NUMBER: _builtins.int
     INTERFACES_FIELD_NUMBER: _builtins.int
     MANAGEMENT_FIELD_NUMBER: _builtins.int
+    FLOATING_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     type: _builtins.str
     """A network type in its standard spelling, any other as the manifest has it."""
@@ -775,6 +776,10 @@ class Device(_message.Message):
     def interfaces(self) -> _containers.RepeatedCompositeFieldContainer[Global___NamedInterface]:
         """Its named ports. Their addresses are in `addresses` too."""
 
+    @_builtins.property
+    def floating(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The floating addresses of its bed, or of every bed that uses it. Any of them may be on it, or not."""
+
     def __init__(
         self,
         *,
@@ -801,10 +806,11 @@ class Device(_message.Message):
         has_power: _builtins.bool = ...,
         interfaces: _abc.Iterable[Global___NamedInterface] | None = ...,
         management: _builtins.str = ...,
+        floating: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["observed_addresses", b"observed_addresses", "observed_build", b"observed_build"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["access", b"access", "addresses", b"addresses", "agent", b"agent", "base", b"base", "build", b"build", "build_doubt", b"build_doubt", "build_source", b"build_source", "channels", b"channels", "has_console", b"has_console", "has_power", b"has_power", "has_ssh", b"has_ssh", "interfaces", b"interfaces", "keys", b"keys", "label_lists", b"label_lists", "labels", b"labels", "management", b"management", "name", b"name", "observed_addresses", b"observed_addresses", "observed_build", b"observed_build", "product", b"product", "shared", b"shared", "type", b"type", "upgraded_to", b"upgraded_to"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["access", b"access", "addresses", b"addresses", "agent", b"agent", "base", b"base", "build", b"build", "build_doubt", b"build_doubt", "build_source", b"build_source", "channels", b"channels", "floating", b"floating", "has_console", b"has_console", "has_power", b"has_power", "has_ssh", b"has_ssh", "interfaces", b"interfaces", "keys", b"keys", "label_lists", b"label_lists", "labels", b"labels", "management", b"management", "name", b"name", "observed_addresses", b"observed_addresses", "observed_build", b"observed_build", "product", b"product", "shared", b"shared", "type", b"type", "upgraded_to", b"upgraded_to"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
