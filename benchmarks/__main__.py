@@ -10,6 +10,7 @@ import uvloop
 
 from bedkeeper.transport.program_setup import collect_garbage_less_often, turn_off_grpc_fork_handlers
 from benchmarks import bystander, capacity, comparisons, fitness, large_labs, logins, long_history, small_job, storage
+from benchmarks.importing import importing
 from benchmarks.large_jobs import large_bundles, large_file
 from benchmarks.load import Timing
 from benchmarks.many_cases import many_cases
@@ -19,7 +20,7 @@ _BENCHMARKS = {
     for each in (
         *(comparisons.keys, comparisons.booking, comparisons.scale, comparisons.hand_over, comparisons.fence),
         *(comparisons.one_address, comparisons.bed_list),
-        *(capacity.heartbeats, capacity.publishing, capacity.memory),
+        *(capacity.heartbeats, capacity.publishing, capacity.memory, importing),
         *(many_cases, large_file, large_bundles),
         *(bystander.bystander, long_history.history),
         *(large_labs.listing, large_labs.new_needs, large_labs.where, storage.storage),
@@ -44,6 +45,7 @@ def main(
     events: Annotated[int, typer.Option(min=1000, help="In a long history.")] = 2_000_000,
     few_events: Annotated[int, typer.Option(min=1000, help="In a short history.")] = 20_000,
     idle_beds: Annotated[int, typer.Option(min=1, help="That an agent checks.")] = 1000,
+    rows: Annotated[int, typer.Option(min=10, help="Of the larger table that is imported.")] = 50_000,
 ) -> None:
     if events <= few_events:
         raise typer.BadParameter("--events must be more than --few-events.")
@@ -55,7 +57,7 @@ def main(
         f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}; medians of {rounds} rounds"
     )
     for name in names or _BENCHMARKS:
-        uvloop.run(_run(name, Timing(rounds, seconds, soak_seconds, events, few_events, idle_beds)))
+        uvloop.run(_run(name, Timing(rounds, seconds, soak_seconds, events, few_events, idle_beds, rows)))
 
 
 if __name__ == "__main__":

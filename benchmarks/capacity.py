@@ -66,7 +66,7 @@ async def heartbeats(stack: AsyncExitStack, timing: Timing) -> None:
         sizes[0]["leases"],
         ", ".join(f"{s['leases']:.1f}" for s in sizes[1:]) + " MB",
     )
-    show("the lease service's most resident memory", _peak_mb(lab, "leases"), "MB")
+    show("the lease service's most resident memory", peak_mb(lab, "leases"), "MB")
     check_target("holders lost", max(_HOLDERS - live, tally.total()), most=0)
     check_target(
         "most growth after the first fifth, MB", max(sizes[-1][name] - size for name, size in sizes[0].items()), most=5
@@ -99,12 +99,12 @@ async def _publish(lab: Lab, content: bytes) -> tuple[float, float, float]:
         return time.perf_counter() - began
 
     await asyncio.to_thread(other_call_ms)
-    before, slowest = _peak_mb(lab, "inventory"), 0.0
+    before, slowest = peak_mb(lab, "inventory"), 0.0
     task = asyncio.create_task(asyncio.to_thread(publish))
     while not task.done():
         slowest = max(slowest, await asyncio.to_thread(other_call_ms))
         await asyncio.wait([task], timeout=0.05)
-    return task.result(), _peak_mb(lab, "inventory") - before, slowest
+    return task.result(), peak_mb(lab, "inventory") - before, slowest
 
 
 async def memory(stack: AsyncExitStack, timing: Timing) -> None:
@@ -124,10 +124,10 @@ async def memory(stack: AsyncExitStack, timing: Timing) -> None:
         tag = await load("/")
         show("a refresh with nothing new", await latency_ms(lambda _: load("/", tag), 1), "ms")
     for process in lab.hub.processes:
-        check_target(f"{process.name}, MB", _peak_mb(lab, process.name), most=150)
+        check_target(f"{process.name}, MB", peak_mb(lab, process.name), most=150)
 
 
-def _peak_mb(lab: Lab, service: str) -> float:
+def peak_mb(lab: Lab, service: str) -> float:
     return _mb(lab, service, "VmHWM")
 
 

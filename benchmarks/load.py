@@ -35,6 +35,8 @@ class Timing:
     few_events: int
     # That an agent checks.
     idle_beds: int
+    # Of the larger table that is imported.
+    rows: int
 
 
 async def connect(stack: AsyncExitStack, address: str) -> grpc.aio.Channel:

@@ -8,6 +8,7 @@ from datetime import timedelta
 from bedkeeper.api.inventory.v1 import document_service_pb2 as api
 from bedkeeper.api.inventory.v1.bed_pb2 import Observation
 from bedkeeper.api.leases.v1.lease_service_pb2 import CoverNewKeysRequest
+from bedkeeper.contract import import_formats
 from bedkeeper.contract.keys import fold
 from bedkeeper.errors import DocumentChanged, InvalidArgument, InvalidDocument
 from bedkeeper_common import request_ids
@@ -22,7 +23,7 @@ from bedkeeper_inventory.cover_new_keys import NewKeyCoverer
 from bedkeeper_inventory.document_names import MANIFEST, digest_start, document_name
 from bedkeeper_inventory.gateway_targets import GatewayTargets
 from bedkeeper_inventory.manifest import differences, trees
-from bedkeeper_inventory.manifest.importing import import_bed
+from bedkeeper_inventory.manifest.importing import import_bed, import_beds
 from bedkeeper_inventory.manifest.model import Manifest
 from bedkeeper_inventory.manifest.reader import SCHEMA, read_manifest
 from bedkeeper_inventory.manifest.report import Report
@@ -183,9 +184,16 @@ class Publisher:
     async def _draft(self, request: api.PublishDocumentRequest | api.CheckDocumentRequest) -> Draft:
         name, content, report = document_name(request.name), request.content, Report()
         trees.require_size(content)
+        if (request.import_bed or request.merge) and name != MANIFEST:
+            raise InvalidArgument(f"A bed is imported into the manifest, whose name is {MANIFEST}, not {name}.")
+        if request.merge:
+            if request.import_bed:
+                raise InvalidArgument("Give import_bed for a gateway's export, or merge for several beds, not both.")
+            return await self._merge(content, report)
+        if name == MANIFEST and (found := await asyncio.to_thread(import_formats.format_for_import, content)):
+            report.error("", *import_formats.advice(found))
+            return Draft(name, content, report)
         if request.import_bed:
-            if name != MANIFEST:
-                raise InvalidArgument(f"A bed is imported into the manifest, whose name is {MANIFEST}, not {name}.")
             return await self._import(content, request.import_bed, report)
         if name == MANIFEST:
             report.predates_networks = await self._catalog.predates_networks(hashlib.sha256(content).hexdigest())
@@ -199,10 +207,19 @@ class Publisher:
             )
         return Draft(name, content, report)
 
-    async def _import(self, export: bytes, bed: str, report: Report) -> Draft:
+    async def _stored_manifest(self) -> tuple[str, bytes | None]:
         async with self._database.reading() as connection:
             digest = await store.current_digest(connection, MANIFEST)
-            current = await store.content(connection, digest)
+            return digest, await store.content(connection, digest)
+
+    async def _merge(self, beds: bytes, report: Report) -> Draft:
+        digest, current = await self._stored_manifest()
+        previous = (await self._catalog.snapshot(digest)).manifest if digest else Manifest({}, ())
+        content, manifest, changes = await asyncio.to_thread(import_beds, beds, current, previous, report)
+        return Draft(MANIFEST, content, report, manifest, digest, changes)
+
+    async def _import(self, export: bytes, bed: str, report: Report) -> Draft:
+        digest, current = await self._stored_manifest()
         content, manifest = await asyncio.to_thread(import_bed, export, bed, current, report)
         if report.problems:
             return Draft(MANIFEST, content, report)

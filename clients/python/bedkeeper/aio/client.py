@@ -38,6 +38,7 @@ class Leases(AsyncForm):
 
 class Documents(AsyncForm):
     put = awaitable(documents.Documents.put)
+    import_files = awaitable(documents.Documents.import_files)
     get = awaitable(documents.Documents.get)
     current = iterable(documents.Documents.current)
     history = iterable(documents.Documents.history)

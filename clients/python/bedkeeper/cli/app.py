@@ -18,6 +18,7 @@ from bedkeeper.cli import (
     documents,
     exec_command,
     gateways,
+    importing,
     instruments,
     job_start,
     jobs,
@@ -40,7 +41,7 @@ app = program(
     "Book and share the beds of a hardware test lab. Set BEDKEEPER_ADDRESS and BEDKEEPER_TOKEN first.",
     can_act=True,
 )
-for module in (beds, booking, access, console_and_power, exec_command, job_start, users):
+for module in (beds, booking, access, console_and_power, exec_command, job_start, importing, users):
     app.add_typer(module.top)
 beds.app.add_typer(bed_status.app)
 beds.app.add_typer(bed_health.app)

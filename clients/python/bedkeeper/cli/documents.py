@@ -44,7 +44,7 @@ def put(
         say(change)
     for warning in answer.warnings:
         warn(f"Warning{f' at {warning.pointer}' if warning.pointer else ''}: {warning.message} {warning.fix}")
-    say(_outcome(answer, dry_run=dry_run))
+    say(outcome(answer, dry_run=dry_run))
 
 
 @app.command()
@@ -81,7 +81,7 @@ def _reference(version: DocumentVersion) -> str:
     return f"doc:{version.name}@{version.digest[:12]}"
 
 
-def _outcome(answer: PublishDocumentResponse, *, dry_run: bool) -> str:
+def outcome(answer: PublishDocumentResponse, *, dry_run: bool) -> str:
     if answer.version.digest == answer.previous_digest:
         return f"Nothing changed: this is already {_reference(answer.version)}."
     return f"{'Dry run: this would publish' if dry_run else 'Published'} {_reference(answer.version)}."

@@ -17,6 +17,7 @@ from bedkeeper_inventory.manifest.trees import (
     require_size,
     too_deep,
 )
+from bedkeeper_inventory.manifest.yaml_editing import edit_yaml
 from bedkeeper_inventory.manifest.yaml_trees import read_yaml, write_yaml
 
 
@@ -41,10 +42,11 @@ def parse(content: bytes, report: Report) -> Parsed | None:
     return Parsed(_from_json(pairs, [], report), is_json=True)
 
 
-def dump(parsed: Parsed) -> bytes:
+def dump(parsed: Parsed, replaced: bytes | None, report: Report) -> bytes:
+    """YAML keeps the comments and layout of the file that it replaces."""
     if parsed.is_json:
         return json.dumps(_to_json(parsed.tree), indent=2, ensure_ascii=False).encode(errors="backslashreplace") + b"\n"
-    return write_yaml(parsed.tree)
+    return edit_yaml(replaced, parsed.tree, report) if replaced else write_yaml(parsed.tree)
 
 
 def _parse_yaml(content: bytes, report: Report) -> Parsed | None:

@@ -1,19 +1,14 @@
-"""Merges a gateway's export of one bed into a manifest. It changes only what the export carries."""
+"""Merges a gateway's export, or beds that a client read from a lab's own files, into the manifest."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-
-from bedkeeper.api.inventory.v1.document_service_pb2 import Problem
 from bedkeeper.contract.keys import fold
-from bedkeeper_inventory.manifest import files
-from bedkeeper_inventory.manifest.devices import DEVICE_KEYS
+from bedkeeper_inventory.manifest import differences, files, typed_secrets
 from bedkeeper_inventory.manifest.exports import remove_untrusted
 from bedkeeper_inventory.manifest.files import Parsed
+from bedkeeper_inventory.manifest.merging import ExportMerger, FileMerger
 from bedkeeper_inventory.manifest.model import Manifest
-from bedkeeper_inventory.manifest.nodes import Fields, Node, field_name, is_ignored
+from bedkeeper_inventory.manifest.nodes import Fields, Node
 from bedkeeper_inventory.manifest.reader import BED_KEYS, SCHEMA, read_tree
-from bedkeeper_inventory.manifest.report import Report, child_pointer
-from bedkeeper_inventory.manifest.trees import Tree
+from bedkeeper_inventory.manifest.report import Report
 
 
 def import_bed(export: bytes, name: str, current: bytes | None, report: Report) -> tuple[bytes, Manifest]:
@@ -22,27 +17,59 @@ def import_bed(export: bytes, name: str, current: bytes | None, report: Report) 
     export_fields = _export_fields(Node(parsed.tree, report)) if parsed else None
     if export_fields is None:
         return b"", Manifest({}, ())
-    stored = current and files.parse(current, Report(is_of_stored_file=True))
-    before = stored or Parsed({"schema": SCHEMA, "beds": []}, is_json=False)
+    before = _stored(current)
     untrusted = remove_untrusted(export_fields, export_fields.pop("observation", Node(None, report)).value)
-    merger = _Merger()
-    tree = merger.manifest(before.tree, name.strip(), export_fields)
-    manifest = read_tree(tree, found := Report())
+    (merger := ExportMerger(before.tree)).add_bed(name.strip(), export_fields)
+    manifest = read_tree(merger.tree, found := Report())
     # Both depend on the bed's subnets, which are known only once it is merged.
     if bed := manifest.beds.get(fold(name)):
         in_use = untrusted.to_reserve(manifest, bed)
         if untrusted.drop_services_without_subnet(export_fields["services"], bed) or in_use:
-            tree = merger.manifest(before.tree, name.strip(), export_fields, in_use)
-            manifest = read_tree(tree, found := Report())
-    report.problems += map(merger.located_in_export, found.problems)
-    report.warnings += map(merger.located_in_export, found.warnings)
-    if report.problems or (current and tree == before.tree):
-        return current or b"", manifest
-    if current and not before.is_json and b"#" in current:
-        report.warn("", "An import writes the manifest anew, without comments.", "The last version keeps them.")
-    content = files.dump(Parsed(tree, before.is_json))
+            (merger := ExportMerger(before.tree)).add_bed(name.strip(), export_fields, in_use=in_use)
+            manifest = read_tree(merger.tree, found := Report())
+    return _content(merger, found, before, current, report), manifest
+
+
+def import_beds(
+    beds: bytes, current: bytes | None, previous: Manifest, report: Report
+) -> tuple[bytes, Manifest, list[str]]:
+    """The same for several beds, and a line for each change. `previous` is the meaning of `current`."""
+    parsed = None if typed_secrets.refuse_private_keys(beds, report) else files.parse(beds, report)
+    if parsed is None:
+        return b"", previous, []
+    fields, before = Node(parsed.tree, report).fields(("beds", "shared")), _stored(current)
+    merger, names = FileMerger(before.tree), []
+    merger.add_shared(fields["shared"])
+    for item in fields["beds"].items():
+        if item.is_mapping("a bed") and (name := (own := item.fields(BED_KEYS))["name"].name()):
+            merger.add_bed(name, own, item.pointer)
+            names.append(fold(name))
+    merger.refuse_twins()
+    manifest = read_tree(merger.tree, found := Report())
+    content = _content(merger, found, before, current, report)
+    if report.problems:
+        return content, manifest, []
+    changes = list(merger.changes.get("", ()))
+    for name in dict.fromkeys(names):
+        old, new = previous.beds.get(name), manifest.beds[name]
+        if lines := differences.changes(old, new) + merger.changes.get(name, []):
+            changes += [f"  bed {new.name}", *lines] if old else lines
+    return content, manifest, changes
+
+
+def _stored(current: bytes | None) -> Parsed:
+    stored = current and files.parse(current, Report(is_of_stored_file=True))
+    return stored or Parsed({"schema": SCHEMA, "beds": []}, is_json=False)
+
+
+def _content(merger: ExportMerger, found: Report, before: Parsed, current: bytes | None, report: Report) -> bytes:
+    report.problems += map(merger.located, found.problems)
+    report.warnings += map(merger.located, found.warnings)
+    if report.problems or (current and merger.tree == before.tree):
+        return current or b""
+    content = files.dump(Parsed(merger.tree, before.is_json), current, report)
     files.parse(content, Report())  # The result must be within the limits too.
-    return content, manifest
+    return content
 
 
 def _export_fields(root: Node) -> Fields | None:
@@ -56,93 +83,3 @@ def _export_fields(root: Node) -> Fields | None:
         root.error("This export has no devices.", "Check the file. Publish a whole manifest without --bed.")
         return None
     return export_fields
-
-
-def _key_for(mapping: Mapping[str, Tree], name: str) -> str:
-    """The mapping's own spelling of a field."""
-    return next((key for key in mapping if field_name(key) == name), name)
-
-
-def _mappings(tree: Tree) -> list[dict[str, Tree]]:
-    """Copies, since YAML aliases may share the originals with other beds."""
-    return [dict(item) for item in tree if isinstance(item, dict)] if isinstance(tree, list) else []
-
-
-def _name_in(mapping: Mapping[str, Tree]) -> str:
-    return fold(str(mapping.get(_key_for(mapping, "name")) or ""))
-
-
-def _without_ignored(tree: Tree) -> Tree:
-    if isinstance(tree, list):
-        return [
-            {k: v for k, v in item.items() if not is_ignored(k)} if isinstance(item, dict) else item for item in tree
-        ]
-    return tree
-
-
-def _merged(old: Tree, new: Tree) -> Tree:
-    """Keeps the interfaces, and the fields of each, that the export lacks."""
-    if not (isinstance(old, dict) and isinstance(new, dict)):
-        return new
-    merged = dict(old)
-    respelled = {field_name(key): key for key in old if key not in new}
-    for key, value in new.items():
-        own = key if key in old else respelled.pop(field_name(key), key)
-        merged[own] = _merged(old.get(own), value)
-    return merged
-
-
-@dataclass
-class _Merger:
-    # From a pointer into the new manifest to the pointer into the export that its value came from.
-    _origins: dict[str, str] = field(default_factory=dict)
-
-    def manifest(self, before: Tree, name: str, export_fields: Fields, in_use: Sequence[str] = ()) -> Tree:
-        assert isinstance(before, dict)
-        beds_key = _key_for(before, "beds")
-        beds = _mappings(before[beds_key])
-        index = next((index for index, bed in enumerate(beds) if _name_in(bed) == fold(name)), len(beds))
-        if index == len(beds):
-            beds.append({"name": name})
-        bed = beds[index]
-        for field_key, node in export_fields.items():
-            key = _key_for(bed, field_key)
-            pointer = child_pointer(child_pointer(child_pointer("", beds_key), index), key)
-            if field_key == "devices":
-                bed[key] = self._devices(_mappings(bed.get(key)), node, pointer)
-            elif field_key not in ("name", "topology"):
-                bed[key] = _without_ignored(node.value)
-                self._origins[pointer] = node.pointer
-        if in_use:
-            reserved = Node(bed.get(key := _key_for(bed, "reserved")), Report())
-            bed[key] = [*(item.value for item in reserved.items()), *in_use]
-        return before | {beds_key: list(beds)}
-
-    def _devices(self, devices: list[dict[str, Tree]], exported: Node, pointer: str) -> Tree:
-        indexes = {_name_in(device): index for index, device in enumerate(devices)}
-        for item in exported.items():
-            if not item.is_mapping("a device"):
-                continue
-            fields = item.fields(DEVICE_KEYS)
-            # Popped, so that a name that the export repeats is added again, and refused.
-            index = indexes.pop(fold(str(fields["name"].value)), len(devices))
-            if index == len(devices):
-                devices.append({})
-                self._origins[child_pointer(pointer, index)] = item.pointer
-            for name, node in fields.items():
-                key = _key_for(devices[index], name)
-                if name != "name" or key not in devices[index]:
-                    old = devices[index].get(key)
-                    devices[index][key] = _merged(old, node.value) if name == "interfaces" else node.value
-                    self._origins[child_pointer(child_pointer(pointer, index), key)] = node.pointer
-        return list(devices)
-
-    def located_in_export(self, problem: Problem) -> Problem:
-        start = problem.pointer
-        while start and start not in self._origins:
-            start = start.rpartition("/")[0]
-        if start:
-            pointer = self._origins[start] + problem.pointer.removeprefix(start)
-            return Problem(pointer=pointer, message=problem.message, fix=problem.fix)
-        where = f"In the resulting manifest, at {problem.pointer}: " if problem.pointer else ""
-        return Problem(message=where + problem.message, fix=problem.fix)

@@ -20,8 +20,17 @@ from bedkeeper_inventory.manifest.trees import (
 
 
 def write_yaml(tree: Tree) -> bytes:
-    written: bytes = yaml.dump(tree, Dumper=_Dumper, sort_keys=False, allow_unicode=True, encoding="utf-8")
-    return written
+    """In block style, with each list of plain values on one line."""
+    return _dump(tree, is_flow=False).encode()
+
+
+def write_flow(tree: Tree) -> str:
+    """On one line, and safe inside brackets."""
+    return _dump([tree], is_flow=True).strip()[1:-1]
+
+
+def _dump(tree: Tree, *, is_flow: bool) -> str:
+    return yaml.dump(tree, Dumper=_Dumper, default_flow_style=is_flow, sort_keys=False, allow_unicode=True, width=-1)
 
 
 def read_yaml(content: bytes, report: Report) -> Tree:
@@ -39,7 +48,18 @@ def _represent_unquoted(dumper: _Dumper, text: Unquoted) -> yaml.ScalarNode:
     return dumper.represent_scalar(tag, str(text))
 
 
+def _represent_text(dumper: _Dumper, text: str) -> yaml.ScalarNode:
+    return dumper.represent_scalar("tag:yaml.org,2002:str", text, style=None if text.isprintable() else '"')
+
+
+def _represent_list(dumper: _Dumper, items: list[Tree]) -> yaml.SequenceNode:
+    is_plain = all(isinstance(item, str) for item in items)
+    return dumper.represent_sequence("tag:yaml.org,2002:seq", items, flow_style=is_plain or None)
+
+
 _Dumper.add_representer(Unquoted, _represent_unquoted)
+_Dumper.add_representer(str, _represent_text)
+_Dumper.add_representer(list, _represent_list)
 
 
 @dataclass

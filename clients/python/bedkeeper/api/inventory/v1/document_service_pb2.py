@@ -15,7 +15,7 @@ _sym_db = _symbol_database.Default()
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n1bedkeeper/api/inventory/v1/document_service.proto\x12\x1a\x62\x65\x64keeper.api.inventory.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\x85\x01\n\x0f\x44ocumentVersion\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06\x64igest\x18\x02 \x01(\t\x12\x0c\n\x04size\x18\x03 \x01(\x04\x12\x14\n\x0cpublished_by\x18\x04 \x01(\t\x12\x30\n\x0cpublished_at\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"8\n\x07Problem\x12\x0f\n\x07pointer\x18\x01 \x01(\t\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\x0b\n\x03\x66ix\x18\x03 \x01(\t\"\x9c\x01\n\x16PublishDocumentRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\x0c\x12\x12\n\nimport_bed\x18\x03 \x01(\t\x12\x17\n\x0f\x65xpected_digest\x18\x04 \x01(\t\x12\x0f\n\x07\x64ry_run\x18\x05 \x01(\x08\x12\x11\n\theld_keys\x18\x06 \x03(\t\x12\x12\n\nrequest_id\x18\x07 \x01(\t\"\xb8\x01\n\x17PublishDocumentResponse\x12<\n\x07version\x18\x01 \x01(\x0b\x32+.bedkeeper.api.inventory.v1.DocumentVersion\x12\x17\n\x0fprevious_digest\x18\x02 \x01(\t\x12\x35\n\x08warnings\x18\x03 \x03(\x0b\x32#.bedkeeper.api.inventory.v1.Problem\x12\x0f\n\x07\x63hanges\x18\x04 \x03(\t\"I\n\x14\x43heckDocumentRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\x0c\x12\x12\n\nimport_bed\x18\x03 \x01(\t\"\x85\x01\n\x15\x43heckDocumentResponse\x12\x35\n\x08problems\x18\x01 \x03(\x0b\x32#.bedkeeper.api.inventory.v1.Problem\x12\x35\n\x08warnings\x18\x02 \x03(\x0b\x32#.bedkeeper.api.inventory.v1.Problem\"\'\n\x12GetDocumentRequest\x12\x11\n\treference\x18\x01 \x01(\t\"d\n\x13GetDocumentResponse\x12<\n\x07version\x18\x01 \x01(\x0b\x32+.bedkeeper.api.inventory.v1.DocumentVersion\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\x0c\"=\n\x14ListDocumentsRequest\x12\x11\n\tpage_size\x18\x01 \x01(\r\x12\x12\n\npage_token\x18\x02 \x01(\t\"o\n\x15ListDocumentsResponse\x12=\n\x08versions\x18\x01 \x03(\x0b\x32+.bedkeeper.api.inventory.v1.DocumentVersion\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"R\n\x1bListDocumentVersionsRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\tpage_size\x18\x02 \x01(\r\x12\x12\n\npage_token\x18\x03 \x01(\t\"v\n\x1cListDocumentVersionsResponse\x12=\n\x08versions\x18\x01 \x03(\x0b\x32+.bedkeeper.api.inventory.v1.DocumentVersion\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t2\xf5\x04\n\x0f\x44ocumentService\x12z\n\x0fPublishDocument\x12\x32.bedkeeper.api.inventory.v1.PublishDocumentRequest\x1a\x33.bedkeeper.api.inventory.v1.PublishDocumentResponse\x12t\n\rCheckDocument\x12\x30.bedkeeper.api.inventory.v1.CheckDocumentRequest\x1a\x31.bedkeeper.api.inventory.v1.CheckDocumentResponse\x12n\n\x0bGetDocument\x12..bedkeeper.api.inventory.v1.GetDocumentRequest\x1a/.bedkeeper.api.inventory.v1.GetDocumentResponse\x12t\n\rListDocuments\x12\x30.bedkeeper.api.inventory.v1.ListDocumentsRequest\x1a\x31.bedkeeper.api.inventory.v1.ListDocumentsResponse\x12\x89\x01\n\x14ListDocumentVersions\x12\x37.bedkeeper.api.inventory.v1.ListDocumentVersionsRequest\x1a\x38.bedkeeper.api.inventory.v1.ListDocumentVersionsResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n1bedkeeper/api/inventory/v1/document_service.proto\x12\x1a\x62\x65\x64keeper.api.inventory.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\x85\x01\n\x0f\x44ocumentVersion\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06\x64igest\x18\x02 \x01(\t\x12\x0c\n\x04size\x18\x03 \x01(\x04\x12\x14\n\x0cpublished_by\x18\x04 \x01(\t\x12\x30\n\x0cpublished_at\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"8\n\x07Problem\x12\x0f\n\x07pointer\x18\x01 \x01(\t\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\x0b\n\x03\x66ix\x18\x03 \x01(\t\"\xab\x01\n\x16PublishDocumentRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\x0c\x12\x12\n\nimport_bed\x18\x03 \x01(\t\x12\x17\n\x0f\x65xpected_digest\x18\x04 \x01(\t\x12\x0f\n\x07\x64ry_run\x18\x05 \x01(\x08\x12\x11\n\theld_keys\x18\x06 \x03(\t\x12\x12\n\nrequest_id\x18\x07 \x01(\t\x12\r\n\x05merge\x18\x08 \x01(\x08\"\xb8\x01\n\x17PublishDocumentResponse\x12<\n\x07version\x18\x01 \x01(\x0b\x32+.bedkeeper.api.inventory.v1.DocumentVersion\x12\x17\n\x0fprevious_digest\x18\x02 \x01(\t\x12\x35\n\x08warnings\x18\x03 \x03(\x0b\x32#.bedkeeper.api.inventory.v1.Problem\x12\x0f\n\x07\x63hanges\x18\x04 \x03(\t\"X\n\x14\x43heckDocumentRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\x0c\x12\x12\n\nimport_bed\x18\x03 \x01(\t\x12\r\n\x05merge\x18\x04 \x01(\x08\"\x85\x01\n\x15\x43heckDocumentResponse\x12\x35\n\x08problems\x18\x01 \x03(\x0b\x32#.bedkeeper.api.inventory.v1.Problem\x12\x35\n\x08warnings\x18\x02 \x03(\x0b\x32#.bedkeeper.api.inventory.v1.Problem\"\'\n\x12GetDocumentRequest\x12\x11\n\treference\x18\x01 \x01(\t\"d\n\x13GetDocumentResponse\x12<\n\x07version\x18\x01 \x01(\x0b\x32+.bedkeeper.api.inventory.v1.DocumentVersion\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\x0c\"=\n\x14ListDocumentsRequest\x12\x11\n\tpage_size\x18\x01 \x01(\r\x12\x12\n\npage_token\x18\x02 \x01(\t\"o\n\x15ListDocumentsResponse\x12=\n\x08versions\x18\x01 \x03(\x0b\x32+.bedkeeper.api.inventory.v1.DocumentVersion\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"R\n\x1bListDocumentVersionsRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\tpage_size\x18\x02 \x01(\r\x12\x12\n\npage_token\x18\x03 \x01(\t\"v\n\x1cListDocumentVersionsResponse\x12=\n\x08versions\x18\x01 \x03(\x0b\x32+.bedkeeper.api.inventory.v1.DocumentVersion\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t2\xf5\x04\n\x0f\x44ocumentService\x12z\n\x0fPublishDocument\x12\x32.bedkeeper.api.inventory.v1.PublishDocumentRequest\x1a\x33.bedkeeper.api.inventory.v1.PublishDocumentResponse\x12t\n\rCheckDocument\x12\x30.bedkeeper.api.inventory.v1.CheckDocumentRequest\x1a\x31.bedkeeper.api.inventory.v1.CheckDocumentResponse\x12n\n\x0bGetDocument\x12..bedkeeper.api.inventory.v1.GetDocumentRequest\x1a/.bedkeeper.api.inventory.v1.GetDocumentResponse\x12t\n\rListDocuments\x12\x30.bedkeeper.api.inventory.v1.ListDocumentsRequest\x1a\x31.bedkeeper.api.inventory.v1.ListDocumentsResponse\x12\x89\x01\n\x14ListDocumentVersions\x12\x37.bedkeeper.api.inventory.v1.ListDocumentVersionsRequest\x1a\x38.bedkeeper.api.inventory.v1.ListDocumentVersionsResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -27,25 +27,25 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_PROBLEM']._serialized_start=250
   _globals['_PROBLEM']._serialized_end=306
   _globals['_PUBLISHDOCUMENTREQUEST']._serialized_start=309
-  _globals['_PUBLISHDOCUMENTREQUEST']._serialized_end=465
-  _globals['_PUBLISHDOCUMENTRESPONSE']._serialized_start=468
-  _globals['_PUBLISHDOCUMENTRESPONSE']._serialized_end=652
-  _globals['_CHECKDOCUMENTREQUEST']._serialized_start=654
-  _globals['_CHECKDOCUMENTREQUEST']._serialized_end=727
-  _globals['_CHECKDOCUMENTRESPONSE']._serialized_start=730
-  _globals['_CHECKDOCUMENTRESPONSE']._serialized_end=863
-  _globals['_GETDOCUMENTREQUEST']._serialized_start=865
-  _globals['_GETDOCUMENTREQUEST']._serialized_end=904
-  _globals['_GETDOCUMENTRESPONSE']._serialized_start=906
-  _globals['_GETDOCUMENTRESPONSE']._serialized_end=1006
-  _globals['_LISTDOCUMENTSREQUEST']._serialized_start=1008
-  _globals['_LISTDOCUMENTSREQUEST']._serialized_end=1069
-  _globals['_LISTDOCUMENTSRESPONSE']._serialized_start=1071
-  _globals['_LISTDOCUMENTSRESPONSE']._serialized_end=1182
-  _globals['_LISTDOCUMENTVERSIONSREQUEST']._serialized_start=1184
-  _globals['_LISTDOCUMENTVERSIONSREQUEST']._serialized_end=1266
-  _globals['_LISTDOCUMENTVERSIONSRESPONSE']._serialized_start=1268
-  _globals['_LISTDOCUMENTVERSIONSRESPONSE']._serialized_end=1386
-  _globals['_DOCUMENTSERVICE']._serialized_start=1389
-  _globals['_DOCUMENTSERVICE']._serialized_end=2018
+  _globals['_PUBLISHDOCUMENTREQUEST']._serialized_end=480
+  _globals['_PUBLISHDOCUMENTRESPONSE']._serialized_start=483
+  _globals['_PUBLISHDOCUMENTRESPONSE']._serialized_end=667
+  _globals['_CHECKDOCUMENTREQUEST']._serialized_start=669
+  _globals['_CHECKDOCUMENTREQUEST']._serialized_end=757
+  _globals['_CHECKDOCUMENTRESPONSE']._serialized_start=760
+  _globals['_CHECKDOCUMENTRESPONSE']._serialized_end=893
+  _globals['_GETDOCUMENTREQUEST']._serialized_start=895
+  _globals['_GETDOCUMENTREQUEST']._serialized_end=934
+  _globals['_GETDOCUMENTRESPONSE']._serialized_start=936
+  _globals['_GETDOCUMENTRESPONSE']._serialized_end=1036
+  _globals['_LISTDOCUMENTSREQUEST']._serialized_start=1038
+  _globals['_LISTDOCUMENTSREQUEST']._serialized_end=1099
+  _globals['_LISTDOCUMENTSRESPONSE']._serialized_start=1101
+  _globals['_LISTDOCUMENTSRESPONSE']._serialized_end=1212
+  _globals['_LISTDOCUMENTVERSIONSREQUEST']._serialized_start=1214
+  _globals['_LISTDOCUMENTVERSIONSREQUEST']._serialized_end=1296
+  _globals['_LISTDOCUMENTVERSIONSRESPONSE']._serialized_start=1298
+  _globals['_LISTDOCUMENTVERSIONSRESPONSE']._serialized_end=1416
+  _globals['_DOCUMENTSERVICE']._serialized_start=1419
+  _globals['_DOCUMENTSERVICE']._serialized_end=2048
 # @@protoc_insertion_point(module_scope)

@@ -89,6 +89,7 @@ class PublishDocumentRequest(_message.Message):
     DRY_RUN_FIELD_NUMBER: _builtins.int
     HELD_KEYS_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
+    MERGE_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """With or without "doc:"."""
     content: _builtins.bytes
@@ -99,6 +100,10 @@ class PublishDocumentRequest(_message.Message):
     dry_run: _builtins.bool
     """Answer as a publish would, and store nothing."""
     request_id: _builtins.str
+    merge: _builtins.bool
+    """The content has a manifest's `beds` and `shared`, to be merged into the manifest by name. Nothing is removed but a
+    label that is null. Of an agent's keys it may have ssh, console and power.
+    """
     @_builtins.property
     def held_keys(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Keys that the caller knows to be held. Each device key that the new manifest lacks gets a warning. They are
@@ -115,10 +120,11 @@ class PublishDocumentRequest(_message.Message):
         dry_run: _builtins.bool = ...,
         held_keys: _abc.Iterable[_builtins.str] | None = ...,
         request_id: _builtins.str = ...,
+        merge: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "dry_run", b"dry_run", "expected_digest", b"expected_digest", "held_keys", b"held_keys", "import_bed", b"import_bed", "name", b"name", "request_id", b"request_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "dry_run", b"dry_run", "expected_digest", b"expected_digest", "held_keys", b"held_keys", "import_bed", b"import_bed", "merge", b"merge", "name", b"name", "request_id", b"request_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -165,19 +171,22 @@ class CheckDocumentRequest(_message.Message):
     NAME_FIELD_NUMBER: _builtins.int
     CONTENT_FIELD_NUMBER: _builtins.int
     IMPORT_BED_FIELD_NUMBER: _builtins.int
+    MERGE_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     content: _builtins.bytes
     import_bed: _builtins.str
+    merge: _builtins.bool
     def __init__(
         self,
         *,
         name: _builtins.str = ...,
         content: _builtins.bytes = ...,
         import_bed: _builtins.str = ...,
+        merge: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "import_bed", b"import_bed", "name", b"name"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "import_bed", b"import_bed", "merge", b"merge", "name", b"name"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
