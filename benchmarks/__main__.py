@@ -23,7 +23,7 @@ _BENCHMARKS = {
         *(capacity.heartbeats, capacity.publishing, capacity.memory, importing),
         *(many_cases, large_file, large_bundles),
         *(bystander.bystander, long_history.history),
-        *(large_labs.listing, large_labs.new_needs, large_labs.where, storage.storage),
+        *(large_labs.listing, large_labs.new_needs, large_labs.where, large_labs.two_beds, storage.storage),
         *(logins.relay, logins.idle_sessions),
         *(fitness.checked_hand_over, fitness.idle_checks),
         small_job.small_job,

@@ -103,11 +103,13 @@ class Lab:
             timeout=CALL_TIMEOUT.total_seconds(),
         )
 
-    async def by_build(self, *, releases: bool = True, is_new_need: bool = False, where: Sequence[str] = ()) -> Cycle:
+    async def by_build(
+        self, *, releases: bool = True, is_new_need: bool = False, where: Sequence[str] = (), beds: int = 0
+    ) -> Cycle:
         start = await self._start_run()
 
         async def cycle(_: int) -> None:
-            booking: dict[str, object] = {"need": {"build": "R1", "where": where}}
+            booking: dict[str, object] = {"need": {"build": "R1", "where": where}, "bed_count": beds}
             if is_new_need:  # Passing over another four of the best beds gives a list that nobody has had.
                 booking["avoid_beds"] = [f"bed-{number:05}" for number in next(self._pairs)] + [new_request_id()]
             parameters: Any = {"bed_booking": {"acquire": {"booking": booking}}}

@@ -69,3 +69,12 @@ async def where(stack: AsyncExitStack, timing: Timing) -> None:
         contenders = {name: partial(latency_ms, cycle, timing.seconds / 2) for name, cycle in cycles.items()}
         plain, chosen = (await alternating(contenders, timing, "ms")).values()
         check_target("cost of the conditions", chosen / plain, most=2)
+
+
+async def two_beds(stack: AsyncExitStack, timing: Timing) -> None:
+    """Book and release among 10,000 beds, one at a time and two in one lease"""
+    lab = await Lab.start(stack, _BEDS)
+    cycles = {"one bed": await lab.by_build(), "two beds": await lab.by_build(beds=2)}
+    contenders = {name: partial(latency_ms, cycle, timing.seconds) for name, cycle in cycles.items()}
+    one, two = (await alternating(contenders, timing, "ms")).values()
+    check_target("cost of the second bed", two / one, most=2)

@@ -18,7 +18,7 @@ from bedkeeper.contract.condition_parser import parse_conditions
 from bedkeeper.contract.keys import fold
 from bedkeeper.contract.labels import declared_labels
 from bedkeeper.contract.limits import MAX_BEDS
-from bedkeeper.resources.options import BookingOptions, NeedOptions, need_of, require_known
+from bedkeeper.resources.options import BookingOptions, NeedOptions, beds_wanted, need_of, require_known
 
 MARKER_OPTIONS = BookingOptions.__optional_keys__ | {"ttl", "preempt", "on_lost", "pid"}
 
@@ -32,6 +32,8 @@ class BedRequest:
 def shortfalls(booking: Booking, bed_request: BedRequest, lab: Client | None) -> list[str]:
     """Each completes "the bed ...". With no `lab`, the bed is judged by what its context file says."""
     require_known(bed_request.options, MARKER_OPTIONS)
+    if (beds := bed_request.options.get("beds")) is not None:
+        return _shortfalls_of_several(booking, *beds_wanted(bed_request.name, beds), bed_request.options, lab)
     need = need_of(cast(NeedOptions, bed_request.options))
     lacks = [*_lacking_addresses(booking, bed_request)]
     if bed_request.name and fold(bed_request.name) != fold(booking.bed):
@@ -52,6 +54,20 @@ def shortfalls(booking: Booking, bed_request: BedRequest, lab: Client | None) ->
                 devices, need, names, bool(bed_request.name or bed_request.options.get("allow_no_record"))
             )
     return lacks
+
+
+def _shortfalls_of_several(
+    booking: Booking, names: list[str], count: int, options: Mapping[str, Any], lab: Client | None
+) -> list[str]:
+    if missing := [name for name in names if fold(name) not in map(fold, booking.beds)]:
+        return [f"is not leased with {', '.join(missing)}"]
+    if count > len(booking.beds):
+        return [f"is not one of {count} beds in a lease"]
+    return [
+        lack if name == booking.bed else f"is leased with {name}, which {lack}"
+        for name in names or booking.beds[:count]
+        for lack in shortfalls(booking.on(name), BedRequest(name if names else None, {**options, "beds": None}), lab)
+    ]
 
 
 def _lacking_addresses(booking: Booking, bed_request: BedRequest) -> Iterator[str]:

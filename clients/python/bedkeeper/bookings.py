@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from copy import deepcopy
 from datetime import datetime, timezone
 
 from bedkeeper.api.agent.v1 import login_service_pb2
@@ -44,13 +45,15 @@ class Booking:
         # None for a booking that was read from a file, whose logins are in another.
         self.ask_agent = ask_agent
         self._send_power = send_power
+        # In the logins file, the devices of a lease's further beds are BED/DEVICE.
+        self._login_prefix = ""
 
     def __getstate__(self) -> dict[str, object]:
         """A connection cannot go to another process."""
         return vars(self) | {"ask_agent": None, "_send_power": None}
 
     def __repr__(self) -> str:
-        return f"<{type(self).__name__} of {self.bed}, lease {self.lease_id}>"
+        return f"<{type(self).__name__} of {', '.join(self.beds)}, lease {self.lease_id}>"
 
     @property
     def run_id(self) -> str:
@@ -63,6 +66,23 @@ class Booking:
     @property
     def bed(self) -> str:
         return self.granted.bed
+
+    @property
+    def beds(self) -> list[str]:
+        """The names of all its beds. The first is `bed`, which the other attributes describe."""
+        return [each.bed for each in (self.granted, *self.granted.other_beds)]
+
+    def on(self, bed: str) -> Booking:
+        """One bed of a lease that has several, with that bed's devices, addresses, facts, logins and power."""
+        for number, each in enumerate((self.granted, *self.granted.other_beds)):
+            if fold(each.bed) == fold(bed):
+                part = Booking(
+                    self.run, self.lease, self.parameters, self.build_names, self.ask_agent, self._send_power
+                )
+                part.granted, part._login_prefix = deepcopy(each), f"{each.bed}/" if number else self._login_prefix
+                part.granted.ClearField("other_beds")
+                return part
+        raise NotFound(f"This lease has no bed {bed!r}. It has {', '.join(self.beds)}.")
 
     @property
     def expires_at(self) -> datetime:
@@ -87,7 +107,11 @@ class Booking:
     def login(self, device: str) -> Login:
         """An SSH login to one of the bed's devices, such as "lb0". It works while the lease lasts."""
         if self.ask_agent is None:
-            logins = read_logins()
+            logins = {
+                name.removeprefix(self._login_prefix): found
+                for name, found in read_logins().items()
+                if name.startswith(self._login_prefix)
+            }
         else:
             agents = [each.agent for each in self.devices if fold(each.name) == fold(device) and each.agent]
             logins = self.ask_agent(self.lease_id, self.bed, agents[0], False) if agents else {}

@@ -48,6 +48,7 @@ def exports(booking: Booking, path: Path) -> dict[str, str]:
     path.write_text(_content_of(booking))
     return {
         "BEDKEEPER_BED": booking.bed,
+        "BEDKEEPER_BEDS": " ".join(booking.beds),
         "BEDKEEPER_LEASE": booking.lease_id,
         "BEDKEEPER_RUN": booking.run_id,
         "BEDKEEPER_ADDRESSES": " ".join(booking.addresses),
@@ -77,18 +78,25 @@ def _content_of(booking: Booking) -> str:
 
 def login_agents(booking: Booking) -> list[str]:
     """Those that have a login to a device of the lease."""
-    held = [device for device in booking.devices if set(device.keys) & set(booking.lease.keys)]
+    held = [
+        device
+        for bed in booking.beds
+        for device in booking.on(bed).devices
+        if set(device.keys) & set(booking.lease.keys)
+    ]
     return sorted({device.agent for device in held if device.agent and device.has_ssh})
 
 
 def login_exports(booking: Booking, folder: Path, warn: Callable[[str], None]) -> dict[str, str]:
     """Writes the logins file, and gives its variable. A command that needs no login runs though an agent is down."""
-    if not (agents := login_agents(booking)) or booking.ask_agent is None:
+    if not login_agents(booking) or booking.ask_agent is None:
         return {}
     logins: dict[str, Login] = {}
-    for agent in agents:
+    to_ask = [(bed, agent) for bed in booking.beds for agent in login_agents(booking.on(bed))]
+    for bed, agent in to_ask:
         try:
-            logins.update(booking.ask_agent(booking.lease_id, booking.bed, agent, True))
+            for device, login in booking.ask_agent(booking.lease_id, bed, agent, True).items():
+                logins[device if bed == booking.bed else f"{bed}/{device}"] = login
         except BedkeeperError as error:
             warn(f"bedkeeper: there are no logins to the devices of {agent}. {error.reason}: {error.message}")
     logins_file.write_logins(path := folder / "logins.json", logins)

@@ -8,6 +8,7 @@ from bedkeeper.api.inventory.v1.bed_pb2 import AVAILABILITY_FREE_IN_RECORDS, Ava
 from bedkeeper.api.leases.v1.lease_pb2 import LEASE_STATE_SUSPENDED, Lease, Waiter
 from bedkeeper.contract import keys
 from bedkeeper.contract.enums import word_for
+from bedkeeper.contract.lease_words import labels_of
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ def rows_of(beds: Iterable[BedMatch], leases: Iterable[Lease], waiters: Iterable
     by_bed: dict[str, list[Lease]] = defaultdict(list)
     for lease in leases:
         if lease.state != LEASE_STATE_SUSPENDED:
-            by_bed[keys.fold(lease.label)].append(lease)
+            for label in labels_of(lease):
+                by_bed[keys.fold(label)].append(lease)
     queued = Counter(keys.fold(waiter.label) for waiter in waiters)
     return [Row(match, by_bed[keys.fold(match.bed)], queued[keys.fold(match.bed)]) for match in beds]

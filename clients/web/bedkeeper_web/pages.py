@@ -68,7 +68,14 @@ def _own_waits(user_request: UserRequest, bed: str | None = None) -> list[Detach
     """One that has failed is shown until its owner dismisses it."""
     own = user_request.lab.waits.all(owner=user_request.me.name, needs_attention=True)
     return list(
-        islice((each for each in own if bed is None or fold(each.acquire.booking.bed) == fold(bed)), _MAX_LISTED)
+        islice(
+            (
+                each
+                for each in own
+                if bed is None or fold(bed) in map(fold, (each.acquire.booking.bed, *each.acquire.booking.other_beds))
+            ),
+            _MAX_LISTED,
+        )
     )
 
 

@@ -9,11 +9,11 @@ from bedkeeper.api.inventory.v1 import bed_pb2 as api
 from bedkeeper.contract.condition_parser import parse_conditions
 from bedkeeper.contract.conditions import Condition, kinds_named, label_conditions
 from bedkeeper.contract.device_types import standard_type
-from bedkeeper.contract.keys import MAX_KEYS, SHARED, fold
+from bedkeeper.contract.keys import MAX_KEYS, MAX_PARTS, SHARED, fold
 from bedkeeper.errors import InvalidArgument, LimitExceeded
 from bedkeeper_common.arguments import checked_text
 from bedkeeper_inventory.addresses import Network
-from bedkeeper_inventory.manifest.model import Device, Manifest
+from bedkeeper_inventory.manifest.model import Bed, Device, Manifest
 from bedkeeper_inventory.manifest.nodes import MAX_TEXT
 from bedkeeper_inventory.manifest.report import quoted
 
@@ -75,6 +75,22 @@ def requirement_of(need: api.Need, manifest: Manifest) -> Requirement:
         counts |= Counter(kinds_named(conditions))
     build = checked_text(need.build, "build", MAX_TEXT).strip()
     return Requirement(counts, conditions, build, manifest.builds.family_of(fold(build)) if build else frozenset())
+
+
+def beds_asked_for(booking: api.BookingNeed, manifest: Manifest) -> tuple[list[Bed], int]:
+    """The beds that it names, and how many it takes."""
+    if booking.other_beds and not booking.bed:
+        raise InvalidArgument("Other beds are named, but no first one. Set `bed` too.")
+    names = [booking.bed, *booking.other_beds] if booking.bed else []
+    if names and booking.bed_count not in (0, len(names)):
+        raise InvalidArgument("Name the beds or say how many to take, but not both.")
+    if (count := len(names) or booking.bed_count or 1) > MAX_PARTS:
+        raise LimitExceeded(f"A lease takes at most {MAX_PARTS} beds, not {count:,}.")
+    named = [manifest.bed(name) for name in names]
+    for name, times in Counter(bed.name for bed in named).items():
+        if times > 1:
+            raise InvalidArgument(f"{name} is named twice. Name each bed once.")
+    return named, count
 
 
 def address_requirements(needs: Iterable[api.AddressNeed]) -> list[AddressRequirement]:

@@ -3,11 +3,11 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import islice, pairwise, takewhile
 from typing import TypeAlias
 
 from bedkeeper.api.inventory.v1 import bed_pb2 as api
-from bedkeeper.api.leases.v1.lease_pb2 import AddressRange, AlternativeList, Group, KeySet
+from bedkeeper.api.leases.v1.lease_pb2 import AddressRange, AlternativeList, Group, KeySet, LeasePart
 from bedkeeper.contract.keys import MAX_KEYS, MAX_OPTION_KEYS, fold, network_of
 from bedkeeper.errors import AddressesExhausted, BedkeeperError, BuildMismatch, NoMatchingBed
 from bedkeeper_inventory import facts, matching
@@ -15,7 +15,7 @@ from bedkeeper_inventory.addresses import Network, address_at, address_in, keys_
 from bedkeeper_inventory.bed_index import BedIndex
 from bedkeeper_inventory.manifest.model import Bed, Manifest
 from bedkeeper_inventory.matching import Candidate, DeviceChoice, Mismatch, Option
-from bedkeeper_inventory.needs import address_requirements, requirement_of
+from bedkeeper_inventory.needs import address_requirements, beds_asked_for, requirement_of
 
 _ALLOW = "To take such a bed anyway, pass --allow-upgrade, or --allow-no-record where it has no record."
 
@@ -38,13 +38,15 @@ class _Unfit:
     kind: type[BedkeeperError] = NoMatchingBed
 
 
+# A bed that may be had at that verdict, and one that can.
+_Lead: TypeAlias = tuple[api.BuildVerdict.ValueType, Bed]
 _Way: TypeAlias = tuple[api.BuildVerdict.ValueType, _Fit]
 
 
 class Planner:
     def __init__(self, manifest: Manifest, booking: api.BookingNeed) -> None:
         self._manifest = manifest
-        self._named = manifest.bed(booking.bed) if booking.bed else None
+        self._named, self._count = beds_asked_for(booking, manifest)
         self._requirement = replace(requirement_of(booking.need, manifest), is_for_maintenance=booking.for_maintenance)
         self._addresses = address_requirements(booking.addresses)
         self._is_for_job = booking.for_job
@@ -56,27 +58,42 @@ class Planner:
         elif booking.allow_no_record or booking.bed:
             self._worst_allowed = api.BUILD_VERDICT_NO_RECORD
 
-    def alternatives(self, index: BedIndex, most: int = 0) -> AlternativeList:
+    def alternatives(self, index: BedIndex, most: int = 0, longest_tie: int = 0) -> AlternativeList:
         """Suitable beds by verdict, then certified if it is for a job, then fewest spare devices, then name.
 
-        With `most`, the start of that list. Beds further on are not looked at. Beds in doubt come last if they are
-        allowed, and otherwise only if there is no other.
+        With `most`, the start of that list: so many for each bed to take. Beds further on are not looked at, unless
+        at most `longest_tie` of them tie with the last. Beds in doubt come last if they are allowed, and otherwise
+        only if there are too few others.
         """
         index.conditions.require_known_names(self._requirement.conditions)
-        ways = list(islice(self._ways(index, in_doubt=False), most or None))
-        if self._allows_doubt or not ways:
-            ways += islice(self._ways(index, in_doubt=True), most - len(ways) if most else None)
-        if ways:
-            return self._listed(ways)
-        tried = map(self._fit, [self._named] if self._named else self._manifest.beds.values())
-        raise self._refusal([each for each in tried if isinstance(each, _Unfit)])
+        most = 0 if self._named else most * self._count
+        ways = self._first_ways(self._candidates(index, in_doubt=False), most, longest_tie)
+        if (self._allows_doubt or len(_names_in(ways)) < self._count) and not 0 < most <= len(ways):
+            ways += self._first_ways(self._candidates(index, in_doubt=True), most and most - len(ways), longest_tie)
+        if len(names := _names_in(ways)) < self._count:
+            raise self._shortage(names)
+        if self._named:
+            ways.sort(key=lambda way: [bed.name for bed in self._named].index(way[1].candidate.bed.name))
+        listed = self._listed(ways)
+        listed.count = self._count if self._count > 1 else 0
+        if longest_tie and not self._named:
+            ranks = [self._rank(verdict, fit.candidate.bed) for verdict, fit in ways]
+            for alternative, (before, rank) in zip(listed.alternatives[1:], pairwise(ranks), strict=True):
+                alternative.ties_with_previous = rank == before
+        return listed
+
+    def may_have_more(self, listed: AlternativeList, most: int) -> bool:
+        return not self._named and 0 < most * self._count <= len(listed.alternatives)
 
     def matches_in_doubt(self, index: BedIndex) -> bool:
         return not self._named and any(self._ways(index, in_doubt=True))
 
     def passes_over(self, bed_name: str, index: BedIndex) -> bool:
-        is_in_doubt = self._manifest.bed(bed_name).is_in_doubt
-        return is_in_doubt and not self._allows_doubt and any(self._ways(index, in_doubt=False))
+        if self._allows_doubt or not self._manifest.bed(bed_name).is_in_doubt:
+            return False
+        # A bed is listed at most once for each verdict.
+        others = islice(self._ways(index, in_doubt=False), self._count * len(api.BuildVerdict.values()))
+        return len(_names_in(others)) >= self._count
 
     def offers_of(self, bed: Bed) -> list[tuple[api.BuildVerdict.ValueType, AlternativeList]]:
         """All that one bed adds to the list."""
@@ -85,16 +102,38 @@ class Planner:
         return [(verdict, self._listed([(verdict, fit)])) for verdict in self._verdicts(fit.candidate)]
 
     def _ways(self, index: BedIndex, *, in_doubt: bool) -> Iterator[_Way]:
+        return self._fitting(self._candidates(index, in_doubt=in_doubt))
+
+    def _candidates(self, index: BedIndex, *, in_doubt: bool) -> Iterator[_Lead]:
         # A bed is listed once for each verdict that it can be had at, so that any free match beats every upgrade.
         for verdict in api.BuildVerdict.values() if self._requirement.build else [api.BUILD_VERDICT_UNSPECIFIED]:
             if verdict > self._worst_allowed or (self._requirement.build and not verdict):
                 continue
             names = index.candidates(self._requirement, verdict, is_for_job=self._is_for_job, in_doubt=in_doubt)
-            for bed in [self._named] if self._named else map(self._manifest.beds.__getitem__, names):
-                if bed.is_in_doubt != in_doubt:
-                    continue
-                if isinstance(fit := self._fit(bed), _Fit) and verdict in self._verdicts(fit.candidate):
-                    yield verdict, fit
+            for bed in self._named or map(self._manifest.beds.__getitem__, names):
+                if bed.is_in_doubt == in_doubt:
+                    yield verdict, bed
+
+    def _fitting(self, leads: Iterable[_Lead]) -> Iterator[_Way]:
+        for verdict, bed in leads:
+            if isinstance(fit := self._fit(bed), _Fit) and verdict in self._verdicts(fit.candidate):
+                yield verdict, fit
+
+    def _first_ways(self, leads: Iterator[_Lead], most: int, longest_tie: int) -> list[_Way]:
+        ways = list(islice(self._fitting(leads), most or None))
+        if ways and longest_tie:
+            last = self._rank(ways[-1][0], ways[-1][1].candidate.bed)
+            # They are counted before any is matched, which costs far more.
+            tied = list(islice(takewhile(lambda lead: self._rank(*lead) == last, leads), longest_tie + 1))
+            if len(tied) <= longest_tie:
+                ways += self._fitting(tied)
+        return ways
+
+    def _rank(self, verdict: api.BuildVerdict.ValueType, bed: Bed) -> tuple[int, ...]:
+        """All that `BedIndex.candidates` orders by, but the name."""
+        is_certified = self._is_for_job and bed.job_executor in self._manifest.certified
+        size = len(bed.devices) if self._is_for_job or self._requirement.counts else 0
+        return bed.is_in_doubt, verdict, is_certified, size
 
     def _listed(self, ways: Iterable[_Way]) -> AlternativeList:
         listed = AlternativeList()
@@ -141,6 +180,20 @@ class Planner:
             facts=facts.declared_facts(bed),
         )
 
+    def describe_several(self, parts: Sequence[LeasePart], keys: Sequence[str]) -> api.Booking:
+        gained = set(keys).difference(*(part.keys for part in parts))
+        first, *others = [self.describe(part.label, self._present_keys(part, keys, gained)) for part in parts]
+        first.other_beds.extend(others)
+        return first
+
+    def _present_keys(self, part: LeasePart, keys: Sequence[str], gained: set[str]) -> list[str]:
+        """A new manifest adds keys to a lease and not to its parts: new devices, and its addresses on a new network."""
+        devices = () if self._requirement.counts else self._manifest.bed(part.label).devices
+        own = {key for device in devices for key in self._requirement.keys_of(device)}
+        addresses = set(filter(None, map(address_in, part.keys)))
+        own |= {key for key in gained if address_in(key) in addresses}
+        return [*part.keys, *(key for key in keys if key in own and key not in part.keys)]
+
     def _booked_addresses(self, fit: _Fit, granted: Sequence[str]) -> list[api.BookedAddress]:
         network = fit.candidate.bed.network
         left = filter(None, (address_in(key) for key in granted if network_of(key) == network))
@@ -176,7 +229,7 @@ class Planner:
         addresses = self._address_counts(bed)
         if isinstance(addresses, _Unfit):
             return addresses
-        reason = _why_not_leasable(candidate, sum(addresses.values()))
+        reason = _why_not_leasable(candidate, sum(addresses.values()), 1 if self._named else self._count)
         return _Unfit(Mismatch(bed, (reason,))) if reason else _Fit(candidate, addresses)
 
     def _address_counts(self, bed: Bed) -> Mapping[Network, int] | _Unfit:
@@ -199,6 +252,15 @@ class Planner:
         verdicts = {option.verdict for choice in candidate.choices for option in choice.options}
         return sorted(verdict for verdict in verdicts if best <= verdict <= self._worst_allowed)
 
+    def _shortage(self, suitable: Sequence[str]) -> BedkeeperError:
+        tried = map(self._fit, self._named or self._manifest.beds.values())
+        unfit = [each for each in tried if isinstance(each, _Unfit)]
+        if self._named or not suitable:
+            return self._refusal(unfit)
+        return NoMatchingBed(
+            f"{self._count} beds are asked for, and only {', '.join(suitable)} could meet the need. Ask for fewer."
+        )
+
     def _refusal(self, unfit: Sequence[_Unfit]) -> BedkeeperError:
         def first(kind: type[BedkeeperError]) -> str:
             return next((f"{each.miss.bed.name} {each.miss.reasons[0]}" for each in unfit if each.kind is kind), "")
@@ -210,10 +272,14 @@ class Planner:
         return matching.no_matching_bed([each.miss for each in unfit], _ALLOW if first(BuildMismatch) else "")
 
 
-def _why_not_leasable(candidate: Candidate, addresses: int) -> str:
+def _names_in(ways: Iterable[_Way]) -> list[str]:
+    return list(dict.fromkeys(fit.candidate.bed.name for _, fit in ways))
+
+
+def _why_not_leasable(candidate: Candidate, addresses: int, beds: int) -> str:
     sizes = [(choice.count, sorted(len(o.keys) for o in choice.options)) for choice in candidate.choices]
     most = addresses + sum(sum(each[-count:]) for count, each in sizes)
-    if most > MAX_KEYS or sum(sum(each) for _, each in sizes) > MAX_OPTION_KEYS:
+    if most * beds > MAX_KEYS or sum(sum(each) for _, each in sizes) > MAX_OPTION_KEYS:
         return f"would need more than the {MAX_KEYS:,} keys that a lease can hold"
     if not addresses and all(sum(each[:count]) == 0 for count, each in sizes):
         return "can meet it with devices that are shared, and those need no booking"

@@ -27,8 +27,8 @@ class Plans:
     def __init__(self) -> None:
         self._plans: SharedCache[Plan] = SharedCache(_BYTES_KEPT, lambda plan: len(plan.alternatives) + _OVERHEAD)
 
-    async def get(self, snapshot: Snapshot, booking: BookingNeed, most: int) -> Plan:
-        asked = (snapshot.digest, digest_of(booking), most)
+    async def get(self, snapshot: Snapshot, booking: BookingNeed, most: int, longest_tie: int = 0) -> Plan:
+        asked = (snapshot.digest, digest_of(booking), most, longest_tie)
 
         async def compute() -> Plan:
             replaced: dict[str, Bed] = {}
@@ -40,7 +40,7 @@ class Plans:
                     if await asyncio.to_thread(_offer_the_same, snapshot, booking, replaced):
                         return earlier
                     break
-            return await asyncio.to_thread(_plan, snapshot, booking, most)
+            return await asyncio.to_thread(_plan, snapshot, booking, most, longest_tie)
 
         return await self._plans.get((*asked, snapshot.plan_version), compute)
 
@@ -54,7 +54,8 @@ def _offer_the_same(snapshot: Snapshot, booking: BookingNeed, replaced: dict[str
     return all(offers_of(bed) == offers_of(beds[name]) for name, bed in replaced.items())
 
 
-def _plan(snapshot: Snapshot, booking: BookingNeed, most: int) -> Plan:
+def _plan(snapshot: Snapshot, booking: BookingNeed, most: int, longest_tie: int) -> Plan:
     planner = Planner(snapshot.manifest, booking)
-    listed, depends_on_doubt = planner.alternatives(snapshot.index, most), planner.matches_in_doubt(snapshot.index)
-    return Plan(digest_of(listed), listed.SerializeToString(), len(listed.alternatives) == most, depends_on_doubt)
+    listed = planner.alternatives(snapshot.index, most, longest_tie)
+    depends_on_doubt = planner.matches_in_doubt(snapshot.index)
+    return Plan(digest_of(listed), listed.SerializeToString(), planner.may_have_more(listed, most), depends_on_doubt)

@@ -18,6 +18,7 @@ from bedkeeper.api.inventory.v1.bed_service_pb2 import (
 from bedkeeper.api.leases.v1 import lease_service_pb2 as leases
 from bedkeeper.api.leases.v1.lease_pb2 import Lease, Waiter
 from bedkeeper.api.orchestrator.v1.run_pb2 import Result, Run
+from bedkeeper.contract.lease_words import labels_in_words
 from bedkeeper.contract.limits import DEFAULT_WAIT
 from bedkeeper.errors import (
     AlternativesUnknown,
@@ -35,10 +36,10 @@ from bedkeeper_common.callers import Caller
 from bedkeeper_common.tasks import to_completion
 from bedkeeper_orchestrator.declarations import Declaration
 from bedkeeper_orchestrator.dependencies import Dependencies
-from bedkeeper_orchestrator.doubt import DoubtWatch, PlanAgain
 from bedkeeper_orchestrator.job_orders import acquire_of
+from bedkeeper_orchestrator.plan_watch import PlanAgain, PlanWatch
 from bedkeeper_orchestrator.store import RunRow, Store
-from bedkeeper_orchestrator.workflows import InventoryVersion, booking_of, inventory_version, waits
+from bedkeeper_orchestrator.workflows import InventoryVersion, Projection, booking_of, inventory_version, waits
 
 _CHECKED_LISTS_CACHE_SIZE = 1024
 
@@ -50,7 +51,7 @@ class Granting:
     def __init__(self, deps: Dependencies, store: Store) -> None:
         self._deps = deps
         self._store = store
-        self._doubt = DoubtWatch(deps)
+        self._plan_watch = PlanWatch(deps)
         self._checked: LRUCache[tuple[Declaration, str], bool] = LRUCache(_CHECKED_LISTS_CACHE_SIZE)
         self._sending: SharedCache[None] = SharedCache(0)
 
@@ -61,11 +62,11 @@ class Granting:
         declaration: Declaration,
         caller: Caller,
         on_position: OnQueuePosition,
-        plan_in_doubt: str,
+        planned: Projection,
     ) -> Lease | None:
         """The confirmed lease, or None if another try stored this run first. A wait may raise PlanAgain."""
         declaration.check_request(run.lease_request)
-        position = Waiter()
+        acquire, position = acquire_of(run.parameters), Waiter()
 
         def note_position(waiter: Waiter) -> None:
             position.CopyFrom(waiter)
@@ -75,8 +76,8 @@ class Granting:
         acquiring = asyncio.create_task(self._acquire(run, declaration, caller, note_position))
         stored = False
         try:
-            if plan_in_doubt and waits(acquire_of(run.parameters)) and not run.context.most_alternatives:
-                await _unless(self._doubt.until_outdated(run, plan_in_doubt, position, caller), acquiring)
+            if waits(acquire) and not (acquire.booking.bed or run.context.most_alternatives):
+                await _unless(self._plan_watch.until_outdated(run, planned, position, caller), acquiring)
             lease = await asyncio.shield(acquiring)
             # Even with no wait: a publish or an upgrade may have come between the plan and the grant.
             described = await self.recheck(run, lease, caller)
@@ -87,7 +88,7 @@ class Granting:
             stored = await self._store.insert(RunRow(run, lease.lease_id, digest))
         finally:
             if not stored:
-                if waits(acquire_of(run.parameters)):
+                if waits(acquire):
                     acquiring.cancel()  # A retry keeps the queue position, and a missed grant lapses in seconds.
                 await to_completion(self._abandon(acquiring, caller))
         return await self.confirm(lease.lease_id, caller) if stored else None
@@ -106,7 +107,12 @@ class Granting:
     ) -> DescribeBookingResponse:
         """The devices and addresses that the lease's keys stand for."""
         request = DescribeBookingRequest(
-            **version, booking=booking_of(run), bed=lease.label, keys=lease.keys, was_in_use=was_in_use
+            **version,
+            booking=booking_of(run),
+            bed=lease.label,
+            keys=lease.keys,
+            parts=lease.parts,
+            was_in_use=was_in_use,
         )
         return await self._deps.inventory.read(self._deps.bed_api.DescribeBooking, request, caller)
 
@@ -119,7 +125,7 @@ class Granting:
         except (NotFound, NoMatchingBed) as error:
             raise ManifestChanged(
                 f"The manifest, a build or an address in use changed during the wait, and what was granted on "
-                f"{lease.label} no longer meets the need. {error.message}"
+                f"{labels_in_words(lease)} no longer meets the need. {error.message}"
             ) from error
 
     async def _acquire(self, run: Run, declaration: Declaration, caller: Caller, on_position: OnQueuePosition) -> Lease:
@@ -159,6 +165,7 @@ class Granting:
                 booking=booking_of(run),
                 with_alternatives=True,
                 most_alternatives=run.context.most_alternatives,
+                longest_tie=run.context.longest_tie,
             )
             listed = (await deps.inventory.read(deps.bed_api.PlanBooking, asked, caller)).alternatives
             await asyncio.to_thread(declaration.check_alternatives, listed)

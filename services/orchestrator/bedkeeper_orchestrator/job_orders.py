@@ -62,6 +62,8 @@ def order_of(parameters: Parameters, caller: Caller) -> jobs.Order:
         raise InvalidArgument(
             "A job's own lease lasts as long as the job. For any other kind, book first and name that run."
         )
+    if job.acquire.booking.other_beds or job.acquire.booking.bed_count > 1:
+        raise InvalidArgument("A job runs on one bed. To test with several, use `bedkeeper exec`.")
     if job.order.kind not in (jobs.JOB_KIND_UNSPECIFIED, *kinds):
         raise InvalidArgument("This workflow does not run that kind of job.")
     if job.order.HasField("image") and not (is_upgrade or job.acquire.booking.allow_upgrade):

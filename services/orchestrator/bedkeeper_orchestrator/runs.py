@@ -13,6 +13,7 @@ from bedkeeper.api.leases.v1.lease_pb2 import TERM_BOOKING, Lease
 from bedkeeper.api.orchestrator.v1 import orchestrator_service_pb2 as api
 from bedkeeper.api.orchestrator.v1.run_pb2 import Context, Result, Run
 from bedkeeper.contract.keys import ADDRESS
+from bedkeeper.contract.lease_words import labels_in_words
 from bedkeeper.errors import (
     BuildMismatch,
     InvalidArgument,
@@ -31,7 +32,6 @@ from bedkeeper_common.digests import arguments_digest
 from bedkeeper_common.request_ids import MAX_REQUEST_ID, reused
 from bedkeeper_common.tasks import to_completion
 from bedkeeper_orchestrator.dependencies import Dependencies
-from bedkeeper_orchestrator.doubt import PlanAgain
 from bedkeeper_orchestrator.granting import Granting, OnQueuePosition
 from bedkeeper_orchestrator.job_orders import (
     acquire_of,
@@ -42,6 +42,7 @@ from bedkeeper_orchestrator.job_orders import (
     starts_a_job,
 )
 from bedkeeper_orchestrator.jobs import Jobs
+from bedkeeper_orchestrator.plan_watch import PlanAgain
 from bedkeeper_orchestrator.shortlists import MAY_DIFFER_FURTHER_ON, Shortlists
 from bedkeeper_orchestrator.sitting_out import SittingOut
 from bedkeeper_orchestrator.store import RunRow, Store
@@ -244,7 +245,11 @@ class Runs:
         while True:
             run.ClearField("lease_request")
             run.context.CopyFrom(
-                Context(most_alternatives=self._shortlists.length_for(acquire), allow_doubt=allow_doubt)
+                Context(
+                    most_alternatives=self._shortlists.length_for(acquire),
+                    longest_tie=self._shortlists.longest_tie_for(acquire),
+                    allow_doubt=allow_doubt,
+                )
             )
             projection = await workflow.project(self._deps, run, caller)
             run.context.CopyFrom(projection.context)
@@ -253,9 +258,7 @@ class Runs:
                 is_first = await self._store.insert_read_only(RunRow(run, lease_id, digest))
                 return api.StartRunResponse(run=run) if is_first else None
             try:
-                lease = await self._granting.grant(
-                    run, digest, workflow.declaration, caller, on_position, projection.plan_in_doubt
-                )
+                lease = await self._granting.grant(run, digest, workflow.declaration, caller, on_position, projection)
             except PlanAgain as outdated:
                 allow_doubt = outdated.allow_doubt
             except MAY_DIFFER_FURTHER_ON as refusal:
@@ -263,11 +266,12 @@ class Runs:
                 is_all_unhealthy = refusal.metadata.get("condition") == "unhealthy"
                 if run.context.most_alternatives:
                     self._shortlists.lengthen(acquire, run.context.most_alternatives)
-                elif is_all_unhealthy and projection.plan_in_doubt and not (allow_doubt or waits(acquire)):
+                elif is_all_unhealthy and projection.depends_on_doubt and not (allow_doubt or waits(acquire)):
                     allow_doubt = True
                 elif not await sitting_out.pause_after(refusal):
                     raise
             else:
+                self._shortlists.count_grant(acquire, run.context)
                 return await self._answer_grant(run, lease, digest, caller) if lease else None
 
     async def _answer_grant(self, run: Run, lease: Lease, digest: str, caller: Caller) -> api.StartRunResponse:
@@ -283,6 +287,11 @@ class Runs:
         booked = await self._store.find(UUID(lease.run_id)) if lease.run_id else None
         if booked is None or (job_in(booked.run.parameters) and lease.term != TERM_BOOKING):
             raise InvalidArgument("That run has no booked bed. Name the run of a booking, or leave it out.")
+        if lease.parts:
+            raise InvalidArgument(
+                f"A job runs on one bed, and that booking has {labels_in_words(lease)}. "
+                "Book one, or use `bedkeeper exec`."
+            )
         # The job first, so that a refusal stores no run. Its id is the run's, so a retry finds it.
         job = await self.jobs.on_booking(run, booked.run, digest, caller)
         run.lease.CopyFrom(lease)

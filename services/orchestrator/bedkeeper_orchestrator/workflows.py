@@ -43,8 +43,10 @@ class Projection:
     context: api.Context
     result: api.Result | None = None
     lease_request: AcquireLeaseRequest | None = None
-    # The digest of the alternatives, if a bed in doubt meets the need.
-    plan_in_doubt: str = ""
+    # The digest of the alternatives.
+    plan: str = ""
+    # A bed in doubt meets the need.
+    depends_on_doubt: bool = False
 
 
 @dataclass(frozen=True)
@@ -124,13 +126,17 @@ async def project_facts(deps: Dependencies, run: api.Run, caller: Caller) -> Pro
 async def project_booking(deps: Dependencies, run: api.Run, caller: Caller) -> Projection:
     acquire = acquire_of(run.parameters)
     asked = inventory.PlanBookingRequest(
-        **inventory_version(run.context), booking=booking_of(run), most_alternatives=run.context.most_alternatives
+        **inventory_version(run.context),
+        booking=booking_of(run),
+        most_alternatives=run.context.most_alternatives,
+        longest_tie=run.context.longest_tie,
     )
     plan = await deps.inventory.read(deps.bed_api.PlanBooking, asked, caller)
     context = api.Context(**inventory_version(plan), most_alternatives=asked.most_alternatives * plan.may_have_more)
-    context.allow_doubt = run.context.allow_doubt
-    plan_in_doubt = plan.alternatives_digest if plan.depends_on_doubt else ""
-    return Projection(context, None, _lease_request(run, acquire, plan), plan_in_doubt)
+    context.allow_doubt, context.longest_tie = run.context.allow_doubt, run.context.longest_tie
+    return Projection(
+        context, None, _lease_request(run, acquire, plan), plan.alternatives_digest, plan.depends_on_doubt
+    )
 
 
 def booking_of(run: api.Run) -> BookingNeed:

@@ -16,12 +16,30 @@ from bedkeeper_common.settings import DatabaseSettings
 from bedkeeper_inventory import ranking
 from bedkeeper_orchestrator import shortlists
 from bedkeeper_orchestrator.store import RunRow, Store
-from tests.support.booking import book, booking_need, change, many_beds, publish, release, search
+from tests.support.booking import (
+    LB,
+    bed,
+    book,
+    booking_need,
+    change,
+    device,
+    manifest_of,
+    many_beds,
+    publish,
+    release,
+    search,
+)
 from tests.support.waiting import eventually
 
 
+def unequal_beds(count):
+    """Each has one spare device more than the last, so that none ties."""
+    spare = [device(f"c{number}", "client") for number in range(count)]
+    return manifest_of(*(bed(f"bed-{n:05}", device("lb0", build="R1"), *spare[:n]) for n in range(count)))
+
+
 async def test_a_new_need_stores_only_its_best_beds(hub, alice, sql):
-    await publish(hub, many_beds(300))
+    await publish(hub, many_beds(600))
     booked = await book(alice, build="R1")
     assert booked.lease.label == "bed-00000"
     assert await sql.fetchval("SELECT count(*) FROM leases.alternatives") == 48
@@ -30,16 +48,16 @@ async def test_a_new_need_stores_only_its_best_beds(hub, alice, sql):
 
 async def test_the_bed_and_the_refusal_are_those_of_the_whole_list(hub, alice, bob, monkeypatch):
     monkeypatch.setattr(shortlists, "_FIRST_LENGTH", 1)
-    await publish(hub, many_beds(10))
-    booked = [await book(alice, duration={"seconds": 3600 - 60 * number}) for number in range(10)]
+    await publish(hub, unequal_beds(10))
+    booked = [await book(alice, need=LB, duration={"seconds": 3600 - 60 * number}) for number in range(10)]
     assert [each.lease.label for each in booked] == [f"bed-{number:05}" for number in range(10)]
     assert [each.run.context.most_alternatives for each in booked] == [1, *[8] * 7, 0, 0]
     for each in (booked[0], booked[1], booked[9]):
         assert (await alice.orchestrator.ReplayRun(run_id=each.run.run_id)).identical
     with pytest.raises(errors.LeaseUnavailable, match="bed-00009"):
-        await book(bob, build="R1")
+        await book(bob, need=LB, build="R1")
     await release(alice, booked[4])
-    assert (await book(bob, build="R1")).lease.label == "bed-00004"
+    assert (await book(bob, need=LB, build="R1")).lease.label == "bed-00004"
 
 
 async def test_a_booking_and_its_release_are_stored_in_under_700_bytes_and_read_back_whole(hub, alice, sql):
@@ -70,8 +88,8 @@ async def test_a_page_of_beds_reads_the_states_of_its_own_beds_only(hub, alice, 
 
 async def test_a_request_that_may_wait_sends_the_whole_list_only_to_wait_for_it(hub, alice, bob, sql, monkeypatch):
     monkeypatch.setattr(shortlists, "_FIRST_LENGTH", 2)
-    await publish(hub, many_beds(4))
-    acquire = {"booking": booking_need(build="R1"), "wait": {"timeout": {"seconds": 600}}}
+    await publish(hub, unequal_beds(4))
+    acquire = {"booking": booking_need(need=LB, build="R1"), "wait": {"timeout": {"seconds": 600}}}
     booked = [await change(alice, acquire=acquire)]
     assert await sql.fetchval("SELECT count(*) FROM leases.alternatives") == 2
     booked += [await book(alice) for _ in range(3)]
@@ -124,11 +142,15 @@ async def test_runs_that_are_stored_at_once_share_a_commit_and_the_first_with_an
 async def test_a_waiter_that_repeats_its_request_keeps_its_place_though_it_begins_with_a_shortlist(
     hub, alice, bob, sql, monkeypatch
 ):
-    await publish(hub, many_beds(2))
+    await publish(hub, unequal_beds(2))
     booked = [await book(hub.admin) for _ in range(2)]
 
     def wait(actor):
-        return asyncio.create_task(change(actor, acquire={"wait": {"timeout": {"seconds": 600}}}, request_id="r"))
+        return asyncio.create_task(
+            change(
+                actor, acquire={"booking": booking_need(need=LB), "wait": {"timeout": {"seconds": 600}}}, request_id="r"
+            )
+        )
 
     async def until(condition):
         await eventually(lambda: sql.fetchval(f"SELECT {condition} FROM leases.waiters"))

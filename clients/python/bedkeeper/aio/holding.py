@@ -37,6 +37,12 @@ class Instrument(AsyncForm):
 class Booking(AsyncForm, _BookingData):
     login = awaitable(bookings.Booking.login)
     power = awaitable(bookings.Booking.power)
+    if TYPE_CHECKING:
+
+        async def on(self, bed: str) -> Booking: ...  # type: ignore[override]
+
+
+Booking.on = awaitable_as(Booking, bookings.Booking.on)  # type: ignore[assignment,method-assign]
 
 
 class Holding(AsyncForm, _HoldingData):

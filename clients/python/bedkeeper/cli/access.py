@@ -21,6 +21,7 @@ from bedkeeper.cli.output import clock, print_json, say, table, warn
 from bedkeeper.contract import keys
 from bedkeeper.contract.acting_words import person_words
 from bedkeeper.contract.enums import word_for
+from bedkeeper.contract.lease_words import label_on
 from bedkeeper.contract.logins_file import fields_of
 from bedkeeper.errors import InvalidArgument, NotFound
 
@@ -72,7 +73,7 @@ def ssh_config(bed: BedName) -> None:
             try:
                 folder = _key_folder(lab, lease)
                 for device, login in sorted(answer.logins.items()):
-                    name = _host_name(f"{lease.label}-{device}", blocks)
+                    name = _host_name(f"{label_on(lease, bed)}-{device}", blocks)
                     blocks[name] = host_block(name, login, folder / _digest(login.username))
             except OSError as error:
                 raise InvalidArgument(
@@ -158,7 +159,7 @@ def _digest(text: str) -> str:
 def _leased_address(lab: "Client", device: str, typed: str) -> str:
     """The agent would refuse another too, but only when the port is first used."""
     lease, _ = lab.logins.holding(device)
-    held = [each for each in lab.logins.facts(lease.label).devices if set(each.keys) & set(lease.keys)]
+    held = [each for each in lab.logins.facts(device.partition("/")[0]).devices if set(each.keys) & set(lease.keys)]
     leased = [key.rpartition("/")[2] for key in lease.keys if key.startswith(keys.ADDRESS)]
     addresses = [ip_interface(each).ip for each in (*leased, *(one for each in held for one in each.addresses))]
     try:

@@ -20,6 +20,7 @@ from bedkeeper.contract.enums import word_for
 from bedkeeper.contract.job_words import job_status
 from bedkeeper.contract.json_form import json_form
 from bedkeeper.contract.key_states import is_cleaning
+from bedkeeper.contract.lease_words import is_on, labels_of
 from bedkeeper.contract.pins import AGENT, owner_of
 from bedkeeper.errors import BedkeeperError, NotFound
 
@@ -147,7 +148,7 @@ def show_ending(lab: "Client", lease: Lease, *, as_json: bool) -> None:
     except BedkeeperError as error:
         marks, step = [f"Unknown, since its state could not be read. {error.message}"], "`bedkeeper bed list`"
     if as_json:
-        print_json(json_form(lease) | {"bed": lease.label, "still": marks, "next": step})
+        print_json(json_form(lease) | {"bed": lease.label, "beds": labels_of(lease), "still": marks, "next": step})
     elif marks:
         say(f"{ended} This still holds it:")
         for mark in marks:
@@ -163,7 +164,8 @@ def _what_is_left(lab: "Client", lease: Lease) -> tuple[list[str], str]:
         return [], ""
     with suppress(NotFound):
         if lease.label:
-            found = lab.bed(lease.label)
+            marked = {state.key for state in states}
+            found = lab.bed(next((each.label for each in lease.parts if marked & set(each.keys)), lease.label))
             marks += [f"Job {job.job_id}: {job.owner}, {job_status(job)}" for job in found.jobs]
             return marks, _next_step(found, lab.users.me().user)
     return marks, "ask for it with `--wait`, which ends when it is free"
@@ -264,7 +266,7 @@ def _next_step(found: GetBedResponse, me: User) -> str:
     if not state:
         return f"if the service that pinned it is gone for good, `bedkeeper bed thaw {name} --force --reason TEXT`"
     if mine := [lease for lease in found.leases if lease.holder == me.name]:
-        lease = name if len(mine) == 1 and mine[0].label == found.status.bed else mine[0].lease_id
+        lease = name if len(mine) == 1 and is_on(mine[0], found.status.bed) else mine[0].lease_id
         if mine[0].term == TERM_HEARTBEAT:
             return f"stop the process that holds it, or `bedkeeper release {lease}`"
         keep = "lease yield {}" if mine[0].HasField("hand_over") else "extend {} --for 1h"

@@ -19,6 +19,7 @@ from bedkeeper.cli.options import Json, LeaseName, RequestId, connected, group
 from bedkeeper.cli.output import details, print_json, say, warn
 from bedkeeper.contract.durations import parse_duration
 from bedkeeper.contract.json_form import json_form
+from bedkeeper.contract.lease_words import labels_of
 from bedkeeper.contract.wait_words import wait_status
 from bedkeeper.errors import InvalidArgument, error_for
 
@@ -43,7 +44,7 @@ def book(
     request_id: RequestId = "",
     as_json: Json = False,
 ) -> None:
-    """Book a bed until a fixed time."""
+    """Book a bed, or several, until a fixed time."""
     require_one_format(shell=shell, as_json=as_json)
     if shell and detach:
         raise InvalidArgument("A detached wait has no bed yet. Use `bedkeeper wait follow WAIT --shell`.")
@@ -82,13 +83,16 @@ def print_booking(booking: Booking, *, shell: bool, as_json: bool) -> None:
     elif as_json:
         result = {
             "bed": booking.bed,
+            "beds": booking.beds,
+            "other_beds": list(booking.granted.other_beds),
             "addresses": booking.addresses,
             "build": booking.build,
             "devices": booking.devices,
         }
         print_json(json_form(booking.lease) | result | {"facts": booking.facts, "trace_id": booking.run.trace_id})
     else:
-        show_booking(booking)
+        for bed in booking.beds:
+            show_booking(booking.on(bed))
 
 
 @top.command()
@@ -101,7 +105,7 @@ def extend(lease: LeaseName, duration: For = None, request_id: RequestId = "", a
 
 @top.command()
 def release(lease: LeaseName, request_id: RequestId = "", as_json: Json = False) -> None:
-    """Give a bed back."""
+    """Give a bed back, and any others in the same lease."""
     with connected() as lab:
         show_ending(lab, lab.release(lease, request_id=request_id), as_json=as_json)
 
@@ -109,7 +113,7 @@ def release(lease: LeaseName, request_id: RequestId = "", as_json: Json = False)
 def _print_exports(booking: Booking) -> None:
     from bedkeeper.contexts import exports, login_agents, login_exports
 
-    warn(f"Booked {booking.bed} {wording.lease_status(booking.lease)}.")
+    warn(f"Booked {', '.join(booking.beds)} {wording.lease_status(booking.lease)}.")
     logins = login_exports(booking, Path(tempfile.mkdtemp(prefix="bedkeeper-")), warn) if login_agents(booking) else {}
     with tempfile.NamedTemporaryFile(prefix="bedkeeper-", suffix=".json", delete=False) as file:
         for name, value in (exports(booking, Path(file.name)) | logins).items():
@@ -142,7 +146,7 @@ def show_booking(booking: Booking) -> None:
 
 def show_change(lease: Lease, *, as_json: bool) -> None:
     if as_json:
-        print_json(json_form(lease) | {"bed": lease.label})
+        print_json(json_form(lease) | {"bed": lease.label, "beds": labels_of(lease)})
     elif lease.HasField("ending"):
         say(f"The lease on {wording.subject(lease)} has ended: {wording.lease_status(lease)}.")
     else:

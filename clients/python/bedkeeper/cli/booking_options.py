@@ -36,7 +36,12 @@ class BookingFlags:
 
 
 def booking_flags(
-    bed: Annotated[Optional[str], typer.Argument(metavar="BED", help="Without it, the best match.")] = None,
+    bed: Annotated[
+        Optional[list[str]], typer.Argument(metavar="[BED]...", help="Without it, the best match.", show_default=False)
+    ] = None,
+    beds: Annotated[
+        Optional[int], typer.Option(metavar="N", help="Take this many matches in one lease, all or none.")
+    ] = None,
     need: Needs = None,
     build: Build = None,
     label: Labels = None,
@@ -78,7 +83,13 @@ def booking_flags(
         "note": note,
         "station": station,
     }
-    return BookingFlags(bed, options)
+    if bed and beds is not None:
+        raise InvalidArgument("Name the beds or give --beds, but not both.")
+    if bed and len(bed) == 1:
+        return BookingFlags(bed[0], options)
+    if bed or beds is not None:
+        options["beds"] = bed or beds
+    return BookingFlags(None, options)
 
 
 def with_booking_flags(command: Callable[..., None]) -> Callable[..., None]:

@@ -25,9 +25,10 @@ def borrow_or_hold(lab: Client, flags: BookingFlags, **hold_options: Any) -> Hel
     if not (lacks := _shortfalls(lab, enclosing, flags)):
         return lab.borrow(enclosing)
     lease, print_position = enclosing.lease, flags.options.get("on_wait")
+    is_named = flags.bed or isinstance(flags.options.get("beds"), list)
 
     def on_wait(waiter: Waiter) -> None:
-        if flags.bed and lease.term == TERM_HEARTBEAT and waiter.obstacle.lease_id == lease.lease_id:
+        if is_named and lease.term == TERM_HEARTBEAT and waiter.obstacle.lease_id == lease.lease_id:
             raise _WaitsForParent
         if print_position:
             print_position(waiter)
@@ -38,8 +39,8 @@ def borrow_or_hold(lab: Client, flags: BookingFlags, **hold_options: Any) -> Hel
         return lab.hold(flags.bed, **hold_options, **options)
     except _WaitsForParent:
         raise NoMatchingBed(
-            f"The enclosing `exec` holds {enclosing.bed}, which {'; '.join(lacks)}. This one would wait for its own "
-            "parent, so have the enclosing one ask for all that both need."
+            f"The enclosing `exec` holds {', '.join(enclosing.beds)}, which {'; '.join(lacks)}. "
+            "This one would wait for its own parent, so have the enclosing one ask for all that both need."
         ) from None
 
 

@@ -19,6 +19,7 @@ from bedkeeper.cli.booking_options import (
 )
 from bedkeeper.cli.options import CommandWithDashes, connected, group
 from bedkeeper.cli.output import warn, when
+from bedkeeper.contract.lease_words import labels_in_words
 from bedkeeper.errors import InvalidArgument, OutcomeUnknown, Unavailable
 
 if TYPE_CHECKING:
@@ -41,7 +42,7 @@ def execute(
     keep_on_failure: KeepOnFailure = None,
     param: Parameters = None,
 ) -> None:
-    """Hold a bed for as long as a command runs: exec [OPTIONS] [BED] -- COMMAND..."""
+    """Hold a bed for as long as a command runs: exec [OPTIONS] [BED]... -- COMMAND..."""
     from bedkeeper.cli.enclosing_lease import borrow_or_hold
     from bedkeeper.cli.guarded_command import start_guardian
     from bedkeeper.contexts import exports, login_exports, replace_context
@@ -67,9 +68,9 @@ def execute(
         if is_borrowed := bed.held_until is None:
             bed.fence()
             no_keeping = " It outlasts this command, so --keep-on-failure does nothing." if keep_on_failure else ""
-            warn(f"bedkeeper: using {bed.bed} under the enclosing lease {bed.lease_id}.{no_keeping}")
+            warn(f"bedkeeper: using {', '.join(bed.beds)} under the enclosing lease {bed.lease_id}.{no_keeping}")
         else:
-            warn(f"bedkeeper: holding {bed.bed}, lease {bed.lease_id}. {bed.lease.warning}".rstrip())
+            warn(f"bedkeeper: holding {', '.join(bed.beds)}, lease {bed.lease_id}. {bed.lease.warning}".rstrip())
         path, printer = Path(folder, "context.json"), _MaintenancePrinter(bed)
         restart_file = Path(folder, "restart")
         is_outdated = False
@@ -121,7 +122,7 @@ class _MaintenancePrinter:
         self._printed = state
         if asked:
             stops = f" The command is stopped at {when(lease.hand_over.yield_by)} unless it yields."
-            message = f"{lease.hand_over.maintainer} is waiting to maintain {lease.label}."
+            message = f"{lease.hand_over.maintainer} is waiting to maintain {labels_in_words(lease)}."
             warn(f"bedkeeper: {message}{stops if lease.policy == HAND_OVER_POLICY_PREEMPT else ''}")
         else:
-            warn(f"bedkeeper: {lease.label} is {'yielded to maintenance' if suspended else 'yours again'}.")
+            warn(f"bedkeeper: {labels_in_words(lease)} is {'yielded to maintenance' if suspended else 'yours again'}.")

@@ -18,7 +18,7 @@ from bedkeeper.cli.output import clock, details, print_json, say, some, table, w
 from bedkeeper.contract import keys
 from bedkeeper.contract.acting_words import person_words
 from bedkeeper.contract.enums import word_for
-from bedkeeper.contract.lease_words import ending_words
+from bedkeeper.contract.lease_words import ending_words, labels_in_words
 from bedkeeper.errors import InvalidArgument, ManifestChanged
 
 app = group("See, hand over and end leases.")
@@ -261,4 +261,10 @@ def _event_row(event: api.Event) -> tuple[str, ...]:
     elif event.actor not in ("", event.lease.holder):
         what += f" by {event.actor}" + (f" ({event.reason})" if event.reason else "")
     what += f", via {event.acted_by}" if event.acted_by else ""
-    return clock(event.at), event.lease.label or some(event.keys), event.lease.holder, what, event.lease.lease_id
+    return (
+        clock(event.at),
+        labels_in_words(event.lease) or some(event.keys),
+        event.lease.holder,
+        what,
+        event.lease.lease_id,
+    )

@@ -14,6 +14,7 @@ from bedkeeper.contract.acting_words import person_words
 from bedkeeper.contract.enums import word_for
 from bedkeeper.contract.job_words import job_status
 from bedkeeper.contract.json_form import json_form
+from bedkeeper.contract.lease_words import labels_in_words
 
 app = group("Read the record of each search and booking.")
 
@@ -42,6 +43,7 @@ def show(run: RunName, as_json: Json = False) -> None:
     if as_json:
         print_json(json_form(record) | {"lease_then": json_form(record)["lease"], "lease": lease, "job": job})
         return
+    booked = [record.result.booking, *record.result.booking.other_beds]
     say(f"Run {record.run_id}: {_what(record)}")
     details(
         ("owner", person_words(record.owner, record.acted_by)),
@@ -49,8 +51,8 @@ def show(run: RunName, as_json: Json = False) -> None:
         ("predecessor", record.predecessor),
         ("manifest", record.context.manifest_digest and f"doc:beds@{record.context.manifest_digest[:12]}"),
         ("beds", some([row.bed for row in record.result.search.beds])),
-        ("devices", ", ".join(device.name for device in record.result.booking.devices)),
-        ("addresses", ", ".join(each.address for each in record.result.booking.addresses)),
+        ("devices", ", ".join(device.name for bed in booked for device in bed.devices)),
+        ("addresses", ", ".join(each.address for bed in booked for each in bed.addresses)),
         ("lease", f"{lease.lease_id}, {wording.lease_status(lease)}" if lease else ""),
         ("job", f"{job.job_id}, {job_status(job)}" if job else ""),
         ("trace", record.trace_id),
@@ -72,5 +74,5 @@ def replay(run: RunName, as_json: Json = False) -> None:
 
 def _what(run: Run) -> str:
     action = run.parameters.bed_booking.WhichOneof("action")
-    subject = run.lease.label or run.parameters.bed_facts.bed
+    subject = labels_in_words(run.lease) or run.parameters.bed_facts.bed
     return " ".join(filter(None, [word_for(Workflow, run.workflow).replace("_", "-"), action, subject]))

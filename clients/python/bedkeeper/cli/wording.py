@@ -8,7 +8,7 @@ from bedkeeper.cli.output import ago, clock, details, say, some, table, when
 from bedkeeper.contract.enums import word_for
 from bedkeeper.contract.health_words import way_back
 from bedkeeper.contract.key_states import is_unhealthy
-from bedkeeper.contract.lease_words import ending_words
+from bedkeeper.contract.lease_words import ending_words, labels_in_words
 
 
 def qualifiers(rows: Iterable[beds.BedMatch]) -> None:
@@ -114,7 +114,7 @@ def _drift_status(observation: beds.Observation, upgraded_to: str) -> str:
 
 
 def subject(lease: leases.Lease) -> str:
-    return lease.label or some(lease.keys)
+    return labels_in_words(lease) or some(lease.keys)
 
 
 def lease_status(lease: leases.Lease) -> str:

@@ -19,4 +19,5 @@ def context_of(
 ) -> dict[str, Any]:
     ids = {"schema": SCHEMA, "lease_id": lease_id, "run_id": run_id}
     names = {"build_names": dict(build_names)} if build_names else {}
-    return ids | dict(json_form(granted)) | names | {"parameters": dict(parameters)}
+    beds = {"beds": [each.bed for each in (granted, *granted.other_beds)]}
+    return ids | beds | dict(json_form(granted)) | names | {"parameters": dict(parameters)}

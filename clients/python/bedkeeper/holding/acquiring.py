@@ -16,6 +16,7 @@ from bedkeeper.api.leases.v1.lease_pb2 import LEASE_STATE_PROVISIONAL, PURPOSE_M
 from bedkeeper.api.orchestrator.v1 import orchestrator_service_pb2 as runs
 from bedkeeper.api.orchestrator.v1.run_pb2 import Acquire, BedBooking, Parameters, Run
 from bedkeeper.bookings import Booking
+from bedkeeper.contract.lease_words import labels_in_words
 from bedkeeper.contract.limits import DEFAULT_WAIT
 from bedkeeper.contract.timestamps import to_duration
 from bedkeeper.errors import BedkeeperError, Busy, LeaseExpired, OutcomeUnknown
@@ -60,7 +61,8 @@ def acquire_bed(connection: Connection, acquire: Acquire, request_id: str, on_wa
     answer = start_run(connection, request, acquire, on_wait)
     if answer.lease.HasField("ending") or not answer.HasField("lease"):
         raise LeaseExpired(
-            f"This request id booked {answer.run.lease.label} before, and that lease has ended. Use a new id.",
+            f"This request id booked {labels_in_words(answer.run.lease)} before, and that lease has ended. "
+            "Use a new id.",
             lease_id=answer.run.lease.lease_id,
             run_id=answer.run.run_id,
         )

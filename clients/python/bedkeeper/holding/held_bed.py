@@ -56,13 +56,14 @@ class HeldBed(Holding, Booking):
     @uninterruptible()
     def keep_after_failure(self, duration: DurationLike) -> str:
         """`keep`, but it says what became of the bed and raises nothing, so that the failure itself is not hidden."""
+        beds = ", ".join(self.beds)
         try:
             until = self.keep(duration).expires_at.ToDatetime(timezone.utc)
         except Refused as refusal:
-            return f"{self.bed} was not kept. {refusal.message}"
+            return f"{beds} was not kept. {refusal.message}"
         except BedkeeperError as error:
-            return f"It is not known whether {self.bed} was kept; `bedkeeper lease list` says. {error.message}"
-        return f"{self.bed} is kept as your booking until {until:%Y-%m-%d %H:%M:%S} UTC, lease {self.lease_id}."
+            return f"It is not known whether {beds} was kept; `bedkeeper lease list` says. {error.message}"
+        return f"{beds} is kept as your booking until {until:%Y-%m-%d %H:%M:%S} UTC, lease {self.lease_id}."
 
     def fence(self) -> None:
         super().fence()

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from bedkeeper.api.leases.v1 import lease_pb2 as api
-from bedkeeper.contract.lease_words import ENDED_BY_OTHERS, ending_words
+from bedkeeper.contract.lease_words import ENDED_BY_OTHERS, ending_words, labels_in_words
 from bedkeeper.errors import FencingStale, KeyFrozen, LeaseExpired, LeaseLost, Refused
 
 
 def loss_in(lease: api.Lease, holder: str) -> LeaseLost | None:
     """Why `holder` no longer has this lease, if so."""
-    name = f"The lease on {lease.label or ', '.join(lease.keys)}"
+    name = f"The lease on {labels_in_words(lease) or ', '.join(lease.keys)}"
     if lease.HasField("ending"):
         kind = FencingStale if lease.ending.cause in ENDED_BY_OTHERS else LeaseExpired
         return kind(f"{name} is lost: {ending_words(lease)}. Stop using its devices.", lease_id=lease.lease_id)
@@ -33,7 +33,8 @@ def loss_from(refusal: Refused, lease_id: str) -> LeaseLost:
 def freeze_of(lease: api.Lease) -> KeyFrozen:
     freeze = lease.last_freeze
     return KeyFrozen(
-        f"{lease.label or ', '.join(lease.keys)} was frozen by {freeze.actor or 'another user'} while it was in use: "
-        f"{freeze.reason}. Do not trust what ran on it since, and do not touch it while it is frozen.",
+        f"{labels_in_words(lease) or ', '.join(lease.keys)} was frozen by {freeze.actor or 'another user'} "
+        f"while it was in use: {freeze.reason}. Do not trust what ran on it since, "
+        "and do not touch it while it is frozen.",
         lease_id=lease.lease_id,
     )

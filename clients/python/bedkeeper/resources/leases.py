@@ -34,6 +34,7 @@ from bedkeeper.api.orchestrator.v1.orchestrator_service_pb2 import (
 from bedkeeper.bookings import Booking
 from bedkeeper.contract import keys
 from bedkeeper.contract.ids import as_id
+from bedkeeper.contract.lease_words import is_on
 from bedkeeper.contract.limits import MAX_KEYS_PAGE_SIZE, MAX_PAGE_SIZE
 from bedkeeper.contract.pins import AGENT
 from bedkeeper.errors import BedkeeperError, InvalidArgument, NotAvailableToYou, NotFound
@@ -286,7 +287,7 @@ class Leases:
     def _only_lease_on(self, name: str, *, mine: bool) -> Lease:
         if not (folded := keys.fold(name)):
             raise InvalidArgument("The lease is empty. Give its id, or the name of its bed.")
-        found = [lease for lease in self.live(mine=mine) if keys.fold(lease.label) == folded or folded in lease.keys]
+        found = [lease for lease in self.live(mine=mine) if is_on(lease, name) or folded in lease.keys]
         if not found:
             whose = "You hold no" if mine else "There is no"
             raise NotFound(f"{whose} lease on {name!r}, and it is not a lease id. `bedkeeper lease list` shows them.")

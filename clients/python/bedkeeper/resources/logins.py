@@ -10,6 +10,7 @@ from bedkeeper.api.inventory.v1.bed_pb2 import BedFacts, Device
 from bedkeeper.api.leases.v1.lease_pb2 import Lease
 from bedkeeper.api.orchestrator.v1.orchestrator_service_pb2 import GetBedRequest, GetBedResponse
 from bedkeeper.contract.keys import fold
+from bedkeeper.contract.lease_words import is_on, label_on
 from bedkeeper.errors import InvalidArgument, NotFound
 from bedkeeper.transport.connection import Connection
 
@@ -40,7 +41,7 @@ class Logins:
         """Several, if the caller has booked its devices separately."""
         if not fold(bed):
             raise InvalidArgument("The bed's name is empty.")
-        if not (found := [each for each in self._leases.live(mine=True) if fold(each.label) == fold(bed)]):
+        if not (found := [each for each in self._leases.live(mine=True) if is_on(each, bed)]):
             raise NotFound(f"You hold no lease on {bed!r}. Book it first, with `bedkeeper book`.")
         return found
 
@@ -51,7 +52,7 @@ class Logins:
             raise NotFound(f"No device of {bed} has a login. An admin gives it `agent` and `ssh` in the manifest.")
         for lease in self.leases_on(bed):
             for agent in sorted({each.agent for each in devices if _holds(lease, each)}):
-                yield lease, self._ask(lease, agent)
+                yield lease, self._ask(lease, bed, agent)
 
     def ssh(self, device: str) -> api.Login:
         """For BED/DEVICE."""
@@ -94,13 +95,13 @@ class Logins:
         lease, device = self.holding(name)
         if not device.agent or not getattr(device, f"has_{way}"):
             raise NotFound(f"{name} has no such login. An admin gives it `agent` and `{way}` in the manifest.")
-        answer = self._ask(lease, device.agent)
+        answer = self._ask(lease, name.partition("/")[0], device.agent)
         if device.name not in (logins := answer.logins if way == "ssh" else answer.consoles):
             raise NotFound(f"The agent gives no login to {name}. That of a shared device needs all its channels.")
         return logins[device.name]
 
-    def _ask(self, lease: Lease, agent: str) -> api.GetLoginsResponse:
-        request = api.GetLoginsRequest(lease_id=lease.lease_id, bed=lease.label)
+    def _ask(self, lease: Lease, bed: str, agent: str) -> api.GetLoginsResponse:
+        request = api.GetLoginsRequest(lease_id=lease.lease_id, bed=label_on(lease, bed))
         return self._connection.call(request, api.GetLoginsResponse, agent=agent)
 
 

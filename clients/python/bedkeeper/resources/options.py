@@ -61,6 +61,8 @@ class BookingOptions(NeedOptions, LockOptions, total=False):
     addresses: int | Mapping[str, int] | None
     allow_no_record: bool
     allow_upgrade: bool
+    # For several beds in one lease, all or none: their names, or how many of the best matches.
+    beds: int | Sequence[str] | None
 
 
 def timedelta_of(length: DurationLike) -> timedelta:
@@ -95,11 +97,14 @@ def acquire_of(bed: str | None, options: BookingOptions) -> Acquire:
     require_known(options, BookingOptions.__optional_keys__)
     addresses = options.get("addresses") or {}
     by_subnet = addresses if isinstance(addresses, Mapping) else {"": addresses}
-    if bed is not None and not bed.strip():
+    names, bed_count = beds_wanted(bed, options.get("beds"))
+    if not all(name.strip() for name in names):
         # As from an unset shell variable. Taken for "any bed", it would book one that the caller did not mean.
         raise InvalidArgument("The bed's name is empty. Name a bed, or leave it out to take the best match.")
     booking = BookingNeed(
-        bed=bed or "",
+        bed=names[0] if names else "",
+        other_beds=names[1:],
+        bed_count=bed_count,
         need=need_of(options),
         addresses=[AddressNeed(subnet=subnet, count=_count(count, "addresses")) for subnet, count in by_subnet.items()],
         allow_no_record=options.get("allow_no_record", False),
@@ -113,6 +118,19 @@ def acquire_of(bed: str | None, options: BookingOptions) -> Acquire:
         tenure=tenure_of(options),
         wait=Wait(timeout=to_duration(wait)) if wait else None,
     )
+
+
+def beds_wanted(bed: str | None, beds: int | Sequence[str] | None) -> tuple[list[str], int]:
+    """The names, and the count or zero."""
+    if beds is None:
+        return [] if bed is None else [bed], 0
+    if bed is not None:
+        raise InvalidArgument("Name the beds or say how many to take, but not both.")
+    if isinstance(beds, int):
+        return [], _count(beds, "beds")
+    if isinstance(beds, str) or not beds:
+        raise InvalidArgument(f"`beds` is {beds!r}. Give a list of names, or a count.")
+    return list(beds), 0
 
 
 def wait_of(options: LockOptions) -> timedelta | None:

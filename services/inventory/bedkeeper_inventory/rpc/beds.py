@@ -125,7 +125,7 @@ class BedServicer:
     @_for_services
     async def PlanBooking(self, request: api.PlanBookingRequest, _: Caller) -> api.PlanBookingResponse:
         known = await self._catalog.snapshot(request.manifest_digest, request.observations_version)
-        plan = await self._plans.get(known, request.booking, request.most_alternatives)
+        plan = await self._plans.get(known, request.booking, request.most_alternatives, request.longest_tie)
         response = api.PlanBookingResponse(
             **known.version_fields,
             alternatives_digest=plan.digest,
@@ -143,9 +143,14 @@ class BedServicer:
         if (described := self._described.get(asked)) is None:
             manifest = known.manifest.with_in_use({}) if request.was_in_use else known.manifest
             planner = Planner(manifest, request.booking)
-            if not request.was_in_use and planner.passes_over(request.bed, known.index):
-                raise NoMatchingBed(f"{request.bed} is in doubt, and another bed meets the need. Book again.")
-            described = planner.describe(request.bed, request.keys).SerializeToString()
+            for name in [part.label for part in request.parts] or [request.bed]:
+                if not request.was_in_use and planner.passes_over(name, known.index):
+                    raise NoMatchingBed(f"{name} is in doubt, and another bed meets the need. Book again.")
+            described = (
+                planner.describe_several(request.parts, request.keys)
+                if request.parts
+                else planner.describe(request.bed, request.keys)
+            ).SerializeToString()
             if len(described) + len(asked[2]) <= _LARGEST_DESCRIPTION_KEPT:
                 self._described[asked] = described
         response = api.DescribeBookingResponse(**known.version_fields)

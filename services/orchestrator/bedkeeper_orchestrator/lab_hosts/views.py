@@ -2,7 +2,7 @@
 
 from collections.abc import Set
 
-from bedkeeper.api.leases.v1.lease_pb2 import Freeze, Lease, Pin
+from bedkeeper.api.leases.v1.lease_pb2 import Freeze, Lease, LeasePart, Pin
 from bedkeeper.api.leases.v1.lease_service_pb2 import ReadKeysResponse
 from bedkeeper.api.orchestrator.v1.lab_host_service_pb2 import ReadLeasesResponse
 from bedkeeper.contract.keys import ADDRESS, BED
@@ -29,6 +29,8 @@ def _own_part(lease: Lease, visible: Set[str]) -> Lease:
     part.keys[:] = [key for key in lease.keys if key in visible or key.startswith(ADDRESS)]
     part.ClearField("last_freeze")
     part.ClearField("process")
-    if not any(key.startswith(BED) for key in part.keys):
-        part.ClearField("label")
+    part.ClearField("parts")
+    own = {key for key in part.keys if key.startswith(BED)}
+    beds = lease.parts or [LeasePart(label=lease.label, keys=lease.keys)]
+    part.label = next((each.label for each in beds if not own.isdisjoint(each.keys)), "")
     return part

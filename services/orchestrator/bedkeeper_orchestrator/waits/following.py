@@ -58,6 +58,7 @@ class Attempt:
 
 def record_grant(wait: api.DetachedWait, answer: StartRunResponse) -> None:
     wait.state, wait.bed, wait.lease_id = api.WAIT_STATE_GRANTED, answer.run.lease.label, answer.run.lease.lease_id
+    wait.other_beds[:] = [part.label for part in answer.run.lease.parts[1:]]
 
 
 def _record_refusal(wait: api.DetachedWait, refusal: Refused) -> None:
@@ -94,7 +95,7 @@ class Follower:
         refusal = LeaseUnavailable(f"The wait was cancelled by {row.wait.cancelled_by}.")
         _record_refusal(row.wait, refusal)
         row.wait.state = api.WAIT_STATE_CANCELLED
-        for name in ("waiter", "bed", "lease_id"):
+        for name in ("waiter", "bed", "other_beds", "lease_id"):
             row.wait.ClearField(name)
         await self._store.save(row)
 

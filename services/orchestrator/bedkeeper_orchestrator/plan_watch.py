@@ -1,4 +1,4 @@
-"""Tells a waiting run when to plan again, because the beds that it passes over have changed."""
+"""Tells a waiting run when to plan again, because the beds that it could take have changed."""
 
 import asyncio
 import time
@@ -13,7 +13,7 @@ from bedkeeper.errors import BedkeeperError
 from bedkeeper_common.caching import SharedCache
 from bedkeeper_common.callers import Caller
 from bedkeeper_orchestrator.dependencies import Dependencies
-from bedkeeper_orchestrator.workflows import booking_of
+from bedkeeper_orchestrator.workflows import Projection, booking_of
 
 _PERIOD = timedelta(seconds=2)
 _ANSWERS_KEPT = 1024
@@ -26,26 +26,26 @@ class PlanAgain(Exception):
         self.allow_doubt = allow_doubt
 
 
-class DoubtWatch:
+class PlanWatch:
     """Waiters with the same need share each period's reads."""
 
     def __init__(self, deps: Dependencies) -> None:
         self._deps = deps
         self._plans: SharedCache[str] = SharedCache(_ANSWERS_KEPT)
 
-    async def until_outdated(self, run: Run, plan: str, position: Waiter, caller: Caller) -> PlanAgain:
+    async def until_outdated(self, run: Run, planned: Projection, position: Waiter, caller: Caller) -> PlanAgain:
         """The caller keeps `position` up to date. It describes the best alternative: if that is unhealthy, all are."""
-        booking = booking_of(run)
+        asked = PlanBookingRequest(booking=booking_of(run), longest_tie=run.context.longest_tie)
+        question = asked.SerializeToString(deterministic=True)
 
         async def present_plan() -> str:
-            asked = PlanBookingRequest(booking=booking)
             return (await self._deps.inventory.read(self._deps.bed_api.PlanBooking, asked, caller)).alternatives_digest
 
         while True:
             await asyncio.sleep(_PERIOD.total_seconds())
             period = time.monotonic() // _PERIOD.total_seconds()
             with suppress(BedkeeperError):
-                if plan != await self._plans.get((booking.SerializeToString(deterministic=True), period), present_plan):
+                if planned.plan != await self._plans.get((question, period), present_plan):
                     return PlanAgain(allow_doubt=False)
-            if is_unhealthy(position.obstacle) and not booking.allow_doubt:
+            if planned.depends_on_doubt and is_unhealthy(position.obstacle) and not asked.booking.allow_doubt:
                 return PlanAgain(allow_doubt=True)
