@@ -211,4 +211,4 @@ def test_stopping_one_replica_killing_the_other_and_rotating_the_key_fail_no_cal
         renewed = [Shell(alice.env | {"BEDKEEPER_TOKEN": admin.users.issue_token(n).token}) for n in ("admin", "alice")]
         assert command("signing-key", "retire", old_key).returncode == 0
         wait_until(lambda: alice("lease", "list").stderr.startswith(errors.Unauthenticated.reason), interval=0.5)
-        assert [shell.json("book", "--build", "R1")["bed"] for shell in renewed] == ["bed-00000", "bed-00001"]
+        assert [shell.json("book", "--build", "R1")["holder"] for shell in renewed] == ["admin", "alice"]

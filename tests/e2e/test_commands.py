@@ -25,6 +25,8 @@ def test_the_main_job_as_a_script_sees_it(alice):
         ("bed-b", "free_in_records", "declared"),
         ("bed-a", "free_in_records", "declared"),
     ]
+    with alice.client() as lab:
+        lab.release(lab.book("bed-b"))  # So that bed-a has been idle longest.
     booked = alice.json("book", "--build", "Edge_10_6_2", "--for", "1h30m", "--addresses", "4")
     assert (booked["bed"], booked["addresses"]) == ("bed-a", [f"192.0.2.{n}" for n in range(13, 17)])
     assert expiry(booked) - datetime.fromisoformat(booked["granted_at"]) == timedelta(minutes=90)

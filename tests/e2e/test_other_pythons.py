@@ -139,7 +139,9 @@ def test_a_program_the_command_and_a_pytest_session_hold_a_bed(kind, install, la
     assert (code, "No such option" in output) == (2, True), output
 
     session = ("-m", "pytest", "-s", "suite")
-    code, output = python.run(alice, "-m", "bedkeeper", "exec", "--", python.program, *session, "-kholds", cwd=tmp_path)
+    code, output = python.run(
+        alice, "-m", "bedkeeper", "exec", "bed-a", "--", python.program, *session, "-kholds", cwd=tmp_path
+    )
     assert (code, "1 passed" in output) == (0, True), output
     with python.running(alice, *session, cwd=tmp_path) as running:
         lease_id = read_until(running, "sleeping on").split()[-1]
@@ -153,7 +155,7 @@ def tree(python, shell, folder):
     """Gives `exec`, the command's connection and its parent's id. All of the tree must have ended with the block."""
     with Ports() as ports, socket.create_server(("127.0.0.1", port := ports.any())) as server, ExitStack() as stack:
         server.settimeout(120)
-        command = ("exec", "--", python.program, "tree.py", port, "command")
+        command = ("exec", "bed-a", "--", python.program, "tree.py", port, "command")
         running = stack.enter_context(python.running(shell, "-m", "bedkeeper", *command, cwd=folder))
         read_until(running, "ready")
         connections = [stack.enter_context(server.accept()[0]) for _ in range(3)]

@@ -106,6 +106,7 @@ class Booking:
 
     def login(self, device: str) -> Login:
         """An SSH login to one of the bed's devices, such as "lb0". It works while the lease lasts."""
+        logins: Mapping[str, login_service_pb2.Login]
         if self.ask_agent is None:
             logins = {
                 name.removeprefix(self._login_prefix): found

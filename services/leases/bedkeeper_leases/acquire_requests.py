@@ -42,6 +42,7 @@ def acquire_command(request: AcquireLeaseRequest, caller: Caller, confirm_within
         station=checked_text(request.station, "station", _MAX_NAME),
         run_id=checked_text(request.run_id, "run id", _MAX_NAME) or None,
         confirm_within=confirm_within if request.run_id else None,
+        is_check=request.is_check,
     )
     if command.keys or command.list_digest:
         return command

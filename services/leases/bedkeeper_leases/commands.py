@@ -49,6 +49,7 @@ class Acquire(Command, action="acquire"):
     station: str = ""
     run_id: str | None = None
     confirm_within: timedelta | None = None
+    is_check: bool = False
 
 
 class Wait(Command, action="wait"):

@@ -32,6 +32,14 @@ def is_lease_for_job(parameters: Parameters) -> bool:
     return job is not None and bool(job.lease_for_job_id)
 
 
+def is_check(parameters: Parameters) -> bool:
+    """Whether the run's job only probes its bed, or certifies its gateway."""
+    return parameters.HasField("bed_observe") or parameters.bed_job.order.kind in (
+        jobs.JOB_KIND_PRECHECK,
+        jobs.JOB_KIND_CONFORMANCE,
+    )
+
+
 def is_detached_job(parameters: Parameters) -> bool:
     """Whether the run leaves it to dispatch to wait for the job's bed."""
     job = job_in(parameters)

@@ -19,7 +19,7 @@ from bedkeeper.errors import InvalidArgument
 from bedkeeper_common.callers import Caller, Load
 from bedkeeper_orchestrator.declarations import Declaration
 from bedkeeper_orchestrator.dependencies import Dependencies, closure_in
-from bedkeeper_orchestrator.job_orders import acquire_of, is_lease_for_job
+from bedkeeper_orchestrator.job_orders import acquire_of, is_check, is_lease_for_job
 
 
 class InventoryVersion(TypedDict, total=False):
@@ -148,6 +148,8 @@ def booking_of(run: api.Run) -> BookingNeed:
 def _lease_request(run: api.Run, acquire: api.Acquire, plan: inventory.PlanBookingResponse) -> AcquireLeaseRequest:
     request = AcquireLeaseRequest(
         run_id=run.run_id,
+        # A run from before ties were marked must replay to the request that it made.
+        is_check=is_check(run.parameters) and bool(run.context.longest_tie),
         is_service_run=is_lease_for_job(run.parameters),
         duration=acquire.duration if acquire.HasField("duration") else None,
         note=acquire.note,

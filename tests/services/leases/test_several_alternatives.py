@@ -95,7 +95,8 @@ async def test_of_equals_the_one_idle_longest_goes_first_whichever_list_used_it(
     assert await use(beds("abcd", 2, tied="bc")) == "ac"
     assert await use(equal) == "b"
 
-    # A grant that is never confirmed is no use, and nor is a lock with the same label.
+    # A grant that is never confirmed is no use, and nor is a check, or a lock with the same label.
+    await give_back(agent, await acquire(agent, alternatives=beds("a"), is_check=True))
     unused = await acquire(agent, alternatives=equal, run_id="r")
     await agent.leases.AbandonLease(lease_id=unused.lease_id)
     await use(AlternativeList(alternatives=[Alternative(label="a", groups=[some(1, "lock/a")])]))

@@ -7,6 +7,7 @@ import pytest
 from bedkeeper import errors
 from bedkeeper.api.leases.v1.lease_pb2 import PURPOSE_MAINTENANCE
 from bedkeeper.contract.lease_words import labels_of
+from bedkeeper_common.callers import Service
 from bedkeeper_orchestrator import shortlists
 from tests.support.booking import LB, bed, book, booking_need, change, device, manifest_of, many_beds, publish, release
 from tests.support.waiting import eventually
@@ -112,3 +113,14 @@ async def test_more_equal_beds_than_a_shortlist_holds_are_all_used_in_turn(hub, 
     monkeypatch.setattr(shortlists, "_TIE_OF_A_NEW_NEED", longest_tie)
     await publish(hub, many_beds(count))
     assert [await use(alice) for _ in range(count + 1)] == [f"bed-{number:05}" for number in (*range(count), 0)]
+
+
+async def test_a_job_that_only_checks_a_bed_leaves_it_idle(hub, alice):
+    await publish(hub, manifest_of(bed("a", executor="gateway-a"), bed("b", executor="gateway-b")))
+    dispatch = await hub.service(Service.DISPATCH, alice)
+    for workflow, idle_longest in (("bed_observe", "a"), ("bed_job", "b")):
+        await use(alice, name="b")
+        job = {workflow: {"lease_for_job_id": "1", "acquire": {"booking": {"bed": "a"}}}}
+        *_, last = [each async for each in dispatch.orchestrator.FollowRun(start={"parameters": job})]
+        await alice.leases.ReleaseLease(lease_id=last.answer.lease.lease_id)
+        assert await use(alice) == idle_longest

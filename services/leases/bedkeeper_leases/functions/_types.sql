@@ -36,7 +36,9 @@ CREATE TYPE leases.acquire_command AS (
     station text,
     run_id text,
     -- With one, the grant is provisional.
-    confirm_within interval
+    confirm_within interval,
+    -- It is no use of its label.
+    is_check boolean
 );
 CREATE TYPE leases.wait_command AS (
     -- A leases.acquire_command.

@@ -70,13 +70,13 @@ BEGIN
     END IF;
     INSERT INTO leases.leases AS l (
         lease_id, serial, version, holder, run_id, keys, label, state, term, purpose, policy, overrides, note, station,
-        ttl_seconds, process, queued_at, granted_at, expires_at, confirm_by, acted_by, parts
+        ttl_seconds, process, queued_at, granted_at, expires_at, confirm_by, acted_by, parts, is_check
     ) VALUES (
         gen_random_uuid(), leases.next_sequence(), 1, holder, request.run_id, offer.keys, offer.label,
         CASE WHEN confirm_by IS NULL THEN 'LEASE_STATE_ACTIVE'::leases.lease_state ELSE 'LEASE_STATE_PROVISIONAL' END,
         request.term, request.purpose, request.policy, request.override_reason IS NOT NULL, request.note, request.station,
         CASE request.term WHEN 'TERM_HEARTBEAT' THEN extract(epoch FROM duration) END, request.process, queued_at, now,
-        now + duration, confirm_by, acted_by, offer.parts
+        now + duration, confirm_by, acted_by, offer.parts, nullif(request.is_check, false)
     ) RETURNING l.* INTO lease;
     PERFORM leases.take_keys(lease);
     IF lease.purpose = 'PURPOSE_MAINTENANCE' THEN

@@ -3,7 +3,7 @@
 -- A grant that was never confirmed could not be used, and a user's own labels must not count for a bed's.
 CREATE FUNCTION leases.note_use(lease leases.leases) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
-    IF lease.confirm_by IS NULL AND NOT starts_with(lease.keys[1], 'lock/') THEN
+    IF lease.confirm_by IS NULL AND lease.is_check IS NULL AND NOT starts_with(lease.keys[1], 'lock/') THEN
         INSERT INTO leases.label_uses (label, last_use)
         SELECT DISTINCT lower(used), leases.next_sequence() FROM unnest(leases.labels_of(lease)) used
         ON CONFLICT ON CONSTRAINT one_row_per_label DO UPDATE SET last_use = excluded.last_use;

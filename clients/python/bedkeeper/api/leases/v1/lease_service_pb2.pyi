@@ -61,6 +61,7 @@ class AcquireLeaseRequest(_message.Message):
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     TENURE_FIELD_NUMBER: _builtins.int
     IS_SERVICE_RUN_FIELD_NUMBER: _builtins.int
+    IS_CHECK_FIELD_NUMBER: _builtins.int
     alternatives_digest: _builtins.str
     """From PutAlternatives. Services only."""
     run_id: _builtins.str
@@ -72,6 +73,8 @@ class AcquireLeaseRequest(_message.Message):
     request_id: _builtins.str
     is_service_run: _builtins.bool
     """With run_id: a service started the run, so its user cannot end its wait."""
+    is_check: _builtins.bool
+    """It only looks at the devices, so they stay idle for the purpose of Alternative.ties_with_previous."""
     @_builtins.property
     def keys(self) -> _lease_pb2.KeySet:
         """All of these."""
@@ -97,10 +100,11 @@ class AcquireLeaseRequest(_message.Message):
         request_id: _builtins.str = ...,
         tenure: _lease_pb2.Tenure | None = ...,
         is_service_run: _builtins.bool = ...,
+        is_check: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["alternatives", b"alternatives", "alternatives_digest", b"alternatives_digest", "duration", b"duration", "keys", b"keys", "tenure", b"tenure", "want", b"want"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["alternatives", b"alternatives", "alternatives_digest", b"alternatives_digest", "duration", b"duration", "is_service_run", b"is_service_run", "keys", b"keys", "note", b"note", "request_id", b"request_id", "run_id", b"run_id", "station", b"station", "tenure", b"tenure", "want", b"want"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["alternatives", b"alternatives", "alternatives_digest", b"alternatives_digest", "duration", b"duration", "is_check", b"is_check", "is_service_run", b"is_service_run", "keys", b"keys", "note", b"note", "request_id", b"request_id", "run_id", b"run_id", "station", b"station", "tenure", b"tenure", "want", b"want"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_want: _TypeAlias = _typing.Literal["keys", "alternatives", "alternatives_digest"]  # noqa: Y015
     _WhichOneofArgType_want: _TypeAlias = _typing.Literal["want", b"want"]  # noqa: Y015
