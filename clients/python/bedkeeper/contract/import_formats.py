@@ -11,7 +11,7 @@ ZIP_START = b"PK\x03\x04"
 _LOOKED_AT = 64 * 1024
 _OURS = re.compile(r"""test-bed-manifest|^["']?beds["']? *:|\A\s*[\[{]""", re.IGNORECASE | re.MULTILINE)
 _SIGNS = {
-    PYATS: r"^testbed *:|^ +connections *:",
+    PYATS: r"^testbed *:|^ +connections *:|^devices *:\s+\w[\w.-]* *:",
     LABGRID_PLACES: r"^ +matches *:",
     LABGRID_EXPORTER: r"^ +(?:cls: *)?(?:NetworkService|PDUDaemonPort|\w{1,30}(?:Serial|Power)Port)\b",
     NETBOX_ADDRESSES: r"^\W?IP Address\W+VRF\b",
@@ -30,7 +30,7 @@ def format_for_import(content: bytes) -> str:
     if not found or _OURS.search(text := content.decode(json.detect_encoding(content), "replace")):
         return ""
     # A gateway's export lists its devices, where a testbed names them.
-    return "" if re.search(r"^ *devices *:\s*(?:#.*\s*){0,20}[-\[]", text, re.MULTILINE) else found
+    return "" if re.search(r"^ *devices *:\s*(?:#.*\n\s*){0,20}[-\[]", text, re.MULTILINE) else found
 
 
 def advice(found: str) -> tuple[str, str]:

@@ -33,12 +33,14 @@ def read_files(paths: Sequence[str | Path], bed: str = "", columns: Mapping[str,
             with _needing_the_extra(file):
                 from bedkeeper.importing.workbooks import read_workbook
             tables += read_workbook(file, content, columns, collected)
-        elif _is_yaml(file, text := _decoded(file, content)):
+        elif not (text := _decoded(file, content)).strip():
+            raise unreadable(file, "The file is empty.")
+        elif _is_yaml(file, text):
             yaml_texts[file] = text
         elif sheet := sheets.read_text(file, text, columns):
             tables.append(sheet)
         else:
-            raise unreadable(file, sheets.NO_HEADER if text.strip() else "The file is empty.")
+            raise unreadable(file, sheets.NO_HEADER)
     _read_tables(tables, bed.strip(), columns, collected)
     if yaml_texts:
         _read_yaml_files(yaml_texts, bed.strip(), collected)
@@ -89,7 +91,7 @@ def _needing_the_extra(file: str) -> Iterator[None]:
 
 
 def _read_tables(tables: Sequence[sheets.Sheet], bed: str, columns: Mapping[str, str], collected: Collected) -> None:
-    names = {label_name(name) for each in tables for name in each.header}
+    names = {name for each in tables for name in each.names}
     for field, column in columns.items():
         if label_name(column) not in names:
             raise InvalidArgument(f"No table has the column {column!r}, which is mapped to {field}. Check its name.")

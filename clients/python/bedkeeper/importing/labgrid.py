@@ -9,12 +9,14 @@ from fnmatch import fnmatchcase
 from pathlib import PurePath
 from typing import Any
 
+from bedkeeper.errors import LimitExceeded
 from bedkeeper.importing import secrets, values
 from bedkeeper.importing.collected import Bed, Collected, Device, unreadable
 from bedkeeper.importing.values import BadValue
 from bedkeeper.importing.yaml_files import leave_out_others, mapping, shown, text
 
 _TYPE = "board"
+_MAX_COMPARISONS = 1_000_000
 _PDUDAEMON_PORT = "16421"
 _RESOURCE = re.compile(r"[A-Z]\w*(?:Port|Service|Loader|Device|Debugger|Interface|Output|Fastboot|Storage|Video|GPIO)")
 # An exporter's file is a Jinja template, in which a line that starts with one # is a statement.
@@ -94,7 +96,7 @@ class Labgrid:
         for tag, value in mapping(place.get("tags"), "tags").items():
             if secrets.names_a_secret(tag) or shown(tag) != tag:
                 self._collected.leave_out(origin, f"the tag {shown(tag)}, which may hold a password")
-            else:
+            elif value:
                 labels[tag] = text(value, f"The tag {tag}")
         if aliases := place.get("aliases"):
             labels["aliases"] = sorted(
@@ -142,15 +144,20 @@ class Labgrid:
         for _, exporter, group, _, _ in self._matches:
             if not _WILDCARD.search(group):
                 named.setdefault(group, set()).update(() if _WILDCARD.search(exporter) else [exporter])
+        if len(named) * sum(bool(_WILDCARD.search(match[2])) for match in self._matches) > _MAX_COMPARISONS:
+            raise LimitExceeded(
+                f"The groups times the matches with a wildcard for the group are over {_MAX_COMPARISONS:,}, which is "
+                "the limit. Spell the groups out."
+            )
         uses: dict[tuple[str, str], _Use] = defaultdict(_Use)
         for bed, exporter, pattern, cls, name in self._matches:
             groups = [each for each in named if fnmatchcase(each, pattern)] if _WILDCARD.search(pattern) else [pattern]
             if not groups:
                 raise unreadable(bed.origin, "A wildcard matches no known group. Import the exporters' files with it.")
             for group in groups:
-                known = named[group] | {
-                    PurePath(each.file).stem for each in self._groups[group][1:] and self._groups[group]
-                }
+                # Only where several files have the group does a file's name stand for its exporter.
+                files = self._groups[group] if len(self._groups[group]) > 1 else []
+                known = named[group] | {PurePath(each.file).stem for each in files}
                 fitting = sorted(each for each in known if fnmatchcase(each, exporter))
                 if not fitting and known and _WILDCARD.search(pattern):
                     continue  # The group is another exporter's.
@@ -171,7 +178,7 @@ class Labgrid:
         fields: dict[str, Any] = {"name": values.name(name, "group's name"), "type": _TYPE}
         for key, typed in group.resources.items() if group else ():
             if key == "location":
-                fields["labels"] = {"location": text(typed, "location")}
+                fields["labels"] = {"location": text(typed, "location")} if typed else {}
                 continue
             resource = mapping(typed, shown(key))
             cls = text(resource.get("cls"), "cls") or key

@@ -12,7 +12,7 @@ from bedkeeper.importing import values
 from bedkeeper.importing.collected import Bed, Collected, Device, unreadable
 from bedkeeper.importing.sheets import Sheet
 from bedkeeper.importing.tables import records
-from bedkeeper.importing.values import BadValue, label_name
+from bedkeeper.importing.values import BadValue
 
 _FLOATING_ROLES = ("vip", "vrrp", "hsrp", "glbp", "carp", "anycast")
 _IN_USE = ("active", "dhcp", "slaac", "")
@@ -21,7 +21,7 @@ _NO_VRF = "Global"
 
 
 def is_address_export(sheet: Sheet) -> bool:
-    names = set(map(label_name, sheet.header))
+    names = set(sheet.names)
     return "name" not in names and names >= {"ip_address", "vrf"}
 
 
@@ -29,7 +29,7 @@ def add_addresses(sheets: Sequence[Sheet], collected: Collected) -> None:
     reader = _AddressReader(collected)
     for sheet in sheets:
         collected.formats[sheet.origin] = NETBOX_ADDRESSES
-        names = list(filter(None, map(label_name, sheet.header)))
+        names = list(filter(None, sheet.names))
         if not collected.beds:
             raise unreadable(sheet.origin, "This lists only addresses. Import it together with the device export.")
         if "parent" not in names and "device_vm" not in names:

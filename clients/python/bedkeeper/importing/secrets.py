@@ -44,6 +44,6 @@ class Secrets:
             self._known.add(secret)
 
     def may_be_in(self, text: str) -> bool:
-        if self._known and not self._known.isdisjoint([text, *text.split(), *_BETWEEN_WORDS.split(text)]):
+        if self._known and not self._known.isdisjoint([text, *text.split(), *_BETWEEN_WORDS.split(text.rstrip("."))]):
             return True
         return looks_secret(text)

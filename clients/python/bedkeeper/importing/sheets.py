@@ -11,6 +11,7 @@ from itertools import islice
 
 from bedkeeper.errors import LimitExceeded
 from bedkeeper.importing.collected import unreadable
+from bedkeeper.importing.secrets import looks_secret
 from bedkeeper.importing.values import label_name, tidy
 
 MAX_ROWS, MAX_COLUMNS, MAX_CELLS = 100_000, 1000, 5_000_000
@@ -46,6 +47,11 @@ class Sheet:
     rows: Iterable[Row]
     # Text cannot show merged cells, and can have rows of the wrong length.
     is_text: bool
+
+    @property
+    def names(self) -> list[str]:
+        """The columns' names. One such as "BMC (admin/word)" is known by its number, so that it is never shown."""
+        return [f"no_{n}" if looks_secret(each) else label_name(each) for n, each in enumerate(self.header, 1)]
 
 
 def find_header(rows: Iterator[Row], columns: Mapping[str, str]) -> list[str] | None:

@@ -27,7 +27,7 @@ _NOTHING = ("-", "--", "\N{EN DASH}", "\N{EM DASH}", "n/a", "na", "none", "null"
 
 def records(sheet: Sheet, collected: Collected) -> Iterator[tuple[str, dict[str, str]]]:
     """Each row's origin, and its cells that are not empty, by column name."""
-    names = list(map(label_name, sheet.header))
+    names = sheet.names
     while not names[-1]:
         names.pop()
     if repeated := next((name for name in names if name and names.count(name) > 1), ""):
@@ -55,7 +55,7 @@ def records(sheet: Sheet, collected: Collected) -> Iterator[tuple[str, dict[str,
 class DeviceTable:
     def __init__(self, sheet: Sheet, bed: str, columns: Mapping[str, str], collected: Collected) -> None:
         self._sheet, self._bed, self._collected = sheet, bed, collected
-        names = {label_name(each): each for each in sheet.header if label_name(each)}
+        names = {name: typed for name, typed in zip(sheet.names, sheet.header) if name}
         self._is_netbox = names.keys() >= {"name", "status", "site", "role", "type"} and names.keys().isdisjoint(
             ("bed", "ipv4", "ipv6", "management", "product")
         )
@@ -66,7 +66,7 @@ class DeviceTable:
         self._require_columns(names)
         # The rack that groups NetBox's devices is still worth a label.
         used = {name for field, name in self._columns.items() if field != "bed" or name == "bed"}
-        self._secret = {name for name in names if name not in used and secrets.names_a_secret(names[name])}
+        self._secret = {name for name in names if name not in used and _holds_secrets(names[name])}
         self._labels = [name for name in names if name not in used and self._is_label(name)]
         self._bed_above = ""
         self._beds_named: set[str] = set()
@@ -89,7 +89,7 @@ class DeviceTable:
             )
         for name in self._columns.values():
             if re.search("passw|secret", name):
-                raise unreadable(origin, f"The column {names[name]} holds passwords. Map another one.")
+                raise unreadable(origin, f"The column {name} holds passwords. Map another one.")
 
     def _is_label(self, name: str) -> bool:
         if name in self._secret:
@@ -164,7 +164,7 @@ class DeviceTable:
         name = values.name(self._bed or typed, "bed")
         if self._is_netbox and self._columns.get("bed") in ("rack", "location", "name"):
             place = record.get("site", "") + "/" + record.get("location", "") * (self._columns["bed"] == "rack")
-            if self._sites.setdefault(fold(name), place) != place:
+            if self._sites.setdefault(fold(name), fold(place)) != fold(place):
                 raise BadValue(
                     f"Another site or location has a {self._columns['bed']} of this name, and the two would be "
                     "one bed. Rename one, or group by another column."
@@ -185,6 +185,10 @@ class DeviceTable:
         if isinstance(cell, Number) and not cell.isdecimal():
             self._collected.warn(origin, f"The spreadsheet keeps {name} as a number, so 1.10 is read as 1.1.")
         return list(dict.fromkeys(filter(None, re.split(" ?[,;] ?", cell)))) if name == "tags" else cell
+
+
+def _holds_secrets(header: str) -> bool:
+    return secrets.names_a_secret(header) or secrets.looks_secret(header)
 
 
 def _share_labels(labels: Mapping[str, Any], bed: Bed) -> None:

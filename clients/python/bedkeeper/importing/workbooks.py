@@ -13,6 +13,7 @@ from typing import Any
 import openpyxl
 from openpyxl.utils.cell import range_boundaries
 
+from bedkeeper.contract.limits import MAX_DOCUMENT_BYTES
 from bedkeeper.errors import BedkeeperError, LimitExceeded
 from bedkeeper.importing.collected import Collected, unreadable
 from bedkeeper.importing.sheets import NO_HEADER, Date, Number, Row, Sheet, find_header, require_within_limits
@@ -48,6 +49,12 @@ def _require_small(origin: str, content: bytes) -> None:
         raise LimitExceeded(f"{origin} unpacks to over 128 MiB or {_MAX_PARTS:,} parts, which is the limit. Split it.")
 
 
+def _require_little_text(origin: str, size: int) -> None:
+    """A workbook stores a text once, however many cells have it."""
+    if size > MAX_DOCUMENT_BYTES:
+        raise LimitExceeded(f"{origin} holds over 32 MiB of text, which is the limit. Split it.")
+
+
 def _sheet(origin: str, sheet: Any, columns: Mapping[str, str], collected: Collected) -> Sheet | None:
     if sheet.sheet_state != "visible":
         collected.leave_out(origin, "a hidden sheet")
@@ -71,8 +78,9 @@ def _sheet(origin: str, sheet: Any, columns: Mapping[str, str], collected: Colle
 
 def _rows(origin: str, sheet: Any) -> list[Row]:
     sheet.reset_dimensions()  # Some programs declare the wrong size.
-    rows, count = [], 0
+    rows, count, size = [], 0, 0
     for number, values in enumerate(sheet.iter_rows(values_only=True), 1):
+        _require_little_text(origin, size := size + sum(len(each) for each in values if isinstance(each, str)))
         cells, count = list(map(_text, values)), count + len(values)
         while cells and not cells[-1]:
             cells.pop()
@@ -84,13 +92,14 @@ def _rows(origin: str, sheet: Any) -> list[Row]:
 
 def _fill_merged_cells(origin: str, rows: list[Row], ranges: list[bytes]) -> None:
     """Downwards only: a heading across a row says nothing about each column."""
-    filled = 0
+    filled = size = 0
     for reference in ranges:
         left, top, _, bottom = (each or 1 for each in range_boundaries(reference.decode()))
         if top > len(rows) or left > len(first := rows[top - 1][1]):
             continue
         filled += len(covered := rows[top:bottom]) * left
         require_within_limits(origin, cells=filled)
+        _require_little_text(origin, size := size + len(covered) * len(first[left - 1]))
         for _, cells in covered:
             if any(cells):
                 cells += [""] * (left - len(cells))

@@ -133,6 +133,12 @@ def test_a_table_with_other_names_is_mapped(saved):
     assert "line 2: It is not UTF-8" in refusal(saved(TABLE.encode("cp1252")))
 
 
+def test_a_password_in_a_header_or_a_sentence_is_left_out(saved):
+    beds, collected = read(saved("name,type,BMC (admin/Hunter2a),pw,Hint\nd,dut,yes,Hunter2b,Try Hunter2b.\n"), bed="b")
+    assert beds["b"]["devices"] == [{"name": "d", "type": "dut"}]
+    assert "the column no_3, which may hold passwords" in collected.left_out
+
+
 def test_a_workbook_says_what_it_has_lost(saved):
     rows = [("a", "d1", "dut", 10.10), ("a", "d2", "dut", datetime(2024, 10, 10)), ("a", "d3", "dut", "=1+1")]  # noqa: DTZ001
     found = refusal(saved(workbook(*rows, (None, "d4", "dut")), "lab.xlsx"))
@@ -217,12 +223,21 @@ def test_input_past_a_limit_is_refused_before_any_row_is_read(saved, monkeypatch
     monkeypatch.delattr("bedkeeper.importing.tables.DeviceTable.read")
     with zipfile.ZipFile(bomb := io.BytesIO(workbook()), "a", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
         archive.writestr("xl/worksheets/sheet2.xml", bytes(129 * 1024 * 1024))
+    with (
+        zipfile.ZipFile(io.BytesIO(workbook(*[("long",)] * 40))) as small,
+        zipfile.ZipFile(repeated := io.BytesIO(), "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive,
+    ):
+        for part in small.namelist():
+            archive.writestr(part, small.read(part).replace(b">long<", b">%s<" % (b"x" * 1024 * 1024)))
+    wildcards = ", ".join(f"{{exporter: e, group: 'g{n}{'*' * (n % 2)}', cls: c}}" for n in range(2002))
     aliases = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40))
     for content, name, limit in (
         (bomb.getvalue(), "lab.xlsx", "128 MiB"),
         (bytes(32 * 1024 * 1024 + 1), "lab.csv", "32 MiB"),
         ("bed,name,type\n" + "a,b,c\n" * 100_000, "lab.csv", "100,000 rows"),
         ("bed,name,type" + ",x" * 1000, "lab.csv", "1,000 columns"),
+        (repeated.getvalue(), "lab.xlsx", "32 MiB of text"),
+        (f"p:\n  matches: [{wildcards}]", "places.yaml", "Spell the groups out"),
         (aliases, "t.yaml", "1,000,000 values"),
         ("a: " + "[" * 40 + "]" * 40, "t.yaml", "32 deep"),
     ):
@@ -248,6 +263,7 @@ def test_each_format_is_told_from_a_manifest_and_an_export():
         "rack1.yaml": formats.LABGRID_EXPORTER,
         "testbed.yaml": formats.PYATS,
     }
+    assert formats.format_for_import(b"testbed:\ndevices:\n" + b"#" * 80 + b"\n  r1: {}") == formats.PYATS
     for ours in ("schema: test-bed-manifest@1\ntestbed: old\n", "devices:\n- name: d\n  connections: x\n", "", "a: b"):
         assert formats.format_for_import(ours.encode()) == ""
 
