@@ -48,6 +48,7 @@ def read_operations(admin):
 
 def leave_work_open(alice, tokens, passing, waiting):
     """A finished job, a running one, a job in the queue, a supply that is switched on, and a frozen bed."""
+    alice.release(alice.book(note="any of several equal beds"))
     booking = alice.book("bed-a", duration="3h")
     finished = alice.jobs.wait(alice.jobs.submit(passing, run=booking))
     assert finished.succeeded, finished

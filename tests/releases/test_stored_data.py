@@ -129,6 +129,13 @@ def test_all_that_was_stored_reads_the_same(site, admin):
     assert "revoked" in site.gone("bed", "list").stderr
 
 
+def test_each_stored_booking_replays_to_the_same_request(admin):
+    whole = [admin.run(each.run_id).run for each in admin.runs()]
+    runs = [run for run in whole if run.HasField("lease_request") and not run.context.longest_tie]
+    assert "any of several equal beds" in [run.lease_request.note for run in runs]
+    assert [admin.replay(run.run_id).lease_request for run in runs] == [run.lease_request for run in runs]
+
+
 def test_a_repeated_request_gets_its_first_answer_and_the_booking_goes_on(site, shared_release, admin):
     supply = site.supplies["bed-b"]
     assert site.call(shared_release, site.alice, "repeatable_requests") == site.answers

@@ -11,6 +11,7 @@ import shutil
 import socket
 import stat
 import subprocess
+import sys
 import urllib.request
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -61,6 +62,32 @@ def forwarding(shell, *arguments):
             yield int(process.stdout.readline())
         finally:
             process.terminate()
+
+
+def test_a_lease_of_two_beds_has_a_login_to_each_beds_own_device(lab, sshd):
+    script = (
+        "import os, pathlib, bedkeeper.contexts as c\n"
+        "bed = c.read_context(pathlib.Path(os.environ['BEDKEEPER_CONTEXT']))\n"
+        "print(*(bed.on(name).login('lb0').username for name in bed.beds))"
+    )
+    with running_sshd("") as other:
+        devices = {BED: entry_of(sshd), "second": entry_of(other)}
+        devices["second"]["ssh"]["secret"] = "other-key"
+        serve(
+            lab,
+            [{"name": name, "devices": [each]} for name, each in devices.items()],
+            {"lab-key": sshd.key.read_text(), "other-key": other.key.read_text()},
+        )
+        with lab.alice.client() as client:
+            booking = client.book(beds=list(devices))
+            usernames = [booking.on(name).login("lb0").username for name in devices]
+            assert [client.logins.ssh(f"{name}/lb0").username for name in devices] == usernames
+            assert [run_on(booking.on(name).login("lb0"), "pwd").strip() for name in devices] == [
+                str(sshd.home),
+                str(other.home),
+            ]
+            client.release(booking)
+        assert len(set(lab.alice.ok("exec", *devices, "--wait", "1m", "--", sys.executable, "-c", script).split())) == 2
 
 
 def test_the_usual_tools_work_with_no_prompt_and_are_on_record(lab, alice, sshd, tmp_path):
