@@ -77,7 +77,12 @@ def acting_for(person: User, actor: User) -> User:
     """The person, as far as `actor` may be them: with the features that both have, and never as an admin."""
     shared = [each for each in Feature.values() if each and Caller(person).has(each) and Caller(actor).has(each)]
     return User(
-        name=person.name, role=ROLE_USER, features=shared, priority_ceiling=person.priority_ceiling, acted_by=actor.name
+        name=person.name,
+        role=ROLE_USER,
+        features=shared,
+        priority_ceiling=person.priority_ceiling,
+        acted_by=actor.name,
+        teams=person.teams,
     )
 
 

@@ -1,34 +1,40 @@
 """What a user may be called, and what a new or changed user's rights are."""
 
-import re
+from collections.abc import Collection
 from datetime import timedelta
 
 from bedkeeper.api.identity.v1 import identity_service_pb2 as api
 from bedkeeper.contract.limits import HIGHEST_PRIORITY
 from bedkeeper.errors import InvalidArgument, LimitExceeded
+from bedkeeper_common.names import checked_name
 
 DEFAULT_TOKEN_LIFETIME = timedelta(days=90)
 # A hub must not stop because nobody renewed a service's token. It can be revoked like any other.
 SERVICE_TOKEN_LIFETIME = timedelta(days=3650)
 _MOST_ACTED_FOR = 10_000
 _DEFAULT_FEATURES = (api.FEATURE_BEDS, api.FEATURE_JOBS)
-# The name also goes into a gateway's actor header, which takes no other characters.
-_NAME = re.compile(r"[a-z0-9][a-z0-9._@-]{0,63}")
+# A user's teams travel in their token, and gRPC limits the size of headers.
+_MOST_TEAMS = 32
 
 
 def user_name(typed: str) -> str:
-    name = typed.strip().lower()
-    if not (typed.strip().isascii() and _NAME.fullmatch(name)):
-        raise InvalidArgument(
-            f"{typed[:80]!r} is not a user name. Use 1 to 64 of a-z, 0-9 and . _ @ -, starting with a letter or digit."
-        )
-    return name
+    return checked_name(typed, "user")
+
+
+def team_names(typed: Collection[str]) -> list[str]:
+    if len(typed) > _MOST_TEAMS:
+        raise LimitExceeded(f"A user is in at most {_MOST_TEAMS} teams.")
+    return sorted({checked_name(each, "team") for each in typed})
 
 
 def new_user(request: api.CreateUserRequest) -> api.User:
     features = _features(request.assignment) if request.HasField("assignment") else _DEFAULT_FEATURES
     return api.User(
-        name=user_name(request.name), role=_role(request.role) or api.ROLE_USER, features=features, revision=1
+        name=user_name(request.name),
+        role=_role(request.role) or api.ROLE_USER,
+        features=features,
+        revision=1,
+        teams=team_names(request.teams),
     )
 
 
@@ -43,6 +49,7 @@ def updated(user: api.User, request: api.UpdateUserRequest) -> api.User:
         priority_ceiling=request.priority_ceiling if request.HasField("priority_ceiling") else user.priority_ceiling,
         revision=user.revision + 1,
         acts_for=_people(request.acts_for) if request.HasField("acts_for") else user.acts_for,
+        teams=team_names(request.teams.names) if request.HasField("teams") else user.teams,
     )
 
 

@@ -6,13 +6,14 @@ from bedkeeper.api.identity.v1.identity_service_pb2 import User
 from bedkeeper.errors import AlreadyExists, NotFound
 from bedkeeper_common.database import Connection
 
-_COLUMNS = "name, role, features, priority_ceiling, revision, acts_for"
+_COLUMNS = "name, role, features, priority_ceiling, revision, acts_for, teams"
 _INSERT = f"""
-    INSERT INTO identity.users ({_COLUMNS}) VALUES ($1, $2, $3, $4, $5, $6)
+    INSERT INTO identity.users ({_COLUMNS}) VALUES ($1, $2, $3, $4, $5, $6, $7)
     ON CONFLICT ON CONSTRAINT one_user_per_name DO NOTHING RETURNING true
 """
 _UPDATE = """
-    UPDATE identity.users SET role = $2, features = $3, priority_ceiling = $4, revision = $5, acts_for = $6
+    UPDATE identity.users
+    SET role = $2, features = $3, priority_ceiling = $4, revision = $5, acts_for = $6, teams = $7
     WHERE name = $1
 """
 _FIRST_UNKNOWN = "SELECT min(name) FROM (SELECT unnest($1::text[]) EXCEPT SELECT name FROM identity.users) gone (name)"
@@ -48,7 +49,8 @@ async def listed(connection: Connection, after: str = "", limit: int | None = No
 
 
 def _values(user: User) -> tuple[object, ...]:
-    return user.name, user.role, list(user.features), user.priority_ceiling, user.revision, list(user.acts_for)
+    features, acts_for, teams = list(user.features), list(user.acts_for), list(user.teams)
+    return user.name, user.role, features, user.priority_ceiling, user.revision, acts_for, teams
 
 
 def _user(row: asyncpg.Record) -> User:

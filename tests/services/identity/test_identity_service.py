@@ -143,3 +143,20 @@ async def test_a_service_keeps_its_token_until_it_is_revoked(hub):
         await hub.with_token(token).identity.CreateUser(name="ada")
     await hub.admin.identity.RevokeTokens(user="service:leases")
     assert await bootstrap.service_token(settings, Service.LEASES) != token
+
+
+async def test_teams_are_set_whole_and_outlast_other_changes(hub):
+    identity = hub.admin.identity
+    created = await identity.CreateUser(name="ada", teams=[" QA ", "dev", "qa"])
+    assert created.user.teams == ["dev", "qa"]
+    assert (await identity.UpdateUser(name="ada", priority_ceiling=3)).user.teams == ["dev", "qa"]
+    with pytest.raises(errors.InvalidArgument, match="is not a team name"):
+        await identity.UpdateUser(name="ada", teams={"names": ["sales", "*"]})
+    longest = [f"{number:064}" for number in range(33)]
+    with pytest.raises(errors.LimitExceeded, match="at most 32 teams"):
+        await identity.UpdateUser(name="ada", teams={"names": longest})
+    await identity.UpdateUser(name="ada", teams={"names": longest[:32]})
+    ada = hub.with_token((await identity.IssueToken(user="ada")).token)
+    assert (await ada.identity.WhoAmI()).user.teams == longest[:32]
+    await identity.UpdateUser(name="ada", teams={})
+    assert not (await ada.identity.WhoAmI()).user.teams

@@ -24,6 +24,9 @@ Name = Annotated[str, typer.Argument(metavar="NAME")]
 Assign = Annotated[
     Optional[str], typer.Option(metavar="A,B", help=f"Features among {', '.join(words_of(api.Feature))}; or none.")
 ]
+Teams = Annotated[
+    Optional[list[str]], typer.Option("--team", metavar="A,B", help="All of the user's teams; or none. Repeatable.")
+]
 Lifetime = Annotated[Optional[str], typer.Option("--for", metavar="DURATION", help="The token's life. [default: 90d]")]
 
 
@@ -39,6 +42,7 @@ def whoami(as_json: Json = False) -> None:
     details(
         ("role", word_for(api.Role, me.user.role)),
         ("features", _features(me.user)),
+        ("teams", some(me.user.teams)),
         ("acts for", some(me.user.acts_for)),
         ("token", f"{me.token_info.token_id}, until {when(me.token_info.expires_at)}"),
     )
@@ -73,12 +77,15 @@ def add(
     name: Name,
     admin: Annotated[bool, typer.Option("--admin", help="Give every right.")] = False,
     assign: Assign = None,
+    teams: Teams = None,
     lifetime: Lifetime = None,
     as_json: Json = False,
 ) -> None:
     """Add a user, by default with beds and jobs, and print their token."""
     with connected() as lab:
-        added = lab.users.add(name, admin=admin, features=_assigned(assign), lifetime=lifetime)
+        added = lab.users.add(
+            name, admin=admin, features=_assigned(assign), lifetime=lifetime, teams=_teams(teams) or ()
+        )
     _show_token(added, as_json=as_json)
 
 
@@ -105,11 +112,14 @@ def set_rights(
     acts_for: Annotated[
         Optional[str], typer.Option(metavar="A,B", help="All the people for whom this user may act; or none.")
     ] = None,
+    teams: Teams = None,
     as_json: Json = False,
 ) -> None:
-    """Change a user's rights. Their tokens follow within 10 s."""
-    if (admin, assign, priority_ceiling, acts_for) == (None, None, None, None):
-        raise InvalidArgument("Say what to change: --admin, --no-admin, --assign, --priority-ceiling or --acts-for.")
+    """Change a user's rights and teams. Their tokens follow within 10 s."""
+    if (admin, assign, priority_ceiling, acts_for) == (None, None, None, None) and not teams:
+        raise InvalidArgument(
+            "Say what to change: --admin, --no-admin, --assign, --priority-ceiling, --acts-for or --team."
+        )
     with connected() as lab:
         user = lab.users.update(
             name,
@@ -117,6 +127,7 @@ def set_rights(
             features=_assigned(assign),
             priority_ceiling=priority_ceiling,
             acts_for=_assigned(acts_for),
+            teams=_teams(teams),
         )
         # Without this feature they can no longer release what they hold.
         is_shut_out = user.role != api.ROLE_ADMIN and api.FEATURE_BEDS not in user.features
@@ -169,6 +180,10 @@ def _assigned(typed: Optional[str]) -> Optional[list[str]]:
     return None if typed is None else [word for word in typed.replace(",", " ").split() if word.lower() != "none"]
 
 
+def _teams(typed: Optional[list[str]]) -> Optional[list[str]]:
+    return _assigned(",".join(typed)) if typed else None
+
+
 def _features(user: api.User) -> str:
     named = ", ".join(word_for(api.Feature, feature) for feature in user.features)
     return "all" if user.role == api.ROLE_ADMIN else named or "none"
@@ -176,10 +191,21 @@ def _features(user: api.User) -> str:
 
 def _show_users(users: Sequence[api.User]) -> None:
     rows = [
-        (u.name, word_for(api.Role, u.role), _features(u), str(u.priority_ceiling or ""), ", ".join(u.acts_for))
+        (
+            u.name,
+            word_for(api.Role, u.role),
+            _features(u),
+            str(u.priority_ceiling or ""),
+            ", ".join(u.acts_for),
+            ", ".join(u.teams),
+        )
         for u in users
     ]
-    table(("user", "role", "features", "priority ceiling", "acts for"), rows, if_empty="No users are listed for you.")
+    table(
+        ("user", "role", "features", "priority ceiling", "acts for", "teams"),
+        rows,
+        if_empty="No users are listed for you.",
+    )
 
 
 def _show_token(issued: Union[api.CreateUserResponse, api.IssueTokenResponse], *, as_json: bool) -> None:

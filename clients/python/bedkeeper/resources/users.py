@@ -25,10 +25,15 @@ class Users:
         admin: bool = False,
         features: Iterable[str] | None = None,
         lifetime: DurationLike | None = None,
+        teams: Iterable[str] = (),
     ) -> api.CreateUserResponse:
         """The answer holds the user's first token."""
         request = api.CreateUserRequest(
-            name=name, role=_role(admin), assignment=_assignment(features), token_lifetime=duration_of(lifetime)
+            name=name,
+            role=_role(admin),
+            assignment=_assignment(features),
+            token_lifetime=duration_of(lifetime),
+            teams=_names(teams, "teams"),
         )
         return self._connection.call(request, api.CreateUserResponse)
 
@@ -40,16 +45,16 @@ class Users:
         features: Iterable[str] | None = None,
         priority_ceiling: int | None = None,
         acts_for: Iterable[str] | None = None,
+        teams: Iterable[str] | None = None,
     ) -> api.User:
-        """`acts_for` replaces the list of people for whom the user may act."""
-        if isinstance(acts_for, str):
-            raise InvalidArgument("Give acts_for as a list of names.")
+        """`acts_for` replaces the list of people for whom the user may act, and `teams` all of the user's teams."""
         request = api.UpdateUserRequest(
             name=name,
             role=_role(admin),
             assignment=_assignment(features),
             priority_ceiling=priority_ceiling,
-            acts_for=None if acts_for is None else api.UserNames(names=acts_for),
+            acts_for=None if acts_for is None else api.UserNames(names=_names(acts_for, "acts_for")),
+            teams=None if teams is None else api.TeamNames(names=_names(teams, "teams")),
         )
         return self._connection.call(request, api.UpdateUserResponse).user
 
@@ -75,6 +80,12 @@ class Users:
 
     def revoke_all_tokens(self, name: str) -> list[api.TokenInfo]:
         return list(self._connection.call(api.RevokeTokensRequest(user=name), api.RevokeTokensResponse).tokens)
+
+
+def _names(names: Iterable[str], argument: str) -> Iterable[str]:
+    if isinstance(names, str):
+        raise InvalidArgument(f"Give {argument} as a list of names.")
+    return names
 
 
 def _role(admin: bool | None) -> api.Role.ValueType:

@@ -74,6 +74,7 @@ class User(_message.Message):
     REVISION_FIELD_NUMBER: _builtins.int
     ACTS_FOR_FIELD_NUMBER: _builtins.int
     ACTED_BY_FIELD_NUMBER: _builtins.int
+    TEAMS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """1 to 64 of a-z, 0-9 and "._@-", starting with a letter or digit. Names are matched and stored in lower case."""
     role: Global___Role.ValueType
@@ -87,10 +88,14 @@ class User(_message.Message):
     def features(self) -> _containers.RepeatedScalarFieldContainer[Global___Feature.ValueType]: ...
     @_builtins.property
     def acts_for(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """The people whom this user may name in the header "bedkeeper-act-for". Such a call has the person's name, limits and
-        request ids, and the features that both have. It never has an admin's rights, and cannot list or revoke tokens.
+        """The people whom this user may name in the header "bedkeeper-act-for". Such a call has the person's name, teams, limits
+        and request ids, and the features that both have. It never has an admin's rights, and cannot list or revoke tokens.
         It is refused with NOT_AVAILABLE_TO_YOU if the person is not in this list, or has no valid token.
         """
+
+    @_builtins.property
+    def teams(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """At most 32, spelled like users' names, in order. The lab's policy gives teams their pools and limits."""
 
     def __init__(
         self,
@@ -102,14 +107,37 @@ class User(_message.Message):
         revision: _builtins.int = ...,
         acts_for: _abc.Iterable[_builtins.str] | None = ...,
         acted_by: _builtins.str = ...,
+        teams: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["acted_by", b"acted_by", "acts_for", b"acts_for", "features", b"features", "name", b"name", "priority_ceiling", b"priority_ceiling", "revision", b"revision", "role", b"role"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["acted_by", b"acted_by", "acts_for", b"acts_for", "features", b"features", "name", b"name", "priority_ceiling", b"priority_ceiling", "revision", b"revision", "role", b"role", "teams", b"teams"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___User: _TypeAlias = User  # noqa: Y015
+
+@_typing.final
+class TeamNames(_message.Message):
+    """Wraps a list, so that an empty one differs from "not given"."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAMES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def names(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        names: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["names", b"names"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TeamNames: _TypeAlias = TeamNames  # noqa: Y015
 
 @_typing.final
 class UserNames(_message.Message):
@@ -237,6 +265,7 @@ class CreateUserRequest(_message.Message):
     ASSIGNMENT_FIELD_NUMBER: _builtins.int
     TOKEN_LIFETIME_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
+    TEAMS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     role: Global___Role.ValueType
     """ROLE_USER if unspecified."""
@@ -249,6 +278,8 @@ class CreateUserRequest(_message.Message):
     def token_lifetime(self) -> _duration_pb2.Duration:
         """90 days if absent."""
 
+    @_builtins.property
+    def teams(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     def __init__(
         self,
         *,
@@ -257,10 +288,11 @@ class CreateUserRequest(_message.Message):
         assignment: Global___Assignment | None = ...,
         token_lifetime: _duration_pb2.Duration | None = ...,
         request_id: _builtins.str = ...,
+        teams: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["assignment", b"assignment", "token_lifetime", b"token_lifetime"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["assignment", b"assignment", "name", b"name", "request_id", b"request_id", "role", b"role", "token_lifetime", b"token_lifetime"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["assignment", b"assignment", "name", b"name", "request_id", b"request_id", "role", b"role", "teams", b"teams", "token_lifetime", b"token_lifetime"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -303,6 +335,7 @@ class UpdateUserRequest(_message.Message):
     PRIORITY_CEILING_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     ACTS_FOR_FIELD_NUMBER: _builtins.int
+    TEAMS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     role: Global___Role.ValueType
     priority_ceiling: _builtins.int
@@ -313,6 +346,10 @@ class UpdateUserRequest(_message.Message):
     def acts_for(self) -> Global___UserNames:
         """Replaces User.acts_for. At most 10,000 users, who must exist."""
 
+    @_builtins.property
+    def teams(self) -> Global___TeamNames:
+        """Replaces User.teams. A team exists by having members."""
+
     def __init__(
         self,
         *,
@@ -322,10 +359,11 @@ class UpdateUserRequest(_message.Message):
         priority_ceiling: _builtins.int | None = ...,
         request_id: _builtins.str = ...,
         acts_for: Global___UserNames | None = ...,
+        teams: Global___TeamNames | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_priority_ceiling", b"_priority_ceiling", "acts_for", b"acts_for", "assignment", b"assignment", "priority_ceiling", b"priority_ceiling"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_priority_ceiling", b"_priority_ceiling", "acts_for", b"acts_for", "assignment", b"assignment", "priority_ceiling", b"priority_ceiling", "teams", b"teams"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_priority_ceiling", b"_priority_ceiling", "acts_for", b"acts_for", "assignment", b"assignment", "name", b"name", "priority_ceiling", b"priority_ceiling", "request_id", b"request_id", "role", b"role"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_priority_ceiling", b"_priority_ceiling", "acts_for", b"acts_for", "assignment", b"assignment", "name", b"name", "priority_ceiling", b"priority_ceiling", "request_id", b"request_id", "role", b"role", "teams", b"teams"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__priority_ceiling: _TypeAlias = _typing.Literal["priority_ceiling"]  # noqa: Y015
     _WhichOneofArgType__priority_ceiling: _TypeAlias = _typing.Literal["_priority_ceiling", b"_priority_ceiling"]  # noqa: Y015

@@ -1,0 +1,1 @@
+ALTER TABLE identity.users ADD COLUMN teams text[] NOT NULL DEFAULT '{}';
