@@ -105,7 +105,8 @@ class Reason(_Reason, metaclass=_ReasonEnumTypeWrapper):
     remembered and the id may be tried again.
 
     Where something is in the way of a key, the metadata's "cause" is held, frozen, closed, maintenance, unhealthy, pinned,
-    cleaning, checking or earmarked.
+    cleaning, checking, earmarked or reserved. With "reserved" come reserved_from and reserved_until, and could_have if a
+    shorter request would fit.
     """
 
 REASON_UNSPECIFIED: Reason.ValueType  # 0

@@ -236,6 +236,8 @@ class Lease(_message.Message):
     TRANSFERRED_AT_FIELD_NUMBER: _builtins.int
     ACTED_BY_FIELD_NUMBER: _builtins.int
     PARTS_FIELD_NUMBER: _builtins.int
+    RESERVATION_ID_FIELD_NUMBER: _builtins.int
+    MUST_END_BY_FIELD_NUMBER: _builtins.int
     lease_id: _builtins.str
     holder: _builtins.str
     """Empty where the lab hides holders from other users."""
@@ -255,6 +257,8 @@ class Lease(_message.Message):
     """Set on a maintenance lease that overrides freezes and pins."""
     acted_by: _builtins.str
     """The user who took it while acting for the holder, if one did. A transfer clears it."""
+    reservation_id: _builtins.str
+    """Set if it began as a reservation."""
     @_builtins.property
     def keys(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
@@ -305,6 +309,12 @@ class Lease(_message.Message):
     def parts(self) -> _containers.RepeatedCompositeFieldContainer[Global___LeasePart]:
         """Set if several alternatives were granted together, in the order of their list. `label` is then the first one's."""
 
+    @_builtins.property
+    def must_end_by(self) -> _timestamp_pb2.Timestamp:
+        """Set on a heartbeat lease that was granted ahead of a reservation. A heartbeat that would take it past this time is
+        refused, so its holder is stopped up to one TTL earlier. It moves later, or goes, if the reservation does.
+        """
+
     def __init__(
         self,
         *,
@@ -335,10 +345,12 @@ class Lease(_message.Message):
         transferred_at: _timestamp_pb2.Timestamp | None = ...,
         acted_by: _builtins.str = ...,
         parts: _abc.Iterable[Global___LeasePart] | None = ...,
+        reservation_id: _builtins.str = ...,
+        must_end_by: _timestamp_pb2.Timestamp | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["confirm_by", b"confirm_by", "ending", b"ending", "expires_at", b"expires_at", "granted_at", b"granted_at", "hand_over", b"hand_over", "kept_at", b"kept_at", "last_freeze", b"last_freeze", "process", b"process", "queued_at", b"queued_at", "stop_by", b"stop_by", "transferred_at", b"transferred_at", "ttl", b"ttl"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["confirm_by", b"confirm_by", "ending", b"ending", "expires_at", b"expires_at", "granted_at", b"granted_at", "hand_over", b"hand_over", "kept_at", b"kept_at", "last_freeze", b"last_freeze", "must_end_by", b"must_end_by", "process", b"process", "queued_at", b"queued_at", "stop_by", b"stop_by", "transferred_at", b"transferred_at", "ttl", b"ttl"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["acted_by", b"acted_by", "confirm_by", b"confirm_by", "ending", b"ending", "expires_at", b"expires_at", "granted_at", b"granted_at", "hand_over", b"hand_over", "holder", b"holder", "kept_at", b"kept_at", "keys", b"keys", "label", b"label", "last_freeze", b"last_freeze", "lease_id", b"lease_id", "note", b"note", "parts", b"parts", "policy", b"policy", "process", b"process", "purpose", b"purpose", "queued_at", b"queued_at", "run_id", b"run_id", "state", b"state", "station", b"station", "stop_by", b"stop_by", "term", b"term", "transferred_at", b"transferred_at", "ttl", b"ttl", "version", b"version", "warning", b"warning"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["acted_by", b"acted_by", "confirm_by", b"confirm_by", "ending", b"ending", "expires_at", b"expires_at", "granted_at", b"granted_at", "hand_over", b"hand_over", "holder", b"holder", "kept_at", b"kept_at", "keys", b"keys", "label", b"label", "last_freeze", b"last_freeze", "lease_id", b"lease_id", "must_end_by", b"must_end_by", "note", b"note", "parts", b"parts", "policy", b"policy", "process", b"process", "purpose", b"purpose", "queued_at", b"queued_at", "reservation_id", b"reservation_id", "run_id", b"run_id", "state", b"state", "station", b"station", "stop_by", b"stop_by", "term", b"term", "transferred_at", b"transferred_at", "ttl", b"ttl", "version", b"version", "warning", b"warning"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -444,6 +456,7 @@ class Tenure(_message.Message):
     PRIORITY_FIELD_NUMBER: _builtins.int
     OVERRIDE_REASON_FIELD_NUMBER: _builtins.int
     KEEP_FOR_FIELD_NUMBER: _builtins.int
+    NEEDED_FOR_FIELD_NUMBER: _builtins.int
     term: Global___Term.ValueType
     purpose: Global___Purpose.ValueType
     """Maintenance needs the maintenance feature."""
@@ -464,6 +477,10 @@ class Tenure(_message.Message):
     def keep_for(self) -> _duration_pb2.Duration:
         """For a heartbeat lease: refuse it unless the terms would let KeepLease make it a booking of this length."""
 
+    @_builtins.property
+    def needed_for(self) -> _duration_pb2.Duration:
+        """For a heartbeat lease: take only keys that no reservation needs within this time. One TTL if absent."""
+
     def __init__(
         self,
         *,
@@ -475,10 +492,11 @@ class Tenure(_message.Message):
         priority: _builtins.int = ...,
         override_reason: _builtins.str = ...,
         keep_for: _duration_pb2.Duration | None = ...,
+        needed_for: _duration_pb2.Duration | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["keep_for", b"keep_for", "process", b"process", "ttl", b"ttl"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["keep_for", b"keep_for", "needed_for", b"needed_for", "process", b"process", "ttl", b"ttl"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["keep_for", b"keep_for", "override_reason", b"override_reason", "policy", b"policy", "priority", b"priority", "process", b"process", "purpose", b"purpose", "term", b"term", "ttl", b"ttl"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["keep_for", b"keep_for", "needed_for", b"needed_for", "override_reason", b"override_reason", "policy", b"policy", "priority", b"priority", "process", b"process", "purpose", b"purpose", "term", b"term", "ttl", b"ttl"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

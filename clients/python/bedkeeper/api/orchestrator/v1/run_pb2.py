@@ -20,43 +20,43 @@ from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\'bedkeeper/api/orchestrator/v1/run.proto\x12\x1d\x62\x65\x64keeper.api.orchestrator.v1\x1a#bedkeeper/api/dispatch/v1/job.proto\x1a$bedkeeper/api/inventory/v1/bed.proto\x1a#bedkeeper/api/leases/v1/lease.proto\x1a+bedkeeper/api/leases/v1/lease_service.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xeb\x03\n\x03Run\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x39\n\x08workflow\x18\x02 \x01(\x0e\x32\'.bedkeeper.api.orchestrator.v1.Workflow\x12\r\n\x05owner\x18\x03 \x01(\t\x12\x13\n\x0bpredecessor\x18\x04 \x01(\t\x12.\n\ncreated_at\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x10\n\x08trace_id\x18\x06 \x01(\t\x12=\n\nparameters\x18\x07 \x01(\x0b\x32).bedkeeper.api.orchestrator.v1.Parameters\x12\x37\n\x07\x63ontext\x18\x08 \x01(\x0b\x32&.bedkeeper.api.orchestrator.v1.Context\x12\x43\n\rlease_request\x18\t \x01(\x0b\x32,.bedkeeper.api.leases.v1.AcquireLeaseRequest\x12-\n\x05lease\x18\n \x01(\x0b\x32\x1e.bedkeeper.api.leases.v1.Lease\x12\x35\n\x06result\x18\x0b \x01(\x0b\x32%.bedkeeper.api.orchestrator.v1.Result\x12\x10\n\x08\x61\x63ted_by\x18\x0c \x01(\t\"\x93\x03\n\nParameters\x12>\n\nbed_search\x18\x01 \x01(\x0b\x32(.bedkeeper.api.orchestrator.v1.BedSearchH\x00\x12\x41\n\tbed_facts\x18\x02 \x01(\x0b\x32,.bedkeeper.api.orchestrator.v1.BedFactsQueryH\x00\x12@\n\x0b\x62\x65\x64_booking\x18\x03 \x01(\x0b\x32).bedkeeper.api.orchestrator.v1.BedBookingH\x00\x12\x38\n\x07\x62\x65\x64_job\x18\x04 \x01(\x0b\x32%.bedkeeper.api.orchestrator.v1.BedJobH\x00\x12<\n\x0b\x62\x65\x64_observe\x18\x05 \x01(\x0b\x32%.bedkeeper.api.orchestrator.v1.BedJobH\x00\x12<\n\x0b\x62\x65\x64_upgrade\x18\x06 \x01(\x0b\x32%.bedkeeper.api.orchestrator.v1.BedJobH\x00\x42\n\n\x08workflow\"\x9c\x01\n\x06\x42\x65\x64Job\x12\x37\n\x07\x61\x63quire\x18\x01 \x01(\x0b\x32&.bedkeeper.api.orchestrator.v1.Acquire\x12/\n\x05order\x18\x02 \x01(\x0b\x32 .bedkeeper.api.dispatch.v1.Order\x12\x18\n\x10lease_for_job_id\x18\x03 \x01(\t\x12\x0e\n\x06\x64\x65tach\x18\x04 \x01(\x08\"b\n\tBedSearch\x12.\n\x04need\x18\x01 \x01(\x0b\x32 .bedkeeper.api.inventory.v1.Need\x12\x11\n\tpage_size\x18\x02 \x01(\r\x12\x12\n\npage_token\x18\x03 \x01(\t\"-\n\rBedFactsQuery\x12\x0b\n\x03\x62\x65\x64\x18\x01 \x01(\t\x12\x0f\n\x07resolve\x18\x02 \x03(\t\"\xc5\x01\n\nBedBooking\x12\x39\n\x07\x61\x63quire\x18\x01 \x01(\x0b\x32&.bedkeeper.api.orchestrator.v1.AcquireH\x00\x12\x37\n\x06\x65xtend\x18\x02 \x01(\x0b\x32%.bedkeeper.api.orchestrator.v1.ExtendH\x00\x12\x39\n\x07release\x18\x03 \x01(\x0b\x32&.bedkeeper.api.orchestrator.v1.ReleaseH\x00\x42\x08\n\x06\x61\x63tion\"\xf3\x01\n\x07\x41\x63quire\x12\x38\n\x07\x62ooking\x18\x01 \x01(\x0b\x32\'.bedkeeper.api.inventory.v1.BookingNeed\x12+\n\x08\x64uration\x18\x02 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x0c\n\x04note\x18\x03 \x01(\t\x12\x0f\n\x07station\x18\x04 \x01(\t\x12/\n\x06tenure\x18\x05 \x01(\x0b\x32\x1f.bedkeeper.api.leases.v1.Tenure\x12\x31\n\x04wait\x18\x06 \x01(\x0b\x32#.bedkeeper.api.orchestrator.v1.Wait\"2\n\x04Wait\x12*\n\x07timeout\x18\x01 \x01(\x0b\x32\x19.google.protobuf.Duration\"G\n\x06\x45xtend\x12\x10\n\x08lease_id\x18\x01 \x01(\t\x12+\n\x08\x64uration\x18\x02 \x01(\x0b\x32\x19.google.protobuf.Duration\"\x1b\n\x07Release\x12\x10\n\x08lease_id\x18\x01 \x01(\t\"\xbe\x02\n\x07\x43ontext\x12\x17\n\x0fmanifest_digest\x18\x01 \x01(\t\x12\x35\n\nkey_states\x18\x02 \x03(\x0b\x32!.bedkeeper.api.leases.v1.KeyState\x12+\n\x07read_at\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0c\n\x04\x62\x65\x64s\x18\x04 \x03(\t\x12\x1f\n\x17granted_manifest_digest\x18\x05 \x01(\t\x12\x1c\n\x14observations_version\x18\x06 \x01(\x04\x12$\n\x1cgranted_observations_version\x18\x07 \x01(\x04\x12\x19\n\x11most_alternatives\x18\x08 \x01(\r\x12\x13\n\x0b\x61llow_doubt\x18\t \x01(\x08\x12\x13\n\x0blongest_tie\x18\n \x01(\r\"\x87\x02\n\x06Result\x12=\n\x06search\x18\x01 \x01(\x0b\x32+.bedkeeper.api.orchestrator.v1.SearchResultH\x00\x12;\n\x05\x66\x61\x63ts\x18\x02 \x01(\x0b\x32*.bedkeeper.api.orchestrator.v1.FactsResultH\x00\x12\x36\n\x07\x62ooking\x18\x03 \x01(\x0b\x32#.bedkeeper.api.inventory.v1.BookingH\x00\x12?\n\x07release\x18\x04 \x01(\x0b\x32,.bedkeeper.api.orchestrator.v1.ReleaseResultH\x00\x42\x08\n\x06result\"[\n\x0cSearchResult\x12\x32\n\x04\x62\x65\x64s\x18\x01 \x03(\x0b\x32$.bedkeeper.api.inventory.v1.BedMatch\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"\xbc\x01\n\x0b\x46\x61\x63tsResult\x12\x33\n\x05\x66\x61\x63ts\x18\x01 \x01(\x0b\x32$.bedkeeper.api.inventory.v1.BedFacts\x12\x34\n\x06status\x18\x02 \x01(\x0b\x32$.bedkeeper.api.inventory.v1.BedMatch\x12\x42\n\x0bresolutions\x18\x03 \x03(\x0b\x32-.bedkeeper.api.inventory.v1.AddressResolution\"&\n\rReleaseResult\x12\x15\n\ralready_ended\x18\x01 \x01(\x08*\xb9\x01\n\x08Workflow\x12\x18\n\x14WORKFLOW_UNSPECIFIED\x10\x00\x12\x17\n\x13WORKFLOW_BED_SEARCH\x10\x01\x12\x16\n\x12WORKFLOW_BED_FACTS\x10\x02\x12\x18\n\x14WORKFLOW_BED_BOOKING\x10\x03\x12\x14\n\x10WORKFLOW_BED_JOB\x10\x04\x12\x18\n\x14WORKFLOW_BED_OBSERVE\x10\x05\x12\x18\n\x14WORKFLOW_BED_UPGRADE\x10\x06\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\'bedkeeper/api/orchestrator/v1/run.proto\x12\x1d\x62\x65\x64keeper.api.orchestrator.v1\x1a#bedkeeper/api/dispatch/v1/job.proto\x1a$bedkeeper/api/inventory/v1/bed.proto\x1a#bedkeeper/api/leases/v1/lease.proto\x1a+bedkeeper/api/leases/v1/lease_service.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x83\x04\n\x03Run\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x39\n\x08workflow\x18\x02 \x01(\x0e\x32\'.bedkeeper.api.orchestrator.v1.Workflow\x12\r\n\x05owner\x18\x03 \x01(\t\x12\x13\n\x0bpredecessor\x18\x04 \x01(\t\x12.\n\ncreated_at\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x10\n\x08trace_id\x18\x06 \x01(\t\x12=\n\nparameters\x18\x07 \x01(\x0b\x32).bedkeeper.api.orchestrator.v1.Parameters\x12\x37\n\x07\x63ontext\x18\x08 \x01(\x0b\x32&.bedkeeper.api.orchestrator.v1.Context\x12\x43\n\rlease_request\x18\t \x01(\x0b\x32,.bedkeeper.api.leases.v1.AcquireLeaseRequest\x12-\n\x05lease\x18\n \x01(\x0b\x32\x1e.bedkeeper.api.leases.v1.Lease\x12\x35\n\x06result\x18\x0b \x01(\x0b\x32%.bedkeeper.api.orchestrator.v1.Result\x12\x10\n\x08\x61\x63ted_by\x18\x0c \x01(\t\x12\x16\n\x0ereservation_id\x18\r \x01(\t\"\x93\x03\n\nParameters\x12>\n\nbed_search\x18\x01 \x01(\x0b\x32(.bedkeeper.api.orchestrator.v1.BedSearchH\x00\x12\x41\n\tbed_facts\x18\x02 \x01(\x0b\x32,.bedkeeper.api.orchestrator.v1.BedFactsQueryH\x00\x12@\n\x0b\x62\x65\x64_booking\x18\x03 \x01(\x0b\x32).bedkeeper.api.orchestrator.v1.BedBookingH\x00\x12\x38\n\x07\x62\x65\x64_job\x18\x04 \x01(\x0b\x32%.bedkeeper.api.orchestrator.v1.BedJobH\x00\x12<\n\x0b\x62\x65\x64_observe\x18\x05 \x01(\x0b\x32%.bedkeeper.api.orchestrator.v1.BedJobH\x00\x12<\n\x0b\x62\x65\x64_upgrade\x18\x06 \x01(\x0b\x32%.bedkeeper.api.orchestrator.v1.BedJobH\x00\x42\n\n\x08workflow\"\x9c\x01\n\x06\x42\x65\x64Job\x12\x37\n\x07\x61\x63quire\x18\x01 \x01(\x0b\x32&.bedkeeper.api.orchestrator.v1.Acquire\x12/\n\x05order\x18\x02 \x01(\x0b\x32 .bedkeeper.api.dispatch.v1.Order\x12\x18\n\x10lease_for_job_id\x18\x03 \x01(\t\x12\x0e\n\x06\x64\x65tach\x18\x04 \x01(\x08\"b\n\tBedSearch\x12.\n\x04need\x18\x01 \x01(\x0b\x32 .bedkeeper.api.inventory.v1.Need\x12\x11\n\tpage_size\x18\x02 \x01(\r\x12\x12\n\npage_token\x18\x03 \x01(\t\"-\n\rBedFactsQuery\x12\x0b\n\x03\x62\x65\x64\x18\x01 \x01(\t\x12\x0f\n\x07resolve\x18\x02 \x03(\t\"\xc5\x01\n\nBedBooking\x12\x39\n\x07\x61\x63quire\x18\x01 \x01(\x0b\x32&.bedkeeper.api.orchestrator.v1.AcquireH\x00\x12\x37\n\x06\x65xtend\x18\x02 \x01(\x0b\x32%.bedkeeper.api.orchestrator.v1.ExtendH\x00\x12\x39\n\x07release\x18\x03 \x01(\x0b\x32&.bedkeeper.api.orchestrator.v1.ReleaseH\x00\x42\x08\n\x06\x61\x63tion\"\xf3\x01\n\x07\x41\x63quire\x12\x38\n\x07\x62ooking\x18\x01 \x01(\x0b\x32\'.bedkeeper.api.inventory.v1.BookingNeed\x12+\n\x08\x64uration\x18\x02 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x0c\n\x04note\x18\x03 \x01(\t\x12\x0f\n\x07station\x18\x04 \x01(\t\x12/\n\x06tenure\x18\x05 \x01(\x0b\x32\x1f.bedkeeper.api.leases.v1.Tenure\x12\x31\n\x04wait\x18\x06 \x01(\x0b\x32#.bedkeeper.api.orchestrator.v1.Wait\"2\n\x04Wait\x12*\n\x07timeout\x18\x01 \x01(\x0b\x32\x19.google.protobuf.Duration\"G\n\x06\x45xtend\x12\x10\n\x08lease_id\x18\x01 \x01(\t\x12+\n\x08\x64uration\x18\x02 \x01(\x0b\x32\x19.google.protobuf.Duration\"\x1b\n\x07Release\x12\x10\n\x08lease_id\x18\x01 \x01(\t\"\xbe\x02\n\x07\x43ontext\x12\x17\n\x0fmanifest_digest\x18\x01 \x01(\t\x12\x35\n\nkey_states\x18\x02 \x03(\x0b\x32!.bedkeeper.api.leases.v1.KeyState\x12+\n\x07read_at\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0c\n\x04\x62\x65\x64s\x18\x04 \x03(\t\x12\x1f\n\x17granted_manifest_digest\x18\x05 \x01(\t\x12\x1c\n\x14observations_version\x18\x06 \x01(\x04\x12$\n\x1cgranted_observations_version\x18\x07 \x01(\x04\x12\x19\n\x11most_alternatives\x18\x08 \x01(\r\x12\x13\n\x0b\x61llow_doubt\x18\t \x01(\x08\x12\x13\n\x0blongest_tie\x18\n \x01(\r\"\x87\x02\n\x06Result\x12=\n\x06search\x18\x01 \x01(\x0b\x32+.bedkeeper.api.orchestrator.v1.SearchResultH\x00\x12;\n\x05\x66\x61\x63ts\x18\x02 \x01(\x0b\x32*.bedkeeper.api.orchestrator.v1.FactsResultH\x00\x12\x36\n\x07\x62ooking\x18\x03 \x01(\x0b\x32#.bedkeeper.api.inventory.v1.BookingH\x00\x12?\n\x07release\x18\x04 \x01(\x0b\x32,.bedkeeper.api.orchestrator.v1.ReleaseResultH\x00\x42\x08\n\x06result\"[\n\x0cSearchResult\x12\x32\n\x04\x62\x65\x64s\x18\x01 \x03(\x0b\x32$.bedkeeper.api.inventory.v1.BedMatch\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"\xbc\x01\n\x0b\x46\x61\x63tsResult\x12\x33\n\x05\x66\x61\x63ts\x18\x01 \x01(\x0b\x32$.bedkeeper.api.inventory.v1.BedFacts\x12\x34\n\x06status\x18\x02 \x01(\x0b\x32$.bedkeeper.api.inventory.v1.BedMatch\x12\x42\n\x0bresolutions\x18\x03 \x03(\x0b\x32-.bedkeeper.api.inventory.v1.AddressResolution\"&\n\rReleaseResult\x12\x15\n\ralready_ended\x18\x01 \x01(\x08*\xb9\x01\n\x08Workflow\x12\x18\n\x14WORKFLOW_UNSPECIFIED\x10\x00\x12\x17\n\x13WORKFLOW_BED_SEARCH\x10\x01\x12\x16\n\x12WORKFLOW_BED_FACTS\x10\x02\x12\x18\n\x14WORKFLOW_BED_BOOKING\x10\x03\x12\x14\n\x10WORKFLOW_BED_JOB\x10\x04\x12\x18\n\x14WORKFLOW_BED_OBSERVE\x10\x05\x12\x18\n\x14WORKFLOW_BED_UPGRADE\x10\x06\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'bedkeeper.api.orchestrator.v1.run_pb2', _globals)
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
-  _globals['_WORKFLOW']._serialized_start=3014
-  _globals['_WORKFLOW']._serialized_end=3199
+  _globals['_WORKFLOW']._serialized_start=3038
+  _globals['_WORKFLOW']._serialized_end=3223
   _globals['_RUN']._serialized_start=297
-  _globals['_RUN']._serialized_end=788
-  _globals['_PARAMETERS']._serialized_start=791
-  _globals['_PARAMETERS']._serialized_end=1194
-  _globals['_BEDJOB']._serialized_start=1197
-  _globals['_BEDJOB']._serialized_end=1353
-  _globals['_BEDSEARCH']._serialized_start=1355
-  _globals['_BEDSEARCH']._serialized_end=1453
-  _globals['_BEDFACTSQUERY']._serialized_start=1455
-  _globals['_BEDFACTSQUERY']._serialized_end=1500
-  _globals['_BEDBOOKING']._serialized_start=1503
-  _globals['_BEDBOOKING']._serialized_end=1700
-  _globals['_ACQUIRE']._serialized_start=1703
-  _globals['_ACQUIRE']._serialized_end=1946
-  _globals['_WAIT']._serialized_start=1948
-  _globals['_WAIT']._serialized_end=1998
-  _globals['_EXTEND']._serialized_start=2000
-  _globals['_EXTEND']._serialized_end=2071
-  _globals['_RELEASE']._serialized_start=2073
-  _globals['_RELEASE']._serialized_end=2100
-  _globals['_CONTEXT']._serialized_start=2103
-  _globals['_CONTEXT']._serialized_end=2421
-  _globals['_RESULT']._serialized_start=2424
-  _globals['_RESULT']._serialized_end=2687
-  _globals['_SEARCHRESULT']._serialized_start=2689
-  _globals['_SEARCHRESULT']._serialized_end=2780
-  _globals['_FACTSRESULT']._serialized_start=2783
-  _globals['_FACTSRESULT']._serialized_end=2971
-  _globals['_RELEASERESULT']._serialized_start=2973
-  _globals['_RELEASERESULT']._serialized_end=3011
+  _globals['_RUN']._serialized_end=812
+  _globals['_PARAMETERS']._serialized_start=815
+  _globals['_PARAMETERS']._serialized_end=1218
+  _globals['_BEDJOB']._serialized_start=1221
+  _globals['_BEDJOB']._serialized_end=1377
+  _globals['_BEDSEARCH']._serialized_start=1379
+  _globals['_BEDSEARCH']._serialized_end=1477
+  _globals['_BEDFACTSQUERY']._serialized_start=1479
+  _globals['_BEDFACTSQUERY']._serialized_end=1524
+  _globals['_BEDBOOKING']._serialized_start=1527
+  _globals['_BEDBOOKING']._serialized_end=1724
+  _globals['_ACQUIRE']._serialized_start=1727
+  _globals['_ACQUIRE']._serialized_end=1970
+  _globals['_WAIT']._serialized_start=1972
+  _globals['_WAIT']._serialized_end=2022
+  _globals['_EXTEND']._serialized_start=2024
+  _globals['_EXTEND']._serialized_end=2095
+  _globals['_RELEASE']._serialized_start=2097
+  _globals['_RELEASE']._serialized_end=2124
+  _globals['_CONTEXT']._serialized_start=2127
+  _globals['_CONTEXT']._serialized_end=2445
+  _globals['_RESULT']._serialized_start=2448
+  _globals['_RESULT']._serialized_end=2711
+  _globals['_SEARCHRESULT']._serialized_start=2713
+  _globals['_SEARCHRESULT']._serialized_end=2804
+  _globals['_FACTSRESULT']._serialized_start=2807
+  _globals['_FACTSRESULT']._serialized_end=2995
+  _globals['_RELEASERESULT']._serialized_start=2997
+  _globals['_RELEASERESULT']._serialized_end=3035
 # @@protoc_insertion_point(module_scope)

@@ -76,6 +76,7 @@ class Run(_message.Message):
     LEASE_FIELD_NUMBER: _builtins.int
     RESULT_FIELD_NUMBER: _builtins.int
     ACTED_BY_FIELD_NUMBER: _builtins.int
+    RESERVATION_ID_FIELD_NUMBER: _builtins.int
     run_id: _builtins.str
     workflow: Global___Workflow.ValueType
     owner: _builtins.str
@@ -83,6 +84,8 @@ class Run(_message.Message):
     trace_id: _builtins.str
     acted_by: _builtins.str
     """The user who started it while acting for the owner, if one did."""
+    reservation_id: _builtins.str
+    """Set if the hub started it for this reservation."""
     @_builtins.property
     def created_at(self) -> _timestamp_pb2.Timestamp: ...
     @_builtins.property
@@ -114,10 +117,11 @@ class Run(_message.Message):
         lease: _lease_pb2.Lease | None = ...,
         result: Global___Result | None = ...,
         acted_by: _builtins.str = ...,
+        reservation_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["context", b"context", "created_at", b"created_at", "lease", b"lease", "lease_request", b"lease_request", "parameters", b"parameters", "result", b"result"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["acted_by", b"acted_by", "context", b"context", "created_at", b"created_at", "lease", b"lease", "lease_request", b"lease_request", "owner", b"owner", "parameters", b"parameters", "predecessor", b"predecessor", "result", b"result", "run_id", b"run_id", "trace_id", b"trace_id", "workflow", b"workflow"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["acted_by", b"acted_by", "context", b"context", "created_at", b"created_at", "lease", b"lease", "lease_request", b"lease_request", "owner", b"owner", "parameters", b"parameters", "predecessor", b"predecessor", "reservation_id", b"reservation_id", "result", b"result", "run_id", b"run_id", "trace_id", b"trace_id", "workflow", b"workflow"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
