@@ -42,7 +42,7 @@ class Booking(AsyncForm, _BookingData):
         async def on(self, bed: str) -> Booking: ...  # type: ignore[override]
 
 
-Booking.on = awaitable_as(Booking, bookings.Booking.on)  # type: ignore[assignment,method-assign]
+Booking.on = awaitable_as(Booking, bookings.Booking.on)
 
 
 class Holding(AsyncForm, _HoldingData):

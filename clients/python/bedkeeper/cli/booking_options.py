@@ -72,6 +72,7 @@ def booking_flags(
         raise InvalidArgument("--override and --reason go together. To say why you book a bed, use --note.")
     options: BookingOptions = {
         **need_options(need, build, label, where),
+        "beds": bed if bed and len(bed) > 1 else beds,
         "addresses": address_counts(addresses),
         "allow_no_record": allow_no_record,
         "allow_upgrade": allow_upgrade,
@@ -85,11 +86,7 @@ def booking_flags(
     }
     if bed and beds is not None:
         raise InvalidArgument("Name the beds or give --beds, but not both.")
-    if bed and len(bed) == 1:
-        return BookingFlags(bed[0], options)
-    if bed or beds is not None:
-        options["beds"] = bed or beds
-    return BookingFlags(None, options)
+    return BookingFlags(bed[0] if bed and len(bed) == 1 else None, options)
 
 
 def with_booking_flags(command: Callable[..., None]) -> Callable[..., None]:

@@ -2,10 +2,11 @@
 
 import hashlib
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib.resources import files
 from string import Template
 
+from bedkeeper.errors import Refused
 from bedkeeper_common.durable_files import write_durably
 from bedkeeper_common.ports import LOOPBACK, Ports
 from bedkeeper_gateway import VERSION
@@ -58,6 +59,9 @@ def connect_demo_bed(hub: Hub, bed: SimulatedBed) -> list[str]:
     with hub.admin_client() as lab:
         # With no observation, so that the lab starts as its manifest declares it.
         found = lab.connect_bed(BED, observe=False)
+        # Its first job was a use of it. The tour and the quickstart book by build, and need it to be idle longest.
+        with suppress(Refused):
+            lab.release(lab.book("bed-b", note="setting up the demo"))
     if found.connected:
         write_durably(done, connected_as)
     return [each.message for each in found.problems]
