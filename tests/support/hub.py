@@ -18,7 +18,11 @@ from bedkeeper.api.inventory.v1 import (  # noqa: F401 (fills the descriptor poo
     bed_service_pb2,
     document_service_pb2,
 )
-from bedkeeper.api.orchestrator.v1 import lab_host_service_pb2, orchestrator_service_pb2  # noqa: F401 (the same)
+from bedkeeper.api.orchestrator.v1 import (  # noqa: F401 (the same)
+    lab_host_service_pb2,
+    notice_service_pb2,
+    orchestrator_service_pb2,
+)
 from bedkeeper.contract.statuses import ACT_FOR, from_rpc_error
 from bedkeeper.transport.channels import Transport
 from bedkeeper_common import server
@@ -36,6 +40,7 @@ APIS = {
     "assignments": (Service.INVENTORY, "bedkeeper.api.inventory.v1.AssignmentService"),
     "leases": (Service.LEASES, "bedkeeper.api.leases.v1.LeaseService"),
     "orchestrator": (Service.ORCHESTRATOR, "bedkeeper.api.orchestrator.v1.OrchestratorService"),
+    "notices": (Service.ORCHESTRATOR, "bedkeeper.api.orchestrator.v1.NoticeService"),
     "lab_host": (Service.ORCHESTRATOR, "bedkeeper.api.orchestrator.v1.LabHostService"),
     "dispatch": (Service.DISPATCH, "bedkeeper.api.dispatch.v1.DispatchService"),
     "adapter": (Service.GATEWAY_ADAPTER, "bedkeeper.api.adapter.v1.AdapterService"),

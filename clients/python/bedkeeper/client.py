@@ -37,6 +37,7 @@ from bedkeeper.resources.instruments import Instrument
 from bedkeeper.resources.jobs import Jobs
 from bedkeeper.resources.leases import LeaseReference, Leases
 from bedkeeper.resources.logins import Logins
+from bedkeeper.resources.notices import Destinations, Notices
 from bedkeeper.resources.options import (
     BookingOptions,
     DurationLike,
@@ -82,6 +83,8 @@ class Client:
         self.leases = Leases(self._connection)
         self.documents = Documents(self._connection, self.leases)
         self.users = Users(self._connection)
+        self.notices = Notices(self._connection)
+        self.destinations = Destinations(self._connection)
         self.agents = Agents(self._connection)
         self.jobs = Jobs(self._connection, self.leases)
         self.waits = Waits(self._connection)

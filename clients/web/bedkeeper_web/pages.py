@@ -31,8 +31,9 @@ from bedkeeper_web.topology import picture_of
 PERIODS = {"1h": timedelta(hours=1), "24h": timedelta(hours=24), "7d": timedelta(days=7), "30d": timedelta(days=30)}
 _MAX_SEARCH_ROWS, _MAX_JOBS, _MAX_LISTED = 1000, 200, 50
 _BEDS_PER_PAGE = 200
+_MAX_NOTICES, _NOTICES_SHOWN_FOR = 5, timedelta(hours=1)
 _LONGEST_SHOWN = 256 * 1024
-# A new manifest, a check and an absent agent are no lease events, so this is how late they may show.
+# A new manifest, a check, a notice and an absent agent are no lease events, so this is how late they may show.
 _RENDER_EVERY_S = 15
 
 
@@ -87,6 +88,7 @@ class Pages:
         rows = _rows(user_request, listing.beds)
         shown = {"rows": rows, "counts": Counter(row.state for row in rows), "unknowns": listing.unknowns}
         paging = {"is_first_page": not user_request["page"], "next_page": listing.next_page_token}
+        shown["notices"] = list(islice(lab.notices.all(current_within=_NOTICES_SHOWN_FOR), _MAX_NOTICES))
         response = page("board", user_request, {**shown, **paging, "waits": _own_waits(user_request)})
         return _following_cleaning(listing.beds, response)
 

@@ -150,6 +150,11 @@ class Authenticator:
             self._require_identity_reachable(f"The user {name[:80]!r}")
         return user
 
+    async def current_admins(self) -> list[str]:
+        """The names of those who have a valid token. While identity is down it gives those last seen."""
+        await self.refresh()
+        return [name for name, user in self._users.items() if Caller(user).is_admin and self._last_seen(name)]
+
     def _last_seen(self, name: str, acted_by: str = "") -> User | None:
         has_token = self._valid is None or (name in self._expiries and self._expiries[name] > datetime.now(UTC))
         user = self._users.get(name) if has_token else None

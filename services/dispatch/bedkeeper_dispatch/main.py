@@ -7,6 +7,7 @@ from pathlib import Path
 
 from pydantic import ByteSize, Field
 
+from bedkeeper.api.dispatch.v1 import notice_source_service_pb2
 from bedkeeper.api.dispatch.v1.dispatch_service_pb2 import DESCRIPTOR
 from bedkeeper_common import request_ids, server
 from bedkeeper_common.callers import Service
@@ -23,6 +24,7 @@ from bedkeeper_dispatch.bundles import delete_unchecked_parts
 from bedkeeper_dispatch.dependencies import Dependencies, Timing
 from bedkeeper_dispatch.files.copying import Copier
 from bedkeeper_dispatch.metrics import read_state
+from bedkeeper_dispatch.notice_source import NoticeSource
 from bedkeeper_dispatch.retention import JobCleaner
 from bedkeeper_dispatch.rpc import DispatchServicer
 from bedkeeper_dispatch.store import Store
@@ -69,7 +71,10 @@ async def assemble(stack: AsyncExitStack, settings: Settings) -> server.App:
     if settings.job_retention:
         chores.append(JobCleaner(deps, settings.job_retention).clean)
     await stack.enter_async_context(background(repeat_chores(*chores)))
-    servicers = {DESCRIPTOR.services_by_name["DispatchService"]: DispatchServicer(deps)}
+    servicers = {
+        DESCRIPTOR.services_by_name["DispatchService"]: DispatchServicer(deps),
+        notice_source_service_pb2.DESCRIPTOR.services_by_name["NoticeSourceService"]: NoticeSource(database),
+    }
     return server.App(
         servicers,
         authenticator,

@@ -21,6 +21,7 @@ from bedkeeper_common.user_limits import StorageLimit
 from bedkeeper_definitions.files import parse_definition
 from bedkeeper_dispatch.files.store import CopyStore, start_copy
 from bedkeeper_dispatch.images import ImageFolder
+from bedkeeper_dispatch.notice_source import add_outcome
 from bedkeeper_dispatch.rules.lifecycle import needs_worker
 
 _COLUMNS = "serial, request_digest, record, version, cancelled_by, claim, clock_timestamp() AS now"
@@ -157,6 +158,7 @@ class Store:
             await connection.execute("SET LOCAL synchronous_commit = on")
             if (saved := await connection.fetchrow(_SAVE, *_record_columns(record), claim, unless_cancelled)) is None:
                 return False
+            await add_outcome(connection, record.job)
             # In the commit that first names the task, so that no crash leaves a run whose files nobody copies.
             is_new_copy = (
                 self.files_folder
@@ -249,6 +251,7 @@ async def insert(connection: Connection, record: Record, request_digest: str) ->
 async def replace(connection: Connection, record: Record) -> None:
     """The caller has the row's lock. A worker that has claimed the job loses its claim."""
     await connection.execute(_REPLACE, *_record_columns(record), record.job.cancelled_by)
+    await add_outcome(connection, record.job)
     record.job.version += 1
 
 

@@ -3,7 +3,7 @@
 from contextlib import AsyncExitStack
 from functools import partial
 
-from bedkeeper.api.identity.v1 import agent_service_pb2, identity_service_pb2
+from bedkeeper.api.identity.v1 import agent_service_pb2, identity_service_pb2, notice_source_service_pb2
 from bedkeeper_common import request_ids, server
 from bedkeeper_common.auth import Authenticator
 from bedkeeper_common.callers import Service
@@ -13,6 +13,7 @@ from bedkeeper_common.settings import DatabaseSettings, ServerSettings
 from bedkeeper_common.tasks import background
 from bedkeeper_identity import agents, bootstrap, issuing, refusals, trust
 from bedkeeper_identity.agent_rpc import AgentServicer, read_state
+from bedkeeper_identity.notice_source import NoticeSource
 from bedkeeper_identity.rpc import IdentityServicer
 
 
@@ -36,6 +37,7 @@ async def assemble(stack: AsyncExitStack, settings: Settings) -> server.App:
     servicers = {
         identity_service_pb2.DESCRIPTOR.services_by_name["IdentityService"]: servicer,
         agent_service_pb2.DESCRIPTOR.services_by_name["AgentService"]: AgentServicer(database),
+        notice_source_service_pb2.DESCRIPTOR.services_by_name["NoticeSourceService"]: NoticeSource(database),
     }
     return server.App(servicers, authenticator, read_state=partial(read_state, database), refusal_log=refusal_log)
 

@@ -6,6 +6,7 @@ from functools import partial
 
 from pydantic import ByteSize, Field, PositiveInt
 
+from bedkeeper.api.leases.v1 import notice_source_service_pb2
 from bedkeeper.api.leases.v1.lease_service_pb2 import DESCRIPTOR
 from bedkeeper_common import server
 from bedkeeper_common.callers import Service
@@ -22,6 +23,7 @@ from bedkeeper_leases import terms
 from bedkeeper_leases.cleaner import Cleaner
 from bedkeeper_leases.commands import Configure
 from bedkeeper_leases.metrics import State
+from bedkeeper_leases.notice_source import NoticeSource
 from bedkeeper_leases.planned_stop import PlannedStop
 from bedkeeper_leases.poller import CHANNEL, Poller
 from bedkeeper_leases.queries import Queries
@@ -82,7 +84,10 @@ async def assemble(stack: AsyncExitStack, settings: Settings) -> server.App:
     servicer = LeaseServicer(leases, authenticator, waits, watches, planned_stop)
     state = State(leases.queries, poller.sequence or 0)
     return server.App(
-        {DESCRIPTOR.services_by_name["LeaseService"]: servicer},
+        {
+            DESCRIPTOR.services_by_name["LeaseService"]: servicer,
+            notice_source_service_pb2.DESCRIPTOR.services_by_name["NoticeSourceService"]: NoticeSource(store),
+        },
         authenticator,
         streams,
         state.read,

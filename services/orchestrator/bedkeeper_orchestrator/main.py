@@ -7,6 +7,7 @@ from google.protobuf.descriptor import ServiceDescriptor
 from pydantic import ByteSize, Field
 
 from bedkeeper.api.orchestrator.v1.lab_host_service_pb2 import DESCRIPTOR as LAB_HOST_API
+from bedkeeper.api.orchestrator.v1.notice_service_pb2 import DESCRIPTOR as NOTICE_API
 from bedkeeper.api.orchestrator.v1.orchestrator_service_pb2 import DESCRIPTOR, GetEndpointsResponse
 from bedkeeper_common import server
 from bedkeeper_common.callers import Service
@@ -26,6 +27,9 @@ from bedkeeper_orchestrator.forwarding import FORWARDED, Forwarder, warn_holders
 from bedkeeper_orchestrator.lab_hosts.changes import LeaseChanges
 from bedkeeper_orchestrator.lab_hosts.rpc import LabHostServicer
 from bedkeeper_orchestrator.metrics import read_state
+from bedkeeper_orchestrator.notices.rpc import NoticeServicer
+from bedkeeper_orchestrator.notices.store import NoticeStore
+from bedkeeper_orchestrator.notices.wiring import start_notices
 from bedkeeper_orchestrator.rpc import OrchestratorServicer
 from bedkeeper_orchestrator.runs import Runs
 from bedkeeper_orchestrator.store import Store
@@ -79,13 +83,17 @@ async def assemble(stack: AsyncExitStack, settings: Settings) -> server.App:
     }
     changes = LeaseChanges(deps)
     await stack.enter_async_context(background(changes.follow_forever()))
-    servicers[LAB_HOST_API.services_by_name["LabHostService"]] = LabHostServicer(deps, changes, authenticator)
+    servicers[LAB_HOST_API.services_by_name["LabHostService"]] = LabHostServicer(
+        deps, changes, authenticator, NoticeStore(database)
+    )
     # Connections of their own, so that a caller's upload or crowd of watches is not in the way of a run's steps.
     peers = {
         service: await stack.enter_async_context(Peer(service, address, settings))
         for service in set(FORWARDED.values())
         if (address := getattr(settings, f"{service}_address"))
     }
+    await start_notices(stack, database, authenticator, peers)
+    servicers[NOTICE_API.services_by_name["NoticeService"]] = NoticeServicer(database)
     streams = Streams()
     return server.App(
         servicers,

@@ -342,3 +342,16 @@ def test_terminals_netmiko_and_haproxy_on_real_devices(lab):
 def test_the_owner_gets_onto_a_bed_that_a_failed_command_has_kept(alice):
     assert alice("exec", BED, "--keep-on-failure", "1h", "--", "false").returncode == 1
     assert alice("ssh", f"{BED}/lb0", "--", "echo", "still mine").stdout == "still mine\n"
+
+
+async def test_a_terminal_shows_a_notice_apart_from_the_device_s_output(lab, login):
+    async with connect(login) as connection, connection.create_process("echo up; cat", term_type="xterm") as terminal:
+        assert (await terminal.stdout.readline()).strip() == "up"
+        wait = lab.admin.json("book", BED, "--maintenance", "--wait", "10m", "--detach")
+        try:
+            said = await terminal.stderr.readuntil("release it by")
+        finally:
+            lab.admin.ok("wait", "cancel", wait["wait_id"])
+        assert f"bedkeeper: admin is waiting to maintain {BED}, which alice holds." in said
+        terminal.stdin.write("still here\n")
+        assert (await terminal.stdout.readline()).strip() == "still here"

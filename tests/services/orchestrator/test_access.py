@@ -51,6 +51,7 @@ FOR_ADMINS = {
         "ListAgents",
         "RemoveAgent",
     ),
+    *("PutDestination", "ListDestinations", "TestDestination", "RemoveDestination"),
     *(method.name for attribute, method in RPCS if attribute == "documents"),
 }
 FOR_SERVICES = {

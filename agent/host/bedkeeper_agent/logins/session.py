@@ -12,6 +12,7 @@ import asyncssh
 
 from bedkeeper.api.agent.v1 import login_service_pb2 as api
 from bedkeeper.api.inventory.v1.assignment_pb2 import AssignedDevice
+from bedkeeper.api.orchestrator.v1.lab_host_service_pb2 import ReadNoticesRequest
 from bedkeeper.errors import BedkeeperError, FencingStale, NotFound
 from bedkeeper_agent.device_logins import DeviceLogins
 from bedkeeper_agent.guard import DeviceGuard, DeviceUse
@@ -19,6 +20,7 @@ from bedkeeper_agent.hub import Hub
 from bedkeeper_agent.logins.destinations import destinations, keys_usable_from
 from bedkeeper_agent.logins.flow import PACKET_SIZE, WINDOW, Outlet, Pipe
 from bedkeeper_agent.logins.issuing import PASSWORD, Account, devices_of
+from bedkeeper_agent.logins.notices import show_notices
 from bedkeeper_agent.logins.record import SessionRecord
 from bedkeeper_agent.logins.relay import DeviceEnd, HolderEnd, TcpEnd, fail
 from bedkeeper_agent.logins.upstream import Upstream
@@ -201,8 +203,15 @@ class LoginSession:
     def _session_started(self, end: HolderEnd) -> None:
         self._channels.add(end.channel)
         end.on_closed = lambda: self._channels.discard(end.channel)
+        self._show_notices(end.channel)
         task = self._start(self._open_session(end))
         task.add_done_callback(lambda _: fail(end.channel, self._reason) if task.cancelled() else None)
+
+    def _show_notices(self, channel: asyncssh.SSHServerChannel[bytes]) -> None:
+        if channel.get_terminal_type() is not None:
+            account, key = self.account, self.device.facts.keys[0]
+            request = ReadNoticesRequest(lease_id=account.lease_id, user=account.user, key=key)
+            self._start(show_notices(channel, self._using.hub, request))
 
     async def _open_session(self, end: HolderEnd) -> None:
         await self._is_ready.wait()
@@ -255,6 +264,7 @@ class LoginSession:
             channel.exit(0)
 
         self._channels.add(channel)
+        self._show_notices(channel)
         task = self._start(attach())
         task.add_done_callback(lambda _: fail(channel, self._reason))
         await channel.wait_closed()

@@ -7,7 +7,7 @@ from typing import Any
 from bedkeeper import client
 from bedkeeper.aio.forms import AsyncForm, awaitable, awaitable_as, enterable_as, iterable, with_arguments_of
 from bedkeeper.aio.holding import Booking, HeldBed, Holding, Instrument
-from bedkeeper.resources import agents, documents, gateways, jobs, leases, logins, users, waits
+from bedkeeper.resources import agents, documents, gateways, jobs, leases, logins, notices, users, waits
 
 
 class Leases(AsyncForm):
@@ -54,6 +54,20 @@ class Users(AsyncForm):
     refusals = iterable(users.Users.refusals)
     revoke_token = awaitable(users.Users.revoke_token)
     revoke_all_tokens = awaitable(users.Users.revoke_all_tokens)
+
+
+class Notices(AsyncForm):
+    all = iterable(notices.Notices.all)
+    muted = awaitable(notices.Notices.muted)
+    mute = awaitable(notices.Notices.mute)
+    unmute = awaitable(notices.Notices.unmute)
+
+
+class Destinations(AsyncForm):
+    put = awaitable(notices.Destinations.put)
+    all = awaitable(notices.Destinations.all)
+    test = awaitable(notices.Destinations.test)
+    remove = awaitable(notices.Destinations.remove)
 
 
 class Agents(AsyncForm):
@@ -120,6 +134,8 @@ class Client(AsyncForm):
         self.leases = Leases(blocking.leases)
         self.documents = Documents(blocking.documents)
         self.users = Users(blocking.users)
+        self.notices = Notices(blocking.notices)
+        self.destinations = Destinations(blocking.destinations)
         self.agents = Agents(blocking.agents)
         self.jobs = Jobs(blocking.jobs)
         self.waits = Waits(blocking.waits)

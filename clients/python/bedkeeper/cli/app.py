@@ -24,6 +24,7 @@ from bedkeeper.cli import (
     jobs,
     lab,
     leases,
+    notices,
     reports,
     runs,
     users,
@@ -56,6 +57,8 @@ app.add_typer(instruments.app, name="instrument")
 app.add_typer(reports.app, name="report")
 app.add_typer(runs.app, name="run")
 app.add_typer(waits.app, name="wait")
+app.add_typer(notices.app, name="notice")
+app.add_typer(notices.destinations, name="destination")
 app.add_typer(documents.app, name="doc")
 app.add_typer(agents.app, name="agent")
 app.add_typer(users.app, name="user")

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Optional
 import typer
 
 from bedkeeper.api.leases.v1.lease_pb2 import HAND_OVER_POLICY_PREEMPT, LEASE_STATE_SUSPENDED, TERM_BOOKING, Lease
+from bedkeeper.api.orchestrator.v1.notice_pb2 import NOTICE_KIND_LEASE_FORCED_OUT, NOTICE_KIND_MAINTENANCE_ASKS
 from bedkeeper.cli.booking_options import (
     BookingFlags,
     KeepOnFailure,
@@ -28,6 +29,8 @@ if TYPE_CHECKING:
 top = group()
 
 _NOT_FOUND = 127
+# `exec` says these itself, at once.
+_SAID_ALREADY = (NOTICE_KIND_MAINTENANCE_ASKS, NOTICE_KIND_LEASE_FORCED_OUT)
 
 
 @top.command("exec", cls=CommandWithDashes)
@@ -46,6 +49,7 @@ def execute(
     from bedkeeper.cli.enclosing_lease import borrow_or_hold
     from bedkeeper.cli.guarded_command import start_guardian
     from bedkeeper.contexts import exports, login_exports, replace_context
+    from bedkeeper.holding import notices
     from bedkeeper.transport.connection import RESTART_FILE
 
     command, parameters = context.meta["after_dashes"], parameters_of(param)
@@ -55,6 +59,7 @@ def execute(
         warn(f"bedkeeper: {command[0]}: command not found. No bed was booked.")
         raise typer.Exit(_NOT_FOUND)
     exit_on_termination()
+    notices.log.addFilter(lambda record: vars(record)["notice"].kind not in _SAID_ALREADY)
     with (
         start_guardian() as guardian,
         tempfile.TemporaryDirectory(prefix="bedkeeper-") as folder,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from datetime import timezone
 from functools import partial
 
@@ -10,6 +11,7 @@ from bedkeeper.api.orchestrator.v1.orchestrator_service_pb2 import RecheckRunReq
 from bedkeeper.bookings import Booking
 from bedkeeper.errors import BedkeeperError, ManifestChanged, Refused
 from bedkeeper.holding.held_lease import Holding, OnLost
+from bedkeeper.holding.notices import show_notices
 from bedkeeper.resources.instruments import Instrument
 from bedkeeper.resources.logins import logins_from
 from bedkeeper.resources.options import DurationLike
@@ -42,6 +44,8 @@ class HeldBed(Holding, Booking):
         self.keep_on_failure = keep_on_failure
         self._rechecked_version = 0
         Holding.__init__(self, connection, booking.lease, on_lost=on_lost, borrowed=borrowed)
+        showing = (connection, self.lease.lease_id, self._stop)
+        threading.Thread(target=show_notices, args=showing, name="bedkeeper-notices", daemon=True).start()
 
     def __exit__(self, failure: type[BaseException] | None, *details: object) -> None:
         try:

@@ -31,6 +31,7 @@ from bedkeeper.api.inventory.v1.document_service_pb2_grpc import DocumentService
 from bedkeeper.api.inventory.v1.instrument_service_pb2 import LocateInstrumentRequest, LocateInstrumentResponse
 from bedkeeper.api.inventory.v1.instrument_service_pb2_grpc import InstrumentServiceStub
 from bedkeeper.api.leases.v1.lease_service_pb2_grpc import LeaseServiceStub
+from bedkeeper.api.orchestrator.v1.notice_service_pb2_grpc import NoticeServiceStub
 from bedkeeper.api.orchestrator.v1.orchestrator_service_pb2 import GetEndpointsRequest, GetEndpointsResponse
 from bedkeeper.api.orchestrator.v1.orchestrator_service_pb2_grpc import OrchestratorServiceStub
 from bedkeeper.contract.agents import address_of
@@ -69,6 +70,7 @@ _STUBS: dict[str, Any] = {
     "document": DocumentServiceStub,
     "instrument": InstrumentServiceStub,
     "broker": BrokerServiceStub,
+    "notice": NoticeServiceStub,
     "login": LoginServiceStub,
     "power": PowerServiceStub,
     "lease": LeaseServiceStub,

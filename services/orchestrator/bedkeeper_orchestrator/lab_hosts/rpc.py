@@ -18,11 +18,13 @@ from bedkeeper.errors import InvalidArgument, NotFound, Refused, Unauthenticated
 from bedkeeper_common.arguments import checked_duration, checked_text
 from bedkeeper_common.auth import Authenticator
 from bedkeeper_common.callers import Caller, Load, allow, not_available
+from bedkeeper_common.paging import DEFAULT_PAGE_SIZE
 from bedkeeper_orchestrator.dependencies import Dependencies
 from bedkeeper_orchestrator.lab_hosts.assignments import Assignments
 from bedkeeper_orchestrator.lab_hosts.changes import LeaseChanges
 from bedkeeper_orchestrator.lab_hosts.findings import findings_in
 from bedkeeper_orchestrator.lab_hosts.views import view_of
+from bedkeeper_orchestrator.notices.store import NoticeStore
 from bedkeeper_orchestrator.sitting_out import SittingOut
 
 _LONGEST_ADDRESS = 1000
@@ -30,13 +32,16 @@ _LONGEST_SHORT_LEASE = timedelta(hours=1)
 
 
 class LabHostServicer:
-    def __init__(self, deps: Dependencies, changes: LeaseChanges, authenticator: Authenticator) -> None:
+    def __init__(
+        self, deps: Dependencies, changes: LeaseChanges, authenticator: Authenticator, notices: NoticeStore
+    ) -> None:
         self._leases, self._api = deps.leases, deps.lease_api
         self._inventory, self._instruments = deps.inventory, InstrumentServiceStub(deps.inventory.channel)
         self._beds = deps.bed_api
         self._assignments = Assignments(deps.inventory)
         self._changes = changes
         self._authenticator = authenticator
+        self._notices = notices
 
     @allow(agents=True, is_routine=True)
     async def ReadAssignment(self, request: api.ReadAssignmentRequest, caller: Caller) -> api.ReadAssignmentResponse:
@@ -81,6 +86,18 @@ class LabHostServicer:
         fence = leases.CheckFenceRequest(lease_id=lease.lease_id, keys=request.keys)
         await self._leases.read(self._api.CheckFence, fence, Caller(User(name=request.holder)))
         return api.CheckHolderResponse(lease=lease)
+
+    @allow(agents=True, is_routine=True)
+    async def ReadNotices(self, request: api.ReadNoticesRequest, caller: Caller) -> api.ReadNoticesResponse:
+        await self._require_own(caller, [request.key])
+        within = checked_duration(request.current_within, "time to look back")
+        states = (await self._read(caller, [request.key])).keys
+        if not (request.lease_id and any(state.lease_id == request.lease_id for state in states)):
+            return api.ReadNoticesResponse()
+        found = await self._notices.listed(
+            request.user, current_within=within, session_lease_id=request.lease_id, limit=DEFAULT_PAGE_SIZE
+        )
+        return api.ReadNoticesResponse(notices=[each for _, each in found if each.lease_id == request.lease_id])
 
     @allow(agents=True, load=Load.UNLIMITED)
     async def PinDevice(self, request: api.PinDeviceRequest, caller: Caller) -> api.PinDeviceResponse:

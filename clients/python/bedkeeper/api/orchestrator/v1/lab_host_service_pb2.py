@@ -15,73 +15,78 @@ _sym_db = _symbol_database.Default()
 from bedkeeper.api.inventory.v1 import assignment_pb2 as bedkeeper_dot_api_dot_inventory_dot_v1_dot_assignment__pb2
 from bedkeeper.api.leases.v1 import fitness_pb2 as bedkeeper_dot_api_dot_leases_dot_v1_dot_fitness__pb2
 from bedkeeper.api.leases.v1 import lease_pb2 as bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__pb2
+from bedkeeper.api.orchestrator.v1 import notice_pb2 as bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_notice__pb2
 from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb2
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n4bedkeeper/api/orchestrator/v1/lab_host_service.proto\x12\x1d\x62\x65\x64keeper.api.orchestrator.v1\x1a+bedkeeper/api/inventory/v1/assignment.proto\x1a%bedkeeper/api/leases/v1/fitness.proto\x1a#bedkeeper/api/leases/v1/lease.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"-\n\x15ReadAssignmentRequest\x12\x14\n\x0cknown_digest\x18\x01 \x01(\t\"T\n\x16ReadAssignmentResponse\x12:\n\nassignment\x18\x01 \x01(\x0b\x32&.bedkeeper.api.inventory.v1.Assignment\"(\n\x15RegisterBrokerRequest\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\"\x18\n\x16RegisterBrokerResponse\"3\n\x11ReadLeasesRequest\x12\x0c\n\x04keys\x18\x01 \x03(\t\x12\x10\n\x08lease_id\x18\x02 \x01(\t\"\xb9\x01\n\x12ReadLeasesResponse\x12/\n\x04keys\x18\x01 \x03(\x0b\x32!.bedkeeper.api.leases.v1.KeyState\x12.\n\x06leases\x18\x02 \x03(\x0b\x32\x1e.bedkeeper.api.leases.v1.Lease\x12+\n\x07read_at\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x15\n\rhides_holders\x18\x04 \x01(\x08\"\"\n\x12WatchLeasesRequest\x12\x0c\n\x04keys\x18\x01 \x03(\t\"\x15\n\x13WatchLeasesResponse\"D\n\x12\x43heckHolderRequest\x12\x10\n\x08lease_id\x18\x01 \x01(\t\x12\x0e\n\x06holder\x18\x02 \x01(\t\x12\x0c\n\x04keys\x18\x03 \x03(\t\"D\n\x13\x43heckHolderResponse\x12-\n\x05lease\x18\x01 \x01(\x0b\x32\x1e.bedkeeper.api.leases.v1.Lease\"d\n\x10PinDeviceRequest\x12\x10\n\x08lease_id\x18\x01 \x01(\t\x12\x0e\n\x06holder\x18\x02 \x01(\t\x12\x0b\n\x03key\x18\x03 \x01(\t\x12\x0e\n\x06pin_id\x18\x04 \x01(\t\x12\x11\n\tis_broker\x18\x05 \x01(\x08\"*\n\x11PinDeviceResponse\x12\x15\n\rfencing_token\x18\x01 \x01(\x04\"[\n\x12UnpinDeviceRequest\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x0e\n\x06pin_id\x18\x02 \x01(\t\x12\x11\n\tis_broker\x18\x03 \x01(\x08\x12\x15\n\rfreeze_reason\x18\x04 \x01(\t\"\x15\n\x13UnpinDeviceResponse\"2\n\x13\x43heckLostPinRequest\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x0e\n\x06pin_id\x18\x02 \x01(\t\"+\n\x14\x43heckLostPinResponse\x12\x13\n\x0bmay_be_lost\x18\x01 \x01(\x08\"p\n\x0fShortLeaseTerms\x12\x0b\n\x03key\x18\x01 \x01(\t\x12+\n\x08\x64uration\x18\x02 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x0f\n\x07station\x18\x03 \x01(\t\x12\x12\n\nrequest_id\x18\x04 \x01(\t\"i\n\x18\x41\x63quireShortLeaseRequest\x12=\n\x05terms\x18\x01 \x01(\x0b\x32..bedkeeper.api.orchestrator.v1.ShortLeaseTerms\x12\x0e\n\x06ticket\x18\x02 \x01(\t\"J\n\x19\x41\x63quireShortLeaseResponse\x12-\n\x05lease\x18\x01 \x01(\x0b\x32\x1e.bedkeeper.api.leases.v1.Lease\"y\n\x18ReleaseShortLeaseRequest\x12\x10\n\x08lease_id\x18\x01 \x01(\t\x12=\n\x05terms\x18\x02 \x01(\x0b\x32..bedkeeper.api.orchestrator.v1.ShortLeaseTerms\x12\x0c\n\x04user\x18\x03 \x01(\t\"\x1b\n\x19ReleaseShortLeaseResponse\"\x18\n\x16ListFitnessWorkRequest\"K\n\x17ListFitnessWorkResponse\x12\x30\n\x05units\x18\x01 \x03(\x0b\x32!.bedkeeper.api.leases.v1.UnitWork\"b\n\x13\x43laimDevicesRequest\x12\x0c\n\x04unit\x18\x01 \x01(\t\x12\x10\n\x08\x63laim_id\x18\x02 \x01(\t\x12+\n\x08\x64uration\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\"E\n\x14\x43laimDevicesResponse\x12-\n\x05\x63laim\x18\x01 \x01(\x0b\x32\x1e.bedkeeper.api.leases.v1.Claim\"d\n\x12ReportClaimRequest\x12\x10\n\x08\x63laim_id\x18\x01 \x01(\t\x12<\n\x07\x64\x65vices\x18\x02 \x03(\x0b\x32+.bedkeeper.api.orchestrator.v1.DeviceResult\"T\n\x0c\x44\x65viceResult\x12\x34\n\x06result\x18\x01 \x01(\x0b\x32$.bedkeeper.api.leases.v1.ClaimResult\x12\x0e\n\x06\x62uilds\x18\x02 \x03(\t\"+\n\x13ReportClaimResponse\x12\x14\n\x0cwas_standing\x18\x01 \x01(\x08\x32\xd2\x0c\n\x0eLabHostService\x12}\n\x0eReadAssignment\x12\x34.bedkeeper.api.orchestrator.v1.ReadAssignmentRequest\x1a\x35.bedkeeper.api.orchestrator.v1.ReadAssignmentResponse\x12}\n\x0eRegisterBroker\x12\x34.bedkeeper.api.orchestrator.v1.RegisterBrokerRequest\x1a\x35.bedkeeper.api.orchestrator.v1.RegisterBrokerResponse\x12q\n\nReadLeases\x12\x30.bedkeeper.api.orchestrator.v1.ReadLeasesRequest\x1a\x31.bedkeeper.api.orchestrator.v1.ReadLeasesResponse\x12v\n\x0bWatchLeases\x12\x31.bedkeeper.api.orchestrator.v1.WatchLeasesRequest\x1a\x32.bedkeeper.api.orchestrator.v1.WatchLeasesResponse0\x01\x12t\n\x0b\x43heckHolder\x12\x31.bedkeeper.api.orchestrator.v1.CheckHolderRequest\x1a\x32.bedkeeper.api.orchestrator.v1.CheckHolderResponse\x12n\n\tPinDevice\x12/.bedkeeper.api.orchestrator.v1.PinDeviceRequest\x1a\x30.bedkeeper.api.orchestrator.v1.PinDeviceResponse\x12t\n\x0bUnpinDevice\x12\x31.bedkeeper.api.orchestrator.v1.UnpinDeviceRequest\x1a\x32.bedkeeper.api.orchestrator.v1.UnpinDeviceResponse\x12w\n\x0c\x43heckLostPin\x12\x32.bedkeeper.api.orchestrator.v1.CheckLostPinRequest\x1a\x33.bedkeeper.api.orchestrator.v1.CheckLostPinResponse\x12\x86\x01\n\x11\x41\x63quireShortLease\x12\x37.bedkeeper.api.orchestrator.v1.AcquireShortLeaseRequest\x1a\x38.bedkeeper.api.orchestrator.v1.AcquireShortLeaseResponse\x12\x86\x01\n\x11ReleaseShortLease\x12\x37.bedkeeper.api.orchestrator.v1.ReleaseShortLeaseRequest\x1a\x38.bedkeeper.api.orchestrator.v1.ReleaseShortLeaseResponse\x12\x80\x01\n\x0fListFitnessWork\x12\x35.bedkeeper.api.orchestrator.v1.ListFitnessWorkRequest\x1a\x36.bedkeeper.api.orchestrator.v1.ListFitnessWorkResponse\x12w\n\x0c\x43laimDevices\x12\x32.bedkeeper.api.orchestrator.v1.ClaimDevicesRequest\x1a\x33.bedkeeper.api.orchestrator.v1.ClaimDevicesResponse\x12t\n\x0bReportClaim\x12\x31.bedkeeper.api.orchestrator.v1.ReportClaimRequest\x1a\x32.bedkeeper.api.orchestrator.v1.ReportClaimResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n4bedkeeper/api/orchestrator/v1/lab_host_service.proto\x12\x1d\x62\x65\x64keeper.api.orchestrator.v1\x1a+bedkeeper/api/inventory/v1/assignment.proto\x1a%bedkeeper/api/leases/v1/fitness.proto\x1a#bedkeeper/api/leases/v1/lease.proto\x1a*bedkeeper/api/orchestrator/v1/notice.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"-\n\x15ReadAssignmentRequest\x12\x14\n\x0cknown_digest\x18\x01 \x01(\t\"T\n\x16ReadAssignmentResponse\x12:\n\nassignment\x18\x01 \x01(\x0b\x32&.bedkeeper.api.inventory.v1.Assignment\"(\n\x15RegisterBrokerRequest\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\"\x18\n\x16RegisterBrokerResponse\"3\n\x11ReadLeasesRequest\x12\x0c\n\x04keys\x18\x01 \x03(\t\x12\x10\n\x08lease_id\x18\x02 \x01(\t\"\xb9\x01\n\x12ReadLeasesResponse\x12/\n\x04keys\x18\x01 \x03(\x0b\x32!.bedkeeper.api.leases.v1.KeyState\x12.\n\x06leases\x18\x02 \x03(\x0b\x32\x1e.bedkeeper.api.leases.v1.Lease\x12+\n\x07read_at\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x15\n\rhides_holders\x18\x04 \x01(\x08\"\"\n\x12WatchLeasesRequest\x12\x0c\n\x04keys\x18\x01 \x03(\t\"\x15\n\x13WatchLeasesResponse\"D\n\x12\x43heckHolderRequest\x12\x10\n\x08lease_id\x18\x01 \x01(\t\x12\x0e\n\x06holder\x18\x02 \x01(\t\x12\x0c\n\x04keys\x18\x03 \x03(\t\"D\n\x13\x43heckHolderResponse\x12-\n\x05lease\x18\x01 \x01(\x0b\x32\x1e.bedkeeper.api.leases.v1.Lease\"t\n\x12ReadNoticesRequest\x12\x10\n\x08lease_id\x18\x01 \x01(\t\x12\x0c\n\x04user\x18\x02 \x01(\t\x12\x0b\n\x03key\x18\x03 \x01(\t\x12\x31\n\x0e\x63urrent_within\x18\x04 \x01(\x0b\x32\x19.google.protobuf.Duration\"M\n\x13ReadNoticesResponse\x12\x36\n\x07notices\x18\x01 \x03(\x0b\x32%.bedkeeper.api.orchestrator.v1.Notice\"d\n\x10PinDeviceRequest\x12\x10\n\x08lease_id\x18\x01 \x01(\t\x12\x0e\n\x06holder\x18\x02 \x01(\t\x12\x0b\n\x03key\x18\x03 \x01(\t\x12\x0e\n\x06pin_id\x18\x04 \x01(\t\x12\x11\n\tis_broker\x18\x05 \x01(\x08\"*\n\x11PinDeviceResponse\x12\x15\n\rfencing_token\x18\x01 \x01(\x04\"[\n\x12UnpinDeviceRequest\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x0e\n\x06pin_id\x18\x02 \x01(\t\x12\x11\n\tis_broker\x18\x03 \x01(\x08\x12\x15\n\rfreeze_reason\x18\x04 \x01(\t\"\x15\n\x13UnpinDeviceResponse\"2\n\x13\x43heckLostPinRequest\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x0e\n\x06pin_id\x18\x02 \x01(\t\"+\n\x14\x43heckLostPinResponse\x12\x13\n\x0bmay_be_lost\x18\x01 \x01(\x08\"p\n\x0fShortLeaseTerms\x12\x0b\n\x03key\x18\x01 \x01(\t\x12+\n\x08\x64uration\x18\x02 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x0f\n\x07station\x18\x03 \x01(\t\x12\x12\n\nrequest_id\x18\x04 \x01(\t\"i\n\x18\x41\x63quireShortLeaseRequest\x12=\n\x05terms\x18\x01 \x01(\x0b\x32..bedkeeper.api.orchestrator.v1.ShortLeaseTerms\x12\x0e\n\x06ticket\x18\x02 \x01(\t\"J\n\x19\x41\x63quireShortLeaseResponse\x12-\n\x05lease\x18\x01 \x01(\x0b\x32\x1e.bedkeeper.api.leases.v1.Lease\"y\n\x18ReleaseShortLeaseRequest\x12\x10\n\x08lease_id\x18\x01 \x01(\t\x12=\n\x05terms\x18\x02 \x01(\x0b\x32..bedkeeper.api.orchestrator.v1.ShortLeaseTerms\x12\x0c\n\x04user\x18\x03 \x01(\t\"\x1b\n\x19ReleaseShortLeaseResponse\"\x18\n\x16ListFitnessWorkRequest\"K\n\x17ListFitnessWorkResponse\x12\x30\n\x05units\x18\x01 \x03(\x0b\x32!.bedkeeper.api.leases.v1.UnitWork\"b\n\x13\x43laimDevicesRequest\x12\x0c\n\x04unit\x18\x01 \x01(\t\x12\x10\n\x08\x63laim_id\x18\x02 \x01(\t\x12+\n\x08\x64uration\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\"E\n\x14\x43laimDevicesResponse\x12-\n\x05\x63laim\x18\x01 \x01(\x0b\x32\x1e.bedkeeper.api.leases.v1.Claim\"d\n\x12ReportClaimRequest\x12\x10\n\x08\x63laim_id\x18\x01 \x01(\t\x12<\n\x07\x64\x65vices\x18\x02 \x03(\x0b\x32+.bedkeeper.api.orchestrator.v1.DeviceResult\"T\n\x0c\x44\x65viceResult\x12\x34\n\x06result\x18\x01 \x01(\x0b\x32$.bedkeeper.api.leases.v1.ClaimResult\x12\x0e\n\x06\x62uilds\x18\x02 \x03(\t\"+\n\x13ReportClaimResponse\x12\x14\n\x0cwas_standing\x18\x01 \x01(\x08\x32\xc8\r\n\x0eLabHostService\x12}\n\x0eReadAssignment\x12\x34.bedkeeper.api.orchestrator.v1.ReadAssignmentRequest\x1a\x35.bedkeeper.api.orchestrator.v1.ReadAssignmentResponse\x12}\n\x0eRegisterBroker\x12\x34.bedkeeper.api.orchestrator.v1.RegisterBrokerRequest\x1a\x35.bedkeeper.api.orchestrator.v1.RegisterBrokerResponse\x12q\n\nReadLeases\x12\x30.bedkeeper.api.orchestrator.v1.ReadLeasesRequest\x1a\x31.bedkeeper.api.orchestrator.v1.ReadLeasesResponse\x12v\n\x0bWatchLeases\x12\x31.bedkeeper.api.orchestrator.v1.WatchLeasesRequest\x1a\x32.bedkeeper.api.orchestrator.v1.WatchLeasesResponse0\x01\x12t\n\x0b\x43heckHolder\x12\x31.bedkeeper.api.orchestrator.v1.CheckHolderRequest\x1a\x32.bedkeeper.api.orchestrator.v1.CheckHolderResponse\x12t\n\x0bReadNotices\x12\x31.bedkeeper.api.orchestrator.v1.ReadNoticesRequest\x1a\x32.bedkeeper.api.orchestrator.v1.ReadNoticesResponse\x12n\n\tPinDevice\x12/.bedkeeper.api.orchestrator.v1.PinDeviceRequest\x1a\x30.bedkeeper.api.orchestrator.v1.PinDeviceResponse\x12t\n\x0bUnpinDevice\x12\x31.bedkeeper.api.orchestrator.v1.UnpinDeviceRequest\x1a\x32.bedkeeper.api.orchestrator.v1.UnpinDeviceResponse\x12w\n\x0c\x43heckLostPin\x12\x32.bedkeeper.api.orchestrator.v1.CheckLostPinRequest\x1a\x33.bedkeeper.api.orchestrator.v1.CheckLostPinResponse\x12\x86\x01\n\x11\x41\x63quireShortLease\x12\x37.bedkeeper.api.orchestrator.v1.AcquireShortLeaseRequest\x1a\x38.bedkeeper.api.orchestrator.v1.AcquireShortLeaseResponse\x12\x86\x01\n\x11ReleaseShortLease\x12\x37.bedkeeper.api.orchestrator.v1.ReleaseShortLeaseRequest\x1a\x38.bedkeeper.api.orchestrator.v1.ReleaseShortLeaseResponse\x12\x80\x01\n\x0fListFitnessWork\x12\x35.bedkeeper.api.orchestrator.v1.ListFitnessWorkRequest\x1a\x36.bedkeeper.api.orchestrator.v1.ListFitnessWorkResponse\x12w\n\x0c\x43laimDevices\x12\x32.bedkeeper.api.orchestrator.v1.ClaimDevicesRequest\x1a\x33.bedkeeper.api.orchestrator.v1.ClaimDevicesResponse\x12t\n\x0bReportClaim\x12\x31.bedkeeper.api.orchestrator.v1.ReportClaimRequest\x1a\x32.bedkeeper.api.orchestrator.v1.ReportClaimResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'bedkeeper.api.orchestrator.v1.lab_host_service_pb2', _globals)
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
-  _globals['_READASSIGNMENTREQUEST']._serialized_start=273
-  _globals['_READASSIGNMENTREQUEST']._serialized_end=318
-  _globals['_READASSIGNMENTRESPONSE']._serialized_start=320
-  _globals['_READASSIGNMENTRESPONSE']._serialized_end=404
-  _globals['_REGISTERBROKERREQUEST']._serialized_start=406
-  _globals['_REGISTERBROKERREQUEST']._serialized_end=446
-  _globals['_REGISTERBROKERRESPONSE']._serialized_start=448
-  _globals['_REGISTERBROKERRESPONSE']._serialized_end=472
-  _globals['_READLEASESREQUEST']._serialized_start=474
-  _globals['_READLEASESREQUEST']._serialized_end=525
-  _globals['_READLEASESRESPONSE']._serialized_start=528
-  _globals['_READLEASESRESPONSE']._serialized_end=713
-  _globals['_WATCHLEASESREQUEST']._serialized_start=715
-  _globals['_WATCHLEASESREQUEST']._serialized_end=749
-  _globals['_WATCHLEASESRESPONSE']._serialized_start=751
-  _globals['_WATCHLEASESRESPONSE']._serialized_end=772
-  _globals['_CHECKHOLDERREQUEST']._serialized_start=774
-  _globals['_CHECKHOLDERREQUEST']._serialized_end=842
-  _globals['_CHECKHOLDERRESPONSE']._serialized_start=844
-  _globals['_CHECKHOLDERRESPONSE']._serialized_end=912
-  _globals['_PINDEVICEREQUEST']._serialized_start=914
-  _globals['_PINDEVICEREQUEST']._serialized_end=1014
-  _globals['_PINDEVICERESPONSE']._serialized_start=1016
-  _globals['_PINDEVICERESPONSE']._serialized_end=1058
-  _globals['_UNPINDEVICEREQUEST']._serialized_start=1060
-  _globals['_UNPINDEVICEREQUEST']._serialized_end=1151
-  _globals['_UNPINDEVICERESPONSE']._serialized_start=1153
-  _globals['_UNPINDEVICERESPONSE']._serialized_end=1174
-  _globals['_CHECKLOSTPINREQUEST']._serialized_start=1176
-  _globals['_CHECKLOSTPINREQUEST']._serialized_end=1226
-  _globals['_CHECKLOSTPINRESPONSE']._serialized_start=1228
-  _globals['_CHECKLOSTPINRESPONSE']._serialized_end=1271
-  _globals['_SHORTLEASETERMS']._serialized_start=1273
-  _globals['_SHORTLEASETERMS']._serialized_end=1385
-  _globals['_ACQUIRESHORTLEASEREQUEST']._serialized_start=1387
-  _globals['_ACQUIRESHORTLEASEREQUEST']._serialized_end=1492
-  _globals['_ACQUIRESHORTLEASERESPONSE']._serialized_start=1494
-  _globals['_ACQUIRESHORTLEASERESPONSE']._serialized_end=1568
-  _globals['_RELEASESHORTLEASEREQUEST']._serialized_start=1570
-  _globals['_RELEASESHORTLEASEREQUEST']._serialized_end=1691
-  _globals['_RELEASESHORTLEASERESPONSE']._serialized_start=1693
-  _globals['_RELEASESHORTLEASERESPONSE']._serialized_end=1720
-  _globals['_LISTFITNESSWORKREQUEST']._serialized_start=1722
-  _globals['_LISTFITNESSWORKREQUEST']._serialized_end=1746
-  _globals['_LISTFITNESSWORKRESPONSE']._serialized_start=1748
-  _globals['_LISTFITNESSWORKRESPONSE']._serialized_end=1823
-  _globals['_CLAIMDEVICESREQUEST']._serialized_start=1825
-  _globals['_CLAIMDEVICESREQUEST']._serialized_end=1923
-  _globals['_CLAIMDEVICESRESPONSE']._serialized_start=1925
-  _globals['_CLAIMDEVICESRESPONSE']._serialized_end=1994
-  _globals['_REPORTCLAIMREQUEST']._serialized_start=1996
-  _globals['_REPORTCLAIMREQUEST']._serialized_end=2096
-  _globals['_DEVICERESULT']._serialized_start=2098
-  _globals['_DEVICERESULT']._serialized_end=2182
-  _globals['_REPORTCLAIMRESPONSE']._serialized_start=2184
-  _globals['_REPORTCLAIMRESPONSE']._serialized_end=2227
-  _globals['_LABHOSTSERVICE']._serialized_start=2230
-  _globals['_LABHOSTSERVICE']._serialized_end=3848
+  _globals['_READASSIGNMENTREQUEST']._serialized_start=317
+  _globals['_READASSIGNMENTREQUEST']._serialized_end=362
+  _globals['_READASSIGNMENTRESPONSE']._serialized_start=364
+  _globals['_READASSIGNMENTRESPONSE']._serialized_end=448
+  _globals['_REGISTERBROKERREQUEST']._serialized_start=450
+  _globals['_REGISTERBROKERREQUEST']._serialized_end=490
+  _globals['_REGISTERBROKERRESPONSE']._serialized_start=492
+  _globals['_REGISTERBROKERRESPONSE']._serialized_end=516
+  _globals['_READLEASESREQUEST']._serialized_start=518
+  _globals['_READLEASESREQUEST']._serialized_end=569
+  _globals['_READLEASESRESPONSE']._serialized_start=572
+  _globals['_READLEASESRESPONSE']._serialized_end=757
+  _globals['_WATCHLEASESREQUEST']._serialized_start=759
+  _globals['_WATCHLEASESREQUEST']._serialized_end=793
+  _globals['_WATCHLEASESRESPONSE']._serialized_start=795
+  _globals['_WATCHLEASESRESPONSE']._serialized_end=816
+  _globals['_CHECKHOLDERREQUEST']._serialized_start=818
+  _globals['_CHECKHOLDERREQUEST']._serialized_end=886
+  _globals['_CHECKHOLDERRESPONSE']._serialized_start=888
+  _globals['_CHECKHOLDERRESPONSE']._serialized_end=956
+  _globals['_READNOTICESREQUEST']._serialized_start=958
+  _globals['_READNOTICESREQUEST']._serialized_end=1074
+  _globals['_READNOTICESRESPONSE']._serialized_start=1076
+  _globals['_READNOTICESRESPONSE']._serialized_end=1153
+  _globals['_PINDEVICEREQUEST']._serialized_start=1155
+  _globals['_PINDEVICEREQUEST']._serialized_end=1255
+  _globals['_PINDEVICERESPONSE']._serialized_start=1257
+  _globals['_PINDEVICERESPONSE']._serialized_end=1299
+  _globals['_UNPINDEVICEREQUEST']._serialized_start=1301
+  _globals['_UNPINDEVICEREQUEST']._serialized_end=1392
+  _globals['_UNPINDEVICERESPONSE']._serialized_start=1394
+  _globals['_UNPINDEVICERESPONSE']._serialized_end=1415
+  _globals['_CHECKLOSTPINREQUEST']._serialized_start=1417
+  _globals['_CHECKLOSTPINREQUEST']._serialized_end=1467
+  _globals['_CHECKLOSTPINRESPONSE']._serialized_start=1469
+  _globals['_CHECKLOSTPINRESPONSE']._serialized_end=1512
+  _globals['_SHORTLEASETERMS']._serialized_start=1514
+  _globals['_SHORTLEASETERMS']._serialized_end=1626
+  _globals['_ACQUIRESHORTLEASEREQUEST']._serialized_start=1628
+  _globals['_ACQUIRESHORTLEASEREQUEST']._serialized_end=1733
+  _globals['_ACQUIRESHORTLEASERESPONSE']._serialized_start=1735
+  _globals['_ACQUIRESHORTLEASERESPONSE']._serialized_end=1809
+  _globals['_RELEASESHORTLEASEREQUEST']._serialized_start=1811
+  _globals['_RELEASESHORTLEASEREQUEST']._serialized_end=1932
+  _globals['_RELEASESHORTLEASERESPONSE']._serialized_start=1934
+  _globals['_RELEASESHORTLEASERESPONSE']._serialized_end=1961
+  _globals['_LISTFITNESSWORKREQUEST']._serialized_start=1963
+  _globals['_LISTFITNESSWORKREQUEST']._serialized_end=1987
+  _globals['_LISTFITNESSWORKRESPONSE']._serialized_start=1989
+  _globals['_LISTFITNESSWORKRESPONSE']._serialized_end=2064
+  _globals['_CLAIMDEVICESREQUEST']._serialized_start=2066
+  _globals['_CLAIMDEVICESREQUEST']._serialized_end=2164
+  _globals['_CLAIMDEVICESRESPONSE']._serialized_start=2166
+  _globals['_CLAIMDEVICESRESPONSE']._serialized_end=2235
+  _globals['_REPORTCLAIMREQUEST']._serialized_start=2237
+  _globals['_REPORTCLAIMREQUEST']._serialized_end=2337
+  _globals['_DEVICERESULT']._serialized_start=2339
+  _globals['_DEVICERESULT']._serialized_end=2423
+  _globals['_REPORTCLAIMRESPONSE']._serialized_start=2425
+  _globals['_REPORTCLAIMRESPONSE']._serialized_end=2468
+  _globals['_LABHOSTSERVICE']._serialized_start=2471
+  _globals['_LABHOSTSERVICE']._serialized_end=4207
 # @@protoc_insertion_point(module_scope)

@@ -6,6 +6,7 @@ isort:skip_file
 from bedkeeper.api.inventory.v1 import assignment_pb2 as _assignment_pb2
 from bedkeeper.api.leases.v1 import fitness_pb2 as _fitness_pb2
 from bedkeeper.api.leases.v1 import lease_pb2 as _lease_pb2
+from bedkeeper.api.orchestrator.v1 import notice_pb2 as _notice_pb2
 from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import duration_pb2 as _duration_pb2
@@ -246,6 +247,57 @@ class CheckHolderResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___CheckHolderResponse: _TypeAlias = CheckHolderResponse  # noqa: Y015
+
+@_typing.final
+class ReadNoticesRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LEASE_ID_FIELD_NUMBER: _builtins.int
+    USER_FIELD_NUMBER: _builtins.int
+    KEY_FIELD_NUMBER: _builtins.int
+    CURRENT_WITHIN_FIELD_NUMBER: _builtins.int
+    lease_id: _builtins.str
+    user: _builtins.str
+    key: _builtins.str
+    @_builtins.property
+    def current_within(self) -> _duration_pb2.Duration:
+        """As in ListNoticesRequest."""
+
+    def __init__(
+        self,
+        *,
+        lease_id: _builtins.str = ...,
+        user: _builtins.str = ...,
+        key: _builtins.str = ...,
+        current_within: _duration_pb2.Duration | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["current_within", b"current_within"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["current_within", b"current_within", "key", b"key", "lease_id", b"lease_id", "user", b"user"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReadNoticesRequest: _TypeAlias = ReadNoticesRequest  # noqa: Y015
+
+@_typing.final
+class ReadNoticesResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NOTICES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def notices(self) -> _containers.RepeatedCompositeFieldContainer[_notice_pb2.Notice]: ...
+    def __init__(
+        self,
+        *,
+        notices: _abc.Iterable[_notice_pb2.Notice] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["notices", b"notices"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReadNoticesResponse: _TypeAlias = ReadNoticesResponse  # noqa: Y015
 
 @_typing.final
 class PinDeviceRequest(_message.Message):

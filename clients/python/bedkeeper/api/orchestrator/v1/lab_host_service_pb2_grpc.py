@@ -42,6 +42,11 @@ class LabHostServiceStub(object):
                 request_serializer=bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_lab__host__service__pb2.CheckHolderRequest.SerializeToString,
                 response_deserializer=bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_lab__host__service__pb2.CheckHolderResponse.FromString,
                 )
+        self.ReadNotices = channel.unary_unary(
+                '/bedkeeper.api.orchestrator.v1.LabHostService/ReadNotices',
+                request_serializer=bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_lab__host__service__pb2.ReadNoticesRequest.SerializeToString,
+                response_deserializer=bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_lab__host__service__pb2.ReadNoticesResponse.FromString,
+                )
         self.PinDevice = channel.unary_unary(
                 '/bedkeeper.api.orchestrator.v1.LabHostService/PinDevice',
                 request_serializer=bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_lab__host__service__pb2.PinDeviceRequest.SerializeToString,
@@ -121,6 +126,13 @@ class LabHostServiceServicer(object):
     def CheckHolder(self, request, context):
         """Passes only while this holder may act on these keys by this lease.
         Reasons: as LeaseService.CheckFence.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ReadNotices(self, request, context):
+        """Gives a user's notices about the lease that holds one of the caller's keys, newest first, for an open terminal.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -216,6 +228,11 @@ def add_LabHostServiceServicer_to_server(servicer, server):
                     servicer.CheckHolder,
                     request_deserializer=bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_lab__host__service__pb2.CheckHolderRequest.FromString,
                     response_serializer=bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_lab__host__service__pb2.CheckHolderResponse.SerializeToString,
+            ),
+            'ReadNotices': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReadNotices,
+                    request_deserializer=bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_lab__host__service__pb2.ReadNoticesRequest.FromString,
+                    response_serializer=bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_lab__host__service__pb2.ReadNoticesResponse.SerializeToString,
             ),
             'PinDevice': grpc.unary_unary_rpc_method_handler(
                     servicer.PinDevice,
@@ -352,6 +369,23 @@ class LabHostService(object):
         return grpc.experimental.unary_unary(request, target, '/bedkeeper.api.orchestrator.v1.LabHostService/CheckHolder',
             bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_lab__host__service__pb2.CheckHolderRequest.SerializeToString,
             bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_lab__host__service__pb2.CheckHolderResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def ReadNotices(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/bedkeeper.api.orchestrator.v1.LabHostService/ReadNotices',
+            bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_lab__host__service__pb2.ReadNoticesRequest.SerializeToString,
+            bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_lab__host__service__pb2.ReadNoticesResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

@@ -48,6 +48,8 @@ class LabHostServiceStub:
     """Passes only while this holder may act on these keys by this lease.
     Reasons: as LeaseService.CheckFence.
     """
+    ReadNotices: _grpc.UnaryUnaryMultiCallable[_lab_host_service_pb2.ReadNoticesRequest, _lab_host_service_pb2.ReadNoticesResponse]
+    """Gives a user's notices about the lease that holds one of the caller's keys, newest first, for an open terminal."""
     PinDevice: _grpc.UnaryUnaryMultiCallable[_lab_host_service_pb2.PinDeviceRequest, _lab_host_service_pb2.PinDeviceResponse]
     """CheckHolder and a pin in one transaction. A repeat checks again and changes nothing.
     Reasons: as LeaseService.PinKeys.
@@ -98,6 +100,8 @@ class LabHostServiceAsyncStub(LabHostServiceStub):
     """Passes only while this holder may act on these keys by this lease.
     Reasons: as LeaseService.CheckFence.
     """
+    ReadNotices: _aio.UnaryUnaryMultiCallable[_lab_host_service_pb2.ReadNoticesRequest, _lab_host_service_pb2.ReadNoticesResponse]  # type: ignore[assignment]
+    """Gives a user's notices about the lease that holds one of the caller's keys, newest first, for an open terminal."""
     PinDevice: _aio.UnaryUnaryMultiCallable[_lab_host_service_pb2.PinDeviceRequest, _lab_host_service_pb2.PinDeviceResponse]  # type: ignore[assignment]
     """CheckHolder and a pin in one transaction. A repeat checks again and changes nothing.
     Reasons: as LeaseService.PinKeys.
@@ -175,6 +179,14 @@ class LabHostServiceServicer(metaclass=_abc_1.ABCMeta):
         """Passes only while this holder may act on these keys by this lease.
         Reasons: as LeaseService.CheckFence.
         """
+
+    @_abc_1.abstractmethod
+    def ReadNotices(
+        self,
+        request: _lab_host_service_pb2.ReadNoticesRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_lab_host_service_pb2.ReadNoticesResponse, _abc.Awaitable[_lab_host_service_pb2.ReadNoticesResponse]]:
+        """Gives a user's notices about the lease that holds one of the caller's keys, newest first, for an open terminal."""
 
     @_abc_1.abstractmethod
     def PinDevice(

@@ -1,0 +1,228 @@
+"""Notices, from the records that they follow from to a webhook and a mail server."""
+
+import asyncio
+import logging
+import subprocess
+import sys
+from datetime import timedelta
+
+import pytest
+
+from bedkeeper import errors
+from bedkeeper.api.orchestrator.v1 import notice_pb2 as api
+from bedkeeper.api.orchestrator.v1.run_pb2 import Acquire
+from bedkeeper_common.callers import Service
+from bedkeeper_common.cleaning import run_chore
+from bedkeeper_common.database import connect
+from bedkeeper_common.settings import DatabaseSettings
+from bedkeeper_orchestrator.notices import collecting, delivering
+from bedkeeper_orchestrator.notices.store import NoticeStore
+from tests.support.booking import LAB, book, booking_need, change, manifest_of, publish, release
+from tests.support.hub import running_hub
+from tests.support.lab_hosts import joined, served_bed
+from tests.support.leasing import HOUR, MAINTENANCE, pass_time
+from tests.support.receivers import SECRET, running_mailbox, running_webhook
+from tests.support.waiting import eventually
+
+NASTY = "<b>smoke</b> @everyone\r\nBcc: eve@lab.test \x1b[2J"
+
+
+@pytest.fixture
+async def hub(migrated_url, monkeypatch):
+    for module, name in ((collecting, "EVENT_PERIOD"), (collecting, "STATE_PERIOD"), (delivering, "PERIOD")):
+        monkeypatch.setattr(module, name, timedelta(milliseconds=100))
+    services = (Service.LEASES, Service.INVENTORY, Service.ORCHESTRATOR)
+    async with running_hub(migrated_url, *services, hide_holders=True) as hub:
+        await publish(hub, LAB)
+        yield hub
+
+
+@pytest.fixture
+def hook():
+    with running_webhook() as hook:
+        yield hook
+
+
+async def add_hook(hub, hook, name="hook", **fields):
+    await hub.admin.notices.PutDestination(name=name, url=hook.url, secret=SECRET, **fields)
+
+
+async def notices_of(actor, count=0, **fields):
+    """Oldest first, once there are at least so many."""
+
+    async def enough():
+        found = (await actor.notices.ListNotices(**fields)).notices
+        return len(found) >= count and [list(reversed(found))]
+
+    return (await eventually(enough, f"{count} notices"))[0]
+
+
+async def all_sent(sql):
+    await eventually(lambda: sql.fetchval("SELECT NOT EXISTS (SELECT FROM orchestrator.deliveries)"), "the deliveries")
+
+
+async def freeze(hub, reason="look"):
+    await hub.admin.leases.FreezeKeys(keys=["bed/bed-c/lb0"], reason=reason)
+
+
+async def test_each_notice_reaches_a_webhook_and_a_mail_server_once_from_two_replicas(
+    hub, alice, bob, sql, hook, tmp_path, caplog
+):
+    caplog.set_level(logging.INFO, "bedkeeper")
+    await hub.start(Service.ORCHESTRATOR)
+    async with running_mailbox() as box, running_mailbox() as html_box:
+        await add_hook(hub, hook)
+        await hub.admin.notices.PutDestination(name="mail", url=box.url)
+        html = {"url": f"{html_box.url}&format=html", "kinds": [api.NOTICE_KIND_LEASE_FORCED_OUT]}
+        await hub.admin.notices.PutDestination(name="html", **html)
+        first = await book(alice, "bed-a", duration=HOUR)
+        await bob.orchestrator.StartWait(acquire=Acquire(booking=booking_need("bed-a"), wait={"timeout": 3 * HOUR}))
+        await hub.admin.leases.ForceReleaseLease(lease_id=first.lease.lease_id, reason=NASTY)
+        await notices_of(bob, 1)
+        maintenance = Acquire(
+            booking=booking_need("bed-a", for_maintenance=True), tenure=MAINTENANCE, wait={"timeout": 3 * HOUR}
+        )
+        await hub.admin.orchestrator.StartWait(acquire=maintenance)
+        await freeze(hub)
+        await hub.admin.orchestrator.ReportBed(bed="bed-d", reason="port 3 is dead")
+        await book(alice, "bed-b", duration=timedelta(minutes=20))
+        await pass_time(sql, timedelta(minutes=16))
+        await sql.execute("""
+            UPDATE identity.tokens SET issued_at = now() - interval '87 days', expires_at = now() + interval '3 days'
+            WHERE subject = 'bob'
+        """)
+        await joined(hub, "rack-1", tmp_path)
+        await sql.execute("UPDATE identity.agents SET is_serving = false")
+
+        seen = {"alice": await notices_of(alice, 2), "bob": await notices_of(bob, 3)}
+        seen["admin"] = await notices_of(hub.admin, 3)
+        await all_sent(sql)
+
+    assert sorted((each["data"]["user"], each["type"], each["data"]["beds"]) for each in hook.taken) == [
+        ("", "notice.agent_gone", []),
+        ("", "notice.bed_frozen", ["bed-c"]),
+        ("", "notice.bed_unhealthy", ["bed-d"]),
+        ("alice", "notice.booking_ending", ["bed-b"]),
+        ("alice", "notice.lease_forced_out", ["bed-a"]),
+        ("bob", "notice.maintenance_asks", ["bed-a"]),
+        ("bob", "notice.token_expiring", []),
+        ("bob", "notice.wait_granted", ["bed-a"]),
+    ]
+    assert sorted((mail.to, mail.parts["plain"].split()[-1]) for mail in box.mails) == sorted(
+        ([f"{name}@lab.test"], notice.notice_id) for name, notices in seen.items() for notice in notices
+    )
+    assert seen["alice"][0].message == (
+        "alice's lease on bed-a was forced out by admin (<b>smoke</b> @everyone  Bcc: eve@lab.test  [2J)."
+    )
+    [forced] = html_box.mails
+    assert forced.subject == "Bedkeeper: lease forced out"
+    assert "&lt;b&gt;smoke" in forced.parts["html"]
+    assert "@everyone" not in forced.parts["html"]
+    said = repr([vars(record) for record in caplog.records]) + str(await hub.admin.notices.ListDestinations())
+    assert "PutDestination" in said
+    assert not [secret for secret in (SECRET, "hook-path", "lab@lab.test") if secret in said]
+
+
+async def test_extending_a_booking_moves_its_warning_and_a_muted_kind_is_not_sent(hub, alice, bob, sql, hook):
+    await add_hook(hub, hook, kinds=[api.NOTICE_KIND_BOOKING_ENDING])
+    assert (await bob.notices.MuteNotices(mute=[api.NOTICE_KIND_BOOKING_ENDING])).muted
+    booked, _ = await book(alice, "bed-a", duration=HOUR), await book(bob, "bed-b", duration=HOUR)
+    await book(alice, "bed-d", duration=2 * HOUR + timedelta(minutes=30))
+    await freeze(hub)
+    await pass_time(sql, timedelta(minutes=50))
+    [warning] = await notices_of(alice, 1, current_within=timedelta(microseconds=1))
+    extended = await change(alice, extend={"lease_id": booked.lease.lease_id, "duration": HOUR})
+    assert extended.lease.expires_at.seconds - warning.due_at.seconds == HOUR.total_seconds()
+
+    async def is_withdrawn():
+        return not await notices_of(alice, current_within=HOUR)
+
+    await eventually(is_withdrawn)
+    await pass_time(sql, timedelta(minutes=58))
+    old, new = await notices_of(alice, 2)
+    assert (old.is_outdated, new.is_outdated, new.lease_id) == (True, False, booked.lease.lease_id)
+    assert new.due_at == (await alice.leases.GetLease(lease_id=new.lease_id)).lease.expires_at
+    await notices_of(hub.admin, 1)
+    await all_sent(sql)
+    assert [each["data"]["notice_id"] for each in hook.taken] == [old.notice_id, new.notice_id]
+    assert await notices_of(bob) == []
+
+    await sql.execute("UPDATE orchestrator.notices SET created_at = now() - interval '31 days'")
+    async with connect(DatabaseSettings(database_url=hub.database_url), Service.ORCHESTRATOR) as database:
+        await run_chore(NoticeStore(database).delete_old)
+    assert await notices_of(alice) == [new], "one that stands is kept, or it would be sent again"
+
+
+async def test_a_dead_destination_delays_no_other_and_a_failed_try_is_repeated(hub, alice, sql, hook):
+    with running_webhook() as hung, running_webhook() as broken:
+        hung.answering.clear()
+        broken.status = 302
+        for name, each in (("hook", hook), ("hung", hung), ("broken", broken)):
+            await add_hook(hub, each, name)
+        await freeze(hub)
+        await eventually(lambda: hung.tried and broken.tried)
+        await release(alice, await book(alice, "bed-a"))
+        await freeze(hub, "again")
+        await eventually(lambda: len(hook.taken) == 2 and len(broken.tried) >= 2)
+        listed = (await hub.admin.notices.ListDestinations()).destinations
+        assert (listed[0].waiting, listed[0].failure, listed[2].waiting) == (2, "It answered HTTP 302.", 2)
+        await hub.admin.notices.RemoveDestination(name="hung")
+        broken.status = 200
+        await all_sent(sql)
+    assert sorted(map(str, broken.taken)) == sorted(map(str, hook.taken))
+
+
+def test_tries_slow_down_and_end_after_three_days():
+    pauses = [delivering.back_off(tries, HOUR).total_seconds() for tries in (1, 2, 3, 11, 5000)]
+    assert pauses == [5, 10, 20, 3600, 3600]
+    assert delivering.back_off(80, timedelta(days=3, seconds=1)) is None
+    assert delivering.back_off(1, timedelta(days=9)), "the hub was off"
+
+
+async def test_history_from_before_the_upgrade_is_not_news(migrated_url):
+    async with running_hub(migrated_url, Service.LEASES, Service.INVENTORY) as hub:
+        await freeze(hub, "old")
+        await (await hub.sql()).execute("UPDATE orchestrator.notice_cursor SET since = now()")  # As the migration does.
+        await freeze(hub, "new")
+        await hub.start(Service.ORCHESTRATOR)
+        assert [each.message for each in await notices_of(hub.admin, 1)] == ["bed-c was frozen by admin: new"]
+
+
+async def test_a_wrong_destination_is_refused_without_quoting_it(hub, hook):
+    for url, secret, words in (
+        ("hunter2", "", "starts with a scheme"),
+        (hook.url, "whsec_aHVudGVyMg==", "24 to 64"),
+        ("http://127.0.0.1:hunter2/", SECRET, "host and port"),
+        ("nosuchscheme://hunter2@127.0.0.1:1", "", "Apprise does not take"),
+        ("json://127.0.0.1:1/hunter2", SECRET, "Only a webhook"),
+    ):
+        with pytest.raises(errors.InvalidArgument, match=words) as refusal:
+            await hub.admin.notices.PutDestination(name="x", url=url, secret=secret)
+        assert "hunter2" not in refusal.value.message
+    assert not (await hub.admin.notices.ListDestinations()).destinations
+    with pytest.raises(errors.NotFound):
+        await hub.admin.notices.TestDestination(name="x")
+
+
+async def test_an_agent_reads_only_the_notices_about_a_lease_on_its_own_device(hub, alice, sql, tmp_path):
+    await publish(hub, manifest_of(served_bed("own", "rack-1"), served_bed("other", "rack-2")))
+    rack = await joined(hub, "rack-1", tmp_path)
+    own, other = [(await book(alice, name, duration=HOUR)).lease.lease_id for name in ("own", "other")]
+    await sql.execute("""
+        UPDATE identity.tokens SET issued_at = now() - interval '87 days', expires_at = now() + interval '3 days'
+        WHERE subject = 'alice'
+    """)
+    await pass_time(sql, timedelta(minutes=50))
+    await notices_of(alice, 3)
+    assert len(await notices_of(alice, session_lease_id=own)) == 2
+
+    async def read(lease_id):
+        asked = {"user": "alice", "key": "bed/own/lb0", "current_within": HOUR}
+        return [each.beds for each in (await rack.lab_host.ReadNotices(lease_id=lease_id, **asked)).notices]
+
+    assert (await read(own), await read(other), await read("")) == ([["own"]], [], [])
+
+
+async def test_the_hub_loads_no_library_for_destinations_until_one_needs_it():
+    check = "import sys, bedkeeper_orchestrator.main; assert not {'apprise', 'httpx2'} & set(sys.modules)"
+    await asyncio.to_thread(subprocess.run, [sys.executable, "-c", check], check=True)
