@@ -213,6 +213,17 @@ def test_a_booking_whose_instrument_was_used_is_transferred_and_the_safe_state_c
     assert not bench.admin.leases.audit().differing_keys
 
 
+def test_a_colleague_commands_an_instrument_and_the_end_of_the_share_leaves_it_on(bench):
+    bench.user.leases.share(booking := bench.user.book("one"), "max")
+    own, colleagues = (lab.instrument("one/psu", "one") for lab in (bench.user, bench.maintainer))
+    colleagues.write("OUTP ON")
+    bench.user.leases.unshare(booking, "max")
+    with pytest.raises(errors.FencingStale):
+        colleagues.write("VOLT 24")
+    assert own.query("OUTP?") == "ON"
+    assert bench.received("psu") == b"OUTP ON\nOUTP?\n"
+
+
 def test_a_lease_for_one_operation_does_not_outlast_a_crash_before_its_pin(bench):
     (bench.folder / "crash").touch()
     with bench.ada.client(retry_for="0s") as lab, pytest.raises(errors.BedkeeperError):

@@ -8,7 +8,10 @@ from datetime import timedelta
 from uuid import uuid4
 
 from bedkeeper.api.broker.v1.broker_service_pb2 import Operation
+from bedkeeper.api.identity.v1.identity_service_pb2 import User
 from bedkeeper.api.inventory.v1.instrument_pb2 import Instrument
+from bedkeeper.api.leases.v1.lease_pb2 import Lease
+from bedkeeper.contract.shares import colleagues_of
 from bedkeeper.errors import (
     BedkeeperError,
     OutcomeUnknown,
@@ -49,20 +52,22 @@ class DeviceQueue:
         # None until the safe state has been tried for this pin. Then why it failed, or empty.
         self._safe_state_error: str | None = None
 
-    async def fence(self, instrument: Instrument, lease_id: str, caller: Caller, *, is_short: bool = False) -> int:
+    async def fence(self, instrument: Instrument, lease: Lease, caller: Caller, *, is_short: bool = False) -> int:
         """Checks and pins in one step, so however long this process then pauses, nobody else gets the device."""
-        leases = self._dependencies.leases
+        leases, lease_id = self._dependencies.leases, lease.lease_id
+        # A colleague's pin is the holder's, so that the end of a share does not switch the holder's device off.
+        holder = User(name=lease.holder) if caller.name in colleagues_of(lease) else caller.user
         try:
             if self.pin and self.pin.lease_id != lease_id:
                 await leases.check(self._key, lease_id, caller.name)
                 await self.release_pin()  # An admin's override has come before the last holder's pin has gone.
-            elif self.pin and self.pin.user.name != caller.name and await self._no_longer_holds(self.pin):
+            elif self.pin and self.pin.user.name != holder.name and await self._no_longer_holds(self.pin):
                 await self.release_pin()  # It has been transferred, and the watch has not noticed yet.
             if self.pin:
                 with suppress(PinConflict):
                     return await leases.pin(self.pin, caller.name)
                 await self._remove_pin(self.pin)  # An admin has cleared it.
-            pin = Pin(str(uuid4()), lease_id, is_short, caller.user, instrument)
+            pin = Pin(str(uuid4()), lease_id, is_short, holder, instrument)
             await self._dependencies.journal.add_pin(pin)
             self.watch_pin(pin)
             try:

@@ -151,7 +151,7 @@ def _with_lease(
 ) -> PreparedOperation:
     prepared.operation.lease_id, prepared.operation.purpose = lease.lease_id, lease.purpose
     prepared.operation.station = prepared.operation.station or lease.station
-    return replace(prepared, fence=partial(queue.fence, prepared.instrument, lease.lease_id, caller, is_short=is_short))
+    return replace(prepared, fence=partial(queue.fence, prepared.instrument, lease, caller, is_short=is_short))
 
 
 def _short_lease_request(prepared: PreparedOperation) -> AcquireLeaseRequest:

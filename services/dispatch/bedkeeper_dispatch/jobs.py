@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from datetime import timedelta
 from typing import TypeVar
 
@@ -10,6 +11,7 @@ from bedkeeper.api.dispatch.v1 import job_pb2 as api
 from bedkeeper.api.dispatch.v1.record_pb2 import Record
 from bedkeeper.api.leases.v1.lease_pb2 import Lease
 from bedkeeper.api.leases.v1.lease_service_pb2 import CheckFenceRequest, GetLeaseRequest
+from bedkeeper.contract.shares import is_for
 from bedkeeper.errors import InvalidArgument, JobConflict, LimitExceeded, NotFound
 from bedkeeper_common import request_ids, telemetry
 from bedkeeper_common.arguments import checked_duration, checked_id, checked_text, required_reason
@@ -108,12 +110,24 @@ class Jobs:
         stored = await self._store.find(checked_id(job_id, "job id"))
         if stored is None and caller.is_admin:
             raise NotFound("There is no job with this id. `bedkeeper job list` shows them.")
-        if stored is None or not (caller.is_admin or stored.record.job.owner == caller.name):
+        if stored is None:
+            raise not_available()
+        job = stored.record.job
+        if not (_is_own(job, caller) or rights.is_shared_job(job, await self.lease_for(job.lease_id, caller))):
             raise not_available()
         return stored.record
 
+    async def lease_for(self, lease_id: str, caller: Caller) -> Lease | None:
+        """None unless the caller holds it or has a share."""
+        with suppress(NotFound):
+            if lease_id and is_for(lease := await self._lease(lease_id, caller), caller.name):
+                return lease
+        return None
+
     async def resume_or_cancel(self, job_id: str, caller: Caller, *, cancels: bool) -> api.Job:
         job = (await self.read(job_id, caller)).job
+        if not (_is_own(job, caller) or (await self._lease(job.lease_id, caller)).holder == caller.name):
+            raise not_available()
         await self._store.wake(job.job_id, caller.name if cancels else "")
         self._deps.wakeups.notify(job.job_id)
         job = (await self.read(job_id, caller)).job
@@ -187,13 +201,21 @@ class Jobs:
         self._deps.wakeups.claimable.set()
         return changed
 
+    async def _lease(self, lease_id: str, caller: Caller) -> Lease:
+        request = GetLeaseRequest(lease_id=lease_id)
+        return (await self._deps.leases.read(self._deps.lease_api.GetLease, request, caller)).lease
+
     async def _require_live_lease(self, lease_id: str, caller: Caller) -> Lease:
         leases, calls = self._deps.leases, self._deps.lease_api
-        lease = (await leases.read(calls.GetLease, GetLeaseRequest(lease_id=lease_id), caller)).lease
-        if lease.holder != caller.name:
+        lease = await self._lease(lease_id, caller)
+        if not is_for(lease, caller.name):
             raise not_available()
         await leases.read(calls.CheckFence, CheckFenceRequest(lease_id=lease_id), caller)
         return lease
+
+
+def _is_own(job: api.Job, caller: Caller) -> bool:
+    return caller.is_admin or job.owner == caller.name
 
 
 def _new(request: rpc.CreateJobRequest, caller: Caller) -> Record:

@@ -9,7 +9,7 @@ from bedkeeper.api.dispatch.v1.job_pb2 import JOB_STATE_ENDED
 from bedkeeper.api.identity.v1.identity_service_pb2 import FEATURE_BEDS, FEATURE_JOBS, FEATURE_UPGRADES
 from bedkeeper.contract.bundles import require_size
 from bedkeeper.errors import NotFound
-from bedkeeper_common.arguments import checked_duration
+from bedkeeper_common.arguments import checked_duration, checked_id
 from bedkeeper_common.callers import Caller, Load, Service, Users, allow
 from bedkeeper_common.digests import arguments_digest, without
 from bedkeeper_common.paging import page_of
@@ -20,6 +20,7 @@ from bedkeeper_dispatch.executors import Executors
 from bedkeeper_dispatch.files.reading import JobFiles
 from bedkeeper_dispatch.jobs import Jobs
 from bedkeeper_dispatch.retention import prune
+from bedkeeper_dispatch.rules import rights
 from bedkeeper_dispatch.rules.case_logs import logs_in, properties_at
 from bedkeeper_dispatch.rules.replies import read_reply
 
@@ -73,13 +74,17 @@ class DispatchServicer:
     @allow(FEATURE_BEDS, services=_ORCHESTRATOR, empty_if_denied=True, load=Load.EXPENSIVE)
     async def ListJobs(self, request: api.ListJobsRequest, caller: Caller) -> api.ListJobsResponse:
         owner = request.owner.strip().lower()
-        if not caller.is_admin and owner not in ("", caller.name):
+        lease_id = str(checked_id(request.lease_id, "lease id")) if request.lease_id else ""
+        lease = await self._jobs.lease_for(lease_id, caller)
+        sees_others = caller.is_admin or lease is not None
+        if not sees_others and owner not in ("", caller.name):
             return api.ListJobsResponse()
         page = page_of(
             request.page_size, request.page_token, arguments_digest(without(request, "page_size", "page_token"))
         )
         found = await self._deps.store.listed(
-            owner=owner if caller.is_admin else caller.name,
+            owner=owner if sees_others else caller.name,
+            lease_id=lease_id,
             bed=request.bed,
             only_open=request.open,
             before=int(page.cursor or 0),
@@ -87,6 +92,7 @@ class DispatchServicer:
         )
         rows, token = page.cut(found, lambda stored: stored.serial)
         jobs = [without(stored.record.job, "steps", "cases", "readings", "log_tail") for stored in rows]
+        jobs = [job for job in jobs if caller.is_admin or job.owner == caller.name or rights.is_shared_job(job, lease)]
         return api.ListJobsResponse(jobs=jobs, next_page_token=token)
 
     @allow(FEATURE_BEDS, load=Load.EXPENSIVE)

@@ -61,6 +61,7 @@ _RENEW_CLAIMS = (
 _LIST = f"""
     SELECT {_COLUMNS} FROM dispatch.jobs
     WHERE $1 IN ('', owner) AND $2 IN ('', bed) AND (is_open OR NOT $3) AND ($4 = 0 OR serial < $4::bigint)
+        AND ($6 = '' OR lease_id::text = $6)
     ORDER BY serial DESC LIMIT $5
 """
 _LOCK_JOBS_OF_LEASE = "SELECT pg_advisory_xact_lock(hashtextextended('bedkeeper jobs of ' || $1, 0))"
@@ -137,9 +138,13 @@ class Store:
     async def version(self, job_id: str) -> int:
         return int(await self._value(_VERSION, job_id))
 
-    async def listed(self, *, owner: str, bed: str, only_open: bool, before: int, limit: int | None) -> list[JobRow]:
+    async def listed(
+        self, *, owner: str, bed: str, only_open: bool, before: int, limit: int | None, lease_id: str = ""
+    ) -> list[JobRow]:
         async with self.database.reading() as connection:
-            return list(map(_job_row, await connection.fetch(_LIST, owner, fold(bed), only_open, before, limit)))
+            return list(
+                map(_job_row, await connection.fetch(_LIST, owner, fold(bed), only_open, before, limit, lease_id))
+            )
 
     async def claim(self, held: Sequence[UUID], ttl: timedelta) -> list[JobRow]:
         """Renews the claims that are held, and takes the jobs that no worker has claimed."""

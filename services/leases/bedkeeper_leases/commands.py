@@ -101,6 +101,18 @@ class Transfer(Command, action="transfer"):
     may_maintain: bool
 
 
+class Share(Command, action="share"):
+    lease_id: UUID
+    colleague: str
+    may_hold: bool
+    may_maintain: bool
+
+
+class Unshare(Command, action="unshare"):
+    lease_id: UUID
+    colleague: str
+
+
 class Yield(Command, action="yield"):
     lease_id: UUID
     process_may_be_running: bool

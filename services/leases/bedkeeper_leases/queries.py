@@ -27,7 +27,7 @@ _LIST_LEASES = """
         UNION ALL
         SELECT l.* FROM leases.leases l WHERE $6 AND l.stop_by IS NOT NULL
     ) l
-    WHERE l.serial > $1 AND $2 IN ('', l.holder) AND $5 IN ('', l.process->>'host')
+    WHERE l.serial > $1 AND ($2 IN ('', l.holder) OR ($8 AND l.shares ? $2)) AND $5 IN ('', l.process->>'host')
         AND ($3 = '' OR EXISTS (SELECT FROM unnest(l.keys) named WHERE starts_with(named, $3)))
         AND (cardinality($7::text[]) = 0 OR lower(l.label) IN (SELECT lower(label) FROM unnest($7) label) OR (
             l.parts IS NOT NULL AND EXISTS (
@@ -209,10 +209,13 @@ class Queries:
         after_serial: int,
         limit: int,
         with_stopping: bool = False,
+        with_shared: bool = False,
         labels: Sequence[str] = (),
     ) -> list[Row]:
         await self._store.catch_up()
-        return await self._all(_LIST_LEASES, after_serial, holder, key_prefix, limit, host, with_stopping, labels)
+        return await self._all(
+            _LIST_LEASES, after_serial, holder, key_prefix, limit, host, with_stopping, labels, with_shared
+        )
 
     async def keys_with_leases(self, keys: Sequence[str], lease_id: UUID | None) -> Row:
         await self._store.catch_up()

@@ -31,7 +31,7 @@ _CONFLICTS = {
     "booked already": "is a booking already. Extend it instead",
     "wanted for maintenance": "has been asked to yield to maintenance, so it cannot become a booking",
     "suspended": "has yielded to maintenance. Try again when it has resumed",
-    "maintenance": "is for maintenance. It moves only to a user with that feature, and never with an override",
+    "maintenance": "is for maintenance. It goes only to a user with that feature, and never with an override",
     "pinned": "is pinned: a service is still acting on its devices. Try again when that has finished",
     "in session": "has a session that the agent {agent} has not cut, so it was not transferred. Try again. If that "
     "agent is gone for good, an admin clears its pins with `bedkeeper bed thaw BED --force`",
@@ -198,11 +198,21 @@ def _outlook_while_unfit(state: api.KeyState, label: str) -> str:
 
 
 def _not_found(refusal: Row, _: Viewer) -> errors.BedkeeperError:
+    if "colleague" in refusal:
+        return errors.NotFound(
+            f"The lease is not shared with {refusal['colleague'][:80]!r}. `bedkeeper lease show` lists its colleagues."
+        )
     if "user" not in refusal:
         return no_such_lease()
     return errors.NotFound(
         f"There is no user {refusal['user'][:80]!r} who has a valid token and may hold beds. Check the name."
     )
+
+
+def _not_yours(refusal: Row, _: Viewer) -> errors.BedkeeperError:
+    if "is_shared" in refusal:
+        return errors.NotAvailableToYou("This lease is only shared with you. Ask its holder to do that.")
+    return not_available()
 
 
 def _frozen(refusal: Row, viewer: Viewer) -> errors.BedkeeperError:
@@ -248,6 +258,10 @@ def _over_cap(refusal: Row, viewer: Viewer) -> errors.BedkeeperError:
 def _over_limit(refusal: Row, viewer: Viewer) -> errors.BedkeeperError:
     who = "You have" if refusal["user"] == viewer.caller.name else f"{refusal['user']} has"
     what, setting = refusal["what"], f"BEDKEEPER_USER_{refusal['what'].upper()}"
+    if what == "shares":
+        return errors.LimitExceeded(
+            f"A lease is shared with at most {refusal['most']} colleagues. Unshare it with one."
+        )
     if what == "lock_history_bytes":
         return errors.LimitExceeded(
             f"{who} used up today's share of the history of locks, which is {refusal['most']:,} bytes. "
@@ -292,7 +306,7 @@ def _conflict(refusal: Row, viewer: Viewer) -> errors.BedkeeperError:
 
 _EXPLAIN: dict[int, Callable[[Row, Viewer], errors.BedkeeperError]] = {
     reasons.REASON_NOT_FOUND: _not_found,
-    reasons.REASON_NOT_AVAILABLE_TO_YOU: lambda *_: not_available(),
+    reasons.REASON_NOT_AVAILABLE_TO_YOU: _not_yours,
     reasons.REASON_REQUEST_ID_REUSED: lambda *_: reused(),
     reasons.REASON_ALTERNATIVES_UNKNOWN: lambda *_: errors.AlternativesUnknown(
         "No list has this digest. Put it again."

@@ -6,7 +6,17 @@ from typing import Any, NamedTuple, TypeAlias
 from google.protobuf.timestamp_pb2 import Timestamp
 
 from bedkeeper.api.leases.v1.fitness_pb2 import HEALTH_HEALTHY, HEALTH_UNHEALTHY, HEALTH_UNSPECIFIED, Condition
-from bedkeeper.api.leases.v1.lease_pb2 import DESCRIPTOR, Closure, Event, Freeze, KeyState, Lease, LeasePart, Process
+from bedkeeper.api.leases.v1.lease_pb2 import (
+    DESCRIPTOR,
+    Closure,
+    Event,
+    Freeze,
+    KeyState,
+    Lease,
+    LeasePart,
+    Process,
+    Share,
+)
 from bedkeeper.contract.keys import LAB
 from bedkeeper_common.callers import Caller
 
@@ -82,7 +92,7 @@ class Viewer(NamedTuple):
         lease.keys.extend(row.get("keys", ()))
         lease.parts.extend(LeasePart(**part) for part in row.get("parts") or ())
         # A note or a station would give a hidden holder away.
-        is_open = self.sees(row["holder"])
+        is_open = self._sees_lease(row)
         for name in ("label", "run_id", "holder", "note", "station") if is_open else ("label", "run_id"):
             if row[name]:
                 setattr(lease, name, row[name])
@@ -144,16 +154,20 @@ class Viewer(NamedTuple):
             _set_time(state.free_at, held.expires_at)
 
     def event(self, row: Row) -> Event:
+        names_colleague = row["kind"] in ("EVENT_KIND_SHARED", "EVENT_KIND_UNSHARED")
         return Event(
             sequence=row["sequence"],
             at=moment(row["at"]),
             kind=row["kind"],
             actor=self.name(row["actor"]),
             acted_by=(row.get("acted_by") or "") if self.sees(row["actor"]) else "",
-            reason=row["reason"],
+            reason="" if names_colleague and not self._sees_lease(row["lease"]) else row["reason"],
             keys=row["keys"],
             lease=self.lease(row["lease"]) if row["lease"] else None,
         )
+
+    def _sees_lease(self, row: Row) -> bool:
+        return self.sees(row["holder"]) or self.caller.name in (row.get("shares") or ())
 
     def _condition(self, row: Row) -> Condition:
         """An address has only `cleaning_since`."""
@@ -178,7 +192,9 @@ class Viewer(NamedTuple):
 
     def _fill_others_part(self, lease: Lease, row: Row, *, is_open: bool) -> None:
         """A holder may always learn who is asking for their lease, who froze its keys, and who ended it."""
-        # Older events and stored answers lack these three.
+        # Older events and stored answers lack these four.
+        if is_open and (shares := row.get("shares")):
+            lease.shares.extend(Share(user=user, shared_at=moment(at)) for user, at in sorted(shares.items()))
         if is_open and (acted_by := row.get("acted_by")):
             lease.acted_by = acted_by
         if stop_by := row.get("stop_by"):

@@ -14,6 +14,7 @@ from bedkeeper.api.orchestrator.v1 import orchestrator_service_pb2 as api
 from bedkeeper.api.orchestrator.v1.run_pb2 import Context, Result, Run
 from bedkeeper.contract.keys import ADDRESS
 from bedkeeper.contract.lease_words import labels_in_words
+from bedkeeper.contract.shares import is_for
 from bedkeeper.errors import (
     BuildMismatch,
     InvalidArgument,
@@ -282,7 +283,7 @@ class Runs:
         self, run: Run, lease_id: str, digest: str, caller: Caller
     ) -> api.StartRunResponse | None:
         lease = await self._deps.lease(lease_id, caller)
-        if lease is None or lease.holder != caller.name:
+        if lease is None or not is_for(lease, caller.name):
             raise not_available()
         booked = await self._store.find(UUID(lease.run_id)) if lease.run_id else None
         if booked is None or (job_in(booked.run.parameters) and lease.term != TERM_BOOKING):
@@ -355,5 +356,5 @@ def _is_same_result(replayed: Result, stored: Result) -> bool:
 
 
 def may_read(run: Run, lease: Lease | None, caller: Caller) -> bool:
-    """After a transfer, the lease's new holder may read its runs too."""
-    return caller.is_admin or caller.name in (run.owner, lease and lease.holder)
+    """After a transfer, the lease's new holder may read its runs too. So may a colleague, while it is shared."""
+    return caller.is_admin or caller.name == run.owner or (lease is not None and is_for(lease, caller.name))

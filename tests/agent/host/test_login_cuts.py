@@ -336,3 +336,25 @@ def test_a_login_that_a_service_got_for_a_person_ends_with_its_right_to_act(stor
     assert "alice via portal" in lab.alice.ok("sessions", BED)
     assert run_on(story.alice.logins.ssh(f"{BED}/lb0"), "echo in") == "in\n"
     story.alice.release(BED)
+
+
+def test_a_colleague_is_cut_off_by_an_unshare_or_the_leases_end_and_the_holder_is_not(story):
+    alice, bob = story.alice, story.bob
+    alice.leases.share(booking := alice.book(BED), "bob")
+    with story.looping() as (connection, _):
+        holders_command = story.command
+        with story.typing(bob):
+            alice.leases.unshare(BED, "bob")
+            story.assert_cut("no longer shared with you")
+        story.command = holders_command
+        assert connection.is_active()
+        assert not is_gone(holders_command)
+    users = {each.user for each in story.admin.logins.events(BED) if each.lease_id == booking.lease_id}
+    assert users == {"alice", "bob"}
+
+    alice.leases.share(BED, "bob")
+    with pytest.raises(asyncssh.PermissionDenied):
+        run_on(story.login, "true")
+    with story.typing(bob):
+        alice.release(BED)
+        story.assert_cut("was released")

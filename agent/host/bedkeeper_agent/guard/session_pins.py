@@ -38,7 +38,7 @@ _SCHEMA = """
     );
 """
 _PINS = "SELECT pin_id, key FROM pins UNION SELECT pin_id, key FROM commands"
-_OLDEST_COMMANDS = "SELECT pin_id, key, lease_id, user, min(began_at) FROM commands GROUP BY pin_id"
+_OLDEST_COMMANDS = "SELECT pin_id, key, lease_id, user, min(began_at) FROM commands GROUP BY pin_id, user"
 
 
 @dataclass(frozen=True)
@@ -61,8 +61,8 @@ class _Command:
 class _Pin:
     pin_id: str
     key: str
-    # The lease and its holder. None once the pin is being cleared.
-    holding: tuple[str, str] | None
+    # Its holder and their colleagues share the pin. None once the pin is being cleared.
+    lease_id: str | None
     # None for a pin that the last host of this name set.
     journaled: asyncio.Future[object] | None = None
     uses: int = 0
@@ -82,16 +82,16 @@ class SessionPins:
         self._pins: dict[str, _Pin] = {}
         self._clearing: dict[str, asyncio.Task[None]] = {}
         self._recovered: dict[str, str] = dict(self._sql.execute(_PINS))
-        # A command that the dead process left open counts as a use of its pin, while its holder has the device.
-        self._orphans: dict[_Pin, _Command] = {}
-        commands = {row[0]: _Command(*row) for row in self._sql.execute(_OLDEST_COMMANDS)}
+        # A command that the dead process left open counts as a use of its pin, while its user has the device.
+        self._orphans: dict[_Command, _Pin] = {}
+        commands = [_Command(*row) for row in self._sql.execute(_OLDEST_COMMANDS)]
         for pin_id, key in self._recovered.items():
             self._pins[key] = pin = _Pin(pin_id, key, None)
-            if command := commands.get(pin_id):
-                pin.holding, pin.uses = (command.lease_id, command.user), 1
+            if left_open := [each for each in commands if each.pin_id == pin_id]:
+                pin.lease_id, pin.uses = left_open[0].lease_id, len(left_open)
                 pin.journaled = asyncio.get_running_loop().create_future()
                 pin.journaled.set_result(None)
-                self._orphans[pin] = command
+                self._orphans |= dict.fromkeys(left_open, pin)
             else:
                 self._start_clearing(pin_id, self._clear(pin))
 
@@ -107,7 +107,7 @@ class SessionPins:
     @asynccontextmanager
     async def pinned(self, lease_id: str, user: str, key: str, seen: Snapshot) -> AsyncIterator[str]:
         """Checks the fence and keeps the key pinned for the length of the block. Gives the pin's id."""
-        pin = await self._join((lease_id, user), key, seen)
+        pin = await self._join(lease_id, key, seen)
         try:
             await self._set(pin, PinDeviceRequest(lease_id=lease_id, holder=user, key=key, pin_id=pin.pin_id))
             yield pin.pin_id
@@ -129,12 +129,12 @@ class SessionPins:
 
     def freeze_for_orphans(self, seen: Snapshot) -> None:
         """Nothing can stop such a command, or prove that it has stopped. So a freeze takes the place of its cut."""
-        for pin, command in list(self._orphans.items()):
+        for command, pin in list(self._orphans.items()):
             standing = seen.session_pin(pin.key)
             if seen.why_not(command.lease_id, command.user, pin.key) or not standing or standing.pin_id != pin.pin_id:
                 # The hub ignores this for a pin that an admin has cleared.
                 pin.freeze_reason = command.warning(hides_holders=seen.answer.hides_holders)
-                del self._orphans[pin]
+                del self._orphans[command]
                 self._leave(pin)
 
     def clear_inherited(self, seen: Snapshot) -> None:
@@ -151,26 +151,26 @@ class SessionPins:
         if not pin.uses and pin.journaled is None:
             self._forget(pin)
         elif not pin.uses:
-            pin.holding = None
+            pin.lease_id = None
             self._start_clearing(pin.pin_id, self._clear(pin))
 
     def _is_inherited(self, lab_host: str, pin_id: str) -> bool:
         return lab_host == self._hub.name and not pin_id.startswith(self._id_prefix) and pin_id not in self._recovered
 
-    async def _join(self, holding: tuple[str, str], key: str, seen: Snapshot) -> _Pin:
+    async def _join(self, lease_id: str, key: str, seen: Snapshot) -> _Pin:
         try:
             async with asyncio.timeout(_LONGEST_WAIT.total_seconds()):
-                while (pin := self._pins.get(key)) and pin.holding != holding:
+                while (pin := self._pins.get(key)) and pin.lease_id != lease_id:
                     await pin.cleared.wait()
         except TimeoutError as error:
             raise Unavailable(f"An earlier session on {key} is still being closed. Try again.") from error
         if pin is None:
             found = seen.session_pin(key)
             if found and self._is_inherited(found.lab_host, found.pin_id):
-                pin = _Pin(found.pin_id, key, holding)
+                pin = _Pin(found.pin_id, key, lease_id)
             else:
                 pin_id = f"{self._id_prefix}/{uuid4()}"
-                pin = _Pin(pin_id, key, holding, self._write("INSERT INTO pins VALUES (?, ?)", pin_id, key))
+                pin = _Pin(pin_id, key, lease_id, self._write("INSERT INTO pins VALUES (?, ?)", pin_id, key))
             self._pins[key] = pin
         pin.uses += 1
         return pin

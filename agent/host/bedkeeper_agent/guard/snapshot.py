@@ -9,6 +9,7 @@ from bedkeeper.api.leases.v1 import lease_pb2 as api
 from bedkeeper.api.orchestrator.v1.lab_host_service_pb2 import ReadLeasesRequest, ReadLeasesResponse
 from bedkeeper.contract.keys import LAB
 from bedkeeper.contract.pins import AGENT
+from bedkeeper.contract.shares import colleagues_of
 from bedkeeper_agent.hub import Hub
 
 # Short, so that one call that hangs does not outlast a heartbeat lease.
@@ -66,8 +67,10 @@ class Snapshot:
     def why_not(self, lease_id: str, user: str, key: str) -> str:
         """Why the user may not act on the key, in words for them. Empty if they may."""
         lease, state = self.leases.get(lease_id), self.states.get(key, api.KeyState())
-        if lease and lease.holder != user:
-            return "The lease has been transferred to another user."
+        if lease and user not in (lease.holder, *colleagues_of(lease)):
+            if lease.HasField("transferred_at"):
+                return "The lease has been transferred to another user, who does not share it with you."
+            return "The lease is no longer shared with you."
         if lease and lease.HasField("ending"):
             by = f" by {lease.ending.actor}" if lease.ending.actor not in ("", user) else ""
             why = f" ({lease.ending.reason})" if lease.ending.reason else ""

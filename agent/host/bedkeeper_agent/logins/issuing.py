@@ -40,13 +40,19 @@ class Account:
     bed: str
     path: str
     is_console: bool
-    # The lease's, in microseconds, when the login was made. 0 if it had not been transferred.
+    # What `_given_at` said when the login was made.
     transferred_at: int
 
     def require_no_transfer(self, lease: Lease) -> None:
-        """A lease that has been transferred away and back has the same id and holder as before."""
-        if lease.transferred_at.ToMicroseconds() != self.transferred_at:
-            raise FencingStale("The lease has been transferred since this login was made. Ask for a new login.")
+        """A lease that has been transferred away and back, or shared anew, has the same id and users as before."""
+        if _given_at(lease, self.user) != self.transferred_at:
+            how = "transferred" if lease.holder == self.user else "shared anew"
+            raise FencingStale(f"The lease has been {how} since this login was made. Ask for a new login.")
+
+
+def _given_at(lease: Lease, user: str) -> int:
+    """When it was shared with the user or transferred to them, in microseconds. 0 for its first holder."""
+    return next((each.shared_at for each in lease.shares if each.user == user), lease.transferred_at).ToMicroseconds()
 
 
 _COLUMNS = ", ".join(each.name for each in fields(Account))
@@ -122,7 +128,7 @@ class Logins:
         for device in devices_of(self._hub.assignment, bed):
             for way, logins in (("ssh", answer.logins), ("console", answer.consoles)):
                 if device.HasField(way) and is_held(device, lease.keys):  # type: ignore[arg-type]
-                    purpose = (*owner, bed, device.path, way == "console", lease.transferred_at.ToMicroseconds())
+                    purpose = (*owner, bed, device.path, way == "console", _given_at(lease, user))
                     account = await self._account(device, purpose)
                     own = Login(username=account.username, password=account.password, private_key=account.private_key)
                     logins[device.facts.name].MergeFrom(self._server)

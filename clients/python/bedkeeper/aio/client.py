@@ -29,6 +29,8 @@ class Leases(AsyncForm):
     reopen = awaitable(leases.Leases.reopen)
     check_fence = awaitable(leases.Leases.check_fence)
     transfer = awaitable(leases.Leases.transfer)
+    share = awaitable(leases.Leases.share)
+    unshare = awaitable(leases.Leases.unshare)
     force_release = awaitable(leases.Leases.force_release)
     audit = awaitable(leases.Leases.audit)
     prune = awaitable(leases.Leases.prune)

@@ -143,10 +143,13 @@ def _host_name(wanted: str, taken: Collection[str]) -> str:
 def _key_folder(lab: "Client", lease: Lease) -> Path:
     """It also deletes the keys of the user's leases that have ended."""
     state = Path(os.getenv("XDG_STATE_HOME") or Path.home() / ".local/state").absolute()
-    own = state / "bedkeeper/ssh" / _digest(f"{os.getenv('BEDKEEPER_ADDRESS')} {lease.holder}")
+    user = lab.users.me().user.name if lease.shares else lease.holder
+    own = state / "bedkeeper/ssh" / _digest(f"{os.getenv('BEDKEEPER_ADDRESS')} {user}")
     own.mkdir(0o700, parents=True, exist_ok=True)
     # Listed first, so that a lease which begins meanwhile is not taken for one that has ended.
-    for ended in {each.name for each in own.iterdir()} - {each.lease_id for each in lab.leases.live(mine=True)}:
+    for ended in {each.name for each in own.iterdir()} - {
+        each.lease_id for each in lab.leases.live(mine=True, with_shared=True)
+    }:
         shutil.rmtree(own / ended, ignore_errors=True)
     (own / lease.lease_id).mkdir(0o700, exist_ok=True)
     return own / lease.lease_id

@@ -22,6 +22,7 @@ from bedkeeper.contract.json_form import json_form
 from bedkeeper.contract.key_states import is_cleaning
 from bedkeeper.contract.lease_words import is_on, labels_of
 from bedkeeper.contract.pins import AGENT, owner_of
+from bedkeeper.contract.shares import colleagues_of
 from bedkeeper.errors import BedkeeperError, NotFound
 
 if TYPE_CHECKING:
@@ -271,6 +272,8 @@ def _next_step(found: GetBedResponse, me: User) -> str:
             return f"stop the process that holds it, or `bedkeeper release {lease}`"
         keep = "lease yield {}" if mine[0].HasField("hand_over") else "extend {} --for 1h"
         return f"`bedkeeper {keep.format(lease)}` or `bedkeeper release {lease}`"
+    if shared := [lease for lease in found.leases if me.name in colleagues_of(lease)]:
+        return f"use it, since {shared[0].holder} shares it with you"
     return _how_to_make_fit(found, me) or _how_to_get(found, me)
 
 

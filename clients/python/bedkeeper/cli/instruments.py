@@ -97,7 +97,9 @@ def _instrument(lab: "Client", device: str, lease: Optional[str], station: str) 
         # Never a heartbeat lease, which is another process's.
         key = lab.locate(device).key
         mine = (
-            each for each in lab.leases.live(mine=True, key_prefix=key) if each.term == TERM_BOOKING and each.run_id
+            each
+            for each in lab.leases.live(mine=True, with_shared=True, key_prefix=key)
+            if each.term == TERM_BOOKING and each.run_id
         )
         lease = next((each.lease_id for each in mine if key in each.keys), None)
     return lab.instrument(device, lease, station=station)

@@ -188,8 +188,12 @@ def change(
 
 
 def bed_or_own_run(lab: "Client", bed: str) -> tuple[Optional[str], Optional[str]]:
-    """The bed, or else the run of the caller's own booking of it."""
-    runs = [each.run_id for each in lab.leases.live(mine=True, key_prefix=bed_prefix(bed)) if each.term == TERM_BOOKING]
+    """The bed, or else the run of the booking of it that the caller holds or has a share of."""
+    runs = [
+        each.run_id
+        for each in lab.leases.live(mine=True, with_shared=True, key_prefix=bed_prefix(bed))
+        if each.term == TERM_BOOKING
+    ]
     return (None, runs[0]) if len(runs) == 1 else (bed, None)
 
 

@@ -33,12 +33,19 @@ def list_jobs(
     bed: Annotated[str, typer.Argument(metavar="BED", help="Only this bed's.", show_default=False)] = "",
     user: OfUser = "",
     only_open: Annotated[bool, typer.Option("--open", help="Only those that have not ended.")] = False,
+    lease: Annotated[
+        str,
+        typer.Option(
+            "--lease", metavar="LEASE", help="Those under this lease, your colleagues' too.", show_default=False
+        ),
+    ] = "",
     limit: Limit = 50,
     as_json: Json = False,
 ) -> None:
     """List your jobs, newest first. An admin sees everyone's."""
     with connected() as lab:
-        jobs = list(islice(lab.jobs.all(owner=user, bed=bed, only_open=only_open), limit))
+        lease_id = lease and lab.leases.id_of(lease)
+        jobs = list(islice(lab.jobs.all(owner=user, bed=bed, only_open=only_open, lease_id=lease_id), limit))
     if as_json:
         print_json({"jobs": jobs})
         return

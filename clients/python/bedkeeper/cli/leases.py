@@ -21,10 +21,11 @@ from bedkeeper.contract.enums import word_for
 from bedkeeper.contract.lease_words import ending_words, labels_in_words
 from bedkeeper.errors import InvalidArgument, ManifestChanged
 
-app = group("See, hand over and end leases.")
+app = group("See, share, hand over and end leases.")
 
 OfBed = Annotated[str, typer.Argument(metavar="BED", help="Only this bed's devices.", show_default=False)]
 Prefix = Annotated[str, typer.Option(metavar="KEY", help="Only keys that start like this.", show_default=False)]
+Colleague = Annotated[str, typer.Option("--with", metavar="USER", help="The colleague.")]
 OfUser = Annotated[str, typer.Option("--user", metavar="NAME", help="Only this user's.", show_default=False)]
 
 
@@ -34,11 +35,14 @@ def list_leases(
     prefix: Prefix = "",
     user: OfUser = "",
     mine: Annotated[bool, typer.Option("--mine", help="Only your own.")] = False,
+    shared: Annotated[bool, typer.Option("--shared", help="Only your own, and those shared with you.")] = False,
     as_json: Json = False,
 ) -> None:
     """List the leases that have not ended."""
     with connected() as lab:
-        leases = list(lab.leases.live(mine=mine, holder=user, key_prefix=_prefix(bed, prefix)))
+        leases = list(
+            lab.leases.live(mine=mine or shared, with_shared=shared, holder=user, key_prefix=_prefix(bed, prefix))
+        )
     if as_json:
         print_json({"leases": leases})
         return
@@ -197,6 +201,20 @@ def transfer(
 
 
 @app.command()
+def share(lease: LeaseName, user: Colleague, request_id: RequestId = "", as_json: Json = False) -> None:
+    """Let a colleague log in, command instruments, and run and read jobs, in their own name."""
+    with connected() as lab:
+        show_change(lab.leases.share(lease, user, request_id=request_id), as_json=as_json)
+
+
+@app.command()
+def unshare(lease: LeaseName, user: Colleague, request_id: RequestId = "", as_json: Json = False) -> None:
+    """End a colleague's share: their sessions are cut, and their job is cancelled."""
+    with connected() as lab:
+        show_change(lab.leases.unshare(lease, user, request_id=request_id), as_json=as_json)
+
+
+@app.command()
 def release(
     lease: LeaseName,
     force: Annotated[bool, typer.Option("--force", help="End anyone's lease. For admins.")] = False,
@@ -254,6 +272,8 @@ def _event_row(event: api.Event) -> tuple[str, ...]:
         what = ending_words(event.lease)
     elif event.kind == api.EVENT_KIND_UNHEALTHY:
         what = f"became unhealthy ({event.reason})"
+    elif event.kind in (api.EVENT_KIND_SHARED, api.EVENT_KIND_UNSHARED):
+        what += f" with {event.reason or 'another user'}"
     elif event.kind == api.EVENT_KIND_RETURNED:
         what = "returned to use"
     elif event.kind == api.EVENT_KIND_REPORTED:

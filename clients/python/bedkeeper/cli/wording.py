@@ -9,6 +9,7 @@ from bedkeeper.contract.enums import word_for
 from bedkeeper.contract.health_words import way_back
 from bedkeeper.contract.key_states import is_unhealthy
 from bedkeeper.contract.lease_words import ending_words, labels_in_words
+from bedkeeper.contract.shares import colleagues_of
 
 
 def qualifiers(rows: Iterable[beds.BedMatch]) -> None:
@@ -128,6 +129,10 @@ def lease_status(lease: leases.Lease) -> str:
         words.append("yielded to maintenance" if lease.state == leases.LEASE_STATE_SUSPENDED else "provisional")
     if lease.HasField("hand_over"):
         words.append(f"asked to yield to {lease.hand_over.maintainer or 'maintenance'}")
+    if lease.HasField("must_end_by") and lease.term == leases.TERM_HEARTBEAT:
+        words.append(f"must end by {when(lease.must_end_by)} for a reservation")
+    if lease.shares:
+        words.append(f"shared with {' and '.join(colleagues_of(lease))}")
     return ", ".join(words)
 
 

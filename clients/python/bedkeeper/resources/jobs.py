@@ -168,10 +168,10 @@ class Jobs:
     def get(self, job: JobReference) -> Job:
         return self._connection.call(api.GetJobRequest(job_id=_id(job)), api.GetJobResponse).job
 
-    def all(self, *, owner: str = "", bed: str = "", only_open: bool = False) -> Iterator[Job]:
-        """Newest first, without their steps and cases."""
+    def all(self, *, owner: str = "", bed: str = "", only_open: bool = False, lease_id: str = "") -> Iterator[Job]:
+        """Newest first, without their steps and cases. Under a shared lease, also those of its other users."""
         for page in self._connection.pages(
-            api.ListJobsRequest(owner=owner, bed=bed, open=only_open), api.ListJobsResponse
+            api.ListJobsRequest(owner=owner, bed=bed, open=only_open, lease_id=lease_id), api.ListJobsResponse
         ):
             yield from page.jobs
 

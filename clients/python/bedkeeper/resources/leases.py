@@ -75,11 +75,25 @@ class Leases:
         return self._connection.call(request, api.GetLeaseResponse).lease
 
     def live(
-        self, *, mine: bool = False, holder: str = "", key_prefix: str = "", beds: Iterable[str] = ()
+        self,
+        *,
+        mine: bool = False,
+        with_shared: bool = False,
+        holder: str = "",
+        key_prefix: str = "",
+        beds: Iterable[str] = (),
     ) -> Iterator[Lease]:
-        """The leases that have not ended, oldest first. With `beds`, only the bookings of those."""
+        """The leases that have not ended, oldest first. With `beds`, only the bookings of those.
+
+        `with_shared` adds to `mine` the leases that others share with the caller.
+        """
         request = api.ListLeasesRequest(
-            mine=mine, holder=holder, key_prefix=keys.fold(key_prefix), labels=beds, page_size=MAX_PAGE_SIZE
+            mine=mine,
+            with_shared=with_shared,
+            holder=holder,
+            key_prefix=keys.fold(key_prefix),
+            labels=beds,
+            page_size=MAX_PAGE_SIZE,
         )
         for page in self._connection.pages(request, api.ListLeasesResponse):
             yield from page.leases
@@ -239,6 +253,16 @@ class Leases:
         request = api.TransferLeaseRequest(lease_id=self.id_of(lease), to_user=to, request_id=request_id)
         return self._connection.call(request, api.TransferLeaseResponse).lease
 
+    def share(self, lease: LeaseReference, user: str, *, request_id: str = "") -> Lease:
+        """Let a colleague log in, command instruments, and run and read jobs, in their own name."""
+        request = api.ShareLeaseRequest(lease_id=self.id_of(lease), user=user, request_id=request_id)
+        return self._connection.call(request, api.ShareLeaseResponse).lease
+
+    def unshare(self, lease: LeaseReference, user: str, *, request_id: str = "") -> Lease:
+        """The colleague can start nothing more. Their sessions are then cut, and their job is cancelled."""
+        request = api.UnshareLeaseRequest(lease_id=self.id_of(lease), user=user, request_id=request_id)
+        return self._connection.call(request, api.UnshareLeaseResponse).lease
+
     def force_release(self, lease: LeaseReference, reason: str) -> Lease:
         """For admins. A bed's name stands for the one lease on it, whoever holds that."""
         request = api.ForceReleaseLeaseRequest(lease_id=self.id_of(lease, mine=False), reason=reason)
@@ -287,7 +311,13 @@ class Leases:
     def _only_lease_on(self, name: str, *, mine: bool) -> Lease:
         if not (folded := keys.fold(name)):
             raise InvalidArgument("The lease is empty. Give its id, or the name of its bed.")
-        found = [lease for lease in self.live(mine=mine) if is_on(lease, name) or folded in lease.keys]
+
+        def on_it(leases: Iterable[Lease]) -> list[Lease]:
+            return [lease for lease in leases if is_on(lease, name) or folded in lease.keys]
+
+        found = on_it(self.live(mine=mine))
+        if mine and not found:
+            found = on_it(self.live(mine=True, with_shared=True))
         if not found:
             whose = "You hold no" if mine else "There is no"
             raise NotFound(f"{whose} lease on {name!r}, and it is not a lease id. `bedkeeper lease list` shows them.")

@@ -32,7 +32,7 @@ def logins_from(
 
 
 class Logins:
-    """For the beds that the caller holds now."""
+    """For the beds that the caller holds now, or that are shared with them."""
 
     def __init__(self, connection: Connection, leases: "Leases") -> None:
         self._connection, self._leases = connection, leases
@@ -41,7 +41,7 @@ class Logins:
         """Several, if the caller has booked its devices separately."""
         if not fold(bed):
             raise InvalidArgument("The bed's name is empty.")
-        if not (found := [each for each in self._leases.live(mine=True) if is_on(each, bed)]):
+        if not (found := [each for each in self._leases.live(mine=True, with_shared=True) if is_on(each, bed)]):
             raise NotFound(f"You hold no lease on {bed!r}. Book it first, with `bedkeeper book`.")
         return found
 

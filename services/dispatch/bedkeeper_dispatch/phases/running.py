@@ -12,7 +12,7 @@ from bedkeeper_definitions.model import Results
 from bedkeeper_dispatch.claimed_job import ClaimedJob, FailureStreak
 from bedkeeper_dispatch.phases import upgrading
 from bedkeeper_dispatch.phases.collecting import Collected, collect
-from bedkeeper_dispatch.rules import lifecycle, verdicts
+from bedkeeper_dispatch.rules import lifecycle, rights, verdicts
 from bedkeeper_dispatch.rules.replies import Reply, quote
 
 _MAX_LOG_TAIL = 32 * 1024
@@ -26,6 +26,10 @@ async def poll(claimed: ClaimedJob) -> None:
     with untraced():
         lease, elapsed = await claimed.lease(), await claimed.deps.store.now() - attempt.committed_at.ToDatetime(UTC)
         status = await claimed.call(definition.status, task_id=attempt.task_id)
+    if rights.has_lost_share(job, lease) and not job.cancelled_by and not job.doubt.needs_admin:
+        await claimed.deps.store.wake(job.job_id, lease.holder or "its lease's holder")
+        claimed.add_step(f"The lease is no longer shared with {job.owner}.")
+        await claimed.save()
     state, before = lifecycle.run_state(status, definition.status), record.SerializeToString()
     is_bounded = job.order.kind == api.JOB_KIND_RUN and "time_limit_s" in definition.submit.sources
     is_late = state == "running" or (state is not None and not is_bounded)

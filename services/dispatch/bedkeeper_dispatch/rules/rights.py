@@ -3,7 +3,9 @@
 from bedkeeper.api.dispatch.v1 import job_pb2 as api
 from bedkeeper.api.dispatch.v1.record_pb2 import Record
 from bedkeeper.api.identity.v1 import identity_service_pb2 as identity
+from bedkeeper.api.leases.v1.lease_pb2 import Lease
 from bedkeeper.contract.enums import word_for
+from bedkeeper.contract.shares import colleagues_of
 from bedkeeper_common.callers import Caller
 from bedkeeper_dispatch.rules.lifecycle import CHANGES
 
@@ -33,3 +35,13 @@ def may_retry(record: Record, user: identity.User | None) -> bool:
     if user is None or missing_right(record, user):
         return False
     return not record.placement.need.allow_upgrade or Caller(user).has(identity.FEATURE_UPGRADES)
+
+
+def is_shared_job(job: api.Job, lease: Lease | None) -> bool:
+    """Whether the lease's holder and colleagues may read it. The jobs from before a transfer are not theirs."""
+    return lease is not None and job.created_at.ToMicroseconds() > lease.transferred_at.ToMicroseconds()
+
+
+def has_lost_share(job: api.Job, lease: Lease) -> bool:
+    """A pinned lease cannot be transferred, so only `unshare` takes it from a running job's owner."""
+    return job.owner not in (lease.holder, *colleagues_of(lease))

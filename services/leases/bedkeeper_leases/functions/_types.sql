@@ -61,6 +61,8 @@ CREATE TYPE leases.extend_command AS (lease_id uuid, duration interval, may_main
 CREATE TYPE leases.keep_command AS (lease_id uuid, duration interval, may_maintain boolean);
 -- The rights are the new holder's.
 CREATE TYPE leases.transfer_command AS (lease_id uuid, to_user text, may_hold boolean, may_maintain boolean);
+CREATE TYPE leases.share_command AS (lease_id uuid, colleague text, may_hold boolean, may_maintain boolean);
+CREATE TYPE leases.unshare_command AS (lease_id uuid, colleague text);
 CREATE TYPE leases.yield_command AS (lease_id uuid, process_may_be_running boolean);
 CREATE TYPE leases.release_command AS (lease_id uuid, process_may_be_running boolean);
 CREATE TYPE leases.force_release_command AS (lease_id uuid, reason text);

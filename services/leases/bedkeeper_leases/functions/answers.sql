@@ -29,6 +29,7 @@ $$;
 CREATE FUNCTION leases.unless_holder(lease leases.leases, caller text) RETURNS jsonb LANGUAGE sql STABLE AS $$
     SELECT coalesce(
         leases.unless_found(lease),
+        CASE WHEN lease.shares ? caller THEN leases.refusal('REASON_NOT_AVAILABLE_TO_YOU', '{"is_shared": true}') END,
         CASE WHEN lease.holder IS DISTINCT FROM caller THEN leases.refusal('REASON_NOT_AVAILABLE_TO_YOU') END
     )
 $$;

@@ -137,6 +137,8 @@ BEGIN
         WHEN 'extend' THEN RETURN leases.extend(leases.parsed(NULL::leases.extend_command, a), sender, now);
         WHEN 'keep' THEN RETURN leases.keep(leases.parsed(NULL::leases.keep_command, a), sender, now);
         WHEN 'transfer' THEN RETURN leases.transfer(leases.parsed(NULL::leases.transfer_command, a), sender, now);
+        WHEN 'share' THEN RETURN leases.share(leases.parsed(NULL::leases.share_command, a), sender, now);
+        WHEN 'unshare' THEN RETURN leases.unshare(leases.parsed(NULL::leases.unshare_command, a), sender, now);
         WHEN 'yield' THEN RETURN leases.yield(leases.parsed(NULL::leases.yield_command, a), sender, now);
         WHEN 'reclaim' THEN RETURN leases.reclaim(leases.parsed(NULL::leases.reclaim_command, a), sender, now);
         WHEN 'force_release' THEN

@@ -68,7 +68,7 @@ RETURNS jsonb LANGUAGE plpgsql AS $$
 BEGIN
     lease.version := lease.version + 1;
     UPDATE leases.leases l
-    SET version = lease.version, holder = lease.holder, keys = lease.keys, state = lease.state,
+    SET version = lease.version, holder = lease.holder, keys = lease.keys, state = lease.state, shares = lease.shares,
         -- A heartbeat may have moved it since the lease was read, as heartbeats do not take the lock.
         expires_at = greatest(l.expires_at, lease.expires_at),
         confirm_by = lease.confirm_by, yield_by = lease.yield_by,

@@ -1,4 +1,4 @@
--- Whether a holder may act on its keys now.
+-- Whether a lease's holder, or a colleague with a share, may act on its keys now.
 
 -- The tokens of `wanted`, or of all the lease's keys if it is empty, while `holder` may act on them.
 CREATE FUNCTION leases.fence(lease leases.leases, holder text, wanted text[]) RETURNS jsonb LANGUAGE plpgsql STABLE AS $$
@@ -22,7 +22,7 @@ BEGIN
         closed := (SELECT min(named) FROM unnest(wanted) named, leases.closure_at(named));
     END IF;
 
-    IF lease.holder <> holder OR elsewhere > 0 THEN
+    IF (lease.holder <> holder AND (lease.shares ? holder) IS NOT TRUE) OR elsewhere > 0 THEN
         RETURN leases.refusal('REASON_FENCING_STALE', leases.answer(lease));
     ELSIF leases.unless_usable(lease) IS NOT NULL THEN
         RETURN leases.unless_usable(lease);

@@ -35,6 +35,7 @@ BEGIN
     WHERE k.key = ANY (lease.keys) AND k.pins ? 'broker' AND NOT k.pins->'broker' ? 'holder';
     lease.holder := command.to_user;
     lease.acted_by := NULL;
+    lease.shares := NULL;
     lease.transferred_at := now;
     PERFORM leases.raise_tokens(lease);
     RETURN leases.save(lease, 'EVENT_KIND_TRANSFERRED', sender.caller, NULL, now);

@@ -93,6 +93,26 @@ class Holding(Servicer):
         answer = await self._leases.change_once_cut(command, request, caller)
         return self._with_lease(api.TransferLeaseResponse(), answer, caller)
 
+    @allow(FEATURE_BEDS)
+    async def ShareLease(self, request: api.ShareLeaseRequest, caller: Caller) -> api.ShareLeaseResponse:
+        name = checked_text(request.user, "user name", MAX_NOTE).strip().lower()
+        if name == caller.name:
+            raise InvalidArgument("Name another user: a lease cannot be shared with its own holder.")
+        colleague = Caller(await self._authenticator.current_user(name) or User())
+        command = commands.Share(
+            lease_id=lease_id_in(request),
+            colleague=name,
+            may_hold=colleague.has(FEATURE_BEDS),
+            may_maintain=colleague.has(FEATURE_MAINTENANCE),
+        )
+        return await self._change(command, request, caller, api.ShareLeaseResponse())
+
+    @allow(FEATURE_BEDS)
+    async def UnshareLease(self, request: api.UnshareLeaseRequest, caller: Caller) -> api.UnshareLeaseResponse:
+        name = checked_text(request.user, "user name", MAX_NOTE).strip().lower()
+        command = commands.Unshare(lease_id=lease_id_in(request), colleague=name)
+        return await self._change(command, request, caller, api.UnshareLeaseResponse())
+
     @allow(FEATURE_BEDS, services=HOLDING_SERVICES, load=Load.UNLIMITED)
     async def CheckFence(self, request: api.CheckFenceRequest, caller: Caller) -> api.CheckFenceResponse:
         answer = await self._leases.store.check_fence(lease_id_in(request), caller.name, checked_keys(request.keys))

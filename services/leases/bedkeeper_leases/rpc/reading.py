@@ -43,6 +43,7 @@ class Reading(Servicer):
             key_prefix=request.key_prefix,
             host=request.host if request.mine else "",
             with_stopping=request.with_stopping,
+            with_shared=request.mine and request.with_shared,
             labels=checked_keys(request.labels),
             after_serial=int(page.cursor or 0),
             limit=page.size + 1,

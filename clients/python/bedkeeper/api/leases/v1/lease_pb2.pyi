@@ -177,6 +177,9 @@ class _EventKindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_EventKind.V
     """These three have no lease. The keys became unhealthy, returned to use, or were reported by a user."""
     EVENT_KIND_RETURNED: _EventKind.ValueType  # 15
     EVENT_KIND_REPORTED: _EventKind.ValueType  # 16
+    EVENT_KIND_SHARED: _EventKind.ValueType  # 17
+    """The reason is the colleague's name."""
+    EVENT_KIND_UNSHARED: _EventKind.ValueType  # 18
 
 class EventKind(_EventKind, metaclass=_EventKindEnumTypeWrapper): ...
 
@@ -201,6 +204,9 @@ EVENT_KIND_UNHEALTHY: EventKind.ValueType  # 14
 """These three have no lease. The keys became unhealthy, returned to use, or were reported by a user."""
 EVENT_KIND_RETURNED: EventKind.ValueType  # 15
 EVENT_KIND_REPORTED: EventKind.ValueType  # 16
+EVENT_KIND_SHARED: EventKind.ValueType  # 17
+"""The reason is the colleague's name."""
+EVENT_KIND_UNSHARED: EventKind.ValueType  # 18
 Global___EventKind: _TypeAlias = EventKind  # noqa: Y015
 
 @_typing.final
@@ -238,6 +244,7 @@ class Lease(_message.Message):
     PARTS_FIELD_NUMBER: _builtins.int
     RESERVATION_ID_FIELD_NUMBER: _builtins.int
     MUST_END_BY_FIELD_NUMBER: _builtins.int
+    SHARES_FIELD_NUMBER: _builtins.int
     lease_id: _builtins.str
     holder: _builtins.str
     """Empty where the lab hides holders from other users."""
@@ -315,6 +322,10 @@ class Lease(_message.Message):
         refused, so its holder is stopped up to one TTL earlier. It moves later, or goes, if the reservation does.
         """
 
+    @_builtins.property
+    def shares(self) -> _containers.RepeatedCompositeFieldContainer[Global___Share]:
+        """The colleagues who may use it too, by name. They stay listed once it has ended, and a transfer clears them."""
+
     def __init__(
         self,
         *,
@@ -347,14 +358,38 @@ class Lease(_message.Message):
         parts: _abc.Iterable[Global___LeasePart] | None = ...,
         reservation_id: _builtins.str = ...,
         must_end_by: _timestamp_pb2.Timestamp | None = ...,
+        shares: _abc.Iterable[Global___Share] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["confirm_by", b"confirm_by", "ending", b"ending", "expires_at", b"expires_at", "granted_at", b"granted_at", "hand_over", b"hand_over", "kept_at", b"kept_at", "last_freeze", b"last_freeze", "must_end_by", b"must_end_by", "process", b"process", "queued_at", b"queued_at", "stop_by", b"stop_by", "transferred_at", b"transferred_at", "ttl", b"ttl"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["acted_by", b"acted_by", "confirm_by", b"confirm_by", "ending", b"ending", "expires_at", b"expires_at", "granted_at", b"granted_at", "hand_over", b"hand_over", "holder", b"holder", "kept_at", b"kept_at", "keys", b"keys", "label", b"label", "last_freeze", b"last_freeze", "lease_id", b"lease_id", "must_end_by", b"must_end_by", "note", b"note", "parts", b"parts", "policy", b"policy", "process", b"process", "purpose", b"purpose", "queued_at", b"queued_at", "reservation_id", b"reservation_id", "run_id", b"run_id", "state", b"state", "station", b"station", "stop_by", b"stop_by", "term", b"term", "transferred_at", b"transferred_at", "ttl", b"ttl", "version", b"version", "warning", b"warning"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["acted_by", b"acted_by", "confirm_by", b"confirm_by", "ending", b"ending", "expires_at", b"expires_at", "granted_at", b"granted_at", "hand_over", b"hand_over", "holder", b"holder", "kept_at", b"kept_at", "keys", b"keys", "label", b"label", "last_freeze", b"last_freeze", "lease_id", b"lease_id", "must_end_by", b"must_end_by", "note", b"note", "parts", b"parts", "policy", b"policy", "process", b"process", "purpose", b"purpose", "queued_at", b"queued_at", "reservation_id", b"reservation_id", "run_id", b"run_id", "shares", b"shares", "state", b"state", "station", b"station", "stop_by", b"stop_by", "term", b"term", "transferred_at", b"transferred_at", "ttl", b"ttl", "version", b"version", "warning", b"warning"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Lease: _TypeAlias = Lease  # noqa: Y015
+
+@_typing.final
+class Share(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    USER_FIELD_NUMBER: _builtins.int
+    SHARED_AT_FIELD_NUMBER: _builtins.int
+    user: _builtins.str
+    @_builtins.property
+    def shared_at(self) -> _timestamp_pb2.Timestamp: ...
+    def __init__(
+        self,
+        *,
+        user: _builtins.str = ...,
+        shared_at: _timestamp_pb2.Timestamp | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["shared_at", b"shared_at"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["shared_at", b"shared_at", "user", b"user"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Share: _TypeAlias = Share  # noqa: Y015
 
 @_typing.final
 class LeasePart(_message.Message):

@@ -1766,6 +1766,96 @@ class TransferLeaseResponse(_message.Message):
 Global___TransferLeaseResponse: _TypeAlias = TransferLeaseResponse  # noqa: Y015
 
 @_typing.final
+class ShareLeaseRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LEASE_ID_FIELD_NUMBER: _builtins.int
+    USER_FIELD_NUMBER: _builtins.int
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
+    lease_id: _builtins.str
+    user: _builtins.str
+    request_id: _builtins.str
+    def __init__(
+        self,
+        *,
+        lease_id: _builtins.str = ...,
+        user: _builtins.str = ...,
+        request_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["lease_id", b"lease_id", "request_id", b"request_id", "user", b"user"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ShareLeaseRequest: _TypeAlias = ShareLeaseRequest  # noqa: Y015
+
+@_typing.final
+class ShareLeaseResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LEASE_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def lease(self) -> _lease_pb2.Lease: ...
+    def __init__(
+        self,
+        *,
+        lease: _lease_pb2.Lease | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["lease", b"lease"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["lease", b"lease"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ShareLeaseResponse: _TypeAlias = ShareLeaseResponse  # noqa: Y015
+
+@_typing.final
+class UnshareLeaseRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LEASE_ID_FIELD_NUMBER: _builtins.int
+    USER_FIELD_NUMBER: _builtins.int
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
+    lease_id: _builtins.str
+    user: _builtins.str
+    request_id: _builtins.str
+    def __init__(
+        self,
+        *,
+        lease_id: _builtins.str = ...,
+        user: _builtins.str = ...,
+        request_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["lease_id", b"lease_id", "request_id", b"request_id", "user", b"user"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___UnshareLeaseRequest: _TypeAlias = UnshareLeaseRequest  # noqa: Y015
+
+@_typing.final
+class UnshareLeaseResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LEASE_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def lease(self) -> _lease_pb2.Lease: ...
+    def __init__(
+        self,
+        *,
+        lease: _lease_pb2.Lease | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["lease", b"lease"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["lease", b"lease"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___UnshareLeaseResponse: _TypeAlias = UnshareLeaseResponse  # noqa: Y015
+
+@_typing.final
 class CheckFenceRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -1882,6 +1972,7 @@ class ListLeasesRequest(_message.Message):
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
     HOST_FIELD_NUMBER: _builtins.int
     WITH_STOPPING_FIELD_NUMBER: _builtins.int
+    WITH_SHARED_FIELD_NUMBER: _builtins.int
     LABELS_FIELD_NUMBER: _builtins.int
     holder: _builtins.str
     """Filters; a lease must pass all that are set."""
@@ -1895,6 +1986,8 @@ class ListLeasesRequest(_message.Message):
     """The host of a heartbeat lease's process. Only with mine."""
     with_stopping: _builtins.bool
     """Also the ended leases that have a stop_by."""
+    with_shared: _builtins.bool
+    """With mine: also those that are shared with the caller."""
     @_builtins.property
     def labels(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Any of these, in any letter case. At most 1,024."""
@@ -1909,11 +2002,12 @@ class ListLeasesRequest(_message.Message):
         page_token: _builtins.str = ...,
         host: _builtins.str = ...,
         with_stopping: _builtins.bool = ...,
+        with_shared: _builtins.bool = ...,
         labels: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["holder", b"holder", "host", b"host", "key_prefix", b"key_prefix", "labels", b"labels", "mine", b"mine", "page_size", b"page_size", "page_token", b"page_token", "with_stopping", b"with_stopping"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["holder", b"holder", "host", b"host", "key_prefix", b"key_prefix", "labels", b"labels", "mine", b"mine", "page_size", b"page_size", "page_token", b"page_token", "with_shared", b"with_shared", "with_stopping", b"with_stopping"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

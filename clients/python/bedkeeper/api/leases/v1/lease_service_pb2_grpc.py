@@ -91,6 +91,16 @@ class LeaseServiceStub(object):
                 request_serializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.TransferLeaseRequest.SerializeToString,
                 response_deserializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.TransferLeaseResponse.FromString,
                 )
+        self.ShareLease = channel.unary_unary(
+                '/bedkeeper.api.leases.v1.LeaseService/ShareLease',
+                request_serializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ShareLeaseRequest.SerializeToString,
+                response_deserializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ShareLeaseResponse.FromString,
+                )
+        self.UnshareLease = channel.unary_unary(
+                '/bedkeeper.api.leases.v1.LeaseService/UnshareLease',
+                request_serializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.UnshareLeaseRequest.SerializeToString,
+                response_deserializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.UnshareLeaseResponse.FromString,
+                )
         self.CheckFence = channel.unary_unary(
                 '/bedkeeper.api.leases.v1.LeaseService/CheckFence',
                 request_serializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.CheckFenceRequest.SerializeToString,
@@ -350,8 +360,26 @@ class LeaseServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ShareLease(self, request, context):
+        """Lets a colleague pass the lease's fence checks in their own name. Sharing it again changes nothing. The holder only.
+        Reasons: NOT_FOUND (the lease, or a user who may hold it), LEASE_EXPIRED, FENCING_STALE, LEASE_STATE_CONFLICT,
+        LIMIT_EXCEEDED (over 20 colleagues).
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def UnshareLease(self, request, context):
+        """Fails a colleague's fence checks from now on. Their sessions are then cut, and their job is cancelled. The holder only.
+        Reasons: NOT_FOUND (the lease, or a share with that user), LEASE_EXPIRED, FENCING_STALE.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def CheckFence(self, request, context):
-        """Passes only while the lease is confirmed, live, the caller's, and the holder of the keys, and they are not frozen.
+        """Passes only while the lease is confirmed, live, the caller's or shared with them, and the holder of the keys, and
+        they are not frozen.
         In a closed lab, keys that have not been reopened count as frozen, except to an override granted since it closed.
         Reasons: NOT_FOUND, LEASE_EXPIRED, FENCING_STALE, KEY_FROZEN, LEASE_STATE_CONFLICT (not confirmed).
         """
@@ -613,6 +641,16 @@ def add_LeaseServiceServicer_to_server(servicer, server):
                     servicer.TransferLease,
                     request_deserializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.TransferLeaseRequest.FromString,
                     response_serializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.TransferLeaseResponse.SerializeToString,
+            ),
+            'ShareLease': grpc.unary_unary_rpc_method_handler(
+                    servicer.ShareLease,
+                    request_deserializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ShareLeaseRequest.FromString,
+                    response_serializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ShareLeaseResponse.SerializeToString,
+            ),
+            'UnshareLease': grpc.unary_unary_rpc_method_handler(
+                    servicer.UnshareLease,
+                    request_deserializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.UnshareLeaseRequest.FromString,
+                    response_serializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.UnshareLeaseResponse.SerializeToString,
             ),
             'CheckFence': grpc.unary_unary_rpc_method_handler(
                     servicer.CheckFence,
@@ -998,6 +1036,40 @@ class LeaseService(object):
         return grpc.experimental.unary_unary(request, target, '/bedkeeper.api.leases.v1.LeaseService/TransferLease',
             bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.TransferLeaseRequest.SerializeToString,
             bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.TransferLeaseResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def ShareLease(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/bedkeeper.api.leases.v1.LeaseService/ShareLease',
+            bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ShareLeaseRequest.SerializeToString,
+            bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ShareLeaseResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def UnshareLease(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/bedkeeper.api.leases.v1.LeaseService/UnshareLease',
+            bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.UnshareLeaseRequest.SerializeToString,
+            bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.UnshareLeaseResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

@@ -105,8 +105,18 @@ class LeaseServiceStub:
     Open sessions are cut first. If their agent has not done that in 5 s, the transfer is refused.
     Reasons: NOT_FOUND (the lease, or a user who may hold it), LEASE_EXPIRED, FENCING_STALE, LEASE_STATE_CONFLICT.
     """
+    ShareLease: _grpc.UnaryUnaryMultiCallable[_lease_service_pb2.ShareLeaseRequest, _lease_service_pb2.ShareLeaseResponse]
+    """Lets a colleague pass the lease's fence checks in their own name. Sharing it again changes nothing. The holder only.
+    Reasons: NOT_FOUND (the lease, or a user who may hold it), LEASE_EXPIRED, FENCING_STALE, LEASE_STATE_CONFLICT,
+    LIMIT_EXCEEDED (over 20 colleagues).
+    """
+    UnshareLease: _grpc.UnaryUnaryMultiCallable[_lease_service_pb2.UnshareLeaseRequest, _lease_service_pb2.UnshareLeaseResponse]
+    """Fails a colleague's fence checks from now on. Their sessions are then cut, and their job is cancelled. The holder only.
+    Reasons: NOT_FOUND (the lease, or a share with that user), LEASE_EXPIRED, FENCING_STALE.
+    """
     CheckFence: _grpc.UnaryUnaryMultiCallable[_lease_service_pb2.CheckFenceRequest, _lease_service_pb2.CheckFenceResponse]
-    """Passes only while the lease is confirmed, live, the caller's, and the holder of the keys, and they are not frozen.
+    """Passes only while the lease is confirmed, live, the caller's or shared with them, and the holder of the keys, and
+    they are not frozen.
     In a closed lab, keys that have not been reopened count as frozen, except to an override granted since it closed.
     Reasons: NOT_FOUND, LEASE_EXPIRED, FENCING_STALE, KEY_FROZEN, LEASE_STATE_CONFLICT (not confirmed).
     """
@@ -261,8 +271,18 @@ class LeaseServiceAsyncStub(LeaseServiceStub):
     Open sessions are cut first. If their agent has not done that in 5 s, the transfer is refused.
     Reasons: NOT_FOUND (the lease, or a user who may hold it), LEASE_EXPIRED, FENCING_STALE, LEASE_STATE_CONFLICT.
     """
+    ShareLease: _aio.UnaryUnaryMultiCallable[_lease_service_pb2.ShareLeaseRequest, _lease_service_pb2.ShareLeaseResponse]  # type: ignore[assignment]
+    """Lets a colleague pass the lease's fence checks in their own name. Sharing it again changes nothing. The holder only.
+    Reasons: NOT_FOUND (the lease, or a user who may hold it), LEASE_EXPIRED, FENCING_STALE, LEASE_STATE_CONFLICT,
+    LIMIT_EXCEEDED (over 20 colleagues).
+    """
+    UnshareLease: _aio.UnaryUnaryMultiCallable[_lease_service_pb2.UnshareLeaseRequest, _lease_service_pb2.UnshareLeaseResponse]  # type: ignore[assignment]
+    """Fails a colleague's fence checks from now on. Their sessions are then cut, and their job is cancelled. The holder only.
+    Reasons: NOT_FOUND (the lease, or a share with that user), LEASE_EXPIRED, FENCING_STALE.
+    """
     CheckFence: _aio.UnaryUnaryMultiCallable[_lease_service_pb2.CheckFenceRequest, _lease_service_pb2.CheckFenceResponse]  # type: ignore[assignment]
-    """Passes only while the lease is confirmed, live, the caller's, and the holder of the keys, and they are not frozen.
+    """Passes only while the lease is confirmed, live, the caller's or shared with them, and the holder of the keys, and
+    they are not frozen.
     In a closed lab, keys that have not been reopened count as frozen, except to an override granted since it closed.
     Reasons: NOT_FOUND, LEASE_EXPIRED, FENCING_STALE, KEY_FROZEN, LEASE_STATE_CONFLICT (not confirmed).
     """
@@ -506,12 +526,34 @@ class LeaseServiceServicer(metaclass=_abc_1.ABCMeta):
         """
 
     @_abc_1.abstractmethod
+    def ShareLease(
+        self,
+        request: _lease_service_pb2.ShareLeaseRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_lease_service_pb2.ShareLeaseResponse, _abc.Awaitable[_lease_service_pb2.ShareLeaseResponse]]:
+        """Lets a colleague pass the lease's fence checks in their own name. Sharing it again changes nothing. The holder only.
+        Reasons: NOT_FOUND (the lease, or a user who may hold it), LEASE_EXPIRED, FENCING_STALE, LEASE_STATE_CONFLICT,
+        LIMIT_EXCEEDED (over 20 colleagues).
+        """
+
+    @_abc_1.abstractmethod
+    def UnshareLease(
+        self,
+        request: _lease_service_pb2.UnshareLeaseRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_lease_service_pb2.UnshareLeaseResponse, _abc.Awaitable[_lease_service_pb2.UnshareLeaseResponse]]:
+        """Fails a colleague's fence checks from now on. Their sessions are then cut, and their job is cancelled. The holder only.
+        Reasons: NOT_FOUND (the lease, or a share with that user), LEASE_EXPIRED, FENCING_STALE.
+        """
+
+    @_abc_1.abstractmethod
     def CheckFence(
         self,
         request: _lease_service_pb2.CheckFenceRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_lease_service_pb2.CheckFenceResponse, _abc.Awaitable[_lease_service_pb2.CheckFenceResponse]]:
-        """Passes only while the lease is confirmed, live, the caller's, and the holder of the keys, and they are not frozen.
+        """Passes only while the lease is confirmed, live, the caller's or shared with them, and the holder of the keys, and
+        they are not frozen.
         In a closed lab, keys that have not been reopened count as frozen, except to an override granted since it closed.
         Reasons: NOT_FOUND, LEASE_EXPIRED, FENCING_STALE, KEY_FROZEN, LEASE_STATE_CONFLICT (not confirmed).
         """
