@@ -161,9 +161,18 @@ class Client:
         current = Booking(booking.run, self.leases.get(booking), booking.parameters)
         return HeldBed(self._connection, current, on_lost=on_lost, borrowed=True)
 
-    def extend(self, lease: LeaseReference, duration: DurationLike | None = None, *, request_id: str = "") -> Lease:
-        """Add to a booking's expiry."""
-        extend = run_pb2.Extend(duration=duration_of(duration), lease_id=self.leases.id_of(lease))
+    def extend(
+        self,
+        lease: LeaseReference,
+        duration: DurationLike | None = None,
+        *,
+        request_id: str = "",
+        exceed_term: str = "",
+    ) -> Lease:
+        """Add to a booking's expiry. With a reason in `exceed_term`, an admin may go past the terms."""
+        extend = run_pb2.Extend(
+            duration=duration_of(duration), lease_id=self.leases.id_of(lease), exceed_term_reason=exceed_term
+        )
         return self.start_run(
             run_pb2.Parameters(bed_booking=run_pb2.BedBooking(extend=extend)), request_id=request_id
         ).lease

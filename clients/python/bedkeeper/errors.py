@@ -109,6 +109,10 @@ class UnderMaintenance(Busy, reason=reasons.REASON_UNDER_MAINTENANCE, code=codes
     """Someone is working on the bed. `metadata["holder"]` says who."""
 
 
+class QuotaExceeded(Busy, reason=reasons.REASON_QUOTA_EXCEEDED, code=codes.FAILED_PRECONDITION):
+    """The user or their team would hold too many beds. `metadata` has `limit` and `held`."""
+
+
 class KeyFrozen(LeaseLost, reason=reasons.REASON_KEY_FROZEN, code=codes.FAILED_PRECONDITION):
     """A device of the lease is frozen, and may not be touched until it is thawed."""
 

@@ -84,6 +84,14 @@ class Authenticator:
             return "You no longer have the feature that this needs. Ask an admin of the lab."
         return ""
 
+    @property
+    def trust_version(self) -> int:
+        return self._version
+
+    def teams_by_user(self) -> dict[str, list[str]]:
+        """By the last poll."""
+        return {name: list(user.teams) for name, user in self._users.items() if user.teams}
+
     def acted_by(self, token_id: str, name: str) -> str:
         """Whose token it is, if that is not the user in whose name it was used."""
         subject = self._subjects.get(token_id, name)

@@ -141,4 +141,6 @@ def observed_snapshot(base: Snapshot, records: list[ObservationRecord], version:
     replaced = {name: bed for name, bed in before.beds.items() if after.beds[name] is not bed}
     change = Change(base.plan_version, replaced, before.certified != after.certified, before.in_use is not after.in_use)
     index, changes = base.index.updated(before, after, replaced), (change, *base.changes)[:_CHANGES_KEPT]
+    if after.pools_by_bed is not before.pools_by_bed:  # No earlier plan can be kept.
+        changes = ()
     return Snapshot(after, index, base.digest, version, version, changes)

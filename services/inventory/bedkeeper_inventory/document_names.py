@@ -7,6 +7,7 @@ from bedkeeper.errors import InvalidArgument
 from bedkeeper_inventory.manifest.report import quoted
 
 MANIFEST = "beds"
+POLICY = "policy"
 _NAME = re.compile(r"\w[\w.-]{0,127}")
 _DIGEST_START = re.compile("[0-9a-f]{12,64}")
 

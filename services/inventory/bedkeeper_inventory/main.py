@@ -23,6 +23,7 @@ from bedkeeper_inventory.catalog import Catalog
 from bedkeeper_inventory.cover_new_keys import NewKeyCoverer
 from bedkeeper_inventory.doubt import DOUBT_PERIOD, record_doubts
 from bedkeeper_inventory.observations_backfill import backfill_observations
+from bedkeeper_inventory.policy.sender import PolicySender
 from bedkeeper_inventory.publishing import Publisher
 from bedkeeper_inventory.rpc.assignments import AssignmentServicer
 from bedkeeper_inventory.rpc.beds import BedServicer
@@ -45,7 +46,9 @@ async def assemble(stack: AsyncExitStack, settings: Settings) -> server.App:
     leases = await stack.enter_async_context(Peer(Service.LEASES, address, settings)) if address else None
     units = UnitSender(database, catalog, leases)
     await stack.enter_async_context(background(units.follow_forever()))
-    documents = DocumentServicer(database, Publisher(database, catalog, NewKeyCoverer(leases), units))
+    policies = PolicySender(database, catalog, leases)
+    await stack.enter_async_context(background(policies.follow_forever()))
+    documents = DocumentServicer(database, Publisher(database, catalog, NewKeyCoverer(leases), units, policies))
     servicers = {
         assignment_service_pb2.DESCRIPTOR.services_by_name["AssignmentService"]: AssignmentServicer(catalog),
         document_service_pb2.DESCRIPTOR.services_by_name["DocumentService"]: documents,

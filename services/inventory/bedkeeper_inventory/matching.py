@@ -60,6 +60,8 @@ class Mismatch:
     reasons: tuple[str, ...]
     # Lower is nearer: a bed that has the devices but fails a later test comes first.
     distance: int = 0
+    # The caller may not have it, so no refusal suggests it.
+    is_hidden: bool = False
 
 
 def devices_by_kind(bed: Bed) -> dict[str, list[Device]]:
@@ -145,8 +147,12 @@ def verdict_of(chosen: Iterable[Option]) -> api.BuildVerdict.ValueType:
 
 
 def no_matching_bed(mismatches: Sequence[Mismatch], advice: str = "") -> NoMatchingBed:
-    nearest = nsmallest(_MISMATCHES_SHOWN, mismatches, key=lambda miss: (miss.distance, len(miss.reasons)))
-    told = "; ".join(f"{miss.bed.name} {' and '.join(miss.reasons)}" for miss in nearest) or "the manifest has no beds"
+    shown = [miss for miss in mismatches if not miss.is_hidden]
+    nearest = nsmallest(_MISMATCHES_SHOWN, shown, key=lambda miss: (miss.distance, len(miss.reasons)))
+    told = "; ".join(f"{miss.bed.name} {' and '.join(miss.reasons)}" for miss in nearest)
+    if hidden := len(mismatches) - len(shown):
+        told += f"{'; ' if told else ''}{hidden:,} {'bed is' if hidden == 1 else 'beds are'} kept for other teams"
+    told = told or "the manifest has no beds"
     return NoMatchingBed(
         f"No bed can meet this need. Nearest: {told}. {advice or 'Change the need, or ask an admin.'}",
         nearest=",".join(miss.bed.name for miss in nearest),

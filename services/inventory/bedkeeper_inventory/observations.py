@@ -13,6 +13,8 @@ from bedkeeper.contract.keys import fold
 from bedkeeper_inventory.addresses import AddressSet, address_number
 from bedkeeper_inventory.manifest.builds import Builds
 from bedkeeper_inventory.manifest.model import Device, Manifest, Probed
+from bedkeeper_inventory.policy.membership import pools_by_bed
+from bedkeeper_inventory.policy.model import Policy
 
 
 class Kind(StrEnum):
@@ -35,6 +37,8 @@ class Kind(StrEnum):
     # The first of its failures in a row, and the end of the time for which the last one has it passed over.
     FAILING = auto()
     RETRY_DUE = auto()
+    # Of the lab. Its value is the policy that was published, so that a version of the observations names that too.
+    POLICY = auto()
 
 
 # Each ends the observation of a build that was made before it.
@@ -46,6 +50,7 @@ _DOUBTS = {
 
 # The subject (a folded bed name, "shared/", an executor or an agent) and the folded device name.
 DeviceId: TypeAlias = tuple[str, str]
+THE_LAB: DeviceId = ("/lab", "")
 
 
 @dataclass(frozen=True)
@@ -117,11 +122,14 @@ def with_observations(manifest: Manifest, new_records: Mapping[DeviceId, LatestB
         if bed.executor and Kind.PROBED in (latest := new_records.get((name, ""), {})):
             beds[name] = replace(bed, probed=_probed(latest))
     known = manifest.observed(beds, updated(manifest.shared), certified, absent)
+    if THE_LAB in new_records:
+        policy = Policy.decoded(new_records[THE_LAB][Kind.POLICY].observation.values[0])
+        known = replace(known, pools_by_bed=pools_by_bed(policy.pools, known.beds))
     if any(before.undeclared_addresses != after.undeclared_addresses for before, after in pairs):
         return known.with_in_use(_in_use_by_network(known)), True
     changes_a_build = any((a.known_builds, a.build_doubt) != (b.known_builds, b.build_doubt) for a, b in pairs)
     changes_a_doubt = any(bed.is_in_doubt != manifest.beds[name].is_in_doubt for name, bed in beds.items())
-    return known, changes_a_build or changes_a_doubt or certified != manifest.certified
+    return known, changes_a_build or changes_a_doubt or certified != manifest.certified or THE_LAB in new_records
 
 
 def _in_use_by_network(manifest: Manifest) -> dict[str, AddressSet]:

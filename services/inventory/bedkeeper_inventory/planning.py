@@ -16,6 +16,7 @@ from bedkeeper_inventory.bed_index import BedIndex
 from bedkeeper_inventory.manifest.model import Bed, Manifest
 from bedkeeper_inventory.matching import Candidate, DeviceChoice, Mismatch, Option
 from bedkeeper_inventory.needs import address_requirements, beds_asked_for, requirement_of
+from bedkeeper_inventory.policy.choosing import kept_out
 
 _ALLOW = "To take such a bed anyway, pass --allow-upgrade, or --allow-no-record where it has no record."
 
@@ -44,11 +45,13 @@ _Way: TypeAlias = tuple[api.BuildVerdict.ValueType, _Fit]
 
 
 class Planner:
-    def __init__(self, manifest: Manifest, booking: api.BookingNeed) -> None:
+    def __init__(self, manifest: Manifest, booking: api.BookingNeed, *, follows_pools: bool = True) -> None:
         self._manifest = manifest
         self._named, self._count = beds_asked_for(booking, manifest)
         self._requirement = replace(requirement_of(booking.need, manifest), is_for_maintenance=booking.for_maintenance)
         self._addresses = address_requirements(booking.addresses)
+        self._follows_pools = follows_pools and not self._named
+        self._teams = list(booking.teams)
         self._is_for_job = booking.for_job
         self._allows_doubt = booking.allow_doubt
         self._avoided = set(map(fold, booking.avoid_beds))
@@ -206,6 +209,8 @@ class Planner:
         ]
 
     def _match(self, bed: Bed) -> Candidate | Mismatch:
+        if self._follows_pools and (miss := kept_out(self._manifest, bed, self._requirement, self._teams)):
+            return miss
         if fold(bed.name) in self._avoided:
             return Mismatch(bed, ("has been tried",))
         if self._is_for_job and not bed.job_executor:

@@ -20,14 +20,18 @@ from bedkeeper_definitions.files import looks_like_definition, read_definition
 from bedkeeper_inventory import store
 from bedkeeper_inventory.catalog import Catalog, Snapshot
 from bedkeeper_inventory.cover_new_keys import NewKeyCoverer
-from bedkeeper_inventory.document_names import MANIFEST, digest_start, document_name
+from bedkeeper_inventory.document_names import MANIFEST, POLICY, digest_start, document_name
 from bedkeeper_inventory.gateway_targets import GatewayTargets
 from bedkeeper_inventory.manifest import differences, trees
 from bedkeeper_inventory.manifest.importing import import_bed, import_beds
 from bedkeeper_inventory.manifest.model import Manifest
 from bedkeeper_inventory.manifest.reader import SCHEMA, read_manifest
 from bedkeeper_inventory.manifest.report import Report
-from bedkeeper_inventory.observations import Kind, ObservationRecord
+from bedkeeper_inventory.observations import THE_LAB, Kind, ObservationRecord
+from bedkeeper_inventory.policy.model import Policy
+from bedkeeper_inventory.policy.reader import SCHEMA as POLICY_SCHEMA
+from bedkeeper_inventory.policy.reader import read_policy
+from bedkeeper_inventory.policy.sender import PolicySender
 from bedkeeper_inventory.units import UnitSender
 
 # Inside its transaction, a publish compares two manifests and calls the lease service.
@@ -47,6 +51,7 @@ class Draft:
     changes: list[str] = field(default_factory=list)
     # For an executor's definition: whether it claims that results belong to their dispatch.
     is_certified: bool | None = None
+    policy: Policy | None = None
 
 
 class _ConcurrentPublish(Exception):
@@ -54,11 +59,14 @@ class _ConcurrentPublish(Exception):
 
 
 class Publisher:
-    def __init__(self, database: Database, catalog: Catalog, coverer: NewKeyCoverer, units: UnitSender) -> None:
+    def __init__(
+        self, database: Database, catalog: Catalog, coverer: NewKeyCoverer, units: UnitSender, policies: PolicySender
+    ) -> None:
         self._database = database
         self._catalog = catalog
         self._coverer = coverer
         self._units = units
+        self._policies = policies
         self._targets = GatewayTargets()
         # Two large manifests at once would double the memory, and finish no sooner.
         self._publish_lock = asyncio.Lock()
@@ -131,6 +139,7 @@ class Publisher:
                     await self._units.add(draft.manifest, current.digest)
                 await self._add_observations(connection, draft, digest, current.digest)
             await self._cover(connection, draft, cover, caller, warnings)
+            await self._apply_policy(connection, draft, present, dry_run=request.dry_run)
             return api.PublishDocumentResponse(
                 version=version,
                 previous_digest=current.digest,
@@ -151,13 +160,27 @@ class Publisher:
         if draft.manifest and cover.network_moves:
             await asyncio.to_thread(differences.warn_of_held_keys, draft.manifest, covered, warnings)
 
+    async def _apply_policy(
+        self, connection: Connection, draft: Draft, present: Snapshot | None, *, dry_run: bool
+    ) -> None:
+        """A new manifest moves beds between pools, so its beds are closed before any booking can see them."""
+        if dry_run:
+            return
+        if draft.policy:
+            if draft.policy != await store.policy(connection):
+                record = ObservationRecord(Kind.POLICY, *THE_LAB, Observation(values=[draft.policy.encoded()]))
+                await store.add_observations(connection, [record])
+            await self._policies.send(draft.policy, present.manifest if present else None)
+        elif draft.manifest and (policy := await store.policy(connection)).pools:
+            await self._policies.send(policy, draft.manifest)
+
     async def _manifest_that_uses(self, draft: Draft) -> Snapshot | None:
-        """The present manifest, if there is one and the draft is a definition."""
-        digest = "" if draft.is_certified is None else (await self._catalog.present())[0]
+        """The present manifest, if there is one and the draft is a definition or a policy."""
+        digest = (await self._catalog.present())[0] if draft.is_certified is not None or draft.policy else ""
         return await self._catalog.snapshot(digest) if digest else None
 
     async def _require_own_gateways(self, connection: Connection, draft: Draft, present: Snapshot | None) -> None:
-        if draft.is_certified is not None:
+        if draft.is_certified is not None or draft.policy:
             # So that no other definition, and no manifest, is published between the check and the commit.
             await store.lock(connection, MANIFEST)
             if await store.current_digest(connection, MANIFEST) != (present.digest if present else ""):
@@ -169,7 +192,7 @@ class Publisher:
     async def _check_targets(self, connection: Connection, draft: Draft, present: Snapshot | None) -> None:
         if draft.manifest:
             await self._targets.check(connection, draft.manifest, draft.report)
-        elif present:
+        elif present and not draft.policy:
             await self._targets.check(
                 connection, present.manifest, draft.report, name=draft.name, content=draft.content
             )
@@ -199,12 +222,21 @@ class Publisher:
             report.predates_networks = await self._catalog.predates_networks(hashlib.sha256(content).hexdigest())
             manifest = await asyncio.to_thread(read_manifest, content, report)
             return Draft(name, content, report, manifest, (await self._catalog.present())[0])
+        return await self._other_draft(name, content, report)
+
+    async def _other_draft(self, name: str, content: bytes, report: Report) -> Draft:
+        if name == POLICY:
+            digest = (await self._catalog.present())[0]
+            index = (await self._catalog.snapshot(digest)).index.conditions if digest else None
+            return Draft(name, content, report, policy=await asyncio.to_thread(read_policy, content, index, report))
         if looks_like_definition(content):
             return await asyncio.to_thread(_definition_draft, name, content)
         if SCHEMA.encode() in content:
             report.warn(
                 "", f"This looks like a manifest, but beds are read from doc:{MANIFEST} only.", "Check the name."
             )
+        if POLICY_SCHEMA.encode() in content:
+            report.warn("", f"This looks like a policy, but only doc:{POLICY} takes effect.", "Check the name.")
         return Draft(name, content, report)
 
     async def _stored_manifest(self) -> tuple[str, bytes | None]:

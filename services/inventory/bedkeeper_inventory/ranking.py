@@ -17,7 +17,7 @@ from bedkeeper_inventory import matching
 from bedkeeper_inventory.health import health_of
 from bedkeeper_inventory.manifest.model import Bed, Manifest
 from bedkeeper_inventory.matching import Candidate, Mismatch, Option
-from bedkeeper_inventory.needs import WHOLE_BED, Requirement
+from bedkeeper_inventory.needs import WHOLE_BED
 
 # Keys that are in the same state may share one message, whose `key` is then any of them.
 LeaseView: TypeAlias = Mapping[str, KeyState]
@@ -49,9 +49,8 @@ class RankedBed:
     obstacles: list[KeyState]
 
 
-def ranked(beds: Iterable[Bed], requirement: Requirement, view: LeaseView) -> list[RankedBed]:
+def ranked(matched: Sequence[Candidate | Mismatch], view: LeaseView) -> list[RankedBed]:
     """Best first. Raises if no bed could ever meet the need."""
-    matched = [matching.match(bed, requirement) for bed in beds]
     ranked_beds = [_ranked_bed(each, view) for each in matched if isinstance(each, Candidate)]
     if not ranked_beds:
         raise matching.no_matching_bed([each for each in matched if isinstance(each, Mismatch)])

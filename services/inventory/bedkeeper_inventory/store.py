@@ -7,7 +7,8 @@ import asyncpg
 from bedkeeper.api.inventory.v1.bed_pb2 import Observation
 from bedkeeper.api.inventory.v1.document_service_pb2 import DocumentVersion
 from bedkeeper_common.database import Connection
-from bedkeeper_inventory.observations import Kind, ObservationRecord, superseding_kinds
+from bedkeeper_inventory.observations import THE_LAB, Kind, ObservationRecord, superseding_kinds
+from bedkeeper_inventory.policy.model import Policy
 
 _VERSION = "name, digest, size, published_by, published_at"
 _LOCK_NAME = "SELECT pg_advisory_xact_lock(hashtextextended('bedkeeper document ' || $1, 0))"
@@ -44,6 +45,9 @@ _BLOCK_READERS = """
 """
 _OBSERVATION = "kind, subject, device, observation, attempt, serial, found_at"
 _ALL_OBSERVATIONS = f"SELECT {_OBSERVATION} FROM inventory.findings ORDER BY serial"
+_POLICY = """
+    SELECT observation FROM inventory.findings WHERE (kind, subject, device) = ($1, $2, $3) ORDER BY serial DESC LIMIT 1
+"""
 _PREDATES_NETWORKS = "SELECT true FROM inventory.manifests_before_networks WHERE digest = $1"
 _HAS_VERSION = "SELECT EXISTS (SELECT FROM inventory.findings WHERE serial = $1)"
 _LATEST_OBSERVATIONS = f"""
@@ -107,6 +111,11 @@ async def block_readers(connection: Connection) -> None:
 
 async def predates_networks(connection: Connection, digest: str) -> bool:
     return bool(await connection.fetchval(_PREDATES_NETWORKS, digest))
+
+
+async def policy(connection: Connection) -> Policy:
+    stored = await connection.fetchval(_POLICY, Kind.POLICY, *THE_LAB)
+    return Policy.decoded(Observation.FromString(stored).values[0]) if stored else Policy()
 
 
 async def has_version(connection: Connection, version: int) -> bool:

@@ -19,6 +19,7 @@ from bedkeeper_leases.terms import SHORTEST_TTL
 
 _MAX_HOST = 255
 _MAX_NAME = 128
+_LONGEST_EXCESS = timedelta(days=366)
 
 
 def acquire_command(request: AcquireLeaseRequest, caller: Caller, confirm_within: timedelta) -> Acquire:
@@ -43,6 +44,10 @@ def acquire_command(request: AcquireLeaseRequest, caller: Caller, confirm_within
         run_id=checked_text(request.run_id, "run id", _MAX_NAME) or None,
         confirm_within=confirm_within if request.run_id else None,
         is_check=request.is_check,
+        is_admin=caller.is_admin,
+        exceed_term_reason=checked_excess(tenure.exceed_term_reason, _duration(request), caller)
+        if tenure.exceed_term_reason
+        else None,
     )
     if command.keys or command.list_digest:
         return command
@@ -52,6 +57,15 @@ def acquire_command(request: AcquireLeaseRequest, caller: Caller, confirm_within
             raise not_available()
         alternatives.require_few_keys(request.alternatives)
     return replace(command, list_digest=digest_of(request.alternatives), list=content)
+
+
+def checked_excess(reason: str, duration: timedelta | None, caller: Caller) -> str:
+    """An admin's reason for exceeding a term."""
+    if not caller.is_admin:
+        raise not_available()
+    if duration is None or duration > _LONGEST_EXCESS:
+        raise InvalidArgument(f"To exceed a term, give a booking's duration, of at most {_LONGEST_EXCESS.days} days.")
+    return required_reason(reason)
 
 
 def whereabouts_of(process: api.Process) -> dict[str, str]:

@@ -50,6 +50,8 @@ class Acquire(Command, action="acquire"):
     run_id: str | None = None
     confirm_within: timedelta | None = None
     is_check: bool = False
+    is_admin: bool = False
+    exceed_term_reason: str | None = None
 
 
 class Wait(Command, action="wait"):
@@ -86,12 +88,15 @@ class Extend(Command, action="extend"):
     lease_id: UUID
     duration: timedelta | None
     may_maintain: bool
+    is_admin: bool = False
+    exceed_term_reason: str | None = None
 
 
 class Keep(Command, action="keep"):
     lease_id: UUID
     duration: timedelta
     may_maintain: bool
+    is_admin: bool = False
 
 
 class Transfer(Command, action="transfer"):
@@ -99,6 +104,7 @@ class Transfer(Command, action="transfer"):
     to_user: str
     may_hold: bool
     may_maintain: bool
+    is_admin: bool = False
 
 
 class Share(Command, action="share"):
@@ -106,6 +112,7 @@ class Share(Command, action="share"):
     colleague: str
     may_hold: bool
     may_maintain: bool
+    is_admin: bool = False
 
 
 class Unshare(Command, action="unshare"):
@@ -258,6 +265,39 @@ class Configure(Command, action="configure"):
     most_waiters: int
     most_lock_history_bytes: int
     is_synchronous: bool
+
+
+@dataclass(frozen=True)
+class KeyRule:
+    pool: str
+    prefixes: Sequence[str]
+    teams: Sequence[str]
+    longest: timedelta | None
+
+
+@dataclass(frozen=True)
+class Quota:
+    is_team: bool
+    name: str
+    most: int
+
+
+class SetPolicy(Command, action="set_policy"):
+    rules: Sequence[KeyRule]
+    quotas: Sequence[Quota]
+    digest: str
+
+
+@dataclass(frozen=True)
+class Member:
+    member: str
+    team: str
+
+
+class SetMembers(Command, action="set_members"):
+    members: Sequence[Member]
+    digest: str
+    version: int
 
 
 class Rebuild(Command, action="rebuild"):

@@ -22,6 +22,7 @@ from bedkeeper_common.trust import follow_identity
 from bedkeeper_leases import terms
 from bedkeeper_leases.cleaner import Cleaner
 from bedkeeper_leases.commands import Configure
+from bedkeeper_leases.members import Members
 from bedkeeper_leases.metrics import State
 from bedkeeper_leases.notice_source import NoticeSource
 from bedkeeper_leases.planned_stop import PlannedStop
@@ -52,7 +53,9 @@ async def assemble(stack: AsyncExitStack, settings: Settings) -> server.App:
     await migrate(database, "bedkeeper_leases")
     authenticator = await follow_identity(stack, settings, database)
     store = Store(database, settings.database_connections)
-    leases = Leases(store, Queries(store), settings.confirm_within, settings.hide_holders)
+    leases = Leases(
+        store, Queries(store), settings.confirm_within, settings.hide_holders, Members(store, authenticator)
+    )
     await store.change(
         Configure(
             terms=terms.rows_of(settings.lease_terms),
@@ -73,6 +76,7 @@ async def assemble(stack: AsyncExitStack, settings: Settings) -> server.App:
     for loop in (
         partial(repeat_chores, *chores),
         partial(repeat_chores, cleaner.forget_lists, period=_LIST_CLEANING_PERIOD),
+        leases.members.follow_forever,
         waits.read_positions,
         waits.send_positions,
         poller.poll_for_ever,

@@ -11,6 +11,7 @@ from bedkeeper.contract.keys import ADDRESS, LAB
 from bedkeeper.contract.pins import AGENT, owner_of
 from bedkeeper_common.callers import not_available
 from bedkeeper_common.request_ids import reused
+from bedkeeper_leases.policy_refusals import kept_for_others, over_quota
 from bedkeeper_leases.views import Row, Viewer
 
 _ENDINGS = {
@@ -209,7 +210,9 @@ def _not_found(refusal: Row, _: Viewer) -> errors.BedkeeperError:
     )
 
 
-def _not_yours(refusal: Row, _: Viewer) -> errors.BedkeeperError:
+def _not_yours(refusal: Row, viewer: Viewer) -> errors.BedkeeperError:
+    if "rule" in refusal:
+        return kept_for_others(refusal, viewer)
     if "is_shared" in refusal:
         return errors.NotAvailableToYou("This lease is only shared with you. Ask its holder to do that.")
     return not_available()
@@ -307,6 +310,7 @@ def _conflict(refusal: Row, viewer: Viewer) -> errors.BedkeeperError:
 _EXPLAIN: dict[int, Callable[[Row, Viewer], errors.BedkeeperError]] = {
     reasons.REASON_NOT_FOUND: _not_found,
     reasons.REASON_NOT_AVAILABLE_TO_YOU: _not_yours,
+    reasons.REASON_QUOTA_EXCEEDED: over_quota,
     reasons.REASON_REQUEST_ID_REUSED: lambda *_: reused(),
     reasons.REASON_ALTERNATIVES_UNKNOWN: lambda *_: errors.AlternativesUnknown(
         "No list has this digest. Put it again."

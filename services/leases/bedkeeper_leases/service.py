@@ -11,6 +11,7 @@ from bedkeeper_common.callers import Caller
 from bedkeeper_common.database import to_json
 from bedkeeper_common.request_ids import request_key
 from bedkeeper_leases.commands import Acquire, Command, Sender, Wait
+from bedkeeper_leases.members import Members
 from bedkeeper_leases.queries import Queries
 from bedkeeper_leases.refusals import error_of
 from bedkeeper_leases.store import Store
@@ -26,6 +27,7 @@ class Leases:
     queries: Queries
     confirm_within: timedelta
     hide_holders: bool
+    members: Members
 
     def viewer(self, caller: Caller) -> Viewer:
         return Viewer(caller, self.hide_holders)

@@ -25,6 +25,7 @@ from bedkeeper.errors import (
     BedkeeperError,
     ManifestChanged,
     NoMatchingBed,
+    NotAvailableToYou,
     NotFound,
     OutcomeUnknown,
     Unavailable,
@@ -86,6 +87,10 @@ class Granting:
                 run.context.granted_observations_version = described.observations_version
             run.MergeFrom(Run(lease=lease, result=Result(booking=described.booking)))
             stored = await self._store.insert(RunRow(run, lease.lease_id, digest))
+        except NotAvailableToYou as refusal:
+            if acquire.booking.bed or "pool" not in refusal.metadata:
+                raise
+            raise ManifestChanged("The lab's policy or your teams changed meanwhile. Book again.") from refusal
         finally:
             if not stored:
                 if waits(acquire):

@@ -22,6 +22,7 @@ from bedkeeper.errors import (
     NoMatchingBed,
     NotFound,
     OutcomeUnknown,
+    QuotaExceeded,
     Refused,
     RequestIdReused,
     Unavailable,
@@ -250,6 +251,7 @@ class Runs:
                     most_alternatives=self._shortlists.length_for(acquire),
                     longest_tie=self._shortlists.longest_tie_for(acquire),
                     allow_doubt=allow_doubt,
+                    teams=caller.user.teams,
                 )
             )
             projection = await workflow.project(self._deps, run, caller)
@@ -265,7 +267,8 @@ class Runs:
             except MAY_DIFFER_FURTHER_ON as refusal:
                 # A refusal describes the best alternative, so if that is unhealthy they all are.
                 is_all_unhealthy = refusal.metadata.get("condition") == "unhealthy"
-                if run.context.most_alternatives:
+                # Only the whole list is waited for, but no other bed would be within a quota.
+                if run.context.most_alternatives and (waits(acquire) or not isinstance(refusal, QuotaExceeded)):
                     self._shortlists.lengthen(acquire, run.context.most_alternatives)
                 elif is_all_unhealthy and projection.depends_on_doubt and not (allow_doubt or waits(acquire)):
                     allow_doubt = True
@@ -329,7 +332,12 @@ class Runs:
         if booking.HasField("extend"):
             workflow.declaration.check_term(booking.extend.duration)
             duration = booking.extend.duration if booking.extend.HasField("duration") else None
-            extend = leases.ExtendLeaseRequest(lease_id=lease_id, duration=duration, request_id=run.run_id)
+            extend = leases.ExtendLeaseRequest(
+                lease_id=lease_id,
+                duration=duration,
+                request_id=run.run_id,
+                exceed_term_reason=booking.extend.exceed_term_reason,
+            )
             run.lease.CopyFrom((await deps.leases.change(deps.lease_api.ExtendLease, extend, caller)).lease)
         else:
             # A process that holds by heartbeat releases at the lease service, so this comes from somewhere else.

@@ -12,11 +12,11 @@ from datetime import timedelta
 from cachetools import LRUCache, TTLCache
 
 from bedkeeper.api.orchestrator.v1.run_pb2 import Acquire, Context
-from bedkeeper.errors import AddressesExhausted, LeaseTermExceeded, LeaseUnavailable, UnderMaintenance
+from bedkeeper.errors import AddressesExhausted, LeaseTermExceeded, LeaseUnavailable, QuotaExceeded, UnderMaintenance
 from bedkeeper_common.digests import digest_of
 
 # The refusals that describe the best of the alternatives offered.
-MAY_DIFFER_FURTHER_ON = (LeaseUnavailable, UnderMaintenance, AddressesExhausted, LeaseTermExceeded)
+MAY_DIFFER_FURTHER_ON = (LeaseUnavailable, UnderMaintenance, AddressesExhausted, LeaseTermExceeded, QuotaExceeded)
 
 _FIRST_LENGTH, _GROWTH = 48, 8
 _TIE_OF_A_NEW_NEED, _ANY_TIE = 512, 100_000

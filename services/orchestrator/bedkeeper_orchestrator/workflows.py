@@ -58,7 +58,7 @@ class Workflow:
 
 async def project_search(deps: Dependencies, run: api.Run, caller: Caller) -> Projection:
     query, frozen = run.parameters.bed_search, run.context
-    request = inventory.SearchBedsRequest(need=query.need, page_size=query.page_size)
+    request = inventory.SearchBedsRequest(need=query.need, page_size=query.page_size, teams=frozen.teams)
     if frozen.manifest_digest:
         if not frozen.beds:
             return Projection(frozen, api.Result(search=api.SearchResult()))
@@ -73,20 +73,22 @@ async def project_search(deps: Dependencies, run: api.Run, caller: Caller) -> Pr
     found = await deps.inventory.read(deps.bed_api.SearchBeds, request, caller)
     next_page = found.next_page_token or run.result.search.next_page_token
     if not frozen.manifest_digest and any(row.health.agent for row in found.beds):
-        found = await _with_health(deps, query, found, caller)
+        found = await _with_health(deps, run, found, caller)
     context = api.Context(
         **inventory_version(found),
         key_states=found.key_states_read,
         read_at=read_at,
         beds=[row.bed for row in found.beds],
+        teams=frozen.teams,
     )
     return Projection(context, api.Result(search=api.SearchResult(beds=found.beds, next_page_token=next_page)))
 
 
 async def _with_health(
-    deps: Dependencies, query: api.BedSearch, page: inventory.SearchBedsResponse, caller: Caller
+    deps: Dependencies, run: api.Run, page: inventory.SearchBedsResponse, caller: Caller
 ) -> inventory.SearchBedsResponse:
     """Ranks a page again. When its free beds were checked is read only now, so that the cost follows the page."""
+    query = run.parameters.bed_search
     prefixes = {keys.bed_prefix(row.bed) for row in page.beds if row.health.agent}
     view = await deps.lease_view(sorted(prefixes), caller, KEY_DETAIL_GROUPED, with_health=True)
     others = [state for state in page.key_states_read if not state.key.startswith(tuple(prefixes))]
@@ -95,6 +97,7 @@ async def _with_health(
         need=query.need,
         page_size=query.page_size,
         only_beds=[row.bed for row in page.beds],
+        teams=run.context.teams,
         key_states=[*others, *view.keys],
         closure=closure_in(view),
     )
@@ -134,6 +137,7 @@ async def project_booking(deps: Dependencies, run: api.Run, caller: Caller) -> P
     plan = await deps.inventory.read(deps.bed_api.PlanBooking, asked, caller)
     context = api.Context(**inventory_version(plan), most_alternatives=asked.most_alternatives * plan.may_have_more)
     context.allow_doubt, context.longest_tie = run.context.allow_doubt, run.context.longest_tie
+    context.teams.extend(run.context.teams)
     return Projection(
         context, None, _lease_request(run, acquire, plan), plan.alternatives_digest, plan.depends_on_doubt
     )
@@ -142,6 +146,7 @@ async def project_booking(deps: Dependencies, run: api.Run, caller: Caller) -> P
 def booking_of(run: api.Run) -> BookingNeed:
     booking = acquire_of(run.parameters).booking
     booking.allow_doubt |= run.context.allow_doubt
+    booking.teams[:] = run.context.teams
     return booking
 
 

@@ -1,5 +1,7 @@
 """A job that is detached or retried gets its lease from the orchestrator."""
 
+import json
+
 import pytest
 
 from bedkeeper import errors
@@ -99,3 +101,27 @@ def test_a_detached_job_is_refused_at_once_or_times_out_unsent(rig):
         assert (outcome(done := rig.ended(job)), done.HasField("waiter")) == ("not_sent", False)
         assert words in done.reason
     assert (list(rig.admin.leases.queue()), rig.heard) == ([], [])
+
+
+def test_a_job_counts_against_its_owners_limit_and_waits_for_room(rig):
+    def set_policy(**parts):
+        rig.admin.documents.put("policy", json.dumps({"schema": "lab-policy@1", **parts}).encode())
+
+    assert "qa" in rig.lab.admin("user", "set", "alice", "--team", "QA").stdout
+    try:
+        set_policy(limits=[{"user": "alice", "beds": 0}])
+        with pytest.raises(errors.QuotaExceeded):
+            rig.submit()
+        in_the_way = rig.admin.book("rig")
+        set_policy(limits=[{"user": "alice", "beds": 1}])
+        job = rig.submit(wait="8h", detach=True)
+        wait_until(lambda: list(rig.admin.leases.queue()))
+        set_policy(limits=[{"team": "qa", "beds": 0}])
+        wait_until(lambda: "The team qa may hold 0" in next(iter(rig.admin.leases.queue())).reason)
+        rig.admin.release(in_the_way)
+        assert "The team qa may hold 0 beds" in rig.lab.alice("lease", "queue").stdout
+        assert rig.bed_is() == "free"
+    finally:
+        set_policy()
+        rig.admin.users.update("alice", teams=[])
+    assert (rig.ended(job).succeeded, rig.counts) == (True, (1, 1))

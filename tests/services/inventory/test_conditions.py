@@ -12,7 +12,7 @@ from bedkeeper.bed_fit import BedRequest, shortfalls
 from bedkeeper.bookings import Booking
 from bedkeeper.contract.condition_parser import parse_conditions
 from bedkeeper.contract.versions import version_in
-from bedkeeper_inventory import facts, ranking
+from bedkeeper_inventory import facts, matching, ranking
 from bedkeeper_inventory.manifest.reader import read_manifest
 from bedkeeper_inventory.manifest.report import Report
 from bedkeeper_inventory.needs import requirement_of
@@ -74,7 +74,7 @@ def test_which_beds_a_condition_takes(where, beds):
             plan_of(LAB, booking)
         return
     assert "".join(each.label for each in plan_of(LAB, booking).alternatives) == beds
-    found = ranking.ranked(LAB.beds.values(), requirement_of(booking.need, LAB), {})
+    found = ranking.ranked([matching.match(each, requirement_of(booking.need, LAB)) for each in LAB.beds.values()], {})
     assert "".join(each.candidate.bed.name for each in found) == beds
 
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from bedkeeper import errors
 from bedkeeper.api.inventory.v1 import bed_pb2 as api
 from bedkeeper.api.leases.v1.lease_pb2 import PURPOSE_MAINTENANCE, KeyState
-from bedkeeper_inventory import ranking
+from bedkeeper_inventory import matching, ranking
 from bedkeeper_inventory.addresses import AddressSet, address_at, address_number
 from bedkeeper_inventory.manifest.reader import read_manifest
 from bedkeeper_inventory.manifest.report import Report
@@ -29,7 +29,8 @@ def held(key, until=None, **fields):
 def rows(manifest, *states, **wanted):
     requirement = requirement_of(need_of(**wanted), manifest)
     view = {state.key: state for state in states}
-    return [ranking.row(each, view) for each in ranking.ranked(manifest.beds.values(), requirement, view)]
+    matched = [matching.match(bed, requirement) for bed in manifest.beds.values()]
+    return [ranking.row(each, view) for each in ranking.ranked(matched, view)]
 
 
 def on(name, build, *more):

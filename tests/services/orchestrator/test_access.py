@@ -57,7 +57,7 @@ FOR_ADMINS = {
 FOR_SERVICES = {
     *("CoverNewKeys", "SetUnits", "ListUnitWork", "ClaimKeys", "EndClaim", "RequestCheck", "ReportKeys"),
     *("GetTrust", "PutAlternatives", "AbandonLease", "PinKeys", "UnpinKeys", "CheckOrder", "CreateJob", "CallTool"),
-    *("CheckPin", "GetAbsentAgents", "PrepareForStop"),
+    *("CheckPin", "GetAbsentAgents", "PrepareForStop", "SetPolicy"),
     *(method.name for attribute, method in RPCS if attribute == "beds"),
 }
 
@@ -127,7 +127,7 @@ async def test_a_service_is_accepted_only_on_the_methods_it_needs(hub):
         if (answer := await outcome(inventory, attribute, method)) != "empty"
         and not (isinstance(answer, tuple) and answer[0] == "NOT_AVAILABLE_TO_YOU")
     }
-    assert accepted == {"GetTrust", "ListKeys", "SetUnits"}
+    assert accepted == {"GetTrust", "ListKeys", "SetPolicy", "SetUnits"}
 
 
 async def test_no_answer_to_a_user_holds_a_fencing_token(hub, alice, sql):

@@ -29,6 +29,10 @@ For = Annotated[
     Optional[str], typer.Option("--for", metavar="DURATION", help="Such as 90s, 30m, 2h or 1h30m. [default: 2h]")
 ]
 
+ExceedTerm = Annotated[
+    str,
+    typer.Option(metavar="REASON", help="Go past the lab's terms, for this reason. For admins.", show_default=False),
+]
 Shell = Annotated[bool, typer.Option("--shell", help="Print exports for the shell's eval.")]
 
 
@@ -41,6 +45,7 @@ def book(
     detach: Annotated[
         bool, typer.Option("--detach", help="With --wait: print an id, and leave the hub to wait.")
     ] = False,
+    exceed_term: ExceedTerm = "",
     request_id: RequestId = "",
     as_json: Json = False,
 ) -> None:
@@ -49,6 +54,8 @@ def book(
     if shell and detach:
         raise InvalidArgument("A detached wait has no bed yet. Use `bedkeeper wait follow WAIT --shell`.")
     length = None if duration is None else parse_duration(duration)
+    if exceed_term:
+        flags.options["exceed_term"] = exceed_term
     exit_on_termination()
     with connected() as lab:
         if detach:
@@ -96,11 +103,17 @@ def print_booking(booking: Booking, *, shell: bool, as_json: bool) -> None:
 
 
 @top.command()
-def extend(lease: LeaseName, duration: For = None, request_id: RequestId = "", as_json: Json = False) -> None:
+def extend(
+    lease: LeaseName,
+    duration: For = None,
+    exceed_term: ExceedTerm = "",
+    request_id: RequestId = "",
+    as_json: Json = False,
+) -> None:
     """Add time to a booking."""
     length = None if duration is None else parse_duration(duration)
     with connected() as lab:
-        show_change(lab.extend(lease, length, request_id=request_id), as_json=as_json)
+        show_change(lab.extend(lease, length, request_id=request_id, exceed_term=exceed_term), as_json=as_json)
 
 
 @top.command()

@@ -29,7 +29,7 @@ def usage(
     as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV, for a spreadsheet.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Show utilisation and waiting time, for each bed and each user."""
+    """Show utilisation and waiting time, for each bed, user and team."""
     if as_csv and as_json:
         raise InvalidArgument("Give --csv or --json, not both.")
     with connected() as lab:
@@ -37,14 +37,24 @@ def usage(
     if as_csv:
         sys.stdout.buffer.write(csv_of(found))
     elif as_json:
-        beds, users = ([_fields(use) for use in uses] for uses in (found.beds, found.users))
+        beds, users, teams = ([_fields(use) for use in uses] for uses in (found.beds, found.users, found.teams))
         print_json(
-            {"since": found.since, "until": found.until, "is_pruned": found.is_pruned, "beds": beds, "users": users}
+            {
+                "since": found.since,
+                "until": found.until,
+                "is_pruned": found.is_pruned,
+                "beds": beds,
+                "users": users,
+                "teams": teams,
+            }
         )
     else:
         _show("bed", found.beds, "No beds.")
         say()
         _show("user", found.users, "Nobody has held a bed.")
+        if found.teams:
+            say()
+            _show("team", found.teams, "")
         say(f"Since {found.since.astimezone():%Y-%m-%d %H:%M:%S}. Held is not the same as used.")
     if found.is_pruned and not as_json:
         warn(f"Older history has been pruned, so the report begins at {found.since.astimezone():%Y-%m-%d %H:%M:%S}.")
@@ -68,7 +78,7 @@ def csv_of(found: Usage) -> bytes:
     )
     writer = csv.DictWriter(text := io.StringIO(), headers, quoting=csv.QUOTE_NONNUMERIC)
     writer.writeheader()
-    for kind, uses in (("bed", found.beds), ("user", found.users)):
+    for kind, uses in (("bed", found.beds), ("user", found.users), ("team", found.teams)):
         writer.writerows(
             _fields(use) | {"name": _as_text(use.name or _HIDDEN), "kind": kind, "acted_by": " ".join(use.acted_by)}
             for use in uses

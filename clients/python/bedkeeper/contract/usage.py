@@ -1,7 +1,7 @@
 """How long beds were held, and how long people waited for them."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime, timedelta, timezone
 
 from bedkeeper.api.leases.v1 import usage_pb2 as api
@@ -11,10 +11,10 @@ from bedkeeper.contract.keys import fold
 
 @dataclass(frozen=True)
 class UsageRow:
-    """The usage of one bed, or of one user."""
+    """The usage of one bed, user or team."""
 
     name: str
-    # For a user, added up over beds.
+    # For a user or a team, added up over beds.
     held: timedelta
     # The part of that which was maintenance.
     maintenance: timedelta
@@ -40,6 +40,8 @@ class Usage:
     users: list[UsageRow]
     # The period is shorter than was asked, because history before `since` has been pruned.
     is_pruned: bool
+    # By who is in each team now.
+    teams: list[UsageRow] = field(default_factory=list)
 
 
 def usage_of(report: GetUsageResponse, beds: Iterable[str]) -> Usage:
@@ -53,6 +55,7 @@ def usage_of(report: GetUsageResponse, beds: Iterable[str]) -> Usage:
         beds=sorted(by_bed, key=lambda use: (-use.held, use.name)),
         users=[_usage_row(row.name, row) for row in report.users],
         is_pruned=report.is_pruned,
+        teams=[_usage_row(row.name, row) for row in report.teams],
     )
 
 

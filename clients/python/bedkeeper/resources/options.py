@@ -54,6 +54,8 @@ class LockOptions(TypedDict, total=False):
     maintenance: bool
     # For admins: the reason for taking keys for maintenance although they are frozen or pinned.
     override: str
+    # For admins: the reason for a booking that is longer than the terms allow.
+    exceed_term: str
 
 
 class BookingOptions(NeedOptions, LockOptions, total=False):
@@ -142,7 +144,12 @@ def tenure_of(options: LockOptions) -> Tenure | None:
     if not 0 <= priority <= HIGHEST_PRIORITY:
         raise InvalidArgument(f"The priority is {priority}. Give one from 0 to {HIGHEST_PRIORITY:,}.")
     purpose = PURPOSE_MAINTENANCE if options.get("maintenance") else PURPOSE_UNSPECIFIED
-    tenure = Tenure(purpose=purpose, priority=priority, override_reason=options.get("override", ""))
+    tenure = Tenure(
+        purpose=purpose,
+        priority=priority,
+        override_reason=options.get("override", ""),
+        exceed_term_reason=options.get("exceed_term", ""),
+    )
     return tenure if tenure.ByteSize() else None
 
 

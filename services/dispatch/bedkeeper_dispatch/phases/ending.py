@@ -85,6 +85,7 @@ async def _next_job(claimed: ClaimedJob) -> Record | None:
         if await claimed.missing_right():  # No other bed would help.
             return None
         deps, request = claimed.deps, PlanBookingRequest(booking=next_job.placement.need, most_alternatives=1)
+        request.booking.teams[:] = claimed.caller.user.teams
         try:
             await deps.inventory.read(deps.bed_api.PlanBooking, request, claimed.caller)
         except Refused:  # No other bed matches, and this job's own reason is the one to give.

@@ -1,7 +1,7 @@
 """A manifest that has passed every check, or a stored one in which the devices that fail a check are withheld."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from difflib import get_close_matches
@@ -30,6 +30,7 @@ from bedkeeper_inventory.addresses import (
 from bedkeeper_inventory.manifest.builds import Builds
 from bedkeeper_inventory.manifest.nodes import nearest
 from bedkeeper_inventory.manifest.report import quoted
+from bedkeeper_inventory.policy.model import Pool
 
 LOAD_BALANCER, ROUTER, CLIENT, SERVER, CONSOLE = NETWORK_TYPES = device_types.NETWORK_TYPES
 _LINK_LOCAL_PREFIX = 16
@@ -242,6 +243,8 @@ class Manifest:
     absent_agents: Mapping[str, datetime] = field(default_factory=dict)
     # By network: addresses that a probe has seen on a device, where the manifest does not give them to it.
     in_use: Mapping[str, AddressSet] = field(default_factory=dict, compare=False)
+    # The policy's pools, by the folded name of each bed that is in one.
+    pools_by_bed: Mapping[str, Sequence[Pool]] = field(default_factory=dict)
     _pools: dict[tuple[str, Network], AddressSet] = field(default_factory=dict, compare=False, repr=False)
     _never_handed_out: dict[str, AddressSet] = field(default_factory=dict, compare=False, repr=False)
 

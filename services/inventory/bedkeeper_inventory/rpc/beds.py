@@ -23,6 +23,7 @@ from bedkeeper_inventory.needs import MAX_ENTRIES, requirement_of
 from bedkeeper_inventory.observations import DeviceId, Kind, ObservationRecord, is_news
 from bedkeeper_inventory.planning import Planner
 from bedkeeper_inventory.plans import Plans
+from bedkeeper_inventory.policy.choosing import kept_out
 
 _SHORT_LIST_BYTES = 2048
 _DESCRIPTIONS_KEPT, _LARGEST_DESCRIPTION_KEPT = 1024, 8192
@@ -46,7 +47,11 @@ class BedServicer:
             beds = [known.manifest.bed(name) for name in request.only_beds] or known.manifest.beds.values()
             requirement = requirement_of(request.need, known.manifest)
             known.index.conditions.require_known_names(requirement.conditions)
-            ranked_beds = ranking.ranked(beds, requirement, view)
+            matched = [
+                kept_out(known.manifest, bed, requirement, request.teams) or matching.match(bed, requirement)
+                for bed in beds
+            ]
+            ranked_beds = ranking.ranked(matched, view)
             shown, token = page.cut(ranked_beds[start:], lambda _: start + page.size)
             return api.SearchBedsResponse(
                 **known.version_fields,
@@ -142,7 +147,7 @@ class BedServicer:
         asked = (known.digest, known.version, request.SerializeToString(deterministic=True))
         if (described := self._described.get(asked)) is None:
             manifest = known.manifest.with_in_use({}) if request.was_in_use else known.manifest
-            planner = Planner(manifest, request.booking)
+            planner = Planner(manifest, request.booking, follows_pools=not request.was_in_use)
             for name in [part.label for part in request.parts] or [request.bed]:
                 if not request.was_in_use and planner.passes_over(name, known.index):
                     raise NoMatchingBed(f"{name} is in doubt, and another bed meets the need. Book again.")

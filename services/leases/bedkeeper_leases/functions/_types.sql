@@ -38,7 +38,11 @@ CREATE TYPE leases.acquire_command AS (
     -- With one, the grant is provisional.
     confirm_within interval,
     -- It is no use of its label.
-    is_check boolean
+    is_check boolean,
+    -- No pool keeps an admin out.
+    is_admin boolean,
+    -- With one, the terms do not cap its duration.
+    exceed_term_reason text
 );
 CREATE TYPE leases.wait_command AS (
     -- A leases.acquire_command.
@@ -57,11 +61,13 @@ CREATE TYPE leases.detach_command AS (waiter text, stream uuid);
 CREATE TYPE leases.leave_command AS (waiter text, undo jsonb, run_id text);
 CREATE TYPE leases.confirm_command AS (lease_id uuid);
 CREATE TYPE leases.abandon_command AS (lease_id uuid);
-CREATE TYPE leases.extend_command AS (lease_id uuid, duration interval, may_maintain boolean);
-CREATE TYPE leases.keep_command AS (lease_id uuid, duration interval, may_maintain boolean);
+CREATE TYPE leases.extend_command AS (
+    lease_id uuid, duration interval, may_maintain boolean, is_admin boolean, exceed_term_reason text
+);
+CREATE TYPE leases.keep_command AS (lease_id uuid, duration interval, may_maintain boolean, is_admin boolean);
 -- The rights are the new holder's.
-CREATE TYPE leases.transfer_command AS (lease_id uuid, to_user text, may_hold boolean, may_maintain boolean);
-CREATE TYPE leases.share_command AS (lease_id uuid, colleague text, may_hold boolean, may_maintain boolean);
+CREATE TYPE leases.transfer_command AS (lease_id uuid, to_user text, may_hold boolean, may_maintain boolean, is_admin boolean);
+CREATE TYPE leases.share_command AS (lease_id uuid, colleague text, may_hold boolean, may_maintain boolean, is_admin boolean);
 CREATE TYPE leases.unshare_command AS (lease_id uuid, colleague text);
 CREATE TYPE leases.yield_command AS (lease_id uuid, process_may_be_running boolean);
 CREATE TYPE leases.release_command AS (lease_id uuid, process_may_be_running boolean);
@@ -108,6 +114,9 @@ CREATE TYPE leases.reopen_command AS (keys text[], reason text);
 CREATE TYPE leases.configure_command AS (
     terms leases.terms[], most_locks int, most_waiters int, most_lock_history_bytes bigint, is_synchronous boolean
 );
+CREATE TYPE leases.key_rule AS (pool text, prefixes text[], teams text[], longest interval);
+CREATE TYPE leases.set_policy_command AS (rules leases.key_rule[], quotas leases.quotas[], digest text);
+CREATE TYPE leases.set_members_command AS (members leases.members[], digest text, version bigint);
 CREATE TYPE leases.rebuild_command AS (lease_ids uuid[], keys text[]);
 CREATE TYPE leases.forget_list_command AS (list_id bigint);
 CREATE TYPE leases.forget_locks_command AS (keys text[], unused_for interval);

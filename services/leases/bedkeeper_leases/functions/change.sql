@@ -160,6 +160,8 @@ BEGIN
         WHEN 'close' THEN RETURN leases.close((leases.parsed(NULL::leases.close_command, a)).reason, now);
         WHEN 'reopen' THEN RETURN leases.reopen(leases.parsed(NULL::leases.reopen_command, a), sender, now);
         WHEN 'configure' THEN RETURN leases.configure(leases.parsed(NULL::leases.configure_command, a));
+        WHEN 'set_policy' THEN RETURN leases.set_policy(leases.parsed(NULL::leases.set_policy_command, a));
+        WHEN 'set_members' THEN RETURN leases.set_members(leases.parsed(NULL::leases.set_members_command, a));
         WHEN 'rebuild' THEN RETURN leases.rebuild(leases.parsed(NULL::leases.rebuild_command, a), now);
         WHEN 'forget_list' THEN RETURN leases.forget_list(leases.parsed(NULL::leases.forget_list_command, a));
         WHEN 'forget_locks' THEN RETURN leases.forget_locks(leases.parsed(NULL::leases.forget_locks_command, a), now);

@@ -85,6 +85,9 @@ BEGIN
     ELSIF cause IN ('END_CAUSE_FORCED', 'END_CAUSE_PREEMPTED', 'END_CAUSE_RECLAIMED') THEN
         PERFORM leases.raise_tokens(lease);
     END IF;
+    IF lease.label <> '' THEN
+        PERFORM leases.quota_freed(lease.holder);
+    END IF;
     SELECT leases.free_keys(lease), leases.remove_locks(lease.holder, lease.keys), leases.note_use(lease) INTO may_need_cleaning;
     IF lease.state = 'LEASE_STATE_SUSPENDED' THEN
         may_need_cleaning := true;

@@ -14,16 +14,19 @@ BEGIN
         RETURN leases.conflict(lease, 'not a booking');
     ELSIF lease.purpose = 'PURPOSE_MAINTENANCE' AND NOT command.may_maintain THEN
         RETURN leases.refusal('REASON_NOT_AVAILABLE_TO_YOU');
-    ELSIF duration > terms.per_grant THEN
+    ELSIF command.exceed_term_reason IS NULL AND duration > terms.per_grant THEN
         RETURN leases.over_cap('per_grant', terms.per_grant);
-    ELSIF lease.expires_at + duration > lease.granted_at + terms.total THEN
+    ELSIF command.exceed_term_reason IS NULL AND lease.expires_at + duration > lease.granted_at + terms.total THEN
         RETURN leases.over_cap('total', terms.total, leases.answer(lease));
     END IF;
-    refusal := leases.count_locks(lease.holder, lease.keys, 0, now);
+    refusal := coalesce(
+        leases.unless_may_go_on(lease, lease.holder, command.is_admin, lease.expires_at + duration, now),
+        leases.count_locks(lease.holder, lease.keys, 0, now)
+    );
     IF refusal IS NOT NULL THEN
         RETURN refusal;
     END IF;
     lease.expires_at := lease.expires_at + duration;
     PERFORM leases.raise_tokens(lease);
-    RETURN leases.save(lease, 'EVENT_KIND_EXTENDED', sender.caller, NULL, now);
+    RETURN leases.save(lease, 'EVENT_KIND_EXTENDED', sender.caller, 'beyond its term: ' || command.exceed_term_reason, now);
 END $$;

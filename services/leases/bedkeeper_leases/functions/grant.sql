@@ -31,6 +31,7 @@ BEGIN
     END IF;
     RETURN coalesce(
         leases.unless_within(request, leases.terms_for(offer.keys)),
+        leases.unless_policy_allows(offer, request, sender.caller, now),
         leases.unavailable(offer, now) || jsonb_build_object(
             'is_cutting', leases.is_cutting(offer, list, now),
             'unhealthy', CASE offer.grade WHEN 'unhealthy' THEN leases.unhealthy_in(list) END
@@ -60,7 +61,8 @@ CREATE FUNCTION leases.grant(
 DECLARE
     terms leases.terms := leases.terms_for(offer.keys);
     refusal jsonb := coalesce(
-        leases.unless_within(request, terms), leases.count_locks(holder, offer.keys, cardinality(offer.keys), now)
+        leases.unless_within(request, terms), leases.unless_policy_allows(offer, request, holder, now),
+        leases.count_locks(holder, offer.keys, cardinality(offer.keys), now)
     );
     duration interval := leases.duration_of(request, terms);
     lease leases.leases;
@@ -81,8 +83,13 @@ BEGIN
     PERFORM leases.take_keys(lease);
     IF lease.purpose = 'PURPOSE_MAINTENANCE' THEN
         PERFORM leases.review_lines_waiting_for(lease.keys);
+    ELSIF lease.label <> '' THEN
+        PERFORM leases.quota_used(holder);
     END IF;
-    PERFORM leases.record('EVENT_KIND_GRANTED', lease.keys, lease, lease.holder, request.override_reason, now);
+    PERFORM leases.record(
+        'EVENT_KIND_GRANTED', lease.keys, lease, lease.holder,
+        nullif(concat_ws('; ', request.override_reason, 'beyond its term: ' || request.exceed_term_reason), ''), now
+    );
     RETURN leases.answer(lease);
 END $$;
 

@@ -21,6 +21,10 @@ BEGIN
     ELSIF lease.granted_at + terms.total <= now THEN
         RETURN leases.over_cap('total', terms.total, leases.answer(lease));
     END IF;
+    refusal := leases.unless_may_go_on(lease, lease.holder, command.is_admin, now + command.duration, now);
+    IF refusal IS NOT NULL THEN
+        RETURN refusal;
+    END IF;
     lease := leases.as_booking(lease);
     lease.kept_at := now;
     lease.expires_at := least(now + command.duration, lease.granted_at + terms.total);

@@ -62,7 +62,9 @@ END $$;
 -- After any change to who is in a line.
 CREATE FUNCTION leases.update_line(list bigint) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
-    first bigint := (SELECT w.rank FROM leases.waiters w WHERE w.list_id = list AND w.in_line ORDER BY w.rank LIMIT 1);
+    first bigint := (
+        SELECT w.rank FROM leases.waiters w WHERE w.list_id = list AND w.in_line AND w.over_quota IS NULL ORDER BY w.rank LIMIT 1
+    );
     before bigint := (SELECT n.rank FROM leases.lines n WHERE n.list_id = list);
 BEGIN
     INSERT INTO leases.lines (list_id, rank, needs_review) VALUES (list, first, true)
@@ -140,6 +142,9 @@ DECLARE
 BEGIN
     IF offer.grade IS NULL THEN
         RETURN;
+    ELSIF leases.pass_over(waiter, offer, request, now) THEN
+        PERFORM leases.set_earmarks(waiter.list_id, '{}');
+        RETURN;
     ELSIF offer.grade > 'free' THEN
         UPDATE leases.lines n SET needs_review = false, label = offer.label, obstacle = offer.key, pool = offer.pool
         WHERE n.list_id = waiter.list_id;
@@ -180,7 +185,7 @@ BEGIN
             SELECT jsonb_build_object(
                 'ticket', w.ticket, 'rank', w.rank, 'list_id', w.list_id, 'caller', w.caller, 'queued_at', w.queued_at,
                 'deadline', w.deadline, 'resumes', w.resumes, 'purpose', w.request->'purpose',
-                'priority', w.request->'priority', 'note', w.request->'note'
+                'priority', w.request->'priority', 'note', w.request->'note', 'over_quota', w.over_quota
             )
             FROM leases.waiters w WHERE w.in_line ORDER BY w.rank
         ),

@@ -8,7 +8,8 @@ DECLARE
     refusal jsonb := coalesce(
         leases.unless_holder(lease, sender.caller),
         CASE WHEN NOT command.may_hold THEN leases.refusal('REASON_NOT_FOUND', jsonb_build_object('user', command.colleague)) END,
-        leases.unless_usable(lease)
+        leases.unless_usable(lease),
+        leases.unless_allowed(command.colleague, command.is_admin, lease.keys)
     );
 BEGIN
     IF refusal IS NOT NULL THEN

@@ -16,6 +16,7 @@ END $$;
 CREATE FUNCTION leases.terms_for(keys text[]) RETURNS leases.terms LANGUAGE plpgsql AS $$
 DECLARE
     strictest leases.terms;
+    kinds text[];
 BEGIN
     -- An offer from a pool that has run out has no keys.
     IF cardinality(keys) = 0 THEN
@@ -26,6 +27,21 @@ BEGIN
     FROM unnest(keys) named, LATERAL (
         SELECT t.* FROM leases.terms t WHERE starts_with(named, t.prefix) ORDER BY t.prefix DESC LIMIT 1
     ) t;
+    IF starts_with(keys[1], 'lock/') OR (SELECT p.digest = '' FROM leases.policy p WHERE p.singleton) THEN
+        RETURN strictest;
+    END IF;
+    -- A rule's term replaces the caps of its keys. Keys of other kinds, such as the addresses, go along with those.
+    kinds := ARRAY(SELECT split_part(named, '/', 1) FROM unnest(keys) named, leases.rules_at(named) r WHERE r.longest IS NOT NULL);
+    IF kinds <> '{}' THEN
+        SELECT min(coalesce(ruled.longest, t.per_grant)), min(coalesce(ruled.longest, t.total))
+        INTO strictest.per_grant, strictest.total
+        FROM unnest(keys) named,
+            LATERAL (SELECT min(r.longest) AS longest FROM leases.rules_at(named) r) ruled,
+            LATERAL (SELECT t.* FROM leases.terms t WHERE starts_with(named, t.prefix) ORDER BY t.prefix DESC LIMIT 1) t
+        WHERE split_part(named, '/', 1) = ANY (kinds);
+        strictest.usual := least(strictest.usual, strictest.per_grant);
+        strictest.ttl := least(strictest.ttl, strictest.per_grant);
+    END IF;
     RETURN strictest;
 END $$;
 
@@ -37,7 +53,7 @@ $$;
 CREATE FUNCTION leases.unless_within(request leases.acquire_command, terms leases.terms) RETURNS jsonb
 LANGUAGE sql STABLE AS $$
     SELECT CASE
-        WHEN greatest(leases.duration_of(request, terms), request.keep_for) > terms.per_grant
+        WHEN request.exceed_term_reason IS NULL AND greatest(leases.duration_of(request, terms), request.keep_for) > terms.per_grant
             THEN leases.over_cap('per_grant', terms.per_grant)
         WHEN request.term = 'TERM_HEARTBEAT' AND request.policy = 'HAND_OVER_POLICY_WAIT' AND NOT terms.may_opt_out
             THEN leases.over_cap('grace', terms.grace)

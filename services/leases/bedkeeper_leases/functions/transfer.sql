@@ -25,6 +25,7 @@ BEGIN
         RETURN leases.conflict(lease, 'closed');
     END IF;
     refusal := coalesce(
+        leases.unless_may_go_on(lease, command.to_user, command.is_admin, lease.expires_at, now),
         leases.unless_sessions_ended(lease, sender.caller, now), leases.move_locks(lease.holder, command.to_user, lease.keys, now)
     );
     IF refusal IS NOT NULL THEN
@@ -33,6 +34,7 @@ BEGIN
     -- A broker's pin lasts until it has made the device safe. It now names whose it is, and fails anyone else's fence.
     UPDATE leases.keys k SET pins = jsonb_set(k.pins, '{broker,holder}', to_jsonb(lease.holder))
     WHERE k.key = ANY (lease.keys) AND k.pins ? 'broker' AND NOT k.pins->'broker' ? 'holder';
+    PERFORM leases.quota_freed(lease.holder), leases.quota_used(command.to_user);
     lease.holder := command.to_user;
     lease.acted_by := NULL;
     lease.shares := NULL;

@@ -74,7 +74,10 @@ BEGIN
                 h.is_maintenance, h.during, h.wait, CASE WHEN h.holder <> only_user THEN NULL ELSE h.acted_by END AS acted_by
             FROM leases.held_intervals(since, until, prefix) h
         ), subjects AS NOT MATERIALIZED (
-            SELECT s.kind, s.name COLLATE "C" AS name, h.* FROM held h, LATERAL (VALUES ('bed', h.bed), ('user', h.holder)) s (kind, name)
+            SELECT s.kind, s.name COLLATE "C" AS name, h.* FROM held h, LATERAL (
+                VALUES ('bed', h.bed), ('user', h.holder)
+                UNION ALL SELECT 'team', m.team FROM leases.members m WHERE m.member = h.holder AND only_user IS NULL
+            ) s (kind, name)
         ), times AS (
             SELECT kind, name, sum(held) AS held, coalesce(sum(maintenance), 0) AS maintenance FROM (
                 SELECT kind, name, leases.seconds_in(range_agg(during)) AS held,
@@ -101,7 +104,10 @@ BEGIN
                 ) FROM held h WHERE prefix <> 'bed/' ORDER BY h.during
             ),
             'timeouts', ARRAY(
-                SELECT jsonb_build_object('label', t.label, 'caller', t.caller, 'count', count(*))
+                SELECT jsonb_build_object(
+                    'label', t.label, 'caller', t.caller, 'count', count(*),
+                    'teams', ARRAY(SELECT m.team FROM leases.members m WHERE m.member = t.caller AND only_user IS NULL)
+                )
                 FROM leases.timeouts t WHERE t.at >= since AND t.at <= until GROUP BY t.label, t.caller
             )
         )

@@ -4,10 +4,11 @@ from bedkeeper_leases.rpc.fitness import Fitness
 from bedkeeper_leases.rpc.granting import Granting
 from bedkeeper_leases.rpc.holding import Holding
 from bedkeeper_leases.rpc.pins_and_freezes import PinsAndFreezes
+from bedkeeper_leases.rpc.policy import Policy
 from bedkeeper_leases.rpc.queueing import Queueing
 from bedkeeper_leases.rpc.reading import Reading
 from bedkeeper_leases.rpc.upkeep import Upkeep
 
 
-class LeaseServicer(Granting, Queueing, Holding, PinsAndFreezes, Fitness, Reading, Upkeep):
+class LeaseServicer(Granting, Queueing, Holding, PinsAndFreezes, Fitness, Policy, Reading, Upkeep):
     pass

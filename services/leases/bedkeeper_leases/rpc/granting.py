@@ -15,6 +15,7 @@ class Granting(Servicer):
     @allow(FEATURE_BEDS, services=ACQUIRING_SERVICES)
     async def AcquireLease(self, request: api.AcquireLeaseRequest, caller: Caller) -> api.AcquireLeaseResponse:
         command = acquire_command(request, caller, self._leases.confirm_within)
+        await self._leases.members.catch_up(caller.user)
         answer = await self._leases.change_once_cut(command, request, caller)
         return self._with_lease(api.AcquireLeaseResponse(), answer, caller)
 

@@ -8,7 +8,7 @@ from bedkeeper.errors import InvalidArgument
 from bedkeeper_common.arguments import MAX_NOTE, checked_duration, checked_id, checked_text, required_reason
 from bedkeeper_common.callers import Caller, Load, Users, allow
 from bedkeeper_leases import commands
-from bedkeeper_leases.acquire_requests import whereabouts_of
+from bedkeeper_leases.acquire_requests import checked_excess, whereabouts_of
 from bedkeeper_leases.alternatives import checked_keys
 from bedkeeper_leases.rpc.base import HARDWARE_SERVICES, HOLDING_SERVICES, Servicer, lease_id_in
 
@@ -19,11 +19,16 @@ _LONGEST_DURATION_S = 315_576_000_000
 class Holding(Servicer):
     @allow(FEATURE_BEDS, services=HOLDING_SERVICES)
     async def ExtendLease(self, request: api.ExtendLeaseRequest, caller: Caller) -> api.ExtendLeaseResponse:
+        duration = checked_duration(request.duration, "duration") if request.HasField("duration") else None
+        reason = request.exceed_term_reason
         command = commands.Extend(
             lease_id=lease_id_in(request),
-            duration=checked_duration(request.duration, "duration") if request.HasField("duration") else None,
+            duration=duration,
             may_maintain=caller.has(FEATURE_MAINTENANCE),
+            is_admin=caller.is_admin,
+            exceed_term_reason=checked_excess(reason, duration, caller) if reason else None,
         )
+        await self._leases.members.catch_up(caller.user)
         return await self._change(command, request, caller, api.ExtendLeaseResponse())
 
     @allow(FEATURE_BEDS, services=HOLDING_SERVICES, load=Load.UNLIMITED)
@@ -32,6 +37,7 @@ class Holding(Servicer):
             lease_id=lease_id_in(request),
             duration=checked_duration(request.duration, "duration"),
             may_maintain=caller.has(FEATURE_MAINTENANCE),
+            is_admin=caller.is_admin,
         )
         response = await self._change(command, request, caller, api.KeepLeaseResponse())
         self._planned_stop.stop_waiting_for(command.lease_id)
@@ -89,7 +95,9 @@ class Holding(Servicer):
             to_user=name,
             may_hold=recipient.has(FEATURE_BEDS),
             may_maintain=recipient.has(FEATURE_MAINTENANCE),
+            is_admin=recipient.is_admin,
         )
+        await self._leases.members.catch_up(recipient.user)
         answer = await self._leases.change_once_cut(command, request, caller)
         return self._with_lease(api.TransferLeaseResponse(), answer, caller)
 
@@ -104,7 +112,9 @@ class Holding(Servicer):
             colleague=name,
             may_hold=colleague.has(FEATURE_BEDS),
             may_maintain=colleague.has(FEATURE_MAINTENANCE),
+            is_admin=colleague.is_admin,
         )
+        await self._leases.members.catch_up(colleague.user)
         return await self._change(command, request, caller, api.ShareLeaseResponse())
 
     @allow(FEATURE_BEDS)

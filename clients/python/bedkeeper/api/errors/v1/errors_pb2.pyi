@@ -68,6 +68,10 @@ class _ReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Reason.ValueTy
     """FAILED_PRECONDITION. The pin id has been used, or the service has another pin on one of the keys."""
     REASON_HISTORY_PRUNED: _Reason.ValueType  # 30
     """OUT_OF_RANGE. Events after the cursor have been pruned, so a watch from it would have a gap."""
+    REASON_QUOTA_EXCEEDED: _Reason.ValueType  # 35
+    """FAILED_PRECONDITION. The user, or a team of theirs, would hold more beds than the lab's policy allows. Metadata:
+    user or team, limit, held.
+    """
     REASON_INVALID_DOCUMENT: _Reason.ValueType  # 40
     """INVALID_ARGUMENT. The document is refused whole. A google.rpc.BadRequest lists the problems that fit in an error;
     metadata: problem_count.
@@ -155,6 +159,10 @@ REASON_PIN_CONFLICT: Reason.ValueType  # 29
 """FAILED_PRECONDITION. The pin id has been used, or the service has another pin on one of the keys."""
 REASON_HISTORY_PRUNED: Reason.ValueType  # 30
 """OUT_OF_RANGE. Events after the cursor have been pruned, so a watch from it would have a gap."""
+REASON_QUOTA_EXCEEDED: Reason.ValueType  # 35
+"""FAILED_PRECONDITION. The user, or a team of theirs, would hold more beds than the lab's policy allows. Metadata:
+user or team, limit, held.
+"""
 REASON_INVALID_DOCUMENT: Reason.ValueType  # 40
 """INVALID_ARGUMENT. The document is refused whole. A google.rpc.BadRequest lists the problems that fit in an error;
 metadata: problem_count.

@@ -397,6 +397,7 @@ class BookingNeed(_message.Message):
     ALLOW_DOUBT_FIELD_NUMBER: _builtins.int
     OTHER_BEDS_FIELD_NUMBER: _builtins.int
     BED_COUNT_FIELD_NUMBER: _builtins.int
+    TEAMS_FIELD_NUMBER: _builtins.int
     bed: _builtins.str
     """The best match if empty."""
     allow_no_record: _builtins.bool
@@ -423,6 +424,10 @@ class BookingNeed(_message.Message):
     def other_beds(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """More beds for the same lease, beside `bed`. All are granted or none, and each must meet the whole need."""
 
+    @_builtins.property
+    def teams(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The teams whose pools may be chosen from. The orchestrator replaces it with the caller's."""
+
     def __init__(
         self,
         *,
@@ -437,10 +442,11 @@ class BookingNeed(_message.Message):
         allow_doubt: _builtins.bool = ...,
         other_beds: _abc.Iterable[_builtins.str] | None = ...,
         bed_count: _builtins.int = ...,
+        teams: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["need", b"need"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["addresses", b"addresses", "allow_doubt", b"allow_doubt", "allow_no_record", b"allow_no_record", "allow_upgrade", b"allow_upgrade", "avoid_beds", b"avoid_beds", "bed", b"bed", "bed_count", b"bed_count", "for_job", b"for_job", "for_maintenance", b"for_maintenance", "need", b"need", "other_beds", b"other_beds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["addresses", b"addresses", "allow_doubt", b"allow_doubt", "allow_no_record", b"allow_no_record", "allow_upgrade", b"allow_upgrade", "avoid_beds", b"avoid_beds", "bed", b"bed", "bed_count", b"bed_count", "for_job", b"for_job", "for_maintenance", b"for_maintenance", "need", b"need", "other_beds", b"other_beds", "teams", b"teams"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -32,6 +32,7 @@ class SearchBedsRequest(_message.Message):
     ONLY_BEDS_FIELD_NUMBER: _builtins.int
     OBSERVATIONS_VERSION_FIELD_NUMBER: _builtins.int
     CLOSURE_FIELD_NUMBER: _builtins.int
+    TEAMS_FIELD_NUMBER: _builtins.int
     manifest_digest: _builtins.str
     page_size: _builtins.int
     """100 if zero; at most 1,000."""
@@ -52,6 +53,10 @@ class SearchBedsRequest(_message.Message):
     def closure(self) -> _lease_pb2.Closure:
         """If the lab is closed. The answer's key states then show it, so a replay needs none."""
 
+    @_builtins.property
+    def teams(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """As BookingNeed.teams."""
+
     def __init__(
         self,
         *,
@@ -63,10 +68,11 @@ class SearchBedsRequest(_message.Message):
         only_beds: _abc.Iterable[_builtins.str] | None = ...,
         observations_version: _builtins.int = ...,
         closure: _lease_pb2.Closure | None = ...,
+        teams: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["closure", b"closure", "need", b"need"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["closure", b"closure", "key_states", b"key_states", "manifest_digest", b"manifest_digest", "need", b"need", "observations_version", b"observations_version", "only_beds", b"only_beds", "page_size", b"page_size", "page_token", b"page_token"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["closure", b"closure", "key_states", b"key_states", "manifest_digest", b"manifest_digest", "need", b"need", "observations_version", b"observations_version", "only_beds", b"only_beds", "page_size", b"page_size", "page_token", b"page_token", "teams", b"teams"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

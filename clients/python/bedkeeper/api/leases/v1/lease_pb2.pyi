@@ -491,6 +491,7 @@ class Tenure(_message.Message):
     PRIORITY_FIELD_NUMBER: _builtins.int
     OVERRIDE_REASON_FIELD_NUMBER: _builtins.int
     KEEP_FOR_FIELD_NUMBER: _builtins.int
+    EXCEED_TERM_REASON_FIELD_NUMBER: _builtins.int
     NEEDED_FOR_FIELD_NUMBER: _builtins.int
     term: Global___Term.ValueType
     purpose: Global___Purpose.ValueType
@@ -500,6 +501,8 @@ class Tenure(_message.Message):
     """Higher goes first. At most the user's priority ceiling."""
     override_reason: _builtins.str
     """Admins only, for maintenance: take keys although they are frozen or pinned, for this reason."""
+    exceed_term_reason: _builtins.str
+    """Admins only, for a booking: let it last longer than the terms allow, up to 366 days. The history has the reason."""
     @_builtins.property
     def ttl(self) -> _duration_pb2.Duration:
         """For a heartbeat lease: at least 2 s, and the lab's default, 30 s unless set otherwise, if absent."""
@@ -527,11 +530,12 @@ class Tenure(_message.Message):
         priority: _builtins.int = ...,
         override_reason: _builtins.str = ...,
         keep_for: _duration_pb2.Duration | None = ...,
+        exceed_term_reason: _builtins.str = ...,
         needed_for: _duration_pb2.Duration | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["keep_for", b"keep_for", "needed_for", b"needed_for", "process", b"process", "ttl", b"ttl"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["keep_for", b"keep_for", "needed_for", b"needed_for", "override_reason", b"override_reason", "policy", b"policy", "priority", b"priority", "process", b"process", "purpose", b"purpose", "term", b"term", "ttl", b"ttl"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["exceed_term_reason", b"exceed_term_reason", "keep_for", b"keep_for", "needed_for", b"needed_for", "override_reason", b"override_reason", "policy", b"policy", "priority", b"priority", "process", b"process", "purpose", b"purpose", "term", b"term", "ttl", b"ttl"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -735,7 +739,9 @@ class Waiter(_message.Message):
         """Absent for a lease that waits to resume."""
 
     @_builtins.property
-    def obstacle(self) -> Global___KeyState: ...
+    def obstacle(self) -> Global___KeyState:
+        """The obstacle is absent while the waiter is over a quota. Its position then counts only its user's such waiters."""
+
     @_builtins.property
     def interrupts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Lease]:
         """For maintenance, the leases that are asked to yield, without their keys."""

@@ -5,6 +5,7 @@ isort:skip_file
 
 from bedkeeper.api.leases.v1 import fitness_pb2 as _fitness_pb2
 from bedkeeper.api.leases.v1 import lease_pb2 as _lease_pb2
+from bedkeeper.api.leases.v1 import policy_pb2 as _policy_pb2
 from bedkeeper.api.leases.v1 import reservation_pb2 as _reservation_pb2
 from bedkeeper.api.leases.v1 import usage_pb2 as _usage_pb2
 from collections import abc as _abc
@@ -1101,6 +1102,57 @@ class SetUnitsResponse(_message.Message):
 Global___SetUnitsResponse: _TypeAlias = SetUnitsResponse  # noqa: Y015
 
 @_typing.final
+class SetPolicyRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DIGEST_FIELD_NUMBER: _builtins.int
+    RULES_FIELD_NUMBER: _builtins.int
+    QUOTAS_FIELD_NUMBER: _builtins.int
+    ONLY_COMPARE_FIELD_NUMBER: _builtins.int
+    digest: _builtins.str
+    """Of the rules and quotas. Empty if there are none."""
+    only_compare: _builtins.bool
+    """Change nothing. The answer says whether the policy has this digest."""
+    @_builtins.property
+    def rules(self) -> _containers.RepeatedCompositeFieldContainer[_policy_pb2.KeyRule]: ...
+    @_builtins.property
+    def quotas(self) -> _containers.RepeatedCompositeFieldContainer[_policy_pb2.Quota]: ...
+    def __init__(
+        self,
+        *,
+        digest: _builtins.str = ...,
+        rules: _abc.Iterable[_policy_pb2.KeyRule] | None = ...,
+        quotas: _abc.Iterable[_policy_pb2.Quota] | None = ...,
+        only_compare: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest", "only_compare", b"only_compare", "quotas", b"quotas", "rules", b"rules"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SetPolicyRequest: _TypeAlias = SetPolicyRequest  # noqa: Y015
+
+@_typing.final
+class SetPolicyResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    IS_CURRENT_FIELD_NUMBER: _builtins.int
+    is_current: _builtins.bool
+    def __init__(
+        self,
+        *,
+        is_current: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["is_current", b"is_current"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SetPolicyResponse: _TypeAlias = SetPolicyResponse  # noqa: Y015
+
+@_typing.final
 class ListUnitWorkRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -1580,8 +1632,11 @@ class ExtendLeaseRequest(_message.Message):
     LEASE_ID_FIELD_NUMBER: _builtins.int
     DURATION_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
+    EXCEED_TERM_REASON_FIELD_NUMBER: _builtins.int
     lease_id: _builtins.str
     request_id: _builtins.str
+    exceed_term_reason: _builtins.str
+    """As in Tenure."""
     @_builtins.property
     def duration(self) -> _duration_pb2.Duration: ...
     def __init__(
@@ -1590,10 +1645,11 @@ class ExtendLeaseRequest(_message.Message):
         lease_id: _builtins.str = ...,
         duration: _duration_pb2.Duration | None = ...,
         request_id: _builtins.str = ...,
+        exceed_term_reason: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["duration", b"duration"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["duration", b"duration", "lease_id", b"lease_id", "request_id", b"request_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["duration", b"duration", "exceed_term_reason", b"exceed_term_reason", "lease_id", b"lease_id", "request_id", b"request_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -2216,6 +2272,7 @@ class GetUsageResponse(_message.Message):
     BEDS_FIELD_NUMBER: _builtins.int
     USERS_FIELD_NUMBER: _builtins.int
     INTERVALS_FIELD_NUMBER: _builtins.int
+    TEAMS_FIELD_NUMBER: _builtins.int
     is_pruned: _builtins.bool
     """The period is shorter than was asked, because history before `since` has been pruned."""
     @_builtins.property
@@ -2234,6 +2291,10 @@ class GetUsageResponse(_message.Message):
     def intervals(self) -> _containers.RepeatedCompositeFieldContainer[_usage_pb2.HeldInterval]:
         """Only if the request names a bed. Oldest first."""
 
+    @_builtins.property
+    def teams(self) -> _containers.RepeatedCompositeFieldContainer[_usage_pb2.UsageRow]:
+        """By who is in each team now. Empty where the lab hides holders from the caller."""
+
     def __init__(
         self,
         *,
@@ -2243,10 +2304,11 @@ class GetUsageResponse(_message.Message):
         beds: _abc.Iterable[_usage_pb2.UsageRow] | None = ...,
         users: _abc.Iterable[_usage_pb2.UsageRow] | None = ...,
         intervals: _abc.Iterable[_usage_pb2.HeldInterval] | None = ...,
+        teams: _abc.Iterable[_usage_pb2.UsageRow] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["since", b"since", "until", b"until"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["beds", b"beds", "intervals", b"intervals", "is_pruned", b"is_pruned", "since", b"since", "until", b"until", "users", b"users"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["beds", b"beds", "intervals", b"intervals", "is_pruned", b"is_pruned", "since", b"since", "teams", b"teams", "until", b"until", "users", b"users"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

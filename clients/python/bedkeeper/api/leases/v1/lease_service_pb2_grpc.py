@@ -141,6 +141,11 @@ class LeaseServiceStub(object):
                 request_serializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.SetUnitsRequest.SerializeToString,
                 response_deserializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.SetUnitsResponse.FromString,
                 )
+        self.SetPolicy = channel.unary_unary(
+                '/bedkeeper.api.leases.v1.LeaseService/SetPolicy',
+                request_serializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.SetPolicyRequest.SerializeToString,
+                response_deserializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.SetPolicyResponse.FromString,
+                )
         self.ListUnitWork = channel.unary_unary(
                 '/bedkeeper.api.leases.v1.LeaseService/ListUnitWork',
                 request_serializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ListUnitWorkRequest.SerializeToString,
@@ -232,7 +237,8 @@ class LeaseServiceServicer(object):
         """Grants the first alternative that is wholly free, or nothing. Users may ask for "lock/" keys only; beds and
         addresses are booked through the orchestrator. It never queues, and so starts no hand-over. It waits up to 5 s
         for an agent to cut the sessions of a lease that has just ended.
-        Reasons: LEASE_UNAVAILABLE, UNDER_MAINTENANCE, ADDRESSES_EXHAUSTED, LEASE_TERM_EXCEEDED, ALTERNATIVES_UNKNOWN.
+        Reasons: LEASE_UNAVAILABLE, UNDER_MAINTENANCE, ADDRESSES_EXHAUSTED, LEASE_TERM_EXCEEDED, ALTERNATIVES_UNKNOWN,
+        QUOTA_EXCEEDED, NOT_AVAILABLE_TO_YOU (with the metadata pool, if a key is kept for other teams).
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -440,6 +446,13 @@ class LeaseServiceServicer(object):
 
     def SetUnits(self, request, context):
         """Replaces the list of the keys that lab hosts look after. Safe to repeat. The inventory only.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SetPolicy(self, request, context):
+        """Replaces the rules and quotas, for every replica at once. It ends no lease. Safe to repeat. The inventory only.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -691,6 +704,11 @@ def add_LeaseServiceServicer_to_server(servicer, server):
                     servicer.SetUnits,
                     request_deserializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.SetUnitsRequest.FromString,
                     response_serializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.SetUnitsResponse.SerializeToString,
+            ),
+            'SetPolicy': grpc.unary_unary_rpc_method_handler(
+                    servicer.SetPolicy,
+                    request_deserializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.SetPolicyRequest.FromString,
+                    response_serializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.SetPolicyResponse.SerializeToString,
             ),
             'ListUnitWork': grpc.unary_unary_rpc_method_handler(
                     servicer.ListUnitWork,
@@ -1206,6 +1224,23 @@ class LeaseService(object):
         return grpc.experimental.unary_unary(request, target, '/bedkeeper.api.leases.v1.LeaseService/SetUnits',
             bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.SetUnitsRequest.SerializeToString,
             bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.SetUnitsResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def SetPolicy(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/bedkeeper.api.leases.v1.LeaseService/SetPolicy',
+            bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.SetPolicyRequest.SerializeToString,
+            bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.SetPolicyResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

@@ -39,7 +39,8 @@ class LeaseServiceStub:
     """Grants the first alternative that is wholly free, or nothing. Users may ask for "lock/" keys only; beds and
     addresses are booked through the orchestrator. It never queues, and so starts no hand-over. It waits up to 5 s
     for an agent to cut the sessions of a lease that has just ended.
-    Reasons: LEASE_UNAVAILABLE, UNDER_MAINTENANCE, ADDRESSES_EXHAUSTED, LEASE_TERM_EXCEEDED, ALTERNATIVES_UNKNOWN.
+    Reasons: LEASE_UNAVAILABLE, UNDER_MAINTENANCE, ADDRESSES_EXHAUSTED, LEASE_TERM_EXCEEDED, ALTERNATIVES_UNKNOWN,
+    QUOTA_EXCEEDED, NOT_AVAILABLE_TO_YOU (with the metadata pool, if a key is kept for other teams).
     """
     WaitForLease: _grpc.UnaryStreamMultiCallable[_lease_service_pb2.WaitForLeaseRequest, _lease_service_pb2.WaitForLeaseResponse]
     """As AcquireLease, but queues if it must, and streams its position until the last message gives the lease. One that
@@ -148,6 +149,8 @@ class LeaseServiceStub:
     """
     SetUnits: _grpc.UnaryUnaryMultiCallable[_lease_service_pb2.SetUnitsRequest, _lease_service_pb2.SetUnitsResponse]
     """Replaces the list of the keys that lab hosts look after. Safe to repeat. The inventory only."""
+    SetPolicy: _grpc.UnaryUnaryMultiCallable[_lease_service_pb2.SetPolicyRequest, _lease_service_pb2.SetPolicyResponse]
+    """Replaces the rules and quotas, for every replica at once. It ends no lease. Safe to repeat. The inventory only."""
     ListUnitWork: _grpc.UnaryUnaryMultiCallable[_lease_service_pb2.ListUnitWorkRequest, _lease_service_pb2.ListUnitWorkResponse]
     """As LabHostService.ListFitnessWork. This and the next four are for the orchestrator only."""
     ClaimKeys: _grpc.UnaryUnaryMultiCallable[_lease_service_pb2.ClaimKeysRequest, _lease_service_pb2.ClaimKeysResponse]
@@ -205,7 +208,8 @@ class LeaseServiceAsyncStub(LeaseServiceStub):
     """Grants the first alternative that is wholly free, or nothing. Users may ask for "lock/" keys only; beds and
     addresses are booked through the orchestrator. It never queues, and so starts no hand-over. It waits up to 5 s
     for an agent to cut the sessions of a lease that has just ended.
-    Reasons: LEASE_UNAVAILABLE, UNDER_MAINTENANCE, ADDRESSES_EXHAUSTED, LEASE_TERM_EXCEEDED, ALTERNATIVES_UNKNOWN.
+    Reasons: LEASE_UNAVAILABLE, UNDER_MAINTENANCE, ADDRESSES_EXHAUSTED, LEASE_TERM_EXCEEDED, ALTERNATIVES_UNKNOWN,
+    QUOTA_EXCEEDED, NOT_AVAILABLE_TO_YOU (with the metadata pool, if a key is kept for other teams).
     """
     WaitForLease: _aio.UnaryStreamMultiCallable[_lease_service_pb2.WaitForLeaseRequest, _lease_service_pb2.WaitForLeaseResponse]  # type: ignore[assignment]
     """As AcquireLease, but queues if it must, and streams its position until the last message gives the lease. One that
@@ -314,6 +318,8 @@ class LeaseServiceAsyncStub(LeaseServiceStub):
     """
     SetUnits: _aio.UnaryUnaryMultiCallable[_lease_service_pb2.SetUnitsRequest, _lease_service_pb2.SetUnitsResponse]  # type: ignore[assignment]
     """Replaces the list of the keys that lab hosts look after. Safe to repeat. The inventory only."""
+    SetPolicy: _aio.UnaryUnaryMultiCallable[_lease_service_pb2.SetPolicyRequest, _lease_service_pb2.SetPolicyResponse]  # type: ignore[assignment]
+    """Replaces the rules and quotas, for every replica at once. It ends no lease. Safe to repeat. The inventory only."""
     ListUnitWork: _aio.UnaryUnaryMultiCallable[_lease_service_pb2.ListUnitWorkRequest, _lease_service_pb2.ListUnitWorkResponse]  # type: ignore[assignment]
     """As LabHostService.ListFitnessWork. This and the next four are for the orchestrator only."""
     ClaimKeys: _aio.UnaryUnaryMultiCallable[_lease_service_pb2.ClaimKeysRequest, _lease_service_pb2.ClaimKeysResponse]  # type: ignore[assignment]
@@ -374,7 +380,8 @@ class LeaseServiceServicer(metaclass=_abc_1.ABCMeta):
         """Grants the first alternative that is wholly free, or nothing. Users may ask for "lock/" keys only; beds and
         addresses are booked through the orchestrator. It never queues, and so starts no hand-over. It waits up to 5 s
         for an agent to cut the sessions of a lease that has just ended.
-        Reasons: LEASE_UNAVAILABLE, UNDER_MAINTENANCE, ADDRESSES_EXHAUSTED, LEASE_TERM_EXCEEDED, ALTERNATIVES_UNKNOWN.
+        Reasons: LEASE_UNAVAILABLE, UNDER_MAINTENANCE, ADDRESSES_EXHAUSTED, LEASE_TERM_EXCEEDED, ALTERNATIVES_UNKNOWN,
+        QUOTA_EXCEEDED, NOT_AVAILABLE_TO_YOU (with the metadata pool, if a key is kept for other teams).
         """
 
     @_abc_1.abstractmethod
@@ -627,6 +634,14 @@ class LeaseServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_lease_service_pb2.SetUnitsResponse, _abc.Awaitable[_lease_service_pb2.SetUnitsResponse]]:
         """Replaces the list of the keys that lab hosts look after. Safe to repeat. The inventory only."""
+
+    @_abc_1.abstractmethod
+    def SetPolicy(
+        self,
+        request: _lease_service_pb2.SetPolicyRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_lease_service_pb2.SetPolicyResponse, _abc.Awaitable[_lease_service_pb2.SetPolicyResponse]]:
+        """Replaces the rules and quotas, for every replica at once. It ends no lease. Safe to repeat. The inventory only."""
 
     @_abc_1.abstractmethod
     def ListUnitWork(

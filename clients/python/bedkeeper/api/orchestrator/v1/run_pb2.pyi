@@ -369,8 +369,11 @@ class Extend(_message.Message):
 
     LEASE_ID_FIELD_NUMBER: _builtins.int
     DURATION_FIELD_NUMBER: _builtins.int
+    EXCEED_TERM_REASON_FIELD_NUMBER: _builtins.int
     lease_id: _builtins.str
     """The predecessor's lease if empty."""
+    exceed_term_reason: _builtins.str
+    """As in Tenure."""
     @_builtins.property
     def duration(self) -> _duration_pb2.Duration: ...
     def __init__(
@@ -378,10 +381,11 @@ class Extend(_message.Message):
         *,
         lease_id: _builtins.str = ...,
         duration: _duration_pb2.Duration | None = ...,
+        exceed_term_reason: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["duration", b"duration"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["duration", b"duration", "lease_id", b"lease_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["duration", b"duration", "exceed_term_reason", b"exceed_term_reason", "lease_id", b"lease_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -423,6 +427,7 @@ class Context(_message.Message):
     MOST_ALTERNATIVES_FIELD_NUMBER: _builtins.int
     ALLOW_DOUBT_FIELD_NUMBER: _builtins.int
     LONGEST_TIE_FIELD_NUMBER: _builtins.int
+    TEAMS_FIELD_NUMBER: _builtins.int
     manifest_digest: _builtins.str
     granted_manifest_digest: _builtins.str
     """For a grant that came after a wait, the manifest that was current then. The result follows this one."""
@@ -447,6 +452,10 @@ class Context(_message.Message):
     def beds(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """For a search, the beds on its page."""
 
+    @_builtins.property
+    def teams(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The teams that the run's owner was in."""
+
     def __init__(
         self,
         *,
@@ -460,10 +469,11 @@ class Context(_message.Message):
         most_alternatives: _builtins.int = ...,
         allow_doubt: _builtins.bool = ...,
         longest_tie: _builtins.int = ...,
+        teams: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["read_at", b"read_at"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allow_doubt", b"allow_doubt", "beds", b"beds", "granted_manifest_digest", b"granted_manifest_digest", "granted_observations_version", b"granted_observations_version", "key_states", b"key_states", "longest_tie", b"longest_tie", "manifest_digest", b"manifest_digest", "most_alternatives", b"most_alternatives", "observations_version", b"observations_version", "read_at", b"read_at"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allow_doubt", b"allow_doubt", "beds", b"beds", "granted_manifest_digest", b"granted_manifest_digest", "granted_observations_version", b"granted_observations_version", "key_states", b"key_states", "longest_tie", b"longest_tie", "manifest_digest", b"manifest_digest", "most_alternatives", b"most_alternatives", "observations_version", b"observations_version", "read_at", b"read_at", "teams", b"teams"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

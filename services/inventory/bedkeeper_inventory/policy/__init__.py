@@ -1,0 +1,1 @@
+"""The document `policy`: pools of beds, and limits on users and teams."""
