@@ -81,6 +81,7 @@ def booking_flags(
         "priority": priority,
         "maintenance": maintenance,
         "override": reason,
+        "exceed_term": "",
         "note": note,
         "station": station,
     }
