@@ -13,7 +13,7 @@ from bedkeeper_common.callers import Caller, Service
 from bedkeeper_common.database import Connection, Database, connect
 from bedkeeper_common.migrations import migrate
 from bedkeeper_common.settings import DatabaseSettings
-from bedkeeper_identity import issuing, rules, trust, users
+from bedkeeper_identity import history, issuing, rules, trust, users
 
 _LONGEST_BROKER_NAME = 64
 
@@ -29,17 +29,19 @@ async def prepared(settings: DatabaseSettings) -> AsyncIterator[Database]:
         yield database
 
 
-async def admin_token(settings: DatabaseSettings, name: str = "admin") -> str:
-    """A new token for this user, who is created or made an admin if need be."""
+async def admin_token(settings: DatabaseSettings, name: str = "admin", *, by: str = "bedkeeperd:admin-token") -> str:
+    """A new token for this user, who is created or made an admin if need be. A disabled user is refused."""
     admin = rules.new_user(api.CreateUserRequest(name=name, role=api.ROLE_ADMIN))
 
     async def issue(connection: Connection) -> str:
-        user = await users.find(connection, admin.name)
+        user = before = await users.find(connection, admin.name)
         if user is None:
             await users.insert(connection, user := admin)
         elif user.role != api.ROLE_ADMIN:
             await users.update(connection, user := rules.updated(user, api.UpdateUserRequest(role=api.ROLE_ADMIN)))
+        await history.user_changed(connection, by, before, user)
         info = await issuing.issue(connection, Caller(user), rules.DEFAULT_TOKEN_LIFETIME)
+        await history.token_issued(connection, by, info)
         return await issuing.signed(connection, info)
 
     return await changing_trust(settings, issue)
@@ -60,7 +62,9 @@ async def broker_token(settings: DatabaseSettings, name: str) -> str:
 async def _lasting_token(settings: DatabaseSettings, bearer: Caller) -> str:
     async def issue(connection: Connection) -> str:
         info = await issuing.newest_valid_for(connection, bearer.name, rules.SERVICE_TOKEN_LIFETIME / 2)
-        info = info or await issuing.issue(connection, bearer, rules.SERVICE_TOKEN_LIFETIME)
+        if info is None:
+            info = await issuing.issue(connection, bearer, rules.SERVICE_TOKEN_LIFETIME)
+            await history.token_issued(connection, "bedkeeperd:service-token", info)
         return await issuing.signed(connection, info)
 
     return await changing_trust(settings, issue)

@@ -9,7 +9,7 @@ import asyncpg
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from bedkeeper.api.identity.v1.identity_service_pb2 import TokenInfo, User
-from bedkeeper.errors import Unauthenticated
+from bedkeeper.errors import NotAvailableToYou, Unauthenticated
 from bedkeeper_common import tokens
 from bedkeeper_common.callers import Caller, Service
 from bedkeeper_common.cleaning import delete_in_steps
@@ -35,6 +35,7 @@ _TICKET_TERMS = """
     FROM identity.tokens, (SELECT key_id, private_key FROM identity.signing_keys ORDER BY created_at DESC LIMIT 1) k
     WHERE token_id = $1 AND revoked_at IS NULL
 """
+_IS_DISABLED = "SELECT disabled FROM identity.users WHERE name = $1"
 _GET = f"SELECT {_INFO} FROM identity.tokens WHERE token_id = $1"
 _LIST = f"SELECT serial, {_INFO} FROM identity.tokens WHERE subject = $1 AND serial > $2 ORDER BY serial LIMIT $3"
 _NEWEST_VALID_FOR = f"""
@@ -52,6 +53,10 @@ _REVOKE = f"""
 
 
 async def issue(connection: Connection, bearer: Caller, lifetime: timedelta) -> TokenInfo:
+    if await connection.fetchval(_IS_DISABLED, bearer.name):
+        raise NotAvailableToYou(
+            f"The user {bearer.name} is disabled. An admin undoes that with `bedkeeper user enable {bearer.name}`."
+        )
     [row] = await connection.fetch(
         _ISSUE, uuid4(), bearer.name, bearer.service, bearer.user.SerializeToString(), lifetime, bearer.agent_id or None
     )

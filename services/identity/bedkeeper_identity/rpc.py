@@ -13,9 +13,10 @@ from bedkeeper_common.database import Connection, Database
 from bedkeeper_common.paging import page_of
 from bedkeeper_common.request_ids import once, request_key
 from bedkeeper_common.tokens import own_rights
-from bedkeeper_identity import issuing, refusals, rules, trust, users
+from bedkeeper_identity import history, issuing, refusals, rules, trust, users
 
 _LONGEST_SUBJECT = 80
+_LONGEST_REASON = 500
 
 
 class IdentityServicer:
@@ -37,7 +38,10 @@ class IdentityServicer:
 
         async def create(connection: Connection) -> api.CreateUserResponse:
             await users.insert(connection, user)
-            return api.CreateUserResponse(user=user, token_info=await issuing.issue(connection, Caller(user), lifetime))
+            await history.user_changed(connection, caller.name, None, user)
+            info = await issuing.issue(connection, Caller(user), lifetime)
+            await history.token_issued(connection, caller.name, info)
+            return api.CreateUserResponse(user=user, token_info=info)
 
         key = request_key(caller, request.request_id, request)
         response = await once(self._database, key, api.CreateUserResponse, trust.changing(create))
@@ -49,12 +53,53 @@ class IdentityServicer:
         name = rules.user_name(request.name)
 
         async def update(connection: Connection) -> api.UpdateUserResponse:
-            user = rules.updated(await users.get(connection, name), request)
-            await users.update(connection, user)
+            before = await users.get(connection, name)
+            await users.update(connection, user := rules.updated(before, request))
+            await history.user_changed(connection, caller.name, before, user)
             return api.UpdateUserResponse(user=user)
 
         key = request_key(caller, request.request_id, request)
         return await once(self._database, key, api.UpdateUserResponse, trust.changing(update))
+
+    @allow(Users.ADMINS)
+    async def DisableUser(self, request: api.DisableUserRequest, caller: Caller) -> api.DisableUserResponse:
+        name, reason = rules.user_name(request.name), checked_text(request.reason, "reason", _LONGEST_REASON)
+        if name == caller.name:
+            raise InvalidArgument("You cannot disable yourself, as you could not undo it. Ask another admin.")
+
+        async def disable(connection: Connection) -> api.DisableUserResponse:
+            before = await users.get(connection, name)
+            user = await users.set_disabled(connection, name, disabled=True)
+            await history.user_changed(connection, caller.name, before, user, detail=reason)
+            await history.tokens_revoked(connection, caller.name, await issuing.revoke(connection, subject=name))
+            return api.DisableUserResponse(user=user)
+
+        key = request_key(caller, request.request_id, request)
+        return await once(self._database, key, api.DisableUserResponse, trust.changing(disable))
+
+    @allow(Users.ADMINS)
+    async def EnableUser(self, request: api.EnableUserRequest, caller: Caller) -> api.EnableUserResponse:
+        name, reason = rules.user_name(request.name), checked_text(request.reason, "reason", _LONGEST_REASON)
+
+        async def enable(connection: Connection) -> api.EnableUserResponse:
+            before = await users.get(connection, name)
+            user = await users.set_disabled(connection, name, disabled=False)
+            await history.user_changed(connection, caller.name, before, user, detail=reason)
+            return api.EnableUserResponse(user=user)
+
+        key = request_key(caller, request.request_id, request)
+        return await once(self._database, key, api.EnableUserResponse, trust.changing(enable))
+
+    @allow(Users.ALL)
+    async def ListChanges(self, request: api.ListChangesRequest, caller: Caller) -> api.ListChangesResponse:
+        user = _subject(request.user) or ("" if caller.is_admin else caller.name)
+        if caller.user.acted_by or (user != caller.name and not caller.is_admin):
+            return api.ListChangesResponse()
+        page = page_of(request.page_size, request.page_token, f"changes to {user}")
+        async with self._database.reading() as connection:
+            found = await history.newest(connection, user, int(page.cursor or 0), page.size + 1)
+        rows, token = page.cut(found, lambda row: row[0])
+        return api.ListChangesResponse(changes=[change for _, change in rows], next_page_token=token)
 
     @allow(Users.ADMINS, empty_if_denied=True)
     async def ListUsers(self, request: api.ListUsersRequest, _: Caller) -> api.ListUsersResponse:
@@ -70,7 +115,9 @@ class IdentityServicer:
 
         async def issue(connection: Connection) -> api.IssueTokenResponse:
             bearer = Caller(own_rights(await users.get(connection, name)))
-            return api.IssueTokenResponse(token_info=await issuing.issue(connection, bearer, lifetime))
+            info = await issuing.issue(connection, bearer, lifetime)
+            await history.token_issued(connection, caller.name, info)
+            return api.IssueTokenResponse(token_info=info)
 
         key = request_key(caller, request.request_id, request)
         response = await once(self._database, key, api.IssueTokenResponse, trust.changing(issue))
@@ -102,6 +149,7 @@ class IdentityServicer:
                 raise not_available()  # Rolls the revocation back.
             if not revoked:
                 raise NotFound("There is no such token or user. List the users and their tokens to check.")
+            await history.tokens_revoked(connection, caller.name, revoked)
             return api.RevokeTokensResponse(tokens=revoked)
 
         key = request_key(caller, request.request_id, request)

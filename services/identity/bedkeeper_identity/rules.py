@@ -50,6 +50,7 @@ def updated(user: api.User, request: api.UpdateUserRequest) -> api.User:
         revision=user.revision + 1,
         acts_for=_people(request.acts_for) if request.HasField("acts_for") else user.acts_for,
         teams=team_names(request.teams.names) if request.HasField("teams") else user.teams,
+        disabled=user.disabled,
     )
 
 

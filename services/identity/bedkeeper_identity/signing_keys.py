@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 from datetime import datetime
 
+from bedkeeper.api.identity.v1.identity_service_pb2 import TokenInfo
 from bedkeeper.errors import InvalidArgument, NotFound
 from bedkeeper_common.database import Connection
+from bedkeeper_identity import history
 
 _LIVE = "revoked_at IS NULL AND expires_at > now()"
 # An agent needs no key: it gets a new token by itself.
@@ -21,7 +23,8 @@ _LIST = f"""
 """
 _RETIRE = f"""
     WITH retired AS (UPDATE identity.signing_keys SET retired_at = now() WHERE key_id = $1)
-    UPDATE identity.tokens SET revoked_at = now() WHERE key_id = $1 AND {_LIVE} RETURNING 1
+    UPDATE identity.tokens SET revoked_at = now() WHERE key_id = $1 AND {_LIVE}
+    RETURNING token_id::text, subject AS "user", issued_at, expires_at, revoked_at
 """
 
 
@@ -49,4 +52,6 @@ async def retire(connection: Connection, key_id: str, *, force: bool) -> int:
         raise InvalidArgument(
             f"That would lock out {', '.join(key.needed_by)}. Give them new tokens first, or add --force."
         )
-    return len(await connection.fetch(_RETIRE, key_id))
+    revoked = [TokenInfo(**dict(row)) for row in await connection.fetch(_RETIRE, key_id)]
+    await history.tokens_revoked(connection, "bedkeeperd:signing-key", revoked, detail=f"The key {key_id} was retired.")
+    return len(revoked)

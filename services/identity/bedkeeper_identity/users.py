@@ -17,8 +17,9 @@ _UPDATE = """
     WHERE name = $1
 """
 _FIRST_UNKNOWN = "SELECT min(name) FROM (SELECT unnest($1::text[]) EXCEPT SELECT name FROM identity.users) gone (name)"
-_GET = f"SELECT {_COLUMNS} FROM identity.users WHERE name = $1"
-_LIST = f"SELECT {_COLUMNS} FROM identity.users WHERE name > $1 ORDER BY name LIMIT $2"
+_SET_DISABLED = "UPDATE identity.users SET disabled = $2, revision = revision + 1 WHERE name = $1"
+_GET = f"SELECT {_COLUMNS}, disabled FROM identity.users WHERE name = $1"
+_LIST = f"SELECT {_COLUMNS}, disabled FROM identity.users WHERE name > $1 ORDER BY name LIMIT $2"
 
 
 async def insert(connection: Connection, user: User) -> None:
@@ -31,6 +32,11 @@ async def update(connection: Connection, user: User) -> None:
     if unknown := await connection.fetchval(_FIRST_UNKNOWN, list(user.acts_for)):
         raise NotFound(f"There is no user {unknown} to act for. Add them first.")
     await connection.execute(_UPDATE, *_values(user))
+
+
+async def set_disabled(connection: Connection, name: str, *, disabled: bool) -> User:
+    await connection.execute(_SET_DISABLED, name, disabled)
+    return await get(connection, name)
 
 
 async def find(connection: Connection, name: str) -> User | None:

@@ -32,7 +32,7 @@ async def hub(migrated_url):
         yield hub
 
 
-OPEN_TO_EVERY_USER = {"ListRefusals", "GetEndpoints", "WhoAmI", "ListTokens", "RevokeTokens"}
+OPEN_TO_EVERY_USER = {"ListChanges", "ListRefusals", "GetEndpoints", "WhoAmI", "ListTokens", "RevokeTokens"}
 FOR_ADMINS = {
     *(
         "CreateUser",

@@ -7,8 +7,9 @@ from typing import Annotated, Optional, Union
 import typer
 
 from bedkeeper.api.identity.v1 import identity_service_pb2 as api
-from bedkeeper.cli.options import Json, Limit, connected, group
+from bedkeeper.cli.options import Json, Limit, Reason, connected, group
 from bedkeeper.cli.output import clock, details, print_json, say, some, table, warn, when
+from bedkeeper.cli.user_history import change_words
 from bedkeeper.cli.user_holdings import UserHoldings
 from bedkeeper.contract.acting_words import person_words
 from bedkeeper.contract.enums import word_for, words_of
@@ -141,6 +142,46 @@ def set_rights(
 
 
 @app.command()
+def disable(name: Name, reason: Reason = "", as_json: Json = False) -> None:
+    """Shut a user out within 10 s, whatever the identity provider says, and list what they still have."""
+    with connected() as lab:
+        user = lab.users.disable(name, reason=reason)
+        holdings = UserHoldings.of(lab, user.name)
+    if as_json:
+        print_json({"user": user} | holdings.as_json())
+    else:
+        say(f"{user.name} is disabled, and their tokens are revoked. To undo it: bedkeeper user enable {user.name}")
+        holdings.show(to_admin=True)
+
+
+@app.command()
+def enable(name: Name, reason: Reason = "", as_json: Json = False) -> None:
+    """Let a disabled user sign in, or be given a token, again."""
+    with connected() as lab:
+        user = lab.users.enable(name, reason=reason)
+    if as_json:
+        print_json({"user": user})
+    else:
+        say(f"{user.name} is enabled. They can sign in, or have a token from: bedkeeper user token {user.name}")
+
+
+@app.command()
+def history(
+    name: Annotated[str, typer.Argument(metavar="NAME", show_default=False)] = "",
+    limit: Limit = 50,
+    as_json: Json = False,
+) -> None:
+    """Show who changed which user or token, newest first: your own changes, or for an admin anyone's."""
+    with connected() as lab:
+        changes = list(islice(lab.users.history(name), limit))
+    if as_json:
+        print_json({"changes": changes})
+    else:
+        rows = [(clock(each.at), each.by, each.user, change_words(each), each.detail) for each in changes]
+        table(("when", "by", "user", "change", "note"), rows, if_empty="No changes are listed for you.")
+
+
+@app.command()
 def token(name: Name, lifetime: Lifetime = None, as_json: Json = False) -> None:
     """Issue one more token."""
     with connected() as lab:
@@ -198,11 +239,12 @@ def _show_users(users: Sequence[api.User]) -> None:
             str(u.priority_ceiling or ""),
             ", ".join(u.acts_for),
             ", ".join(u.teams),
+            "disabled" if u.disabled else "",
         )
         for u in users
     ]
     table(
-        ("user", "role", "features", "priority ceiling", "acts for", "teams"),
+        ("user", "role", "features", "priority ceiling", "acts for", "teams", "state"),
         rows,
         if_empty="No users are listed for you.",
     )

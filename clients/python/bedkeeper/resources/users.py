@@ -58,6 +58,18 @@ class Users:
         )
         return self._connection.call(request, api.UpdateUserResponse).user
 
+    def disable(self, name: str, *, reason: str = "") -> api.User:
+        """Revoke all of a user's tokens, and let them have no new one until they are enabled."""
+        return self._connection.call(api.DisableUserRequest(name=name, reason=reason), api.DisableUserResponse).user
+
+    def enable(self, name: str, *, reason: str = "") -> api.User:
+        return self._connection.call(api.EnableUserRequest(name=name, reason=reason), api.EnableUserResponse).user
+
+    def history(self, name: str = "") -> Iterator[api.Change]:
+        """Changes to users and tokens, newest first. With no name they are your own, or for an admin everyone's."""
+        for page in self._connection.pages(api.ListChangesRequest(user=name), api.ListChangesResponse):
+            yield from page.changes
+
     def all(self) -> Iterator[api.User]:
         for page in self._connection.pages(api.ListUsersRequest(), api.ListUsersResponse):
             yield from page.users

@@ -33,6 +33,21 @@ class IdentityServiceStub(object):
                 request_serializer=bedkeeper_dot_api_dot_identity_dot_v1_dot_identity__service__pb2.UpdateUserRequest.SerializeToString,
                 response_deserializer=bedkeeper_dot_api_dot_identity_dot_v1_dot_identity__service__pb2.UpdateUserResponse.FromString,
                 )
+        self.DisableUser = channel.unary_unary(
+                '/bedkeeper.api.identity.v1.IdentityService/DisableUser',
+                request_serializer=bedkeeper_dot_api_dot_identity_dot_v1_dot_identity__service__pb2.DisableUserRequest.SerializeToString,
+                response_deserializer=bedkeeper_dot_api_dot_identity_dot_v1_dot_identity__service__pb2.DisableUserResponse.FromString,
+                )
+        self.EnableUser = channel.unary_unary(
+                '/bedkeeper.api.identity.v1.IdentityService/EnableUser',
+                request_serializer=bedkeeper_dot_api_dot_identity_dot_v1_dot_identity__service__pb2.EnableUserRequest.SerializeToString,
+                response_deserializer=bedkeeper_dot_api_dot_identity_dot_v1_dot_identity__service__pb2.EnableUserResponse.FromString,
+                )
+        self.ListChanges = channel.unary_unary(
+                '/bedkeeper.api.identity.v1.IdentityService/ListChanges',
+                request_serializer=bedkeeper_dot_api_dot_identity_dot_v1_dot_identity__service__pb2.ListChangesRequest.SerializeToString,
+                response_deserializer=bedkeeper_dot_api_dot_identity_dot_v1_dot_identity__service__pb2.ListChangesResponse.FromString,
+                )
         self.ListUsers = channel.unary_unary(
                 '/bedkeeper.api.identity.v1.IdentityService/ListUsers',
                 request_serializer=bedkeeper_dot_api_dot_identity_dot_v1_dot_identity__service__pb2.ListUsersRequest.SerializeToString,
@@ -95,6 +110,30 @@ class IdentityServiceServicer(object):
     def UpdateUser(self, request, context):
         """Changes the fields that are set. Every service applies the change to existing tokens within 10 s. Admins only.
         Reasons: NOT_FOUND.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DisableUser(self, request, context):
+        """Revokes all of a user's tokens, and lets them have no new one, whatever an identity provider says. Admins only.
+        Nobody can disable themselves.
+        Reasons: NOT_FOUND.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def EnableUser(self, request, context):
+        """Lets a disabled user sign in or be given a token again. Their old tokens stay revoked. Admins only.
+        Reasons: NOT_FOUND.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListChanges(self, request, context):
+        """Lists the changes to users and tokens, newest first. Users see their own and admins anyone's. None is ever deleted.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -170,6 +209,21 @@ def add_IdentityServiceServicer_to_server(servicer, server):
                     servicer.UpdateUser,
                     request_deserializer=bedkeeper_dot_api_dot_identity_dot_v1_dot_identity__service__pb2.UpdateUserRequest.FromString,
                     response_serializer=bedkeeper_dot_api_dot_identity_dot_v1_dot_identity__service__pb2.UpdateUserResponse.SerializeToString,
+            ),
+            'DisableUser': grpc.unary_unary_rpc_method_handler(
+                    servicer.DisableUser,
+                    request_deserializer=bedkeeper_dot_api_dot_identity_dot_v1_dot_identity__service__pb2.DisableUserRequest.FromString,
+                    response_serializer=bedkeeper_dot_api_dot_identity_dot_v1_dot_identity__service__pb2.DisableUserResponse.SerializeToString,
+            ),
+            'EnableUser': grpc.unary_unary_rpc_method_handler(
+                    servicer.EnableUser,
+                    request_deserializer=bedkeeper_dot_api_dot_identity_dot_v1_dot_identity__service__pb2.EnableUserRequest.FromString,
+                    response_serializer=bedkeeper_dot_api_dot_identity_dot_v1_dot_identity__service__pb2.EnableUserResponse.SerializeToString,
+            ),
+            'ListChanges': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListChanges,
+                    request_deserializer=bedkeeper_dot_api_dot_identity_dot_v1_dot_identity__service__pb2.ListChangesRequest.FromString,
+                    response_serializer=bedkeeper_dot_api_dot_identity_dot_v1_dot_identity__service__pb2.ListChangesResponse.SerializeToString,
             ),
             'ListUsers': grpc.unary_unary_rpc_method_handler(
                     servicer.ListUsers,
@@ -268,6 +322,57 @@ class IdentityService(object):
         return grpc.experimental.unary_unary(request, target, '/bedkeeper.api.identity.v1.IdentityService/UpdateUser',
             bedkeeper_dot_api_dot_identity_dot_v1_dot_identity__service__pb2.UpdateUserRequest.SerializeToString,
             bedkeeper_dot_api_dot_identity_dot_v1_dot_identity__service__pb2.UpdateUserResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def DisableUser(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/bedkeeper.api.identity.v1.IdentityService/DisableUser',
+            bedkeeper_dot_api_dot_identity_dot_v1_dot_identity__service__pb2.DisableUserRequest.SerializeToString,
+            bedkeeper_dot_api_dot_identity_dot_v1_dot_identity__service__pb2.DisableUserResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def EnableUser(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/bedkeeper.api.identity.v1.IdentityService/EnableUser',
+            bedkeeper_dot_api_dot_identity_dot_v1_dot_identity__service__pb2.EnableUserRequest.SerializeToString,
+            bedkeeper_dot_api_dot_identity_dot_v1_dot_identity__service__pb2.EnableUserResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def ListChanges(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/bedkeeper.api.identity.v1.IdentityService/ListChanges',
+            bedkeeper_dot_api_dot_identity_dot_v1_dot_identity__service__pb2.ListChangesRequest.SerializeToString,
+            bedkeeper_dot_api_dot_identity_dot_v1_dot_identity__service__pb2.ListChangesResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

@@ -47,6 +47,17 @@ class IdentityServiceStub:
     """Changes the fields that are set. Every service applies the change to existing tokens within 10 s. Admins only.
     Reasons: NOT_FOUND.
     """
+    DisableUser: _grpc.UnaryUnaryMultiCallable[_identity_service_pb2.DisableUserRequest, _identity_service_pb2.DisableUserResponse]
+    """Revokes all of a user's tokens, and lets them have no new one, whatever an identity provider says. Admins only.
+    Nobody can disable themselves.
+    Reasons: NOT_FOUND.
+    """
+    EnableUser: _grpc.UnaryUnaryMultiCallable[_identity_service_pb2.EnableUserRequest, _identity_service_pb2.EnableUserResponse]
+    """Lets a disabled user sign in or be given a token again. Their old tokens stay revoked. Admins only.
+    Reasons: NOT_FOUND.
+    """
+    ListChanges: _grpc.UnaryUnaryMultiCallable[_identity_service_pb2.ListChangesRequest, _identity_service_pb2.ListChangesResponse]
+    """Lists the changes to users and tokens, newest first. Users see their own and admins anyone's. None is ever deleted."""
     ListUsers: _grpc.UnaryUnaryMultiCallable[_identity_service_pb2.ListUsersRequest, _identity_service_pb2.ListUsersResponse]
     """Lists users by name. Empty for anyone but an admin."""
     IssueToken: _grpc.UnaryUnaryMultiCallable[_identity_service_pb2.IssueTokenRequest, _identity_service_pb2.IssueTokenResponse]
@@ -89,6 +100,17 @@ class IdentityServiceAsyncStub(IdentityServiceStub):
     """Changes the fields that are set. Every service applies the change to existing tokens within 10 s. Admins only.
     Reasons: NOT_FOUND.
     """
+    DisableUser: _aio.UnaryUnaryMultiCallable[_identity_service_pb2.DisableUserRequest, _identity_service_pb2.DisableUserResponse]  # type: ignore[assignment]
+    """Revokes all of a user's tokens, and lets them have no new one, whatever an identity provider says. Admins only.
+    Nobody can disable themselves.
+    Reasons: NOT_FOUND.
+    """
+    EnableUser: _aio.UnaryUnaryMultiCallable[_identity_service_pb2.EnableUserRequest, _identity_service_pb2.EnableUserResponse]  # type: ignore[assignment]
+    """Lets a disabled user sign in or be given a token again. Their old tokens stay revoked. Admins only.
+    Reasons: NOT_FOUND.
+    """
+    ListChanges: _aio.UnaryUnaryMultiCallable[_identity_service_pb2.ListChangesRequest, _identity_service_pb2.ListChangesResponse]  # type: ignore[assignment]
+    """Lists the changes to users and tokens, newest first. Users see their own and admins anyone's. None is ever deleted."""
     ListUsers: _aio.UnaryUnaryMultiCallable[_identity_service_pb2.ListUsersRequest, _identity_service_pb2.ListUsersResponse]  # type: ignore[assignment]
     """Lists users by name. Empty for anyone but an admin."""
     IssueToken: _aio.UnaryUnaryMultiCallable[_identity_service_pb2.IssueTokenRequest, _identity_service_pb2.IssueTokenResponse]  # type: ignore[assignment]
@@ -146,6 +168,35 @@ class IdentityServiceServicer(metaclass=_abc_1.ABCMeta):
         """Changes the fields that are set. Every service applies the change to existing tokens within 10 s. Admins only.
         Reasons: NOT_FOUND.
         """
+
+    @_abc_1.abstractmethod
+    def DisableUser(
+        self,
+        request: _identity_service_pb2.DisableUserRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_identity_service_pb2.DisableUserResponse, _abc.Awaitable[_identity_service_pb2.DisableUserResponse]]:
+        """Revokes all of a user's tokens, and lets them have no new one, whatever an identity provider says. Admins only.
+        Nobody can disable themselves.
+        Reasons: NOT_FOUND.
+        """
+
+    @_abc_1.abstractmethod
+    def EnableUser(
+        self,
+        request: _identity_service_pb2.EnableUserRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_identity_service_pb2.EnableUserResponse, _abc.Awaitable[_identity_service_pb2.EnableUserResponse]]:
+        """Lets a disabled user sign in or be given a token again. Their old tokens stay revoked. Admins only.
+        Reasons: NOT_FOUND.
+        """
+
+    @_abc_1.abstractmethod
+    def ListChanges(
+        self,
+        request: _identity_service_pb2.ListChangesRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_identity_service_pb2.ListChangesResponse, _abc.Awaitable[_identity_service_pb2.ListChangesResponse]]:
+        """Lists the changes to users and tokens, newest first. Users see their own and admins anyone's. None is ever deleted."""
 
     @_abc_1.abstractmethod
     def ListUsers(
