@@ -3,6 +3,7 @@
 The service authenticates, limits, traces and logs the call. Nothing here reads a message, adds a token or retries.
 """
 
+import asyncio
 from collections.abc import Awaitable, Callable, Mapping
 from datetime import timedelta
 from functools import partial
@@ -16,11 +17,12 @@ from bedkeeper.api.identity.v1 import agent_service_pb2, identity_service_pb2
 from bedkeeper.api.inventory.v1 import document_service_pb2, instrument_service_pb2
 from bedkeeper.api.leases.v1 import lease_service_pb2
 from bedkeeper.api.leases.v1.lease_service_pb2_grpc import LeaseServiceStub
-from bedkeeper.contract.statuses import to_status
+from bedkeeper.contract.statuses import ACT_FOR, to_status
 from bedkeeper.errors import BedkeeperError, InvalidArgument, Unavailable
 from bedkeeper_common import logs, telemetry
 from bedkeeper_common.callers import Service, not_available
 from bedkeeper_common.early_headers import headers_sent_if_slow
+from bedkeeper_common.fairness import PerUser
 from bedkeeper_common.peers import Peer
 from bedkeeper_common.streams import Streams
 
@@ -55,6 +57,11 @@ _FORWARDED_HEADERS = ("authorization", "bedkeeper-", "traceparent", "tracestate"
 # The lease service waits 5 s for the holders.
 _WARNING_TIMEOUT = timedelta(seconds=6)
 _ERROR_DETAILS = "grpc-status-details-bin"
+# How many of one caller's calls of a method are being opened. A service takes in new calls in order of arrival.
+STREAMS_AT_ONCE, UNARY_CALLS_AT_ONCE = 8, 64
+_PAUSE_IN_A_CROWD, _MOST_PAUSES = timedelta(milliseconds=10), 10
+# A stream's headers show that the service has taken it up. A unary call has none until it is slow.
+_LONGEST_UNARY_TURN = timedelta(milliseconds=100)
 
 
 class Forwarder(grpc.aio.ServerInterceptor):
@@ -105,42 +112,85 @@ class _Route:
         self._method, self._service, self._peer, self._streams = method, service, peer, streams
         make = peer.channel.unary_stream if method.server_streaming else peer.channel.unary_unary
         self._send: Callable[..., Any] = make(_path(method))
+        # Each method has its own, so a caller's heartbeat never waits behind their own watches.
+        self._opening = PerUser(STREAMS_AT_ONCE if method.server_streaming else UNARY_CALLS_AT_ONCE)
+        self._closing = PerUser(STREAMS_AT_ONCE)
+        self._arrivals = 0
 
     async def unary(self, request: bytes, context: _Context) -> bytes:
-        call = await self._start(request, context)
+        await self._require_connection(context)
         try:
             async with headers_sent_if_slow(context):
-                response: bytes = await call
+                call = await self._open(request, context)
+                try:
+                    response: bytes = await call
+                finally:
+                    call.cancel()
         except grpc.aio.AioRpcError as failure:
             await self._fail(context, failure)
-        finally:
-            call.cancel()
         return response
 
     async def stream(self, request: bytes, context: _Context) -> None:
-        call = await self._start(request, context)
+        await self._require_connection(context)
         try:
             with self._streams.open():
-                await context.send_initial_metadata(())
-                # One message at a time, so a slow reader slows the service and fills no memory here.
-                while (response := await call.read()) is not grpc.aio.EOF:
-                    await context.write(response)
+                call = await self._open(request, context)
+                # In a task of its own, since gRPC ends a call at once when the task that reads it is cancelled.
+                relay = asyncio.create_task(_relay(call, context))
+                try:
+                    await asyncio.shield(relay)
+                finally:
+                    await self._close(call, relay, context)
         except grpc.aio.AioRpcError as failure:
             await self._fail(context, failure)
         except Unavailable:
             # With no ErrorInfo, since the service may have just granted what the caller waits for.
             await context.abort(grpc.StatusCode.UNAVAILABLE, "The orchestrator is stopping.")
-        finally:
-            call.cancel()
 
-    async def _start(self, request: bytes, context: _Context) -> Any:
+    async def _require_connection(self, context: _Context) -> None:
         try:
             await self._peer.require_connection()
         except Unavailable as not_sent:
             await _abort(self._method, context, not_sent)
+
+    async def _open(self, request: bytes, context: _Context) -> Any:
+        """Starts the call in its caller's turn, which lasts until the service has taken it up."""
         headers = [pair for pair in context.invocation_metadata() or () if pair[0].startswith(_FORWARDED_HEADERS)]
-        with telemetry.untraced():
-            return self._send(request, metadata=headers, timeout=context.time_remaining())
+        self._arrivals += 1
+        async with (turns := self._opening(_caller(context))):
+            if self._method.server_streaming and turns.locked():
+                await self._let_arrivals_in()
+            with telemetry.untraced():
+                call = self._send(request, metadata=headers, timeout=context.time_remaining())
+            try:
+                if self._method.server_streaming:
+                    await call.initial_metadata()
+                else:
+                    await _until_done(call, _LONGEST_UNARY_TURN)
+            except asyncio.CancelledError:
+                call.cancel()
+                raise
+        return call
+
+    async def _let_arrivals_in(self) -> None:
+        """gRPC takes in one call at a time, between other work, and another user's may be behind the whole crowd."""
+        for _ in range(_MOST_PAUSES):
+            arrivals = self._arrivals
+            await asyncio.sleep(_PAUSE_IN_A_CROWD.total_seconds())
+            if self._arrivals - arrivals < 2:
+                return
+
+    async def _close(self, call: Any, relay: asyncio.Task[None], context: _Context) -> None:
+        """A caller that leaves drops all its streams at once, which costs the service as much as opening them."""
+        try:
+            if not (relay.done() or self._streams.stopping):
+                async with self._closing(_caller(context)):
+                    call.cancel()
+                    await asyncio.sleep(_PAUSE_IN_A_CROWD.total_seconds())
+        finally:
+            call.cancel()
+            relay.cancel()
+            await asyncio.gather(relay, return_exceptions=True)
 
     async def _fail(self, context: _Context, failure: grpc.aio.AioRpcError) -> NoReturn:
         """A failure of the transport gets no ErrorInfo, which is how callers know that it may have taken effect."""
@@ -149,6 +199,28 @@ class _Route:
         # gRPC's own text names addresses inside the hub.
         message = failure.details() if is_answer else f"The {self._service} service did not answer the orchestrator."
         await context.abort(failure.code(), message or "", trailers)
+
+
+def _caller(context: _Context) -> str:
+    """By the whole token. It is not checked here, so a name that was read from it could be anyone's."""
+    return repr([value for name, value in context.invocation_metadata() or () if name in ("authorization", ACT_FOR)])
+
+
+async def _relay(call: Any, context: _Context) -> None:
+    await context.send_initial_metadata(())
+    # One message at a time, so a slow reader slows the service and fills no memory here.
+    while (response := await call.read()) is not grpc.aio.EOF:
+        await context.write(response)
+
+
+async def _until_done(call: Any, limit: timedelta) -> None:
+    is_over = asyncio.Event()
+    call.add_done_callback(lambda _: is_over.set())
+    timer = asyncio.get_running_loop().call_later(limit.total_seconds(), is_over.set)
+    try:
+        await is_over.wait()
+    finally:
+        timer.cancel()
 
 
 async def _refuse(method: MethodDescriptor, error: Callable[[], BedkeeperError], _: bytes, context: _Context) -> bytes:

@@ -15,8 +15,15 @@ from bedkeeper_common.callers import Service, Users
 from bedkeeper_common.peers import Peer
 from bedkeeper_common.settings import PeerSettings
 from bedkeeper_common.streams import Streams
-from bedkeeper_orchestrator.forwarding import FOR_SERVICES_ONLY, FORWARDED, Forwarder
+from bedkeeper_orchestrator.forwarding import (
+    FOR_SERVICES_ONLY,
+    FORWARDED,
+    STREAMS_AT_ONCE,
+    UNARY_CALLS_AT_ONCE,
+    Forwarder,
+)
 from tests.support.hub import APIS
+from tests.support.waiting import eventually
 
 LEASES = "/bedkeeper.api.leases.v1.LeaseService/"
 
@@ -146,3 +153,66 @@ async def test_a_call_crosses_unchanged_and_what_was_not_sent_is_told_from_what_
         assert (lost.reason, len(scripted.calls)) == ("OUTCOME_UNKNOWN", 1)
         assert address not in lost.message
         assert (await error_of(acquire(b""))).reason == "UNAVAILABLE"
+
+
+class Slow(grpc.GenericRpcHandler):
+    """A lease service that takes up no stream of the crowd's until it is told to, and answers no wait."""
+
+    def __init__(self):
+        self.open, self.is_ready = [], asyncio.Event()
+
+    def service(self, details):
+        if details.method.endswith("WatchEvents"):
+            return grpc.unary_stream_rpc_method_handler(self.serve)
+        return grpc.unary_unary_rpc_method_handler(self.serve)
+
+    async def serve(self, request, context):
+        self.open.append(request)
+        try:
+            if request == b"heartbeat":
+                return request
+            if request == b"crowd":
+                await self.is_ready.wait()
+            if request != b"wait":
+                await context.write(request)
+            await asyncio.Future()
+        finally:
+            self.open.remove(request)
+
+    async def has(self, count, request):
+        async def is_so():
+            return self.open.count(request) == count
+
+        await eventually(is_so)
+
+
+async def test_a_crowd_of_streams_opens_a_few_at_a_time_and_holds_up_no_other_call():
+    slow = Slow()
+    async with AsyncExitStack() as stack:
+        _, address = await stack.enter_async_context(started(handlers=[slow]))
+        settings = PeerSettings(listen="127.0.0.1:0", identity_address="", service_token="the orchestrator's own")
+        peers = {Service.LEASES: await stack.enter_async_context(Peer(Service.LEASES, address, settings))}
+        _, door = await stack.enter_async_context(started(interceptors=[Forwarder(peers, Streams())]))
+        channel = await stack.enter_async_context(Transport().aio_channel(door))
+        unary, watch = channel.unary_unary(LEASES + "AcquireLease"), channel.unary_stream(LEASES + "WatchEvents")
+        busy = [("authorization", "Bearer busy")]
+
+        crowd = [watch(b"crowd", metadata=busy) for _ in range(5 * STREAMS_AT_ONCE)]
+        await slow.has(STREAMS_AT_ONCE, b"crowd")
+        for other in ([("authorization", "Bearer other")], [*busy, ("bedkeeper-act-for", "alice")]):
+            assert await watch(b"other", metadata=other).read() == b"other"
+        assert await unary(b"heartbeat", metadata=busy) == b"heartbeat"
+        assert slow.open.count(b"crowd") == STREAMS_AT_ONCE
+
+        # One that is given up, in its turn or before it, leaves the turn to the rest.
+        for given_up in crowd[::2]:
+            given_up.cancel()
+        slow.is_ready.set()
+        assert {await stream.read() for stream in crowd[1::2]} == {b"crowd"}
+        for stream in crowd:
+            stream.cancel()
+        await slow.has(0, b"crowd")
+
+        # Calls that wait for their answer do not keep their turns.
+        waits = [unary(b"wait", metadata=busy) for _ in range(UNARY_CALLS_AT_ONCE + 1)]
+        await slow.has(len(waits), b"wait")
