@@ -14,7 +14,7 @@ from tests.support.tools import ROOT, tool
 
 
 @contextmanager
-def behind_nginx(shell, folder, extra=""):
+def behind_nginx(shell, folder, extra="", body_limit="64m"):
     """That user's shell, with nginx's address. `extra` has directives for the `http` block."""
     [site] = re.findall(r"```nginx\n(.*?)```", (ROOT / "docs/run/hub.md").read_text(), re.DOTALL)
     certificate, key = self_signed(folder / "nginx")
@@ -23,6 +23,7 @@ def behind_nginx(shell, folder, extra=""):
         for usual, own in {
             "listen 443": f"listen {address}",
             "127.0.0.1:7400": shell.env["BEDKEEPER_ADDRESS"],
+            "client_max_body_size 64m": f"client_max_body_size {body_limit}",
             "/etc/ssl/lab.crt": certificate,
             "/etc/ssl/lab.key": key,
         }.items():

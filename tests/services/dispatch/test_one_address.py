@@ -17,6 +17,7 @@ from bedkeeper.api.leases.v1.lease_service_pb2_grpc import LeaseServiceStub
 from bedkeeper.api.orchestrator.v1.orchestrator_service_pb2 import StartRunRequest
 from bedkeeper.api.orchestrator.v1.orchestrator_service_pb2_grpc import OrchestratorServiceStub
 from bedkeeper.transport.channels import Transport
+from bedkeeper.transport.retries import Retries
 from tests.support.gateway import PASSING, zipped
 from tests.support.jobs import outcome
 from tests.support.lab import CLEAN_ENV, Shell, read_until
@@ -106,3 +107,20 @@ def test_the_client_uses_no_advertised_address_and_each_call_is_logged_once(rig,
             lab.leases.lock("licence")
         with admin.client(retry_for="0s") as newcomer, pytest.raises(errors.Unavailable):
             newcomer.leases.lock("licence")
+
+
+def test_a_request_that_is_too_large_for_the_proxy_is_a_refusal_that_names_the_limit(rig, tmp_path):
+    with behind_nginx(rig.lab.admin, tmp_path, body_limit="1m") as admin, admin.client() as lab:
+        for send in (
+            lambda: lab.documents.put("beds", bytes(2**21)),
+            lambda: lab.jobs.submit(zipped(PASSING | {"large": os.urandom(2**21)}), "rig"),
+        ):
+            with pytest.raises(errors.LimitExceeded, match="client_max_body_size") as refusal:
+                send()
+        assert not list(lab.leases.live())
+
+    # The proxy knows nothing of an earlier try that got through.
+    retries = Retries("an-id")
+    retries.pause_or_raise(errors.OutcomeUnknown("Lost."), float("inf"))
+    with pytest.raises(errors.OutcomeUnknown, match="413"):
+        retries.pause_or_raise(refusal.value, float("inf"))

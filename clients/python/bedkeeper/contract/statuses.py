@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import cast
 
 import grpc
@@ -9,6 +10,7 @@ from google.rpc import error_details_pb2, status_pb2
 from grpc_status import rpc_status
 
 from bedkeeper import errors
+from bedkeeper.contract.limits import MAX_MESSAGE_BYTES
 
 DOMAIN = "bedkeeper"
 # The header of a retry whose earlier try may still be on its way. If it is refused, so is that one.
@@ -21,6 +23,10 @@ ACT_FOR = "bedkeeper-act-for"
 _MESSAGE_BYTES = 900
 _VALUE_BYTES = 200
 _STATUS_BYTES = 3500
+# The `limit` of a request that a proxy found too large.
+PROXY_LIMIT = "proxy"
+# gRPC gives an HTTP status only in its text.
+_TOO_LARGE_FOR_PROXY = re.compile(r"Received http2 header with status: 413\b")
 
 
 def to_status(error: errors.BedkeeperError) -> grpc.Status:
@@ -67,6 +73,13 @@ def from_rpc_error(failure: grpc.RpcError, *, peer: str, changes: bool) -> error
         return error
     if failure.code() is grpc.StatusCode.UNIMPLEMENTED:
         return errors.InvalidArgument(f"{peer} does not offer this call. Check the address and the server's version.")
+    if _TOO_LARGE_FOR_PROXY.search(failure.details() or ""):
+        # The proxy did not pass on the whole message, and no server acts on part of one.
+        return errors.LimitExceeded(
+            f"A proxy in front of {peer} refused the request as too large (HTTP 413). Ask an admin to raise its limit "
+            f"to {MAX_MESSAGE_BYTES // 2**20} MiB. In nginx, that is client_max_body_size.",
+            limit=PROXY_LIMIT,
+        )
     cause = f"{failure.code().name}: {failure.details()}"
     if changes:
         return errors.OutcomeUnknown(

@@ -4,6 +4,7 @@ import random
 import time
 from datetime import timedelta
 
+from bedkeeper.contract.statuses import PROXY_LIMIT
 from bedkeeper.errors import BedkeeperError, NotAvailableToYou, OutcomeUnknown, Unauthenticated, Unavailable
 from bedkeeper.transport.cancellation import sleep
 
@@ -28,7 +29,9 @@ class Retries:
         if isinstance(error, OutcomeUnknown):
             self._unknown = error
             error.metadata["request_id"] = self._request_id
-        elif self._unknown and isinstance(error, (Unauthenticated, NotAvailableToYou)):
+        elif self._unknown and (
+            isinstance(error, (Unauthenticated, NotAvailableToYou)) or error.metadata.get("limit") == PROXY_LIMIT
+        ):
             # These can come before the request id is looked up.
             raise OutcomeUnknown(
                 f"An answer was lost, and the repeat was turned away: {error.message}", request_id=self._request_id
