@@ -18,7 +18,7 @@ from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
 from google.protobuf.message import DecodeError, Message
 from google.protobuf.message_factory import GetMessageClass
 
-from bedkeeper.contract.statuses import to_status
+from bedkeeper.contract.statuses import ACT_FOR, to_status
 from bedkeeper.errors import BedkeeperError, Internal, InvalidArgument, OutcomeUnknown, Refused, Unavailable
 from bedkeeper_common import logs, metrics, telemetry
 from bedkeeper_common.auth import Authenticator
@@ -168,6 +168,15 @@ class _Method:
             raise InvalidArgument(f"The request is not a {self._request_type.DESCRIPTOR.full_name}.") from error
 
 
+def _headers(context: _Context) -> dict[str, Any]:
+    pairs = context.invocation_metadata() or ()
+    headers = dict(pairs)
+    if ACT_FOR in headers:
+        # Joined as HTTP joins them, so a call that names two people is refused, and is not made for the last.
+        headers[ACT_FOR] = ",".join(dict.fromkeys(str(value) for name, value in pairs if name == ACT_FOR))
+    return headers
+
+
 class _Call:
     """Logs and counts the block. It swallows an error, which `abort` then reports."""
 
@@ -185,7 +194,7 @@ class _Call:
         self._is_routine = is_routine
         self._started = time.perf_counter()
         self._method, self._arguments, self._context, self._is_timed = method, arguments, context, is_timed
-        self.metadata = dict(context.invocation_metadata() or ())
+        self.metadata = _headers(context)
         self.caller: Caller | None = None
         self.subjects: dict[str, str] = {}
         self._trace_id = telemetry.enter_trace(self.metadata)

@@ -9,9 +9,10 @@ from bedkeeper.api.identity.v1.identity_service_pb2 import FEATURE_BEDS, FEATURE
 from bedkeeper.api.leases.v1 import lease_pb2 as leases
 from bedkeeper.api.orchestrator.v1.run_pb2 import Acquire
 from bedkeeper.api.orchestrator.v1.wait_pb2 import WAIT_STATE_REFUSED
+from bedkeeper.contract.statuses import ACT_FOR
 from bedkeeper_common.callers import Service
 from tests.support.booking import book, booking_need, release
-from tests.support.hub import running_hub
+from tests.support.hub import APIS, Api, running_hub
 from tests.support.leasing import HOUR, acquire, give_back, queue_up
 from tests.support.waiting import eventually
 
@@ -55,6 +56,14 @@ async def test_what_is_booked_is_the_persons_and_the_record_names_both(hub, port
     assert set(await story(granted)) == {acted}
     usage = await hub.admin.leases.GetUsage(within=HOUR)
     assert {row.name: row.acted_by for row in usage.users} == {"alice": ["portal"], "bob": []}
+
+
+async def test_a_call_that_names_two_people_is_made_for_neither(hub, portal):
+    await allow(hub, "portal", "alice", "bob")
+    headers = [("authorization", f"Bearer {portal.token}"), (ACT_FOR, "alice"), (ACT_FOR, "bob")]
+    service, name = APIS["identity"]
+    with pytest.raises(errors.NotAvailableToYou, match="alice,bob"):
+        await Api(hub.channels[service], name, headers).WhoAmI()
 
 
 async def test_it_gives_no_right_that_either_lacks_and_does_not_chain(hub, portal, alice):
