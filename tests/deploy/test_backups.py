@@ -62,6 +62,8 @@ def test_a_live_labs_backup_runs_in_another_folder_on_a_newer_postgres(newer, tm
         job = old.admin.json("job", "submit", suite, "bed-a")
         booking, alice = old.admin.json("book", "bed-b"), old.user("alice")
         (old.state / "secrets/gateway").write_text("key")
+        with pytest.raises(LaunchError, match="There is no folder"):
+            back_up(tmp_path / "unmounted/lab.backup", old.state, None)
         done = run("bedkeeperd", "backup", file, "--state", old.state)
         assert done.returncode == 0, done.stderr
         assert (list(tmp_path.iterdir()), stat.S_IMODE(file.stat().st_mode)) == ([file], 0o600)

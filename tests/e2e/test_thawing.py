@@ -1,6 +1,7 @@
 """A thaw lifts only its own bed's marks, and the command says what still holds the bed."""
 
 import json
+import re
 
 import pytest
 
@@ -82,13 +83,19 @@ def test_the_commands_close_a_lab_and_reopen_it_bed_by_bed(lab, admin, alice):
 
 
 def test_an_admin_sees_the_leases_that_reopening_brings_back_to_life(lab, admin, alice):
-    lease = alice.json("book", "a")["lease_id"]
+    admin.ok("user", "set", "admin", "--acts-for", "alice")
+    lease = admin.json("--as", "alice", "book", "a")["lease_id"]
     assert run("bedkeeperd", "close", "--database-url", lab.database_url).returncode == 0
     try:
         assert alice("lease", "checkpoint", lease).returncode == 6
-        assert lease in admin.ok("lab", "status")
+        assert re.search(f"{lease} .* alice via admin", admin.ok("lab", "status"))
         assert [each["holder"] for each in admin.json("lab", "status")["closed_leases"]] == ["alice"]
     finally:
         reopened = admin.ok("lab", "reopen", "--reason", "all checked")
     assert ("can be used again" in reopened, lease in reopened) == (True, True)
     alice.ok("lease", "checkpoint", lease)
+
+
+def test_an_empty_list_of_refusals_says_whose_it_is_and_what_is_hidden(admin, alice):
+    assert admin.ok("refusals", "Carol") == "No refusals are listed for carol.\n"
+    assert alice.ok("refusals", "admin").startswith("Only an admin sees another user's refusals")

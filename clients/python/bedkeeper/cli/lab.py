@@ -9,6 +9,7 @@ from bedkeeper.cli import wording
 from bedkeeper.cli.options import Json, Reason, connected, group
 from bedkeeper.cli.output import print_json, say, some, table, when
 from bedkeeper.contract import keys
+from bedkeeper.contract.acting_words import person_words
 
 if TYPE_CHECKING:
     from bedkeeper.client import Client
@@ -51,7 +52,10 @@ def _closed_leases(lab: "Client") -> list[Lease]:
 def _list_leases(heading: str, leases: list[Lease]) -> None:
     if leases:
         say(heading)
-        rows = [(each.lease_id, wording.subject(each), each.holder, wording.lease_status(each)) for each in leases]
+        rows = [
+            (each.lease_id, wording.subject(each), person_words(each.holder, each.acted_by), wording.lease_status(each))
+            for each in leases
+        ]
         table(("lease", "on", "holder", "term"), rows)
         say("If one had ended before the restore: `bedkeeper lease release LEASE --force --reason TEXT`")
 

@@ -58,6 +58,7 @@ def refusals(
     """Show recent refused calls and their causes: your own, or for an admin anyone's."""
     with connected() as lab:
         found = list(islice(lab.users.refusals(name), limit))
+        why_none = "" if found or as_json else _why_no_refusals(name, lab.users.me().user)
     if as_json:
         print_json({"refusals": found})
         return
@@ -70,7 +71,16 @@ def refusals(
         if each.trace_id:
             say(f"  trace {each.trace_id}")
     if not found:
-        say("No refusals are listed for you.")
+        say(why_none)
+
+
+def _why_no_refusals(name: str, me: api.User) -> str:
+    name = name.strip().lower()
+    if me.role == api.ROLE_ADMIN:
+        return f"No refusals are listed for {name or 'anyone'}."
+    if name in ("", me.name):
+        return "No refusals are listed for you."
+    return f"Only an admin sees another user's refusals, so none are shown for {name}."
 
 
 @app.command()

@@ -32,6 +32,8 @@ def back_up(path: Path, folder: Path, database_url: str | None) -> str:
             )
         if path.exists() and not path.is_file():
             raise LaunchError(f"{path} is not a regular file.")
+        if not path.resolve().parent.is_dir():
+            raise LaunchError(f"There is no folder {path.resolve().parent} to write the backup in.")
         if any(path.resolve().is_relative_to(each.resolve()) for each in (folder, *files.folders.values())):
             raise LaunchError(f"{path} is among the lab's own files, and would be lost with them. Put it elsewhere.")
         with writing_durably(path.resolve()) as file, zipfile.ZipFile(file, "w") as archive:
