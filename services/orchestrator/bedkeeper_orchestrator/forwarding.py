@@ -49,7 +49,7 @@ FOR_SERVICES_ONLY = {
     "LeaseService": {
         *("PutAlternatives", "AbandonLease", "CoverNewKeys", "ReadKeys", "PrepareForStop"),
         *("PinKeys", "CheckPin", "UnpinKeys"),
-        *("SetUnits", "ListUnitWork", "ClaimKeys", "EndClaim", "RequestCheck", "ReportKeys"),
+        *("SetPolicy", "SetUnits", "ListUnitWork", "ClaimKeys", "EndClaim", "RequestCheck", "ReportKeys"),
     },
 }
 # The rest describe one hop, or were added by a proxy.
