@@ -6,11 +6,11 @@ from enum import IntEnum
 from math import inf
 from typing import NamedTuple
 
-GRACE = 40
+GRACE, CLEANUP, USUAL_TERM = 40, 7, 120
 
 
 class Grade(IntEnum):
-    FREE, CLEANING, BOOKED, BUSY, UNHEALTHY, MAINTENANCE, FROZEN, IMPOSSIBLE = range(8)
+    FREE, CLEANING, BOOKED, BUSY, RESERVED, UNHEALTHY, MAINTENANCE, FROZEN, IMPOSSIBLE = range(9)
 
 
 class Obstacle(NamedTuple):
@@ -40,6 +40,16 @@ class Offer(NamedTuple):
         return self.obstacle, self.lacks_named_keys
 
 
+class Reservation(NamedTuple):
+    name: str
+    alternatives: tuple
+    # Which of them it has.
+    chosen: int
+    keys: frozenset
+    starts: float
+    ends: float
+
+
 @dataclass(eq=False)
 class Request:
     """Waiting, holding, suspended or over. Times are minutes."""
@@ -57,6 +67,12 @@ class Request:
     state: str = "waiting"
     expires: float | None = None
     yield_by: float | None = None
+    # The reservations that were there at its grant.
+    ends_for: tuple = ()
+
+    @property
+    def span(self):
+        return self.minutes * (2 if self.beats else 1)
 
     @property
     def rank(self):
@@ -91,6 +107,8 @@ class Model:
         # Either of two equally good alternatives may be earmarked. By line, these are the ones to prefer.
         self.favourites = {}
         self._tickets = 0
+        # The pending ones, by name.
+        self.reservations = {}
 
     def in_state(self, *states):
         return [each for each in self.requests.values() if each.state in states]
@@ -155,6 +173,70 @@ class Model:
                 self.dirty.pop(key, None)
                 self.set_aside = {pair for pair in self.set_aside if not has_passed or pair[0] != key}
 
+    def reserve(self, wish):
+        """The wish has the keys that the store chose, or none if it refused. Says whether that was right."""
+
+        def is_clear(key):
+            ends = [
+                each.expires for each in self.in_state("holding", "suspended") if key in each.keys and not each.beats
+            ]
+            ends += [
+                each.ends
+                for each in self.reservations.values()
+                if key in each.keys and each.starts - self._cleanup(key) < wish.ends
+            ]
+            return max(ends, default=-inf) + self._cleanup(key) <= wish.starts
+
+        if not wish.keys:
+            return not any(
+                all(sum(all(map(is_clear, keys)) for keys in group.options) >= group.count for group in groups)
+                for groups in wish.alternatives
+            )
+        is_right = all(map(is_clear, wish.keys))
+        self.reservations[wish.name] = wish
+        return is_right
+
+    def start(self, reservation):
+        """Gives "granted" or "refused"."""
+        request = Request(reservation.name, reservation.alternatives, reservation.ends - self.now, False, False, 0)
+        if reservation.starts > self.now:
+            return "refused"
+        groups = [
+            self._preferring(each, reservation.keys, request) for each in request.alternatives[reservation.chosen]
+        ]
+        offer = self._offer(groups, request, request.span)
+        if offer.obstacle != NO_OBSTACLE and (offer := self._best_offer(request)).obstacle != NO_OBSTACLE:
+            return "refused"
+        self.requests[request.name] = request
+        self._grant(request, offer)
+        self.serve()
+        del self.reservations[reservation.name]
+        return "granted"
+
+    def _preferring(self, group, keys, request):
+        own = tuple(each for each in group.options if keys.issuperset(each))
+        others = tuple(each for each in group.options if each not in own)
+        if not group.is_pool:
+            return group._replace(options=own + others)
+        is_free = all(self._obstacle(key, request, request.span) == NO_OBSTACLE for (key,) in own)
+        return group._replace(options=own if is_free else others)
+
+    def _cleanup(self, key):
+        return CLEANUP if any(key in unit for unit in self.units) else 0
+
+    def _gap_end(self, keys, request):
+        return self._first_need(
+            keys,
+            (
+                each
+                for each in self.reservations.values()
+                if each.name != request.name and not (request.maintains and each.keys & self.unhealthy)
+            ),
+        )
+
+    def _first_need(self, keys, reservations):
+        return min((each.starts - self._cleanup(key) for each in reservations for key in each.keys & keys), default=inf)
+
     def ask(self, request, *, waits):
         """Gives "granted", "queued" or "refused"."""
         grade = (offer := self._best_offer(request)).obstacle.grade
@@ -187,14 +269,21 @@ class Model:
     def renew(self, request, *, by_heartbeat):
         if request.state == "over" or request.beats != by_heartbeat:
             return False
-        request.expires = self.now + request.minutes if by_heartbeat else request.expires + 60
+        expires = self.now + request.minutes if by_heartbeat else request.expires + 60
+        earlier = (each for each in request.ends_for if each.name in self.reservations)
+        if expires > (
+            self._first_need(request.keys, earlier) if by_heartbeat else self._gap_end(request.keys, request)
+        ):
+            return False
+        request.expires = expires
         self.tokens.update(request.keys if request.state == "holding" and not by_heartbeat else ())
         return True
 
     def keep(self, request, minutes):
         if request.state != "holding" or not request.beats or request.yield_by is not None:
             return False
-        request.beats, request.expires = False, max(request.expires, self.now + minutes)
+        until = min(self.now + minutes, self._gap_end(request.keys, request))
+        request.beats, request.expires = False, max(request.expires, until)
         return True
 
     def give_way(self, request, *, elsewhere=False):
@@ -217,6 +306,7 @@ class Model:
 
     def pass_time(self, minutes):
         self.now += minutes
+        self.reservations = {name: each for name, each in self.reservations.items() if each.ends > self.now}
         self.stopping = {each for each in self.stopping if each.expires > self.now}
         for each in self.in_state("waiting", "holding", "suspended"):
             if (each.deadline if each.state == "waiting" else each.expires) <= self.now:
@@ -241,20 +331,31 @@ class Model:
         """Whether anything changed."""
         offer, marked = self._best_offer(first), self.earmarks.get(first.line, frozenset())
         grade = offer.obstacle.grade
-        worst = max((self._obstacle(key, first).grade for key in marked), default=Grade.IMPOSSIBLE)
+        worst = max((self._obstacle(key, first, first.span).grade for key in marked), default=Grade.IMPOSSIBLE)
         if grade == Grade.FREE:
             self.earmarks.pop(first.line, None)
             self._grant(first, offer)
             return True
-        if grade >= Grade.FROZEN and first.state != "suspended":
+        if grade == Grade.RESERVED or (grade >= Grade.FROZEN and first.state != "suspended"):
             self.earmarks[first.line] = frozenset()
-        elif not marked or (worst >= Grade.UNHEALTHY and grade < worst):
-            self.earmarks[first.line] = offer.named
+        elif not marked or (worst >= Grade.UNHEALTHY and grade < worst) or not self._fits(marked, first, first.span):
+            self.earmarks[first.line] = offer.named if self._fits(offer.named, first, first.span) else frozenset()
+        for behind in self.queue if self.reservations else ():
+            is_shorter = behind.line == first.line and behind.span < first.span
+            if is_shorter and (offer := self._best_offer(behind)).obstacle == NO_OBSTACLE:
+                self._grant(behind, offer)
+                return True
         return self.earmarks[first.line] != marked
+
+    def _fits(self, keys, request, span):
+        return request.state == "suspended" or self.now + span <= self._gap_end(keys, request)
 
     def _grant(self, request, offer):
         if request.state == "waiting":
             request.expires = self.now + request.minutes
+            request.ends_for = tuple(
+                each for each in self.reservations.values() if not (request.maintains and each.keys & self.unhealthy)
+            )
         request.state, request.keys = "holding", offer.keys
         self.tokens.update(request.keys)
 
@@ -263,17 +364,20 @@ class Model:
         request.ticket = self._tickets
 
     def _best_offer(self, request):
-        offers = [self._offer(groups, request) for groups in request.alternatives]
+        for groups in request.alternatives if request.beats else ():
+            if (offer := self._offer(groups, request, request.span + USUAL_TERM)).obstacle == NO_OBSTACLE:
+                return offer
+        offers = [self._offer(groups, request, request.span) for groups in request.alternatives]
         best = [each for each in offers if each.distance == min(offer.distance for offer in offers)]
         favourite = None if best[0].obstacle == NO_OBSTACLE else self.favourites.get(request.line)
         return next((each for each in best if each.named == favourite), best[0])
 
-    def _offer(self, groups, request):
+    def _offer(self, groups, request, span):
         worst, keys, named, lacks = NO_OBSTACLE, set(), set(), False
         for group in groups:
-            options = [(max(self._obstacle(key, request) for key in each), each) for each in group.options]
+            options = [(max(self._obstacle(key, request, span) for key in each), each) for each in group.options]
             if group.is_pool:  # Whatever holds an address, the pool is only short of it.
-                options = [(min(obstacle, Obstacle(Grade.BUSY)), each) for obstacle, each in options]
+                options = [(self._shortage(obstacle, each[0], request), each) for obstacle, each in options]
             chosen = sorted(options, key=lambda option: option[0])[: group.count]
             worst = max(worst, chosen[-1][0] if len(chosen) == group.count else Obstacle(Grade.IMPOSSIBLE))
             lacks |= not group.is_pool and chosen[-1][0] != NO_OBSTACLE
@@ -281,7 +385,18 @@ class Model:
             named.update(*(each for _, each in chosen if not group.is_pool))
         return Offer(Obstacle(Grade.BUSY) if worst == EARMARKED else worst, frozenset(keys), frozenset(named), lacks)
 
-    def _obstacle(self, key, request):
+    def _shortage(self, obstacle, address, request):
+        """An address that is in use is not looked up among the reservations."""
+        is_in_use = address in {*self.holders, *self.pinned, *(each for _, each in self.set_aside)}
+        if obstacle.grade == Grade.RESERVED and not is_in_use:
+            return obstacle
+        return min(self._present_obstacle(address, request), Obstacle(Grade.BUSY))
+
+    def _obstacle(self, key, request, span):
+        reserved = NO_OBSTACLE if self._fits({key}, request, span) else Obstacle(Grade.RESERVED)
+        return max(self._present_obstacle(key, request), reserved)
+
+    def _present_obstacle(self, key, request):
         holder = self.holders.get(key)
         if key in self.frozen:
             return Obstacle(Grade.FROZEN)

@@ -10,7 +10,7 @@ from bedkeeper.api.leases.v1.lease_service_pb2 import AcquireLeaseRequest
 from bedkeeper.contract.keys import LOCK
 from bedkeeper.contract.limits import HIGHEST_PRIORITY
 from bedkeeper.errors import InvalidArgument, LimitExceeded
-from bedkeeper_common.arguments import MAX_NOTE, checked_duration, checked_text, required_reason
+from bedkeeper_common.arguments import MAX_NOTE, checked_duration, checked_id, checked_text, required_reason
 from bedkeeper_common.callers import Caller, not_available
 from bedkeeper_common.digests import digest_of
 from bedkeeper_leases import alternatives
@@ -25,6 +25,8 @@ _LONGEST_EXCESS = timedelta(days=366)
 def acquire_command(request: AcquireLeaseRequest, caller: Caller, confirm_within: timedelta) -> Acquire:
     if caller.service is None and (request.run_id or request.alternatives_digest):
         raise not_available()
+    if request.reservation_id and not request.run_id:
+        raise InvalidArgument("The hub starts a reservation by itself. Leave reservation_id out.")
     tenure = request.tenure
     term, purpose, policy = _names_of(tenure.term, tenure.purpose, tenure.policy)
     _require_rights(tenure, caller)
@@ -43,6 +45,8 @@ def acquire_command(request: AcquireLeaseRequest, caller: Caller, confirm_within
         station=checked_text(request.station, "station", _MAX_NAME),
         run_id=checked_text(request.run_id, "run id", _MAX_NAME) or None,
         confirm_within=confirm_within if request.run_id else None,
+        needed_for=checked_duration(tenure.needed_for, "time needed") if tenure.HasField("needed_for") else None,
+        reservation_id=checked_id(request.reservation_id, "reservation id") if request.reservation_id else None,
         is_check=request.is_check,
         is_admin=caller.is_admin,
         exceed_term_reason=checked_excess(tenure.exceed_term_reason, _duration(request), caller)
@@ -127,6 +131,8 @@ def _ttl(request: AcquireLeaseRequest) -> timedelta | None:
 def _duration(request: AcquireLeaseRequest) -> timedelta | None:
     if request.tenure.HasField("ttl") or request.tenure.HasField("process"):
         raise InvalidArgument("Only a heartbeat lease has a TTL or a process. Set the term to TERM_HEARTBEAT.")
+    if request.tenure.HasField("needed_for"):
+        raise InvalidArgument("A booking is needed for its duration. Leave needed_for out.")
     if request.tenure.HasField("keep_for"):
         raise InvalidArgument("Only a heartbeat lease can be kept as a booking. Leave keep_for out.")
     return checked_duration(request.duration, "duration") if request.HasField("duration") else None

@@ -6,7 +6,7 @@ named by its `action`. Enum values go by their names in lease.proto.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from datetime import timedelta
+from datetime import datetime, timedelta
 from typing import ClassVar, dataclass_transform
 from uuid import UUID
 
@@ -49,6 +49,8 @@ class Acquire(Command, action="acquire"):
     station: str = ""
     run_id: str | None = None
     confirm_within: timedelta | None = None
+    needed_for: timedelta | None = None
+    reservation_id: UUID | None = None
     is_check: bool = False
     is_admin: bool = False
     exceed_term_reason: str | None = None
@@ -62,6 +64,27 @@ class Wait(Command, action="wait"):
     timeout: timedelta
     rejoins: bool = False
     is_shortlist: bool = False
+
+
+class Reserve(Command, action="reserve"):
+    reservation_id: UUID
+    request: Acquire
+    starts_at: datetime
+    start_order: str
+    offer: Mapping[str, object] | None = None
+    most: int
+    horizon: timedelta
+    cleanup: timedelta
+
+
+class CancelReservation(Command, action="cancel_reservation"):
+    reservation_id: UUID
+    is_admin: bool
+
+
+class MarkLate(Command, action="mark_late"):
+    reservation_id: UUID
+    reason: str
 
 
 class Detach(Command, action="detach"):

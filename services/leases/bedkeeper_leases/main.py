@@ -28,6 +28,7 @@ from bedkeeper_leases.notice_source import NoticeSource
 from bedkeeper_leases.planned_stop import PlannedStop
 from bedkeeper_leases.poller import CHANNEL, Poller
 from bedkeeper_leases.queries import Queries
+from bedkeeper_leases.reservations import Reservations
 from bedkeeper_leases.rpc import LeaseServicer
 from bedkeeper_leases.service import Leases
 from bedkeeper_leases.store import Store
@@ -45,6 +46,9 @@ class Settings(ServiceSettings):
     user_locks: PositiveInt = 20_000
     user_waiters: PositiveInt = 5000
     user_lock_history_bytes: ByteSize = Field(default=ByteSize(2 * 2**30), gt=0)
+    user_reservations: PositiveInt = 10
+    reservation_horizon: PositiveDuration = timedelta(days=90)
+    cleanup_time: PositiveDuration = timedelta(minutes=5)
     history_retention: Retention | None = None
 
 
@@ -53,8 +57,14 @@ async def assemble(stack: AsyncExitStack, settings: Settings) -> server.App:
     await migrate(database, "bedkeeper_leases")
     authenticator = await follow_identity(stack, settings, database)
     store = Store(database, settings.database_connections)
+    reservations = Reservations(store, settings.user_reservations, settings.reservation_horizon, settings.cleanup_time)
     leases = Leases(
-        store, Queries(store), settings.confirm_within, settings.hide_holders, Members(store, authenticator)
+        store,
+        Queries(store),
+        settings.confirm_within,
+        settings.hide_holders,
+        Members(store, authenticator),
+        reservations,
     )
     await store.change(
         Configure(
@@ -66,7 +76,7 @@ async def assemble(stack: AsyncExitStack, settings: Settings) -> server.App:
         )
     )
     cleaner = Cleaner(store)
-    chores: list[Chore] = [cleaner.forget_requests, cleaner.forget_lock_names]
+    chores: list[Chore] = [cleaner.forget_requests, cleaner.forget_lock_names, reservations.forget_closed]
     if settings.history_retention:
         chores.append(partial(cleaner.prune_history, settings.history_retention))
     streams = Streams()

@@ -155,6 +155,9 @@ _ADDRESS_USERS = """
         UNION SELECT w.resumes FROM leases.waiters w
     )
     UNION ALL
+    SELECT leases.reserved_labels(r), r.keys FROM leases.reservations r
+    WHERE r.closed_at IS NULL AND 'ip/' = ANY (leases.with_any_address(r.keys))
+    UNION ALL
     SELECT array_remove(leases.labels_of(l), NULL), p.keys
     FROM leases.pins p LEFT JOIN leases.leases l ON l.lease_id = p.lease_id
     WHERE (p.service, p.pin_id) IN (
@@ -168,6 +171,7 @@ _KEYS_IN_USE = """
     SELECT k.key FROM leases.keys k
     WHERE k.lease_id IS NOT NULL OR k.pins IS NOT NULL OR k.freezes IS NOT NULL OR k.fitness > 'free'
     UNION SELECT unnest(l.keys) FROM leases.waiters w JOIN leases.leases l ON l.lease_id = w.resumes
+    UNION SELECT r.key FROM leases.reserved_keys r
 """
 
 

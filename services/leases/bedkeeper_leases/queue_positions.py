@@ -40,12 +40,13 @@ class Position:
             return shown
         obstacle = viewer.key_state(self.line["state"])
         short_of_addresses = self.line["pool"] and f"{self.line['pool']} has too few free addresses"
+        words = (
+            "is reserved before this request would be over" if self.line["is_too_long"] else obstacle_words(obstacle)
+        )
         shown.obstacle.CopyFrom(obstacle)
         shown.label = self.line["label"] or ""
         shown.reason = (
-            short_of_addresses
-            or unhealthy_words(self.line["unhealthy"])
-            or f"{shown.label or obstacle.key} {obstacle_words(obstacle)}"
+            short_of_addresses or unhealthy_words(self.line["unhealthy"]) or f"{shown.label or obstacle.key} {words}"
         )
         return shown
 

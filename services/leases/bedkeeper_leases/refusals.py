@@ -12,6 +12,7 @@ from bedkeeper.contract.pins import AGENT, owner_of
 from bedkeeper_common.callers import not_available
 from bedkeeper_common.request_ids import reused
 from bedkeeper_leases.policy_refusals import kept_for_others, over_quota
+from bedkeeper_leases.reservation_refusals import reservation_error
 from bedkeeper_leases.views import Row, Viewer
 
 _ENDINGS = {
@@ -47,7 +48,7 @@ def no_such_lease() -> errors.NotFound:
 
 
 def error_of(refusal: Row, viewer: Viewer) -> errors.BedkeeperError:
-    error = _EXPLAIN[reasons.Reason.Value(refusal["refused"])](refusal, viewer)
+    error = reservation_error(refusal, viewer) or _EXPLAIN[reasons.Reason.Value(refusal["refused"])](refusal, viewer)
     if "waited" not in refusal or not isinstance(error, errors.Busy):
         return error
     waited = timedelta(seconds=refusal["waited"])

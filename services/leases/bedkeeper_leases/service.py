@@ -14,6 +14,7 @@ from bedkeeper_leases.commands import Acquire, Command, Sender, Wait
 from bedkeeper_leases.members import Members
 from bedkeeper_leases.queries import Queries
 from bedkeeper_leases.refusals import error_of
+from bedkeeper_leases.reservations import Reservations
 from bedkeeper_leases.store import Store
 from bedkeeper_leases.views import Row, Viewer
 
@@ -28,6 +29,7 @@ class Leases:
     confirm_within: timedelta
     hide_holders: bool
     members: Members
+    reservations: Reservations
 
     def viewer(self, caller: Caller) -> Viewer:
         return Viewer(caller, self.hide_holders)

@@ -17,6 +17,7 @@ from bedkeeper.api.leases.v1.lease_pb2 import (
     Process,
     Share,
 )
+from bedkeeper.api.leases.v1.reservation_pb2 import Reservation
 from bedkeeper.contract.keys import LAB
 from bedkeeper_common.callers import Caller
 
@@ -99,9 +100,10 @@ class Viewer(NamedTuple):
         for name in ("granted_at", "expires_at", "queued_at", "confirm_by"):
             if row[name] and not (name == "confirm_by" and row["ended_at"]):
                 _set(getattr(lease, name), row[name])
-        for name in ("kept_at", "transferred_at"):
+        for name in ("kept_at", "transferred_at", "must_end_by"):
             if row.get(name):  # Answers that an older release stored lack these.
                 _set(getattr(lease, name), row[name])
+        lease.reservation_id = row.get("reservation_id") or ""
         if row["ttl_seconds"]:
             lease.ttl.FromTimedelta(timedelta(seconds=row["ttl_seconds"]))
         if row["process"] and is_open:
@@ -110,6 +112,16 @@ class Viewer(NamedTuple):
             lease.warning = _OVERRIDE_WARNING
         self._fill_others_part(lease, row, is_open=is_open)
         return lease
+
+    def reservation(self, row: Row) -> Reservation:
+        names = ["reservation_id", "label", "keys", "parts", "purpose", "state", "lease_id", "run_id", "moved_from"]
+        if self.sees(row["holder"]):
+            names += ["holder", "acted_by", "note", "station", "late_reason", "cancelled_by"]
+        reservation = Reservation(version=row["version"], **{name: row[name] for name in names})
+        for name in ("starts_at", "ends_at", "created_at", "closed_at"):
+            if row[name]:
+                _set(getattr(reservation, name), row[name])
+        return reservation
 
     def key_state(self, row: Row) -> KeyState:
         state = KeyState(key=row["key"] or "", free_at=moment(row["free_at"]), earmarked=row["earmarked"])

@@ -48,6 +48,7 @@ FOR_SERVICES_ONLY = {
     "DispatchService": {"CheckOrder", "CreateJob"},
     "LeaseService": {
         *("PutAlternatives", "AbandonLease", "CoverNewKeys", "ReadKeys", "PrepareForStop"),
+        *("CreateReservation", "ListDueReservations", "MarkReservationLate"),
         *("PinKeys", "CheckPin", "UnpinKeys"),
         *("SetPolicy", "SetUnits", "ListUnitWork", "ClaimKeys", "EndClaim", "RequestCheck", "ReportKeys"),
     },

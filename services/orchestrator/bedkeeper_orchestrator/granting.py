@@ -6,6 +6,7 @@ If this is interrupted, the grant is either confirmed for a stored run, abandone
 import asyncio
 from collections.abc import Callable, Coroutine
 from contextlib import aclosing, suppress
+from copy import deepcopy
 from typing import Any, TypeAlias
 
 from cachetools import LRUCache
@@ -37,10 +38,10 @@ from bedkeeper_common.callers import Caller
 from bedkeeper_common.tasks import to_completion
 from bedkeeper_orchestrator.declarations import Declaration
 from bedkeeper_orchestrator.dependencies import Dependencies
-from bedkeeper_orchestrator.job_orders import acquire_of
+from bedkeeper_orchestrator.job_orders import acquire_of, time_needed_by
 from bedkeeper_orchestrator.plan_watch import PlanAgain, PlanWatch
 from bedkeeper_orchestrator.store import RunRow, Store
-from bedkeeper_orchestrator.workflows import InventoryVersion, Projection, booking_of, inventory_version, waits
+from bedkeeper_orchestrator.workflows import InventoryVersion, Projection, booking_of, inventory_version, queues
 
 _CHECKED_LISTS_CACHE_SIZE = 1024
 
@@ -77,7 +78,7 @@ class Granting:
         acquiring = asyncio.create_task(self._acquire(run, declaration, caller, note_position))
         stored = False
         try:
-            if waits(acquire) and not (acquire.booking.bed or run.context.most_alternatives):
+            if queues(run) and not (acquire.booking.bed or run.context.most_alternatives):
                 await _unless(self._plan_watch.until_outdated(run, planned, position, caller), acquiring)
             lease = await asyncio.shield(acquiring)
             # Even with no wait: a publish or an upgrade may have come between the plan and the grant.
@@ -93,7 +94,7 @@ class Granting:
             raise ManifestChanged("The lab's policy or your teams changed meanwhile. Book again.") from refusal
         finally:
             if not stored:
-                if waits(acquire):
+                if queues(run):
                     acquiring.cancel()  # A retry keeps the queue position, and a missed grant lapses in seconds.
                 await to_completion(self._abandon(acquiring, caller))
         return await self.confirm(lease.lease_id, caller) if stored else None
@@ -134,22 +135,25 @@ class Granting:
             ) from error
 
     async def _acquire(self, run: Run, declaration: Declaration, caller: Caller, on_position: OnQueuePosition) -> Lease:
-        digest = run.lease_request.alternatives_digest
-        if digest and (declaration, digest) not in self._checked:
-            await self._put_alternatives(run, declaration, caller)
+        await self.check_alternatives(run, declaration, caller)
         try:
             return await self._request_lease(run, caller, on_position)
         except AlternativesUnknown:
-            await self._put_alternatives(run, declaration, caller)
+            await self.put_alternatives(run, declaration, caller)
             return await self._request_lease(run, caller, on_position)
 
     async def _request_lease(self, run: Run, caller: Caller, on_position: OnQueuePosition) -> Lease:
         deps, acquire = self._deps, acquire_of(run.parameters)
-        if not waits(acquire):
-            return (await deps.leases.change(deps.lease_api.AcquireLease, run.lease_request, caller)).lease
+        asked = run.lease_request
+        if span := time_needed_by(run.parameters):
+            # It is not in the stored request, so that the runs of earlier releases replay to theirs.
+            asked = deepcopy(asked)
+            asked.tenure.needed_for.FromTimedelta(span)
+        if not queues(run):
+            return (await deps.leases.change(deps.lease_api.AcquireLease, asked, caller)).lease
         timeout = acquire.wait.timeout if acquire.wait.HasField("timeout") else None
         request = leases.WaitForLeaseRequest(
-            acquire=run.lease_request, timeout=timeout, is_shortlist=bool(run.context.most_alternatives)
+            acquire=asked, timeout=timeout, is_shortlist=bool(run.context.most_alternatives)
         )
         lasting = checked_duration(timeout, "wait") if timeout else DEFAULT_WAIT
         async with aclosing(
@@ -160,7 +164,13 @@ class Granting:
                     on_position(news.waiter)
         return news.lease
 
-    async def _put_alternatives(self, run: Run, declaration: Declaration, caller: Caller) -> None:
+    async def check_alternatives(self, run: Run, declaration: Declaration, caller: Caller) -> None:
+        """`put_alternatives`, unless the list is short or has been put before."""
+        digest = run.lease_request.alternatives_digest
+        if digest and (declaration, digest) not in self._checked:
+            await self.put_alternatives(run, declaration, caller)
+
+    async def put_alternatives(self, run: Run, declaration: Declaration, caller: Caller) -> None:
         """Check the long list that the lease request names, and give it to the lease service."""
         deps, key = self._deps, (declaration, run.lease_request.alternatives_digest)
 

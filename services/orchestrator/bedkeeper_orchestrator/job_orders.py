@@ -1,10 +1,12 @@
 """What the parameters of a job's workflow ask of the lease service and of dispatch."""
 
+from datetime import timedelta
+
 from bedkeeper.api.dispatch.v1 import job_pb2 as jobs
 from bedkeeper.api.identity.v1.identity_service_pb2 import FEATURE_JOBS, FEATURE_UPGRADES
 from bedkeeper.api.leases.v1.lease_pb2 import PURPOSE_MAINTENANCE
 from bedkeeper.api.orchestrator.v1.run_pb2 import Acquire, BedJob, Parameters
-from bedkeeper.contract.job_leases import job_tenure
+from bedkeeper.contract.job_leases import DEFAULT_TIME_LIMIT, job_tenure
 from bedkeeper.errors import InvalidArgument
 from bedkeeper_common.callers import Caller, not_available
 from bedkeeper_common.digests import without
@@ -38,6 +40,13 @@ def is_check(parameters: Parameters) -> bool:
         jobs.JOB_KIND_PRECHECK,
         jobs.JOB_KIND_CONFORMANCE,
     )
+
+
+def time_needed_by(parameters: Parameters) -> timedelta | None:
+    """How long the run's job may keep its bed. A check takes moments unless it says otherwise."""
+    if (job := job_in(parameters)) is None:
+        return None
+    return job.order.time_limit.ToTimedelta() or (None if is_check(parameters) else DEFAULT_TIME_LIMIT)
 
 
 def is_detached_job(parameters: Parameters) -> bool:

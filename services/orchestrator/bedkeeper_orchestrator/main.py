@@ -30,6 +30,7 @@ from bedkeeper_orchestrator.metrics import read_state
 from bedkeeper_orchestrator.notices.rpc import NoticeServicer
 from bedkeeper_orchestrator.notices.store import NoticeStore
 from bedkeeper_orchestrator.notices.wiring import start_notices
+from bedkeeper_orchestrator.reservations import Reservations
 from bedkeeper_orchestrator.rpc import OrchestratorServicer
 from bedkeeper_orchestrator.runs import Runs
 from bedkeeper_orchestrator.store import Store
@@ -78,8 +79,12 @@ async def assemble(stack: AsyncExitStack, settings: Settings) -> server.App:
     refusal_log = await report_refusals(stack, settings)
     waits = Waits(runs, wait_store, authenticator, refusal_log)
     await stack.enter_async_context(background(waits.follow_forever()))
+    reservations = Reservations(deps, runs, authenticator)
+    await stack.enter_async_context(background(reservations.start_forever()))
     servicers: dict[ServiceDescriptor, object] = {
-        DESCRIPTOR.services_by_name["OrchestratorService"]: OrchestratorServicer(deps, store, runs, waits, endpoints)
+        DESCRIPTOR.services_by_name["OrchestratorService"]: OrchestratorServicer(
+            deps, store, runs, waits, reservations, endpoints
+        )
     }
     changes = LeaseChanges(deps)
     await stack.enter_async_context(background(changes.follow_forever()))

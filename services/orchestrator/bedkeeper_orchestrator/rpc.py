@@ -19,6 +19,7 @@ from bedkeeper_common.paging import page_of
 from bedkeeper_orchestrator.bed_health import check_bed, report_bed
 from bedkeeper_orchestrator.bed_list import page_of_beds
 from bedkeeper_orchestrator.dependencies import Dependencies
+from bedkeeper_orchestrator.reservations import Reservations
 from bedkeeper_orchestrator.runs import Runs, may_read, run_id_for
 from bedkeeper_orchestrator.store import Store
 from bedkeeper_orchestrator.waits.service import Waits
@@ -27,12 +28,19 @@ from bedkeeper_orchestrator.workflows import load_of, project_facts
 
 class OrchestratorServicer:
     def __init__(
-        self, deps: Dependencies, store: Store, runs: Runs, waits: Waits, endpoints: api.GetEndpointsResponse
+        self,
+        deps: Dependencies,
+        store: Store,
+        runs: Runs,
+        waits: Waits,
+        reservations: Reservations,
+        endpoints: api.GetEndpointsResponse,
     ) -> None:
         self._deps = deps
         self._store = store
         self._runs = runs
         self._waits = waits
+        self._reservations = reservations
         self._endpoints = endpoints
 
     @allow(Users.ALL)
@@ -98,6 +106,10 @@ class OrchestratorServicer:
         wait = await self._waits.read(request.wait_id, caller)
         await self._waits.cancel(UUID(wait.wait_id), caller)
         return api.CancelWaitResponse(wait=await self._waits.read(wait.wait_id, caller))
+
+    @allow(FEATURE_BEDS, load=Load.EXPENSIVE)
+    async def Reserve(self, request: api.ReserveRequest, caller: Caller) -> api.ReserveResponse:
+        return api.ReserveResponse(reservation=await self._reservations.reserve(request, caller))
 
     @allow(FEATURE_BEDS)
     async def GetRun(self, request: api.GetRunRequest, caller: Caller) -> api.GetRunResponse:

@@ -18,6 +18,7 @@ from bedkeeper.contract.shares import is_for
 from bedkeeper.errors import (
     BuildMismatch,
     InvalidArgument,
+    LeaseUnavailable,
     ManifestChanged,
     NoMatchingBed,
     NotFound,
@@ -76,7 +77,7 @@ class Runs:
     def __init__(self, deps: Dependencies, store: Store) -> None:
         self._deps = deps
         self._store = store
-        self._granting = Granting(deps, store)
+        self.granting = Granting(deps, store)
         self._shortlists = Shortlists()
         self.jobs = Jobs(deps)
         # Two tries at once are safe, but could replace each other's grant and both fail. So they share a lock.
@@ -102,6 +103,23 @@ class Runs:
                 earlier = await self._store.find(run_id)
             return await self._repeat_answer(earlier, digest, caller)
 
+    async def start_reservation(self, run: Run, caller: Caller) -> None:
+        """One try. It offers the whole list, because the reserved bed may be anywhere in it."""
+        workflow = workflow_of(run.parameters)
+        run.workflow, run.owner, run.acted_by = workflow.kind, caller.name, caller.user.acted_by
+        for allow_doubt in (False, True):
+            attempt = deepcopy(run)
+            attempt.context.CopyFrom(Context(allow_doubt=allow_doubt, longest_tie=1, teams=caller.user.teams))
+            planned = await workflow.project(self._deps, attempt, caller)
+            attempt.MergeFrom(Run(context=planned.context, lease_request=planned.lease_request))
+            try:
+                await self.granting.grant(attempt, run.run_id, workflow.declaration, caller, lambda _: None, planned)
+            except LeaseUnavailable as refusal:
+                if allow_doubt or not (planned.depends_on_doubt and refusal.metadata.get("condition") == "unhealthy"):
+                    raise
+            else:
+                return
+
     async def _repeat_answer(self, earlier: RunRow | None, digest: str, caller: Caller) -> api.StartRunResponse:
         if earlier and earlier.refusal and (not earlier.digest or earlier.answers(digest)):
             raise earlier.refusal
@@ -109,7 +127,7 @@ class Runs:
             raise reused()
         if earlier.run.HasField("lease_request"):
             return await self._answer_grant(
-                earlier.run, await self._granting.confirm(earlier.lease_id, caller), digest, caller
+                earlier.run, await self.granting.confirm(earlier.lease_id, caller), digest, caller
             )
         lease = await self._deps.lease(earlier.run.lease.lease_id, caller)
         return api.StartRunResponse(run=earlier.run, lease=lease, job=await self.jobs.of(earlier.run, caller))
@@ -174,7 +192,7 @@ class Runs:
                     manifest_digest=frozen.granted_manifest_digest,
                     observations_version=frozen.granted_observations_version,
                 )
-            again.result.booking.CopyFrom((await self._granting.describe(run, run.lease, version, caller)).booking)
+            again.result.booking.CopyFrom((await self.granting.describe(run, run.lease, version, caller)).booking)
         return api.ReplayRunResponse(
             lease_request=projection.lease_request,
             result=again.result,
@@ -193,7 +211,7 @@ class Runs:
             gained = [key for key in now.keys if key.startswith(ADDRESS) and key not in lease.keys]
             lease = deepcopy(lease)
             lease.keys.extend(gained)
-        described = await self._granting.recheck(run, lease, caller, was_in_use=True)
+        described = await self.granting.recheck(run, lease, caller, was_in_use=True)
         return api.RecheckRunResponse(booking=described.booking)
 
     async def _first_try(
@@ -261,7 +279,7 @@ class Runs:
                 is_first = await self._store.insert_read_only(RunRow(run, lease_id, digest))
                 return api.StartRunResponse(run=run) if is_first else None
             try:
-                lease = await self._granting.grant(run, digest, workflow.declaration, caller, on_position, projection)
+                lease = await self.granting.grant(run, digest, workflow.declaration, caller, on_position, projection)
             except PlanAgain as outdated:
                 allow_doubt = outdated.allow_doubt
             except MAY_DIFFER_FURTHER_ON as refusal:

@@ -153,6 +153,7 @@ def booking_of(run: api.Run) -> BookingNeed:
 def _lease_request(run: api.Run, acquire: api.Acquire, plan: inventory.PlanBookingResponse) -> AcquireLeaseRequest:
     request = AcquireLeaseRequest(
         run_id=run.run_id,
+        reservation_id=run.reservation_id,
         # A run from before ties were marked must replay to the request that it made.
         is_check=is_check(run.parameters) and bool(run.context.longest_tie),
         is_service_run=is_lease_for_job(run.parameters),
@@ -194,6 +195,11 @@ def workflow_of(parameters: api.Parameters) -> Workflow:
 
 def waits(acquire: api.Acquire) -> bool:
     return acquire.HasField("wait") or acquire.tenure.purpose == PURPOSE_MAINTENANCE
+
+
+def queues(run: api.Run) -> bool:
+    """A reservation never does, so reserved maintenance interrupts nobody."""
+    return waits(acquire_of(run.parameters)) and not run.reservation_id
 
 
 def changes_a_lease(parameters: api.Parameters) -> bool:

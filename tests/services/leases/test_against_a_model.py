@@ -5,7 +5,7 @@ import os
 import random
 from collections.abc import Callable
 from dataclasses import replace
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 from itertools import count
 from typing import NamedTuple
 from uuid import uuid4
@@ -19,8 +19,9 @@ from bedkeeper_common.settings import DatabaseSettings
 from bedkeeper_leases import alternatives, commands, terms
 from bedkeeper_leases.audit import audit
 from bedkeeper_leases.queries import Queries
+from bedkeeper_leases.reservations import Reservations
 from bedkeeper_leases.store import Store
-from tests.support.lease_model import GRACE, Group, Model, Request
+from tests.support.lease_model import CLEANUP, GRACE, Group, Model, Request, Reservation
 from tests.support.leasing import pass_time, set_time_slice
 
 STORIES, STEPS = int(os.environ.get("BEDKEEPER_TEST_STORIES", 24)), 60
@@ -37,8 +38,9 @@ STREAM = {"replica": uuid4(), "stream": uuid4()}
 USER = commands.Sender("u", "u")
 TABLES = """
     leases keys pins events event_keys lists alternatives pool_ranges hint_keys freed_keys waiters lines earmarks
-    conditions set_aside
+    conditions set_aside reservations reserved_keys
 """
+RESERVED = "SELECT k.key, r.note FROM leases.reserved_keys k JOIN leases.reservations r USING (reservation_id)"
 # In minutes. It orders the steps as the database's clock does.
 TICK = 1e-6
 
@@ -56,7 +58,14 @@ def as_list(wanted):
             return api.Group(count=each.count, pool=0)
         return api.Group(count=each.count, options=[api.KeySet(keys=keys) for keys in each.options])
 
-    return api.AlternativeList(alternatives=[{"groups": map(group, groups)} for groups in wanted], pools=[POOL])
+    listed = [{"label": str(number), "groups": map(group, groups)} for number, groups in enumerate(wanted)]
+    return api.AlternativeList(alternatives=listed, pools=[POOL])
+
+
+def booking_of(wanted, name, **fields):
+    plain = {"term": "TERM_BOOKING", "policy": "HAND_OVER_POLICY_WAIT", "purpose": "PURPOSE_PRODUCTION"}
+    listed = alternatives.storable(as_list(wanted), most=3)
+    return commands.Acquire(list_digest=str(wanted), list=listed, note=name, **plain | fields)
 
 
 class Story:
@@ -65,7 +74,8 @@ class Story:
         self.chance, self.store, self.sql, self.reached = random.Random(seed), store, sql, reached
         self.units = UNITS if seed % 6 >= 4 else {}
         self.model, self.names, self.lease_ids = Model(self.units.values()), map(str, count()), {}
-        self.claims = {}
+        self.claims, self.reservation_ids = {}, {}
+        self.has_reservations = seed % 4 >= 2
         # Few, so that waiters share lines.
         self.lists = [self._alternatives() for _ in range(6)]
 
@@ -78,6 +88,8 @@ class Story:
         for _ in range(STEPS):
             if self.units and self._happens(0.6):
                 await self._look_after()
+            if self.has_reservations and self._happens(0.4):
+                await self.chance.choice((self._reserve, self._reserve, self._start, self._start, self._cancel))()
             await self.chance.choices((self._one, self._batch, self._interrupt, self._time_passes), (12, 5, 1, 2))[0]()
         assert not (await audit(self.store, rebuild=False)).ListFields()
         happened = "SELECT unnest(ARRAY[lease->>'end_cause', kind::text, reason]) FROM leases.events"
@@ -123,6 +135,50 @@ class Story:
             self.claims[claim_id] = claim
         assert set(claim["keys"] if claim else ()) == self.model.claim(self.units[unit], claim_id)
 
+    async def _reserve(self):
+        name, wanted = f"r{next(self.names)}", self.chance.choice(self.lists)
+        # On the half minute, where no lease begins or ends.
+        ahead, minutes = self.chance.choice((20.5, 65.5, 130.5, 260.5)), self.chance.choice((50, 200))
+        settings = {"most": 99, "horizon": timedelta(days=9), "cleanup": timedelta(minutes=CLEANUP)}
+        command = commands.Reserve(
+            reservation_id=self.reservation_ids.setdefault(name, uuid4()),
+            request=booking_of(wanted, name, duration=timedelta(minutes=minutes)),
+            starts_at=datetime.now(UTC) + timedelta(minutes=ahead),
+            start_order="",
+            **settings,
+        )
+        made = (await Reservations(self.store, **settings).make(command, USER)).get("reservation", {})
+        self.reached.add("reserved" if made else "no slot")
+
+        def in_model(model):
+            keys, starts = frozenset(made.get("keys", ())), model.now + ahead
+            assert model.reserve(Reservation(name, wanted, int(made.get("label", 0)), keys, starts, starts + minutes))
+
+        await self._take(Step(commands.ApplyDeadlines(), in_model))
+
+    async def _start(self):
+        if not self.model.reservations:
+            return
+        chosen = min(self.model.reservations.values(), key=lambda each: each.starts + self.chance.randrange(60))
+        starts = {"reservation_id": self.reservation_ids[chosen.name], "confirm_within": timedelta(minutes=1)}
+        answer = await self._send(booking_of(chosen.alternatives, chosen.name, **starts))
+        if "lease" in answer:
+            await self._send(commands.Confirm(lease_id=answer["lease"]["lease_id"]))
+            self.reached.add("started" if {*answer["lease"]["keys"]} == chosen.keys else "moved")
+        else:
+            self.reached.add("late" if chosen.starts < self.model.now else "not due")
+
+        def in_model(model):
+            assert model.start(chosen) == _outcome(answer)
+
+        await self._take(Step(commands.ApplyDeadlines(), in_model))
+
+    async def _cancel(self):
+        if self.model.reservations:
+            name = self.chance.choice(list(self.model.reservations))
+            cancel = commands.CancelReservation(reservation_id=self.reservation_ids[name], is_admin=False)
+            await self._take(Step(cancel, lambda model: model.reservations.pop(name) and None))
+
     async def _time_passes(self, minutes=None):
         minutes = minutes or self.chance.choice((25, 45, 70))
         await pass_time(self.sql, timedelta(minutes=minutes))
@@ -164,6 +220,7 @@ class Story:
             "frozen": {row["key"] for row in rows if row["freezes"]},
             "unhealthy": {row["key"] for row in rows if row["fitness"] == "unhealthy"},
             "queue": list(earmarks.items()),
+            "reserved": {tuple(row) for row in await self.sql.fetch(RESERVED)},
             "asked to yield": {lease["note"] for lease in live if lease["yield_by"]},
         }
         return seen, {self.lists[int(name.split()[1])]: keys for name, keys in earmarks.items() if " " in name}
@@ -193,15 +250,14 @@ class Story:
             waits, name = self.chance.choice((None, 90, 600, 600)), f"{name} {self.lists.index(wanted)}"
         minutes = self.chance.choice((60, 240))
         request = Request(name, wanted, minutes, kind == "maintenance", beats, int(kind == "urgent"))
-        asking = commands.Acquire(
-            list_digest=str(wanted),
-            list=alternatives.storable(as_list(wanted), most=3),
+        asking = booking_of(
+            wanted,
+            name,
             duration=timedelta(minutes=minutes),
             term="TERM_HEARTBEAT" if beats else "TERM_BOOKING",
             policy="HAND_OVER_POLICY_PREEMPT" if beats else "HAND_OVER_POLICY_WAIT",
             purpose="PURPOSE_MAINTENANCE" if request.maintains else "PURPOSE_PRODUCTION",
             priority=request.priority,
-            note=name,
         )
         if len(wanted) == 1 and len(wanted[0]) == 1 and len(wanted[0][0].options) == 1:
             asking = replace(asking, keys=wanted[0][0].options[0], list_digest=None, list=None)
@@ -314,6 +370,7 @@ def _state_of(model):
         "frozen": model.frozen,
         "unhealthy": model.unhealthy,
         "queue": [(each.name, model.earmarks[each.line]) for each in model.queue],
+        "reserved": {(key, name) for name, each in model.reservations.items() for key in each.keys},
         "asked to yield": {each.name for each in model.asked_to_yield},
     }
 
@@ -342,3 +399,4 @@ async def test_the_store_agrees_with_the_model(migrated_url, is_sliced):
         "kept as a booking",
     }
     assert reached >= {"EVENT_KIND_RETURNED", "EVENT_KIND_RESUMED", "END_CAUSE_PREEMPTED", "END_CAUSE_EXPIRED"}
+    assert reached >= {"reserved", "no slot", "not due", "started", "late"}

@@ -9,7 +9,7 @@ import asyncpg
 import pytest
 
 from bedkeeper.api.errors.v1 import errors_pb2
-from bedkeeper.api.leases.v1 import fitness_pb2, lease_pb2
+from bedkeeper.api.leases.v1 import fitness_pb2, lease_pb2, reservation_pb2
 from bedkeeper_common.database import to_json
 from bedkeeper_leases.commands import THE_SERVICE, Command, Release
 
@@ -47,7 +47,7 @@ def test_the_sql_spells_only_names_that_the_protos_have():
     spelled = set(re.findall(r"'([A-Z]+_[A-Z_]+)'", sql))
     enums = [*lease_pb2.DESCRIPTOR.enum_types_by_name.values(), errors_pb2.Reason.DESCRIPTOR]
     assert spelled
-    enums = [*enums, *fitness_pb2.DESCRIPTOR.enum_types_by_name.values()]
+    enums = [*enums, reservation_pb2.ReservationState.DESCRIPTOR, *fitness_pb2.DESCRIPTOR.enum_types_by_name.values()]
     assert spelled <= {value.name for enum in enums for value in enum.values}
 
 

@@ -7,6 +7,7 @@ from bedkeeper.api.leases.v1.lease_pb2 import TERM_HEARTBEAT, Tenure
 from bedkeeper.contract.timestamps import to_duration
 
 JOB_TTL = timedelta(seconds=60)
+DEFAULT_TIME_LIMIT = timedelta(hours=1)
 
 
 def job_tenure(priority: int, order: Order) -> Tenure:

@@ -7,10 +7,11 @@ sent to. So it is unknown, and is never sent, moved or retried.
 from contextlib import suppress
 
 from bedkeeper.api.dispatch.v1 import job_pb2 as api
+from bedkeeper.contract.job_leases import DEFAULT_TIME_LIMIT
 from bedkeeper.contract.timestamps import to_duration, to_timestamp
 from bedkeeper_dispatch.claimed_job import ClaimedJob, NotSent
 from bedkeeper_dispatch.phases import sending, snapshotting, upgrading
-from bedkeeper_dispatch.rules.lifecycle import CHANGES, DEFAULT_TIME_LIMIT
+from bedkeeper_dispatch.rules.lifecycle import CHANGES
 
 
 async def make_unknown(claimed: ClaimedJob, cause: str) -> None:

@@ -8,6 +8,7 @@ from bedkeeper.api.dispatch.v1.record_pb2 import Record
 from bedkeeper.api.leases.v1 import lease_pb2 as leases
 from bedkeeper.contract.durations import format_duration
 from bedkeeper.contract.enums import word_for
+from bedkeeper.contract.job_leases import DEFAULT_TIME_LIMIT
 from bedkeeper.errors import JobConflict, LeaseTermExceeded
 from bedkeeper_definitions.model import Status
 from bedkeeper_dispatch.rules.disturbances import lease_ended
@@ -16,7 +17,6 @@ from bedkeeper_dispatch.rules.replies import Reply
 NEVER_RAN = (api.OUTCOME_NOT_SENT, api.OUTCOME_TARGET_REJECTED, api.OUTCOME_PROVEN_NOT_EXECUTED)
 # The kinds of job that apply an approved change.
 CHANGES = (api.JOB_KIND_UPGRADE, api.JOB_KIND_CHANGE)
-DEFAULT_TIME_LIMIT = timedelta(hours=1)
 # Time left at the end of a booking, in which a runner that has reached its limit can stop.
 _MAX_STOP_MARGIN = timedelta(minutes=1)
 _MAX_BEDS = 3

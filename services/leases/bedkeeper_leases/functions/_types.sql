@@ -37,6 +37,10 @@ CREATE TYPE leases.acquire_command AS (
     run_id text,
     -- With one, the grant is provisional.
     confirm_within interval,
+    -- For a heartbeat lease: no reservation may need its keys within this time.
+    needed_for interval,
+    -- The reservation that it starts.
+    reservation_id uuid,
     -- It is no use of its label.
     is_check boolean,
     -- No pool keeps an admin out.
@@ -56,6 +60,21 @@ CREATE TYPE leases.wait_command AS (
     -- Its list is the start of a longer one, so it may be granted but must not queue.
     is_shortlist boolean
 );
+CREATE TYPE leases.reserve_command AS (
+    reservation_id uuid,
+    -- A leases.acquire_command.
+    request jsonb,
+    starts_at timestamptz,
+    start_order text,
+    -- From leases.plan_reservation.
+    offer jsonb,
+    -- The lab's settings: how many one user may have, how far ahead, and the time to clean a key before a start.
+    most int,
+    horizon interval,
+    cleanup interval
+);
+CREATE TYPE leases.cancel_reservation_command AS (reservation_id uuid, is_admin boolean);
+CREATE TYPE leases.mark_late_command AS (reservation_id uuid, reason text);
 CREATE TYPE leases.detach_command AS (waiter text, stream uuid);
 -- `undo` is the leases.sender of a request whose answer its caller never got.
 CREATE TYPE leases.leave_command AS (waiter text, undo jsonb, run_id text);
@@ -128,7 +147,17 @@ CREATE TYPE leases.heartbeat AS (lease_id uuid, caller text, renewer uuid, numbe
 CREATE TYPE leases.obstacle AS (grade leases.grade, free_at timestamptz, key text);
 
 -- Who is asking: only earmarks of a lower rank are in their way.
-CREATE TYPE leases.asker AS (rank bigint, overrides boolean);
+CREATE TYPE leases.asker AS (
+    rank bigint,
+    overrides boolean,
+    -- The end of the gap that they need. Null if no reservation can be in their way.
+    until timestamptz,
+    -- The reservation that they are starting.
+    reservation_id uuid,
+    -- These two are set if they are making one.
+    starts_at timestamptz,
+    cleanup interval
+);
 
 -- The keys that would fill an alternative, and the worst obstacle among them. It can be granted if its grade is 'free'.
 CREATE TYPE leases.offer AS (

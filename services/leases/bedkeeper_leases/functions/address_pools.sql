@@ -59,7 +59,7 @@ BEGIN
     LOOP
         address := range.first;
         -- Addresses reopen only with the whole lab, so there is no free one to look for.
-        IF NOT asker.overrides AND EXISTS (SELECT FROM leases.closure c WHERE c.singleton) THEN
+        IF NOT asker.overrides AND asker.starts_at IS NULL AND EXISTS (SELECT FROM leases.closure c WHERE c.singleton) THEN
             offer.grade := 'frozen';
             offer.key := leases.address_key(range.network, address);
             RETURN offer;
@@ -75,7 +75,7 @@ BEGIN
                         RETURN offer;
                     END IF;
                 ELSE
-                    run_end := leases.end_of_run(range.network, address, range.last);
+                    run_end := CASE WHEN asker.starts_at IS NULL THEN leases.end_of_run(range.network, address, range.last) END;
                     others := CASE WHEN run_end IS NULL THEN array_append(others, obstacle) ELSE others END;
                     address := coalesce(run_end, address);
                 END IF;
@@ -85,16 +85,17 @@ BEGIN
         END LOOP;
     END LOOP;
 
-    obstacle := leases.pool_obstacle(list, pool_number, wanted, others);
+    obstacle := leases.pool_obstacle(list, pool_number, wanted, others, asker.starts_at IS NOT NULL);
     offer.grade := obstacle.grade;
     offer.free_at := obstacle.free_at;
     offer.key := obstacle.key;
-    offer.depends_on_asker := EXISTS (SELECT FROM unnest(others) o WHERE o.grade = 'earmarked');
+    offer.depends_on_asker := EXISTS (SELECT FROM unnest(others) o WHERE o.grade IN ('earmarked', 'reserved'));
     RETURN offer;
 END $$;
 
--- When the last of `missing` more addresses comes free. `others` are the obstacles at addresses that are not in use.
-CREATE FUNCTION leases.pool_obstacle(list bigint, pool_number int, missing int, others leases.obstacle[])
+-- When the last of `missing` more addresses comes free. `others` are the obstacles at addresses that are not in use,
+-- or all of them for a span ahead.
+CREATE FUNCTION leases.pool_obstacle(list bigint, pool_number int, missing int, others leases.obstacle[], is_ahead boolean)
 RETURNS leases.obstacle LANGUAGE plpgsql STABLE AS $$
 DECLARE
     -- With more in use than this, it is not worth the time, and no time is promised.
@@ -103,7 +104,8 @@ DECLARE
     looked_at int;
 BEGIN
     -- Whatever holds an address, the pool is only short of it.
-    SELECT CASE WHEN o.free_at IS NOT NULL THEN 'booked' ELSE least(o.grade, 'busy') END, o.free_at, o.key, count(*) OVER ()
+    SELECT CASE WHEN o.free_at IS NOT NULL THEN 'booked' WHEN o.grade = 'reserved' THEN o.grade ELSE least(o.grade, 'busy') END,
+        o.free_at, o.key, count(*) OVER ()
     INTO obstacle.grade, obstacle.free_at, obstacle.key, looked_at
     FROM (
         (
@@ -113,7 +115,7 @@ BEGIN
                     AND k.freezes IS NULL
             ) AS free_at
             FROM leases.pool_ranges r, leases.addresses_in_use(r.network, r.first, r.last) k
-            WHERE r.list_id = list AND r.pool = pool_number LIMIT most
+            WHERE r.list_id = list AND r.pool = pool_number AND NOT is_ahead LIMIT most
         )
         UNION ALL
         SELECT other.grade, other.key, other.free_at FROM unnest(others) other
@@ -121,7 +123,7 @@ BEGIN
     ORDER BY 1, 2 OFFSET missing - 1 LIMIT 1;
     IF NOT FOUND THEN
         obstacle.grade := 'impossible';
-    ELSIF looked_at >= most THEN
+    ELSIF looked_at >= most AND NOT is_ahead THEN
         obstacle.grade := 'busy';
         obstacle.free_at := NULL;
     END IF;

@@ -146,6 +146,10 @@ BEGIN
         WHEN 'wait' THEN RETURN leases.wait(leases.parsed(NULL::leases.wait_command, a), sender, now);
         WHEN 'detach' THEN RETURN leases.detach(leases.parsed(NULL::leases.detach_command, a), sender, now);
         WHEN 'leave' THEN RETURN leases.leave(leases.parsed(NULL::leases.leave_command, a), sender, now);
+        WHEN 'reserve' THEN RETURN leases.reserve(leases.parsed(NULL::leases.reserve_command, a), sender, now);
+        WHEN 'cancel_reservation' THEN
+            RETURN leases.cancel_reservation(leases.parsed(NULL::leases.cancel_reservation_command, a), sender, now);
+        WHEN 'mark_late' THEN RETURN leases.mark_late(leases.parsed(NULL::leases.mark_late_command, a), now);
         WHEN 'pin' THEN RETURN leases.pin(leases.parsed(NULL::leases.pin_command, a), sender, now);
         WHEN 'unpin' THEN RETURN leases.unpin(leases.parsed(NULL::leases.unpin_command, a), sender, now);
         WHEN 'freeze' THEN RETURN leases.freeze(leases.parsed(NULL::leases.freeze_command, a), sender, now);

@@ -33,12 +33,15 @@ DECLARE
     seen int[] := '{}';
     hint_is_true boolean;
     takes_unfit boolean := leases.takes_unfit_keys(asker.rank);
+    -- Null for an asker who may pass some reservations, since hints of gaps could be too gloomy for them.
+    until timestamptz := CASE WHEN NOT takes_unfit AND asker.reservation_id IS NULL THEN asker.until END;
 BEGIN
     best.keys := '{}';
     LOOP
         SELECT a.* INTO alternative FROM leases.alternatives a
         WHERE a.list_id = list AND a.preference <> ALL (seen) AND a.label <> ALL (skipped_labels)
             AND (skipped_pools = '{}' OR leases.pool_groups(a.groups) <> ALL (skipped_pools))
+            AND (a.gap_ends_at < until) IS NOT TRUE
         ORDER BY a.list_id, a.grade, a.free_at, a.lacks_named_keys, a.tier, a.last_use, a.preference LIMIT 1;
         EXIT WHEN NOT FOUND;
         IF alternative.grade = 'free' AND alternative.last_use IS NOT NULL AND leases.move_back_if_used(alternative) THEN
@@ -63,12 +66,34 @@ BEGIN
         PERFORM leases.set_hint(list, offer);
         -- A hint may be too hopeful, but never too gloomy. So once the best hint proves true, no later one is better.
         EXIT WHEN hint_is_true;
-        IF offer.depends_on_asker THEN
+        IF offer.grade = 'reserved' AND until IS NOT NULL THEN
+            PERFORM leases.set_gap_hint(list, offer, asker);
+            IF leases.is_out_of_time(now) THEN
+                RETURN NULL;
+            END IF;
+        ELSIF offer.depends_on_asker THEN
             seen := seen || offer.preference;
         ELSIF leases.is_out_of_time(now) THEN
             RETURN NULL;
         END IF;
     END LOOP;
+    -- With nothing nearer to being free, the offer is the one with the longest gap.
+    IF until IS NOT NULL AND (best.grade < 'reserved') IS NOT TRUE THEN
+        FOR alternative IN
+            SELECT a.* FROM leases.alternatives a
+            WHERE a.list_id = list AND a.gap_ends_at < until AND a.label <> ALL (skipped_labels)
+                AND (skipped_pools = '{}' OR leases.pool_groups(a.groups) <> ALL (skipped_pools))
+            ORDER BY a.list_id DESC, a.gap_ends_at DESC
+        LOOP
+            offer := (leases.offer_from(alternative, asker, '{}', pools)).offer;
+            IF best.grade IS NULL OR NOT leases.is_worse(offer, best) THEN
+                best := offer;
+            END IF;
+            EXIT WHEN offer.grade <= 'reserved';
+            offer.depends_on_asker := true;
+            PERFORM leases.set_hint(list, offer);
+        END LOOP;
+    END IF;
     -- For an asker who takes unfit keys, these hints may be too gloomy.
     IF takes_unfit THEN
         FOR alternative IN
@@ -160,7 +185,7 @@ BEGIN
         IF option.grade > 'free' THEN
             in_use := array_append(in_use, option);
             hint_keys := array_append(hint_keys, option.key);
-            offer.depends_on_asker := offer.depends_on_asker OR option.grade = 'earmarked';
+            offer.depends_on_asker := offer.depends_on_asker OR option.grade IN ('earmarked', 'reserved');
             has_unhealthy := has_unhealthy OR option.grade = 'unhealthy';
             CONTINUE;
         END IF;

@@ -46,6 +46,11 @@ BEGIN
         SELECT array_agg(marked.key) INTO changed FROM marked;
         PERFORM leases.drop_hints(changed);
 
+        -- Ill health decides whether maintenance may go ahead of a reservation, on all of that reservation's keys.
+        IF (judged.reason IS NOT NULL) <> judged.was_unhealthy THEN
+            PERFORM leases.drop_hints(r.keys), leases.review_lines_waiting_for(r.keys) FROM leases.reservations r
+            WHERE r.reservation_id = ANY (ARRAY(SELECT k.reservation_id FROM leases.reserved_keys k WHERE k.key = ANY (judged.keys)));
+        END IF;
         IF judged.reason IS NULL AND judged.was_unhealthy THEN
             PERFORM leases.record('EVENT_KIND_RETURNED', judged.keys, NULL, actor, NULL, now);
         ELSIF judged.reason IS NOT NULL AND NOT judged.was_unhealthy THEN

@@ -16,6 +16,7 @@ BEGIN
             || leases.cover_by_pins(addition.whole, addition.for_production, sender.caller, now)
             || leases.cover_by_freezes(addition.whole, addition.for_freezes, sender.caller, now);
         PERFORM leases.cover_by_conditions(addition.whole, addition.for_freezes, true, sender.caller, now);
+        PERFORM leases.cover_by_reservations(addition.whole, addition.for_production, addition.for_maintenance);
     END LOOP;
     FOREACH renaming IN ARRAY command.renamings LOOP
         covered := covered || leases.cover_under_maintenance(renaming, command.most_keys, sender.caller, now);
@@ -27,6 +28,7 @@ BEGIN
             RAISE transaction_rollback;
         END IF;
         PERFORM leases.cover_by_conditions(renaming.old_keys, renaming.new_keys, false, sender.caller, now);
+        PERFORM leases.cover_by_reservations(ARRAY[old], renaming.new_keys, renaming.new_keys) FROM unnest(renaming.old_keys) old;
     END LOOP;
     FOREACH moved IN ARRAY command.address_moves LOOP
         obstacle := leases.obstacle_to_move(moved);
@@ -94,6 +96,7 @@ DECLARE
     whole text[] := ARRAY[moved.old_key];
     added text[] := ARRAY[moved.new_key];
 BEGIN
+    PERFORM leases.cover_by_reservations(whole, added, added);
     RETURN leases.cover_by_leases((whole, added, added, added), most_keys, actor, now)
         || leases.cover_by_pins(whole, added, actor, now) || leases.cover_by_freezes(whole, added, actor, now);
 END $$;

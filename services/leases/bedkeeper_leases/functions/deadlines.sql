@@ -19,6 +19,7 @@ CREATE FUNCTION leases.apply_one_deadline(now timestamptz) RETURNS void LANGUAGE
 DECLARE
     lease leases.leases;
     waiter leases.waiters;
+    reservation leases.reservations;
 BEGIN
     -- The row lock waits for a heartbeat that came in time and has yet to commit.
     SELECT l.* INTO lease FROM leases.leases l WHERE l.ended_at IS NULL AND least(l.expires_at, l.confirm_by) <= now
@@ -33,6 +34,15 @@ BEGIN
     SELECT l.* INTO lease FROM leases.leases l WHERE l.stop_by <= now ORDER BY l.stop_by LIMIT 1;
     IF FOUND THEN
         PERFORM leases.stop_waiting_for(lease, 'its TTL has passed', now);
+        RETURN;
+    END IF;
+    SELECT r.* INTO reservation FROM leases.reservations r WHERE r.closed_at IS NULL AND r.ends_at <= now ORDER BY r.ends_at LIMIT 1;
+    IF FOUND THEN
+        PERFORM leases.close_reservation(reservation, 'RESERVATION_STATE_MISSED', NULL, now);
+        RETURN;
+    END IF;
+    UPDATE leases.lines n SET needs_review = true, fits_until = NULL WHERE n.fits_until <= now;
+    IF FOUND THEN
         RETURN;
     END IF;
     SELECT w.* INTO waiter FROM leases.waiters w WHERE w.in_line AND least(w.deadline, w.absent_at) <= now
@@ -63,6 +73,8 @@ BEGIN
         (SELECT min(least(l.expires_at, l.confirm_by)) FROM leases.leases l WHERE l.ended_at IS NULL),
         (SELECT min(least(w.deadline, w.absent_at)) FROM leases.waiters w WHERE w.in_line),
         (SELECT min(l.stop_by) FROM leases.leases l WHERE l.stop_by IS NOT NULL),
+        (SELECT min(r.ends_at) FROM leases.reservations r WHERE r.closed_at IS NULL),
+        (SELECT min(n.fits_until) FROM leases.lines n WHERE n.fits_until IS NOT NULL),
         (SELECT min(l.yield_by) FROM leases.preemptible() l)
     );
 END $$;

@@ -53,7 +53,7 @@ BEGIN
     lease := jsonb_populate_record(
         NULL::leases.leases,
         jsonb_build_object('lease_id', event.lease_id, 'serial', first.sequence, 'granted_at', first.at, 'keys', event.keys)
-            || (first.lease - '{keys,confirm_by,yield_by,maintainer,acted_by}'::text[]) || event.lease
+            || (first.lease - '{keys,confirm_by,yield_by,maintainer,acted_by,must_end_by}'::text[]) || event.lease
     );
     RETURN CASE WHEN lease.kept_at IS NULL THEN lease ELSE leases.as_booking(lease) END;
 END $$;
@@ -74,7 +74,7 @@ BEGIN
         confirm_by = lease.confirm_by, yield_by = lease.yield_by,
         maintainer = lease.maintainer, ended_at = lease.ended_at, end_cause = lease.end_cause,
         end_actor = lease.end_actor, end_reason = lease.end_reason, stop_by = lease.stop_by,
-        last_freeze = lease.last_freeze, transferred_at = lease.transferred_at, acted_by = lease.acted_by
+        must_end_by = lease.must_end_by, last_freeze = lease.last_freeze, transferred_at = lease.transferred_at, acted_by = lease.acted_by
     WHERE l.lease_id = lease.lease_id RETURNING l.expires_at INTO lease.expires_at;
     PERFORM leases.record(kind, lease.keys, lease, actor, reason, now);
     RETURN leases.answer(lease);

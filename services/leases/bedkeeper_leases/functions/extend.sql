@@ -21,7 +21,7 @@ BEGIN
     END IF;
     refusal := coalesce(
         leases.unless_may_go_on(lease, lease.holder, command.is_admin, lease.expires_at + duration, now),
-        leases.count_locks(lease.holder, lease.keys, 0, now)
+        leases.unless_gap_until(lease, lease.expires_at + duration), leases.count_locks(lease.holder, lease.keys, 0, now)
     );
     IF refusal IS NOT NULL THEN
         RETURN refusal;

@@ -6,6 +6,9 @@ DECLARE
     asker leases.asker := leases.asker_of(request, leases.rank_of(request, NULL));
     list bigint := CASE WHEN request.keys IS NULL THEN leases.list_of(request, sender.caller) END;
     earlier leases.leases;
+    reservation leases.reservations;
+    refusal jsonb;
+    found_out record;
     offer leases.offer;
 BEGIN
     IF request.keys IS NULL AND list IS NULL THEN
@@ -23,7 +26,17 @@ BEGIN
         END IF;
     END IF;
 
-    offer := CASE WHEN list IS NULL THEN leases.offer_of_keys(request.keys, asker) ELSE leases.offer_of_list(list, asker, now) END;
+    IF request.reservation_id IS NOT NULL THEN
+        reservation := leases.find_reservation(request.reservation_id);
+        refusal := leases.unless_due(reservation, sender.caller, now);
+        IF refusal IS NOT NULL THEN
+            RETURN refusal;
+        END IF;
+        request.duration := leases.time_between(now, reservation.ends_at);
+    END IF;
+
+    found_out := leases.offer_for(request, list, asker, now);
+    offer := found_out.offer;
     IF offer.grade IS NULL OR leases.must_follow_backlog(offer) THEN
         RETURN leases.unfinished();
     ELSIF offer.grade = 'free' THEN
@@ -32,6 +45,7 @@ BEGIN
     RETURN coalesce(
         leases.unless_within(request, leases.terms_for(offer.keys)),
         leases.unless_policy_allows(offer, request, sender.caller, now),
+        CASE offer.grade WHEN 'reserved' THEN leases.too_long(offer, request, found_out.asker, now) END,
         leases.unavailable(offer, now) || jsonb_build_object(
             'is_cutting', leases.is_cutting(offer, list, now),
             'unhealthy', CASE offer.grade WHEN 'unhealthy' THEN leases.unhealthy_in(list) END
@@ -60,6 +74,8 @@ CREATE FUNCTION leases.grant(
 ) RETURNS jsonb LANGUAGE plpgsql AS $$
 DECLARE
     terms leases.terms := leases.terms_for(offer.keys);
+    asker leases.asker := leases.asker_of(request, leases.rank_of(request, NULL));
+    gap_end timestamptz := leases.gap_end(offer.keys, asker);
     refusal jsonb := coalesce(
         leases.unless_within(request, terms), leases.unless_policy_allows(offer, request, holder, now),
         leases.count_locks(holder, offer.keys, cardinality(offer.keys), now)
@@ -69,16 +85,20 @@ DECLARE
 BEGIN
     IF refusal IS NOT NULL THEN
         RETURN refusal;
+    ELSIF gap_end < now + leases.span_of(request, terms) THEN
+        asker.until := 'infinity';
+        RETURN leases.too_long(offer, request, asker, now);
     END IF;
     INSERT INTO leases.leases AS l (
         lease_id, serial, version, holder, run_id, keys, label, state, term, purpose, policy, overrides, note, station,
-        ttl_seconds, process, queued_at, granted_at, expires_at, confirm_by, acted_by, parts, is_check
+        ttl_seconds, process, queued_at, granted_at, expires_at, confirm_by, acted_by, parts, is_check, reservation_id, must_end_by
     ) VALUES (
         gen_random_uuid(), leases.next_sequence(), 1, holder, request.run_id, offer.keys, offer.label,
         CASE WHEN confirm_by IS NULL THEN 'LEASE_STATE_ACTIVE'::leases.lease_state ELSE 'LEASE_STATE_PROVISIONAL' END,
         request.term, request.purpose, request.policy, request.override_reason IS NOT NULL, request.note, request.station,
         CASE request.term WHEN 'TERM_HEARTBEAT' THEN extract(epoch FROM duration) END, request.process, queued_at, now,
-        now + duration, confirm_by, acted_by, offer.parts, nullif(request.is_check, false)
+        now + duration, confirm_by, acted_by, offer.parts, nullif(request.is_check, false), request.reservation_id,
+        CASE request.term WHEN 'TERM_HEARTBEAT' THEN gap_end END
     ) RETURNING l.* INTO lease;
     PERFORM leases.take_keys(lease);
     IF lease.purpose = 'PURPOSE_MAINTENANCE' THEN
@@ -114,8 +134,11 @@ BEGIN
     END IF;
     lease.confirm_by := NULL;
     lease.state := 'LEASE_STATE_ACTIVE';
-    lease.expires_at := greatest(lease.expires_at, now + make_interval(secs => lease.ttl_seconds));
+    lease.expires_at := least(greatest(lease.expires_at, now + make_interval(secs => lease.ttl_seconds)), lease.must_end_by);
     answer := leases.save(lease, 'EVENT_KIND_CONFIRMED', sender.caller, NULL, now);
+    IF lease.reservation_id IS NOT NULL THEN
+        PERFORM leases.note_start(lease, now);
+    END IF;
     IF lease.queued_at IS NOT NULL THEN
         DELETE FROM leases.waiters w WHERE w.offered = lease.lease_id RETURNING w.sender INTO waited;
         PERFORM leases.remember(jsonb_populate_record(NULL::leases.sender, waited), answer, now);

@@ -34,11 +34,15 @@ BEGIN
         RETURN leases.conflict(lease, 'a booking');
     END IF;
     promised := make_interval(secs => lease.ttl_seconds);
+    -- A holder counts on a whole TTL from any answer, so only a refusal stops it in time for a reservation.
+    IF now + promised > lease.must_end_by THEN
+        RETURN leases.refusal('REASON_LEASE_EXPIRED', jsonb_build_object('lease_id', lease.lease_id, 'must_end_by', lease.must_end_by));
+    END IF;
     lease.renewer := coalesce(lease.renewer, beat.renewer);
     -- An expiry that has yet to follow a step of the clock is sure to keep only one TTL.
     IF lease.renewer = beat.renewer AND NOT leases.must_follow_clock() THEN
         IF leases.is_stopping(now) THEN
-            promised := promised + leases.restart_allowance();
+            promised := least(promised + leases.restart_allowance(), leases.time_between(now, lease.must_end_by));
         END IF;
         -- Only the newest heartbeat takes time back. An older one may have been overtaken by a longer promise.
         IF beat.number > coalesce(lease.beat_number, 0) THEN

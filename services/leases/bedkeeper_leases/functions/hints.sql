@@ -54,12 +54,12 @@ BEGIN
             WHERE n.key BETWEEN freed AND CASE freed WHEN '' THEN chr(1114111) ELSE freed END ORDER BY n.key LIMIT most
         )) RETURNING h.list_id, h.preference
     ), alternatives AS (
-        UPDATE leases.alternatives a SET grade = 'free', free_at = NULL, lacks_named_keys = false
+        UPDATE leases.alternatives a SET grade = 'free', free_at = NULL, lacks_named_keys = false, gap_ends_at = NULL
         WHERE a.ctid = ANY (ARRAY(
             SELECT n.ctid FROM gone, LATERAL (
-                SELECT n.ctid, n.grade FROM leases.alternatives n
+                SELECT n.ctid, n.grade, n.gap_ends_at FROM leases.alternatives n
                 WHERE n.list_id = gone.list_id AND n.preference = gone.preference OFFSET 0
-            ) n WHERE n.grade > 'free'
+            ) n WHERE n.grade > 'free' OR n.gap_ends_at IS NOT NULL
         ))
     ), lines AS (
         UPDATE leases.lines n SET needs_review = true

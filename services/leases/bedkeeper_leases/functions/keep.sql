@@ -27,7 +27,7 @@ BEGIN
     END IF;
     lease := leases.as_booking(lease);
     lease.kept_at := now;
-    lease.expires_at := least(now + command.duration, lease.granted_at + terms.total);
+    lease.expires_at := least(now + command.duration, lease.granted_at + terms.total, leases.gap_end(lease.keys, leases.asker_of_lease(lease)));
     UPDATE leases.leases l
     SET (term, policy, ttl_seconds, process, renewer, beat_number, kept_at)
         = (lease.term, lease.policy, lease.ttl_seconds, lease.process, lease.renewer, lease.beat_number, lease.kept_at)
@@ -46,5 +46,6 @@ BEGIN
     lease.process := NULL;
     lease.renewer := NULL;
     lease.beat_number := NULL;
+    lease.must_end_by := NULL;
     RETURN lease;
 END $$;

@@ -54,14 +54,16 @@ LANGUAGE sql STABLE AS $$
                 THEN 'cleaning'
         END AS grade
         FROM leases.keys k LEFT JOIN leases.leases l ON l.lease_id = k.lease_id
-        WHERE k.key = wanted
+        WHERE k.key = wanted AND asker.starts_at IS NULL
     ) graded
     WHERE graded.grade IS NOT NULL
     UNION ALL
-    SELECT 'frozen', NULL, wanted FROM leases.closure_at(wanted) WHERE NOT asker.overrides
+    SELECT 'frozen', NULL, wanted FROM leases.closure_at(wanted) WHERE NOT asker.overrides AND asker.starts_at IS NULL
+    UNION ALL
+    SELECT o.* FROM leases.obstacles_in_span(wanted, asker) o WHERE asker.until IS NOT NULL
     UNION ALL
     SELECT 'earmarked', NULL, wanted
-    WHERE EXISTS (
+    WHERE asker.starts_at IS NULL AND EXISTS (
         SELECT FROM leases.earmarks e
         WHERE e.key = wanted AND (SELECT n.rank FROM leases.lines n WHERE n.list_id = e.list_id) < asker.rank
     )
@@ -100,7 +102,7 @@ BEGIN
             'closure', (SELECT to_jsonb(c) FROM leases.closure_at(wanted) c),
             'condition', CASE WHEN k.fitness > 'free' OR (with_health AND k.fitness IS NOT NULL) THEN leases.condition_at(wanted) END,
             'free_at', (
-                SELECT o.free_at FROM leases.obstacles_at(wanted, (0, false)) o WHERE k.fitness IS DISTINCT FROM 'unhealthy'
+                SELECT o.free_at FROM leases.obstacles_at(wanted, (0, false, NULL, NULL, NULL, NULL)) o WHERE k.fitness IS DISTINCT FROM 'unhealthy'
                 ORDER BY o.grade DESC LIMIT 1
             ),
             'earmarked', EXISTS (SELECT FROM leases.earmarks e WHERE e.key = wanted)

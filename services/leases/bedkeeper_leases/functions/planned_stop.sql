@@ -43,7 +43,9 @@ BEGIN
         END IF;
         is_first := false;
         UPDATE leases.leases l
-        SET expires_at = greatest(l.expires_at, clock_timestamp() + make_interval(secs => l.ttl_seconds) + leases.restart_allowance())
+        SET expires_at = greatest(
+            l.expires_at, least(clock_timestamp() + make_interval(secs => l.ttl_seconds) + leases.restart_allowance(), l.must_end_by)
+        )
         WHERE l.lease_id = lease.lease_id AND l.ended_at IS NULL AND NOT leases.is_due(l, clock_timestamp());
         RETURN NEXT lease;
     END LOOP;

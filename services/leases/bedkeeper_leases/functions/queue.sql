@@ -23,7 +23,9 @@ CREATE FUNCTION leases.rank_of(request leases.acquire_command, ticket bigint) RE
 $$;
 
 CREATE FUNCTION leases.asker_of(request leases.acquire_command, rank bigint) RETURNS leases.asker
-LANGUAGE sql IMMUTABLE AS $$ SELECT ROW (rank, request.override_reason IS NOT NULL)::leases.asker $$;
+LANGUAGE sql IMMUTABLE AS $$
+    SELECT ROW (rank, request.override_reason IS NOT NULL, NULL, request.reservation_id, NULL, NULL)::leases.asker
+$$;
 
 -- `resumes` is the lease that has yielded, if the waiter stands for one.
 CREATE FUNCTION leases.enqueue(
@@ -135,10 +137,9 @@ END $$;
 CREATE FUNCTION leases.serve(waiter leases.waiters, now timestamptz) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     request leases.acquire_command := jsonb_populate_record(NULL::leases.acquire_command, waiter.request);
-    asker leases.asker := leases.asker_of(request, waiter.rank);
-    offer leases.offer := leases.offer_of_list(waiter.list_id, asker, now);
-    answer jsonb;
-    news text;
+    found_out record := leases.offer_for(request, waiter.list_id, leases.asker_of(request, waiter.rank), now);
+    asker leases.asker := found_out.asker;
+    offer leases.offer := found_out.offer;
 BEGIN
     IF offer.grade IS NULL THEN
         RETURN;
@@ -146,17 +147,30 @@ BEGIN
         PERFORM leases.set_earmarks(waiter.list_id, '{}');
         RETURN;
     ELSIF offer.grade > 'free' THEN
-        UPDATE leases.lines n SET needs_review = false, label = offer.label, obstacle = offer.key, pool = offer.pool
+        UPDATE leases.lines n SET needs_review = false, label = offer.label, obstacle = offer.key, pool = offer.pool,
+            is_too_long = offer.grade = 'reserved'
         WHERE n.list_id = waiter.list_id;
-        PERFORM leases.earmark(waiter, offer, asker);
+        PERFORM leases.earmark(waiter, offer, asker, now);
+        IF asker.until IS NOT NULL AND leases.serve_shorter(waiter, asker.until, now) THEN
+            UPDATE leases.lines n SET needs_review = true WHERE n.list_id = waiter.list_id;
+        END IF;
         RETURN;
     END IF;
     -- Each way on from here takes the waiter out of the line, which is then looked at again.
     PERFORM leases.set_earmarks(waiter.list_id, '{}');
     IF waiter.resumes IS NOT NULL THEN
         PERFORM leases.resume(waiter, now);
-        RETURN;
+    ELSE
+        PERFORM leases.grant_to_waiter(waiter, request, offer, now);
     END IF;
+END $$;
+
+CREATE FUNCTION leases.grant_to_waiter(waiter leases.waiters, request leases.acquire_command, offer leases.offer, now timestamptz)
+RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    answer jsonb;
+    news text;
+BEGIN
     -- A waiter whose stream has just gone delays the next one no longer than it would have anyway.
     answer := leases.grant(
         offer, request, waiter.caller, waiter.sender->>'acted_by',
@@ -192,6 +206,7 @@ BEGIN
         'lines', ARRAY(
             SELECT jsonb_build_object(
                 'list_id', n.list_id, 'label', n.label, 'pool', n.pool, 'state', leases.key_state(n.obstacle),
+                'is_too_long', n.is_too_long,
                 'earmarks', leases.earmarks_of(n.list_id),
                 'unhealthy', (
                     SELECT leases.unhealthy_in(n.list_id) FROM leases.keys k WHERE k.key = n.obstacle AND k.fitness = 'unhealthy'

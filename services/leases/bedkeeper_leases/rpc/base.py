@@ -27,7 +27,13 @@ ACQUIRING_SERVICES = (Service.ORCHESTRATOR,)
 # The services that act on hardware. Agents and brokers go through the orchestrator.
 HARDWARE_SERVICES = (Service.DISPATCH,)
 
-_Listing: TypeAlias = api.ListLeasesRequest | api.ListKeysRequest | api.ListEventsRequest | api.ListWaitersRequest
+_Listing: TypeAlias = (
+    api.ListLeasesRequest
+    | api.ListKeysRequest
+    | api.ListEventsRequest
+    | api.ListWaitersRequest
+    | api.ListReservationsRequest
+)
 
 
 class _HasLease(Protocol):

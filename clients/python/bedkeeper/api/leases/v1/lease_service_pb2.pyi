@@ -2421,7 +2421,7 @@ class CreateReservationRequest(_message.Message):
     """What the orchestrator needs to start it. The lease service does not read it."""
     @_builtins.property
     def acquire(self) -> Global___AcquireLeaseRequest:
-        """A booking, with no run_id or request_id."""
+        """A booking. Its run_id and request_id are ignored."""
 
     @_builtins.property
     def starts_at(self) -> _timestamp_pb2.Timestamp: ...

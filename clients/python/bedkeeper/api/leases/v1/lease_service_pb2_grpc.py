@@ -41,6 +41,36 @@ class LeaseServiceStub(object):
                 request_serializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.PutAlternativesRequest.SerializeToString,
                 response_deserializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.PutAlternativesResponse.FromString,
                 )
+        self.CreateReservation = channel.unary_unary(
+                '/bedkeeper.api.leases.v1.LeaseService/CreateReservation',
+                request_serializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.CreateReservationRequest.SerializeToString,
+                response_deserializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.CreateReservationResponse.FromString,
+                )
+        self.GetReservation = channel.unary_unary(
+                '/bedkeeper.api.leases.v1.LeaseService/GetReservation',
+                request_serializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.GetReservationRequest.SerializeToString,
+                response_deserializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.GetReservationResponse.FromString,
+                )
+        self.ListReservations = channel.unary_unary(
+                '/bedkeeper.api.leases.v1.LeaseService/ListReservations',
+                request_serializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ListReservationsRequest.SerializeToString,
+                response_deserializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ListReservationsResponse.FromString,
+                )
+        self.CancelReservation = channel.unary_unary(
+                '/bedkeeper.api.leases.v1.LeaseService/CancelReservation',
+                request_serializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.CancelReservationRequest.SerializeToString,
+                response_deserializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.CancelReservationResponse.FromString,
+                )
+        self.ListDueReservations = channel.unary_unary(
+                '/bedkeeper.api.leases.v1.LeaseService/ListDueReservations',
+                request_serializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ListDueReservationsRequest.SerializeToString,
+                response_deserializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ListDueReservationsResponse.FromString,
+                )
+        self.MarkReservationLate = channel.unary_unary(
+                '/bedkeeper.api.leases.v1.LeaseService/MarkReservationLate',
+                request_serializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.MarkReservationLateRequest.SerializeToString,
+                response_deserializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.MarkReservationLateResponse.FromString,
+                )
         self.ConfirmLease = channel.unary_unary(
                 '/bedkeeper.api.leases.v1.LeaseService/ConfirmLease',
                 request_serializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ConfirmLeaseRequest.SerializeToString,
@@ -277,6 +307,51 @@ class LeaseServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def CreateReservation(self, request, context):
+        """Sets aside the first alternative that no reservation or booking needs in the span. The orchestrator only.
+        Reasons: as OrchestratorService.Reserve, and ALTERNATIVES_UNKNOWN.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetReservation(self, request, context):
+        """Reads one reservation, until 30 days after its end.
+        Reasons: NOT_FOUND.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListReservations(self, request, context):
+        """Lists reservations in the order of their starts.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CancelReservation(self, request, context):
+        """Frees a reservation's keys. For its holder and admins. One that was cancelled or missed stays as it is.
+        Reasons: NOT_FOUND, LEASE_STATE_CONFLICT (it has started, so release the lease that the metadata's lease_id names).
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListDueReservations(self, request, context):
+        """Lists the pending reservations whose time has come. The orchestrator only, which starts them.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def MarkReservationLate(self, request, context):
+        """Records why a reservation that is due could not start. Safe to repeat. The orchestrator only.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ConfirmLease(self, request, context):
         """Makes a provisional lease usable. Repeating it changes nothing, even after the lease has ended. A run's lease is
         confirmed by a service, and any other by its holder.
@@ -296,7 +371,8 @@ class LeaseServiceServicer(object):
 
     def ExtendLease(self, request, context):
         """Adds to a booking's expiry. The holder only.
-        Reasons: NOT_FOUND, LEASE_EXPIRED, FENCING_STALE (forced out), LEASE_TERM_EXCEEDED, LEASE_STATE_CONFLICT.
+        Reasons: NOT_FOUND, LEASE_EXPIRED, FENCING_STALE (forced out), LEASE_TERM_EXCEEDED, LEASE_STATE_CONFLICT,
+        LEASE_UNAVAILABLE (it would run into a reservation).
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -304,7 +380,8 @@ class LeaseServiceServicer(object):
 
     def KeepLease(self, request, context):
         """Turns a heartbeat lease into a booking, with no free gap. Its id, keys and run stay. It lasts for the duration from
-        now, or less if the terms' total ends sooner, and never less than its heartbeats were promised. The holder only.
+        now, or less if the terms' total ends or a reservation needs its keys sooner, and never less than its heartbeats
+        were promised. The holder only.
         Reasons: NOT_FOUND, LEASE_EXPIRED, FENCING_STALE, LEASE_TERM_EXCEEDED, LEASE_STATE_CONFLICT (it is a booking
         already, or maintenance has asked for its keys).
         """
@@ -605,6 +682,36 @@ def add_LeaseServiceServicer_to_server(servicer, server):
                     request_deserializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.PutAlternativesRequest.FromString,
                     response_serializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.PutAlternativesResponse.SerializeToString,
             ),
+            'CreateReservation': grpc.unary_unary_rpc_method_handler(
+                    servicer.CreateReservation,
+                    request_deserializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.CreateReservationRequest.FromString,
+                    response_serializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.CreateReservationResponse.SerializeToString,
+            ),
+            'GetReservation': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetReservation,
+                    request_deserializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.GetReservationRequest.FromString,
+                    response_serializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.GetReservationResponse.SerializeToString,
+            ),
+            'ListReservations': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListReservations,
+                    request_deserializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ListReservationsRequest.FromString,
+                    response_serializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ListReservationsResponse.SerializeToString,
+            ),
+            'CancelReservation': grpc.unary_unary_rpc_method_handler(
+                    servicer.CancelReservation,
+                    request_deserializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.CancelReservationRequest.FromString,
+                    response_serializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.CancelReservationResponse.SerializeToString,
+            ),
+            'ListDueReservations': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListDueReservations,
+                    request_deserializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ListDueReservationsRequest.FromString,
+                    response_serializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ListDueReservationsResponse.SerializeToString,
+            ),
+            'MarkReservationLate': grpc.unary_unary_rpc_method_handler(
+                    servicer.MarkReservationLate,
+                    request_deserializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.MarkReservationLateRequest.FromString,
+                    response_serializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.MarkReservationLateResponse.SerializeToString,
+            ),
             'ConfirmLease': grpc.unary_unary_rpc_method_handler(
                     servicer.ConfirmLease,
                     request_deserializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ConfirmLeaseRequest.FromString,
@@ -884,6 +991,108 @@ class LeaseService(object):
         return grpc.experimental.unary_unary(request, target, '/bedkeeper.api.leases.v1.LeaseService/PutAlternatives',
             bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.PutAlternativesRequest.SerializeToString,
             bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.PutAlternativesResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def CreateReservation(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/bedkeeper.api.leases.v1.LeaseService/CreateReservation',
+            bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.CreateReservationRequest.SerializeToString,
+            bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.CreateReservationResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def GetReservation(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/bedkeeper.api.leases.v1.LeaseService/GetReservation',
+            bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.GetReservationRequest.SerializeToString,
+            bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.GetReservationResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def ListReservations(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/bedkeeper.api.leases.v1.LeaseService/ListReservations',
+            bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ListReservationsRequest.SerializeToString,
+            bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ListReservationsResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def CancelReservation(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/bedkeeper.api.leases.v1.LeaseService/CancelReservation',
+            bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.CancelReservationRequest.SerializeToString,
+            bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.CancelReservationResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def ListDueReservations(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/bedkeeper.api.leases.v1.LeaseService/ListDueReservations',
+            bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ListDueReservationsRequest.SerializeToString,
+            bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ListDueReservationsResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def MarkReservationLate(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/bedkeeper.api.leases.v1.LeaseService/MarkReservationLate',
+            bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.MarkReservationLateRequest.SerializeToString,
+            bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.MarkReservationLateResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

@@ -57,6 +57,24 @@ class LeaseServiceStub:
     """Stores a long list so that requests can name it by its digest. Safe to repeat. The list may be forgotten after a
     day; a request then gets ALTERNATIVES_UNKNOWN. Services only.
     """
+    CreateReservation: _grpc.UnaryUnaryMultiCallable[_lease_service_pb2.CreateReservationRequest, _lease_service_pb2.CreateReservationResponse]
+    """Sets aside the first alternative that no reservation or booking needs in the span. The orchestrator only.
+    Reasons: as OrchestratorService.Reserve, and ALTERNATIVES_UNKNOWN.
+    """
+    GetReservation: _grpc.UnaryUnaryMultiCallable[_lease_service_pb2.GetReservationRequest, _lease_service_pb2.GetReservationResponse]
+    """Reads one reservation, until 30 days after its end.
+    Reasons: NOT_FOUND.
+    """
+    ListReservations: _grpc.UnaryUnaryMultiCallable[_lease_service_pb2.ListReservationsRequest, _lease_service_pb2.ListReservationsResponse]
+    """Lists reservations in the order of their starts."""
+    CancelReservation: _grpc.UnaryUnaryMultiCallable[_lease_service_pb2.CancelReservationRequest, _lease_service_pb2.CancelReservationResponse]
+    """Frees a reservation's keys. For its holder and admins. One that was cancelled or missed stays as it is.
+    Reasons: NOT_FOUND, LEASE_STATE_CONFLICT (it has started, so release the lease that the metadata's lease_id names).
+    """
+    ListDueReservations: _grpc.UnaryUnaryMultiCallable[_lease_service_pb2.ListDueReservationsRequest, _lease_service_pb2.ListDueReservationsResponse]
+    """Lists the pending reservations whose time has come. The orchestrator only, which starts them."""
+    MarkReservationLate: _grpc.UnaryUnaryMultiCallable[_lease_service_pb2.MarkReservationLateRequest, _lease_service_pb2.MarkReservationLateResponse]
+    """Records why a reservation that is due could not start. Safe to repeat. The orchestrator only."""
     ConfirmLease: _grpc.UnaryUnaryMultiCallable[_lease_service_pb2.ConfirmLeaseRequest, _lease_service_pb2.ConfirmLeaseResponse]
     """Makes a provisional lease usable. Repeating it changes nothing, even after the lease has ended. A run's lease is
     confirmed by a service, and any other by its holder.
@@ -68,11 +86,13 @@ class LeaseServiceStub:
     """
     ExtendLease: _grpc.UnaryUnaryMultiCallable[_lease_service_pb2.ExtendLeaseRequest, _lease_service_pb2.ExtendLeaseResponse]
     """Adds to a booking's expiry. The holder only.
-    Reasons: NOT_FOUND, LEASE_EXPIRED, FENCING_STALE (forced out), LEASE_TERM_EXCEEDED, LEASE_STATE_CONFLICT.
+    Reasons: NOT_FOUND, LEASE_EXPIRED, FENCING_STALE (forced out), LEASE_TERM_EXCEEDED, LEASE_STATE_CONFLICT,
+    LEASE_UNAVAILABLE (it would run into a reservation).
     """
     KeepLease: _grpc.UnaryUnaryMultiCallable[_lease_service_pb2.KeepLeaseRequest, _lease_service_pb2.KeepLeaseResponse]
     """Turns a heartbeat lease into a booking, with no free gap. Its id, keys and run stay. It lasts for the duration from
-    now, or less if the terms' total ends sooner, and never less than its heartbeats were promised. The holder only.
+    now, or less if the terms' total ends or a reservation needs its keys sooner, and never less than its heartbeats
+    were promised. The holder only.
     Reasons: NOT_FOUND, LEASE_EXPIRED, FENCING_STALE, LEASE_TERM_EXCEEDED, LEASE_STATE_CONFLICT (it is a booking
     already, or maintenance has asked for its keys).
     """
@@ -226,6 +246,24 @@ class LeaseServiceAsyncStub(LeaseServiceStub):
     """Stores a long list so that requests can name it by its digest. Safe to repeat. The list may be forgotten after a
     day; a request then gets ALTERNATIVES_UNKNOWN. Services only.
     """
+    CreateReservation: _aio.UnaryUnaryMultiCallable[_lease_service_pb2.CreateReservationRequest, _lease_service_pb2.CreateReservationResponse]  # type: ignore[assignment]
+    """Sets aside the first alternative that no reservation or booking needs in the span. The orchestrator only.
+    Reasons: as OrchestratorService.Reserve, and ALTERNATIVES_UNKNOWN.
+    """
+    GetReservation: _aio.UnaryUnaryMultiCallable[_lease_service_pb2.GetReservationRequest, _lease_service_pb2.GetReservationResponse]  # type: ignore[assignment]
+    """Reads one reservation, until 30 days after its end.
+    Reasons: NOT_FOUND.
+    """
+    ListReservations: _aio.UnaryUnaryMultiCallable[_lease_service_pb2.ListReservationsRequest, _lease_service_pb2.ListReservationsResponse]  # type: ignore[assignment]
+    """Lists reservations in the order of their starts."""
+    CancelReservation: _aio.UnaryUnaryMultiCallable[_lease_service_pb2.CancelReservationRequest, _lease_service_pb2.CancelReservationResponse]  # type: ignore[assignment]
+    """Frees a reservation's keys. For its holder and admins. One that was cancelled or missed stays as it is.
+    Reasons: NOT_FOUND, LEASE_STATE_CONFLICT (it has started, so release the lease that the metadata's lease_id names).
+    """
+    ListDueReservations: _aio.UnaryUnaryMultiCallable[_lease_service_pb2.ListDueReservationsRequest, _lease_service_pb2.ListDueReservationsResponse]  # type: ignore[assignment]
+    """Lists the pending reservations whose time has come. The orchestrator only, which starts them."""
+    MarkReservationLate: _aio.UnaryUnaryMultiCallable[_lease_service_pb2.MarkReservationLateRequest, _lease_service_pb2.MarkReservationLateResponse]  # type: ignore[assignment]
+    """Records why a reservation that is due could not start. Safe to repeat. The orchestrator only."""
     ConfirmLease: _aio.UnaryUnaryMultiCallable[_lease_service_pb2.ConfirmLeaseRequest, _lease_service_pb2.ConfirmLeaseResponse]  # type: ignore[assignment]
     """Makes a provisional lease usable. Repeating it changes nothing, even after the lease has ended. A run's lease is
     confirmed by a service, and any other by its holder.
@@ -237,11 +275,13 @@ class LeaseServiceAsyncStub(LeaseServiceStub):
     """
     ExtendLease: _aio.UnaryUnaryMultiCallable[_lease_service_pb2.ExtendLeaseRequest, _lease_service_pb2.ExtendLeaseResponse]  # type: ignore[assignment]
     """Adds to a booking's expiry. The holder only.
-    Reasons: NOT_FOUND, LEASE_EXPIRED, FENCING_STALE (forced out), LEASE_TERM_EXCEEDED, LEASE_STATE_CONFLICT.
+    Reasons: NOT_FOUND, LEASE_EXPIRED, FENCING_STALE (forced out), LEASE_TERM_EXCEEDED, LEASE_STATE_CONFLICT,
+    LEASE_UNAVAILABLE (it would run into a reservation).
     """
     KeepLease: _aio.UnaryUnaryMultiCallable[_lease_service_pb2.KeepLeaseRequest, _lease_service_pb2.KeepLeaseResponse]  # type: ignore[assignment]
     """Turns a heartbeat lease into a booking, with no free gap. Its id, keys and run stay. It lasts for the duration from
-    now, or less if the terms' total ends sooner, and never less than its heartbeats were promised. The holder only.
+    now, or less if the terms' total ends or a reservation needs its keys sooner, and never less than its heartbeats
+    were promised. The holder only.
     Reasons: NOT_FOUND, LEASE_EXPIRED, FENCING_STALE, LEASE_TERM_EXCEEDED, LEASE_STATE_CONFLICT (it is a booking
     already, or maintenance has asked for its keys).
     """
@@ -424,6 +464,60 @@ class LeaseServiceServicer(metaclass=_abc_1.ABCMeta):
         """
 
     @_abc_1.abstractmethod
+    def CreateReservation(
+        self,
+        request: _lease_service_pb2.CreateReservationRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_lease_service_pb2.CreateReservationResponse, _abc.Awaitable[_lease_service_pb2.CreateReservationResponse]]:
+        """Sets aside the first alternative that no reservation or booking needs in the span. The orchestrator only.
+        Reasons: as OrchestratorService.Reserve, and ALTERNATIVES_UNKNOWN.
+        """
+
+    @_abc_1.abstractmethod
+    def GetReservation(
+        self,
+        request: _lease_service_pb2.GetReservationRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_lease_service_pb2.GetReservationResponse, _abc.Awaitable[_lease_service_pb2.GetReservationResponse]]:
+        """Reads one reservation, until 30 days after its end.
+        Reasons: NOT_FOUND.
+        """
+
+    @_abc_1.abstractmethod
+    def ListReservations(
+        self,
+        request: _lease_service_pb2.ListReservationsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_lease_service_pb2.ListReservationsResponse, _abc.Awaitable[_lease_service_pb2.ListReservationsResponse]]:
+        """Lists reservations in the order of their starts."""
+
+    @_abc_1.abstractmethod
+    def CancelReservation(
+        self,
+        request: _lease_service_pb2.CancelReservationRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_lease_service_pb2.CancelReservationResponse, _abc.Awaitable[_lease_service_pb2.CancelReservationResponse]]:
+        """Frees a reservation's keys. For its holder and admins. One that was cancelled or missed stays as it is.
+        Reasons: NOT_FOUND, LEASE_STATE_CONFLICT (it has started, so release the lease that the metadata's lease_id names).
+        """
+
+    @_abc_1.abstractmethod
+    def ListDueReservations(
+        self,
+        request: _lease_service_pb2.ListDueReservationsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_lease_service_pb2.ListDueReservationsResponse, _abc.Awaitable[_lease_service_pb2.ListDueReservationsResponse]]:
+        """Lists the pending reservations whose time has come. The orchestrator only, which starts them."""
+
+    @_abc_1.abstractmethod
+    def MarkReservationLate(
+        self,
+        request: _lease_service_pb2.MarkReservationLateRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_lease_service_pb2.MarkReservationLateResponse, _abc.Awaitable[_lease_service_pb2.MarkReservationLateResponse]]:
+        """Records why a reservation that is due could not start. Safe to repeat. The orchestrator only."""
+
+    @_abc_1.abstractmethod
     def ConfirmLease(
         self,
         request: _lease_service_pb2.ConfirmLeaseRequest,
@@ -451,7 +545,8 @@ class LeaseServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_lease_service_pb2.ExtendLeaseResponse, _abc.Awaitable[_lease_service_pb2.ExtendLeaseResponse]]:
         """Adds to a booking's expiry. The holder only.
-        Reasons: NOT_FOUND, LEASE_EXPIRED, FENCING_STALE (forced out), LEASE_TERM_EXCEEDED, LEASE_STATE_CONFLICT.
+        Reasons: NOT_FOUND, LEASE_EXPIRED, FENCING_STALE (forced out), LEASE_TERM_EXCEEDED, LEASE_STATE_CONFLICT,
+        LEASE_UNAVAILABLE (it would run into a reservation).
         """
 
     @_abc_1.abstractmethod
@@ -461,7 +556,8 @@ class LeaseServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_lease_service_pb2.KeepLeaseResponse, _abc.Awaitable[_lease_service_pb2.KeepLeaseResponse]]:
         """Turns a heartbeat lease into a booking, with no free gap. Its id, keys and run stay. It lasts for the duration from
-        now, or less if the terms' total ends sooner, and never less than its heartbeats were promised. The holder only.
+        now, or less if the terms' total ends or a reservation needs its keys sooner, and never less than its heartbeats
+        were promised. The holder only.
         Reasons: NOT_FOUND, LEASE_EXPIRED, FENCING_STALE, LEASE_TERM_EXCEEDED, LEASE_STATE_CONFLICT (it is a booking
         already, or maintenance has asked for its keys).
         """

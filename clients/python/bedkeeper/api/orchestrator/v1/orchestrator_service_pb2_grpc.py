@@ -51,6 +51,11 @@ class OrchestratorServiceStub(object):
                 request_serializer=bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_orchestrator__service__pb2.CancelWaitRequest.SerializeToString,
                 response_deserializer=bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_orchestrator__service__pb2.CancelWaitResponse.FromString,
                 )
+        self.Reserve = channel.unary_unary(
+                '/bedkeeper.api.orchestrator.v1.OrchestratorService/Reserve',
+                request_serializer=bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_orchestrator__service__pb2.ReserveRequest.SerializeToString,
+                response_deserializer=bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_orchestrator__service__pb2.ReserveResponse.FromString,
+                )
         self.RecheckRun = channel.unary_unary(
                 '/bedkeeper.api.orchestrator.v1.OrchestratorService/RecheckRun',
                 request_serializer=bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_orchestrator__service__pb2.RecheckRunRequest.SerializeToString,
@@ -159,6 +164,16 @@ class OrchestratorServiceServicer(object):
         """Takes a wait out of the queue, and gives back a grant that comes at that moment. One that has ended keeps its state
         and its booking. For those who may read it. Safe to repeat.
         Reasons: NOT_FOUND (admins only).
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Reserve(self, request, context):
+        """Sets a bed aside for a booking that the hub makes at starts_at, in the caller's name and with the rights that they
+        have then. LeaseService reads, lists and cancels reservations. A repeat gives the same reservation, as it is now.
+        Reasons: NOT_FOUND, NO_MATCHING_BED, BUILD_MISMATCH, LEASE_TERM_EXCEEDED, LIMIT_EXCEEDED (too many, or too far ahead),
+        LEASE_UNAVAILABLE and ADDRESSES_EXHAUSTED (both with the metadata earliest_start, if a later start would do).
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -275,6 +290,11 @@ def add_OrchestratorServiceServicer_to_server(servicer, server):
                     servicer.CancelWait,
                     request_deserializer=bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_orchestrator__service__pb2.CancelWaitRequest.FromString,
                     response_serializer=bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_orchestrator__service__pb2.CancelWaitResponse.SerializeToString,
+            ),
+            'Reserve': grpc.unary_unary_rpc_method_handler(
+                    servicer.Reserve,
+                    request_deserializer=bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_orchestrator__service__pb2.ReserveRequest.FromString,
+                    response_serializer=bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_orchestrator__service__pb2.ReserveResponse.SerializeToString,
             ),
             'RecheckRun': grpc.unary_unary_rpc_method_handler(
                     servicer.RecheckRun,
@@ -449,6 +469,23 @@ class OrchestratorService(object):
         return grpc.experimental.unary_unary(request, target, '/bedkeeper.api.orchestrator.v1.OrchestratorService/CancelWait',
             bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_orchestrator__service__pb2.CancelWaitRequest.SerializeToString,
             bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_orchestrator__service__pb2.CancelWaitResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Reserve(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/bedkeeper.api.orchestrator.v1.OrchestratorService/Reserve',
+            bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_orchestrator__service__pb2.ReserveRequest.SerializeToString,
+            bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_orchestrator__service__pb2.ReserveResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

@@ -66,6 +66,12 @@ class OrchestratorServiceStub:
     and its booking. For those who may read it. Safe to repeat.
     Reasons: NOT_FOUND (admins only).
     """
+    Reserve: _grpc.UnaryUnaryMultiCallable[_orchestrator_service_pb2.ReserveRequest, _orchestrator_service_pb2.ReserveResponse]
+    """Sets a bed aside for a booking that the hub makes at starts_at, in the caller's name and with the rights that they
+    have then. LeaseService reads, lists and cancels reservations. A repeat gives the same reservation, as it is now.
+    Reasons: NOT_FOUND, NO_MATCHING_BED, BUILD_MISMATCH, LEASE_TERM_EXCEEDED, LIMIT_EXCEEDED (too many, or too far ahead),
+    LEASE_UNAVAILABLE and ADDRESSES_EXHAUSTED (both with the metadata earliest_start, if a later start would do).
+    """
     RecheckRun: _grpc.UnaryUnaryMultiCallable[_orchestrator_service_pb2.RecheckRunRequest, _orchestrator_service_pb2.RecheckRunResponse]
     """Says what a booking run's keys stand for in the current manifest, as a holder needs to know when it resumes after
     maintenance. Changes nothing. Readable as GetRun is.
@@ -140,6 +146,12 @@ class OrchestratorServiceAsyncStub(OrchestratorServiceStub):
     """Takes a wait out of the queue, and gives back a grant that comes at that moment. One that has ended keeps its state
     and its booking. For those who may read it. Safe to repeat.
     Reasons: NOT_FOUND (admins only).
+    """
+    Reserve: _aio.UnaryUnaryMultiCallable[_orchestrator_service_pb2.ReserveRequest, _orchestrator_service_pb2.ReserveResponse]  # type: ignore[assignment]
+    """Sets a bed aside for a booking that the hub makes at starts_at, in the caller's name and with the rights that they
+    have then. LeaseService reads, lists and cancels reservations. A repeat gives the same reservation, as it is now.
+    Reasons: NOT_FOUND, NO_MATCHING_BED, BUILD_MISMATCH, LEASE_TERM_EXCEEDED, LIMIT_EXCEEDED (too many, or too far ahead),
+    LEASE_UNAVAILABLE and ADDRESSES_EXHAUSTED (both with the metadata earliest_start, if a later start would do).
     """
     RecheckRun: _aio.UnaryUnaryMultiCallable[_orchestrator_service_pb2.RecheckRunRequest, _orchestrator_service_pb2.RecheckRunResponse]  # type: ignore[assignment]
     """Says what a booking run's keys stand for in the current manifest, as a holder needs to know when it resumes after
@@ -254,6 +266,18 @@ class OrchestratorServiceServicer(metaclass=_abc_1.ABCMeta):
         """Takes a wait out of the queue, and gives back a grant that comes at that moment. One that has ended keeps its state
         and its booking. For those who may read it. Safe to repeat.
         Reasons: NOT_FOUND (admins only).
+        """
+
+    @_abc_1.abstractmethod
+    def Reserve(
+        self,
+        request: _orchestrator_service_pb2.ReserveRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_orchestrator_service_pb2.ReserveResponse, _abc.Awaitable[_orchestrator_service_pb2.ReserveResponse]]:
+        """Sets a bed aside for a booking that the hub makes at starts_at, in the caller's name and with the rights that they
+        have then. LeaseService reads, lists and cancels reservations. A repeat gives the same reservation, as it is now.
+        Reasons: NOT_FOUND, NO_MATCHING_BED, BUILD_MISMATCH, LEASE_TERM_EXCEEDED, LIMIT_EXCEEDED (too many, or too far ahead),
+        LEASE_UNAVAILABLE and ADDRESSES_EXHAUSTED (both with the metadata earliest_start, if a later start would do).
         """
 
     @_abc_1.abstractmethod

@@ -1,0 +1,102 @@
+"""Puts the refusals that concern reservations into words."""
+
+from datetime import UTC, datetime, timedelta
+
+from bedkeeper import errors
+from bedkeeper.contract.durations import format_duration
+from bedkeeper_leases.views import Row, Viewer
+
+_MINUTE, _SECOND = timedelta(minutes=1), timedelta(seconds=1)
+_STATES = {
+    "RESERVATION_STATE_PENDING": "is not due, or is being started",
+    "RESERVATION_STATE_STARTED": "has started, and is now the booking {lease_id}. Release that to end it",
+    "RESERVATION_STATE_CANCELLED": "was cancelled",
+    "RESERVATION_STATE_MISSED": "has passed",
+}
+
+
+def no_such_reservation() -> errors.NotFound:
+    return errors.NotFound("There is no reservation with this id. List the reservations to find it.")
+
+
+def reservation_error(refusal: Row, viewer: Viewer) -> errors.BedkeeperError | None:
+    """None if the refusal is about something else. The facts that it has tell which it is."""
+    if "reserved_key" in refusal:
+        return _too_long(refusal, viewer)
+    if "reservation" in refusal:
+        return _wrong_state(refusal["reservation"]) if refusal["reservation"] else no_such_reservation()
+    if "earliest_start" in refusal:
+        return _slot_taken(refusal)
+    if "must_end_by" in refusal:
+        message = f"Lease {refusal['lease_id']} must end by {_clock(refusal['must_end_by'])} for a reservation."
+        return errors.LeaseExpired(f"{message} Stop using its devices.", lease_id=refusal["lease_id"], cause="reserved")
+    if "starts_at" in refusal:
+        return errors.InvalidArgument(
+            f"{_clock(refusal['starts_at'])} has passed: it is {_clock(refusal['now'])} in the lab. Give a later start."
+        )
+    if "horizon" in refusal:
+        return errors.LimitExceeded(
+            f"A reservation starts at most {format_duration(timedelta(seconds=refusal['horizon']))} ahead. "
+            "Give an earlier start, or ask an admin to raise BEDKEEPER_RESERVATION_HORIZON."
+        )
+    return None
+
+
+def _utc(text: str) -> datetime:
+    return datetime.fromisoformat(text).astimezone(UTC)
+
+
+def _clock(text: str) -> str:
+    return f"{_utc(text):%Y-%m-%d %H:%M:%S} UTC"
+
+
+def _what(label: str, key: str) -> str:
+    return f"{label} ({key})" if label else key
+
+
+def _wrong_state(row: Row) -> errors.BedkeeperError:
+    message = f"Reservation {row['reservation_id']} {_STATES[row['state']].format_map(row)}."
+    return errors.LeaseStateConflict(message, lease_id=row["lease_id"] or "")
+
+
+def _too_long(refusal: Row, viewer: Viewer) -> errors.BedkeeperError:
+    row, key, label = refusal["reservation"], refusal["reserved_key"], refusal["label"]
+    holder = viewer.name(row["holder"])
+    metadata = {"key": key, "label": label, "holder": holder, "cause": "reserved"}
+    metadata |= {
+        "reserved_from": _utc(row["starts_at"]).isoformat(),
+        "reserved_until": _utc(row["ends_at"]).isoformat(),
+    }
+    gap = timedelta(seconds=refusal.get("could_have") or 0)
+    # Rounded down, so that it still fits when it is asked for.
+    gap -= gap % (_MINUTE if gap > _MINUTE else _SECOND)
+    if gap > timedelta():
+        metadata["could_have"] = f"{gap.total_seconds():.0f}s"
+        outlook = (
+            f"{'The booking could gain' if 'is_extension' in refusal else 'You could have'} {format_duration(gap)}."
+        )
+    else:
+        outlook = "The booking cannot be extended." if "is_extension" in refusal else "Wait for it, or take another."
+    error = errors.LeaseUnavailable(
+        f"{_what(label, key)} is reserved by {holder or 'another user'} from {_clock(row['starts_at'])} "
+        f"to {_clock(row['ends_at'])}. {outlook}"
+    )
+    error.metadata = metadata
+    return error
+
+
+def _slot_taken(refusal: Row) -> errors.BedkeeperError:
+    if refusal["pool"]:
+        message, metadata = f"{refusal['pool']} has too few free addresses then.", {"subnet": refusal["pool"]}
+    else:
+        what = _what(refusal["label"], refusal["key"])
+        message = f"{what} is booked or reserved in that span, and is not ready until {_clock(refusal['free_at'])}."
+        metadata = {"key": refusal["key"], "label": refusal["label"], "cause": "reserved"}
+    outlook = "No later start was found that would do."
+    if earliest := refusal["earliest_start"]:
+        metadata["earliest_start"] = _utc(earliest).isoformat()
+        where = f", on {refusal['earliest_label']}" if refusal["earliest_label"] != refusal["label"] else ""
+        outlook = f"The earliest start that would do is {_clock(earliest)}{where}."
+    error = errors.error_for(refusal["refused"], f"{message} {outlook}")
+    error.metadata = metadata
+    return error

@@ -1,0 +1,141 @@
+"""Plans reservations, and starts each as a booking when its time has come. The lease service stores them."""
+
+import asyncio
+import contextvars
+import re
+from contextlib import suppress
+from datetime import timedelta
+from uuid import uuid4
+
+from bedkeeper.api.identity.v1.identity_service_pb2 import FEATURE_BEDS, User
+from bedkeeper.api.leases.v1 import lease_service_pb2 as leases
+from bedkeeper.api.leases.v1.reservation_pb2 import Reservation
+from bedkeeper.api.orchestrator.v1.orchestrator_service_pb2 import ReserveRequest
+from bedkeeper.api.orchestrator.v1.run_pb2 import Acquire, BedBooking, Context, Parameters, Run
+from bedkeeper.errors import AlternativesUnknown, BedkeeperError, InvalidArgument, LeaseStateConflict, Refused
+from bedkeeper_common import logs, telemetry
+from bedkeeper_common.auth import Authenticator
+from bedkeeper_common.callers import Caller
+from bedkeeper_orchestrator.dependencies import Dependencies
+from bedkeeper_orchestrator.runs import Runs, run_id_for
+from bedkeeper_orchestrator.shortlists import MAY_DIFFER_FURTHER_ON
+from bedkeeper_orchestrator.workflows import workflow_of
+
+_POLL_PERIOD = timedelta(seconds=1)
+_STARTS_AT_ONCE = 32
+_SHORTLIST = 48
+# As in "(in 25m)". A reason is stored, and would soon be wrong with it.
+_TIME_LEFT = re.compile(r" \(in [^()]*\)")
+
+
+class Reservations:
+    def __init__(self, deps: Dependencies, runs: Runs, authenticator: Authenticator) -> None:
+        self._deps = deps
+        self._runs = runs
+        self._authenticator = authenticator
+        self._starting: dict[str, asyncio.Task[None]] = {}
+        # Late ones are tried again and again, and must not hold up those that can be on time.
+        self._first_tries, self._later_tries = asyncio.Semaphore(_STARTS_AT_ONCE), asyncio.Semaphore(2)
+
+    async def reserve(self, request: ReserveRequest, caller: Caller) -> Reservation:
+        if request.acquire.HasField("wait"):
+            raise InvalidArgument("A reservation does not wait in the queue. Leave the wait out.")
+        create = leases.CreateReservationRequest(
+            reservation_id=str(run_id_for(caller, request.request_id)),
+            starts_at=request.starts_at if request.HasField("starts_at") else None,
+            order=request.acquire.SerializeToString(deterministic=True),
+        )
+        run = Run(
+            parameters=_parameters_of(request.acquire),
+            context=Context(most_alternatives=_SHORTLIST, teams=caller.user.teams),
+        )
+        try:
+            return await self._reserve_among(run, create, caller)
+        except MAY_DIFFER_FURTHER_ON:
+            if not run.context.most_alternatives:
+                raise
+        return await self._reserve_among(
+            Run(parameters=run.parameters, context=Context(teams=caller.user.teams)), create, caller
+        )
+
+    async def start_forever(self) -> None:
+        """Every replica tries every reservation. The lease service lets one try through."""
+        try:
+            while True:
+                pause = _POLL_PERIOD
+                with suppress(BedkeeperError):
+                    pause = await self.start_due()
+                await asyncio.sleep(pause.total_seconds())
+        finally:
+            tasks = list(self._starting.values())
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def start_due(self) -> timedelta:
+        """Gives the time until the next look."""
+        request = leases.ListDueReservationsRequest()
+        while True:
+            found = await self._deps.leases.read(self._deps.lease_api.ListDueReservations, request)
+            for due in found.due:
+                if due.reservation_id not in self._starting:
+                    task = asyncio.create_task(self._try_to_start(due), context=contextvars.Context())
+                    self._starting[due.reservation_id] = task
+            if not found.next_page_token:
+                return min(found.next_in.ToTimedelta() or _POLL_PERIOD, _POLL_PERIOD)
+            request.page_token = found.next_page_token
+
+    async def _reserve_among(self, run: Run, create: leases.CreateReservationRequest, caller: Caller) -> Reservation:
+        deps, workflow = self._deps, workflow_of(run.parameters)
+        projection = await workflow.project(deps, run, caller)
+        run.context.CopyFrom(projection.context)
+        run.MergeFrom(Run(lease_request=projection.lease_request))
+        workflow.declaration.check_request(run.lease_request)
+        create.acquire.CopyFrom(run.lease_request)
+        await self._runs.granting.check_alternatives(run, workflow.declaration, caller)
+        with suppress(AlternativesUnknown):
+            return (await deps.leases.change(deps.lease_api.CreateReservation, create, caller)).reservation
+        await self._runs.granting.put_alternatives(run, workflow.declaration, caller)
+        return (await deps.leases.change(deps.lease_api.CreateReservation, create, caller)).reservation
+
+    async def _try_to_start(self, due: leases.DueReservation) -> None:
+        try:
+            async with self._later_tries if due.late_reason else self._first_tries:
+                with telemetry.untraced():
+                    reason = await self._start(due)
+                    if reason and reason != due.late_reason:
+                        late = leases.MarkReservationLateRequest(reservation_id=due.reservation_id, reason=reason)
+                        await self._deps.leases.change(self._deps.lease_api.MarkReservationLate, late, None)
+        except BedkeeperError as error:
+            logs.warning("reservation_held_up", reservation_id=due.reservation_id, reason=error.reason)
+        except Exception as error:  # noqa: BLE001 (the boundary: it is still due at the next look)
+            logs.fault("reservation_failed", error, reservation_id=due.reservation_id)
+        finally:
+            del self._starting[due.reservation_id]
+
+    async def _start(self, due: leases.DueReservation) -> str:
+        """Why it cannot start. Empty if it has, or if another replica is starting it."""
+        owner = Caller(await self._authenticator.current_user(due.holder, acted_by=due.acted_by) or User())
+        if not owner.has(FEATURE_BEDS):
+            if due.acted_by:
+                return f"{due.acted_by} may no longer book for {due.holder}."
+            return f"{due.holder} no longer has a valid token and the beds feature."
+        # Each try is a run of its own, so one whose grant has lapsed does not spend the reservation.
+        run = Run(
+            run_id=str(uuid4()),
+            parameters=_parameters_of(Acquire.FromString(due.order)),
+            reservation_id=due.reservation_id,
+        )
+        try:
+            await self._runs.start_reservation(run, owner)
+        except LeaseStateConflict:
+            return ""
+        except Refused as refusal:
+            return _TIME_LEFT.sub("", refusal.message)
+        return ""
+
+
+def _parameters_of(acquire: Acquire) -> Parameters:
+    parameters = Parameters(bed_booking=BedBooking())
+    parameters.bed_booking.acquire.CopyFrom(acquire)
+    return parameters
