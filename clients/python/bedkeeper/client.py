@@ -50,6 +50,7 @@ from bedkeeper.resources.options import (
     timedelta_of,
 )
 from bedkeeper.resources.power import send_power
+from bedkeeper.resources.reservations import Reservations
 from bedkeeper.resources.users import Users
 from bedkeeper.resources.waits import Waits
 from bedkeeper.transport.cancellation import uninterruptible
@@ -88,6 +89,7 @@ class Client:
         self.agents = Agents(self._connection)
         self.jobs = Jobs(self._connection, self.leases)
         self.waits = Waits(self._connection)
+        self.reservations = Reservations(self._connection, self.leases)
         self.logins = Logins(self._connection, self.leases)
         self.gateways = Gateways(self._connection, self.jobs)
 
@@ -142,6 +144,7 @@ class Client:
         on_lost: OnLost | None = None,
         pid: int | None = None,
         keep_on_failure: DurationLike | None = None,
+        needed_for: DurationLike | None = None,
         **options: Unpack[BookingOptions],
     ) -> HeldBed:
         """Hold a bed by heartbeat until the `with` block ends, or at most one `ttl` longer than this process.
@@ -149,10 +152,11 @@ class Client:
         With `preempt=False`, maintenance waits for a checkpoint however long that takes. `on_lost` is called once, on
         any thread. The lease may be reclaimed when the process `pid` is gone, which is this one unless it is given.
         With `keep_on_failure`, an exception from the block turns the lease into a booking of that length.
+        A reservation can end the lease, at `must_end_by`. `needed_for` takes only a bed that is free that long.
         """
         acquire = acquire_of(bed, options)
         acquire.tenure.MergeFrom(heartbeat_tenure(ttl, identity_of(pid or os.getpid()), preempt=preempt))
-        acquire.tenure.MergeFrom(Tenure(keep_for=duration_of(keep_on_failure)))
+        acquire.tenure.MergeFrom(Tenure(keep_for=duration_of(keep_on_failure), needed_for=duration_of(needed_for)))
         booking = acquire_bed(self._connection, acquire, "", options.get("on_wait"))
         return HeldBed(self._connection, booking, on_lost=on_lost, keep_on_failure=keep_on_failure)
 

@@ -7,7 +7,7 @@ from typing import Any
 from bedkeeper import client
 from bedkeeper.aio.forms import AsyncForm, awaitable, awaitable_as, enterable_as, iterable, with_arguments_of
 from bedkeeper.aio.holding import Booking, HeldBed, Holding, Instrument
-from bedkeeper.resources import agents, documents, gateways, jobs, leases, logins, notices, users, waits
+from bedkeeper.resources import agents, documents, gateways, jobs, leases, logins, notices, reservations, users, waits
 
 
 class Leases(AsyncForm):
@@ -115,6 +115,15 @@ class Waits(AsyncForm):
     booking = awaitable_as(Booking, waits.Waits.booking)
 
 
+class Reservations(AsyncForm):
+    book = awaitable(reservations.Reservations.book)
+    get = awaitable(reservations.Reservations.get)
+    all = iterable(reservations.Reservations.all)
+    cancel = awaitable(reservations.Reservations.cancel)
+    booking = awaitable_as(Booking, reservations.Reservations.booking)
+    calendar = awaitable(reservations.Reservations.calendar)
+
+
 class Logins(AsyncForm):
     leases_on = awaitable(logins.Logins.leases_on)
     on_bed = iterable(logins.Logins.on_bed)
@@ -144,6 +153,7 @@ class Client(AsyncForm):
         self.agents = Agents(blocking.agents)
         self.jobs = Jobs(blocking.jobs)
         self.waits = Waits(blocking.waits)
+        self.reservations = Reservations(blocking.reservations)
         self.logins = Logins(blocking.logins)
         self.gateways = Gateways(blocking.gateways)
 

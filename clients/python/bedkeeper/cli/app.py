@@ -26,6 +26,7 @@ from bedkeeper.cli import (
     leases,
     notices,
     reports,
+    reservations,
     runs,
     users,
     waits,
@@ -42,7 +43,7 @@ app = program(
     "Book and share the beds of a hardware test lab. Set BEDKEEPER_ADDRESS and BEDKEEPER_TOKEN first.",
     can_act=True,
 )
-for module in (beds, booking, access, console_and_power, exec_command, job_start, importing, users):
+for module in (beds, booking, access, console_and_power, exec_command, job_start, importing, reservations, users):
     app.add_typer(module.top)
 beds.app.add_typer(bed_status.app)
 beds.app.add_typer(bed_health.app)
@@ -55,6 +56,7 @@ app.add_typer(jobs.app, name="job")
 app.add_typer(gateways.app, name="gateway")
 app.add_typer(instruments.app, name="instrument")
 app.add_typer(reports.app, name="report")
+app.add_typer(reservations.app, name="reservation")
 app.add_typer(runs.app, name="run")
 app.add_typer(waits.app, name="wait")
 app.add_typer(notices.app, name="notice")

@@ -2,6 +2,7 @@
 
 import shlex
 from contextlib import suppress
+from itertools import islice
 from typing import TYPE_CHECKING, Annotated, Union
 
 import typer
@@ -9,8 +10,9 @@ import typer
 from bedkeeper.api.identity.v1.identity_service_pb2 import FEATURE_MAINTENANCE, ROLE_ADMIN, User
 from bedkeeper.api.inventory.v1 import bed_pb2 as api
 from bedkeeper.api.leases.v1.lease_pb2 import PURPOSE_MAINTENANCE, TERM_HEARTBEAT, Freeze, Lease, Pin
+from bedkeeper.api.leases.v1.reservation_pb2 import Reservation
 from bedkeeper.api.orchestrator.v1.orchestrator_service_pb2 import GetBedResponse
-from bedkeeper.cli import wording
+from bedkeeper.cli import reservation_output, wording
 from bedkeeper.cli.exit_codes import BUSY
 from bedkeeper.cli.options import BedName, Json, Reason, connected, group
 from bedkeeper.cli.output import details, print_json, say, some, table, when
@@ -30,6 +32,7 @@ if TYPE_CHECKING:
 
 app = group()
 
+_RESERVATIONS_SHOWN = 5
 # By whether the lease is held by heartbeat.
 _FROZEN_HOLDERS = {
     True: "Its fence checks and checkpoints fail, and an `exec` stops its command.",
@@ -43,8 +46,11 @@ def show(bed: BedName, as_json: Json = False) -> None:
     with connected() as lab:
         found = lab.bed(bed)
         me = User() if as_json else lab.users.me().user
+        reservations = list(islice(lab.reservations.all(found.facts), _RESERVATIONS_SHOWN + 1))
+    reservations, has_more = reservations[:_RESERVATIONS_SHOWN], len(reservations) > _RESERVATIONS_SHOWN
     if as_json:
-        print_json({"bed": found.status.bed, "health": found.status.health} | json_form(found))
+        reserved = {"reservations": list(map(reservation_output.as_json, reservations)), "more_reservations": has_more}
+        print_json({"bed": found.status.bed, "health": found.status.health} | json_form(found) | reserved)
         return
     say(f"{found.status.bed}: {wording.availability(found.status)}")
     details(
@@ -89,9 +95,20 @@ def show(bed: BedName, as_json: Json = False) -> None:
     if found.waiters:
         say()
         wording.queue_table(found.waiters)
+    _show_reservations(found.status.bed, reservations, has_more=has_more)
     wording.unknowns(list(found.facts.unknowns))
     say()
     say(f"Next: {_next_step(found, me)}")
+
+
+def _show_reservations(bed: str, reservations: list[Reservation], *, has_more: bool) -> None:
+    if not reservations:
+        return
+    say()
+    reservation_output.print_table(reservations)
+    if has_more:
+        say(f"More reservations follow: `bedkeeper calendar {shlex.quote(bed)}`.")
+    say(f"A new booking must end before the reservation at {when(reservations[0].starts_at)}.")
 
 
 @app.command()

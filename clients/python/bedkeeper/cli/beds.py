@@ -1,15 +1,18 @@
 """`search`, `facts` and `bed list`."""
 
+from collections.abc import Iterable
 from typing import Annotated, Optional
 
 import typer
+from google.protobuf.timestamp_pb2 import Timestamp
 
 from bedkeeper.api.inventory.v1 import bed_pb2 as api
-from bedkeeper.cli import wording
+from bedkeeper.cli import reservation_output, wording
 from bedkeeper.cli.options import BedName, Build, Json, Labels, Limit, Needs, Where, connected, group, need_options
 from bedkeeper.cli.output import print_json, say, some, table
 from bedkeeper.contract.enums import word_for
 from bedkeeper.contract.json_form import json_form
+from bedkeeper.contract.keys import fold
 
 top = group()
 app = group("See, check, freeze and thaw beds.")
@@ -28,9 +31,10 @@ def search(
     wanted = need_options(need, build, label, where)
     with connected() as lab:
         found = lab.search(limit=limit + 1, **wanted)
+        reserved = reservation_output.soon_reserved(lab)
     rows, more = found[:limit], len(found) > limit
     if as_json:
-        print_json({"beds": rows, "more": more})
+        print_json({"beds": _with_reservations(rows, reserved), "more": more})
         return
     table(
         ("bed", "verdict", "build", "state", "health", "devices"),
@@ -39,7 +43,7 @@ def search(
                 row.bed,
                 wording.verdict(row.build),
                 wording.builds(row.build),
-                wording.availability(row),
+                wording.availability(row) + reservation_output.reserved_words(row.bed, reserved),
                 health,
                 some(row.devices),
             )
@@ -95,16 +99,26 @@ def facts(
 def list_beds(as_json: Json = False) -> None:
     """List every bed with its present state."""
     with connected() as lab:
-        listing = lab.beds()
+        listing, reserved = lab.beds(), reservation_output.soon_reserved(lab)
     if as_json:
         print_json(
-            {"beds": list(listing.beds), "unknowns": list(listing.unknowns), "manifest_digest": listing.manifest_digest}
+            {
+                "beds": _with_reservations(listing.beds, reserved),
+                "unknowns": list(listing.unknowns),
+                "manifest_digest": listing.manifest_digest,
+            }
         )
         return
     table(
         ("bed", "state", "health", "build", "labels"),
         [
-            (r.bed, wording.availability(r), health, wording.builds(r.build), wording.labels(r.labels.items()))
+            (
+                r.bed,
+                wording.availability(r) + reservation_output.reserved_words(r.bed, reserved),
+                health,
+                wording.builds(r.build),
+                wording.labels(r.labels.items()),
+            )
             for r, health in zip(listing.beds, wording.health_column(listing.beds))
         ],
         if_empty="No beds are listed for you. An admin publishes them with `bedkeeper doc put beds FILE`.",
@@ -112,6 +126,10 @@ def list_beds(as_json: Json = False) -> None:
     wording.health_reasons(listing.beds)
     wording.qualifiers(listing.beds)
     wording.unknowns(list(listing.unknowns))
+
+
+def _with_reservations(rows: Iterable[api.BedMatch], starts: dict[str, Timestamp]) -> list[object]:
+    return [json_form(row) | {"reserved_from": starts.get(fold(row.bed))} for row in rows]
 
 
 def _address_roles(found: api.BedFacts) -> list[tuple[str, str, str]]:

@@ -2,8 +2,10 @@
 
 import shlex
 import tempfile
+from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Annotated, Optional
+from zoneinfo import ZoneInfo
 
 import typer
 
@@ -12,7 +14,7 @@ from bedkeeper.api.inventory.v1.bed_pb2 import BUILD_SOURCE_DECLARED
 from bedkeeper.api.leases.v1.lease_pb2 import Lease
 from bedkeeper.api.orchestrator.v1.wait_pb2 import DetachedWait
 from bedkeeper.bookings import Booking
-from bedkeeper.cli import wording
+from bedkeeper.cli import reservation_output, wording
 from bedkeeper.cli.bed_status import show_ending
 from bedkeeper.cli.booking_options import BookingFlags, exit_on_termination, with_booking_flags
 from bedkeeper.cli.options import Json, LeaseName, RequestId, connected, group
@@ -20,8 +22,9 @@ from bedkeeper.cli.output import details, print_json, say, warn
 from bedkeeper.contract.durations import parse_duration
 from bedkeeper.contract.json_form import json_form
 from bedkeeper.contract.lease_words import labels_of
+from bedkeeper.contract.times import moment_of
 from bedkeeper.contract.wait_words import wait_status
-from bedkeeper.errors import InvalidArgument, error_for
+from bedkeeper.errors import InvalidArgument, Refused, error_for
 
 top = group()
 
@@ -41,6 +44,10 @@ Shell = Annotated[bool, typer.Option("--shell", help="Print exports for the shel
 def book(
     flags: BookingFlags,
     duration: For = None,
+    at: Annotated[
+        Optional[str],
+        typer.Option(metavar="TIME", help="Reserve it from then, such as '2027-01-05 14:00'. In your zone by default."),
+    ] = None,
     shell: Shell = False,
     detach: Annotated[
         bool, typer.Option("--detach", help="With --wait: print an id, and leave the hub to wait.")
@@ -49,13 +56,18 @@ def book(
     request_id: RequestId = "",
     as_json: Json = False,
 ) -> None:
-    """Book a bed, or several, until a fixed time."""
+    """Book a bed, or several, until a fixed time: now, or with --at from a later one."""
     require_one_format(shell=shell, as_json=as_json)
     if shell and detach:
         raise InvalidArgument("A detached wait has no bed yet. Use `bedkeeper wait follow WAIT --shell`.")
     length = None if duration is None else parse_duration(duration)
     if exceed_term:
         flags.options["exceed_term"] = exceed_term
+    if at is not None:
+        if shell or detach:
+            raise InvalidArgument("A reservation has no bed yet. Use `bedkeeper reservation follow ID --shell`.")
+        _reserve(flags, moment_of(at), length, request_id, as_json=as_json)
+        return
     exit_on_termination()
     with connected() as lab:
         if detach:
@@ -65,6 +77,20 @@ def book(
         else:
             booking = lab.book(flags.bed, duration=length, request_id=request_id, **flags.options)
             print_booking(booking, shell=shell, as_json=as_json)
+
+
+def _reserve(flags: BookingFlags, at: datetime, length: Optional[timedelta], request_id: str, *, as_json: bool) -> None:
+    with connected() as lab:
+        try:
+            made = lab.reservations.book(flags.bed, at=at, duration=length, request_id=request_id, **flags.options)
+        except Refused as refusal:
+            if earliest := refusal.metadata.get("earliest_start"):
+                # Rounded up, since a moment earlier would be refused again.
+                start = datetime.fromisoformat(earliest.replace("Z", "+00:00")) + timedelta(microseconds=999_999)
+                there = start.astimezone(at.tzinfo if isinstance(at.tzinfo, ZoneInfo) else None)
+                refusal.message += f" To take that: --at {there.isoformat(timespec='seconds')}"
+            raise
+    reservation_output.print_one(made, in_json=as_json, zone=at.tzinfo)
 
 
 def require_one_format(*, shell: bool, as_json: bool) -> None:

@@ -20,6 +20,7 @@ from bedkeeper.cli.booking_options import (
 )
 from bedkeeper.cli.options import CommandWithDashes, connected, group
 from bedkeeper.cli.output import warn, when
+from bedkeeper.contract.durations import format_duration
 from bedkeeper.contract.lease_words import labels_in_words
 from bedkeeper.errors import InvalidArgument, OutcomeUnknown, Unavailable
 
@@ -43,6 +44,10 @@ def execute(
     ] = None,
     no_preempt: Annotated[bool, typer.Option("--no-preempt", help="Make maintenance wait for the command.")] = False,
     keep_on_failure: KeepOnFailure = None,
+    needed_for: Annotated[
+        Optional[str],
+        typer.Option(metavar="DURATION", help="Take only a bed that nobody has reserved within this time."),
+    ] = None,
     param: Parameters = None,
 ) -> None:
     """Hold a bed for as long as a command runs: exec [OPTIONS] [BED]... -- COMMAND..."""
@@ -65,7 +70,13 @@ def execute(
         tempfile.TemporaryDirectory(prefix="bedkeeper-") as folder,
         connected() as lab,
         borrow_or_hold(
-            lab, flags, ttl=ttl, preempt=not no_preempt, pid=guardian.pid, keep_on_failure=keep_on_failure
+            lab,
+            flags,
+            ttl=ttl,
+            preempt=not no_preempt,
+            pid=guardian.pid,
+            keep_on_failure=keep_on_failure,
+            needed_for=needed_for,
         ) as bed,
     ):
         # Only the command's failure keeps the bed, and no error of this program does.
@@ -76,6 +87,7 @@ def execute(
             warn(f"bedkeeper: using {', '.join(bed.beds)} under the enclosing lease {bed.lease_id}.{no_keeping}")
         else:
             warn(f"bedkeeper: holding {', '.join(bed.beds)}, lease {bed.lease_id}. {bed.lease.warning}".rstrip())
+        _warn_of_reservation(bed.lease)
         path, printer = Path(folder, "context.json"), _MaintenancePrinter(bed)
         restart_file = Path(folder, "restart")
         is_outdated = False
@@ -104,6 +116,14 @@ def execute(
     if error:
         warn(f"bedkeeper: {command[0]}: {error}.")
     raise typer.Exit(code)
+
+
+def _warn_of_reservation(lease: Lease) -> None:
+    if lease.HasField("must_end_by"):
+        warn(
+            f"bedkeeper: a reservation follows, so the command must end by {when(lease.must_end_by)}. "
+            f"It is stopped up to {format_duration(lease.ttl.ToTimedelta())} before that."
+        )
 
 
 def _show_restart(bed: "HeldBed", file: Path) -> None:

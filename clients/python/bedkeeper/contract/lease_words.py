@@ -1,18 +1,21 @@
 """What a lease is on and how it ended, in words."""
 
+from typing import Union
+
 from bedkeeper.api.leases.v1 import lease_pb2 as api
+from bedkeeper.api.leases.v1.reservation_pb2 import Reservation
 from bedkeeper.contract.enums import word_for
 from bedkeeper.contract.keys import fold
 
 ENDED_BY_OTHERS = {api.END_CAUSE_FORCED: "forced out", api.END_CAUSE_PREEMPTED: "pre-empted"}
 
 
-def labels_of(lease: api.Lease) -> list[str]:
+def labels_of(lease: Union[api.Lease, Reservation]) -> list[str]:
     """For a lease of beds, their names."""
     return [part.label for part in lease.parts] or ([lease.label] if lease.label else [])
 
 
-def labels_in_words(lease: api.Lease) -> str:
+def labels_in_words(lease: Union[api.Lease, Reservation]) -> str:
     return ", ".join(labels_of(lease))
 
 

@@ -16,10 +16,10 @@ from bedkeeper.api.leases.v1.lease_pb2 import LEASE_STATE_PROVISIONAL, PURPOSE_M
 from bedkeeper.api.orchestrator.v1 import orchestrator_service_pb2 as runs
 from bedkeeper.api.orchestrator.v1.run_pb2 import Acquire, BedBooking, Parameters, Run
 from bedkeeper.bookings import Booking
-from bedkeeper.contract.lease_words import labels_in_words
+from bedkeeper.contract.lease_words import ending_words, labels_in_words
 from bedkeeper.contract.limits import DEFAULT_WAIT
 from bedkeeper.contract.timestamps import to_duration
-from bedkeeper.errors import BedkeeperError, Busy, LeaseExpired, OutcomeUnknown
+from bedkeeper.errors import BedkeeperError, Busy, FencingStale, LeaseExpired, OutcomeUnknown
 from bedkeeper.holding.reclaiming import Reclaimer
 from bedkeeper.resources.logins import logins_from
 from bedkeeper.resources.options import OnWait
@@ -67,6 +67,17 @@ def acquire_bed(connection: Connection, acquire: Acquire, request_id: str, on_wa
             run_id=answer.run.run_id,
         )
     return connected_booking(connection, answer.run, answer.lease)
+
+
+def booking_of_run(connection: Connection, run_id: str, lease_id: str, owner: str, story: str) -> Booking:
+    """One that the hub has made for `owner`. If it is no longer theirs, the error begins with `story`."""
+    found = connection.call(runs.GetRunRequest(run_id=run_id), runs.GetRunResponse)
+    if found.lease.HasField("ending") or not found.HasField("lease"):
+        how = f": {ending_words(found.lease)}" if found.HasField("lease") else ""
+        raise LeaseExpired(f"{story}, and that booking has ended{how}. Book again.", lease_id=lease_id)
+    if found.lease.holder != owner:
+        raise FencingStale(f"{story}, and that booking has been transferred.", lease_id=lease_id)
+    return connected_booking(connection, found.run, found.lease)
 
 
 def connected_booking(connection: Connection, run: Run, lease: Lease) -> Booking:

@@ -13,6 +13,7 @@ from bedkeeper.api.leases.v1 import lease_service_pb2 as api
 from bedkeeper.api.leases.v1.lease_pb2 import LEASE_STATE_SUSPENDED, PURPOSE_MAINTENANCE, TERM_BOOKING, Lease
 from bedkeeper.contract.durations import format_duration
 from bedkeeper.contract.keys import fold
+from bedkeeper.contract.timestamps import time_of
 from bedkeeper.errors import (
     BedkeeperError,
     InvalidArgument,
@@ -101,6 +102,11 @@ class Holding:
     def has_yielded(self) -> bool:
         """Whether something else has yielded the lease since the last checkpoint."""
         return self._has_yielded
+
+    @property
+    def must_end_by(self) -> datetime | None:
+        """When a reservation needs its devices, as last heard. The lease is lost up to one TTL before then."""
+        return time_of(self.lease, "must_end_by")
 
     @property
     def held_until(self) -> float | None:

@@ -19,6 +19,7 @@ from bedkeeper.bookings import Booking
 from bedkeeper.client import Client
 from bedkeeper.contexts import login_agents, login_exports, read_context
 from bedkeeper.contract.keys import fold
+from bedkeeper.contract.times import format_time
 from bedkeeper.errors import BedkeeperError, FencingStale, LeaseLost, NoMatchingBed, Unavailable, UnderMaintenance
 from bedkeeper.holding.held_bed import HeldBed
 from bedkeeper.holding.held_lease import OnLost
@@ -182,13 +183,17 @@ class BedProvider:
         deadline = time.monotonic() + timedelta_of(wait or timedelta()).total_seconds()
         while True:
             try:
-                return self._lab.hold(name, wait=wait, **options)
+                held = self._lab.hold(name, wait=wait, **options)
             except UnderMaintenance:
                 # The lab refuses at once, but a suite would rather wait than fail every test that is left.
                 wait = timedelta(seconds=deadline - time.monotonic()) - _MAINTENANCE_PAUSE
                 if wait <= timedelta():
                     raise
                 time.sleep(_MAINTENANCE_PAUSE.total_seconds())
+            else:
+                if held.must_end_by:
+                    self._print(f"{held.bed} is reserved, so its tests must end by {format_time(held.must_end_by)}")
+                return held
 
     def _enclosing_bed(self, path: Path) -> Booking:
         booking = read_context(path)
@@ -227,12 +232,13 @@ class BedProvider:
                 raise
 
     def _print_position(self, waiter: Waiter) -> None:
+        self._print(f"waiting, number {waiter.position} in line: {waiter.reason}")
+
+    def _print(self, line: str) -> None:
         reporter, capture = map(self._config.pluginmanager.get_plugin, ("terminalreporter", "capturemanager"))
         if reporter and capture:
             with capture.global_and_fixture_disabled():
-                reporter.write_line(
-                    f"bedkeeper: waiting, number {waiter.position} in line: {ascii(waiter.reason)[1:-1]}"
-                )
+                reporter.write_line(f"bedkeeper: {ascii(line)[1:-1]}")
 
 
 def _loss_message(error: BedkeeperError) -> str:

@@ -14,9 +14,8 @@ from bedkeeper.api.orchestrator.v1 import orchestrator_service_pb2 as api
 from bedkeeper.api.orchestrator.v1.run_pb2 import Acquire
 from bedkeeper.api.orchestrator.v1.wait_pb2 import WAIT_STATE_GRANTED, WAIT_STATE_WAITING, DetachedWait
 from bedkeeper.bookings import Booking
-from bedkeeper.contract.lease_words import ending_words
-from bedkeeper.errors import FencingStale, LeaseExpired, Unavailable, error_for
-from bedkeeper.holding.acquiring import connected_booking, undone_if_interrupted
+from bedkeeper.errors import Unavailable, error_for
+from bedkeeper.holding.acquiring import booking_of_run, undone_if_interrupted
 from bedkeeper.resources.options import BookingOptions, DurationLike, OnWait, acquire_of, duration_of
 from bedkeeper.transport.cancellation import sleep, uninterruptible
 from bedkeeper.transport.connection import Connection, new_request_id
@@ -73,14 +72,8 @@ class Waits:
                 latest = self.get(wait)
         if latest.state != WAIT_STATE_GRANTED:
             raise error_for(Reason.Name(latest.reason), latest.message)
-        found = self._connection.call(api.GetRunRequest(run_id=latest.wait_id), api.GetRunResponse)
-        granted = f"The wait was granted {latest.bed}, and that booking"
-        if found.lease.HasField("ending") or not found.HasField("lease"):
-            how = f": {ending_words(found.lease)}" if found.HasField("lease") else ""
-            raise LeaseExpired(f"{granted} has ended{how}. Book again.", lease_id=latest.lease_id)
-        if found.lease.holder != latest.owner:
-            raise FencingStale(f"{granted} has been transferred.", lease_id=latest.lease_id)
-        return connected_booking(self._connection, found.run, found.lease)
+        story = f"The wait was granted {latest.bed}"
+        return booking_of_run(self._connection, latest.wait_id, latest.lease_id, latest.owner, story)
 
 
 def _id(wait: WaitReference) -> str:
