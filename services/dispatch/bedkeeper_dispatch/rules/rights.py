@@ -43,5 +43,4 @@ def is_shared_job(job: api.Job, lease: Lease | None) -> bool:
 
 
 def has_lost_share(job: api.Job, lease: Lease) -> bool:
-    """A pinned lease cannot be transferred, so only `unshare` takes it from a running job's owner."""
-    return job.owner not in (lease.holder, *colleagues_of(lease))
+    return is_shared_job(job, lease) and job.owner not in (lease.holder, *colleagues_of(lease))
