@@ -14,6 +14,7 @@ from benchmarks.importing import importing
 from benchmarks.large_jobs import large_bundles, large_file
 from benchmarks.load import Timing
 from benchmarks.many_cases import many_cases
+from benchmarks.reservations import reservations as full_calendar
 
 _BENCHMARKS = {
     each.__name__.replace("_", "-"): each
@@ -27,6 +28,7 @@ _BENCHMARKS = {
         *(logins.relay, logins.idle_sessions),
         *(fitness.checked_hand_over, fitness.idle_checks),
         small_job.small_job,
+        full_calendar,
     )
 }
 
@@ -46,6 +48,7 @@ def main(
     few_events: Annotated[int, typer.Option(min=1000, help="In a short history.")] = 20_000,
     idle_beds: Annotated[int, typer.Option(min=1, help="That an agent checks.")] = 1000,
     rows: Annotated[int, typer.Option(min=10, help="Of the larger table that is imported.")] = 50_000,
+    reservations: Annotated[int, typer.Option(min=100, help="In a full calendar.")] = 10_000,
 ) -> None:
     if events <= few_events:
         raise typer.BadParameter("--events must be more than --few-events.")
@@ -57,7 +60,7 @@ def main(
         f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}; medians of {rounds} rounds"
     )
     for name in names or _BENCHMARKS:
-        uvloop.run(_run(name, Timing(rounds, seconds, soak_seconds, events, few_events, idle_beds, rows)))
+        uvloop.run(_run(name, Timing(rounds, seconds, soak_seconds, events, few_events, idle_beds, rows, reservations)))
 
 
 if __name__ == "__main__":

@@ -37,6 +37,8 @@ class Timing:
     idle_beds: int
     # Of the larger table that is imported.
     rows: int
+    # In the lab whose calendar is full.
+    reservations: int
 
 
 async def connect(stack: AsyncExitStack, address: str) -> grpc.aio.Channel:
