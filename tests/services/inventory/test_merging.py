@@ -134,4 +134,49 @@ def test_a_device_that_moved_is_not_left_in_two_beds():
     moved = {"name": "d", "type": "dut", "management": "203.0.113.9/24"}
     [problem] = merged({"name": "b", "devices": [moved]})[3].problems
     assert (problem.pointer, problem.message[:29]) == ("/beds/0/devices/0", "a has a device with this name")
-    assert merged({"name": "b", "network": "other", "devices": [moved]})[3].problems == []
+    elsewhere = {"name": "b", "network": "other", "devices": [moved]}
+    assert merged({"name": "a", "network": "one", "devices": [{"name": "d"}]}, elsewhere)[3].problems == []
+
+
+def dut(name="d", **fields):
+    return {"name": name, "type": "dut", **fields}
+
+
+def beds_of(network="", **devices):
+    return [{"name": name, "devices": own} | ({"network": network} if network else {}) for name, own in devices.items()]
+
+
+AT_9, AT_10 = ({"management": f"203.0.113.{number}"} for number in (9, 10))
+WIRED, CONSOLE = {"ipv4": ["192.0.2.1/28"]}, {"console": "telnet://203.0.113.1:2001"}
+NUMBERED = {"labels": {"serial_number": "F1"}}
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "words"),
+    [
+        (beds_of(a=[dut(), dut("e")]), beds_of(a=[dut("e")], b=[dut()]), "no longer give it"),
+        (beds_of(a=[dut()], c=[dut()]), beds_of(a=[], b=[dut()], c=[dut()]), "no longer give it"),
+        (beds_of(a=[dut(**AT_9)]), beds_of(a=[], b=[dut(**AT_10)]), "no longer give it"),
+        (beds_of("red", a=[dut(**AT_9)]), beds_of(b=[dut(**AT_9)]), "and management address"),
+        (beds_of(a=[dut(**AT_9)]), beds_of("red", b=[dut(**AT_9)]), "and management address"),
+        (beds_of(a=[dut(**WIRED)]), beds_of(b=[dut(interfaces={"eth0": WIRED})]), "and address"),
+        (beds_of(a=[dut(**CONSOLE)]), beds_of(b=[dut(**CONSOLE)]), "and console"),
+        (beds_of(a=[dut(**NUMBERED, **AT_9)]), beds_of(b=[dut(**NUMBERED, **AT_10)]), "and serial number"),
+        (beds_of(a=[dut(**WIRED)]), beds_of(a=[dut(**WIRED)], b=[dut(**WIRED)]), ""),
+        (beds_of(a=[dut(**WIRED)]), beds_of("red", b=[dut(**WIRED)]), ""),
+        (beds_of(a=[dut(**WIRED, **AT_9)]), beds_of(b=[dut(**WIRED, **AT_10)]), ""),
+        (beds_of(a=[dut(**AT_9)], c=[dut()]), beds_of(a=[dut("e")], b=[dut(**AT_10)]), ""),
+    ],
+)
+def test_a_moved_device_is_told_from_another_of_its_name(first, second, words):
+    content, *_ = merged(*first, into=b"schema: test-bed-manifest@1\nbeds: []\n")
+    problems = merged(*second, into=content)[3].problems
+    assert [each.message.startswith("a has") and words in each.message for each in problems] == [True] * bool(words)
+
+
+def test_a_name_alone_gives_a_warning():
+    *_, report = merged(*beds_of(c=[dut("e")]))
+    assert (report.problems, ["b has a device with this name" in each.message for each in report.warnings]) == (
+        [],
+        [True],
+    )

@@ -9,6 +9,7 @@ from bedkeeper_inventory.manifest.devices import DEVICE_KEYS
 from bedkeeper_inventory.manifest.nodes import Fields, Node, field_name, is_ignored
 from bedkeeper_inventory.manifest.report import Report, child_pointer
 from bedkeeper_inventory.manifest.trees import Tree
+from bedkeeper_inventory.manifest.twins import MANAGEMENT, Placed, report_twins
 from bedkeeper_inventory.manifest.yaml_trees import write_flow
 
 _WAYS_IN = ("ssh", "console", "power")
@@ -160,7 +161,13 @@ class FileMerger(ExportMerger):
         super().__init__(before)
         # Lines for what no `Bed` shows without an agent, by the bed's folded name. Shared devices are under "".
         self.changes: dict[str, list[str]] = {}
-        self._added: list[tuple[dict[str, Tree], Node]] = []
+        self._imported_beds: set[str] = set()
+        # The import's devices by the folded names of bed and device, each with its entry if it is new.
+        self._imported: dict[tuple[str, str], Node | None] = {}
+
+    def add_bed(self, name: str, fields: Fields, origin: str = "", in_use: Sequence[str] = ()) -> None:
+        self._imported_beds.add(fold(name))
+        super().add_bed(name, fields, origin, in_use)
 
     def add_shared(self, devices: Node) -> None:
         if devices.items():
@@ -197,33 +204,52 @@ class FileMerger(ExportMerger):
             super()._set_on_device(bed, device, key, node)
 
     def _takes(self, bed: dict[str, Tree], item: Node, *, is_new: bool) -> bool:
-        if not is_new:
-            return True
-        if _name_in(item.value) in (fold(str(each)).partition("/")[0] for each in _items(_get(bed, "uses"))):
+        self._imported[_name_in(bed), _name_in(item.value)] = item if is_new else None
+        if is_new and _name_in(item.value) in (fold(str(each)).partition("/")[0] for each in _items(_get(bed, "uses"))):
             item.warn("This device is left out, as its bed uses a shared one of that name.", "Change it under shared.")
             return False
-        self._added.append((bed, item))
         return True
 
     def refuse_twins(self) -> None:
-        """An import removes nothing, so a device that moved to another bed would be in both, and get two holders."""
-        owners: dict[tuple[str, str, str], list[dict[str, Tree]]] = {}
-        for bed, device in self._all_devices():
-            if management := _text_in(device, "management").partition("/")[0]:
-                owners.setdefault((_text_in(bed, "network"), _name_in(device), management), []).append(bed)
-        for bed, item in self._added:
-            twin = _text_in(bed, "network"), _name_in(item.value), _text_in(item.value, "management").partition("/")[0]
-            other = next((each for each in owners.get(twin, ()) if _name_in(each) != _name_in(bed)), None)
-            if other is not None:
-                item.error(
-                    f"{_get(other, 'name') or 'The list of shared devices'} has a device with this name and "
-                    "management address, so two people could book it at once.",
-                    "In the manifest, remove that one or make it shared. If they are two, give each bed a `network`.",
-                )
+        # Only a name that the import adds can be a twin's.
+        added = {name for (_, name), item in self._imported.items() if item}
+        report_twins([self._placed(bed, device) for bed, device in self._all_devices() if _name_in(device) in added])
+
+    def _placed(self, bed: dict[str, Tree], device: Tree) -> Placed:
+        key = _name_in(bed), _name_in(device)
+        return Placed(
+            name=key[1],
+            bed=str(_get(bed, "name") or ""),
+            network=_text_in(bed, "network"),
+            identities=_identities(device),
+            addresses=_addresses(device),
+            is_imported=key in self._imported,
+            is_bed_imported=key[0] in self._imported_beds,
+            added_by=self._imported.get(key),
+        )
 
     def _all_devices(self) -> Iterator[tuple[dict[str, Tree], Tree]]:
         yield from (({}, device) for device in _items(_get(self._root, "shared")))
         yield from ((bed, device) for bed in self._beds for device in _items(_get(bed, "devices")))
+
+
+def _identities(device: Tree) -> dict[str, str]:
+    labels, console = _get(device, "labels"), _text_in(device, "console") or _text_in(_get(device, "console"), "port")
+    found = {
+        MANAGEMENT: _text_in(device, "management").partition("/")[0],
+        "console": console if "://" in console else "",  # Each lab host has its own /dev/ttyUSB0.
+        "serial number": _text_in(labels, "serial_number"),
+        "asset tag": _text_in(labels, "asset_tag"),
+    }
+    return {kind: value for kind, value in found.items() if value}
+
+
+def _addresses(device: Tree) -> list[str]:
+    ports = _get(device, "interfaces")
+    owners = [device, *(ports.values() if isinstance(ports, dict) else ())]
+    typed = (each for owner in owners for family in ("ipv4", "ipv6") for each in _items(_get(owner, family)))
+    addresses = (fold(str(each)).partition("/")[0] for each in typed)
+    return [each for each in addresses if not each.startswith(("fe80:", "169.254."))]
 
 
 def _has_keys_of(old: Tree, new: Tree) -> bool:
