@@ -39,7 +39,7 @@ from bedkeeper_common.tasks import to_completion
 from bedkeeper_orchestrator.declarations import Declaration
 from bedkeeper_orchestrator.dependencies import Dependencies
 from bedkeeper_orchestrator.job_orders import acquire_of, time_needed_by
-from bedkeeper_orchestrator.plan_watch import PlanAgain, PlanWatch
+from bedkeeper_orchestrator.plan_watch import PlanWatch
 from bedkeeper_orchestrator.store import RunRow, Store
 from bedkeeper_orchestrator.workflows import InventoryVersion, Projection, booking_of, inventory_version, queues
 
@@ -201,7 +201,7 @@ class Granting:
             await self._deps.leases.change(self._deps.lease_api.AbandonLease, request, caller)
 
 
-async def _unless(outdated: Coroutine[Any, Any, PlanAgain], acquiring: asyncio.Task[Lease]) -> None:
+async def _unless(outdated: Coroutine[Any, Any, Exception], acquiring: asyncio.Task[Lease]) -> None:
     """Returns when `acquiring` is done, or raises what `outdated` gives before that."""
     watching = asyncio.create_task(outdated)
     try:

@@ -9,7 +9,7 @@ from bedkeeper.api.inventory.v1.bed_service_pb2 import PlanBookingRequest
 from bedkeeper.api.leases.v1.lease_pb2 import Waiter
 from bedkeeper.api.orchestrator.v1.run_pb2 import Run
 from bedkeeper.contract.key_states import is_unhealthy
-from bedkeeper.errors import BedkeeperError
+from bedkeeper.errors import BedkeeperError, ManifestChanged, NoMatchingBed
 from bedkeeper_common.caching import SharedCache
 from bedkeeper_common.callers import Caller
 from bedkeeper_orchestrator.dependencies import Dependencies
@@ -32,8 +32,9 @@ class PlanWatch:
     def __init__(self, deps: Dependencies) -> None:
         self._deps = deps
         self._plans: SharedCache[str] = SharedCache(_ANSWERS_KEPT)
+        self._manifests: SharedCache[str] = SharedCache(1)
 
-    async def until_outdated(self, run: Run, planned: Projection, position: Waiter, caller: Caller) -> PlanAgain:
+    async def until_outdated(self, run: Run, planned: Projection, position: Waiter, caller: Caller) -> Exception:
         """The caller keeps `position` up to date. It describes the best alternative: if that is unhealthy, all are."""
         asked = PlanBookingRequest(booking=booking_of(run), longest_tie=run.context.longest_tie)
         question = asked.SerializeToString(deterministic=True)
@@ -45,7 +46,31 @@ class PlanWatch:
             await asyncio.sleep(_PERIOD.total_seconds())
             period = time.monotonic() // _PERIOD.total_seconds()
             with suppress(BedkeeperError):
-                if planned.plan != await self._plans.get((question, period), present_plan):
-                    return PlanAgain(allow_doubt=False)
+                try:
+                    if planned.plan != await self._plans.get((question, period), present_plan):
+                        return PlanAgain(allow_doubt=False)
+                except NoMatchingBed:
+                    if spoilt := await self._spoilt_by_manifest(run, period, caller):
+                        return spoilt
             if planned.depends_on_doubt and is_unhealthy(position.obstacle) and not asked.booking.allow_doubt:
                 return PlanAgain(allow_doubt=True)
+
+    async def _spoilt_by_manifest(self, run: Run, period: float, caller: Caller) -> ManifestChanged | None:
+        """A holder may put a build back before it leaves, so only what a publish has done ends a wait early."""
+        read, plan = self._deps.inventory.read, self._deps.bed_api.PlanBooking
+
+        async def present_manifest() -> str:
+            return (await read(plan, PlanBookingRequest(most_alternatives=1), caller)).manifest_digest
+
+        try:
+            if (digest := await self._manifests.get(period, present_manifest)) != run.context.manifest_digest:
+                with_old_builds = PlanBookingRequest(
+                    manifest_digest=digest,
+                    observations_version=run.context.observations_version,
+                    booking=booking_of(run),
+                    most_alternatives=1,
+                )
+                await read(plan, with_old_builds, caller)
+        except NoMatchingBed as error:
+            return ManifestChanged(f"The manifest changed during the wait. {error.message}")
+        return None

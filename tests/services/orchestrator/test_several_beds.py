@@ -97,6 +97,18 @@ async def test_crossing_waiters_are_served_in_turn_and_a_waiter_sees_a_new_bed(h
     assert labels_of((await change(hub.admin, acquire=acquire)).lease) == ["d", "c"]
 
 
+async def test_a_waiter_that_a_publish_leaves_too_few_beds_is_told_and_keeps_nobody_out(hub, alice, bob, sql):
+    wifi = {"labels": {"wifi": "yes"}}
+    await publish(hub, manifest_of(bed("a"), bed("b"), bed("c", **wifi)))
+    await book(hub.admin, "b")
+    hopeless = await wait_for(alice, sql, 1, bed_count=2, where=["!wifi"])
+    behind = await wait_for(bob, sql, 2, name="a")
+    await publish(hub, manifest_of(bed("a"), bed("b", **wifi), bed("c", **wifi)))
+    with pytest.raises(errors.ManifestChanged, match="only a could meet"):
+        await asyncio.wait_for(hopeless, 30)
+    assert (await asyncio.wait_for(behind, 60)).lease.label == "a"
+
+
 async def test_equal_beds_take_turns_and_a_better_bed_still_goes_first(hub, alice):
     equal = [bed(name, device("lb0", build="R1")) for name in "abc"]
     await publish(hub, manifest_of(*equal, bed("big", device("lb0", build="R1"), device("c0", "client")), bed("blank")))
