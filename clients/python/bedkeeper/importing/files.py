@@ -18,6 +18,8 @@ from bedkeeper.importing.values import BadValue, label_name
 
 # An xls file, or an xlsx file with a password.
 _OLD_OFFICE_START = b"\xd0\xcf\x11\xe0"
+# An OpenDocument file names its type in its first part, which is never compressed.
+_OPEN_DOCUMENT = b"mimetypeapplication/vnd.oasis.opendocument"
 
 
 def read_files(paths: Sequence[str | Path], bed: str = "", columns: Mapping[str, str] | None = None) -> Collected:
@@ -30,6 +32,8 @@ def read_files(paths: Sequence[str | Path], bed: str = "", columns: Mapping[str,
     yaml_texts: dict[str, str] = {}
     for file, content in _contents(paths):
         if content.startswith(formats.ZIP_START):
+            if content.startswith(_OPEN_DOCUMENT, 30):
+                raise unreadable(file, "It is an OpenDocument file, such as ods. Save it as xlsx or CSV.")
             with _needing_the_extra(file):
                 from bedkeeper.importing.workbooks import read_workbook
             tables += read_workbook(file, content, columns, collected)

@@ -150,6 +150,9 @@ def test_a_workbook_says_what_it_has_lost(saved):
     ):
         assert f"sheet Sheet, row {problem}" in found
     assert "damaged" in refusal(saved(workbook()[:-100], "lab.xlsx"))
+    with zipfile.ZipFile(ods := io.BytesIO(), "w") as archive:
+        archive.writestr("mimetype", "application/vnd.oasis.opendocument.spreadsheet")
+    assert "OpenDocument" in refusal(saved(ods.getvalue(), "lab.ods"))
 
 
 def test_netbox_s_exports_become_racks_with_ports():
