@@ -88,7 +88,7 @@ class Pages:
         rows = _rows(user_request, listing.beds)
         shown = {"rows": rows, "counts": Counter(row.state for row in rows), "unknowns": listing.unknowns}
         paging = {"is_first_page": not user_request["page"], "next_page": listing.next_page_token}
-        shown["notices"] = list(islice(lab.notices.all(current_within=_NOTICES_SHOWN_FOR), _MAX_NOTICES))
+        shown["own_notices"] = list(islice(lab.notices.all(current_within=_NOTICES_SHOWN_FOR), _MAX_NOTICES))
         response = page("board", user_request, {**shown, **paging, "waits": _own_waits(user_request)})
         return _following_cleaning(listing.beds, response)
 

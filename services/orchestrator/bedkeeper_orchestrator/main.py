@@ -104,7 +104,7 @@ async def assemble(stack: AsyncExitStack, settings: Settings) -> server.App:
         servicers,
         authenticator,
         streams,
-        partial(read_state, deps),
+        partial(read_state, deps, database),
         before_stop=partial(warn_holders, peers[Service.LEASES]),
         forwarder=Forwarder(peers, streams),
         forwarded=list(FORWARDED),

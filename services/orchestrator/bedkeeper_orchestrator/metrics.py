@@ -1,4 +1,4 @@
-"""The state of the beds as metrics. Only the orchestrator sees both the manifest and the leases."""
+"""The state of the beds and of notices as metrics. Only the orchestrator sees both the manifest and the leases."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -19,12 +19,14 @@ from bedkeeper.api.inventory.v1.bed_pb2 import (
 from bedkeeper.contract.enums import words_of
 from bedkeeper.contract.limits import MAX_PAGE_SIZE
 from bedkeeper_common.callers import Caller, Service
+from bedkeeper_common.database import Database
 from bedkeeper_common.metrics import gauge_by
 from bedkeeper_orchestrator.bed_list import page_of_beds
 from bedkeeper_orchestrator.dependencies import Dependencies
+from bedkeeper_orchestrator.notices import destinations
 
 
-async def read_state(deps: Dependencies) -> Sequence[Metric]:
+async def read_state(deps: Dependencies, database: Database) -> Sequence[Metric]:
     caller = Caller(User(), Service.ORCHESTRATOR)
     page = await page_of_beds(deps, MAX_PAGE_SIZE, "", caller)
     beds = list(page.beds)
@@ -40,7 +42,10 @@ async def read_state(deps: Dependencies) -> Sequence[Metric]:
     # Only an agent checks a bed unasked, and only while it is idle.
     idle = [bed.health for bed in beds if bed.availability == AVAILABILITY_FREE_IN_RECORDS and bed.health.agent]
     oldest_check = max((_age(each.checked_at) for each in idle if each.HasField("checked_at")), default=0)
+    async with database.reading() as connection:
+        waiting = {each.name: each.waiting for each in await destinations.listed(connection)}
     return [
+        gauge_by("bedkeeper_notices_waiting", "Deliveries that are yet to succeed.", "destination", waiting),
         gauge_by("bedkeeper_beds_by_health", "Beds.", "health", by_health),
         gauge_by("bedkeeper_bed_unhealthy", "Present for each bed that is unhealthy.", "bed", unhealthy),
         gauge_by("bedkeeper_bed_cleaning_seconds", "For each bed that is being cleaned.", "bed", cleaning),

@@ -10,6 +10,7 @@ from bedkeeper_simulation import devices
 from tests.support.booking import bed, device, manifest_of, many_beds
 from tests.support.compose import unknown_job
 from tests.support.gateway import zipped
+from tests.support.waiting import eventually
 
 MARKUP = "<img src=x onerror=alert(1)>\"'&amp;"
 
@@ -126,6 +127,8 @@ async def test_maintenance_waits_and_an_admin_forces_freezes_and_thaws_with_reas
         await says(admin, "frozen: smoke")
         await send(admin, "Thaw", reason="aired")
         assert [event.reason for event in alice.leases.history(key_prefix="bed/bed-b/")][:2] == ["aired", "smoke"]
+        await eventually(lambda: any("alice is away" in each.message for each in alice.notices.all()), "the notice")
+    await says(await visit(compose.alice), "alice's lease on bed-b was forced out by admin (alice is away).")
 
 
 async def test_a_job_shows_its_verdicts_and_evidence_as_text_and_an_admin_disposes_of_an_unknown(compose, visit):

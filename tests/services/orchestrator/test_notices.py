@@ -166,6 +166,8 @@ async def test_a_dead_destination_delays_no_other_and_a_failed_try_is_repeated(h
         await eventually(lambda: len(hook.taken) == 2 and len(broken.tried) >= 2)
         listed = (await hub.admin.notices.ListDestinations()).destinations
         assert (listed[0].waiting, listed[0].failure, listed[2].waiting) == (2, "It answered HTTP 302.", 2)
+        metrics = {each.name: each.samples for each in await hub.apps[Service.ORCHESTRATOR].read_state()}
+        assert [each.value for each in metrics["bedkeeper_notices_waiting"] if "hung" in each.labels.values()] == [2]
         await hub.admin.notices.RemoveDestination(name="hung")
         broken.status = 200
         await all_sent(sql)
