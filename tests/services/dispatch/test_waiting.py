@@ -112,7 +112,8 @@ def test_a_job_counts_against_its_owners_limit_and_waits_for_room(rig):
         set_policy(limits=[{"user": "alice", "beds": 0}])
         with pytest.raises(errors.QuotaExceeded):
             rig.submit()
-        in_the_way = rig.admin.book("rig")
+        in_the_way = rig.lab.admin.json("book", "rig", "--for", "3d", "--exceed-term", "a show")["lease_id"]
+        assert rig.lab.admin("extend", "rig", "--for", "2d", "--exceed-term", "more").returncode == 0
         set_policy(limits=[{"user": "alice", "beds": 1}])
         job = rig.submit(wait="8h", detach=True)
         wait_until(lambda: list(rig.admin.leases.queue()))

@@ -1,7 +1,6 @@
 """Pools, terms and limits, from the document `policy` to each way of getting a bed."""
 
 import asyncio
-import json
 from datetime import timedelta
 
 import pytest
@@ -14,52 +13,12 @@ from bedkeeper.cli.reports import csv_of
 from bedkeeper.contract.usage import usage_of
 from bedkeeper_common.callers import Service
 from bedkeeper_inventory.policy import sender
-from tests.support.booking import bed, book, booking_need, change, device, manifest_of, publish, release, search
+from tests.support.booking import book, booking_need, change, publish, release, search
 from tests.support.hub import Actor
 from tests.support.leasing import HOUR, MAINTENANCE, acquire, events_of, pass_time
-from tests.support.waiting import eventually
+from tests.support.policies import DEMO, SOAK, done, lab_of, member, queue_of, set_policy, waiting
 
 DAY = timedelta(days=1)
-DEMO = {"name": "demo", "where": ["env=demo"], "teams": ["sales"]}
-SOAK = {"name": "soak", "where": "env=soak", "only_if_asked": True, "longest": "7d"}
-
-
-def lab_of(**envs):
-    def one(number, name, env):
-        lb = device("lb0", ipv4=[f"198.51.{number}.1/24"])
-        return bed(name, lb, device("c0", "client", ipv4=[f"198.51.{number}.2/24"]), labels={"env": env})
-
-    return manifest_of(*(one(number, *each) for number, each in enumerate(envs.items())))
-
-
-async def set_policy(hub, dry_run=False, **parts):
-    content = json.dumps({"schema": "lab-policy@1", **parts}).encode()
-    return await hub.admin.documents.PublishDocument(name="policy", content=content, dry_run=dry_run)
-
-
-async def member(hub, name, *teams):
-    """No service has polled identity since."""
-    created = await hub.admin.identity.CreateUser(name=name, teams=teams)
-    return Actor(hub.channels, created.token, created.user)
-
-
-async def queue_of(hub):
-    return (await hub.admin.leases.ListWaiters()).waiters
-
-
-async def waiting(hub, actor, name="", timeout=HOUR, **wanted):
-    async def has_joined():
-        assert not task.done(), task
-        return len(await queue_of(hub)) > before
-
-    before, asked = len(await queue_of(hub)), Acquire(booking=booking_need(name, **wanted), wait={"timeout": timeout})
-    task = asyncio.create_task(change(actor, acquire=asked))
-    await eventually(has_joined, "a place in the queue")
-    return task
-
-
-async def done(task):
-    return await asyncio.wait_for(task, 60)
 
 
 async def test_a_restricted_bed_is_neither_given_nor_offered_to_others(hub, alice, bob):

@@ -15,6 +15,7 @@ from tests.services.orchestrator.test_fitness import FAILED, rack  # noqa: F401 
 from tests.support.booking import LB, bed, book, booking_need, change, device, manifest_of, publish, release
 from tests.support.hub import Actor, running_hub
 from tests.support.leasing import HOUR, MAINTENANCE, SECOND, acquire, any_of, current, pass_time, queue_up
+from tests.support.policies import DEMO, SOAK, done, lab_of, set_policy, waiting
 from tests.support.waiting import eventually
 
 MINUTE = timedelta(minutes=1)
@@ -306,3 +307,48 @@ async def test_a_hub_that_was_down_across_a_start_makes_up_for_it(migrated_url):
         begun = await started(hub.admin, mine)
         assert begun.lease_id != unconfirmed.lease_id
         assert (await hub.admin.orchestrator.GetRun(run_id=begun.run_id)).lease.expires_at == begun.ends_at
+
+
+async def test_reservations_count_against_a_limit_where_they_overlap_and_keep_to_pools(hub, alice, bob, sql):
+    await publish(hub, lab_of(a="demo", b="ci", c="ci", d="soak"))
+    by_need, by_name = await reserve(bob, start=9 * HOUR), await reserve(bob, "a", start=10.25 * HOUR)
+    assert by_need.label == "a"
+    await set_policy(hub, pools=[DEMO, SOAK], limits=[{"user": "*", "beds": 1}])
+    for start in (HOUR, 9 * HOUR):
+        with pytest.raises(errors.NotAvailableToYou, match="pool demo"):
+            await reserve(alice, "a", start=start)
+    await cancel(alice, await reserve(alice, "d", duration=72 * HOUR))
+
+    racing = [reserve(alice, start=2 * HOUR) for _ in range(6)]
+    [mine] = [each for each in await asyncio.gather(*racing, return_exceptions=True) if not isinstance(each, Exception)]
+    assert mine.label == "b"
+    with pytest.raises(errors.QuotaExceeded, match=r"and have 1 at .* UTC: b\."):
+        await book(alice, "c", duration=3 * HOUR)
+    short = await book(alice, "c", duration=HOUR)
+    with pytest.raises(errors.QuotaExceeded):
+        await reserve(alice, "d", start=HOUR / 2)
+    with pytest.raises(errors.QuotaExceeded):
+        await change(alice, extend={"lease_id": short.lease.lease_id, "duration": 2 * HOUR})
+    await release(alice, short)
+    gift = await book(bob, "c", duration=3 * HOUR)
+    with pytest.raises(errors.QuotaExceeded):
+        await bob.leases.TransferLease(lease_id=gift.lease.lease_id, to_user="alice")
+    await release(bob, gift)
+    waiter = await waiting(hub, alice, "c", duration=3 * HOUR)
+    await cancel(alice, mine)
+    await release(alice, await done(waiter))
+
+    # A heartbeat lease has no end to compare, so the limit is checked again at the start.
+    held = await hold(alice, "c", ttl=2 * HOUR)
+    mine = await reserve(alice, "b", start=2.5 * HOUR)
+    await pass_time(sql, 1.5 * HOUR)
+    await alice.leases.Heartbeat(lease_id=held.lease.lease_id)
+    await pass_time(sql, 1.25 * HOUR)
+    await late(alice, mine, "You may hold 1 bed")
+    await release(alice, held)
+    await started(alice, mine)
+
+    await pass_time(sql, 6.5 * HOUR)
+    assert (await started(bob, by_need)).label in "bc"
+    await pass_time(sql, 1.25 * HOUR)
+    await late(bob, by_name, "pool demo")

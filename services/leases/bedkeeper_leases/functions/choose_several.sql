@@ -89,10 +89,14 @@ BEGIN
     RETURN whole;
 END $$;
 
-CREATE FUNCTION leases.labels_of(lease leases.leases) RETURNS text[] LANGUAGE plpgsql IMMUTABLE AS $$
+-- For a lease, an offer or a reservation.
+CREATE FUNCTION leases.labels_in(label text, parts jsonb) RETURNS text[] LANGUAGE plpgsql IMMUTABLE AS $$
 BEGIN
-    IF lease.parts IS NULL THEN
-        RETURN ARRAY[lease.label];
+    IF parts IS NULL THEN
+        RETURN ARRAY[label];
     END IF;
-    RETURN ARRAY(SELECT part->>'label' FROM jsonb_array_elements(lease.parts) part);
+    RETURN ARRAY(SELECT part->>'label' FROM jsonb_array_elements(parts) part);
 END $$;
+
+CREATE FUNCTION leases.labels_of(lease leases.leases) RETURNS text[]
+LANGUAGE sql IMMUTABLE AS $$ SELECT leases.labels_in(lease.label, lease.parts) $$;

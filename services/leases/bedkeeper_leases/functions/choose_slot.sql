@@ -125,6 +125,7 @@ BEGIN
         -- What is in the way may be another try of this very request.
         leases.unless_reservable(command, caller, now),
         leases.unless_within(request, leases.terms_for(offer.keys)),
+        leases.unless_allowed(caller, request.is_admin, offer.keys),
         leases.refusal(
             CASE WHEN offer.pool IS NULL THEN 'REASON_LEASE_UNAVAILABLE' ELSE 'REASON_ADDRESSES_EXHAUSTED' END,
             jsonb_build_object(

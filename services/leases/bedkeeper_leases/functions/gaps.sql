@@ -174,7 +174,7 @@ BEGIN
     FOR waiter IN
         SELECT (w.whole).* FROM (
             SELECT DISTINCT ON (w.request->'term', w.request->'duration', w.request->'needed_for') w.rank, w AS whole
-            FROM leases.waiters w WHERE w.list_id = first.list_id AND w.in_line AND w.rank > first.rank
+            FROM leases.waiters w WHERE w.list_id = first.list_id AND w.in_line AND w.over_quota IS NULL AND w.rank > first.rank
                 AND (w.request->'term', w.request->'duration', w.request->'needed_for')
                     IS DISTINCT FROM (first.request->'term', first.request->'duration', first.request->'needed_for')
             ORDER BY w.request->'term', w.request->'duration', w.request->'needed_for', w.rank
@@ -185,7 +185,9 @@ BEGIN
         until := now + leases.span_of(request, terms);
         offer := (leases.offer_for(request, first.list_id, leases.asker_of(request, waiter.rank), now)).offer;
         IF offer.grade = 'free' THEN
-            PERFORM leases.grant_to_waiter(waiter, request, offer, now);
+            IF NOT leases.pass_over(waiter, offer, request, now) THEN
+                PERFORM leases.grant_to_waiter(waiter, request, offer, now);
+            END IF;
         END IF;
         IF offer.grade IS NULL OR offer.grade = 'free' THEN
             RETURN true;

@@ -17,27 +17,35 @@ BEGIN
     RETURN CASE WHEN quota.is_team THEN ARRAY(SELECT m.member FROM leases.members m WHERE m.team = quota.name) ELSE ARRAY[quota.name] END;
 END $$;
 
-CREATE FUNCTION leases.labels_held_by(users text[], now timestamptz)
+CREATE FUNCTION leases.labels_held_by(users text[], reserved_after timestamptz)
 RETURNS TABLE (label text, during tstzrange, is_granted boolean) LANGUAGE sql STABLE AS $$
     SELECT unnest(leases.labels_of(l)), tstzrange(NULL, l.expires_at), true
     FROM leases.leases l
     WHERE l.holder = ANY (users) AND l.ended_at IS NULL AND l.label <> '' AND l.purpose = 'PURPOSE_PRODUCTION'
         AND NOT starts_with(l.keys[1], 'lock/')
+    UNION ALL
+    SELECT unnest(leases.labels_in(r.label, r.parts)), tstzrange(r.starts_at, r.ends_at), false
+    FROM leases.reservations r
+    WHERE r.holder = ANY (users) AND r.closed_at IS NULL AND r.starts_at > reserved_after AND r.label <> ''
+        AND r.purpose = 'PURPOSE_PRODUCTION'
 $$;
 
 -- Labels that are held already add nothing, so a team that a new policy has put over its quota can still pass a lease
 -- between its members. With `are_new` they count again. A refusal has a grade if waiting could help.
 CREATE FUNCTION leases.unless_within_quota(
-    user_name text, labels text[], wanted tstzrange, now timestamptz, are_new boolean DEFAULT false
+    user_name text, labels text[], wanted tstzrange, now timestamptz, are_new boolean DEFAULT false,
+    starts_reservation boolean DEFAULT false
 ) RETURNS jsonb LANGUAGE plpgsql STABLE AS $$
 DECLARE
+    -- Reservations that are due must not keep each other, or themselves, from starting.
+    reserved_after timestamptz := CASE WHEN starts_reservation THEN now ELSE '-infinity' END;
     quota leases.quotas;
     fullest record;
 BEGIN
     labels := array_remove(labels, '');
     FOR quota IN SELECT q.* FROM leases.quotas_of(user_name) q WHERE labels <> '{}' ORDER BY q.most, q.is_team, q.name LOOP
         WITH held AS MATERIALIZED (
-            SELECT h.* FROM leases.labels_held_by(leases.users_under(quota), now) h WHERE h.during && wanted
+            SELECT h.* FROM leases.labels_held_by(leases.users_under(quota), reserved_after) h WHERE h.during && wanted
         ), moments AS (
             -- The count can rise only where something begins.
             SELECT lower(wanted) AS at
@@ -64,11 +72,6 @@ BEGIN
     RETURN NULL;
 END $$;
 
-CREATE FUNCTION leases.labels_in(offer leases.offer) RETURNS text[] LANGUAGE sql IMMUTABLE AS $$
-    SELECT CASE WHEN offer.parts IS NULL THEN ARRAY[offer.label]
-        ELSE ARRAY(SELECT part->>'label' FROM jsonb_array_elements(offer.parts) part) END
-$$;
-
 CREATE FUNCTION leases.unless_offer_within_quota(
     offer leases.offer, request leases.acquire_command, holder text, now timestamptz, are_new boolean DEFAULT false
 ) RETURNS jsonb LANGUAGE plpgsql STABLE AS $$
@@ -77,7 +80,9 @@ BEGIN
         RETURN NULL;
     END IF;
     RETURN leases.unless_within_quota(
-        holder, leases.labels_in(offer), tstzrange(now, now + leases.duration_of(request, leases.terms_for(offer.keys))), now, are_new
+        holder, leases.labels_in(offer.label, offer.parts),
+        tstzrange(now, now + leases.duration_of(request, leases.terms_for(offer.keys))), now, are_new,
+        starts_reservation => request.reservation_id IS NOT NULL
     ) || jsonb_build_object('label', offer.label);
 END $$;
 
@@ -105,7 +110,7 @@ BEGIN
     why := leases.unless_allowed(waiter.caller, request.is_admin, offer.keys);
     -- A waiter with a choice is about to be given a new list, and keeps its place.
     IF why IS NOT NULL AND NOT EXISTS (
-        SELECT FROM leases.alternatives a WHERE a.list_id = waiter.list_id AND a.label <> ALL (leases.labels_in(offer))
+        SELECT FROM leases.alternatives a WHERE a.list_id = waiter.list_id AND a.label <> ALL (leases.labels_in(offer.label, offer.parts))
     ) THEN
         UPDATE leases.waiters w SET refusal = why WHERE w.ticket = waiter.ticket;
         PERFORM leases.take_out_of_line(waiter);

@@ -45,7 +45,11 @@ DECLARE
     offer leases.offer := jsonb_populate_record(NULL::leases.offer, command.offer);
     asker leases.asker := leases.asker_ahead(command.starts_at, (command.offer->>'duration')::interval, command.cleanup);
     answer jsonb := coalesce(
-        leases.unless_reservable(command, sender.caller, now), leases.unless_within(request, leases.terms_for(offer.keys))
+        leases.unless_reservable(command, sender.caller, now), leases.unless_within(request, leases.terms_for(offer.keys)),
+        leases.unless_allowed(sender.caller, request.is_admin, offer.keys),
+        CASE request.purpose WHEN 'PURPOSE_PRODUCTION' THEN leases.unless_within_quota(
+            sender.caller, leases.labels_in(offer.label, offer.parts), tstzrange(command.starts_at, asker.until), now
+        ) END
     );
     reservation leases.reservations;
 BEGIN
@@ -61,7 +65,7 @@ BEGIN
         command.reservation_id, leases.next_sequence(), sender.caller, sender.acted_by, offer.label, offer.keys, offer.parts,
         request.purpose, request.note, request.station, command.start_order, command.starts_at, asker.until, command.cleanup, now
     ) RETURNING r.* INTO reservation;
-    PERFORM leases.reserve_keys(reservation, offer.keys);
+    PERFORM leases.reserve_keys(reservation, offer.keys), leases.quota_used(sender.caller);
     RETURN leases.reservation_answer(reservation.reservation_id);
 END $$;
 
@@ -118,7 +122,7 @@ BEGIN
     SET state = outcome, closed_at = least(now, r.ends_at), cancelled_by = actor, version = r.version + 1,
         late_reason = coalesce(r.late_reason, CASE outcome WHEN 'RESERVATION_STATE_MISSED' THEN 'The hub did not start it.' END)
     WHERE r.reservation_id = reservation.reservation_id;
-    PERFORM leases.drop_hints(reservation.keys), leases.put_off_ends(reservation.keys, now);
+    PERFORM leases.quota_freed(reservation.holder), leases.drop_hints(reservation.keys), leases.put_off_ends(reservation.keys, now);
 END $$;
 
 CREATE FUNCTION leases.cancel_reservation(command leases.cancel_reservation_command, sender leases.sender, now timestamptz)
