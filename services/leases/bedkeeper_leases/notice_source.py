@@ -41,6 +41,18 @@ _ENDING_BOOKINGS = """
         AND l.expires_at - now() <= (l.expires_at - coalesce(l.kept_at, l.granted_at)) / 4
     ORDER BY l.expires_at LIMIT 10000
 """
+_RESERVATION = """to_jsonb(r) - 'start_order' || '{"keys": [], "note": ""}'"""
+_NEAR_OR_LATE = f"""
+    SELECT {_RESERVATION} FROM leases.reservations r WHERE r.closed_at IS NULL AND r.starts_at <= now() + $1
+    ORDER BY r.starts_at LIMIT 5000
+"""
+_MOVED_OR_MISSED = f"""
+    SELECT {_RESERVATION} FROM leases.reservations r
+    WHERE r.closed_at > now() - $1::interval AND (
+        r.state = 'RESERVATION_STATE_MISSED' OR (r.state = 'RESERVATION_STATE_STARTED' AND r.moved_from IS NOT NULL)
+    )
+    ORDER BY r.closed_at DESC LIMIT 5000
+"""
 
 
 class NoticeSource:
@@ -75,3 +87,14 @@ class NoticeSource:
                 transferred_at=to_timestamp(row["transferred_at"]),
             )
         return response
+
+    @allow(services=(Service.ORCHESTRATOR,), is_routine=True)
+    async def ReadNotableReservations(
+        self, request: api.ReadNotableReservationsRequest, caller: Caller
+    ) -> api.ReadNotableReservationsResponse:
+        view = Viewer(caller, hide_holders=False).reservation
+        pending = await self._store.fetch(_NEAR_OR_LATE, _LONGEST_WARNING)
+        closed = await self._store.fetch(_MOVED_OR_MISSED, request.closed_within.ToTimedelta())
+        return api.ReadNotableReservationsResponse(
+            pending=[view(row) for (row,) in pending], closed=[view(row) for (row,) in closed]
+        )

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import subprocess
 import sys
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
@@ -17,7 +17,7 @@ from bedkeeper_common.database import connect
 from bedkeeper_common.settings import DatabaseSettings
 from bedkeeper_orchestrator.notices import collecting, delivering
 from bedkeeper_orchestrator.notices.store import NoticeStore
-from tests.support.booking import LAB, book, booking_need, change, manifest_of, publish, release
+from tests.support.booking import LAB, LB, bed, book, booking_need, change, manifest_of, publish, release
 from tests.support.hub import running_hub
 from tests.support.lab_hosts import joined, served_bed
 from tests.support.leasing import HOUR, MAINTENANCE, pass_time
@@ -151,6 +151,37 @@ async def test_extending_a_booking_moves_its_warning_and_a_muted_kind_is_not_sen
     async with connect(DatabaseSettings(database_url=hub.database_url), Service.ORCHESTRATOR) as database:
         await run_chore(NoticeStore(database).delete_old)
     assert await notices_of(alice) == [new], "one that stands is kept, or it would be sent again"
+
+
+async def test_a_reservation_is_told_of_when_it_is_near_has_moved_is_late_and_was_missed(hub, alice, bob, sql, hook):
+    await add_hook(hub, hook)
+
+    async def reserve(actor, name="", start=HOUR, **wanted):
+        acquire = Acquire(booking=booking_need(name, **wanted), duration=HOUR)
+        return (await actor.orchestrator.Reserve(acquire=acquire, starts_at=datetime.now(UTC) + start)).reservation
+
+    await publish(hub, manifest_of(*map(bed, "xyz")))
+    named, by_need = await reserve(alice, "x"), await reserve(bob, need=LB)
+    await reserve(alice, "x", start=9 * HOUR)
+    await pass_time(sql, timedelta(minutes=50))
+    [near], _ = await notices_of(alice, 1), await notices_of(bob, 1)
+    assert (near.kind, near.reservation_id) == (api.NOTICE_KIND_RESERVATION_NEAR, named.reservation_id)
+    await hub.admin.leases.FreezeKeys(keys=[*named.keys, *by_need.keys], reason="smoke")
+    await pass_time(sql, timedelta(minutes=11))
+    (_, late), (_, moved) = await notices_of(alice, 2), await notices_of(bob, 2)
+    assert (late.kind, "is late" in late.message, "smoke" in late.message) == (
+        api.NOTICE_KIND_RESERVATION_LATE,
+        True,
+        True,
+    )
+    granted = (await bob.leases.GetLease(lease_id=moved.lease_id)).lease.label
+    assert moved.message == f"bob's reservation of {by_need.label} has moved, and has started on {granted}."
+    await pass_time(sql, timedelta(minutes=59))
+    assert "has ended without starting" in (await notices_of(alice, 3))[2].message
+    await all_sent(sql)
+    assert sorted(each["type"] for each in hook.taken if each["data"]["reservation_id"]) == [
+        f"notice.reservation_{kind}" for kind in ("late", "late", "moved", "near", "near")
+    ]
 
 
 async def test_a_dead_destination_delays_no_other_and_a_failed_try_is_repeated(hub, alice, sql, hook):

@@ -5,6 +5,7 @@ several replicas at once, can only repeat work.
 """
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable, Collection, Coroutine, Iterable
 from datetime import timedelta
 from functools import partial
@@ -17,9 +18,10 @@ from bedkeeper.api.identity.v1.agent_service_pb2 import AGENT_STATE_ABSENT, List
 from bedkeeper.api.identity.v1.agent_service_pb2_grpc import AgentServiceStub
 from bedkeeper.api.identity.v1.notice_source_service_pb2 import ReadExpiringTokensRequest
 from bedkeeper.api.leases.v1 import notice_source_service_pb2_grpc as lease_stubs
-from bedkeeper.api.leases.v1.notice_source_service_pb2 import ReadEndingBookingsRequest
+from bedkeeper.api.leases.v1.notice_source_service_pb2 import ReadEndingBookingsRequest, ReadNotableReservationsRequest
 from bedkeeper.api.orchestrator.v1 import notice_pb2 as api
 from bedkeeper.contract.limits import MAX_PAGE_SIZE
+from bedkeeper.contract.timestamps import to_duration
 from bedkeeper.errors import BedkeeperError
 from bedkeeper_common import logs
 from bedkeeper_common.auth import Authenticator
@@ -28,6 +30,8 @@ from bedkeeper_orchestrator.notices import rules
 from bedkeeper_orchestrator.notices.store import NoticeStore
 
 EVENT_PERIOD, STATE_PERIOD = timedelta(seconds=1), timedelta(seconds=5)
+# How far back a process first looks for closed reservations, and by how much each later look overlaps the last.
+_FIRST_LOOK_BACK, _OVERLAP = timedelta(days=7), timedelta(minutes=1)
 
 
 async def repeat(step: Callable[[], Awaitable[None]], period: timedelta, name: str) -> None:
@@ -55,6 +59,7 @@ class Collector:
         self._lease_api = lease_stubs.NoticeSourceServiceStub(leases.channel)
         self._token_api = identity_stubs.NoticeSourceServiceStub(identity.channel)
         self._agent_api = AgentServiceStub(identity.channel)
+        self._reservations_read_at = time.monotonic() - _FIRST_LOOK_BACK.total_seconds()
 
     def loops(self) -> Iterable[Coroutine[Any, Any, None]]:
         """One for each source, so that a service that is down delays only its own notices."""
@@ -64,6 +69,7 @@ class Collector:
             yield repeat(partial(self._collect_jobs, self._dispatch, job_api.ReadJobOutcomes), EVENT_PERIOD, "jobs")
         for name, kinds, read in (
             ("bookings", [api.NOTICE_KIND_BOOKING_ENDING], self._ending_bookings),
+            ("reservations", [api.NOTICE_KIND_RESERVATION_NEAR, api.NOTICE_KIND_RESERVATION_LATE], self._reservations),
             ("tokens", [api.NOTICE_KIND_TOKEN_EXPIRING], self._expiring_tokens),
             ("agents", [api.NOTICE_KIND_AGENT_GONE], self._absent_agents),
         ):
@@ -97,6 +103,16 @@ class Collector:
     async def _ending_bookings(self) -> list[api.Notice]:
         found = await self._leases.read(self._lease_api.ReadEndingBookings, ReadEndingBookingsRequest())
         return list(map(rules.of_ending_booking, found.leases))
+
+    async def _reservations(self) -> list[api.Notice]:
+        """Gives the notices of those that are pending. Those of the closed ones are events, and are stored here."""
+        began = time.monotonic()
+        within = to_duration(timedelta(seconds=began - self._reservations_read_at) + _OVERLAP)
+        request = ReadNotableReservationsRequest(closed_within=within)
+        found = await self._leases.read(self._lease_api.ReadNotableReservations, request)
+        await self._add(map(rules.of_reservation, found.closed))
+        self._reservations_read_at = began
+        return list(map(rules.of_reservation, found.pending))
 
     async def _expiring_tokens(self) -> list[api.Notice]:
         found = await self._identity.read(self._token_api.ReadExpiringTokens, ReadExpiringTokensRequest())

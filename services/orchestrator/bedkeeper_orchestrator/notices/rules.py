@@ -11,6 +11,7 @@ from bedkeeper.api.dispatch.v1.notice_source_service_pb2 import JobOutcome
 from bedkeeper.api.identity.v1.agent_service_pb2 import Agent
 from bedkeeper.api.identity.v1.identity_service_pb2 import TokenInfo
 from bedkeeper.api.leases.v1 import lease_pb2 as leases
+from bedkeeper.api.leases.v1.reservation_pb2 import RESERVATION_STATE_MISSED, RESERVATION_STATE_STARTED, Reservation
 from bedkeeper.api.orchestrator.v1 import notice_pb2 as api
 from bedkeeper.contract import keys
 from bedkeeper.contract.enums import word_for
@@ -38,6 +39,27 @@ def of_ending_booking(lease: leases.Lease) -> api.Notice:
         f"To keep it: bedkeeper extend {lease.lease_id} --for 1h",
         _about(lease, due_at=lease.expires_at),
     )
+
+
+def of_reservation(reservation: Reservation) -> api.Notice:
+    """For one that is near, is late, has moved or was missed. Each of those is told once."""
+    beds = [part.label for part in reservation.parts] or [reservation.label]
+    about = api.Notice(user=reservation.holder, reservation_id=reservation.reservation_id, beds=beds)
+    what = f"{reservation.holder}'s reservation of {_some(reservation.moved_from or beds)}"
+    start, why = _time(reservation.starts_at), reservation.late_reason
+    if reservation.state == RESERVATION_STATE_STARTED:
+        about.lease_id = reservation.lease_id
+        kind, message = api.NOTICE_KIND_RESERVATION_MOVED, f"{what} has moved, and has started on {_some(beds)}."
+    elif reservation.state == RESERVATION_STATE_MISSED:
+        kind, message = api.NOTICE_KIND_RESERVATION_LATE, f"{what} for {start} has ended without starting. {why}"
+    elif why:
+        kind, message = api.NOTICE_KIND_RESERVATION_LATE, f"{what} for {start} is late. {why}"
+    else:
+        about.due_at.CopyFrom(reservation.starts_at)
+        kind, message = api.NOTICE_KIND_RESERVATION_NEAR, f"{what} starts at {start}."
+    if reservation.HasField("closed_at"):
+        about.at.CopyFrom(reservation.closed_at)
+    return _notice(kind, (reservation.reservation_id, reservation.state), message, about)
 
 
 def of_expiring_token(token: TokenInfo) -> api.Notice:

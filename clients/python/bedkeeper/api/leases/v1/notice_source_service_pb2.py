@@ -13,24 +13,30 @@ _sym_db = _symbol_database.Default()
 
 
 from bedkeeper.api.leases.v1 import lease_pb2 as bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__pb2
+from bedkeeper.api.leases.v1 import reservation_pb2 as bedkeeper_dot_api_dot_leases_dot_v1_dot_reservation__pb2
+from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb2
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n3bedkeeper/api/leases/v1/notice_source_service.proto\x12\x17\x62\x65\x64keeper.api.leases.v1\x1a#bedkeeper/api/leases/v1/lease.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"a\n\x18ReadNotableEventsRequest\x12\x0f\n\x05\x61\x66ter\x18\x01 \x01(\x04H\x00\x12+\n\x05since\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.TimestampH\x00\x42\x07\n\x05start\"m\n\x19ReadNotableEventsResponse\x12.\n\x06\x65vents\x18\x01 \x03(\x0b\x32\x1e.bedkeeper.api.leases.v1.Event\x12\x0e\n\x06\x63ursor\x18\x02 \x01(\x04\x12\x10\n\x08has_more\x18\x03 \x01(\x08\"\x1b\n\x19ReadEndingBookingsRequest\"L\n\x1aReadEndingBookingsResponse\x12.\n\x06leases\x18\x01 \x03(\x0b\x32\x1e.bedkeeper.api.leases.v1.Lease2\x90\x02\n\x13NoticeSourceService\x12z\n\x11ReadNotableEvents\x12\x31.bedkeeper.api.leases.v1.ReadNotableEventsRequest\x1a\x32.bedkeeper.api.leases.v1.ReadNotableEventsResponse\x12}\n\x12ReadEndingBookings\x12\x32.bedkeeper.api.leases.v1.ReadEndingBookingsRequest\x1a\x33.bedkeeper.api.leases.v1.ReadEndingBookingsResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n3bedkeeper/api/leases/v1/notice_source_service.proto\x12\x17\x62\x65\x64keeper.api.leases.v1\x1a#bedkeeper/api/leases/v1/lease.proto\x1a)bedkeeper/api/leases/v1/reservation.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"a\n\x18ReadNotableEventsRequest\x12\x0f\n\x05\x61\x66ter\x18\x01 \x01(\x04H\x00\x12+\n\x05since\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.TimestampH\x00\x42\x07\n\x05start\"m\n\x19ReadNotableEventsResponse\x12.\n\x06\x65vents\x18\x01 \x03(\x0b\x32\x1e.bedkeeper.api.leases.v1.Event\x12\x0e\n\x06\x63ursor\x18\x02 \x01(\x04\x12\x10\n\x08has_more\x18\x03 \x01(\x08\"\x1b\n\x19ReadEndingBookingsRequest\"L\n\x1aReadEndingBookingsResponse\x12.\n\x06leases\x18\x01 \x03(\x0b\x32\x1e.bedkeeper.api.leases.v1.Lease\"R\n\x1eReadNotableReservationsRequest\x12\x30\n\rclosed_within\x18\x01 \x01(\x0b\x32\x19.google.protobuf.Duration\"\x8e\x01\n\x1fReadNotableReservationsResponse\x12\x35\n\x07pending\x18\x01 \x03(\x0b\x32$.bedkeeper.api.leases.v1.Reservation\x12\x34\n\x06\x63losed\x18\x02 \x03(\x0b\x32$.bedkeeper.api.leases.v1.Reservation2\x9f\x03\n\x13NoticeSourceService\x12z\n\x11ReadNotableEvents\x12\x31.bedkeeper.api.leases.v1.ReadNotableEventsRequest\x1a\x32.bedkeeper.api.leases.v1.ReadNotableEventsResponse\x12}\n\x12ReadEndingBookings\x12\x32.bedkeeper.api.leases.v1.ReadEndingBookingsRequest\x1a\x33.bedkeeper.api.leases.v1.ReadEndingBookingsResponse\x12\x8c\x01\n\x17ReadNotableReservations\x12\x37.bedkeeper.api.leases.v1.ReadNotableReservationsRequest\x1a\x38.bedkeeper.api.leases.v1.ReadNotableReservationsResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'bedkeeper.api.leases.v1.notice_source_service_pb2', _globals)
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
-  _globals['_READNOTABLEEVENTSREQUEST']._serialized_start=150
-  _globals['_READNOTABLEEVENTSREQUEST']._serialized_end=247
-  _globals['_READNOTABLEEVENTSRESPONSE']._serialized_start=249
-  _globals['_READNOTABLEEVENTSRESPONSE']._serialized_end=358
-  _globals['_READENDINGBOOKINGSREQUEST']._serialized_start=360
-  _globals['_READENDINGBOOKINGSREQUEST']._serialized_end=387
-  _globals['_READENDINGBOOKINGSRESPONSE']._serialized_start=389
-  _globals['_READENDINGBOOKINGSRESPONSE']._serialized_end=465
-  _globals['_NOTICESOURCESERVICE']._serialized_start=468
-  _globals['_NOTICESOURCESERVICE']._serialized_end=740
+  _globals['_READNOTABLEEVENTSREQUEST']._serialized_start=225
+  _globals['_READNOTABLEEVENTSREQUEST']._serialized_end=322
+  _globals['_READNOTABLEEVENTSRESPONSE']._serialized_start=324
+  _globals['_READNOTABLEEVENTSRESPONSE']._serialized_end=433
+  _globals['_READENDINGBOOKINGSREQUEST']._serialized_start=435
+  _globals['_READENDINGBOOKINGSREQUEST']._serialized_end=462
+  _globals['_READENDINGBOOKINGSRESPONSE']._serialized_start=464
+  _globals['_READENDINGBOOKINGSRESPONSE']._serialized_end=540
+  _globals['_READNOTABLERESERVATIONSREQUEST']._serialized_start=542
+  _globals['_READNOTABLERESERVATIONSREQUEST']._serialized_end=624
+  _globals['_READNOTABLERESERVATIONSRESPONSE']._serialized_start=627
+  _globals['_READNOTABLERESERVATIONSRESPONSE']._serialized_end=769
+  _globals['_NOTICESOURCESERVICE']._serialized_start=772
+  _globals['_NOTICESOURCESERVICE']._serialized_end=1187
 # @@protoc_insertion_point(module_scope)

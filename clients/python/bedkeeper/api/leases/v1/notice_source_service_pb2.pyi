@@ -4,8 +4,10 @@ isort:skip_file
 """
 
 from bedkeeper.api.leases.v1 import lease_pb2 as _lease_pb2
+from bedkeeper.api.leases.v1 import reservation_pb2 as _reservation_pb2
 from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
+from google.protobuf import duration_pb2 as _duration_pb2
 from google.protobuf import message as _message
 from google.protobuf import timestamp_pb2 as _timestamp_pb2
 from google.protobuf.internal import containers as _containers
@@ -110,3 +112,51 @@ class ReadEndingBookingsResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ReadEndingBookingsResponse: _TypeAlias = ReadEndingBookingsResponse  # noqa: Y015
+
+@_typing.final
+class ReadNotableReservationsRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CLOSED_WITHIN_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def closed_within(self) -> _duration_pb2.Duration:
+        """How far back to look for those that have moved or been missed."""
+
+    def __init__(
+        self,
+        *,
+        closed_within: _duration_pb2.Duration | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["closed_within", b"closed_within"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["closed_within", b"closed_within"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReadNotableReservationsRequest: _TypeAlias = ReadNotableReservationsRequest  # noqa: Y015
+
+@_typing.final
+class ReadNotableReservationsResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PENDING_FIELD_NUMBER: _builtins.int
+    CLOSED_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def pending(self) -> _containers.RepeatedCompositeFieldContainer[_reservation_pb2.Reservation]:
+        """Without their keys and notes. At most 5,000 of each: those that start first, and those that closed last."""
+
+    @_builtins.property
+    def closed(self) -> _containers.RepeatedCompositeFieldContainer[_reservation_pb2.Reservation]: ...
+    def __init__(
+        self,
+        *,
+        pending: _abc.Iterable[_reservation_pb2.Reservation] | None = ...,
+        closed: _abc.Iterable[_reservation_pb2.Reservation] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["closed", b"closed", "pending", b"pending"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReadNotableReservationsResponse: _TypeAlias = ReadNotableReservationsResponse  # noqa: Y015

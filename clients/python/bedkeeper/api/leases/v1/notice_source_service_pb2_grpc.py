@@ -25,6 +25,11 @@ class NoticeSourceServiceStub(object):
                 request_serializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_notice__source__service__pb2.ReadEndingBookingsRequest.SerializeToString,
                 response_deserializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_notice__source__service__pb2.ReadEndingBookingsResponse.FromString,
                 )
+        self.ReadNotableReservations = channel.unary_unary(
+                '/bedkeeper.api.leases.v1.NoticeSourceService/ReadNotableReservations',
+                request_serializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_notice__source__service__pb2.ReadNotableReservationsRequest.SerializeToString,
+                response_deserializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_notice__source__service__pb2.ReadNotableReservationsResponse.FromString,
+                )
 
 
 class NoticeSourceServiceServicer(object):
@@ -46,6 +51,13 @@ class NoticeSourceServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ReadNotableReservations(self, request, context):
+        """Gives the reservations that start within 15 minutes or are late, and those that have lately moved or been missed.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_NoticeSourceServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -58,6 +70,11 @@ def add_NoticeSourceServiceServicer_to_server(servicer, server):
                     servicer.ReadEndingBookings,
                     request_deserializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_notice__source__service__pb2.ReadEndingBookingsRequest.FromString,
                     response_serializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_notice__source__service__pb2.ReadEndingBookingsResponse.SerializeToString,
+            ),
+            'ReadNotableReservations': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReadNotableReservations,
+                    request_deserializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_notice__source__service__pb2.ReadNotableReservationsRequest.FromString,
+                    response_serializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_notice__source__service__pb2.ReadNotableReservationsResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -101,5 +118,22 @@ class NoticeSourceService(object):
         return grpc.experimental.unary_unary(request, target, '/bedkeeper.api.leases.v1.NoticeSourceService/ReadEndingBookings',
             bedkeeper_dot_api_dot_leases_dot_v1_dot_notice__source__service__pb2.ReadEndingBookingsRequest.SerializeToString,
             bedkeeper_dot_api_dot_leases_dot_v1_dot_notice__source__service__pb2.ReadEndingBookingsResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def ReadNotableReservations(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/bedkeeper.api.leases.v1.NoticeSourceService/ReadNotableReservations',
+            bedkeeper_dot_api_dot_leases_dot_v1_dot_notice__source__service__pb2.ReadNotableReservationsRequest.SerializeToString,
+            bedkeeper_dot_api_dot_leases_dot_v1_dot_notice__source__service__pb2.ReadNotableReservationsResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

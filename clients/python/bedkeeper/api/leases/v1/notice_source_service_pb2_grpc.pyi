@@ -39,6 +39,8 @@ class NoticeSourceServiceStub:
     """
     ReadEndingBookings: _grpc.UnaryUnaryMultiCallable[_notice_source_service_pb2.ReadEndingBookingsRequest, _notice_source_service_pb2.ReadEndingBookingsResponse]
     """Gives the bookings with a label that are in their last quarter and their last 15 minutes, without their keys."""
+    ReadNotableReservations: _grpc.UnaryUnaryMultiCallable[_notice_source_service_pb2.ReadNotableReservationsRequest, _notice_source_service_pb2.ReadNotableReservationsResponse]
+    """Gives the reservations that start within 15 minutes or are late, and those that have lately moved or been missed."""
 
 @_typing.type_check_only
 class NoticeSourceServiceAsyncStub(NoticeSourceServiceStub):
@@ -51,6 +53,8 @@ class NoticeSourceServiceAsyncStub(NoticeSourceServiceStub):
     """
     ReadEndingBookings: _aio.UnaryUnaryMultiCallable[_notice_source_service_pb2.ReadEndingBookingsRequest, _notice_source_service_pb2.ReadEndingBookingsResponse]  # type: ignore[assignment]
     """Gives the bookings with a label that are in their last quarter and their last 15 minutes, without their keys."""
+    ReadNotableReservations: _aio.UnaryUnaryMultiCallable[_notice_source_service_pb2.ReadNotableReservationsRequest, _notice_source_service_pb2.ReadNotableReservationsResponse]  # type: ignore[assignment]
+    """Gives the reservations that start within 15 minutes or are late, and those that have lately moved or been missed."""
 
 class NoticeSourceServiceServicer(metaclass=_abc_1.ABCMeta):
     """What the orchestrator makes notices from. It alone may call these, and no holder is hidden from it."""
@@ -72,5 +76,13 @@ class NoticeSourceServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_notice_source_service_pb2.ReadEndingBookingsResponse, _abc.Awaitable[_notice_source_service_pb2.ReadEndingBookingsResponse]]:
         """Gives the bookings with a label that are in their last quarter and their last 15 minutes, without their keys."""
+
+    @_abc_1.abstractmethod
+    def ReadNotableReservations(
+        self,
+        request: _notice_source_service_pb2.ReadNotableReservationsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_notice_source_service_pb2.ReadNotableReservationsResponse, _abc.Awaitable[_notice_source_service_pb2.ReadNotableReservationsResponse]]:
+        """Gives the reservations that start within 15 minutes or are late, and those that have lately moved or been missed."""
 
 def add_NoticeSourceServiceServicer_to_server(servicer: NoticeSourceServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
