@@ -27,7 +27,8 @@ BIN = Path(sys.executable).parent
 CLEAN_ENV = {
     name: value
     for name, value in os.environ.items()
-    if name == "BEDKEEPER_POSTGRES_BIN" or not name.startswith(("BEDKEEPER_", "GRPC_", "OTEL_", "PYTEST_"))
+    if name in ("BEDKEEPER_POSTGRES_BIN", "BEDKEEPER_CONFIG_DIR")
+    or not name.startswith(("BEDKEEPER_", "GRPC_", "OTEL_", "PYTEST_"))
 }
 
 

@@ -61,9 +61,9 @@ from bedkeeper.transport.target import find_target
 class Client:
     """A lab, as one user. Safe across threads. Every failure is a `BedkeeperError`.
 
-    What is not given is read from BEDKEEPER_ADDRESS, BEDKEEPER_TOKEN and BEDKEEPER_CA. A call that gets no answer is
-    retried for `retry_for`, with the same request id. `endpoints` has addresses by service, for calls that should
-    go straight there and not through `address`.
+    What is not given is read from BEDKEEPER_ADDRESS, BEDKEEPER_TOKEN and BEDKEEPER_CA, and then from what
+    `bedkeeper login` remembers. A call that gets no answer is retried for `retry_for`, with the same request id.
+    `endpoints` has addresses by service, for calls that should go straight there and not through `address`.
 
     With `act_for`, or BEDKEEPER_ACT_FOR, each call is made as that person. An admin must have allowed it.
     """
@@ -92,6 +92,10 @@ class Client:
         self.reservations = Reservations(self._connection, self.leases)
         self.logins = Logins(self._connection, self.leases)
         self.gateways = Gateways(self._connection, self.jobs)
+
+    @property
+    def address(self) -> str:
+        return self._connection.target.address
 
     def __enter__(self) -> Self:
         return self

@@ -18,6 +18,7 @@ from bedkeeper.contract import logins_file
 from bedkeeper.contract.context_format import SCHEMA, context_of
 from bedkeeper.contract.json_form import from_json_form
 from bedkeeper.errors import BedkeeperError, InvalidArgument
+from bedkeeper.transport import remembered_labs
 
 
 def read_context(path: Path) -> Booking:
@@ -28,7 +29,8 @@ def read_context(path: Path) -> Booking:
         run = Run(run_id=context.get("run_id", ""))
         from_json_form(context, run.result.booking)
         lease, names = Lease(lease_id=context.get("lease_id", "")), dict(context.get("build_names", {}))
-        send_power = _send_power if os.getenv("BEDKEEPER_TOKEN") else None
+        address = os.getenv("BEDKEEPER_ADDRESS") or remembered_labs.current_address()
+        send_power = _send_power if os.getenv("BEDKEEPER_TOKEN") or remembered_labs.is_remembered(address) else None
         return Booking(run, lease, dict(context.get("parameters", {})), names, send_power=send_power)
     except (OSError, ValueError, TypeError, ParseError) as error:
         raise InvalidArgument(

@@ -111,7 +111,7 @@ def running_hub(plan: Plan) -> Iterator[Hub]:
         stack.callback(stop_all, processes)
         for process in processes:
             process.start()
-        admin_token = tokens.for_admin(database_url)
+        admin_token = tokens.for_admin_env(database_url)
         for process in processes:
             if process.name == BOARD:
                 process.await_port(plan.advertise, ports[BOARD])

@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from pydantic import SecretStr
 
+from bedkeeper.errors import NotAvailableToYou
 from bedkeeper_common.callers import Service
 from bedkeeper_common.database import Connection
 from bedkeeper_common.durable_files import write_durably
@@ -25,6 +26,15 @@ _T = TypeVar("_T")
 
 def for_admin(database_url: str, name: str = "admin") -> str:
     return asyncio.run(bootstrap.admin_token(DatabaseSettings(database_url=SecretStr(database_url)), name))
+
+
+def for_admin_env(database_url: str, *, is_renewal: bool = False) -> str:
+    """Empty if the user "admin" has been disabled, which neither stops the hub nor is undone by it."""
+    issue = bootstrap.renewed_admin_token if is_renewal else bootstrap.admin_token
+    try:
+        return asyncio.run(issue(DatabaseSettings(database_url=SecretStr(database_url)), by="bedkeeperd:up"))
+    except NotAvailableToYou:
+        return ""
 
 
 def for_service(database_url: str, service: str) -> str:

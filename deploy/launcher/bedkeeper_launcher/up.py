@@ -5,8 +5,9 @@ import signal
 import sys
 import time
 from contextlib import ExitStack, suppress
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 
+from bedkeeper_launcher.admin_env import AdminEnvRenewal
 from bedkeeper_launcher.demo.agent import AGENT, is_name_taken, start_demo_agent
 from bedkeeper_launcher.demo.instruments import demo_instruments
 from bedkeeper_launcher.demo.lab import BED, connect_demo_bed, demo_devices, has_own_manifest, publish_demo_beds
@@ -33,7 +34,9 @@ def stop_on_signals() -> None:
 def run_until_stopped(plan: Plan, *, demo: bool) -> None:
     stop_on_signals()
     with suppress(KeyboardInterrupt), running_hub(plan) as hub, ExitStack() as stack:
-        if demo:
+        if not hub.admin_token:
+            _report("The user admin is disabled, so admin.env has no token. See `bedkeeperd admin-token --user NAME`.")
+        elif demo:
             _add_demo_lab(hub, stack)
         hub.state.save_admin_env(hub.admin_settings)
         _report(
@@ -42,8 +45,10 @@ def run_until_stopped(plan: Plan, *, demo: bool) -> None:
             "  bedkeeper bed list"
             + (f"\nThe lab board is at {hub.board_url}. Sign in with the token in that file." if plan.board else "")
         )
+        renewal = AdminEnvRenewal(hub, _report)
         while True:
             hub.restart_stopped(_report)
+            renewal.renew_if_due(datetime.now(UTC))
             if not hub.state.full_disk():  # A copy would take the last room from PostgreSQL.
                 rotate_logs(hub.state.logs)
             time.sleep(_POLL.total_seconds())

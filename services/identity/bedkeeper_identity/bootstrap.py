@@ -13,6 +13,7 @@ from bedkeeper_common.callers import Caller, Service
 from bedkeeper_common.database import Connection, Database, connect
 from bedkeeper_common.migrations import migrate
 from bedkeeper_common.settings import DatabaseSettings
+from bedkeeper_common.tokens import own_rights
 from bedkeeper_identity import history, issuing, rules, trust, users
 
 _LONGEST_BROKER_NAME = 64
@@ -41,6 +42,18 @@ async def admin_token(settings: DatabaseSettings, name: str = "admin", *, by: st
             await users.update(connection, user := rules.updated(user, api.UpdateUserRequest(role=api.ROLE_ADMIN)))
         await history.user_changed(connection, by, before, user)
         info = await issuing.issue(connection, Caller(user), rules.DEFAULT_TOKEN_LIFETIME)
+        await history.token_issued(connection, by, info)
+        return await issuing.signed(connection, info)
+
+    return await changing_trust(settings, issue)
+
+
+async def renewed_admin_token(settings: DatabaseSettings, *, by: str) -> str:
+    """Another token for the user "admin". Unlike `admin_token`, it never gives back a role that was taken away."""
+
+    async def issue(connection: Connection) -> str:
+        bearer = Caller(own_rights(await users.get(connection, "admin")))
+        info = await issuing.issue(connection, bearer, rules.DEFAULT_TOKEN_LIFETIME)
         await history.token_issued(connection, by, info)
         return await issuing.signed(connection, info)
 

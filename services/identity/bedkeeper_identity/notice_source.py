@@ -1,13 +1,11 @@
 """NoticeSourceService."""
 
-from datetime import timedelta
-
 from bedkeeper.api.identity.v1 import notice_source_service_pb2 as api
+from bedkeeper.contract.limits import LONGEST_TOKEN_WARNING
 from bedkeeper.contract.timestamps import to_timestamp
 from bedkeeper_common.callers import Caller, Service, allow
 from bedkeeper_common.database import Database
 
-_LONGEST_WARNING = timedelta(days=7)
 # Whoever has a later token has been seen to already, and an agent renews its own.
 _EXPIRING = """
     SELECT token_id::text, subject, expires_at FROM (
@@ -30,6 +28,6 @@ class NoticeSource:
     ) -> api.ReadExpiringTokensResponse:
         response = api.ReadExpiringTokensResponse()
         async with self._database.reading() as connection:
-            for token_id, subject, expires_at in await connection.fetch(_EXPIRING, _LONGEST_WARNING):
+            for token_id, subject, expires_at in await connection.fetch(_EXPIRING, LONGEST_TOKEN_WARNING):
                 response.tokens.add(token_id=token_id, user=subject, expires_at=to_timestamp(expires_at))
         return response

@@ -48,6 +48,7 @@ class Documents(AsyncForm):
 
 class Users(AsyncForm):
     me = awaitable(users.Users.me)
+    token_warning = awaitable(users.Users.token_warning)
     add = awaitable(users.Users.add)
     update = awaitable(users.Users.update)
     disable = awaitable(users.Users.disable)

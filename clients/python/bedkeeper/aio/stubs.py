@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from bedkeeper.api.orchestrator.v1 import orchestrator_service_pb2_grpc as orche
 from bedkeeper.api.orchestrator.v1.orchestrator_service_pb2 import GetEndpointsRequest
 from bedkeeper.contract.statuses import from_rpc_error
 from bedkeeper.errors import BedkeeperError
+from bedkeeper.transport.bearers import Bearer
 from bedkeeper.transport.connection import CALL_TIMEOUT
 from bedkeeper.transport.forks import refuse_in_forked_child
 from bedkeeper.transport.target import Target, find_target
@@ -43,7 +45,10 @@ async def connect(
 ) -> AsyncIterator[Stubs]:
     """Takes the same settings as `Client`. The stubs do not retry, and raise gRPC's errors: see `error_of`."""
     target = find_target(address, token, ca, insecure, act_for)
-    async with target.transport.aio_channel(target.address, [_SignUnary(target), _SignStream(target)]) as channel:
+    async with AsyncExitStack() as stack:
+        stack.callback((bearer := target.new_bearer()).close)
+        signers = [_SignUnary(target, bearer), _SignStream(target, bearer)]
+        channel = await stack.enter_async_context(target.transport.aio_channel(target.address, signers))
         stubs = Stubs(
             orchestrator.OrchestratorServiceStub(channel),
             leases.LeaseServiceStub(channel),
@@ -66,10 +71,13 @@ def error_of(failure: grpc.RpcError) -> BedkeeperError:
 @dataclass(frozen=True)
 class _Signer:
     target: Target
+    bearer: Bearer
 
     async def sign(self, continuation: Callable[..., Any], details: Any, request: object) -> Any:
         refuse_in_forked_child()
-        metadata = grpc.aio.Metadata(*(details.metadata or ()), self.target.authorization, *self.target.acting.items())
+        token = await asyncio.to_thread(self.bearer.token) if self.bearer.is_refreshed else self.bearer.token()
+        own = ("authorization", f"Bearer {token}"), *self.target.acting.items()
+        metadata = grpc.aio.Metadata(*(details.metadata or ()), *own)
         return await continuation(details._replace(metadata=metadata), request)
 
 

@@ -144,7 +144,7 @@ def _key_folder(lab: "Client", lease: Lease) -> Path:
     """It also deletes the keys of the user's leases that have ended."""
     state = Path(os.getenv("XDG_STATE_HOME") or Path.home() / ".local/state").absolute()
     user = lab.users.me().user.name if lease.shares else lease.holder
-    own = state / "bedkeeper/ssh" / _digest(f"{os.getenv('BEDKEEPER_ADDRESS')} {user}")
+    own = state / "bedkeeper/ssh" / _digest(f"{lab.address} {user}")
     own.mkdir(0o700, parents=True, exist_ok=True)
     # Listed first, so that a lease which begins meanwhile is not taken for one that has ended.
     for ended in {each.name for each in own.iterdir()} - {

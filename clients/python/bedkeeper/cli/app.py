@@ -24,6 +24,7 @@ from bedkeeper.cli import (
     jobs,
     lab,
     leases,
+    login,
     notices,
     reports,
     reservations,
@@ -40,10 +41,21 @@ _UsageError: Any = typer.BadParameter.__base__
 
 app = program(
     "bedkeeper",
-    "Book and share the beds of a hardware test lab. Set BEDKEEPER_ADDRESS and BEDKEEPER_TOKEN first.",
+    "Book and share the beds of a hardware test lab. Begin with `login`, or set BEDKEEPER_ADDRESS and BEDKEEPER_TOKEN.",
     can_act=True,
 )
-for module in (beds, booking, access, console_and_power, exec_command, job_start, importing, reservations, users):
+for module in (
+    login,
+    beds,
+    booking,
+    access,
+    console_and_power,
+    exec_command,
+    job_start,
+    importing,
+    reservations,
+    users,
+):
     app.add_typer(module.top)
 beds.app.add_typer(bed_status.app)
 beds.app.add_typer(bed_health.app)

@@ -107,6 +107,7 @@ def execute(
 
         env = exports(bed, path) | login_exports(bed, Path(folder), warn)
         env |= {} if is_borrowed else {RESTART_FILE: str(restart_file)}
+        env["BEDKEEPER_ADDRESS"] = lab.address  # A later `login` must not move the command to another lab.
         code, error = guardian.run(command, env, bed, follow_lease)
         if is_borrowed:
             if bed.lease.term == TERM_BOOKING:  # No release will prove that it lasted.

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Optional
 import typer
 from typer.core import TyperCommand, TyperGroup
 
+from bedkeeper.cli.output import warn
 from bedkeeper.contract.typed_values import pairs, whole_number
 from bedkeeper.errors import InvalidArgument
 from bedkeeper.resources.options import NeedOptions
@@ -103,7 +104,7 @@ class CommandWithDashes(TyperCommand):
 
 @contextmanager
 def connected() -> Iterator["Client"]:
-    """The lab that the environment names. All of a command's calls are one trace."""
+    """The lab that the environment or `login` names. All of a command's calls are one trace."""
     from bedkeeper.client import Client
     from bedkeeper.transport.tracing import noting_failure, start_tracing, tracer
 
@@ -111,6 +112,8 @@ def connected() -> Iterator["Client"]:
     name = " ".join(["bedkeeper", *_command_words])
     started = tracer().start_as_current_span(name, record_exception=False, set_status_on_exception=False)
     with started as span, noting_failure(span, typer.Exit), Client() as lab:
+        if warning := lab.users.token_warning():
+            warn(f"bedkeeper: {warning}")
         yield lab
 
 

@@ -21,3 +21,5 @@ DEFAULT_REPLY_TIMEOUT, LONGEST_TIMEOUT = timedelta(seconds=5), timedelta(minutes
 # Room for the largest document, 32 MiB, and for an input a little past it to reach the check that names the limit.
 MAX_MESSAGE_BYTES = 64 * 1024 * 1024
 REQUEST_IDS_LAST = timedelta(days=7)
+# A token's user is warned in the last quarter of its life, and for no longer than this.
+LONGEST_TOKEN_WARNING = timedelta(days=7)

@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Iterable, Iterator
+from datetime import timedelta
 
 from bedkeeper.api.identity.v1 import identity_service_pb2 as api
+from bedkeeper.contract.durations import format_duration
 from bedkeeper.contract.enums import words_of
-from bedkeeper.errors import InvalidArgument
+from bedkeeper.contract.limits import LONGEST_TOKEN_WARNING
+from bedkeeper.errors import BedkeeperError, InvalidArgument
 from bedkeeper.resources.options import DurationLike, duration_of
 from bedkeeper.transport.connection import Connection
+
+_WARNING_TIMEOUT = timedelta(seconds=2)
 
 
 class Users:
@@ -17,6 +23,25 @@ class Users:
 
     def me(self) -> api.WhoAmIResponse:
         return self._connection.call(api.WhoAmIRequest(), api.WhoAmIResponse)
+
+    def token_warning(self) -> str:
+        """A sentence if the token or the sign-in is in the last quarter of its life and its last week, or else "".
+
+        Before that week it makes no call. It is empty too if the lab does not answer.
+        """
+        bearer = self._connection.bearer
+        if not 0 < bearer.ends_at() - time.time() <= LONGEST_TOKEN_WARNING.total_seconds():
+            return ""
+        try:
+            info: api.TokenInfo = self._connection.once(api.WhoAmIRequest(), _WARNING_TIMEOUT).token_info
+        except BedkeeperError:
+            return ""
+        left = timedelta(seconds=max(0, info.expires_at.seconds - int(time.time())))
+        if left > min(LONGEST_TOKEN_WARNING, timedelta(seconds=info.expires_at.seconds - info.issued_at.seconds) / 4):
+            return ""
+        if bearer.is_refreshed:
+            return f"Your sign-in ends in {format_duration(left, parts=2)}. Run `bedkeeper login` again."
+        return f"Your token expires in {format_duration(left, parts=2)}. Ask an admin for a new one."
 
     def add(
         self,

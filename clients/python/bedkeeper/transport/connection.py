@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field, replace
@@ -38,7 +39,7 @@ from bedkeeper.contract.agents import address_of
 from bedkeeper.contract.brokers import LONE_BROKER
 from bedkeeper.contract.limits import LONGEST_SITTING_OUT
 from bedkeeper.contract.statuses import AFTER_LOST_ANSWER, from_rpc_error
-from bedkeeper.errors import BedkeeperError, Refused, Unauthenticated, Unavailable
+from bedkeeper.errors import BedkeeperError, InvalidArgument, Refused, Unauthenticated, Unavailable
 from bedkeeper.transport.cancellation import call_unary, messages_of
 from bedkeeper.transport.channels import agent_channel
 from bedkeeper.transport.forks import is_forked_child, open_grpc, refuse_in_forked_child
@@ -60,6 +61,7 @@ _FIRST_CONTACT = timedelta(seconds=3)
 # Connecting fails within 20 s, and pings find a dead peer sooner. A stream that breaks later was served, though it may
 # have been silent until a proxy cut it.
 _STREAM_WAS_SERVED_AFTER = timedelta(seconds=25)
+_REFUSED_AT_ONCE = timedelta(seconds=1)
 _TICKET_TIMEOUT = timedelta(seconds=10)
 # By the name of the file that defines a request, less "_service.proto".
 _STUBS: dict[str, Any] = {
@@ -111,7 +113,11 @@ class Connection:
     """
 
     def __init__(self, target: Target, retry_for: timedelta, endpoints: Mapping[str, str] | None = None) -> None:
+        if endpoints and target.remembered:
+            raise InvalidArgument("What `bedkeeper login` remembers is for one address. With endpoints, give a token.")
         self.target = target
+        self.bearer = target.new_bearer()
+        weakref.finalize(self, self.bearer.close)
         self._endpoints = GetEndpointsResponse(**endpoints or {})
         self.retry_for = retry_for
         # By lease id: until when, by the monotonic clock, the hub has said that it may be away for a restart.
@@ -138,6 +144,7 @@ class Connection:
         for closer in list(self._closers):
             with suppress(BedkeeperError):
                 closer()
+        self.bearer.close()
         with self._lock:
             for channel in self._channels.values():
                 channel.close()
@@ -176,19 +183,24 @@ class Connection:
     def once(
         self, request: Message, timeout: timedelta, *, changes: bool = False, after_loss: bool = False, agent: str = ""
     ) -> Any:
-        try:
-            route = self._route(request, agent)
-        except Refused as refusal:
-            # That a broker or an agent cannot be located says nothing of what it did before.
-            raise Unavailable(refusal.message) if after_loss else refusal from None
-        method = self._method(request, route)
-        try:
-            return call_unary(
-                method, request, metadata=_metadata(self.target, route, after_loss), timeout=timeout.total_seconds()
-            )
-        except grpc.RpcError as failure:
-            self._brokers.pop(getattr(request, "device", ""), None)
-            raise self.error_of(failure, route, changes=changes) from failure
+        may_replace_token = self.bearer.is_refreshed
+        while True:
+            try:
+                route = self._route(request, agent)
+            except Refused as refusal:
+                # That a broker or an agent cannot be located says nothing of what it did before.
+                is_doubtful = after_loss and not isinstance(refusal, Unauthenticated)
+                raise Unavailable(refusal.message) if is_doubtful else refusal from None
+            method, metadata = self._method(request, route), _metadata(self.target, route, after_loss)
+            try:
+                return call_unary(method, request, metadata=metadata, timeout=timeout.total_seconds())
+            except grpc.RpcError as failure:
+                self._brokers.pop(getattr(request, "device", ""), None)
+                error = self.error_of(failure, route, changes=changes)
+                if not (may_replace_token and isinstance(error, Unauthenticated)):
+                    raise error from failure
+            self.bearer.replace(route.bearer)
+            may_replace_token = False
 
     def open(self, request: Message, *, after_loss: bool = False, agent: str = "") -> tuple[Route, Any]:
         """The route and the call of a streaming RPC. It has no deadline: keepalive pings find a dead peer."""
@@ -239,7 +251,7 @@ class Connection:
             return Route(peer, key, partial(agent_channel, endpoint), issued.ticket, agent)
         address = self._address_for(request)
         return Route(
-            f"the lab at {address}", address, partial(self.target.transport.channel, address), self.target.token
+            f"the lab at {address}", address, partial(self.target.transport.channel, address), self.bearer.token()
         )
 
     def _issue_ticket(self, agent: str) -> IssueTicketResponse:
@@ -297,10 +309,13 @@ class Stream:
     def __iter__(self) -> Iterator[Any]:
         refuse_in_forked_child()
         self._connection.make_contact()
-        retries, give_up_at = Retries(self._request_id), None
+        retries, give_up_at, refused_token = Retries(self._request_id), None, ""
         while True:
-            began = time.monotonic()
+            began, is_second_token = time.monotonic(), bool(refused_token)
             try:
+                if refused_token:
+                    self._connection.bearer.replace(refused_token)
+                    refused_token, began = "", time.monotonic()
                 with self._lock:
                     if self._is_closed:
                         return
@@ -315,6 +330,11 @@ class Stream:
                 return
             except grpc.RpcError as failure:
                 error = self._connection.error_of(failure, route, changes=bool(self._request_id))
+                # The hub ends a stream when the token that opened it expires. A new one that fails at once is final.
+                is_final = is_second_token and time.monotonic() - began < _REFUSED_AT_ONCE.total_seconds()
+                if isinstance(error, Unauthenticated) and self._connection.bearer.is_refreshed and not is_final:
+                    refused_token, give_up_at = route.bearer, None
+                    continue
             except (Unavailable, Unauthenticated) as no_ticket:
                 error = no_ticket
             if self._is_closed:
