@@ -7,10 +7,9 @@ import pytest
 
 from bedkeeper import errors
 from bedkeeper.api.leases.v1 import reservation_pb2 as api
-from bedkeeper.api.orchestrator.v1.run_pb2 import Acquire, BedJob, Parameters
+from bedkeeper.api.orchestrator.v1.run_pb2 import Acquire
 from bedkeeper_common.callers import Service
 from bedkeeper_orchestrator import reservations
-from bedkeeper_orchestrator.job_orders import time_needed_by
 from tests.services.orchestrator.test_fitness import FAILED, rack  # noqa: F401 (a fixture)
 from tests.support.booking import LB, bed, book, booking_need, change, device, manifest_of, publish, release
 from tests.support.hub import Actor, running_hub
@@ -198,10 +197,19 @@ async def test_a_heartbeat_holder_avoids_a_reservation_or_ends_before_it(hub, al
     assert (await alice.leases.GetLease(lease_id=begun.lease_id)).lease.expires_at == begun.ends_at
 
 
-def test_a_job_needs_its_bed_for_its_time_limit():
-    assert time_needed_by(Parameters(bed_job=BedJob())) == HOUR
-    assert time_needed_by(Parameters(bed_job=BedJob(order={"time_limit": MINUTE}))) == MINUTE
-    assert time_needed_by(Parameters(bed_observe=BedJob())) is None
+async def test_a_job_needs_its_bed_for_its_time_limit(hub, alice, bob):
+    await publish(hub, manifest_of(bed("a", executor="gateway")))
+    mine, dispatch = await reserve(alice, "a", 30 * MINUTE), await hub.service(Service.DISPATCH, bob)
+
+    async def lease_for(workflow, **order):
+        job = {"lease_for_job_id": "1", "acquire": {"booking": {"bed": "a"}}, "order": order}
+        stream = dispatch.orchestrator.FollowRun(start={"parameters": {workflow: job}})
+        return [each.answer async for each in stream][-1].lease
+
+    with pytest.raises(errors.LeaseUnavailable, match="could have 28 min"):
+        await lease_for("bed_job")
+    await bob.leases.ReleaseLease(lease_id=(await lease_for("bed_observe")).lease_id)
+    assert (await lease_for("bed_job", time_limit=28 * MINUTE)).must_end_by == mine.starts_at
 
 
 async def test_a_short_request_takes_the_gap_while_a_long_one_waits(hub, alice, bob, sql):

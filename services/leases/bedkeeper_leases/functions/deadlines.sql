@@ -36,7 +36,8 @@ BEGIN
         PERFORM leases.stop_waiting_for(lease, 'its TTL has passed', now);
         RETURN;
     END IF;
-    SELECT r.* INTO reservation FROM leases.reservations r WHERE r.closed_at IS NULL AND r.ends_at <= now ORDER BY r.ends_at LIMIT 1;
+    SELECT r.* INTO reservation FROM leases.reservations r WHERE r.state = 'RESERVATION_STATE_PENDING' AND r.ends_at <= now
+    ORDER BY r.ends_at LIMIT 1;
     IF FOUND THEN
         PERFORM leases.close_reservation(reservation, 'RESERVATION_STATE_MISSED', NULL, now);
         RETURN;
@@ -73,8 +74,8 @@ BEGIN
         (SELECT min(least(l.expires_at, l.confirm_by)) FROM leases.leases l WHERE l.ended_at IS NULL),
         (SELECT min(least(w.deadline, w.absent_at)) FROM leases.waiters w WHERE w.in_line),
         (SELECT min(l.stop_by) FROM leases.leases l WHERE l.stop_by IS NOT NULL),
-        (SELECT min(r.ends_at) FROM leases.reservations r WHERE r.closed_at IS NULL),
-        (SELECT min(n.fits_until) FROM leases.lines n WHERE n.fits_until IS NOT NULL),
+        (SELECT r.ends_at FROM leases.reservations r WHERE r.state = 'RESERVATION_STATE_PENDING' ORDER BY r.ends_at LIMIT 1),
+        (SELECT n.fits_until FROM leases.lines n WHERE n.fits_until IS NOT NULL ORDER BY n.fits_until LIMIT 1),
         (SELECT min(l.yield_by) FROM leases.preemptible() l)
     );
 END $$;

@@ -80,7 +80,7 @@ DECLARE
 BEGIN
     -- A lease that has yielded asks with no term: its time was settled when it was granted.
     IF request.term IS NOT NULL AND NOT asker.overrides AND starts_with(request.keys[1], 'lock/') IS NOT TRUE THEN
-        IF (SELECT min(r.ends_at) FROM leases.reservations r WHERE r.closed_at IS NULL) IS NOT NULL THEN
+        IF (SELECT r.ends_at FROM leases.reservations r WHERE r.state = 'RESERVATION_STATE_PENDING' ORDER BY r.ends_at LIMIT 1) IS NOT NULL THEN
             IF request.duration IS NULL OR request.term = 'TERM_HEARTBEAT' THEN
                 terms := leases.likely_terms(request, list);
             END IF;

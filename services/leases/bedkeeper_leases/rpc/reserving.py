@@ -83,7 +83,7 @@ class Reserving(Servicer):
         answer = await self._leases.change(command, request, caller)
         return api.CancelReservationResponse(reservation=self._leases.viewer(caller).reservation(answer["reservation"]))
 
-    @allow(services=ACQUIRING_SERVICES, is_routine=True)
+    @allow(services=ACQUIRING_SERVICES, empty_if_denied=True, is_routine=True)
     async def ListDueReservations(
         self, request: api.ListDueReservationsRequest, _: Caller
     ) -> api.ListDueReservationsResponse:
