@@ -3,12 +3,15 @@
 import asyncio
 import stat
 from datetime import UTC, datetime, timedelta
+from pathlib import Path
 
 import pytest
 
 from bedkeeper import Client, errors
 from bedkeeper.api.identity.v1 import identity_service_pb2 as api
 from bedkeeper.transport import remembered_labs
+from bedkeeper.transport.channels import Transport
+from bedkeeper.transport.target import find_target
 from bedkeeper_common.callers import Service
 from bedkeeper_launcher import tokens
 from bedkeeper_launcher.admin_env import AdminEnvRenewal
@@ -67,6 +70,20 @@ async def test_a_token_is_remembered_for_its_own_address_and_warns_near_its_end(
     await asyncio.to_thread(sign_in)
     await sql.execute("UPDATE identity.tokens SET issued_at = now() - interval '88 days' WHERE subject = 'ada'")
     await asyncio.to_thread(sign_out)
+
+
+def test_a_remembered_ca_is_for_its_own_lab_and_a_damaged_file_is_named(tmp_path, monkeypatch):
+    monkeypatch.setenv("BEDKEEPER_CONFIG_DIR", str(tmp_path))
+    for name in ("BEDKEEPER_TOKEN", "BEDKEEPER_ADDRESS", "BEDKEEPER_CA", "BEDKEEPER_INSECURE"):
+        monkeypatch.setenv(name, "")
+    remembered_labs.remember(remembered_labs.RememberedLab("127.0.0.1:1", "/ca", True, "ada", "id", token="t"))
+    assert find_target(None, None, None, None).transport == Transport(Path("/ca"), insecure=True)
+    assert find_target("127.0.0.1:2", "other", None, None).transport == Transport()
+    monkeypatch.setenv("BEDKEEPER_INSECURE", "false")
+    assert not find_target(None, None, None, None).transport.insecure
+    next(tmp_path.glob("lab-*")).write_text("[]")
+    with pytest.raises(errors.InvalidArgument, match="is damaged"):
+        Client()
 
 
 async def test_up_renews_admin_env_at_half_life_and_gives_back_no_right(hub, tmp_path):

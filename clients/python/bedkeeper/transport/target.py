@@ -50,7 +50,7 @@ def find_target(
     lab = remembered_labs.recall(address)
     if not token and lab is None:
         raise Unauthenticated(
-            f"No token is set for {address}. Run `bedkeeper login ADDRESS`, set BEDKEEPER_TOKEN, or source the "
+            f"No token is set for {address}. Set BEDKEEPER_TOKEN, run `bedkeeper login ADDRESS`, or source the "
             "admin.env that `bedkeeperd up` wrote."
         )
     if token and not _TOKEN.fullmatch(token):
@@ -70,7 +70,7 @@ def find_address(address: str | None) -> str:
 
 
 def find_transport(ca: str | Path | None, insecure: bool | None, lab: RememberedLab | None) -> Transport:
-    ca = os.getenv("BEDKEEPER_CA", lab.ca if lab else "") if ca is None else ca
+    ca = os.getenv("BEDKEEPER_CA") or (lab.ca if lab else "") if ca is None else ca
     if insecure is None:
         typed = os.getenv("BEDKEEPER_INSECURE", "").strip().lower()
         insecure = typed in ("1", "true", "yes", "on") if typed else bool(lab and lab.insecure)
