@@ -12,7 +12,7 @@ from bedkeeper.api.leases.v1 import lease_service_pb2 as leases
 from bedkeeper.api.leases.v1.reservation_pb2 import Reservation
 from bedkeeper.api.orchestrator.v1.orchestrator_service_pb2 import ReserveRequest
 from bedkeeper.api.orchestrator.v1.run_pb2 import Acquire, BedBooking, Context, Parameters, Run
-from bedkeeper.errors import AlternativesUnknown, BedkeeperError, InvalidArgument, LeaseStateConflict, Refused
+from bedkeeper.errors import AlternativesUnknown, BedkeeperError, InvalidArgument, LeaseStateConflict, NotFound, Refused
 from bedkeeper_common import logs, telemetry
 from bedkeeper_common.auth import Authenticator
 from bedkeeper_common.callers import Caller
@@ -45,6 +45,10 @@ class Reservations:
             starts_at=request.starts_at if request.HasField("starts_at") else None,
             order=request.acquire.SerializeToString(deterministic=True),
         )
+        # A repeat is not planned again, since the manifest may no longer allow what the first try has reserved.
+        if request.request_id and (earlier := await self._find(create.reservation_id, caller)):
+            create.acquire.keys.keys.extend(earlier.keys)
+            return await self._create(create, caller)
         run = Run(
             parameters=_parameters_of(request.acquire),
             context=Context(most_alternatives=_SHORTLIST, teams=caller.user.teams),
@@ -94,9 +98,18 @@ class Reservations:
         create.acquire.CopyFrom(run.lease_request)
         await self._runs.granting.check_alternatives(run, workflow.declaration, caller)
         with suppress(AlternativesUnknown):
-            return (await deps.leases.change(deps.lease_api.CreateReservation, create, caller)).reservation
+            return await self._create(create, caller)
         await self._runs.granting.put_alternatives(run, workflow.declaration, caller)
-        return (await deps.leases.change(deps.lease_api.CreateReservation, create, caller)).reservation
+        return await self._create(create, caller)
+
+    async def _create(self, create: leases.CreateReservationRequest, caller: Caller) -> Reservation:
+        return (await self._deps.leases.change(self._deps.lease_api.CreateReservation, create, caller)).reservation
+
+    async def _find(self, reservation_id: str, caller: Caller) -> Reservation | None:
+        request = leases.GetReservationRequest(reservation_id=reservation_id)
+        with suppress(NotFound):
+            return (await self._deps.leases.read(self._deps.lease_api.GetReservation, request, caller)).reservation
+        return None
 
     async def _try_to_start(self, due: leases.DueReservation) -> None:
         try:

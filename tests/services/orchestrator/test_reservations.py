@@ -273,6 +273,7 @@ async def test_an_unfit_bed_moves_a_reservation_or_makes_it_late(hub, alice, bob
 async def test_a_reservation_follows_manifests_freezes_and_rights(hub, alice, bob, sql):
     whole, any_bed = await reserve(alice, "a"), await reserve(bob, need=LB)
     assert any_bed.label == "b"
+    dropped = await reserve(alice, "b", 9 * HOUR, request_id="once")
     grown = addressed("a", 10, device("c0", "client"))
     await publish(hub, manifest_of(grown, addressed("b", 20), addressed("c", 30), addressed("d", 40)))
     with pytest.raises(errors.LeaseUnavailable, match="reserved"):
@@ -283,6 +284,7 @@ async def test_a_reservation_follows_manifests_freezes_and_rights(hub, alice, bo
         await reserve(hub.admin, "c", 2 * HOUR, tenure=MAINTENANCE),
     )
     await publish(hub, manifest_of(grown, addressed("c", 30), addressed("d", 40)))
+    assert await reserve(alice, "b", dropped.starts_at.ToDatetime(UTC), request_id="once") == dropped
     await hub.admin.leases.FreezeKeys(keys=[A], reason="smoke")
     await hub.admin.identity.UpdateUser(name="carol", assignment={"features": []})
     await hub.refresh_trust()
