@@ -126,6 +126,8 @@ services:
     command: [serve, identity]
     environment:
       <<: [*settings, *database]
+      BEDKEEPER_SIGN_IN_FILE: ${BEDKEEPER_SIGN_IN_FILE:-}
+    volumes: ["./secrets/sign-in:/run/sign-in:ro"]
     ports: ["7401:7400"]
 
   inventory:

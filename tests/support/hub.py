@@ -11,7 +11,7 @@ from google.protobuf.message_factory import GetMessageClass
 
 from bedkeeper.api.adapter.v1 import adapter_service_pb2  # noqa: F401 (fills the descriptor pool)
 from bedkeeper.api.dispatch.v1 import dispatch_service_pb2  # noqa: F401 (fills the descriptor pool)
-from bedkeeper.api.identity.v1 import agent_service_pb2  # noqa: F401 (fills the descriptor pool)
+from bedkeeper.api.identity.v1 import agent_service_pb2, sign_in_service_pb2  # noqa: F401 (fills the descriptor pool)
 from bedkeeper.api.identity.v1 import identity_service_pb2 as identity_api
 from bedkeeper.api.inventory.v1 import (  # noqa: F401 (fills the descriptor pool)
     assignment_service_pb2,
@@ -34,6 +34,7 @@ from bedkeeper_identity import bootstrap
 APIS = {
     "identity": (Service.IDENTITY, "bedkeeper.api.identity.v1.IdentityService"),
     "agents": (Service.IDENTITY, "bedkeeper.api.identity.v1.AgentService"),
+    "sign_in": (Service.IDENTITY, "bedkeeper.api.identity.v1.SignInService"),
     "documents": (Service.INVENTORY, "bedkeeper.api.inventory.v1.DocumentService"),
     "beds": (Service.INVENTORY, "bedkeeper.api.inventory.v1.BedService"),
     "instruments": (Service.INVENTORY, "bedkeeper.api.inventory.v1.InstrumentService"),

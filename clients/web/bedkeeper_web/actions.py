@@ -7,7 +7,7 @@ from bedkeeper.api.errors.v1.errors_pb2 import Reason
 from bedkeeper.api.leases.v1.lease_pb2 import Lease
 from bedkeeper.contract.typed_values import whole_number
 from bedkeeper.errors import InvalidArgument, error_for
-from bedkeeper_web.auth import UserRequest, set_token_cookie
+from bedkeeper_web.auth import UserRequest
 from bedkeeper_web.pages import need_in
 from bedkeeper_web.rendering import link
 
@@ -88,10 +88,6 @@ class Actions:
             request_id=_request_id(user_request),
         )
         return RedirectResponse(link("/job", id=job.job_id, done="disposed"), 303)
-
-    def sign_out(self, user_request: UserRequest) -> Response:
-        set_token_cookie("", user_request.request, response := RedirectResponse("/", 303))
-        return response
 
 
 def _after_release(user_request: UserRequest, lease: Lease) -> Response:

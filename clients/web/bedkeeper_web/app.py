@@ -1,14 +1,16 @@
-"""Routes, signing in, and what happens around every request."""
+"""Routes, and what happens around every request."""
 
 from collections.abc import Awaitable, Callable, Mapping
+from functools import partial
 from typing import TypeAlias
 
+import grpc
 from starlette.applications import Starlette
 from starlette.concurrency import run_in_threadpool
 from starlette.middleware import Middleware
 from starlette.middleware.gzip import GZipMiddleware
 from starlette.requests import Request
-from starlette.responses import PlainTextResponse, RedirectResponse, Response
+from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 
@@ -18,6 +20,7 @@ from bedkeeper_web.actions import Actions
 from bedkeeper_web.auth import Connect, UserRequest
 from bedkeeper_web.pages import Pages
 from bedkeeper_web.rendering import page
+from bedkeeper_web.sign_in import SignIns
 
 _Handler: TypeAlias = Callable[[Request, Mapping[str, str]], Response]
 
@@ -42,8 +45,10 @@ _STATUSES = {
 }
 
 
-def create(connect: Connect) -> Starlette:
-    pages, actions = Pages(), Actions()
+def create(connect: Connect, channel: grpc.Channel) -> Starlette:
+    """`channel` leads to the lab, for the calls that take no token."""
+    pages, actions, sign_ins = Pages(), Actions(), SignIns(connect, channel)
+    endpoint, signed_in = partial(_endpoint, sign_ins), partial(_signed_in, connect, sign_ins)
     page_handlers: dict[str, Callable[[UserRequest], Response]] = {
         "/": pages.board,
         "/search": pages.search,
@@ -54,22 +59,25 @@ def create(connect: Connect) -> Starlette:
     }
     form_handlers = (
         *(actions.book, actions.withdraw, actions.extend, actions.transfer, actions.release),
-        *(actions.force_release, actions.freeze, actions.thaw, actions.dispose, actions.sign_out),
+        *(actions.force_release, actions.freeze, actions.thaw, actions.dispose),
     )
     routes = [
-        *(Route(path, _endpoint(_signed_in(connect, handler))) for path, handler in page_handlers.items()),
+        *(Route(path, endpoint(signed_in(handler))) for path, handler in page_handlers.items()),
         *(
-            Route(f"/{handler.__name__.replace('_', '-')}", _endpoint(_signed_in(connect, handler)), methods=["POST"])
+            Route(f"/{handler.__name__.replace('_', '-')}", endpoint(signed_in(handler)), methods=["POST"])
             for handler in form_handlers
         ),
-        Route("/sign-in", _endpoint(lambda request, fields: _sign_in(connect, request, fields)), methods=["POST"]),
+        Route("/sign-in", endpoint(sign_ins.with_token), methods=["POST"]),
+        Route("/start-sign-in", endpoint(sign_ins.start)),
+        Route("/signed-in", endpoint(sign_ins.finish)),
+        Route("/sign-out", endpoint(sign_ins.sign_out), methods=["POST"]),
         Route("/healthz", lambda _: PlainTextResponse("ok")),
         Mount("/static", StaticFiles(packages=[(__package__, "static")])),
     ]
     return Starlette(routes=routes, middleware=[Middleware(GZipMiddleware, compresslevel=1)])
 
 
-def _endpoint(handle: _Handler) -> Callable[[Request], Awaitable[Response]]:
+def _endpoint(sign_ins: SignIns, handle: _Handler) -> Callable[[Request], Awaitable[Response]]:
     async def endpoint(request: Request) -> Response:
         fields: Mapping[str, str] = request.query_params
         try:
@@ -80,8 +88,13 @@ def _endpoint(handle: _Handler) -> Callable[[Request], Awaitable[Response]]:
         except auth.CrossSite:
             refusal = errors.NotAvailableToYou("This form did not come from the board. Load the board's page again.")
             response = _failure(refusal, request, {})
+        except errors.Unauthenticated as error:
+            here = f"{request.url.path}?{request.url.query}".rstrip("?")
+            wanted = fields.get("next", "/") if request.method == "POST" else here
+            response = await run_in_threadpool(sign_ins.page, error.message, wanted)
         except errors.BedkeeperError as error:
             response = _failure(error, request, fields)
+        auth.send_remembered(request, response)
         response.headers.update(_HEADERS)
         return response
 
@@ -96,31 +109,20 @@ async def _form_in(request: Request) -> dict[str, str]:
         return {name: value for name, value in form.items() if isinstance(value, str)}
 
 
-def _signed_in(connect: Connect, handle: Callable[[UserRequest], Response]) -> _Handler:
+def _signed_in(connect: Connect, sign_ins: SignIns, handle: Callable[[UserRequest], Response]) -> _Handler:
     def run(request: Request, fields: Mapping[str, str]) -> Response:
-        token = auth.token_in(request)
+        credentials = auth.credentials_in(request)
         if request.method == "POST":
-            auth.require_csrf_token(token, fields)
-        with connect(token) as lab:
-            return handle(UserRequest(request, token, lab, fields))
+            auth.require_csrf_token(credentials, fields)
+        credentials = sign_ins.fresh(request, credentials)
+        with connect(credentials.token) as lab:
+            return handle(UserRequest(request, credentials, lab, fields))
 
     return run
 
 
-def _sign_in(connect: Connect, request: Request, fields: Mapping[str, str]) -> Response:
-    if not (token := fields.get("token", "").strip()):
-        raise errors.Unauthenticated("Paste your token.")
-    with connect(token) as lab:
-        lab.users.me()
-    auth.set_token_cookie(token, request, response := RedirectResponse(auth.local_page(fields.get("next", "")), 303))
-    return response
-
-
 def _failure(error: errors.BedkeeperError, request: Request, fields: Mapping[str, str]) -> Response:
     is_form = request.method == "POST"
-    if isinstance(error, errors.Unauthenticated):
-        wanted = fields.get("next", "/") if is_form else f"{request.url.path}?{request.url.query}".rstrip("?")
-        return page("sign-in", None, {"problem": error.message, "next": wanted}, 401)
     may_repeat = is_form and "seal" in fields and not isinstance(error, errors.Refused)
     shown = {
         "error": error,

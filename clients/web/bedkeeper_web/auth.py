@@ -1,4 +1,4 @@
-"""Sign-in and CSRF checks. There is no session: the token is in a cookie, and the services check it at each call."""
+"""Cookies and CSRF checks. There is no session: the token is in a cookie, and the services check it at each call."""
 
 import hmac
 from collections.abc import Callable, Mapping
@@ -24,10 +24,18 @@ class CrossSite(Exception):
     """A form that none of the board's own pages sent."""
 
 
+@dataclass(frozen=True, repr=False)
+class Credentials:
+    token: str
+    # After a sign-in through the provider: what gives the next token, and when to ask for it, in Unix time.
+    secret: str = ""
+    refresh_at: int = 0
+
+
 @dataclass
 class UserRequest:
     request: Request
-    token: str
+    credentials: Credentials
     lab: Client
     # The form's, or else the query's.
     fields: Mapping[str, str]
@@ -48,32 +56,49 @@ class UserRequest:
         return self.is_admin or feature in self.me.features
 
 
-def token_in(request: Request) -> str:
+def credentials_in(request: Request) -> Credentials:
     # Never empty: a client without a token would take the one in the board's own environment.
-    if not (token := request.cookies.get(_cookie_name(request), "").strip()):
+    if not (token := cookie(request, "")):
         raise Unauthenticated("")
-    return token
+    refresh_at, _, secret = cookie(request, "sign-in").partition(":")
+    return Credentials(token, secret, int(refresh_at[:12]) if refresh_at.isdecimal() else 0)
 
 
-def set_token_cookie(token: str, request: Request, response: Response) -> None:
-    """An empty token signs out."""
+def remember(request: Request, credentials: Credentials) -> None:
+    """Whatever the response to this request is, the browser keeps these. An empty token signs out."""
+    request.state.credentials = credentials
+
+
+def send_remembered(request: Request, response: Response) -> None:
+    if (new := getattr(request.state, "credentials", None)) is not None:
+        set_cookie(request, response, "", new.token)
+        set_cookie(request, response, "sign-in", new.secret and f"{new.refresh_at}:{new.secret}")
+
+
+def cookie(request: Request, kind: str) -> str:
+    return request.cookies.get(_cookie_name(request, kind), "").strip()
+
+
+def set_cookie(request: Request, response: Response, kind: str, value: str, lasts_s: int = _COOKIE_LASTS_S) -> None:
+    """An empty value deletes it."""
     response.set_cookie(
-        _cookie_name(request),
-        token,
-        max_age=_COOKIE_LASTS_S if token else 0,
+        _cookie_name(request, kind),
+        value,
+        max_age=lasts_s if value else 0,
         secure=request.url.scheme == "https",
         httponly=True,
         samesite="lax",
     )
 
 
-def csrf_token_of(token: str) -> str:
+def csrf_token_of(credentials: Credentials) -> str:
     """The "seal" field of each form. Another site can make a browser send the cookie, but cannot compute this."""
-    return hmac.new(token.encode(), b"board form", "sha256").hexdigest()
+    # By the secret where there is one, so that a form outlives the refresh of the token.
+    return hmac.new((credentials.secret or credentials.token).encode(), b"board form", "sha256").hexdigest()
 
 
-def require_csrf_token(token: str, fields: Mapping[str, str]) -> None:
-    if not hmac.compare_digest(fields.get("seal", "").encode(), csrf_token_of(token).encode()):
+def require_csrf_token(credentials: Credentials, fields: Mapping[str, str]) -> None:
+    if not hmac.compare_digest(fields.get("seal", "").encode(), csrf_token_of(credentials).encode()):
         raise CrossSite
 
 
@@ -93,6 +118,6 @@ def local_page(typed: str) -> str:
     return typed if is_local and not urlsplit(typed).netloc else "/"
 
 
-def _cookie_name(request: Request) -> str:
+def _cookie_name(request: Request, kind: str) -> str:
     # Browsers do not tell ports apart, and one host may run two labs.
-    return f"bedkeeper-{request.url.port or ''}"
+    return f"bedkeeper-{request.url.port or ''}{kind and f'-{kind}'}"

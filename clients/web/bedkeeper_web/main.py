@@ -17,7 +17,8 @@ class Settings(ServerSettings):
 
 async def _start(stack: AsyncExitStack, settings: Settings) -> int:
     connect = partial(Client, settings.address, ca=settings.ca or "", insecure=settings.insecure, retry_for="3s")
-    return await stack.enter_async_context(serving_http(app.create(connect), settings.listen, settings))
+    channel = stack.enter_context(settings.transport.channel(settings.address))
+    return await stack.enter_async_context(serving_http(app.create(connect, channel), settings.listen, settings))
 
 
 def main() -> None:

@@ -60,7 +60,7 @@ def page(
 ) -> HTMLResponse:
     shared = {
         "user_request": user_request,
-        "seal": user_request and csrf_token_of(user_request.token),
+        "seal": user_request and csrf_token_of(user_request.credentials),
         "now": datetime.now(UTC),
     }
     return HTMLResponse(_TEMPLATES.get_template(f"{template}.html").render(shared | dict(values)), status)

@@ -19,6 +19,9 @@ tls:
 # A Secret with one key for each gateway, named as its executor. Only the gateway adapter sees it. It may come later.
 gatewayKeysSecretName: bedkeeper-gateway-keys
 
+# A Secret with sign-in.yaml, for signing in with company accounts and CI's ID tokens. Only identity sees it.
+signInSecretName: ""
+
 # The folder for jobs' files and output, which every replica of dispatch mounts. Name a class or a claim: few clusters'
 # default class offers ReadWriteMany. With neither, jobs still run, and `job files` says why it has none.
 jobFiles:

@@ -17,7 +17,7 @@ TEMPLATES = ("bedkeeper", "cexg")
 _MAX_DEPTH = 32
 
 
-class _Loader(yaml.CSafeLoader):
+class UniqueKeyLoader(yaml.CSafeLoader):
     def construct_mapping(self, node: Any, deep: bool = False) -> Any:
         mapping = super().construct_mapping(node, deep)
         if len(mapping) < len(node.value):
@@ -35,12 +35,12 @@ def tree_of(content: bytes) -> Any:
         raise _invalid(Violation("", f"A definition is at most {MAX_BYTES // 1024} KiB."))
     try:
         depth = 0
-        for event in yaml.parse(content, _Loader):
+        for event in yaml.parse(content, UniqueKeyLoader):
             depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
             if isinstance(event, yaml.AliasEvent) or getattr(event, "tag", None) or depth > _MAX_DEPTH:
                 plain = f"A definition has no YAML aliases or tags, and nests at most {_MAX_DEPTH} deep."
                 raise _invalid(Violation("", plain))
-        return yaml.load(content, _Loader)
+        return yaml.load(content, UniqueKeyLoader)
     except ValueError as error:
         raise _invalid(
             Violation("", "A value looks like a date or a number, and is none. Put it in quotes.")

@@ -35,6 +35,15 @@ _TICKET_TERMS = """
     FROM identity.tokens, (SELECT key_id, private_key FROM identity.signing_keys ORDER BY created_at DESC LIMIT 1) k
     WHERE token_id = $1 AND revoked_at IS NULL
 """
+# A sign-in moves to the newest key, so retiring an old one ends only those that have not been refreshed since.
+_SHORT_TERMS = f"""
+    UPDATE identity.tokens SET key_id = k.newest
+    FROM (SELECT key_id AS newest, private_key FROM identity.signing_keys ORDER BY created_at DESC LIMIT 1) k
+    WHERE token_id = $1 AND revoked_at IS NULL
+    RETURNING date_trunc('second', least(now() + $2::interval, expires_at)) AS ends_at, now(),
+        key_id, private_key, {_INFO}
+"""
+_EXTEND = "UPDATE identity.tokens SET expires_at = date_trunc('second', now() + $2::interval) WHERE token_id = $1"
 _IS_DISABLED = "SELECT disabled FROM identity.users WHERE name = $1"
 _GET = f"SELECT {_INFO} FROM identity.tokens WHERE token_id = $1"
 _LIST = f"SELECT serial, {_INFO} FROM identity.tokens WHERE subject = $1 AND serial > $2 ORDER BY serial LIMIT $3"
@@ -79,6 +88,20 @@ async def ticket(connection: Connection, bearer: Caller, agent_id: str, lifetime
     return _sign(tokens.Claims(bearer, row["expires_at"], agent_id), row), row["expires_at"] - row["now"]
 
 
+async def short_token(
+    connection: Connection, token_id: UUID, user: User, lifetime: timedelta
+) -> tuple[str, timedelta, TokenInfo]:
+    """A token with a record's id that ends sooner than the record, how long it lasts, and the record."""
+    if (row := await connection.fetchrow(_SHORT_TERMS, token_id, lifetime)) is None:
+        raise Unauthenticated("The sign-in has been ended or revoked. Sign in again.")
+    bearer = Caller(tokens.own_rights(user), token_id=str(token_id))
+    return _sign(tokens.Claims(bearer, row["ends_at"]), row), row["ends_at"] - row["now"], _info(row)
+
+
+async def extend(connection: Connection, token_id: UUID, lifetime: timedelta) -> None:
+    await connection.execute(_EXTEND, token_id, lifetime)
+
+
 async def find(connection: Connection, token_id: UUID) -> TokenInfo | None:
     row = await connection.fetchrow(_GET, token_id)
     return _info(row) if row else None
@@ -107,4 +130,4 @@ def _sign(claims: tokens.Claims, key: asyncpg.Record) -> str:
 
 
 def _info(row: asyncpg.Record) -> TokenInfo:
-    return TokenInfo(**{name: value for name, value in row.items() if name != "serial"})
+    return TokenInfo(**{name: value for name, value in row.items() if name in TokenInfo.DESCRIPTOR.fields_by_name})

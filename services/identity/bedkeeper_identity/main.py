@@ -2,8 +2,14 @@
 
 from contextlib import AsyncExitStack
 from functools import partial
+from pathlib import Path
 
-from bedkeeper.api.identity.v1 import agent_service_pb2, identity_service_pb2, notice_source_service_pb2
+from bedkeeper.api.identity.v1 import (
+    agent_service_pb2,
+    identity_service_pb2,
+    notice_source_service_pb2,
+    sign_in_service_pb2,
+)
 from bedkeeper_common import request_ids, server
 from bedkeeper_common.auth import Authenticator
 from bedkeeper_common.callers import Service
@@ -15,10 +21,11 @@ from bedkeeper_identity import agents, bootstrap, issuing, refusals, trust
 from bedkeeper_identity.agent_rpc import AgentServicer, read_state
 from bedkeeper_identity.notice_source import NoticeSource
 from bedkeeper_identity.rpc import IdentityServicer
+from bedkeeper_identity.sign_in.rpc import SignInServicer
 
 
 class Settings(ServerSettings, DatabaseSettings):
-    pass
+    sign_in_file: Path | None = None
 
 
 async def assemble(stack: AsyncExitStack, settings: Settings) -> server.App:
@@ -34,7 +41,13 @@ async def assemble(stack: AsyncExitStack, settings: Settings) -> server.App:
     servicer = IdentityServicer(database)
     refusal_log = RefusalLog(servicer.store_refusals)
     await stack.enter_async_context(background(refusal_log.send_forever()))
+    sign_in = SignInServicer(database)
+    if settings.sign_in_file:
+        from bedkeeper_identity.sign_in.wiring import servicer_for
+
+        sign_in = servicer_for(settings.sign_in_file, database, stack)
     servicers = {
+        sign_in_service_pb2.DESCRIPTOR.services_by_name["SignInService"]: sign_in,
         identity_service_pb2.DESCRIPTOR.services_by_name["IdentityService"]: servicer,
         agent_service_pb2.DESCRIPTOR.services_by_name["AgentService"]: AgentServicer(database),
         notice_source_service_pb2.DESCRIPTOR.services_by_name["NoticeSourceService"]: NoticeSource(database),

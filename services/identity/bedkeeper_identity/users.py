@@ -2,8 +2,8 @@
 
 import asyncpg
 
-from bedkeeper.api.identity.v1.identity_service_pb2 import User
-from bedkeeper.errors import AlreadyExists, NotFound
+from bedkeeper.api.identity.v1.identity_service_pb2 import ROLE_ADMIN, User
+from bedkeeper.errors import AlreadyExists, InvalidArgument, NotFound
 from bedkeeper_common.database import Connection
 
 _COLUMNS = "name, role, features, priority_ceiling, revision, acts_for, teams"
@@ -17,6 +17,10 @@ _UPDATE = """
     WHERE name = $1
 """
 _FIRST_UNKNOWN = "SELECT min(name) FROM (SELECT unnest($1::text[]) EXCEPT SELECT name FROM identity.users) gone (name)"
+_HAS_CI_JOB = """
+    SELECT true FROM identity.sign_ins JOIN identity.tokens t USING (token_id)
+    WHERE t.subject = $1 AND ci_rule IS NOT NULL AND revoked_at IS NULL AND expires_at > now() LIMIT 1
+"""
 _SET_DISABLED = "UPDATE identity.users SET disabled = $2, revision = revision + 1 WHERE name = $1"
 _GET = f"SELECT {_COLUMNS}, disabled FROM identity.users WHERE name = $1"
 _LIST = f"SELECT {_COLUMNS}, disabled FROM identity.users WHERE name > $1 ORDER BY name LIMIT $2"
@@ -31,6 +35,12 @@ async def update(connection: Connection, user: User) -> None:
     # Whoever was given a mistyped name later on would be acted for.
     if unknown := await connection.fetchval(_FIRST_UNKNOWN, list(user.acts_for)):
         raise NotFound(f"There is no user {unknown} to act for. Add them first.")
+    # A change of rights reaches the tokens that exist.
+    if user.role == ROLE_ADMIN and await connection.fetchval(_HAS_CI_JOB, user.name):
+        raise InvalidArgument(
+            f"A CI job is signed in as {user.name}, and a CI job is never an admin. "
+            f"First run `bedkeeper user revoke {user.name}`."
+        )
     await connection.execute(_UPDATE, *_values(user))
 
 

@@ -13,7 +13,7 @@ import grpc
 from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
 
 from bedkeeper.api.dispatch.v1 import dispatch_service_pb2
-from bedkeeper.api.identity.v1 import agent_service_pb2, identity_service_pb2
+from bedkeeper.api.identity.v1 import agent_service_pb2, identity_service_pb2, sign_in_service_pb2
 from bedkeeper.api.inventory.v1 import document_service_pb2, instrument_service_pb2
 from bedkeeper.api.leases.v1 import lease_service_pb2
 from bedkeeper.api.leases.v1.lease_service_pb2_grpc import LeaseServiceStub
@@ -32,7 +32,7 @@ _Handler: TypeAlias = "grpc.RpcMethodHandler[Any, Any]"
 FORWARDED: Mapping[ServiceDescriptor, Service] = {
     api: service
     for service, files in (
-        (Service.IDENTITY, (identity_service_pb2, agent_service_pb2)),
+        (Service.IDENTITY, (identity_service_pb2, agent_service_pb2, sign_in_service_pb2)),
         (Service.INVENTORY, (document_service_pb2, instrument_service_pb2)),
         (Service.LEASES, (lease_service_pb2,)),
         (Service.DISPATCH, (dispatch_service_pb2,)),

@@ -19,8 +19,8 @@ RPCS = [
     (attribute, method)
     for attribute, (_, name) in APIS.items()
     for method in descriptor_pool.Default().FindServiceByName(name).methods
-    # These take an agent's secret, and read no token.
-    if method.name not in ("JoinAgent", "AnnounceAgent")
+    # These take an agent's secret or sign someone in, and read no token.
+    if method.name not in ("JoinAgent", "AnnounceAgent") and (attribute != "sign_in" or method.name == "LinkAccount")
 ]
 
 
@@ -50,6 +50,7 @@ FOR_ADMINS = {
         "AddAgent",
         "ListAgents",
         "RemoveAgent",
+        "LinkAccount",
     ),
     *("PutDestination", "ListDestinations", "TestDestination", "RemoveDestination"),
     *(method.name for attribute, method in RPCS if attribute == "documents"),

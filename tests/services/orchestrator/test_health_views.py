@@ -15,6 +15,7 @@ from bedkeeper.api.leases.v1 import fitness_pb2 as fitness
 from bedkeeper.api.orchestrator.v1.run_pb2 import Acquire
 from bedkeeper.contract.json_form import json_form
 from bedkeeper.errors import Busy
+from bedkeeper.transport.channels import Transport
 from bedkeeper_common.callers import Service
 from bedkeeper_common.http import serving_http
 from bedkeeper_common.settings import ServerSettings
@@ -53,9 +54,15 @@ async def stop(hub, agent, name):
 
 
 @pytest.fixture
-async def board(hub):
+def channel(hub):
+    with Transport().channel(hub.addresses[Service.ORCHESTRATOR]) as channel:
+        yield channel
+
+
+@pytest.fixture
+async def board(hub, channel):
     connect, settings = partial(Client, hub.addresses[Service.ORCHESTRATOR]), ServerSettings(listen="127.0.0.1:0")
-    async with serving_http(app.create(connect), settings.listen, settings) as port:
+    async with serving_http(app.create(connect, channel), settings.listen, settings) as port:
         tags = {}
 
         def read(path):

@@ -53,6 +53,7 @@ class Users(AsyncForm):
     update = awaitable(users.Users.update)
     disable = awaitable(users.Users.disable)
     enable = awaitable(users.Users.enable)
+    link = awaitable(users.Users.link)
     history = iterable(users.Users.history)
     all = iterable(users.Users.all)
     issue_token = awaitable(users.Users.issue_token)

@@ -176,6 +176,21 @@ def enable(name: Name, reason: Reason = "", as_json: Json = False) -> None:
 
 
 @app.command()
+def link(
+    name: Name,
+    subject: Annotated[str, typer.Argument(metavar="SUBJECT", help='The account\'s "sub" claim.')],
+    as_json: Json = False,
+) -> None:
+    """Let an account of the lab's identity provider sign in as an existing user."""
+    with connected() as lab:
+        user = lab.users.link(name, subject)
+    if as_json:
+        print_json({"user": user})
+    else:
+        say(f"That account now signs in as {user.name}. Its groups will set their role, features and teams.")
+
+
+@app.command()
 def history(
     name: Annotated[str, typer.Argument(metavar="NAME", show_default=False)] = "",
     limit: Limit = 50,

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from datetime import timedelta
 
 from bedkeeper.api.identity.v1 import identity_service_pb2 as api
+from bedkeeper.api.identity.v1.sign_in_service_pb2 import LinkAccountRequest, LinkAccountResponse
 from bedkeeper.contract.durations import format_duration
 from bedkeeper.contract.enums import words_of
 from bedkeeper.contract.limits import LONGEST_TOKEN_WARNING
@@ -89,6 +90,10 @@ class Users:
 
     def enable(self, name: str, *, reason: str = "") -> api.User:
         return self._connection.call(api.EnableUserRequest(name=name, reason=reason), api.EnableUserResponse).user
+
+    def link(self, name: str, subject: str) -> api.User:
+        """Let the provider's account with this "sub" claim sign in as the user, in place of any account before it."""
+        return self._connection.call(LinkAccountRequest(user=name, subject=subject), LinkAccountResponse).user
 
     def history(self, name: str = "") -> Iterator[api.Change]:
         """Changes to users and tokens, newest first. With no name they are your own, or for an admin everyone's."""

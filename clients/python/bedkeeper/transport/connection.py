@@ -28,6 +28,7 @@ from bedkeeper.api.dispatch.v1.dispatch_service_pb2_grpc import DispatchServiceS
 from bedkeeper.api.identity.v1.agent_service_pb2 import IssueTicketRequest, IssueTicketResponse
 from bedkeeper.api.identity.v1.agent_service_pb2_grpc import AgentServiceStub
 from bedkeeper.api.identity.v1.identity_service_pb2_grpc import IdentityServiceStub
+from bedkeeper.api.identity.v1.sign_in_service_pb2_grpc import SignInServiceStub
 from bedkeeper.api.inventory.v1.document_service_pb2_grpc import DocumentServiceStub
 from bedkeeper.api.inventory.v1.instrument_service_pb2 import LocateInstrumentRequest, LocateInstrumentResponse
 from bedkeeper.api.inventory.v1.instrument_service_pb2_grpc import InstrumentServiceStub
@@ -69,6 +70,7 @@ _STUBS: dict[str, Any] = {
     "connection": ConnectionServiceStub,
     "dispatch": DispatchServiceStub,
     "identity": IdentityServiceStub,
+    "sign_in": SignInServiceStub,
     "document": DocumentServiceStub,
     "instrument": InstrumentServiceStub,
     "broker": BrokerServiceStub,

@@ -5,6 +5,7 @@
 {{- $isAdapter := eq $name "gateway-adapter" }}
 {{- $hasFiles := and (eq $name "dispatch") (or $.Values.jobFiles.storageClass $.Values.jobFiles.existingClaim) }}
 {{- $filesClaim := $.Values.jobFiles.existingClaim | default (include "bedkeeper.name" (list $ "job-files")) }}
+{{- $signsIn := and (eq $name "identity") $.Values.signInSecretName }}
 {{- $needsToken := ne $name "identity" }}
 ---
 apiVersion: apps/v1
@@ -61,6 +62,9 @@ spec:
             {{- if $needsToken }}
             - {name: BEDKEEPER_SERVICE_TOKEN_FILE, value: /run/tokens/{{ $name }}/token}
             {{- end }}
+            {{- if $signsIn }}
+            - {name: BEDKEEPER_SIGN_IN_FILE, value: /run/sign-in/sign-in.yaml}
+            {{- end }}
             {{- if $isAdapter }}
             - {name: BEDKEEPER_SECRETS, value: /run/gateways}
             {{- else }}
@@ -82,6 +86,9 @@ spec:
             {{- if $hasFiles }}
             - {name: job-files, mountPath: /var/lib/bedkeeper/job-files}
             {{- end }}
+            {{- if $signsIn }}
+            - {name: sign-in, mountPath: /run/sign-in, readOnly: true}
+            {{- end }}
             {{- if $isAdapter }}
             - {name: gateways, mountPath: /run/gateways, readOnly: true}
             {{- else }}
@@ -96,6 +103,9 @@ spec:
         - {name: job-files, persistentVolumeClaim: {claimName: {{ $filesClaim | quote }}}}
         {{- end }}
         - {name: database, secret: {secretName: {{ $.Values.database.secretName | quote }}, defaultMode: 288}} # 0440
+        {{- if $signsIn }}
+        - {name: sign-in, secret: {secretName: {{ $.Values.signInSecretName | quote }}}}
+        {{- end }}
         {{- if $isAdapter }}
         - {name: gateways, secret: {secretName: {{ $.Values.gatewayKeysSecretName | quote }}, optional: true}}
         {{- end }}

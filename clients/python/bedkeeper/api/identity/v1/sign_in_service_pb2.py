@@ -16,7 +16,7 @@ from bedkeeper.api.identity.v1 import identity_service_pb2 as bedkeeper_dot_api_
 from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n/bedkeeper/api/identity/v1/sign_in_service.proto\x12\x19\x62\x65\x64keeper.api.identity.v1\x1a\x30\x62\x65\x64keeper/api/identity/v1/identity_service.proto\x1a\x1egoogle/protobuf/duration.proto\"\xc3\x01\n\x06SignIn\x12\r\n\x05token\x18\x01 \x01(\t\x12\x31\n\x0etoken_lifetime\x18\x02 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x0e\n\x06secret\x18\x03 \x01(\t\x12-\n\x04user\x18\x04 \x01(\x0b\x32\x1f.bedkeeper.api.identity.v1.User\x12\x38\n\ntoken_info\x18\x05 \x01(\x0b\x32$.bedkeeper.api.identity.v1.TokenInfo\"\x1a\n\x18StartDeviceSignInRequest\"\xcc\x01\n\x19StartDeviceSignInResponse\x12\x0f\n\x07\x61ttempt\x18\x01 \x01(\t\x12\x18\n\x10verification_url\x18\x02 \x01(\t\x12\x11\n\tuser_code\x18\x03 \x01(\t\x12\x14\n\x0c\x63omplete_url\x18\x04 \x01(\t\x12.\n\x0bpoll_period\x18\x05 \x01(\x0b\x32\x19.google.protobuf.Duration\x12+\n\x08lifetime\x18\x06 \x01(\x0b\x32\x19.google.protobuf.Duration\",\n\x19\x46inishDeviceSignInRequest\x12\x0f\n\x07\x61ttempt\x18\x01 \x01(\t\"c\n\x1a\x46inishDeviceSignInResponse\x12\x32\n\x07sign_in\x18\x01 \x01(\x0b\x32!.bedkeeper.api.identity.v1.SignIn\x12\x11\n\tslow_down\x18\x02 \x01(\x08\"\x1b\n\x19StartBrowserSignInRequest\"H\n\x1aStartBrowserSignInResponse\x12\x0f\n\x07\x61ttempt\x18\x01 \x01(\t\x12\x19\n\x11\x61uthorization_url\x18\x02 \x01(\t\"<\n\x1a\x46inishBrowserSignInRequest\x12\x0f\n\x07\x61ttempt\x18\x01 \x01(\t\x12\r\n\x05query\x18\x02 \x01(\t\"Q\n\x1b\x46inishBrowserSignInResponse\x12\x32\n\x07sign_in\x18\x01 \x01(\x0b\x32!.bedkeeper.api.identity.v1.SignIn\"*\n\x16\x45xchangeIdTokenRequest\x12\x10\n\x08id_token\x18\x01 \x01(\t\"M\n\x17\x45xchangeIdTokenResponse\x12\x32\n\x07sign_in\x18\x01 \x01(\x0b\x32!.bedkeeper.api.identity.v1.SignIn\"&\n\x14RefreshSignInRequest\x12\x0e\n\x06secret\x18\x01 \x01(\t\"K\n\x15RefreshSignInResponse\x12\x32\n\x07sign_in\x18\x01 \x01(\x0b\x32!.bedkeeper.api.identity.v1.SignIn\"\"\n\x10\x45ndSignInRequest\x12\x0e\n\x06secret\x18\x01 \x01(\t\"\x13\n\x11\x45ndSignInResponse\"G\n\x12LinkAccountRequest\x12\x0c\n\x04user\x18\x01 \x01(\t\x12\x0f\n\x07subject\x18\x02 \x01(\t\x12\x12\n\nrequest_id\x18\x03 \x01(\t\"D\n\x13LinkAccountResponse\x12-\n\x04user\x18\x01 \x01(\x0b\x32\x1f.bedkeeper.api.identity.v1.User2\xe2\x07\n\rSignInService\x12~\n\x11StartDeviceSignIn\x12\x33.bedkeeper.api.identity.v1.StartDeviceSignInRequest\x1a\x34.bedkeeper.api.identity.v1.StartDeviceSignInResponse\x12\x81\x01\n\x12\x46inishDeviceSignIn\x12\x34.bedkeeper.api.identity.v1.FinishDeviceSignInRequest\x1a\x35.bedkeeper.api.identity.v1.FinishDeviceSignInResponse\x12\x81\x01\n\x12StartBrowserSignIn\x12\x34.bedkeeper.api.identity.v1.StartBrowserSignInRequest\x1a\x35.bedkeeper.api.identity.v1.StartBrowserSignInResponse\x12\x84\x01\n\x13\x46inishBrowserSignIn\x12\x35.bedkeeper.api.identity.v1.FinishBrowserSignInRequest\x1a\x36.bedkeeper.api.identity.v1.FinishBrowserSignInResponse\x12x\n\x0f\x45xchangeIdToken\x12\x31.bedkeeper.api.identity.v1.ExchangeIdTokenRequest\x1a\x32.bedkeeper.api.identity.v1.ExchangeIdTokenResponse\x12r\n\rRefreshSignIn\x12/.bedkeeper.api.identity.v1.RefreshSignInRequest\x1a\x30.bedkeeper.api.identity.v1.RefreshSignInResponse\x12\x66\n\tEndSignIn\x12+.bedkeeper.api.identity.v1.EndSignInRequest\x1a,.bedkeeper.api.identity.v1.EndSignInResponse\x12l\n\x0bLinkAccount\x12-.bedkeeper.api.identity.v1.LinkAccountRequest\x1a..bedkeeper.api.identity.v1.LinkAccountResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n/bedkeeper/api/identity/v1/sign_in_service.proto\x12\x19\x62\x65\x64keeper.api.identity.v1\x1a\x30\x62\x65\x64keeper/api/identity/v1/identity_service.proto\x1a\x1egoogle/protobuf/duration.proto\"\xc3\x01\n\x06SignIn\x12\r\n\x05token\x18\x01 \x01(\t\x12\x31\n\x0etoken_lifetime\x18\x02 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x0e\n\x06secret\x18\x03 \x01(\t\x12-\n\x04user\x18\x04 \x01(\x0b\x32\x1f.bedkeeper.api.identity.v1.User\x12\x38\n\ntoken_info\x18\x05 \x01(\x0b\x32$.bedkeeper.api.identity.v1.TokenInfo\"\x19\n\x17GetSignInOptionsRequest\"=\n\x18GetSignInOptionsResponse\x12\x0e\n\x06issuer\x18\x01 \x01(\t\x12\x11\n\tboard_url\x18\x02 \x01(\t\"\x1a\n\x18StartDeviceSignInRequest\"\xcc\x01\n\x19StartDeviceSignInResponse\x12\x0f\n\x07\x61ttempt\x18\x01 \x01(\t\x12\x18\n\x10verification_url\x18\x02 \x01(\t\x12\x11\n\tuser_code\x18\x03 \x01(\t\x12\x14\n\x0c\x63omplete_url\x18\x04 \x01(\t\x12.\n\x0bpoll_period\x18\x05 \x01(\x0b\x32\x19.google.protobuf.Duration\x12+\n\x08lifetime\x18\x06 \x01(\x0b\x32\x19.google.protobuf.Duration\",\n\x19\x46inishDeviceSignInRequest\x12\x0f\n\x07\x61ttempt\x18\x01 \x01(\t\"c\n\x1a\x46inishDeviceSignInResponse\x12\x32\n\x07sign_in\x18\x01 \x01(\x0b\x32!.bedkeeper.api.identity.v1.SignIn\x12\x11\n\tslow_down\x18\x02 \x01(\x08\"\x1b\n\x19StartBrowserSignInRequest\"H\n\x1aStartBrowserSignInResponse\x12\x0f\n\x07\x61ttempt\x18\x01 \x01(\t\x12\x19\n\x11\x61uthorization_url\x18\x02 \x01(\t\"<\n\x1a\x46inishBrowserSignInRequest\x12\x0f\n\x07\x61ttempt\x18\x01 \x01(\t\x12\r\n\x05query\x18\x02 \x01(\t\"Q\n\x1b\x46inishBrowserSignInResponse\x12\x32\n\x07sign_in\x18\x01 \x01(\x0b\x32!.bedkeeper.api.identity.v1.SignIn\"*\n\x16\x45xchangeIdTokenRequest\x12\x10\n\x08id_token\x18\x01 \x01(\t\"M\n\x17\x45xchangeIdTokenResponse\x12\x32\n\x07sign_in\x18\x01 \x01(\x0b\x32!.bedkeeper.api.identity.v1.SignIn\"&\n\x14RefreshSignInRequest\x12\x0e\n\x06secret\x18\x01 \x01(\t\"K\n\x15RefreshSignInResponse\x12\x32\n\x07sign_in\x18\x01 \x01(\x0b\x32!.bedkeeper.api.identity.v1.SignIn\"\"\n\x10\x45ndSignInRequest\x12\x0e\n\x06secret\x18\x01 \x01(\t\"\x13\n\x11\x45ndSignInResponse\"G\n\x12LinkAccountRequest\x12\x0c\n\x04user\x18\x01 \x01(\t\x12\x0f\n\x07subject\x18\x02 \x01(\t\x12\x12\n\nrequest_id\x18\x03 \x01(\t\"D\n\x13LinkAccountResponse\x12-\n\x04user\x18\x01 \x01(\x0b\x32\x1f.bedkeeper.api.identity.v1.User2\xdf\x08\n\rSignInService\x12{\n\x10GetSignInOptions\x12\x32.bedkeeper.api.identity.v1.GetSignInOptionsRequest\x1a\x33.bedkeeper.api.identity.v1.GetSignInOptionsResponse\x12~\n\x11StartDeviceSignIn\x12\x33.bedkeeper.api.identity.v1.StartDeviceSignInRequest\x1a\x34.bedkeeper.api.identity.v1.StartDeviceSignInResponse\x12\x81\x01\n\x12\x46inishDeviceSignIn\x12\x34.bedkeeper.api.identity.v1.FinishDeviceSignInRequest\x1a\x35.bedkeeper.api.identity.v1.FinishDeviceSignInResponse\x12\x81\x01\n\x12StartBrowserSignIn\x12\x34.bedkeeper.api.identity.v1.StartBrowserSignInRequest\x1a\x35.bedkeeper.api.identity.v1.StartBrowserSignInResponse\x12\x84\x01\n\x13\x46inishBrowserSignIn\x12\x35.bedkeeper.api.identity.v1.FinishBrowserSignInRequest\x1a\x36.bedkeeper.api.identity.v1.FinishBrowserSignInResponse\x12x\n\x0f\x45xchangeIdToken\x12\x31.bedkeeper.api.identity.v1.ExchangeIdTokenRequest\x1a\x32.bedkeeper.api.identity.v1.ExchangeIdTokenResponse\x12r\n\rRefreshSignIn\x12/.bedkeeper.api.identity.v1.RefreshSignInRequest\x1a\x30.bedkeeper.api.identity.v1.RefreshSignInResponse\x12\x66\n\tEndSignIn\x12+.bedkeeper.api.identity.v1.EndSignInRequest\x1a,.bedkeeper.api.identity.v1.EndSignInResponse\x12l\n\x0bLinkAccount\x12-.bedkeeper.api.identity.v1.LinkAccountRequest\x1a..bedkeeper.api.identity.v1.LinkAccountResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -25,38 +25,42 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
   _globals['_SIGNIN']._serialized_start=161
   _globals['_SIGNIN']._serialized_end=356
-  _globals['_STARTDEVICESIGNINREQUEST']._serialized_start=358
-  _globals['_STARTDEVICESIGNINREQUEST']._serialized_end=384
-  _globals['_STARTDEVICESIGNINRESPONSE']._serialized_start=387
-  _globals['_STARTDEVICESIGNINRESPONSE']._serialized_end=591
-  _globals['_FINISHDEVICESIGNINREQUEST']._serialized_start=593
-  _globals['_FINISHDEVICESIGNINREQUEST']._serialized_end=637
-  _globals['_FINISHDEVICESIGNINRESPONSE']._serialized_start=639
-  _globals['_FINISHDEVICESIGNINRESPONSE']._serialized_end=738
-  _globals['_STARTBROWSERSIGNINREQUEST']._serialized_start=740
-  _globals['_STARTBROWSERSIGNINREQUEST']._serialized_end=767
-  _globals['_STARTBROWSERSIGNINRESPONSE']._serialized_start=769
-  _globals['_STARTBROWSERSIGNINRESPONSE']._serialized_end=841
-  _globals['_FINISHBROWSERSIGNINREQUEST']._serialized_start=843
-  _globals['_FINISHBROWSERSIGNINREQUEST']._serialized_end=903
-  _globals['_FINISHBROWSERSIGNINRESPONSE']._serialized_start=905
-  _globals['_FINISHBROWSERSIGNINRESPONSE']._serialized_end=986
-  _globals['_EXCHANGEIDTOKENREQUEST']._serialized_start=988
-  _globals['_EXCHANGEIDTOKENREQUEST']._serialized_end=1030
-  _globals['_EXCHANGEIDTOKENRESPONSE']._serialized_start=1032
-  _globals['_EXCHANGEIDTOKENRESPONSE']._serialized_end=1109
-  _globals['_REFRESHSIGNINREQUEST']._serialized_start=1111
-  _globals['_REFRESHSIGNINREQUEST']._serialized_end=1149
-  _globals['_REFRESHSIGNINRESPONSE']._serialized_start=1151
-  _globals['_REFRESHSIGNINRESPONSE']._serialized_end=1226
-  _globals['_ENDSIGNINREQUEST']._serialized_start=1228
-  _globals['_ENDSIGNINREQUEST']._serialized_end=1262
-  _globals['_ENDSIGNINRESPONSE']._serialized_start=1264
-  _globals['_ENDSIGNINRESPONSE']._serialized_end=1283
-  _globals['_LINKACCOUNTREQUEST']._serialized_start=1285
-  _globals['_LINKACCOUNTREQUEST']._serialized_end=1356
-  _globals['_LINKACCOUNTRESPONSE']._serialized_start=1358
-  _globals['_LINKACCOUNTRESPONSE']._serialized_end=1426
-  _globals['_SIGNINSERVICE']._serialized_start=1429
-  _globals['_SIGNINSERVICE']._serialized_end=2423
+  _globals['_GETSIGNINOPTIONSREQUEST']._serialized_start=358
+  _globals['_GETSIGNINOPTIONSREQUEST']._serialized_end=383
+  _globals['_GETSIGNINOPTIONSRESPONSE']._serialized_start=385
+  _globals['_GETSIGNINOPTIONSRESPONSE']._serialized_end=446
+  _globals['_STARTDEVICESIGNINREQUEST']._serialized_start=448
+  _globals['_STARTDEVICESIGNINREQUEST']._serialized_end=474
+  _globals['_STARTDEVICESIGNINRESPONSE']._serialized_start=477
+  _globals['_STARTDEVICESIGNINRESPONSE']._serialized_end=681
+  _globals['_FINISHDEVICESIGNINREQUEST']._serialized_start=683
+  _globals['_FINISHDEVICESIGNINREQUEST']._serialized_end=727
+  _globals['_FINISHDEVICESIGNINRESPONSE']._serialized_start=729
+  _globals['_FINISHDEVICESIGNINRESPONSE']._serialized_end=828
+  _globals['_STARTBROWSERSIGNINREQUEST']._serialized_start=830
+  _globals['_STARTBROWSERSIGNINREQUEST']._serialized_end=857
+  _globals['_STARTBROWSERSIGNINRESPONSE']._serialized_start=859
+  _globals['_STARTBROWSERSIGNINRESPONSE']._serialized_end=931
+  _globals['_FINISHBROWSERSIGNINREQUEST']._serialized_start=933
+  _globals['_FINISHBROWSERSIGNINREQUEST']._serialized_end=993
+  _globals['_FINISHBROWSERSIGNINRESPONSE']._serialized_start=995
+  _globals['_FINISHBROWSERSIGNINRESPONSE']._serialized_end=1076
+  _globals['_EXCHANGEIDTOKENREQUEST']._serialized_start=1078
+  _globals['_EXCHANGEIDTOKENREQUEST']._serialized_end=1120
+  _globals['_EXCHANGEIDTOKENRESPONSE']._serialized_start=1122
+  _globals['_EXCHANGEIDTOKENRESPONSE']._serialized_end=1199
+  _globals['_REFRESHSIGNINREQUEST']._serialized_start=1201
+  _globals['_REFRESHSIGNINREQUEST']._serialized_end=1239
+  _globals['_REFRESHSIGNINRESPONSE']._serialized_start=1241
+  _globals['_REFRESHSIGNINRESPONSE']._serialized_end=1316
+  _globals['_ENDSIGNINREQUEST']._serialized_start=1318
+  _globals['_ENDSIGNINREQUEST']._serialized_end=1352
+  _globals['_ENDSIGNINRESPONSE']._serialized_start=1354
+  _globals['_ENDSIGNINRESPONSE']._serialized_end=1373
+  _globals['_LINKACCOUNTREQUEST']._serialized_start=1375
+  _globals['_LINKACCOUNTREQUEST']._serialized_end=1446
+  _globals['_LINKACCOUNTRESPONSE']._serialized_start=1448
+  _globals['_LINKACCOUNTRESPONSE']._serialized_end=1516
+  _globals['_SIGNINSERVICE']._serialized_start=1519
+  _globals['_SIGNINSERVICE']._serialized_end=2638
 # @@protoc_insertion_point(module_scope)

@@ -20,6 +20,11 @@ class SignInServiceStub(object):
         Args:
             channel: A grpc.Channel.
         """
+        self.GetSignInOptions = channel.unary_unary(
+                '/bedkeeper.api.identity.v1.SignInService/GetSignInOptions',
+                request_serializer=bedkeeper_dot_api_dot_identity_dot_v1_dot_sign__in__service__pb2.GetSignInOptionsRequest.SerializeToString,
+                response_deserializer=bedkeeper_dot_api_dot_identity_dot_v1_dot_sign__in__service__pb2.GetSignInOptionsResponse.FromString,
+                )
         self.StartDeviceSignIn = channel.unary_unary(
                 '/bedkeeper.api.identity.v1.SignInService/StartDeviceSignIn',
                 request_serializer=bedkeeper_dot_api_dot_identity_dot_v1_dot_sign__in__service__pb2.StartDeviceSignInRequest.SerializeToString,
@@ -70,6 +75,13 @@ class SignInServiceServicer(object):
 
     UNAUTHENTICATED is a definite no, and its message says why. UNAVAILABLE may mean that the provider is down.
     """
+
+    def GetSignInOptions(self, request, context):
+        """Says how people can sign in to this lab. It does not ask the provider.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
 
     def StartDeviceSignIn(self, request, context):
         """Begins a sign-in for a terminal, with the device flow.
@@ -138,6 +150,11 @@ class SignInServiceServicer(object):
 
 def add_SignInServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
+            'GetSignInOptions': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetSignInOptions,
+                    request_deserializer=bedkeeper_dot_api_dot_identity_dot_v1_dot_sign__in__service__pb2.GetSignInOptionsRequest.FromString,
+                    response_serializer=bedkeeper_dot_api_dot_identity_dot_v1_dot_sign__in__service__pb2.GetSignInOptionsResponse.SerializeToString,
+            ),
             'StartDeviceSignIn': grpc.unary_unary_rpc_method_handler(
                     servicer.StartDeviceSignIn,
                     request_deserializer=bedkeeper_dot_api_dot_identity_dot_v1_dot_sign__in__service__pb2.StartDeviceSignInRequest.FromString,
@@ -193,6 +210,23 @@ class SignInService(object):
 
     UNAUTHENTICATED is a definite no, and its message says why. UNAVAILABLE may mean that the provider is down.
     """
+
+    @staticmethod
+    def GetSignInOptions(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/bedkeeper.api.identity.v1.SignInService/GetSignInOptions',
+            bedkeeper_dot_api_dot_identity_dot_v1_dot_sign__in__service__pb2.GetSignInOptionsRequest.SerializeToString,
+            bedkeeper_dot_api_dot_identity_dot_v1_dot_sign__in__service__pb2.GetSignInOptionsResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 
     @staticmethod
     def StartDeviceSignIn(request,

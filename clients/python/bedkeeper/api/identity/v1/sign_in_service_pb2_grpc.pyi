@@ -39,6 +39,8 @@ class SignInServiceStub:
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> SignInServiceAsyncStub: ...
+    GetSignInOptions: _grpc.UnaryUnaryMultiCallable[_sign_in_service_pb2.GetSignInOptionsRequest, _sign_in_service_pb2.GetSignInOptionsResponse]
+    """Says how people can sign in to this lab. It does not ask the provider."""
     StartDeviceSignIn: _grpc.UnaryUnaryMultiCallable[_sign_in_service_pb2.StartDeviceSignInRequest, _sign_in_service_pb2.StartDeviceSignInResponse]
     """Begins a sign-in for a terminal, with the device flow.
     Reasons: NOT_FOUND (the lab has no provider).
@@ -82,6 +84,8 @@ class SignInServiceAsyncStub(SignInServiceStub):
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
+    GetSignInOptions: _aio.UnaryUnaryMultiCallable[_sign_in_service_pb2.GetSignInOptionsRequest, _sign_in_service_pb2.GetSignInOptionsResponse]  # type: ignore[assignment]
+    """Says how people can sign in to this lab. It does not ask the provider."""
     StartDeviceSignIn: _aio.UnaryUnaryMultiCallable[_sign_in_service_pb2.StartDeviceSignInRequest, _sign_in_service_pb2.StartDeviceSignInResponse]  # type: ignore[assignment]
     """Begins a sign-in for a terminal, with the device flow.
     Reasons: NOT_FOUND (the lab has no provider).
@@ -122,6 +126,14 @@ class SignInServiceServicer(metaclass=_abc_1.ABCMeta):
 
     UNAUTHENTICATED is a definite no, and its message says why. UNAVAILABLE may mean that the provider is down.
     """
+
+    @_abc_1.abstractmethod
+    def GetSignInOptions(
+        self,
+        request: _sign_in_service_pb2.GetSignInOptionsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_sign_in_service_pb2.GetSignInOptionsResponse, _abc.Awaitable[_sign_in_service_pb2.GetSignInOptionsResponse]]:
+        """Says how people can sign in to this lab. It does not ask the provider."""
 
     @_abc_1.abstractmethod
     def StartDeviceSignIn(
