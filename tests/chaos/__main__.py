@@ -59,6 +59,8 @@ def _report(history, found, seconds):
         "answers": (call.error.lower() or "ok" for call in history.calls),
         "publishes": (call.error.lower() or "ok" for call in history.calls if call.action == "publish"),
         "transfers": (call.error.lower() or "ok" for call in history.calls if call.action == "transfer"),
+        "requests to reserve": (call.error.lower() or "ok" for call in history.calls if call.action == "reserve"),
+        "reservations": ("moved" if each.has_moved else each.state for each in history.reservations),
         "lease endings": (event.cause for event in history.events if event.kind == "ended"),
         "jobs": (job.outcome for job in history.jobs),
         "lines typed through logins": (holder for _, holder, _ in history.typed),

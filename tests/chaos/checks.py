@@ -1,7 +1,7 @@
 """Each check reads a history, and yields a sentence for each broken promise."""
 
 from collections import Counter, defaultdict
-from itertools import pairwise
+from itertools import combinations, pairwise
 from math import inf
 
 NEVER_RAN = ("not_sent", "target_rejected", "proven_not_executed")
@@ -231,6 +231,52 @@ def _unasked_resets(key, steps):
             del allowed[0]
 
 
+def reservations_are_kept(history):
+    """One that has moved is left out of the overlaps, since the keys that it had at first are not on record."""
+    by_id = {each.reservation_id: each for each in history.reservations}
+    for call in (call for call in history.calls if call.reservation_id and not call.error):
+        if call.reservation_id not in by_id:
+            yield f"Reservation {call.reservation_id} was acknowledged to {call.actor}, and is gone."
+        elif call.action == "unreserve" and by_id[call.reservation_id].state == "started":
+            yield f"Reservation {call.reservation_id} was cancelled, and started."
+    ends = {event.lease_id: event.at for event in history.events if event.kind == "ended"}
+    unmoved = [each for each in history.reservations if not each.has_moved]
+    for pair in combinations(unmoved, 2):
+        # Until it was cancelled or missed, or its booking ended.
+        first_gone = min(ends.get(each.lease_id, inf) if each.lease_id else each.closed_at or inf for each in pair)
+        stood_together = max(each.created_at for each in pair) < first_gone
+        overlap = max(each.starts_at for each in pair) < min(each.ends_at for each in pair)
+        if stood_together and overlap and set(pair[0].keys) & set(pair[1].keys):
+            yield f"Reservations {pair[0].reservation_id} and {pair[1].reservation_id} overlap."
+    for event in history.events:
+        yield from _wrong_start(event, by_id.get(event.reservation_id))
+        for each in unmoved if event.kind in ("granted", "extended") else ():
+            stands = each.created_at < event.at < min(each.closed_at or inf, each.ends_at)
+            is_other = event.reservation_id != each.reservation_id
+            if stands and is_other and event.expires_at > each.starts_at and event.tokens.keys() & each.keys:
+                yield f"Event {event.sequence} lets {event.lease_id} run into reservation {each.reservation_id}."
+
+
+def _wrong_start(event, reservation):
+    if reservation and event.kind == "granted":
+        if event.at < reservation.starts_at:
+            yield f"Event {event.sequence} starts reservation {event.reservation_id} early."
+        if abs(event.expires_at - reservation.ends_at) > 0.001:
+            yield f"Event {event.sequence} gives reservation {event.reservation_id} another end."
+    if reservation and event.kind == "confirmed" and event.lease_id != reservation.lease_id:
+        yield f"Event {event.sequence} starts reservation {event.reservation_id} again, or unknown to it."
+
+
+def quotas_are_kept(history):
+    held = {}
+    for event in (event for event in history.events if event.kind in (*_TAKES, *_GIVES_UP, "transferred")):
+        held.pop(event.lease_id, None)
+        if event.holder in history.team and event.kind not in _GIVES_UP:
+            held[event.lease_id] = {key.split("/")[1] for key in event.tokens if key.startswith("bed/")}
+            if len(beds := set().union(*held.values())) > history.team_limit:
+                yield f"Event {event.sequence} ({event.kind}) gives the team {len(beds)} beds."
+
+
 def works_again(history):
     """A lab that refused everything would pass all the other checks."""
     calls = list(history.calls)
@@ -241,6 +287,8 @@ def works_again(history):
         yield "No login has reached its device since the faults stopped."
     for key in sorted(set(history.reset_keys) - {key for call in done if call.action == "look" for key in call.keys}):
         yield f"Nobody has been on {key} since the faults stopped."
+    if not any(each.state == "started" and each.closed_at > history.calm_since for each in history.reservations):
+        yield "No reservation has started since the faults stopped."
     rigs = {rig for call in calls if call.action == "follow" for rig in call.keys}
     for rig in sorted(rigs - {rig for call in done if call.result == "accepted" for rig in call.keys}):
         yield f"No job has run on {rig} since the faults stopped."
@@ -251,6 +299,7 @@ def comes_to_rest(history):
     for job in history.jobs:
         if job.state != "ended" and not job.next_action:
             yield f"Job {job.job_id} is still {job.state}, and names nothing that it needs."
+    yield from (f"Reservation {each.reservation_id} is pending." for each in history.reservations if not each.closed_at)
     notes = {event.lease_id: event.note for event in history.events}
     for key, leases in history.keys_left.items():
         for lease_id in sorted(set(leases) - needed):
@@ -277,6 +326,8 @@ CHECKS = (
     no_stale_session,
     no_unfit_bed,
     no_reset_unasked,
+    reservations_are_kept,
+    quotas_are_kept,
     works_again,
     comes_to_rest,
     nothing_breaks,

@@ -23,6 +23,7 @@ class Call:
     expires_at: float = 0
     run_id: str = ""
     job_id: str = ""
+    reservation_id: str = ""
     # An instrument's reply, a job's outcome, or what a holder found on its device.
     result: str = ""
 
@@ -44,6 +45,25 @@ class Event:
     frozen: list = field(default_factory=list)
     # The lease's, after the event.
     state: str = "active"
+    expires_at: float = 0
+    reservation_id: str = ""
+
+
+@dataclass
+class Reservation:
+    """As it stands at the end."""
+
+    reservation_id: str
+    keys: list
+    created_at: float
+    starts_at: float
+    ends_at: float
+    state: str = "started"
+    # When it started, was cancelled or was missed.
+    closed_at: float = 0
+    lease_id: str = ""
+    # Its keys are then those that it started on.
+    has_moved: bool = False
 
 
 @dataclass
@@ -92,6 +112,10 @@ class History:
     reset_keys: list = field(default_factory=list)
     runs: list = field(default_factory=list)
     jobs: list = field(default_factory=list)
+    reservations: list = field(default_factory=list)
+    # The users of the one team that has a limit, and how many beds they may have together.
+    team: list = field(default_factory=list)
+    team_limit: int = 0
     # From each key that is held or pinned at the end, to the leases that do so.
     keys_left: dict = field(default_factory=dict)
     breakages: list = field(default_factory=list)

@@ -8,11 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 from bedkeeper.api.dispatch.v1.job_pb2 import JobState
+from bedkeeper.api.leases.v1.reservation_pb2 import ReservationState
 from bedkeeper.contract.enums import word_for
 from tests.chaos import checks
 from tests.chaos.faults import Injector
-from tests.chaos.history import Event, Job
-from tests.chaos.work import TASKS, User
+from tests.chaos.history import Event, Job, Reservation
+from tests.chaos.stack import TEAM, TEAM_LIMIT
+from tests.chaos.work import TASKS, TEAM_TASKS, User
 from tests.support.jobs import outcome
 from tests.support.postgres import query
 
@@ -23,7 +25,8 @@ _EVENTS = """
         jsonb_object_agg(k.key, k.token), array_remove(array_agg(CASE WHEN k.pins IS NOT NULL THEN k.key END), NULL),
         e.lease->>'holder', (leases.lease_at(e)).note, lower(substr(e.lease->>'end_cause', 11)),
         array_remove(array_agg(CASE WHEN k.freezes IS NOT NULL THEN k.key END), NULL),
-        lower(substr(e.lease->>'state', 13))
+        lower(substr(e.lease->>'state', 13)),
+        extract(epoch FROM (e.lease->>'expires_at')::timestamptz)::float8, (leases.lease_at(e)).reservation_id::text
     FROM leases.events e JOIN leases.event_keys k USING (sequence) GROUP BY e.sequence ORDER BY e.sequence
 """
 _KEYS_LEFT = """
@@ -45,7 +48,9 @@ def run(stack, history, faults, tell=lambda _: None):
 
         admin, rights = user("admin", stack.admin), ["beds", "jobs", "upgrades", "maintenance", "instruments"]
         names = [f"{task.__name__.replace('_', '')}{n}" for n, task in enumerate(TASKS)]
-        users = [user(name, stack.user(name, features=rights)) for name in names]
+        history.team = [name for name, task in zip(names, TASKS, strict=True) if task in TEAM_TASKS]
+        history.team_limit = TEAM_LIMIT
+        users = [user(name, stack.user(name, features=rights, teams=[TEAM] * (name in history.team))) for name in names]
         heir = user("heir", stack.user("heir", features=rights))
         for each in users:
             each.heir = heir
@@ -59,6 +64,7 @@ def run(stack, history, faults, tell=lambda _: None):
             history.calm_since = time.time()
             while any(checks.works_again(history)) and time.time() < history.calm_since + _REST_WITHIN_S:
                 time.sleep(0.5)
+                _read_reservations(admin.lab, history)
         finally:
             stop.set()
             admin.lab.reopen(reason="the run is over")
@@ -73,6 +79,7 @@ def _await_rest(stack, admin, history):
     deadline = time.monotonic() + _REST_WITHIN_S
     while True:
         history.jobs = [_job(each) for each in admin.jobs.all()]
+        _read_reservations(admin, history)
         history.keys_left = defaultdict(list)
         for key, lease_id in query(stack.database_url, _KEYS_LEFT):
             history.keys_left[key].append(lease_id)
@@ -86,6 +93,18 @@ def _job(job):
     needs = job.doubt.next_action if job.doubt.needs_admin else ""
     state = word_for(JobState, job.state)
     return Job(job.job_id, state, outcome(job), job.succeeded, job.lease_id, needs, job.next_job_id)
+
+
+def _read_reservations(admin, history):
+    history.reservations = [_reservation(each) for each in admin.reservations.all(include_closed=True)]
+
+
+def _reservation(found):
+    *times, closed_at = (
+        each.ToMicroseconds() / 1e6 for each in (found.created_at, found.starts_at, found.ends_at, found.closed_at)
+    )
+    state, has_moved = word_for(ReservationState, found.state), bool(found.moved_from)
+    return Reservation(found.reservation_id, list(found.keys), *times, state, closed_at, found.lease_id, has_moved)
 
 
 def _collect(stack, admin, history):

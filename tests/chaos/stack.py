@@ -34,6 +34,8 @@ from tests.support.waiting import wait_until
 _SUPPLIES = ("psu0", "psu1", "psu2")
 METER = "shared/dmm"
 SHELL = "shell"
+# Beds that one team reserves and books, and of which it may have only so many at once.
+SLOTS, TEAM, TEAM_LIMIT = ("slot0", "slot1", "slot2", "slot3"), "planners", 2
 # Beds whose one device is real OpenSSH, with a reset. Each holder leaves the file `dirt` there.
 APPLIANCES = ("appliance0", "appliance1")
 _RESET = """
@@ -143,7 +145,8 @@ class Stack(Deployment):
         return self._heard + installed + [Arrival(tag, f"bed/{rig}/lb0", float(at)) for tag, rig, at in ran]
 
     def typed_lines(self):
-        lines = (self._sshd.home / "typed").read_text().splitlines()
+        typed = self._sshd.home / "typed"
+        lines = typed.read_text().splitlines() if typed.exists() else []
         return [(lease_id, holder, float(at)) for lease_id, holder, at in map(str.split, lines)]
 
     def resets(self):
@@ -221,7 +224,10 @@ class Stack(Deployment):
         self.benches = list(benches)
         meter = self._instrument("dmm", "dmm", METER, access="time-shared")
         with self.admin.client(retry_for="1m") as admin:
-            admin.documents.put("beds", manifest_of(*(bed(*each) for each in benches.items()), shared=[meter]))
+            beds = benches | {name: device("jig0", "jig") for name in SLOTS}
+            admin.documents.put("beds", manifest_of(*(bed(*each) for each in beds.items()), shared=[meter]))
+            policy = {"schema": "lab-policy@1", "limits": [{"team": TEAM, "beds": TEAM_LIMIT}]}
+            admin.documents.put("policy", json.dumps(policy).encode())
             for rig, proxy in self.proxies.items():
                 admin.gateways.connect(rig, proxy.url, approve=["install-build"], observe=False)
                 definition = yaml.safe_load(admin.documents.get(f"{rig}-gateway").content) | _DEFINITION

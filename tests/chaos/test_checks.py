@@ -6,15 +6,16 @@ import pytest
 
 from tests.chaos.checks import CHECKS, SHELL_KEY, violations
 from tests.chaos.faults import KINDS, draw
-from tests.chaos.history import Arrival, Call, Event, History, Job
+from tests.chaos.history import Arrival, Call, Event, History, Job, Reservation
 
 KEY, RENAMED, WASHED = "bed/one/psu", "bed/uno/supply", "bed/two/washed"
+SLOT = "bed/slot/jig"
 
 
 def good():
     """Ann books and sends a command. Bob then runs a job, which is first not sent and then retried.
 
-    The reset after Gus's lease fails, and is sent again when an admin asks.
+    The reset after Gus's lease fails, and is sent again when an admin asks. Ida uses the gap before Jo's reservation.
     """
     events = [
         Event(1, 1, "granted", "A", {KEY: 1}, holder="ann"),
@@ -31,6 +32,10 @@ def good():
         Event(12, 44, "unhealthy", tokens={WASHED: 1}, state=None),
         Event(13, 49, "returned", tokens={WASHED: 1}, state=None),
         Event(14, 50, "granted", "H", {WASHED: 2}, holder="hal"),
+        Event(15, 61, "granted", "I", {SLOT: 1}, holder="ida", expires_at=70),
+        Event(16, 70, "ended", "I", {SLOT: 1}, cause="expired"),
+        Event(17, 71, "granted", "K", {SLOT: 2}, holder="jo", expires_at=80, reservation_id="R"),
+        Event(18, 71, "confirmed", "K", {SLOT: 2}, holder="jo", expires_at=80, reservation_id="R"),
     ]
     calls = [
         Call("ann", "book", 0, 2, lease_id="A", keys=[KEY], run_id="r1", expires_at=100),
@@ -49,6 +54,8 @@ def good():
         Call("eve", "session", 17, 18, result="typed"),
         Call("admin", "check", 45, 46, keys=[WASHED]),
         Call("hal", "look", 51, 52, lease_id="H", keys=[WASHED]),
+        Call("jo", "unreserve", 56, 57, reservation_id="Q"),
+        Call("jo", "reserve", 59, 60, reservation_id="R"),
     ]
     return History(
         hardware={RENAMED: KEY},
@@ -61,6 +68,12 @@ def good():
         reset_keys=[WASHED],
         runs=["r1", "r2"],
         jobs=[Job("J", outcome="accepted", succeeded=True), Job("S", "stuck", lease_id="C", next_action="Dispose.")],
+        reservations=[
+            Reservation("Q", [SLOT], 55, 65, 75, "cancelled", 57),
+            Reservation("R", [SLOT], 60, 70, 80, "started", 71, "K"),
+        ],
+        team=["ida", "jo"],
+        team_limit=1,
         keys_left={"bed/two/lb0": ["C"]},
     )
 
@@ -166,12 +179,31 @@ BAD = {
         ("at 48.500, again and unasked", also("resets", (WASHED, "began", 48.5))),
         ("at 51.000, while it was held", also("resets", (WASHED, "began", 51))),
     ],
+    "reservations_are_kept": [
+        ("R was acknowledged", without("reservations", 1)),
+        ("Q was cancelled, and started", change("reservations", 0, state="started")),
+        ("Q and R overlap", change("reservations", 0, closed_at=60.5)),
+        ("lets I run into reservation R", change("events", 14, expires_at=70.5)),
+        ("lets I run into reservation R", change("events", 15, kind="extended", at=69, expires_at=72)),
+        ("starts reservation R early", change("reservations", 1, starts_at=72)),
+        ("another end", change("events", 16, expires_at=81)),
+        ("starts reservation R again", also("events", Event(19, 75, "confirmed", "L", reservation_id="R"))),
+    ],
+    "quotas_are_kept": [
+        ("(granted) gives the team 2 beds", also("team", "hal")),
+        (
+            "(transferred) gives the team 2",
+            also("events", Event(19, 75, "transferred", "H", {WASHED: 3}, holder="ida")),
+        ),
+    ],
     "works_again": [
+        ("No reservation has started", change("reservations", 1, state="missed")),
         ("Nobody has been on bed/two/washed", without("calls", 15)),
         ("No lock has succeeded", change("calls", 10, error="UNAVAILABLE")),
         ("No job has run on one", change("calls", 11, result="cancelled")),
     ],
     "comes_to_rest": [
+        ("R is pending", change("reservations", 1, closed_at=0)),
         ("names nothing", change("jobs", 1, next_action="")),
         ("nobody is using", change("jobs", 1, state="ended")),
     ],

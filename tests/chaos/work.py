@@ -7,6 +7,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager, suppress
+from datetime import UTC, datetime, timedelta
 from itertools import count, product
 from math import inf
 
@@ -20,7 +21,7 @@ from bedkeeper.errors import BedkeeperError, LeaseLost, Refused, Unavailable
 from tests.chaos.checks import NEVER_RAN
 from tests.chaos.history import Call
 from tests.chaos.rewiring import benches_of, rewire
-from tests.chaos.stack import APPLIANCES, METER, SHELL
+from tests.chaos.stack import APPLIANCES, METER, SHELL, SLOTS
 from tests.support.gateway import zipped
 from tests.support.jobs import outcome
 from tests.support.logins import connect
@@ -81,9 +82,12 @@ class User:
         """It goes on typing whatever becomes of its lease, until the session is cut."""
         ending = self._chance.choice(("release", "release", "transfer", "expire"))
         booking = self._book(SHELL, "2s" if ending == "expire" else "1h")
-        lease, has_ended = booking.lease, threading.Event()
+        lease, has_typed, has_ended = booking.lease, threading.Event(), threading.Event()
         with ThreadPoolExecutor(1) as thread:
-            typing = thread.submit(self._type, booking, has_ended)
+            typing = thread.submit(self._type, booking, has_typed, has_ended)
+            typing.add_done_callback(lambda _: has_typed.set())
+            # On a busy machine, every lease would otherwise end before its login had been given.
+            has_typed.wait(15 if self._happens(0.7) else 0)
             time.sleep(self._chance.uniform(0.5, 2.5))
             try:
                 if ending == "transfer":
@@ -96,7 +100,7 @@ class User:
                 has_ended.set()
             typing.result()
 
-    def _type(self, booking, has_ended):
+    def _type(self, booking, has_typed, has_ended):
         async def type_lines(login):
             async with connect(login) as ssh, ssh.create_process(_NOTE_LINES) as process:
                 give_up_at = inf
@@ -105,6 +109,7 @@ class User:
                     if not await process.stdout.readline():
                         return
                     call.result = "typed"
+                    has_typed.set()
                     give_up_at = min(give_up_at, time.monotonic() + 5) if has_ended.is_set() else inf
                     await asyncio.sleep(0.03)
 
@@ -128,6 +133,32 @@ class User:
                 self.lab.report(booking.bed, "it rattles")
         if not is_left_to_expire:
             self._release(booking.lease)
+
+    def reserve(self):
+        """It is not there at the start. Some reservations are cancelled, perhaps just as they start."""
+        bed, ahead = self._chance.choice((*SLOTS[:2], None)), self._chance.uniform(2, 6)
+        with self._call("reserve") as call:
+            at, options = datetime.now(UTC) + timedelta(seconds=ahead), {"request_id": call.tag, "note": call.tag}
+            made = self.lab.reservations.book(bed, at=at, duration="6s", need=None if bed else "jig", **options)
+            call.reservation_id = made.reservation_id
+        if self._happens(0.25):
+            time.sleep(self._chance.choice((0, ahead)))
+            with self._call("unreserve") as call:
+                call.reservation_id = made.reservation_id
+                self.lab.reservations.cancel(made)
+        time.sleep(self._chance.uniform(2, 8))
+
+    def crowd(self):
+        """Presses on its team's limit and on the gaps between reservations, by booking and by transfer."""
+        taker = self.heir if self._happens(0.4) else self
+        lease = taker._book(self._chance.choice((*SLOTS, None)), "2s", need="jig").lease
+        if taker is not self:
+            with self._call("transfer", lease) as call:
+                taker.lab.leases.transfer(lease, self.name, request_id=call.tag)
+        if self._happens(0.5):
+            with self._call("extend", lease) as call:
+                call.expires_at = _seconds(self.lab.extend(lease, "1s", request_id=call.tag).expires_at)
+        time.sleep(self._chance.uniform(1, 4))
 
     def publish(self):
         """For an admin. Some edits are made to a bench that is frozen, and some under maintenance."""
@@ -322,8 +353,9 @@ def _seconds(timestamp):
     return timestamp.ToMicroseconds() / 1e6
 
 
+TEAM_TASKS = (User.reserve, User.reserve, User.crowd, User.crowd)
 TASKS = (
     *(User.book, User.book, User.hold, User.hold, User.maintain, User.transfer, User.log_in, User.log_in),
     *(User.lock, User.lock, User.lock, User.measure, User.measure, User.run_job, User.run_job, User.run_job),
-    *(User.soil, User.soil),
+    *(User.soil, User.soil, *TEAM_TASKS),
 )
