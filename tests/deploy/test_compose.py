@@ -33,6 +33,7 @@ def test_only_the_adapter_sees_gateways_keys_and_neither_it_nor_the_board_sees_t
         return {name for name, service in compose.config["services"].items() if text in str(service)}
 
     assert having("secrets/gateways") == {"gateway-adapter"}
+    assert having("secrets/sign-in") == {"identity"}
     password = compose.containers["postgres"].env["POSTGRES_PASSWORD"]
     assert having(password) == {"postgres", "tokens", *HUB_SERVICES} - {"gateway-adapter"}
     assert having("ca.key") == set()

@@ -27,6 +27,7 @@ IMAGE = ("--set", "image.repository=registry.example/bedkeeper")
 MESH = """
 jobFiles: {storageClass: nfs}
 tls: {insecure: true}
+signInSecretName: company
 ingress: {host: lab.example.org, className: nginx, tlsSecretName: public, annotations: {own: kept}}
 env: {BEDKEEPER_HIDE_HOLDERS: true, BEDKEEPER_LEASE_TERMS: {"": {per_grant: 12h}}}
 services:
@@ -54,6 +55,10 @@ def test_the_chart_is_valid_and_takes_its_values(tmp_path):
     assert {"name": "job-files", "persistentVolumeClaim": {"claimName": "lab-job-files"}} in pod["volumes"]
     folder = next(each["value"] for each in pod["containers"][0]["env"] if each["name"] == "BEDKEEPER_JOB_FILES")
     assert {"name": "job-files", "mountPath": folder} in pod["containers"][0]["volumeMounts"]
+    [pod] = (each["template"]["spec"] for each in by_kind(meshed, "Deployment").values() if "sign-in" in str(each))
+    assert {"name": "sign-in", "secret": {"secretName": "company"}} in pod["volumes"]
+    assert {"name": "BEDKEEPER_SIGN_IN_FILE", "value": "/run/sign-in/sign-in.yaml"} in pod["containers"][0]["env"]
+    assert {"name": "sign-in", "mountPath": "/run/sign-in", "readOnly": True} in pod["containers"][0]["volumeMounts"]
 
     assert not by_kind(usual, "Ingress")
     [ingress] = (each for each in yaml.safe_load_all(meshed) if each and each["kind"] == "Ingress")

@@ -9,6 +9,8 @@ const [folder, port] = process.argv.slice(2);
 const { default: Provider } = await import(createRequire(`${folder}/`).resolve("oidc-provider"));
 const state = { accounts: {}, redirect: "http://127.0.0.1/signed-in", claimsInIdToken: false, fault: null };
 const page = (body) => `<!doctype html><title>Provider</title>${body}`;
+// While the fault is "hang", requests wait here.
+const held = [];
 let key, provider, serve;
 
 function newKey() {
@@ -82,8 +84,10 @@ createServer(async (request, response) => {
     Object.assign(state, changes);
     if (rotate) newKey();
     if (rotate || "redirect" in changes || "claimsInIdToken" in changes) start();
-    response.end(JSON.stringify(key));
-  } else if (state.fault === "drop") request.socket.destroy();
+    if (!state.fault) for (const each of held.splice(0)) serve(...each);
+    response.end(JSON.stringify({ key, held: held.length }));
+  } else if (state.fault === "hang") held.push([request, response]);
+  else if (state.fault === "drop") request.socket.destroy();
   else if (state.fault) response.writeHead(state.fault.status).end(state.fault.body);
   else if (request.url.startsWith("/interaction/")) await interact(request, response);
   else serve(request, response);

@@ -32,8 +32,10 @@ class Provider:
         self.issuer, self._http, self._accounts = issuer, http, {}
 
     def control(self, **changes):
-        """See `state` in provider.mjs. `rotate=True` replaces the key."""
-        self.key = self._http.post(f"{self.issuer}/control", json=changes).json()
+        """See `state` in provider.mjs. `rotate=True` replaces the key. Gives the number of requests that hang."""
+        answer = self._http.post(f"{self.issuer}/control", json=changes).json()
+        self.key = answer["key"]
+        return answer["held"]
 
     def set_account(self, subject, name, *groups):
         self._accounts[subject] = {"preferred_username": name, "groups": groups}

@@ -1,6 +1,7 @@
 """Signing in, against a real provider."""
 
 import asyncio
+import re
 import subprocess
 import sys
 import time
@@ -9,7 +10,10 @@ from datetime import UTC, datetime, timedelta
 import jwt
 import pytest
 import yaml
-from cryptography.hazmat.primitives.asymmetric import rsa
+from cryptography.hazmat.primitives.asymmetric import ec, rsa
+from starlette.applications import Starlette
+from starlette.responses import JSONResponse
+from starlette.routing import Route
 
 from bedkeeper.api.identity.v1 import identity_service_pb2 as api
 from bedkeeper.errors import (
@@ -22,10 +26,15 @@ from bedkeeper.errors import (
     Unavailable,
 )
 from bedkeeper_common.callers import Service
+from bedkeeper_common.http import serving_http
+from bedkeeper_common.settings import ServerSettings
 from bedkeeper_identity import trust
 from bedkeeper_identity.sign_in import issuer, settings
+from tests.support.certificates import self_signed
 from tests.support.hub import Actor, running_hub
 from tests.support.provider import running_provider
+from tests.support.tools import ROOT
+from tests.support.waiting import eventually
 
 
 @pytest.fixture(scope="module")
@@ -161,6 +170,43 @@ async def test_only_a_definite_no_or_the_longest_life_ends_a_sign_in(hub, door, 
         await who(hub, signed)
 
 
+async def test_a_refresh_is_finished_after_its_caller_hangs_up(hub, door, provider):
+    async def is_asked():
+        return provider.control()
+
+    async def has_new_team():
+        return (await who(hub, signed)).teams == ["rf"]
+
+    signed = await sign_in(door, provider)
+    provider.set_account("id-1", "dana", "rf")
+    provider.control(fault="hang")
+    refreshing = asyncio.create_task(refresh(door, signed))
+    await eventually(is_asked, "the hub to ask")
+    refreshing.cancel()
+    await who(hub, signed)
+    provider.control(fault=None)
+    await eventually(has_new_team, "the answer to be stored")
+    assert days_left(await refresh(door, signed)) == 14
+
+
+async def test_an_issuers_certificate_is_checked(hub, provider, tmp_path):
+    def answer(_):
+        key = {name: provider.key[name] for name in ("kty", "kid", "n", "e")}
+        return JSONResponse({"issuer": url, "jwks_uri": f"{url}/keys", "keys": [key]})
+
+    await hub.add_user("ci")
+    certificate, key = self_signed(tmp_path / "issuer")
+    tls = ServerSettings(listen="127.0.0.1:0", tls_cert=certificate, tls_key=key)
+    async with serving_http(Starlette(routes=[Route("/{any:path}", answer)]), tls.listen, tls) as port:
+        url, file = f"https://127.0.0.1:{port}", tmp_path / "sign-in.yaml"
+        read_rule(tmp_path, issuer=url, audience="the-lab", claims={"repository": "acme/firmware"})
+        with pytest.raises(Unavailable, match="CERTIFICATE_VERIFY_FAILED"):
+            await (await replica(hub, file)).ExchangeIdToken(id_token=provider.job_token(iss=url))
+        file.write_text(f"{file.read_text()}ca: {certificate.name}")
+        traded = await (await replica(hub, file)).ExchangeIdToken(id_token=provider.job_token(iss=url))
+    assert traded.sign_in.user.name == "ci"
+
+
 async def test_without_a_refresh_token_a_sign_in_lasts_half_a_day(hub, provider, tmp_path):
     door = await replica(hub, provider.sign_in_file(tmp_path, scopes=["profile", "groups"]))
     assert days_left(await refresh(door, await sign_in(door, provider))) == 0.5
@@ -239,6 +285,7 @@ async def test_a_ci_job_trades_only_a_current_signed_token_that_meets_a_rule(hub
     for token, why in [
         (before_rotation, "keys signed it"),
         (provider.job_token(rsa.generate_private_key(65537, 2048)), "keys signed it"),
+        (provider.job_token(ec.generate_private_key(ec.SECP256R1()), "ES256"), "keys signed it"),
         (provider.job_token(algorithm="none"), "not signed"),
         (provider.job_token(provider.key["n"], "HS256"), "not signed"),
         (provider.job_token(iss=f"{provider.issuer}/other"), "names its issuer"),
@@ -313,6 +360,13 @@ def test_the_file_is_checked_without_quoting_its_secret(tmp_path):
         with pytest.raises(InvalidArgument, match=why) as refusal:
             settings.read(file)
         assert "hunter2" not in refusal.value.message
+
+
+def test_the_manuals_file_is_valid(tmp_path):
+    blocks = re.findall(r"```yaml\n((?:provider|ci):.*?)```", (ROOT / "docs/run/sign-in.md").read_text(), re.DOTALL)
+    (file := tmp_path / "sign-in.yaml").write_text("".join(blocks))
+    read = settings.read(file)
+    assert (len(read.provider.groups), read.ci["firmware-on-gitlab"].claims["ref_protected"]) == (3, "true")
 
 
 def test_a_hub_without_a_provider_loads_none_of_its_libraries():

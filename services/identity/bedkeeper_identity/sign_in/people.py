@@ -122,12 +122,14 @@ class People:
         async with self._database.writing() as connection:
             if (stored := await store.begin_asking(connection, record.token_id, _LONGEST_ASKING)) is None:
                 return None
-        grant = None
+        replacement = None
         try:
-            return (grant := await self.provider.refresh(decrypted(stored, secret)))
+            grant = await self.provider.refresh(decrypted(stored, secret))
+            replacement = encrypted(grant.refresh_token, secret)
+            return grant
         finally:
             async with self._database.writing() as connection:
-                await store.end_asking(connection, record.token_id, grant and encrypted(grant.refresh_token, secret))
+                await store.end_asking(connection, record.token_id, replacement)
 
     async def _note_confirmation(self, record: store.Record, secret: str, account: Account) -> None:
         lifetime, rights = self._settings.lifetime, self._settings.rights_of(account.groups)
