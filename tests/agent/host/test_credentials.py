@@ -14,6 +14,19 @@ from tests.support.agent import running_agent
 
 # They take no token at all.
 BY_SECRET = {"AgentService/JoinAgent", "AgentService/AnnounceAgent"}
+SIGNING_IN = {
+    f"SignInService/{name}"
+    for name in (
+        "GetSignInOptions",
+        "StartDeviceSignIn",
+        "FinishDeviceSignIn",
+        "StartBrowserSignIn",
+        "FinishBrowserSignIn",
+        "ExchangeIdToken",
+        "RefreshSignIn",
+        "EndSignIn",
+    )
+}
 
 
 def outcomes(channel, credential):
@@ -48,6 +61,8 @@ def test_the_hub_takes_no_ticket_and_an_agents_token_only_for_trust_and_the_lab_
         with Transport().channel(lab.service(service).environ()["BEDKEEPER_LISTEN"]) as channel:
             by_token |= outcomes(channel, token)
             by_ticket |= outcomes(channel, ticket)
+    for name in SIGNING_IN:  # These ignore the bearer too.
+        assert by_token.pop(name) == by_ticket.pop(name)
     assert {"LeaseService/AcquireLease", "DocumentService/GetDocument", "AgentService/IssueTicket"} <= by_token.keys()
     assert {name for name, reason in by_ticket.items() if reason != "UNAUTHENTICATED"} == BY_SECRET
     admitted = {name for name, reason in by_token.items() if reason != "NOT_AVAILABLE_TO_YOU"}

@@ -150,7 +150,8 @@ async def test_every_view_follows_a_bed_through_cleaning_ill_health_a_report_and
     await expect("free_in_records", "unknown")
     for text in ((await as_alice("bed", "show", "a")).stdout, await board("/")):
         assert re.search(r"unknown,? last checked \d+ \w+ ago", text)
-        assert ("rack-1 is absent" in text, "healthy" in text) == (True, False)
+        assert "rack-1 is absent" in text
+        assert not re.search(r"\bhealthy", text)
     for run in runs:
         assert (await alice.orchestrator.ReplayRun(run_id=run.run_id)).identical
 
