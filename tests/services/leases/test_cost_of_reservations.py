@@ -7,7 +7,7 @@ import pytest
 from bedkeeper import errors
 from bedkeeper_leases import commands
 from tests.services.leases.test_cost_of_fitness import TOUCHED, change
-from tests.support.leasing import HOUR, acquire, any_of
+from tests.support.leasing import HOUR, acquire, any_of, pass_time
 
 BEDS = 200
 # Bed n is reserved for half an hour in every three hours, first in an hour and n seconds.
@@ -44,3 +44,20 @@ async def test_a_lab_that_is_all_reserved_is_searched_once(agent, sql):
         short = await change(sql, commands.Acquire(list_digest=digest, duration=timedelta(minutes=50), **booking))
         assert (long["grade"], short["lease"]["keys"]) == ("reserved", ["bed/1/lb0"])
         assert (await sql.fetchrow(TOUCHED, ["reservations", "reserved_keys"]))["rows"] - before["rows"] < 40
+
+
+async def test_statistics_of_an_idle_lab_do_not_make_a_change_read_every_lease(sql):
+    booking = {"term": "TERM_BOOKING", "purpose": "PURPOSE_PRODUCTION", "policy": "HAND_OVER_POLICY_WAIT"}
+    for _ in range(30):
+        lease = (await change(sql, commands.Acquire(keys=["bed/plain/lb0"], **booking)))["lease"]
+        await change(sql, commands.Release(lease_id=lease["lease_id"], process_may_be_running=False))
+    await sql.execute("ANALYZE leases.leases")
+    for n in range(100):
+        await change(sql, commands.Acquire(keys=[f"bed/{n}/lb0"], duration=2 * HOUR, **booking))
+    await change(sql, commands.Acquire(keys=["bed/plain/lb0"], duration=timedelta(minutes=1), **booking))
+    await pass_time(sql, HOUR)
+
+    async with sql.transaction():
+        before = await sql.fetchrow(TOUCHED, ["leases"])
+        assert "lease" in await change(sql, commands.Acquire(keys=["bed/plain/lb0"], **booking))
+        assert (await sql.fetchrow(TOUCHED, ["leases"]))["rows"] - before["rows"] < 30

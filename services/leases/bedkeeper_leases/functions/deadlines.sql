@@ -15,16 +15,22 @@ BEGIN
     RETURN true;
 END $$;
 
+-- Its lease_id is null if no lease is due. Sorting is off for the same reason as in leases.next_deadline.
+CREATE FUNCTION leases.lock_first_due(now timestamptz, OUT lease leases.leases) LANGUAGE plpgsql SET enable_sort = off AS $$
+BEGIN
+    -- The row lock waits for a heartbeat that came in time and has yet to commit.
+    SELECT l.* INTO lease FROM leases.leases l WHERE l.ended_at IS NULL AND least(l.expires_at, l.confirm_by) <= now
+    ORDER BY least(l.expires_at, l.confirm_by) LIMIT 1 FOR UPDATE;
+END $$;
+
 CREATE FUNCTION leases.apply_one_deadline(now timestamptz) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     lease leases.leases;
     waiter leases.waiters;
     reservation leases.reservations;
 BEGIN
-    -- The row lock waits for a heartbeat that came in time and has yet to commit.
-    SELECT l.* INTO lease FROM leases.leases l WHERE l.ended_at IS NULL AND least(l.expires_at, l.confirm_by) <= now
-    ORDER BY least(l.expires_at, l.confirm_by) LIMIT 1 FOR UPDATE;
-    IF FOUND THEN
+    lease := leases.lock_first_due(now);
+    IF lease.lease_id IS NOT NULL THEN
         PERFORM leases.finish(
             lease, CASE WHEN lease.confirm_by IS NULL THEN 'END_CAUSE_EXPIRED'::leases.end_cause ELSE 'END_CAUSE_LAPSED' END,
             NULL, NULL, now
@@ -67,16 +73,17 @@ BEGIN
     RETURN lease.ended_at IS NULL AND least(lease.expires_at, lease.confirm_by) <= now;
 END $$;
 
--- Null if there is none.
-CREATE FUNCTION leases.next_deadline() RETURNS timestamptz LANGUAGE plpgsql STABLE AS $$
+-- Null if there is none. By statistics that were taken while the lab was idle, any index of live leases looks as good as
+-- the one in due order. With min(), or with sorting allowed, every change could then read them all.
+CREATE FUNCTION leases.next_deadline() RETURNS timestamptz LANGUAGE plpgsql STABLE SET enable_sort = off AS $$
 BEGIN
     RETURN least(
-        (SELECT min(least(l.expires_at, l.confirm_by)) FROM leases.leases l WHERE l.ended_at IS NULL),
-        (SELECT min(least(w.deadline, w.absent_at)) FROM leases.waiters w WHERE w.in_line),
-        (SELECT min(l.stop_by) FROM leases.leases l WHERE l.stop_by IS NOT NULL),
+        (SELECT least(l.expires_at, l.confirm_by) FROM leases.leases l WHERE l.ended_at IS NULL ORDER BY 1 LIMIT 1),
+        (SELECT least(w.deadline, w.absent_at) FROM leases.waiters w WHERE w.in_line ORDER BY 1 LIMIT 1),
+        (SELECT l.stop_by FROM leases.leases l WHERE l.stop_by IS NOT NULL ORDER BY l.stop_by LIMIT 1),
         (SELECT r.ends_at FROM leases.reservations r WHERE r.state = 'RESERVATION_STATE_PENDING' ORDER BY r.ends_at LIMIT 1),
         (SELECT n.fits_until FROM leases.lines n WHERE n.fits_until IS NOT NULL ORDER BY n.fits_until LIMIT 1),
-        (SELECT min(l.yield_by) FROM leases.preemptible() l)
+        (SELECT l.yield_by FROM leases.preemptible() l ORDER BY l.yield_by LIMIT 1)
     );
 END $$;
 
