@@ -8,9 +8,11 @@ from typing_extensions import Self
 
 from bedkeeper.api.dispatch.v1.job_pb2 import Job
 from bedkeeper.api.leases.v1.lease_pb2 import Lease, Waiter
+from bedkeeper.api.leases.v1.reservation_pb2 import Reservation
 from bedkeeper.cli import wording
-from bedkeeper.cli.output import say, warn
+from bedkeeper.cli.output import say, warn, when
 from bedkeeper.contract.job_words import job_status
+from bedkeeper.contract.lease_words import labels_in_words
 from bedkeeper.errors import BedkeeperError
 
 if TYPE_CHECKING:
@@ -23,6 +25,7 @@ _Row = TypeVar("_Row")
 class UserHoldings:
     user: str
     waiters: list[Waiter] = field(default_factory=list)
+    reservations: list[Reservation] = field(default_factory=list)
     leases: list[Lease] = field(default_factory=list)
     jobs: list[Job] = field(default_factory=list)
     # A sentence for each list that could not be read. A service that is down must not hide a revocation.
@@ -31,26 +34,37 @@ class UserHoldings:
     @classmethod
     def of(cls, lab: "Client", user: str) -> Self:
         found = cls(user)
-        # The queue first, so that a wait that is granted meanwhile is among the leases.
+        # Waits and reservations first, so that one that is granted meanwhile is among the leases.
         waits = (each for each in lab.leases.queue() if each.user == user and not each.resumes_lease_id)
         found.waiters = found._read(waits, "waits", "lease queue")
+        reserved = lab.reservations.all(holder=user)
+        found.reservations = found._read(reserved, "reservations", f"reservation list --user {user}")
         found.leases = found._read(lab.leases.live(holder=user), "leases", f"lease list --user {user}")
         found.jobs = found._read(lab.jobs.all(owner=user, only_open=True), "jobs", f"job list --open --user {user}")
         return found
 
     def as_json(self) -> dict[str, object]:
-        return {"leases": self.leases, "waiters": self.waiters, "jobs": self.jobs, "unread": self.unread}
+        return {
+            "leases": self.leases,
+            "reservations": self.reservations,
+            "waiters": self.waiters,
+            "jobs": self.jobs,
+            "unread": self.unread,
+        }
 
     def show(self, *, to_admin: bool) -> None:
-        if self.leases or self.waiters or self.jobs:
+        if self.leases or self.reservations or self.waiters or self.jobs:
             say()
             say(f"{self.user} still has:")
         elif not self.unread:
             say()
-            say(f"{self.user} has no leases, waits or open jobs.")
+            say(f"{self.user} has no leases, reservations, waits or open jobs.")
         for lease in self.leases:
             say(f"  A lease on {wording.subject(lease)}, {wording.lease_status(lease)}. To end it now:")
             say(f"    bedkeeper lease release {lease.lease_id}{' --force --reason R' if to_admin else ''}")
+        for each in self.reservations:
+            say(f"  A reservation of {labels_in_words(each)} from {when(each.starts_at)}. To free its slot:")
+            say(f"    bedkeeper reservation cancel {each.reservation_id}")
         for waiter in self.waiters:
             what = f" for {waiter.label}" if waiter.label else ""
             say(f"  A wait{what}, number {waiter.position} in the queue. It ends within 10 s if its token is refused.")
