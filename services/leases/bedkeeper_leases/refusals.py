@@ -12,7 +12,7 @@ from bedkeeper.contract.pins import AGENT, owner_of
 from bedkeeper_common.callers import not_available
 from bedkeeper_common.request_ids import reused
 from bedkeeper_leases.policy_refusals import kept_for_others, over_quota
-from bedkeeper_leases.reservation_refusals import reservation_error
+from bedkeeper_leases.reservation_refusals import outlook_before_reservation, reservation_error
 from bedkeeper_leases.views import Row, Viewer
 
 _ENDINGS = {
@@ -180,17 +180,23 @@ def _unavailable(refusal: Row, viewer: Viewer) -> errors.BedkeeperError:
         metadata["condition"], outlook = refusal["grade"], _outlook_while_unfit(state, refusal["label"])
         message = f"{several}." if (several := unhealthy_words(refusal["unhealthy"])) else message
     elif refusal["free_at"]:
-        until, promise = _until(refusal)
+        outlook, promise = _outlook_while_booked(refusal)
         metadata |= promise
-        outlook = f"The earliest free time is {until}."
         if "lease_id" in metadata:
             message, outlook = (
-                f"You already hold {what}, until {until}.",
+                f"You already hold {what}, until {_until(refusal)[0]}.",
                 f"To keep it longer, extend lease {state.lease_id}.",
             )
     error = errors.error_for(refusal["refused"], f"{message} {outlook}")
     error.metadata = metadata
     return error
+
+
+def _outlook_while_booked(refusal: Row) -> tuple[str, dict[str, str]]:
+    if refusal.get("then_reserved"):
+        return outlook_before_reservation(refusal)
+    until, promise = _until(refusal)
+    return f"The earliest free time is {until}.", promise
 
 
 def _outlook_while_unfit(state: api.KeyState, label: str) -> str:
@@ -240,7 +246,7 @@ def _exhausted(refusal: Row, _: Viewer) -> errors.BedkeeperError:
     if refusal["grade"] == "cleaning":
         advice = "or wait: some are set aside until the devices of an ended lease have been read"
         return errors.AddressesExhausted(f"{message}, {advice}.", subnet=refusal["pool"], condition="cleaning")
-    if not refusal["free_at"]:
+    if not refusal["free_at"] or refusal.get("then_reserved"):
         return errors.AddressesExhausted(f"{message}, or in another subnet.", subnet=refusal["pool"])
     until, metadata = _until(refusal)
     return errors.AddressesExhausted(f"{message}, or again after {until}.", (), subnet=refusal["pool"], **metadata)

@@ -59,18 +59,31 @@ def _wrong_state(row: Row) -> errors.BedkeeperError:
     return errors.LeaseStateConflict(message, lease_id=row["lease_id"] or "")
 
 
+def _span_of(row: Row) -> dict[str, str]:
+    return {"reserved_from": _utc(row["starts_at"]).isoformat(), "reserved_until": _utc(row["ends_at"]).isoformat()}
+
+
+def _gap_in(facts: Row) -> timedelta:
+    """Rounded down, so that it still fits when it is asked for."""
+    gap = timedelta(seconds=max(facts.get("could_have") or 0, 0))
+    return gap - gap % (_MINUTE if gap > _MINUTE else _SECOND)
+
+
+def outlook_before_reservation(refusal: Row) -> tuple[str, dict[str, str]]:
+    """For keys that come free at a known time, but not for as long as was asked. With its metadata."""
+    row, gap = refusal["then_reserved"]["reservation"], _gap_in(refusal["then_reserved"])
+    return (
+        f"It is booked until {_clock(refusal['free_at'])}, which leaves {format_duration(gap) if gap else 'no time'} "
+        f"before a reservation from {_clock(row['starts_at'])} to {_clock(row['ends_at'])}."
+    ), _span_of(row)
+
+
 def _too_long(refusal: Row, viewer: Viewer) -> errors.BedkeeperError:
     row, key, label = refusal["reservation"], refusal["reserved_key"], refusal["label"]
     holder = viewer.name(row["holder"])
     metadata = {"key": key, "label": label, "holder": holder, "cause": "reserved"}
-    metadata |= {
-        "reserved_from": _utc(row["starts_at"]).isoformat(),
-        "reserved_until": _utc(row["ends_at"]).isoformat(),
-    }
-    gap = timedelta(seconds=refusal.get("could_have") or 0)
-    # Rounded down, so that it still fits when it is asked for.
-    gap -= gap % (_MINUTE if gap > _MINUTE else _SECOND)
-    if gap > timedelta():
+    metadata |= _span_of(row)
+    if gap := _gap_in(refusal):
         metadata["could_have"] = f"{gap.total_seconds():.0f}s"
         outlook = (
             f"{'The booking could gain' if 'is_extension' in refusal else 'You could have'} {format_duration(gap)}."

@@ -130,6 +130,17 @@ BEGIN
     );
 END $$;
 
+-- The reservation that the asker would run into if it asked again when the offer comes free. Null if there is none.
+CREATE FUNCTION leases.gap_once_free(offer leases.offer, asker leases.asker, now timestamptz) RETURNS jsonb
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    asker.until := offer.free_at + leases.time_between(now, asker.until);
+    IF (leases.first_reserved(offer.keys, asker)).key IS NULL THEN
+        RETURN NULL;
+    END IF;
+    RETURN leases.gap_facts(offer.keys, asker, offer.free_at);
+END $$;
+
 -- It promises the gap only where nothing else is in the way.
 CREATE FUNCTION leases.too_long(offer leases.offer, request leases.acquire_command, asker leases.asker, now timestamptz)
 RETURNS jsonb LANGUAGE plpgsql AS $$

@@ -48,7 +48,8 @@ BEGIN
         CASE offer.grade WHEN 'reserved' THEN leases.too_long(offer, request, found_out.asker, now) END,
         leases.unavailable(offer, now) || jsonb_build_object(
             'is_cutting', leases.is_cutting(offer, list, now),
-            'unhealthy', CASE offer.grade WHEN 'unhealthy' THEN leases.unhealthy_in(list) END
+            'unhealthy', CASE offer.grade WHEN 'unhealthy' THEN leases.unhealthy_in(list) END,
+            'then_reserved', leases.gap_once_free(offer, found_out.asker, now)
         )
     );
 END $$;
