@@ -1,11 +1,13 @@
 """Has the lease service cover the keys that a manifest adds, before any booking can see that manifest."""
 
 import asyncio
+from datetime import UTC
 
-from bedkeeper.api.leases.v1.lease_service_pb2 import CoverNewKeysRequest, ListKeysRequest
+from bedkeeper.api.leases.v1.lease_service_pb2 import CoverNewKeysRequest, ListKeysRequest, ListReservationsRequest
 from bedkeeper.api.leases.v1.lease_service_pb2_grpc import LeaseServiceStub
 from bedkeeper.contract import keys
-from bedkeeper.contract.limits import MAX_KEYS_PAGE_SIZE
+from bedkeeper.contract.lease_words import labels_of
+from bedkeeper.contract.limits import MAX_KEYS_PAGE_SIZE, MAX_PAGE_SIZE
 from bedkeeper.errors import OutcomeUnknown, Unavailable
 from bedkeeper_common.callers import Caller
 from bedkeeper_common.database import Connection
@@ -26,6 +28,26 @@ class NewKeyCoverer:
         # Nothing new can take a key that the present manifest lacks, so this read needs no lock.
         in_use = [] if after.device_keys <= before.device_keys else await self._keys_in_use(caller)
         return await asyncio.to_thread(cover_for, before, after, in_use)
+
+    async def warn_of_reservations(self, before: Manifest, after: Manifest, caller: Caller, report: Report) -> None:
+        """A reservation does not follow its bed to a new name, since nothing proves that it is the same hardware."""
+        if not (dropped := before.beds.keys() - after.beds.keys()):
+            return
+        leases, request = self._peer(), ListReservationsRequest(page_size=MAX_PAGE_SIZE)
+        while report.takes_warnings:
+            page = await leases.read(LeaseServiceStub(leases.channel).ListReservations, request, caller)
+            for each in page.reservations:
+                if lost := [bed for bed in labels_of(each) if keys.fold(bed) in dropped]:
+                    report.warn(
+                        "",
+                        f"{each.holder} has reserved {', '.join(lost)} from "
+                        f"{each.starts_at.ToDatetime(UTC):%Y-%m-%d %H:%M} UTC, and this manifest has no such bed.",
+                        "A reservation by need moves to another match, but one by name cannot start. Tell its holder, "
+                        f"or run `bedkeeper reservation cancel {each.reservation_id}`.",
+                    )
+            if not page.next_page_token:
+                return
+            request.page_token = page.next_page_token
 
     async def apply(
         self, connection: Connection, cover: CoverNewKeysRequest, caller: Caller, report: Report

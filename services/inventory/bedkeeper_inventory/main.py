@@ -48,7 +48,9 @@ async def assemble(stack: AsyncExitStack, settings: Settings) -> server.App:
     await stack.enter_async_context(background(units.follow_forever()))
     policies = PolicySender(database, catalog, leases)
     await stack.enter_async_context(background(policies.follow_forever()))
-    documents = DocumentServicer(database, Publisher(database, catalog, NewKeyCoverer(leases), units, policies))
+    authenticator = await follow_identity(stack, settings, database)
+    publisher = Publisher(database, catalog, NewKeyCoverer(leases), units, policies, authenticator)
+    documents = DocumentServicer(database, publisher)
     servicers = {
         assignment_service_pb2.DESCRIPTOR.services_by_name["AssignmentService"]: AssignmentServicer(catalog),
         document_service_pb2.DESCRIPTOR.services_by_name["DocumentService"]: documents,
@@ -59,9 +61,7 @@ async def assemble(stack: AsyncExitStack, settings: Settings) -> server.App:
     identity = await stack.enter_async_context(Peer(Service.IDENTITY, settings.identity_address, settings))
     doubting = repeat_chores(partial(record_doubts, catalog, database, identity), period=DOUBT_PERIOD)
     await stack.enter_async_context(background(doubting))
-    return server.App(
-        servicers, await follow_identity(stack, settings, database), refusal_log=await report_refusals(stack, settings)
-    )
+    return server.App(servicers, authenticator, refusal_log=await report_refusals(stack, settings))
 
 
 def main() -> None:

@@ -12,6 +12,7 @@ from bedkeeper.contract import import_formats
 from bedkeeper.contract.keys import fold
 from bedkeeper.errors import DocumentChanged, InvalidArgument, InvalidDocument
 from bedkeeper_common import request_ids
+from bedkeeper_common.auth import Authenticator
 from bedkeeper_common.callers import Caller
 from bedkeeper_common.database import Connection, Database
 from bedkeeper_common.digests import without
@@ -30,7 +31,7 @@ from bedkeeper_inventory.manifest.report import Report
 from bedkeeper_inventory.observations import THE_LAB, Kind, ObservationRecord
 from bedkeeper_inventory.policy.model import Policy
 from bedkeeper_inventory.policy.reader import SCHEMA as POLICY_SCHEMA
-from bedkeeper_inventory.policy.reader import read_policy
+from bedkeeper_inventory.policy.reader import read_policy, warn_of_empty_teams
 from bedkeeper_inventory.policy.sender import PolicySender
 from bedkeeper_inventory.units import UnitSender
 
@@ -60,13 +61,20 @@ class _ConcurrentPublish(Exception):
 
 class Publisher:
     def __init__(
-        self, database: Database, catalog: Catalog, coverer: NewKeyCoverer, units: UnitSender, policies: PolicySender
+        self,
+        database: Database,
+        catalog: Catalog,
+        coverer: NewKeyCoverer,
+        units: UnitSender,
+        policies: PolicySender,
+        authenticator: Authenticator,
     ) -> None:
         self._database = database
         self._catalog = catalog
         self._coverer = coverer
         self._units = units
         self._policies = policies
+        self._authenticator = authenticator
         self._targets = GatewayTargets()
         # Two large manifests at once would double the memory, and finish no sooner.
         self._publish_lock = asyncio.Lock()
@@ -115,6 +123,7 @@ class Publisher:
             cover = await self._coverer.plan(before, draft.manifest, caller)
             cover.dry_run = request.dry_run
             await asyncio.to_thread(differences.warn_of_held_keys, draft.manifest, request.held_keys, warnings)
+            await self._coverer.warn_of_reservations(before, draft.manifest, caller, warnings)
         digest = hashlib.sha256(draft.content).hexdigest()
         present = await self._manifest_that_uses(draft)
 
@@ -228,7 +237,12 @@ class Publisher:
         if name == POLICY:
             digest = (await self._catalog.present())[0]
             index = (await self._catalog.snapshot(digest)).index.conditions if digest else None
-            return Draft(name, content, report, policy=await asyncio.to_thread(read_policy, content, index, report))
+            policy = await asyncio.to_thread(read_policy, content, index, report)
+            if not report.problems:
+                await self._authenticator.refresh()
+                teams = {team for each in self._authenticator.teams_by_user().values() for team in each}
+                await asyncio.to_thread(warn_of_empty_teams, policy, teams, report)
+            return Draft(name, content, report, policy=policy)
         if looks_like_definition(content):
             return await asyncio.to_thread(_definition_draft, name, content)
         if SCHEMA.encode() in content:

@@ -143,6 +143,11 @@ class Reservations:
             await self._runs.start_reservation(run, owner)
         except LeaseStateConflict:
             return ""
+        except NotFound as refusal:
+            return (
+                "Something that it names has been renamed or dropped from the manifest, so cancel it and reserve "
+                f"again. {refusal.message}"
+            )
         except Refused as refusal:
             return _TIME_LEFT.sub("", refusal.message)
         return ""

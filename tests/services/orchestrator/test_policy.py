@@ -200,8 +200,11 @@ async def test_a_waiter_over_its_limit_keeps_its_place_and_holds_up_nobody(hub, 
 
 async def test_a_wrong_policy_is_refused_whole_with_each_place_named(hub, alice):
     await publish(hub, lab_of(a="demo"))
-    published = await set_policy(hub, pools=[DEMO, SOAK])
-    assert [each.pointer for each in published.warnings] == ["/pools/1/where"]
+    await member(hub, "sally", "sales")
+    limits = [{"team": "*", "beds": 9}, {"team": "sales", "beds": 8}, {"team": "salse", "beds": 1}]
+    published = await set_policy(hub, pools=[DEMO, SOAK], limits=limits)
+    assert [each.pointer for each in published.warnings] == ["/pools/1/where", "/limits/2/team"]
+    assert published.warnings[1].fix == "Did you mean 'sales'?"
     wrong = b"""
 schema: lab-policy@1
 pools:

@@ -300,6 +300,40 @@ async def test_a_reservation_follows_manifests_freezes_and_rights(hub, alice, bo
     assert lease.purpose == MAINTENANCE.purpose
 
 
+async def test_dropping_or_renaming_a_reserved_bed_warns_the_admin_and_tells_the_holder(hub, alice, sql):
+    mine = await reserve(alice, "a")
+    await reserve(alice, "b")
+    renamed = manifest_of(addressed("a2", 10), addressed("b", 20))
+    for content, dry_run in ((manifest_of(addressed("b", 20)), True), (renamed, False)):
+        [warning] = (await publish(hub, content, dry_run=dry_run)).warnings
+        assert "alice has reserved a from" in warning.message
+        assert f"bedkeeper reservation cancel {mine.reservation_id}" in warning.fix
+    await pass_time(sql, HOUR)
+    await late(alice, mine, "renamed or dropped")
+    await publish(hub, manifest_of(addressed("a", 10), addressed("b", 20)))
+    await started(alice, mine)
+
+
+async def test_a_refusal_promises_no_free_time_that_a_reservation_takes(alice, bob):
+    ends = (await book(bob, "a", duration=HOUR)).lease.expires_at.ToDatetime(UTC)
+    await reserve(bob, "a", ends + 20 * MINUTE)
+    with pytest.raises(errors.LeaseUnavailable, match="earliest free time") as refused:
+        await book(alice, "a", duration=20 * MINUTE)
+    assert datetime.fromisoformat(refused.value.metadata["free_at"]) == ends
+    with pytest.raises(
+        errors.LeaseUnavailable, match=r"held by bob\. .* leaves 20 min before a reservation"
+    ) as refused:
+        await book(alice, "a", duration=30 * MINUTE)
+    assert "free_at" not in refused.value.metadata
+
+    await reserve(bob, "a", ends, 10 * MINUTE)
+    with pytest.raises(errors.LeaseUnavailable, match="leaves no time before a reservation") as refused:
+        await book(alice, "a", duration=MINUTE)
+    assert datetime.fromisoformat(refused.value.metadata["reserved_until"]) == ends + 10 * MINUTE
+    with pytest.raises(errors.LeaseUnavailable, match="You already hold"):
+        await book(bob, "a", duration=MINUTE)
+
+
 async def test_a_hub_that_was_down_across_a_start_makes_up_for_it(migrated_url):
     services = Service.LEASES, Service.INVENTORY
     async with running_hub(migrated_url, *services, Service.ORCHESTRATOR) as hub:

@@ -11,7 +11,7 @@ from bedkeeper.api.leases.v1.reservation_pb2 import Reservation
 from bedkeeper.cli.output import details, print_json, say, table, when
 from bedkeeper.contract.acting_words import person_words
 from bedkeeper.contract.json_form import json_form
-from bedkeeper.contract.keys import fold
+from bedkeeper.contract.keys import BED, bed_of, fold
 from bedkeeper.contract.lease_words import labels_in_words, labels_of
 from bedkeeper.contract.reservation_words import reservation_status
 from bedkeeper.contract.times import format_time
@@ -63,7 +63,8 @@ def soon_reserved(lab: "Client") -> dict[str, Timestamp]:
     """By folded name, the first start of each bed that is reserved within a day."""
     starts: dict[str, Timestamp] = {}
     for reservation in lab.reservations.all(within=_SOON):
-        for bed in labels_of(reservation):
+        # A bed that was renamed is among its keys only.
+        for bed in (*labels_of(reservation), *(bed_of(key) for key in reservation.keys if key.startswith(BED))):
             starts.setdefault(fold(bed), reservation.starts_at)
     return starts
 

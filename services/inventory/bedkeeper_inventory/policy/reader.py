@@ -34,6 +34,16 @@ def read_policy(content: bytes, index: ConditionIndex | None, report: Report) ->
     return Policy(tuple(pools), tuple(limits))
 
 
+def warn_of_empty_teams(policy: Policy, teams: Collection[str], report: Report) -> None:
+    """A limit for a misspelt team holds nobody back, and a pool for one admits nobody."""
+    named = [(f"/pools/{number}/teams", team) for number, pool in enumerate(policy.pools) for team in pool.teams]
+    named += [(f"/limits/{number}/team", each.name) for number, each in enumerate(policy.limits) if each.is_team]
+    for pointer, team in named:
+        if team != ANYONE and team not in teams and report.takes_warnings:
+            advice = nearest(team, teams).strip() or f"Add members with `bedkeeper user set NAME --team {team}`."
+            report.warn(pointer, f"No user with a valid token is in the team {quoted(team)}.", advice)
+
+
 def _fields(node: Node, known: Collection[str]) -> Fields:
     unknown = [each for each in node.entries() if field_name(each.key) not in known and not is_ignored(each.key)]
     for entry in unknown:

@@ -11,7 +11,7 @@ from bedkeeper.api.leases.v1.lease_pb2 import TERM_HEARTBEAT
 from bedkeeper.contract.limits import MAX_PAGE_SIZE
 from bedkeeper.errors import InvalidArgument
 from bedkeeper_common.arguments import MAX_NOTE, checked_id, checked_text
-from bedkeeper_common.callers import Caller, Load, allow
+from bedkeeper_common.callers import Caller, Load, Service, allow
 from bedkeeper_common.paging import page_of
 from bedkeeper_leases import commands
 from bedkeeper_leases.acquire_requests import acquire_command
@@ -54,7 +54,7 @@ class Reserving(Servicer):
             raise no_such_reservation()
         return api.GetReservationResponse(reservation=self._leases.viewer(caller).reservation(row))
 
-    @allow(FEATURE_BEDS, services=HOLDING_SERVICES, empty_if_denied=True, load=Load.EXPENSIVE)
+    @allow(FEATURE_BEDS, services=(*HOLDING_SERVICES, Service.INVENTORY), empty_if_denied=True, load=Load.EXPENSIVE)
     async def ListReservations(
         self, request: api.ListReservationsRequest, caller: Caller
     ) -> api.ListReservationsResponse:
