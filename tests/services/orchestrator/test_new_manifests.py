@@ -230,7 +230,7 @@ async def test_a_dry_run_covers_nothing(hub, alice):
 async def test_a_booking_that_races_with_a_publish_gets_the_bed_as_it_now_is(hub, alice, bob, sql, first):
     if first == "publish":  # Planned by the old manifest, and granted once the new one is out.
         published, plan = asyncio.Event(), hub.apps[Service.ORCHESTRATOR].servicers
-        [granting] = [servicer._runs._granting for name, servicer in plan.items() if name.name == "OrchestratorService"]
+        [granting] = [servicer._runs.granting for name, servicer in plan.items() if name.name == "OrchestratorService"]
         acquire = granting._acquire
 
         async def late(*arguments):
