@@ -33,6 +33,17 @@ def pytest_collection_modifyitems(items):
     items.sort(key=turns.get)
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_teardown(item, nextitem):
+    """Stops a shared lab after its group's last test. Left idle, they would together use a tenth of the machine."""
+    request = item._request
+    yield
+    if nextitem and nextitem.get_closest_marker("xdist_group") != item.get_closest_marker("xdist_group"):
+        for name, definitions in item._fixtureinfo.name2fixturedefs.items():
+            if name.startswith("shared_") and name not in nextitem.fixturenames:
+                definitions[-1].finish(request)
+
+
 def _needs_whole_lab(item):
     """`make quick` leaves these out. A test that starts a lab or a gateway itself carries the marker already."""
     return (
