@@ -1,4 +1,4 @@
-"""`login` and `logout`."""
+"""`login`, `logout` and `token`."""
 
 import getpass
 import os
@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Optional
 import typer
 
 from bedkeeper.api.identity.v1 import sign_in_service_pb2 as api
-from bedkeeper.cli.options import Json, group
+from bedkeeper.cli.options import Json, connected, group
 from bedkeeper.cli.output import print_json, say, warn
 from bedkeeper.errors import BedkeeperError, InvalidArgument, NotFound, OutcomeUnknown, Unauthenticated, Unavailable
 from bedkeeper.transport import remembered_labs
@@ -99,6 +99,17 @@ def logout(address: Address = None) -> None:
         remembered_labs.forget(address)
         say(f"{lab.user}'s token for {address} is forgotten here. It stays valid: its id is {lab.token_id}.")
     _warn_of_token_variable()
+
+
+@top.command("token")
+def print_token(as_json: Json = False) -> None:
+    """Print the token in use, for another program such as grpcurl. A sign-in's is short, so ask before each call."""
+    with connected() as lab:
+        token = lab.users.current_token()
+    if as_json:
+        print_json({"token": token})
+    else:
+        say(token)
 
 
 def _warn_of_token_variable() -> None:

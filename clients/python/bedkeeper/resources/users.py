@@ -25,6 +25,11 @@ class Users:
     def me(self) -> api.WhoAmIResponse:
         return self._connection.call(api.WhoAmIRequest(), api.WhoAmIResponse)
 
+    def current_token(self) -> str:
+        """The token that this client sends, once the lab has taken it. A sign-in's is short: ask for each use."""
+        self.me()
+        return self._connection.bearer.token()
+
     def token_warning(self) -> str:
         """A sentence if the token or the sign-in is in the last quarter of its life and its last week, or else "".
 
