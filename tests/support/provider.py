@@ -45,12 +45,11 @@ class Provider:
         del self._accounts[subject]
         self.control(accounts=self._accounts)
 
-    def sign_in_file(self, folder, *, token_lifetime="15m", **provider):
+    def sign_in_file(self, folder, **provider):
         """For BEDKEEPER_SIGN_IN_FILE. Its CI rule gives the user `ci`."""
         client = {"client_id": "lab", "client_secret": "the-client-secret", "board_url": "http://127.0.0.1"}
         claims = {"repository_owner_id": 4711, "ref": "refs/heads/*"}
         settings = {
-            "token_lifetime": token_lifetime,
             "provider": {"issuer": self.issuer, "groups": GROUPS, **client, **provider},
             "ci": {"firmware": {"issuer": self.issuer, "audience": "the-lab", "claims": claims, "user": "ci"}},
         }

@@ -38,6 +38,8 @@ class Authenticator:
         self._refreshing = asyncio.Lock()
         self._refreshed_at = -float("inf")
         self._failing = False
+        # After a restart it is not known, and the latest that it can be admits the fewest tokens.
+        self._answered_at = datetime.now(UTC)
         self._service_token_error = ""
         self._verified: dict[str, tokens.Claims] = {}
         # Ids that identity has been asked about. Only tokens that this lab signed get here, so it stays small.
@@ -132,18 +134,20 @@ class Authenticator:
                 if ticket_for
                 else "That is a ticket, which only its agent takes. Send your token."
             )
-        if claims.expires_at <= datetime.now(UTC):
-            raise Unauthenticated(
-                "The ticket has expired. If it is a new one, check the clocks of the lab host and the hub."
-                if ticket_for
-                else "The token has expired. Ask an admin for a new one."
-            )
+        if claims.expires_at <= datetime.now(UTC) and not self._has_expired_in_outage(claims):
+            raise Unauthenticated(_expiry_words(claims))
         await self.require_unrevoked(caller.token_id)
         if actor := caller.user.acted_by:
             # A service's ticket serves a job, which must still be followed to its end.
             return caller if caller.service else replace(caller, user=await self._require_may_act(actor, caller.name))
         listed = self._users.get(caller.user.name)
         return replace(caller, user=listed) if listed and listed.revision > caller.user.revision else caller
+
+    def _has_expired_in_outage(self, claims: tokens.Claims) -> bool:
+        """A sign-in's token cannot be replaced while identity is down, so it then lasts as a fixed token would."""
+        if not (self._failing and claims.sign_in_ends_at):
+            return False
+        return self._answered_at < claims.expires_at and datetime.now(UTC) < claims.sign_in_ends_at
 
     async def current_user(self, name: str, *, acted_by: str = "") -> User | None:
         """A user's rights now, or None if they may no longer act: each of their tokens is revoked or has expired.
@@ -199,7 +203,7 @@ class Authenticator:
                 logs.warning("trust_refresh_failed", reason=error.reason, message=error.message)
             self._failing = True
             return
-        self._failing, self._service_token_error = False, ""
+        self._failing, self._service_token_error, self._answered_at = False, "", datetime.now(UTC)
         if trust is not None:
             self._set_trust(trust)
 
@@ -253,3 +257,11 @@ class Authenticator:
         self._acts_for = {user.name: frozenset(user.acts_for) for user in trust.users}
         self._users = {user.name: tokens.own_rights(user) for user in trust.users}
         self._verified.clear()  # A key may have been withdrawn.
+
+
+def _expiry_words(claims: tokens.Claims) -> str:
+    if claims.ticket_for:
+        return "The ticket has expired. If it is a new one, check the clocks of the lab host and the hub."
+    if claims.sign_in_ends_at:
+        return "The token has expired. Refresh its sign-in, as `bedkeeper token` does."
+    return "The token has expired. Ask an admin for a new one."

@@ -27,6 +27,8 @@ class Claims:
     expires_at: datetime
     # Makes it a ticket: the id of the one agent that takes it.
     ticket_for: str = ""
+    # Makes it one of a sign-in's short tokens.
+    sign_in_ends_at: datetime | None = None
 
 
 def own_rights(user: User) -> User:
@@ -48,6 +50,8 @@ def sign(claims: Claims, *, key_id: str, key: Ed25519PrivateKey) -> str:
         "service": caller.service,
         "user": json_format.MessageToDict(caller.user, use_integers_for_enums=True),
     }
+    if claims.sign_in_ends_at:
+        payload["sign_in_exp"] = int(claims.sign_in_ends_at.timestamp())
     if claims.ticket_for:
         payload["aud"] = claims.ticket_for
     elif caller.agent:
@@ -97,7 +101,8 @@ def verify(token: str, public_keys: Mapping[str, bytes]) -> Claims:
         agent_id=payload.get("agent_id", ""),
         ticket=token if ticket_for else "",
     )
-    return Claims(caller, datetime.fromtimestamp(payload["exp"], UTC), ticket_for)
+    sign_in_ends_at = datetime.fromtimestamp(payload["sign_in_exp"], UTC) if "sign_in_exp" in payload else None
+    return Claims(caller, datetime.fromtimestamp(payload["exp"], UTC), ticket_for, sign_in_ends_at)
 
 
 def _forged() -> Unauthenticated:

@@ -95,7 +95,8 @@ async def short_token(
     if (row := await connection.fetchrow(_SHORT_TERMS, token_id, lifetime)) is None:
         raise Unauthenticated("The sign-in has been ended or revoked. Sign in again.")
     bearer = Caller(tokens.own_rights(user), token_id=str(token_id))
-    return _sign(tokens.Claims(bearer, row["ends_at"]), row), row["ends_at"] - row["now"], _info(row)
+    claims = tokens.Claims(bearer, row["ends_at"], sign_in_ends_at=row["expires_at"])
+    return _sign(claims, row), row["ends_at"] - row["now"], _info(row)
 
 
 async def extend(connection: Connection, token_id: UUID, lifetime: timedelta) -> None:

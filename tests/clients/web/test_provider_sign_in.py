@@ -18,7 +18,7 @@ from tests.support.booking import LAB, publish
 from tests.support.hub import running_hub
 from tests.support.lab import Shell, read_until
 from tests.support.provider import running_provider
-from tests.support.waiting import eventually
+from tests.support.token_clock import expire_short_tokens
 
 
 @pytest.fixture
@@ -36,7 +36,7 @@ def board():
 @pytest.fixture
 async def hub(migrated_url, provider, board, tmp_path):
     provider.control(redirect=f"{board}/signed-in")
-    file = provider.sign_in_file(tmp_path, board_url=board, token_lifetime="8s")
+    file = provider.sign_in_file(tmp_path, board_url=board)
     services = (Service.LEASES, Service.INVENTORY, Service.GATEWAY_ADAPTER, Service.DISPATCH, Service.ORCHESTRATOR)
     async with running_hub(migrated_url, *services, sign_in_file=file) as hub:
         await publish(hub, LAB)
@@ -46,7 +46,7 @@ async def hub(migrated_url, provider, board, tmp_path):
                 yield hub
 
 
-async def test_each_signs_in_and_outlives_its_first_token(hub, alice, provider, board, browser, tmp_path):
+async def test_each_signs_in_and_outlives_its_first_token(hub, alice, provider, board, browser, tmp_path, monkeypatch):
     address, asked = hub.addresses[Service.ORCHESTRATOR], []
     admin = Shell({"BEDKEEPER_ADDRESS": address, "BEDKEEPER_TOKEN": hub.admin.token})
     job, terminal = (Shell({"BEDKEEPER_CONFIG_DIR": str(tmp_path / name)}) for name in ("job", "terminal"))
@@ -82,15 +82,14 @@ async def test_each_signs_in_and_outlives_its_first_token(hub, alice, provider, 
         cookies = {each["name"]: each["value"] for each in await context.cookies()}
         name = f"bedkeeper-{board.rpartition(':')[2]}"
 
-        async def has_expired():
-            try:
-                await hub.with_token(cookies[name]).identity.WhoAmI()
-            except Unauthenticated as refusal:
-                return "expired" in refusal.message
+        secret = cookies[f"{name}-sign-in"].partition(":")[2]
 
-        # The job's first token is older still.
         provider.control(fault="drop")
-        await eventually(has_expired, "the browser's token to expire")
+        expire_short_tokens(monkeypatch)
+        with pytest.raises(Unauthenticated, match="expired"):
+            await hub.with_token(cookies[name]).identity.WhoAmI()
+        # By the board's clock too, the time to refresh has come.
+        await context.add_cookies([{"name": f"{name}-sign-in", "value": f"1:{secret}", "url": board}])
         await page.reload()
         await expect(page.locator("header")).to_contain_text("alice")
         assert await page.locator("header [name=seal]").input_value() == seal
@@ -101,5 +100,5 @@ async def test_each_signs_in_and_outlives_its_first_token(hub, alice, provider, 
     await expect(page.get_by_role("heading", name="Sign in")).to_be_visible()
     assert not [each for each in await context.cookies() if each["name"].startswith("bedkeeper")]
     with pytest.raises(Unauthenticated, match="ended"):
-        await hub.with_token("").sign_in.RefreshSignIn(secret=cookies[f"{name}-sign-in"].partition(":")[2])
+        await hub.with_token("").sign_in.RefreshSignIn(secret=secret)
     assert all(url.startswith((board, provider.issuer)) for url in asked)

@@ -33,6 +33,7 @@ from bedkeeper_identity.sign_in import issuer, settings
 from tests.support.certificates import self_signed
 from tests.support.hub import Actor, running_hub
 from tests.support.provider import running_provider
+from tests.support.token_clock import expire_short_tokens
 from tests.support.tools import ROOT
 from tests.support.waiting import eventually
 
@@ -46,6 +47,7 @@ def running():
 @pytest.fixture
 def provider(running, monkeypatch):
     monkeypatch.setattr(issuer, "_SHORTEST_FETCH_GAP", timedelta(0))
+    monkeypatch.setattr(issuer, "_TIMEOUT", timedelta(minutes=5))
     running.control(fault=None, claimsInIdToken=False)
     running.set_account("id-1", "Dana", "firmware", "canteen")
     return running
@@ -187,6 +189,55 @@ async def test_a_refresh_is_finished_after_its_caller_hangs_up(hub, door, provid
     provider.control(fault=None)
     await eventually(has_new_team, "the answer to be stored")
     assert days_left(await refresh(door, signed)) == 14
+
+
+async def test_a_provider_that_hangs_is_waited_for_once_and_its_later_no_still_counts(hub, door, provider, monkeypatch):
+    async def is_revoked():
+        return (await hub.admin.identity.ListChanges(user="dana")).changes[0].detail == "no mapped group"
+
+    first, second = await sign_in(door, provider), await sign_in(door, provider)
+    provider.control(fault="hang")
+    with monkeypatch.context() as patch:
+        patch.setattr(issuer, "_TIMEOUT", timedelta(milliseconds=50))
+        await refresh(door, first)
+    assert (await who(hub, await refresh(door, second))).name == "dana"
+    provider.set_account("id-1", "dana")
+    provider.control(fault=None)
+    await eventually(is_revoked, "the provider's answer to count")
+
+
+async def test_a_token_outlasts_an_outage_of_identity_but_not_its_sign_in(hub, door, provider, monkeypatch):
+    async def down(_version):
+        raise Unavailable("Identity is down.")
+
+    async def name_of(token):
+        return (await service.authenticate({"authorization": f"Bearer {token}"})).name
+
+    service = hub.apps[Service.IDENTITY].authenticator
+    fixed = await hub.admin.identity.CreateUser(name="ada", token_lifetime=timedelta(minutes=30))
+    spent = await sign_in(door, provider)
+    expire_short_tokens(monkeypatch)
+    signed, ended = await refresh(door, spent), await sign_in(door, provider)
+    await door.EndSignIn(secret=ended.secret)
+    await service.refresh()
+
+    with monkeypatch.context() as outage:
+        outage.setattr(service, "_fetch", down)
+        await service.refresh()
+        expire_short_tokens(monkeypatch, timedelta(hours=3))
+        assert await name_of(signed.token) == "dana"
+        for token, why in [(spent.token, "expired"), (fixed.token, "expired"), (ended.token, "revoked")]:
+            with pytest.raises(Unauthenticated, match=why):
+                await name_of(token)
+        with monkeypatch.context() as later:
+            expire_short_tokens(later, timedelta(days=14))
+            with pytest.raises(Unauthenticated, match="expired"):
+                await name_of(signed.token)
+
+    await service.refresh()
+    with pytest.raises(Unauthenticated, match="expired"):
+        await name_of(signed.token)
+    assert await name_of((await refresh(door, signed)).token) == "dana"
 
 
 async def test_an_issuers_certificate_is_checked(hub, provider, tmp_path):

@@ -1,4 +1,4 @@
-"""The client's side of a sign-in, against a real provider and with tokens that last seconds."""
+"""The client's side of a sign-in, against a real provider."""
 
 import asyncio
 import re
@@ -6,6 +6,7 @@ import socket
 import stat
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import replace
 from threading import Event
 
@@ -22,6 +23,8 @@ from tests.support.booking import LAB, publish
 from tests.support.hub import running_hub
 from tests.support.lab import BIN, Shell, read_until
 from tests.support.provider import running_provider
+from tests.support.token_clock import expire_short_tokens
+from tests.support.waiting import wait_until
 
 
 @pytest.fixture
@@ -33,7 +36,9 @@ def folder(tmp_path, monkeypatch):
 
 
 @pytest.mark.whole_lab
-async def test_a_command_a_wait_and_a_watch_outlive_their_tokens_and_end_with_the_sign_in(migrated_url, folder):
+async def test_a_command_a_wait_and_a_watch_outlive_their_tokens_and_end_with_the_sign_in(
+    migrated_url, folder, monkeypatch
+):
     shell = Shell({"BEDKEEPER_CONFIG_DIR": str(folder)})
 
     def sign_in():
@@ -56,10 +61,16 @@ async def test_a_command_a_wait_and_a_watch_outlive_their_tokens_and_end_with_th
             assert is_queued.wait(60)
             assert is_watching.wait(60)
 
-            # A token that is no older than theirs, and that nothing refreshes, shows when the hub has cut them.
-            token = lab._connection.bearer.token()
-            with Client(address, token) as stale, pytest.raises(errors.Unauthenticated, match="expired"):
-                list(stale.leases.watch())
+            # A watch with a token that nothing refreshes shows when the hub has cut theirs.
+            token, is_open = shell.ok("token").strip(), Event()
+            with Client(address, token) as stale:
+                cut = pool.submit(list, stale.leases.watch(on_start=lambda _: is_open.set()))
+                assert is_open.wait(60)
+                expire_short_tokens(monkeypatch)
+                with pytest.raises(errors.Unauthenticated, match=r"expired.*bedkeeper token"):
+                    cut.result(60)
+            with Client(address, shell.json("token")["token"]) as other_program:
+                assert other_program.users.me().user.name == "dana"
             remembered_labs.remember(replace(remembered, address="127.0.0.1:1"))
             output = command.communicate("\n")[0]
             assert (command.returncode, output.split()[0]) == (0, "dana"), output
@@ -72,6 +83,12 @@ async def test_a_command_a_wait_and_a_watch_outlive_their_tokens_and_end_with_th
             remembered_labs.save_token(remembered, wrong)
             with Client(address) as misled:
                 assert misled.users.me().user.name == "dana"
+
+            # With no call to prompt it.
+            remembered_labs.save_token(remembered, replace(wrong, refresh_at=time.time() + 1))
+            with closing(SignedIn(remembered, Transport())) as idle:
+                idle.token()
+                wait_until(lambda: idle.token() != token)
 
     def sign_out():
         with Client(address) as lab:
@@ -86,19 +103,21 @@ async def test_a_command_a_wait_and_a_watch_outlive_their_tokens_and_end_with_th
 
     with ThreadPoolExecutor() as pool, running_provider() as provider:
         provider.set_account("id-1", "dana", "firmware")
-        file = provider.sign_in_file(folder.parent, token_lifetime="5s")
+        file = provider.sign_in_file(folder.parent)
         services = (Service.LEASES, Service.INVENTORY, Service.ORCHESTRATOR)
         async with running_hub(migrated_url, *services, sign_in_file=file) as hub:
             address = hub.addresses[Service.ORCHESTRATOR]
             await publish(hub, LAB)
             await asyncio.to_thread(sign_in)
-            async with aio.connect() as stubs:
-                await asyncio.to_thread(work)
+            await asyncio.to_thread(work)
+            remembered = remembered_labs.recall(address)
+            remembered_labs.save_token(remembered, ShortToken(remembered.token_id, "spent", 0, 0, 0))
+            async with aio.connect(address) as stubs:
                 assert (await stubs.identity.WhoAmI(WhoAmIRequest())).user.name == "dana"
             await asyncio.to_thread(sign_out)
 
 
-def test_with_the_hub_down_a_token_serves_to_its_end_and_logout_says_what_it_could_not_do(folder):
+def test_with_the_hub_down_the_last_token_is_sent_and_logout_says_what_it_could_not_do(folder, monkeypatch):
     with socket.socket() as silent:
         silent.bind(("127.0.0.1", 0))
         lab = RememberedLab(f"127.0.0.1:{silent.getsockname()[1]}", "", False, "dana", "the-id", secret="s")
@@ -108,6 +127,13 @@ def test_with_the_hub_down_a_token_serves_to_its_end_and_logout_says_what_it_cou
         bearer.close()
         assert bearer.token() == "t"
         remembered_labs.save_token(lab, replace(half_spent, expires_at=0))
+        bearer = SignedIn(lab, Transport())
+        with monkeypatch.context() as patch:
+            bearer.close()
+            assert bearer.token() == "t"
+            patch.setattr(bearer, "_refresh", lambda: pytest.fail("A heartbeat would wait for identity."))
+            assert bearer.token() == "t"
+        remembered_labs.save_token(lab, replace(half_spent, token="", expires_at=0))
         with pytest.raises(errors.Unavailable, match="could not be refreshed"):
             SignedIn(lab, Transport()).token()
 

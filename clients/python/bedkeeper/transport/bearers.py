@@ -74,7 +74,8 @@ class Bearer:
 class SignedIn(Bearer):
     """Safe across threads. From its first use until `close`, a thread refreshes the token at half its life.
 
-    So no heartbeat waits for the provider, and the other half is left for an outage of the identity service.
+    So no heartbeat waits for the provider. A token that could not be refreshed is sent even after its end, since
+    the hub takes it for as long as the identity service is down.
     """
 
     is_refreshed = True
@@ -84,17 +85,19 @@ class SignedIn(Bearer):
         self._held = saved_token(lab) or ShortToken(lab.token_id, "", 0, 0, math.inf)
         self._refresher = threading.Thread(target=self._keep_fresh, name="bedkeeper-refresh", daemon=True)
         self._is_started = False
+        self._is_failing = False
         self._starting = threading.Lock()
         self._closed = threading.Event()
 
     def token(self) -> str:
         held, now = self._held, time.time()
-        # A short command would end in the middle of the thread's refresh.
-        if now >= held.expires_at or (now >= held.refresh_at and not self._is_started):
+        # A short command would end in the middle of the thread's refresh. Later calls leave an outage to the thread.
+        is_overdue = now >= held.expires_at and not self._is_failing
+        if is_overdue or (now >= held.refresh_at and not self._is_started):
             try:
                 self._refresh()
             except Unavailable:
-                if time.time() >= self._held.expires_at:
+                if not self._held.token:
                     raise
         with self._starting:
             if not self._is_started:
@@ -119,14 +122,18 @@ class SignedIn(Bearer):
             advice = "" if "bedkeeper login" in ended.message else f" Run `bedkeeper login {self._lab.address}`."
             raise Unauthenticated(ended.message + advice) from ended
         except BedkeeperError as error:
+            self._is_failing = True
             # Whatever went wrong, the caller's own request has not been sent, nor refused.
             raise Unavailable(f"The token could not be refreshed. {error.message}") from error
         self._held = held = short_token(answer.sign_in)
+        self._is_failing = False
         save_token(self._lab, held)
 
     def _keep_fresh(self) -> None:
         while not self._closed.wait(self._pause()):
             if time.time() >= self._held.refresh_at:
+                # A refresh that begins in time and outlasts the token has met a hub that hangs.
+                self._is_failing |= time.time() < self._held.expires_at
                 try:
                     self._refresh()
                 except Unavailable:

@@ -53,6 +53,8 @@ class Issuer:
 
     def __init__(self, url: str, tls: ssl.SSLContext) -> None:
         self.url, self.tls = url, tls
+        # Whether the last request to end ran out of time.
+        self.is_silent = False
         self._metadata: dict[str, Any] = {}
         self._keys: list[dict[str, Any]] = []
         self._fetched_at = self._tried_at = -math.inf
@@ -61,17 +63,21 @@ class Issuer:
     @asynccontextmanager
     async def asking(self) -> AsyncIterator[None]:
         """Limits one request's time, and turns whatever is not a proper answer into `Unavailable`."""
+        is_silent = False
         try:
             async with asyncio.timeout(_TIMEOUT.total_seconds()):
                 yield
         except httpx2.HTTPStatusError as error:
             raise self.unusable(f"it answered with HTTP {error.response.status_code}") from error
         except (TimeoutError, httpx2.TimeoutException) as error:
+            is_silent = True
             raise self.unusable("it did not answer in time") from error
         except KeyError as error:
             raise self.unusable(f"its answer has no {error}") from error
         except (httpx2.HTTPError, ValueError, TypeError) as error:
             raise self.unusable(str(error) or type(error).__name__) from error
+        finally:
+            self.is_silent = is_silent
 
     def unusable(self, why: str) -> Unavailable:
         return Unavailable(f"The hub cannot use the provider at {self.url}: {why[:300].rstrip('.')}.")

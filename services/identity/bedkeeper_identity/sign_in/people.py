@@ -60,8 +60,15 @@ class People:
         return secret
 
     async def confirm(self, record: store.Record, secret: str) -> None:
-        """Ask the provider again. Only its definite no raises, and has then ended the sign-in."""
-        await self.calls.run(record.token_id, partial(self._confirm, record, secret))
+        """Ask the provider again. Only its definite no raises, and has then ended the sign-in.
+
+        A provider that hangs is not waited for, or it would hold up every command and page. A later no still revokes.
+        """
+        ask = partial(self._confirm, record, secret)
+        if self.provider.is_silent:
+            self.calls.start(record.token_id, ask)
+        else:
+            await self.calls.run(record.token_id, ask)
 
     async def link(self, connection: Connection, name: str, subject: str, by: str) -> api.User:
         user = await users.get(connection, name)

@@ -57,6 +57,10 @@ class Provider:
         self.settings, self._issuer = settings, issuer
         self._scope = " ".join(dict.fromkeys(("openid", *settings.scopes)))
 
+    @property
+    def is_silent(self) -> bool:
+        return self._issuer.is_silent
+
     async def start_device(self) -> api.StartDeviceSignInResponse:
         url = await self._issuer.endpoint("device_authorization")
         async with self._client() as client:

@@ -14,10 +14,13 @@ class SharedCalls(Generic[_T]):
         self._running: dict[Hashable, asyncio.Task[_T]] = {}
 
     async def run(self, key: Hashable, work: Callable[[], Coroutine[Any, Any, _T]]) -> _T:
+        self.start(key, work)
+        return await asyncio.shield(self._running[key])
+
+    def start(self, key: Hashable, work: Callable[[], Coroutine[Any, Any, _T]]) -> None:
         if key not in self._running:
             self._running[key] = asyncio.create_task(work())
             self._running[key].add_done_callback(lambda _: self._forget(key))
-        return await asyncio.shield(self._running[key])
 
     async def finish(self) -> None:
         await asyncio.gather(*self._running.values(), return_exceptions=True)
