@@ -3,12 +3,14 @@
 import asyncio
 from collections.abc import AsyncIterator, Coroutine
 from contextlib import asynccontextmanager
+from datetime import timedelta
 from typing import Any, TypeVar
 
 from bedkeeper_common import logs
 from bedkeeper_common.telemetry import untraced
 
 _T = TypeVar("_T")
+_CANCEL_AGAIN_AFTER = timedelta(seconds=10)
 
 
 @asynccontextmanager
@@ -24,7 +26,9 @@ async def background(loop: Coroutine[Any, Any, None]) -> AsyncIterator[None]:
     try:
         yield
     finally:
-        task.cancel()
+        # A library may swallow a cancellation that meets a result, and the loop would then never end.
+        while task.cancel():
+            await asyncio.wait([task], timeout=_CANCEL_AGAIN_AFTER.total_seconds())
         await asyncio.wait([task])
 
 
