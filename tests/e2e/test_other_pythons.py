@@ -34,7 +34,7 @@ from bedkeeper.resources import job_files, packing
 
 for module in pkgutil.walk_packages(bedkeeper.__path__, "bedkeeper."):
     # These are not for Windows, or need OpenTelemetry's SDK.
-    if module.name.rpartition(".")[2] not in ("__main__", "orphans", "folders", "span_privacy"):
+    if module.name.rpartition(".")[2] not in ("__main__", "orphans", "folders", "span_privacy", "sampling"):
         importlib.import_module(module.name)
 
 with bedkeeper.Client() as lab:
@@ -230,10 +230,11 @@ if pythons.windows in KINDS:
         assert python.run(alice, "turns.py", cwd=tmp_path) == (0, "600\n")
 
 
-def test_on_an_old_python_the_extras_install_nothing_and_bedkeeperd_says_why(install, alice, tmp_path):
+def test_on_an_old_python_the_servers_extras_install_nothing_and_bedkeeperd_says_why(install, alice, tmp_path):
     python = install(pythons.oldest)
     code, output = python.run(alice, python.command[0].with_name("bedkeeperd"), "up", cwd=tmp_path)
     assert (code, "needs Python 3.11 or newer" in output) == (1, True), output
     extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    del extras["import"]  # That one is the client's.
     for needed in (Requirement(each) for extra in extras.values() for each in extra):
         assert needed.name == "bedkeeper" or (needed.marker and not needed.marker.evaluate({"python_version": "3.10"}))

@@ -30,4 +30,4 @@ def test_without_the_database_calls_fail_as_unavailable_and_then_recover(lab, al
                     call()
         finally:
             query(postgres.url, f"ALTER DATABASE {name} ALLOW_CONNECTIONS true")
-        assert wait_until(client.book, ignoring=errors.Unavailable).bed == "bed-a"
+        assert wait_until(lambda: client.book("bed-a"), ignoring=errors.Unavailable).bed == "bed-a"

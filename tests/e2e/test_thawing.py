@@ -97,5 +97,5 @@ def test_an_admin_sees_the_leases_that_reopening_brings_back_to_life(lab, admin,
 
 
 def test_an_empty_list_of_refusals_says_whose_it_is_and_what_is_hidden(admin, alice):
-    assert admin.ok("refusals", "Carol") == "No refusals are listed for carol.\n"
+    assert admin.ok("refusals", "Never-Refused") == "No refusals are listed for never-refused.\n"
     assert alice.ok("refusals", "admin").startswith("Only an admin sees another user's refusals")

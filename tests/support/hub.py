@@ -135,6 +135,10 @@ class Hub:
             self.channels[service] = await self.connect(address)
         return address
 
+    def servicer(self, service, name):
+        [found] = [each for api, each in self.apps[service].servicers.items() if api.name == name]
+        return found
+
     async def connect(self, address):
         """A connection of its own."""
         return await self._stack.enter_async_context(Transport().aio_channel(address))

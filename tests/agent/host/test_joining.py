@@ -29,7 +29,7 @@ def test_an_agent_joins_once_keeps_its_ports_and_keys_and_ends_when_another_host
     with running_agent(lab, "rack-2") as agent:
         first = listed(lab, "rack-2")
         assert (first["state"], first["address"]) == ("present", f"127.0.0.1:{first['endpoint']['grpc_port']}")
-        assert f"rack-2  present  {first['address']}" in lab.admin.ok("agent", "list")
+        assert f"rack-2 present {first['address']}" in " ".join(lab.admin.ok("agent", "list").split())
         assert {stat.S_IMODE(file.stat().st_mode) for file in (agent.state / "identity").iterdir()} == {0o600}
         assert "Another agent is using" in refusal(agent.state)
         assert "works only once" in refusal(tmp_path / "other", "--join", agent.code)

@@ -46,7 +46,8 @@ def test_options_are_remembered_and_an_empty_one_goes_back_to_its_default(tmp_pa
     *hosts, ports = start(port=0, listen="127.0.0.2")
     assert (hosts, len(set(ports))) == (["127.0.0.2", "127.0.0.2"], 3)
     assert start(advertise="rack.example") == start() == ("127.0.0.2", "rack.example", ports)
-    assert start(advertise="", listen="127.0.0.1") == ("127.0.0.1", "127.0.0.1", ports)
+    # On 127.0.0.1, another test may have one of these ports.
+    assert start(advertise="", listen="127.0.0.3") == ("127.0.0.3", "127.0.0.3", ports)
     for advertise in ("0.0.0.0", "rack.example:7420"):
         with pytest.raises(InvalidArgument):
             start(advertise=advertise)

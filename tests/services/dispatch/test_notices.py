@@ -48,8 +48,10 @@ def test_exec_shows_the_warning_of_the_booking_that_it_runs_under(rig, tmp_path)
     alice = Shell(alice.env | {"XDG_STATE_HOME": str(tmp_path)})
     exports = shlex.split(alice.ok("book", "rig", "--for", "10m", "--shell"))
     [lease] = rig.alice.leases.live(mine=True)
-    rig.sql("UPDATE leases.leases SET granted_at = now() - interval '1 hour' WHERE lease_id = $1", UUID(lease.lease_id))
+    move = "UPDATE leases.leases SET granted_at = granted_at + make_interval(hours => $2) WHERE lease_id = $1"
+    rig.sql(move, UUID(lease.lease_id), -1)
     wait_until(lambda: any(each.lease_id == lease.lease_id for each in rig.alice.notices.all()), "the warning")
+    rig.sql(move, UUID(lease.lease_id), 1)  # Other tests audit this lab.
     inside = Shell(alice.env | dict(word.rstrip(";").split("=", 1) for word in exports if "=" in word))
     with inside.running("exec", "rig", "--", "sleep", "60") as process:
         read_until(process, "bedkeeper: alice's booking of rig ends at")

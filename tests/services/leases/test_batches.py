@@ -15,7 +15,7 @@ from tests.support.waiting import eventually
 
 async def in_one_batch(hub, *calls):
     """Results or errors of calls that all reach the batches before any is sent."""
-    [servicer] = hub.apps[Service.LEASES].servicers.values()
+    servicer = hub.servicer(Service.LEASES, "LeaseService")
     batches = servicer._leases.store._changes
     batches._latest = object()
     tasks = []

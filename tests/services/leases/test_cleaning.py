@@ -17,7 +17,7 @@ WEEK = timedelta(days=7)
 
 @pytest.fixture
 def cleaner(hub):
-    [servicer] = hub.apps[Service.LEASES].servicers.values()
+    servicer = hub.servicer(Service.LEASES, "LeaseService")
     return chores.Cleaner(servicer._leases.store)
 
 
