@@ -1,14 +1,20 @@
 """Notices in a whole lab: of jobs, across a crash, through the command, and in open sessions."""
 
+import asyncio
 import shlex
 from uuid import UUID
 
 from tests.support.lab import Shell, read_until
-from tests.support.receivers import SECRET, running_webhook
+from tests.support.receivers import SECRET, running_mailbox, running_webhook
 from tests.support.waiting import wait_until
 
 
-def test_no_notice_is_lost_when_the_hub_is_killed(rig, tmp_path):
+async def test_no_notice_is_lost_when_the_hub_is_killed(rig, tmp_path):
+    async with running_mailbox() as box:
+        await asyncio.to_thread(kill_the_hub_during_a_delivery, rig, tmp_path, box)
+
+
+def kill_the_hub_during_a_delivery(rig, tmp_path, box):
     lab, secret_file = rig.lab, tmp_path / "secret"
     secret_file.write_text(f"{SECRET}\n")
 
@@ -18,6 +24,7 @@ def test_no_notice_is_lost_when_the_hub_is_killed(rig, tmp_path):
     with running_webhook() as hook:
         kinds = ("--kind", "job_ended", "--kind", "job-unknown")
         lab.admin.ok("destination", "put", "ci", "-", *kinds, "--secret-file", secret_file, input=hook.url)
+        lab.admin.ok("destination", "put", "mail", "-", *kinds, input=box.url)
         try:
             assert lab.admin.json("destination", "test", "ci")["delivered"]
             hook.answering.clear()
@@ -35,9 +42,13 @@ def test_no_notice_is_lost_when_the_hub_is_killed(rig, tmp_path):
             assert (taken["job_unknown"]["user"], taken["job_ended"]["user"]) == ("", "alice")
             assert "has ended: unknown." in taken["job_ended"]["message"]
             assert taken["job_ended"] in lab.alice.json("notice", "list")["notices"]
+            for kind, user in (("job_unknown", "admin"), ("job_ended", "alice")):
+                mail = [f"{user}@lab.test"], taken[kind]["notice_id"]
+                wait_until(lambda mail=mail: mail in [(m.to, m.parts["plain"].split()[-1]) for m in box.mails], kind)
             assert "job_ended, job_unknown" in lab.admin.ok("destination", "list")
         finally:
             lab.admin.ok("destination", "remove", "ci")
+            lab.admin.ok("destination", "remove", "mail")
     assert "hook-path" not in lab.log("orchestrator")
 
 

@@ -43,6 +43,12 @@ def hook():
         yield hook
 
 
+@pytest.fixture
+async def box():
+    async with running_mailbox() as box:
+        yield box
+
+
 async def add_hook(hub, hook, name="hook", **fields):
     await hub.admin.notices.PutDestination(name=name, url=hook.url, secret=SECRET, **fields)
 
@@ -153,8 +159,12 @@ async def test_extending_a_booking_moves_its_warning_and_a_muted_kind_is_not_sen
     assert await notices_of(alice) == [new], "one that stands is kept, or it would be sent again"
 
 
-async def test_a_reservation_is_told_of_when_it_is_near_has_moved_is_late_and_was_missed(hub, alice, bob, sql, hook):
+async def test_a_reservation_is_told_of_when_it_is_near_has_moved_is_late_and_was_missed(
+    hub, alice, bob, sql, hook, box
+):
     await add_hook(hub, hook)
+    kinds = [api.NOTICE_KIND_RESERVATION_NEAR, api.NOTICE_KIND_RESERVATION_MOVED, api.NOTICE_KIND_RESERVATION_LATE]
+    await hub.admin.notices.PutDestination(name="mail", url=box.url, kinds=kinds)
 
     async def reserve(actor, name="", start=HOUR, **wanted):
         acquire = Acquire(booking=booking_need(name, **wanted), duration=HOUR)
@@ -182,6 +192,10 @@ async def test_a_reservation_is_told_of_when_it_is_near_has_moved_is_late_and_wa
     assert sorted(each["type"] for each in hook.taken if each["data"]["reservation_id"]) == [
         f"notice.reservation_{kind}" for kind in ("late", "late", "moved", "near", "near")
     ]
+    told = [*await notices_of(alice), *await notices_of(bob)]
+    assert sorted((mail.to, mail.parts["plain"].split()[-1]) for mail in box.mails) == sorted(
+        ([f"{notice.user}@lab.test"], notice.notice_id) for notice in told
+    )
 
 
 async def test_a_dead_destination_delays_no_other_and_a_failed_try_is_repeated(hub, alice, sql, hook):
