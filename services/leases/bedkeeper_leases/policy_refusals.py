@@ -42,7 +42,8 @@ def kept_for_others(refusal: Row, viewer: Viewer) -> errors.BedkeeperError:
     who = "you are" if refusal["user"] == viewer.caller.name else f"{refusal['user']} is"
     return errors.NotAvailableToYou(
         f"{refusal['key']} is in the pool {refusal['rule']}, which is only for the team {listed}, and {who} not a "
-        "member. An admin sets teams with `bedkeeper user set NAME --team`.",
+        "member. Teams come from the provider's groups for a user who signs in through one. For any other, an admin "
+        "runs `bedkeeper user set NAME --team`.",
         key=refusal["key"],
         pool=refusal["rule"],
         cause="pool",

@@ -55,10 +55,12 @@ async def test_each_format_imports_into_a_bed_that_can_be_booked(hub, caplog, tm
             again = await asyncio.to_thread(lab.documents.import_files, paths, columns=columns)
             assert f"+ bed {name}" in first.published.changes
             assert (again.published.version, again.published.changes) == (first.published.version, [])
+            assert not [warning for warning in first.warnings if "In the resulting manifest" in warning]
             shown.append(repr(first))
             booked = await book(hub.admin, name, addresses={"192.0.2.128/29": 1} if name == "R101" else ())
             # Of the /29, the ports have two, one floats, and NetBox knows two more.
             assert name != "R101" or addresses_of(booked) == ["192.0.2.134"]
+    assert "No agent serves this bed" in "".join(shown)
     answer = json.loads(await command("import", SAMPLES / "lab.csv", "--json"))
     assert (answer["changes"], answer["digest"], len(answer["left_out"])) == ([], answer["previous_digest"], 3)
     assert (await stored()).startswith(b"# Kept.\n")

@@ -13,7 +13,7 @@ from bedkeeper.cli.reports import csv_of
 from bedkeeper.contract.usage import usage_of
 from bedkeeper_common.callers import Service
 from bedkeeper_inventory.policy import sender
-from tests.support.booking import book, booking_need, change, publish, release, search
+from tests.support.booking import bed, book, booking_need, change, manifest_of, publish, release, search
 from tests.support.hub import Actor
 from tests.support.leasing import HOUR, MAINTENANCE, acquire, events_of, pass_time
 from tests.support.policies import DEMO, SOAK, done, lab_of, member, queue_of, set_policy, waiting
@@ -38,7 +38,7 @@ async def test_a_restricted_bed_is_neither_given_nor_offered_to_others(hub, alic
     await alice.orchestrator.RecheckRun(run_id=before.run.run_id)
     with pytest.raises(errors.NotAvailableToYou, match="you are not a member"):
         await change(alice, extend={"lease_id": before.lease.lease_id})
-    with pytest.raises(errors.NotAvailableToYou, match="bob is not a member"):
+    with pytest.raises(errors.NotAvailableToYou, match=r"bob is not a member.* provider's groups"):
         await alice.leases.TransferLease(lease_id=before.lease.lease_id, to_user="bob")
     with pytest.raises(errors.NotAvailableToYou, match="bob is not a member"):
         await alice.leases.ShareLease(lease_id=before.lease.lease_id, user="bob")
@@ -121,7 +121,7 @@ async def test_a_pools_term_covers_its_addresses_and_an_admin_may_exceed_any(hub
 
 
 async def test_twenty_racing_requests_on_two_replicas_cannot_pass_a_limit(hub, alice):
-    await publish(hub, lab_of(**{f"b{number}": "ci" for number in range(26)}))
+    await publish(hub, manifest_of(*(bed(f"b{number}", executor=f"gateway{number}") for number in range(26))))
     second = await hub.start(Service.LEASES)
     replica = await hub.start(Service.ORCHESTRATOR, leases_address=second)
     channels = hub.channels | {
@@ -130,7 +130,20 @@ async def test_twenty_racing_requests_on_two_replicas_cannot_pass_a_limit(hub, a
     }
     gifts = [(await book(alice)).lease for _ in range(4)]
     await set_policy(hub, limits=[{"user": "*", "beds": 9}, {"team": "qa", "beds": 2}])
-    team = [await member(hub, "quinn", "qa"), Actor(channels, (await member(hub, "quentin", "qa")).token)]
+    quentin = await member(hub, "quentin", "qa")
+    team = [await member(hub, "quinn", "qa"), Actor(channels, quentin.token, quentin.user)]
+
+    token = (await hub.service(Service.DISPATCH)).token
+    dispatch = [
+        Actor(via, token, each.user, acts_for_user=True)
+        for via, each in zip((hub.channels, channels), team, strict=True)
+    ]
+
+    async def job(number):
+        """As dispatch asks for a job's bed."""
+        order = {"lease_for_job_id": str(number), "acquire": {"booking": {}}, "order": {}}
+        stream = dispatch[number % 2].orchestrator.FollowRun(start={"parameters": {"bed_job": order}})
+        return [each async for each in stream]
 
     async def held():
         leases = (await hub.admin.leases.ListLeases()).leases
@@ -143,6 +156,7 @@ async def test_twenty_racing_requests_on_two_replicas_cannot_pass_a_limit(hub, a
     for calls in (
         lambda: [book(team[number % 2]) for number in range(20)],
         lambda: [book(team[number % 2], bed_count=2) for number in range(6)],
+        lambda: map(job, range(20)),
         lambda: [*map(transfer, range(4)), *(book(team[number % 2]) for number in range(4))],
     ):
         results = await asyncio.gather(*calls(), return_exceptions=True)

@@ -22,6 +22,7 @@ from bedkeeper.api.leases.v1.lease_pb2 import (
 )
 from bedkeeper.api.orchestrator.v1.run_pb2 import Acquire, Wait
 from bedkeeper.contract.durations import parse_duration
+from bedkeeper.contract.keys import MAX_PARTS
 from bedkeeper.contract.limits import HIGHEST_PRIORITY
 from bedkeeper.contract.timestamps import to_duration
 from bedkeeper.errors import InvalidArgument
@@ -129,7 +130,7 @@ def beds_wanted(bed: str | None, beds: int | Sequence[str] | None) -> tuple[list
     if bed is not None:
         raise InvalidArgument("Name the beds or say how many to take, but not both.")
     if isinstance(beds, int):
-        return [], _count(beds, "beds")
+        return [], _count(beds, "beds", MAX_PARTS)
     if isinstance(beds, str) or not beds:
         raise InvalidArgument(f"`beds` is {beds!r}. Give a list of names, or a count.")
     return list(beds), 0
@@ -164,7 +165,8 @@ def require_known(options: Mapping[str, object], known: frozenset[str]) -> None:
         raise TypeError(f"Unknown argument {unknown[0]!r}. The known ones include {', '.join(sorted(known))}.")
 
 
-def _count(count: int, of: str) -> int:
+def _count(count: int, of: str, most: int = _LARGEST_COUNT) -> int:
+    # The hub refuses a count that is only over `most`, as a limit.
     if not isinstance(count, int) or not 1 <= count <= _LARGEST_COUNT:
-        raise InvalidArgument(f"The count of {of} is {count!r}. Give a whole number from 1 to {_LARGEST_COUNT:,}.")
+        raise InvalidArgument(f"The count of {of} is {count!r}. Give a whole number from 1 to {most:,}.")
     return count

@@ -64,7 +64,13 @@ def _stored(current: bytes | None) -> Parsed:
 
 def _content(merger: ExportMerger, found: Report, before: Parsed, current: bytes | None, report: Report) -> bytes:
     report.problems += map(merger.located, found.problems)
-    report.warnings += map(merger.located, found.warnings)
+    warnings = found.warnings
+    if not all(map(merger.is_imported, warnings)):
+        # What was true of the rest of the manifest before is no news of this import.
+        read_tree(before.tree, earlier := Report())
+        known = {(each.pointer, each.message) for each in earlier.warnings if each.pointer}
+        warnings = [each for each in warnings if merger.is_imported(each) or (each.pointer, each.message) not in known]
+    report.warnings += map(merger.located, warnings)
     if report.problems or (current and merger.tree == before.tree):
         return current or b""
     content = files.dump(Parsed(merger.tree, before.is_json), current, report)

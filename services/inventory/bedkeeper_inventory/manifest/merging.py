@@ -138,6 +138,9 @@ class ExportMerger:
         where = f"In the resulting manifest, at {problem.pointer}: " if problem.pointer else ""
         return Problem(message=where + message, fix=problem.fix)
 
+    def is_imported(self, problem: Problem) -> bool:
+        return bool(self._origin_of(problem.pointer))
+
     def _in_words(self, pointer: str) -> str:
         origin = self._origin_of(pointer)
         return f"the import's {origin}" if origin else f"the manifest's {pointer}"

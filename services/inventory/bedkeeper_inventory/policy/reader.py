@@ -40,7 +40,9 @@ def warn_of_empty_teams(policy: Policy, teams: Collection[str], report: Report) 
     named += [(f"/limits/{number}/team", each.name) for number, each in enumerate(policy.limits) if each.is_team]
     for pointer, team in named:
         if team != ANYONE and team not in teams and report.takes_warnings:
-            advice = nearest(team, teams).strip() or f"Add members with `bedkeeper user set NAME --team {team}`."
+            advice = nearest(team, teams).strip() or (
+                f"Add members with `bedkeeper user set NAME --team {team}`, or map a provider's group to it."
+            )
             report.warn(pointer, f"No user with a valid token is in the team {quoted(team)}.", advice)
 
 
