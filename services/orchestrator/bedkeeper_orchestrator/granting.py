@@ -78,7 +78,9 @@ class Granting:
         acquiring = asyncio.create_task(self._acquire(run, declaration, caller, note_position))
         stored = False
         try:
-            if queues(run) and not (acquire.booking.bed or run.context.most_alternatives):
+            if queues(run) and acquire.booking.bed:
+                await _unless(self._plan_watch.until_spoilt(run, caller), acquiring)
+            elif queues(run) and not run.context.most_alternatives:
                 await _unless(self._plan_watch.until_outdated(run, planned, position, caller), acquiring)
             lease = await asyncio.shield(acquiring)
             # Even with no wait: a publish or an upgrade may have come between the plan and the grant.

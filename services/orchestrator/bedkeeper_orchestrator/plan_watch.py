@@ -1,4 +1,4 @@
-"""Tells a waiting run when to plan again, because the beds that it could take have changed."""
+"""Tells a waiting run when to plan again or give up, because the beds that it could take have changed."""
 
 import asyncio
 import time
@@ -9,7 +9,7 @@ from bedkeeper.api.inventory.v1.bed_service_pb2 import PlanBookingRequest
 from bedkeeper.api.leases.v1.lease_pb2 import Waiter
 from bedkeeper.api.orchestrator.v1.run_pb2 import Run
 from bedkeeper.contract.key_states import is_unhealthy
-from bedkeeper.errors import BedkeeperError, ManifestChanged, NoMatchingBed
+from bedkeeper.errors import BedkeeperError, ManifestChanged, NoMatchingBed, NotFound
 from bedkeeper_common.caching import SharedCache
 from bedkeeper_common.callers import Caller
 from bedkeeper_orchestrator.dependencies import Dependencies
@@ -55,22 +55,36 @@ class PlanWatch:
             if planned.depends_on_doubt and is_unhealthy(position.obstacle) and not asked.booking.allow_doubt:
                 return PlanAgain(allow_doubt=True)
 
+    async def until_spoilt(self, run: Run, caller: Caller) -> ManifestChanged:
+        """For a run that names its beds, and so has no other plan."""
+        judged = run.context.manifest_digest
+        while True:
+            await asyncio.sleep(_PERIOD.total_seconds())
+            period = time.monotonic() // _PERIOD.total_seconds()
+            with suppress(BedkeeperError):
+                if (digest := await self._present_manifest(period, caller)) != judged:
+                    if spoilt := await self._spoilt_by_manifest(run, period, caller):
+                        return spoilt
+                    judged = digest
+
+    async def _present_manifest(self, period: float, caller: Caller) -> str:
+        async def read() -> str:
+            asked = PlanBookingRequest(most_alternatives=1)
+            return (await self._deps.inventory.read(self._deps.bed_api.PlanBooking, asked, caller)).manifest_digest
+
+        return await self._manifests.get(period, read)
+
     async def _spoilt_by_manifest(self, run: Run, period: float, caller: Caller) -> ManifestChanged | None:
         """A holder may put a build back before it leaves, so only what a publish has done ends a wait early."""
-        read, plan = self._deps.inventory.read, self._deps.bed_api.PlanBooking
-
-        async def present_manifest() -> str:
-            return (await read(plan, PlanBookingRequest(most_alternatives=1), caller)).manifest_digest
-
         try:
-            if (digest := await self._manifests.get(period, present_manifest)) != run.context.manifest_digest:
+            if (digest := await self._present_manifest(period, caller)) != run.context.manifest_digest:
                 with_old_builds = PlanBookingRequest(
                     manifest_digest=digest,
                     observations_version=run.context.observations_version,
                     booking=booking_of(run),
                     most_alternatives=1,
                 )
-                await read(plan, with_old_builds, caller)
-        except NoMatchingBed as error:
+                await self._deps.inventory.read(self._deps.bed_api.PlanBooking, with_old_builds, caller)
+        except (NoMatchingBed, NotFound) as error:
             return ManifestChanged(f"The manifest changed during the wait. {error.message}")
         return None

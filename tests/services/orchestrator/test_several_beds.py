@@ -7,6 +7,7 @@ import pytest
 from bedkeeper import errors
 from bedkeeper.api.leases.v1.lease_pb2 import PURPOSE_MAINTENANCE
 from bedkeeper.contract.lease_words import labels_of
+from bedkeeper.resources.options import beds_wanted
 from bedkeeper_common.callers import Service
 from bedkeeper_orchestrator import shortlists
 from tests.support.booking import LB, bed, book, booking_need, change, device, manifest_of, many_beds, publish, release
@@ -95,6 +96,24 @@ async def test_crossing_waiters_are_served_in_turn_and_a_waiter_sees_a_new_bed(h
     await release(alice, booked)
     acquire = {"booking": booking_need("d", other_beds=["c"]), "tenure": {"purpose": PURPOSE_MAINTENANCE}}
     assert labels_of((await change(hub.admin, acquire=acquire)).lease) == ["d", "c"]
+
+
+def test_a_count_of_no_beds_is_refused_with_the_true_limit():
+    with pytest.raises(errors.InvalidArgument, match=r"from 1 to 32\."):
+        beds_wanted(None, 0)
+
+
+async def test_a_waiter_that_names_a_dropped_bed_is_told_before_its_turn(hub, alice, bob, sql):
+    await publish(hub, manifest_of(*map(bed, "abc")))
+    held = await book(hub.admin, "b")
+    hopeless = await wait_for(alice, sql, 1, name="a", other_beds=["b", "c"])
+    behind, untouched = await wait_for(bob, sql, 2, name="a"), await wait_for(bob, sql, 3, name="b")
+    await publish(hub, manifest_of(*map(bed, "ab")))
+    with pytest.raises(errors.ManifestChanged, match=r"during the wait\. .*\bc\b"):
+        await asyncio.wait_for(hopeless, 30)
+    assert (await asyncio.wait_for(behind, 60)).lease.label == "a"
+    await release(hub.admin, held)
+    assert (await asyncio.wait_for(untouched, 60)).lease.label == "b"
 
 
 async def test_a_waiter_that_a_publish_leaves_too_few_beds_is_told_and_keeps_nobody_out(hub, alice, bob, sql):
