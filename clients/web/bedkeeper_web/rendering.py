@@ -14,7 +14,7 @@ from bedkeeper.api.inventory.v1 import bed_pb2
 from bedkeeper.api.leases.v1 import lease_pb2
 from bedkeeper.contract.durations import format_duration
 from bedkeeper.contract.enums import word_for
-from bedkeeper.contract.health_words import way_back
+from bedkeeper.contract.health_words import shared_device_faults, way_back
 from bedkeeper.contract.job_words import case_words, job_status, side_effect_words
 from bedkeeper.contract.lease_words import ending_words
 from bedkeeper_web.auth import UserRequest, csrf_token_of
@@ -51,6 +51,7 @@ _TEMPLATES.filters |= {
     "job_status": job_status,
     "state": state_of,
     "way_back": way_back,
+    "shared_device_faults": shared_device_faults,
     "word": lambda value, enum: word_for(enum, value).replace("_", " "),
 }
 

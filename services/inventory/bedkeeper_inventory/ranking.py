@@ -88,6 +88,8 @@ def row(ranked_bed: RankedBed, view: LeaseView) -> api.BedMatch:
         labels=label_texts(bed.labels),
         health=health_of(bed, own, shared),
     )
+    for name, key in _unhealthy_shared(bed, view):
+        match.health.unhealthy_shared_devices[name] = view[key].condition.reason
     if match.availability == api.AVAILABILITY_CLEANING:
         began = (state.condition.cleaning_since for state in obstacles if is_cleaning(state))
         match.cleaning_since.CopyFrom(min(began, key=lambda each: each.ToMicroseconds()))
@@ -105,7 +107,14 @@ def states_read(ranked_beds: Sequence[RankedBed], view: LeaseView) -> list[KeySt
     read = {key for option in options for key in option.keys if key in view}
     own = (key for ranked_bed in ranked_beds for key in _own_keys(ranked_bed.candidate.bed))
     read.update(key for key in own if key in view and view[key].HasField("condition"))
+    read.update(key for each in ranked_beds for _, key in _unhealthy_shared(each.candidate.bed, view))
     return [_state_of(key, view) for key in sorted(read)]
+
+
+def _unhealthy_shared(bed: Bed, view: LeaseView) -> list[tuple[str, str]]:
+    """Each device's name and key."""
+    shared = ((device.name, key) for device in bed.devices if device.key_prefix == SHARED for key in device.keys)
+    return [(name, key) for name, key in shared if key in view and is_unhealthy(view[key])]
 
 
 def _own_keys(bed: Bed) -> list[str]:

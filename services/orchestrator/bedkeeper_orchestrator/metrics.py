@@ -38,6 +38,7 @@ async def read_state(deps: Dependencies, database: Database) -> Sequence[Metric]
     healths = Counter(bed.health.state for bed in beds)
     by_health = {word: healths[n] for word, n in words_of(HealthState).items()}
     unhealthy = {bed.bed: 1 for bed in beds if bed.health.state == HEALTH_STATE_UNHEALTHY}
+    shared = {name: 1 for bed in beds for name in bed.health.unhealthy_shared_devices}
     cleaning = {bed.bed: _age(bed.cleaning_since) for bed in beds if bed.HasField("cleaning_since")}
     # Only an agent checks a bed unasked, and only while it is idle.
     idle = [bed.health for bed in beds if bed.availability == AVAILABILITY_FREE_IN_RECORDS and bed.health.agent]
@@ -48,6 +49,7 @@ async def read_state(deps: Dependencies, database: Database) -> Sequence[Metric]
         gauge_by("bedkeeper_notices_waiting", "Deliveries that are yet to succeed.", "destination", waiting),
         gauge_by("bedkeeper_beds_by_health", "Beds.", "health", by_health),
         gauge_by("bedkeeper_bed_unhealthy", "Present for each bed that is unhealthy.", "bed", unhealthy),
+        gauge_by("bedkeeper_shared_device_unhealthy", "Present for each one that is unhealthy.", "device", shared),
         gauge_by("bedkeeper_bed_cleaning_seconds", "For each bed that is being cleaned.", "bed", cleaning),
         GaugeMetricFamily("bedkeeper_oldest_check_seconds", "Among the free beds that agents check.", oldest_check),
         gauge_by("bedkeeper_beds", "Beds.", "state", {word: counts[n] for word, n in words_of(Availability).items()}),

@@ -188,11 +188,22 @@ async def test_an_unhealthy_device_that_a_booking_does_not_take_is_named(hub, al
     async def claim():
         return (await agent.lab_host.ClaimDevices(unit="shared/oven", claim_id=claim_id, duration=HOUR)).claim.keys
 
-    claim_id = str(uuid4())
-    result = {"keys": await eventually(claim, "a claim"), "verdict": fitness.CHECK_VERDICT_FAILED, "reason": "cold"}
-    await agent.lab_host.ReportClaim(claim_id=claim_id, devices=[{"result": result}])
-    for command in (["show", "a"], ["check", "a", "--wait", "0.1s"]):
-        assert "shares is unhealthy: cold" in (await shell_of(hub, alice)("bed", *command)).stdout
+    shell = shell_of(hub, alice)
+    checking = asyncio.ensure_future(shell("bed", "check", "a"))
+    while not checking.done():
+        claim_id = str(uuid4())
+        if keys := await claim():
+            result = {"keys": keys, "verdict": fitness.CHECK_VERDICT_FAILED, "reason": "cold"}
+            await agent.lab_host.ReportClaim(claim_id=claim_id, devices=[{"result": result}])
+        await asyncio.wait([checking], timeout=0.4)
+    assert checking.result().returncode == 1
+    for done in (checking.result(), await shell("bed", "show", "a"), await shell("bed", "list")):
+        assert "The shared device oven is unhealthy: cold" in done.stdout
+    metrics = {each.name: each.samples for each in await hub.apps[Service.ORCHESTRATOR].read_state()}
+    assert [each.labels for each in metrics["bedkeeper_shared_device_unhealthy"]] == [{"device": "oven"}]
+    found = await search(alice)
+    assert dict(found.result.search.beds[0].health.unhealthy_shared_devices) == {"oven": "cold"}
+    assert (await alice.orchestrator.ReplayRun(run_id=found.run_id)).identical
 
 
 async def test_a_bed_in_doubt_is_given_when_every_other_match_is_unhealthy(hub, alice, bob):

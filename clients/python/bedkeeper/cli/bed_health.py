@@ -32,7 +32,6 @@ def check(
     """Check a bed now. From a maintainer, this also ends a report and repeats a failed reset."""
     with connected() as lab:
         found = lab.check(bed, wait=wait, request_id=request_id)
-        states = () if as_json else lab.bed(bed).facts.key_states
     status = found.status
     is_put_off = found.progress in (api.CHECK_PROGRESS_IN_USE, api.CHECK_PROGRESS_PENDING)
     if as_json:
@@ -45,8 +44,9 @@ def check(
             say(f"{words.format(bed=status.bed, state=wording.availability(status))} {later}".strip())
         say(f"{status.bed}: {wording.health(status.health)}")
         wording.health_details(status)
-        wording.unhealthy_shared_devices(status, states)
-    raise typer.Exit(BUSY if is_put_off else int(status.health.state in _UNFIT))
+        wording.unhealthy_shared_devices(status)
+    is_unfit = status.health.state in _UNFIT or bool(status.health.unhealthy_shared_devices)
+    raise typer.Exit(BUSY if is_put_off else int(is_unfit))
 
 
 @app.command()

@@ -61,7 +61,7 @@ def show(bed: BedName, as_json: Json = False) -> None:
         ("health", wording.health(found.status.health)),
     )
     wording.health_details(found.status)
-    wording.unhealthy_shared_devices(found.status, found.facts.key_states)
+    wording.unhealthy_shared_devices(found.status)
     say()
     table(
         ("device", "type", "declared build", "addresses", "access", "offers", "state"),

@@ -6,8 +6,7 @@ from bedkeeper.api.inventory.v1 import bed_pb2 as beds
 from bedkeeper.api.leases.v1 import lease_pb2 as leases
 from bedkeeper.cli.output import ago, clock, details, say, some, table, when
 from bedkeeper.contract.enums import word_for
-from bedkeeper.contract.health_words import way_back
-from bedkeeper.contract.key_states import is_unhealthy
+from bedkeeper.contract.health_words import shared_device_faults, way_back
 from bedkeeper.contract.lease_words import ending_words, labels_in_words
 from bedkeeper.contract.shares import colleagues_of
 
@@ -43,8 +42,8 @@ def health_reasons(rows: Iterable[beds.BedMatch]) -> None:
     """Printed once under a table. Beds with the same reason share a line."""
     by_reason: dict[str, list[str]] = {}
     for row in rows:
-        if row.health.reason:
-            by_reason.setdefault(row.health.reason, []).append(row.bed)
+        for reason in filter(None, (row.health.reason, *shared_device_faults(row))):
+            by_reason.setdefault(reason, []).append(row.bed)
     for reason, names in by_reason.items():
         say(f"{some(names)}: {reason}")
 
@@ -55,11 +54,9 @@ def health_details(row: beds.BedMatch) -> None:
         details(("why", row.health.reason), ("since", since), ("so", way_back(row)))
 
 
-def unhealthy_shared_devices(row: beds.BedMatch, states: Iterable[leases.KeyState]) -> None:
-    """Those that a booking of the whole bed does not take, so that they are no part of its health."""
-    for reason in dict.fromkeys(each.condition.reason for each in states if is_unhealthy(each)):
-        if reason.rstrip(".") not in row.health.reason:
-            say(f"A device that it shares is unhealthy: {reason}")
+def unhealthy_shared_devices(row: beds.BedMatch) -> None:
+    for reason in shared_device_faults(row):
+        say(reason)
 
 
 def availability(row: beds.BedMatch) -> str:

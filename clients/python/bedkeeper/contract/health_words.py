@@ -21,3 +21,12 @@ def way_back(row: BedMatch) -> str:
         return "Only maintenance can book it until it has been cleaned."
     passed_over = "Requests by need pass it over, but it can be booked by name. " if health.in_doubt else ""
     return (passed_over + (f"{check} probes it again." if health.state == HEALTH_STATE_UNREACHABLE else "")).strip()
+
+
+def shared_device_faults(row: BedMatch) -> list[str]:
+    """Of those that the booking would not take, so that they are no part of the bed's health."""
+    return [
+        f"The shared device {name} is unhealthy: {reason}"
+        for name, reason in sorted(row.health.unhealthy_shared_devices.items())
+        if not reason or reason.rstrip(".") not in row.health.reason
+    ]

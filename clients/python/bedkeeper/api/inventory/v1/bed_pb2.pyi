@@ -456,6 +456,26 @@ Global___BookingNeed: _TypeAlias = BookingNeed  # noqa: Y015
 class BedHealth(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class UnhealthySharedDevicesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     STATE_FIELD_NUMBER: _builtins.int
     CHECKED_AT_FIELD_NUMBER: _builtins.int
     SINCE_FIELD_NUMBER: _builtins.int
@@ -463,6 +483,7 @@ class BedHealth(_message.Message):
     NEEDS_MAINTAINER_FIELD_NUMBER: _builtins.int
     IN_DOUBT_FIELD_NUMBER: _builtins.int
     AGENT_FIELD_NUMBER: _builtins.int
+    UNHEALTHY_SHARED_DEVICES_FIELD_NUMBER: _builtins.int
     state: Global___HealthState.ValueType
     reason: _builtins.str
     """Empty if it is healthy or not checked."""
@@ -480,6 +501,10 @@ class BedHealth(_message.Message):
     def since(self) -> _timestamp_pb2.Timestamp:
         """When the state began, if that is known."""
 
+    @_builtins.property
+    def unhealthy_shared_devices(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """Why each of its shared devices is unhealthy, by name. `state` counts one only if the booking would take it."""
+
     def __init__(
         self,
         *,
@@ -490,10 +515,11 @@ class BedHealth(_message.Message):
         needs_maintainer: _builtins.bool = ...,
         in_doubt: _builtins.bool = ...,
         agent: _builtins.str = ...,
+        unhealthy_shared_devices: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["checked_at", b"checked_at", "since", b"since"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "checked_at", b"checked_at", "in_doubt", b"in_doubt", "needs_maintainer", b"needs_maintainer", "reason", b"reason", "since", b"since", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "checked_at", b"checked_at", "in_doubt", b"in_doubt", "needs_maintainer", b"needs_maintainer", "reason", b"reason", "since", b"since", "state", b"state", "unhealthy_shared_devices", b"unhealthy_shared_devices"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
