@@ -68,6 +68,7 @@ class Wait(Command, action="wait"):
 
 class Reserve(Command, action="reserve"):
     reservation_id: UUID
+    version: int | None = None
     request: Acquire
     starts_at: datetime
     start_order: str
@@ -75,6 +76,10 @@ class Reserve(Command, action="reserve"):
     most: int
     horizon: timedelta
     cleanup: timedelta
+
+
+class ReserveAgain(Reserve, action="reserve_again"):
+    pass
 
 
 class CancelReservation(Command, action="cancel_reservation"):
@@ -85,6 +90,7 @@ class CancelReservation(Command, action="cancel_reservation"):
 class MarkLate(Command, action="mark_late"):
     reservation_id: UUID
     reason: str
+    gives_up_version: int | None = None
 
 
 class Detach(Command, action="detach"):

@@ -41,9 +41,17 @@ _ENDING_BOOKINGS = """
         AND l.expires_at - now() <= (l.expires_at - coalesce(l.kept_at, l.granted_at)) / 4
     ORDER BY l.expires_at LIMIT 10000
 """
-_RESERVATION = """to_jsonb(r) - 'start_order' || '{"keys": [], "note": ""}'"""
+_RESERVATION = "to_jsonb(r) - 'start_order' || jsonb_build_object('keys', r.keys[:1], 'note', '')"
 _NEAR_OR_LATE = f"""
-    SELECT {_RESERVATION} FROM leases.reservations r WHERE r.closed_at IS NULL AND r.starts_at <= now() + $1
+    SELECT {_RESERVATION} FROM (
+        SELECT r.* FROM leases.reservations r WHERE r.closed_at IS NULL AND r.starts_at <= now() + $1
+        UNION ALL
+        SELECT r.* FROM leases.reservations r WHERE r.needs_plan AND r.keys = '{{}}' AND r.starts_at > now() + $1
+    ) r
+    ORDER BY r.starts_at LIMIT 5000
+"""
+_MOVED_AHEAD = f"""
+    SELECT {_RESERVATION} FROM leases.reservations r WHERE r.closed_at IS NULL AND r.moved_from IS NOT NULL
     ORDER BY r.starts_at LIMIT 5000
 """
 _MOVED_OR_MISSED = f"""
@@ -96,5 +104,7 @@ class NoticeSource:
         pending = await self._store.fetch(_NEAR_OR_LATE, _LONGEST_WARNING)
         closed = await self._store.fetch(_MOVED_OR_MISSED, request.closed_within.ToTimedelta())
         return api.ReadNotableReservationsResponse(
-            pending=[view(row) for (row,) in pending], closed=[view(row) for (row,) in closed]
+            pending=[view(row) for (row,) in pending],
+            closed=[view(row) for (row,) in closed],
+            moved=[view(row) for (row,) in await self._store.fetch(_MOVED_AHEAD)],
         )

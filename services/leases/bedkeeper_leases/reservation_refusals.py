@@ -105,11 +105,12 @@ def _slot_taken(refusal: Row) -> errors.BedkeeperError:
         what = _what(refusal["label"], refusal["key"])
         message = f"{what} is booked or reserved in that span, and is not ready until {_clock(refusal['free_at'])}."
         metadata = {"key": refusal["key"], "label": refusal["label"], "cause": "reserved"}
-    outlook = "No later start was found that would do."
+    # A reservation that is planned again keeps its start, so no other is looked for.
+    outlook = "No later start was found that would do." if refusal["earliest_label"] is not None else ""
     if earliest := refusal["earliest_start"]:
         metadata["earliest_start"] = _utc(earliest).isoformat()
         where = f", on {refusal['earliest_label']}" if refusal["earliest_label"] != refusal["label"] else ""
         outlook = f"The earliest start that would do is {_clock(earliest)}{where}."
-    error = errors.error_for(refusal["refused"], f"{message} {outlook}")
+    error = errors.error_for(refusal["refused"], f"{message} {outlook}".strip())
     error.metadata = metadata
     return error

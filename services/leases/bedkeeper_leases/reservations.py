@@ -5,13 +5,14 @@ from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from uuid import UUID
 
-from bedkeeper_leases.commands import Reserve, Sender
+from bedkeeper_leases.commands import Reserve, ReserveAgain, Sender
 from bedkeeper_leases.store import Store
 from bedkeeper_leases.views import Row
 
 _CLOSED_ONES_LAST = timedelta(days=30)
 _STEP = 500
 _PLAN = "SELECT leases.plan_reservation($1, $2)"
+_PLAN_AGAIN = "SELECT leases.plan_reservation_again($1, $2)"
 _FIND = "SELECT leases.shown_reservation($1)"
 _AFTER = "($1::text = '' OR (r.starts_at, r.reservation_id) > (nullif($1, '')::timestamptz, nullif($2, '')::uuid))"
 _LIST = f"""
@@ -24,8 +25,13 @@ _LIST = f"""
 _LIST_PENDING, _LIST_ALL = _LIST.format(state="r.closed_at IS NULL"), _LIST.format(state="true")
 _DUE = f"""
     SELECT ARRAY(
-        SELECT to_jsonb(r) - '{{keys,parts}}'::text[] FROM leases.reservations r
-        WHERE r.closed_at IS NULL AND r.starts_at <= now() AND {_AFTER} ORDER BY r.starts_at, r.reservation_id LIMIT $3
+        SELECT to_jsonb(r) - '{{keys,parts}}'::text[]
+            || jsonb_build_object('is_early', r.starts_at > now(), 'has_keys', r.keys <> '{{}}')
+        FROM (
+            SELECT r.* FROM leases.reservations r WHERE r.closed_at IS NULL AND r.starts_at <= now()
+            UNION ALL SELECT r.* FROM leases.reservations r WHERE r.needs_plan AND r.starts_at > now()
+        ) r
+        WHERE {_AFTER} ORDER BY r.starts_at, r.reservation_id LIMIT $3
     ), (SELECT min(r.starts_at) - now() FROM leases.reservations r WHERE r.closed_at IS NULL AND r.starts_at > now())
 """
 _DELETE = """
@@ -50,8 +56,9 @@ class Reservations:
 
     async def make(self, command: Reserve, sender: Sender) -> Row:
         """The reservation or a refusal. Keys are chosen without the lock, and again if another took them first."""
+        plan = _PLAN_AGAIN if isinstance(command, ReserveAgain) else _PLAN
         while True:
-            [(answer,)] = await self.store.fetch(_PLAN, command, sender.caller)
+            [(answer,)] = await self.store.fetch(plan, command, sender.caller)
             if "offer" in answer:
                 chosen = replace(command, request=replace(command.request, list=None), offer=answer["offer"])
                 answer = await self.store.change(chosen, sender)

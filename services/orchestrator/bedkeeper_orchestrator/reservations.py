@@ -3,9 +3,13 @@
 import asyncio
 import contextvars
 import re
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from datetime import timedelta
+from functools import partial
 from uuid import uuid4
+
+from cachetools import TTLCache
 
 from bedkeeper.api.identity.v1.identity_service_pb2 import FEATURE_BEDS, User
 from bedkeeper.api.leases.v1 import lease_service_pb2 as leases
@@ -22,6 +26,8 @@ from bedkeeper_orchestrator.shortlists import MAY_DIFFER_FURTHER_ON
 from bedkeeper_orchestrator.workflows import workflow_of
 
 _POLL_PERIOD = timedelta(seconds=1)
+# For one that has lost its slot.
+_REPLAN_PERIOD = timedelta(seconds=30)
 _STARTS_AT_ONCE = 32
 _SHORTLIST = 48
 # As in "(in 25m)". A reason is stored, and would soon be wrong with it.
@@ -34,6 +40,7 @@ class Reservations:
         self._runs = runs
         self._authenticator = authenticator
         self._starting: dict[str, asyncio.Task[None]] = {}
+        self._planned_lately: TTLCache[str, bool] = TTLCache(100_000, _REPLAN_PERIOD.total_seconds())
         # Late ones are tried again and again, and must not hold up those that can be on time.
         self._first_tries, self._later_tries = asyncio.Semaphore(_STARTS_AT_ONCE), asyncio.Semaphore(2)
 
@@ -49,8 +56,11 @@ class Reservations:
         if request.request_id and (earlier := await self._find(create.reservation_id, caller)):
             create.acquire.keys.keys.extend(earlier.keys)
             return await self._create(create, caller)
+        return await self._plan(create, caller)
+
+    async def _plan(self, create: leases.CreateReservationRequest, caller: Caller) -> Reservation:
         run = Run(
-            parameters=_parameters_of(request.acquire),
+            parameters=_parameters_of(Acquire.FromString(create.order)),
             context=Context(most_alternatives=_SHORTLIST, teams=caller.user.teams),
         )
         try:
@@ -82,7 +92,8 @@ class Reservations:
         while True:
             found = await self._deps.leases.read(self._deps.lease_api.ListDueReservations, request)
             for due in found.due:
-                if due.reservation_id not in self._starting:
+                is_resting = due.is_early and not due.has_keys and due.reservation_id in self._planned_lately
+                if due.reservation_id not in self._starting and not is_resting:
                     task = asyncio.create_task(self._try_to_start(due), context=contextvars.Context())
                     self._starting[due.reservation_id] = task
             if not found.next_page_token:
@@ -113,12 +124,14 @@ class Reservations:
 
     async def _try_to_start(self, due: leases.DueReservation) -> None:
         try:
-            async with self._later_tries if due.late_reason else self._first_tries:
+            async with self._later_tries if due.late_reason or due.is_early else self._first_tries:
                 with telemetry.untraced():
-                    reason = await self._start(due)
-                    if reason and reason != due.late_reason:
-                        late = leases.MarkReservationLateRequest(reservation_id=due.reservation_id, reason=reason)
-                        await self._deps.leases.change(self._deps.lease_api.MarkReservationLate, late, None)
+                    if due.needs_plan and (due.has_keys or due.is_early):
+                        await self._plan_again(due)
+                    if not due.is_early:
+                        reason = await self._why_not(due, partial(self._start, due))
+                        if reason and reason != due.late_reason:
+                            await self._mark_late(due, reason)
         except BedkeeperError as error:
             logs.warning("reservation_held_up", reservation_id=due.reservation_id, reason=error.reason)
         except Exception as error:  # noqa: BLE001 (the boundary: it is still due at the next look)
@@ -126,21 +139,40 @@ class Reservations:
         finally:
             del self._starting[due.reservation_id]
 
-    async def _start(self, due: leases.DueReservation) -> str:
-        """Why it cannot start. Empty if it has, or if another replica is starting it."""
-        owner = Caller(await self._authenticator.current_user(due.holder, acted_by=due.acted_by) or User())
-        if not owner.has(FEATURE_BEDS):
-            if due.acted_by:
-                return f"{due.acted_by} may no longer book for {due.holder}."
-            return f"{due.holder} no longer has a valid token and the beds feature."
+    async def _plan_again(self, due: leases.DueReservation) -> None:
+        """It gets keys that it could start on, or gives up those that it has, which would only keep others out."""
+        create = leases.CreateReservationRequest(
+            reservation_id=due.reservation_id, starts_at=due.starts_at, order=due.order, version=due.version
+        )
+        reason = await self._why_not(due, partial(self._plan, create))
+        if reason and (due.has_keys or reason != due.late_reason):
+            await self._mark_late(due, reason, gives_up_version=due.version)
+        self._planned_lately[due.reservation_id] = True
+
+    async def _mark_late(self, due: leases.DueReservation, reason: str, gives_up_version: int = 0) -> None:
+        late = leases.MarkReservationLateRequest(
+            reservation_id=due.reservation_id, reason=reason, gives_up_version=gives_up_version
+        )
+        await self._deps.leases.change(self._deps.lease_api.MarkReservationLate, late, None)
+
+    async def _start(self, due: leases.DueReservation, owner: Caller) -> None:
         # Each try is a run of its own, so one whose grant has lapsed does not spend the reservation.
         run = Run(
             run_id=str(uuid4()),
             parameters=_parameters_of(Acquire.FromString(due.order)),
             reservation_id=due.reservation_id,
         )
+        await self._runs.start_reservation(run, owner)
+
+    async def _why_not(self, due: leases.DueReservation, step: Callable[[Caller], Awaitable[object]]) -> str:
+        """Takes the step in its owner's name. Empty if that worked, or if another replica was first."""
+        owner = Caller(await self._authenticator.current_user(due.holder, acted_by=due.acted_by) or User())
+        if not owner.has(FEATURE_BEDS):
+            if due.acted_by:
+                return f"{due.acted_by} may no longer book for {due.holder}."
+            return f"{due.holder} no longer has a valid token and the beds feature."
         try:
-            await self._runs.start_reservation(run, owner)
+            await step(owner)
         except LeaseStateConflict:
             return ""
         except NotFound as refusal:

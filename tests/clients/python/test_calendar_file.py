@@ -15,7 +15,9 @@ HOUR = timedelta(hours=1)
 
 
 def reservation(name="r", **fields):
-    return Reservation(reservation_id=name, label="a", starts_at=NOW + HOUR, ends_at=NOW + 3 * HOUR, **fields)
+    return Reservation(
+        reservation_id=name, label="a", keys=["bed/a/lb0"], starts_at=NOW + HOUR, ends_at=NOW + 3 * HOUR, **fields
+    )
 
 
 def events_in(leases, reservations):

@@ -1,6 +1,7 @@
 """Reservations, and all that they meet. The hub starts them by itself once `pass_time` has made them due."""
 
 import asyncio
+import re
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -8,13 +9,16 @@ import pytest
 from bedkeeper import errors
 from bedkeeper.api.leases.v1 import reservation_pb2 as api
 from bedkeeper.api.orchestrator.v1.run_pb2 import Acquire
+from bedkeeper.contract.reservation_words import reservation_status
 from bedkeeper_common.callers import Service
 from bedkeeper_orchestrator import reservations
+from bedkeeper_orchestrator.notices import collecting
 from tests.services.orchestrator.test_fitness import FAILED, rack  # noqa: F401 (a fixture)
+from tests.services.orchestrator.test_notices import notices_of
 from tests.support.booking import LB, bed, book, booking_need, change, device, manifest_of, publish, release
 from tests.support.hub import Actor, running_hub
 from tests.support.leasing import HOUR, MAINTENANCE, SECOND, acquire, any_of, current, pass_time, queue_up
-from tests.support.policies import DEMO, SOAK, done, lab_of, set_policy, waiting
+from tests.support.policies import DEMO, SOAK, done, lab_of, member, set_policy, waiting
 from tests.support.waiting import eventually
 
 MINUTE = timedelta(minutes=1)
@@ -34,6 +38,8 @@ def settings():
 @pytest.fixture
 async def hub(migrated_url, monkeypatch, settings):
     monkeypatch.setattr(reservations, "_POLL_PERIOD", timedelta(milliseconds=150))
+    monkeypatch.setattr(reservations, "_REPLAN_PERIOD", timedelta(milliseconds=500))
+    monkeypatch.setattr(collecting, "STATE_PERIOD", timedelta(seconds=1))
     async with running_hub(migrated_url, Service.LEASES, Service.INVENTORY, Service.ORCHESTRATOR, **settings) as hub:
         await publish(hub, manifest_of(addressed("a", 10), addressed("b", 20)))
         yield hub
@@ -314,6 +320,46 @@ async def test_dropping_or_renaming_a_reserved_bed_warns_the_admin_and_tells_the
     await started(alice, mine)
 
 
+async def test_a_rename_keeps_a_reservation_from_no_bed_but_its_own(hub, alice, bob):
+    named, by_need = await reserve(alice, "a"), await reserve(bob, need=LB)
+    await publish(hub, manifest_of(addressed("a2", 10), bed("b", device("lb1")), addressed("c", 30)))
+    lost = await once(alice, named, lambda now: not now.keys)
+    assert reservation_status(lost).startswith("no slot (Something that it names has been renamed")
+    assert not (await once(bob, by_need, lambda now: now.keys == ["bed/b/lb1"])).moved_from
+    for name in ("a2", "c"):
+        await book(bob, name, duration=3 * HOUR)
+
+
+async def test_a_reservation_that_a_pool_shuts_out_moves_or_gives_up_its_slot(hub, alice, bob, sql):
+    await publish(hub, lab_of(a="demo", b="ci"))
+    sam = await member(hub, "sam", "sales")
+    by_need, named = await reserve(bob), await reserve(alice, "a", 3 * HOUR)
+    kept = await reserve(sam, "a", 5 * HOUR), await reserve(hub.admin, "a", 7 * HOUR)
+    await set_policy(hub, pools=[DEMO], limits=[{"user": "alice", "beds": 1}])
+    assert reservation_status(await once(bob, by_need, lambda now: now.label == "b")) == "reserved, moved from a"
+    assert "pool demo" in (await once(alice, named, lambda now: not now.keys)).late_reason
+    assert [await read(hub.admin, each) for each in kept] == [*kept]
+    await release(sam, await book(sam, "a", duration=4 * HOUR))
+    await cancel(alice, await reserve(alice, "b", 3 * HOUR))
+    with pytest.raises(errors.LeaseUnavailable, match="reserved by bob"):
+        await book(sam, "b", duration=2 * HOUR)
+    [lost], [moved] = await notices_of(alice, 1), await notices_of(bob, 1)
+    assert re.search(r"has lost its slot\. .* pool demo", lost.message)
+    assert moved.message.endswith("has moved to b.")
+
+    # Teams count as pools do, and a slot comes back only if it is still free.
+    theirs = await reserve(sam, "a", 3 * HOUR)
+    await hub.admin.identity.UpdateUser(name="alice", teams={"names": ["sales"]})
+    await hub.refresh_trust()
+    await late(alice, named, "booked or reserved in that span")
+    await hub.admin.identity.UpdateUser(name="sam", teams={})
+    await hub.refresh_trust()
+    await once(sam, theirs, lambda now: not now.keys)
+    assert reservation_status(await once(alice, named, lambda now: now.keys)) == "reserved"
+    await pass_time(sql, 3 * HOUR)
+    assert not (await started(alice, named)).late_reason
+
+
 async def test_a_refusal_promises_no_free_time_that_a_reservation_takes(alice, bob):
     ends = (await book(bob, "a", duration=HOUR)).lease.expires_at.ToDatetime(UTC)
     await reserve(bob, "a", ends + 20 * MINUTE)
@@ -358,6 +404,7 @@ async def test_reservations_count_against_a_limit_where_they_overlap_and_keep_to
     by_need, by_name = await reserve(bob, start=9 * HOUR), await reserve(bob, "a", start=10.25 * HOUR)
     assert by_need.label == "a"
     await set_policy(hub, pools=[DEMO, SOAK], limits=[{"user": "*", "beds": 1}])
+    await once(bob, by_need, lambda now: now.moved_from)
     for start in (HOUR, 9 * HOUR):
         with pytest.raises(errors.NotAvailableToYou, match="pool demo"):
             await reserve(alice, "a", start=start)

@@ -63,6 +63,8 @@ def soon_reserved(lab: "Client") -> dict[str, Timestamp]:
     """By folded name, the first start of each bed that is reserved within a day."""
     starts: dict[str, Timestamp] = {}
     for reservation in lab.reservations.all(within=_SOON):
+        if not reservation.keys:  # It has lost its slot.
+            continue
         # A bed that was renamed is among its keys only.
         for bed in (*labels_of(reservation), *(bed_of(key) for key in reservation.keys if key.startswith(BED))):
             starts.setdefault(fold(bed), reservation.starts_at)

@@ -57,6 +57,7 @@ def entries_of(leases: Iterable[Lease], reservations: Iterable[Reservation]) -> 
             late_reason=each.late_reason,
         )
         for each in reservations
+        if each.keys  # Or it has lost its slot.
     ]
     held = [
         CalendarEntry(

@@ -10,7 +10,9 @@ def reservation_status(reservation: api.Reservation) -> str:
         return f"cancelled by {reservation.cancelled_by}" if reservation.cancelled_by else "cancelled"
     if reservation.state == api.RESERVATION_STATE_MISSED:
         return f"missed{why}"
+    moved = f", moved from {', '.join(reservation.moved_from)}" if reservation.moved_from else ""
     if reservation.state == api.RESERVATION_STATE_STARTED:
-        moved = f", moved from {', '.join(reservation.moved_from)}" if reservation.moved_from else ""
         return f"started{why and f' late{why}'}{moved}"
-    return f"late{why}" if why else "reserved"
+    if not reservation.keys:
+        return f"no slot{why}"
+    return f"late{why}" if why else f"reserved{moved}"

@@ -62,6 +62,8 @@ CREATE TYPE leases.wait_command AS (
 );
 CREATE TYPE leases.reserve_command AS (
     reservation_id uuid,
+    -- Set to plan that version of an existing reservation again.
+    version bigint,
     -- A leases.acquire_command.
     request jsonb,
     starts_at timestamptz,
@@ -74,7 +76,7 @@ CREATE TYPE leases.reserve_command AS (
     cleanup interval
 );
 CREATE TYPE leases.cancel_reservation_command AS (reservation_id uuid, is_admin boolean);
-CREATE TYPE leases.mark_late_command AS (reservation_id uuid, reason text);
+CREATE TYPE leases.mark_late_command AS (reservation_id uuid, reason text, gives_up_version bigint);
 CREATE TYPE leases.detach_command AS (waiter text, stream uuid);
 -- `undo` is the leases.sender of a request whose answer its caller never got.
 CREATE TYPE leases.leave_command AS (waiter text, undo jsonb, run_id text);

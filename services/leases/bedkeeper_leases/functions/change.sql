@@ -147,6 +147,7 @@ BEGIN
         WHEN 'detach' THEN RETURN leases.detach(leases.parsed(NULL::leases.detach_command, a), sender, now);
         WHEN 'leave' THEN RETURN leases.leave(leases.parsed(NULL::leases.leave_command, a), sender, now);
         WHEN 'reserve' THEN RETURN leases.reserve(leases.parsed(NULL::leases.reserve_command, a), sender, now);
+        WHEN 'reserve_again' THEN RETURN leases.reserve_again(leases.parsed(NULL::leases.reserve_command, a), sender, now);
         WHEN 'cancel_reservation' THEN
             RETURN leases.cancel_reservation(leases.parsed(NULL::leases.cancel_reservation_command, a), sender, now);
         WHEN 'mark_late' THEN RETURN leases.mark_late(leases.parsed(NULL::leases.mark_late_command, a), now);

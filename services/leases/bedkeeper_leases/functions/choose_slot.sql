@@ -126,15 +126,20 @@ BEGIN
         leases.unless_reservable(command, caller, now),
         leases.unless_within(request, leases.terms_for(offer.keys)),
         leases.unless_allowed(caller, request.is_admin, offer.keys),
-        leases.refusal(
-            CASE WHEN offer.pool IS NULL THEN 'REASON_LEASE_UNAVAILABLE' ELSE 'REASON_ADDRESSES_EXHAUSTED' END,
-            jsonb_build_object(
-                'label', offer.label, 'pool', offer.pool, 'key', offer.key, 'free_at', offer.free_at,
-                'earliest_start', CASE later.grade WHEN 'free' THEN earliest END, 'earliest_label', later.label
-            )
-        )
+        leases.slot_taken(offer, CASE later.grade WHEN 'free' THEN earliest END, later.label)
     );
 END $$;
+
+CREATE FUNCTION leases.slot_taken(offer leases.offer, earliest_start timestamptz, earliest_label text) RETURNS jsonb
+LANGUAGE sql STABLE AS $$
+    SELECT leases.refusal(
+        CASE WHEN offer.pool IS NULL THEN 'REASON_LEASE_UNAVAILABLE' ELSE 'REASON_ADDRESSES_EXHAUSTED' END,
+        jsonb_build_object(
+            'label', offer.label, 'pool', offer.pool, 'key', offer.key, 'free_at', offer.free_at,
+            'earliest_start', earliest_start, 'earliest_label', earliest_label
+        )
+    )
+$$;
 
 -- The list's alternatives with the reserved labels, filled with the reserved keys where those still fit them. Its grade
 -- is null unless all are free.

@@ -29,6 +29,8 @@ BEGIN
         END IF;
         PERFORM leases.cover_by_conditions(renaming.old_keys, renaming.new_keys, false, sender.caller, now);
         PERFORM leases.cover_by_reservations(ARRAY[old], renaming.new_keys, renaming.new_keys) FROM unnest(renaming.old_keys) old;
+        -- Any new key may be their hardware, but they keep only those that they could start on.
+        PERFORM leases.ask_for_plans(ARRAY(SELECT k.reservation_id FROM leases.reserved_keys k WHERE k.key = ANY (renaming.old_keys)));
     END LOOP;
     FOREACH moved IN ARRAY command.address_moves LOOP
         obstacle := leases.obstacle_to_move(moved);

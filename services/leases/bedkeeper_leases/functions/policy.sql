@@ -9,7 +9,7 @@ BEGIN
         SELECT unnest(r.prefixes), r.pool, nullif(r.teams, '{}'), r.longest FROM unnest(command.rules) r;
         DELETE FROM leases.quotas q WHERE q.is_team IS NOT NULL;
         INSERT INTO leases.quotas SELECT q.* FROM unnest(command.quotas) q;
-        PERFORM leases.judge_waiters_again();
+        PERFORM leases.judge_waiters_again(), leases.judge_reservations_again();
     END IF;
     RETURN '{}';
 END $$;
@@ -24,7 +24,7 @@ BEGIN
         USING (SELECT o.member, o.team FROM leases.members o EXCEPT SELECT n.member, n.team FROM unnest(command.members) n) gone
         WHERE (m.member, m.team) = (gone.member, gone.team);
         INSERT INTO leases.members SELECT n.* FROM unnest(command.members) n ON CONFLICT DO NOTHING;
-        PERFORM leases.judge_waiters_again();
+        PERFORM leases.judge_waiters_again(), leases.judge_reservations_again();
     END IF;
     RETURN '{}';
 END $$;

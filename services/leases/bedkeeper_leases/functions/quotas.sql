@@ -27,7 +27,7 @@ RETURNS TABLE (label text, during tstzrange, is_granted boolean) LANGUAGE sql ST
     SELECT unnest(leases.labels_in(r.label, r.parts)), tstzrange(r.starts_at, r.ends_at), false
     FROM leases.reservations r
     WHERE r.holder = ANY (users) AND r.closed_at IS NULL AND r.starts_at > reserved_after AND r.label <> ''
-        AND r.purpose = 'PURPOSE_PRODUCTION'
+        AND r.purpose = 'PURPOSE_PRODUCTION' AND r.keys <> '{}'
 $$;
 
 -- Labels that are held already add nothing, so a team that a new policy has put over its quota can still pass a lease

@@ -60,10 +60,11 @@ BEGIN
     END IF;
     INSERT INTO leases.reservations AS r (
         reservation_id, serial, holder, acted_by, label, keys, parts, purpose, note, station, start_order, starts_at, ends_at,
-        cleanup, created_at
+        cleanup, created_at, is_admin
     ) VALUES (
         command.reservation_id, leases.next_sequence(), sender.caller, sender.acted_by, offer.label, offer.keys, offer.parts,
-        request.purpose, request.note, request.station, command.start_order, command.starts_at, asker.until, command.cleanup, now
+        request.purpose, request.note, request.station, command.start_order, command.starts_at, asker.until, command.cleanup, now,
+        request.is_admin IS TRUE
     ) RETURNING r.* INTO reservation;
     PERFORM leases.reserve_keys(reservation, offer.keys), leases.quota_used(sender.caller);
     RETURN leases.reservation_answer(reservation.reservation_id);
@@ -112,16 +113,21 @@ BEGIN
     WHERE r.reservation_id = lease.reservation_id;
 END $$;
 
--- The one way that a reservation gives up its keys.
 CREATE FUNCTION leases.close_reservation(
     reservation leases.reservations, outcome leases.reservation_state, actor text, now timestamptz
 ) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     DELETE FROM leases.reserved_keys k WHERE k.reservation_id = reservation.reservation_id;
     UPDATE leases.reservations r
-    SET state = outcome, closed_at = least(now, r.ends_at), cancelled_by = actor, version = r.version + 1,
+    SET state = outcome, closed_at = least(now, r.ends_at), cancelled_by = actor, needs_plan = false, version = r.version + 1,
         late_reason = coalesce(r.late_reason, CASE outcome WHEN 'RESERVATION_STATE_MISSED' THEN 'The hub did not start it.' END)
     WHERE r.reservation_id = reservation.reservation_id;
+    PERFORM leases.note_unreserved(reservation, now);
+END $$;
+
+-- After a reservation has given up its keys.
+CREATE FUNCTION leases.note_unreserved(reservation leases.reservations, now timestamptz) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
     PERFORM leases.quota_freed(reservation.holder), leases.drop_hints(reservation.keys), leases.put_off_ends(reservation.keys, now);
 END $$;
 
@@ -150,6 +156,9 @@ CREATE FUNCTION leases.mark_late(command leases.mark_late_command, now timestamp
 DECLARE
     keys text[];
 BEGIN
+    IF command.gives_up_version IS NOT NULL THEN
+        RETURN leases.give_up_keys(command, now);
+    END IF;
     UPDATE leases.reservations r SET late_reason = command.reason, version = r.version + 1
     WHERE r.reservation_id = command.reservation_id AND r.closed_at IS NULL AND r.starts_at <= now
         AND r.late_reason IS DISTINCT FROM command.reason

@@ -20,6 +20,7 @@ from bedkeeper_leases.reservation_refusals import no_such_reservation
 from bedkeeper_leases.reservations import cursor_of
 from bedkeeper_leases.rpc.base import ACQUIRING_SERVICES, HOLDING_SERVICES, Servicer, page_for
 from bedkeeper_leases.service import sender_of
+from bedkeeper_leases.views import moment
 
 _LONGEST_REASON = 1000
 
@@ -34,7 +35,8 @@ class Reserving(Servicer):
             raise InvalidArgument("A reservation becomes a plain booking, with no heartbeat, priority or override.")
         if not request.HasField("starts_at"):
             raise InvalidArgument("Say when the reservation is to start.")
-        command = commands.Reserve(
+        command = (commands.ReserveAgain if request.version else commands.Reserve)(
+            version=request.version or None,
             reservation_id=checked_id(request.reservation_id, "reservation id"),
             request=acquire_command(request.acquire, caller, self._leases.confirm_within),
             starts_at=_time(request.starts_at),
@@ -93,7 +95,9 @@ class Reserving(Servicer):
         response = api.ListDueReservationsResponse(next_page_token=token)
         for row in rows:
             texts = {name: row[name] for name in ("reservation_id", "holder", "acted_by", "late_reason")}
-            response.due.add(order=b64decode(row["start_order"]), **texts)
+            plan = {name: row[name] for name in ("version", "needs_plan", "has_keys", "is_early")}
+            starts_at = moment(row["starts_at"])
+            response.due.add(order=b64decode(row["start_order"]), starts_at=starts_at, **texts, **plan)
         if next_in:
             response.next_in.FromTimedelta(next_in)
         return response
@@ -103,7 +107,9 @@ class Reserving(Servicer):
         self, request: api.MarkReservationLateRequest, caller: Caller
     ) -> api.MarkReservationLateResponse:
         command = commands.MarkLate(
-            reservation_id=checked_id(request.reservation_id, "reservation id"), reason=request.reason[:_LONGEST_REASON]
+            reservation_id=checked_id(request.reservation_id, "reservation id"),
+            reason=request.reason[:_LONGEST_REASON],
+            gives_up_version=request.gives_up_version or None,
         )
         await self._leases.change(command, request, caller)
         return api.MarkReservationLateResponse()

@@ -110,7 +110,7 @@ class Collector:
         within = to_duration(timedelta(seconds=began - self._reservations_read_at) + _OVERLAP)
         request = ReadNotableReservationsRequest(closed_within=within)
         found = await self._leases.read(self._lease_api.ReadNotableReservations, request)
-        await self._add(map(rules.of_reservation, found.closed))
+        await self._add([*map(rules.of_reservation, found.closed), *map(rules.of_moved_reservation, found.moved)])
         self._reservations_read_at = began
         return list(map(rules.of_reservation, found.pending))
 

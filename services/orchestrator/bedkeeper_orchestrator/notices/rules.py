@@ -42,16 +42,20 @@ def of_ending_booking(lease: leases.Lease) -> api.Notice:
 
 
 def of_reservation(reservation: Reservation) -> api.Notice:
-    """For one that is near, is late, has moved or was missed. Each of those is told once."""
+    """For one that is near, is late, has no slot, has started elsewhere or was missed. Each of those is told once."""
     beds = [part.label for part in reservation.parts] or [reservation.label]
     about = api.Notice(user=reservation.holder, reservation_id=reservation.reservation_id, beds=beds)
-    what = f"{reservation.holder}'s reservation of {_some(reservation.moved_from or beds)}"
+    what = f"{reservation.holder}'s reservation of {_some(reservation.moved_from if reservation.lease_id else beds)}"
+    identity: tuple[object, ...] = (reservation.reservation_id, reservation.state)
     start, why = _time(reservation.starts_at), reservation.late_reason
     if reservation.state == RESERVATION_STATE_STARTED:
         about.lease_id = reservation.lease_id
         kind, message = api.NOTICE_KIND_RESERVATION_MOVED, f"{what} has moved, and has started on {_some(beds)}."
     elif reservation.state == RESERVATION_STATE_MISSED:
         kind, message = api.NOTICE_KIND_RESERVATION_LATE, f"{what} for {start} has ended without starting. {why}"
+    elif not reservation.keys:
+        identity += ("no slot",)
+        kind, message = api.NOTICE_KIND_RESERVATION_LATE, f"{what} for {start} has lost its slot. {why}"
     elif why:
         kind, message = api.NOTICE_KIND_RESERVATION_LATE, f"{what} for {start} is late. {why}"
     else:
@@ -59,7 +63,19 @@ def of_reservation(reservation: Reservation) -> api.Notice:
         kind, message = api.NOTICE_KIND_RESERVATION_NEAR, f"{what} starts at {start}."
     if reservation.HasField("closed_at"):
         about.at.CopyFrom(reservation.closed_at)
-    return _notice(kind, (reservation.reservation_id, reservation.state), message, about)
+    return _notice(kind, identity, message, about)
+
+
+def of_moved_reservation(reservation: Reservation) -> api.Notice:
+    """For one that has been given other beds before its start."""
+    beds = labels_of(reservation)
+    return _notice(
+        api.NOTICE_KIND_RESERVATION_MOVED,
+        (reservation.reservation_id, *beds),
+        f"{reservation.holder}'s reservation of {_some(reservation.moved_from)} for {_time(reservation.starts_at)} "
+        f"has moved to {_some(beds)}.",
+        api.Notice(user=reservation.holder, reservation_id=reservation.reservation_id, beds=beds),
+    )
 
 
 def of_expiring_token(token: TokenInfo) -> api.Notice:

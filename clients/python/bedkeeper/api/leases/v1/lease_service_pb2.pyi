@@ -2415,10 +2415,15 @@ class CreateReservationRequest(_message.Message):
     STARTS_AT_FIELD_NUMBER: _builtins.int
     RESERVATION_ID_FIELD_NUMBER: _builtins.int
     ORDER_FIELD_NUMBER: _builtins.int
+    VERSION_FIELD_NUMBER: _builtins.int
     reservation_id: _builtins.str
     """A UUID. A repeat with the same start and order gives the first reservation, whatever the alternatives."""
     order: _builtins.bytes
     """What the orchestrator needs to start it. The lease service does not read it."""
+    version: _builtins.int
+    """Set to choose new keys for an existing reservation that needs a plan. It keeps its span. LEASE_STATE_CONFLICT
+    means that this is no longer its version.
+    """
     @_builtins.property
     def acquire(self) -> Global___AcquireLeaseRequest:
         """A booking. Its run_id and request_id are ignored."""
@@ -2432,10 +2437,11 @@ class CreateReservationRequest(_message.Message):
         starts_at: _timestamp_pb2.Timestamp | None = ...,
         reservation_id: _builtins.str = ...,
         order: _builtins.bytes = ...,
+        version: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["acquire", b"acquire", "starts_at", b"starts_at"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["acquire", b"acquire", "order", b"order", "reservation_id", b"reservation_id", "starts_at", b"starts_at"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["acquire", b"acquire", "order", b"order", "reservation_id", b"reservation_id", "starts_at", b"starts_at", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -2665,11 +2671,24 @@ class DueReservation(_message.Message):
     ACTED_BY_FIELD_NUMBER: _builtins.int
     ORDER_FIELD_NUMBER: _builtins.int
     LATE_REASON_FIELD_NUMBER: _builtins.int
+    STARTS_AT_FIELD_NUMBER: _builtins.int
+    VERSION_FIELD_NUMBER: _builtins.int
+    NEEDS_PLAN_FIELD_NUMBER: _builtins.int
+    HAS_KEYS_FIELD_NUMBER: _builtins.int
+    IS_EARLY_FIELD_NUMBER: _builtins.int
     reservation_id: _builtins.str
     holder: _builtins.str
     acted_by: _builtins.str
     order: _builtins.bytes
     late_reason: _builtins.str
+    version: _builtins.int
+    needs_plan: _builtins.bool
+    """A policy or a manifest has put its keys in question, or it has given them up."""
+    has_keys: _builtins.bool
+    is_early: _builtins.bool
+    """Its start lies ahead, and it is listed only because it needs a plan."""
+    @_builtins.property
+    def starts_at(self) -> _timestamp_pb2.Timestamp: ...
     def __init__(
         self,
         *,
@@ -2678,10 +2697,15 @@ class DueReservation(_message.Message):
         acted_by: _builtins.str = ...,
         order: _builtins.bytes = ...,
         late_reason: _builtins.str = ...,
+        starts_at: _timestamp_pb2.Timestamp | None = ...,
+        version: _builtins.int = ...,
+        needs_plan: _builtins.bool = ...,
+        has_keys: _builtins.bool = ...,
+        is_early: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["starts_at", b"starts_at"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["acted_by", b"acted_by", "holder", b"holder", "late_reason", b"late_reason", "order", b"order", "reservation_id", b"reservation_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["acted_by", b"acted_by", "has_keys", b"has_keys", "holder", b"holder", "is_early", b"is_early", "late_reason", b"late_reason", "needs_plan", b"needs_plan", "order", b"order", "reservation_id", b"reservation_id", "starts_at", b"starts_at", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -2693,17 +2717,21 @@ class MarkReservationLateRequest(_message.Message):
 
     RESERVATION_ID_FIELD_NUMBER: _builtins.int
     REASON_FIELD_NUMBER: _builtins.int
+    GIVES_UP_VERSION_FIELD_NUMBER: _builtins.int
     reservation_id: _builtins.str
     reason: _builtins.str
+    gives_up_version: _builtins.int
+    """Set when no new plan was found for this version of it. It then gives up its keys, even before its start."""
     def __init__(
         self,
         *,
         reservation_id: _builtins.str = ...,
         reason: _builtins.str = ...,
+        gives_up_version: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["reason", b"reason", "reservation_id", b"reservation_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["gives_up_version", b"gives_up_version", "reason", b"reason", "reservation_id", b"reservation_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

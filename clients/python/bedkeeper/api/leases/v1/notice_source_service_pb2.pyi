@@ -141,21 +141,27 @@ class ReadNotableReservationsResponse(_message.Message):
 
     PENDING_FIELD_NUMBER: _builtins.int
     CLOSED_FIELD_NUMBER: _builtins.int
+    MOVED_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def pending(self) -> _containers.RepeatedCompositeFieldContainer[_reservation_pb2.Reservation]:
-        """Without their keys and notes. At most 5,000 of each: those that start first, and those that closed last."""
+        """Without their notes, and with at most one key. At most 5,000 of each: those that start first, or closed last."""
 
     @_builtins.property
     def closed(self) -> _containers.RepeatedCompositeFieldContainer[_reservation_pb2.Reservation]: ...
+    @_builtins.property
+    def moved(self) -> _containers.RepeatedCompositeFieldContainer[_reservation_pb2.Reservation]:
+        """The pending ones that have been given other labels."""
+
     def __init__(
         self,
         *,
         pending: _abc.Iterable[_reservation_pb2.Reservation] | None = ...,
         closed: _abc.Iterable[_reservation_pb2.Reservation] | None = ...,
+        moved: _abc.Iterable[_reservation_pb2.Reservation] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["closed", b"closed", "pending", b"pending"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["closed", b"closed", "moved", b"moved", "pending", b"pending"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -29,7 +29,7 @@ class _ReservationStateEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Rese
     DESCRIPTOR: _descriptor.EnumDescriptor
     RESERVATION_STATE_UNSPECIFIED: _ReservationState.ValueType  # 0
     RESERVATION_STATE_PENDING: _ReservationState.ValueType  # 1
-    """Its keys are set aside. It is late if it has a late_reason."""
+    """Its keys are set aside. It is late if it has a late_reason. With no keys, it has lost its slot for that reason."""
     RESERVATION_STATE_STARTED: _ReservationState.ValueType  # 2
     """It has become a booking, whose lease says the rest."""
     RESERVATION_STATE_CANCELLED: _ReservationState.ValueType  # 3
@@ -40,7 +40,7 @@ class ReservationState(_ReservationState, metaclass=_ReservationStateEnumTypeWra
 
 RESERVATION_STATE_UNSPECIFIED: ReservationState.ValueType  # 0
 RESERVATION_STATE_PENDING: ReservationState.ValueType  # 1
-"""Its keys are set aside. It is late if it has a late_reason."""
+"""Its keys are set aside. It is late if it has a late_reason. With no keys, it has lost its slot for that reason."""
 RESERVATION_STATE_STARTED: ReservationState.ValueType  # 2
 """It has become a booking, whose lease says the rest."""
 RESERVATION_STATE_CANCELLED: ReservationState.ValueType  # 3
@@ -107,7 +107,7 @@ class Reservation(_message.Message):
     def created_at(self) -> _timestamp_pb2.Timestamp: ...
     @_builtins.property
     def moved_from(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """The labels that were reserved, if it started on others."""
+        """The labels that were reserved, if it started on others. While it is pending, those that it has moved from."""
 
     @_builtins.property
     def closed_at(self) -> _timestamp_pb2.Timestamp:
