@@ -43,11 +43,13 @@ class Offer(NamedTuple):
 class Reservation(NamedTuple):
     name: str
     alternatives: tuple
-    # Which of them it has.
-    chosen: int
+    # Those of them that have its label.
+    chosen: tuple
     keys: frozenset
     starts: float
     ends: float
+    user: str
+    label: str
 
 
 @dataclass(eq=False)
@@ -61,6 +63,10 @@ class Request:
     maintains: bool
     beats: bool
     priority: int
+    user: str
+    # What quotas count. Empty for keys that were asked for by name.
+    label: str
+    is_over_quota: bool = False
     keys: frozenset = frozenset()
     deadline: float = inf
     ticket: float = inf
@@ -109,6 +115,8 @@ class Model:
         self._tickets = 0
         # The pending ones, by name.
         self.reservations = {}
+        # Pairs of a user and a team; and the most labels, by whether it is a team and its name.
+        self.members, self.quotas = set(), {}
 
     def in_state(self, *states):
         return [each for each in self.requests.values() if each.state in states]
@@ -122,7 +130,8 @@ class Model:
         """The first waiter of each line, in the order of service."""
         firsts = {}
         for each in self.queue:
-            firsts.setdefault(each.line, each)
+            if not each.is_over_quota:
+                firsts.setdefault(each.line, each)
         return firsts
 
     @property
@@ -148,6 +157,49 @@ class Model:
     @property
     def claimed(self):
         return set().union(*self.claims.values())
+
+    def _quotas_of(self, user):
+        """For each, the most labels and the users who share them."""
+        groups = {(False, user): {user}}
+        groups |= {(True, t): {m for m, team in self.members if team == t} for u, t in self.members if u == user}
+        for (is_team, name), users in groups.items():
+            if most := self.quotas.get((is_team, name), self.quotas.get((is_team, "*"))):
+                yield most, users
+
+    def _is_within(self, user, label, starts, ends, *, reserved_after=-inf):
+        leases = [each for each in self.in_state("holding", "suspended") if each.label and not each.maintains]
+        reserved = [each for each in self.reservations.values() if each.starts > reserved_after]
+        for most, users in self._quotas_of(user) if label else ():
+            for at in (starts, *(each.starts for each in reserved if starts < each.starts < ends)):
+                held = {each.label for each in leases if each.user in users and at < each.expires}
+                ahead = {each.label for each in reserved if each.user in users and each.starts <= at < each.ends}
+                if label not in held and len({label, *held, *ahead}) > most:
+                    return False
+        return True
+
+    def _may_hold(self, request, until=None):
+        until = until or self.now + request.minutes
+        return request.maintains or self._is_within(request.user, request.label, self.now, until)
+
+    def _quota_freed(self, user):
+        for each in self.queue:
+            each.is_over_quota &= not any(each.user in users for _, users in self._quotas_of(user))
+
+    def set_policy(self, members, quotas):
+        self.members, self.quotas = members, quotas
+        for each in self.queue:
+            each.is_over_quota = False
+
+    def transfer(self, request, user):
+        if not self._is_within(user, request.label, self.now, request.expires):
+            return False
+        self._quota_freed(request.user)
+        request.user = user
+        self.tokens.update(request.keys)
+        return True
+
+    def close(self, reservation_name):
+        self._quota_freed(self.reservations.pop(reservation_name).user)
 
     def claim(self, unit, claim_id):
         """Gives the keys."""
@@ -187,6 +239,8 @@ class Model:
             ]
             return max(ends, default=-inf) + self._cleanup(key) <= wish.starts
 
+        if not self._is_within(wish.user, wish.label, wish.starts, wish.ends):
+            return not wish.keys
         if not wish.keys:
             return not any(
                 all(sum(all(map(is_clear, keys)) for keys in group.options) >= group.count for group in groups)
@@ -198,19 +252,21 @@ class Model:
 
     def start(self, reservation):
         """Gives "granted" or "refused"."""
-        request = Request(reservation.name, reservation.alternatives, reservation.ends - self.now, False, False, 0)
-        if reservation.starts > self.now:
+        name, wanted, chosen, keys, starts, ends, user, label = reservation
+        request = Request(name, wanted, ends - self.now, False, False, 0, user, label)
+        if starts > self.now or not self._is_within(user, label, self.now, ends, reserved_after=self.now):
             return "refused"
-        groups = [
-            self._preferring(each, reservation.keys, request) for each in request.alternatives[reservation.chosen]
+        offers = [
+            self._offer([self._preferring(each, keys, request) for each in groups], request, request.span)
+            for groups in chosen
         ]
-        offer = self._offer(groups, request, request.span)
-        if offer.obstacle != NO_OBSTACLE and (offer := self._best_offer(request)).obstacle != NO_OBSTACLE:
+        offer = next((each for each in (*offers, self._best_offer(request)) if each.obstacle == NO_OBSTACLE), None)
+        if not offer:
             return "refused"
         self.requests[request.name] = request
         self._grant(request, offer)
         self.serve()
-        del self.reservations[reservation.name]
+        self.close(name)
         return "granted"
 
     def _preferring(self, group, keys, request):
@@ -240,6 +296,8 @@ class Model:
     def ask(self, request, *, waits):
         """Gives "granted", "queued" or "refused"."""
         grade = (offer := self._best_offer(request)).obstacle.grade
+        if not self._may_hold(request):
+            grade = Grade.BUSY
         waiting_helps = Grade.CLEANING <= grade <= Grade.UNHEALTHY or (grade == Grade.FROZEN and not request.maintains)
         if grade != Grade.FREE and not (waits and waiting_helps):
             return "refused"
@@ -261,6 +319,7 @@ class Model:
         if expired and request.maintains and request.state != "waiting":
             self.freezes.append(request.keys)
         if request.state in ("holding", "suspended"):
+            self._quota_freed(request.user)
             for key in request.keys & set().union(*self.units):
                 self.dirty[key] = request.name
                 self.set_aside |= {(key, address) for address in request.keys if address.startswith("ip/")}
@@ -275,12 +334,16 @@ class Model:
             self._first_need(request.keys, earlier) if by_heartbeat else self._gap_end(request.keys, request)
         ):
             return False
+        if not (by_heartbeat or self._may_hold(request, expires)):
+            return False
         request.expires = expires
         self.tokens.update(request.keys if request.state == "holding" and not by_heartbeat else ())
         return True
 
     def keep(self, request, minutes):
         if request.state != "holding" or not request.beats or request.yield_by is not None:
+            return False
+        if not self._may_hold(request, self.now + minutes):
             return False
         until = min(self.now + minutes, self._gap_end(request.keys, request))
         request.beats, request.expires = False, max(request.expires, until)
@@ -306,7 +369,8 @@ class Model:
 
     def pass_time(self, minutes):
         self.now += minutes
-        self.reservations = {name: each for name, each in self.reservations.items() if each.ends > self.now}
+        for name in [name for name, each in self.reservations.items() if each.ends <= self.now]:
+            self.close(name)
         self.stopping = {each for each in self.stopping if each.expires > self.now}
         for each in self.in_state("waiting", "holding", "suspended"):
             if (each.deadline if each.state == "waiting" else each.expires) <= self.now:
@@ -329,6 +393,9 @@ class Model:
 
     def _serve(self, first):
         """Whether anything changed."""
+        if first.state == "waiting" and not self._may_hold(first):
+            first.is_over_quota, self.earmarks[first.line] = True, frozenset()
+            return True
         offer, marked = self._best_offer(first), self.earmarks.get(first.line, frozenset())
         grade = offer.obstacle.grade
         worst = max((self._obstacle(key, first, first.span).grade for key in marked), default=Grade.IMPOSSIBLE)
@@ -341,9 +408,11 @@ class Model:
         elif not marked or (worst >= Grade.UNHEALTHY and grade < worst) or not self._fits(marked, first, first.span):
             self.earmarks[first.line] = offer.named if self._fits(offer.named, first, first.span) else frozenset()
         for behind in self.queue if self.reservations else ():
-            is_shorter = behind.line == first.line and behind.span < first.span
+            is_shorter = behind.line == first.line and behind.span < first.span and not behind.is_over_quota
             if is_shorter and (offer := self._best_offer(behind)).obstacle == NO_OBSTACLE:
-                self._grant(behind, offer)
+                behind.is_over_quota = not self._may_hold(behind)
+                if not behind.is_over_quota:
+                    self._grant(behind, offer)
                 return True
         return self.earmarks[first.line] != marked
 

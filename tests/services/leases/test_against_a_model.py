@@ -6,7 +6,7 @@ import random
 from collections.abc import Callable
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
-from itertools import count
+from itertools import count, product
 from typing import NamedTuple
 from uuid import uuid4
 
@@ -34,11 +34,12 @@ TERMS = terms.rows_of({"": terms.Terms(grace=timedelta(minutes=GRACE), total=tim
 # By the service that pins.
 LAB_HOSTS = {"dispatch": None, "agent": "rack-1"}
 UNITS = {"u/1": frozenset("ab"), "u/2": frozenset("c")}
+VERSIONS = count(1)
 STREAM = {"replica": uuid4(), "stream": uuid4()}
-USER = commands.Sender("u", "u")
+USERS, TEAMS = "uvw", "st"
 TABLES = """
     leases keys pins events event_keys lists alternatives pool_ranges hint_keys freed_keys waiters lines earmarks
-    conditions set_aside reservations reserved_keys
+    conditions set_aside reservations reserved_keys members
 """
 RESERVED = "SELECT k.key, r.note FROM leases.reserved_keys k JOIN leases.reservations r USING (reservation_id)"
 # In minutes. It orders the steps as the database's clock does.
@@ -50,22 +51,23 @@ class Step(NamedTuple):
     command: commands.Command | str
     # Makes the same change in a model, and gives the outcome. None accepts any.
     in_model: Callable
+    user: str = "u"
 
 
-def as_list(wanted):
+def as_list(wanted, label):
     def group(each):
         if each.is_pool:
             return api.Group(count=each.count, pool=0)
         return api.Group(count=each.count, options=[api.KeySet(keys=keys) for keys in each.options])
 
-    listed = [{"label": str(number), "groups": map(group, groups)} for number, groups in enumerate(wanted)]
+    listed = [{"label": label or str(number), "groups": map(group, groups)} for number, groups in enumerate(wanted)]
     return api.AlternativeList(alternatives=listed, pools=[POOL])
 
 
-def booking_of(wanted, name, **fields):
+def booking_of(wanted, name, label, **fields):
     plain = {"term": "TERM_BOOKING", "policy": "HAND_OVER_POLICY_WAIT", "purpose": "PURPOSE_PRODUCTION"}
-    listed = alternatives.storable(as_list(wanted), most=3)
-    return commands.Acquire(list_digest=str(wanted), list=listed, note=name, **plain | fields)
+    listed = alternatives.storable(as_list(wanted, label), most=3)
+    return commands.Acquire(list_digest=f"{wanted} {label}", list=listed, note=name, **plain | fields)
 
 
 class Story:
@@ -76,6 +78,7 @@ class Story:
         self.model, self.names, self.lease_ids = Model(self.units.values()), map(str, count()), {}
         self.claims, self.reservation_ids = {}, {}
         self.has_reservations = seed % 4 >= 2
+        self.has_quotas = seed % 10 >= 6
         # Few, so that waiters share lines.
         self.lists = [self._alternatives() for _ in range(6)]
 
@@ -85,7 +88,10 @@ class Story:
             commands.UnitKey(key, name, "rack-1", True) for name, unit in self.units.items() for key in unit
         ]
         await self.store.change(commands.SetUnits(keys=looked_after))
+        await self._set_policy()
         for _ in range(STEPS):
+            if self.has_quotas and self._happens(0.3):
+                await self.chance.choice((self._transfer, self._transfer, self._transfer, self._set_policy))()
             if self.units and self._happens(0.6):
                 await self._look_after()
             if self.has_reservations and self._happens(0.4):
@@ -101,7 +107,8 @@ class Story:
     async def _batch(self):
         # Work that is cut into slices lets later commands go first, and a heartbeat is in no batch of changes.
         steps = [self._any_step() for _ in range(1 if self.is_sliced else self.chance.randint(2, 3))]
-        await self._take(*(step for step in steps if not isinstance(step.command, str)))
+        # Users take turns in a batch, so only one user's steps keep their order.
+        await self._take(*(step for step in steps if not isinstance(step.command, str) and step.user == steps[0].user))
 
     async def _interrupt(self):
         """A hand-over takes more steps in a row than chance often gives."""
@@ -135,24 +142,61 @@ class Story:
             self.claims[claim_id] = claim
         assert set(claim["keys"] if claim else ()) == self.model.claim(self.units[unit], claim_id)
 
+    async def _set_policy(self):
+        members, quotas = self.model.members, {}
+        if self.has_quotas:
+            subjects = [(False, "*"), (False, "u"), (True, "*"), (True, "s")]
+            quotas = {each: self.chance.randint(1, 2) for each in self.chance.sample(subjects, 3)}
+        if self.model.quotas and self._happens(0.5):
+            await self._take(self._set_members(set(self.chance.sample(list(product(USERS, TEAMS)), 3))))
+            return
+        listed = [commands.Quota(*subject, most) for subject, most in quotas.items()]
+        command = commands.SetPolicy(rules=[], quotas=listed, digest=str(uuid4()) if quotas else "")
+        await self._take(Step(command, lambda model: model.set_policy(members, quotas)))
+
+    def _set_members(self, members):
+        listed = [commands.Member(*each) for each in members]
+        command = commands.SetMembers(members=listed, digest="any", version=next(VERSIONS))
+        return Step(command, lambda model: model.set_policy(members, model.quotas))
+
+    async def _transfer(self):
+        in_doubt = self.model.pinned | self.model.frozen
+        plain = [each for each in self.model.in_state("holding") if not (each.beats or each.maintains)]
+        if plain := [each for each in plain if each.yield_by is None and not each.keys & in_doubt]:
+            lease = self.chance.choice(plain)
+            user = self.chance.choice(USERS.replace(lease.user, ""))
+            give = commands.Transfer(
+                lease_id=self.lease_ids[lease.name], to_user=user, may_hold=True, may_maintain=False
+            )
+            await self._take(
+                Step(give, lambda model: "granted" if model.transfer(lease, user) else "refused", lease.user)
+            )
+
+    def _label_of(self, wanted):
+        """Under quotas a list has one label, since which of two equal offers a waiter is judged by is not defined."""
+        return f"list {self.lists.index(wanted)}" if self.has_quotas and wanted in self.lists else ""
+
     async def _reserve(self):
         name, wanted = f"r{next(self.names)}", self.chance.choice(self.lists)
+        user, label = self._a_user(), self._label_of(wanted)
         # On the half minute, where no lease begins or ends.
         ahead, minutes = self.chance.choice((20.5, 65.5, 130.5, 260.5)), self.chance.choice((50, 200))
         settings = {"most": 99, "horizon": timedelta(days=9), "cleanup": timedelta(minutes=CLEANUP)}
         command = commands.Reserve(
             reservation_id=self.reservation_ids.setdefault(name, uuid4()),
-            request=booking_of(wanted, name, duration=timedelta(minutes=minutes)),
+            request=booking_of(wanted, name, label, duration=timedelta(minutes=minutes)),
             starts_at=datetime.now(UTC) + timedelta(minutes=ahead),
             start_order="",
             **settings,
         )
-        made = (await Reservations(self.store, **settings).make(command, USER)).get("reservation", {})
-        self.reached.add("reserved" if made else "no slot")
+        answer = await Reservations(self.store, **settings).make(command, commands.Sender(user, user))
+        made = answer.get("reservation", {})
+        self.reached.add("reserved" if made else "reserved over a quota" if "most" in answer else "no slot")
+        chosen = wanted if label else (wanted[int(made.get("label", 0))],)
 
         def in_model(model):
             keys, starts = frozenset(made.get("keys", ())), model.now + ahead
-            assert model.reserve(Reservation(name, wanted, int(made.get("label", 0)), keys, starts, starts + minutes))
+            assert model.reserve(Reservation(name, wanted, chosen, keys, starts, starts + minutes, user, label))
 
         await self._take(Step(commands.ApplyDeadlines(), in_model))
 
@@ -161,9 +205,9 @@ class Story:
             return
         chosen = min(self.model.reservations.values(), key=lambda each: each.starts + self.chance.randrange(60))
         starts = {"reservation_id": self.reservation_ids[chosen.name], "confirm_within": timedelta(minutes=1)}
-        answer = await self._send(booking_of(chosen.alternatives, chosen.name, **starts))
+        answer = await self._send(booking_of(chosen.alternatives, chosen.name, chosen.label, **starts), chosen.user)
         if "lease" in answer:
-            await self._send(commands.Confirm(lease_id=answer["lease"]["lease_id"]))
+            await self._send(commands.Confirm(lease_id=answer["lease"]["lease_id"]), chosen.user)
             self.reached.add("started" if {*answer["lease"]["keys"]} == chosen.keys else "moved")
         else:
             self.reached.add("late" if chosen.starts < self.model.now else "not due")
@@ -177,16 +221,20 @@ class Story:
         if self.model.reservations:
             name = self.chance.choice(list(self.model.reservations))
             cancel = commands.CancelReservation(reservation_id=self.reservation_ids[name], is_admin=False)
-            await self._take(Step(cancel, lambda model: model.reservations.pop(name) and None))
+            await self._take(Step(cancel, lambda model: model.close(name), self.model.reservations[name].user))
 
     async def _time_passes(self, minutes=None):
         minutes = minutes or self.chance.choice((25, 45, 70))
         await pass_time(self.sql, timedelta(minutes=minutes))
-        await self._take(Step(commands.ApplyDeadlines(), lambda model: model.pass_time(minutes)))
+        steps = [Step(commands.ApplyDeadlines(), lambda model: model.pass_time(minutes))]
+        if self.has_quotas and self.has_reservations:
+            # The store sees that a waiter would now run into its own reservation only when it next looks at its line.
+            steps.append(self._set_members(self.model.members))
+        await self._take(*steps)
 
     async def _take(self, *steps):
         """Steps that are sent together share a batch, and run in their order."""
-        answers = await asyncio.gather(*(self._send(step.command) for step in steps))
+        answers = await asyncio.gather(*(self._send(step.command, step.user) for step in steps))
         await self.store.change(commands.ServeQueue())
         seen, self.model.favourites = await self._read()
         self.model.now += TICK
@@ -195,24 +243,26 @@ class Story:
             self.model.serve()
         assert seen == _state_of(self.model), steps
 
-    def _send(self, command):
-        return (
-            self.store.heartbeat(command, USER.caller) if isinstance(command, str) else self.store.change(command, USER)
-        )
+    def _send(self, command, user="u"):
+        if isinstance(command, str):
+            return self.store.heartbeat(command, user)
+        return self.store.change(command, commands.Sender(user, user))
 
     async def _read(self):
         live = await Queries(self.store).leases(holder="", key_prefix="", host="", after_serial=0, limit=999)
         for lease in live:
             self.lease_ids[lease["note"]] = lease["lease_id"]
             if lease["confirm_by"]:
-                await self.store.change(commands.Confirm(lease_id=lease["lease_id"]), USER)
+                await self._send(commands.Confirm(lease_id=lease["lease_id"]), lease["holder"])
                 self.reached.add(
                     "an address after a wait" if {*ADDRESSES} & {*lease["keys"]} else "a grant after a wait"
                 )
         rows = await self.sql.fetch("SELECT k.*, l.note FROM leases.keys k LEFT JOIN leases.leases l USING (lease_id)")
         queue = await Queries(self.store).queue()
         lines = {line["list_id"]: frozenset(line["earmarks"]) for line in queue["lines"]}
-        earmarks = {waiter["note"]: lines[waiter["list_id"]] for waiter in queue["waiters"]}
+        earmarks = {waiter["note"]: lines.get(waiter["list_id"], frozenset()) for waiter in queue["waiters"]}
+        over_quota = {waiter["note"] for waiter in queue["waiters"] if waiter["over_quota"]}
+        self.reached.update("passed over" for _ in over_quota)
         seen = {
             "holders": {row["key"]: row["note"] for row in rows if row["note"]},
             "tokens": {row["key"]: row["token"] for row in rows if row["token"]},
@@ -220,6 +270,7 @@ class Story:
             "frozen": {row["key"] for row in rows if row["freezes"]},
             "unhealthy": {row["key"] for row in rows if row["fitness"] == "unhealthy"},
             "queue": list(earmarks.items()),
+            "over quota": over_quota,
             "reserved": {tuple(row) for row in await self.sql.fetch(RESERVED)},
             "asked to yield": {lease["note"] for lease in live if lease["yield_by"]},
         }
@@ -249,26 +300,31 @@ class Story:
             kind = self.chance.choice(("production", "production", "production", "urgent", "maintenance"))
             waits, name = self.chance.choice((None, 90, 600, 600)), f"{name} {self.lists.index(wanted)}"
         minutes = self.chance.choice((60, 240))
-        request = Request(name, wanted, minutes, kind == "maintenance", beats, int(kind == "urgent"))
+        by_name = len(wanted) == 1 and len(wanted[0]) == 1 and len(wanted[0][0].options) == 1
+        user, label = self._a_user(), "" if by_name else self._label_of(wanted)
+        request = Request(name, wanted, minutes, kind == "maintenance", beats, int(kind == "urgent"), user, label)
         asking = booking_of(
             wanted,
             name,
+            label,
             duration=timedelta(minutes=minutes),
             term="TERM_HEARTBEAT" if beats else "TERM_BOOKING",
             policy="HAND_OVER_POLICY_PREEMPT" if beats else "HAND_OVER_POLICY_WAIT",
             purpose="PURPOSE_MAINTENANCE" if request.maintains else "PURPOSE_PRODUCTION",
             priority=request.priority,
         )
-        if len(wanted) == 1 and len(wanted[0]) == 1 and len(wanted[0][0].options) == 1:
+        if by_name:
             asking = replace(asking, keys=wanted[0][0].options[0], list_digest=None, list=None)
         if waits:
             asking = commands.Wait(request=asking, waiter=name, timeout=timedelta(minutes=waits), **STREAM)
-        return Step(asking, lambda model: model.ask(replace(request, deadline=model.now + (waits or 0)), waits=waits))
+        return Step(
+            asking, lambda model: model.ask(replace(request, deadline=model.now + (waits or 0)), waits=waits), user
+        )
 
     def _leave(self):
         if waiting := self.model.in_state("waiting"):
             name = self.chance.choice(waiting).name
-            return Step(commands.Leave(waiter=name), lambda model: model.end(model.requests[name]))
+            return Step(commands.Leave(waiter=name), lambda model: model.end(model.requests[name]), self._user_of(name))
         return None
 
     def _release(self, name=None):
@@ -280,6 +336,7 @@ class Story:
                 if forced
                 else commands.Release(lease_id=lease_id, process_may_be_running=elsewhere),
                 lambda model: model.end(model.requests[name], forced=forced, elsewhere=elsewhere),
+                self._user_of(name),
             )
         return None
 
@@ -292,6 +349,7 @@ class Story:
                 if beat
                 else commands.Extend(lease_id=lease_id, duration=timedelta(hours=1), may_maintain=True),
                 lambda model: "granted" if model.renew(model.requests[name], by_heartbeat=beat) else "refused",
+                self._user_of(name),
             )
         return None
 
@@ -300,6 +358,7 @@ class Story:
             return Step(
                 commands.Keep(lease_id=self.lease_ids[name], duration=timedelta(minutes=107), may_maintain=True),
                 lambda model: "granted" if model.keep(model.requests[name], 107) else "refused",
+                self._user_of(name),
             )
         return None
 
@@ -310,6 +369,7 @@ class Story:
             return Step(
                 commands.Yield(lease_id=self.lease_ids[name], process_may_be_running=elsewhere),
                 lambda model: model.give_way(model.requests[name], elsewhere=elsewhere),
+                self._user_of(name),
             )
         return None
 
@@ -320,6 +380,7 @@ class Story:
             return Step(
                 commands.Pin(lease_id=self.lease_ids[name], forbids_preemption=False, **pin),
                 lambda model: "done" if model.pin(model.requests[name], service, pin_id) else "refused",
+                self._user_of(name),
             )
         return None
 
@@ -348,6 +409,12 @@ class Story:
         which = {"freeze_id": "", "any_freeze": True, "force": False}
         return Step(commands.Thaw(keys=[key], reason="mended", **which), thaw)
 
+    def _a_user(self):
+        return self.chance.choice(USERS) if self.has_quotas else USERS[0]
+
+    def _user_of(self, name):
+        return self.model.requests[name].user
+
     def _a_lease(self):
         recent = list(self.lease_ids)[-5:]
         return self.chance.choice(recent) if recent else None
@@ -369,7 +436,8 @@ def _state_of(model):
         "pinned": model.pinned,
         "frozen": model.frozen,
         "unhealthy": model.unhealthy,
-        "queue": [(each.name, model.earmarks[each.line]) for each in model.queue],
+        "queue": [(each.name, model.earmarks.get(each.line, frozenset())) for each in model.queue],
+        "over quota": {each.name for each in model.queue if each.is_over_quota},
         "reserved": {(key, name) for name, each in model.reservations.items() for key in each.keys},
         "asked to yield": {each.name for each in model.asked_to_yield},
     }
@@ -400,3 +468,4 @@ async def test_the_store_agrees_with_the_model(migrated_url, is_sliced):
     }
     assert reached >= {"EVENT_KIND_RETURNED", "EVENT_KIND_RESUMED", "END_CAUSE_PREEMPTED", "END_CAUSE_EXPIRED"}
     assert reached >= {"reserved", "no slot", "not due", "started", "late"}
+    assert reached >= {"passed over", "reserved over a quota", "EVENT_KIND_TRANSFERRED"}
