@@ -155,7 +155,7 @@ def tree(python, shell, folder):
     """Gives `exec`, the command's connection and its parent's id. All of the tree must have ended with the block."""
     with Ports() as ports, socket.create_server(("127.0.0.1", port := ports.any())) as server, ExitStack() as stack:
         server.settimeout(120)
-        command = ("exec", "bed-a", "--", python.program, "tree.py", port, "command")
+        command = ("exec", "bed-a", "--wait", "2m", "--", python.program, "tree.py", port, "command")
         running = stack.enter_context(python.running(shell, "-m", "bedkeeper", *command, cwd=folder))
         read_until(running, "ready")
         connections = [stack.enter_context(server.accept()[0]) for _ in range(3)]

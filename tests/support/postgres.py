@@ -33,7 +33,7 @@ class Postgres:
     def new_database(self, like="/template0"):
         """The URL of a new database, empty or a copy of another. It lasts until it is dropped or the session ends."""
         name = f"bedkeeper_test_{secrets.token_hex(6)}"
-        query(self.url, f"CREATE DATABASE {name} TEMPLATE {urlsplit(like).path[1:]}")
+        query(self.url, f"CREATE DATABASE {name} TEMPLATE {urlsplit(like).path[1:]} STRATEGY FILE_COPY")
         url = urlsplit(self.url)._replace(path=f"/{name}").geturl()
         self._databases.add(url)
         return url

@@ -49,6 +49,7 @@ class Documents(AsyncForm):
 class Users(AsyncForm):
     me = awaitable(users.Users.me)
     token_warning = awaitable(users.Users.token_warning)
+    current_token = awaitable(users.Users.current_token)
     add = awaitable(users.Users.add)
     update = awaitable(users.Users.update)
     disable = awaitable(users.Users.disable)
