@@ -16,14 +16,15 @@ from starlette.staticfiles import StaticFiles
 
 from bedkeeper import errors
 from bedkeeper_web import auth
-from bedkeeper_web.actions import Actions
 from bedkeeper_web.auth import Connect, UserRequest
-from bedkeeper_web.pages import Pages
-from bedkeeper_web.rendering import page
+from bedkeeper_web.forms import Action, entries_of
+from bedkeeper_web.rendering import Page, page
+from bedkeeper_web.sections import bed, beds, calendar, jobs, mine, usage
 from bedkeeper_web.sign_in import SignIns
 
 _Handler: TypeAlias = Callable[[Request, Mapping[str, str]], Response]
 
+_SECTIONS = (mine, beds, bed, calendar, jobs, usage)
 _LARGEST_FORM = 64 * 1024
 _HEADERS = {
     "Content-Security-Policy": (
@@ -47,25 +48,16 @@ _STATUSES = {
 
 def create(connect: Connect, channel: grpc.Channel) -> Starlette:
     """`channel` leads to the lab, for the calls that take no token."""
-    pages, actions, sign_ins = Pages(), Actions(), SignIns(connect, channel)
+    sign_ins = SignIns(connect, channel)
     endpoint, signed_in = partial(_endpoint, sign_ins), partial(_signed_in, connect, sign_ins)
-    page_handlers: dict[str, Callable[[UserRequest], Response]] = {
-        "/": pages.board,
-        "/search": pages.search,
-        "/bed": pages.bed,
-        "/job": pages.job,
-        "/logs": pages.logs,
-        "/evidence": pages.evidence,
-    }
-    form_handlers = (
-        *(actions.book, actions.withdraw, actions.extend, actions.transfer, actions.release),
-        *(actions.force_release, actions.freeze, actions.thaw, actions.dispose),
-    )
+    pages = {path: draw for section in _SECTIONS for path, draw in section.PAGES.items()}
+    actions: dict[str, Action] = {action.name: action for section in _SECTIONS for action in section.ACTIONS}
     routes = [
-        *(Route(path, endpoint(signed_in(handler))) for path, handler in page_handlers.items()),
+        *(Route(path, endpoint(signed_in(draw))) for path, draw in pages.items()),
+        *(Route(f"/{name}", endpoint(signed_in(action.ask))) for name, action in actions.items() if action.consequence),
         *(
-            Route(f"/{handler.__name__.replace('_', '-')}", endpoint(signed_in(handler)), methods=["POST"])
-            for handler in form_handlers
+            Route(f"/{name}", endpoint(signed_in(action.perform, action)), methods=["POST"])
+            for name, action in actions.items()
         ),
         Route("/sign-in", endpoint(sign_ins.with_token), methods=["POST"]),
         Route("/start-sign-in", endpoint(sign_ins.start)),
@@ -74,7 +66,9 @@ def create(connect: Connect, channel: grpc.Channel) -> Starlette:
         Route("/healthz", lambda _: PlainTextResponse("ok")),
         Mount("/static", StaticFiles(packages=[(__package__, "static")])),
     ]
-    return Starlette(routes=routes, middleware=[Middleware(GZipMiddleware, compresslevel=1)])
+    board = Starlette(routes=routes, middleware=[Middleware(GZipMiddleware, compresslevel=1)])
+    board.state.actions = actions
+    return board
 
 
 def _endpoint(sign_ins: SignIns, handle: _Handler) -> Callable[[Request], Awaitable[Response]]:
@@ -87,15 +81,16 @@ def _endpoint(sign_ins: SignIns, handle: _Handler) -> Callable[[Request], Awaita
             response = await run_in_threadpool(handle, request, fields)
         except auth.CrossSite:
             refusal = errors.NotAvailableToYou("This form did not come from the board. Load the board's page again.")
-            response = _failure(refusal, request, {})
+            response = _failure(refusal, request)
         except errors.Unauthenticated as error:
-            here = f"{request.url.path}?{request.url.query}".rstrip("?")
-            wanted = fields.get("next", "/") if request.method == "POST" else here
+            here = auth.address_of(request)
+            wanted = fields.get("next") or fields.get("back", "/") if request.method == "POST" else here
             response = await run_in_threadpool(sign_ins.page, error.message, wanted)
         except errors.BedkeeperError as error:
-            response = _failure(error, request, fields)
+            response = _failure(error, request)
         auth.send_remembered(request, response)
-        response.headers.update(_HEADERS)
+        for name, value in _HEADERS.items():
+            response.headers.setdefault(name, value)
         return response
 
     return endpoint
@@ -109,27 +104,42 @@ async def _form_in(request: Request) -> dict[str, str]:
         return {name: value for name, value in form.items() if isinstance(value, str)}
 
 
-def _signed_in(connect: Connect, sign_ins: SignIns, handle: Callable[[UserRequest], Response]) -> _Handler:
+def _signed_in(connect: Connect, sign_ins: SignIns, handle: Page, action: Action | None = None) -> _Handler:
     def run(request: Request, fields: Mapping[str, str]) -> Response:
         credentials = auth.credentials_in(request)
         if request.method == "POST":
             auth.require_csrf_token(credentials, fields)
         credentials = sign_ins.fresh(request, credentials)
         with connect(credentials.token) as lab:
-            return handle(UserRequest(request, credentials, lab, fields))
+            user_request = UserRequest(request, credentials, lab, fields)
+            try:
+                return handle(user_request)
+            except errors.Unauthenticated:
+                raise
+            except errors.BedkeeperError as error:
+                return _failure(error, request, user_request, action)
 
     return run
 
 
-def _failure(error: errors.BedkeeperError, request: Request, fields: Mapping[str, str]) -> Response:
+def _failure(
+    error: errors.BedkeeperError,
+    request: Request,
+    user_request: UserRequest | None = None,
+    action: Action | None = None,
+) -> Response:
+    """A refused form comes back as it was filled in. One with no answer keeps its request id for the next try."""
     is_form = request.method == "POST"
-    may_repeat = is_form and "seal" in fields and not isinstance(error, errors.Refused)
     shown = {
         "error": error,
         "is_unknown": is_form and isinstance(error, errors.OutcomeUnknown | errors.Internal),
         "is_form": is_form,
-        "repeat": fields if may_repeat else None,
-        "action": request.url.path,
-        "bed": fields.get("bed", ""),
+        "is_refused": isinstance(error, errors.Refused),
+        "action": action,
+        "labels": {field.flag: field.label for field in action.fields} if action else {},
+        "entries": user_request and entries_of(user_request),
+        # Asking for the name could fail too.
+        "nameless": True,
     }
-    return page("failure", None, shown, next(code for kind, code in _STATUSES.items() if isinstance(error, kind)))
+    status = next(code for kind, code in _STATUSES.items() if isinstance(error, kind))
+    return page("failure", user_request, shown, status)

@@ -3,21 +3,26 @@
 import hmac
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from datetime import UTC, tzinfo
 from functools import cached_property
+from itertools import islice
 from typing import TypeAlias
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from starlette.requests import Request
 from starlette.responses import Response
 
 from bedkeeper import Client
 from bedkeeper.api.identity.v1.identity_service_pb2 import ROLE_ADMIN, Feature, User
+from bedkeeper.api.orchestrator.v1.wait_pb2 import DetachedWait
 from bedkeeper.errors import Unauthenticated
 
 # Gives the lab as a token's bearer.
 Connect: TypeAlias = Callable[[str], Client]
 
 _COOKIE_LASTS_S = 30 * 24 * 3600
+_MOST_WAITS = 200
 
 
 class CrossSite(Exception):
@@ -46,6 +51,28 @@ class UserRequest:
     @cached_property
     def me(self) -> User:
         return self.lab.users.me().user
+
+    @cached_property
+    def waits(self) -> list[DetachedWait]:
+        """The user's own. One that has failed stays until its owner dismisses it."""
+        return list(islice(self.lab.waits.all(owner=self.me.name, needs_attention=True), _MOST_WAITS))
+
+    @cached_property
+    def zone(self) -> tzinfo:
+        """The browser's, which its script has put in a cookie."""
+        try:
+            return ZoneInfo(unquote(self.request.cookies.get("bedkeeper-zone", "")))
+        except (ZoneInfoNotFoundError, OSError, ValueError):
+            return UTC
+
+    @property
+    def address(self) -> str:
+        return address_of(self.request)
+
+    @property
+    def back(self) -> str:
+        """The page that the form was on."""
+        return local_page(self["back"])
 
     @property
     def is_admin(self) -> bool:
@@ -110,6 +137,10 @@ def require_own_origin(request: Request) -> None:
         is_own = request.headers.get("origin", "").partition("://")[2] == request.headers.get("host")
     if not is_own:
         raise CrossSite
+
+
+def address_of(request: Request) -> str:
+    return f"{request.url.path}?{request.url.query}".rstrip("?")
 
 
 def local_page(typed: str) -> str:

@@ -1,12 +1,13 @@
 """Fills the templates. Every value is escaped, and no template marks one as safe."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
+from typing import TypeAlias
 from urllib.parse import urlencode
 from uuid import uuid4
 
 import jinja2
-from starlette.responses import HTMLResponse
+from starlette.responses import HTMLResponse, Response
 
 from bedkeeper.api.dispatch.v1 import job_pb2
 from bedkeeper.api.identity.v1 import identity_service_pb2
@@ -19,9 +20,12 @@ from bedkeeper.contract.job_words import case_words, job_status, side_effect_wor
 from bedkeeper.contract.lease_words import ending_words
 from bedkeeper_web.auth import UserRequest, csrf_token_of
 from bedkeeper_web.bed_table import state_of
+from bedkeeper_web.sentences import clock, for_the_board
+
+Page: TypeAlias = Callable[[UserRequest], Response]
 
 
-def link(path: str, **query: str) -> str:
+def link(path: str, /, **query: str) -> str:
     """Names go in the query, where even ".." is only a name."""
     return f"{path}?{urlencode(query)}" if query else path
 
@@ -45,8 +49,10 @@ _TEMPLATES.globals |= {
 }
 _TEMPLATES.filters |= {
     "case_words": case_words,
+    "clock": jinja2.pass_context(lambda context, at: clock(at, context["zone"])),
     "duration": lambda length: format_duration(length, parts=2),
     "ending_words": ending_words,
+    "sentence": jinja2.pass_context(lambda context, text, labels={}: for_the_board(text, context["zone"], labels)),
     "side_effect_words": side_effect_words,
     "job_status": job_status,
     "state": state_of,
@@ -62,6 +68,8 @@ def page(
     shared = {
         "user_request": user_request,
         "seal": user_request and csrf_token_of(user_request.credentials),
+        "actions": user_request and user_request.request.app.state.actions,
         "now": datetime.now(UTC),
+        "zone": user_request.zone if user_request else UTC,
     }
     return HTMLResponse(_TEMPLATES.get_template(f"{template}.html").render(shared | dict(values)), status)

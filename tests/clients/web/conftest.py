@@ -27,8 +27,8 @@ async def visit(compose, board, browser):
     """Opens a page as someone. No page may ask another host for anything, raise an error or break its policy."""
     contexts, trouble = [], []
 
-    async def open_page(shell, path="/"):
-        contexts.append(await browser.new_context(base_url=board, ignore_https_errors=True, timezone_id="UTC"))
+    async def open_page(shell, path="/", zone="UTC"):
+        contexts.append(await browser.new_context(base_url=board, ignore_https_errors=True, timezone_id=zone))
         page = await contexts[-1].new_page()
         page.set_default_timeout(60_000)
         page.on("request", lambda request: request.url.startswith("https://127.0.0.1:") or trouble.append(request.url))

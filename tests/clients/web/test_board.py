@@ -1,216 +1,60 @@
-"""The board in headless Chromium, in front of the Compose file's hub."""
+"""What all of the board's pages share, in headless Chromium in front of the Compose file's hub."""
 
-import hashlib
-import json
 import re
 
 from playwright.async_api import expect
 
-from bedkeeper_simulation import devices
-from tests.support.booking import bed, device, manifest_of, many_beds
-from tests.support.compose import unknown_job
-from tests.support.gateway import zipped
-from tests.support.waiting import eventually
-
-MARKUP = "<img src=x onerror=alert(1)>\"'&amp;"
+from tests.support.board import MARKUP, fits_a_phone, make_stale, says, send
 
 
-def row(page, name):
-    return page.get_by_role("row").filter(has=page.get_by_role("rowheader", name=name, exact=True))
-
-
-async def send(page, button, **fields):
-    form = page.locator("form").filter(has=page.get_by_role("button", name=button, exact=True))
-    for name, value in fields.items():
-        await form.locator(f"[name={name}]").fill(value)
-    async with page.expect_navigation():
-        await form.get_by_role("button").click()
-
-
-async def says(page, *texts):
-    for text in texts:
-        await expect(page.locator("main")).to_contain_text(text)
-
-
-async def test_the_board_follows_the_lab_and_a_search_books_the_best_match(compose, visit):
-    page, waiter = await visit(compose.alice), await visit(compose.mia, "/bed?name=bed-c")
-    await expect(row(page, "bed-c")).to_contain_text("free")
-    await page.get_by_label("Labels").fill("half typed")
-    await row(page, "bed-c").get_by_role("link").focus()
+async def test_a_refused_form_keeps_its_entries_and_gives_times_in_the_readers_zone(compose, visit):
+    page = await visit(compose.alice, "/bed?name=bed-c", zone="Asia/Tokyo")
+    await make_stale(page)
     with compose.bob.client() as bob:
-        booking = bob.book("bed-c", duration="90m", note="soak test")
-        await send(waiter, "Book", wait="5m")
-        await says(waiter, "You are in the queue", "bed-c is held by bob")
-        cells = ["held", "bob soak test", re.compile(r"\d+ (s|min)"), re.compile(r"1 h 2\d min"), "1", "Edge_10_6_0"]
-        await expect(row(page, "bed-c").locator("td:nth-child(-n+7)")).to_have_text(cells)
-        await expect(row(page, "bed-c").get_by_role("link")).to_be_focused()
-        await expect(page.get_by_label("Labels")).to_have_value("half typed")
+        booking = bob.book("bed-c")
+        await send(page, "Book", duration="45m", note=MARKUP)
+        await says(page, "Nothing was changed", re.compile(r"held by bob.* [\d :-]+ JST"))
+        assert "UTC" not in await page.locator("main").inner_text()
+        await expect(page.get_by_label("Note")).to_have_value(MARKUP)
+        await fits_a_phone(page)
         bob.release(booking)
-    await says(waiter, "Your lease")
-    await expect(row(page, "bed-c")).to_contain_text("mia")
-
-    await send(page, "Search", devices="oscilloscope", labels="")
-    await expect(page.get_by_role("alert")).to_contain_text("oscilloscope")
-    await send(page, "Search", devices="", where="site=>north")
-    await expect(page.get_by_role("alert")).to_contain_text("malformed at character 6")
-    await send(page, "Search", where="site in (south,east), build>=10.6")
-    await expect(page.get_by_role("rowheader")).to_have_text(["bed-c"])
-    await expect(page.locator("input[type=hidden][name=where]")).to_have_value("site in (south,east), build>=10.6")
-    await send(page, "Search", build="Edge_10_6_2", devices="load-balancer=1, client", where="")
-    await expect(page.get_by_role("rowheader")).to_have_text(["bed-a", "bed-c"])
-    await expect(row(page, "bed-c")).to_contain_text("needs upgrade")
-    await send(page, "Book", addresses="2")
-    await says(page, "It is yours", "lb0, client0, 192.0.2.13, 192.0.2.14")
+        await send(page, "Book")
+        assert [(each.holder, each.note) for each in bob.leases.live()] == [("alice", MARKUP)]
+    await page.go_back()
+    await expect(page.locator("h1")).to_have_text("bed-c")
 
 
-async def test_a_booking_is_made_extended_and_transferred_by_keyboard_alone(compose, visit):
-    page = await visit(compose.alice)
-
-    async def tab_to(target):
-        for _ in range(40):
-            await page.keyboard.press("Tab")
-            if await target.evaluate("element => element === document.activeElement"):
-                return
-        raise AssertionError(f"Tab never reaches {target}")
-
-    async def enter(target, text=""):
-        await tab_to(target)
-        await page.keyboard.type(text)
-        async with page.expect_navigation():
-            await page.keyboard.press("Enter")
-
-    await enter(page.get_by_role("link", name="bed-a"))
-    picture = page.locator("svg.topology")
-    await expect(picture.locator("text.listener")).to_have_text(["192.0.2.10 listener", "2001:db8:a::10 listener"])
-    await expect(picture.locator("text.blind")).to_have_text(["192.0.2.74 blind"])
-    await enter(page.get_by_label("For", exact=True), "60")
-    await says(page, "Nothing was changed", "The duration '60' has no unit")
-    await enter(page.get_by_role("link", name="Back"))
-    await tab_to(page.get_by_label("For", exact=True))
-    await page.keyboard.press("Control+A")
-    await page.keyboard.type("1h")
-    async with page.expect_navigation():
-        await page.keyboard.press("Enter")
-    await enter(page.get_by_label("Extend by"), "30m")
-    await says(page, "The booking is extended", re.compile(r"Time left: 1 h 2\d min"), "% utilised")
-    await enter(page.get_by_label("Transfer to"), "bob")
-    await says(page, "bob\u2019s lease")
-    await expect(page.get_by_role("button")).to_have_text(["Sign out", "Book"])
-
-    page = await visit(compose.bob, "/bed?name=bed-a")
-    await enter(page.get_by_role("button", name="Release"))
-    await says(page, "The lease has ended", "released by bob")
-    await enter(page.get_by_role("button", name="Sign out"))
-    await says(page, "Sign in")
-
-
-async def test_maintenance_waits_and_an_admin_forces_freezes_and_thaws_with_reasons(compose, visit):
-    mia, admin = (
-        await visit(compose.mia, "/bed?name=bed-b"),
-        await visit(compose.admin, "/bed?name=bed-b"),
-    )
-    with compose.alice.client() as alice:
+async def test_a_question_is_asked_again_when_other_work_is_at_stake_and_is_true_after_back(compose, visit):
+    with compose.alice.client() as alice, compose.admin.client() as admin:
         booking = alice.book("bed-b")
-        await send(mia, "Request maintenance", wait="10m")
-        await send(mia, "Withdraw")
-        assert (list(alice.leases.queue()), alice.leases.get(booking).HasField("hand_over")) == ([], False)
-        await send(mia, "Request maintenance", wait="10m", note="new cable")
-        await says(admin, "mia is waiting to do maintenance")
-        await send(admin, "Force release", reason=" ")
-        await says(admin, "Give a reason")
-        await admin.go_back()
-        await send(admin, "Force release", reason="alice is away")
-        assert alice.leases.get(booking).ending.reason == "alice is away"
-        await says(mia, "Your maintenance", "forced out by admin (alice is away)")
-        await send(mia, "Release")
-        await send(admin, "Freeze", reason="smoke")
-        await says(admin, "frozen: smoke")
-        await send(admin, "Thaw", reason="aired")
-        assert [event.reason for event in alice.leases.history(key_prefix="bed/bed-b/")][:2] == ["aired", "smoke"]
-        await eventually(lambda: any("alice is away" in each.message for each in alice.notices.all()), "the notice")
-    await says(await visit(compose.alice), "alice's lease on bed-b was forced out by admin (alice is away).")
+        page = await visit(compose.admin, "/bed?name=bed-b")
+        await send(page, "Force release", reason="smoke")
+        await expect(page.get_by_role("alert")).to_contain_text("alice")
+        await make_stale(page)
+        alice.leases.transfer(booking, "bob")
+        await send(page, "Force release")
+        assert [each.holder for each in admin.leases.live()] == ["bob"]
+        await expect(page.get_by_role("alert")).to_contain_text("bob")
+        await send(page, "Force release")
+        assert admin.leases.get(booking).ending.reason == "smoke"
+    await page.go_back()
+    await says(page, "forced out by admin")
+    await expect(page.get_by_role("button", name="Force release")).to_have_count(0)
 
 
-async def test_a_job_shows_its_verdicts_and_evidence_as_text_and_an_admin_disposes_of_an_unknown(compose, visit):
-    suite = f"import pytest\n@pytest.mark.parametrize('x', [{MARKUP!r}])\ndef test_it(x):\n    print(x)\n    assert 0"
-    with compose.alice.client() as alice:
-        job = alice.jobs.wait(alice.jobs.submit(zipped({"test_it.py": suite}), "bed-a"))
-    page = await visit(compose.alice, "/bed?name=bed-a")
-    await page.get_by_role("link", name=job.job_id[:8]).click()
-    await says(page, "It ran: 1 fail", f"test_it[{MARKUP}]", *(step.summary for step in job.steps))
-    for link, text in ((job.cases[0].evidence[:12], '"result": "FAIL"'), ("Each case", MARKUP)):
-        await page.goto(f"/job?id={job.job_id}")
-        assert await page.locator("img").count() == 0
-        await page.get_by_role("link", name=link).first.click()
-        await says(page, text)
-        assert await page.locator("img").count() == 0
-    raw = await page.request.get(f"/evidence?job={job.job_id}&digest={job.cases[0].evidence}&download=yes")
-    assert hashlib.sha256(await raw.body()).hexdigest() == job.cases[0].evidence
-
-    suite = "import pytest\n@pytest.mark.parametrize('n', range(7))\ndef test_it(n): print('word ' * 40_000)"
-    with compose.alice.client() as alice:
-        job = alice.jobs.wait(alice.jobs.submit(zipped({"test_it.py": suite}), "bed-a"))
-    await page.goto(f"/logs?job={job.job_id}")
-    await page.get_by_role("link", name="2", exact=True).click()
-    await expect(page.locator("main h2")).to_have_text(["test_it.py::test_it[6]"])
-
-    job = unknown_job(compose)
-    page = await visit(compose.bob)
-    assert (await page.goto(f"/job?id={job.job_id}")).status == 403
-    page = await visit(compose.admin, "/bed?name=bed-a")
-    await page.get_by_role("link", name="the unknown job").click()
-    await says(page, "Unknown for", "no verdict")
-    await send(page, "Dispose", reason="nobody touched it")
-    await says(page, "admin disposed of it", "Thawed bed-a")
-
-
-async def test_drift_odd_names_and_a_thousand_beds(compose, visit):
-    page, lb0 = await visit(compose.admin), compose.gateway.bed.device("lb0")
+async def test_a_live_page_keeps_what_is_typed_and_says_so_when_a_right_is_lost(compose, visit):
+    page = await visit(compose.user("dora"), "/bed?name=bed-c")
+    note = page.locator("[action='/book']").get_by_label("Note")
+    await note.fill("half typed")
+    with compose.bob.client() as bob:
+        bob.book("bed-c", note="soak test")
+    await says(page, "soak test")
+    await expect(note).to_have_value("half typed")
+    await expect(note).to_be_focused()
     with compose.admin.client() as admin:
-        usual = admin.documents.get("beds").content
-        try:
-            devices.edit(lb0, build="Edge_9")
-            admin.jobs.wait(admin.jobs.observe("bed-a"))
-            await expect(row(page, "bed-a")).to_contain_text("Edge_9 drift")
-            await send(page, "Search", devices="load-balancer")
-            await expect(row(page, "bed-a")).to_contain_text("Edge_9 drift")
-
-            await page.goto("/")
-            devices.edit(lb0, install="waits")
-            upgrade = admin.jobs.upgrade("bed-a", build="Edge_10_6_2")
-            await expect(row(page, "bed-a")).to_contain_text("unknown")
-            await says(await visit(compose.admin, "/bed?name=bed-a"), "build unknown")
-            devices.edit(lb0, install="works")
-            assert admin.jobs.wait(upgrade).succeeded
-            await expect(row(page, "bed-a")).not_to_contain_text(re.compile("unknown|drift"))
-
-            name = "<b>&x=1#?.."
-            odd = bed(name, device("<i>lb", build=MARKUP, ipv4=["192.0.2.1/24"]), labels={"a": MARKUP})
-            admin.documents.put("beds", manifest_of(odd, *json.loads(many_beds(1000))["beds"]))
-            admin.book(name, note=MARKUP)
-            await expect(page.locator("tbody tr")).to_have_count(200)
-            await page.evaluate("window.before = new Set(document.querySelectorAll('tbody tr'))")
-            admin.book("bed-00198")
-            await expect(page.locator("tbody tr").last).to_contain_text("held")
-            assert (
-                await page.evaluate("[...document.querySelectorAll('tbody tr')].filter(r => !before.has(r)).length")
-                == 1
-            )
-            assert await page.locator("img, b, i").count() == 0
-            await page.get_by_role("link", name="Next page").click()
-            await expect(page.locator("tbody tr").first).to_contain_text("bed-00199")
-            admin.book("bed-00199", note="on the second page")
-            await expect(page.locator("tbody tr").first).to_contain_text("on the second page")
-            await page.get_by_role("link", name="First page").click()
-            await page.get_by_role("link", name=name).click()
-            await expect(page.locator("h1")).to_have_text(name)
-            await says(page, MARKUP, "<i>lb")
-            assert await page.locator("img, b, i").count() == 0
-        finally:
-            compose.release_everything()
-            admin.documents.put("beds", usual)
-            devices.edit(lb0, build="Edge_10_6_2", install="works")
-            admin.jobs.wait(admin.jobs.observe("bed-a"))
+        admin.users.update("dora", features=["instruments"])
+    await says(page, re.compile("This cannot be shown|Sign in"))
+    await expect(page.locator("#connection")).not_to_contain_text("Out of date")
 
 
 async def test_forms_from_elsewhere_are_refused_and_a_form_sent_twice_counts_once(compose, board, visit):
@@ -236,12 +80,15 @@ async def test_forms_from_elsewhere_are_refused_and_a_form_sent_twice_counts_onc
         assert await status("/book", headers) == 403
         assert await status("/sign-in", headers, token=compose.bob.env["BEDKEEPER_TOKEN"]) == 403
     assert (await status("/book", own, seal="0" * 64), await status("/book", own, note="x" * 70_000)) == (403, 400)
-    assert ((await page.request.get("/book")).status, await status("/freeze", own, reason="not an admin")) == (405, 403)
+    assert ((await page.request.get("/extend")).status, await status("/freeze", own, reason="not an admin")) == (
+        405,
+        403,
+    )
     with compose.alice.client() as alice:
         assert list(alice.leases.live()) == []
         assert [await status("/book", own), await status("/book", own)] == [303, 303]
         assert len(list(alice.leases.live())) == 1
-    [cookie] = await page.context.cookies()
+    [cookie] = [each for each in await page.context.cookies() if each["name"] != "bedkeeper-zone"]
     assert (cookie["httpOnly"], cookie["secure"], cookie["sameSite"]) == (True, True, "Lax")
     assert compose.alice.env["BEDKEEPER_TOKEN"] not in await page.content()
 

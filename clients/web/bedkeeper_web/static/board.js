@@ -3,13 +3,13 @@
 
 const ASK_EVERY_MS = 2000;
 const GIVE_UP_MS = 20000;
+const NEW_BUTTON_DEAF_MS = 700;
 const UNITS = [["d", 86400], ["h", 3600], ["min", 60], ["s", 1]];
-const MOMENT = new Intl.DateTimeFormat(undefined, { dateStyle: "medium", timeStyle: "medium" });
 
 // The lab's clock counts, since a user's may be wrong.
 let clockOffset = Date.parse(document.body.dataset.now) - Date.now();
 let tag = "";
-const fingerprints = new WeakMap();
+let wake = () => {};
 
 function duration(ms) {
   let left = Math.max(0, Math.round(ms / 1000));
@@ -27,105 +27,124 @@ function tellTimes() {
   const now = Date.now() + clockOffset;
   for (const element of document.querySelectorAll("time[data-as]")) {
     const at = Date.parse(element.dateTime);
-    const kind = element.dataset.as;
-    const text = kind === "moment" ? MOMENT.format(at) : duration(kind === "since" ? now - at : at - now);
-    if (element.textContent !== text) element.textContent = text;
+    setText(element, duration(element.dataset.as === "since" ? now - at : at - now));
   }
 }
 
-// A part as the server sent it, less what differs at every rendering.
-function fingerprint(part) {
-  if (!fingerprints.has(part)) {
-    fingerprints.set(part, part.outerHTML.replace(/(<time [^>]*>)[^<]*|name="request_id" value="[^"]*"/g, "$1"));
-  }
-  return fingerprints.get(part);
+function setText(node, text) {
+  if (node.textContent !== text) node.textContent = text;
 }
 
-const controlsIn = (part) => [part, ...part.querySelectorAll("a, button, input:not([type=hidden]), [tabindex]")];
-const nameOf = (control) => [control.form?.action, control.name, control.href, control.tagName].join();
+const keyOf = (element) => `${element.tagName} ${element.dataset.key ?? (element.id || element.getAttribute("class"))}`;
 
-// What the user has typed, and where they are, moves over to the new part.
-function replace(old, fresh) {
-  const twins = new Map(controlsIn(fresh).map((control) => [nameOf(control), control]));
-  const focused = old.contains(document.activeElement) && document.activeElement;
-  for (const input of old.querySelectorAll("input:not([type=hidden])")) {
-    Object.assign(twins.get(nameOf(input)) ?? {}, { value: input.value, checked: input.checked });
+// Makes `old` say all that `fresh` says. Elements that stay are kept, and with them the focus and what has been typed.
+function morph(old, fresh) {
+  if (old.name === "request_id" || old.isEqualNode(fresh)) return;
+  for (const name of new Set([...old.getAttributeNames(), ...fresh.getAttributeNames()])) {
+    const value = fresh.getAttribute(name);
+    if (name === "open" || value === old.getAttribute(name)) continue;
+    value === null ? old.removeAttribute(name) : old.setAttribute(name, value);
   }
-  old.replaceWith(fresh);
-  if (focused) twins.get(nameOf(focused))?.focus({ preventScroll: true });
+  const unused = new Map([...old.children].map((child) => [keyOf(child), []]));
+  for (const child of old.children) unused.get(keyOf(child)).push(child);
+  const pairs = [...fresh.childNodes].map((node) => [node.tagName && unused.get(keyOf(node))?.shift(), node]);
+  for (const gone of [...unused.values()].flat()) gone.remove();
+  let next = old.firstChild;
+  const pass = () => [next, (next = next.nextSibling)][0];
+  for (const [kept, node] of pairs) {
+    if (kept) {
+      while (!next.tagName) pass().remove();
+      kept === next ? pass() : old.insertBefore(kept, next);
+      morph(kept, node);
+    } else if (!node.tagName && next && !next.tagName) {
+      setText(pass(), node.textContent);
+    } else {
+      old.insertBefore(node, next);
+      // A click that was meant for the button that stood here must not hit this one.
+      for (const button of node.querySelectorAll?.("form button") ?? []) {
+        button.animate({ pointerEvents: ["none", "none"] }, NEW_BUTTON_DEAF_MS);
+      }
+    }
+  }
+  while (next) pass().remove();
 }
 
-// Only the parts that have changed are touched.
-function merge(container, freshContainer) {
-  const fresh = [...freshContainer.children];
-  const wanted = new Set(fresh.map((part) => part.dataset.key));
-  const kept = new Map();
-  for (const part of [...container.children]) {
-    wanted.has(part.dataset.key) ? kept.set(part.dataset.key, part) : part.remove();
-  }
-  let previous = null;
-  for (let part of fresh) {
-    const old = kept.get(part.dataset.key);
-    if (fingerprint(part) === (old && fingerprint(old))) part = old;
-    else if (old) replace(old, part);
-    const next = previous ? previous.nextElementSibling : container.firstElementChild;
-    if (next !== part) container.insertBefore(part, next);
-    previous = part;
-  }
-}
-
+// Gives why the page is out of date, or "" if it is not. A refusal is an answer, and is shown in the page's place.
 async function refresh() {
   const headers = tag ? { "If-None-Match": tag } : {};
   const response = await fetch(location.href, { headers, cache: "no-store", signal: AbortSignal.timeout(GIVE_UP_MS) });
-  if (response.status === 304) return;
-  if (response.status === 401) return location.reload();
-  if (!response.ok) throw new Error(`HTTP ${response.status}`);
+  if (response.status === 304) return "";
+  if (response.status === 401) {
+    location.reload();
+    return "You are signed out.";
+  }
   const page = new DOMParser().parseFromString(await response.text(), "text/html");
+  if (!page.body.dataset.now) return `The board does not answer (HTTP ${response.status}).`;
+  if (response.status >= 500) return page.querySelector("[role=alert]").textContent;
   tag = response.headers.get("ETag");
   clockOffset = Date.parse(page.body.dataset.now) - Date.now();
-  for (const container of document.querySelectorAll("[data-parts]")) {
-    merge(container, page.querySelector(`[data-parts="${container.dataset.parts}"]`));
+  for (const part of ["title", "header form", "main"]) {
+    const [old, fresh] = [document.querySelector(part), page.querySelector(part)];
+    if (old && fresh) morph(old, fresh);
   }
   document.body.toggleAttribute("data-live", page.body.hasAttribute("data-live"));
   tellTimes();
+  return "";
 }
 
-async function stayLive() {
-  const connection = document.getElementById("connection");
-  let heardAt = Date.now();
-  let pause = ASK_EVERY_MS;
+function showConnection(words, isFresh) {
+  setText(document.getElementById("connection"), words);
+  document.body.classList.toggle("stale-page", !isFresh);
+}
+
+async function stayLive(pause) {
+  let heardAt = Date.now() + clockOffset;
+  if (document.body.hasAttribute("data-live")) showConnection("Live", true);
   while (document.body.hasAttribute("data-live")) {
-    connection.textContent ||= "Live";
-    await new Promise((wake) => setTimeout(wake, pause));
-    if (document.hidden) continue;
+    await new Promise((resolve) => setTimeout((wake = resolve), pause));
+    // A hidden page asks for nothing, so it must not pass for live when it is shown again.
+    if (document.hidden) {
+      showConnection("Catching up", false);
+      pause = ASK_EVERY_MS;
+      continue;
+    }
     const began = Date.now();
-    const isFresh = await refresh().then(() => true, () => false);
-    if (isFresh) heardAt = Date.now();
-    const words = isFresh ? "Live" : `Out of date: the lab last answered at ${MOMENT.format(heardAt)}`;
-    if (connection.textContent !== words) connection.textContent = words;
-    document.body.classList.toggle("stale-page", !isFresh);
+    const outOfDate = (why) => showConnection(`Out of date since ${new Date(heardAt).toLocaleTimeString()}. ${why}`, false);
+    const slow = setTimeout(outOfDate, 2 * ASK_EVERY_MS, "The lab is slow to answer.");
+    const problem = await refresh().catch(() => "The board does not answer.");
+    clearTimeout(slow);
+    if (!problem) heardAt = Date.now() + clockOffset;
+    problem ? outOfDate(problem) : showConnection("Live", true);
     // A slow lab is asked less often.
-    pause = Math.min(Math.max(ASK_EVERY_MS, 4 * (Date.now() - began)), GIVE_UP_MS);
+    pause = Math.min(Math.max(ASK_EVERY_MS, 4 * (Date.now() - began)), 4 * ASK_EVERY_MS);
   }
-  connection.textContent = "";
+  showConnection("", true);
 }
 
-// Going back, unlike loading the page again, keeps what was typed into the form.
-document.querySelector("[data-back]")?.addEventListener("click", (event) => {
-  if (history.length > 1) {
-    event.preventDefault();
-    history.back();
-  }
+function catchUp() {
+  tag = "";
+  wake();
+}
+
+document.addEventListener("visibilitychange", catchUp);
+addEventListener("online", catchUp);
+// Back may bring a page as it was when it was left.
+addEventListener("pageshow", (event) => event.persisted && location.reload());
+
+// Without TLS, browsers have no clipboard for scripts. The command is then left selected.
+document.addEventListener("click", ({ target }) => {
+  if (!target.matches("[data-copy]")) return;
+  getSelection().selectAllChildren(target.previousElementSibling);
+  navigator.clipboard?.writeText(target.previousElementSibling.textContent);
 });
 
-// So that a reload does not say again what was done long ago.
-const address = new URL(location.href);
-if (address.searchParams.has("done")) {
-  address.searchParams.delete("done");
-  history.replaceState(null, "", address);
-}
+// The answer to a form gives its place in the history to the form's page, so that Back never sends it again.
+if (document.body.dataset.standsFor) history.replaceState(null, "", document.body.dataset.standsFor);
 
-document.querySelectorAll("[data-parts] > *").forEach(fingerprint);
+// The board writes all times in this zone.
+const zone = Intl.DateTimeFormat().resolvedOptions().timeZone;
+document.cookie = `bedkeeper-zone=${encodeURIComponent(zone)}; path=/; max-age=31536000; samesite=lax`;
+
 tellTimes();
 setInterval(tellTimes, 1000);
-stayLive();
+stayLive(zone === document.body.dataset.zone ? ASK_EVERY_MS : 0);

@@ -1,0 +1,1 @@
+"""The board's sections. Each has its `PAGES`, by path, and the `ACTIONS` that their forms take."""
