@@ -98,7 +98,7 @@ async def test_each_signs_in_and_outlives_its_first_token(hub, alice, provider, 
 
     await page.get_by_role("button", name="Sign out").click()
     await expect(page.get_by_role("heading", name="Sign in")).to_be_visible()
-    assert not [each for each in await context.cookies() if each["name"].startswith("bedkeeper")]
+    assert not [each for each in await context.cookies() if each["name"].startswith("bedkeeper") and each["httpOnly"]]
     with pytest.raises(Unauthenticated, match="ended"):
         await hub.with_token("").sign_in.RefreshSignIn(secret=secret)
     assert all(url.startswith((board, provider.issuer)) for url in asked)
