@@ -1,6 +1,7 @@
 """`make chaos`"""
 
 import json
+import logging
 import random
 import shutil
 import tempfile
@@ -32,6 +33,7 @@ def main(
 ):
     """Inject faults into a whole lab under load, and check what happened."""
     turn_off_grpc_fork_handlers()
+    logging.getLogger("bedkeeper.notices").setLevel(logging.ERROR)
     history, numbers = History(random.randrange(10**6) if seed is None else seed), count(1)
     print(f"Seed {history.seed}. Starting the lab ...", flush=True)
 
@@ -61,6 +63,15 @@ def _report(history, found, seconds):
         "transfers": (call.error.lower() or "ok" for call in history.calls if call.action == "transfer"),
         "requests to reserve": (call.error.lower() or "ok" for call in history.calls if call.action == "reserve"),
         "reservations": ("moved" if each.has_moved else each.state for each in history.reservations),
+        "requests for several beds": (call.error.lower() or "ok" for call in history.calls if call.bed_count > 1),
+        "requests with no retry": (call.error.lower() or "ok" for call in history.calls if "hurry" in call.actor),
+        "waits": (wait.state for wait in history.waits),
+        "changes of shares": (event.kind for event in history.events if event.kind in ("shared", "unshared")),
+        "grants through the portal": (
+            each.holder for each in history.events if each.kind == "granted" and each.acted_by
+        ),
+        "notices": (notice.kind for notice in history.notices),
+        "downloads": (call.error.lower() or "ok" for call in history.calls if call.action == "download"),
         "lease endings": (event.cause for event in history.events if event.kind == "ended"),
         "jobs": (job.outcome for job in history.jobs),
         "lines typed through logins": (holder for _, holder, _ in history.typed),

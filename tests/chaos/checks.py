@@ -4,11 +4,15 @@ from collections import Counter, defaultdict
 from itertools import combinations, pairwise
 from math import inf
 
+from tests.chaos import request_checks
+
 NEVER_RAN = ("not_sent", "target_rejected", "proven_not_executed")
 SHELL_KEY = "bed/shell/lb0"
+# An agent that cannot reach the hub does not hear of an unshare. This outlasts two of the longest faults.
+CUT_WITHIN_S = 30
 _TAKES, _GIVES_UP = ("granted", "resumed"), ("ended", "yielded")
 _RAISES_TOKENS = (*_TAKES, "extended", "transferred")
-_GRANTS = ("book", "hold", "lock", "maintain")
+_GRANTS = ("book", "collect", "hold", "lock", "maintain")
 # What reaches a device.
 _DEEDS = ("command", "submit", "upgrade")
 
@@ -145,7 +149,7 @@ def reports_are_true(history):
 def no_stale_command(history):
     orders = {call.tag: call for call in history.calls if call.action in _DEEDS}
     changes, new_holder = defaultdict(list), (*_TAKES, "transferred")
-    confirmed = {event.lease_id for event in history.events if event.state == "active"}
+    confirmed, shares = {event.lease_id for event in history.events if event.state == "active"}, _shares(history)
     for event in history.events:
         if event.kind in (*new_holder, *_GIVES_UP) and event.lease_id in confirmed:
             for hardware in set(map(history.hardware_of, event.tokens)):
@@ -155,7 +159,12 @@ def no_stale_command(history):
             continue
         before = [event for event in changes[arrival.hardware] if event.at <= arrival.at]
         taker = next((event for event in reversed(before) if event.kind in new_holder), None)
-        if taker is None or taker.holder != call.actor or call.lease_id not in ("", taker.lease_id):
+        # A colleague's command may be on its way when the share ends, but not when the lease changes hands.
+        is_shared = taker and any(
+            taker.at <= since <= arrival.at and call.began < until
+            for since, until in shares[taker.lease_id, call.actor]
+        )
+        if taker is None or not (taker.holder == call.actor or is_shared) or call.lease_id not in ("", taker.lease_id):
             yield f"{arrival.hardware} heard {call.tag} of {call.actor}, when it was {taker and taker.lease_id}'s."
         # A command that was on its way when its lease ended may arrive, since the pin keeps the next holder out.
         elif any(each.lease_id == taker.lease_id and taker.at < each.at < call.began for each in before):
@@ -165,10 +174,28 @@ def no_stale_command(history):
 def no_stale_session(history):
     """A line may reach the device just after its lease has ended, but never once the next holder has it."""
     takers = [event for event in history.events if event.kind in (*_TAKES, "transferred") and SHELL_KEY in event.tokens]
-    for lease_id, holder, at in history.typed:
+    shares = _shares(history)
+    for lease_id, user, at in history.typed:
         taker = next((event for event in reversed(takers) if event.at <= at), None)
-        if taker is None or (taker.lease_id, taker.holder) != (lease_id, holder):
-            yield f"A line of {holder} under {lease_id} arrived at {at:.3f}, after event {taker and taker.sequence}."
+        ends = [until for since, until in shares[lease_id, user] if taker and taker.at <= since <= at]
+        if taker is None or taker.lease_id != lease_id or not (taker.holder == user or ends):
+            yield f"A line of {user} under {lease_id} arrived at {at:.3f}, after event {taker and taker.sequence}."
+        elif taker.holder != user and at > max(ends) + CUT_WITHIN_S:
+            yield f"A line of {user} under {lease_id} arrived {at - max(ends):.0f} s after the share had ended."
+    for call in (call for call in history.calls if call.action == "old_login" and call.result):
+        yield f"{call.actor} got in under {call.lease_id}, with a login from before the unshare."
+
+
+def _shares(history):
+    """By lease and colleague, when each share began and when the colleague was taken off the lease."""
+    spans, present = defaultdict(list), defaultdict(set)
+    for event in history.events:
+        for user in set(event.colleagues) - present[event.lease_id]:
+            spans[event.lease_id, user].append([event.at, inf])
+        for user in present[event.lease_id] - set(event.colleagues):
+            spans[event.lease_id, user][-1][1] = event.at
+        present[event.lease_id] = set(event.colleagues)
+    return spans
 
 
 def no_unfit_bed(history):
@@ -281,7 +308,7 @@ def works_again(history):
     """A lab that refused everything would pass all the other checks."""
     calls = list(history.calls)
     done = [call for call in calls if call.began > history.calm_since and not call.error]
-    for action in sorted({"book", "lock", "command", "submit", "publish"} - {call.action for call in done}):
+    for action in sorted({"book", "lock", "command", "submit", "publish", "queue"} - {call.action for call in done}):
         yield f"No {action} has succeeded since the faults stopped."
     if not any(call.action == "session" and call.result for call in done):
         yield "No login has reached its device since the faults stopped."
@@ -300,6 +327,7 @@ def comes_to_rest(history):
         if job.state != "ended" and not job.next_action:
             yield f"Job {job.job_id} is still {job.state}, and names nothing that it needs."
     yield from (f"Reservation {each.reservation_id} is pending." for each in history.reservations if not each.closed_at)
+    yield from (f"Wait {each.wait_id} has not ended." for each in history.waits if each.state == "waiting")
     notes = {event.lease_id: event.note for event in history.events}
     for key, leases in history.keys_left.items():
         for lease_id in sorted(set(leases) - needed):
@@ -328,6 +356,11 @@ CHECKS = (
     no_reset_unasked,
     reservations_are_kept,
     quotas_are_kept,
+    request_checks.grants_are_as_asked,
+    request_checks.waits_are_kept,
+    request_checks.acting_is_on_record,
+    request_checks.no_notice_is_lost,
+    request_checks.files_come_back,
     works_again,
     comes_to_rest,
     nothing_breaks,

@@ -18,10 +18,10 @@ _SUBMITS = ("case_submit", "change_apply")
 _SERVICES = (*HUB_SERVICES, "orchestrator", "leases", "leases", "dispatch", "broker")
 _OF_SERVICES = ("kill", "kill", "pause")
 _OF_LINKS = ("drop_replies", "delay_replies", "deliver_late", "deliver_late")
-_OF_GATEWAYS = ("restart_gateway", "skew_clock", "drop_receipt", "submit_late")
+_OF_GATEWAYS = ("restart_gateway", "skew_clock", "drop_receipt", "submit_late", "cut_download")
 _OF_POSTGRES = ("crash_postgres", "fail_over")
 _OF_DEVICES = ("device_off", "device_hangs", "fail_reset")
-KINDS = (*_OF_SERVICES, *_OF_LINKS, *_OF_GATEWAYS, *_OF_POSTGRES, *_OF_DEVICES, "kill_in_reset")
+KINDS = (*_OF_SERVICES, *_OF_LINKS, *_OF_GATEWAYS, *_OF_POSTGRES, *_OF_DEVICES, "kill_in_reset", "webhook_fails")
 
 
 @dataclass(frozen=True)
@@ -37,14 +37,15 @@ class Fault:
     skew: float
 
 
-def draw(seed, count, rigs, *, longest=13):
+def draw(seed, count, rigs, *, longest=13, kinds=KINDS):
     """In rounds, each of which has every kind."""
     chance, faults = random.Random(seed), []
     while len(faults) < count:
-        for kind in chance.sample(KINDS, len(KINDS)):
+        for kind in chance.sample(kinds, len(kinds)):
             services = (*_SERVICES, "postgres") if kind in _OF_LINKS else (*_SERVICES, "agent", "agent", "agent")
             victims = rigs if kind in _OF_GATEWAYS else APPLIANCES if kind in _OF_DEVICES else services
             victims = ("agent", "agent", "leases", "orchestrator") if kind == "kill_in_reset" else victims
+            victims = ("webhook",) if kind == "webhook_fails" else victims
             victim = "postgres" if kind in _OF_POSTGRES else chance.choice(victims)
             lasting = chance.uniform(longest / 2, longest) if chance.random() < 0.2 else chance.uniform(0.2, 2)
             faults.append(
@@ -68,8 +69,11 @@ class Injector:
         self._submitted = threading.Condition()
         # By rig, what befalls its next submit.
         self._ambushes = defaultdict(list)
+        # The rigs whose next download of a job's files is cut.
+        self._cuts = set()
         for rig, proxy in stack.proxies.items():
             proxy.meddle = lambda request, forward, rig=rig: self._meddle(rig, request, forward)
+            proxy.meddle_download = lambda asked, chunks, rig=rig: self._meddle_download(rig, asked, chunks)
 
     def inject(self, faults, tell):
         """Returns when all are over, and all that they stopped is running again."""
@@ -82,6 +86,7 @@ class Injector:
             for each in begun:
                 each.result()
         self._ambushes.clear()
+        self._cuts.clear()
 
     def _befall(self, fault):
         if fault.at_a_submit:
@@ -156,6 +161,21 @@ class Injector:
 
         # On either side of the request's deadline.
         self._ambushes[fault.victim].append(lambda *call: threading.Timer(3 * fault.lasting, deliver, call).start())
+
+    def _cut_download(self, fault):
+        self._cuts.add(fault.victim)
+
+    def _webhook_fails(self, fault):
+        self._stack.webhook.status = 503
+        time.sleep(fault.lasting)
+        self._stack.webhook.status = 204
+
+    def _meddle_download(self, rig, asked, chunks):
+        for chunk in chunks:
+            yield chunk
+            if asked.get("part") == "contents" and rig in self._cuts:
+                self._cuts.discard(rig)
+                raise ConnectionResetError
 
     def _meddle(self, rig, request, forward):
         if tool_of(request) not in _SUBMITS:

@@ -24,8 +24,12 @@ class Call:
     run_id: str = ""
     job_id: str = ""
     reservation_id: str = ""
-    # An instrument's reply, a job's outcome, or what a holder found on its device.
+    wait_id: str = ""
+    # An instrument's reply, a job's outcome, a wait's state, a file's digest, or what a holder found on its device.
     result: str = ""
+    # How many beds it asked for, and the first names of those that would do, if not all would.
+    bed_count: int = 0
+    beds_allowed: list = field(default_factory=list)
 
 
 @dataclass
@@ -47,6 +51,36 @@ class Event:
     state: str = "active"
     expires_at: float = 0
     reservation_id: str = ""
+    colleagues: list = field(default_factory=list)
+    is_booking_after_wait: bool = False
+    actor: str = ""
+    acted_by: str = ""
+
+
+@dataclass
+class Wait:
+    """As it stands at the end."""
+
+    wait_id: str
+    tag: str
+    state: str
+    owner: str
+    lease_id: str = ""
+    deadline: float = 0
+    ended_at: float = 0
+    acted_by: str = ""
+
+
+@dataclass
+class Notice:
+    """What the webhook took."""
+
+    notice_id: str
+    kind: str
+    user: str = ""
+    # The id of its job, or else of its reservation, or else of its lease.
+    subject: str = ""
+    at: float = 0
 
 
 @dataclass
@@ -87,6 +121,10 @@ class Job:
     lease_id: str = ""
     next_action: str = ""
     next_job_id: str = ""
+    owner: str = ""
+    acted_by: str = ""
+    # The digest of the hub's copy of the file that it wrote, or why there is none.
+    capture: str = ""
 
 
 @dataclass
@@ -105,7 +143,7 @@ class History:
     # The sequence, kind and lease of each event that a watcher was given.
     watched: list = field(default_factory=list)
     arrivals: list = field(default_factory=list)
-    # The lease, its holder and the time of each line that a login brought to its device.
+    # The lease, the user and the time of each line that a login brought to its device.
     typed: list = field(default_factory=list)
     # The key, "began" or "done", and the time of each step of a reset, as its device noted it.
     resets: list = field(default_factory=list)
@@ -113,6 +151,13 @@ class History:
     runs: list = field(default_factory=list)
     jobs: list = field(default_factory=list)
     reservations: list = field(default_factory=list)
+    waits: list = field(default_factory=list)
+    notices: list = field(default_factory=list)
+    # The ids of those that the hub has.
+    notices_stored: list = field(default_factory=list)
+    # The people for whom the portal acts, and one whom it names without the right.
+    represented: list = field(default_factory=list)
+    stranger: str = "stranger"
     # The users of the one team that has a limit, and how many beds they may have together.
     team: list = field(default_factory=list)
     team_limit: int = 0

@@ -28,6 +28,7 @@ from tests.support.gateway import running_gateway
 from tests.support.logins import entry_of, give_access
 from tests.support.openssh import running_sshd
 from tests.support.postgres import hasten_logins, query
+from tests.support.receivers import SECRET, running_webhook
 from tests.support.standby import await_replay, promote, start_standby
 from tests.support.waiting import wait_until
 
@@ -36,6 +37,8 @@ METER = "shared/dmm"
 SHELL = "shell"
 # Beds that one team reserves and books, and of which it may have only so many at once.
 SLOTS, TEAM, TEAM_LIMIT = ("slot0", "slot1", "slot2", "slot3"), "planners", 2
+# The slots share it, and it has two free addresses. Nothing connects to it.
+SUBNET = "198.51.100.0/29"
 # Beds whose one device is real OpenSSH, with a reset. Each holder leaves the file `dirt` there.
 APPLIANCES = ("appliance0", "appliance1")
 _RESET = """
@@ -100,6 +103,7 @@ class Stack(Deployment):
             process.await_words()
         self.ledger.touch()
         self.ledger.chmod(0o666)
+        self.webhook = self.enter_context(running_webhook())
         self._furnish()
         self._start_agent(relay_to)
 
@@ -200,6 +204,7 @@ class Stack(Deployment):
             "LISTEN": "0.0.0.0:7400",
             "DATABASE_URL": self.cluster.url(self.relays["postgres", 0].port),
             "SECRETS": str(self.folder / "secrets"),
+            "JOB_FILES": str(self.folder / "job-files"),
             "BROKER_NAME": "rack",
             "BROKER_STATE": str(self.folder / "broker"),
             "BROKER_LOCKS": str(self.folder),
@@ -224,8 +229,10 @@ class Stack(Deployment):
         self.benches = list(benches)
         meter = self._instrument("dmm", "dmm", METER, access="time-shared")
         with self.admin.client(retry_for="1m") as admin:
-            beds = benches | {name: device("jig0", "jig") for name in SLOTS}
-            admin.documents.put("beds", manifest_of(*(bed(*each) for each in beds.items()), shared=[meter]))
+            admin.destinations.put("hook", self.webhook.url, secret=SECRET)
+            beds = [bed(*each, labels={"size": str(n)}) for n, each in enumerate(benches.items())]
+            beds += [bed(name, device("jig0", "jig", ipv4=[f"198.51.100.{n}/29"])) for n, name in enumerate(SLOTS, 1)]
+            admin.documents.put("beds", manifest_of(*beds, shared=[meter]))
             policy = {"schema": "lab-policy@1", "limits": [{"team": TEAM, "beds": TEAM_LIMIT}]}
             admin.documents.put("policy", json.dumps(policy).encode())
             for rig, proxy in self.proxies.items():

@@ -6,16 +6,18 @@ import pytest
 
 from tests.chaos.checks import CHECKS, SHELL_KEY, violations
 from tests.chaos.faults import KINDS, draw
-from tests.chaos.history import Arrival, Call, Event, History, Job, Reservation
+from tests.chaos.history import Arrival, Call, Event, History, Job, Notice, Reservation, Wait
+from tests.chaos.request_checks import capture_digest
 
 KEY, RENAMED, WASHED = "bed/one/psu", "bed/uno/supply", "bed/two/washed"
-SLOT = "bed/slot/jig"
+SLOT, PAIR = "bed/slot/jig", {"bed/left/psu": 1, "bed/right-2/psu": 1}
 
 
 def good():
     """Ann books and sends a command. Bob then runs a job, which is first not sent and then retried.
 
     The reset after Gus's lease fails, and is sent again when an admin asks. Ida uses the gap before Jo's reservation.
+    The portal waits for two beds for Lu, who shares them with Mo for a time. Fay shares her login bed with Ned.
     """
     events = [
         Event(1, 1, "granted", "A", {KEY: 1}, holder="ann"),
@@ -36,19 +38,25 @@ def good():
         Event(16, 70, "ended", "I", {SLOT: 1}, cause="expired"),
         Event(17, 71, "granted", "K", {SLOT: 2}, holder="jo", expires_at=80, reservation_id="R"),
         Event(18, 71, "confirmed", "K", {SLOT: 2}, holder="jo", expires_at=80, reservation_id="R"),
+        Event(19, 72, "granted", "M", PAIR, holder="lu", note="w1", state="provisional", acted_by="portal"),
+        Event(20, 72, "confirmed", "M", PAIR, holder="lu", note="w1", is_booking_after_wait=True),
+        Event(21, 73, "shared", "M", PAIR, holder="lu", colleagues=["mo"]),
+        Event(22, 74, "unshared", "M", PAIR, holder="lu"),
+        Event(23, 74, "shared", "F", {SHELL_KEY: 2}, holder="fay", colleagues=["ned"]),
+        Event(24, 75, "unshared", "F", {SHELL_KEY: 2}, holder="fay"),
     ]
     calls = [
-        Call("ann", "book", 0, 2, lease_id="A", keys=[KEY], run_id="r1", expires_at=100),
+        Call("ann", "book", 0, 2, tag="b1", lease_id="A", keys=[KEY], run_id="r1", expires_at=100),
         Call("ann", "command", 2.5, 5, tag="c1", lease_id="A", result="c1"),
         Call("ann", "fence", 6, 7, lease_id="A", keys=[KEY]),
         Call("ann", "release", 7.5, 9, lease_id="A"),
-        Call("bob", "book", 4, 11, lease_id="B", keys=[KEY], run_id="r2", expires_at=20),
+        Call("bob", "book", 4, 11, tag="b2", lease_id="B", keys=[KEY], run_id="r2", expires_at=20),
         Call("bob", "submit", 11, 12, tag="j1", lease_id="B", job_id="J"),
         Call("bob", "follow", 12, 13, tag="j1", job_id="J", result="not_sent"),
         Call("bob", "retry", 14, 15, tag="j1"),
         Call("bob", "fence", 17, 18, lease_id="B", keys=[KEY]),
         Call("ann", "command", 17, 18, "LEASE_EXPIRED", is_refusal=True, tag="c2", lease_id="A"),
-        Call("cat", "lock", 17, 18),
+        Call("cat", "lock", 17, 18, tag="l1"),
         Call("bob", "follow", 15, 19, tag="j1", keys=["one"], job_id="J", result="accepted"),
         Call("dee", "publish", 17, 18),
         Call("eve", "session", 17, 18, result="typed"),
@@ -56,22 +64,41 @@ def good():
         Call("hal", "look", 51, 52, lease_id="H", keys=[WASHED]),
         Call("jo", "unreserve", 56, 57, reservation_id="Q"),
         Call("jo", "reserve", 59, 60, reservation_id="R"),
+        Call(
+            "lu", "queue", 65, 66, tag="w1", wait_id="W", result="waiting", bed_count=2, beds_allowed=["left", "right"]
+        ),
+        Call("lu", "collect", 66, 73, wait_id="W", lease_id="M", result="granted"),
+        Call("mo", "command", 73.5, 75, tag="c3", lease_id="M", result="c3"),
+        Call("ned", "old_login", 76, 77, lease_id="F"),
+        Call("bob", "download", 20, 21, tag="j1", result=capture_digest("j1")),
+        Call("bob", "output", 21, 22, tag="j1", result="j1"),
     ]
     return History(
         hardware={RENAMED: KEY},
         calls=calls,
         events=events,
         watched=[(event.sequence, event.kind, event.lease_id) for event in events[:4]],
-        arrivals=[Arrival("c1", KEY, 4), Arrival("j1", KEY, 16)],
-        typed=[("E", "eve", 22), ("E", "eve", 25), ("F", "fay", 32)],
+        arrivals=[Arrival("c1", KEY, 4), Arrival("j1", KEY, 16), Arrival("c3", "bed/left/psu", 74.5)],
+        typed=[("E", "eve", 22), ("E", "eve", 25), ("F", "fay", 32), ("F", "ned", 75.5)],
         resets=[(WASHED, "began", 43), (WASHED, "began", 47), (WASHED, "done", 48)],
         reset_keys=[WASHED],
         runs=["r1", "r2"],
-        jobs=[Job("J", outcome="accepted", succeeded=True), Job("S", "stuck", lease_id="C", next_action="Dispose.")],
+        jobs=[
+            Job("J", outcome="accepted", succeeded=True, capture=capture_digest("j1")),
+            Job("S", "stuck", lease_id="C", next_action="Dispose."),
+        ],
         reservations=[
             Reservation("Q", [SLOT], 55, 65, 75, "cancelled", 57),
             Reservation("R", [SLOT], 60, 70, 80, "started", 71, "K"),
         ],
+        waits=[Wait("W", "w1", "granted", "lu", "M", 90, 72, "portal"), Wait("X", "w2", "timed_out", "mo", "", 9, 10)],
+        notices=[
+            Notice("n1", "job_ended", "bob", "J", 19),
+            Notice("n2", "bed_unhealthy", at=44),
+            *[Notice("n3", "wait_granted", "lu", "M", 72)] * 2,
+        ],
+        notices_stored=["n1", "n2", "n3"],
+        represented=["lu"],
         team=["ida", "jo"],
         team_limit=1,
         keys_left={"bed/two/lb0": ["C"]},
@@ -159,8 +186,15 @@ BAD = {
     "no_stale_session": [
         ("of eve under E arrived at 31", also("typed", ("E", "eve", 31))),
         ("of fay under F", also("events", Event(10, 31, "transferred", "F", {SHELL_KEY: 3}, holder="gus"))),
+        ("of ned under F arrived at 73", also("typed", ("F", "ned", 73))),
+        ("of mo under F", also("typed", ("F", "mo", 75))),
+        ("31 s after the share had ended", also("typed", ("F", "ned", 106))),
+        ("ned got in under F", change("calls", 21, result="typed")),
     ],
     "no_stale_command": [
+        ("c3 of mo, when it was M's", change("calls", 20, began=74.2)),
+        ("c3 of mo, when it was M's", without("events", 20)),
+        ("c3 of mo, when it was M's", change("events", 21, kind="transferred", holder="cat")),
         ("when it was B's", also("arrivals", Arrival("c2", KEY, 17.5))),
         ("when it was B's", renamed_for_bob(also("arrivals", Arrival("c2", KEY, 17.5)))),
         ("j1 of bob, when", lambda h: h.events.insert(5, Event(6, 15, "transferred", "B", {KEY: 3}, holder="cat"))),
@@ -196,7 +230,45 @@ BAD = {
             also("events", Event(19, 75, "transferred", "H", {WASHED: 3}, holder="ida")),
         ),
     ],
+    "grants_are_as_asked": [
+        ("w1 was granted 2 leases", change("events", 0, note="w1")),
+        ("w1 was refused (UNAVAILABLE)", change("calls", 18, error="UNAVAILABLE", is_refusal=True)),
+        ("asked for 2 beds", change("events", 18, tokens={"bed/left/psu": 1})),
+        ("would take only", change("calls", 18, beds_allowed=["left", "middle"])),
+    ],
+    "waits_are_kept": [
+        ("W was acknowledged", without("waits", 0)),
+        ("W was cancelled for lu, and is granted", change("calls", 19, action="dequeue", result="cancelled")),
+        ("is kept as wait W", change("calls", 18, wait_id="", error="NO_MATCHING_BED", is_refusal=True)),
+        ("W names A", change("waits", 0, lease_id="A")),
+        ("W is cancelled, and has had a booking", change("waits", 0, state="cancelled")),
+        ("X is timed_out, and has had a booking", change("events", 0, note="w2")),
+        ("X timed out 1.000 s early", change("waits", 1, ended_at=8)),
+    ],
+    "acting_is_on_record": [
+        ("Lease M of lu is on record as taken by its owner", change("events", 18, acted_by="")),
+        ("Lease A of ann is on record as taken by portal", change("events", 0, acted_by="portal")),
+        ("Lease M belongs to portal", change("events", 18, holder="portal")),
+        ("Lease M belongs to stranger", change("events", 18, holder="stranger")),
+        ("Job J of lu", change("jobs", 0, owner="lu")),
+        ("Wait W of lu", change("waits", 0, acted_by="")),
+    ],
+    "no_notice_is_lost": [
+        ("n4 was stored", also("notices_stored", "n4")),
+        ("no job_ended for J", without("notices", 0)),
+        ("got 0 notices, and not 1, of ('bed_unhealthy'", without("notices", 1)),
+        ("got 2 notices, and not 1, of ('wait_granted'", change("notices", 2, notice_id="n5")),
+        ("of ('lease_forced_out', 'ann', 'A'", change("events", 2, cause="forced", holder="ann", actor="admin")),
+        ("of ('maintenance_asks', 'lu', 'M'", change("events", 20, kind="hand_over_requested")),
+        ("no reservation_late for Q", change("reservations", 0, state="missed")),
+    ],
+    "files_come_back": [
+        ("downloaded for j1 is not the one", change("calls", 22, result=capture_digest("j2"))),
+        ("has 'j1 j1' in place", change("calls", 23, result="j1 j1")),
+        ("lacks the file that j1 wrote", change("jobs", 0, capture="")),
+    ],
     "works_again": [
+        ("No queue has succeeded", change("calls", 18, error="UNAVAILABLE")),
         ("No reservation has started", change("reservations", 1, state="missed")),
         ("Nobody has been on bed/two/washed", without("calls", 15)),
         ("No lock has succeeded", change("calls", 10, error="UNAVAILABLE")),
@@ -204,6 +276,7 @@ BAD = {
     ],
     "comes_to_rest": [
         ("R is pending", change("reservations", 1, closed_at=0)),
+        ("Wait X has not ended", change("waits", 1, state="waiting")),
         ("names nothing", change("jobs", 1, next_action="")),
         ("nobody is using", change("jobs", 1, state="ended")),
     ],

@@ -11,10 +11,10 @@ from tests.support.postgres import reachable_folder
 @pytest.mark.long
 @pytest.mark.timeout(400)
 def test_one_fault_of_each_kind_breaks_no_promise():
-    history = History(seed=1)
+    history, kinds = History(seed=1), sorted(set(KINDS))
     with reachable_folder() as folder, Stack(folder, is_synchronous=False) as stack:
         stack.launch(["rig"])
-        run(stack, history, draw(history.seed, len(KINDS), ["rig"], longest=4))
+        run(stack, history, draw(history.seed, len(kinds), ["rig"], longest=4, kinds=kinds))
     assert violations(history) == {}
-    assert len(history.faults) == len(KINDS)
+    assert len(history.faults) == len(kinds)
     assert history.watched
