@@ -75,6 +75,7 @@ def _report(history, found, seconds):
         "lease endings": (event.cause for event in history.events if event.kind == "ended"),
         "jobs": (job.outcome for job in history.jobs),
         "lines typed through logins": (holder for _, holder, _ in history.typed),
+        "power cycles": (call.error.lower() or "ok" for call in history.calls if call.action == "cycle"),
         "steps of resets": (step for _, step, _ in history.resets),
         "changes of health": (event.kind for event in history.events if event.kind in ("unhealthy", "returned")),
         "arrivals at devices": (arrival.hardware for arrival in history.arrivals),

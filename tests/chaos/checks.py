@@ -198,6 +198,23 @@ def _shares(history):
     return spans
 
 
+def power_is_switched_as_asked(history):
+    """A lease asks for at most one cycle. What the outlet gets counts for the lease that was granted last."""
+    grants = [event for event in history.events if event.kind in _TAKES and SHELL_KEY in event.tokens]
+    heard = defaultdict(list)
+    for state, at in history.switchings:
+        heard[next((event.lease_id for event in reversed(grants) if event.at <= at), "")].append(state)
+    cycles = {call.lease_id: call for call in history.calls if call.action == "cycle"}
+    for lease_id in sorted(heard.keys() | cycles.keys()):
+        if (call := cycles.get(lease_id)) is None or call.is_refusal:
+            possible = [[]]
+        else:
+            possible = [[], ["off"], ["off", "on"]] if call.error else [["off", "on"]]
+        if heard[lease_id] not in possible:
+            answer = "asked for nothing" if call is None else f"was answered {call.error or call.result}"
+            yield f"The outlet got {heard[lease_id]} under {lease_id}, which {answer}."
+
+
 def no_unfit_bed(history):
     """Nobody takes maintenance on a bed that an agent checks, so every grant counts."""
     unfit, last_ended = {}, {}
@@ -352,6 +369,7 @@ CHECKS = (
     reports_are_true,
     no_stale_command,
     no_stale_session,
+    power_is_switched_as_asked,
     no_unfit_bed,
     no_reset_unasked,
     reservations_are_kept,

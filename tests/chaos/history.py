@@ -145,6 +145,8 @@ class History:
     arrivals: list = field(default_factory=list)
     # The lease, the user and the time of each line that a login brought to its device.
     typed: list = field(default_factory=list)
+    # "off" or "on", and the time, of each command that the login bed's outlet got.
+    switchings: list = field(default_factory=list)
     # The key, "began" or "done", and the time of each step of a reset, as its device noted it.
     resets: list = field(default_factory=list)
     reset_keys: list = field(default_factory=list)

@@ -154,7 +154,7 @@ def _reservation(found):
 
 
 def _collect(stack, admin, history):
-    history.arrivals, history.typed = stack.arrivals(), stack.typed_lines()
+    history.arrivals, history.typed, history.switchings = stack.arrivals(), stack.typed_lines(), stack.switchings()
     history.resets = stack.resets()  # Before the events, so that each one's cause is among those.
     history.events = [Event(*row[:4], json.loads(row[4]), *row[5:]) for row in query(stack.database_url, _EVENTS)]
     history.hardware = {key: stack.hardware_of(key) for event in history.events for key in event.tokens}

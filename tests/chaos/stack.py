@@ -48,6 +48,12 @@ _RESET = """
     rm -f dirt
     echo done $(date +%s.%N) >> resets
 """
+# The power program of the bed SHELL.
+_OUTLET = """#!/bin/sh
+if [ $1 = status ]; then tail -n 1 switched | cut -d ' ' -f 1; exit; fi
+sleep 0.2
+echo $1 $(date +%s.%N) >> switched
+"""
 _RIG = {"lb0": ("load-balancer", "R1", [])}
 # Short, so that faults of a few seconds outlast them.
 _PACE = {
@@ -153,6 +159,9 @@ class Stack(Deployment):
         lines = typed.read_text().splitlines() if typed.exists() else []
         return [(lease_id, holder, float(at)) for lease_id, holder, at in map(str.split, lines)]
 
+    def switchings(self):
+        return [(state, float(at)) for state, at in map(str.split, self._switched.read_text().splitlines())]
+
     def resets(self):
         return [
             (f"bed/{name}/lb0", step, float(at))
@@ -173,7 +182,8 @@ class Stack(Deployment):
     def _start_agent(self, relay_to):
         """It serves the appliances, and the bed SHELL, whose one device is real OpenSSH too."""
         self._sshd = self.enter_context(running_sshd())
-        served = [{"name": SHELL, "agent": "host", "devices": [entry_of(self._sshd, type="workstation")]}]
+        workstation = entry_of(self._sshd, type="workstation", power={"program": "outlet", "off_time": "0.5s"})
+        served = [{"name": SHELL, "agent": "host", "devices": [workstation]}]
         served += [self._appliance(name, relay_to) for name in APPLIANCES]
         self.agent = SimpleNamespace(name="host", state=self.folder / "agent")
         with self.admin.client(retry_for="1m") as admin:
@@ -186,6 +196,11 @@ class Stack(Deployment):
         [process] = self.start("agent")
         process.await_words()
         del process.command[-2:]
+        (programs := self.agent.state / "power-programs").mkdir(exist_ok=True)
+        (programs / "outlet").write_text(_OUTLET)
+        (programs / "outlet").chmod(0o755)
+        self._switched = programs / "switched"
+        self._switched.touch()
         secrets = {name: sshd.key.read_bytes() for name, sshd in (self.appliances | {"lab-key": self._sshd}).items()}
         give_access(self.agent, served, secrets)
 

@@ -72,6 +72,7 @@ def good():
         Call("ned", "old_login", 76, 77, lease_id="F"),
         Call("bob", "download", 20, 21, tag="j1", result=capture_digest("j1")),
         Call("bob", "output", 21, 22, tag="j1", result="j1"),
+        Call("eve", "cycle", 22, 26, lease_id="E", result="on"),
     ]
     return History(
         hardware={RENAMED: KEY},
@@ -80,6 +81,7 @@ def good():
         watched=[(event.sequence, event.kind, event.lease_id) for event in events[:4]],
         arrivals=[Arrival("c1", KEY, 4), Arrival("j1", KEY, 16), Arrival("c3", "bed/left/psu", 74.5)],
         typed=[("E", "eve", 22), ("E", "eve", 25), ("F", "fay", 32), ("F", "ned", 75.5)],
+        switchings=[("off", 23), ("on", 25)],
         resets=[(WASHED, "began", 43), (WASHED, "began", 47), (WASHED, "done", 48)],
         reset_keys=[WASHED],
         runs=["r1", "r2"],
@@ -200,6 +202,12 @@ BAD = {
         ("j1 of bob, when", lambda h: h.events.insert(5, Event(6, 15, "transferred", "B", {KEY: 3}, holder="cat"))),
         ("when it was None's", change("arrivals", 0, at=0.5)),
         ("begun after B had let go", lambda h: (change("calls", 5, began=21)(h), change("arrivals", 1, at=22)(h))),
+    ],
+    "power_is_switched_as_asked": [
+        ("got ['off', 'on', 'off'] under E", also("switchings", ("off", 26))),
+        ("got ['off'] under E, which was answered on", without("switchings", 1)),
+        ("got ['on'] under F, which asked for nothing", also("switchings", ("on", 31))),
+        ("which was answered LEASE_EXPIRED", change("calls", 24, error="LEASE_EXPIRED", is_refusal=True)),
     ],
     "no_unfit_bed": [
         ("unfit since event 12", without("events", 12)),

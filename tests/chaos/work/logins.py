@@ -48,9 +48,10 @@ class _Typist:
 
 
 def log_in(user):
-    """Often a colleague types too, until the share or the lease ends."""
+    """Often a colleague types too, until the share or the lease ends. The holder may cycle the power, once."""
     ending = user.chance.choice(("release", "release", "transfer", "expire"))
-    lease = user.book(SHELL, "2s" if ending == "expire" else "1h").lease
+    booking = user.book(SHELL, "2s" if ending == "expire" else "1h")
+    lease = booking.lease
     with ThreadPoolExecutor(2) as threads:
         typists = [_Typist(user, lease, threads)]
         try:
@@ -58,7 +59,10 @@ def log_in(user):
                 if user.happens(0.6):
                     user.share(lease)
                     typists.append(_Typist(user.colleague, lease, threads))
-                time.sleep(user.chance.uniform(0.5, 2.5))
+                time.sleep(user.chance.uniform(0.3, 1.8))
+                if user.happens(0.5):
+                    with user.call("cycle", lease) as call:
+                        call.result = booking.power("lb0", "cycle", request_id=call.tag)
                 if typists[1:] and user.happens(0.5):
                     _cut_off(user, lease, typists[1])
             if ending == "transfer":
