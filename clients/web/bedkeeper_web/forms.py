@@ -28,6 +28,8 @@ class Field:
     size: int = 12
     # The command's flag for the same thing. Where a refusal names it, the board names this field.
     flag: str = ""
+    # The entry without which the field means nothing, and is left out.
+    only_with: str = ""
 
 
 REASON = Field("reason", "Reason", required=True, size=28, flag="--reason")

@@ -18,6 +18,7 @@ from bedkeeper.contract.enums import word_for
 from bedkeeper.contract.health_words import shared_device_faults, way_back
 from bedkeeper.contract.job_words import case_words, job_status, side_effect_words
 from bedkeeper.contract.lease_words import ending_words
+from bedkeeper.contract.wait_words import wanted
 from bedkeeper_web.auth import UserRequest, csrf_token_of
 from bedkeeper_web.bed_table import state_of
 from bedkeeper_web.sentences import clock, for_the_board
@@ -56,6 +57,7 @@ _TEMPLATES.filters |= {
     "side_effect_words": side_effect_words,
     "job_status": job_status,
     "state": state_of,
+    "wanted": wanted,
     "way_back": way_back,
     "shared_device_faults": shared_device_faults,
     "word": lambda value, enum: word_for(enum, value).replace("_", " "),

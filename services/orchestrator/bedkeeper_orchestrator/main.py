@@ -34,6 +34,7 @@ from bedkeeper_orchestrator.reservations import Reservations
 from bedkeeper_orchestrator.rpc import OrchestratorServicer
 from bedkeeper_orchestrator.runs import Runs
 from bedkeeper_orchestrator.store import Store
+from bedkeeper_orchestrator.waits.asked_before import AskedBefore
 from bedkeeper_orchestrator.waits.service import Waits
 from bedkeeper_orchestrator.waits.store import WaitStore
 
@@ -77,7 +78,7 @@ async def assemble(stack: AsyncExitStack, settings: Settings) -> server.App:
     authenticator = await follow_identity(stack, settings, database)
     runs = Runs(deps, store)
     refusal_log = await report_refusals(stack, settings)
-    waits = Waits(runs, wait_store, authenticator, refusal_log)
+    waits = Waits(runs, wait_store, AskedBefore(deps, store, wait_store), authenticator, refusal_log)
     await stack.enter_async_context(background(waits.follow_forever()))
     reservations = Reservations(deps, runs, authenticator)
     await stack.enter_async_context(background(reservations.start_forever()))

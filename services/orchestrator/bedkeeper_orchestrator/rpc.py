@@ -79,7 +79,8 @@ class OrchestratorServicer:
 
     @allow(FEATURE_BEDS)
     async def StartWait(self, request: api.StartWaitRequest, caller: Caller) -> api.StartWaitResponse:
-        return api.StartWaitResponse(wait=await self._waits.start(request.acquire, request.request_id, caller))
+        wait = await self._waits.start(request.acquire, request.request_id, caller, only_once=request.only_once)
+        return api.StartWaitResponse(wait=wait)
 
     @allow(FEATURE_BEDS, is_routine=True)
     async def GetWait(self, request: api.GetWaitRequest, caller: Caller) -> api.GetWaitResponse:

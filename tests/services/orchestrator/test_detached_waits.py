@@ -17,15 +17,15 @@ from bedkeeper_common.database import connect
 from bedkeeper_common.settings import DatabaseSettings
 from bedkeeper_leases.closing import close_lab
 from bedkeeper_orchestrator.waits.store import WaitStore
-from tests.support.booking import bed, book, booking_need, device, manifest_of, publish, release
+from tests.support.booking import bed, book, booking_need, change, device, manifest_of, publish, release
 from tests.support.hub import Actor
 from tests.support.leasing import HEARTBEAT, HOUR, MAINTENANCE, current
 from tests.support.waiting import eventually
 
 
-async def leave_waiting(actor, name="bed-a", *, request_id="", timeout=HOUR, need=(), **fields):
+async def leave_waiting(actor, name="bed-a", *, request_id="", timeout=HOUR, need=(), only_once=False, **fields):
     acquire = Acquire(booking=booking_need(name, need=need), wait={"timeout": timeout}, **fields)
-    return (await actor.orchestrator.StartWait(acquire=acquire, request_id=request_id)).wait
+    return (await actor.orchestrator.StartWait(acquire=acquire, request_id=request_id, only_once=only_once)).wait
 
 
 async def ended(actor, wait):
@@ -62,6 +62,46 @@ async def test_a_request_that_is_repeated_on_two_replicas_queues_once_and_is_con
     assert (await bob.orchestrator.CancelWait(wait_id=wait.wait_id)).wait == granted
     assert await leave_waiting(bob, request_id="night") == granted
     assert (await current(bob, found.lease)).state == LEASE_STATE_ACTIVE
+
+
+@pytest.mark.parametrize("asked", [{"name": "bed-c"}, {"name": "", "need": {"router": 1}}], ids=["bed", "need"])
+async def test_requests_made_only_once_share_one_place_and_never_stand_behind_their_own_grant(hub, alice, bob, asked):
+    other = await hub.connect(await hub.start(Service.ORCHESTRATOR))
+    elsewhere = Actor(hub.channels | {Service.ORCHESTRATOR: other}, bob.token)
+
+    async def the_one_that_counts():
+        tries = (
+            leave_waiting(each, only_once=True, note=str(n), **asked) for n, each in enumerate((bob, elsewhere) * 2)
+        )
+        outcomes = await asyncio.gather(*tries, return_exceptions=True)
+        [wait] = [each for each in outcomes if not isinstance(each, errors.LeaseStateConflict)]
+        return wait
+
+    in_the_way = await book(alice, asked["name"] or "bed-b")
+    wait = await the_one_that_counts()
+    assert await queue_of(hub) == ["bob"]
+    with pytest.raises(errors.LeaseStateConflict, match="already waiting") as refusal:
+        await leave_waiting(bob, only_once=True, timeout=2 * HOUR, **asked)
+    assert refusal.value.metadata["wait_id"] == wait.wait_id
+    await release(alice, in_the_way)
+    granted = await ended(bob, wait)
+    with pytest.raises(errors.LeaseStateConflict, match=f"You have {granted.bed} already"):
+        await leave_waiting(bob, only_once=True, **asked)
+    await bob.leases.ReleaseLease(lease_id=granted.lease_id)
+    assert not (await hub.admin.leases.ListLeases()).leases
+
+    assert (await the_one_that_counts()).state == api.WAIT_STATE_GRANTED
+    assert await queue_of(hub) == []
+
+
+async def test_only_once_allows_a_repeat_another_purpose_and_a_place_behind_a_script(hub):
+    mia = await hub.add_user("mia", features=[FEATURE_BEDS, FEATURE_MAINTENANCE])
+    await change(mia, acquire={"booking": booking_need("bed-c"), "tenure": HEARTBEAT})
+    first, again = [await leave_waiting(mia, "bed-c", only_once=True, request_id="same") for _ in range(2)]
+    await leave_waiting(mia, "bed-c", only_once=True, tenure=MAINTENANCE)
+    with pytest.raises(errors.LeaseStateConflict, match="already waiting to do maintenance on bed-c"):
+        await leave_waiting(mia, "BED-C", only_once=True, tenure=MAINTENANCE)
+    assert (first.wait_id, await queue_of(hub)) == (again.wait_id, ["mia", "mia"])
 
 
 async def test_what_waiting_cannot_help_is_refused_at_once_and_stores_nothing(hub, alice, bob):

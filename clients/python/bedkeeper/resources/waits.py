@@ -35,12 +35,16 @@ class Waits:
         *,
         duration: DurationLike | None = None,
         request_id: str = "",
+        only_once: bool = False,
         **options: Unpack[BookingOptions],
     ) -> DetachedWait:
-        """`Client.book` with a `wait`, but it returns once it is in the queue. It raises if waiting cannot help."""
+        """`Client.book` with a `wait`, but it returns once it is in the queue. It raises if waiting cannot help.
+
+        With `only_once`, it raises `LeaseStateConflict` if the caller already has or waits for that bed or need.
+        """
         acquire = acquire_of(bed, options)
         acquire.MergeFrom(Acquire(duration=duration_of(duration)))
-        request = api.StartWaitRequest(acquire=acquire, request_id=request_id or new_request_id())
+        request = api.StartWaitRequest(acquire=acquire, request_id=request_id or new_request_id(), only_once=only_once)
         with undone_if_interrupted(self._connection, api.CancelRunRequest(request_id=request.request_id)):
             return self._connection.call(request, api.StartWaitResponse).wait
 

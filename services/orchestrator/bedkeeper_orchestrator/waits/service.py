@@ -9,7 +9,7 @@ from uuid import UUID, uuid4
 from bedkeeper.api.leases.v1.lease_pb2 import TERM_HEARTBEAT
 from bedkeeper.api.orchestrator.v1.run_pb2 import Acquire
 from bedkeeper.api.orchestrator.v1.wait_pb2 import WAIT_STATE_WAITING, DetachedWait
-from bedkeeper.errors import BedkeeperError, InvalidArgument, NotFound, OutcomeUnknown, Unavailable
+from bedkeeper.errors import BedkeeperError, InvalidArgument, LeaseStateConflict, NotFound, OutcomeUnknown, Unavailable
 from bedkeeper_common import logs, telemetry
 from bedkeeper_common.arguments import checked_id
 from bedkeeper_common.auth import Authenticator
@@ -18,6 +18,7 @@ from bedkeeper_common.refusal_log import RefusalLog
 from bedkeeper_common.request_ids import reused
 from bedkeeper_common.tasks import to_completion
 from bedkeeper_orchestrator.runs import Runs, run_id_for
+from bedkeeper_orchestrator.waits.asked_before import AskedBefore, subject_of
 from bedkeeper_orchestrator.waits.following import Attempt, Follower, record_grant
 from bedkeeper_orchestrator.waits.store import WaitRow, WaitStore
 from bedkeeper_orchestrator.workflows import waits
@@ -28,24 +29,43 @@ _RENEW_EVERY = timedelta(seconds=1)
 
 
 class Waits:
-    def __init__(self, runs: Runs, store: WaitStore, authenticator: Authenticator, refusal_log: RefusalLog) -> None:
+    def __init__(
+        self,
+        runs: Runs,
+        store: WaitStore,
+        asked_before: AskedBefore,
+        authenticator: Authenticator,
+        refusal_log: RefusalLog,
+    ) -> None:
         self.store = store
+        self._asked_before = asked_before
         self._runs = runs
         self._follower = Follower(runs, store, authenticator, refusal_log)
         self._tasks: dict[UUID, asyncio.Task[None]] = {}
         # The claims that must be kept. The other tasks finish a cancellation, which needs none.
         self._waiting: set[UUID] = set()
 
-    async def start(self, acquire: Acquire, request_id: str, caller: Caller) -> DetachedWait:
+    async def start(self, acquire: Acquire, request_id: str, caller: Caller, *, only_once: bool) -> DetachedWait:
         if not waits(acquire):
             raise InvalidArgument("Say how long the hub is to wait for a bed, as in --wait 8h.")
         if acquire.tenure.term == TERM_HEARTBEAT:
             raise InvalidArgument("Nobody would send the heartbeats of a detached wait's lease. Ask for a booking.")
         request_id = request_id or str(uuid4())
         wait_id = run_id_for(caller, request_id)
-        row = await self.store.find(wait_id) or await self._join_queue(wait_id, acquire, request_id, caller)
+        asked = DetachedWait(wait_id=str(wait_id), owner=caller.name, acted_by=caller.user.acted_by, acquire=acquire)
+        if (row := await self.store.find(wait_id)) is None:
+            if only_once and (refusal := await self._asked_before.refusal(asked, caller)):
+                raise refusal
+            row = await self._join_queue(asked, request_id, caller, subject_of(acquire) if only_once else None)
+        if row is None:
+            await to_completion(self._runs.cancel(wait_id, caller))
+            raise await self._asked_before.refusal(asked, caller) or LeaseStateConflict(
+                "You asked for the same at the same moment, and that request counts."
+            )
         if row.wait.acquire != acquire:
             raise reused()
+        if only_once and row.wait.state == WAIT_STATE_WAITING:
+            return await self._unless_behind_own_booking(row.wait, caller)
         return row.wait
 
     async def read(self, wait_id: str, caller: Caller) -> DetachedWait:
@@ -73,9 +93,27 @@ class Waits:
         finally:
             await to_completion(self._stop())
 
-    async def _join_queue(self, wait_id: UUID, acquire: Acquire, request_id: str, caller: Caller) -> WaitRow:
-        """The wait is stored only once it has its place or its bed, so a refusal leaves nothing behind."""
-        attempt, is_followed = Attempt(self._runs, acquire, request_id, caller), False
+    async def _unless_behind_own_booking(self, wait: DetachedWait, caller: Caller) -> DetachedWait:
+        """A request made at the same moment may have got the bed. Its release would then hand the bed straight back."""
+        try:
+            if (refusal := await self._asked_before.booking(wait, caller)) is None:
+                return wait
+            await self.cancel(UUID(wait.wait_id), caller)
+            wait = await self.read(wait.wait_id, caller)
+        except Unavailable as error:
+            raise OutcomeUnknown("The wait is stored, but not checked. Repeat it with the same request id.") from error
+        if wait.cancelled_by:
+            raise refusal
+        return wait
+
+    async def _join_queue(
+        self, wait: DetachedWait, request_id: str, caller: Caller, subject: str | None
+    ) -> WaitRow | None:
+        """The wait is stored only once it has its place or its bed, so a refusal leaves nothing behind.
+
+        None if another wait for the subject was stored first.
+        """
+        wait_id, attempt, is_followed = UUID(wait.wait_id), Attempt(self._runs, wait.acquire, request_id, caller), False
         try:
             # Another try of this request may be in the queue already, and this one would then hear nothing.
             while not attempt.has_news.is_set():
@@ -83,22 +121,19 @@ class Waits:
                     await asyncio.wait_for(attempt.has_news.wait(), _RENEW_EVERY.total_seconds())
                 if not attempt.has_news.is_set() and (earlier := await self.store.find(wait_id)):
                     return earlier
-            wait = DetachedWait(wait_id=str(wait_id), owner=caller.name, acquire=acquire, state=WAIT_STATE_WAITING)
-            wait.acted_by = caller.user.acted_by
+            wait.state = WAIT_STATE_WAITING
             if attempt.waiter:
                 wait.MergeFrom(DetachedWait(waiter=attempt.waiter, deadline=attempt.waiter.deadline))
             else:
                 record_grant(wait, attempt.task.result())
             try:
-                row = await self.store.insert(wait, request_id, _CLAIM_TTL)
+                row = await self.store.insert(wait, request_id, _CLAIM_TTL, subject)
                 if row and wait.state == WAIT_STATE_WAITING:
                     self._follow(row, attempt)
                     is_followed = True
-                row = row or await self.store.find(wait_id)
+                return row or await self.store.find(wait_id)
             except Unavailable as error:
                 raise OutcomeUnknown("The wait could not be stored. Repeat it with the same request id.") from error
-            assert row is not None
-            return row
         finally:
             if not is_followed:
                 await to_completion(attempt.stop())

@@ -19,11 +19,15 @@ from bedkeeper_common.database import Database
 
 _COLUMNS = "serial, request_id, record, created_at, ended_at, cancelled_by, claim, clock_timestamp() AS now"
 _INSERT = f"""
-    INSERT INTO orchestrator.waits (wait_id, owner, request_id, record, is_granted, ended_at, claim, claimed_until)
-    VALUES ($1, $2, $3, $4, $5, CASE WHEN $5 THEN clock_timestamp() END, gen_random_uuid(), clock_timestamp() + $6)
-    ON CONFLICT ON CONSTRAINT one_wait_per_id DO NOTHING RETURNING {_COLUMNS}
+    INSERT INTO orchestrator.waits (
+        wait_id, owner, request_id, record, is_granted, ended_at, claim, claimed_until, subject
+    ) VALUES (
+        $1, $2, $3, $4, $5, CASE WHEN $5 THEN clock_timestamp() END, gen_random_uuid(), clock_timestamp() + $6, $7
+    )
+    ON CONFLICT DO NOTHING RETURNING {_COLUMNS}
 """
 _FIND = f"SELECT {_COLUMNS} FROM orchestrator.waits WHERE wait_id = $1"
+_OPEN_OF = f"SELECT {_COLUMNS} FROM orchestrator.waits WHERE owner = $1 AND ended_at IS NULL AND cancelled_by = ''"
 _LIST = f"""
     SELECT {_COLUMNS} FROM orchestrator.waits
     WHERE $1 IN ('', owner) AND (NOT $2 OR (NOT is_granted AND cancelled_by = '')) AND ($3 = 0 OR serial < $3::bigint)
@@ -66,17 +70,23 @@ class WaitStore:
     def __init__(self, database: Database) -> None:
         self._database = database
 
-    async def insert(self, wait: DetachedWait, request_id: str, claim_ttl: timedelta) -> WaitRow | None:
-        """The caller has its claim. None if another try was stored first."""
+    async def insert(
+        self, wait: DetachedWait, request_id: str, claim_ttl: timedelta, subject: str | None
+    ) -> WaitRow | None:
+        """The caller has its claim. None if another try was stored first, or its owner waits for this subject."""
         columns = (wait.wait_id, wait.owner, request_id, wait.SerializeToString(), wait.state == WAIT_STATE_GRANTED)
         async with self._database.writing() as connection:
-            row = await connection.fetchrow(_INSERT, *columns, claim_ttl)
+            row = await connection.fetchrow(_INSERT, *columns, claim_ttl, subject)
         return _wait_row(row) if row else None
 
     async def find(self, wait_id: UUID) -> WaitRow | None:
         async with self._database.reading() as connection:
             row = await connection.fetchrow(_FIND, wait_id)
         return _wait_row(row) if row else None
+
+    async def open_of(self, owner: str) -> list[DetachedWait]:
+        async with self._database.reading() as connection:
+            return [_wait_row(row).wait for row in await connection.fetch(_OPEN_OF, owner)]
 
     async def listed(self, *, owner: str, needs_attention: bool, before: int, limit: int) -> list[WaitRow]:
         async with self._database.reading() as connection:

@@ -209,7 +209,12 @@ class StartWaitRequest(_message.Message):
 
     ACQUIRE_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
+    ONLY_ONCE_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
+    only_once: _builtins.bool
+    """Refuse it if the caller has a wait or a booking with the same purpose, for the same bed or else the same need, or
+    would stand behind a booking of their own. Of two such requests at once, one is refused.
+    """
     @_builtins.property
     def acquire(self) -> _run_pb2.Acquire:
         """A booking that has a wait or is for maintenance. It may not be held by heartbeat."""
@@ -219,10 +224,11 @@ class StartWaitRequest(_message.Message):
         *,
         acquire: _run_pb2.Acquire | None = ...,
         request_id: _builtins.str = ...,
+        only_once: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["acquire", b"acquire"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["acquire", b"acquire", "request_id", b"request_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["acquire", b"acquire", "only_once", b"only_once", "request_id", b"request_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -138,7 +138,8 @@ class OrchestratorServiceServicer(object):
     def StartWait(self, request, context):
         """Asks for a booking, and answers as soon as it is granted or in the queue. The hub then waits in the caller's place,
         across restarts, and confirms the grant. A repeat with the same request_id gives the same wait, as it is now.
-        Reasons: those of StartRun, for a request that waiting cannot help. No wait is then stored.
+        Reasons: those of StartRun, for a request that waiting cannot help. No wait is then stored. With only_once,
+        LEASE_STATE_CONFLICT, whose metadata has the earlier wait_id or lease_id.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -52,7 +52,8 @@ class OrchestratorServiceStub:
     StartWait: _grpc.UnaryUnaryMultiCallable[_orchestrator_service_pb2.StartWaitRequest, _orchestrator_service_pb2.StartWaitResponse]
     """Asks for a booking, and answers as soon as it is granted or in the queue. The hub then waits in the caller's place,
     across restarts, and confirms the grant. A repeat with the same request_id gives the same wait, as it is now.
-    Reasons: those of StartRun, for a request that waiting cannot help. No wait is then stored.
+    Reasons: those of StartRun, for a request that waiting cannot help. No wait is then stored. With only_once,
+    LEASE_STATE_CONFLICT, whose metadata has the earlier wait_id or lease_id.
     """
     GetWait: _grpc.UnaryUnaryMultiCallable[_orchestrator_service_pb2.GetWaitRequest, _orchestrator_service_pb2.GetWaitResponse]
     """Reads a wait, until seven days after its end. For its owner and admins. Others get NOT_AVAILABLE_TO_YOU whether or
@@ -133,7 +134,8 @@ class OrchestratorServiceAsyncStub(OrchestratorServiceStub):
     StartWait: _aio.UnaryUnaryMultiCallable[_orchestrator_service_pb2.StartWaitRequest, _orchestrator_service_pb2.StartWaitResponse]  # type: ignore[assignment]
     """Asks for a booking, and answers as soon as it is granted or in the queue. The hub then waits in the caller's place,
     across restarts, and confirms the grant. A repeat with the same request_id gives the same wait, as it is now.
-    Reasons: those of StartRun, for a request that waiting cannot help. No wait is then stored.
+    Reasons: those of StartRun, for a request that waiting cannot help. No wait is then stored. With only_once,
+    LEASE_STATE_CONFLICT, whose metadata has the earlier wait_id or lease_id.
     """
     GetWait: _aio.UnaryUnaryMultiCallable[_orchestrator_service_pb2.GetWaitRequest, _orchestrator_service_pb2.GetWaitResponse]  # type: ignore[assignment]
     """Reads a wait, until seven days after its end. For its owner and admins. Others get NOT_AVAILABLE_TO_YOU whether or
@@ -235,7 +237,8 @@ class OrchestratorServiceServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_orchestrator_service_pb2.StartWaitResponse, _abc.Awaitable[_orchestrator_service_pb2.StartWaitResponse]]:
         """Asks for a booking, and answers as soon as it is granted or in the queue. The hub then waits in the caller's place,
         across restarts, and confirms the grant. A repeat with the same request_id gives the same wait, as it is now.
-        Reasons: those of StartRun, for a request that waiting cannot help. No wait is then stored.
+        Reasons: those of StartRun, for a request that waiting cannot help. No wait is then stored. With only_once,
+        LEASE_STATE_CONFLICT, whose metadata has the earlier wait_id or lease_id.
         """
 
     @_abc_1.abstractmethod
