@@ -81,9 +81,9 @@ class AgentServicer:
 
     @allow(Users.ADMINS, services=_READ_AGENTS, empty_if_denied=True)
     async def ListAgents(self, request: api.ListAgentsRequest, _: Caller) -> api.ListAgentsResponse:
-        page = page_of(request.page_size, request.page_token, "agents")
+        page = page_of(request.page_size, request.page_token, "absent agents" if request.only_absent else "agents")
         async with self._database.reading() as connection:
-            found = await agents.listed(connection, page.cursor, page.size + 1)
+            found = await agents.listed(connection, page.cursor, page.size + 1, only_absent=request.only_absent)
         rows, token = page.cut(found, lambda agent: agent.name)
         return api.ListAgentsResponse(agents=rows, next_page_token=token)
 

@@ -64,6 +64,10 @@ _CURRENT = f"""
 """
 _GET = f"{_CURRENT} AND name = $2 ORDER BY name, joined_at NULLS LAST"
 _LIST = f"{_CURRENT} AND name > $2 ORDER BY name, joined_at NULLS LAST LIMIT $3"
+_LIST_ABSENT = f"""
+    SELECT agent.* FROM ({_CURRENT} AND name > $2 ORDER BY name, joined_at NULLS LAST) agent
+    WHERE joined_at IS NOT NULL AND is_present IS NOT TRUE ORDER BY name LIMIT $3
+"""
 
 
 async def invite(connection: Connection, name: str, code_digest: bytes, lifetime: timedelta) -> None:
@@ -121,8 +125,13 @@ async def get(connection: Connection, name: str) -> api.Agent:
     return _agent(row)
 
 
-async def listed(connection: Connection, after: str = "", limit: int | None = None) -> list[api.Agent]:
-    return [_agent(row) for row in await connection.fetch(_LIST, ABSENT_AFTER, after, limit)]
+async def listed(
+    connection: Connection, after: str = "", limit: int | None = None, *, only_absent: bool = False
+) -> list[api.Agent]:
+    return [
+        _agent(row)
+        for row in await connection.fetch(_LIST_ABSENT if only_absent else _LIST, ABSENT_AFTER, after, limit)
+    ]
 
 
 async def absent(connection: Connection) -> dict[str, datetime]:

@@ -21,13 +21,9 @@ _LAST_CLOSURE = """
     WHERE k.key = 'lab' AND e.kind = 'EVENT_KIND_FROZEN' AND e.actor = 'service:leases' ORDER BY k.sequence DESC LIMIT 1
 """
 _GET_LEASE = "SELECT to_jsonb(l) FROM leases.leases l WHERE l.lease_id = $1"
-_LIST_LEASES = """
-    SELECT to_jsonb(l) FROM (
-        SELECT l.* FROM leases.leases l WHERE l.ended_at IS NULL
-        UNION ALL
-        SELECT l.* FROM leases.leases l WHERE $6 AND l.stop_by IS NOT NULL
-    ) l
-    WHERE l.serial > $1 AND ($2 IN ('', l.holder) OR ($8 AND l.shares ? $2)) AND $5 IN ('', l.process->>'host')
+_LEASES_WHERE = """(
+    SELECT l.* FROM leases.leases l
+    WHERE {} AND l.serial > $1 AND ($2 IN ('', l.holder) OR ($8 AND l.shares ? $2)) AND $5 IN ('', l.process->>'host')
         AND ($3 = '' OR EXISTS (SELECT FROM unnest(l.keys) named WHERE starts_with(named, $3)))
         AND (cardinality($7::text[]) = 0 OR lower(l.label) IN (SELECT lower(label) FROM unnest($7) label) OR (
             l.parts IS NOT NULL AND EXISTS (
@@ -35,7 +31,20 @@ _LIST_LEASES = """
             )
         ))
     ORDER BY l.serial LIMIT $4
-"""
+)"""
+# Each of these conditions has an index.
+_ALL_LIVE = ("l.ended_at IS NULL",)
+_LIVE_OF_HOLDER = (
+    "l.ended_at IS NULL AND l.label <> '' AND l.holder = $2",
+    "l.ended_at IS NULL AND l.label = '' AND l.holder = $2",
+    "l.ended_at IS NULL AND l.shares IS NOT NULL AND l.holder <> $2 AND $8",
+)
+_LIST_LEASES, _LIST_LEASES_OF_HOLDER = (
+    "SELECT to_jsonb(l) FROM ({}) l ORDER BY l.serial LIMIT $4".format(
+        " UNION ALL ".join(map(_LEASES_WHERE.format, (*live, "$6 AND l.stop_by IS NOT NULL")))
+    )
+    for live in (_ALL_LIVE, _LIVE_OF_HOLDER)
+)
 # A range, unlike starts_with() on a parameter, can always use the index. U+10FFFF sorts after every character.
 _PAGE_OF_KEYS = """
     SELECT DISTINCT found.key FROM unnest($1::text[]) prefix, LATERAL (
@@ -217,9 +226,8 @@ class Queries:
         labels: Sequence[str] = (),
     ) -> list[Row]:
         await self._store.catch_up()
-        return await self._all(
-            _LIST_LEASES, after_serial, holder, key_prefix, limit, host, with_stopping, labels, with_shared
-        )
+        query = _LIST_LEASES_OF_HOLDER if holder else _LIST_LEASES
+        return await self._all(query, after_serial, holder, key_prefix, limit, host, with_stopping, labels, with_shared)
 
     async def keys_with_leases(self, keys: Sequence[str], lease_id: UUID | None) -> Row:
         await self._store.catch_up()

@@ -167,6 +167,7 @@ async def test_a_silent_agent_is_absent_in_the_list_and_the_metric_and_is_never_
     first = await hub.admin.agents.ListAgents(page_size=1)
     second = await hub.admin.agents.ListAgents(page_token=first.next_page_token)
     assert [each.state for each in (*first.agents, *second.agents)] == [api.AGENT_STATE_PRESENT, api.AGENT_STATE_ABSENT]
+    assert (await hub.admin.agents.ListAgents(only_absent=True, page_size=1)).agents == second.agents
 
 
 async def test_an_outage_of_the_hub_makes_no_agent_absent_and_brings_none_back(hub, sql):

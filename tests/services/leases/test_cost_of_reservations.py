@@ -5,7 +5,7 @@ from datetime import timedelta
 import pytest
 
 from bedkeeper import errors
-from bedkeeper_leases import commands
+from bedkeeper_leases import commands, queries
 from tests.services.leases.test_cost_of_fitness import TOUCHED, change
 from tests.support.leasing import HOUR, acquire, any_of, pass_time
 
@@ -61,3 +61,19 @@ async def test_statistics_of_an_idle_lab_do_not_make_a_change_read_every_lease(s
         before = await sql.fetchrow(TOUCHED, ["leases"])
         assert "lease" in await change(sql, commands.Acquire(keys=["bed/plain/lb0"], **booking))
         assert (await sql.fetchrow(TOUCHED, ["leases"]))["rows"] - before["rows"] < 30
+
+
+async def test_listing_a_users_leases_reads_nobody_elses(sql):
+    booking = {"term": "TERM_BOOKING", "purpose": "PURPOSE_PRODUCTION", "policy": "HAND_OVER_POLICY_WAIT"}
+    for n in range(100):
+        await change(sql, commands.Acquire(keys=[f"bed/{n}/lb0"], **booking))
+    await (undone := sql.transaction()).start()
+    await sql.execute("UPDATE leases.leases SET holder = 'ann' WHERE keys = '{bed/70/lb0}'")
+    await sql.execute("UPDATE leases.leases SET shares = '{\"ann\": null}' WHERE keys = '{bed/60/lb0}'")
+    await sql.execute("SET LOCAL enable_seqscan = off")  # So small a table is otherwise read whole.
+    before = await sql.fetchrow(TOUCHED, ["leases"])
+    found = await sql.fetch(queries._LIST_LEASES_OF_HOLDER, 0, "ann", "", 21, "", False, [], True)
+    read = (await sql.fetchrow(TOUCHED, ["leases"]))["rows"] - before["rows"]
+    await undone.rollback()
+    assert len(found) == 2
+    assert read < 10

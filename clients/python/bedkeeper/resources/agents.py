@@ -49,8 +49,8 @@ class Agents:
     def get(self, name: str) -> api.Agent:
         return self._connection.call(api.GetAgentRequest(name=name), api.GetAgentResponse).agent
 
-    def all(self) -> Iterator[api.Agent]:
-        for page in self._connection.pages(api.ListAgentsRequest(), api.ListAgentsResponse):
+    def all(self, *, only_absent: bool = False) -> Iterator[api.Agent]:
+        for page in self._connection.pages(api.ListAgentsRequest(only_absent=only_absent), api.ListAgentsResponse):
             yield from page.agents
 
     def remove(self, name: str) -> api.Agent:

@@ -82,6 +82,7 @@ class Leases:
         holder: str = "",
         key_prefix: str = "",
         beds: Iterable[str] = (),
+        page_size: int = MAX_PAGE_SIZE,
     ) -> Iterator[Lease]:
         """The leases that have not ended, oldest first. With `beds`, only the bookings of those.
 
@@ -93,7 +94,7 @@ class Leases:
             holder=holder,
             key_prefix=keys.fold(key_prefix),
             labels=beds,
-            page_size=MAX_PAGE_SIZE,
+            page_size=page_size,
         )
         for page in self._connection.pages(request, api.ListLeasesResponse):
             yield from page.leases
