@@ -6,6 +6,7 @@ from datetime import datetime, timedelta
 from uuid import UUID
 
 from bedkeeper_leases.commands import Reserve, ReserveAgain, Sender
+from bedkeeper_leases.schedules import Span
 from bedkeeper_leases.store import Store
 from bedkeeper_leases.views import Row
 
@@ -13,6 +14,7 @@ _CLOSED_ONES_LAST = timedelta(days=30)
 _STEP = 500
 _PLAN = "SELECT leases.plan_reservation($1, $2)"
 _PLAN_AGAIN = "SELECT leases.plan_reservation_again($1, $2)"
+_SCHEDULES = "SELECT leases.schedules($1::jsonb->'subjects', tstzrange($2, $3), $4, $5, $6, $7)"
 _FIND = "SELECT leases.shown_reservation($1)"
 _AFTER = "($1::text = '' OR (r.starts_at, r.reservation_id) > (nullif($1, '')::timestamptz, nullif($2, '')::uuid))"
 _LIST = f"""
@@ -85,6 +87,12 @@ class Reservations:
         query, after = _LIST_ALL if include_closed else _LIST_PENDING, cursor.partition(" ")[::2]
         rows = await self.store.fetch(query, *after, holder, prefixes, ends_after, starts_before, limit)
         return [row[0] for row in rows]
+
+    async def schedules(self, subjects: Sequence[Row], period: Span, user: str, *, is_admin: bool) -> Row:
+        await self.store.catch_up()
+        asked = ({"subjects": subjects}, *period, user, is_admin, self.most, self.cleanup)
+        [(facts,)] = await self.store.fetch(_SCHEDULES, *asked)
+        return dict(facts)
 
     async def due(self, cursor: str, limit: int) -> tuple[list[Row], timedelta | None]:
         """Also the time until the next start."""

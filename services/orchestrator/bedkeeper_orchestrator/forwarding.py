@@ -48,7 +48,7 @@ FOR_SERVICES_ONLY = {
     "DispatchService": {"CheckOrder", "CreateJob"},
     "LeaseService": {
         *("PutAlternatives", "AbandonLease", "CoverNewKeys", "ReadKeys", "PrepareForStop"),
-        *("CreateReservation", "ListDueReservations", "MarkReservationLate"),
+        *("CreateReservation", "ListDueReservations", "MarkReservationLate", "ReadSchedules"),
         *("PinKeys", "CheckPin", "UnpinKeys"),
         *("SetPolicy", "SetUnits", "ListUnitWork", "ClaimKeys", "EndClaim", "RequestCheck", "ReportKeys"),
     },

@@ -21,6 +21,7 @@ from bedkeeper_orchestrator.bed_list import page_of_beds
 from bedkeeper_orchestrator.dependencies import Dependencies
 from bedkeeper_orchestrator.reservations import Reservations
 from bedkeeper_orchestrator.runs import Runs, may_read, run_id_for
+from bedkeeper_orchestrator.schedules import schedules_of
 from bedkeeper_orchestrator.store import Store
 from bedkeeper_orchestrator.waits.service import Waits
 from bedkeeper_orchestrator.workflows import load_of, project_facts
@@ -111,6 +112,10 @@ class OrchestratorServicer:
     @allow(FEATURE_BEDS, load=Load.EXPENSIVE)
     async def Reserve(self, request: api.ReserveRequest, caller: Caller) -> api.ReserveResponse:
         return api.ReserveResponse(reservation=await self._reservations.reserve(request, caller))
+
+    @allow(FEATURE_BEDS, load=Load.EXPENSIVE)
+    async def GetSchedules(self, request: api.GetSchedulesRequest, caller: Caller) -> api.GetSchedulesResponse:
+        return await schedules_of(self._deps, request, caller)
 
     @allow(FEATURE_BEDS)
     async def GetRun(self, request: api.GetRunRequest, caller: Caller) -> api.GetRunResponse:

@@ -57,7 +57,7 @@ FOR_ADMINS = {
 }
 FOR_SERVICES = {
     *("CoverNewKeys", "SetUnits", "ListUnitWork", "ClaimKeys", "EndClaim", "RequestCheck", "ReportKeys"),
-    *("CreateReservation", "ListDueReservations", "MarkReservationLate"),
+    *("CreateReservation", "ListDueReservations", "MarkReservationLate", "ReadSchedules"),
     *("GetTrust", "PutAlternatives", "AbandonLease", "PinKeys", "UnpinKeys", "CheckOrder", "CreateJob", "CallTool"),
     *("CheckPin", "GetAbsentAgents", "PrepareForStop", "SetPolicy"),
     *(method.name for attribute, method in RPCS if attribute == "beds"),

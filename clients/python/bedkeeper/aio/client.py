@@ -125,6 +125,7 @@ class Reservations(AsyncForm):
     cancel = awaitable(reservations.Reservations.cancel)
     booking = awaitable_as(Booking, reservations.Reservations.booking)
     calendar = awaitable(reservations.Reservations.calendar)
+    schedules = awaitable(reservations.Reservations.schedules)
 
 
 class Logins(AsyncForm):

@@ -17,12 +17,12 @@ _TIME = re.compile(
 _EXAMPLES = "'2027-01-05 14:00', 'tomorrow 9:30', '2027-01-05 14:00 Europe/Berlin' or 2027-01-05T13:00:00Z"
 
 
-def parse_time(text: str, now: datetime) -> datetime:
-    """With no zone it is this machine's, and with no day it is today in its zone."""
+def parse_time(text: str, now: datetime, usual_zone: tzinfo | None = None) -> datetime:
+    """With no zone it is in `usual_zone` or else this machine's, and with no day it is today in its zone."""
     if not (typed := _TIME.fullmatch(text.strip())):
         raise InvalidArgument(f"{text!r} is not a time. Write it on the 24-hour clock, as in {_EXAMPLES}.")
     try:
-        zone, day = _zone(typed["zone"]), (typed["day"] or "today").lower()
+        zone, day = _zone(typed["zone"]) or usual_zone, (typed["day"] or "today").lower()
         today = now.astimezone(zone).date()
         on = {"today": today, "tomorrow": today + timedelta(days=1)}.get(day) or date.fromisoformat(day)
         hour, minute, second = (int(typed[part] or 0) for part in ("hour", "minute", "second"))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from datetime import datetime, timedelta, timezone
 from typing import Union
@@ -17,6 +17,7 @@ from bedkeeper.api.leases.v1.reservation_pb2 import (
     RESERVATION_STATE_STARTED,
     Reservation,
 )
+from bedkeeper.api.leases.v1.schedule_pb2 import Schedule, Span
 from bedkeeper.api.orchestrator.v1 import orchestrator_service_pb2 as runs
 from bedkeeper.api.orchestrator.v1.run_pb2 import Acquire
 from bedkeeper.bookings import Booking
@@ -133,6 +134,12 @@ class Reservations:
             return entries_of(self._leases.live(mine=mine), reservations)
         holder = self._me() if mine else None
         return entries_of((each for each in self._bed(bed).leases if holder in (None, each.holder)), reservations)
+
+    def schedules(self, beds: Iterable[str], start: datetime | str, end: datetime | str) -> list[Schedule]:
+        """For up to 100 beds: who has each in that period, and when the caller could reserve it."""
+        period = Span(starts_at=to_timestamp(moment_of(start)), ends_at=to_timestamp(moment_of(end)))
+        request = runs.GetSchedulesRequest(beds=[beds] if isinstance(beds, str) else beds, period=period)
+        return list(self._connection.call(request, runs.GetSchedulesResponse).schedules)
 
     def _bed(self, name: str) -> runs.GetBedResponse:
         return self._connection.call(runs.GetBedRequest(bed=name), runs.GetBedResponse)

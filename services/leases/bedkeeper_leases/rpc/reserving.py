@@ -1,15 +1,17 @@
 """The RPCs of reservations."""
 
 from base64 import b64decode, b64encode
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 
 from google.protobuf.timestamp_pb2 import Timestamp
 
 from bedkeeper.api.identity.v1.identity_service_pb2 import FEATURE_BEDS
 from bedkeeper.api.leases.v1 import lease_service_pb2 as api
 from bedkeeper.api.leases.v1.lease_pb2 import TERM_HEARTBEAT
+from bedkeeper.api.leases.v1.schedule_pb2 import Schedule
 from bedkeeper.contract.limits import MAX_PAGE_SIZE
-from bedkeeper.errors import InvalidArgument
+from bedkeeper.contract.timestamps import to_timestamp
+from bedkeeper.errors import InvalidArgument, Refused
 from bedkeeper_common.arguments import MAX_NOTE, checked_id, checked_text
 from bedkeeper_common.callers import Caller, Load, Service, allow
 from bedkeeper_common.paging import page_of
@@ -19,10 +21,12 @@ from bedkeeper_leases.alternatives import checked_keys
 from bedkeeper_leases.reservation_refusals import no_such_reservation
 from bedkeeper_leases.reservations import cursor_of
 from bedkeeper_leases.rpc.base import ACQUIRING_SERVICES, HOLDING_SERVICES, Servicer, page_for
+from bedkeeper_leases.schedules import Span, gaps_between, over_quota, span_in
 from bedkeeper_leases.service import sender_of
-from bedkeeper_leases.views import moment
+from bedkeeper_leases.views import Row, moment
 
 _LONGEST_REASON = 1000
+_LONGEST_PERIOD = timedelta(days=400)
 
 
 class Reserving(Servicer):
@@ -75,6 +79,48 @@ class Reserving(Servicer):
         )
         rows, token = page.cut(found, cursor_of)
         return api.ListReservationsResponse(reservations=map(viewer.reservation, rows), next_page_token=token)
+
+    @allow(services=ACQUIRING_SERVICES)
+    async def ReadSchedules(self, request: api.ReadSchedulesRequest, caller: Caller) -> api.ReadSchedulesResponse:
+        period = Span(_time(request.period.starts_at), _time(request.period.ends_at))
+        if not timedelta() < period.end - period.start <= _LONGEST_PERIOD:
+            raise InvalidArgument(f"A period ends after its start, and at most {_LONGEST_PERIOD.days} days after it.")
+        await self._leases.members.catch_up(caller.user)
+        subjects = [{"prefix": each.prefix, "keys": list(each.keys)} for each in request.subjects]
+        facts = await self._leases.reservations.schedules(subjects, period, caller.name, is_admin=caller.is_admin)
+        return api.ReadSchedulesResponse(
+            schedules=[
+                self._schedule(subject, found, facts, period, caller)
+                for subject, found in zip(request.subjects, facts["subjects"], strict=True)
+            ]
+        )
+
+    def _schedule(self, subject: api.ScheduleSubject, found: Row, facts: Row, period: Span, caller: Caller) -> Schedule:
+        viewer, now = self._leases.viewer(caller), datetime.fromisoformat(facts["now"])
+        freezes = {each.freeze_id: each for state in found["frozen"] for each in viewer.key_state(state).freezes}
+        schedule = Schedule(
+            label=subject.label,
+            keys=subject.keys,
+            refusal=subject.refusal,
+            leases=map(viewer.lease, found["leases"]),
+            reservations=map(viewer.reservation, found["reservations"]),
+            freezes=freezes.values(),
+            latest_start=to_timestamp(now + self._leases.reservations.horizon),
+        )
+        schedule.usual.FromTimedelta(timedelta(seconds=found["usual"]))
+        schedule.longest.FromTimedelta(timedelta(seconds=found["longest"]))
+        try:
+            self._leases.accepted(found["refusal"] or facts["refusal"] or {}, caller)
+        except Refused as refusal:
+            schedule.refusal = refusal.message
+        if not schedule.refusal and now < period.end:
+            ahead = Span(max(now, period.start), period.end)
+            full = over_quota(subject.label, facts["quotas"], ahead)
+            free = gaps_between([*full, *(span_in(row, ahead) for row in found["taken"])], ahead)
+            for spans, field in ((full, schedule.over_quota), (free, schedule.free)):
+                for start, end in spans:
+                    field.add(starts_at=to_timestamp(start), ends_at=to_timestamp(end))
+        return schedule
 
     @allow(FEATURE_BEDS, load=Load.UNLIMITED)
     async def CancelReservation(

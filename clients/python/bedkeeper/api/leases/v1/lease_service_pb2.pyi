@@ -7,6 +7,7 @@ from bedkeeper.api.leases.v1 import fitness_pb2 as _fitness_pb2
 from bedkeeper.api.leases.v1 import lease_pb2 as _lease_pb2
 from bedkeeper.api.leases.v1 import policy_pb2 as _policy_pb2
 from bedkeeper.api.leases.v1 import reservation_pb2 as _reservation_pb2
+from bedkeeper.api.leases.v1 import schedule_pb2 as _schedule_pb2
 from bedkeeper.api.leases.v1 import usage_pb2 as _usage_pb2
 from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
@@ -2573,6 +2574,83 @@ class ListReservationsResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ListReservationsResponse: _TypeAlias = ListReservationsResponse  # noqa: Y015
+
+@_typing.final
+class ScheduleSubject(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LABEL_FIELD_NUMBER: _builtins.int
+    KEYS_FIELD_NUMBER: _builtins.int
+    REFUSAL_FIELD_NUMBER: _builtins.int
+    PREFIX_FIELD_NUMBER: _builtins.int
+    label: _builtins.str
+    """These three are copied to the schedule."""
+    refusal: _builtins.str
+    prefix: _builtins.str
+    """What is on other keys under this prefix is listed too, but is in nobody's way."""
+    @_builtins.property
+    def keys(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        label: _builtins.str = ...,
+        keys: _abc.Iterable[_builtins.str] | None = ...,
+        refusal: _builtins.str = ...,
+        prefix: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["keys", b"keys", "label", b"label", "prefix", b"prefix", "refusal", b"refusal"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ScheduleSubject: _TypeAlias = ScheduleSubject  # noqa: Y015
+
+@_typing.final
+class ReadSchedulesRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SUBJECTS_FIELD_NUMBER: _builtins.int
+    PERIOD_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def subjects(self) -> _containers.RepeatedCompositeFieldContainer[Global___ScheduleSubject]: ...
+    @_builtins.property
+    def period(self) -> _schedule_pb2.Span: ...
+    def __init__(
+        self,
+        *,
+        subjects: _abc.Iterable[Global___ScheduleSubject] | None = ...,
+        period: _schedule_pb2.Span | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["period", b"period"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["period", b"period", "subjects", b"subjects"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReadSchedulesRequest: _TypeAlias = ReadSchedulesRequest  # noqa: Y015
+
+@_typing.final
+class ReadSchedulesResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SCHEDULES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def schedules(self) -> _containers.RepeatedCompositeFieldContainer[_schedule_pb2.Schedule]:
+        """In the order of the subjects."""
+
+    def __init__(
+        self,
+        *,
+        schedules: _abc.Iterable[_schedule_pb2.Schedule] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["schedules", b"schedules"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReadSchedulesResponse: _TypeAlias = ReadSchedulesResponse  # noqa: Y015
 
 @_typing.final
 class CancelReservationRequest(_message.Message):

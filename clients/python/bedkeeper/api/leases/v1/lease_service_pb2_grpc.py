@@ -56,6 +56,11 @@ class LeaseServiceStub(object):
                 request_serializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ListReservationsRequest.SerializeToString,
                 response_deserializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ListReservationsResponse.FromString,
                 )
+        self.ReadSchedules = channel.unary_unary(
+                '/bedkeeper.api.leases.v1.LeaseService/ReadSchedules',
+                request_serializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ReadSchedulesRequest.SerializeToString,
+                response_deserializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ReadSchedulesResponse.FromString,
+                )
         self.CancelReservation = channel.unary_unary(
                 '/bedkeeper.api.leases.v1.LeaseService/CancelReservation',
                 request_serializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.CancelReservationRequest.SerializeToString,
@@ -325,6 +330,13 @@ class LeaseServiceServicer(object):
 
     def ListReservations(self, request, context):
         """Lists reservations in the order of their starts.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ReadSchedules(self, request, context):
+        """Says who has some keys when, and when the user could reserve them. The orchestrator only, for a user.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -697,6 +709,11 @@ def add_LeaseServiceServicer_to_server(servicer, server):
                     request_deserializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ListReservationsRequest.FromString,
                     response_serializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ListReservationsResponse.SerializeToString,
             ),
+            'ReadSchedules': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReadSchedules,
+                    request_deserializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ReadSchedulesRequest.FromString,
+                    response_serializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ReadSchedulesResponse.SerializeToString,
+            ),
             'CancelReservation': grpc.unary_unary_rpc_method_handler(
                     servicer.CancelReservation,
                     request_deserializer=bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.CancelReservationRequest.FromString,
@@ -1042,6 +1059,23 @@ class LeaseService(object):
         return grpc.experimental.unary_unary(request, target, '/bedkeeper.api.leases.v1.LeaseService/ListReservations',
             bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ListReservationsRequest.SerializeToString,
             bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ListReservationsResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def ReadSchedules(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/bedkeeper.api.leases.v1.LeaseService/ReadSchedules',
+            bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ReadSchedulesRequest.SerializeToString,
+            bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2.ReadSchedulesResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

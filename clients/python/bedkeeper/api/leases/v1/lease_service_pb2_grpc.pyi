@@ -67,6 +67,8 @@ class LeaseServiceStub:
     """
     ListReservations: _grpc.UnaryUnaryMultiCallable[_lease_service_pb2.ListReservationsRequest, _lease_service_pb2.ListReservationsResponse]
     """Lists reservations in the order of their starts."""
+    ReadSchedules: _grpc.UnaryUnaryMultiCallable[_lease_service_pb2.ReadSchedulesRequest, _lease_service_pb2.ReadSchedulesResponse]
+    """Says who has some keys when, and when the user could reserve them. The orchestrator only, for a user."""
     CancelReservation: _grpc.UnaryUnaryMultiCallable[_lease_service_pb2.CancelReservationRequest, _lease_service_pb2.CancelReservationResponse]
     """Frees a reservation's keys. For its holder and admins. One that was cancelled or missed stays as it is.
     Reasons: NOT_FOUND, LEASE_STATE_CONFLICT (it has started, so release the lease that the metadata's lease_id names).
@@ -256,6 +258,8 @@ class LeaseServiceAsyncStub(LeaseServiceStub):
     """
     ListReservations: _aio.UnaryUnaryMultiCallable[_lease_service_pb2.ListReservationsRequest, _lease_service_pb2.ListReservationsResponse]  # type: ignore[assignment]
     """Lists reservations in the order of their starts."""
+    ReadSchedules: _aio.UnaryUnaryMultiCallable[_lease_service_pb2.ReadSchedulesRequest, _lease_service_pb2.ReadSchedulesResponse]  # type: ignore[assignment]
+    """Says who has some keys when, and when the user could reserve them. The orchestrator only, for a user."""
     CancelReservation: _aio.UnaryUnaryMultiCallable[_lease_service_pb2.CancelReservationRequest, _lease_service_pb2.CancelReservationResponse]  # type: ignore[assignment]
     """Frees a reservation's keys. For its holder and admins. One that was cancelled or missed stays as it is.
     Reasons: NOT_FOUND, LEASE_STATE_CONFLICT (it has started, so release the lease that the metadata's lease_id names).
@@ -490,6 +494,14 @@ class LeaseServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_lease_service_pb2.ListReservationsResponse, _abc.Awaitable[_lease_service_pb2.ListReservationsResponse]]:
         """Lists reservations in the order of their starts."""
+
+    @_abc_1.abstractmethod
+    def ReadSchedules(
+        self,
+        request: _lease_service_pb2.ReadSchedulesRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_lease_service_pb2.ReadSchedulesResponse, _abc.Awaitable[_lease_service_pb2.ReadSchedulesResponse]]:
+        """Says who has some keys when, and when the user could reserve them. The orchestrator only, for a user."""
 
     @_abc_1.abstractmethod
     def CancelReservation(

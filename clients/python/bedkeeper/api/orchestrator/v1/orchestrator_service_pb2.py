@@ -17,13 +17,14 @@ from bedkeeper.api.inventory.v1 import bed_pb2 as bedkeeper_dot_api_dot_inventor
 from bedkeeper.api.leases.v1 import lease_pb2 as bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__pb2
 from bedkeeper.api.leases.v1 import lease_service_pb2 as bedkeeper_dot_api_dot_leases_dot_v1_dot_lease__service__pb2
 from bedkeeper.api.leases.v1 import reservation_pb2 as bedkeeper_dot_api_dot_leases_dot_v1_dot_reservation__pb2
+from bedkeeper.api.leases.v1 import schedule_pb2 as bedkeeper_dot_api_dot_leases_dot_v1_dot_schedule__pb2
 from bedkeeper.api.orchestrator.v1 import run_pb2 as bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_run__pb2
 from bedkeeper.api.orchestrator.v1 import wait_pb2 as bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_wait__pb2
 from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb2
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n8bedkeeper/api/orchestrator/v1/orchestrator_service.proto\x12\x1d\x62\x65\x64keeper.api.orchestrator.v1\x1a#bedkeeper/api/dispatch/v1/job.proto\x1a$bedkeeper/api/inventory/v1/bed.proto\x1a#bedkeeper/api/leases/v1/lease.proto\x1a+bedkeeper/api/leases/v1/lease_service.proto\x1a)bedkeeper/api/leases/v1/reservation.proto\x1a\'bedkeeper/api/orchestrator/v1/run.proto\x1a(bedkeeper/api/orchestrator/v1/wait.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x15\n\x13GetEndpointsRequest\"]\n\x14GetEndpointsResponse\x12\x10\n\x08identity\x18\x01 \x01(\t\x12\x11\n\tinventory\x18\x02 \x01(\t\x12\x0e\n\x06leases\x18\x03 \x01(\t\x12\x10\n\x08\x64ispatch\x18\x04 \x01(\t\"y\n\x0fStartRunRequest\x12=\n\nparameters\x18\x01 \x01(\x0b\x32).bedkeeper.api.orchestrator.v1.Parameters\x12\x13\n\x0bpredecessor\x18\x02 \x01(\t\x12\x12\n\nrequest_id\x18\x03 \x01(\t\"\x9f\x01\n\x10StartRunResponse\x12/\n\x03run\x18\x01 \x01(\x0b\x32\".bedkeeper.api.orchestrator.v1.Run\x12-\n\x05lease\x18\x02 \x01(\x0b\x32\x1e.bedkeeper.api.leases.v1.Lease\x12+\n\x03job\x18\x03 \x01(\x0b\x32\x1e.bedkeeper.api.dispatch.v1.Job\"Q\n\x10\x46ollowRunRequest\x12=\n\x05start\x18\x01 \x01(\x0b\x32..bedkeeper.api.orchestrator.v1.StartRunRequest\"\x91\x01\n\x11\x46ollowRunResponse\x12\x31\n\x06waiter\x18\x01 \x01(\x0b\x32\x1f.bedkeeper.api.leases.v1.WaiterH\x00\x12\x41\n\x06\x61nswer\x18\x02 \x01(\x0b\x32/.bedkeeper.api.orchestrator.v1.StartRunResponseH\x00\x42\x06\n\x04news\"r\n\x10StartWaitRequest\x12\x37\n\x07\x61\x63quire\x18\x01 \x01(\x0b\x32&.bedkeeper.api.orchestrator.v1.Acquire\x12\x12\n\nrequest_id\x18\x02 \x01(\t\x12\x11\n\tonly_once\x18\x03 \x01(\x08\"N\n\x11StartWaitResponse\x12\x39\n\x04wait\x18\x01 \x01(\x0b\x32+.bedkeeper.api.orchestrator.v1.DetachedWait\"!\n\x0eGetWaitRequest\x12\x0f\n\x07wait_id\x18\x01 \x01(\t\"L\n\x0fGetWaitResponse\x12\x39\n\x04wait\x18\x01 \x01(\x0b\x32+.bedkeeper.api.orchestrator.v1.DetachedWait\"a\n\x10ListWaitsRequest\x12\r\n\x05owner\x18\x01 \x01(\t\x12\x17\n\x0fneeds_attention\x18\x02 \x01(\x08\x12\x11\n\tpage_size\x18\x03 \x01(\r\x12\x12\n\npage_token\x18\x04 \x01(\t\"h\n\x11ListWaitsResponse\x12:\n\x05waits\x18\x01 \x03(\x0b\x32+.bedkeeper.api.orchestrator.v1.DetachedWait\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"$\n\x11\x43\x61ncelWaitRequest\x12\x0f\n\x07wait_id\x18\x01 \x01(\t\"O\n\x12\x43\x61ncelWaitResponse\x12\x39\n\x04wait\x18\x01 \x01(\x0b\x32+.bedkeeper.api.orchestrator.v1.DetachedWait\"\x8c\x01\n\x0eReserveRequest\x12\x37\n\x07\x61\x63quire\x18\x01 \x01(\x0b\x32&.bedkeeper.api.orchestrator.v1.Acquire\x12-\n\tstarts_at\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x12\n\nrequest_id\x18\x03 \x01(\t\"L\n\x0fReserveResponse\x12\x39\n\x0breservation\x18\x01 \x01(\x0b\x32$.bedkeeper.api.leases.v1.Reservation\"#\n\x11RecheckRunRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\"J\n\x12RecheckRunResponse\x12\x34\n\x07\x62ooking\x18\x01 \x01(\x0b\x32#.bedkeeper.api.inventory.v1.Booking\"&\n\x10\x43\x61ncelRunRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\"B\n\x11\x43\x61ncelRunResponse\x12-\n\x05lease\x18\x01 \x01(\x0b\x32\x1e.bedkeeper.api.leases.v1.Lease\"\x1f\n\rGetRunRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\"\x9d\x01\n\x0eGetRunResponse\x12/\n\x03run\x18\x01 \x01(\x0b\x32\".bedkeeper.api.orchestrator.v1.Run\x12-\n\x05lease\x18\x02 \x01(\x0b\x32\x1e.bedkeeper.api.leases.v1.Lease\x12+\n\x03job\x18\x03 \x01(\x0b\x32\x1e.bedkeeper.api.dispatch.v1.Job\"\x94\x01\n\x0fListRunsRequest\x12\r\n\x05owner\x18\x01 \x01(\t\x12\x39\n\x08workflow\x18\x02 \x01(\x0e\x32\'.bedkeeper.api.orchestrator.v1.Workflow\x12\x10\n\x08lease_id\x18\x03 \x01(\t\x12\x11\n\tpage_size\x18\x04 \x01(\r\x12\x12\n\npage_token\x18\x05 \x01(\t\"]\n\x10ListRunsResponse\x12\x30\n\x04runs\x18\x01 \x03(\x0b\x32\".bedkeeper.api.orchestrator.v1.Run\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"\"\n\x10ReplayRunRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\"\xa2\x01\n\x11ReplayRunResponse\x12\x43\n\rlease_request\x18\x01 \x01(\x0b\x32,.bedkeeper.api.leases.v1.AcquireLeaseRequest\x12\x35\n\x06result\x18\x02 \x01(\x0b\x32%.bedkeeper.api.orchestrator.v1.Result\x12\x11\n\tidentical\x18\x03 \x01(\x08\"8\n\x0fListBedsRequest\x12\x11\n\tpage_size\x18\x01 \x01(\r\x12\x12\n\npage_token\x18\x02 \x01(\t\"\xaf\x01\n\x10ListBedsResponse\x12\x32\n\x04\x62\x65\x64s\x18\x01 \x03(\x0b\x32$.bedkeeper.api.inventory.v1.BedMatch\x12\x35\n\x08unknowns\x18\x02 \x03(\x0b\x32#.bedkeeper.api.inventory.v1.Unknown\x12\x17\n\x0fmanifest_digest\x18\x03 \x01(\t\x12\x17\n\x0fnext_page_token\x18\x04 \x01(\t\"\x1c\n\rGetBedRequest\x12\x0b\n\x03\x62\x65\x64\x18\x01 \x01(\t\"\x8c\x03\n\x0eGetBedResponse\x12\x34\n\x06status\x18\x01 \x01(\x0b\x32$.bedkeeper.api.inventory.v1.BedMatch\x12\x33\n\x05\x66\x61\x63ts\x18\x02 \x01(\x0b\x32$.bedkeeper.api.inventory.v1.BedFacts\x12.\n\x06leases\x18\x03 \x03(\x0b\x32\x1e.bedkeeper.api.leases.v1.Lease\x12N\n\ttrace_ids\x18\x04 \x03(\x0b\x32;.bedkeeper.api.orchestrator.v1.GetBedResponse.TraceIdsEntry\x12\x30\n\x07waiters\x18\x05 \x03(\x0b\x32\x1f.bedkeeper.api.leases.v1.Waiter\x12,\n\x04jobs\x18\x06 \x03(\x0b\x32\x1e.bedkeeper.api.dispatch.v1.Job\x1a/\n\rTraceIdsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"[\n\x0f\x43heckBedRequest\x12\x0b\n\x03\x62\x65\x64\x18\x01 \x01(\t\x12\'\n\x04wait\x18\x02 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x12\n\nrequest_id\x18\x03 \x01(\t\"\x89\x01\n\x10\x43heckBedResponse\x12>\n\x08progress\x18\x01 \x01(\x0e\x32,.bedkeeper.api.orchestrator.v1.CheckProgress\x12\x35\n\nkey_states\x18\x02 \x03(\x0b\x32!.bedkeeper.api.leases.v1.KeyState\"C\n\x10ReportBedRequest\x12\x0b\n\x03\x62\x65\x64\x18\x01 \x01(\t\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12\x12\n\nrequest_id\x18\x03 \x01(\t\"\x13\n\x11ReportBedResponse*\x9c\x01\n\rCheckProgress\x12\x1e\n\x1a\x43HECK_PROGRESS_UNSPECIFIED\x10\x00\x12\x17\n\x13\x43HECK_PROGRESS_DONE\x10\x01\x12\x1b\n\x17\x43HECK_PROGRESS_NO_AGENT\x10\x02\x12\x19\n\x15\x43HECK_PROGRESS_IN_USE\x10\x03\x12\x1a\n\x16\x43HECK_PROGRESS_PENDING\x10\x04\x32\xec\x0e\n\x13OrchestratorService\x12w\n\x0cGetEndpoints\x12\x32.bedkeeper.api.orchestrator.v1.GetEndpointsRequest\x1a\x33.bedkeeper.api.orchestrator.v1.GetEndpointsResponse\x12k\n\x08StartRun\x12..bedkeeper.api.orchestrator.v1.StartRunRequest\x1a/.bedkeeper.api.orchestrator.v1.StartRunResponse\x12p\n\tFollowRun\x12/.bedkeeper.api.orchestrator.v1.FollowRunRequest\x1a\x30.bedkeeper.api.orchestrator.v1.FollowRunResponse0\x01\x12n\n\tStartWait\x12/.bedkeeper.api.orchestrator.v1.StartWaitRequest\x1a\x30.bedkeeper.api.orchestrator.v1.StartWaitResponse\x12h\n\x07GetWait\x12-.bedkeeper.api.orchestrator.v1.GetWaitRequest\x1a..bedkeeper.api.orchestrator.v1.GetWaitResponse\x12n\n\tListWaits\x12/.bedkeeper.api.orchestrator.v1.ListWaitsRequest\x1a\x30.bedkeeper.api.orchestrator.v1.ListWaitsResponse\x12q\n\nCancelWait\x12\x30.bedkeeper.api.orchestrator.v1.CancelWaitRequest\x1a\x31.bedkeeper.api.orchestrator.v1.CancelWaitResponse\x12h\n\x07Reserve\x12-.bedkeeper.api.orchestrator.v1.ReserveRequest\x1a..bedkeeper.api.orchestrator.v1.ReserveResponse\x12q\n\nRecheckRun\x12\x30.bedkeeper.api.orchestrator.v1.RecheckRunRequest\x1a\x31.bedkeeper.api.orchestrator.v1.RecheckRunResponse\x12n\n\tCancelRun\x12/.bedkeeper.api.orchestrator.v1.CancelRunRequest\x1a\x30.bedkeeper.api.orchestrator.v1.CancelRunResponse\x12\x65\n\x06GetRun\x12,.bedkeeper.api.orchestrator.v1.GetRunRequest\x1a-.bedkeeper.api.orchestrator.v1.GetRunResponse\x12k\n\x08ListRuns\x12..bedkeeper.api.orchestrator.v1.ListRunsRequest\x1a/.bedkeeper.api.orchestrator.v1.ListRunsResponse\x12n\n\tReplayRun\x12/.bedkeeper.api.orchestrator.v1.ReplayRunRequest\x1a\x30.bedkeeper.api.orchestrator.v1.ReplayRunResponse\x12k\n\x08ListBeds\x12..bedkeeper.api.orchestrator.v1.ListBedsRequest\x1a/.bedkeeper.api.orchestrator.v1.ListBedsResponse\x12\x65\n\x06GetBed\x12,.bedkeeper.api.orchestrator.v1.GetBedRequest\x1a-.bedkeeper.api.orchestrator.v1.GetBedResponse\x12k\n\x08\x43heckBed\x12..bedkeeper.api.orchestrator.v1.CheckBedRequest\x1a/.bedkeeper.api.orchestrator.v1.CheckBedResponse\x12n\n\tReportBed\x12/.bedkeeper.api.orchestrator.v1.ReportBedRequest\x1a\x30.bedkeeper.api.orchestrator.v1.ReportBedResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n8bedkeeper/api/orchestrator/v1/orchestrator_service.proto\x12\x1d\x62\x65\x64keeper.api.orchestrator.v1\x1a#bedkeeper/api/dispatch/v1/job.proto\x1a$bedkeeper/api/inventory/v1/bed.proto\x1a#bedkeeper/api/leases/v1/lease.proto\x1a+bedkeeper/api/leases/v1/lease_service.proto\x1a)bedkeeper/api/leases/v1/reservation.proto\x1a&bedkeeper/api/leases/v1/schedule.proto\x1a\'bedkeeper/api/orchestrator/v1/run.proto\x1a(bedkeeper/api/orchestrator/v1/wait.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x15\n\x13GetEndpointsRequest\"]\n\x14GetEndpointsResponse\x12\x10\n\x08identity\x18\x01 \x01(\t\x12\x11\n\tinventory\x18\x02 \x01(\t\x12\x0e\n\x06leases\x18\x03 \x01(\t\x12\x10\n\x08\x64ispatch\x18\x04 \x01(\t\"y\n\x0fStartRunRequest\x12=\n\nparameters\x18\x01 \x01(\x0b\x32).bedkeeper.api.orchestrator.v1.Parameters\x12\x13\n\x0bpredecessor\x18\x02 \x01(\t\x12\x12\n\nrequest_id\x18\x03 \x01(\t\"\x9f\x01\n\x10StartRunResponse\x12/\n\x03run\x18\x01 \x01(\x0b\x32\".bedkeeper.api.orchestrator.v1.Run\x12-\n\x05lease\x18\x02 \x01(\x0b\x32\x1e.bedkeeper.api.leases.v1.Lease\x12+\n\x03job\x18\x03 \x01(\x0b\x32\x1e.bedkeeper.api.dispatch.v1.Job\"Q\n\x10\x46ollowRunRequest\x12=\n\x05start\x18\x01 \x01(\x0b\x32..bedkeeper.api.orchestrator.v1.StartRunRequest\"\x91\x01\n\x11\x46ollowRunResponse\x12\x31\n\x06waiter\x18\x01 \x01(\x0b\x32\x1f.bedkeeper.api.leases.v1.WaiterH\x00\x12\x41\n\x06\x61nswer\x18\x02 \x01(\x0b\x32/.bedkeeper.api.orchestrator.v1.StartRunResponseH\x00\x42\x06\n\x04news\"r\n\x10StartWaitRequest\x12\x37\n\x07\x61\x63quire\x18\x01 \x01(\x0b\x32&.bedkeeper.api.orchestrator.v1.Acquire\x12\x12\n\nrequest_id\x18\x02 \x01(\t\x12\x11\n\tonly_once\x18\x03 \x01(\x08\"N\n\x11StartWaitResponse\x12\x39\n\x04wait\x18\x01 \x01(\x0b\x32+.bedkeeper.api.orchestrator.v1.DetachedWait\"!\n\x0eGetWaitRequest\x12\x0f\n\x07wait_id\x18\x01 \x01(\t\"L\n\x0fGetWaitResponse\x12\x39\n\x04wait\x18\x01 \x01(\x0b\x32+.bedkeeper.api.orchestrator.v1.DetachedWait\"a\n\x10ListWaitsRequest\x12\r\n\x05owner\x18\x01 \x01(\t\x12\x17\n\x0fneeds_attention\x18\x02 \x01(\x08\x12\x11\n\tpage_size\x18\x03 \x01(\r\x12\x12\n\npage_token\x18\x04 \x01(\t\"h\n\x11ListWaitsResponse\x12:\n\x05waits\x18\x01 \x03(\x0b\x32+.bedkeeper.api.orchestrator.v1.DetachedWait\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"$\n\x11\x43\x61ncelWaitRequest\x12\x0f\n\x07wait_id\x18\x01 \x01(\t\"O\n\x12\x43\x61ncelWaitResponse\x12\x39\n\x04wait\x18\x01 \x01(\x0b\x32+.bedkeeper.api.orchestrator.v1.DetachedWait\"R\n\x13GetSchedulesRequest\x12\x0c\n\x04\x62\x65\x64s\x18\x01 \x03(\t\x12-\n\x06period\x18\x02 \x01(\x0b\x32\x1d.bedkeeper.api.leases.v1.Span\"L\n\x14GetSchedulesResponse\x12\x34\n\tschedules\x18\x01 \x03(\x0b\x32!.bedkeeper.api.leases.v1.Schedule\"\x8c\x01\n\x0eReserveRequest\x12\x37\n\x07\x61\x63quire\x18\x01 \x01(\x0b\x32&.bedkeeper.api.orchestrator.v1.Acquire\x12-\n\tstarts_at\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x12\n\nrequest_id\x18\x03 \x01(\t\"L\n\x0fReserveResponse\x12\x39\n\x0breservation\x18\x01 \x01(\x0b\x32$.bedkeeper.api.leases.v1.Reservation\"#\n\x11RecheckRunRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\"J\n\x12RecheckRunResponse\x12\x34\n\x07\x62ooking\x18\x01 \x01(\x0b\x32#.bedkeeper.api.inventory.v1.Booking\"&\n\x10\x43\x61ncelRunRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\"B\n\x11\x43\x61ncelRunResponse\x12-\n\x05lease\x18\x01 \x01(\x0b\x32\x1e.bedkeeper.api.leases.v1.Lease\"\x1f\n\rGetRunRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\"\x9d\x01\n\x0eGetRunResponse\x12/\n\x03run\x18\x01 \x01(\x0b\x32\".bedkeeper.api.orchestrator.v1.Run\x12-\n\x05lease\x18\x02 \x01(\x0b\x32\x1e.bedkeeper.api.leases.v1.Lease\x12+\n\x03job\x18\x03 \x01(\x0b\x32\x1e.bedkeeper.api.dispatch.v1.Job\"\x94\x01\n\x0fListRunsRequest\x12\r\n\x05owner\x18\x01 \x01(\t\x12\x39\n\x08workflow\x18\x02 \x01(\x0e\x32\'.bedkeeper.api.orchestrator.v1.Workflow\x12\x10\n\x08lease_id\x18\x03 \x01(\t\x12\x11\n\tpage_size\x18\x04 \x01(\r\x12\x12\n\npage_token\x18\x05 \x01(\t\"]\n\x10ListRunsResponse\x12\x30\n\x04runs\x18\x01 \x03(\x0b\x32\".bedkeeper.api.orchestrator.v1.Run\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"\"\n\x10ReplayRunRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\"\xa2\x01\n\x11ReplayRunResponse\x12\x43\n\rlease_request\x18\x01 \x01(\x0b\x32,.bedkeeper.api.leases.v1.AcquireLeaseRequest\x12\x35\n\x06result\x18\x02 \x01(\x0b\x32%.bedkeeper.api.orchestrator.v1.Result\x12\x11\n\tidentical\x18\x03 \x01(\x08\"8\n\x0fListBedsRequest\x12\x11\n\tpage_size\x18\x01 \x01(\r\x12\x12\n\npage_token\x18\x02 \x01(\t\"\xaf\x01\n\x10ListBedsResponse\x12\x32\n\x04\x62\x65\x64s\x18\x01 \x03(\x0b\x32$.bedkeeper.api.inventory.v1.BedMatch\x12\x35\n\x08unknowns\x18\x02 \x03(\x0b\x32#.bedkeeper.api.inventory.v1.Unknown\x12\x17\n\x0fmanifest_digest\x18\x03 \x01(\t\x12\x17\n\x0fnext_page_token\x18\x04 \x01(\t\"\x1c\n\rGetBedRequest\x12\x0b\n\x03\x62\x65\x64\x18\x01 \x01(\t\"\x8c\x03\n\x0eGetBedResponse\x12\x34\n\x06status\x18\x01 \x01(\x0b\x32$.bedkeeper.api.inventory.v1.BedMatch\x12\x33\n\x05\x66\x61\x63ts\x18\x02 \x01(\x0b\x32$.bedkeeper.api.inventory.v1.BedFacts\x12.\n\x06leases\x18\x03 \x03(\x0b\x32\x1e.bedkeeper.api.leases.v1.Lease\x12N\n\ttrace_ids\x18\x04 \x03(\x0b\x32;.bedkeeper.api.orchestrator.v1.GetBedResponse.TraceIdsEntry\x12\x30\n\x07waiters\x18\x05 \x03(\x0b\x32\x1f.bedkeeper.api.leases.v1.Waiter\x12,\n\x04jobs\x18\x06 \x03(\x0b\x32\x1e.bedkeeper.api.dispatch.v1.Job\x1a/\n\rTraceIdsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"[\n\x0f\x43heckBedRequest\x12\x0b\n\x03\x62\x65\x64\x18\x01 \x01(\t\x12\'\n\x04wait\x18\x02 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x12\n\nrequest_id\x18\x03 \x01(\t\"\x89\x01\n\x10\x43heckBedResponse\x12>\n\x08progress\x18\x01 \x01(\x0e\x32,.bedkeeper.api.orchestrator.v1.CheckProgress\x12\x35\n\nkey_states\x18\x02 \x03(\x0b\x32!.bedkeeper.api.leases.v1.KeyState\"C\n\x10ReportBedRequest\x12\x0b\n\x03\x62\x65\x64\x18\x01 \x01(\t\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12\x12\n\nrequest_id\x18\x03 \x01(\t\"\x13\n\x11ReportBedResponse*\x9c\x01\n\rCheckProgress\x12\x1e\n\x1a\x43HECK_PROGRESS_UNSPECIFIED\x10\x00\x12\x17\n\x13\x43HECK_PROGRESS_DONE\x10\x01\x12\x1b\n\x17\x43HECK_PROGRESS_NO_AGENT\x10\x02\x12\x19\n\x15\x43HECK_PROGRESS_IN_USE\x10\x03\x12\x1a\n\x16\x43HECK_PROGRESS_PENDING\x10\x04\x32\xe5\x0f\n\x13OrchestratorService\x12w\n\x0cGetEndpoints\x12\x32.bedkeeper.api.orchestrator.v1.GetEndpointsRequest\x1a\x33.bedkeeper.api.orchestrator.v1.GetEndpointsResponse\x12k\n\x08StartRun\x12..bedkeeper.api.orchestrator.v1.StartRunRequest\x1a/.bedkeeper.api.orchestrator.v1.StartRunResponse\x12p\n\tFollowRun\x12/.bedkeeper.api.orchestrator.v1.FollowRunRequest\x1a\x30.bedkeeper.api.orchestrator.v1.FollowRunResponse0\x01\x12n\n\tStartWait\x12/.bedkeeper.api.orchestrator.v1.StartWaitRequest\x1a\x30.bedkeeper.api.orchestrator.v1.StartWaitResponse\x12h\n\x07GetWait\x12-.bedkeeper.api.orchestrator.v1.GetWaitRequest\x1a..bedkeeper.api.orchestrator.v1.GetWaitResponse\x12n\n\tListWaits\x12/.bedkeeper.api.orchestrator.v1.ListWaitsRequest\x1a\x30.bedkeeper.api.orchestrator.v1.ListWaitsResponse\x12q\n\nCancelWait\x12\x30.bedkeeper.api.orchestrator.v1.CancelWaitRequest\x1a\x31.bedkeeper.api.orchestrator.v1.CancelWaitResponse\x12h\n\x07Reserve\x12-.bedkeeper.api.orchestrator.v1.ReserveRequest\x1a..bedkeeper.api.orchestrator.v1.ReserveResponse\x12w\n\x0cGetSchedules\x12\x32.bedkeeper.api.orchestrator.v1.GetSchedulesRequest\x1a\x33.bedkeeper.api.orchestrator.v1.GetSchedulesResponse\x12q\n\nRecheckRun\x12\x30.bedkeeper.api.orchestrator.v1.RecheckRunRequest\x1a\x31.bedkeeper.api.orchestrator.v1.RecheckRunResponse\x12n\n\tCancelRun\x12/.bedkeeper.api.orchestrator.v1.CancelRunRequest\x1a\x30.bedkeeper.api.orchestrator.v1.CancelRunResponse\x12\x65\n\x06GetRun\x12,.bedkeeper.api.orchestrator.v1.GetRunRequest\x1a-.bedkeeper.api.orchestrator.v1.GetRunResponse\x12k\n\x08ListRuns\x12..bedkeeper.api.orchestrator.v1.ListRunsRequest\x1a/.bedkeeper.api.orchestrator.v1.ListRunsResponse\x12n\n\tReplayRun\x12/.bedkeeper.api.orchestrator.v1.ReplayRunRequest\x1a\x30.bedkeeper.api.orchestrator.v1.ReplayRunResponse\x12k\n\x08ListBeds\x12..bedkeeper.api.orchestrator.v1.ListBedsRequest\x1a/.bedkeeper.api.orchestrator.v1.ListBedsResponse\x12\x65\n\x06GetBed\x12,.bedkeeper.api.orchestrator.v1.GetBedRequest\x1a-.bedkeeper.api.orchestrator.v1.GetBedResponse\x12k\n\x08\x43heckBed\x12..bedkeeper.api.orchestrator.v1.CheckBedRequest\x1a/.bedkeeper.api.orchestrator.v1.CheckBedResponse\x12n\n\tReportBed\x12/.bedkeeper.api.orchestrator.v1.ReportBedRequest\x1a\x30.bedkeeper.api.orchestrator.v1.ReportBedResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -32,78 +33,82 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
   _globals['_GETBEDRESPONSE_TRACEIDSENTRY']._options = None
   _globals['_GETBEDRESPONSE_TRACEIDSENTRY']._serialized_options = b'8\001'
-  _globals['_CHECKPROGRESS']._serialized_start=3777
-  _globals['_CHECKPROGRESS']._serialized_end=3933
-  _globals['_GETENDPOINTSREQUEST']._serialized_start=439
-  _globals['_GETENDPOINTSREQUEST']._serialized_end=460
-  _globals['_GETENDPOINTSRESPONSE']._serialized_start=462
-  _globals['_GETENDPOINTSRESPONSE']._serialized_end=555
-  _globals['_STARTRUNREQUEST']._serialized_start=557
-  _globals['_STARTRUNREQUEST']._serialized_end=678
-  _globals['_STARTRUNRESPONSE']._serialized_start=681
-  _globals['_STARTRUNRESPONSE']._serialized_end=840
-  _globals['_FOLLOWRUNREQUEST']._serialized_start=842
-  _globals['_FOLLOWRUNREQUEST']._serialized_end=923
-  _globals['_FOLLOWRUNRESPONSE']._serialized_start=926
-  _globals['_FOLLOWRUNRESPONSE']._serialized_end=1071
-  _globals['_STARTWAITREQUEST']._serialized_start=1073
-  _globals['_STARTWAITREQUEST']._serialized_end=1187
-  _globals['_STARTWAITRESPONSE']._serialized_start=1189
-  _globals['_STARTWAITRESPONSE']._serialized_end=1267
-  _globals['_GETWAITREQUEST']._serialized_start=1269
-  _globals['_GETWAITREQUEST']._serialized_end=1302
-  _globals['_GETWAITRESPONSE']._serialized_start=1304
-  _globals['_GETWAITRESPONSE']._serialized_end=1380
-  _globals['_LISTWAITSREQUEST']._serialized_start=1382
-  _globals['_LISTWAITSREQUEST']._serialized_end=1479
-  _globals['_LISTWAITSRESPONSE']._serialized_start=1481
-  _globals['_LISTWAITSRESPONSE']._serialized_end=1585
-  _globals['_CANCELWAITREQUEST']._serialized_start=1587
-  _globals['_CANCELWAITREQUEST']._serialized_end=1623
-  _globals['_CANCELWAITRESPONSE']._serialized_start=1625
-  _globals['_CANCELWAITRESPONSE']._serialized_end=1704
-  _globals['_RESERVEREQUEST']._serialized_start=1707
-  _globals['_RESERVEREQUEST']._serialized_end=1847
-  _globals['_RESERVERESPONSE']._serialized_start=1849
-  _globals['_RESERVERESPONSE']._serialized_end=1925
-  _globals['_RECHECKRUNREQUEST']._serialized_start=1927
-  _globals['_RECHECKRUNREQUEST']._serialized_end=1962
-  _globals['_RECHECKRUNRESPONSE']._serialized_start=1964
-  _globals['_RECHECKRUNRESPONSE']._serialized_end=2038
-  _globals['_CANCELRUNREQUEST']._serialized_start=2040
-  _globals['_CANCELRUNREQUEST']._serialized_end=2078
-  _globals['_CANCELRUNRESPONSE']._serialized_start=2080
-  _globals['_CANCELRUNRESPONSE']._serialized_end=2146
-  _globals['_GETRUNREQUEST']._serialized_start=2148
-  _globals['_GETRUNREQUEST']._serialized_end=2179
-  _globals['_GETRUNRESPONSE']._serialized_start=2182
-  _globals['_GETRUNRESPONSE']._serialized_end=2339
-  _globals['_LISTRUNSREQUEST']._serialized_start=2342
-  _globals['_LISTRUNSREQUEST']._serialized_end=2490
-  _globals['_LISTRUNSRESPONSE']._serialized_start=2492
-  _globals['_LISTRUNSRESPONSE']._serialized_end=2585
-  _globals['_REPLAYRUNREQUEST']._serialized_start=2587
-  _globals['_REPLAYRUNREQUEST']._serialized_end=2621
-  _globals['_REPLAYRUNRESPONSE']._serialized_start=2624
-  _globals['_REPLAYRUNRESPONSE']._serialized_end=2786
-  _globals['_LISTBEDSREQUEST']._serialized_start=2788
-  _globals['_LISTBEDSREQUEST']._serialized_end=2844
-  _globals['_LISTBEDSRESPONSE']._serialized_start=2847
-  _globals['_LISTBEDSRESPONSE']._serialized_end=3022
-  _globals['_GETBEDREQUEST']._serialized_start=3024
-  _globals['_GETBEDREQUEST']._serialized_end=3052
-  _globals['_GETBEDRESPONSE']._serialized_start=3055
-  _globals['_GETBEDRESPONSE']._serialized_end=3451
-  _globals['_GETBEDRESPONSE_TRACEIDSENTRY']._serialized_start=3404
-  _globals['_GETBEDRESPONSE_TRACEIDSENTRY']._serialized_end=3451
-  _globals['_CHECKBEDREQUEST']._serialized_start=3453
-  _globals['_CHECKBEDREQUEST']._serialized_end=3544
-  _globals['_CHECKBEDRESPONSE']._serialized_start=3547
-  _globals['_CHECKBEDRESPONSE']._serialized_end=3684
-  _globals['_REPORTBEDREQUEST']._serialized_start=3686
-  _globals['_REPORTBEDREQUEST']._serialized_end=3753
-  _globals['_REPORTBEDRESPONSE']._serialized_start=3755
-  _globals['_REPORTBEDRESPONSE']._serialized_end=3774
-  _globals['_ORCHESTRATORSERVICE']._serialized_start=3936
-  _globals['_ORCHESTRATORSERVICE']._serialized_end=5836
+  _globals['_CHECKPROGRESS']._serialized_start=3979
+  _globals['_CHECKPROGRESS']._serialized_end=4135
+  _globals['_GETENDPOINTSREQUEST']._serialized_start=479
+  _globals['_GETENDPOINTSREQUEST']._serialized_end=500
+  _globals['_GETENDPOINTSRESPONSE']._serialized_start=502
+  _globals['_GETENDPOINTSRESPONSE']._serialized_end=595
+  _globals['_STARTRUNREQUEST']._serialized_start=597
+  _globals['_STARTRUNREQUEST']._serialized_end=718
+  _globals['_STARTRUNRESPONSE']._serialized_start=721
+  _globals['_STARTRUNRESPONSE']._serialized_end=880
+  _globals['_FOLLOWRUNREQUEST']._serialized_start=882
+  _globals['_FOLLOWRUNREQUEST']._serialized_end=963
+  _globals['_FOLLOWRUNRESPONSE']._serialized_start=966
+  _globals['_FOLLOWRUNRESPONSE']._serialized_end=1111
+  _globals['_STARTWAITREQUEST']._serialized_start=1113
+  _globals['_STARTWAITREQUEST']._serialized_end=1227
+  _globals['_STARTWAITRESPONSE']._serialized_start=1229
+  _globals['_STARTWAITRESPONSE']._serialized_end=1307
+  _globals['_GETWAITREQUEST']._serialized_start=1309
+  _globals['_GETWAITREQUEST']._serialized_end=1342
+  _globals['_GETWAITRESPONSE']._serialized_start=1344
+  _globals['_GETWAITRESPONSE']._serialized_end=1420
+  _globals['_LISTWAITSREQUEST']._serialized_start=1422
+  _globals['_LISTWAITSREQUEST']._serialized_end=1519
+  _globals['_LISTWAITSRESPONSE']._serialized_start=1521
+  _globals['_LISTWAITSRESPONSE']._serialized_end=1625
+  _globals['_CANCELWAITREQUEST']._serialized_start=1627
+  _globals['_CANCELWAITREQUEST']._serialized_end=1663
+  _globals['_CANCELWAITRESPONSE']._serialized_start=1665
+  _globals['_CANCELWAITRESPONSE']._serialized_end=1744
+  _globals['_GETSCHEDULESREQUEST']._serialized_start=1746
+  _globals['_GETSCHEDULESREQUEST']._serialized_end=1828
+  _globals['_GETSCHEDULESRESPONSE']._serialized_start=1830
+  _globals['_GETSCHEDULESRESPONSE']._serialized_end=1906
+  _globals['_RESERVEREQUEST']._serialized_start=1909
+  _globals['_RESERVEREQUEST']._serialized_end=2049
+  _globals['_RESERVERESPONSE']._serialized_start=2051
+  _globals['_RESERVERESPONSE']._serialized_end=2127
+  _globals['_RECHECKRUNREQUEST']._serialized_start=2129
+  _globals['_RECHECKRUNREQUEST']._serialized_end=2164
+  _globals['_RECHECKRUNRESPONSE']._serialized_start=2166
+  _globals['_RECHECKRUNRESPONSE']._serialized_end=2240
+  _globals['_CANCELRUNREQUEST']._serialized_start=2242
+  _globals['_CANCELRUNREQUEST']._serialized_end=2280
+  _globals['_CANCELRUNRESPONSE']._serialized_start=2282
+  _globals['_CANCELRUNRESPONSE']._serialized_end=2348
+  _globals['_GETRUNREQUEST']._serialized_start=2350
+  _globals['_GETRUNREQUEST']._serialized_end=2381
+  _globals['_GETRUNRESPONSE']._serialized_start=2384
+  _globals['_GETRUNRESPONSE']._serialized_end=2541
+  _globals['_LISTRUNSREQUEST']._serialized_start=2544
+  _globals['_LISTRUNSREQUEST']._serialized_end=2692
+  _globals['_LISTRUNSRESPONSE']._serialized_start=2694
+  _globals['_LISTRUNSRESPONSE']._serialized_end=2787
+  _globals['_REPLAYRUNREQUEST']._serialized_start=2789
+  _globals['_REPLAYRUNREQUEST']._serialized_end=2823
+  _globals['_REPLAYRUNRESPONSE']._serialized_start=2826
+  _globals['_REPLAYRUNRESPONSE']._serialized_end=2988
+  _globals['_LISTBEDSREQUEST']._serialized_start=2990
+  _globals['_LISTBEDSREQUEST']._serialized_end=3046
+  _globals['_LISTBEDSRESPONSE']._serialized_start=3049
+  _globals['_LISTBEDSRESPONSE']._serialized_end=3224
+  _globals['_GETBEDREQUEST']._serialized_start=3226
+  _globals['_GETBEDREQUEST']._serialized_end=3254
+  _globals['_GETBEDRESPONSE']._serialized_start=3257
+  _globals['_GETBEDRESPONSE']._serialized_end=3653
+  _globals['_GETBEDRESPONSE_TRACEIDSENTRY']._serialized_start=3606
+  _globals['_GETBEDRESPONSE_TRACEIDSENTRY']._serialized_end=3653
+  _globals['_CHECKBEDREQUEST']._serialized_start=3655
+  _globals['_CHECKBEDREQUEST']._serialized_end=3746
+  _globals['_CHECKBEDRESPONSE']._serialized_start=3749
+  _globals['_CHECKBEDRESPONSE']._serialized_end=3886
+  _globals['_REPORTBEDREQUEST']._serialized_start=3888
+  _globals['_REPORTBEDREQUEST']._serialized_end=3955
+  _globals['_REPORTBEDRESPONSE']._serialized_start=3957
+  _globals['_REPORTBEDRESPONSE']._serialized_end=3976
+  _globals['_ORCHESTRATORSERVICE']._serialized_start=4138
+  _globals['_ORCHESTRATORSERVICE']._serialized_end=6159
 # @@protoc_insertion_point(module_scope)

@@ -8,6 +8,7 @@ from bedkeeper.api.inventory.v1 import bed_pb2 as _bed_pb2
 from bedkeeper.api.leases.v1 import lease_pb2 as _lease_pb2
 from bedkeeper.api.leases.v1 import lease_service_pb2 as _lease_service_pb2
 from bedkeeper.api.leases.v1 import reservation_pb2 as _reservation_pb2
+from bedkeeper.api.leases.v1 import schedule_pb2 as _schedule_pb2
 from bedkeeper.api.orchestrator.v1 import run_pb2 as _run_pb2
 from bedkeeper.api.orchestrator.v1 import wait_pb2 as _wait_pb2
 from collections import abc as _abc
@@ -385,6 +386,56 @@ class CancelWaitResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___CancelWaitResponse: _TypeAlias = CancelWaitResponse  # noqa: Y015
+
+@_typing.final
+class GetSchedulesRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    BEDS_FIELD_NUMBER: _builtins.int
+    PERIOD_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def beds(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """At most 100."""
+
+    @_builtins.property
+    def period(self) -> _schedule_pb2.Span:
+        """At most 400 days."""
+
+    def __init__(
+        self,
+        *,
+        beds: _abc.Iterable[_builtins.str] | None = ...,
+        period: _schedule_pb2.Span | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["period", b"period"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["beds", b"beds", "period", b"period"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetSchedulesRequest: _TypeAlias = GetSchedulesRequest  # noqa: Y015
+
+@_typing.final
+class GetSchedulesResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SCHEDULES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def schedules(self) -> _containers.RepeatedCompositeFieldContainer[_schedule_pb2.Schedule]:
+        """In the order of the beds."""
+
+    def __init__(
+        self,
+        *,
+        schedules: _abc.Iterable[_schedule_pb2.Schedule] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["schedules", b"schedules"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetSchedulesResponse: _TypeAlias = GetSchedulesResponse  # noqa: Y015
 
 @_typing.final
 class ReserveRequest(_message.Message):

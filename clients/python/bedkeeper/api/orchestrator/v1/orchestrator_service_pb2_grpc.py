@@ -56,6 +56,11 @@ class OrchestratorServiceStub(object):
                 request_serializer=bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_orchestrator__service__pb2.ReserveRequest.SerializeToString,
                 response_deserializer=bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_orchestrator__service__pb2.ReserveResponse.FromString,
                 )
+        self.GetSchedules = channel.unary_unary(
+                '/bedkeeper.api.orchestrator.v1.OrchestratorService/GetSchedules',
+                request_serializer=bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_orchestrator__service__pb2.GetSchedulesRequest.SerializeToString,
+                response_deserializer=bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_orchestrator__service__pb2.GetSchedulesResponse.FromString,
+                )
         self.RecheckRun = channel.unary_unary(
                 '/bedkeeper.api.orchestrator.v1.OrchestratorService/RecheckRun',
                 request_serializer=bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_orchestrator__service__pb2.RecheckRunRequest.SerializeToString,
@@ -180,6 +185,14 @@ class OrchestratorServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetSchedules(self, request, context):
+        """Says who has some beds when, and when the caller could reserve each as a whole.
+        Reasons: NOT_FOUND, LIMIT_EXCEEDED.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def RecheckRun(self, request, context):
         """Says what a booking run's keys stand for in the current manifest, as a holder needs to know when it resumes after
         maintenance. Changes nothing. Readable as GetRun is.
@@ -296,6 +309,11 @@ def add_OrchestratorServiceServicer_to_server(servicer, server):
                     servicer.Reserve,
                     request_deserializer=bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_orchestrator__service__pb2.ReserveRequest.FromString,
                     response_serializer=bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_orchestrator__service__pb2.ReserveResponse.SerializeToString,
+            ),
+            'GetSchedules': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetSchedules,
+                    request_deserializer=bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_orchestrator__service__pb2.GetSchedulesRequest.FromString,
+                    response_serializer=bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_orchestrator__service__pb2.GetSchedulesResponse.SerializeToString,
             ),
             'RecheckRun': grpc.unary_unary_rpc_method_handler(
                     servicer.RecheckRun,
@@ -487,6 +505,23 @@ class OrchestratorService(object):
         return grpc.experimental.unary_unary(request, target, '/bedkeeper.api.orchestrator.v1.OrchestratorService/Reserve',
             bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_orchestrator__service__pb2.ReserveRequest.SerializeToString,
             bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_orchestrator__service__pb2.ReserveResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def GetSchedules(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/bedkeeper.api.orchestrator.v1.OrchestratorService/GetSchedules',
+            bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_orchestrator__service__pb2.GetSchedulesRequest.SerializeToString,
+            bedkeeper_dot_api_dot_orchestrator_dot_v1_dot_orchestrator__service__pb2.GetSchedulesResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

@@ -73,6 +73,10 @@ class OrchestratorServiceStub:
     Reasons: NOT_FOUND, NO_MATCHING_BED, BUILD_MISMATCH, LEASE_TERM_EXCEEDED, LIMIT_EXCEEDED (too many, or too far ahead),
     LEASE_UNAVAILABLE and ADDRESSES_EXHAUSTED (both with the metadata earliest_start, if a later start would do).
     """
+    GetSchedules: _grpc.UnaryUnaryMultiCallable[_orchestrator_service_pb2.GetSchedulesRequest, _orchestrator_service_pb2.GetSchedulesResponse]
+    """Says who has some beds when, and when the caller could reserve each as a whole.
+    Reasons: NOT_FOUND, LIMIT_EXCEEDED.
+    """
     RecheckRun: _grpc.UnaryUnaryMultiCallable[_orchestrator_service_pb2.RecheckRunRequest, _orchestrator_service_pb2.RecheckRunResponse]
     """Says what a booking run's keys stand for in the current manifest, as a holder needs to know when it resumes after
     maintenance. Changes nothing. Readable as GetRun is.
@@ -154,6 +158,10 @@ class OrchestratorServiceAsyncStub(OrchestratorServiceStub):
     have then. LeaseService reads, lists and cancels reservations. A repeat gives the same reservation, as it is now.
     Reasons: NOT_FOUND, NO_MATCHING_BED, BUILD_MISMATCH, LEASE_TERM_EXCEEDED, LIMIT_EXCEEDED (too many, or too far ahead),
     LEASE_UNAVAILABLE and ADDRESSES_EXHAUSTED (both with the metadata earliest_start, if a later start would do).
+    """
+    GetSchedules: _aio.UnaryUnaryMultiCallable[_orchestrator_service_pb2.GetSchedulesRequest, _orchestrator_service_pb2.GetSchedulesResponse]  # type: ignore[assignment]
+    """Says who has some beds when, and when the caller could reserve each as a whole.
+    Reasons: NOT_FOUND, LIMIT_EXCEEDED.
     """
     RecheckRun: _aio.UnaryUnaryMultiCallable[_orchestrator_service_pb2.RecheckRunRequest, _orchestrator_service_pb2.RecheckRunResponse]  # type: ignore[assignment]
     """Says what a booking run's keys stand for in the current manifest, as a holder needs to know when it resumes after
@@ -281,6 +289,16 @@ class OrchestratorServiceServicer(metaclass=_abc_1.ABCMeta):
         have then. LeaseService reads, lists and cancels reservations. A repeat gives the same reservation, as it is now.
         Reasons: NOT_FOUND, NO_MATCHING_BED, BUILD_MISMATCH, LEASE_TERM_EXCEEDED, LIMIT_EXCEEDED (too many, or too far ahead),
         LEASE_UNAVAILABLE and ADDRESSES_EXHAUSTED (both with the metadata earliest_start, if a later start would do).
+        """
+
+    @_abc_1.abstractmethod
+    def GetSchedules(
+        self,
+        request: _orchestrator_service_pb2.GetSchedulesRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_orchestrator_service_pb2.GetSchedulesResponse, _abc.Awaitable[_orchestrator_service_pb2.GetSchedulesResponse]]:
+        """Says who has some beds when, and when the caller could reserve each as a whole.
+        Reasons: NOT_FOUND, LIMIT_EXCEEDED.
         """
 
     @_abc_1.abstractmethod
