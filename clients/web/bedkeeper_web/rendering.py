@@ -16,11 +16,12 @@ from bedkeeper.api.leases.v1 import lease_pb2
 from bedkeeper.contract.durations import format_duration
 from bedkeeper.contract.enums import word_for
 from bedkeeper.contract.health_words import shared_device_faults, way_back
-from bedkeeper.contract.job_words import case_words, job_status, side_effect_words
+from bedkeeper.contract.job_words import case_words, job_kind, job_status, side_effect_words
 from bedkeeper.contract.lease_words import ending_words
 from bedkeeper.contract.wait_words import wanted
 from bedkeeper_web.auth import UserRequest, csrf_token_of
 from bedkeeper_web.bed_table import state_of
+from bedkeeper_web.job_tones import job_tone
 from bedkeeper_web.sentences import clock, for_the_board
 
 Page: TypeAlias = Callable[[UserRequest], Response]
@@ -55,7 +56,9 @@ _TEMPLATES.filters |= {
     "ending_words": ending_words,
     "sentence": jinja2.pass_context(lambda context, text, labels={}: for_the_board(text, context["zone"], labels)),
     "side_effect_words": side_effect_words,
+    "job_kind": job_kind,
     "job_status": job_status,
+    "job_tone": job_tone,
     "state": state_of,
     "wanted": wanted,
     "way_back": way_back,

@@ -11,11 +11,18 @@ _SIGHTINGS = {
 
 
 def job_status(job: api.Job) -> str:
-    outcome = word_for(api.Outcome, job.outcome).replace("_", " ")
-    if job.state == api.JOB_STATE_ENDED or job.HasField("doubt"):
-        return outcome + (", disposed of" if job.HasField("disposal") else ", succeeded" if job.succeeded else "")
-    place = f", number {job.waiter.position} in line" if job.HasField("waiter") else ""
-    return word_for(api.JobState, job.state) + (", being cancelled" if job.cancelled_by else place)
+    """It reads no case, so a job has the same status in a list as alone."""
+    if job.state != api.JOB_STATE_ENDED and not job.HasField("doubt"):
+        place = f", number {job.waiter.position} in line" if job.HasField("waiter") else ""
+        return word_for(api.JobState, job.state) + (", being cancelled" if job.cancelled_by else place)
+    if job.outcome in (api.OUTCOME_ACCEPTED, api.OUTCOME_CHECKED):
+        # With no bad exit code, its cases may only have been skipped, or have no verdict.
+        return "succeeded" if job.succeeded else "failed" if job.exit_code else "did not succeed"
+    return word_for(api.Outcome, job.outcome).replace("_", " ") + ", disposed of" * job.HasField("disposal")
+
+
+def job_kind(job: api.Job) -> str:
+    return word_for(api.JobKind, job.order.kind or api.JOB_KIND_RUN)
 
 
 def case_words(case: api.Case) -> str:

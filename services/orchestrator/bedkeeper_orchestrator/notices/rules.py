@@ -6,7 +6,7 @@ from uuid import UUID, uuid5
 
 from google.protobuf.timestamp_pb2 import Timestamp
 
-from bedkeeper.api.dispatch.v1.job_pb2 import JOB_STATE_ENDED, OUTCOME_ACCEPTED, JobKind
+from bedkeeper.api.dispatch.v1.job_pb2 import JOB_STATE_ENDED
 from bedkeeper.api.dispatch.v1.notice_source_service_pb2 import JobOutcome
 from bedkeeper.api.identity.v1.agent_service_pb2 import Agent
 from bedkeeper.api.identity.v1.identity_service_pb2 import TokenInfo
@@ -14,8 +14,7 @@ from bedkeeper.api.leases.v1 import lease_pb2 as leases
 from bedkeeper.api.leases.v1.reservation_pb2 import RESERVATION_STATE_MISSED, RESERVATION_STATE_STARTED, Reservation
 from bedkeeper.api.orchestrator.v1 import notice_pb2 as api
 from bedkeeper.contract import keys
-from bedkeeper.contract.enums import word_for
-from bedkeeper.contract.job_words import job_status
+from bedkeeper.contract.job_words import job_kind, job_status
 from bedkeeper.contract.lease_words import ending_words, labels_of
 
 _IDS = UUID("6f1d3c1e-58a4-4b0e-9d53-0c6a2f6f7b21")
@@ -105,7 +104,7 @@ def of_absent_agent(agent: Agent) -> api.Notice:
 def of_job(outcome: JobOutcome) -> api.Notice | None:
     job = outcome.job
     about = api.Notice(job_id=job.job_id, beds=[job.bed] if job.bed else [])
-    what = f"{job.owner}'s {word_for(JobKind, job.order.kind) if job.order.kind else 'run'} job {job.job_id}"
+    what = f"{job.owner}'s {job_kind(job)} job {job.job_id}"
     what += f" on {job.bed}" if job.bed else ""
     if job.state != JOB_STATE_ENDED:
         message = f"The outcome of {what} is unknown. {job.reason}"
@@ -113,9 +112,8 @@ def of_job(outcome: JobOutcome) -> api.Notice | None:
     if not _is_person(job.owner):
         return None
     about.MergeFrom(api.Notice(user=job.owner, at=job.ended_at))
-    result = "succeeded" if job.succeeded else "did not succeed" if job.outcome == OUTCOME_ACCEPTED else job_status(job)
     sequel = f" Job {job.next_job_id} follows it." if job.next_job_id else ""
-    message = f"{what} has ended: {result}.{sequel} {job.reason}"
+    message = f"{what} has ended: {job_status(job)}.{sequel} {job.reason}"
     return _notice(api.NOTICE_KIND_JOB_ENDED, (outcome.outcome_id,), message, about)
 
 
