@@ -87,12 +87,14 @@ class DispatchServicer:
             lease_id=lease_id,
             bed=request.bed,
             only_open=request.open,
+            only_unknown=request.unknown,
             before=int(page.cursor or 0),
             limit=page.size + 1,
         )
         rows, token = page.cut(found, lambda stored: stored.serial)
         jobs = [without(stored.record.job, "steps", "cases", "readings", "log_tail") for stored in rows]
         jobs = [job for job in jobs if caller.is_admin or job.owner == caller.name or rights.is_shared_job(job, lease)]
+        jobs = [job for job in jobs if job.HasField("doubt") or not request.unknown]
         return api.ListJobsResponse(jobs=jobs, next_page_token=token)
 
     @allow(FEATURE_BEDS, load=Load.EXPENSIVE)

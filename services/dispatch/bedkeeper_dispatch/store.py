@@ -25,21 +25,25 @@ from bedkeeper_dispatch.notice_source import add_outcome
 from bedkeeper_dispatch.rules.lifecycle import needs_worker
 
 _COLUMNS = "serial, request_digest, record, version, cancelled_by, claim, clock_timestamp() AS now"
-_SET_RECORD = "record = $2, owner = $3, bed = $4, lease_id = $5, bundle_digest = $6, is_open = $7, needs_driver = $8"
+_SET_RECORD = """
+    record = $2, owner = $3, bed = $4, lease_id = $5, bundle_digest = $6, is_open = $7, needs_driver = $8,
+    has_doubt = $9
+"""
 _INSERT = """
     INSERT INTO dispatch.jobs
-        (job_id, record, owner, bed, lease_id, bundle_digest, is_open, needs_driver, request_digest)
-    VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9)
+        (job_id, record, owner, bed, lease_id, bundle_digest, is_open, needs_driver, has_doubt, request_digest)
+    VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10)
 """
 _FIND = f"SELECT {_COLUMNS} FROM dispatch.jobs WHERE job_id = $1"
 _VERSION = "SELECT version FROM dispatch.jobs WHERE job_id = $1"
 _SAVE = f"""
     UPDATE dispatch.jobs SET {_SET_RECORD}, version = version + 1
-    WHERE job_id = $1 AND claim = $9 AND (cancelled_by = '' OR NOT $10)
+    WHERE job_id = $1 AND claim = $10 AND (cancelled_by = '' OR NOT $11)
     RETURNING version, cancelled_by
 """
 _REPLACE = f"""
-    UPDATE dispatch.jobs SET {_SET_RECORD}, version = version + 1, cancelled_by = $9, claim = NULL, claimed_until = NULL
+    UPDATE dispatch.jobs SET {_SET_RECORD}, version = version + 1, cancelled_by = $10, claim = NULL,
+        claimed_until = NULL
     WHERE job_id = $1
 """
 _WAKE = """
@@ -61,7 +65,7 @@ _RENEW_CLAIMS = (
 _LIST = f"""
     SELECT {_COLUMNS} FROM dispatch.jobs
     WHERE $1 IN ('', owner) AND $2 IN ('', bed) AND (is_open OR NOT $3) AND ($4 = 0 OR serial < $4::bigint)
-        AND ($6 = '' OR lease_id::text = $6)
+        AND ($6 = '' OR lease_id::text = $6) AND (NOT $7 OR (is_open AND has_doubt IS NOT FALSE))
     ORDER BY serial DESC LIMIT $5
 """
 _LOCK_JOBS_OF_LEASE = "SELECT pg_advisory_xact_lock(hashtextextended('bedkeeper jobs of ' || $1, 0))"
@@ -139,11 +143,23 @@ class Store:
         return int(await self._value(_VERSION, job_id))
 
     async def listed(
-        self, *, owner: str, bed: str, only_open: bool, before: int, limit: int | None, lease_id: str = ""
+        self,
+        *,
+        owner: str,
+        bed: str,
+        only_open: bool,
+        before: int,
+        limit: int | None,
+        lease_id: str = "",
+        only_unknown: bool = False,
     ) -> list[JobRow]:
+        """`only_unknown` also gives the open jobs that an earlier release saved last."""
         async with self.database.reading() as connection:
             return list(
-                map(_job_row, await connection.fetch(_LIST, owner, fold(bed), only_open, before, limit, lease_id))
+                map(
+                    _job_row,
+                    await connection.fetch(_LIST, owner, fold(bed), only_open, before, limit, lease_id, only_unknown),
+                )
             )
 
     async def claim(self, held: Sequence[UUID], ttl: timedelta) -> list[JobRow]:
@@ -278,7 +294,8 @@ def _has_downloads(record: Record) -> bool:
 def _record_columns(record: Record) -> tuple[object, ...]:
     job = record.job
     copied = (job.owner, fold(job.bed), job.lease_id or None, job.order.bundle_digest)
-    return job.job_id, record.SerializeToString(), *copied, job.state != JOB_STATE_ENDED, needs_worker(job)
+    standing = (job.state != JOB_STATE_ENDED, needs_worker(job), job.HasField("doubt"))
+    return job.job_id, record.SerializeToString(), *copied, *standing
 
 
 def _job_row(row: asyncpg.Record) -> JobRow:

@@ -106,6 +106,7 @@ def test_an_unknown_freezes_the_bed_and_is_not_tried_again_until_an_admin_dispos
     job = rig.run()
     assert (outcome(job), rig.bed_is()) == ("unknown", "frozen")
     assert f"bedkeeper job dispose {job.job_id}" in rig.lab.alice.ok("bed", "show", "rig")
+    assert [each.job_id for each in rig.alice.jobs.all(only_unknown=True)] == [job.job_id]
     with pytest.raises(errors.JobConflict, match="unknown"):
         rig.alice.jobs.retry(job)
     with pytest.raises(errors.NotAvailableToYou):
@@ -116,6 +117,7 @@ def test_an_unknown_freezes_the_bed_and_is_not_tried_again_until_an_admin_dispos
     with pytest.raises(errors.JobConflict):
         rig.alice.jobs.retry(job)
     assert (disposed["outcome"], rig.bed_is(), rig.counts[0]) == ("unknown", "free", 1)
+    assert list(rig.alice.jobs.all(only_unknown=True)) == []
 
 
 def test_not_found_proves_nothing_before_the_deadline_and_the_late_submit_is_then_followed(rig):

@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from bedkeeper import errors
+from bedkeeper import aio, errors
 from bedkeeper.api.leases.v1 import reservation_pb2 as api
 from bedkeeper.api.orchestrator.v1.run_pb2 import Acquire
 from bedkeeper.contract.reservation_words import reservation_status
@@ -325,6 +325,8 @@ async def test_a_rename_keeps_a_reservation_from_no_bed_but_its_own(hub, alice, 
     await publish(hub, manifest_of(addressed("a2", 10), bed("b", device("lb1")), addressed("c", 30)))
     lost = await once(alice, named, lambda now: not now.keys)
     assert reservation_status(lost).startswith("no slot (Something that it names has been renamed")
+    async with aio.Client(hub.addresses[Service.ORCHESTRATOR], token=alice.token) as lab:
+        assert [each.reservation_id async for each in lab.reservations.all(mine=True)] == [lost.reservation_id]
     assert not (await once(bob, by_need, lambda now: now.keys == ["bed/b/lb1"])).moved_from
     for name in ("a2", "c"):
         await book(bob, name, duration=3 * HOUR)

@@ -168,11 +168,12 @@ class Jobs:
     def get(self, job: JobReference) -> Job:
         return self._connection.call(api.GetJobRequest(job_id=_id(job)), api.GetJobResponse).job
 
-    def all(self, *, owner: str = "", bed: str = "", only_open: bool = False, lease_id: str = "") -> Iterator[Job]:
+    def all(
+        self, *, owner: str = "", bed: str = "", only_open: bool = False, only_unknown: bool = False, lease_id: str = ""
+    ) -> Iterator[Job]:
         """Newest first, without their steps and cases. Under a shared lease, also those of its other users."""
-        for page in self._connection.pages(
-            api.ListJobsRequest(owner=owner, bed=bed, open=only_open, lease_id=lease_id), api.ListJobsResponse
-        ):
+        request = api.ListJobsRequest(owner=owner, bed=bed, open=only_open, unknown=only_unknown, lease_id=lease_id)
+        for page in self._connection.pages(request, api.ListJobsResponse):
             yield from page.jobs
 
     def logs(self, job: JobReference) -> api.GetJobLogsResponse:

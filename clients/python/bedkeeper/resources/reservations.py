@@ -80,6 +80,7 @@ class Reservations:
         holder: str = "",
         within: DurationLike | None = None,
         include_closed: bool = False,
+        ends_after: datetime | None = None,
     ) -> Iterator[Reservation]:
         """In the order of their starts. For a bed, also other beds' reservations of a device that it shares.
 
@@ -90,6 +91,8 @@ class Reservations:
         )
         if within is not None:
             request.starts_before.FromDatetime(datetime.now(timezone.utc) + min(timedelta_of(within), _LONGEST_VIEW))
+        if ends_after is not None:
+            request.ends_after.FromDatetime(moment_of(ends_after))
         own, shared = "", set()
         if bed:
             facts = self._bed(bed).facts if isinstance(bed, str) else bed
@@ -99,7 +102,9 @@ class Reservations:
         for page in self._connection.pages(request, api.ListReservationsResponse):
             # As a prefix, "shared/dmm" also finds "shared/dmm2".
             yield from (
-                each for each in page.reservations if any(key.startswith(own) or key in shared for key in each.keys)
+                each
+                for each in page.reservations
+                if not bed or any(key.startswith(own) or key in shared for key in each.keys)
             )
 
     @uninterruptible()

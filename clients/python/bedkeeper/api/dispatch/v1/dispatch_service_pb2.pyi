@@ -360,6 +360,7 @@ class ListJobsRequest(_message.Message):
     PAGE_SIZE_FIELD_NUMBER: _builtins.int
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
     LEASE_ID_FIELD_NUMBER: _builtins.int
+    UNKNOWN_FIELD_NUMBER: _builtins.int
     owner: _builtins.str
     """Filters; a job must pass all that are set."""
     bed: _builtins.str
@@ -370,6 +371,8 @@ class ListJobsRequest(_message.Message):
     page_token: _builtins.str
     lease_id: _builtins.str
     """The jobs under this lease. Its holder and their colleagues see each other's."""
+    unknown: _builtins.bool
+    """Only those that have not ended and have a doubt. A page may be short."""
     def __init__(
         self,
         *,
@@ -379,10 +382,11 @@ class ListJobsRequest(_message.Message):
         page_size: _builtins.int = ...,
         page_token: _builtins.str = ...,
         lease_id: _builtins.str = ...,
+        unknown: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bed", b"bed", "lease_id", b"lease_id", "open", b"open", "owner", b"owner", "page_size", b"page_size", "page_token", b"page_token"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bed", b"bed", "lease_id", b"lease_id", "open", b"open", "owner", b"owner", "page_size", b"page_size", "page_token", b"page_token", "unknown", b"unknown"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
