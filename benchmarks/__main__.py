@@ -10,6 +10,7 @@ import uvloop
 
 from bedkeeper.transport.program_setup import collect_garbage_less_often, turn_off_grpc_fork_handlers
 from benchmarks import bystander, capacity, comparisons, fitness, large_labs, logins, long_history, small_job, storage
+from benchmarks.first_page import first_page
 from benchmarks.importing import importing
 from benchmarks.large_jobs import large_bundles, large_file
 from benchmarks.load import Timing
@@ -29,6 +30,7 @@ _BENCHMARKS = {
         *(fitness.checked_hand_over, fitness.idle_checks),
         small_job.small_job,
         full_calendar,
+        first_page,
     )
 }
 

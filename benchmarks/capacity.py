@@ -117,12 +117,15 @@ async def memory(stack: AsyncExitStack, timing: Timing) -> None:
 
         async def load(path: str, tag: str = "") -> str:
             page = await browser.get(path, headers={"If-None-Match": tag})
-            return (page if page.status_code == httpx2.codes.NOT_MODIFIED else page.raise_for_status()).headers["ETag"]
+            return (page if page.status_code == httpx2.codes.NOT_MODIFIED else page.raise_for_status()).headers.get(
+                "ETag", ""
+            )
 
-        show("the board's first page", await latency_ms(lambda _: load("/"), timing.seconds), "ms")
+        show("the first page of beds", await latency_ms(lambda _: load("/beds"), timing.seconds), "ms")
+        show("the holder's own page", await latency_ms(lambda _: load("/"), timing.seconds), "ms")
         show("a bed's page", await latency_ms(lambda _: load("/bed?name=bed-00000"), timing.seconds), "ms")
-        tag = await load("/")
-        show("a refresh with nothing new", await latency_ms(lambda _: load("/", tag), 1), "ms")
+        tag = await load("/beds")
+        show("a refresh with nothing new", await latency_ms(lambda _: load("/beds", tag), 1), "ms")
     for process in lab.hub.processes:
         check_target(f"{process.name}, MB", peak_mb(lab, process.name), most=150)
 

@@ -23,7 +23,7 @@ async def listing(stack: AsyncExitStack, timing: Timing) -> None:
 
     def board(lab: Lab) -> object:
         cookie = {"Cookie": f"bedkeeper-{lab.hub.ports['board']}={lab.token}"}
-        return browser.get(lab.hub.board_url, headers=cookie).raise_for_status()
+        return browser.get(f"{lab.hub.board_url.rstrip('/')}/beds", headers=cookie).raise_for_status()
 
     async def measure(read: Callable[[Lab], object], lab: Lab) -> float:
         return await latency_ms(lambda _: asyncio.to_thread(read, lab), timing.seconds / 2)
@@ -32,7 +32,7 @@ async def listing(stack: AsyncExitStack, timing: Timing) -> None:
         "every bed": (lambda lab: lab.admin.beds(), 1.5),
         "a search": (lambda lab: lab.admin.search(build="R1"), None),
         "one bed": (lambda lab: lab.admin.bed("bed-09999"), None),
-        "the board's first page": (board, None),
+        "the board's first page of beds": (board, None),
     }
     for what, (read, most) in reads.items():
         contenders = {f"{what}, {name}": partial(measure, read, lab) for name, lab in labs.items()}

@@ -41,10 +41,12 @@ from bedkeeper.resources.notices import Destinations, Notices
 from bedkeeper.resources.options import (
     BookingOptions,
     DurationLike,
+    ListOptions,
     NeedOptions,
     acquire_of,
     duration_of,
     heartbeat_tenure,
+    listing_of,
     need_of,
     require_known,
     timedelta_of,
@@ -232,17 +234,28 @@ class Client:
             if agents_of(self.facts(row.bed).facts):
                 yield self.connect_bed(row.bed, bundle=bundle, wait=wait)
 
-    def beds(self) -> api.ListBedsResponse:
-        """Every bed by name, and the held keys that the manifest lacks."""
-        listing = api.ListBedsResponse()
-        for page in self._connection.pages(api.ListBedsRequest(page_size=MAX_PAGE_SIZE), api.ListBedsResponse):
+    def beds(self, **options: Unpack[ListOptions]) -> api.ListBedsResponse:
+        """The beds that pass the filters, with rack-2 before rack-100. With a need, its matches, best first.
+
+        With neither, every bed, and the held keys that the manifest lacks.
+        """
+        request, listing = listing_of(options), api.ListBedsResponse()
+        request.page_size = MAX_PAGE_SIZE
+        for page in self._connection.pages(request, api.ListBedsResponse):
             listing.MergeFrom(page)
-        listing.ClearField("next_page_token")
+        listing.next_page_token = listing.previous_page_token = ""
         return listing
 
-    def page_of_beds(self, size: int, token: str = "") -> api.ListBedsResponse:
-        """Part of `beds()`. Its `next_page_token`, if it has one, gives the next part."""
-        return self._connection.call(api.ListBedsRequest(page_size=size, page_token=token), api.ListBedsResponse)
+    def page_of_beds(
+        self, size: int, token: str = "", *, unknowns_last: bool = False, **options: Unpack[ListOptions]
+    ) -> api.ListBedsResponse:
+        """Part of `beds()`. Its `next_page_token`, if it has one, gives the next part.
+
+        `unknowns_last` leaves the search for held keys that the manifest lacks to the last part, to speed up the first.
+        """
+        request = listing_of(options)
+        request.page_size, request.page_token, request.unknowns_last = size, token, unknowns_last
+        return self._connection.call(request, api.ListBedsResponse)
 
     def bed(self, name: str) -> api.GetBedResponse:
         return self._connection.call(api.GetBedRequest(bed=name), api.GetBedResponse)

@@ -9,7 +9,8 @@ from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from bedkeeper.api.inventory.v1 import bed_pb2 as api
-from bedkeeper.contract.keys import fold
+from bedkeeper.contract.keys import SHARED, fold
+from bedkeeper.contract.natural_order import natural_key
 from bedkeeper_inventory import matching
 from bedkeeper_inventory.condition_index import ConditionIndex
 from bedkeeper_inventory.manifest.model import LOAD_BALANCER, Bed, Manifest
@@ -27,6 +28,7 @@ class BedIndex:
     _smallest_first: Sequence[str]
     _certified_first: Sequence[str]
     conditions: ConditionIndex
+    in_natural_order: Sequence[str]
 
     @classmethod
     def of(cls, manifest: Manifest) -> "BedIndex":
@@ -43,6 +45,7 @@ class BedIndex:
             smallest_first,
             _certified_first(smallest_first, manifest),
             ConditionIndex(manifest.beds),
+            sorted(by_name, key=natural_key),
         )
 
     def updated(self, before: Manifest, after: Manifest, changed: Iterable[str]) -> "BedIndex":
@@ -86,6 +89,9 @@ class BedIndex:
             names = filter(having.__contains__, names)
         return names
 
+    def using(self, shared_key: str) -> frozenset[str]:
+        return self._having(("uses", shared_key))
+
     def _having(self, *any_of: _Trait) -> frozenset[str]:
         found = [self._with_trait[trait] for trait in any_of if trait in self._with_trait]
         return found[0] if len(found) == 1 else frozenset().union(*found)
@@ -104,6 +110,8 @@ def _traits(bed: Bed) -> set[_Trait]:
         traits.add(("in doubt",))
     judged = matching.judged_kinds(matching.devices_by_kind(bed))
     for device in bed.devices:
+        if device.key_prefix == SHARED:
+            traits.update(("uses", key) for key in device.keys)
         for build in device.known_builds:
             traits.add(("build", fold(build)))
             if build == device.build and device.base:

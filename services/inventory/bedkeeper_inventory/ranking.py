@@ -1,6 +1,6 @@
 """How beds stand against a need, given who holds what."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from math import inf
 from typing import TypeAlias
@@ -17,7 +17,7 @@ from bedkeeper_inventory import matching
 from bedkeeper_inventory.health import health_of
 from bedkeeper_inventory.manifest.model import Bed, Manifest
 from bedkeeper_inventory.matching import Candidate, Mismatch, Option
-from bedkeeper_inventory.needs import WHOLE_BED
+from bedkeeper_inventory.needs import WHOLE_BED, Requirement
 
 # Keys that are in the same state may share one message, whose `key` is then any of them.
 LeaseView: TypeAlias = Mapping[str, KeyState]
@@ -49,8 +49,10 @@ class RankedBed:
     obstacles: list[KeyState]
 
 
-def ranked(matched: Sequence[Candidate | Mismatch], view: LeaseView) -> list[RankedBed]:
-    """Best first. Raises if no bed could ever meet the need."""
+def ranked(
+    matched: Sequence[Candidate | Mismatch], view: LeaseView, by_name: Callable[[str], Sequence[str]] = fold
+) -> list[RankedBed]:
+    """Best first, and equals by name. Raises if no bed could ever meet the need."""
     ranked_beds = [_ranked_bed(each, view) for each in matched if isinstance(each, Candidate)]
     if not ranked_beds:
         raise matching.no_matching_bed([each for each in matched if isinstance(each, Mismatch)])
@@ -60,13 +62,17 @@ def ranked(matched: Sequence[Candidate | Mismatch], view: LeaseView) -> list[Ran
             bool(s.candidate.withheld),
             _rank(s.chosen, s.obstacles, is_in_doubt=s.candidate.bed.is_in_doubt),
             s.candidate.spare_devices,
-            fold(s.candidate.bed.name),
+            by_name(s.candidate.bed.name),
         ),
     )
 
 
 def whole_bed_row(bed: Bed, view: LeaseView) -> api.BedMatch:
-    matched = matching.match(bed, WHOLE_BED)
+    return row_for(bed, WHOLE_BED, view)
+
+
+def row_for(bed: Bed, requirement: Requirement, view: LeaseView) -> api.BedMatch:
+    matched = matching.match(bed, requirement)
     candidate = matched if isinstance(matched, Candidate) else Candidate(bed, ())
     return row(_ranked_bed(candidate, view), view)
 

@@ -66,9 +66,17 @@ _PAGE_OF_KEYS = """
 """
 _LIST_KEYS = f"SELECT leases.key_state(page.key, $4) FROM ({_PAGE_OF_KEYS}) page ORDER BY page.key"
 _LIST_KEY_NAMES = f"SELECT ARRAY({_PAGE_OF_KEYS})"
+_PAGE_OF_KEYS_OUT_OF_USE = """
+    SELECT found.key FROM (
+        SELECT k.key FROM leases.keys k WHERE k.freezes IS NOT NULL
+        UNION SELECT c.key FROM leases.conditions c WHERE c.unhealthy_because IS NOT NULL
+    ) found
+    WHERE found.key > $2 AND EXISTS (SELECT FROM unnest($1::text[]) prefix WHERE starts_with(found.key, prefix))
+    ORDER BY found.key LIMIT $3
+"""
 # A key that is held and nothing else needs only its lease, which costs a tenth of leases.key_state().
-_GROUP_KEYS = f"""
-    WITH page AS ({_PAGE_OF_KEYS}), shown AS (
+_GROUP_KEYS = """
+    WITH page AS ({page}), shown AS (
         SELECT page.key, (
             SELECT k.lease_id FROM leases.keys k
             WHERE k.key = page.key AND k.pins IS NULL AND k.freezes IS NULL AND NOT EXISTS (SELECT FROM leases.closure)
@@ -244,10 +252,17 @@ class Queries:
         return (await self._store.fetch(_LIST_KEY_NAMES, prefixes, after_key, limit, False))[0][0], now
 
     async def key_groups(
-        self, prefixes: Sequence[str], *, after_key: str, size: int, with_health: bool = False
+        self,
+        prefixes: Sequence[str],
+        *,
+        after_key: str,
+        size: int,
+        with_health: bool = False,
+        only_out_of_use: bool = False,
     ) -> tuple[KeyGroups, datetime]:
         now = await self._store.catch_up()
-        [(last_key, states, held)] = await self._store.fetch(_GROUP_KEYS, prefixes, after_key, size + 1, with_health)
+        query = _GROUP_KEYS.format(page=_PAGE_OF_KEYS_OUT_OF_USE if only_out_of_use else _PAGE_OF_KEYS)
+        [(last_key, states, held)] = await self._store.fetch(query, prefixes, after_key, size + 1, with_health)
         return KeyGroups(last_key, states, list(map(HeldKeys._make, held))), now
 
     async def address_users(self) -> list[tuple[list[str], list[str]]]:

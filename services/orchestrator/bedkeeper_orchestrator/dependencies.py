@@ -47,10 +47,15 @@ class Dependencies:
         detail: KeyDetail.ValueType = KEY_DETAIL_UNSPECIFIED,
         *,
         with_health: bool = False,
+        only_out_of_use: bool = False,
     ) -> ListKeysResponse:
         """The states of all keys under these prefixes, with the pages joined."""
         request = ListKeysRequest(
-            prefixes=prefixes, detail=detail, page_size=MAX_KEYS_PAGE_SIZE, with_health=with_health
+            prefixes=prefixes,
+            detail=detail,
+            page_size=MAX_KEYS_PAGE_SIZE,
+            with_health=with_health,
+            only_out_of_use=only_out_of_use,
         )
         view = page = await self.leases.read(self.lease_api.ListKeys, request, caller)
         while page.next_page_token:

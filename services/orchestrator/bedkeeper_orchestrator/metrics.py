@@ -16,6 +16,7 @@ from bedkeeper.api.inventory.v1.bed_pb2 import (
     Availability,
     HealthState,
 )
+from bedkeeper.api.orchestrator.v1.orchestrator_service_pb2 import ListBedsRequest
 from bedkeeper.contract.enums import words_of
 from bedkeeper.contract.limits import MAX_PAGE_SIZE
 from bedkeeper_common.callers import Caller, Service
@@ -28,10 +29,12 @@ from bedkeeper_orchestrator.notices import destinations
 
 async def read_state(deps: Dependencies, database: Database) -> Sequence[Metric]:
     caller = Caller(User(), Service.ORCHESTRATOR)
-    page = await page_of_beds(deps, MAX_PAGE_SIZE, "", caller)
+    page = await page_of_beds(deps, ListBedsRequest(page_size=MAX_PAGE_SIZE), caller)
     beds = list(page.beds)
     while page.next_page_token:
-        page = await page_of_beds(deps, MAX_PAGE_SIZE, page.next_page_token, caller)
+        page = await page_of_beds(
+            deps, ListBedsRequest(page_size=MAX_PAGE_SIZE, page_token=page.next_page_token), caller
+        )
         beds += page.beds
     counts = Counter(bed.availability for bed in beds)
     frozen = {bed.bed: 1 for bed in beds if bed.availability == AVAILABILITY_FROZEN}

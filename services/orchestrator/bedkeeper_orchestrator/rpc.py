@@ -151,13 +151,7 @@ class OrchestratorServicer:
 
     @allow(FEATURE_BEDS, empty_if_denied=True, load=Load.EXPENSIVE)
     async def ListBeds(self, request: api.ListBedsRequest, caller: Caller) -> api.ListBedsResponse:
-        found = await page_of_beds(self._deps, request.page_size, request.page_token, caller)
-        return api.ListBedsResponse(
-            beds=found.beds,
-            unknowns=found.unknowns,
-            manifest_digest=found.manifest_digest,
-            next_page_token=found.next_page_token,
-        )
+        return await page_of_beds(self._deps, request, caller)
 
     @allow(FEATURE_BEDS, load=Load.EXPENSIVE)
     async def GetBed(self, request: api.GetBedRequest, caller: Caller) -> api.GetBedResponse:

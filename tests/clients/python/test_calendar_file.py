@@ -1,14 +1,13 @@
 """The calendar file, as the icalendar library reads it."""
 
 from datetime import UTC, datetime, timedelta
-from types import SimpleNamespace
 
 from icalendar import Calendar
 
 from bedkeeper.api.leases.v1.lease_pb2 import Lease
 from bedkeeper.api.leases.v1.reservation_pb2 import Reservation
-from bedkeeper.cli.reservation_output import soon_reserved
 from bedkeeper.contract.calendar import entries_of, to_ics
+from bedkeeper.contract.reservation_words import first_starts
 
 NOW = datetime(2027, 10, 31, 0, 30, tzinfo=UTC)
 HOUR = timedelta(hours=1)
@@ -57,5 +56,4 @@ def test_each_booking_and_reservation_is_one_event():
 
 def test_a_renamed_bed_is_shown_as_reserved_under_its_new_name():
     reservation = Reservation(label="Old", keys=["bed/old/lb0", "bed/new/lb0", "shared/dmm"], starts_at={"seconds": 60})
-    lab = SimpleNamespace(reservations=SimpleNamespace(all=lambda within: [reservation]))
-    assert soon_reserved(lab) == {"old": reservation.starts_at, "new": reservation.starts_at}
+    assert first_starts([reservation]) == {"old": reservation.starts_at, "new": reservation.starts_at}

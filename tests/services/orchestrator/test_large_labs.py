@@ -76,7 +76,8 @@ async def test_a_page_of_beds_reads_the_states_of_its_own_beds_only(hub, alice, 
 
     def noting(*arguments):
         view = lease_view(*arguments)
-        read.append(sorted({keys.bed_of(key) for key in view}))
+        if view:
+            read.append(sorted({keys.bed_of(key) for key in view}))
         return view
 
     monkeypatch.setattr(ranking, "lease_view", noting)

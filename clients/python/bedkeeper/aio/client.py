@@ -122,6 +122,7 @@ class Reservations(AsyncForm):
     book = awaitable(reservations.Reservations.book)
     get = awaitable(reservations.Reservations.get)
     all = iterable(reservations.Reservations.all)
+    soon = awaitable(reservations.Reservations.soon)
     cancel = awaitable(reservations.Reservations.cancel)
     booking = awaitable_as(Booking, reservations.Reservations.booking)
     calendar = awaitable(reservations.Reservations.calendar)

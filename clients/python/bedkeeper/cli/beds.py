@@ -10,6 +10,7 @@ from bedkeeper.api.inventory.v1 import bed_pb2 as api
 from bedkeeper.cli import reservation_output, wording
 from bedkeeper.cli.options import BedName, Build, Json, Labels, Limit, Needs, Where, connected, group, need_options
 from bedkeeper.cli.output import print_json, say, some, table
+from bedkeeper.contract.bed_filters import HEALTHS, STATES
 from bedkeeper.contract.enums import word_for
 from bedkeeper.contract.json_form import json_form
 from bedkeeper.contract.keys import fold
@@ -31,7 +32,7 @@ def search(
     wanted = need_options(need, build, label, where)
     with connected() as lab:
         found = lab.search(limit=limit + 1, **wanted)
-        reserved = reservation_output.soon_reserved(lab)
+        reserved = lab.reservations.soon()
     rows, more = found[:limit], len(found) > limit
     if as_json:
         print_json({"beds": _with_reservations(rows, reserved), "more": more})
@@ -95,11 +96,22 @@ def facts(
     wording.unknowns(list(found.unknowns))
 
 
+def _any_of(words: Iterable[str]) -> str:
+    return f"Only beds that are {', '.join(words).replace('_', '-')}. Repeat it for any of several."
+
+
 @app.command("list")
-def list_beds(as_json: Json = False) -> None:
-    """List every bed with its present state."""
+def list_beds(
+    name: Annotated[str, typer.Option(metavar="TEXT", help="Only beds with this in their name.")] = "",
+    holder: Annotated[str, typer.Option(metavar="USER", help="Only beds that this user holds.")] = "",
+    state: Annotated[Optional[list[str]], typer.Option(metavar="WORD", help=_any_of(STATES))] = None,
+    health: Annotated[Optional[list[str]], typer.Option(metavar="WORD", help=_any_of(HEALTHS))] = None,
+    as_json: Json = False,
+) -> None:
+    """List beds with their present states."""
     with connected() as lab:
-        listing, reserved = lab.beds(), reservation_output.soon_reserved(lab)
+        listing = lab.beds(name=name, holder=holder, state=state or (), health=health or ())
+        reserved = lab.reservations.soon()
     if as_json:
         print_json(
             {
@@ -121,7 +133,9 @@ def list_beds(as_json: Json = False) -> None:
             )
             for r, health in zip(listing.beds, wording.health_column(listing.beds))
         ],
-        if_empty="No beds are listed for you. An admin publishes them with `bedkeeper doc put beds FILE`.",
+        if_empty="No bed passes these filters."
+        if listing.beds_in_lab
+        else "No beds are listed for you. An admin publishes them with `bedkeeper doc put beds FILE`.",
     )
     wording.health_reasons(listing.beds)
     wording.qualifiers(listing.beds)

@@ -1,8 +1,8 @@
 """How the commands print reservations. Each time has its zone."""
 
 from collections.abc import Iterable
-from datetime import timedelta, timezone, tzinfo
-from typing import TYPE_CHECKING, Any, Optional
+from datetime import timezone, tzinfo
+from typing import Any, Optional
 
 from google.protobuf.timestamp_pb2 import Timestamp
 
@@ -11,15 +11,10 @@ from bedkeeper.api.leases.v1.reservation_pb2 import Reservation
 from bedkeeper.cli.output import details, print_json, say, table, when
 from bedkeeper.contract.acting_words import person_words
 from bedkeeper.contract.json_form import json_form
-from bedkeeper.contract.keys import BED, bed_of, fold
+from bedkeeper.contract.keys import fold
 from bedkeeper.contract.lease_words import labels_in_words, labels_of
 from bedkeeper.contract.reservation_words import reservation_status
 from bedkeeper.contract.times import format_time
-
-if TYPE_CHECKING:
-    from bedkeeper.client import Client
-
-_SOON = timedelta(days=1)
 
 
 def as_json(reservation: Reservation) -> dict[str, Any]:
@@ -57,18 +52,6 @@ def print_table(reservations: Iterable[Reservation], *, if_empty: str = "") -> N
         for each in reservations
     ]
     table(("id", "bed", "from", "until", "holder", "state", "note"), rows, if_empty=if_empty)
-
-
-def soon_reserved(lab: "Client") -> dict[str, Timestamp]:
-    """By folded name, the first start of each bed that is reserved within a day."""
-    starts: dict[str, Timestamp] = {}
-    for reservation in lab.reservations.all(within=_SOON):
-        if not reservation.keys:  # It has lost its slot.
-            continue
-        # A bed that was renamed is among its keys only.
-        for bed in (*labels_of(reservation), *(bed_of(key) for key in reservation.keys if key.startswith(BED))):
-            starts.setdefault(fold(bed), reservation.starts_at)
-    return starts
 
 
 def reserved_words(bed: str, starts: dict[str, Timestamp]) -> str:

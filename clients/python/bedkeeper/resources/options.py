@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import timedelta
-from typing import TypedDict, Union
+from typing import TypedDict, TypeVar, Union
 
 from google.protobuf.duration_pb2 import Duration
 from typing_extensions import TypeAlias
 
-from bedkeeper.api.inventory.v1.bed_pb2 import AddressNeed, BookingNeed, DeviceNeed, Need
+from bedkeeper.api.inventory.v1.bed_pb2 import AddressNeed, BedFilter, BookingNeed, DeviceNeed, Need
 from bedkeeper.api.leases.v1.lease_pb2 import (
     HAND_OVER_POLICY_UNSPECIFIED,
     HAND_OVER_POLICY_WAIT,
@@ -20,7 +20,9 @@ from bedkeeper.api.leases.v1.lease_pb2 import (
     Tenure,
     Waiter,
 )
+from bedkeeper.api.orchestrator.v1.orchestrator_service_pb2 import ListBedsRequest
 from bedkeeper.api.orchestrator.v1.run_pb2 import Acquire, Wait
+from bedkeeper.contract.bed_filters import HEALTHS, STATES
 from bedkeeper.contract.durations import parse_duration
 from bedkeeper.contract.keys import MAX_PARTS
 from bedkeeper.contract.limits import HIGHEST_PRIORITY
@@ -34,6 +36,8 @@ Devices: TypeAlias = Union[Mapping[str, int], Iterable[str], str]
 # Called whenever the request's position in the queue changes.
 OnWait: TypeAlias = Callable[[Waiter], object]
 
+_Value = TypeVar("_Value")
+
 _LARGEST_COUNT = 1_000_000
 
 
@@ -43,6 +47,15 @@ class NeedOptions(TypedDict, total=False):
     labels: Mapping[str, str] | None
     # "rev!=v3", or several such conditions.
     where: str | Sequence[str] | None
+
+
+class ListOptions(NeedOptions, total=False):
+    # Part of the bed's name.
+    name: str
+    holder: str
+    # Such as "free", or several such words, of which any will do.
+    state: str | Sequence[str]
+    health: str | Sequence[str]
 
 
 class LockOptions(TypedDict, total=False):
@@ -86,6 +99,28 @@ def need_of(options: NeedOptions) -> Need:
         labels=options.get("labels"),
         where=where_of(options.get("where")),
     )
+
+
+def listing_of(options: ListOptions) -> ListBedsRequest:
+    require_known(options, ListOptions.__optional_keys__)
+    wanted = BedFilter(
+        name=options.get("name", ""),
+        holder=options.get("holder", ""),
+        states=_values_of(options.get("state"), STATES, "state"),
+        healths=_values_of(options.get("health"), HEALTHS, "health"),
+    )
+    need = need_of(options)
+    return ListBedsRequest(filter=wanted, need=need if need.ByteSize() else None)
+
+
+def _values_of(typed: str | Sequence[str] | None, known: Mapping[str, _Value], what: str) -> list[_Value]:
+    values = []
+    for word in ([typed] if isinstance(typed, str) else typed) if typed else ():
+        if (value := known.get(word.strip().lower().replace("-", "_").replace(" ", "_"))) is None:
+            choices = ", ".join(known).replace("_", "-")
+            raise InvalidArgument(f"A bed has no {what} {word!r}. Choose among {choices}.")
+        values.append(value)
+    return values
 
 
 def where_of(where: str | Sequence[str] | None) -> list[str]:

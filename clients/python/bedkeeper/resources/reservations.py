@@ -7,6 +7,7 @@ from contextlib import suppress
 from datetime import datetime, timedelta, timezone
 from typing import Union
 
+from google.protobuf.timestamp_pb2 import Timestamp
 from typing_extensions import TypeAlias, Unpack
 
 from bedkeeper.api.identity.v1.identity_service_pb2 import WhoAmIRequest, WhoAmIResponse
@@ -24,7 +25,7 @@ from bedkeeper.bookings import Booking
 from bedkeeper.contract import keys
 from bedkeeper.contract.calendar import CalendarEntry, entries_of
 from bedkeeper.contract.limits import MAX_PAGE_SIZE
-from bedkeeper.contract.reservation_words import reservation_status
+from bedkeeper.contract.reservation_words import first_starts, reservation_status
 from bedkeeper.contract.times import moment_of
 from bedkeeper.contract.timestamps import to_timestamp
 from bedkeeper.errors import LeaseExpired, Unavailable
@@ -37,6 +38,7 @@ from bedkeeper.transport.connection import Connection
 ReservationReference: TypeAlias = Union[Reservation, str]
 
 _QUICKEST_POLL, _SLOWEST_POLL = timedelta(milliseconds=500), timedelta(seconds=10)
+_SOON = timedelta(days=1)
 _LONGEST_VIEW = timedelta(days=36_500)
 
 
@@ -106,6 +108,14 @@ class Reservations:
                 for each in page.reservations
                 if not bed or any(key.startswith(own) or key in shared for key in each.keys)
             )
+
+    def soon(self, beds: Iterable[str] = ()) -> dict[str, Timestamp]:
+        """By folded name, the first start of each bed that is reserved within a day. Of these beds, or else of all."""
+        prefixes = map(keys.bed_prefix, [beds] if isinstance(beds, str) else beds)
+        request = api.ListReservationsRequest(key_prefixes=prefixes, page_size=MAX_PAGE_SIZE)
+        request.starts_before.FromDatetime(datetime.now(timezone.utc) + _SOON)
+        pages = self._connection.pages(request, api.ListReservationsResponse)
+        return first_starts(each for page in pages for each in page.reservations)
 
     @uninterruptible()
     def cancel(self, reservation: ReservationReference) -> Reservation:

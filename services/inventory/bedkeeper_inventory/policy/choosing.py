@@ -11,10 +11,15 @@ from bedkeeper_inventory.needs import Requirement
 from bedkeeper_inventory.policy.model import pool_to_ask_for
 
 
+def is_for_other_teams(manifest: Manifest, bed: Bed, teams: Collection[str]) -> bool:
+    pools = manifest.pools_by_bed.get(fold(bed.name), ()) if manifest.pools_by_bed else ()
+    return not all(pool.admits(teams) for pool in pools)
+
+
 def kept_out(manifest: Manifest, bed: Bed, requirement: Requirement, teams: Collection[str]) -> Mismatch | None:
     if not (manifest.pools_by_bed and (pools := manifest.pools_by_bed.get(fold(bed.name)))):
         return None
-    if not all(pool.admits(teams) for pool in pools):
+    if is_for_other_teams(manifest, bed, teams):
         return Mismatch(bed, ("is kept for other teams",), is_hidden=True)
     if (pool := pool_to_ask_for(pools, requirement.conditions)) is None:
         return None

@@ -1,29 +1,24 @@
 """BedService."""
 
 import asyncio
-from collections.abc import Sequence
 from ipaddress import ip_interface
-from itertools import islice
 
 from cachetools import LRUCache
 
 from bedkeeper.api.inventory.v1 import bed_service_pb2 as api
 from bedkeeper.api.inventory.v1.bed_pb2 import BUILD_VERDICT_UNSPECIFIED, Observation
-from bedkeeper.contract.key_states import is_free
 from bedkeeper.contract.keys import SHARED, fold
 from bedkeeper.errors import InvalidArgument, LimitExceeded, NoMatchingBed
 from bedkeeper_common.callers import Caller, Service, allow
 from bedkeeper_common.digests import digest_of
-from bedkeeper_common.paging import Page, page_of
-from bedkeeper_inventory import facts, matching, ranking
+from bedkeeper_common.paging import page_of
+from bedkeeper_inventory import facts, listing, matching, ranking
 from bedkeeper_inventory.catalog import Catalog
 from bedkeeper_inventory.doubt import probe_records
-from bedkeeper_inventory.manifest.model import Bed, Manifest
 from bedkeeper_inventory.needs import MAX_ENTRIES, requirement_of
 from bedkeeper_inventory.observations import DeviceId, Kind, ObservationRecord, is_news
 from bedkeeper_inventory.planning import Planner
 from bedkeeper_inventory.plans import Plans
-from bedkeeper_inventory.policy.choosing import kept_out
 
 _SHORT_LIST_BYTES = 2048
 _DESCRIPTIONS_KEPT, _LARGEST_DESCRIPTION_KEPT = 1024, 8192
@@ -46,12 +41,7 @@ class BedServicer:
             view = ranking.lease_view(request.key_states, request.closure, known.manifest)
             beds = [known.manifest.bed(name) for name in request.only_beds] or known.manifest.beds.values()
             requirement = requirement_of(request.need, known.manifest)
-            known.index.conditions.require_known_names(requirement.conditions)
-            matched = [
-                kept_out(known.manifest, bed, requirement, request.teams) or matching.match(bed, requirement)
-                for bed in beds
-            ]
-            ranked_beds = ranking.ranked(matched, view)
+            ranked_beds = listing.ranked_for(known, beds, requirement, request.teams, view)
             shown, token = page.cut(ranked_beds[start:], lambda _: start + page.size)
             return api.SearchBedsResponse(
                 **known.version_fields,
@@ -68,37 +58,14 @@ class BedServicer:
         if not digest:
             return api.GetListScopeResponse()
         known = await self._catalog.snapshot(digest, version)
-        shown, _token = _cut(known.manifest, page_of(request.page_size, request.page_token, "beds"))
-        prefixes = dict.fromkeys(prefix for bed in shown for prefix in facts.device_scope(bed))
-        return api.GetListScopeResponse(**known.version_fields, key_prefixes=prefixes)
+        return await asyncio.to_thread(listing.scope_of_page, known, request)
 
     @_for_services
     async def ListBeds(self, request: api.ListBedsRequest, _: Caller) -> api.ListBedsResponse:
         if not (request.manifest_digest or (await self._catalog.present())[0]):
             return api.ListBedsResponse()
         known = await self._catalog.snapshot(request.manifest_digest, request.observations_version)
-        page = page_of(request.page_size, request.page_token, "beds")
-
-        def listing() -> api.ListBedsResponse:
-            view = ranking.lease_view(request.key_states, request.closure, known.manifest)
-            shown, token = _cut(known.manifest, page)
-            manifest = known.manifest
-            in_use = {key for key, state in view.items() if not is_free(state)}.union(request.keys_in_use)
-            unknowns = [] if page.cursor else facts.dropped_keys(manifest, in_use)
-            unknowns += facts.withheld_devices(
-                [
-                    *(() if page.cursor else manifest.shared),
-                    *(device for bed in shown for device in bed.devices if device.key_prefix != SHARED),
-                ]
-            )
-            return api.ListBedsResponse(
-                **known.version_fields,
-                beds=[ranking.whole_bed_row(bed, view) for bed in shown],
-                unknowns=unknowns,
-                next_page_token=token,
-            )
-
-        return await asyncio.to_thread(listing)
+        return await asyncio.to_thread(listing.rows_of_page, known, request)
 
     @_for_services
     async def GetBedScope(self, request: api.GetBedScopeRequest, _: Caller) -> api.GetBedScopeResponse:
@@ -202,11 +169,6 @@ class BedServicer:
         bed = (await self._catalog.snapshot("")).manifest.beds.get(fold(request.bed))
         read_after = request.read_after if request.HasField("read_after") else None
         return list(probe_records(bed, request.probe_failure, read_after)) if bed else []
-
-
-def _cut(manifest: Manifest, page: Page) -> tuple[Sequence[Bed], str]:
-    following = (bed for name, bed in manifest.beds.items() if name > page.cursor)
-    return page.cut(list(islice(following, page.size + 1)), lambda bed: fold(bed.name))
 
 
 def _observations_in(request: api.RecordFindingsRequest) -> list[ObservationRecord]:

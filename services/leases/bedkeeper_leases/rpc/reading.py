@@ -56,9 +56,15 @@ class Reading(Servicer):
         viewer, page = self._leases.viewer(caller), page_for(request, most=MAX_KEYS_PAGE_SIZE)
         prefixes = checked_keys(request.prefixes) if request.prefixes and all(request.prefixes) else [""]
         queries, response = self._leases.queries, api.ListKeysResponse()
+        if request.only_out_of_use and request.detail != api.KEY_DETAIL_GROUPED:
+            raise InvalidArgument("only_out_of_use needs the detail KEY_DETAIL_GROUPED.")
         if request.detail == api.KEY_DETAIL_GROUPED:
             groups, now = await queries.key_groups(
-                prefixes, after_key=page.cursor, size=page.size, with_health=request.with_health
+                prefixes,
+                after_key=page.cursor,
+                size=page.size,
+                with_health=request.with_health,
+                only_out_of_use=request.only_out_of_use,
             )
             response.next_page_token = page.token(groups.last_key) if groups.last_key else ""
             response.keys.extend(map(viewer.key_state, groups.states))

@@ -694,6 +694,42 @@ class BedMatch(_message.Message):
 Global___BedMatch: _TypeAlias = BedMatch  # noqa: Y015
 
 @_typing.final
+class BedFilter(_message.Message):
+    """Which beds to list. A bed must pass all that are set."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    HOLDER_FIELD_NUMBER: _builtins.int
+    STATES_FIELD_NUMBER: _builtins.int
+    HEALTHS_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """Part of its name, in any letter case."""
+    holder: _builtins.str
+    """One of BedMatch.holders, so no bed passes for a name that the lab hides from the caller."""
+    @_builtins.property
+    def states(self) -> _containers.RepeatedScalarFieldContainer[Global___Availability.ValueType]:
+        """Any of these."""
+
+    @_builtins.property
+    def healths(self) -> _containers.RepeatedScalarFieldContainer[Global___HealthState.ValueType]: ...
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        holder: _builtins.str = ...,
+        states: _abc.Iterable[Global___Availability.ValueType] | None = ...,
+        healths: _abc.Iterable[Global___HealthState.ValueType] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["healths", b"healths", "holder", b"holder", "name", b"name", "states", b"states"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___BedFilter: _TypeAlias = BedFilter  # noqa: Y015
+
+@_typing.final
 class Device(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 

@@ -119,17 +119,43 @@ class GetListScopeRequest(_message.Message):
 
     PAGE_SIZE_FIELD_NUMBER: _builtins.int
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    FILTER_FIELD_NUMBER: _builtins.int
+    NEED_FIELD_NUMBER: _builtins.int
+    TEAMS_FIELD_NUMBER: _builtins.int
+    KEY_STATES_FIELD_NUMBER: _builtins.int
+    CLOSURE_FIELD_NUMBER: _builtins.int
     page_size: _builtins.int
     page_token: _builtins.str
+    @_builtins.property
+    def filter(self) -> _bed_pb2.BedFilter: ...
+    @_builtins.property
+    def need(self) -> _bed_pb2.Need:
+        """If present, the list has the beds that could meet it, best first. Otherwise it is in the natural order of names."""
+
+    @_builtins.property
+    def teams(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """As BookingNeed.teams."""
+
+    @_builtins.property
+    def key_states(self) -> _containers.RepeatedCompositeFieldContainer[_lease_pb2.KeyState]:
+        """For a need, or a filter by more than the name: the states of all "bed/" and "shared/" keys that bear on it."""
+
+    @_builtins.property
+    def closure(self) -> _lease_pb2.Closure: ...
     def __init__(
         self,
         *,
         page_size: _builtins.int = ...,
         page_token: _builtins.str = ...,
+        filter: _bed_pb2.BedFilter | None = ...,
+        need: _bed_pb2.Need | None = ...,
+        teams: _abc.Iterable[_builtins.str] | None = ...,
+        key_states: _abc.Iterable[_lease_pb2.KeyState] | None = ...,
+        closure: _lease_pb2.Closure | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["closure", b"closure", "filter", b"filter", "need", b"need"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["page_size", b"page_size", "page_token", b"page_token"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["closure", b"closure", "filter", b"filter", "key_states", b"key_states", "need", b"need", "page_size", b"page_size", "page_token", b"page_token", "teams", b"teams"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -142,20 +168,33 @@ class GetListScopeResponse(_message.Message):
     MANIFEST_DIGEST_FIELD_NUMBER: _builtins.int
     OBSERVATIONS_VERSION_FIELD_NUMBER: _builtins.int
     KEY_PREFIXES_FIELD_NUMBER: _builtins.int
+    BEDS_FIELD_NUMBER: _builtins.int
+    NEXT_PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    PREVIOUS_PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    BEDS_IN_LAB_FIELD_NUMBER: _builtins.int
     manifest_digest: _builtins.str
     observations_version: _builtins.int
+    next_page_token: _builtins.str
+    previous_page_token: _builtins.str
+    beds_in_lab: _builtins.int
     @_builtins.property
     def key_prefixes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def beds(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     def __init__(
         self,
         *,
         manifest_digest: _builtins.str = ...,
         observations_version: _builtins.int = ...,
         key_prefixes: _abc.Iterable[_builtins.str] | None = ...,
+        beds: _abc.Iterable[_builtins.str] | None = ...,
+        next_page_token: _builtins.str = ...,
+        previous_page_token: _builtins.str = ...,
+        beds_in_lab: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["key_prefixes", b"key_prefixes", "manifest_digest", b"manifest_digest", "observations_version", b"observations_version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["beds", b"beds", "beds_in_lab", b"beds_in_lab", "key_prefixes", b"key_prefixes", "manifest_digest", b"manifest_digest", "next_page_token", b"next_page_token", "observations_version", b"observations_version", "previous_page_token", b"previous_page_token"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -172,10 +211,18 @@ class ListBedsRequest(_message.Message):
     MANIFEST_DIGEST_FIELD_NUMBER: _builtins.int
     OBSERVATIONS_VERSION_FIELD_NUMBER: _builtins.int
     KEYS_IN_USE_FIELD_NUMBER: _builtins.int
+    BEDS_FIELD_NUMBER: _builtins.int
+    FILTER_FIELD_NUMBER: _builtins.int
+    NEED_FIELD_NUMBER: _builtins.int
+    TEAMS_FIELD_NUMBER: _builtins.int
+    WITH_LAB_UNKNOWNS_FIELD_NUMBER: _builtins.int
     page_size: _builtins.int
+    """These two are not read. GetListScope does the paging."""
     page_token: _builtins.str
     manifest_digest: _builtins.str
     observations_version: _builtins.int
+    with_lab_unknowns: _builtins.bool
+    """Also give the unknowns that are no one bed's: held keys that the manifest lacks, and withheld shared devices."""
     @_builtins.property
     def key_states(self) -> _containers.RepeatedCompositeFieldContainer[_lease_pb2.KeyState]:
         """The states of the keys in the page's scope."""
@@ -184,8 +231,18 @@ class ListBedsRequest(_message.Message):
     def closure(self) -> _lease_pb2.Closure: ...
     @_builtins.property
     def keys_in_use(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """For the first page, every "bed/" and "shared/" key that has a state."""
+        """For with_lab_unknowns, every "bed/" and "shared/" key that has a state."""
 
+    @_builtins.property
+    def beds(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def filter(self) -> _bed_pb2.BedFilter:
+        """As GetListScope had them. A bed that no longer passes the filter is left out."""
+
+    @_builtins.property
+    def need(self) -> _bed_pb2.Need: ...
+    @_builtins.property
+    def teams(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     def __init__(
         self,
         *,
@@ -196,10 +253,15 @@ class ListBedsRequest(_message.Message):
         manifest_digest: _builtins.str = ...,
         observations_version: _builtins.int = ...,
         keys_in_use: _abc.Iterable[_builtins.str] | None = ...,
+        beds: _abc.Iterable[_builtins.str] | None = ...,
+        filter: _bed_pb2.BedFilter | None = ...,
+        need: _bed_pb2.Need | None = ...,
+        teams: _abc.Iterable[_builtins.str] | None = ...,
+        with_lab_unknowns: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["closure", b"closure"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["closure", b"closure", "filter", b"filter", "need", b"need"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["closure", b"closure", "key_states", b"key_states", "keys_in_use", b"keys_in_use", "manifest_digest", b"manifest_digest", "observations_version", b"observations_version", "page_size", b"page_size", "page_token", b"page_token"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["beds", b"beds", "closure", b"closure", "filter", b"filter", "key_states", b"key_states", "keys_in_use", b"keys_in_use", "manifest_digest", b"manifest_digest", "need", b"need", "observations_version", b"observations_version", "page_size", b"page_size", "page_token", b"page_token", "teams", b"teams", "with_lab_unknowns", b"with_lab_unknowns"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -214,15 +276,17 @@ class ListBedsResponse(_message.Message):
     UNKNOWNS_FIELD_NUMBER: _builtins.int
     NEXT_PAGE_TOKEN_FIELD_NUMBER: _builtins.int
     OBSERVATIONS_VERSION_FIELD_NUMBER: _builtins.int
+    KEPT_FOR_OTHER_TEAMS_FIELD_NUMBER: _builtins.int
     manifest_digest: _builtins.str
     next_page_token: _builtins.str
+    """Not set."""
     observations_version: _builtins.int
     @_builtins.property
     def beds(self) -> _containers.RepeatedCompositeFieldContainer[_bed_pb2.BedMatch]: ...
     @_builtins.property
-    def unknowns(self) -> _containers.RepeatedCompositeFieldContainer[_bed_pb2.Unknown]:
-        """Held keys that the manifest lacks. On the first page only."""
-
+    def unknowns(self) -> _containers.RepeatedCompositeFieldContainer[_bed_pb2.Unknown]: ...
+    @_builtins.property
+    def kept_for_other_teams(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     def __init__(
         self,
         *,
@@ -231,10 +295,11 @@ class ListBedsResponse(_message.Message):
         unknowns: _abc.Iterable[_bed_pb2.Unknown] | None = ...,
         next_page_token: _builtins.str = ...,
         observations_version: _builtins.int = ...,
+        kept_for_other_teams: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["beds", b"beds", "manifest_digest", b"manifest_digest", "next_page_token", b"next_page_token", "observations_version", b"observations_version", "unknowns", b"unknowns"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["beds", b"beds", "kept_for_other_teams", b"kept_for_other_teams", "manifest_digest", b"manifest_digest", "next_page_token", b"next_page_token", "observations_version", b"observations_version", "unknowns", b"unknowns"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

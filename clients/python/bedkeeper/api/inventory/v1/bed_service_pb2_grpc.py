@@ -84,14 +84,16 @@ class BedServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def GetListScope(self, request, context):
-        """Says which key states one page of ListBeds depends on. Empty while there is no manifest.
+        """Chooses the beds of one page of the list, and says which key states their rows depend on. Empty while there is no
+        manifest.
+        Reasons: NO_MATCHING_BED.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def ListBeds(self, request, context):
-        """Lists every bed by name, each judged as a whole bed. Empty while there is no manifest.
+        """Makes the rows of those beds, each judged against the need or as a whole bed. Empty while there is no manifest.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

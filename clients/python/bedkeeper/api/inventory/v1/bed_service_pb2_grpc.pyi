@@ -41,9 +41,12 @@ class BedServiceStub:
     Reasons: NOT_FOUND (no manifest), NO_MATCHING_BED.
     """
     GetListScope: _grpc.UnaryUnaryMultiCallable[_bed_service_pb2.GetListScopeRequest, _bed_service_pb2.GetListScopeResponse]
-    """Says which key states one page of ListBeds depends on. Empty while there is no manifest."""
+    """Chooses the beds of one page of the list, and says which key states their rows depend on. Empty while there is no
+    manifest.
+    Reasons: NO_MATCHING_BED.
+    """
     ListBeds: _grpc.UnaryUnaryMultiCallable[_bed_service_pb2.ListBedsRequest, _bed_service_pb2.ListBedsResponse]
-    """Lists every bed by name, each judged as a whole bed. Empty while there is no manifest."""
+    """Makes the rows of those beds, each judged against the need or as a whole bed. Empty while there is no manifest."""
     GetBedScope: _grpc.UnaryUnaryMultiCallable[_bed_service_pb2.GetBedScopeRequest, _bed_service_pb2.GetBedScopeResponse]
     """Says which key states one bed's facts depend on.
     Reasons: NOT_FOUND (the message suggests near names).
@@ -83,9 +86,12 @@ class BedServiceAsyncStub(BedServiceStub):
     Reasons: NOT_FOUND (no manifest), NO_MATCHING_BED.
     """
     GetListScope: _aio.UnaryUnaryMultiCallable[_bed_service_pb2.GetListScopeRequest, _bed_service_pb2.GetListScopeResponse]  # type: ignore[assignment]
-    """Says which key states one page of ListBeds depends on. Empty while there is no manifest."""
+    """Chooses the beds of one page of the list, and says which key states their rows depend on. Empty while there is no
+    manifest.
+    Reasons: NO_MATCHING_BED.
+    """
     ListBeds: _aio.UnaryUnaryMultiCallable[_bed_service_pb2.ListBedsRequest, _bed_service_pb2.ListBedsResponse]  # type: ignore[assignment]
-    """Lists every bed by name, each judged as a whole bed. Empty while there is no manifest."""
+    """Makes the rows of those beds, each judged against the need or as a whole bed. Empty while there is no manifest."""
     GetBedScope: _aio.UnaryUnaryMultiCallable[_bed_service_pb2.GetBedScopeRequest, _bed_service_pb2.GetBedScopeResponse]  # type: ignore[assignment]
     """Says which key states one bed's facts depend on.
     Reasons: NOT_FOUND (the message suggests near names).
@@ -134,7 +140,10 @@ class BedServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _bed_service_pb2.GetListScopeRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_bed_service_pb2.GetListScopeResponse, _abc.Awaitable[_bed_service_pb2.GetListScopeResponse]]:
-        """Says which key states one page of ListBeds depends on. Empty while there is no manifest."""
+        """Chooses the beds of one page of the list, and says which key states their rows depend on. Empty while there is no
+        manifest.
+        Reasons: NO_MATCHING_BED.
+        """
 
     @_abc_1.abstractmethod
     def ListBeds(
@@ -142,7 +151,7 @@ class BedServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _bed_service_pb2.ListBedsRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_bed_service_pb2.ListBedsResponse, _abc.Awaitable[_bed_service_pb2.ListBedsResponse]]:
-        """Lists every bed by name, each judged as a whole bed. Empty while there is no manifest."""
+        """Makes the rows of those beds, each judged against the need or as a whole bed. Empty while there is no manifest."""
 
     @_abc_1.abstractmethod
     def GetBedScope(

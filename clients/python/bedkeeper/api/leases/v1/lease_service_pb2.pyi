@@ -2102,12 +2102,15 @@ class ListKeysRequest(_message.Message):
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
     DETAIL_FIELD_NUMBER: _builtins.int
     WITH_HEALTH_FIELD_NUMBER: _builtins.int
+    ONLY_OUT_OF_USE_FIELD_NUMBER: _builtins.int
     page_size: _builtins.int
     """100 if zero; at most 10,000."""
     page_token: _builtins.str
     detail: Global___KeyDetail.ValueType
     with_health: _builtins.bool
     """Also list the free keys that a lab host looks after, and give every such key its condition. Not with NAMES."""
+    only_out_of_use: _builtins.bool
+    """Only the keys that are frozen or unhealthy, at a cost that does not grow with those that are held. Only with GROUPED."""
     @_builtins.property
     def prefixes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Keys that start with any of these. Every key if empty."""
@@ -2120,10 +2123,11 @@ class ListKeysRequest(_message.Message):
         page_token: _builtins.str = ...,
         detail: Global___KeyDetail.ValueType = ...,
         with_health: _builtins.bool = ...,
+        only_out_of_use: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["detail", b"detail", "page_size", b"page_size", "page_token", b"page_token", "prefixes", b"prefixes", "with_health", b"with_health"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["detail", b"detail", "only_out_of_use", b"only_out_of_use", "page_size", b"page_size", "page_token", b"page_token", "prefixes", b"prefixes", "with_health", b"with_health"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

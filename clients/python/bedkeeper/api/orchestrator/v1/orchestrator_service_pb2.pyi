@@ -726,18 +726,32 @@ class ListBedsRequest(_message.Message):
 
     PAGE_SIZE_FIELD_NUMBER: _builtins.int
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    FILTER_FIELD_NUMBER: _builtins.int
+    NEED_FIELD_NUMBER: _builtins.int
+    UNKNOWNS_LAST_FIELD_NUMBER: _builtins.int
     page_size: _builtins.int
-    """100 if zero; at most 1,000."""
+    """100 if zero; at most 1,000. A page is shorter by the beds that stopped passing the filter while it was made."""
     page_token: _builtins.str
+    unknowns_last: _builtins.bool
+    """Give the held keys that the manifest lacks on the last page, and not the first. Finding them reads all held keys."""
+    @_builtins.property
+    def filter(self) -> _bed_pb2.BedFilter: ...
+    @_builtins.property
+    def need(self) -> _bed_pb2.Need:
+        """If present, only the beds that could meet it, best first. Each page is ranked by the states of its own moment."""
+
     def __init__(
         self,
         *,
         page_size: _builtins.int = ...,
         page_token: _builtins.str = ...,
+        filter: _bed_pb2.BedFilter | None = ...,
+        need: _bed_pb2.Need | None = ...,
+        unknowns_last: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["filter", b"filter", "need", b"need"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["page_size", b"page_size", "page_token", b"page_token"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["filter", b"filter", "need", b"need", "page_size", b"page_size", "page_token", b"page_token", "unknowns_last", b"unknowns_last"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -751,13 +765,24 @@ class ListBedsResponse(_message.Message):
     UNKNOWNS_FIELD_NUMBER: _builtins.int
     MANIFEST_DIGEST_FIELD_NUMBER: _builtins.int
     NEXT_PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    PREVIOUS_PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    BEDS_IN_LAB_FIELD_NUMBER: _builtins.int
+    KEPT_FOR_OTHER_TEAMS_FIELD_NUMBER: _builtins.int
     manifest_digest: _builtins.str
     next_page_token: _builtins.str
+    previous_page_token: _builtins.str
+    """Empty on the first page, and where the page before is the first."""
+    beds_in_lab: _builtins.int
+    """Whatever the filter and the need."""
     @_builtins.property
     def beds(self) -> _containers.RepeatedCompositeFieldContainer[_bed_pb2.BedMatch]: ...
     @_builtins.property
     def unknowns(self) -> _containers.RepeatedCompositeFieldContainer[_bed_pb2.Unknown]:
-        """Held keys that the manifest lacks. On the first page only."""
+        """Withheld devices. On one page of a list with no filter or need, also the held keys that the manifest lacks."""
+
+    @_builtins.property
+    def kept_for_other_teams(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Those of this page's beds that are in a pool which admits none of the caller's teams. None for an admin."""
 
     def __init__(
         self,
@@ -766,10 +791,13 @@ class ListBedsResponse(_message.Message):
         unknowns: _abc.Iterable[_bed_pb2.Unknown] | None = ...,
         manifest_digest: _builtins.str = ...,
         next_page_token: _builtins.str = ...,
+        previous_page_token: _builtins.str = ...,
+        beds_in_lab: _builtins.int = ...,
+        kept_for_other_teams: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["beds", b"beds", "manifest_digest", b"manifest_digest", "next_page_token", b"next_page_token", "unknowns", b"unknowns"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["beds", b"beds", "beds_in_lab", b"beds_in_lab", "kept_for_other_teams", b"kept_for_other_teams", "manifest_digest", b"manifest_digest", "next_page_token", b"next_page_token", "previous_page_token", b"previous_page_token", "unknowns", b"unknowns"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -236,7 +236,9 @@ class OrchestratorServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def ListBeds(self, request, context):
-        """Lists every bed by name with its present state. Stores no run.
+        """Lists beds with their present states, in the natural order of their names: rack-2 comes before rack-100. With a
+        need, it is a search. Stores no run.
+        Reasons: NO_MATCHING_BED (no bed could ever meet the need).
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

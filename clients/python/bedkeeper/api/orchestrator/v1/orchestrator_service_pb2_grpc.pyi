@@ -99,7 +99,10 @@ class OrchestratorServiceStub:
     Reasons: NOT_FOUND (admins only).
     """
     ListBeds: _grpc.UnaryUnaryMultiCallable[_orchestrator_service_pb2.ListBedsRequest, _orchestrator_service_pb2.ListBedsResponse]
-    """Lists every bed by name with its present state. Stores no run."""
+    """Lists beds with their present states, in the natural order of their names: rack-2 comes before rack-100. With a
+    need, it is a search. Stores no run.
+    Reasons: NO_MATCHING_BED (no bed could ever meet the need).
+    """
     GetBed: _grpc.UnaryUnaryMultiCallable[_orchestrator_service_pb2.GetBedRequest, _orchestrator_service_pb2.GetBedResponse]
     """Reads one bed's present state and the leases on it. Stores no run.
     Reasons: NOT_FOUND.
@@ -185,7 +188,10 @@ class OrchestratorServiceAsyncStub(OrchestratorServiceStub):
     Reasons: NOT_FOUND (admins only).
     """
     ListBeds: _aio.UnaryUnaryMultiCallable[_orchestrator_service_pb2.ListBedsRequest, _orchestrator_service_pb2.ListBedsResponse]  # type: ignore[assignment]
-    """Lists every bed by name with its present state. Stores no run."""
+    """Lists beds with their present states, in the natural order of their names: rack-2 comes before rack-100. With a
+    need, it is a search. Stores no run.
+    Reasons: NO_MATCHING_BED (no bed could ever meet the need).
+    """
     GetBed: _aio.UnaryUnaryMultiCallable[_orchestrator_service_pb2.GetBedRequest, _orchestrator_service_pb2.GetBedResponse]  # type: ignore[assignment]
     """Reads one bed's present state and the leases on it. Stores no run.
     Reasons: NOT_FOUND.
@@ -358,7 +364,10 @@ class OrchestratorServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _orchestrator_service_pb2.ListBedsRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_orchestrator_service_pb2.ListBedsResponse, _abc.Awaitable[_orchestrator_service_pb2.ListBedsResponse]]:
-        """Lists every bed by name with its present state. Stores no run."""
+        """Lists beds with their present states, in the natural order of their names: rack-2 comes before rack-100. With a
+        need, it is a search. Stores no run.
+        Reasons: NO_MATCHING_BED (no bed could ever meet the need).
+        """
 
     @_abc_1.abstractmethod
     def GetBed(
