@@ -209,6 +209,7 @@ def device_message(device: Device) -> api.Device:
         has_ssh=bool(device.served and device.served.HasField("ssh")),
         has_console=bool(device.served and device.served.HasField("console")),
         has_power=bool(device.served and device.served.HasField("power")),
+        has_connection=bool(device.instruments),
     )
 
 

@@ -7,7 +7,7 @@ from uuid import UUID, uuid4, uuid5
 from weakref import WeakValueDictionary
 
 from bedkeeper.api.dispatch.v1.job_pb2 import Job
-from bedkeeper.api.inventory.v1.bed_pb2 import BedMatch, Booking
+from bedkeeper.api.inventory.v1.bed_pb2 import BedMatch, Booking, Device
 from bedkeeper.api.leases.v1 import lease_service_pb2 as leases
 from bedkeeper.api.leases.v1.lease_pb2 import TERM_BOOKING, Lease
 from bedkeeper.api.orchestrator.v1 import orchestrator_service_pb2 as api
@@ -368,7 +368,7 @@ class Runs:
 
 
 def _is_same_result(replayed: Result, stored: Result) -> bool:
-    """A stored result may give no builds where none was asked for, and no health, as those of release 0.1.0 do."""
+    """Those of release 0.1.0 give no builds where none was asked for, no health, and do not mark instruments."""
     replayed = deepcopy(replayed)
     pairs: list[tuple[Booking | BedMatch, Booking | BedMatch]] = [(replayed.booking, stored.booking)]
     for again, first in (*pairs, *zip(replayed.search.beds, stored.search.beds, strict=False)):
@@ -378,7 +378,14 @@ def _is_same_result(replayed: Result, stored: Result) -> bool:
     for row, first_row in rows:
         if row.HasField("health") and not first_row.HasField("health"):
             row.ClearField("health")
+    if not any(device.has_connection for device in _devices_in(stored)):
+        for device in _devices_in(replayed):
+            device.has_connection = False
     return replayed == stored
+
+
+def _devices_in(result: Result) -> list[Device]:
+    return [*result.booking.devices, *result.booking.facts.devices, *result.facts.facts.devices]
 
 
 def may_read(run: Run, lease: Lease | None, caller: Caller) -> bool:

@@ -71,6 +71,7 @@ def test_facts_say_what_is_offered_and_not_how():
         ("rack-2", True, False, True),
         ("", False, False, False),
     ]
+    assert [each.name for each in facts.devices if each.has_connection] == ["psu"]
     assert "lab-key" not in str(facts)
     assert "lab.example" not in str(facts)
 

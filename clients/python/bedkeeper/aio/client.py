@@ -14,6 +14,7 @@ class Leases(AsyncForm):
     get = awaitable(leases.Leases.get)
     live = iterable(leases.Leases.live)
     history = iterable(leases.Leases.history)
+    page_of_history = awaitable(leases.Leases.page_of_history)
     usage = awaitable(leases.Leases.usage)
     watch = iterable(leases.Leases.watch)
     queue = iterable(leases.Leases.queue)

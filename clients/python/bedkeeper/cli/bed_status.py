@@ -19,6 +19,7 @@ from bedkeeper.cli.output import details, print_json, say, some, table, when
 from bedkeeper.contract import keys
 from bedkeeper.contract.acting_words import person_words
 from bedkeeper.contract.enums import word_for
+from bedkeeper.contract.freeze_words import freeze_words, place_words
 from bedkeeper.contract.job_words import job_status
 from bedkeeper.contract.json_form import json_form
 from bedkeeper.contract.key_states import is_cleaning
@@ -207,23 +208,15 @@ def _freeze_and_pin_lines(found: GetBedResponse) -> list[str]:
     lines: dict[str, str] = {}
     for state in sorted(found.facts.key_states, key=lambda state: not state.key.startswith(keys.BED)):
         for f in state.freezes:
-            by = f"Frozen by {f.actor or 'another user'}{_where(state.key, f.bed_key)}"
-            what = "Closed" if f.freeze_id == keys.LAB else by
-            lines.setdefault(f.freeze_id, f"{what} at {when(f.frozen_at)}: {f.reason}")
+            lines.setdefault(f.freeze_id, freeze_words(f, state.key, when(f.frozen_at)))
         for p in state.pins:
-            by = f"Pinned by {owner_of(p)}{_where(state.key, p.bed_key)}"
-            process = f"Pinned{_where(state.key, p.bed_key)} until the process of {p.holder or 'another user'}"
+            by = f"Pinned by {owner_of(p)}{place_words(state.key, p.bed_key)}"
+            process = f"Pinned{place_words(state.key, p.bed_key)} until the process of {p.holder or 'another user'}"
             stopping = f"{process} has stopped, {when(p.stop_by)} at the latest: lease {p.lease_id}"
             lines.setdefault(
                 p.pin_id, stopping if p.HasField("stop_by") else f"{by} at {when(p.pinned_at)}: {p.pin_id}"
             )
     return list(lines.values())
-
-
-def _where(key: str, bed_key: str) -> str:
-    if key.startswith(keys.BED):
-        return ""
-    return f", on {key}" + (f" with {keys.bed_of(bed_key)}," if bed_key else ",")
 
 
 def _how_to_lift(found: GetBedResponse, me: User) -> str:

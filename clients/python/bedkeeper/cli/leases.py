@@ -17,8 +17,7 @@ from bedkeeper.cli.options import Json, LeaseName, Limit, RequestId, connected, 
 from bedkeeper.cli.output import clock, details, print_json, say, some, table, warn, when
 from bedkeeper.contract import keys
 from bedkeeper.contract.acting_words import person_words
-from bedkeeper.contract.enums import word_for
-from bedkeeper.contract.lease_words import ending_words, labels_in_words
+from bedkeeper.contract.lease_words import event_words, labels_in_words
 from bedkeeper.errors import InvalidArgument, ManifestChanged
 
 app = group("See, share, hand over and end leases.")
@@ -267,24 +266,10 @@ def _prefix(bed: str, prefix: str) -> str:
 
 
 def _event_row(event: api.Event) -> tuple[str, ...]:
-    what = word_for(api.EventKind, event.kind).replace("_", " ")
-    if event.kind == api.EVENT_KIND_ENDED:
-        what = ending_words(event.lease)
-    elif event.kind == api.EVENT_KIND_UNHEALTHY:
-        what = f"became unhealthy ({event.reason})"
-    elif event.kind in (api.EVENT_KIND_SHARED, api.EVENT_KIND_UNSHARED):
-        what += f" with {event.reason or 'another user'}"
-    elif event.kind == api.EVENT_KIND_RETURNED:
-        what = "returned to use"
-    elif event.kind == api.EVENT_KIND_REPORTED:
-        what = f"reported by {event.actor or 'another user'} ({event.reason})"
-    elif event.actor not in ("", event.lease.holder):
-        what += f" by {event.actor}" + (f" ({event.reason})" if event.reason else "")
-    what += f", via {event.acted_by}" if event.acted_by else ""
     return (
         clock(event.at),
         labels_in_words(event.lease) or some(event.keys),
         event.lease.holder,
-        what,
+        event_words(event),
         event.lease.lease_id,
     )

@@ -10,9 +10,12 @@ from bedkeeper.api.inventory.v1.bed_pb2 import (
 )
 
 
-def way_back(row: BedMatch) -> str:
-    """How a bed that is unhealthy or in doubt returns to use, in whole sentences. Empty for any other."""
-    health, check = row.health, f"`bedkeeper bed check {shlex.quote(row.bed)}`"
+def way_back(row: BedMatch, check: str = "") -> str:
+    """How a bed that is unhealthy or in doubt returns to use, in whole sentences. Empty for any other.
+
+    `check` names what checks it, if that is not the command.
+    """
+    health, check = row.health, check or f"`bedkeeper bed check {shlex.quote(row.bed)}`"
     if health.needs_maintainer:
         return f"It stays out of use until an admin, or someone who may do maintenance, runs {check}."
     if health.state == HEALTH_STATE_UNHEALTHY:

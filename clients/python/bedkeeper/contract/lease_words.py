@@ -1,4 +1,4 @@
-"""What a lease is on and how it ended, in words."""
+"""What a lease is on, how it ended and what happened to it, in words."""
 
 from typing import Union
 
@@ -32,3 +32,20 @@ def ending_words(lease: api.Lease) -> str:
     end = lease.ending
     how = ENDED_BY_OTHERS.get(end.cause) or word_for(api.EndCause, end.cause)
     return how + (f" by {end.actor}" if end.actor else "") + (f" ({end.reason})" if end.reason else "")
+
+
+def event_words(event: api.Event) -> str:
+    what = word_for(api.EventKind, event.kind).replace("_", " ")
+    if event.kind == api.EVENT_KIND_ENDED:
+        what = ending_words(event.lease)
+    elif event.kind == api.EVENT_KIND_UNHEALTHY:
+        what = f"became unhealthy ({event.reason})"
+    elif event.kind in (api.EVENT_KIND_SHARED, api.EVENT_KIND_UNSHARED):
+        what += f" with {event.reason or 'another user'}"
+    elif event.kind == api.EVENT_KIND_RETURNED:
+        what = "returned to use"
+    elif event.kind == api.EVENT_KIND_REPORTED:
+        what = f"reported by {event.actor or 'another user'} ({event.reason})"
+    elif event.actor not in ("", event.lease.holder):
+        what += f" by {event.actor}" + (f" ({event.reason})" if event.reason else "")
+    return what + (f", via {event.acted_by}" if event.acted_by else "")

@@ -119,6 +119,11 @@ class Leases:
         for page in self._connection.pages(request, api.ListEventsResponse):
             yield from page.events
 
+    def page_of_history(self, size: int, token: str = "", *, key_prefix: str = "") -> api.ListEventsResponse:
+        """Part of `history()`. Its `next_page_token`, if it has one, gives the older events."""
+        request = api.ListEventsRequest(key_prefix=keys.fold(key_prefix), page_size=size, page_token=token)
+        return self._connection.call(request, api.ListEventsResponse)
+
     def usage(self, within: DurationLike, *, bed: str = "") -> api.GetUsageResponse:
         """The sums behind `Client.usage`. For one bed it also gives who held it when."""
         request = api.GetUsageRequest(within=duration_of(within), bed=bed)
@@ -212,9 +217,12 @@ class Leases:
         return self._connection.call(request, api.FreezeKeysResponse).freeze_id
 
     def thaw(
-        self, of_keys: Iterable[str], reason: str, *, force: bool = False, request_id: str = ""
+        self, of_keys: Iterable[str], reason: str, *, force: bool = False, freeze_id: str = "", request_id: str = ""
     ) -> api.ThawKeysResponse:
-        request = api.ThawKeysRequest(keys=map(keys.fold, of_keys), reason=reason, force=force, request_id=request_id)
+        """With `freeze_id`, it lifts only that freeze."""
+        request = api.ThawKeysRequest(
+            keys=map(keys.fold, of_keys), reason=reason, force=force, freeze_id=freeze_id, request_id=request_id
+        )
         return self._connection.call(request, api.ThawKeysResponse)
 
     def key_states(self, *prefixes: str) -> Iterator[KeyState]:

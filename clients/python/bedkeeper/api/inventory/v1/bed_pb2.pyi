@@ -798,6 +798,7 @@ class Device(_message.Message):
     INTERFACES_FIELD_NUMBER: _builtins.int
     MANAGEMENT_FIELD_NUMBER: _builtins.int
     FLOATING_FIELD_NUMBER: _builtins.int
+    HAS_CONNECTION_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     type: _builtins.str
     """A network type in its standard spelling, any other as the manifest has it."""
@@ -820,6 +821,8 @@ class Device(_message.Message):
     has_power: _builtins.bool
     management: _builtins.str
     """An address with no prefix length, or a host name. Empty if the manifest gives none."""
+    has_connection: _builtins.bool
+    """It is an instrument, which a broker sends commands to."""
     @_builtins.property
     def addresses(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Interface addresses with their prefix length, such as "192.0.2.10/26"."""
@@ -875,10 +878,11 @@ class Device(_message.Message):
         interfaces: _abc.Iterable[Global___NamedInterface] | None = ...,
         management: _builtins.str = ...,
         floating: _abc.Iterable[_builtins.str] | None = ...,
+        has_connection: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["observed_addresses", b"observed_addresses", "observed_build", b"observed_build"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["access", b"access", "addresses", b"addresses", "agent", b"agent", "base", b"base", "build", b"build", "build_doubt", b"build_doubt", "build_source", b"build_source", "channels", b"channels", "floating", b"floating", "has_console", b"has_console", "has_power", b"has_power", "has_ssh", b"has_ssh", "interfaces", b"interfaces", "keys", b"keys", "label_lists", b"label_lists", "labels", b"labels", "management", b"management", "name", b"name", "observed_addresses", b"observed_addresses", "observed_build", b"observed_build", "product", b"product", "shared", b"shared", "type", b"type", "upgraded_to", b"upgraded_to"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["access", b"access", "addresses", b"addresses", "agent", b"agent", "base", b"base", "build", b"build", "build_doubt", b"build_doubt", "build_source", b"build_source", "channels", b"channels", "floating", b"floating", "has_connection", b"has_connection", "has_console", b"has_console", "has_power", b"has_power", "has_ssh", b"has_ssh", "interfaces", b"interfaces", "keys", b"keys", "label_lists", b"label_lists", "labels", b"labels", "management", b"management", "name", b"name", "observed_addresses", b"observed_addresses", "observed_build", b"observed_build", "product", b"product", "shared", b"shared", "type", b"type", "upgraded_to", b"upgraded_to"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
