@@ -17,7 +17,8 @@ from bedkeeper.contract.durations import format_duration
 from bedkeeper.contract.enums import word_for
 from bedkeeper.contract.health_words import shared_device_faults, way_back
 from bedkeeper.contract.job_words import case_words, job_kind, job_status, side_effect_words
-from bedkeeper.contract.lease_words import ending_words
+from bedkeeper.contract.lease_words import ending_words, event_words, labels_in_words, labels_of
+from bedkeeper.contract.reservation_words import reservation_status
 from bedkeeper.contract.wait_words import wanted
 from bedkeeper_web.auth import UserRequest, csrf_token_of
 from bedkeeper_web.bed_table import state_of
@@ -54,6 +55,10 @@ _TEMPLATES.filters |= {
     "clock": jinja2.pass_context(lambda context, at: clock(at, context["zone"])),
     "duration": lambda length: format_duration(length, parts=2),
     "ending_words": ending_words,
+    "event_words": event_words,
+    "labels_in_words": labels_in_words,
+    "labels_of": labels_of,
+    "reservation_status": reservation_status,
     "sentence": jinja2.pass_context(lambda context, text, labels={}: for_the_board(text, context["zone"], labels)),
     "side_effect_words": side_effect_words,
     "job_kind": job_kind,
