@@ -181,7 +181,7 @@ class Gateway:
             with self.opener.open(self.url.replace("/mcp", "/healthz")) as response:
                 return response.read()
 
-        wait_until(answers, "the gateway", ignoring=OSError, interval=0.05)
+        wait_until(answers, "the gateway", ignoring=OSError, timeout=150, interval=0.05)
 
     def kill(self):
         self.process.kill()
