@@ -21,8 +21,8 @@ from pydantic import (
     model_validator,
 )
 
+from bedkeeper.contract.addresses import is_loopback
 from bedkeeper.contract.images import IMAGE_FOLDER, IMAGE_VARIABLE
-from bedkeeper.contract.loopback import is_loopback
 from bedkeeper.contract.platforms import PLATFORMS
 from bedkeeper.errors import InvalidArgument
 from bedkeeper_common.durations import PositiveDuration

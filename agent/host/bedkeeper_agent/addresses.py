@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 from pydantic import BaseModel
 
+from bedkeeper.contract.addresses import address_of, hosts_in, is_loopback
 from bedkeeper.contract.agents import checked_host
-from bedkeeper.contract.loopback import hosts_in, is_loopback
 from bedkeeper_agent.state import StateFolder, read_record
 from bedkeeper_common.launch_error import LaunchError
-from bedkeeper_common.ports import LOOPBACK, Ports, join
+from bedkeeper_common.ports import LOOPBACK, Ports
 
 DEFAULT_PORT = 7420
 _EVERY_IPV4, _EVERY_IPV6 = "0.0.0.0", "::"
@@ -90,6 +90,6 @@ def _own_address_toward(hub_address: str) -> str:
 
 
 def _listen_for(advertise: str) -> str:
-    if is_loopback(join(advertise, 0)):
+    if is_loopback(address_of(advertise, 0)):
         return LOOPBACK if advertise.lower() == "localhost" else advertise
     return _EVERY_IPV6 if ":" in advertise else _EVERY_IPV4

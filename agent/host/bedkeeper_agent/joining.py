@@ -14,8 +14,8 @@ from pydantic import BaseModel, Field
 
 from bedkeeper.api.identity.v1 import agent_service_pb2 as api
 from bedkeeper.api.identity.v1.agent_service_pb2_grpc import AgentServiceStub
+from bedkeeper.contract.addresses import is_loopback
 from bedkeeper.contract.agents import SECRET_BYTES
-from bedkeeper.contract.loopback import is_loopback
 from bedkeeper.contract.statuses import from_rpc_error
 from bedkeeper.errors import OutcomeUnknown, Unavailable
 from bedkeeper.transport.channels import Transport

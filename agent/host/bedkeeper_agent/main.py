@@ -13,6 +13,7 @@ from bedkeeper.api.agent.v1 import login_service_pb2, power_service_pb2
 from bedkeeper.api.agent.v1.connection_service_pb2 import DESCRIPTOR as CONNECTION_API
 from bedkeeper.api.broker.v1.broker_service_pb2 import DESCRIPTOR as BROKER_API
 from bedkeeper.api.identity.v1.agent_service_pb2 import AgentEndpoint, JoinCode
+from bedkeeper.contract.addresses import address_of
 from bedkeeper.contract.agents import parse_join_code
 from bedkeeper_agent import own_keys
 from bedkeeper_agent.addresses import AddressOptions, reserve_addresses
@@ -32,7 +33,7 @@ from bedkeeper_agent.power.service import serving_power
 from bedkeeper_agent.state import StateFolder, read_record, write_record
 from bedkeeper_common import logs, server, telemetry
 from bedkeeper_common.launch_error import LaunchError
-from bedkeeper_common.ports import Ports, join
+from bedkeeper_common.ports import Ports
 from bedkeeper_common.settings import ServerSettings
 from bedkeeper_common.tasks import background
 
@@ -107,7 +108,7 @@ async def _connect(
         ssh_host_key=own_keys.ssh_host_key(state),
     )
     settings = server.read_settings(
-        ServerSettings, listen=join(addresses.listen, grpc_port), tls_cert=state.tls, tls_key=state.tls
+        ServerSettings, listen=address_of(addresses.listen, grpc_port), tls_cert=state.tls, tls_key=state.tls
     )
     if code:
         membership = await join_lab(state, code, endpoint, membership)

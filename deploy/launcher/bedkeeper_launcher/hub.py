@@ -11,10 +11,11 @@ from grpc_health.v1.health_pb2 import HealthCheckRequest
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from bedkeeper.client import Client
+from bedkeeper.contract.addresses import address_of
 from bedkeeper.transport.channels import Transport
 from bedkeeper_agent.systemd_unit import ENDED
 from bedkeeper_common.launch_error import LaunchError
-from bedkeeper_common.ports import LOOPBACK, Ports, join
+from bedkeeper_common.ports import LOOPBACK, Ports
 from bedkeeper_launcher import tokens
 from bedkeeper_launcher.plan import HUB_SERVICES, Plan, folders_set_elsewhere
 from bedkeeper_launcher.postgres.cluster import Cluster
@@ -48,7 +49,7 @@ class Hub:
 
     @property
     def board_url(self) -> str:
-        return f"{'https' if self.plan.tls_cert else 'http'}://{join(self.plan.advertise, self.ports[BOARD])}/"
+        return f"{'https' if self.plan.tls_cert else 'http'}://{address_of(self.plan.advertise, self.ports[BOARD])}/"
 
     def admin_client(self) -> Client:
         address = self.admin_settings["BEDKEEPER_ADDRESS"]
@@ -116,7 +117,9 @@ def running_hub(plan: Plan) -> Iterator[Hub]:
             if process.name == BOARD:
                 process.await_port(plan.advertise, ports[BOARD])
             else:
-                _await_health(process, join(plan.advertise, ports[process.name]), Transport(plan.ca, plan.insecure))
+                _await_health(
+                    process, address_of(plan.advertise, ports[process.name]), Transport(plan.ca, plan.insecure)
+                )
         yield Hub(plan, state, ports, admin_token, database_url, processes, cluster)
 
 

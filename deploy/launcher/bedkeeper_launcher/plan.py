@@ -5,8 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from bedkeeper.contract.addresses import address_of, is_loopback
 from bedkeeper_common.launch_error import LaunchError
-from bedkeeper_common.ports import LOOPBACK, join
+from bedkeeper_common.ports import LOOPBACK
 
 DEFAULT_PORT = 7400
 # Where it can, each listens on the port after the one before it.
@@ -50,14 +51,12 @@ class Plan:
         return folders_set_elsewhere().get("secrets", self.state / "secrets")
 
     def check(self) -> None:
-        from bedkeeper.contract.loopback import is_loopback
-
         if (self.tls_cert is None) != (self.tls_key is None) or (self.ca and not self.tls_cert):
             raise LaunchError("TLS needs both --tls-cert and --tls-key.")
         if not (
             self.tls_cert
             or self.insecure
-            or (is_loopback(join(self.listen, 0)) and is_loopback(join(self.advertise, 0)))
+            or (is_loopback(address_of(self.listen, 0)) and is_loopback(address_of(self.advertise, 0)))
         ):
             raise LaunchError(
                 "Tokens would cross the network in the clear. Give --tls-cert and --tls-key, or --insecure if "
@@ -68,7 +67,7 @@ class Plan:
 
     def client_settings(self, ports: Mapping[str, int]) -> dict[str, str]:
         return {
-            "BEDKEEPER_ADDRESS": join(self.advertise, ports["orchestrator"]),
+            "BEDKEEPER_ADDRESS": address_of(self.advertise, ports["orchestrator"]),
             "BEDKEEPER_CA": str(self.ca or ""),
             "BEDKEEPER_INSECURE": "true" if self.insecure else "",
         }
@@ -76,16 +75,16 @@ class Plan:
     def service_settings(self, service: str, ports: Mapping[str, int]) -> dict[str, str]:
         """An empty value hides a variable that the launcher's shell has set for another lab."""
         has_metrics = self.metrics_port and service in HUB_SERVICES
-        metrics = join(self.listen, (self.metrics_port or 0) + HUB_SERVICES.index(service)) if has_metrics else ""
+        metrics = address_of(self.listen, (self.metrics_port or 0) + HUB_SERVICES.index(service)) if has_metrics else ""
         return {
             **self.client_settings(ports),
             **{
                 f"BEDKEEPER_{name.upper().replace('-', '_')}_ADDRESS": self.detours.get(
-                    name, join(self.advertise, port)
+                    name, address_of(self.advertise, port)
                 )
                 for name, port in ports.items()
             },
-            "BEDKEEPER_LISTEN": join(self.listen, ports[service]),
+            "BEDKEEPER_LISTEN": address_of(self.listen, ports[service]),
             "BEDKEEPER_TLS_CERT": str(self.tls_cert or ""),
             "BEDKEEPER_TLS_KEY": str(self.tls_key or ""),
             "BEDKEEPER_SECRETS": str(self.secrets),

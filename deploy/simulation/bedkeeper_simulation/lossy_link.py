@@ -17,8 +17,9 @@ from bedkeeper.api.adapter.v1.adapter_service_pb2_grpc import (
     AdapterServiceStub,
     add_AdapterServiceServicer_to_server,
 )
+from bedkeeper.contract.addresses import address_of
 from bedkeeper.transport.channels import Transport
-from bedkeeper_common.ports import LOOPBACK, join
+from bedkeeper_common.ports import LOOPBACK
 
 
 class LossyLink(AdapterServiceServicer):
@@ -46,7 +47,7 @@ class LossyLink(AdapterServiceServicer):
 def lossy_link() -> Iterator[LossyLink]:
     link, server = LossyLink(), grpc.server(ThreadPoolExecutor(4))
     add_AdapterServiceServicer_to_server(link, server)
-    link.address = join(LOOPBACK, server.add_insecure_port(join(LOOPBACK, 0)))
+    link.address = address_of(LOOPBACK, server.add_insecure_port(address_of(LOOPBACK, 0)))
     server.start()
     try:
         yield link

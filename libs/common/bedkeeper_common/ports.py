@@ -6,14 +6,11 @@ import sys
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+from bedkeeper.contract.addresses import address_of
 from bedkeeper_common.durable_files import write_durably
 from bedkeeper_common.launch_error import LaunchError
 
 LOOPBACK = "127.0.0.1"
-
-
-def join(host: str, port: int) -> str:
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 class Ports(ExitStack):
@@ -29,7 +26,7 @@ class Ports(ExitStack):
                     "Stop it, or choose another port with --port (0 picks a free one)."
                 ) from error
             raise LaunchError(
-                f"Cannot listen on {join(host, port)}: {error.strerror}. Check --listen and --port."
+                f"Cannot listen on {address_of(host, port)}: {error.strerror}. Check --listen and --port."
             ) from error
 
     def any(self, host: str = LOOPBACK, *preferred: int) -> int:

@@ -7,7 +7,7 @@ from typing import Any, Self
 from pydantic import Field, SecretStr, model_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
-from bedkeeper.contract.loopback import is_loopback
+from bedkeeper.contract.addresses import is_loopback
 from bedkeeper.transport.channels import Transport
 from bedkeeper_common.durations import PositiveDuration
 

@@ -13,11 +13,10 @@ from urllib.parse import urlsplit
 import httpx2
 
 from bedkeeper.api.adapter.v1 import adapter_service_pb2 as api
-from bedkeeper.contract.loopback import is_loopback
+from bedkeeper.contract.addresses import address_of, is_loopback
 from bedkeeper.errors import BedkeeperError
 from bedkeeper_common import telemetry
 from bedkeeper_common.callers import Caller, Service, allow
-from bedkeeper_common.ports import join
 from bedkeeper_common.tickets import AgentTickets
 from bedkeeper_gateway_adapter.downloading import download
 from bedkeeper_gateway_adapter.secrets import NotSent, Secrets
@@ -81,7 +80,7 @@ class AdapterServicer:
         except BedkeeperError as error:
             raise NotSent(error.message) from error
         at = issued.agent.endpoint
-        url = f"https://{join(at.host, at.https_port)}{urlsplit(gateway.target).path}"
+        url = f"https://{address_of(at.host, at.https_port)}{urlsplit(gateway.target).path}"
         try:
             async with _client(gateway, url, issued.ticket, actor, at.certificate) as http:
                 yield http, url

@@ -10,6 +10,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
+from bedkeeper.contract.addresses import address_of
 from bedkeeper.errors import BedkeeperError, Unauthenticated
 from bedkeeper_agent.gateways.bed_gateways import BedGateway, BedGateways
 from bedkeeper_agent.hub import Hub
@@ -18,7 +19,6 @@ from bedkeeper_agent.logins.issuing import Logins
 from bedkeeper_common.auth import Authenticator
 from bedkeeper_common.callers import Service
 from bedkeeper_common.http import serving_http
-from bedkeeper_common.ports import join
 from bedkeeper_common.tasks import background
 from bedkeeper_gateway.server.auth import RUN
 from bedkeeper_gateway.server.mcp_endpoint import McpEndpoint, error_response
@@ -64,5 +64,7 @@ async def serving_gateways(host: LabHost, hub: Hub, logins: Logins) -> AsyncIter
             await stack.enter_async_context(background(loop()))
         await is_running.wait()
         app = Starlette(routes=[Route("/beds/{bed:path}/mcp", _TicketedMcp(host.authenticator, gateways, endpoint))])
-        await stack.enter_async_context(serving_http(app, join(host.listen, host.endpoint.https_port), host.settings))
+        await stack.enter_async_context(
+            serving_http(app, address_of(host.listen, host.endpoint.https_port), host.settings)
+        )
         yield

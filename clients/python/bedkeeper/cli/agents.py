@@ -7,10 +7,9 @@ import typer
 from bedkeeper.api.identity.v1 import agent_service_pb2 as api
 from bedkeeper.cli.options import Json, connected, group
 from bedkeeper.cli.output import print_json, say, table, warn, when
-from bedkeeper.contract.agents import address_of
+from bedkeeper.contract.addresses import address_of, is_loopback
 from bedkeeper.contract.enums import word_for
 from bedkeeper.contract.json_form import json_form
-from bedkeeper.contract.loopback import is_loopback
 
 app = group("Manage the agents of the lab's hosts. For admins.")
 

@@ -45,10 +45,6 @@ def checked_host(host: str) -> str:
     return host
 
 
-def address_of(host: str, port: int) -> str:
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-
-
 def format_join_code(code: JoinCode) -> str:
     return _CODE_PREFIX + base64.urlsafe_b64encode(zlib.compress(code.SerializeToString())).decode().rstrip("=")
 

@@ -12,9 +12,9 @@ from typing import Any
 import grpc
 
 from bedkeeper.api.identity.v1.agent_service_pb2 import AgentEndpoint
-from bedkeeper.contract.agents import CERTIFICATE_NAME, address_of
+from bedkeeper.contract.addresses import address_of, hosts_in, is_loopback
+from bedkeeper.contract.agents import CERTIFICATE_NAME
 from bedkeeper.contract.limits import MAX_MESSAGE_BYTES
-from bedkeeper.contract.loopback import hosts_in, is_loopback
 from bedkeeper.errors import InvalidArgument
 from bedkeeper.transport.forks import open_grpc
 
@@ -94,18 +94,13 @@ class Transport:
 
 def agent_channel(endpoint: AgentEndpoint) -> grpc.Channel:
     """Always under TLS, and only to the holder of the certificate that the agent registered."""
-    return open_grpc(lambda: grpc.secure_channel(*_pinned(endpoint)))
-
-
-def agent_aio_channel(endpoint: AgentEndpoint) -> grpc.aio.Channel:
-    return open_grpc(lambda: grpc.aio.secure_channel(*_pinned(endpoint)))
-
-
-def _pinned(endpoint: AgentEndpoint) -> tuple[str, grpc.ChannelCredentials, list[tuple[str, object]]]:
     address = address_of(endpoint.host, endpoint.grpc_port)
     options = [*_options(address), ("grpc.ssl_target_name_override", CERTIFICATE_NAME)]
+    certificate = endpoint.certificate.encode()
     # With the scheme, a host that is named "unix" is still a host.
-    return f"dns:///{address}", grpc.ssl_channel_credentials(endpoint.certificate.encode()), options
+    return open_grpc(
+        lambda: grpc.secure_channel(f"dns:///{address}", grpc.ssl_channel_credentials(certificate), options)
+    )
 
 
 def _options(address: str) -> list[tuple[str, object]]:

@@ -36,7 +36,7 @@ from bedkeeper.api.leases.v1.lease_service_pb2_grpc import LeaseServiceStub
 from bedkeeper.api.orchestrator.v1.notice_service_pb2_grpc import NoticeServiceStub
 from bedkeeper.api.orchestrator.v1.orchestrator_service_pb2 import GetEndpointsRequest, GetEndpointsResponse
 from bedkeeper.api.orchestrator.v1.orchestrator_service_pb2_grpc import OrchestratorServiceStub
-from bedkeeper.contract.agents import address_of
+from bedkeeper.contract.addresses import address_of
 from bedkeeper.contract.brokers import LONE_BROKER
 from bedkeeper.contract.limits import LONGEST_SITTING_OUT
 from bedkeeper.contract.statuses import AFTER_LOST_ANSWER, from_rpc_error

@@ -10,8 +10,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
+from bedkeeper.contract.addresses import address_of
 from bedkeeper_common.launch_error import LaunchError
-from bedkeeper_common.ports import LOOPBACK, join
+from bedkeeper_common.ports import LOOPBACK
 from bedkeeper_launcher.demo.agent import start_demo_agent
 from bedkeeper_launcher.demo.instruments import demo_instruments
 from bedkeeper_launcher.demo.lab import connect_demo_bed, demo_devices, publish_demo_beds
@@ -54,7 +55,7 @@ def tour() -> None:
             demo_devices(hub) as bed,
             demo_instruments(hub) as resources,
         ):
-            link.upstream = join(LOOPBACK, hub.ports["gateway-adapter"])
+            link.upstream = address_of(LOOPBACK, hub.ports["gateway-adapter"])
             publish_demo_beds(hub, bed, resources)
             start_demo_agent(hub, bed)
             if problems := connect_demo_bed(hub, bed):

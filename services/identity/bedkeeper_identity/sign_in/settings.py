@@ -21,7 +21,7 @@ from pydantic import (
 )
 
 from bedkeeper.api.identity.v1 import identity_service_pb2 as api
-from bedkeeper.contract.loopback import is_loopback
+from bedkeeper.contract.addresses import is_loopback
 from bedkeeper.errors import InvalidArgument
 from bedkeeper_common.durations import PositiveDuration
 from bedkeeper_common.names import checked_name

@@ -1,6 +1,10 @@
-"""Which addresses can only be this machine, and so may go without TLS."""
+"""Addresses of the form "host:port", and which of them can only be this machine and so may go without TLS."""
 
 import ipaddress
+
+
+def address_of(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def is_loopback(address: str) -> bool:
