@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Coroutine
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -40,6 +40,20 @@ async def to_completion(work: Coroutine[Any, Any, _T]) -> _T:
     except asyncio.CancelledError:
         await asyncio.gather(asyncio.shield(task), return_exceptions=True)
         raise
+
+
+async def cancel_and_wait(*tasks: asyncio.Future[Any]) -> None:
+    """Returns once they have all ended, and ignores how."""
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)
+
+
+async def sleep_unless(event: asyncio.Event, duration: timedelta) -> None:
+    """Ends early if the event is set."""
+    with suppress(TimeoutError):
+        async with asyncio.timeout(duration.total_seconds()):
+            await event.wait()
 
 
 def exit_on_failure(task: asyncio.Task[None]) -> None:

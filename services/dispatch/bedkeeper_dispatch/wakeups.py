@@ -2,11 +2,11 @@
 
 import asyncio
 import time
-from contextlib import suppress
 from datetime import timedelta
 from weakref import WeakValueDictionary
 
 from bedkeeper.api.dispatch.v1.job_pb2 import Job
+from bedkeeper_common.tasks import sleep_unless
 from bedkeeper_common.telemetry import untraced
 from bedkeeper_dispatch.store import Store
 
@@ -33,7 +33,6 @@ class Wakeups:
                 if await self._store.version(job.job_id) > job.version:
                     return True
             left = deadline - time.monotonic()
-            with suppress(TimeoutError):
-                await asyncio.wait_for(event.wait(), min(left, _POLL_INTERVAL.total_seconds()))
+            await sleep_unless(event, timedelta(seconds=min(left, _POLL_INTERVAL.total_seconds())))
             if not event.is_set() and time.monotonic() >= deadline:
                 return False

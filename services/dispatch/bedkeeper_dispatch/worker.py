@@ -13,7 +13,7 @@ from bedkeeper.contract.enums import word_for
 from bedkeeper.contract.job_leases import JOB_TTL
 from bedkeeper.errors import BedkeeperError, OutcomeUnknown, Unavailable
 from bedkeeper_common import logs, telemetry
-from bedkeeper_common.tasks import to_completion
+from bedkeeper_common.tasks import cancel_and_wait, sleep_unless, to_completion
 from bedkeeper_dispatch.claimed_job import ClaimedJob, NotSent, Superseded
 from bedkeeper_dispatch.dependencies import Dependencies
 from bedkeeper_dispatch.gateway_client import digest_only
@@ -46,9 +46,7 @@ class Worker:
                     for stored in await deps.store.claim(list(self._tasks), deps.timing.claim_ttl):
                         assert stored.claim is not None
                         self._start(ClaimedJob(deps, stored.record, stored.claim))
-                with suppress(TimeoutError):
-                    async with asyncio.timeout((deps.timing.claim_ttl / _RENEWALS_PER_TTL).total_seconds()):
-                        await deps.wakeups.claimable.wait()
+                await sleep_unless(deps.wakeups.claimable, deps.timing.claim_ttl / _RENEWALS_PER_TTL)
         finally:
             await to_completion(self._stop())
 
@@ -59,9 +57,7 @@ class Worker:
 
     async def _stop(self) -> None:
         tasks = dict(self._tasks)
-        for task in tasks.values():
-            task.cancel()
-        await asyncio.gather(*tasks.values(), return_exceptions=True)
+        await cancel_and_wait(*tasks.values())
         with suppress(Unavailable, OutcomeUnknown):
             await self._deps.store.release_claims(list(tasks))
 
@@ -76,9 +72,7 @@ async def _process(claimed: ClaimedJob) -> None:
             logs.fault("job_failed", error, job_id=claimed.job.job_id, trace_id=claimed.job.trace_id)
         finally:
             _describe(claimed.job)
-            for renewal in renewals:
-                renewal.cancel()
-            await asyncio.gather(*renewals, return_exceptions=True)
+            await cancel_and_wait(*renewals)
 
 
 def _describe(job: api.Job) -> None:

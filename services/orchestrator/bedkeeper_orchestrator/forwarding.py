@@ -25,6 +25,7 @@ from bedkeeper_common.early_headers import headers_sent_if_slow
 from bedkeeper_common.fairness import PerUser
 from bedkeeper_common.peers import Peer
 from bedkeeper_common.streams import Streams
+from bedkeeper_common.tasks import cancel_and_wait
 
 _Context: TypeAlias = "grpc.aio.ServicerContext[bytes, bytes]"
 _Handler: TypeAlias = "grpc.RpcMethodHandler[Any, Any]"
@@ -190,8 +191,7 @@ class _Route:
                     await asyncio.sleep(_PAUSE_IN_A_CROWD.total_seconds())
         finally:
             call.cancel()
-            relay.cancel()
-            await asyncio.gather(relay, return_exceptions=True)
+            await cancel_and_wait(relay)
 
     async def _fail(self, context: _Context, failure: grpc.aio.AioRpcError) -> NoReturn:
         """A failure of the transport gets no ErrorInfo, which is how callers know that it may have taken effect."""

@@ -20,6 +20,7 @@ from bedkeeper.errors import AlternativesUnknown, BedkeeperError, InvalidArgumen
 from bedkeeper_common import logs, telemetry
 from bedkeeper_common.auth import Authenticator
 from bedkeeper_common.callers import Caller
+from bedkeeper_common.tasks import cancel_and_wait
 from bedkeeper_orchestrator.dependencies import Dependencies
 from bedkeeper_orchestrator.runs import Runs, run_id_for
 from bedkeeper_orchestrator.shortlists import MAY_DIFFER_FURTHER_ON
@@ -81,10 +82,7 @@ class Reservations:
                     pause = await self.start_due()
                 await asyncio.sleep(pause.total_seconds())
         finally:
-            tasks = list(self._starting.values())
-            for task in tasks:
-                task.cancel()
-            await asyncio.gather(*tasks, return_exceptions=True)
+            await cancel_and_wait(*self._starting.values())
 
     async def start_due(self) -> timedelta:
         """Gives the time until the next look."""

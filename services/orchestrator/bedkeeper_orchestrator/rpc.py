@@ -16,6 +16,7 @@ from bedkeeper_common.arguments import checked_id
 from bedkeeper_common.callers import Caller, Load, Service, Users, allow
 from bedkeeper_common.digests import arguments_digest, without
 from bedkeeper_common.paging import page_of
+from bedkeeper_common.tasks import cancel_and_wait
 from bedkeeper_orchestrator.bed_health import check_bed, report_bed
 from bedkeeper_orchestrator.bed_list import page_of_beds
 from bedkeeper_orchestrator.dependencies import Dependencies
@@ -63,8 +64,7 @@ class OrchestratorServicer:
                     yield api.FollowRunResponse(waiter=position)
             yield api.FollowRunResponse(answer=starting.result())
         finally:
-            starting.cancel()
-            await asyncio.gather(starting, return_exceptions=True)
+            await cancel_and_wait(starting)
 
     @allow(FEATURE_BEDS)
     async def RecheckRun(self, request: api.RecheckRunRequest, caller: Caller) -> api.RecheckRunResponse:

@@ -17,7 +17,7 @@ from bedkeeper_agent.consoles.console import Console
 from bedkeeper_agent.consoles.transcript import Transcript
 from bedkeeper_agent.guard import DeviceGuard, DeviceUse
 from bedkeeper_agent.hub import Hub
-from bedkeeper_common.tasks import background
+from bedkeeper_common.tasks import background, cancel_and_wait
 
 _KEYS_PER_READ = 1024
 
@@ -53,8 +53,7 @@ class Consoles:
                 await _show(transcript, end, screen)
                 await typing
             finally:
-                typing.cancel()
-                await asyncio.gather(typing, return_exceptions=True)
+                await cancel_and_wait(typing)
         if served.console.trouble:
             raise DeviceUnavailable("The console is not connected, so output may be missing.")
 

@@ -26,7 +26,7 @@ from bedkeeper_agent.hub import Hub
 from bedkeeper_common import logs, server
 from bedkeeper_common.durations import PositiveDuration
 from bedkeeper_common.settings import Settings
-from bedkeeper_common.tasks import background, exit_on_failure
+from bedkeeper_common.tasks import background, cancel_and_wait, exit_on_failure, sleep_unless
 
 _POLL_PERIOD = timedelta(seconds=1)
 _BETWEEN_IDLE_CHECKS = timedelta(milliseconds=500)
@@ -83,8 +83,7 @@ class FitnessWorker:
             else:
                 self._is_hub_reached = True
                 self._apply(list(work.units), asked_at)
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._is_outdated.wait(), _POLL_PERIOD.total_seconds())
+            await sleep_unless(self._is_outdated, _POLL_PERIOD)
 
     async def check_idle_forever(self) -> None:
         while True:
@@ -109,9 +108,7 @@ class FitnessWorker:
                     each.checking.cancel()
             if waited := set(self._tasks if must_stop_resets else (each.checking for each in self._running.values())):
                 await asyncio.wait(waited, timeout=time.total_seconds())
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await cancel_and_wait(*self._tasks)
 
     def _apply(self, units: list[UnitWork], asked_at: float) -> None:
         self._follow_assignment()

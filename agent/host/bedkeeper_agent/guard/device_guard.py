@@ -19,7 +19,7 @@ from bedkeeper_agent.hub import Hub
 from bedkeeper_agent.latest import Latest
 from bedkeeper_common.auth import Authenticator, ServiceTokenRefused
 from bedkeeper_common.callers import not_available
-from bedkeeper_common.tasks import background
+from bedkeeper_common.tasks import background, sleep_unless
 
 _TICK = timedelta(milliseconds=200)
 _LONGEST_POLL = timedelta(seconds=2)
@@ -119,8 +119,7 @@ class DeviceGuard:
                 if isinstance(error, ServiceTokenRefused):
                     self.end_all(_DISOWNED)
                 pause = _TICK.total_seconds()
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._is_outdated.wait(), pause)
+            await sleep_unless(self._is_outdated, timedelta(seconds=pause))
 
     async def watch_forever(self) -> None:
         hub = self._hub

@@ -33,6 +33,7 @@ from bedkeeper_agent.power.switches import Execute, Switches
 from bedkeeper_agent.secret_store import SecretStore
 from bedkeeper_common.callers import Caller, Load, allow
 from bedkeeper_common.request_ids import RequestKey, request_key
+from bedkeeper_common.tasks import sleep_unless
 from bedkeeper_gateway.server.masking import Mask
 
 # Whether each step is "on".
@@ -157,10 +158,7 @@ class PowerServicer:
 
     async def _stay_off(self, command: _Command) -> None:
         await self._journal.keep(command.key, _cut_short(command.device, _STOPPED))
-        with suppress(TimeoutError):
-            await asyncio.wait_for(
-                command.use.ended.wait(), command.device.power.off_time.ToTimedelta().total_seconds()
-            )
+        await sleep_unless(command.use.ended, command.device.power.off_time.ToTimedelta())
         command.use.require_allowed()
         await self._journal.keep(command.key, _unknown(command.device, [False, True], _STOPPED))
 

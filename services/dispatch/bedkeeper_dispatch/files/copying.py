@@ -21,7 +21,7 @@ from bedkeeper.errors import BedkeeperError, OutcomeUnknown, Unavailable
 from bedkeeper_common import logs, telemetry
 from bedkeeper_common.callers import Caller
 from bedkeeper_common.fairness import PerUser
-from bedkeeper_common.tasks import to_completion
+from bedkeeper_common.tasks import cancel_and_wait, sleep_unless, to_completion
 from bedkeeper_definitions.files import parse_definition
 from bedkeeper_dispatch.claimed_job import FailureStreak, Superseded
 from bedkeeper_dispatch.dependencies import Dependencies
@@ -64,9 +64,7 @@ class Copier:
                 with suppress(Unavailable, OutcomeUnknown):
                     for copy in await store.copies.claim(list(self._tasks), ttl):
                         self._start(copy)
-                with suppress(TimeoutError):
-                    async with asyncio.timeout((ttl / _RENEWALS_PER_TTL).total_seconds()):
-                        await store.has_new_copy.wait()
+                await sleep_unless(store.has_new_copy, ttl / _RENEWALS_PER_TTL)
         finally:
             await to_completion(self._stop())
 
@@ -89,9 +87,7 @@ class Copier:
 
     async def _stop(self) -> None:
         tasks = dict(self._tasks)
-        for task in tasks.values():
-            task.cancel()
-        await asyncio.gather(*tasks.values(), return_exceptions=True)
+        await cancel_and_wait(*tasks.values())
         with suppress(Unavailable, OutcomeUnknown):
             await self._deps.store.copies.release_claims(list(tasks))
 

@@ -17,6 +17,7 @@ from bedkeeper.api.orchestrator.v1.run_pb2 import Acquire, BedJob, Parameters, R
 from bedkeeper.contract.limits import WAIT_OVERDUE_AFTER
 from bedkeeper.errors import LeaseUnavailable, Refused
 from bedkeeper_common.callers import Caller
+from bedkeeper_common.tasks import cancel_and_wait
 from bedkeeper_dispatch.claimed_job import ClaimedJob, NotSent
 from bedkeeper_dispatch.dependencies import Dependencies
 from bedkeeper_dispatch.rules.lifecycle import note_position, pin_id_of
@@ -86,8 +87,7 @@ async def _unless_cancelled(claimed: ClaimedJob) -> Run | None:
                     return None
         return following.result()
     finally:
-        following.cancel()
-        await asyncio.gather(following, return_exceptions=True)
+        await cancel_and_wait(following)
 
 
 async def _overdue_at(claimed: ClaimedJob) -> float:

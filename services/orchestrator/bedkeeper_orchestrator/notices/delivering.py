@@ -8,6 +8,7 @@ from datetime import timedelta
 from bedkeeper.errors import BedkeeperError
 from bedkeeper_common import logs
 from bedkeeper_common.database import Database
+from bedkeeper_common.tasks import cancel_and_wait
 from bedkeeper_orchestrator.notices import destinations
 from bedkeeper_orchestrator.notices.collecting import repeat
 from bedkeeper_orchestrator.notices.sending import TRY_TIMEOUT, Sender
@@ -34,9 +35,7 @@ class Deliverer:
         try:
             await repeat(self._start_due, PERIOD, "deliveries")
         finally:
-            for task in self._tasks.values():
-                task.cancel()
-            await asyncio.gather(*self._tasks.values(), return_exceptions=True)
+            await cancel_and_wait(*self._tasks.values())
 
     async def _start_due(self) -> None:
         self._tasks = {name: task for name, task in self._tasks.items() if not task.done()}

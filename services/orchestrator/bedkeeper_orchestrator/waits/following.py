@@ -29,6 +29,7 @@ from bedkeeper_common.auth import POLL_PERIOD, Authenticator
 from bedkeeper_common.call_subjects import subjects_of_error
 from bedkeeper_common.callers import Caller
 from bedkeeper_common.refusal_log import RefusalLog
+from bedkeeper_common.tasks import cancel_and_wait
 from bedkeeper_orchestrator.runs import Runs
 from bedkeeper_orchestrator.waits.store import WaitRow, WaitStore
 
@@ -48,8 +49,7 @@ class Attempt:
         self.task.add_done_callback(lambda _: self.has_news.set())
 
     async def stop(self) -> None:
-        self.task.cancel()
-        await asyncio.gather(self.task, return_exceptions=True)
+        await cancel_and_wait(self.task)
 
     def _on_position(self, waiter: Waiter) -> None:
         self.waiter = waiter

@@ -16,7 +16,7 @@ from bedkeeper_common.auth import Authenticator
 from bedkeeper_common.callers import Caller, not_available
 from bedkeeper_common.refusal_log import RefusalLog
 from bedkeeper_common.request_ids import reused
-from bedkeeper_common.tasks import to_completion
+from bedkeeper_common.tasks import cancel_and_wait, sleep_unless, to_completion
 from bedkeeper_orchestrator.runs import Runs, run_id_for
 from bedkeeper_orchestrator.waits.asked_before import AskedBefore, subject_of
 from bedkeeper_orchestrator.waits.following import Attempt, Follower, record_grant
@@ -117,8 +117,7 @@ class Waits:
         try:
             # Another try of this request may be in the queue already, and this one would then hear nothing.
             while not attempt.has_news.is_set():
-                with suppress(TimeoutError):
-                    await asyncio.wait_for(attempt.has_news.wait(), _RENEW_EVERY.total_seconds())
+                await sleep_unless(attempt.has_news, _RENEW_EVERY)
                 if not attempt.has_news.is_set() and (earlier := await self.store.find(wait_id)):
                     return earlier
             wait.state = WAIT_STATE_WAITING
@@ -169,8 +168,6 @@ class Waits:
 
     async def _stop(self) -> None:
         if tasks := dict(self._tasks):
-            for task in tasks.values():
-                task.cancel()
-            await asyncio.gather(*tasks.values(), return_exceptions=True)
+            await cancel_and_wait(*tasks.values())
             with suppress(Unavailable, OutcomeUnknown):
                 await self.store.renew_claims(list(tasks), timedelta())
