@@ -14,8 +14,8 @@ import httpx2
 import jwt
 
 from bedkeeper.errors import InvalidArgument, Unauthenticated, Unavailable
+from bedkeeper_common.shared_calls import SharedCalls
 from bedkeeper_identity.sign_in.settings import checked_url
-from bedkeeper_identity.sign_in.shared_calls import SharedCalls
 
 _TIMEOUT = timedelta(seconds=5)
 # So long, a key that the issuer has withdrawn is still trusted.

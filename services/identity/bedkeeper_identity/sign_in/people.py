@@ -11,12 +11,12 @@ from bedkeeper.errors import AlreadyExists, InvalidArgument, NotAvailableToYou, 
 from bedkeeper_common import logs
 from bedkeeper_common.callers import Caller
 from bedkeeper_common.database import Connection, Database
+from bedkeeper_common.shared_calls import SharedCalls
 from bedkeeper_common.tokens import own_rights
 from bedkeeper_identity import history, issuing, rules, trust, users
 from bedkeeper_identity.sign_in import records, store
 from bedkeeper_identity.sign_in.provider import Account, Grant, Pending, Provider
 from bedkeeper_identity.sign_in.secret_keeping import decrypted, derived, digest_of, encrypted
-from bedkeeper_identity.sign_in.shared_calls import SharedCalls
 
 # Without a refresh token, the hub would not hear that someone has left.
 _LIFETIME_WITHOUT_REFRESH = timedelta(hours=12)
@@ -31,6 +31,7 @@ _NO_GROUP = "Your account is in no group that this lab admits. Ask an admin of t
 class People:
     def __init__(self, database: Database, provider: Provider, ci_users: set[str]) -> None:
         self.provider = provider
+        # A provider takes a code or a refresh token once, so its answer must be neither asked for twice nor dropped.
         self.calls = SharedCalls[bool | None]()
         self._database, self._settings, self._ci_users = database, provider.settings, ci_users
         self._issuer = provider.settings.issuer

@@ -8,13 +8,15 @@ _T = TypeVar("_T")
 
 
 class SharedCalls(Generic[_T]):
-    """A provider takes a code or a refresh token once, so its answer must be neither asked for twice nor dropped."""
+    """Callers who ask for one key at once share one task, and its result or failure."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_result: Callable[[Hashable, _T], None] = lambda _key, _result: None) -> None:
+        self._on_result = on_result
         self._running: dict[Hashable, asyncio.Task[_T]] = {}
 
     async def run(self, key: Hashable, work: Callable[[], Coroutine[Any, Any, _T]]) -> _T:
         self.start(key, work)
+        # One caller's deadline must not fail the others.
         return await asyncio.shield(self._running[key])
 
     def start(self, key: Hashable, work: Callable[[], Coroutine[Any, Any, _T]]) -> None:
@@ -26,5 +28,6 @@ class SharedCalls(Generic[_T]):
         await asyncio.gather(*self._running.values(), return_exceptions=True)
 
     def _forget(self, key: Hashable) -> None:
-        if not (task := self._running.pop(key)).cancelled():
-            task.exception()  # Its callers may all have left.
+        task = self._running.pop(key)
+        if not task.cancelled() and task.exception() is None:
+            self._on_result(key, task.result())
