@@ -1,15 +1,12 @@
 """The broker's SQLite file: each operation, written before it is sent, and the pins that a restart must pick up."""
 
-import asyncio
 import sqlite3
 import time
 from collections.abc import AsyncIterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
 
 from bedkeeper.api.broker.v1.broker_service_pb2 import ExecuteResponse, Operation
 from bedkeeper.api.identity.v1.identity_service_pb2 import User
@@ -19,6 +16,7 @@ from bedkeeper.api.leases.v1.lease_service_pb2 import AcquireLeaseRequest
 from bedkeeper.contract.limits import REQUEST_IDS_LAST
 from bedkeeper.errors import LimitExceeded, Refused, Unavailable
 from bedkeeper_common.request_ids import RequestKey, encoded, reused
+from bedkeeper_common.sqlite_thread import SqliteThread
 
 DEFAULT_BYTES_PER_USER = 20 * 2**30
 # Each brings the file to the next format.
@@ -134,21 +132,18 @@ class EarlierRequest:
 class Journal:
     def __init__(self, path: Path, bytes_per_user: int = DEFAULT_BYTES_PER_USER) -> None:
         self._bytes_per_user = bytes_per_user
-        self._thread = ThreadPoolExecutor(1)
-        self._sql = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
-        self._sql.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL")
-        if (found := self._sql.execute("PRAGMA user_version").fetchone()[0]) > len(_MIGRATIONS):
+        self._sql = SqliteThread(path)
+        if (found := self._sql.connection.execute("PRAGMA user_version").fetchone()[0]) > len(_MIGRATIONS):
             self.close()
             raise Unavailable(f"{path} is from a newer broker. Run that version.")
         for number, migration in enumerate(_MIGRATIONS[found:], found + 1):
-            self._sql.executescript(f"BEGIN; {migration} PRAGMA user_version = {number}; COMMIT;")
+            self._sql.connection.executescript(f"BEGIN; {migration} PRAGMA user_version = {number}; COMMIT;")
 
     def close(self) -> None:
-        self._thread.shutdown()
         self._sql.close()
 
     async def earlier(self, user: str, request_id: str) -> EarlierRequest | None:
-        for digest, answer, trouble, refusal in await self._run(_EARLIER, user, request_id):
+        for digest, answer, trouble, refusal in await self._sql.run(_EARLIER, user, request_id):
             return EarlierRequest(
                 digest, None if answer is None else ExecuteResponse.FromString(answer), trouble, refusal
             )
@@ -156,10 +151,10 @@ class Journal:
 
     async def keep_refusal(self, key: RequestKey, refusal: Refused) -> None:
         """Unless the request has been begun or refused already."""
-        await self._run(_KEEP_REFUSAL, key.caller, key.request_id, key.digest, encoded(refusal), time.time())
+        await self._sql.run(_KEEP_REFUSAL, key.caller, key.request_id, key.digest, encoded(refusal), time.time())
 
     async def require_room(self, user: str) -> None:
-        if await self._run("SELECT 1 FROM usage WHERE user = ? AND size >= ?", user, self._bytes_per_user):
+        if await self._sql.run("SELECT 1 FROM usage WHERE user = ? AND size >= ?", user, self._bytes_per_user):
             raise LimitExceeded(
                 f"The commands and replies of {user} in this broker's log have reached {self._bytes_per_user:,} bytes, "
                 "the limit for one user. Nothing was sent. Ask an admin to set BEDKEEPER_BROKER_LOG_RETENTION, or to "
@@ -174,7 +169,7 @@ class Journal:
         return self._delete_in_steps(_DELETE_REFUSALS, REQUEST_IDS_LAST)
 
     async def _delete_in_steps(self, statement: str, age: timedelta) -> AsyncIterator[int]:
-        while deleted := await self._run(statement, time.time() - age.total_seconds(), _ROWS_PER_STEP):
+        while deleted := await self._sql.run(statement, time.time() - age.total_seconds(), _ROWS_PER_STEP):
             yield len(deleted)
 
     async def begin(self, operation: Operation, *, digest: str, key: str, token: int | None) -> int:
@@ -184,19 +179,19 @@ class Journal:
             operation.acted_by,
         )
         with suppress(sqlite3.IntegrityError):
-            for (serial,) in await self._run(_BEGIN, *values):
+            for (serial,) in await self._sql.run(_BEGIN, *values):
                 return int(serial)
         raise reused()
 
     async def finish(self, serial: int, answer: ExecuteResponse | None, trouble: str | None) -> None:
         encoded = None if answer is None else answer.SerializeToString()
-        await self._run("UPDATE operations SET answer = ?, trouble = ? WHERE serial = ?", encoded, trouble, serial)
+        await self._sql.run("UPDATE operations SET answer = ?, trouble = ? WHERE serial = ?", encoded, trouble, serial)
 
     async def unread_replies(self, key: str, *, within: timedelta) -> int:
         """How many operations, since the last that was answered, were left unfinished or hid a query in a write."""
         query = "SELECT at, commands, answer FROM operations WHERE key = ? ORDER BY serial DESC LIMIT 100"
         unread = 0
-        for at, commands, stored in await self._run(query, key):
+        for at, commands, stored in await self._sql.run(query, key):
             answer = ExecuteResponse.FromString(stored or b"")
             if at < time.time() - within.total_seconds() or any(answer.replies) or answer.data:
                 break
@@ -210,7 +205,7 @@ class Journal:
             FROM operations WHERE key = ? AND ? IN ('', user) AND serial < ? ORDER BY serial DESC LIMIT ?
         """
         found = []
-        for serial, at, acted_by, *texts, commands, completed, trouble in await self._run(
+        for serial, at, acted_by, *texts, commands, completed, trouble in await self._sql.run(
             query, key, user, before or 2**62, limit
         ):
             operation = Operation(commands=commands.split("\n"), completed=bool(completed), trouble=trouble or "")
@@ -223,26 +218,23 @@ class Journal:
     async def pins(self) -> list[Pin]:
         return [
             Pin(pin_id, lease_id, bool(is_short), User.FromString(user), Instrument.FromString(instrument))
-            for pin_id, lease_id, is_short, user, instrument in await self._run("SELECT * FROM pins")
+            for pin_id, lease_id, is_short, user, instrument in await self._sql.run("SELECT * FROM pins")
         ]
 
     async def add_pin(self, pin: Pin) -> None:
         encoded = pin.user.SerializeToString(), pin.instrument.SerializeToString()
-        await self._run("INSERT INTO pins VALUES (?, ?, ?, ?, ?)", pin.pin_id, pin.lease_id, pin.is_short, *encoded)
+        await self._sql.run("INSERT INTO pins VALUES (?, ?, ?, ?, ?)", pin.pin_id, pin.lease_id, pin.is_short, *encoded)
 
     async def remove_pin(self, pin: Pin) -> None:
-        await self._run("DELETE FROM pins WHERE pin_id = ?", pin.pin_id)
+        await self._sql.run("DELETE FROM pins WHERE pin_id = ?", pin.pin_id)
 
     async def short_leases(self) -> list[ShortLease]:
-        rows = await self._run("SELECT user, request FROM short_leases")
+        rows = await self._sql.run("SELECT user, request FROM short_leases")
         return [ShortLease(User.FromString(user), AcquireLeaseRequest.FromString(request)) for user, request in rows]
 
     async def add_short_lease(self, asked: ShortLease) -> None:
         stored = asked.user.SerializeToString(), asked.request.SerializeToString()
-        await self._run("INSERT INTO short_leases VALUES (?, ?, ?)", asked.request.request_id, *stored)
+        await self._sql.run("INSERT INTO short_leases VALUES (?, ?, ?)", asked.request.request_id, *stored)
 
     async def remove_short_lease(self, asked: ShortLease) -> None:
-        await self._run("DELETE FROM short_leases WHERE request_id = ?", asked.request.request_id)
-
-    async def _run(self, query: str, *values: object) -> list[Any]:
-        return await asyncio.wrap_future(self._thread.submit(lambda: self._sql.execute(query, values).fetchall()))
+        await self._sql.run("DELETE FROM short_leases WHERE request_id = ?", asked.request.request_id)

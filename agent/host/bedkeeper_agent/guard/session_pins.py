@@ -4,7 +4,6 @@ import asyncio
 import contextvars
 import sqlite3
 from collections.abc import AsyncIterator, Coroutine
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
 from dataclasses import astuple, dataclass, field
 from datetime import UTC, datetime, timedelta
@@ -17,6 +16,7 @@ from bedkeeper.errors import BedkeeperError, NotAvailableToYou, OutcomeUnknown, 
 from bedkeeper_agent.guard.snapshot import Snapshot
 from bedkeeper_agent.hub import Hub
 from bedkeeper_common import logs
+from bedkeeper_common.sqlite_thread import SqliteThread
 from bedkeeper_common.tasks import exit_on_failure
 
 _RETRY_PAUSE = timedelta(milliseconds=500)
@@ -24,8 +24,6 @@ _CALL_TIMEOUT = _LONGEST_WAIT = timedelta(seconds=5)
 # For the last host of this name to have cut its sessions, once their lease had run out by its own clock.
 _TIME_TO_CUT = timedelta(seconds=10)
 _SCHEMA = """
-    PRAGMA journal_mode = WAL;
-    PRAGMA synchronous = FULL;
     CREATE TABLE IF NOT EXISTS pins (pin_id TEXT PRIMARY KEY, key TEXT NOT NULL);
     -- Those that would outlive this process. After its id, the columns are the fields of _Command.
     CREATE TABLE IF NOT EXISTS commands (
@@ -64,7 +62,7 @@ class _Pin:
     # Its holder and their colleagues share the pin. None once the pin is being cleared.
     lease_id: str | None
     # None for a pin that the last host of this name set.
-    journaled: asyncio.Future[object] | None = None
+    journaled: asyncio.Future[Any] | None = None
     uses: int = 0
     freeze_reason: str = ""
     cleared: asyncio.Event = field(default_factory=asyncio.Event)
@@ -75,16 +73,14 @@ class SessionPins:
 
     def __init__(self, hub: Hub, journal: Path) -> None:
         self._hub = hub
-        self._thread = ThreadPoolExecutor(1)
-        self._sql = sqlite3.connect(journal, isolation_level=None, check_same_thread=False)
-        self._sql.executescript(_SCHEMA)
+        self._sql = SqliteThread(journal, _SCHEMA)
         self._id_prefix = str(uuid4())
         self._pins: dict[str, _Pin] = {}
         self._clearing: dict[str, asyncio.Task[None]] = {}
-        self._recovered: dict[str, str] = dict(self._sql.execute(_PINS))
+        self._recovered: dict[str, str] = dict(self._sql.connection.execute(_PINS))
         # A command that the dead process left open counts as a use of its pin, while its user has the device.
         self._orphans: dict[_Command, _Pin] = {}
-        commands = [_Command(*row) for row in self._sql.execute(_OLDEST_COMMANDS)]
+        commands = [_Command(*row) for row in self._sql.connection.execute(_OLDEST_COMMANDS)]
         for pin_id, key in self._recovered.items():
             self._pins[key] = pin = _Pin(pin_id, key, None)
             if left_open := [each for each in commands if each.pin_id == pin_id]:
@@ -101,7 +97,6 @@ class SessionPins:
             for task in (await asyncio.wait(tasks, timeout=_LONGEST_WAIT.total_seconds()))[1]:
                 task.cancel()
             await asyncio.wait(tasks)
-        self._thread.shutdown()
         self._sql.close()
 
     @asynccontextmanager
@@ -119,13 +114,13 @@ class SessionPins:
         began_at = f"{datetime.now(UTC):%Y-%m-%d %H:%M:%S} UTC"
         command = _Command(self._pins[key].pin_id, key, lease_id, user, began_at)
         try:
-            await self._write("INSERT INTO commands VALUES (?, ?, ?, ?, ?, ?)", command_id, *astuple(command))
+            await self._sql.run("INSERT INTO commands VALUES (?, ?, ?, ?, ?, ?)", command_id, *astuple(command))
         except sqlite3.Error as error:
             raise _cannot_write(error) from error
 
     def forget_command(self, command_id: str) -> None:
         """If this write fails, the row goes with its pin."""
-        self._thread.submit(self._sql.execute, "DELETE FROM commands WHERE command_id = ?", (command_id,))
+        self._sql.start("DELETE FROM commands WHERE command_id = ?", command_id)
 
     def freeze_for_orphans(self, seen: Snapshot) -> None:
         """Nothing can stop such a command, or prove that it has stopped. So a freeze takes the place of its cut."""
@@ -170,7 +165,7 @@ class SessionPins:
                 pin = _Pin(found.pin_id, key, lease_id)
             else:
                 pin_id = f"{self._id_prefix}/{uuid4()}"
-                pin = _Pin(pin_id, key, lease_id, self._write("INSERT INTO pins VALUES (?, ?)", pin_id, key))
+                pin = _Pin(pin_id, key, lease_id, self._sql.run("INSERT INTO pins VALUES (?, ?)", pin_id, key))
             self._pins[key] = pin
         pin.uses += 1
         return pin
@@ -192,8 +187,8 @@ class SessionPins:
     async def _clear(self, pin: _Pin) -> None:
         await self._unpin(pin.key, pin.pin_id, pin.freeze_reason)
         with suppress(sqlite3.Error):  # The next start then unpins it again, which changes nothing.
-            await self._write("DELETE FROM commands WHERE pin_id = ?", pin.pin_id)
-            await self._write("DELETE FROM pins WHERE pin_id = ?", pin.pin_id)
+            await self._sql.run("DELETE FROM commands WHERE pin_id = ?", pin.pin_id)
+            await self._sql.run("DELETE FROM pins WHERE pin_id = ?", pin.pin_id)
         self._forget(pin)
 
     async def _unpin(self, key: str, pin_id: str, freeze_reason: str = "") -> None:
@@ -217,10 +212,6 @@ class SessionPins:
         self._clearing[pin_id] = task = asyncio.create_task(clearing, context=contextvars.Context())
         task.add_done_callback(exit_on_failure)
         task.add_done_callback(lambda _: self._clearing.pop(pin_id))
-
-    def _write(self, statement: str, *values: str) -> asyncio.Future[object]:
-        """In the order of the calls, on one thread."""
-        return asyncio.wrap_future(self._thread.submit(self._sql.execute, statement, values))
 
 
 def _cannot_write(error: sqlite3.Error) -> Unavailable:

@@ -3,14 +3,12 @@
 import time
 from pathlib import Path
 
-from google.rpc.status_pb2 import Status
-
 from bedkeeper.api.agent.v1.power_service_pb2 import PowerReading
 from bedkeeper.contract.limits import REQUEST_IDS_LAST
-from bedkeeper.contract.statuses import error_in, status_of
+from bedkeeper.contract.statuses import status_of
 from bedkeeper.errors import BedkeeperError
 from bedkeeper_agent.sqlite_file import SqliteFile
-from bedkeeper_common.request_ids import RequestKey, reused
+from bedkeeper_common.request_ids import RequestKey, refusal_in, reused
 
 _SCHEMA = """
     CREATE TABLE IF NOT EXISTS requests (
@@ -44,7 +42,7 @@ class PowerJournal(SqliteFile):
         for digest, reading, error in await self.run(find, key.caller, key.request_id):
             if digest != key.digest:
                 return reused()
-            return (error_in(Status.FromString(error)) or reused()) if error else PowerReading.FromString(reading)
+            return refusal_in(error) if error else PowerReading.FromString(reading)
         return None
 
     async def keep(self, key: RequestKey, outcome: PowerReading | BedkeeperError) -> None:
