@@ -1,9 +1,10 @@
 """Checks for the kinds of argument that many RPCs take."""
 
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 from uuid import UUID
 
 from google.protobuf.duration_pb2 import Duration
+from google.protobuf.timestamp_pb2 import Timestamp
 
 from bedkeeper.errors import InvalidArgument, LimitExceeded
 
@@ -26,6 +27,13 @@ def checked_duration(duration: Duration, name: str) -> timedelta:
     if duration.seconds < 0 or duration.nanos < 0 or not duration.ToTimedelta():
         raise InvalidArgument(f"The {name} must be longer than zero.")
     return duration.ToTimedelta()
+
+
+def checked_time(time: Timestamp) -> datetime:
+    try:
+        return time.ToDatetime(UTC)
+    except (ValueError, OverflowError) as error:
+        raise InvalidArgument("A time is outside the years 1 to 9999.") from error
 
 
 def checked_id(text: str, name: str) -> UUID:

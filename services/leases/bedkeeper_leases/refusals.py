@@ -9,6 +9,7 @@ from bedkeeper.api.leases.v1 import lease_pb2 as api
 from bedkeeper.contract.durations import format_duration
 from bedkeeper.contract.keys import ADDRESS, LAB
 from bedkeeper.contract.pins import AGENT, owner_of
+from bedkeeper.contract.times import format_utc
 from bedkeeper_common.callers import not_available
 from bedkeeper_common.request_ids import reused
 from bedkeeper_leases.policy_refusals import kept_for_others, over_quota
@@ -56,13 +57,9 @@ def error_of(refusal: Row, viewer: Viewer) -> errors.BedkeeperError:
     return type(error)(message, (), **error.metadata, waited=f"{waited.total_seconds():g}s")
 
 
-def _clock(time: datetime) -> str:
-    return f"{time.astimezone(UTC):%Y-%m-%d %H:%M:%S} UTC"
-
-
 def _until(refusal: Row) -> tuple[str, dict[str, str]]:
     free_at, now = datetime.fromisoformat(refusal["free_at"]), datetime.fromisoformat(refusal["now"])
-    words = f"{_clock(free_at)} (in {format_duration(free_at - now, parts=2)})"
+    words = f"{format_utc(free_at)} (in {format_duration(free_at - now, parts=2)})"
     return words, {"free_at": free_at.astimezone(UTC).isoformat()}
 
 
@@ -81,7 +78,7 @@ def obstacle_words(state: api.KeyState) -> str:
         return f"is held by {holder}" + (", who renews it by heartbeat" if state.term == api.TERM_HEARTBEAT else "")
     if state.pins and all(pin.HasField("stop_by") for pin in state.pins):
         whose, stop_by = state.pins[0].holder or "another user", state.pins[0].stop_by.ToDatetime(UTC)
-        return f"is pinned until the process of {whose} has stopped, at {_clock(stop_by)} at the latest"
+        return f"is pinned until the process of {whose} has stopped, at {format_utc(stop_by)} at the latest"
     if pins := [pin for pin in state.pins if not pin.HasField("stop_by")]:
         return f"is pinned by {owner_of(pins[0])}, which may still be acting on it"
     return _unheld_words(state)
@@ -287,7 +284,7 @@ def _how_it_ended(lease: api.Lease) -> str:
     ending = lease.ending
     by = f" by {ending.actor}" if ending.actor and ending.actor != lease.holder else ""
     why = f" ({ending.reason})" if ending.reason else ""
-    return f"Lease {lease.lease_id} {_ENDINGS[ending.cause]}{by} at {_clock(ending.ended_at.ToDatetime(UTC))}{why}"
+    return f"Lease {lease.lease_id} {_ENDINGS[ending.cause]}{by} at {format_utc(ending.ended_at.ToDatetime(UTC))}{why}"
 
 
 def _expired(refusal: Row, viewer: Viewer) -> errors.BedkeeperError:

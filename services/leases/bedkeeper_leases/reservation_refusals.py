@@ -4,6 +4,7 @@ from datetime import UTC, datetime, timedelta
 
 from bedkeeper import errors
 from bedkeeper.contract.durations import format_duration
+from bedkeeper.contract.times import format_utc
 from bedkeeper_leases.views import Row, Viewer
 
 _MINUTE, _SECOND = timedelta(minutes=1), timedelta(seconds=1)
@@ -47,7 +48,7 @@ def _utc(text: str) -> datetime:
 
 
 def _clock(text: str) -> str:
-    return f"{_utc(text):%Y-%m-%d %H:%M:%S} UTC"
+    return format_utc(_utc(text))
 
 
 def _what(label: str, key: str) -> str:

@@ -12,6 +12,7 @@ from typing import Any
 from uuid import uuid4
 
 from bedkeeper.api.orchestrator.v1.lab_host_service_pb2 import PinDeviceRequest, UnpinDeviceRequest
+from bedkeeper.contract.times import format_utc
 from bedkeeper.errors import BedkeeperError, NotAvailableToYou, OutcomeUnknown, PinConflict, Unavailable
 from bedkeeper_agent.guard.snapshot import Snapshot
 from bedkeeper_agent.hub import Hub
@@ -111,7 +112,7 @@ class SessionPins:
 
     async def note_command(self, command_id: str, lease_id: str, user: str, key: str) -> None:
         """Only while the key is `pinned`."""
-        began_at = f"{datetime.now(UTC):%Y-%m-%d %H:%M:%S} UTC"
+        began_at = format_utc(datetime.now(UTC))
         command = _Command(self._pins[key].pin_id, key, lease_id, user, began_at)
         try:
             await self._sql.run("INSERT INTO commands VALUES (?, ?, ?, ?, ?, ?)", command_id, *astuple(command))

@@ -51,6 +51,11 @@ def format_time(time: datetime, zone: tzinfo | None = None) -> str:
     return f"{clock} {name} ({_offset(there)})" if name[-1].isalpha() else f"{clock} {_offset(there)}"
 
 
+def format_utc(time: datetime) -> str:
+    """Such as "2027-01-05 13:00:00 UTC", for a message whose reader's zone is not known."""
+    return f"{time.astimezone(timezone.utc):%Y-%m-%d %H:%M:%S} UTC"
+
+
 def _offset(time: datetime) -> str:
     return time.isoformat(timespec="seconds")[len("2027-01-05T14:00:00") :]
 

@@ -9,6 +9,7 @@ from functools import partial
 from bedkeeper.api.leases.v1.lease_pb2 import LEASE_STATE_SUSPENDED
 from bedkeeper.api.orchestrator.v1.orchestrator_service_pb2 import RecheckRunRequest, RecheckRunResponse
 from bedkeeper.bookings import Booking
+from bedkeeper.contract.times import format_utc
 from bedkeeper.errors import BedkeeperError, ManifestChanged, Refused
 from bedkeeper.holding.held_lease import Holding, OnLost
 from bedkeeper.holding.notices import show_notices
@@ -67,7 +68,7 @@ class HeldBed(Holding, Booking):
             return f"{beds} was not kept. {refusal.message}"
         except BedkeeperError as error:
             return f"It is not known whether {beds} was kept; `bedkeeper lease list` says. {error.message}"
-        return f"{beds} is kept as your booking until {until:%Y-%m-%d %H:%M:%S} UTC, lease {self.lease_id}."
+        return f"{beds} is kept as your booking until {format_utc(until)}, lease {self.lease_id}."
 
     def fence(self) -> None:
         super().fence()

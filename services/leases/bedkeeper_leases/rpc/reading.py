@@ -2,9 +2,7 @@
 
 from collections.abc import AsyncIterator
 from contextlib import aclosing
-from datetime import UTC, datetime, timedelta
-
-from google.protobuf.timestamp_pb2 import Timestamp
+from datetime import timedelta
 
 from bedkeeper.api.identity.v1.identity_service_pb2 import FEATURE_BEDS
 from bedkeeper.api.leases.v1 import lease_service_pb2 as api
@@ -12,7 +10,7 @@ from bedkeeper.contract import keys
 from bedkeeper.contract.limits import MAX_KEYS_PAGE_SIZE
 from bedkeeper.contract.timestamps import to_timestamp
 from bedkeeper.errors import InvalidArgument
-from bedkeeper_common.arguments import checked_duration
+from bedkeeper_common.arguments import checked_duration, checked_time
 from bedkeeper_common.callers import Caller, Load, Service, allow
 from bedkeeper_leases.alternatives import checked_keys
 from bedkeeper_leases.queries import EventFilter
@@ -104,8 +102,8 @@ class Reading(Servicer):
             user=request.user.strip().lower(),
             lease_id=lease_id_in(request) if request.lease_id else None,
             within=checked_duration(request.within, "time to look back") if request.HasField("within") else None,
-            after=_time(request.after) if request.HasField("after") else None,
-            before=_time(request.before) if request.HasField("before") else None,
+            after=checked_time(request.after) if request.HasField("after") else None,
+            before=checked_time(request.before) if request.HasField("before") else None,
         )
         if wanted.user and not viewer.sees(wanted.user):
             return api.ListEventsResponse()
@@ -133,10 +131,3 @@ class Reading(Servicer):
         async with aclosing(self._watches.watch(request, self._leases.viewer(caller))) as batches:
             async for batch in batches:
                 yield batch
-
-
-def _time(time: Timestamp) -> datetime:
-    try:
-        return time.ToDatetime(UTC)
-    except ValueError as error:
-        raise InvalidArgument("A time is outside the years 1 to 9999.") from error

@@ -1,9 +1,7 @@
 """The RPCs of reservations."""
 
 from base64 import b64decode, b64encode
-from datetime import UTC, datetime, timedelta
-
-from google.protobuf.timestamp_pb2 import Timestamp
+from datetime import datetime, timedelta
 
 from bedkeeper.api.identity.v1.identity_service_pb2 import FEATURE_BEDS
 from bedkeeper.api.leases.v1 import lease_service_pb2 as api
@@ -12,7 +10,7 @@ from bedkeeper.api.leases.v1.schedule_pb2 import Schedule
 from bedkeeper.contract.limits import MAX_PAGE_SIZE
 from bedkeeper.contract.timestamps import to_timestamp
 from bedkeeper.errors import InvalidArgument, Refused
-from bedkeeper_common.arguments import MAX_NOTE, checked_id, checked_text
+from bedkeeper_common.arguments import MAX_NOTE, checked_id, checked_text, checked_time
 from bedkeeper_common.callers import Caller, Load, Service, allow
 from bedkeeper_common.paging import page_of
 from bedkeeper_leases import commands
@@ -43,7 +41,7 @@ class Reserving(Servicer):
             version=request.version or None,
             reservation_id=checked_id(request.reservation_id, "reservation id"),
             request=acquire_command(request.acquire, caller, self._leases.confirm_within),
-            starts_at=_time(request.starts_at),
+            starts_at=checked_time(request.starts_at),
             start_order=b64encode(request.order).decode(),
             most=reservations.most,
             horizon=reservations.horizon,
@@ -71,8 +69,8 @@ class Reserving(Servicer):
         found = await self._leases.reservations.listed(
             holder=holder,
             prefixes=checked_keys(request.key_prefixes),
-            ends_after=_time(request.ends_after) if request.HasField("ends_after") else None,
-            starts_before=_time(request.starts_before) if request.HasField("starts_before") else None,
+            ends_after=checked_time(request.ends_after) if request.HasField("ends_after") else None,
+            starts_before=checked_time(request.starts_before) if request.HasField("starts_before") else None,
             include_closed=request.include_closed,
             cursor=page.cursor,
             limit=page.size + 1,
@@ -82,7 +80,7 @@ class Reserving(Servicer):
 
     @allow(services=ACQUIRING_SERVICES)
     async def ReadSchedules(self, request: api.ReadSchedulesRequest, caller: Caller) -> api.ReadSchedulesResponse:
-        period = Span(_time(request.period.starts_at), _time(request.period.ends_at))
+        period = Span(checked_time(request.period.starts_at), checked_time(request.period.ends_at))
         if not timedelta() < period.end - period.start <= _LONGEST_PERIOD:
             raise InvalidArgument(f"A period ends after its start, and at most {_LONGEST_PERIOD.days} days after it.")
         await self._leases.members.catch_up(caller.user)
@@ -159,10 +157,3 @@ class Reserving(Servicer):
         )
         await self._leases.change(command, request, caller)
         return api.MarkReservationLateResponse()
-
-
-def _time(timestamp: Timestamp) -> datetime:
-    try:
-        return timestamp.ToDatetime(UTC)
-    except (ValueError, OverflowError) as error:
-        raise InvalidArgument("A time is not between the years 1 and 9999.") from error

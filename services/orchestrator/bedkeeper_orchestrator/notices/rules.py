@@ -16,6 +16,7 @@ from bedkeeper.api.orchestrator.v1 import notice_pb2 as api
 from bedkeeper.contract import keys
 from bedkeeper.contract.job_words import job_kind, job_status
 from bedkeeper.contract.lease_words import ending_words, labels_of
+from bedkeeper.contract.times import format_utc
 
 _IDS = UUID("6f1d3c1e-58a4-4b0e-9d53-0c6a2f6f7b21")
 _NAMES_SHOWN = 5
@@ -190,4 +191,4 @@ def _is_person(name: str) -> bool:
 
 
 def _time(time: Timestamp) -> str:
-    return f"{time.ToDatetime(UTC):%Y-%m-%d %H:%M:%S} UTC"
+    return format_utc(time.ToDatetime(UTC))
