@@ -22,6 +22,7 @@ from bedkeeper_common.trust import follow_identity
 from bedkeeper_inventory.catalog import Catalog
 from bedkeeper_inventory.cover_new_keys import NewKeyCoverer
 from bedkeeper_inventory.doubt import DOUBT_PERIOD, record_doubts
+from bedkeeper_inventory.lease_service_sync import follow_forever
 from bedkeeper_inventory.observations_backfill import backfill_observations
 from bedkeeper_inventory.policy.sender import PolicySender
 from bedkeeper_inventory.publishing import Publisher
@@ -45,9 +46,9 @@ async def assemble(stack: AsyncExitStack, settings: Settings) -> server.App:
     address = settings.leases_address
     leases = await stack.enter_async_context(Peer(Service.LEASES, address, settings)) if address else None
     units = UnitSender(database, catalog, leases)
-    await stack.enter_async_context(background(units.follow_forever()))
+    await stack.enter_async_context(background(follow_forever(units.follow, "units_put_off")))
     policies = PolicySender(database, catalog, leases)
-    await stack.enter_async_context(background(policies.follow_forever()))
+    await stack.enter_async_context(background(follow_forever(policies.follow, "policy_put_off")))
     authenticator = await follow_identity(stack, settings, database)
     publisher = Publisher(database, catalog, NewKeyCoverer(leases), units, policies, authenticator)
     documents = DocumentServicer(database, publisher)

@@ -9,8 +9,7 @@ from bedkeeper.api.leases.v1.fitness_pb2 import Unit
 from bedkeeper.api.leases.v1.lease_service_pb2 import SetUnitsRequest
 from bedkeeper.api.leases.v1.lease_service_pb2_grpc import LeaseServiceStub
 from bedkeeper.contract import keys
-from bedkeeper.errors import BedkeeperError, OutcomeUnknown, Unavailable
-from bedkeeper_common import logs
+from bedkeeper.errors import OutcomeUnknown, Unavailable
 from bedkeeper_common.caching import SharedCache
 from bedkeeper_common.database import Database
 from bedkeeper_common.digests import digest_of
@@ -19,9 +18,9 @@ from bedkeeper_common.session_timeouts import set_local_idle_timeout
 from bedkeeper_inventory import store
 from bedkeeper_inventory.catalog import Catalog
 from bedkeeper_inventory.document_names import MANIFEST
+from bedkeeper_inventory.lease_service_sync import before_commit
 from bedkeeper_inventory.manifest.model import Device, Manifest
 
-_COMPARE_EVERY = timedelta(seconds=10)
 # The first manifest of a large lab takes many changes.
 _TIMEOUT = timedelta(minutes=2)
 
@@ -65,24 +64,14 @@ class UnitSender:
         if self._leases is None or request.digest in ("", (await self._of(previous_digest)).digest):
             return
         request.only_add = True
-        try:
+        with before_commit():
             await self._leases.change(LeaseServiceStub(self._leases.channel).SetUnits, request, None, timeout=_TIMEOUT)
-        except OutcomeUnknown as error:
-            raise Unavailable("The lease service did not answer, so nothing was published. Try again.") from error
 
     async def follow(self) -> None:
         """Brings the lease service into line with the present manifest. If that fails, the next call does it."""
         with suppress(Unavailable, OutcomeUnknown):
             if self._leases and (digest := (await self._catalog.present())[0]):
                 await self._follow(self._leases, digest)
-
-    async def follow_forever(self) -> None:
-        while True:
-            await asyncio.sleep(_COMPARE_EVERY.total_seconds())
-            try:
-                await self.follow()
-            except BedkeeperError as error:
-                logs.info("units_put_off", reason=error.reason)
 
     async def _follow(self, leases: Peer, digest: str) -> None:
         set_units, units = LeaseServiceStub(leases.channel).SetUnits, await self._of(digest)

@@ -7,8 +7,7 @@ from bedkeeper.api.leases.v1.lease_service_pb2 import SetPolicyRequest
 from bedkeeper.api.leases.v1.lease_service_pb2_grpc import LeaseServiceStub
 from bedkeeper.contract.keys import bed_prefix
 from bedkeeper.contract.timestamps import to_duration
-from bedkeeper.errors import BedkeeperError, OutcomeUnknown, Unavailable
-from bedkeeper_common import logs
+from bedkeeper.errors import Unavailable
 from bedkeeper_common.caching import SharedCache
 from bedkeeper_common.database import Connection, Database
 from bedkeeper_common.digests import digest_of
@@ -18,11 +17,11 @@ from bedkeeper_inventory import store
 from bedkeeper_inventory.catalog import Catalog
 from bedkeeper_inventory.condition_index import ConditionIndex
 from bedkeeper_inventory.document_names import MANIFEST
+from bedkeeper_inventory.lease_service_sync import before_commit
 from bedkeeper_inventory.manifest.model import Manifest
 from bedkeeper_inventory.policy.membership import beds_in
 from bedkeeper_inventory.policy.model import Policy
 
-_COMPARE_EVERY = timedelta(seconds=10)
 # A publish keeps readers of the manifest waiting meanwhile.
 _TIMEOUT = timedelta(seconds=15)
 
@@ -58,10 +57,8 @@ class PolicySender:
                 "Set BEDKEEPER_LEASES_ADDRESS for the inventory service."
             )
         request = await asyncio.to_thread(request_for, policy, manifest)
-        try:
+        with before_commit():
             await self._leases.change(LeaseServiceStub(self._leases.channel).SetPolicy, request, None, timeout=_TIMEOUT)
-        except OutcomeUnknown as error:
-            raise Unavailable("The lease service did not answer, so nothing was published. Try again.") from error
 
     async def follow(self) -> None:
         """Brings the lease service into line with what is published."""
@@ -79,14 +76,6 @@ class PolicySender:
             await store.lock(connection, MANIFEST)
             if await _published(connection) == published:
                 await self._leases.change(set_policy, request, None, timeout=_TIMEOUT)
-
-    async def follow_forever(self) -> None:
-        while True:
-            await asyncio.sleep(_COMPARE_EVERY.total_seconds())
-            try:
-                await self.follow()
-            except BedkeeperError as error:
-                logs.info("policy_put_off", reason=error.reason)
 
     async def _request(self, policy: Policy, digest: str) -> SetPolicyRequest:
         manifest = (await self._catalog.snapshot(digest)).manifest if digest and policy.pools else None
