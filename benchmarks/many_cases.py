@@ -10,6 +10,7 @@ from xml.etree import ElementTree
 
 import psutil
 
+from bedkeeper_launcher.plan import HUB_SERVICES
 from benchmarks.load import Timing, check_target, show
 from tests.support.gateway import running_gateway
 from tests.support.jobs import RIG
@@ -26,7 +27,6 @@ def test_the_port_carries_traffic(port, record_property):
     print(f"port {{port}} is up, and its counters are as expected\\n" * 15)
     assert (port + 1) % {one_in}, "no link"
 """
-_SERVICES = ("orchestrator", "identity", "inventory", "leases", "dispatch", "gateway-adapter")
 _TESTS = "pytest itself"
 
 
@@ -45,7 +45,7 @@ async def many_cases(stack: AsyncExitStack, _: Timing) -> None:
 
 def _peaks_mb(lab: Any, gateway: Any, folder: Path, count: int) -> dict[str, float]:
     (tests := folder / "test_ports.py").write_text(_SUITE.format(count=count, one_in=_FAILING_ONE_IN))
-    servers = {name: lab.service(name).pid for name in _SERVICES} | {"the gateway": gateway.process.pid}
+    servers = {name: lab.service(name).pid for name in HUB_SERVICES} | {"the gateway": gateway.process.pid}
     peaks: dict[str, float] = {}
 
     def run(*arguments: object) -> None:

@@ -1,12 +1,12 @@
 """Stores and reads a bundle a part at a time, so that neither dispatch nor PostgreSQL holds the whole in memory."""
 
 import hashlib
-import re
 from collections.abc import AsyncIterator
 from datetime import timedelta
 
 from bedkeeper.api.dispatch.v1.dispatch_service_pb2 import PutBundlePartRequest
 from bedkeeper.contract.bundles import PART_BYTES, require_size
+from bedkeeper.contract.digests import is_sha256
 from bedkeeper.errors import InvalidArgument
 from bedkeeper_common.cleaning import delete_in_steps
 from bedkeeper_common.database import Connection, Database
@@ -53,7 +53,7 @@ async def put_part(store: Store, owner: str, part: PutBundlePartRequest) -> bool
     """True once the owner has the whole bundle stored."""
     require_size(part.size)
     digest, size = part.digest, len(part.content)
-    if not re.fullmatch("[0-9a-f]{64}", digest):
+    if not is_sha256(digest):
         raise InvalidArgument("The digest is the bundle's SHA-256, in lower-case hex.")
     if part.offset % PART_BYTES or not size or size != min(PART_BYTES, part.size - part.offset):
         raise InvalidArgument("A part starts at a multiple of 1 MiB, and has 1 MiB or all that is left of the bundle.")

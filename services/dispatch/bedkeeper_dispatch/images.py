@@ -6,7 +6,6 @@ Each user has a folder, so that knowing a digest is not enough to install or spo
 import asyncio
 import hashlib
 import os
-import re
 import time
 from collections.abc import AsyncIterator
 from contextlib import suppress
@@ -14,6 +13,7 @@ from datetime import timedelta
 from pathlib import Path
 
 from bedkeeper.api.dispatch.v1.dispatch_service_pb2 import PutImagePartRequest
+from bedkeeper.contract.digests import is_sha256
 from bedkeeper.contract.images import IMAGE_PART_BYTES, require_image_size
 from bedkeeper.errors import InvalidArgument, LimitExceeded
 from bedkeeper_common.database import Database
@@ -87,7 +87,7 @@ class ImageFolder:
         return self._root / hashlib.sha256(owner.encode()).hexdigest()[:32]
 
     def _path(self, owner: str, digest: str) -> Path:
-        if not re.fullmatch("[0-9a-f]{64}", digest):
+        if not is_sha256(digest):
             raise InvalidArgument("The digest is the image's SHA-256, in lower-case hex.")
         return self._folder(owner) / digest
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from ipaddress import ip_network
 
 from bedkeeper.api.inventory.v1 import bed_pb2 as api
+from bedkeeper.contract.booked_devices import device_counts
 from bedkeeper.contract.condition_parser import parse_conditions
 from bedkeeper.contract.conditions import Condition, kinds_named, label_conditions
-from bedkeeper.contract.device_types import standard_type
 from bedkeeper.contract.keys import MAX_KEYS, MAX_PARTS, SHARED, fold
 from bedkeeper.errors import InvalidArgument, LimitExceeded
 from bedkeeper_common.arguments import checked_text
@@ -63,11 +63,10 @@ class AddressRequirement:
 def requirement_of(need: api.Need, manifest: Manifest) -> Requirement:
     if max(len(need.devices), len(need.labels)) > MAX_ENTRIES:
         raise LimitExceeded(f"A need names at most {MAX_ENTRIES} device types and {MAX_ENTRIES} labels.")
-    counts: Counter[str] = Counter()
     for device in need.devices:
         if not checked_text(device.type, "device type", MAX_TEXT).strip():
             raise InvalidArgument("A device type is empty. Name it, such as load-balancer.")
-        counts[fold(standard_type(device.type))] += device.count or 1
+    counts = device_counts(need)
     for text in (*need.labels, *need.labels.values()):
         checked_text(text, "label", MAX_TEXT)
     conditions = (*label_conditions(need.labels), *parse_conditions(need.where))

@@ -7,6 +7,7 @@ import secrets
 from dataclasses import dataclass
 from pathlib import Path
 
+from bedkeeper.contract.digests import is_sha256
 from bedkeeper.errors import InvalidArgument
 from bedkeeper_common.durable_files import write_durably
 from bedkeeper_gateway.config import read_toml
@@ -30,7 +31,7 @@ class Caller:
 
 def read_keys(path: Path) -> dict[str, str]:
     digests = {role: str(digest).lower() for role, digest in read_toml(path).items()}
-    is_sound = digests.keys() <= {RUN, ADMIN} and all(re.fullmatch("[0-9a-f]{64}", each) for each in digests.values())
+    is_sound = digests.keys() <= {RUN, ADMIN} and all(is_sha256(each) for each in digests.values())
     if not is_sound or len(set(digests.values())) < len(digests):
         raise InvalidArgument(f"{path} may hold only run and admin, each the SHA-256 of a different key, in hex.")
     return digests

@@ -14,7 +14,7 @@ from bedkeeper.contract.keys import fold
 from bedkeeper.errors import InvalidArgument
 from bedkeeper_inventory.manifest.changes import read_changes
 from bedkeeper_inventory.manifest.device_access import read_access
-from bedkeeper_inventory.manifest.devices import DEVICE_AGENT_KEYS, DeclaredDevice
+from bedkeeper_inventory.manifest.devices import DEVICE_AGENT_KEYS, WAYS_IN, DeclaredDevice
 from bedkeeper_inventory.manifest.hardware import require_own_hardware
 from bedkeeper_inventory.manifest.model import Bed, Device, Manifest
 from bedkeeper_inventory.manifest.nodes import Fields, Node
@@ -23,7 +23,6 @@ from bedkeeper_inventory.manifest.runner import read_runner
 from bedkeeper_inventory.manifest.typed_secrets import refuse_passwords
 
 BED_AGENT_KEYS = ("agent", "changes", "runner")
-_WAYS_IN = ("ssh", "console", "power")
 
 
 @dataclass(frozen=True)
@@ -96,7 +95,7 @@ class _AgentReader:
 
 
 def _has_a_way_in(fields: Fields) -> bool:
-    return any(not fields[name].is_null for name in _WAYS_IN)
+    return any(not fields[name].is_null for name in WAYS_IN)
 
 
 def _read_agent(node: Node, *, is_reached: bool) -> str:

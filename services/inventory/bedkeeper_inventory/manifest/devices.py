@@ -21,6 +21,7 @@ DEVICE_KEYS = (
     *("channels", "access", "connection", "safe_state", "labels"),
 )
 # Read later, in agents.py, and never taken from a gateway's export. The last two are there to be refused.
+WAYS_IN = ("ssh", "console", "power")
 DEVICE_AGENT_KEYS = (
     *("agent", "platform", "ssh", "console", "power", "probes", "error_pattern", "health", "reset"),
     *("check_time_limit", "reset_time_limit", "reset_reboot_wait"),

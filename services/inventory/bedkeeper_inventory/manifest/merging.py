@@ -5,14 +5,13 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from bedkeeper.api.inventory.v1.document_service_pb2 import Problem
 from bedkeeper.contract.keys import fold
-from bedkeeper_inventory.manifest.devices import DEVICE_KEYS
+from bedkeeper_inventory.manifest.devices import DEVICE_KEYS, WAYS_IN
 from bedkeeper_inventory.manifest.nodes import Fields, Node, field_name, is_ignored
 from bedkeeper_inventory.manifest.report import Report, child_pointer
 from bedkeeper_inventory.manifest.trees import Tree
 from bedkeeper_inventory.manifest.twins import MANAGEMENT, Placed, report_twins
 from bedkeeper_inventory.manifest.yaml_trees import write_flow
 
-_WAYS_IN = ("ssh", "console", "power")
 _POINTER_IN_TEXT = re.compile(r"(?<=at )/[^\s,]*[^\s,.]")
 
 
@@ -158,7 +157,7 @@ class ExportMerger:
 class FileMerger(ExportMerger):
     """For a lab's own files, which know less than its manifest: what people added to labels, lists and logins stays."""
 
-    device_keys = (*DEVICE_KEYS, *_WAYS_IN)
+    device_keys = (*DEVICE_KEYS, *WAYS_IN)
 
     def __init__(self, before: Tree) -> None:
         super().__init__(before)
@@ -198,7 +197,7 @@ class FileMerger(ExportMerger):
             device[key] = old if _text_in(old, "build") == _text_in(node.value, "build") else node.value
         elif name == "ssh" and _text_in(bed or device, "agent") and not _get(old, "secret"):
             node.warn("Its ssh is left out, as its agent needs a secret for it.", "Write it in the manifest.")
-        elif name in _WAYS_IN:
+        elif name in WAYS_IN:
             device[key] = _merged(old, node.value) if name == "ssh" or _has_keys_of(old, node.value) else node.value
             if device[key] != old:
                 line = f"+ {name} of {_get(device, 'name')}: {write_flow(node.value)}"
