@@ -22,7 +22,8 @@ from bedkeeper_common.auth import Authenticator
 from bedkeeper_common.callers import Caller
 from bedkeeper_common.tasks import cancel_and_wait
 from bedkeeper_orchestrator.dependencies import Dependencies
-from bedkeeper_orchestrator.runs import Runs, run_id_for
+from bedkeeper_orchestrator.run_ids import run_id_for
+from bedkeeper_orchestrator.runs import Runs
 from bedkeeper_orchestrator.shortlists import MAY_DIFFER_FURTHER_ON
 from bedkeeper_orchestrator.workflows import workflow_of
 

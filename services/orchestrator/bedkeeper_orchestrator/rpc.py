@@ -20,8 +20,10 @@ from bedkeeper_common.tasks import cancel_and_wait
 from bedkeeper_orchestrator.bed_health import check_bed, report_bed
 from bedkeeper_orchestrator.bed_list import page_of_beds
 from bedkeeper_orchestrator.dependencies import Dependencies
+from bedkeeper_orchestrator.replays import recheck, replay
 from bedkeeper_orchestrator.reservations import Reservations
-from bedkeeper_orchestrator.runs import Runs, may_read, run_id_for
+from bedkeeper_orchestrator.run_ids import run_id_for
+from bedkeeper_orchestrator.runs import Runs, may_read
 from bedkeeper_orchestrator.schedules import schedules_of
 from bedkeeper_orchestrator.store import Store
 from bedkeeper_orchestrator.waits.service import Waits
@@ -68,7 +70,8 @@ class OrchestratorServicer:
 
     @allow(FEATURE_BEDS)
     async def RecheckRun(self, request: api.RecheckRunRequest, caller: Caller) -> api.RecheckRunResponse:
-        return await self._runs.recheck(request.run_id, caller)
+        stored, lease = await self._runs.read(request.run_id, caller)
+        return await recheck(self._runs.granting, stored.run, lease, caller)
 
     @allow(FEATURE_BEDS, services=(Service.DISPATCH,))
     async def CancelRun(self, request: api.CancelRunRequest, caller: Caller) -> api.CancelRunResponse:
@@ -147,7 +150,8 @@ class OrchestratorServicer:
 
     @allow(FEATURE_BEDS, load=Load.EXPENSIVE)
     async def ReplayRun(self, request: api.ReplayRunRequest, caller: Caller) -> api.ReplayRunResponse:
-        return await self._runs.replay(request.run_id, caller)
+        stored, _ = await self._runs.read(request.run_id, caller)
+        return await replay(self._deps, self._runs.granting, stored.run, caller)
 
     @allow(FEATURE_BEDS, empty_if_denied=True, load=Load.EXPENSIVE)
     async def ListBeds(self, request: api.ListBedsRequest, caller: Caller) -> api.ListBedsResponse:

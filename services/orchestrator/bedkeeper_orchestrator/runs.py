@@ -1,18 +1,15 @@
-"""Starts, retries, cancels, reads and replays runs."""
+"""Starts, retries, cancels and reads runs."""
 
 import asyncio
 from copy import deepcopy
-from hashlib import sha256
-from uuid import UUID, uuid4, uuid5
+from uuid import UUID
 from weakref import WeakValueDictionary
 
 from bedkeeper.api.dispatch.v1.job_pb2 import Job
-from bedkeeper.api.inventory.v1.bed_pb2 import BedMatch, Booking, Device
 from bedkeeper.api.leases.v1 import lease_service_pb2 as leases
 from bedkeeper.api.leases.v1.lease_pb2 import TERM_BOOKING, Lease
 from bedkeeper.api.orchestrator.v1 import orchestrator_service_pb2 as api
-from bedkeeper.api.orchestrator.v1.run_pb2 import Context, Result, Run
-from bedkeeper.contract.keys import ADDRESS
+from bedkeeper.api.orchestrator.v1.run_pb2 import Context, Run
 from bedkeeper.contract.lease_words import labels_in_words
 from bedkeeper.contract.shares import is_for
 from bedkeeper.errors import (
@@ -29,10 +26,10 @@ from bedkeeper.errors import (
     Unavailable,
 )
 from bedkeeper_common import telemetry
-from bedkeeper_common.arguments import checked_id, checked_text
+from bedkeeper_common.arguments import checked_id
 from bedkeeper_common.callers import Caller, Service, not_available
 from bedkeeper_common.digests import arguments_digest
-from bedkeeper_common.request_ids import MAX_REQUEST_ID, reused
+from bedkeeper_common.request_ids import reused
 from bedkeeper_common.tasks import to_completion
 from bedkeeper_orchestrator.dependencies import Dependencies
 from bedkeeper_orchestrator.granting import Granting, OnQueuePosition
@@ -46,31 +43,13 @@ from bedkeeper_orchestrator.job_orders import (
 )
 from bedkeeper_orchestrator.jobs import Jobs
 from bedkeeper_orchestrator.plan_watch import PlanAgain
+from bedkeeper_orchestrator.run_ids import run_id_for
 from bedkeeper_orchestrator.shortlists import MAY_DIFFER_FURTHER_ON, Shortlists
 from bedkeeper_orchestrator.sitting_out import SittingOut
 from bedkeeper_orchestrator.store import RunRow, Store
-from bedkeeper_orchestrator.workflows import (
-    InventoryVersion,
-    Workflow,
-    changes_a_lease,
-    inventory_version,
-    waits,
-    workflow_of,
-)
+from bedkeeper_orchestrator.workflows import Workflow, changes_a_lease, waits, workflow_of
 
 _MAX_REPLANS = 3
-_RUN_IDS = UUID("6f1c7d0e-5b0a-4c57-9d0b-8a6e2f3b41c9")
-
-
-def run_id_for(caller: Caller, request_id: str) -> UUID:
-    checked_text(request_id, "request_id", MAX_REQUEST_ID)
-    if not request_id:
-        return uuid4()
-    # No user's name holds a colon, so a user can neither spend nor cancel an id that a service uses in their name.
-    if caller.service:
-        # A migration of the lease service works out the same id, and PostgreSQL has no SHA-1 for uuid5.
-        return UUID(bytes=sha256(f"{caller.actor} for {caller.name} {request_id}".encode()).digest()[:16])
-    return uuid5(_RUN_IDS, f"{caller.name} {request_id}")
 
 
 class Runs:
@@ -178,41 +157,6 @@ class Runs:
         if not may_read(stored.run, lease, caller):
             raise not_available()
         return stored, lease
-
-    async def replay(self, run_id: str, caller: Caller) -> api.ReplayRunResponse:
-        run = (await self.read(run_id, caller))[0].run
-        if changes_a_lease(run.parameters) or (job_in(run.parameters) and not run.HasField("lease_request")):
-            raise InvalidArgument("This run chose no bed, so there is nothing to replay.")
-        projection = await workflow_of(run.parameters).project(self._deps, run, caller)
-        again = Run(lease_request=projection.lease_request, result=projection.result)
-        if projection.lease_request:
-            version, frozen = inventory_version(run.context), run.context
-            if frozen.granted_manifest_digest:
-                version = InventoryVersion(
-                    manifest_digest=frozen.granted_manifest_digest,
-                    observations_version=frozen.granted_observations_version,
-                )
-            again.result.booking.CopyFrom((await self.granting.describe(run, run.lease, version, caller)).booking)
-        return api.ReplayRunResponse(
-            lease_request=projection.lease_request,
-            result=again.result,
-            identical=again.lease_request == run.lease_request and _is_same_result(again.result, run.result),
-        )
-
-    async def recheck(self, run_id: str, caller: Caller) -> api.RecheckRunResponse:
-        stored, now = await self.read(run_id, caller)
-        run = stored.run
-        if not run.HasField("lease_request"):
-            raise InvalidArgument("This run booked nothing. Give the run that acquired the lease.")
-        # A lease of a whole bed has gained the devices that were added since.
-        lease = now if now and not acquire_of(run.parameters).booking.need.devices else run.lease
-        if now:
-            # Any lease has gained its addresses in its bed's new network.
-            gained = [key for key in now.keys if key.startswith(ADDRESS) and key not in lease.keys]
-            lease = deepcopy(lease)
-            lease.keys.extend(gained)
-        described = await self.granting.recheck(run, lease, caller, was_in_use=True)
-        return api.RecheckRunResponse(booking=described.booking)
 
     async def _first_try(
         self,
@@ -365,27 +309,6 @@ class Runs:
             run.result.release.already_ended = released.already_ended
         is_first = await self._store_after("The lease was changed", run, digest)
         return api.StartRunResponse(run=run, lease=run.lease) if is_first or await self._is_refused(run) else None
-
-
-def _is_same_result(replayed: Result, stored: Result) -> bool:
-    """Those of release 0.1.0 give no builds where none was asked for, no health, and do not mark instruments."""
-    replayed = deepcopy(replayed)
-    pairs: list[tuple[Booking | BedMatch, Booking | BedMatch]] = [(replayed.booking, stored.booking)]
-    for again, first in (*pairs, *zip(replayed.search.beds, stored.search.beds, strict=False)):
-        if first.HasField("build") and not first.build.ByteSize():
-            again.build.Clear()
-    rows = [(replayed.facts.status, stored.facts.status), *zip(replayed.search.beds, stored.search.beds, strict=False)]
-    for row, first_row in rows:
-        if row.HasField("health") and not first_row.HasField("health"):
-            row.ClearField("health")
-    if not any(device.has_connection for device in _devices_in(stored)):
-        for device in _devices_in(replayed):
-            device.has_connection = False
-    return replayed == stored
-
-
-def _devices_in(result: Result) -> list[Device]:
-    return [*result.booking.devices, *result.booking.facts.devices, *result.facts.facts.devices]
 
 
 def may_read(run: Run, lease: Lease | None, caller: Caller) -> bool:

@@ -8,7 +8,7 @@ from bedkeeper import errors
 from bedkeeper.api.identity.v1.identity_service_pb2 import User
 from bedkeeper.api.leases.v1.lease_pb2 import TERM_HEARTBEAT
 from bedkeeper_common.callers import Caller, Service
-from bedkeeper_orchestrator.runs import run_id_for
+from bedkeeper_orchestrator.run_ids import run_id_for
 from tests.support.booking import bed, book, device, manifest_of, publish
 from tests.support.leasing import acquire, held_keys
 from tests.support.waiting import eventually

@@ -17,7 +17,8 @@ from bedkeeper_common.callers import Caller, not_available
 from bedkeeper_common.refusal_log import RefusalLog
 from bedkeeper_common.request_ids import reused
 from bedkeeper_common.tasks import cancel_and_wait, sleep_unless, to_completion
-from bedkeeper_orchestrator.runs import Runs, run_id_for
+from bedkeeper_orchestrator.run_ids import run_id_for
+from bedkeeper_orchestrator.runs import Runs
 from bedkeeper_orchestrator.waits.asked_before import AskedBefore, subject_of
 from bedkeeper_orchestrator.waits.following import Attempt, Follower, record_grant
 from bedkeeper_orchestrator.waits.store import WaitRow, WaitStore
