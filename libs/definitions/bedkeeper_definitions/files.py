@@ -10,6 +10,7 @@ from jsonpointer import JsonPointer
 from pydantic import ValidationError
 
 from bedkeeper.errors import InvalidArgument, InvalidDocument, Violation
+from bedkeeper_definitions.contradictions import contradictions_in
 from bedkeeper_definitions.model import SCHEMA, Definition
 
 MAX_BYTES = 256 * 1024
@@ -61,7 +62,7 @@ def read_definition(content: bytes) -> Definition:
             for each in error.errors()
         )
         raise _invalid(*found) from error
-    if contradictions := [Violation(*each) for each in definition.contradictions()]:
+    if contradictions := [Violation(*each) for each in contradictions_in(definition)]:
         raise _invalid(*contradictions)
     return definition
 

@@ -1,7 +1,6 @@
 """The model of an executor definition: the tool names, fields and values that one kind of gateway uses."""
 
 import re
-from collections.abc import Iterator
 from datetime import timedelta
 from typing import Annotated, Literal, Self
 
@@ -24,8 +23,6 @@ JOB_BUILD, SEAT_ADDRESSES = "${job.build}", "${seat.addresses}"
 LEASE_VALUE = "lease."
 
 _SECRET = r"\$\{secret:[A-Za-z0-9][\w.-]*\}"
-_JOURNALED = {"request_id", "not_after", "digest", "sequence", "scope"}
-_OF_AN_IMAGE = {"image_digest", "image_name"}
 
 
 def _json_pointer(text: str) -> str:
@@ -345,55 +342,3 @@ class Definition(Part):
     @property
     def can_limit_time(self) -> bool:
         return self.cancel is not None or "time_limit_s" in self.submit.sources
-
-    def contradictions(self) -> Iterator[tuple[str, str]]:
-        """The fields that conflict with each other, as pairs of a JSON pointer and a message."""
-        if not (self.credential or self.agent):
-            yield "/credential", "Field required."
-        leased = {LEASE_VALUE + name for name in self.lease.values}
-        changing = {"change", "parameters"} if self.change and self.change.documents is None else {"bundle"}
-        # What each call must bind, and what else it may.
-        calls: dict[str, tuple[Call | None, set[str], set[str]]] = {
-            "/lease/acquire": (self.lease.acquire, set(), set()),
-            "/lease/keep": (self.lease.keep, set(), leased),
-            "/lease/release": (self.lease.release, set(), leased),
-            "/prepare": (self.prepare, set(), leased),
-            "/submit": (
-                self.submit,
-                {"bundle", "request_id"},
-                leased | _JOURNALED | {"context", "arguments", "time_limit_s", "uploaded"},
-            ),
-            "/upload": (self.upload, {"digest", "offset", "part"}, leased),
-            "/upload_image": (self.upload_image, {"digest", "offset", "part"}, leased),
-            "/change": (self.change, changing | {"request_id"}, leased | _JOURNALED | _OF_AN_IMAGE),
-            "/request": (self.request, {"request_id"}, leased),
-            "/status": (self.status, {"task_id"}, leased),
-            "/results": (self.results, {"task_id"}, leased),
-            "/cancel": (self.cancel, {"task_id"}, leased),
-            "/probe": (self.probe, {"command"}, leased | {"device_index", "device"}),
-            "/topology": (self.topology, set(), leased),
-        }
-        submitting = {call.tool for call in (self.submit, self.change) if call}
-        for pointer, (call, needed, allowed) in calls.items():
-            if call is None:
-                continue
-            if missing := needed - set(call.bind.values()):
-                yield f"{pointer}/bind", f"It must bind {', '.join(sorted(missing))}."
-            if unknown := call.sources - needed - allowed:
-                yield f"{pointer}/bind", f"It cannot bind {min(unknown)}, only: {', '.join(sorted(needed | allowed))}."
-            if call.tool in self.refused_tools:
-                yield f"{pointer}/tool", "This tool is among refused_tools."
-            if call.tool in submitting and pointer not in ("/submit", "/change"):
-                yield f"{pointer}/tool", "This call is repeated freely, so it cannot be the tool that submits."
-        if self.upload and not {"uploaded", "digest"} <= self.submit.sources:
-            yield "/submit/bind", "With an upload call, it must bind uploaded and digest."
-        if self.upload_image and self.change and "image_digest" not in self.change.sources:
-            yield "/change/bind", "With an upload_image call, it must bind image_digest."
-        yield from self._seat_contradictions()
-
-    def _seat_contradictions(self) -> Iterator[tuple[str, str]]:
-        for position, seat in enumerate(self.seats):
-            if unknown := set(seat.probes or ()) - self.probes.keys():
-                yield f"/seats/{position}/probes", f"There is no probe {min(unknown)}."
-            if any(seat.index == other.index or seat.device == other.device for other in self.seats[:position]):
-                yield f"/seats/{position}", "An earlier seat has the same index or device."
