@@ -9,7 +9,7 @@ import pytest
 
 from bedkeeper import errors
 from bedkeeper.api.dispatch.v1.dispatch_service_pb2 import ReadJobOutputRequest, ReadJobOutputResponse
-from bedkeeper.transport import connection, retries
+from bedkeeper.transport import connection, retries, streams
 from bedkeeper.transport.target import find_target
 
 
@@ -31,7 +31,7 @@ class Cutting(grpc.GenericRpcHandler):
 
 def test_cuts_after_long_silences_do_not_add_up_but_quick_failures_do(monkeypatch):
     proxy = Cutting()
-    for module in (connection, retries):
+    for module in (connection, retries, streams):
         monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: proxy.now, sleep=lambda _: None))
     with ThreadPoolExecutor(2) as threads:
         server = grpc.server(threads, handlers=[proxy])
@@ -40,10 +40,10 @@ def test_cuts_after_long_silences_do_not_add_up_but_quick_failures_do(monkeypatc
         lab = connection.Connection(find_target(address, "token", "", False), timedelta(seconds=10))
         try:
             proxy.silences = [60] * 3
-            assert [each.content for each in connection.Stream(lab, ReadJobOutputRequest())] == [b"at last"]
+            assert [each.content for each in streams.Stream(lab, ReadJobOutputRequest())] == [b"at last"]
             proxy.silences = [10] * 3
             with pytest.raises(errors.Unavailable):
-                list(connection.Stream(lab, ReadJobOutputRequest()))
+                list(streams.Stream(lab, ReadJobOutputRequest()))
         finally:
             lab.close()
             server.stop(None).wait()

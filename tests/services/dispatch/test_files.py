@@ -10,7 +10,7 @@ import pytest
 from bedkeeper import errors
 from bedkeeper.api.dispatch.v1 import dispatch_service_pb2 as api
 from bedkeeper.resources import job_files
-from bedkeeper.transport.connection import Stream
+from bedkeeper.transport.streams import Stream
 from bedkeeper_dispatch.files.folder import JobFolder, size_of
 from tests.support.gateway import WAITING, processes_of
 from tests.support.jobs import outcome

@@ -25,8 +25,9 @@ from bedkeeper.resources.logins import logins_from
 from bedkeeper.resources.options import OnWait
 from bedkeeper.resources.power import send_power
 from bedkeeper.transport.cancellation import Cancelled, undo_if_cancelled
-from bedkeeper.transport.connection import BOOKING_TIMEOUT, Connection, Stream, new_request_id
+from bedkeeper.transport.connection import BOOKING_TIMEOUT, Connection, new_request_id
 from bedkeeper.transport.retries import Retries
+from bedkeeper.transport.streams import Stream
 
 _CANCEL_TIMEOUT = timedelta(seconds=10)
 

@@ -30,8 +30,9 @@ from bedkeeper.holding.loss import freeze_of, loss_from, loss_in
 from bedkeeper.holding.ttl_clock import uptime
 from bedkeeper.resources.options import DurationLike, duration_of, timedelta_of
 from bedkeeper.transport.cancellation import undo_if_cancelled, uninterruptible, wait_for
-from bedkeeper.transport.connection import Connection, Stream
+from bedkeeper.transport.connection import Connection
 from bedkeeper.transport.forks import is_forked_child, refuse_in_forked_child
+from bedkeeper.transport.streams import Stream
 
 OnLost: TypeAlias = Callable[[LeaseLost], object]
 

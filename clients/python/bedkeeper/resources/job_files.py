@@ -16,7 +16,8 @@ from bedkeeper.contract.limits import MAX_PAGE_SIZE
 from bedkeeper.errors import Incomplete, InvalidArgument
 from bedkeeper.resources.target_folder import READ_WITHOUT_FOLLOWING, TargetFolder, target_folder
 from bedkeeper.transport.cancellation import sleep
-from bedkeeper.transport.connection import Connection, Stream
+from bedkeeper.transport.connection import Connection
+from bedkeeper.transport.streams import Stream
 
 _FIRST_PAUSE, _LONGEST_PAUSE = timedelta(milliseconds=50), timedelta(seconds=1)
 # A download outlasts a restart of the hub.

@@ -29,7 +29,8 @@ from bedkeeper.resources.leases import Leases
 from bedkeeper.resources.options import BookingOptions, DurationLike, acquire_of, duration_of
 from bedkeeper.resources.packing import Packed, pack
 from bedkeeper.transport.cancellation import undo_if_cancelled, uninterruptible
-from bedkeeper.transport.connection import Connection, Stream
+from bedkeeper.transport.connection import Connection
+from bedkeeper.transport.streams import Stream
 
 JobReference: TypeAlias = Union[Job, str]
 # A booking, its run's id, or its bed's name.

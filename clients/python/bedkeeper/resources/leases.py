@@ -52,7 +52,8 @@ from bedkeeper.resources.options import (
     wait_of,
 )
 from bedkeeper.transport.cancellation import sleep
-from bedkeeper.transport.connection import Connection, Stream
+from bedkeeper.transport.connection import Connection
+from bedkeeper.transport.streams import Stream
 
 # A lease, its id, or the name of a bed or lock on which the caller has one lease.
 _TIME_TO_CUT, _CUT_POLL = timedelta(seconds=3), timedelta(milliseconds=100)

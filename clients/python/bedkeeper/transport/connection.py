@@ -41,7 +41,7 @@ from bedkeeper.contract.brokers import LONE_BROKER
 from bedkeeper.contract.limits import LONGEST_SITTING_OUT
 from bedkeeper.contract.statuses import AFTER_LOST_ANSWER, from_rpc_error
 from bedkeeper.errors import BedkeeperError, InvalidArgument, Refused, Unauthenticated, Unavailable
-from bedkeeper.transport.cancellation import call_unary, messages_of
+from bedkeeper.transport.cancellation import call_unary
 from bedkeeper.transport.channels import agent_channel
 from bedkeeper.transport.forks import is_forked_child, open_grpc, refuse_in_forked_child
 from bedkeeper.transport.retries import Retries
@@ -59,10 +59,6 @@ RESTART_FILE = "BEDKEEPER_RESTART_FILE"
 _SERVICES_START_WITHIN = timedelta(seconds=30)
 # A lab that has never answered this client is more likely mistyped than restarting.
 _FIRST_CONTACT = timedelta(seconds=3)
-# Connecting fails within 20 s, and pings find a dead peer sooner. A stream that breaks later was served, though it may
-# have been silent until a proxy cut it.
-_STREAM_WAS_SERVED_AFTER = timedelta(seconds=25)
-_REFUSED_AT_ONCE = timedelta(seconds=1)
 _TICKET_TIMEOUT = timedelta(seconds=10)
 # By the name of the file that defines a request, less "_service.proto".
 _STUBS: dict[str, Any] = {
@@ -160,7 +156,7 @@ class Connection:
         changes = "request_id" in request.DESCRIPTOR.fields_by_name
         if changes and not getattr(request, "request_id", ""):
             setattr(request, "request_id", new_request_id())  # noqa: B010 (not every Message has the field)
-        with _span(request):
+        with span_of(request):
             self.make_contact()
             answer: _Response = self._retrying(request, self.retry_for, timeout, changes=changes, agent=agent)
             return answer
@@ -284,78 +280,6 @@ class Connection:
         return getattr(self._endpoints, context, "") or self.target.address
 
 
-class Stream:
-    """The messages of a streaming RPC. After a break it sends `request` again, as its reader has left it.
-
-    It gives up when a break outlasts `retry_for`. A `request_id` says that the call changes something.
-    """
-
-    def __init__(
-        self,
-        connection: Connection,
-        request: Message,
-        *,
-        request_id: str = "",
-        retry_for: timedelta | None = None,
-        agent: str = "",
-    ) -> None:
-        self.retry_for = connection.retry_for if retry_for is None else retry_for
-        self._connection = connection
-        self._request = request
-        self._agent = agent
-        self._request_id = request_id
-        self._lock = threading.Lock()
-        self._call: Any = None
-        self._is_closed = False
-
-    def __iter__(self) -> Iterator[Any]:
-        refuse_in_forked_child()
-        self._connection.make_contact()
-        retries, give_up_at, refused_token = Retries(self._request_id), None, ""
-        while True:
-            began, is_second_token = time.monotonic(), bool(refused_token)
-            try:
-                if refused_token:
-                    self._connection.bearer.replace(refused_token)
-                    refused_token, began = "", time.monotonic()
-                with self._lock:
-                    if self._is_closed:
-                        return
-                    with _span(self._request):
-                        route, self._call = self._connection.open(
-                            self._request, after_loss=retries.has_lost_an_answer, agent=self._agent
-                        )
-                for message in messages_of(self._call):
-                    give_up_at = None
-                    yield message
-                    refuse_in_forked_child()
-                return
-            except grpc.RpcError as failure:
-                error = self._connection.error_of(failure, route, changes=bool(self._request_id))
-                # The hub ends a stream when the token that opened it expires. A new one that fails at once is final.
-                is_final = is_second_token and time.monotonic() - began < _REFUSED_AT_ONCE.total_seconds()
-                if isinstance(error, Unauthenticated) and self._connection.bearer.is_refreshed and not is_final:
-                    refused_token, give_up_at = route.bearer, None
-                    continue
-            except (Unavailable, Unauthenticated) as no_ticket:
-                error = no_ticket
-            if self._is_closed:
-                return
-            if give_up_at is None or time.monotonic() - began > _STREAM_WAS_SERVED_AFTER.total_seconds():
-                give_up_at = time.monotonic() + self.retry_for.total_seconds()
-                retries.reset_backoff()
-            retries.pause_or_raise(error, give_up_at)
-
-    def close(self) -> None:
-        """Ends the iteration, from any thread."""
-        if is_forked_child():
-            return
-        with self._lock:
-            self._is_closed = True
-            if self._call is not None:
-                self._call.cancel()
-
-
 def _metadata(target: Target, route: Route, after_loss: bool) -> tuple[tuple[str, str], ...]:
     carrier = {AFTER_LOST_ANSWER: "true"} if after_loss else {}
     TraceContextTextMapPropagator().inject(carrier)
@@ -366,7 +290,7 @@ def _rpc_name(request: Message) -> str:
     return str(request.DESCRIPTOR.name).removesuffix("Request")
 
 
-def _span(request: Message) -> AbstractContextManager[trace.Span]:
+def span_of(request: Message) -> AbstractContextManager[trace.Span]:
     # An error's text quotes arguments, which belong in no span.
     return tracer().start_as_current_span(
         _rpc_name(request), kind=trace.SpanKind.CLIENT, record_exception=False, set_status_on_exception=False
