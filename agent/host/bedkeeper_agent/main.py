@@ -24,7 +24,7 @@ from bedkeeper_agent.fitness.worker import keeping_beds_fit
 from bedkeeper_agent.gateways.serving import serving_gateways
 from bedkeeper_agent.guard import running_guard
 from bedkeeper_agent.hub import Hub
-from bedkeeper_agent.hub_link import AgentEnded, HubLink
+from bedkeeper_agent.hub_presence import AgentEnded, HubPresence
 from bedkeeper_agent.joining import Membership, join_lab
 from bedkeeper_agent.lab_host import LabHost
 from bedkeeper_agent.logins.rpc import LoginServicer
@@ -73,26 +73,26 @@ async def _serve(state: StateFolder, code: JoinCode | None, options: AddressOpti
     async with AsyncExitStack() as stack:
         interceptors = stack.enter_context(telemetry.instrumented("agent", has_database=False))
         with telemetry.untraced():
-            host, link = await _connect(stack, state, code, options)
+            host, presence = await _connect(stack, state, code, options)
             app = await assemble(stack, host)
         await stack.enter_async_context(server.serving(app, host.settings, interceptors))
         stop = asyncio.Event()
         for signal_number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(signal_number, stop.set)
-        link.ended.add_done_callback(lambda _: stop.set())
-        await link.stay_present(stack)
+        presence.ended.add_done_callback(lambda _: stop.set())
+        await presence.stay_present(stack)
         gc.freeze()
         at = host.endpoint
         logs.info("serving", agent=host.name, host=at.host, port=at.grpc_port, https=at.https_port, ssh=at.ssh_port)
         await stop.wait()
-    if link.ended.done():
-        raise AgentEnded(link.ended.result())
+    if presence.ended.done():
+        raise AgentEnded(presence.ended.result())
     logs.info("stopped")
 
 
 async def _connect(
     stack: AsyncExitStack, state: StateFolder, code: JoinCode | None, options: AddressOptions
-) -> tuple[LabHost, HubLink]:
+) -> tuple[LabHost, HubPresence]:
     """What can fail on this machine is tried before the code is spent."""
     membership = read_record(state.membership, Membership)
     if (hub := code or membership) is None:
@@ -114,10 +114,12 @@ async def _connect(
         membership = await join_lab(state, code, endpoint, membership)
     assert membership is not None
     write_record(state.addresses, addresses)
-    link = HubLink(state, membership, endpoint)
-    await link.open(stack)
-    host = LabHost(membership.name, state, addresses.listen, endpoint, settings, link.authenticator, link.orchestrator)
-    return host, link
+    presence = HubPresence(state, membership, endpoint)
+    await presence.open(stack)
+    host = LabHost(
+        membership.name, state, addresses.listen, endpoint, settings, presence.authenticator, presence.orchestrator
+    )
+    return host, presence
 
 
 def _not_joined(state: StateFolder) -> LaunchError:

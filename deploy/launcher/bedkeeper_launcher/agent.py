@@ -41,7 +41,7 @@ def run(
 ) -> None:
     """Serve this host's devices until Ctrl-C. It remembers --listen, --advertise and --port."""
     from bedkeeper_agent.addresses import AddressOptions
-    from bedkeeper_agent.hub_link import AgentEnded
+    from bedkeeper_agent.hub_presence import AgentEnded
     from bedkeeper_agent.main import run_agent
     from bedkeeper_common import logs
 

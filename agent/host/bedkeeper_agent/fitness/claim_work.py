@@ -13,7 +13,7 @@ from bedkeeper.api.leases.v1 import fitness_pb2 as api
 from bedkeeper.api.orchestrator.v1.lab_host_service_pb2 import DeviceResult, ListFitnessWorkRequest, ReportClaimRequest
 from bedkeeper.errors import BedkeeperError, Unavailable
 from bedkeeper_agent.device_logins import DeviceLogins
-from bedkeeper_agent.fitness.device_check import Findings, SendReset, check_device
+from bedkeeper_agent.fitness.device_check import Observations, SendReset, check_device
 from bedkeeper_agent.fitness.journal import NOT_SENT, Reset, ResetJournal
 from bedkeeper_agent.fitness.pace import CheckRecord
 from bedkeeper_agent.guard.snapshot import Snapshot, now
@@ -118,7 +118,7 @@ class ClaimWork:
         )
         self._checked.append(DeviceResult(result=result, builds=found.builds))
 
-    async def _visit(self, device: AssignedDevice, keys: list[str]) -> Findings:
+    async def _visit(self, device: AssignedDevice, keys: list[str]) -> Observations:
         async def reset(send: SendReset) -> None:
             await self._confirm(keys)
             ids = {key: self.claim.reset_ids[key] for key in keys if key in self.claim.reset_ids}

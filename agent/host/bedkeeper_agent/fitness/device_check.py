@@ -39,7 +39,7 @@ SendReset = Callable[[], Awaitable[Reset]]
 
 
 @dataclass
-class Findings:
+class Observations:
     # In words for users. Empty if the device passed.
     problem: str = ""
     # None if it was not read.
@@ -55,9 +55,9 @@ def check_time_limit(device: AssignedDevice) -> timedelta:
 
 async def check_device(
     logins: DeviceLogins, device: AssignedDevice, reset: Callable[[SendReset], Awaitable[None]] | None = None
-) -> Findings:
+) -> Observations:
     """`reset` is called only once the login has worked, so a device that is off is provably sent nothing."""
-    name, limit, found = device.facts.name, check_time_limit(device), Findings()
+    name, limit, found = device.facts.name, check_time_limit(device), Observations()
     clock, doing = asyncio.get_running_loop().time, "a login"
     try:
         login = await asyncio.to_thread(logins.login, device)
@@ -141,7 +141,7 @@ class _Visit:
         self.has_rebooted = True
         return Reset(RESET_OUTCOME_DONE)
 
-    async def probe(self, found: Findings) -> None:
+    async def probe(self, found: Observations) -> None:
         """One probe's failure does not keep the other's reading from the record."""
         device = self.device
         try:

@@ -10,8 +10,8 @@ from bedkeeper_common.database import Connection, Database
 from bedkeeper_common.tokens import own_rights
 from bedkeeper_identity import history, issuing, trust, users
 from bedkeeper_identity.sign_in import store
+from bedkeeper_identity.sign_in.crypto import digest_of
 from bedkeeper_identity.sign_in.issuer import Issuer, issuer_named_by
-from bedkeeper_identity.sign_in.secret_keeping import digest_of
 from bedkeeper_identity.sign_in.settings import CiRule
 
 

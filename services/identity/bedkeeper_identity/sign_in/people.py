@@ -15,8 +15,8 @@ from bedkeeper_common.shared_calls import SharedCalls
 from bedkeeper_common.tokens import own_rights
 from bedkeeper_identity import history, issuing, rules, trust, users
 from bedkeeper_identity.sign_in import records, store
+from bedkeeper_identity.sign_in.crypto import decrypted, derived, digest_of, encrypted
 from bedkeeper_identity.sign_in.provider import Account, Grant, Pending, Provider
-from bedkeeper_identity.sign_in.secret_keeping import decrypted, derived, digest_of, encrypted
 
 # Without a refresh token, the hub would not hear that someone has left.
 _LIFETIME_WITHOUT_REFRESH = timedelta(hours=12)

@@ -19,8 +19,8 @@ from authlib.integrations.httpx_client import AsyncOAuth2Client
 from bedkeeper.api.identity.v1 import sign_in_service_pb2 as api
 from bedkeeper.contract.timestamps import to_duration
 from bedkeeper.errors import NotFound, Unauthenticated
+from bedkeeper_identity.sign_in.crypto import derived
 from bedkeeper_identity.sign_in.issuer import Issuer, object_in
-from bedkeeper_identity.sign_in.secret_keeping import derived
 from bedkeeper_identity.sign_in.settings import ProviderSettings, checked_url
 
 _DEVICE_GRANT = "urn:ietf:params:oauth:grant-type:device_code"

@@ -10,7 +10,7 @@ from bedkeeper.errors import Unauthenticated
 from bedkeeper_common.database import Connection, Database
 from bedkeeper_identity import history, issuing, trust, users
 from bedkeeper_identity.sign_in import store
-from bedkeeper_identity.sign_in.secret_keeping import digest_of
+from bedkeeper_identity.sign_in.crypto import digest_of
 
 
 async def live(connection: Connection, secret: str) -> store.Record:

@@ -13,7 +13,7 @@ from bedkeeper_common.database import Connection, Database
 from bedkeeper_common.request_ids import once, request_key
 from bedkeeper_identity import rules, trust
 from bedkeeper_identity.sign_in import records, store
-from bedkeeper_identity.sign_in.secret_keeping import digest_of
+from bedkeeper_identity.sign_in.crypto import digest_of
 
 if TYPE_CHECKING:
     from bedkeeper_identity.sign_in.ci import CiJobs

@@ -44,7 +44,7 @@ def import_beds(
         if item.is_mapping("a bed") and (name := (own := item.fields(BED_KEYS))["name"].name()):
             merger.add_bed(name, own, item.pointer)
             names.append(fold(name))
-    merger.refuse_twins()
+    merger.refuse_duplicates()
     manifest = read_tree(merger.tree, found := Report())
     content = _content(merger, found, before, current, report)
     if report.problems:

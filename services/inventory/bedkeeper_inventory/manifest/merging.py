@@ -6,10 +6,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from bedkeeper.api.inventory.v1.document_service_pb2 import Problem
 from bedkeeper.contract.keys import fold
 from bedkeeper_inventory.manifest.devices import DEVICE_KEYS, WAYS_IN
+from bedkeeper_inventory.manifest.duplicate_devices import MANAGEMENT, Placed, report_duplicates
 from bedkeeper_inventory.manifest.nodes import Fields, Node, field_name, is_ignored
 from bedkeeper_inventory.manifest.report import Report, child_pointer
 from bedkeeper_inventory.manifest.trees import Tree
-from bedkeeper_inventory.manifest.twins import MANAGEMENT, Placed, report_twins
 from bedkeeper_inventory.manifest.yaml_trees import write_flow
 
 _POINTER_IN_TEXT = re.compile(r"(?<=at )/[^\s,]*[^\s,.]")
@@ -212,10 +212,12 @@ class FileMerger(ExportMerger):
             return False
         return True
 
-    def refuse_twins(self) -> None:
-        # Only a name that the import adds can be a twin's.
+    def refuse_duplicates(self) -> None:
+        # Only a name that the import adds can be a duplicate's.
         added = {name for (_, name), item in self._imported.items() if item}
-        report_twins([self._placed(bed, device) for bed, device in self._all_devices() if _name_in(device) in added])
+        report_duplicates(
+            [self._placed(bed, device) for bed, device in self._all_devices() if _name_in(device) in added]
+        )
 
     def _placed(self, bed: dict[str, Tree], device: Tree) -> Placed:
         key = _name_in(bed), _name_in(device)

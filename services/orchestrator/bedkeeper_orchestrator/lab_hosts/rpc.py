@@ -22,7 +22,7 @@ from bedkeeper_common.paging import DEFAULT_PAGE_SIZE
 from bedkeeper_orchestrator.dependencies import Dependencies
 from bedkeeper_orchestrator.lab_hosts.assignments import Assignments
 from bedkeeper_orchestrator.lab_hosts.changes import LeaseChanges
-from bedkeeper_orchestrator.lab_hosts.findings import findings_in
+from bedkeeper_orchestrator.lab_hosts.observations import observations_in
 from bedkeeper_orchestrator.lab_hosts.views import view_of
 from bedkeeper_orchestrator.notices.store import NoticeStore
 from bedkeeper_orchestrator.sitting_out import SittingOut
@@ -202,9 +202,9 @@ class LabHostServicer:
         if max(len(reported), len(request.devices)) > MAX_KEYS:
             raise InvalidArgument(f"Report at most {MAX_KEYS:,} keys.")
         await self._assignments.own_keys(caller, reported)
-        findings, results = findings_in(request, self._assignments.last_seen(caller)[0])
-        if findings.builds or findings.addresses:
-            news = await self._inventory.read(self._beds.SelectNewFindings, SelectNewFindingsRequest(findings=findings))
+        observed, results = observations_in(request, self._assignments.last_seen(caller)[0])
+        if observed.builds or observed.addresses:
+            news = await self._inventory.read(self._beds.SelectNewFindings, SelectNewFindingsRequest(findings=observed))
             if news.HasField("findings"):
                 # After the inventory has given its version, so that a reading from an ended claim overwrites nothing.
                 work = await self._leases.read(self._api.ListUnitWork, leases.ListUnitWorkRequest(lab_host=agent))

@@ -34,7 +34,7 @@ class AgentEnded(LaunchError):
     """The hub no longer knows this agent. Starting it again would change nothing."""
 
 
-class HubLink:
+class HubPresence:
     """It is also the `Credentials` of the agent's calls to the hub."""
 
     def __init__(self, state: StateFolder, membership: Membership, endpoint: AgentEndpoint) -> None:

@@ -35,7 +35,7 @@ class Placed:
         return self.bed or "The list of shared devices"
 
 
-def report_twins(devices: Sequence[Placed]) -> None:
+def report_duplicates(devices: Sequence[Placed]) -> None:
     by_name: dict[str, list[Placed]] = defaultdict(list)
     for device in devices:
         by_name[device.name].append(device)

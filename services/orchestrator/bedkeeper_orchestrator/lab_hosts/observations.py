@@ -14,24 +14,26 @@ def _own_devices(assignment: Assignment, key: str) -> Iterator[AssignedDevice]:
     return (device for device in (in_beds if key.startswith(BED) else assignment.shared) if key in device.facts.keys)
 
 
-def findings_in(report: ReportClaimRequest, assignment: Assignment) -> tuple[RecordFindingsRequest, list[ClaimResult]]:
-    """The readings are those of one unit, and only of devices that are still the lab host's."""
-    findings, results = RecordFindingsRequest(), []
+def observations_in(
+    report: ReportClaimRequest, assignment: Assignment
+) -> tuple[RecordFindingsRequest, list[ClaimResult]]:
+    """The observations are those of one unit, and only of devices that are still the lab host's."""
+    observed, results = RecordFindingsRequest(), []
     for each in report.devices:
         results.append(result := ClaimResult())
         result.CopyFrom(each.result)
         key = result.keys[0] if result.keys else ""
         device, bed = next(_own_devices(assignment, key), None), bed_of(key) if key.startswith(BED) else ""
-        if device is None or (findings.ListFields() and findings.bed != bed):
+        if device is None or (observed.ListFields() and observed.bed != bed):
             # The inventory has not heard of what was read, so no address may be freed on the strength of it.
             result.has_read_addresses = False
             continue
-        findings.bed, name = bed, device.facts.name
+        observed.bed, name = bed, device.facts.name
         if not bed:
-            findings.shared_devices.append(name)
+            observed.shared_devices.append(name)
         if each.builds:
-            findings.builds[name].values.extend(each.builds)
+            observed.builds[name].values.extend(each.builds)
         if result.has_read_addresses:
-            findings.addresses[name].values.extend(result.addresses)
+            observed.addresses[name].values.extend(result.addresses)
         result.has_read_addresses |= not device.HasField("address_probe")
-    return findings, results
+    return observed, results
