@@ -8,11 +8,12 @@ from bedkeeper.api.leases.v1.lease_service_pb2_grpc import LeaseServiceStub
 from bedkeeper.contract import keys
 from bedkeeper.contract.lease_words import labels_of
 from bedkeeper.contract.limits import MAX_KEYS_PAGE_SIZE, MAX_PAGE_SIZE
-from bedkeeper.errors import OutcomeUnknown, Unavailable
+from bedkeeper.errors import Unavailable
 from bedkeeper_common.callers import Caller
 from bedkeeper_common.database import Connection
 from bedkeeper_common.peers import Peer
 from bedkeeper_inventory import store
+from bedkeeper_inventory.lease_service_sync import before_commit
 from bedkeeper_inventory.manifest.model import Manifest
 from bedkeeper_inventory.manifest.new_keys import cover_for
 from bedkeeper_inventory.manifest.report import Report
@@ -62,10 +63,8 @@ class NewKeyCoverer:
         leases = self._peer()
         if not cover.dry_run:
             await store.block_readers(connection)
-        try:
+        with before_commit():
             covered = (await leases.change(LeaseServiceStub(leases.channel).CoverNewKeys, cover, caller)).covered_keys
-        except OutcomeUnknown as error:
-            raise Unavailable("The lease service did not answer, so nothing was published. Try again.") from error
         if covered:
             more = f" and {len(covered) - _KEYS_SHOWN:,} more" if len(covered) > _KEYS_SHOWN else ""
             listed = ", ".join(covered[:_KEYS_SHOWN]) + more

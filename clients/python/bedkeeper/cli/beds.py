@@ -92,7 +92,7 @@ def facts(
     if found.network:
         say(f"Its network is {found.network}. Beds on other networks may have the same addresses.")
     if found.subnets:
-        say("Free means free in the records (local use not excluded).")
+        say(wording.FREE_IN_RECORDS)
     wording.unknowns(list(found.unknowns))
 
 

@@ -10,13 +10,15 @@ from bedkeeper.contract.health_words import shared_device_faults, way_back
 from bedkeeper.contract.lease_words import ending_words, labels_in_words
 from bedkeeper.contract.shares import colleagues_of
 
+FREE_IN_RECORDS = "Free means free in the records (local use not excluded)."
+
 
 def qualifiers(rows: Iterable[beds.BedMatch]) -> None:
     """Printed once under a table."""
     rows = list(rows)
     notes = []
     if any(row.availability == beds.AVAILABILITY_FREE_IN_RECORDS for row in rows):
-        notes.append("Free means free in the records (local use not excluded).")
+        notes.append(FREE_IN_RECORDS)
     if any(row.build.source == beds.BUILD_SOURCE_DECLARED for row in rows):
         observed = any(row.build.source == beds.BUILD_SOURCE_OBSERVED for row in rows)
         notes.append(f"{'Other builds' if observed else 'Builds'} are declared, not verified.")
