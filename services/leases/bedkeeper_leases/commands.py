@@ -62,7 +62,7 @@ class Wait(Command, action="wait"):
     replica: UUID
     stream: UUID
     timeout: timedelta
-    rejoins: bool = False
+    deadline: datetime | None = None
     is_shortlist: bool = False
 
 

@@ -33,7 +33,7 @@ _HAND_OVER_STEPS = {
 def note_wait(answer: Row) -> None:
     """For the last answer to a request that has stood in the queue."""
     if "refused" in answer:
-        if "waited" in answer:
+        if "waited" in answer and "withdrawn" not in answer:
             _TIMED_OUT.observe(answer["waited"])
     elif (lease := answer["lease"])["queued_at"]:
         waited = datetime.fromisoformat(lease["granted_at"]) - datetime.fromisoformat(lease["queued_at"])

@@ -157,7 +157,8 @@ def _may_be_renamed(state: api.KeyState, new_key: str) -> errors.BedkeeperError:
 
 def _unavailable(refusal: Row, viewer: Viewer) -> errors.BedkeeperError:
     if "withdrawn" in refusal:
-        return errors.LeaseUnavailable("The request was taken out of the queue by another call of yours.")
+        withdrawn = "The request was taken out of the queue by another call of yours."
+        return errors.LeaseUnavailable("What you asked for did not come free." if "waited" in refusal else withdrawn)
     state = viewer.key_state(refusal["state"])
     if "renamed_to" in refusal:
         explain = _address_cannot_move if state.key.startswith(ADDRESS) else _may_be_renamed

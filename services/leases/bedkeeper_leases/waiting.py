@@ -86,7 +86,7 @@ class Waits:
                 may_be_in_line = "ticket" in answer and "lease" not in answer
                 if not may_be_in_line:
                     break
-                command = replace(command, rejoins=True)
+                command = replace(command, deadline=datetime.fromisoformat(answer["deadline"]))
                 with self._listening(answer["ticket"]) as stream:
                     while await stream.news.wait() and not stream.is_out_of_line:
                         stream.news.clear()

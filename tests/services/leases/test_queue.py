@@ -222,3 +222,10 @@ async def test_a_thousand_idle_waiters_and_watching_holders_cost_no_connection_a
     for waiter in waiters:
         waiter.task.cancel()
     await asyncio.gather(*(stream.aclose() for stream in watches))
+
+
+async def test_a_retry_hears_of_the_timeout_though_the_first_try_is_still_connected(alice, bob):
+    await acquire(alice, "lock/a")
+    tries = [Wait(bob, "lock/a", timeout=SECOND, request_id="twice").task for _ in range(2)]
+    refusals = await asyncio.gather(*tries, return_exceptions=True)
+    assert [(type(each), each.metadata.get("waited")) for each in refusals] == [(errors.LeaseUnavailable, "1s")] * 2

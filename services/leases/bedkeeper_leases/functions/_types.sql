@@ -55,8 +55,8 @@ CREATE TYPE leases.wait_command AS (
     replica uuid,
     stream uuid,
     timeout interval,
-    -- This stream has had a ticket, so a waiter that is missing was withdrawn.
-    rejoins boolean,
+    -- The waiter's, once this stream has had a ticket. A waiter that is missing was then withdrawn, or has timed out.
+    deadline timestamptz,
     -- Its list is the start of a longer one, so it may be granted but must not queue.
     is_shortlist boolean
 );

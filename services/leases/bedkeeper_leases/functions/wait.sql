@@ -13,7 +13,7 @@ BEGIN
         RETURN leases.refusal('REASON_ALTERNATIVES_UNKNOWN');
     END IF;
     -- Long after its deadline, the same id is a new try and not a reconnection.
-    IF waiter.offered IS NULL AND waiter.deadline < now - interval '30 seconds' AND NOT command.rejoins THEN
+    IF waiter.offered IS NULL AND waiter.deadline < now - interval '30 seconds' AND command.deadline IS NULL THEN
         PERFORM leases.dequeue(waiter);
         RETURN leases.unfinished();
     END IF;
@@ -21,9 +21,11 @@ BEGIN
     IF command.is_shortlist THEN
         -- Acquiring would replace a grant that the waiter has been offered, and so lose its place.
         RETURN CASE WHEN waiter.ticket IS NULL THEN leases.acquire(asked, sender, now) ELSE leases.withdrawn() END;
-    ELSIF waiter.ticket IS NULL AND command.rejoins THEN
+    ELSIF waiter.ticket IS NULL AND command.deadline IS NOT NULL THEN
         RETURN coalesce(
             (SELECT leases.answer(l) FROM leases.leases l WHERE l.run_id = asked.run_id AND l.confirm_by IS NULL),
+            -- The stream of an earlier try may still be open behind a broken connection, and have taken the timeout.
+            CASE WHEN command.deadline <= now THEN leases.withdrawn() || jsonb_build_object('waited', extract(epoch FROM command.timeout)) END,
             leases.withdrawn()
         );
     ELSIF waiter.ticket IS NULL THEN
@@ -86,7 +88,8 @@ BEGIN
         WHERE l.lease_id = waiter.offered;
     END IF;
     SELECT l.* INTO lease FROM leases.waiters w JOIN leases.leases l ON l.lease_id = w.offered WHERE w.ticket = waiter.ticket;
-    RETURN jsonb_build_object('ticket', waiter.ticket) || CASE WHEN FOUND THEN leases.answer(lease) ELSE '{}' END;
+    RETURN jsonb_build_object('ticket', waiter.ticket, 'deadline', waiter.deadline)
+        || CASE WHEN FOUND THEN leases.answer(lease) ELSE '{}' END;
 END $$;
 
 -- A stream has ended with no answer. Its caller may be reconnecting, so it is not passed over at once.

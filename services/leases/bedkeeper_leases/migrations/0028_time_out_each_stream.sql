@@ -1,0 +1,1 @@
+-- Only functions change: each stream of a wait that has run out is told so.
