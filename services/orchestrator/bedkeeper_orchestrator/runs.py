@@ -126,13 +126,14 @@ class Runs:
     async def is_stored(self, run_id: UUID) -> bool:
         return await self._store.find(run_id) is not None
 
-    async def cancel(self, run_id: UUID, caller: Caller) -> Lease | None:
+    async def cancel(self, run_id: UUID, caller: Caller, *, because: Refused | None = None) -> Lease | None:
+        """A later try of a run that was not stored is refused with `because`."""
         # Leave the queue first, because a try that is still waiting holds the run's lock.
         leave = leases.LeaveQueueRequest(run_id=str(run_id), is_service_run=caller.service is not None)
         await self._deps.leases.change(self._deps.lease_api.LeaveQueue, leave, caller)
         async with self._run_locks.setdefault(run_id, asyncio.Lock()):
             # A try that is in progress on another replica then cannot store its run, and abandons its grant.
-            cancelled = RequestIdReused("The request with this id was cancelled. Use a new id.")
+            cancelled = because or RequestIdReused("The request with this id was cancelled. Use a new id.")
             await self._store.insert_refusal(run_id, caller.name, "", cancelled)
             stored = await self._store.find(run_id)
             if stored and stored.refusal:

@@ -36,6 +36,14 @@ async def ended(actor, wait):
     return await eventually(read, "the end of the wait")
 
 
+async def ended_again(hub, actor, wait):
+    """As if its replica had died just before it saved the end. `wait` is from before that end."""
+    forget = "UPDATE orchestrator.waits SET record = $2, ended_at = NULL, claimed_until = now() WHERE wait_id = $1"
+    await (await hub.sql()).execute(forget, wait.wait_id, wait.SerializeToString())
+    again = await ended(actor, wait)
+    return again.state, again.message
+
+
 async def queue_of(hub):
     return [waiter.user for waiter in (await hub.admin.leases.ListWaiters()).waiters]
 
@@ -157,6 +165,7 @@ async def test_a_bed_that_a_new_manifest_has_spoilt_is_not_granted(hub, alice, b
     refused = await ended(bob, wait)
     assert (refused.state, refused.reason) == (api.WAIT_STATE_REFUSED, reasons.REASON_MANIFEST_CHANGED)
     assert not (await hub.admin.leases.ListLeases()).leases
+    assert await ended_again(hub, bob, wait) == (refused.state, refused.message)
 
 
 async def test_a_wait_that_ran_out_or_was_cancelled_as_its_replica_died_gets_no_bed(hub, alice, bob):
@@ -169,6 +178,7 @@ async def test_a_wait_that_ran_out_or_was_cancelled_as_its_replica_died_gets_no_
     await sql.execute(lapse.format("cancelled_by"), cancelled.wait_id, "bob")
     states = [(await ended(bob, each)).state for each in (overdue, cancelled)]
     assert (states, await queue_of(hub)) == ([api.WAIT_STATE_TIMED_OUT, api.WAIT_STATE_CANCELLED], [])
+    assert (await ended_again(hub, bob, overdue))[0] == api.WAIT_STATE_TIMED_OUT
 
 
 async def test_a_wait_gets_nothing_from_a_lab_that_a_restore_has_closed_until_it_reopens(hub, alice, bob):

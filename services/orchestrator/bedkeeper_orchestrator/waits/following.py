@@ -106,7 +106,7 @@ class Follower:
                 if refusal := await self._reason_to_give_up(row, owner, overdue_at):
                     if attempt:
                         await attempt.stop()
-                    await self._give_back(row)
+                    await self._give_back(row, refusal)
                     return self._refuse(row.wait, refusal)
                 # The lease service checks a priority or an override as a waiter joins, so it has to join again.
                 if attempt and not owner.has_all_rights_of(attempt.caller):
@@ -130,7 +130,7 @@ class Follower:
         except Refused as refused:
             # One that is refused as it joins again is still in the queue. An id that was reused names another's run.
             if "waited" not in refused.metadata and not isinstance(refused, RequestIdReused):
-                await self._give_back(row)
+                await self._give_back(row, refused)
             return self._refuse(row.wait, refused)
 
     def _refuse(self, wait: DetachedWait, refusal: Refused) -> None:
@@ -159,5 +159,6 @@ class Follower:
             return LeaseUnavailable("The wait ran out while the hub was down. Ask again.", waited=waited)
         return None
 
-    async def _give_back(self, row: WaitRow) -> None:
-        await self._runs.cancel(UUID(row.wait.wait_id), Caller(User(name=row.wait.owner)))
+    async def _give_back(self, row: WaitRow, refusal: Refused | None = None) -> None:
+        """If the wait's end is not saved after this, the next try gets the same refusal from the run."""
+        await self._runs.cancel(UUID(row.wait.wait_id), Caller(User(name=row.wait.owner)), because=refusal)
