@@ -15,6 +15,8 @@ def grants_are_as_asked(history):
     """A lease's note is the tag of the request for it."""
     grants = _confirmed_grants(history)
     for call in (call for call in history.calls if call.action in ("book", "lock", "queue")):
+        if "another call of yours" in call.message:
+            yield f"{call.tag} was told that it had been withdrawn, which nobody did."
         if len(grants[call.tag]) > 1:
             yield f"{call.tag} was granted {len(grants[call.tag])} leases."
         for event in grants[call.tag]:
@@ -35,6 +37,8 @@ def waits_are_kept(history):
             yield f"Wait {call.wait_id} was acknowledged to {call.actor}, and is gone."
         elif call.wait_id and call.result not in ("", "waiting", by_id[call.wait_id].state):
             yield f"Wait {call.wait_id} was {call.result} for {call.actor}, and is {by_id[call.wait_id].state}."
+        elif call.action == "collect" and call.error == "REQUEST_ID_REUSED":
+            yield f"Wait {call.wait_id} has lost the reason for its end: {call.message}"
         elif call.action == "queue" and call.is_refusal and call.tag in by_tag:
             yield f"{call.tag} was refused ({call.error}), and is kept as wait {by_tag[call.tag].wait_id}."
     grants, ended = _confirmed_grants(history), {event.lease_id for event in history.events if event.kind == "ended"}

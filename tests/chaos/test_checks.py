@@ -241,6 +241,7 @@ BAD = {
     "grants_are_as_asked": [
         ("w1 was granted 2 leases", change("events", 0, note="w1")),
         ("w1 was refused (UNAVAILABLE)", change("calls", 18, error="UNAVAILABLE", is_refusal=True)),
+        ("l1 was told that it had been withdrawn", change("calls", 10, message="by another call of yours.")),
         ("asked for 2 beds", change("events", 18, tokens={"bed/left/psu": 1})),
         ("would take only", change("calls", 18, beds_allowed=["left", "middle"])),
     ],
@@ -248,6 +249,7 @@ BAD = {
         ("W was acknowledged", without("waits", 0)),
         ("W was cancelled for lu, and is granted", change("calls", 19, action="dequeue", result="cancelled")),
         ("is kept as wait W", change("calls", 18, wait_id="", error="NO_MATCHING_BED", is_refusal=True)),
+        ("W has lost the reason", change("calls", 19, error="REQUEST_ID_REUSED", result="")),
         ("W names A", change("waits", 0, lease_id="A")),
         ("W is cancelled, and has had a booking", change("waits", 0, state="cancelled")),
         ("X is timed_out, and has had a booking", change("events", 0, note="w2")),

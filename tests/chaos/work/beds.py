@@ -68,7 +68,8 @@ def queue(user):
             call.wait_id = wait.wait_id
             call.result = word_for(WaitState, user.lab.waits.cancel(wait).state)
     with user.call("collect") as call:
-        call.wait_id, booking = wait.wait_id, user.lab.waits.booking(wait)
+        call.wait_id = wait.wait_id
+        booking = user.lab.waits.booking(wait)
         call.result = "granted"
         user.granted(call, booking.lease, booking.run_id)
     with suppress(BedkeeperError):
