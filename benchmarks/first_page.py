@@ -8,10 +8,12 @@ import httpx2
 from benchmarks.lab import Lab
 from benchmarks.load import Timing, alternating, check_target, latency_ms
 
+_SIZES = (100, 10_000)
+
 
 async def first_page(stack: AsyncExitStack, timing: Timing) -> None:
     """The board's first pages with 100 beds and with 10,000, half of them held"""
-    labs = {beds: await Lab.start(stack, beds, board=True) for beds in (100, 10_000)}
+    labs = {beds: await Lab.start(stack, beds, board=True) for beds in _SIZES}
     for beds, lab in labs.items():
         await lab.hold(beds // 2)
     browser = await stack.enter_async_context(httpx2.AsyncClient(trust_env=False, timeout=60))

@@ -57,6 +57,11 @@ async def test_a_restricted_bed_is_neither_given_nor_offered_to_others(hub, alic
     with pytest.raises(errors.NoMatchingBed, match="1 bed is kept for other teams") as refusal:
         await book(bob, where=["env=demo"])
     assert refusal.value.metadata["nearest"] == "b"
+    assert [(await each.orchestrator.ListBeds()).kept_for_other_teams for each in (bob, sam, hub.admin)] == [
+        ["a"],
+        [],
+        [],
+    ]
 
     await hub.admin.identity.UpdateUser(name="sam", acts_for={"names": ["bob"]})
     await hub.admin.identity.UpdateUser(name="bob", acts_for={"names": ["sam"]})
