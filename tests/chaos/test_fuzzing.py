@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from bedkeeper.api.dispatch.v1 import job_pb2 as api
 from bedkeeper.api.inventory.v1.bed_pb2 import Device
+from bedkeeper.contract.job_retries import NEVER_RAN
 from bedkeeper.contract.statuses import to_status
 from bedkeeper.errors import InvalidDocument, LimitExceeded
 from bedkeeper_common.probe_values import Unreadable
@@ -137,7 +138,7 @@ def test_gateway_replies(raw):
     for outcome in (submitted, queried):
         if outcome == api.OUTCOME_ACCEPTED:
             assert echoes
-        if outcome in lifecycle.NEVER_RAN:
+        if outcome in NEVER_RAN:
             is_absent = answer.get("found") is False and answer["journal_id"] == "J" and answer["gateway_time"] > 9
             assert is_absent or answer["reached_device"] is False
     if any(case.verdict == api.VERDICT_PASS for case in cases):

@@ -11,6 +11,7 @@ from bedkeeper.api.dispatch.v1 import job_pb2 as api
 from bedkeeper.api.dispatch.v1.record_pb2 import Record
 from bedkeeper.api.leases.v1.lease_pb2 import Lease
 from bedkeeper.api.leases.v1.lease_service_pb2 import CheckFenceRequest, GetLeaseRequest
+from bedkeeper.contract.job_retries import NEVER_RAN, require_retryable
 from bedkeeper.contract.shares import is_for
 from bedkeeper.errors import InvalidArgument, JobConflict, LimitExceeded, NotFound
 from bedkeeper_common import request_ids, telemetry
@@ -22,11 +23,13 @@ from bedkeeper_dispatch import store
 from bedkeeper_dispatch.dependencies import Dependencies
 from bedkeeper_dispatch.phases.waiting import join_queue
 from bedkeeper_dispatch.rules import lifecycle, rights
+from bedkeeper_dispatch.rules.short_ids import ids_meant_by
 from bedkeeper_dispatch.store import JobRow
 
 _MAX_TIME_LIMIT = timedelta(days=7)
 _MAX_ARGUMENTS, _MAX_ARGUMENT_LENGTH = 256, 4096
 _MAX_FILE_NAME = 255
+_MOST_NAMED = 10
 
 _Answer = TypeVar("_Answer", rpc.RetryJobResponse, rpc.DisposeJobResponse)
 
@@ -107,15 +110,22 @@ class Jobs:
         return await request_ids.once(self._store.database, key, rpc.CreateJobResponse, insert)
 
     async def read(self, job_id: str, caller: Caller) -> Record:
-        stored = await self._store.find(checked_id(job_id, "job id"))
-        if stored is None and caller.is_admin:
+        """Jobs that the caller may not read never make a short id ambiguous, which would give them away."""
+        meant = await self._store.find_between(*ids_meant_by(job_id))
+        records = [stored.record for stored in meant if await self._may_read(stored.record.job, caller)]
+        if len(records) > 1:
+            named = ", ".join(record.job.job_id for record in records[:_MOST_NAMED])
+            raise InvalidArgument(
+                f"{len(records)} jobs have an id that starts with {job_id.strip()}: {named}. Give more of it."
+            )
+        if records:
+            return records[0]
+        if caller.is_admin:
             raise NotFound("There is no job with this id. `bedkeeper job list` shows them.")
-        if stored is None:
-            raise not_available()
-        job = stored.record.job
-        if not (_is_own(job, caller) or rights.is_shared_job(job, await self.lease_for(job.lease_id, caller))):
-            raise not_available()
-        return stored.record
+        raise not_available()
+
+    async def _may_read(self, job: api.Job, caller: Caller) -> bool:
+        return _is_own(job, caller) or rights.is_shared_job(job, await self.lease_for(job.lease_id, caller))
 
     async def lease_for(self, lease_id: str, caller: Caller) -> Lease | None:
         """None unless the caller holds it or has a share."""
@@ -130,7 +140,7 @@ class Jobs:
             raise not_available()
         await self._store.wake(job.job_id, caller.name if cancels else "")
         self._deps.wakeups.notify(job.job_id)
-        job = (await self.read(job_id, caller)).job
+        job = (await self.read(job.job_id, caller)).job
         return await self.resume_or_cancel(job.next_job_id, caller, cancels=cancels) if job.next_job_id else job
 
     async def retry(self, request: rpc.RetryJobRequest, caller: Caller) -> rpc.RetryJobResponse:
@@ -141,11 +151,7 @@ class Jobs:
         seen = await self.read(request.job_id, caller)
         if seen.job.owner != caller.name:
             raise not_available()
-        if (
-            not seen.placement.owns_lease
-            and seen.job.state == api.JOB_STATE_ENDED
-            and seen.job.outcome in lifecycle.NEVER_RAN
-        ):
+        if not seen.placement.owns_lease and seen.job.state == api.JOB_STATE_ENDED and seen.job.outcome in NEVER_RAN:
             await self._require_live_lease(seen.job.lease_id, caller)
         owner = await self._deps.authenticator.current_user(caller.name, acted_by=caller.user.acted_by)
 
@@ -153,7 +159,7 @@ class Jobs:
             record, job = stored.record, stored.record.job
             if not rights.may_retry(record, owner):
                 raise not_available()
-            lifecycle.require_retryable(job)
+            require_retryable(job)
             if not record.placement.owns_lease:
                 _require_no_conflict(
                     await store.conflicting_job(
@@ -164,11 +170,11 @@ class Jobs:
             job.acted_by = caller.user.acted_by
             job.steps.add(summary=f"{caller.name} asked for retry {record.round}.").at.FromDatetime(stored.now)
 
-        return await self._change(request, caller, rpc.RetryJobResponse, reopen)
+        return await self._change(seen.job.job_id, request, caller, rpc.RetryJobResponse, reopen)
 
     async def dispose(self, request: rpc.DisposeJobRequest, caller: Caller) -> rpc.DisposeJobResponse:
         reason = required_reason(request.reason)
-        await self.read(request.job_id, caller)
+        seen = await self.read(request.job_id, caller)
 
         async def settle(_: Connection, stored: JobRow) -> None:
             job = stored.record.job
@@ -179,17 +185,18 @@ class Jobs:
             job.ClearField("doubt")
             job.state, job.outcome, job.succeeded = api.JOB_STATE_ENDING, api.OUTCOME_UNKNOWN, False
 
-        return await self._change(request, caller, rpc.DisposeJobResponse, settle)
+        return await self._change(seen.job.job_id, request, caller, rpc.DisposeJobResponse, settle)
 
     async def _change(
         self,
+        job_id: str,
         request: rpc.RetryJobRequest | rpc.DisposeJobRequest,
         caller: Caller,
         answer: type[_Answer],
         change: Callable[[Connection, JobRow], Awaitable[None]],
     ) -> _Answer:
         async def commit(connection: Connection) -> _Answer:
-            stored = await store.find(connection, checked_id(request.job_id, "job id"), lock=True)
+            stored = await store.find(connection, job_id, lock=True)
             assert stored is not None
             await change(connection, stored)
             await store.replace(connection, stored.record)

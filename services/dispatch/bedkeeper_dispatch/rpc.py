@@ -66,6 +66,7 @@ class DispatchServicer:
     async def WatchJob(self, request: api.WatchJobRequest, caller: Caller) -> AsyncIterator[api.WatchJobResponse]:
         while True:
             job = (await self._jobs.read(request.job_id, caller)).job
+            request.job_id = job.job_id  # A short id could become ambiguous.
             yield api.WatchJobResponse(job=job)
             if job.state == JOB_STATE_ENDED:
                 return

@@ -35,6 +35,7 @@ _INSERT = """
     VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10)
 """
 _FIND = f"SELECT {_COLUMNS} FROM dispatch.jobs WHERE job_id = $1"
+_FIND_BETWEEN = f"SELECT {_COLUMNS} FROM dispatch.jobs WHERE job_id BETWEEN $1 AND $2 ORDER BY serial DESC"
 _VERSION = "SELECT version FROM dispatch.jobs WHERE job_id = $1"
 _SAVE = f"""
     UPDATE dispatch.jobs SET {_SET_RECORD}, version = version + 1
@@ -138,6 +139,10 @@ class Store:
     async def find(self, job_id: UUID | str) -> JobRow | None:
         async with self.database.reading() as connection:
             return await find(connection, job_id)
+
+    async def find_between(self, first: UUID, last: UUID) -> list[JobRow]:
+        async with self.database.reading() as connection:
+            return list(map(_job_row, await connection.fetch(_FIND_BETWEEN, first, last)))
 
     async def version(self, job_id: str) -> int:
         return int(await self._value(_VERSION, job_id))

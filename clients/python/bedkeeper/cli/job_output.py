@@ -9,18 +9,14 @@ from bedkeeper.api.dispatch.v1 import job_pb2 as api
 from bedkeeper.cli.output import clock, details, print_json, say, table, warn, when
 from bedkeeper.contract.acting_words import person_words
 from bedkeeper.contract.enums import word_for
-from bedkeeper.contract.job_words import case_words, job_status, left_out_words, side_effect_words
+from bedkeeper.contract.job_retries import NEVER_RAN
+from bedkeeper.contract.job_words import bed_and_disposal_words, case_note, caveats, job_status, verdict_word
 
 if TYPE_CHECKING:
     from bedkeeper.client import Client
 
 _NOTHING_RAN, _UNKNOWN, _DID_NOT_SUCCEED = 1, 5, 7
-_EXIT_CODES = {
-    api.OUTCOME_NOT_SENT: _NOTHING_RAN,
-    api.OUTCOME_TARGET_REJECTED: _NOTHING_RAN,
-    api.OUTCOME_PROVEN_NOT_EXECUTED: _NOTHING_RAN,
-    api.OUTCOME_UNKNOWN: _UNKNOWN,
-}
+_EXIT_CODES = {**dict.fromkeys(NEVER_RAN, _NOTHING_RAN), api.OUTCOME_UNKNOWN: _UNKNOWN}
 
 
 class TailFollower:
@@ -105,41 +101,17 @@ def show_status(job: api.Job) -> None:
 
 
 def show_result(job: api.Job) -> None:
-    def row(case: api.Case) -> tuple[str, str, str]:
-        is_plain = case.raw_result.lower() in ("pass", "fail", "skip") and case.verdict != api.VERDICT_NO_VERDICT
-        note = case.message if is_plain else case_words(case)
-        return word_for(api.Verdict, case.verdict).replace("_", " "), case.case_id, note
-
-    table(("verdict", "case", "note"), map(row, job.cases))
-    if job.cases:
-        say("Local operations on the bed during the run are not excluded.")
-    for line in left_out_words(job.order):
+    table(("verdict", "case", "note"), ((verdict_word(case), case.case_id, case_note(case)) for case in job.cases))
+    status = f"{job.bed or 'The job'}: {job_status(job)}. {job.reason}".strip()
+    for line in (*caveats(job), status, *bed_and_disposal_words(job, when)):
         say(line)
-    for effect in job.side_effects:
-        say(side_effect_words(effect))
-    if job.uncertified and job.attempts:
-        names = ", ".join(word_for(api.Premise, each) for each in job.uncertified)
-        say(f"Not certified for gateway version {job.gateway_version}: {names}.")
-    say(f"{job.bed or 'The job'}: {job_status(job)}. {job.reason}".strip())
-    _show_wait_or_booking(job)
-    if job.HasField("disposal"):
-        say(f"{job.disposal.actor} disposed of it at {when(job.disposal.at)}: {job.disposal.reason}")
     if step := _next_step(job):
         say(f"Next: {step}")
-
-
-def _show_wait_or_booking(job: api.Job) -> None:
-    if job.HasField("waiter"):
-        say(f"It waits until {when(job.waiter.deadline)} at most: {job.waiter.reason}.")
-    if job.HasField("kept_until"):
-        say(f"{job.bed} was kept as a booking of {job.owner} until {when(job.kept_until)}, lease {job.lease_id}.")
-    elif job.not_kept_reason:
-        say(f"{job.bed} was not kept. {job.not_kept_reason}")
 
 
 def _next_step(job: api.Job) -> str:
     if job.next_job_id:
         return f"`bedkeeper job status {job.next_job_id}`, which has taken its place."
-    if job.state == api.JOB_STATE_ENDED and _EXIT_CODES.get(job.outcome) == _NOTHING_RAN:
+    if job.state == api.JOB_STATE_ENDED and job.outcome in NEVER_RAN:
         return f"nothing ran. Put the cause right, then `bedkeeper job retry {job.job_id}`."
     return job.doubt.next_action

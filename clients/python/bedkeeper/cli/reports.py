@@ -13,14 +13,12 @@ import typer
 
 from bedkeeper.cli.options import Json, connected, group
 from bedkeeper.cli.output import print_json, printable, say, table, warn
-from bedkeeper.contract.durations import format_duration
-from bedkeeper.contract.usage import Usage, UsageRow
+from bedkeeper.contract.usage import FIGURES, HIDDEN, Usage, UsageRow, figures_of
 from bedkeeper.errors import InvalidArgument
 
 app = group("Sum up the lab's history.")
 
 _FORMULA_STARTS = ("=", "+", "-", "@")
-_HIDDEN = "(hidden)"
 
 
 @app.command()
@@ -80,7 +78,7 @@ def csv_of(found: Usage) -> bytes:
     writer.writeheader()
     for kind, uses in (("bed", found.beds), ("user", found.users), ("team", found.teams)):
         writer.writerows(
-            _fields(use) | {"name": _as_text(use.name or _HIDDEN), "kind": kind, "acted_by": " ".join(use.acted_by)}
+            _fields(use) | {"name": _as_text(use.name or HIDDEN), "kind": kind, "acted_by": " ".join(use.acted_by)}
             for use in uses
         )
     return text.getvalue().encode("utf-8-sig")
@@ -99,23 +97,5 @@ def _fields(use: UsageRow) -> dict[str, object]:
 
 
 def _show(kind: str, uses: Iterable[UsageRow], if_empty: str) -> None:
-    def formatted(time: timedelta) -> str:
-        return format_duration(time, parts=2) if time else ""
-
-    rows = [
-        (
-            use.name or _HIDDEN,
-            f"{use.utilisation:.1%}",
-            formatted(use.held),
-            formatted(use.maintenance),
-            str(use.leases),
-            str(use.waits),
-            formatted(use.waited),
-            formatted(use.longest_wait),
-            str(use.timeouts),
-            ", ".join(use.acted_by),
-        )
-        for use in uses
-    ]
-    headers = (kind, "utilisation", "held", "maintenance", "leases", "waits", "waited", "longest wait", "timeouts")
-    table((*headers, "via"), rows, if_empty=if_empty)
+    rows = [(use.name or HIDDEN, *figures_of(use).values()) for use in uses]
+    table((kind, *FIGURES), rows, if_empty=if_empty)

@@ -1,5 +1,9 @@
 """A job and its cases in words."""
 
+from collections.abc import Callable, Iterator
+
+from google.protobuf.timestamp_pb2 import Timestamp
+
 from bedkeeper.api.dispatch.v1 import job_pb2 as api
 from bedkeeper.contract.enums import word_for
 
@@ -25,6 +29,16 @@ def job_kind(job: api.Job) -> str:
     return word_for(api.JobKind, job.order.kind or api.JOB_KIND_RUN)
 
 
+def verdict_word(case: api.Case) -> str:
+    return word_for(api.Verdict, case.verdict).replace("_", " ")
+
+
+def case_note(case: api.Case) -> str:
+    """What there is to say beside the verdict."""
+    is_plain = case.raw_result.lower() in ("pass", "fail", "skip") and case.verdict != api.VERDICT_NO_VERDICT
+    return case.message if is_plain else case_words(case)
+
+
 def case_words(case: api.Case) -> str:
     said = f"The gateway says {case.raw_result or 'nothing'}."
     if case.verdict != api.VERDICT_NO_VERDICT:
@@ -44,3 +58,25 @@ def left_out_words(order: api.Order) -> list[str]:
     lines = [f"Left out of the bundle, and not run: {name} ({rule})." for name, rule in sorted(order.left_out.items())]
     more = order.left_out_count - len(lines)
     return [*lines, f"So were {more:,} more test files."] if more > 0 else lines
+
+
+def caveats(job: api.Job) -> Iterator[str]:
+    """What the verdicts do not cover."""
+    if job.cases:
+        yield "Local operations on the bed during the run are not excluded."
+    yield from left_out_words(job.order)
+    yield from map(side_effect_words, job.side_effects)
+    if job.uncertified and job.attempts:
+        names = ", ".join(word_for(api.Premise, each) for each in job.uncertified)
+        yield f"Not certified for gateway version {job.gateway_version}: {names}."
+
+
+def bed_and_disposal_words(job: api.Job, when: Callable[[Timestamp], str]) -> Iterator[str]:
+    if job.HasField("waiter"):
+        yield f"It waits until {when(job.waiter.deadline)} at most: {job.waiter.reason}."
+    if job.HasField("kept_until"):
+        yield f"{job.bed} was kept as a booking of {job.owner} until {when(job.kept_until)}, lease {job.lease_id}."
+    elif job.not_kept_reason:
+        yield f"{job.bed} was not kept. {job.not_kept_reason}"
+    if job.HasField("disposal"):
+        yield f"{job.disposal.actor} disposed of it at {when(job.disposal.at)}: {job.disposal.reason}"

@@ -6,7 +6,12 @@ from datetime import datetime, timedelta, timezone
 
 from bedkeeper.api.leases.v1 import usage_pb2 as api
 from bedkeeper.api.leases.v1.lease_service_pb2 import GetUsageResponse
+from bedkeeper.contract.durations import format_duration
 from bedkeeper.contract.keys import fold
+
+# Stands for the holders whom the lab hides.
+HIDDEN = "(hidden)"
+FIGURES = ("utilisation", "held", "maintenance", "leases", "waits", "waited", "longest wait", "timeouts", "via")
 
 
 @dataclass(frozen=True)
@@ -57,6 +62,26 @@ def usage_of(report: GetUsageResponse, beds: Iterable[str]) -> Usage:
         is_pruned=report.is_pruned,
         teams=[_usage_row(row.name, row) for row in report.teams],
     )
+
+
+def figures_of(use: UsageRow) -> dict[str, str]:
+    """As people read them, by the names in FIGURES."""
+
+    def formatted(time: timedelta) -> str:
+        return format_duration(time, parts=2) if time else ""
+
+    figures = (
+        f"{use.utilisation:.1%}",
+        formatted(use.held),
+        formatted(use.maintenance),
+        str(use.leases),
+        str(use.waits),
+        formatted(use.waited),
+        formatted(use.longest_wait),
+        str(use.timeouts),
+        ", ".join(use.acted_by),
+    )
+    return dict(zip(FIGURES, figures))
 
 
 def _usage_row(name: str, row: api.UsageRow) -> UsageRow:

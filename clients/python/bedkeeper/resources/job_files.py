@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
 from datetime import timedelta
 from pathlib import Path
+from typing import Optional
 
 from bedkeeper.api.dispatch.v1 import dispatch_service_pb2 as api
 from bedkeeper.api.dispatch.v1.dispatch_service_pb2 import JobFile
@@ -22,6 +23,7 @@ from bedkeeper.transport.streams import Stream
 _FIRST_PAUSE, _LONGEST_PAUSE = timedelta(milliseconds=50), timedelta(seconds=1)
 # A download outlasts a restart of the hub.
 _RETRY_FOR = timedelta(minutes=5)
+_DAMAGED = "The hub's copy does not match its digest."
 
 
 class _NotSaved(Exception):
@@ -48,14 +50,35 @@ def list_files(connection: Connection, job_id: str) -> list[JobFile]:
         request.page_token = page.next_page_token
 
 
-def read_output(connection: Connection, job_id: str) -> Iterator[bytes]:
+def read_output(connection: Connection, job_id: str, retry_for: Optional[timedelta]) -> Iterator[bytes]:
     request = api.ReadJobOutputRequest(job_id=job_id)
-    with closing(Stream(connection, request, retry_for=max(connection.retry_for, _RETRY_FOR))) as stream:
+    retry_for = max(connection.retry_for, _RETRY_FOR) if retry_for is None else retry_for
+    with closing(Stream(connection, request, retry_for=retry_for)) as stream:
         for message in stream:
             if message.problem:
                 raise Incomplete(f"This is not the whole output. {message.problem}")
             request.offset += len(message.content)
             yield message.content
+
+
+def read_file(connection: Connection, job_id: str, file: JobFile) -> Iterator[bytes]:
+    if file.problem:
+        raise Incomplete(f"The file was not copied. {file.problem}")
+    request = api.ReadJobFilesRequest(job_id=job_id, offset=file.offset, length=file.size)
+    digest, last = hashlib.sha256(), b""
+    with closing(Stream(connection, request)) as stream:
+        # A length of zero would ask for all the files that follow.
+        for message in stream if file.size else ():
+            digest.update(message.content)
+            request.offset += len(message.content)
+            request.length -= len(message.content)
+            if not request.length:
+                last = message.content
+                break
+            yield message.content
+    if digest.hexdigest() != file.sha256:
+        raise Incomplete(_DAMAGED)
+    yield last
 
 
 def make_folder(into: Path) -> None:
@@ -102,7 +125,7 @@ def _save(file: JobFile, contents: "_Contents", into: Path, draft_name: bytes, s
                         digest.update(piece)
                         written.write(piece)
                 if digest.hexdigest() != file.sha256:
-                    raise _NotSaved("The hub's copy does not match its digest.")
+                    raise _NotSaved(_DAMAGED)
                 # This replaces a link of that name, and does not write through it.
                 os.replace(draft, name, src_dir_fd=root.descriptor, dst_dir_fd=folder.descriptor)
             finally:

@@ -177,6 +177,13 @@ class Jobs:
         for page in self._connection.pages(request, api.ListJobsResponse):
             yield from page.jobs
 
+    def page(
+        self, size: int, token: str = "", *, owner: str = "", bed: str = "", only_open: bool = False
+    ) -> api.ListJobsResponse:
+        """Part of `all`. Its `next_page_token`, if it has one, gives the next part."""
+        request = api.ListJobsRequest(owner=owner, bed=bed, open=only_open, page_size=size, page_token=token)
+        return self._connection.call(request, api.ListJobsResponse)
+
     def logs(self, job: JobReference) -> api.GetJobLogsResponse:
         whole = api.GetJobLogsResponse()
         for page in self.report(job):
@@ -193,13 +200,22 @@ class Jobs:
             if request.page >= page.page_count:
                 return
 
-    def output(self, job: JobReference) -> Iterator[bytes]:
+    def output(self, job: JobReference, *, retry_for: timedelta | None = None) -> Iterator[bytes]:
         """The runner's whole output from its start, as it comes. Raises `Incomplete` after what there is of a part."""
-        return job_files.read_output(self._connection, self._that_ran(job))
+        return job_files.read_output(self._connection, self._that_ran(job), retry_for)
 
     def files(self, job: JobReference) -> list[api.JobFile]:
         """What the job wrote under BEDKEEPER_OUT, once the hub has it. A file that was not copied has a `problem`."""
         return job_files.list_files(self._connection, self._that_ran(job))
+
+    def page_of_files(self, job: JobReference, size: int, token: str = "") -> api.ListJobFilesResponse:
+        """Part of `files`, or the reason that there are none now. It does not wait."""
+        request = api.ListJobFilesRequest(job_id=_id(job), page_size=size, page_token=token)
+        return self._connection.call(request, api.ListJobFilesResponse)
+
+    def read_file(self, job: JobReference, file: api.JobFile) -> Iterator[bytes]:
+        """A listed file in pieces. If it is damaged, `Incomplete` is raised in place of the last piece."""
+        return job_files.read_file(self._connection, _id(job), file)
 
     def download(self, job: JobReference, into: Path | str) -> list[api.JobFile]:
         """Save `files` in a folder. If any cannot be saved, the others are, and `Incomplete` is raised."""

@@ -2,12 +2,14 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import suppress
 from datetime import timedelta
 
 from bedkeeper.api.dispatch.v1 import dispatch_service_pb2 as rpc
 from bedkeeper.api.dispatch.v1 import job_pb2 as api
 from bedkeeper.api.dispatch.v1.record_pb2 import Record
 from bedkeeper.contract.job_files import CHUNK_BYTES
+from bedkeeper.contract.job_retries import NEVER_RAN
 from bedkeeper.errors import NotFound
 from bedkeeper_common.file_index import Entry
 from bedkeeper_common.paging import page_of
@@ -16,7 +18,7 @@ from bedkeeper_definitions.files import parse_definition
 from bedkeeper_dispatch.dependencies import Dependencies
 from bedkeeper_dispatch.files.folder import JobFolder, read_at
 from bedkeeper_dispatch.files.store import Copy, State
-from bedkeeper_dispatch.rules.lifecycle import NEVER_RAN, needs_worker
+from bedkeeper_dispatch.rules.lifecycle import needs_worker
 
 _POLL_INTERVAL = timedelta(milliseconds=250)
 _NO_FOLDER = "This hub keeps no files and no whole output. An admin sets BEDKEEPER_JOB_FILES for dispatch."
@@ -34,21 +36,27 @@ class JobFiles:
 
     async def listed(self, record: Record, request: rpc.ListJobFilesRequest) -> rpc.ListJobFilesResponse:
         page = page_of(request.page_size, request.page_token, f"files of {record.job.job_id}")
+        listing = rpc.ListJobFilesResponse(state=rpc.FILES_STATE_PENDING)
         try:
             if (copy := await self._copy_of(record)) is None:
-                return rpc.ListJobFilesResponse(
-                    state=rpc.FILES_STATE_PENDING if needs_worker(record.job) else rpc.FILES_STATE_READY
-                )
+                return listing if needs_worker(record.job) else rpc.ListJobFilesResponse(state=rpc.FILES_STATE_READY)
+            if copy.state != State.OUTPUT:
+                listing.output_problem = copy.output_problem
+                with suppress(FileNotFoundError):
+                    listing.output_size = (await asyncio.to_thread(self._folder(copy).output.stat)).st_size
             if copy.state in (State.OUTPUT, State.FILES):
-                return rpc.ListJobFilesResponse(state=rpc.FILES_STATE_PENDING, problem=copy.problem)
+                listing.problem = copy.problem
+                return listing
             if copy.state == State.FAILED:
                 raise NotFound(f"The job's files were not copied. {copy.problem}")
             entries, rest = await asyncio.to_thread(self._folder(copy).listed, int(page.cursor or 0), page.size)
         except (NotFound, FileNotFoundError) as error:
-            problem = error.message if isinstance(error, NotFound) else _MISSING
-            return rpc.ListJobFilesResponse(state=rpc.FILES_STATE_UNAVAILABLE, problem=problem)
-        token = page.token(str(rest)) if rest else ""
-        return rpc.ListJobFilesResponse(state=rpc.FILES_STATE_READY, files=map(_file, entries), next_page_token=token)
+            listing.state = rpc.FILES_STATE_UNAVAILABLE
+            listing.problem = error.message if isinstance(error, NotFound) else _MISSING
+            return listing
+        listing.state, listing.next_page_token = rpc.FILES_STATE_READY, page.token(str(rest)) if rest else ""
+        listing.files.extend(map(_file, entries))
+        return listing
 
     async def contents(self, record: Record, offset: int, length: int) -> AsyncIterator[bytes]:
         if (copy := await self._copy_of(record)) is None or copy.state not in (State.CLEANING, State.STORED):

@@ -9,6 +9,7 @@ from typing import Any
 from bedkeeper.api.dispatch.v1 import job_pb2 as api
 from bedkeeper.api.leases.v1.lease_service_pb2 import CheckFenceRequest
 from bedkeeper.contract.bundles import PART_BYTES, change_payload
+from bedkeeper.contract.job_retries import NEVER_RAN
 from bedkeeper.contract.timestamps import to_duration, to_timestamp
 from bedkeeper.errors import BedkeeperError, LeaseTermExceeded, Refused, Unavailable
 from bedkeeper_definitions.model import Call
@@ -92,7 +93,7 @@ def apply_conclusion(claimed: ClaimedJob, conclusion: outcomes.Conclusion, evide
     job, attempt = claimed.job, claimed.job.attempts[-1]
     attempt.outcome, attempt.stage, attempt.task_id = conclusion.outcome, conclusion.stage, conclusion.task_id
     attempt.evidence = evidence
-    if conclusion.outcome in lifecycle.NEVER_RAN:
+    if conclusion.outcome in NEVER_RAN:
         claimed.conclude(conclusion.outcome, conclusion.reason, evidence)
     elif conclusion.outcome == api.OUTCOME_UNKNOWN:
         claimed.mark_unknown(conclusion.reason, evidence, needs_admin=conclusion.is_final)

@@ -8,6 +8,7 @@ from contextlib import suppress
 
 from bedkeeper.api.dispatch.v1 import job_pb2 as api
 from bedkeeper.api.inventory.v1.bed_service_pb2 import RecordFindingsRequest
+from bedkeeper.contract.job_retries import NEVER_RAN
 from bedkeeper_definitions.model import JOB_BUILD
 from bedkeeper_dispatch.claimed_job import ClaimedJob, NotSent
 from bedkeeper_dispatch.phases import gateway_lease, probing
@@ -25,7 +26,7 @@ async def restore_build_if_unsent(claimed: ClaimedJob) -> None:
     """Undoes `mark_build_unknown` if the change never ran. Call it while the job still has its pin."""
     job = claimed.job
     may_have_marked = job.order.kind in lifecycle.CHANGES and claimed.record.HasField("gateway_lease")
-    may_have_run = job.outcome == api.OUTCOME_UNKNOWN or any(a.outcome not in lifecycle.NEVER_RAN for a in job.attempts)
+    may_have_run = job.outcome == api.OUTCOME_UNKNOWN or any(a.outcome not in NEVER_RAN for a in job.attempts)
     if may_have_marked and not may_have_run:
         await probing.record(claimed, RecordFindingsRequest(attempt=claimed.pin_id, unchanged=_seats(claimed)))
 

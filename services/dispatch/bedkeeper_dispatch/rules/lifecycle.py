@@ -7,14 +7,12 @@ from bedkeeper.api.dispatch.v1 import job_pb2 as api
 from bedkeeper.api.dispatch.v1.record_pb2 import Record
 from bedkeeper.api.leases.v1 import lease_pb2 as leases
 from bedkeeper.contract.durations import format_duration
-from bedkeeper.contract.enums import word_for
 from bedkeeper.contract.job_leases import DEFAULT_TIME_LIMIT
 from bedkeeper.errors import JobConflict, LeaseTermExceeded
 from bedkeeper_definitions.model import Status
 from bedkeeper_dispatch.rules.disturbances import lease_ended
 from bedkeeper_dispatch.rules.replies import Reply
 
-NEVER_RAN = (api.OUTCOME_NOT_SENT, api.OUTCOME_TARGET_REJECTED, api.OUTCOME_PROVEN_NOT_EXECUTED)
 # The kinds of job that apply an approved change.
 CHANGES = (api.JOB_KIND_UPGRADE, api.JOB_KIND_CHANGE)
 # Time left at the end of a booking, in which a runner that has reached its limit can stop.
@@ -83,20 +81,6 @@ def lease_loss(lease: leases.Lease, record: Record, *, may_have_run_past_expiry:
     if is_forced or (cause == leases.END_CAUSE_EXPIRED and matters and may_have_run_past_expiry):
         return lease_ended(lease)
     return ""
-
-
-def require_retryable(job: api.Job) -> None:
-    if job.next_job_id:
-        raise JobConflict(f"Job {job.next_job_id} has taken this one's place.", job_id=job.next_job_id)
-    outcomes = [job.outcome, *(attempt.outcome for attempt in job.attempts)]
-    if job.state != api.JOB_STATE_ENDED and job.outcome != api.OUTCOME_UNKNOWN:
-        raise JobConflict("The job has not ended. Wait for its outcome.", job_id=job.job_id)
-    if (other := next((each for each in outcomes if each not in NEVER_RAN), None)) is not None:
-        raise JobConflict(
-            f"Its outcome is {word_for(api.Outcome, other)}, and only a job that cannot have run is tried again. "
-            "Once it has ended, a new submit with --rerun runs it anew.",
-            job_id=job.job_id,
-        )
 
 
 def requested_at(record: Record) -> datetime:

@@ -712,10 +712,16 @@ class ListJobFilesResponse(_message.Message):
     PROBLEM_FIELD_NUMBER: _builtins.int
     FILES_FIELD_NUMBER: _builtins.int
     NEXT_PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    OUTPUT_SIZE_FIELD_NUMBER: _builtins.int
+    OUTPUT_PROBLEM_FIELD_NUMBER: _builtins.int
     state: Global___FilesState.ValueType
     problem: _builtins.str
     """Why they are unavailable. While they are pending: why copying has failed for some time, if it has."""
     next_page_token: _builtins.str
+    output_size: _builtins.int
+    """How many bytes ReadJobOutput gives. Absent while that may still grow, and if the hub has no output."""
+    output_problem: _builtins.str
+    """Why those bytes are not the whole output. Empty if they are."""
     @_builtins.property
     def files(self) -> _containers.RepeatedCompositeFieldContainer[Global___JobFile]: ...
     def __init__(
@@ -725,12 +731,16 @@ class ListJobFilesResponse(_message.Message):
         problem: _builtins.str = ...,
         files: _abc.Iterable[Global___JobFile] | None = ...,
         next_page_token: _builtins.str = ...,
+        output_size: _builtins.int | None = ...,
+        output_problem: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_output_size", b"_output_size", "output_size", b"output_size"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["files", b"files", "next_page_token", b"next_page_token", "problem", b"problem", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_output_size", b"_output_size", "files", b"files", "next_page_token", b"next_page_token", "output_problem", b"output_problem", "output_size", b"output_size", "problem", b"problem", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__output_size: _TypeAlias = _typing.Literal["output_size"]  # noqa: Y015
+    _WhichOneofArgType__output_size: _TypeAlias = _typing.Literal["_output_size", b"_output_size"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__output_size) -> _WhichOneofReturnType__output_size | None: ...
 
 Global___ListJobFilesResponse: _TypeAlias = ListJobFilesResponse  # noqa: Y015
 

@@ -8,6 +8,8 @@ from bedkeeper.api.dispatch.v1 import dispatch_service_pb2 as bedkeeper_dot_api_
 class DispatchServiceStub(object):
     """Runs jobs at most once, and says what the answers prove. A job starts through the orchestrator's StartRun. It is
     readable by its owner and admins; others get NOT_AVAILABLE_TO_YOU whether or not it exists, and admins NOT_FOUND.
+    A job_id may be the first 6 or more digits of the id. If that fits several jobs that the caller may read, the reason
+    is INVALID_ARGUMENT, and the message names them.
     errors.proto lists the reasons that any RPC may give.
     """
 
@@ -122,6 +124,8 @@ class DispatchServiceStub(object):
 class DispatchServiceServicer(object):
     """Runs jobs at most once, and says what the answers prove. A job starts through the orchestrator's StartRun. It is
     readable by its owner and admins; others get NOT_AVAILABLE_TO_YOU whether or not it exists, and admins NOT_FOUND.
+    A job_id may be the first 6 or more digits of the id. If that fits several jobs that the caller may read, the reason
+    is INVALID_ARGUMENT, and the message names them.
     errors.proto lists the reasons that any RPC may give.
     """
 
@@ -393,6 +397,8 @@ def add_DispatchServiceServicer_to_server(servicer, server):
 class DispatchService(object):
     """Runs jobs at most once, and says what the answers prove. A job starts through the orchestrator's StartRun. It is
     readable by its owner and admins; others get NOT_AVAILABLE_TO_YOU whether or not it exists, and admins NOT_FOUND.
+    A job_id may be the first 6 or more digits of the id. If that fits several jobs that the caller may read, the reason
+    is INVALID_ARGUMENT, and the message names them.
     errors.proto lists the reasons that any RPC may give.
     """
 

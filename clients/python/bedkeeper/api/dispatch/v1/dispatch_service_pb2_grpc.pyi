@@ -29,6 +29,8 @@ GRPC_VERSION: str
 class DispatchServiceStub:
     """Runs jobs at most once, and says what the answers prove. A job starts through the orchestrator's StartRun. It is
     readable by its owner and admins; others get NOT_AVAILABLE_TO_YOU whether or not it exists, and admins NOT_FOUND.
+    A job_id may be the first 6 or more digits of the id. If that fits several jobs that the caller may read, the reason
+    is INVALID_ARGUMENT, and the message names them.
     errors.proto lists the reasons that any RPC may give.
     """
 
@@ -108,6 +110,8 @@ class DispatchServiceStub:
 class DispatchServiceAsyncStub(DispatchServiceStub):
     """Runs jobs at most once, and says what the answers prove. A job starts through the orchestrator's StartRun. It is
     readable by its owner and admins; others get NOT_AVAILABLE_TO_YOU whether or not it exists, and admins NOT_FOUND.
+    A job_id may be the first 6 or more digits of the id. If that fits several jobs that the caller may read, the reason
+    is INVALID_ARGUMENT, and the message names them.
     errors.proto lists the reasons that any RPC may give.
     """
 
@@ -183,6 +187,8 @@ class DispatchServiceAsyncStub(DispatchServiceStub):
 class DispatchServiceServicer(metaclass=_abc_1.ABCMeta):
     """Runs jobs at most once, and says what the answers prove. A job starts through the orchestrator's StartRun. It is
     readable by its owner and admins; others get NOT_AVAILABLE_TO_YOU whether or not it exists, and admins NOT_FOUND.
+    A job_id may be the first 6 or more digits of the id. If that fits several jobs that the caller may read, the reason
+    is INVALID_ARGUMENT, and the message names them.
     errors.proto lists the reasons that any RPC may give.
     """
 
