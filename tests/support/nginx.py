@@ -16,17 +16,31 @@ from tests.support.tools import ROOT, tool
 @contextmanager
 def behind_nginx(shell, folder, extra="", body_limit="64m"):
     """That user's shell, with nginx's address. `extra` has directives for the `http` block."""
-    [site] = re.findall(r"```nginx\n(.*?)```", (ROOT / "docs/run/hub.md").read_text(), re.DOTALL)
+    changes = {
+        "127.0.0.1:7400": shell.env["BEDKEEPER_ADDRESS"],
+        "client_max_body_size 64m": f"client_max_body_size {body_limit}",
+    }
+    with _running_nginx(443, changes, folder, extra) as (address, certificate):
+        yield Shell(shell.env | {"BEDKEEPER_ADDRESS": address, "BEDKEEPER_CA": str(certificate)})
+
+
+@contextmanager
+def board_behind_nginx(board_address, folder):
+    """The URL for browsers."""
+    with _running_nginx(8443, {"127.0.0.1:7406": board_address}, folder) as (address, _):
+        yield f"https://{address}"
+
+
+@contextmanager
+def _running_nginx(port, changes, folder, extra=""):
+    """With the manual's block that listens on `port`. Gives its address and its certificate."""
+    blocks = re.findall(r"```nginx\n(.*?)```", (ROOT / "docs/run/hub.md").read_text(), re.DOTALL)
+    [site] = [block for block in blocks if f"listen {port} " in block]
     certificate, key = self_signed(folder / "nginx")
     with Ports() as ports:
         address = f"127.0.0.1:{ports.any()}"
-        for usual, own in {
-            "listen 443": f"listen {address}",
-            "127.0.0.1:7400": shell.env["BEDKEEPER_ADDRESS"],
-            "client_max_body_size 64m": f"client_max_body_size {body_limit}",
-            "/etc/ssl/lab.crt": certificate,
-            "/etc/ssl/lab.key": key,
-        }.items():
+        common = {f"listen {port}": f"listen {address}", "/etc/ssl/lab.crt": certificate, "/etc/ssl/lab.key": key}
+        for usual, own in (common | changes).items():
             assert usual in site
             site = site.replace(usual, str(own))
         kinds = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
@@ -38,4 +52,4 @@ def behind_nginx(shell, folder, extra="", body_limit="64m"):
         with ended(subprocess.Popen([tool("nginx"), "-e", "stderr", "-p", folder, "-c", "nginx.conf"])):
             with Transport(certificate).channel(address) as channel:
                 grpc.channel_ready_future(channel).result(60)
-            yield Shell(shell.env | {"BEDKEEPER_ADDRESS": address, "BEDKEEPER_CA": str(certificate)})
+            yield address, certificate

@@ -29,7 +29,7 @@ _LARGEST_FORM = 64 * 1024
 _HEADERS = {
     "Content-Security-Policy": (
         "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
-        "form-action 'self'; frame-ancestors 'none'; base-uri 'none'"
+        "frame-src 'self'; form-action 'self'; frame-ancestors 'none'; base-uri 'none'"
     ),
     "X-Content-Type-Options": "nosniff",
     "Referrer-Policy": "same-origin",
@@ -67,7 +67,7 @@ def create(connect: Connect, channel: grpc.Channel) -> Starlette:
         Mount("/static", StaticFiles(packages=[(__package__, "static")])),
     ]
     board = Starlette(routes=routes, middleware=[Middleware(GZipMiddleware, compresslevel=1)])
-    board.state.actions = actions
+    board.state.actions, board.state.connect = actions, connect
     return board
 
 

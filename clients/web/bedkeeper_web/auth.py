@@ -112,7 +112,7 @@ def set_cookie(request: Request, response: Response, kind: str, value: str, last
         _cookie_name(request, kind),
         value,
         max_age=lasts_s if value else 0,
-        secure=request.url.scheme == "https",
+        secure=_came_by_https(request),
         httponly=True,
         samesite="lax",
     )
@@ -147,6 +147,12 @@ def local_page(typed: str) -> str:
     """Where to go after signing in. Never another site."""
     is_local = typed.startswith("/") and typed.isprintable() and typed[1:2] not in ("/", "\\")
     return typed if is_local and not urlsplit(typed).netloc else "/"
+
+
+def _came_by_https(request: Request) -> bool:
+    """Also through a proxy on another host, or one that does not say. A false claim only costs its maker the cookie."""
+    claims = (request.url.scheme, request.headers.get("x-forwarded-proto", ""), request.headers.get("origin", ""))
+    return any(claim.startswith("https") for claim in claims)
 
 
 def _cookie_name(request: Request, kind: str) -> str:

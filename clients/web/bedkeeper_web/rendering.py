@@ -16,13 +16,14 @@ from bedkeeper.api.leases.v1 import lease_pb2
 from bedkeeper.contract.durations import format_duration
 from bedkeeper.contract.enums import word_for
 from bedkeeper.contract.health_words import shared_device_faults, way_back
-from bedkeeper.contract.job_words import case_words, job_kind, job_status, side_effect_words
+from bedkeeper.contract.job_words import case_note, job_kind, job_status
 from bedkeeper.contract.lease_words import ending_words, event_words, labels_in_words, labels_of
 from bedkeeper.contract.reservation_words import reservation_status
 from bedkeeper.contract.wait_words import wanted
 from bedkeeper_web.auth import UserRequest, csrf_token_of
 from bedkeeper_web.bed_table import state_of
 from bedkeeper_web.job_tones import job_tone
+from bedkeeper_web.output_text import readable, size_words
 from bedkeeper_web.sentences import clock, for_the_board
 
 Page: TypeAlias = Callable[[UserRequest], Response]
@@ -51,7 +52,7 @@ _TEMPLATES.globals |= {
     "leases": lease_pb2,
 }
 _TEMPLATES.filters |= {
-    "case_words": case_words,
+    "case_note": case_note,
     "clock": jinja2.pass_context(lambda context, at: clock(at, context["zone"])),
     "duration": lambda length: format_duration(length, parts=2),
     "ending_words": ending_words,
@@ -60,10 +61,11 @@ _TEMPLATES.filters |= {
     "labels_of": labels_of,
     "reservation_status": reservation_status,
     "sentence": jinja2.pass_context(lambda context, text, labels={}: for_the_board(text, context["zone"], labels)),
-    "side_effect_words": side_effect_words,
+    "size": size_words,
     "job_kind": job_kind,
     "job_status": job_status,
     "job_tone": job_tone,
+    "readable": readable,
     "state": state_of,
     "wanted": wanted,
     "way_back": way_back,

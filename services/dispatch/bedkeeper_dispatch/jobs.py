@@ -182,6 +182,8 @@ class Jobs:
             job.disposal.actor, job.disposal.reason, job.disposal.forced = caller.name, reason, request.force
             job.disposal.at.FromDatetime(stored.now)
             job.steps.add(at=job.disposal.at, summary=f"{caller.name} disposed of it: {reason}")
+            for case in job.cases:  # Or they would go on asking for a disposal.
+                case.next_action = case.next_action.removesuffix(job.doubt.next_action).strip()
             job.ClearField("doubt")
             job.state, job.outcome, job.succeeded = api.JOB_STATE_ENDING, api.OUTCOME_UNKNOWN, False
 

@@ -208,9 +208,13 @@ class Jobs:
         """What the job wrote under BEDKEEPER_OUT, once the hub has it. A file that was not copied has a `problem`."""
         return job_files.list_files(self._connection, self._that_ran(job))
 
-    def page_of_files(self, job: JobReference, size: int, token: str = "") -> api.ListJobFilesResponse:
+    def page_of_files(
+        self, job: JobReference, size: int, token: str = "", *, containing: str = "", case_logs: bool = True
+    ) -> api.ListJobFilesResponse:
         """Part of `files`, or the reason that there are none now. It does not wait."""
-        request = api.ListJobFilesRequest(job_id=_id(job), page_size=size, page_token=token)
+        request = api.ListJobFilesRequest(
+            job_id=_id(job), page_size=size, page_token=token, path_contains=containing, without_case_logs=not case_logs
+        )
         return self._connection.call(request, api.ListJobFilesResponse)
 
     def read_file(self, job: JobReference, file: api.JobFile) -> Iterator[bytes]:

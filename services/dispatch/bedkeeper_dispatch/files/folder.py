@@ -4,7 +4,7 @@ import errno
 import hashlib
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
@@ -81,12 +81,13 @@ class JobFolder:
         with self.index.open("rb") as index:
             return any(entry.problem == _DAMAGED for entry in entries_in(index))
 
-    def listed(self, position: int, count: int) -> tuple[list[Entry], int | None]:
+    def listed(self, position: int, count: int, is_wanted: Callable[[Entry], bool]) -> tuple[list[Entry], int | None]:
         """So many entries from a position in the index, and the next position if there are more."""
         with self.index.open("rb") as index:
             index.seek(position)
-            entries = list(islice(entries_in(index), count))
-            return entries, index.tell() if index.peek(1) else None
+            wanted = filter(is_wanted, entries_in(index))
+            entries, rest = list(islice(wanted, count)), index.tell()
+            return entries, rest if next(wanted, None) else None
 
 
 def size_of(path: Path) -> int:

@@ -1,9 +1,11 @@
 """Serves a job's output and files, or says why there are none. The caller's right to the job is checked before."""
 
 import asyncio
+import re
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
 from datetime import timedelta
+from functools import partial
 
 from bedkeeper.api.dispatch.v1 import dispatch_service_pb2 as rpc
 from bedkeeper.api.dispatch.v1 import job_pb2 as api
@@ -21,6 +23,7 @@ from bedkeeper_dispatch.files.store import Copy, State
 from bedkeeper_dispatch.rules.lifecycle import needs_worker
 
 _POLL_INTERVAL = timedelta(milliseconds=250)
+_CASE_LOG = re.compile(rb"logs/[0-9a-f]{32}\.log")
 _NO_FOLDER = "This hub keeps no files and no whole output. An admin sets BEDKEEPER_JOB_FILES for dispatch."
 _PRUNED = "The job's files and output have been pruned."
 _MISSING = (
@@ -35,7 +38,8 @@ class JobFiles:
         self._copies = deps.store.copies
 
     async def listed(self, record: Record, request: rpc.ListJobFilesRequest) -> rpc.ListJobFilesResponse:
-        page = page_of(request.page_size, request.page_token, f"files of {record.job.job_id}")
+        scope = f"files of {record.job.job_id} {request.without_case_logs} {request.path_contains}"
+        page = page_of(request.page_size, request.page_token, scope)
         listing = rpc.ListJobFilesResponse(state=rpc.FILES_STATE_PENDING)
         try:
             if (copy := await self._copy_of(record)) is None:
@@ -49,7 +53,9 @@ class JobFiles:
                 return listing
             if copy.state == State.FAILED:
                 raise NotFound(f"The job's files were not copied. {copy.problem}")
-            entries, rest = await asyncio.to_thread(self._folder(copy).listed, int(page.cursor or 0), page.size)
+            entries, rest = await asyncio.to_thread(
+                self._folder(copy).listed, int(page.cursor or 0), page.size, partial(_is_wanted, request)
+            )
         except (NotFound, FileNotFoundError) as error:
             listing.state = rpc.FILES_STATE_UNAVAILABLE
             listing.problem = error.message if isinstance(error, NotFound) else _MISSING
@@ -128,8 +134,18 @@ class JobFiles:
         return JobFolder(self._root, copy.job_id, copy.attempt)
 
 
+def _is_wanted(request: rpc.ListJobFilesRequest, entry: Entry) -> bool:
+    if request.without_case_logs and _CASE_LOG.fullmatch(entry.raw_path):
+        return False
+    return request.path_contains.casefold() in _path(entry).casefold()
+
+
+def _path(entry: Entry) -> str:
+    return entry.raw_path.decode(errors="backslashreplace")
+
+
 def _file(entry: Entry) -> rpc.JobFile:
-    path = entry.raw_path.decode(errors="backslashreplace")
+    path = _path(entry)
     raw_path = b"" if path.encode() == entry.raw_path else entry.raw_path
     return rpc.JobFile(
         path=path, raw_path=raw_path, size=entry.size, sha256=entry.sha256, offset=entry.offset, problem=entry.problem

@@ -685,20 +685,28 @@ class ListJobFilesRequest(_message.Message):
     JOB_ID_FIELD_NUMBER: _builtins.int
     PAGE_SIZE_FIELD_NUMBER: _builtins.int
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    PATH_CONTAINS_FIELD_NUMBER: _builtins.int
+    WITHOUT_CASE_LOGS_FIELD_NUMBER: _builtins.int
     job_id: _builtins.str
     page_size: _builtins.int
     """100 if zero; at most 1,000."""
     page_token: _builtins.str
+    path_contains: _builtins.str
+    """Only the files whose path holds this, in either case."""
+    without_case_logs: _builtins.bool
+    """Leave out the log that the runner writes for each case. GetJobLogs gives those by their cases' names."""
     def __init__(
         self,
         *,
         job_id: _builtins.str = ...,
         page_size: _builtins.int = ...,
         page_token: _builtins.str = ...,
+        path_contains: _builtins.str = ...,
+        without_case_logs: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["job_id", b"job_id", "page_size", b"page_size", "page_token", b"page_token"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["job_id", b"job_id", "page_size", b"page_size", "page_token", b"page_token", "path_contains", b"path_contains", "without_case_logs", b"without_case_logs"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
