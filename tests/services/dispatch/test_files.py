@@ -1,5 +1,7 @@
 """A job's files and its whole output, from a real gateway to a folder of the user's."""
 
+import base64
+import json
 import os
 import random
 import threading
@@ -56,6 +58,8 @@ def test_it():
     assert not {"link", "fifo"} & {each.name for each in into.iterdir()}
     listed = rig.lab.admin("job", "files", job.job_id)
     assert (listed.returncode, "3,000,000" in listed.stdout, "new\\nline" in listed.stdout) == (8, True, True)
+    for_scripts = json.loads(rig.lab.alice("job", "files", job.job_id, "--json").stdout)["files"]
+    assert set(ODD_NAMES) <= {base64.b64decode(each["raw_path"]) or each["path"].encode() for each in for_scripts}
     wait_until(lambda: not (out_of(rig, job) / "capture.pcap").exists(), "the lab host's copy to go")
 
     with rig.lab.bob.client() as bob:

@@ -67,7 +67,8 @@ def _show(lab: "Client", closed_before: list[Lease], *, as_json: bool) -> None:
     reopened_keys = closure.reopened_keys if closure else ()
     reopened = sorted({keys.bed_of(key) for key in reopened_keys if key.startswith(keys.BED)})
     if as_json:
-        why = {"reason": closure.freeze.reason, "closed_at": closure.freeze.frozen_at} if closure else {}
+        reason, closed_at = (closure.freeze.reason, closure.freeze.frozen_at) if closure else (None, None)
+        why = {"reason": reason, "closed_at": closed_at}
         leases = {"closed_leases": closed, "reopened_leases": revived}
         print_json({"open": closure is None, "reopened_beds": reopened, **leases, **why})
         return

@@ -1,5 +1,6 @@
 """Messages as JSON for scripts: every field present, in its proto name, and enum values as lower-case words."""
 
+from base64 import b64encode
 from collections.abc import Mapping, MutableSequence
 from datetime import datetime, timezone
 from typing import Any
@@ -13,13 +14,15 @@ from bedkeeper.contract.enums import prefix_of, word_in
 
 
 def json_form(value: object) -> Any:
-    """Also looks inside dicts and lists. A field that is absent is null."""
+    """Also looks inside dicts and lists. A field that is absent is null, and bytes are base64, as in proto's JSON."""
     if isinstance(value, Timestamp):
         return json_form(value.ToDatetime(timezone.utc))
     if isinstance(value, datetime):
         return value.astimezone(timezone.utc).isoformat(timespec="microseconds").replace("+00:00", "Z")
     if isinstance(value, Duration):
         return value.ToJsonString()
+    if isinstance(value, bytes):
+        return b64encode(value).decode()
     if isinstance(value, Message):
         return {field.name: _field(value, field) for field in value.DESCRIPTOR.fields}
     if isinstance(value, Mapping):
