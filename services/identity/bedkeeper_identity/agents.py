@@ -37,8 +37,10 @@ _JOIN = """
     UPDATE identity.agents SET secret_digest = $2, endpoint = $3, version = $4, joined_at = now(), last_seen_at = now()
     WHERE agent_id = $1
 """
+# An absence is known by its `last_seen_at`. If an agent that is starting moved that, it would seem to have gone again.
 _ANNOUNCE = """
-    UPDATE identity.agents SET endpoint = $2, version = $3, is_serving = $4, last_seen_at = now()
+    UPDATE identity.agents
+    SET endpoint = $2, version = $3, is_serving = $4, last_seen_at = CASE WHEN $4 THEN now() ELSE last_seen_at END
     WHERE secret_digest = $1 AND ended_at IS NULL RETURNING name, agent_id::text
 """
 # A longer gap in `listening` is an outage of the hub. The clock of an agent's silence stops there.

@@ -19,6 +19,7 @@ from bedkeeper_orchestrator.notices import collecting, delivering
 from bedkeeper_orchestrator.notices.store import NoticeStore
 from tests.support.booking import LAB, LB, bed, book, booking_need, change, manifest_of, publish, release
 from tests.support.hub import running_hub
+from tests.support.joined import an_endpoint, invite, join
 from tests.support.lab_hosts import joined, served_bed
 from tests.support.leasing import HOUR, MAINTENANCE, pass_time
 from tests.support.receivers import SECRET, running_mailbox, running_webhook
@@ -127,6 +128,27 @@ async def test_each_notice_reaches_a_webhook_and_a_mail_server_once_from_two_rep
     said = repr([vars(record) for record in caplog.records]) + str(await hub.admin.notices.ListDestinations())
     assert "PutDestination" in said
     assert not [secret for secret in (SECRET, "hook-path", "lab@lab.test") if secret in said]
+
+
+async def test_an_agent_is_gone_once_when_it_stops_and_not_while_it_starts(hub):
+    agents = hub.with_token("").agents
+
+    async def starts_or_stops(secret):
+        await agents.AnnounceAgent(agent_secret=secret, endpoint=an_endpoint(), is_serving=False)
+
+    await agents.JoinAgent(code_secret=await invite(hub, "new"), agent_secret=bytes(32), endpoint=an_endpoint())
+    await starts_or_stops(bytes(32))
+    restarted, last = await join(hub, "restarted"), await join(hub, "last")
+    await starts_or_stops(restarted.secret)
+    await notices_of(hub.admin, 1)
+    await starts_or_stops(restarted.secret)
+    await starts_or_stops(last.secret)
+
+    async def named():
+        names = [notice.agent for notice in await notices_of(hub.admin)]
+        return "last" in names and names
+
+    assert await eventually(named, "the last agent's notice") == ["restarted", "last"]
 
 
 async def test_extending_a_booking_moves_its_warning_and_a_muted_kind_is_not_sent(hub, alice, bob, sql, hook):

@@ -14,7 +14,7 @@ from typing import Any
 from bedkeeper.api.dispatch.v1 import notice_source_service_pb2_grpc as dispatch_stubs
 from bedkeeper.api.dispatch.v1.notice_source_service_pb2 import ReadJobOutcomesRequest
 from bedkeeper.api.identity.v1 import notice_source_service_pb2_grpc as identity_stubs
-from bedkeeper.api.identity.v1.agent_service_pb2 import AGENT_STATE_ABSENT, ListAgentsRequest
+from bedkeeper.api.identity.v1.agent_service_pb2 import ListAgentsRequest
 from bedkeeper.api.identity.v1.agent_service_pb2_grpc import AgentServiceStub
 from bedkeeper.api.identity.v1.notice_source_service_pb2 import ReadExpiringTokensRequest
 from bedkeeper.api.leases.v1 import notice_source_service_pb2_grpc as lease_stubs
@@ -122,7 +122,7 @@ class Collector:
         request, notices = ListAgentsRequest(page_size=MAX_PAGE_SIZE), []
         while True:
             page = await self._identity.read(self._agent_api.ListAgents, request)
-            notices += [rules.of_absent_agent(agent) for agent in page.agents if agent.state == AGENT_STATE_ABSENT]
+            notices += [rules.of_absent_agent(agent) for agent in page.agents if rules.is_gone(agent)]
             if not page.next_page_token:
                 return notices
             request.page_token = page.next_page_token

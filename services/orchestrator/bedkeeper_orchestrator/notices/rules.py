@@ -8,7 +8,7 @@ from google.protobuf.timestamp_pb2 import Timestamp
 
 from bedkeeper.api.dispatch.v1.job_pb2 import JOB_STATE_ENDED
 from bedkeeper.api.dispatch.v1.notice_source_service_pb2 import JobOutcome
-from bedkeeper.api.identity.v1.agent_service_pb2 import Agent
+from bedkeeper.api.identity.v1.agent_service_pb2 import AGENT_STATE_ABSENT, Agent
 from bedkeeper.api.identity.v1.identity_service_pb2 import TokenInfo
 from bedkeeper.api.leases.v1 import lease_pb2 as leases
 from bedkeeper.api.leases.v1.reservation_pb2 import RESERVATION_STATE_MISSED, RESERVATION_STATE_STARTED, Reservation
@@ -91,6 +91,11 @@ def of_expiring_token(token: TokenInfo) -> api.Notice:
         f"The token of {token.user} expires at {_time(token.expires_at)}. {remedy}",
         api.Notice(user=token.user if is_person else "", token_id=token.token_id, due_at=token.expires_at),
     )
+
+
+def is_gone(agent: Agent) -> bool:
+    """An agent is also absent from its join until it first serves, which is no news."""
+    return agent.state == AGENT_STATE_ABSENT and agent.last_seen_at != agent.joined_at
 
 
 def of_absent_agent(agent: Agent) -> api.Notice:
