@@ -1,5 +1,6 @@
 """A bed's page in headless Chromium, while the lab changes under it."""
 
+import os
 import re
 from datetime import UTC, datetime, timedelta
 from itertools import pairwise
@@ -117,6 +118,14 @@ async def test_a_stale_page_does_nothing_but_what_it_said(compose, visit):
         await send(admins, "Check now")
         assert not admin.bed("bed-c").status.health.reason
 
+        alice.release(third)
+        with alice.hold("bed-c"):
+            await admins.goto("/request-maintenance?bed=bed-c")
+            await says(admins, "The lease of alice on bed-c is forced out unless it yields")
+            await page.goto("/bed?name=bed-c")
+            await send(page, "Release")
+            await says(page, f"That interrupts the process {os.getpid()} on")
+
 
 async def test_only_dispose_frees_the_bed_of_an_unknown_job_and_an_override_is_not_called_safe(compose, visit):
     job = unknown_job(compose)
@@ -124,6 +133,8 @@ async def test_only_dispose_frees_the_bed_of_an_unknown_job_and_an_override_is_n
     await says(mia, "A thaw does not free the bed")
     await expect(buttons(mia)).to_have_text(["Book", "Report as broken"])
     await expect(buttons(page)).to_have_text(["Dispose", "Book", "Override", "Report as broken"])
+    await expect(page.locator("svg text.listener")).to_have_text(["192.0.2.10 listener", "2001:db8:a::10 listener"])
+    await expect(page.locator("svg text.blind")).to_have_text(["192.0.2.74 blind"])
     await send(page, "Override", reason="to look")
     await says(page, f"The job {job.job_id[:8]} of alice will give no verdicts")
     await send(page, "Override")
@@ -160,6 +171,11 @@ async def test_a_shared_device_is_held_through_its_bed_and_the_history_is_the_co
         admin.leases.force_release(booking, "over")
         told = [event_words(each) for each in alice.leases.history(key_prefix="bed/rack-7/")]
     assert told[0] == "forced out by admin (over)"
+    await says(page, told[0])
+    assert [each.partition(",")[0] for each in await page.locator(".timeline title").all_text_contents()] == [
+        "alice",
+        "bob",
+    ]
     await page.set_viewport_size(PHONE)
     labels = [await each.bounding_box() for each in await page.locator(".timeline text:visible").all()]
     assert len(labels) == 3
@@ -187,7 +203,7 @@ async def test_a_colleague_gets_the_commands_and_the_power_until_the_share_ends(
             )
             alice.book("rack 9")
             holder, bob = await visit(compose.alice, "/bed?name=rack+9"), await visit(compose.bob, "/bed?name=rack+9")
-            await says(bob, "You cannot use it now", "dut eth0 to lb0 eth0")
+            await says(bob, "It needs a lease of this bed", "dut eth0 to lb0 eth0")
             await send(holder, "Share", user="bob")
             await says(bob, "shared with you", "bedkeeper ssh 'rack 9/lb0'")
             await stops_saying(bob, "bedkeeper console")

@@ -7,6 +7,7 @@ import pytest
 from bedkeeper.api.identity.v1 import identity_service_pb2 as identity
 from bedkeeper.api.inventory.v1 import bed_pb2 as beds
 from bedkeeper.api.leases.v1 import lease_pb2 as api
+from bedkeeper.api.leases.v1.reservation_pb2 import Reservation
 from bedkeeper.api.orchestrator.v1.orchestrator_service_pb2 import GetBedResponse
 from bedkeeper.api.orchestrator.v1.wait_pb2 import WAIT_STATE_TIMED_OUT, DetachedWait
 from bedkeeper_web.sections.bed.access import access_to
@@ -15,6 +16,7 @@ from bedkeeper_web.sections.bed.marks import command_to_give_up, marks_of
 from bedkeeper_web.sections.bed.offers import offers_of
 from bedkeeper_web.sections.bed.safety import safety_of
 from bedkeeper_web.sections.bed.view import BedView
+from bedkeeper_web.topology import picture_of
 
 NOON, HOUR = datetime(2030, 1, 1, 12, tzinfo=UTC), timedelta(hours=1)
 LB, CH1, CH2, SCOPE, OVEN = "bed/a b/lb", "bed/a b/psu/ch1", "bed/a b/psu/ch2", "shared/scope", "shared/oven"
@@ -52,7 +54,7 @@ def pinned(service, lease_id="old", **fields):
     return {"pins": [{"service": service, "pin_id": "p", "lease_id": lease_id, **fields}]}
 
 
-def view(me, *leases, lb=(), scope=(), booked=(), waits=(), **found):
+def view(me, *leases, lb=(), scope=(), booked=(), waits=(), reserved=(), **found):
     states = {key: dict(marks) for key, marks in ((LB, lb), (SCOPE, scope)) if marks}
     for each in leases:
         for key in set(each.keys) & {*WHOLE, OVEN}:
@@ -63,7 +65,7 @@ def view(me, *leases, lb=(), scope=(), booked=(), waits=(), **found):
         "subnets": [{"subnet": "192.0.2.0/24"}, {"subnet": "192.0.2.0/26"}],
         "key_states": [{"key": key, **state} for key, state in states.items()],
     }
-    return BedView(GetBedResponse(facts=facts, leases=leases, **found), me, UTC, booked, waits)
+    return BedView(GetBedResponse(facts=facts, leases=leases, **found), me, UTC, booked, waits, reserved)
 
 
 def safety(seen, fence=""):
@@ -117,12 +119,12 @@ def test_it_is_not_safe_without_a_fence_check_or_with_an_unknown_job_or_after_a_
 @pytest.mark.parametrize(
     ("holder", "marks", "outlook", "why"),
     [
-        (lease(hand_over=ASKED), {}, "ends by 2030-01-01 14:00 UTC", "ann holds it until 2030-01-01 14:00 UTC"),
+        (lease(hand_over=ASKED), {}, "clear by 2030-01-01 14:00 UTC", "ann holds it until 2030-01-01 14:00 UTC"),
         (lease(hand_over=ASKED), {}, "gives up at 2030-01-01 13:00 UTC, which is sooner", "asked to yield"),
-        (lease(hand_over=ASKED, **BEATING), {}, "ends by 2030-01-01 12:01 UTC", "forced out at 2030-01-01 12:00 UTC"),
+        (lease(hand_over=ASKED, **BEATING), {}, "clear by 2030-01-01 12:01 UTC", "forced out at 2030-01-01 12:00 UTC"),
         (lease(hand_over=ASKED, **BEATING), pinned("dispatch", "ann"), "No time", "a job that is running finishes"),
         (lease(term=api.TERM_HEARTBEAT, hand_over=ASKED), {}, "No time", "until its next checkpoint"),
-        (lease(label="rack-7", keys=[SCOPE]), {}, "ends by", "ann holds scope through rack-7"),
+        (lease(label="rack-7", keys=[SCOPE]), {}, "clear by", "ann holds scope through rack-7"),
     ],
 )
 def test_a_waiting_technician_reads_until_when_and_why(holder, marks, outlook, why):
@@ -216,3 +218,14 @@ def test_commands_are_quoted_and_given_only_for_what_can_be_used_now():
     assert commands(view(ANN, lease(keys=[CH2], **BEATING)))[0] == "instrument query --lease ann 'a b/psu/CH2'"
     shared = view(MIA, lease(shares=[{"user": "mia"}]))
     assert (commands(shared), access_to(shared)[0].power_lease_id) == (["ssh 'a b/lb'", "forward 'a b/lb'"], "ann")
+
+
+def test_a_reservation_for_maintenance_is_not_safe_until_it_has_started():
+    late = Reservation(holder="mia", label="a b", purpose=api.PURPOSE_MAINTENANCE, late_reason="ann has it")
+    found = safety(view(MIA, lease(), reserved=[late]))
+    assert (found.headline, found.reasons) == ("Do not touch yet", ["ann has it"])
+
+
+def test_the_picture_never_gives_a_build_that_is_in_doubt():
+    facts = beds.BedFacts(devices=[{"name": "lb", "build": "R1", "build_doubt": "an upgrade is under way"}])
+    assert picture_of(facts).boxes[0].build == "build unknown"

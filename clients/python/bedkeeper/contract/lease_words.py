@@ -19,7 +19,7 @@ def labels_in_words(lease: Union[api.Lease, Reservation]) -> str:
     return ", ".join(labels_of(lease))
 
 
-def is_on(lease: api.Lease, bed: str) -> bool:
+def is_on(lease: Union[api.Lease, Reservation], bed: str) -> bool:
     return fold(bed) in map(fold, labels_of(lease))
 
 

@@ -20,6 +20,8 @@ class Access:
     commands: list[tuple[str, str]]
     # The lease under which the user may switch it now, if any.
     power_lease_id: str
+    # Why there is neither.
+    obstacle: str
 
 
 def access_to(view: BedView) -> list[Access]:
@@ -38,8 +40,20 @@ def access_to(view: BedView) -> list[Access]:
         if device.has_connection:
             ways.append("instrument")
         if ways:
-            found.append(Access(device, ways, commands, lease.lease_id if lease and "power" in ways else ""))
+            power = lease.lease_id if lease and "power" in ways else ""
+            obstacle = "" if commands or power else _obstacle(view, device, ways)
+            found.append(Access(device, ways, commands, power, obstacle))
     return found
+
+
+def _obstacle(view: BedView, device: Device, ways: list[str]) -> str:
+    if ways == ["instrument"] and not view.may(FEATURE_INSTRUMENTS):
+        return "You lack the instruments feature."
+    if any(each.freezes for each in view.states_of(device.keys)):
+        return "It is frozen."
+    if any(view.is_for_me(each) and set(device.keys).issubset(each.keys) for each in view.leases):
+        return "Your lease cannot be used now."
+    return "It needs a lease of this bed that holds it."
 
 
 def _logins(view: BedView, device: Device, ways: list[str]) -> Iterator[tuple[str, str]]:

@@ -96,12 +96,13 @@ def _freeze_mark(view: BedView, freeze: Freeze, state: KeyState) -> Mark:
     if other := _other_bed(view, freeze.bed_key):
         return Mark(name, words, other_bed=other)
     has_job = any(pin.service == DISPATCH for pin in state.pins) or any(job.frozen for job in view.found.jobs)
-    # Where the lab hides holders, it hides this actor too.
-    if has_job and freeze.actor in (_BY_DISPATCH, ""):
+    if has_job and freeze.actor == _BY_DISPATCH:
+        words = f"Frozen at {view.clock(freeze.frozen_at)}, because the outcome of a job is unknown."
         return Mark(name, words, advice="A thaw does not free the bed. Its job must settle, or an admin dispose of it.")
     if view.is_admin or freeze.actor == view.me.name:
         return Mark(name, words, action="thaw")
-    return Mark(name, words, advice="An admin can thaw it.")
+    # Where the lab hides holders it hides this actor too, so the freeze may be a job's.
+    return Mark(name, words, advice="An admin can thaw it." if freeze.actor else "Ask an admin to see to it.")
 
 
 def _pin_mark(view: BedView, name: str, pin: Pin, devices: str) -> Mark:

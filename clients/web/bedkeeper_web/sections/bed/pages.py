@@ -29,7 +29,9 @@ from bedkeeper_web.topology import picture_of
 _Part = TypeVar("_Part")
 
 _PERIODS = {"1h": timedelta(hours=1), "24h": timedelta(hours=24), "7d": timedelta(days=7), "30d": timedelta(days=30)}
-_EVENTS_PER_PAGE, _EVENTS_SHOWN, _RESERVATIONS_SHOWN, _JOBS_SHOWN, _JOBS_DRAWN = 50, 8, 5, 5, 100
+_EVENTS_PER_PAGE, _EVENTS_SHOWN = 50, 8
+_RESERVATIONS_READ, _RESERVATIONS_SHOWN = 100, 5
+_JOBS_DRAWN, _JOBS_SHOWN = 100, 5
 
 
 @unless_unchanged
@@ -39,7 +41,8 @@ def bed(user_request: UserRequest) -> Response:
     name, problems = found.facts.bed, dict[str, str]()
     read = partial(_read, problems)
     booked = read("yielded", lambda: list(lab.leases.live(beds=[name]))) or []
-    view = BedView(found, user_request.me, user_request.zone, booked, user_request.waits)
+    ahead = read("reservations", lambda: list(islice(lab.reservations.all(found.facts), _RESERVATIONS_READ))) or []
+    view = BedView(found, user_request.me, user_request.zone, booked, user_request.waits, ahead)
     need = typed_need(user_request)
     present = {
         "view": view,
@@ -54,14 +57,11 @@ def bed(user_request: UserRequest) -> Response:
         "access": access_to(view),
         "picture": picture_of(found.facts),
     }
-    reservations = read(
-        "reservations", lambda: list(islice(lab.reservations.all(found.facts), _RESERVATIONS_SHOWN + 1))
-    )
     report = read("usage", lambda: lab.leases.usage(_PERIODS[period], bed=name))
     jobs = read("jobs", lambda: list(islice(lab.jobs.all(bed=name), _JOBS_DRAWN))) or []
     over_time = {
-        "reservations": (reservations or [])[:_RESERVATIONS_SHOWN],
-        "has_more_reservations": len(reservations or []) > _RESERVATIONS_SHOWN,
+        "reservations": ahead[:_RESERVATIONS_SHOWN],
+        "has_more_reservations": len(ahead) > _RESERVATIONS_SHOWN,
         "period": period,
         "periods": _PERIODS,
         "report": report,

@@ -9,12 +9,14 @@ from bedkeeper.api.inventory.v1.bed_pb2 import ACCESS_EXCLUSIVE
 from bedkeeper.api.leases.v1 import lease_pb2 as api
 from bedkeeper.api.orchestrator.v1.wait_pb2 import WAIT_STATE_WAITING
 from bedkeeper.contract import keys
-from bedkeeper.contract.lease_words import labels_in_words
+from bedkeeper.contract.lease_words import is_on, labels_in_words
 from bedkeeper.contract.pins import AGENT
 from bedkeeper.contract.shares import colleagues_of
 from bedkeeper_web.sections.bed.holdings import holder_of
 from bedkeeper_web.sections.bed.marks import DISPATCH, Mark, agent_work_on, freezes_on, pins_on, unknown_jobs
 from bedkeeper_web.sections.bed.view import BedView, parts_of
+
+_GO_BY_THE_PAGE = "Go by this page, and not by the clock."
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,10 @@ def safety_of(view: BedView, fence: Callable[[api.Lease], str]) -> Safety | None
         return _with_leases(view, leases, fence)
     if waiter := maintenance_request(view):
         return _while_waiting(view, waiter)
+    for each in view.reservations:
+        if each.holder == view.me.name and each.purpose == api.PURPOSE_MAINTENANCE and is_on(each, view.name):
+            outlook = f"Your reservation from {view.clock(each.starts_at)} has not started. {_GO_BY_THE_PAGE}"
+            return Safety(False, "Do not touch yet", outlook, [each.late_reason] if each.late_reason else [])
     if any(wait.acquire.tenure.purpose == api.PURPOSE_MAINTENANCE for wait in view.waits):
         return Safety(False, "Do not touch", "Your request for maintenance has ended without the bed.")
     return None
@@ -75,7 +81,8 @@ def _with_leases(view: BedView, leases: Sequence[api.Lease], fence: Callable[[ap
     ends = [lease.expires_at for lease in leases if lease.term == api.TERM_BOOKING]
     end = f"until {view.clock(min(ends, key=Timestamp.ToMicroseconds))}" if ends else "while its heartbeats go on"
     outlook = (
-        f"It is under your maintenance {end}. No other lease, job or reset is on what you hold. "
+        f"It is under your maintenance {end}, and is frozen if that runs out unreleased. "
+        "No other lease, job or reset is on what you hold. "
         "The lab cannot see whether someone is at the bench."
     )
     lacks_own = any(not held.issuperset(each.keys) for each in view.devices if not each.shared)
@@ -146,7 +153,7 @@ def _outlook(view: BedView, marks: Sequence[Mark]) -> str:
     if len(times) < len(marks):
         return "No time can be promised. Wait until this page says that it is safe."
     end = view.clock(max(times, key=Timestamp.ToMicroseconds))
-    return f"As things stand, the wait ends by {end}. Go by this page, and not by the clock."
+    return f"As things stand, the bed is clear by {end}. {_GO_BY_THE_PAGE}"
 
 
 def _words(marks: Sequence[Mark]) -> list[str]:

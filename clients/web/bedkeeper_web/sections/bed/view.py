@@ -10,6 +10,7 @@ from google.protobuf.timestamp_pb2 import Timestamp
 from bedkeeper.api.identity.v1.identity_service_pb2 import FEATURE_MAINTENANCE, ROLE_ADMIN, Feature, User
 from bedkeeper.api.inventory.v1.bed_pb2 import Device
 from bedkeeper.api.leases.v1.lease_pb2 import LEASE_STATE_SUSPENDED, KeyState, Lease
+from bedkeeper.api.leases.v1.reservation_pb2 import Reservation
 from bedkeeper.api.orchestrator.v1.orchestrator_service_pb2 import GetBedResponse
 from bedkeeper.api.orchestrator.v1.wait_pb2 import DetachedWait
 from bedkeeper.contract import keys
@@ -28,6 +29,8 @@ class BedView:
     booked: Sequence[Lease] = ()
     # The user's own, for any bed.
     all_waits: Sequence[DetachedWait] = ()
+    # The next ones that have not started.
+    reservations: Sequence[Reservation] = ()
 
     @property
     def name(self) -> str:
