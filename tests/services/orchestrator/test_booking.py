@@ -189,6 +189,16 @@ async def test_a_replay_notices_a_record_that_does_not_follow_from_its_context(a
     assert not (await alice.orchestrator.ReplayRun(run_id=run.run_id)).identical
 
 
+async def test_a_run_that_was_stored_before_instruments_were_marked_replays_the_same(alice, sql):
+    run = (await alice.orchestrator.GetRun(run_id=(await book(alice, "bed-a")).run.run_id)).run
+    devices = [*run.result.booking.devices, *run.result.booking.facts.devices]
+    assert {each.name for each in devices if each.has_connection} == {"psu0", "chamber"}
+    for each in devices:
+        each.has_connection = False
+    await sql.execute("UPDATE orchestrator.runs SET record = $1", run.SerializeToString())
+    assert (await alice.orchestrator.ReplayRun(run_id=run.run_id)).identical
+
+
 async def test_a_held_device_that_the_manifest_dropped_stays_held_and_shows_as_unknown(hub, alice):
     booked = await book(alice, "bed-a")
     published = await publish(hub, LAB.replace(b"name: psu0", b"name: psu1"), held_keys=booked.lease.keys)

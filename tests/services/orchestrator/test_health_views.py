@@ -4,8 +4,9 @@ import asyncio
 import html
 import json
 import re
+from contextlib import closing
 from functools import partial
-from urllib.request import ProxyHandler, Request, build_opener
+from http.client import HTTPConnection
 from uuid import uuid4
 
 import pytest
@@ -24,7 +25,7 @@ from tests.support.booking import bed, book, change, device, facts, manifest_of,
 from tests.support.joined import an_endpoint, join
 from tests.support.lab import Shell
 from tests.support.leasing import HOUR
-from tests.support.waiting import eventually
+from tests.support.waiting import eventually, wait_until
 
 BROKEN = "lb0: <b>no</b> answer"
 
@@ -66,15 +67,21 @@ async def board(hub, channel):
         tags = {}
 
         def read(path):
-            """Asks as an open page does, and fails if the answer is that nothing has changed."""
+            """Asks as an open page does. None if the answer is that nothing has changed."""
             headers = {"Cookie": f"bedkeeper-{port}={hub.admin.token}", "If-None-Match": tags.get(path, "")}
-            with build_opener(ProxyHandler({})).open(
-                Request(f"http://127.0.0.1:{port}{path}", headers=headers)
-            ) as page:
+            with closing(HTTPConnection("127.0.0.1", port)) as connection:
+                connection.request("GET", path, headers=headers)
+                page = connection.getresponse()
+                assert page.status in (200, 304)
                 tags[path] = page.headers["ETag"]
-                return " ".join(html.unescape(re.sub("<[^>]*>", " ", page.read().decode())).split())
+                return (
+                    " ".join(
+                        html.unescape(re.sub("(?s)<select.*?</select>|<[^>]*>", " ", page.read().decode())).split()
+                    )
+                    or None
+                )
 
-        yield partial(asyncio.to_thread, read)
+        yield lambda path: asyncio.to_thread(wait_until, partial(read, path), "the page to change", interval=0.25)
 
 
 def shell_of(hub, actor):
@@ -119,15 +126,17 @@ async def test_every_view_follows_a_bed_through_cleaning_ill_health_a_report_and
     await release(alice, await book(alice, "a"))
     await expect("cleaning", "healthy")
     assert "a: cleaning since " in (await as_alice("bed", "show", "a")).stdout
-    assert "a cleaning" in await board("/")
+    assert "a cleaning" in await board("/beds")
     await (await check(agent, "a"))()
-    assert "a free" in await board("/")
+    assert "a free" in await board("/beds")
     await (await check(agent, "a", BROKEN))()
     row = await expect("unhealthy", "unhealthy")
     assert BROKEN in row["health"]["reason"]
     assert json.loads((await as_alice("bed", "show", "a", "--json")).stdout)["health"] == row["health"]
     assert [each.bed for each in runs[-2].result.search.beds] == ["b", "a"]
-    for text in ((await as_alice("search")).stdout, await board("/"), await board("/bed?name=a")):
+    # This hub has no dispatch service, which spoils only its own part of the page.
+    assert re.search("Jobs cannot be read now.*History.*became unhealthy", await board("/bed?name=A"))
+    for text in ((await as_alice("search")).stdout, await board("/beds"), await board("/bed?name=a")):
         assert re.search(r"unhealthy,? (last )?checked \d+ \w+ ago", text)
         assert BROKEN in text
 
@@ -148,7 +157,7 @@ async def test_every_view_follows_a_bed_through_cleaning_ill_health_a_report_and
 
     await stop(hub, agent, "a")
     await expect("free_in_records", "unknown")
-    for text in ((await as_alice("bed", "show", "a")).stdout, await board("/")):
+    for text in ((await as_alice("bed", "show", "a")).stdout, await board("/beds")):
         assert re.search(r"unknown,? last checked \d+ \w+ ago", text)
         assert "rack-1 is absent" in text
         assert not re.search(r"\bhealthy", text)
