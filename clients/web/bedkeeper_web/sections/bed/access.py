@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from bedkeeper.api.identity.v1.identity_service_pb2 import FEATURE_INSTRUMENTS
 from bedkeeper.api.inventory.v1.bed_pb2 import ACCESS_EXCLUSIVE, ACCESS_TIME_SHARED, Device
 from bedkeeper.api.leases.v1.lease_pb2 import LEASE_STATE_ACTIVE, TERM_BOOKING, Lease
-from bedkeeper_web.sections.bed.holdings import is_frozen_out
+from bedkeeper_web.lease_standing import is_frozen_out
 from bedkeeper_web.sections.bed.view import BedView, parts_of
 
 
@@ -29,7 +29,9 @@ def access_to(view: BedView) -> list[Access]:
     usable = [
         each
         for each in view.leases
-        if view.is_for_me(each) and each.state == LEASE_STATE_ACTIVE and not is_frozen_out(view, each)
+        if view.is_for_me(each)
+        and each.state == LEASE_STATE_ACTIVE
+        and not is_frozen_out(each, view.states_of(each.keys))
     ]
     found = []
     for device in view.devices:

@@ -1,10 +1,8 @@
 """A bed's page, and the pages of its history."""
 
-from collections.abc import Callable
 from datetime import timedelta
 from functools import partial
 from itertools import islice
-from typing import TypeVar
 
 from starlette.responses import Response
 
@@ -12,10 +10,11 @@ from bedkeeper import Client
 from bedkeeper.api.leases.v1.lease_pb2 import Lease
 from bedkeeper.contract import keys
 from bedkeeper.contract.usage import usage_of
-from bedkeeper.errors import BedkeeperError, InvalidArgument, Unauthenticated
+from bedkeeper.errors import InvalidArgument
 from bedkeeper_web.auth import UserRequest
 from bedkeeper_web.live import unless_unchanged
 from bedkeeper_web.needs import typed_need
+from bedkeeper_web.page_parts import read_part
 from bedkeeper_web.rendering import page
 from bedkeeper_web.sections.bed import marks
 from bedkeeper_web.sections.bed.access import access_to
@@ -25,8 +24,6 @@ from bedkeeper_web.sections.bed.safety import safety_of
 from bedkeeper_web.sections.bed.view import BedView
 from bedkeeper_web.timeline import timeline_of
 from bedkeeper_web.topology import picture_of
-
-_Part = TypeVar("_Part")
 
 _PERIODS = {"1h": timedelta(hours=1), "24h": timedelta(hours=24), "7d": timedelta(days=7), "30d": timedelta(days=30)}
 _EVENTS_PER_PAGE, _EVENTS_SHOWN = 50, 8
@@ -39,7 +36,7 @@ def bed(user_request: UserRequest) -> Response:
     lab, period = user_request.lab, user_request["period"] if user_request["period"] in _PERIODS else "24h"
     found = lab.bed(user_request["name"])
     name, problems = found.facts.bed, dict[str, str]()
-    read = partial(_read, problems)
+    read = partial(read_part, problems)
     booked = read("yielded", lambda: list(lab.leases.live(beds=[name]))) or []
     ahead = read("reservations", lambda: list(islice(lab.reservations.all(found.facts), _RESERVATIONS_READ))) or []
     view = BedView(found, user_request.me, user_request.zone, booked, user_request.waits, ahead)
@@ -85,19 +82,8 @@ def history(user_request: UserRequest) -> Response:
     return page("history", user_request, {"name": name, "history": found})
 
 
-def _read(problems: dict[str, str], part: str, ask: Callable[[], _Part]) -> _Part | None:
-    """A part that cannot be read spoils no other."""
-    try:
-        return ask()
-    except Unauthenticated:
-        raise
-    except BedkeeperError as error:
-        problems[part] = error.message
-        return None
-
-
 def _fence_failure(lab: Client, lease: Lease) -> str:
     """The lease service has the last word. It also knows of the lease's other beds."""
     problems: dict[str, str] = {}
-    _read(problems, "fence", lambda: lab.leases.check_fence(lease))
+    read_part(problems, "fence", lambda: lab.leases.check_fence(lease))
     return f"The lab does not confirm your lease. {problems['fence']}" if problems else ""

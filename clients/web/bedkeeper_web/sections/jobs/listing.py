@@ -27,7 +27,7 @@ def jobs(user_request: UserRequest) -> Response:
         return link("/jobs", **{name: value for name, value in query.items() if value})
 
     if view == "unknown":
-        unknown = [job for job in lab.jobs.all(owner=owner, bed=bed, only_open=True) if job.HasField("doubt")]
+        unknown = list(lab.jobs.all(owner=owner, bed=bed, only_unknown=True))
         part = numbered_page(unknown, user_request["page"], _PAGE_SIZE)
         listed, older = part.rows, part.number < part.last and address(page=str(part.number + 1))
     else:
