@@ -115,7 +115,7 @@ def serving(*command):
 
 def test_a_git_url_gives_the_same_files_as_a_clone(repository, wheel, tmp_path):
     assert files_in(wheel_of(f"git+file://localhost{repository}", tmp_path)) == files_in(wheel)
-    assert {"bedkeeper_web/static/board.js", "bedkeeper_web/templates/board.html"} <= files_in(wheel).keys()
+    assert {"bedkeeper_web/static/board.js", "bedkeeper_web/templates/base.html"} <= files_in(wheel).keys()
 
 
 def test_with_no_extra_the_client_works_and_each_server_names_its_extra(wheel, tmp_path):
