@@ -140,6 +140,7 @@ async def test_only_dispose_frees_the_bed_of_an_unknown_job_and_an_override_is_n
     await send(page, "Override")
     await says(page, "Your maintenance", "Do not touch yet", "A job may be running on lb0")
     await send(page, "Dispose", reason="nobody touched it")
+    await send(page, "Dispose")
     await says(page, "Safe now", "Do not touch chamber")
 
 
