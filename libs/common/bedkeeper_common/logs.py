@@ -67,10 +67,16 @@ class _JsonLines(logging.Formatter):
         return json.dumps(line | getattr(record, "fields", {"logger": record.name}))
 
 
+def _is_worth_a_line(record: logging.LogRecord) -> bool:
+    """gRPC logs an error if a caller hangs up just as it is answered. Nothing is wrong, and the call has its line."""
+    return not (record.name.startswith("grpc.") and str(record.msg).startswith("ExecuteBatchError raised in core"))
+
+
 def configure(service: str) -> None:
     global _service
     _service = service
     handler = logging.StreamHandler()
     handler.setFormatter(_JsonLines(service))
+    handler.addFilter(_is_worth_a_line)
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
     _logger.setLevel(logging.INFO)
