@@ -26,6 +26,8 @@ from tests.support.lab import Shell
 from tests.support.postgres import query
 
 _REST_WITHIN_S = 90
+# On a starved machine, faults join into outages of minutes. A user who gave up on a release would leave a booking.
+_RETRY_FOR = "15m"
 _RIGHTS = ["beds", "jobs", "upgrades", "maintenance", "instruments"]
 _TEAM_TASKS = (beds.reserve, beds.reserve, beds.crowd, beds.crowd)
 # One user for each.
@@ -64,7 +66,7 @@ def run(stack, history, faults, tell=lambda _: None):
     with ExitStack() as clients, ThreadPoolExecutor(len(_TASKS) + 4) as threads:
 
         def user(name, shell, **options):
-            lab = clients.enter_context(shell.client(**{"retry_for": "2m"} | options))
+            lab = clients.enter_context(shell.client(**{"retry_for": _RETRY_FOR} | options))
             return User(name, lab, stack, history)
 
         admin = user("admin", stack.admin)
