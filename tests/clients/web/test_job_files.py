@@ -122,6 +122,10 @@ async def test_files_are_listed_shown_as_text_and_streamed(compose, visit, job):
     await expect(page.locator(".files")).not_to_contain_text("logs/")
     await send(page, "Find files", path=".LOG")
     await expect(page.locator(".files tbody th")).to_have_text(["a-long.log", re.compile("^logs/")])
+    with damaged(compose, job, "zz/24.txt"):
+        await page.goto(f"/download?job={job.job_id}&path=zz/24.txt")
+        await says(page, "does not match its digest")
+    await expect(page.locator("#connection")).to_contain_text("Reload to download it")
     other = await visit(compose.bob)
     for path in ("file", "download", "file-content", "output"):
         assert (await other.request.get(f"/{path}?job={job.job_id}&path=report.html")).status == 403
@@ -156,9 +160,18 @@ async def test_the_board_works_on_plain_http_behind_nginx_with_tls(compose, brow
     process = compose.process(plain).start()
     try:
         process.await_words()
-        with board_behind_nginx(f"127.0.0.1:{compose.port(plain.name, 7400)}", tmp_path) as url:
+        with board_behind_nginx(address := f"127.0.0.1:{compose.port(plain.name, 7400)}", tmp_path) as url:
             async with await browser.new_context(base_url=url, ignore_https_errors=True) as context:
                 await _use_the_board(compose, await context.new_page(), url, job)
+                # Behind a proxy that says nothing, or is not trusted, the browser's own word counts.
+                for scheme in ("https", "http"):
+                    answer = await context.request.post(
+                        f"http://{address}/sign-in",
+                        form={"token": compose.alice.env["BEDKEEPER_TOKEN"]},
+                        headers={"Origin": f"{scheme}://{address}"},
+                        max_redirects=0,
+                    )
+                    assert ("; Secure" in answer.headers["set-cookie"]) == (scheme == "https")
     finally:
         process.kill()
 

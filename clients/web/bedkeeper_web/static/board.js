@@ -78,6 +78,11 @@ async function refresh() {
     location.reload();
     return "You are signed out.";
   }
+  // The page said why a download failed. Now that it works, a file of any size must not be read as a page.
+  if (response.headers.has("Content-Disposition")) {
+    await response.body.cancel();
+    return "Reload to download it.";
+  }
   const page = new DOMParser().parseFromString(await response.text(), "text/html");
   if (!page.body.dataset.now) return `The board does not answer (HTTP ${response.status}).`;
   if (response.status >= 500) return page.querySelector("[role=alert]").textContent;
