@@ -28,6 +28,8 @@ from tests.support.postgres import query
 _REST_WITHIN_S = 90
 # On a starved machine, faults join into outages of minutes. A user who gave up on a release would leave a booking.
 _RETRY_FOR = "15m"
+# A command whose answer was lost is retried for all this time if its instrument has been renamed since.
+_RETRY_COMMANDS_FOR = "20s"
 _RIGHTS = ["beds", "jobs", "upgrades", "maintenance", "instruments"]
 _TEAM_TASKS = (beds.reserve, beds.reserve, beds.crowd, beds.crowd)
 # One user for each.
@@ -67,7 +69,8 @@ def run(stack, history, faults, tell=lambda _: None):
 
         def user(name, shell, **options):
             lab = clients.enter_context(shell.client(**{"retry_for": _RETRY_FOR} | options))
-            return User(name, lab, stack, history)
+            instruments = clients.enter_context(shell.client(**{"retry_for": _RETRY_COMMANDS_FOR} | options))
+            return User(name, lab, instruments, stack, history)
 
         admin = user("admin", stack.admin)
         tasks = [(admin, admins.administer), *_staff(stack, history, admin.lab, user)]

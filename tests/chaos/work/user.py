@@ -18,7 +18,9 @@ _CONDITIONS = {
 
 
 class User:
-    def __init__(self, name, lab, stack, history):
+    def __init__(self, name, lab, instruments, stack, history):
+        """`lab` and `instruments` are clients. The second is less patient."""
+        self._instruments = instruments
         self.name, self.lab, self.stack, self.history = name, lab, stack, history
         self.chance, self.numbers = random.Random(f"{history.seed} {name}"), count()
         # Other users, with whom some tasks work.
@@ -66,7 +68,7 @@ class User:
     def command(self, device, lease=None):
         with self.call("command", lease) as call:
             commands = [f"TAG {call.tag}", "TAG?"]
-            call.result = self.lab.instrument(device, lease).sequence(commands, request_id=call.tag)[1]
+            call.result = self._instruments.instrument(device, lease).sequence(commands, request_id=call.tag)[1]
 
     def release(self, lease):
         with self.call("release", lease):
