@@ -3,6 +3,8 @@
 import importlib
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, replace
+from datetime import timedelta
+from unittest.mock import patch
 
 import asyncpg
 import grpc
@@ -28,7 +30,7 @@ from bedkeeper.transport.channels import Transport
 from bedkeeper_common import server
 from bedkeeper_common.callers import ON_BEHALF_OF, Service
 from bedkeeper_common.settings import DatabaseSettings
-from bedkeeper_identity import bootstrap
+from bedkeeper_identity import agents, bootstrap
 
 # The attribute of an Actor, the service that answers, and its name in the protos.
 APIS = {
@@ -177,11 +179,14 @@ class Hub:
 
 
 @asynccontextmanager
-async def running_hub(database_url, *services, **settings):
+async def running_hub(database_url, *services, misses_silent_agents=False, **settings):
     """Identity and then the named services. Each takes those of the keyword settings that it knows."""
     async with AsyncExitStack() as stack:
+        # A test that speaks for an agent announces it once, and may then be as slow as its machine.
+        if not misses_silent_agents:
+            stack.enter_context(patch.object(agents, "ABSENT_AFTER", timedelta(days=1)))
         hub = Hub(stack, database_url)
-        token = await bootstrap.admin_token(DatabaseSettings(database_url=database_url))
+        token = await bootstrap.admin_token(hub._database)
         hub.admin = Actor(hub.channels, token, identity_api.User(name="admin", role=identity_api.ROLE_ADMIN))
         for service in (Service.IDENTITY, *services):
             await hub.start(service, **settings)

@@ -62,6 +62,7 @@ async def running_mailbox():
     async with await loop.create_server(lambda: SMTP(handler, hostname="localhost"), "127.0.0.1", 0) as server:
         port = server.sockets[0].getsockname()[1]
         box.url = f"mailto://127.0.0.1:{port}?smtp=127.0.0.1&mode=insecure&from=lab@lab.test&to={{user}}@lab.test"
+        box.url += "&cto=600"  # Or Apprise would give up on a slow machine, and the mail could come twice.
         yield box
 
 

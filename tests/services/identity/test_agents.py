@@ -27,7 +27,7 @@ from tests.support.joined import an_endpoint, announce, invite, join
 
 @pytest.fixture
 async def hub(migrated_url):
-    async with running_hub(migrated_url) as hub:
+    async with running_hub(migrated_url, misses_silent_agents=True) as hub:
         yield hub
 
 

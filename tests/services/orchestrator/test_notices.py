@@ -15,7 +15,7 @@ from bedkeeper_common.callers import Service
 from bedkeeper_common.cleaning import run_chore
 from bedkeeper_common.database import connect
 from bedkeeper_common.settings import DatabaseSettings
-from bedkeeper_orchestrator.notices import collecting, delivering
+from bedkeeper_orchestrator.notices import collecting, delivering, sending
 from bedkeeper_orchestrator.notices.store import NoticeStore
 from tests.support.booking import LAB, LB, bed, book, booking_need, change, manifest_of, publish, release
 from tests.support.hub import running_hub
@@ -32,6 +32,9 @@ NASTY = "<b>smoke</b> @everyone\r\nBcc: eve@lab.test \x1b[2J"
 async def hub(migrated_url, monkeypatch):
     for module, name in ((collecting, "EVENT_PERIOD"), (collecting, "STATE_PERIOD"), (delivering, "PERIOD")):
         monkeypatch.setattr(module, name, timedelta(milliseconds=100))
+    # A try that times out is repeated, though it may have arrived. These tests count arrivals, on any machine.
+    monkeypatch.setattr(sending, "TRY_TIMEOUT", HOUR)
+    monkeypatch.setattr(delivering, "CLAIM", 2 * HOUR)
     services = (Service.LEASES, Service.INVENTORY, Service.ORCHESTRATOR)
     async with running_hub(migrated_url, *services, hide_holders=True) as hub:
         await publish(hub, LAB)
