@@ -12,6 +12,7 @@ from bedkeeper_common.settings import DatabaseSettings
 from tests.support.compose import running_compose
 from tests.support.leasing import set_time_slice
 from tests.support.postgres import running_postgres
+from tests.support.reused_database import ReusedDatabase
 
 collect_garbage_less_often()
 turn_off_grpc_fork_handlers()
@@ -70,7 +71,7 @@ def database_url(postgres):
 @pytest.fixture(scope="session")
 async def migrated_template(postgres):
     url = postgres.new_database()
-    for service in (Service.IDENTITY, Service.INVENTORY, Service.LEASES, Service.ORCHESTRATOR):
+    for service in (Service.IDENTITY, Service.INVENTORY, Service.LEASES, Service.ORCHESTRATOR, Service.DISPATCH):
         async with connect(DatabaseSettings(database_url=url), service) as database:
             await migrate(database, f"bedkeeper_{service}")
             if service == Service.LEASES:
@@ -79,12 +80,20 @@ async def migrated_template(postgres):
     return url
 
 
+@pytest.fixture(scope="session")
+async def reused_database(postgres, migrated_template):
+    database = ReusedDatabase(postgres, migrated_template)
+    yield database
+    database.drop()
+
+
 @pytest.fixture
-def migrated_url(postgres, migrated_template):
-    """A new database with empty tables, which is quicker to copy than to migrate."""
-    url = postgres.new_database(like=migrated_template)
-    yield url
-    postgres.drop_database(url)
+async def migrated_url(reused_database, request):
+    """A database with empty tables."""
+    if request.node.get_closest_marker("new_database"):
+        reused_database.drop()
+    async with reused_database.lent() as url:
+        yield url
 
 
 @pytest.fixture

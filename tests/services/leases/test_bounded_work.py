@@ -56,6 +56,7 @@ def beds_sharing_a_pool(beds, size, *, wanted=1):
     )
 
 
+@pytest.mark.new_database
 async def test_a_full_pool_that_many_beds_share_is_read_once_and_is_named_as_the_cause(agent, sql):
     held = await acquire(agent, alternatives=beds_sharing_a_pool(1, 1000, wanted=1000))
     digest = (await agent.leases.PutAlternatives(alternatives=beds_sharing_a_pool(100, 1000))).digest
@@ -69,6 +70,7 @@ async def test_a_full_pool_that_many_beds_share_is_read_once_and_is_named_as_the
     assert told.value.metadata["free_at"].startswith(held.expires_at.ToJsonString()[:19])
 
 
+@pytest.mark.new_database
 async def test_held_addresses_are_stepped_over_in_one_scan(agent, sql):
     await acquire(agent, alternatives=addresses(1000, str(FIRST), str(FIRST + 2000)))
     digest = (await agent.leases.PutAlternatives(alternatives=addresses(1, str(FIRST), str(FIRST + 2000)))).digest
@@ -78,6 +80,7 @@ async def test_held_addresses_are_stepped_over_in_one_scan(agent, sql):
     assert lookups < 100
 
 
+@pytest.mark.new_database
 async def test_a_long_search_goes_on_in_later_transactions(agent, sql):
     keys = [f"bed/{n}/lb" for n in range(300)]
     await acquire(agent, *keys[:-1])
@@ -89,6 +92,7 @@ async def test_a_long_search_goes_on_in_later_transactions(agent, sql):
     assert max(costs) < 50
 
 
+@pytest.mark.new_database
 async def test_many_expiries_are_spread_over_transactions_and_none_is_revived_meanwhile(alice, sql):
     leases = await asyncio.gather(*(acquire(alice, f"lock/{n}", duration=HOUR) for n in range(100)))
     await set_time_slice(sql, "0")
@@ -99,6 +103,7 @@ async def test_many_expiries_are_spread_over_transactions_and_none_is_revived_me
     assert max(costs) < 50
 
 
+@pytest.mark.new_database
 async def test_a_key_that_held_up_many_alternatives_reaches_its_waiter_in_steps_and_nobody_overtakes(agent, bob, sql):
     held = await acquire(agent, "lock/shared")
     waiter = await queue_up(agent, alternatives=any_of(*([f"bed/{n}/lb", "lock/shared"] for n in range(900))))
@@ -113,6 +118,7 @@ async def test_a_key_that_held_up_many_alternatives_reaches_its_waiter_in_steps_
     assert "lock/shared" in (await waiter.granted()).keys
 
 
+@pytest.mark.new_database
 async def test_a_backlog_holds_up_no_request_for_other_keys(agent, sql):
     held = await acquire(agent, "lock/shared")
     waiter = await queue_up(agent, alternatives=any_of(*([f"bed/{n}/lb", "lock/shared"] for n in range(900))))
@@ -193,6 +199,7 @@ async def test_heartbeats_and_fences_go_on_while_reads_are_stuck(hub, alice, bob
     await asyncio.gather(*reads)
 
 
+@pytest.mark.new_database
 async def test_a_page_of_history_costs_the_same_however_long_the_history_is(alice, sql):
     async def rows_read(**wanted):
         empty = {"key": "", "key_prefix": "", "user": ""} | dict.fromkeys(("lease_id", "within", "after", "before"))

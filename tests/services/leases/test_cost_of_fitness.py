@@ -4,6 +4,8 @@ import json
 from datetime import timedelta
 from uuid import uuid4
 
+import pytest
+
 from bedkeeper_common.database import to_json
 from bedkeeper_leases import commands
 
@@ -18,6 +20,7 @@ async def change(sql, command):
     return json.loads(await sql.fetchval("SELECT leases.change($1)", batch))
 
 
+@pytest.mark.new_database
 async def test_other_leases_read_no_condition_and_a_check_reads_only_its_own(sql):
     keys = [commands.UnitKey(f"bed/{n}/lb0", f"bed/{n}", "rack-1", True) for n in range(1000)]
     await change(sql, commands.SetUnits(keys=keys))

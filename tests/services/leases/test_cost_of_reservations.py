@@ -27,6 +27,7 @@ RESERVE_ALL = """
 """
 
 
+@pytest.mark.new_database
 async def test_a_lab_that_is_all_reserved_is_searched_once(agent, sql):
     booking = {"term": "TERM_BOOKING", "purpose": "PURPOSE_PRODUCTION", "policy": "HAND_OVER_POLICY_WAIT"}
     # Its plans are made while the tables are empty, as those of a new lab are.
@@ -46,6 +47,7 @@ async def test_a_lab_that_is_all_reserved_is_searched_once(agent, sql):
         assert (await sql.fetchrow(TOUCHED, ["reservations", "reserved_keys"]))["rows"] - before["rows"] < 40
 
 
+@pytest.mark.new_database
 async def test_statistics_of_an_idle_lab_do_not_make_a_change_read_every_lease(sql):
     booking = {"term": "TERM_BOOKING", "purpose": "PURPOSE_PRODUCTION", "policy": "HAND_OVER_POLICY_WAIT"}
     for _ in range(30):
@@ -63,6 +65,7 @@ async def test_statistics_of_an_idle_lab_do_not_make_a_change_read_every_lease(s
         assert (await sql.fetchrow(TOUCHED, ["leases"]))["rows"] - before["rows"] < 30
 
 
+@pytest.mark.new_database
 async def test_listing_a_users_leases_reads_nobody_elses(sql):
     booking = {"term": "TERM_BOOKING", "purpose": "PURPOSE_PRODUCTION", "policy": "HAND_OVER_POLICY_WAIT"}
     for n in range(100):

@@ -150,6 +150,7 @@ async def test_a_stored_list_is_named_by_its_digest(agent):
     assert [(await acquire(agent, alternatives_digest=stored.digest)).keys[0] for _ in "ab"] == ["bed/a/lb", "bed/b/lb"]
 
 
+@pytest.mark.new_database
 async def test_a_grant_reads_no_more_rows_in_a_long_list_than_in_a_short_one(agent, sql):
     async def rows_read(size):
         stored = await agent.leases.PutAlternatives(alternatives=any_of(*(f"bed/{size}/{n}" for n in range(size))))

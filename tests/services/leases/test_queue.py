@@ -194,6 +194,7 @@ async def test_a_revoked_users_wait_ends(hub, alice, bob):
 
 
 @pytest.mark.parametrize("settings", [{"database_connections": 4}])
+@pytest.mark.new_database
 async def test_a_thousand_idle_waiters_and_watching_holders_cost_no_connection_and_no_query(hub, alice, bob, sql):
     async def watch(lease):
         stream = alice.leases.WatchEvents(lease_id=lease.lease_id)

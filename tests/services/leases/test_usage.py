@@ -125,6 +125,7 @@ async def test_pruned_time_is_left_out_of_the_period_and_is_not_idle(hub, alice,
     assert not (await alice.leases.GetUsage(within=9 * DAY)).is_pruned
 
 
+@pytest.mark.new_database
 async def test_a_report_takes_no_lock_and_reads_no_older_history(alice, agent, sql):
     for lease in await asyncio.gather(*(acquire(agent, f"bed/a/{n}") for n in range(150))):
         await give_back(agent, lease)
