@@ -1,11 +1,11 @@
 """Agents as real processes, joined to a lab of real processes by the real commands."""
 
-import subprocess
 from contextlib import contextmanager
 
 import psutil
 
-from tests.support.lab import BIN, CLEAN_ENV, refuse_in_quick_run, run, running_lab
+from tests.support.forking import start_server
+from tests.support.lab import CLEAN_ENV, refuse_in_quick_run, run_warm, running_lab
 from tests.support.postgres import reachable_folder
 from tests.support.waiting import wait_until
 
@@ -22,10 +22,9 @@ class Agent:
 
     def start(self, *arguments):
         """Returns once it serves. After the first start it needs no arguments, and has the same ports."""
-        command = [BIN / "bedkeeperd", "agent", "run", "--state", self.state, "--port", "0", *map(str, arguments)]
+        command = ["agent", "run", "--state", self.state, "--port", "0", *map(str, arguments)]
         starts = self.output.count('"serving"')
-        with self._output.open("a") as output:
-            self.popen = subprocess.Popen(command, env=self._env, stdout=output, stderr=output)
+        self.popen = start_server(command, self._env, self._output)
         wait_until(lambda: self.popen.poll() is not None or self.output.count('"serving"') > starts, "the agent")
         assert self.popen.poll() is None, self.output
 
@@ -43,7 +42,7 @@ class Agent:
 
     def command(self, *arguments, **options):
         """`bedkeeperd agent ARGUMENTS --state ...`, such as `command("secret", "lab-key", input=key)`."""
-        return run("bedkeeperd", "agent", *arguments, "--state", self.state, env=self._env, **options)
+        return run_warm("bedkeeperd", "agent", *arguments, "--state", self.state, env=self._env, **options)
 
     @property
     def process(self):

@@ -1,7 +1,5 @@
 """A real broker process, with instruments on a socket, on pseudo-terminals and on python-can's virtual bus."""
 
-import subprocess
-import sys
 import threading
 from contextlib import ExitStack, contextmanager
 
@@ -14,6 +12,7 @@ from bedkeeper_launcher import tokens
 from bedkeeper_launcher.serving import EXIT_WITH_STDIN
 from bedkeeper_simulation.instruments import Scpi, on_socket, on_terminal
 from tests.support.booking import LAB, bed, device, manifest_of
+from tests.support.forking import start_server
 from tests.support.waiting import wait_until
 
 # A virtual bus exists inside one process, so its other node runs there. It answers id N with id N + 8, and answers the
@@ -116,9 +115,8 @@ class Bench:
         return bytes(self.devices[name].received).replace(b"*IDN?\n", b"")
 
     def start(self):
-        with (self.folder / "broker.log").open("a") as log:
-            command = [sys.executable, "-c", _BROKER, "serve", "broker"]
-            self.process = subprocess.Popen(command, cwd=self.folder, env=self.env, stdout=log, stderr=log)
+        log = self.folder / "broker.log"
+        self.process = start_server(["serve", "broker"], self.env, log, cwd=self.folder, script=_BROKER)
         with Transport().channel(self.address) as channel:
             grpc.channel_ready_future(channel).result(60)
 

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from bedkeeper_common.ports import Ports
+from tests.support.forking import start_server
 from tests.support.lab import BIN, CLEAN_ENV, Administered, Shell
 from tests.support.waiting import wait_until
 
@@ -35,11 +36,9 @@ class Process:
         self.popen = None
 
     def start(self):
-        with self.log_file.open("a") as log:
-            self._log_start = log.tell()
-            self.popen = subprocess.Popen(
-                self.command, env=CLEAN_ENV | self.env, stdin=subprocess.DEVNULL, stdout=log, stderr=log
-            )
+        self.log_file.touch()
+        self._log_start = self.log_file.stat().st_size
+        self.popen = start_server(self.command[1:], CLEAN_ENV | self.env, self.log_file, program=self.command[0])
         return self
 
     @property

@@ -5,8 +5,6 @@ import base64
 import io
 import json
 import ssl
-import subprocess
-import sys
 import threading
 import urllib.request
 import zipfile
@@ -22,7 +20,8 @@ from bedkeeper_gateway.state_directory import StateDirectory
 from bedkeeper_gateway.tasks.spec_and_status import is_running
 from bedkeeper_simulation import devices
 from bedkeeper_simulation.bed import BED_A, SimulatedBed
-from tests.support.lab import CLEAN_ENV, refuse_in_quick_run, run
+from tests.support.forking import start_server
+from tests.support.lab import CLEAN_ENV, refuse_in_quick_run, run_warm
 from tests.support.postgres import reachable_folder
 from tests.support.waiting import wait_until
 
@@ -171,10 +170,9 @@ class Gateway:
         self.url, self.opener = self.url.replace("http:", "https:"), opener_trusting(certificate)
 
     def start(self):
-        command = [sys.executable, "-c", _STEERABLE, "gateway", "serve", "--config", self.bed.config]
-        with (self.folder / "gateway.out").open("a") as log:
-            env = CLEAN_ENV | {"A_SECRET_OF_THE_GATEWAY": "1"} | self.env
-            self.process = subprocess.Popen(command, cwd=self.folder, env=env, stdout=log, stderr=log)
+        command = ["gateway", "serve", "--config", self.bed.config]
+        env = CLEAN_ENV | {"A_SECRET_OF_THE_GATEWAY": "1"} | self.env
+        self.process = start_server(command, env, self.folder / "gateway.out", cwd=self.folder, script=_STEERABLE)
 
         def answers():
             assert self.process.poll() is None, self.log
@@ -204,7 +202,7 @@ class Gateway:
         return Caller(self.url, key or self.key, actor)
 
     def command(self, *arguments):
-        return run("bedkeeperd", "gateway", *arguments, "--config", self.bed.config, env=self.env)
+        return run_warm("bedkeeperd", "gateway", *arguments, "--config", self.bed.config, env=self.env)
 
     def runner_starts(self):
         """Counted on disk."""

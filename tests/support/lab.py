@@ -18,7 +18,7 @@ from bedkeeper.errors import Unavailable
 from bedkeeper.transport.channels import Transport
 from bedkeeper_common.ports import Ports
 from tests.support.booking import LAB
-from tests.support.forking import run_forked
+from tests.support.forking import can_fork, run_forked, start_server
 from tests.support.postgres import reachable_folder
 from tests.support.waiting import wait_until
 
@@ -35,6 +35,13 @@ CLEAN_ENV = {
 def run(program, *arguments, env=(), **options):
     command = [BIN / program, *map(str, arguments)]
     return subprocess.run(command, env=CLEAN_ENV | dict(env), capture_output=True, text=True, **options)
+
+
+def run_warm(program, *arguments, env=(), **options):
+    """`run`, in a forked process where that makes no difference."""
+    if options or not can_fork(program, whole := CLEAN_ENV | dict(env)):
+        return run(program, *arguments, env=env, **options)
+    return run_forked(program, arguments, whole)
 
 
 def is_gone(process):
@@ -85,10 +92,7 @@ class Shell:
     env: dict
 
     def __call__(self, *arguments, **options):
-        # Python reads these variables as it starts.
-        if options or any(name.startswith(("PYTHON", "TZ", "LC_")) for name in self.env):
-            return run("bedkeeper", *arguments, env=self.env, **options)
-        return run_forked(arguments, CLEAN_ENV | self.env)
+        return run_warm("bedkeeper", *arguments, env=self.env, **options)
 
     def ok(self, *arguments, **options):
         done = self(*arguments, **options)
@@ -144,14 +148,15 @@ class Lab(Administered):
     def __init__(self, state, arguments, env, program="bedkeeperd"):
         refuse_in_quick_run()
         self.state = state
-        self._command = [BIN / program, "up", "--state", state, "--port", "0", "--no-board", *map(str, arguments)]
+        self._program = BIN / program
+        self._arguments = ["up", "--state", state, "--port", "0", "--no-board", *map(str, arguments)]
         self._env = CLEAN_ENV | dict(env)
         self._output = state.with_suffix(".out")
         self.launcher = None
 
     def start(self):
-        with self._output.open("w") as output:
-            self.launcher = subprocess.Popen(self._command, env=self._env, stdout=output, stderr=output)
+        self._output.write_text("")
+        self.launcher = start_server(self._arguments, self._env, self._output, program=self._program)
         wait_until(lambda: self.launcher.poll() is not None or "is up" in self.output, "the lab to start")
         assert self.launcher.poll() is None, self.output
         exports = shlex.split((self.state / "admin.env").read_text())
