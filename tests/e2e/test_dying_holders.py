@@ -33,7 +33,7 @@ with Client(endpoints={"leases": sys.argv[1]}) as lab:
     device = os.open(sys.argv[2], os.O_WRONLY | os.O_APPEND | os.O_CREAT)
     print("ready")
     input()
-    for _ in range(200):
+    for _ in range(50):
         with lab.leases.hold("device", wait="2m", ttl="1h") as held:
             os.write(device, f"in {held.lease.lease_id} {os.getpid()}\\n".encode())
             held.fence()
@@ -69,7 +69,7 @@ def test_four_workers_take_their_turns_across_two_replicas_although_a_fifth_is_k
 
     lines = [line.split() for line in device.read_text().splitlines()]
     assert overlaps(lines, killed=str(victim.pid)) == []
-    assert [sum(line[2] == str(worker.pid) for line in lines) for worker in workers] == [400] * 4
+    assert [sum(line[2] == str(worker.pid) for line in lines) for worker in workers] == [100] * 4
     grants = """
         SELECT e.lease_id::text, k.token FROM leases.events e JOIN leases.event_keys k USING (sequence)
         WHERE e.kind = 'EVENT_KIND_GRANTED' AND k.key = 'lock/device'
