@@ -88,12 +88,15 @@ async def reused_database(postgres, migrated_template):
 
 
 @pytest.fixture
-async def migrated_url(reused_database, request):
+async def migrated_url(postgres, migrated_template, reused_database, request):
     """A database with empty tables."""
     if request.node.get_closest_marker("new_database"):
-        reused_database.drop()
-    async with reused_database.lent() as url:
+        url = postgres.new_database(like=migrated_template)
         yield url
+        postgres.drop_database(url)
+    else:
+        async with reused_database.lent() as url:
+            yield url
 
 
 @pytest.fixture

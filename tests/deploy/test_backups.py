@@ -134,6 +134,7 @@ def test_a_bad_file_is_named_and_changes_nothing(backup, tmp_path):
         assert "newer Bedkeeper" in refusal(rewritten(backup, with_summary(**fields)))
 
 
+@pytest.mark.new_database
 def test_a_restore_to_your_own_server_is_all_or_nothing(backup, migrated_url, database_url, tmp_path, monkeypatch):
     url, state = migrated_url, tmp_path / "state"
 
@@ -186,6 +187,7 @@ def test_a_restore_to_your_own_server_is_all_or_nothing(backup, migrated_url, da
         restore_backup(backup, state, database_url, replace=True)
 
 
+@pytest.mark.new_database
 def test_a_backup_by_newer_programs_goes_back_to_its_older_server(newer, backup, migrated_url, monkeypatch):
     monkeypatch.setenv(SETTING, str(newer))
     back_up(backup, backup.with_name("state"), migrated_url)
