@@ -12,15 +12,9 @@ _OLDEST = "SELECT outcome_id, job FROM dispatch.unnoticed_outcomes ORDER BY seri
 _LONGEST_REASON = 1000
 
 
-async def add_outcome(connection: Connection, job: Job) -> None:
-    """Call it in the transaction that saves the job. A retry would overwrite the outcome in the job itself."""
-    if job.state == JOB_STATE_ENDED:
-        outcome_id = f"{job.job_id} ended {job.ended_at.ToMicroseconds()}"
-    elif job.outcome == OUTCOME_UNKNOWN and not job.HasField("disposal"):
-        outcome_id = f"{job.job_id} unknown {len(job.attempts)}"
-    else:
-        return
-    summary = Job(
+def summary_of(job: Job) -> Job:
+    """What a notice says of it, with the fields that tell one ending from another."""
+    return Job(
         job_id=job.job_id,
         order=Order(kind=job.order.kind),
         owner=job.owner,
@@ -30,9 +24,22 @@ async def add_outcome(connection: Connection, job: Job) -> None:
         outcome=job.outcome,
         reason=job.reason[:_LONGEST_REASON],
         succeeded=job.succeeded,
+        exit_code=job.exit_code if job.HasField("exit_code") else None,
+        uncertified=job.uncertified,
+        shows=job.shows,
         next_job_id=job.next_job_id,
     )
-    await connection.execute(_ADD, outcome_id, summary.SerializeToString())
+
+
+async def add_outcome(connection: Connection, job: Job) -> None:
+    """Call it in the transaction that saves the job. A retry would overwrite the outcome in the job itself."""
+    if job.state == JOB_STATE_ENDED:
+        outcome_id = f"{job.job_id} ended {job.ended_at.ToMicroseconds()}"
+    elif job.outcome == OUTCOME_UNKNOWN and not job.HasField("disposal"):
+        outcome_id = f"{job.job_id} unknown {len(job.attempts)}"
+    else:
+        return
+    await connection.execute(_ADD, outcome_id, summary_of(job).SerializeToString())
 
 
 class NoticeSource:

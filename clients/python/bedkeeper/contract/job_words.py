@@ -10,7 +10,6 @@ from bedkeeper.contract.enums import word_for
 _SIGHTINGS = {
     api.SIGHTING_MARKER_FOUND: "marker found in {}",
     api.SIGHTING_MARKER_NOT_FOUND: "marker not found",
-    api.SIGHTING_NOT_VISIBLE: "declared by the executor, not visible",
 }
 
 
@@ -20,8 +19,13 @@ def job_status(job: api.Job) -> str:
         place = f", number {job.waiter.position} in line" if job.HasField("waiter") else ""
         return word_for(api.JobState, job.state) + (", being cancelled" if job.cancelled_by else place)
     if job.outcome in (api.OUTCOME_ACCEPTED, api.OUTCOME_CHECKED):
+        if job.succeeded or job.exit_code:
+            return "succeeded" if job.succeeded else "failed"
+        # The job that certifies a gateway can have no verdict itself, however well it went.
+        if api.PREMISE_RESULTS_BELONG in job.uncertified and api.PREMISE_RESULTS_BELONG in job.shows:
+            return "ran before certification"
         # With no bad exit code, its cases may only have been skipped, or have no verdict.
-        return "succeeded" if job.succeeded else "failed" if job.exit_code else "did not succeed"
+        return "did not succeed"
     return word_for(api.Outcome, job.outcome).replace("_", " ") + ", disposed of" * job.HasField("disposal")
 
 
@@ -51,6 +55,8 @@ def case_words(case: api.Case) -> str:
 
 
 def side_effect_words(effect: api.SideEffect) -> str:
+    if effect.sighting == api.SIGHTING_NOT_VISIBLE:
+        return f"Possible side effect, not visible to Bedkeeper: {effect.name}."
     return f"Side effect, {effect.name}: {_SIGHTINGS.get(effect.sighting, 'unknown').format(effect.reference)}."
 
 

@@ -48,7 +48,8 @@ def _unsupported_reason(order: api.Order, definition: Definition) -> str:
         if definition.change is None:
             return "This bed's gateway applies no changes."
         if (change := order.change or definition.change.upgrade) not in definition.changes:
-            return f"The class of change {change!r} is not approved. An admin lists it under changes in the definition."
+            where = "the bed's `changes` in the manifest" if definition.agent else "changes in the definition"
+            return f"The class of change {change!r} is not approved. An admin lists it under {where}."
         if order.kind == api.JOB_KIND_CHANGE and (
             change == definition.change.upgrade or definition.change.build_parameter in order.parameters
         ):

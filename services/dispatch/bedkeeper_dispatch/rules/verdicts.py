@@ -14,12 +14,18 @@ _OTHER_RUN_NEXT_ACTION = (
 )
 _NEXT_ACTIONS = {
     api.CONDITION_RUN_COMPLETED: "The run did not complete. Read `bedkeeper job logs`, then submit again with --rerun.",
-    api.CONDITION_RESULTS_CERTIFIED: "An admin certifies this gateway's version with `bedkeeper gateway connect`.",
+    api.CONDITION_RESULTS_CERTIFIED: (
+        "It ran before this gateway's version was certified. If that is still to do, an admin runs "
+        "`bedkeeper bed connect`, or `gateway connect` for a gateway that runs alone."
+    ),
     api.CONDITION_REQUEST_ID_MATCHES: _OTHER_RUN_NEXT_ACTION,
     api.CONDITION_TASK_ID_MATCHES: _OTHER_RUN_NEXT_ACTION,
     api.CONDITION_DIGEST_MATCHES: _OTHER_RUN_NEXT_ACTION,
     api.CONDITION_OWN_DIRECTORY: _OTHER_RUN_NEXT_ACTION,
-    api.CONDITION_PROBES_PASSED: "Nothing read the build. An admin adds a seat and a build probe to the definition.",
+    api.CONDITION_PROBES_PASSED: (
+        "Nothing read the build. An admin gives a device `ssh` and a build probe in the manifest. For a gateway that "
+        "runs alone, they add a seat and a build probe to its definition."
+    ),
     api.CONDITION_LOG_FRESH: "Its log is not known to be from this run. Submit again with --rerun.",
     api.CONDITION_END_MARKER: "Its log does not show that it finished. Read `bedkeeper job logs`.",
     api.CONDITION_KNOWN_RESULT: "The gateway gave no result that the definition knows. Read `bedkeeper job logs`.",
