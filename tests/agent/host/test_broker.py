@@ -24,11 +24,17 @@ def test_an_agent_serves_its_instruments_from_a_new_manifest_and_makes_them_safe
         assert (located, ida.instrument("shared/dmm").query("MEAS:VOLT?")) == ("bench", "5.0")
 
         booking = ida.book("bench-bed")
+        ida.instrument("bench-bed/psu", booking).write("VOLT 5")
+        ida.release(booking)
+        assert ida.leases.marks_left_by(ida.leases.get(booking)) == []
+
+        booking = ida.book("bench-bed")
         ida.instrument("bench-bed/psu", booking).write("OUTP ON")
         agent.kill()
         admin.leases.force_release(booking, "smoke")
         shown = lab.admin.ok("bed", "show", "bench-bed")
         assert "Pinned by the broker bench" in shown
+        assert "until it has finished with the instrument" in shown
         assert "If the broker bench is gone for good" in shown
         agent.start()
         ida.release(ida.book("bench-bed", wait="1m"))

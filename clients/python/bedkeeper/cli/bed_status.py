@@ -24,7 +24,7 @@ from bedkeeper.contract.job_words import job_status
 from bedkeeper.contract.json_form import json_form
 from bedkeeper.contract.key_states import is_cleaning
 from bedkeeper.contract.lease_words import is_on, labels_of
-from bedkeeper.contract.pins import AGENT, owner_of
+from bedkeeper.contract.pins import AGENT, owner_of, purpose_of
 from bedkeeper.contract.shares import colleagues_of
 from bedkeeper.errors import BedkeeperError, NotFound
 
@@ -214,7 +214,7 @@ def _freeze_and_pin_lines(found: GetBedResponse) -> list[str]:
             process = f"Pinned{place_words(state.key, p.bed_key)} until the process of {p.holder or 'another user'}"
             stopping = f"{process} has stopped, {when(p.stop_by)} at the latest: lease {p.lease_id}"
             lines.setdefault(
-                p.pin_id, stopping if p.HasField("stop_by") else f"{by} at {when(p.pinned_at)}: {p.pin_id}"
+                p.pin_id, stopping if p.HasField("stop_by") else f"{by} at {when(p.pinned_at)}, {purpose_of(p)}"
             )
     return list(lines.values())
 

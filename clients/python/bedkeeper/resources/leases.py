@@ -36,7 +36,7 @@ from bedkeeper.contract import keys
 from bedkeeper.contract.ids import as_id
 from bedkeeper.contract.lease_words import is_on
 from bedkeeper.contract.limits import MAX_KEYS_PAGE_SIZE, MAX_PAGE_SIZE
-from bedkeeper.contract.pins import AGENT
+from bedkeeper.contract.pins import AGENT, BROKER
 from bedkeeper.errors import BedkeeperError, InvalidArgument, NotAvailableToYou, NotFound
 from bedkeeper.holding.acquiring import acquire_locks
 from bedkeeper.holding.dead_processes import descends_from, identity_of
@@ -235,13 +235,13 @@ class Leases:
     def marks_left_by(self, lease: Lease) -> list[KeyState]:
         """The keys of an ended lease that are frozen, or still pinned for its job, instrument, process or sessions.
 
-        An agent that is running clears its pin in a moment, so this waits up to 3 s for that.
+        An agent or a broker that is running clears its pin in a moment, so this waits up to 3 s for that.
         """
         give_up_at = time.monotonic() + _TIME_TO_CUT.total_seconds()
         while True:
             states = [state for state in self.key_states(*lease.keys) if state.key in lease.keys]
             pins = {each.key: [pin.service for pin in each.pins if pin.lease_id == lease.lease_id] for each in states}
-            if time.monotonic() > give_up_at or not any(AGENT in services for services in pins.values()):
+            if time.monotonic() > give_up_at or all({AGENT, BROKER}.isdisjoint(each) for each in pins.values()):
                 return [state for state in states if state.freezes or pins[state.key]]
             sleep(_CUT_POLL.total_seconds())
 
