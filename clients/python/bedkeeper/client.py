@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -218,21 +218,26 @@ class Client:
         bundle: Path | bytes | None = None,
         wait: DurationLike | None = None,
         observe: bool = True,
+        tell: Callable[[str], None] = lambda _: None,
     ) -> BedConnection:
         """For admins: pin the host keys of an agent's bed, log in, observe, certify and check. Safe to repeat.
 
-        What stands in the way is not raised, but listed in the answer's `problems`.
+        What stands in the way is not raised, but listed in the answer's `problems`. `tell` hears of each step.
         """
-        connector = BedConnector(self._connection, self.agents, self.jobs, self.leases, bundle, wait, observe)
+        connector = BedConnector(self._connection, self.agents, self.jobs, self.leases, bundle, wait, observe, tell)
         return connector.connect(self.facts(bed).facts, accept_host_keys)
 
     def connect_beds(
-        self, *, bundle: Path | bytes | None = None, wait: DurationLike | None = None
+        self,
+        *,
+        bundle: Path | bytes | None = None,
+        wait: DurationLike | None = None,
+        tell: Callable[[str], None] = lambda _: None,
     ) -> Iterator[BedConnection]:
         """`connect_bed` for each bed that an agent serves."""
         for row in self.beds().beds:
             if agents_of(self.facts(row.bed).facts):
-                yield self.connect_bed(row.bed, bundle=bundle, wait=wait)
+                yield self.connect_bed(row.bed, bundle=bundle, wait=wait, tell=tell)
 
     def beds(self, **options: Unpack[ListOptions]) -> api.ListBedsResponse:
         """The beds that pass the filters, with rack-2 before rack-100. With a need, its matches, best first.

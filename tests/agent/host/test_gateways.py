@@ -169,7 +169,10 @@ def test_six_commands_give_a_verdict_and_one_suite_runs_everywhere(lab, agent, d
     publish(lab, first_bed, bed("second", device(devices[2])), bed("Third 台", device(devices[3])))
     refused = lab.admin("job", "submit", tests, "second")
     assert "`bedkeeper bed connect second`" in refused.stdout + refused.stderr
-    connected = lab.admin.json("bed", "connect", "--all")["beds"]
+    done = lab.admin("bed", "connect", "--all", "--json")
+    connected = json.loads(done.stdout)["beds"]
+    assert (done.returncode, "second: logging in to its devices" in done.stderr) == (0, True)
+    assert "ran before certification" in lab.admin.ok("job", "list", "first", "--limit", "500")
     assert [(each["bed"], each["host_keys"][0]["is_new"]) for each in connected] == [
         ("first", False),
         ("second", True),

@@ -8,7 +8,7 @@ import typer
 from bedkeeper.api.agent.v1.connection_service_pb2 import BedConnection
 from bedkeeper.cli.booking_options import Wait, exit_on_termination
 from bedkeeper.cli.options import Json, connected, group
-from bedkeeper.cli.output import print_json, say
+from bedkeeper.cli.output import print_json, say, warn
 from bedkeeper.errors import InvalidArgument, NotFound
 
 app = group()
@@ -34,9 +34,9 @@ def connect(
     found = []
     with connected() as lab:
         for each in (
-            lab.connect_beds(bundle=bundle, wait=wait)
+            lab.connect_beds(bundle=bundle, wait=wait, tell=warn)
             if bed is None
-            else [lab.connect_bed(bed, accept_host_keys=accept_host_key or (), bundle=bundle, wait=wait)]
+            else [lab.connect_bed(bed, accept_host_keys=accept_host_key or (), bundle=bundle, wait=wait, tell=warn)]
         ):
             found.append(each)
             if not as_json:

@@ -45,6 +45,7 @@ class BedConnector:
     bundle: Path | bytes | None
     wait: DurationLike | None
     observes: bool
+    tell: Callable[[str], None]
 
     def connect(self, facts: BedFacts, accept_host_keys: Collection[str]) -> BedConnection:
         if not agents_of(facts):
@@ -55,6 +56,7 @@ class BedConnector:
         if unknown := [name for name in accept_host_keys if fold(name) not in with_logins]:
             raise InvalidArgument(f"{facts.bed} has no device {unknown[0]!r} with `ssh`, whose key could be accepted.")
         found = BedConnection(bed=facts.bed, agent=facts.agent)
+        self.tell(f"{facts.bed}: logging in to its devices ...")
         answered = [agent for agent in agents_of(facts) if self._log_in(agent, facts, accept_host_keys, found)]
         # A check would log in again to a device that has refused its password.
         checking = [] if any(each.device for each in found.problems) else answered
@@ -77,6 +79,8 @@ class BedConnector:
 
     def _check(self, agents: list[str], facts: BedFacts, found: BedConnection) -> None:
         request = CheckDevicesRequest(bed=facts.bed, shared_devices=[d.name for d in facts.devices if d.shared])
+        if agents:
+            self.tell(f"{facts.bed}: checking its health ...")
         for agent in agents:
             try:
                 self.connection.call(request, CheckDevicesResponse, timeout=_LOGINS_TIMEOUT, agent=agent)
@@ -114,6 +118,7 @@ class BedConnector:
         # A device that has refused its password is not tried again, or it might lock the account.
         skipped = list(dict.fromkeys(each.device for each in found.problems if each.device))
         if self.observes:
+            self.tell(f"{found.bed}: reading its builds and addresses ...")
             job = self.jobs.wait(self.jobs.observe(found.bed, skipped_devices=skipped, wait=self.wait))
         else:
             job = self.jobs.wait(self.jobs.conformance(found.bed, wait=self.wait))
@@ -128,6 +133,7 @@ class BedConnector:
             return
 
         def certify(what: str, start: Callable[[], job_pb2.Job], advice: str) -> None:
+            self.tell(f"{found.bed}: certifying its gateway with {what.lower()} ...")
             if (ended := self.jobs.wait(start())).shows:
                 self.jobs.certify(ended)
             if not ended.shows or (ended.order.kind == job_pb2.JOB_KIND_CONFORMANCE and not ended.succeeded):
