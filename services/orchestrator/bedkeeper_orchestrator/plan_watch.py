@@ -1,6 +1,7 @@
 """Tells a waiting run when to plan again or give up, because the beds that it could take have changed."""
 
 import asyncio
+import math
 import time
 from contextlib import suppress
 from datetime import timedelta
@@ -16,6 +17,8 @@ from bedkeeper_orchestrator.dependencies import Dependencies
 from bedkeeper_orchestrator.workflows import Projection, booking_of
 
 _PERIOD = timedelta(seconds=2)
+# Of the first waiter over the second, the second over the fourth, and so on.
+_HEAD_START = timedelta(seconds=1)
 _ANSWERS_KEPT = 1024
 
 
@@ -43,24 +46,22 @@ class PlanWatch:
             return (await self._deps.inventory.read(self._deps.bed_api.PlanBooking, asked, caller)).alternatives_digest
 
         while True:
-            await asyncio.sleep(_PERIOD.total_seconds())
-            period = time.monotonic() // _PERIOD.total_seconds()
+            period = await _next_period()
             with suppress(BedkeeperError):
                 try:
                     if planned.plan != await self._plans.get((question, period), present_plan):
-                        return PlanAgain(allow_doubt=False)
+                        return await _in_turn(position, allow_doubt=False)
                 except NoMatchingBed:
                     if spoilt := await self._spoilt_by_manifest(run, period, caller):
                         return spoilt
             if planned.depends_on_doubt and is_unhealthy(position.obstacle) and not asked.booking.allow_doubt:
-                return PlanAgain(allow_doubt=True)
+                return await _in_turn(position, allow_doubt=True)
 
     async def until_spoilt(self, run: Run, caller: Caller) -> ManifestChanged:
         """For a run that names its beds, and so has no other plan."""
         judged = run.context.manifest_digest
         while True:
-            await asyncio.sleep(_PERIOD.total_seconds())
-            period = time.monotonic() // _PERIOD.total_seconds()
+            period = await _next_period()
             with suppress(BedkeeperError):
                 if (digest := await self._present_manifest(period, caller)) != judged:
                     if spoilt := await self._spoilt_by_manifest(run, period, caller):
@@ -88,3 +89,17 @@ class PlanWatch:
         except (NoMatchingBed, NotFound) as error:
             return ManifestChanged(f"The manifest changed during the wait. {error.message}")
         return None
+
+
+async def _next_period() -> float:
+    """By the wall clock, so that all waiters on all replicas hear of a change together."""
+    length = _PERIOD.total_seconds()
+    period, gone = divmod(time.time(), length)
+    await asyncio.sleep(length - gone)
+    return period
+
+
+async def _in_turn(position: Waiter, *, allow_doubt: bool) -> PlanAgain:
+    """A bed that has joined the plan goes to whoever asks for it first, so those ahead get a start."""
+    await asyncio.sleep(_HEAD_START.total_seconds() * math.log2(max(position.position, 1)))
+    return PlanAgain(allow_doubt=allow_doubt)

@@ -84,13 +84,14 @@ async def test_each_signs_in_and_outlives_its_first_token(hub, alice, provider, 
 
         secret = cookies[f"{name}-sign-in"].partition(":")[2]
 
+        await page.goto("about:blank")  # A live page would meet the expired token first.
         provider.control(fault="drop")
         expire_short_tokens(monkeypatch)
         with pytest.raises(Unauthenticated, match="expired"):
             await hub.with_token(cookies[name]).identity.WhoAmI()
         # By the board's clock too, the time to refresh has come.
         await context.add_cookies([{"name": f"{name}-sign-in", "value": f"1:{secret}", "url": board}])
-        await page.reload()
+        await page.goto("/bed?name=bed-a")
         await expect(page.locator("header")).to_contain_text("alice")
         assert await page.locator("header [name=seal]").input_value() == seal
         output, _ = await asyncio.to_thread(held.communicate, "\n")
