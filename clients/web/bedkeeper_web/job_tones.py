@@ -1,6 +1,7 @@
 """The colour that goes with a job's status."""
 
 from bedkeeper.api.dispatch.v1 import job_pb2 as api
+from bedkeeper.contract.job_words import ran_before_certification
 
 _ENDINGS = {api.OUTCOME_CANCELLED: "cancelled", api.OUTCOME_UNKNOWN: "unknown"}
 
@@ -13,4 +14,6 @@ def job_tone(job: api.Job) -> str:
         return "held"
     if job.succeeded:
         return "pass"
+    if job.outcome == api.OUTCOME_ACCEPTED and ran_before_certification(job):
+        return "no_verdict"
     return "cancelled" if job.next_job_id else _ENDINGS.get(job.outcome, "fail")

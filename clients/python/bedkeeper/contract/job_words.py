@@ -21,12 +21,17 @@ def job_status(job: api.Job) -> str:
     if job.outcome in (api.OUTCOME_ACCEPTED, api.OUTCOME_CHECKED):
         if job.succeeded or job.exit_code:
             return "succeeded" if job.succeeded else "failed"
-        # The job that certifies a gateway can have no verdict itself, however well it went.
-        if api.PREMISE_RESULTS_BELONG in job.uncertified and api.PREMISE_RESULTS_BELONG in job.shows:
+        if ran_before_certification(job):
             return "ran before certification"
         # With no bad exit code, its cases may only have been skipped, or have no verdict.
         return "did not succeed"
     return word_for(api.Outcome, job.outcome).replace("_", " ") + ", disposed of" * job.HasField("disposal")
+
+
+def ran_before_certification(job: api.Job) -> bool:
+    """The job that certifies a gateway can have no verdict itself, however well it went."""
+    shows_results_belong = api.PREMISE_RESULTS_BELONG in job.shows
+    return shows_results_belong and api.PREMISE_RESULTS_BELONG in job.uncertified and not job.exit_code
 
 
 def job_kind(job: api.Job) -> str:
