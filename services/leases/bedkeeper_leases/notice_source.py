@@ -26,7 +26,11 @@ _NOTABLE_EVENTS = """
                     AND (l.term = 'TERM_BOOKING' OR l.granted_at - l.queued_at >= $4)
                 FROM leases.leases l WHERE l.lease_id = e.lease_id
             )
-            WHEN 'EVENT_KIND_ENDED' THEN e.lease->>'end_cause' IN ('END_CAUSE_FORCED', 'END_CAUSE_PREEMPTED')
+            WHEN 'EVENT_KIND_ENDED' THEN e.lease->>'end_cause' IN ('END_CAUSE_FORCED', 'END_CAUSE_PREEMPTED') OR (
+                e.lease->>'end_cause' IN ('END_CAUSE_EXPIRED', 'END_CAUSE_RECLAIMED')
+                AND (SELECT l.purpose = 'PURPOSE_MAINTENANCE' AND l.is_check IS NOT TRUE FROM leases.leases l
+                    WHERE l.lease_id = e.lease_id)
+            )
             WHEN 'EVENT_KIND_FROZEN' THEN e.lease_id IS NULL
             ELSE e.kind IN ('EVENT_KIND_HAND_OVER_REQUESTED', 'EVENT_KIND_UNHEALTHY', 'EVENT_KIND_REPORTED')
         END
@@ -54,10 +58,11 @@ _MOVED_AHEAD = f"""
     SELECT {_RESERVATION} FROM leases.reservations r WHERE r.closed_at IS NULL AND r.moved_from IS NOT NULL
     ORDER BY r.starts_at LIMIT 5000
 """
-_MOVED_OR_MISSED = f"""
+_CLOSED_UNASKED = f"""
     SELECT {_RESERVATION} FROM leases.reservations r
     WHERE r.closed_at > now() - $1::interval AND (
         r.state = 'RESERVATION_STATE_MISSED' OR (r.state = 'RESERVATION_STATE_STARTED' AND r.moved_from IS NOT NULL)
+        OR (r.state = 'RESERVATION_STATE_CANCELLED' AND r.cancelled_by <> r.holder)
     )
     ORDER BY r.closed_at DESC LIMIT 5000
 """
@@ -102,7 +107,7 @@ class NoticeSource:
     ) -> api.ReadNotableReservationsResponse:
         view = Viewer(caller, hide_holders=False).reservation
         pending = await self._store.fetch(_NEAR_OR_LATE, _LONGEST_WARNING)
-        closed = await self._store.fetch(_MOVED_OR_MISSED, request.closed_within.ToTimedelta())
+        closed = await self._store.fetch(_CLOSED_UNASKED, request.closed_within.ToTimedelta())
         return api.ReadNotableReservationsResponse(
             pending=[view(row) for (row,) in pending],
             closed=[view(row) for (row,) in closed],

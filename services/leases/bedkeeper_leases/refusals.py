@@ -1,5 +1,6 @@
 """Puts the SQL functions' refusals into words that say what to do next."""
 
+import shlex
 from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
 
@@ -199,7 +200,7 @@ def _outlook_while_booked(refusal: Row) -> tuple[str, dict[str, str]]:
 
 def _outlook_while_unfit(state: api.KeyState, label: str) -> str:
     if state.condition.needs_maintainer:
-        return f"Someone who may do maintenance returns {label} to use with `bedkeeper bed check {label}`."
+        return f"Someone who may do maintenance returns {label} to use with `bedkeeper bed check {shlex.quote(label)}`."
     return "A bed returns to use when it passes a check." if state.condition.reason else "Wait for it, or take another."
 
 

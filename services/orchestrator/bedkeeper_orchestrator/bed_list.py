@@ -48,6 +48,13 @@ async def page_of_beds(deps: Dependencies, listed: api.ListBedsRequest, caller: 
     )
 
 
+async def is_kept_for_other_teams(deps: Dependencies, bed: str, caller: Caller) -> bool:
+    if caller.is_admin:
+        return False
+    request = ListBedsRequest(beds=[bed], teams=caller.user.teams)
+    return bool((await deps.inventory.read(deps.bed_api.ListBeds, request, caller)).kept_for_other_teams)
+
+
 async def _states_to_choose_by(deps: Dependencies, listed: api.ListBedsRequest, caller: Caller) -> ListKeysResponse:
     """Of the whole lab, and no more of each key than the filter needs."""
     return await deps.lease_view(

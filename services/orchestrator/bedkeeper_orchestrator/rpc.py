@@ -18,7 +18,7 @@ from bedkeeper_common.digests import arguments_digest, without
 from bedkeeper_common.paging import page_of
 from bedkeeper_common.tasks import cancel_and_wait
 from bedkeeper_orchestrator.bed_health import check_bed, report_bed
-from bedkeeper_orchestrator.bed_list import page_of_beds
+from bedkeeper_orchestrator.bed_list import is_kept_for_other_teams, page_of_beds
 from bedkeeper_orchestrator.dependencies import Dependencies
 from bedkeeper_orchestrator.replays import recheck, replay
 from bedkeeper_orchestrator.reservations import Reservations
@@ -172,6 +172,7 @@ class OrchestratorServicer:
             queue = ListWaitersRequest(keys=[state.key for state in states][: keys.MAX_KEYS])
             waiters = (await self._deps.leases.read(self._deps.lease_api.ListWaiters, queue, caller)).waiters
         return api.GetBedResponse(
+            is_kept_for_other_teams=await is_kept_for_other_teams(self._deps, request.bed, caller),
             waiters=waiters,
             jobs=await self._runs.jobs.open_on(request.bed, caller) if any(state.pins for state in states) else [],
             status=result.facts.status,

@@ -349,7 +349,7 @@ async def test_a_terminal_shows_a_notice_apart_from_the_device_s_output(lab, log
         assert (await terminal.stdout.readline()).strip() == "up"
         wait = lab.admin.json("book", BED, "--maintenance", "--wait", "10m", "--detach")
         try:
-            said = await terminal.stderr.readuntil("release it by")
+            said = await terminal.stderr.readuntil("or release it")
         finally:
             lab.admin.ok("wait", "cancel", wait["wait_id"])
         assert f"bedkeeper: admin is waiting to maintain {BED}, which alice holds." in said

@@ -223,6 +223,38 @@ async def test_a_reservation_is_told_of_when_it_is_near_has_moved_is_late_and_wa
     )
 
 
+async def test_a_holder_hears_what_was_done_without_them_and_is_given_no_false_deadline(hub, alice, bob, sql):
+    for actor, start in ((alice, 5 * HOUR), (hub.admin, 7 * HOUR)):
+        acquire = Acquire(booking=booking_need("bed-a"), duration=HOUR)
+        reserved = await alice.orchestrator.Reserve(acquire=acquire, starts_at=datetime.now(UTC) + start)
+        await actor.leases.CancelReservation(reservation_id=reserved.reservation.reservation_id)
+    [cancelled] = await notices_of(alice, 1)
+    assert (cancelled.kind, cancelled.reservation_id) == (
+        api.NOTICE_KIND_RESERVATION_CANCELLED,
+        reserved.reservation.reservation_id,
+    )
+    assert cancelled.message.endswith("UTC was cancelled by admin.")
+
+    await book(bob, "bed-b", duration=3 * HOUR)
+    for name in ("bed-b", "bed-c"):
+        need = booking_need(name, for_maintenance=True)
+        acquire = Acquire(booking=need, tenure=MAINTENANCE, duration=HOUR, wait={"timeout": 3 * HOUR})
+        await hub.admin.orchestrator.StartWait(acquire=acquire)
+    [asks] = await notices_of(bob, 1)
+    assert (asks.message.endswith("Yield or release it when you can."), asks.HasField("due_at")) == (True, False)
+
+    async def has_bed():
+        return await sql.fetchval("SELECT count(*) FROM leases.leases WHERE label = 'bed-c' AND confirm_by IS NULL")
+
+    async def expired():
+        return [each for each in await notices_of(hub.admin) if each.kind == api.NOTICE_KIND_MAINTENANCE_EXPIRED]
+
+    await eventually(has_bed)
+    await pass_time(sql, timedelta(minutes=61))
+    assert [(each.user, each.beds) for each in await eventually(expired)] == [("admin", ["bed-c"])]
+    assert await notices_of(alice) == [cancelled]
+
+
 async def test_a_dead_destination_delays_no_other_and_a_failed_try_is_repeated(hub, alice, sql, hook):
     with running_webhook() as hung, running_webhook() as broken:
         hung.answering.clear()

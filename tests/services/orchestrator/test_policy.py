@@ -62,6 +62,8 @@ async def test_a_restricted_bed_is_neither_given_nor_offered_to_others(hub, alic
         [],
         [],
     ]
+    shown = [await each.orchestrator.GetBed(bed="a") for each in (bob, sam, hub.admin)]
+    assert [each.is_kept_for_other_teams for each in shown] == [True, False, False]
 
     await hub.admin.identity.UpdateUser(name="sam", acts_for={"names": ["bob"]})
     await hub.admin.identity.UpdateUser(name="bob", acts_for={"names": ["sam"]})

@@ -4,10 +4,12 @@ from bedkeeper.api.leases.v1.lease_pb2 import Pin
 
 # A pin's service while a session is open on its device, and while a broker may still send to its instrument.
 AGENT, BROKER = "agent", "broker"
+# And while a job may be running on it.
+DISPATCH = "dispatch"
 _PURPOSES = {
     AGENT: "until it has ended the sessions and power commands",
     BROKER: "until it has finished with the instrument",
-    "dispatch": "while a job may be running",
+    DISPATCH: "while a job may be running",
 }
 
 

@@ -36,13 +36,13 @@ def of_ending_booking(lease: leases.Lease) -> api.Notice:
         api.NOTICE_KIND_BOOKING_ENDING,
         (lease.lease_id, lease.expires_at.ToMicroseconds(), lease.transferred_at.ToMicroseconds()),
         f"{lease.holder}'s booking of {_subject(lease)} ends at {_time(lease.expires_at)}. "
-        f"To keep it: bedkeeper extend {lease.lease_id} --for 1h",
+        f"To keep it, use `bedkeeper extend {lease.lease_id} --for 1h`.",
         _about(lease, due_at=lease.expires_at),
     )
 
 
 def of_reservation(reservation: Reservation) -> api.Notice:
-    """For one that is near, is late, has no slot, has started elsewhere or was missed. Each of those is told once."""
+    """For one that is near, is late, has no slot, has started elsewhere, or never will. Each of those is told once."""
     beds = [part.label for part in reservation.parts] or [reservation.label]
     about = api.Notice(user=reservation.holder, reservation_id=reservation.reservation_id, beds=beds)
     what = f"{reservation.holder}'s reservation of {_some(reservation.moved_from if reservation.lease_id else beds)}"
@@ -53,6 +53,9 @@ def of_reservation(reservation: Reservation) -> api.Notice:
         kind, message = api.NOTICE_KIND_RESERVATION_MOVED, f"{what} has moved, and has started on {_some(beds)}."
     elif reservation.state == RESERVATION_STATE_MISSED:
         kind, message = api.NOTICE_KIND_RESERVATION_LATE, f"{what} for {start} has ended without starting. {why}"
+    elif reservation.cancelled_by:
+        kind = api.NOTICE_KIND_RESERVATION_CANCELLED
+        message = f"{what} for {start} was cancelled by {reservation.cancelled_by}."
     elif not reservation.keys:
         identity += ("no slot",)
         kind, message = api.NOTICE_KIND_RESERVATION_LATE, f"{what} for {start} has lost its slot. {why}"
@@ -137,13 +140,17 @@ def _of_lease_event(event: leases.Event) -> api.Notice | None:
         until = f" It is booked until {_time(lease.expires_at)}." if lease.term == leases.TERM_BOOKING else ""
         kind, message = api.NOTICE_KIND_WAIT_GRANTED, f"{lease.holder}'s wait has been granted {subject}.{until}"
     elif event.kind == leases.EVENT_KIND_HAND_OVER_REQUESTED:
-        about.due_at.CopyFrom(lease.hand_over.yield_by)
-        is_preempted = lease.policy == leases.HAND_OVER_POLICY_PREEMPT
-        kind, message = (
-            api.NOTICE_KIND_MAINTENANCE_ASKS,
-            f"{lease.hand_over.maintainer} is waiting to maintain {subject}, which {lease.holder} holds. Yield or "
-            f"release it by {_time(about.due_at)}{', or the lease is ended' if is_preempted else ''}.",
-        )
+        kind = api.NOTICE_KIND_MAINTENANCE_ASKS
+        message = f"{lease.hand_over.maintainer} is waiting to maintain {subject}, which {lease.holder} holds. "
+        # The grace is a deadline only for a lease that can be pre-empted.
+        if lease.policy == leases.HAND_OVER_POLICY_PREEMPT:
+            about.due_at.CopyFrom(lease.hand_over.yield_by)
+            message += f"Yield or release it by {_time(about.due_at)}, or the lease is ended."
+        else:
+            message += "Yield or release it when you can."
+    elif lease.ending.cause in (leases.END_CAUSE_EXPIRED, leases.END_CAUSE_RECLAIMED):
+        kind = api.NOTICE_KIND_MAINTENANCE_EXPIRED
+        message = f"{lease.holder}'s maintenance of {subject} ended unreleased, which froze it. It needs a thaw."
     elif lease.ending.actor != lease.holder:
         kind = api.NOTICE_KIND_LEASE_FORCED_OUT
         message = f"{lease.holder}'s lease on {subject} was {ending_words(lease)}."

@@ -16,6 +16,7 @@ _KINDS_FOR_EVERY_SESSION = (
     api.NOTICE_KIND_RESERVATION_NEAR,
     api.NOTICE_KIND_RESERVATION_MOVED,
     api.NOTICE_KIND_RESERVATION_LATE,
+    api.NOTICE_KIND_RESERVATION_CANCELLED,
 )
 _IS_MUTED = "EXISTS (SELECT FROM orchestrator.muted_notices m WHERE m.recipient = {} AND m.kind = n.kind)"
 # One statement, so that no crash leaves a notice without its deliveries. The lock keeps a destination from being

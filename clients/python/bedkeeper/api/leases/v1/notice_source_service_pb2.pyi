@@ -120,7 +120,7 @@ class ReadNotableReservationsRequest(_message.Message):
     CLOSED_WITHIN_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def closed_within(self) -> _duration_pb2.Duration:
-        """How far back to look for those that have moved or been missed."""
+        """How far back to look for those that have closed."""
 
     def __init__(
         self,

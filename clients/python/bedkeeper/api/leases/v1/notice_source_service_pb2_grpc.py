@@ -38,7 +38,7 @@ class NoticeSourceServiceServicer(object):
 
     def ReadNotableEvents(self, request, context):
         """Gives the next events that someone should hear of, oldest first: a grant after a wait, a request to hand over, a
-        lease that was taken away, a freeze and ill health.
+        lease that was taken away, maintenance that ran out, a freeze and ill health.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -52,7 +52,8 @@ class NoticeSourceServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def ReadNotableReservations(self, request, context):
-        """Gives the reservations that start within 15 minutes or are late, and those that have lately moved or been missed.
+        """Gives the reservations that start within 15 minutes or are late, and those that have lately moved, been missed
+        or been cancelled by someone other than their holder.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -35,12 +35,14 @@ class NoticeSourceServiceStub:
     def __new__(cls, channel: _aio.Channel) -> NoticeSourceServiceAsyncStub: ...
     ReadNotableEvents: _grpc.UnaryUnaryMultiCallable[_notice_source_service_pb2.ReadNotableEventsRequest, _notice_source_service_pb2.ReadNotableEventsResponse]
     """Gives the next events that someone should hear of, oldest first: a grant after a wait, a request to hand over, a
-    lease that was taken away, a freeze and ill health.
+    lease that was taken away, maintenance that ran out, a freeze and ill health.
     """
     ReadEndingBookings: _grpc.UnaryUnaryMultiCallable[_notice_source_service_pb2.ReadEndingBookingsRequest, _notice_source_service_pb2.ReadEndingBookingsResponse]
     """Gives the bookings with a label that are in their last quarter and their last 15 minutes, without their keys."""
     ReadNotableReservations: _grpc.UnaryUnaryMultiCallable[_notice_source_service_pb2.ReadNotableReservationsRequest, _notice_source_service_pb2.ReadNotableReservationsResponse]
-    """Gives the reservations that start within 15 minutes or are late, and those that have lately moved or been missed."""
+    """Gives the reservations that start within 15 minutes or are late, and those that have lately moved, been missed
+    or been cancelled by someone other than their holder.
+    """
 
 @_typing.type_check_only
 class NoticeSourceServiceAsyncStub(NoticeSourceServiceStub):
@@ -49,12 +51,14 @@ class NoticeSourceServiceAsyncStub(NoticeSourceServiceStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     ReadNotableEvents: _aio.UnaryUnaryMultiCallable[_notice_source_service_pb2.ReadNotableEventsRequest, _notice_source_service_pb2.ReadNotableEventsResponse]  # type: ignore[assignment]
     """Gives the next events that someone should hear of, oldest first: a grant after a wait, a request to hand over, a
-    lease that was taken away, a freeze and ill health.
+    lease that was taken away, maintenance that ran out, a freeze and ill health.
     """
     ReadEndingBookings: _aio.UnaryUnaryMultiCallable[_notice_source_service_pb2.ReadEndingBookingsRequest, _notice_source_service_pb2.ReadEndingBookingsResponse]  # type: ignore[assignment]
     """Gives the bookings with a label that are in their last quarter and their last 15 minutes, without their keys."""
     ReadNotableReservations: _aio.UnaryUnaryMultiCallable[_notice_source_service_pb2.ReadNotableReservationsRequest, _notice_source_service_pb2.ReadNotableReservationsResponse]  # type: ignore[assignment]
-    """Gives the reservations that start within 15 minutes or are late, and those that have lately moved or been missed."""
+    """Gives the reservations that start within 15 minutes or are late, and those that have lately moved, been missed
+    or been cancelled by someone other than their holder.
+    """
 
 class NoticeSourceServiceServicer(metaclass=_abc_1.ABCMeta):
     """What the orchestrator makes notices from. It alone may call these, and no holder is hidden from it."""
@@ -66,7 +70,7 @@ class NoticeSourceServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_notice_source_service_pb2.ReadNotableEventsResponse, _abc.Awaitable[_notice_source_service_pb2.ReadNotableEventsResponse]]:
         """Gives the next events that someone should hear of, oldest first: a grant after a wait, a request to hand over, a
-        lease that was taken away, a freeze and ill health.
+        lease that was taken away, maintenance that ran out, a freeze and ill health.
         """
 
     @_abc_1.abstractmethod
@@ -83,6 +87,8 @@ class NoticeSourceServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _notice_source_service_pb2.ReadNotableReservationsRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_notice_source_service_pb2.ReadNotableReservationsResponse, _abc.Awaitable[_notice_source_service_pb2.ReadNotableReservationsResponse]]:
-        """Gives the reservations that start within 15 minutes or are late, and those that have lately moved or been missed."""
+        """Gives the reservations that start within 15 minutes or are late, and those that have lately moved, been missed
+        or been cancelled by someone other than their holder.
+        """
 
 def add_NoticeSourceServiceServicer_to_server(servicer: NoticeSourceServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

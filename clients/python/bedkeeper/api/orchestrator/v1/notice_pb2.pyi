@@ -38,6 +38,9 @@ class _NoticeKindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_NoticeKind
     NOTICE_KIND_MAINTENANCE_ASKS: _NoticeKind.ValueType  # 7
     NOTICE_KIND_LEASE_FORCED_OUT: _NoticeKind.ValueType  # 8
     NOTICE_KIND_JOB_ENDED: _NoticeKind.ValueType  # 9
+    NOTICE_KIND_RESERVATION_CANCELLED: _NoticeKind.ValueType  # 10
+    """By someone other than its holder."""
+    NOTICE_KIND_MAINTENANCE_EXPIRED: _NoticeKind.ValueType  # 11
     NOTICE_KIND_BED_FROZEN: _NoticeKind.ValueType  # 20
     """For the admins."""
     NOTICE_KIND_BED_UNHEALTHY: _NoticeKind.ValueType  # 21
@@ -60,6 +63,9 @@ NOTICE_KIND_RESERVATION_LATE: NoticeKind.ValueType  # 6
 NOTICE_KIND_MAINTENANCE_ASKS: NoticeKind.ValueType  # 7
 NOTICE_KIND_LEASE_FORCED_OUT: NoticeKind.ValueType  # 8
 NOTICE_KIND_JOB_ENDED: NoticeKind.ValueType  # 9
+NOTICE_KIND_RESERVATION_CANCELLED: NoticeKind.ValueType  # 10
+"""By someone other than its holder."""
+NOTICE_KIND_MAINTENANCE_EXPIRED: NoticeKind.ValueType  # 11
 NOTICE_KIND_BED_FROZEN: NoticeKind.ValueType  # 20
 """For the admins."""
 NOTICE_KIND_BED_UNHEALTHY: NoticeKind.ValueType  # 21

@@ -852,6 +852,9 @@ class GetBedResponse(_message.Message):
     TRACE_IDS_FIELD_NUMBER: _builtins.int
     WAITERS_FIELD_NUMBER: _builtins.int
     JOBS_FIELD_NUMBER: _builtins.int
+    IS_KEPT_FOR_OTHER_TEAMS_FIELD_NUMBER: _builtins.int
+    is_kept_for_other_teams: _builtins.bool
+    """It is in a pool which admits none of the caller's teams. Never for an admin."""
     @_builtins.property
     def status(self) -> _bed_pb2.BedMatch: ...
     @_builtins.property
@@ -881,10 +884,11 @@ class GetBedResponse(_message.Message):
         trace_ids: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         waiters: _abc.Iterable[_lease_pb2.Waiter] | None = ...,
         jobs: _abc.Iterable[_job_pb2.Job] | None = ...,
+        is_kept_for_other_teams: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["facts", b"facts", "status", b"status"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["facts", b"facts", "jobs", b"jobs", "leases", b"leases", "status", b"status", "trace_ids", b"trace_ids", "waiters", b"waiters"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["facts", b"facts", "is_kept_for_other_teams", b"is_kept_for_other_teams", "jobs", b"jobs", "leases", b"leases", "status", b"status", "trace_ids", b"trace_ids", "waiters", b"waiters"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
