@@ -17,7 +17,7 @@ from starlette.staticfiles import StaticFiles
 from bedkeeper import errors
 from bedkeeper_web import auth
 from bedkeeper_web.auth import Connect, UserRequest
-from bedkeeper_web.forms import Action, entries_of
+from bedkeeper_web.forms import Action, OutOfDate, entries_of
 from bedkeeper_web.rendering import Page, page
 from bedkeeper_web.sections import bed, beds, calendar, jobs, mine, usage
 from bedkeeper_web.sign_in import SignIns
@@ -66,7 +66,15 @@ def create(connect: Connect, channel: grpc.Channel) -> Starlette:
         Route("/healthz", lambda _: PlainTextResponse("ok")),
         Mount("/static", StaticFiles(packages=[(__package__, "static")])),
     ]
-    board = Starlette(routes=routes, middleware=[Middleware(GZipMiddleware, compresslevel=1)])
+
+    async def no_page(request: Request, _: Exception) -> Response:
+        return await endpoint(_no_page)(request)
+
+    board = Starlette(
+        routes=routes,
+        middleware=[Middleware(GZipMiddleware, compresslevel=1)],
+        exception_handlers={404: no_page},
+    )
     board.state.actions, board.state.connect = actions, connect
     return board
 
@@ -94,6 +102,10 @@ def _endpoint(sign_ins: SignIns, handle: _Handler) -> Callable[[Request], Awaita
         return response
 
     return endpoint
+
+
+def _no_page(_request: Request, _fields: Mapping[str, str]) -> Response:
+    raise errors.NotFound("The board has no page at this address.")
 
 
 async def _form_in(request: Request) -> dict[str, str]:
@@ -135,7 +147,7 @@ def _failure(
         "is_unknown": is_form and isinstance(error, errors.OutcomeUnknown | errors.Internal),
         "is_form": is_form,
         "is_refused": isinstance(error, errors.Refused),
-        "action": action,
+        "action": None if isinstance(error, OutOfDate) else action,
         "labels": {field.flag: field.label for field in action.fields} if action else {},
         "entries": user_request and entries_of(user_request),
         # Asking for the name could fail too.

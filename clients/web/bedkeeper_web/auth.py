@@ -14,9 +14,9 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from bedkeeper import Client
-from bedkeeper.api.identity.v1.identity_service_pb2 import ROLE_ADMIN, Feature, User
+from bedkeeper.api.identity.v1.identity_service_pb2 import FEATURE_BEDS, ROLE_ADMIN, Feature, User
 from bedkeeper.api.orchestrator.v1.wait_pb2 import DetachedWait
-from bedkeeper.errors import Unauthenticated
+from bedkeeper.errors import NotAvailableToYou, Unauthenticated
 
 # Gives the lab as a token's bearer.
 Connect: TypeAlias = Callable[[str], Client]
@@ -81,6 +81,13 @@ class UserRequest:
     def may(self, feature: Feature.ValueType) -> bool:
         """Only to choose which forms to show."""
         return self.is_admin or feature in self.me.features
+
+    def require_beds_feature(self) -> None:
+        """The hub would not say why, or would give an empty list that reads as "there are none"."""
+        if not self.may(FEATURE_BEDS):
+            raise NotAvailableToYou(
+                "You do not have the beds feature, which this page needs. An admin can give it to you."
+            )
 
 
 def credentials_in(request: Request) -> Credentials:

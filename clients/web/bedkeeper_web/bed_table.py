@@ -15,10 +15,9 @@ from bedkeeper.contract.bed_filters import state_word
 from bedkeeper.contract.keys import fold
 from bedkeeper.contract.lease_words import labels_of
 
-# These end with nobody's help.
+# These end with nobody's help. So does maintenance, but the lab queues nobody behind that.
 _WORTH_WAITING_FOR = (
     beds.AVAILABILITY_HELD,
-    beds.AVAILABILITY_UNDER_MAINTENANCE,
     beds.AVAILABILITY_PINNED,
     beds.AVAILABILITY_EARMARKED,
     beds.AVAILABILITY_CLEANING,

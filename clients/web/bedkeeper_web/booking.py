@@ -8,9 +8,9 @@ from bedkeeper.api.errors.v1.errors_pb2 import Reason
 from bedkeeper.api.orchestrator.v1.wait_pb2 import WAIT_STATE_GRANTED, WAIT_STATE_WAITING, DetachedWait
 from bedkeeper.contract.lease_words import ending_words, labels_in_words
 from bedkeeper.contract.typed_values import whole_number
-from bedkeeper.errors import LeaseStateConflict, error_for
+from bedkeeper.errors import error_for
 from bedkeeper_web.auth import UserRequest
-from bedkeeper_web.forms import Action, Field
+from bedkeeper_web.forms import Action, Field, OutOfDate
 from bedkeeper_web.needs import need_in
 from bedkeeper_web.rendering import link
 from bedkeeper_web.sentences import clock
@@ -52,9 +52,9 @@ def withdraw(user_request: UserRequest) -> None:
     if wait.state == WAIT_STATE_WAITING or user_request["has_failed"]:
         wait = waits.cancel(wait)
     if wait.state == WAIT_STATE_GRANTED:
-        raise LeaseStateConflict(_became_of(wait, user_request))
+        raise OutOfDate(_became_of(wait, user_request))
     if wait.cancelled_by != user_request.me.name and not user_request["has_failed"]:
-        raise LeaseStateConflict(f"This wait had already ended, with no bed. {wait.message}")
+        raise OutOfDate(f"This wait had already ended, with no bed. {wait.message}")
 
 
 def _became_of(wait: DetachedWait, user_request: UserRequest) -> str:

@@ -10,12 +10,16 @@ from typing import Literal
 
 from starlette.responses import RedirectResponse, Response
 
-from bedkeeper.errors import InvalidArgument
+from bedkeeper.errors import InvalidArgument, LeaseStateConflict
 from bedkeeper_web.auth import UserRequest
 from bedkeeper_web.rendering import link, page
 
 # Every form has these. None belongs in an address, or in the next form.
 _OWN_FIELDS = ("seal", "request_id", "agreed")
+
+
+class OutOfDate(LeaseStateConflict):
+    """What the form was about has changed, so the same form can never work, and is not offered again."""
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from google.protobuf.timestamp_pb2 import Timestamp
 from bedkeeper.api.identity.v1.identity_service_pb2 import FEATURE_MAINTENANCE, ROLE_ADMIN, User
 from bedkeeper.api.leases.v1 import lease_pb2 as api
 from bedkeeper.contract import keys
-from bedkeeper.contract.pins import AGENT, BROKER
+from bedkeeper.contract.pins import AGENT, BROKER, DISPATCH
 from bedkeeper.contract.shares import is_for
 from bedkeeper_web.sentences import clock
 
@@ -36,6 +36,8 @@ def warnings_of(lease: api.Lease, states: Sequence[api.KeyState], me: User, zone
         yield f"A freeze is on its devices, so its logins, jobs and instrument commands are refused.{stop}"
     if lease.HasField("hand_over"):
         forced = f" It is forced out at {when(lease.hand_over.yield_by)} unless it yields."
+        if any(pin.service == DISPATCH for state in states for pin in state.pins):
+            forced = f" It is forced out once its job has finished, and not before {when(lease.hand_over.yield_by)}."
         yield f"{lease.hand_over.maintainer or 'Someone'} is waiting to do maintenance." + (
             forced if lease.policy == api.HAND_OVER_POLICY_PREEMPT else ""
         )

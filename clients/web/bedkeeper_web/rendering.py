@@ -60,7 +60,9 @@ _TEMPLATES.filters |= {
     "labels_in_words": labels_in_words,
     "labels_of": labels_of,
     "reservation_status": reservation_status,
-    "sentence": jinja2.pass_context(lambda context, text, labels={}: for_the_board(text, context["zone"], labels)),
+    "sentence": jinja2.pass_context(
+        lambda context, text, labels={}, most=0: for_the_board(text, context["zone"], labels, most)
+    ),
     "size": size_words,
     "job_kind": job_kind,
     "job_status": job_status,

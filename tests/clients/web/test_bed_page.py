@@ -77,6 +77,7 @@ async def test_a_stale_page_does_nothing_but_what_it_said(compose, visit):
         changed = change()
         await send(page, button, **fields)
         await says(page, "Nothing was changed", why)
+        await expect(buttons(page)).to_have_count(0)
         return changed
 
     with compose.alice.client() as alice, compose.mia.client() as mia, compose.admin.client() as admin:

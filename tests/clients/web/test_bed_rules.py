@@ -1,6 +1,8 @@
 """What a bed's page says and offers in each state, from made-up answers of the lab."""
 
+from dataclasses import replace
 from datetime import UTC, datetime, timedelta
+from zoneinfo import ZoneInfo
 
 import pytest
 
@@ -10,6 +12,7 @@ from bedkeeper.api.leases.v1 import lease_pb2 as api
 from bedkeeper.api.leases.v1.reservation_pb2 import Reservation
 from bedkeeper.api.orchestrator.v1.orchestrator_service_pb2 import GetBedResponse
 from bedkeeper.api.orchestrator.v1.wait_pb2 import WAIT_STATE_TIMED_OUT, DetachedWait
+from bedkeeper_web.lease_standing import warnings_of
 from bedkeeper_web.sections.bed.access import access_to
 from bedkeeper_web.sections.bed.holdings import holdings_of
 from bedkeeper_web.sections.bed.marks import command_to_give_up, marks_of
@@ -72,11 +75,33 @@ def safety(seen, fence=""):
     return safety_of(seen, lambda _: fence)
 
 
+def test_a_technician_whose_maintenance_ran_out_is_told_to_stop():
+    assert safety(view(MIA, lb=frozen("mia"))).headline == "Do not touch"
+    assert safety(view(MIA, lb=frozen())) is safety(view(ADMIN, lb=frozen())) is None
+
+
+def test_the_hubs_words_to_a_technician_are_in_the_readers_zone():
+    late = {"holder": "mia", "label": "a b", "purpose": api.PURPOSE_MAINTENANCE}
+    said = "Held until 2030-01-01 12:00 UTC."
+    for seen in (
+        view(MIA, maintenance()),
+        view(MIA, waiters=[WAITER | {"reason": said}]),
+        view(MIA, reserved=[Reservation(**late, late_reason=said)]),
+    ):
+        assert safety(replace(seen, zone=ZoneInfo("Asia/Tokyo")), said).reasons == ["Held until 2030-01-01 21:00 JST."]
+
+
+def test_a_lease_is_not_said_to_be_forced_out_under_its_running_job():
+    asked = lease(**BEATING, hand_over=ASKED)
+    idle, busy = (next(warnings_of(asked, [api.KeyState(**marks)], ANN, UTC)) for marks in ({}, pinned("dispatch")))
+    assert ("forced out at 2030" in idle, "forced out once its job has finished" in busy) == (True, True)
+
+
 def test_it_is_safe_under_maintenance_but_never_for_what_that_does_not_hold():
     whole = safety(view(MIA, maintenance(), lb=pinned("broker", "mia")))
     assert (whole.is_safe, whole.headline) == (True, "Safe now")
     assert "until 2030-01-01 14:00 UTC" in whole.outlook
-    assert whole.reasons == ["Do not touch oven, which you do not hold. Others may be using that."]
+    assert whole.reasons == ["Do not touch oven, which you do not hold and others may be using."]
     part = safety(view(MIA, maintenance(keys=[CH1]), lease(keys=[LB])))
     assert part.headline == "Safe now: only psu/CH1"
     assert "lb, psu/CH2, scope, oven" in part.reasons[0]
@@ -186,6 +211,7 @@ def test_a_thaw_is_offered_only_where_it_helps_and_to_those_who_may(me, marks, a
     ("seen", "offers"),
     [
         (view(ANN), "book"),
+        (view(MIA, is_kept_for_other_teams=True), "report"),
         (view(ANN, lease()), "report"),
         (view(ANN, lease(label="rack-7", keys=[SCOPE])), "book"),
         (view(MIA, lease()), "book report request-maintenance"),

@@ -28,6 +28,7 @@ def held_by(holder, term="TERM_BOOKING"):
         ("free", {"reserved": True}, "choose a term"),
         ("free", {"kept": True}, ""),
         ("frozen", {}, ""),
+        ("under_maintenance", held_by("mia"), ""),
         ("held", held_by("bob"), "queue"),
         ("held", held_by("ann"), ""),
         ("held", held_by("ann", "TERM_HEARTBEAT"), "queue"),

@@ -84,7 +84,7 @@ def test_bars_say_what_they_take_and_never_hide_each_other():
         "freezes": [{"freeze_id": "4", "frozen_at": NOON + MINUTE}],
     }
     assert [(bar.words, bar.is_mine, bar.lane) for bar in a_row(**fields).bars] == [
-        ("held by bob, on a heartbeat, shared with you", True, 2),
+        ("held by bob, by heartbeat, shared with you", True, 2),
         ("frozen", False, 3),
         ("reserved by you, only lb0", True, 0),
         ("reserved by another user, scope through b", False, 1),

@@ -70,6 +70,8 @@ async def test_a_failed_job_says_so_and_its_failure_is_one_step_from_its_log(com
     await expect(page.locator(".cases a")).to_have_count(13)
     await send(page, "Find", find="TALKS[6")
     await expect(page.locator(".cases a")).to_have_text(["test_it.py::test_talks[6]"])
+    assert (await page.goto("/job/of/mine")).status == 404
+    await says(page, "The board has no page at this address.")
     assert (await page.goto(f"/case?job={short}&number=39")).status == 404
 
 

@@ -77,4 +77,5 @@ def test_a_long_list_is_read_only_as_far_as_it_is_shown(lab):
 
 def test_a_user_with_no_right_to_beds_is_not_told_that_they_have_none(lab):
     lab.users.me.return_value = Mock(user=User(name="ann"))
-    assert "You do not have the beds feature" in drawn(lab)
+    with pytest.raises(errors.NotAvailableToYou, match="You do not have the beds feature"):
+        drawn(lab)

@@ -19,6 +19,7 @@ _FILTERS = ("name", "holder", "state", "health")
 
 @unless_unchanged
 def beds(user_request: UserRequest) -> Response:
+    user_request.require_beds_feature()
     filters = {name: user_request[name] for name in _FILTERS if user_request[name]}
     listing, refusal = ListBedsResponse(), None
     try:

@@ -10,7 +10,6 @@ from typing import TypeAlias
 from starlette.responses import Response
 
 from bedkeeper.api.dispatch.v1.job_pb2 import JOB_STATE_ENDED, Job
-from bedkeeper.api.identity.v1.identity_service_pb2 import FEATURE_BEDS
 from bedkeeper.api.leases.v1.lease_pb2 import Freeze, KeyState, Lease
 from bedkeeper.api.leases.v1.reservation_pb2 import RESERVATION_STATE_MISSED, Reservation
 from bedkeeper.contract import keys
@@ -56,8 +55,7 @@ _Source: TypeAlias = Callable[[UserRequest, int], Iterable[object]]
 
 def mine(user_request: UserRequest) -> Response:
     """With `only`, one of its lists at length."""
-    if not user_request.may(FEATURE_BEDS):
-        return page("mine-denied", user_request, {})
+    user_request.require_beds_feature()
     sources = _OWN | (_FOR_ADMINS if user_request.is_admin else {})
     only, number = user_request["only"], 1
     if only:

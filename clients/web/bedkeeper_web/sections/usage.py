@@ -20,6 +20,7 @@ _ROWS_IN_OVERVIEW, _ROWS_ALONE = 10, 50
 
 def usage(user_request: UserRequest) -> Response:
     """Not live: it is dear in a large lab, and it says which period it covers."""
+    user_request.require_beds_feature()
     since, by = user_request["since"] or "7d", user_request["by"] if user_request["by"] in _KINDS else ""
     find = user_request["find"]
 

@@ -114,7 +114,7 @@ async function stayLive(pause) {
       continue;
     }
     const began = Date.now();
-    const outOfDate = (why) => showConnection(`Out of date since ${new Date(heardAt).toLocaleTimeString()}. ${why}`, false);
+    const outOfDate = (why) => showConnection(`Out of date since ${new Date(heardAt).toLocaleTimeString("en-GB")}. ${why}`, false);
     const slow = setTimeout(outOfDate, 2 * ASK_EVERY_MS, "The lab is slow to answer.");
     const problem = await refresh().catch(() => "The board does not answer.");
     clearTimeout(slow);

@@ -50,7 +50,7 @@ def access_to(view: BedView) -> list[Access]:
 
 def _obstacle(view: BedView, device: Device, ways: list[str]) -> str:
     if ways == ["instrument"] and not view.may(FEATURE_INSTRUMENTS):
-        return "You lack the instruments feature."
+        return "You do not have the instruments feature."
     if any(each.freezes for each in view.states_of(device.keys)):
         return "It is frozen."
     if any(view.is_for_me(each) and set(device.keys).issubset(each.keys) for each in view.leases):

@@ -3,9 +3,8 @@
 from bedkeeper.api.leases.v1.lease_pb2 import LEASE_STATE_ACTIVE, LEASE_STATE_SUSPENDED, TERM_HEARTBEAT, Lease
 from bedkeeper.contract.lease_words import labels_in_words
 from bedkeeper.contract.shares import colleagues_of
-from bedkeeper.errors import LeaseStateConflict
 from bedkeeper_web.auth import UserRequest
-from bedkeeper_web.forms import REASON, Action, Field
+from bedkeeper_web.forms import REASON, Action, Field, OutOfDate
 from bedkeeper_web.sections.bed.stakes import interrupting, jobs_under, live_lease, own_lease, work_under
 
 
@@ -70,7 +69,7 @@ def unshare(user_request: UserRequest) -> None:
 def unshared(user_request: UserRequest) -> str:
     lease, user = own_lease(user_request), user_request["user"]
     if user not in colleagues_of(lease):
-        raise LeaseStateConflict(f"Your lease on {labels_in_words(lease)} is no longer shared with {user}.")
+        raise OutOfDate(f"Your lease on {labels_in_words(lease)} is no longer shared with {user}.")
     jobs = interrupting(list(jobs_under(user_request, lease, owner=user)))
     return f"This takes {labels_in_words(lease)} from {user}, and cuts any session of theirs.{jobs}"
 
@@ -78,14 +77,14 @@ def unshared(user_request: UserRequest) -> str:
 def _asked_lease(user_request: UserRequest) -> Lease:
     lease = own_lease(user_request)
     if lease.state == LEASE_STATE_SUSPENDED:
-        raise LeaseStateConflict(f"You have yielded {labels_in_words(lease)} already.")
+        raise OutOfDate(f"You have yielded {labels_in_words(lease)} already.")
     if not lease.HasField("hand_over"):
         raise _nobody_asks(lease)
     return lease
 
 
-def _nobody_asks(lease: Lease) -> LeaseStateConflict:
-    return LeaseStateConflict(f"Nobody is asking for {labels_in_words(lease)} any more, so you have not yielded it.")
+def _nobody_asks(lease: Lease) -> OutOfDate:
+    return OutOfDate(f"Nobody is asking for {labels_in_words(lease)} any more, so you have not yielded it.")
 
 
 ACTIONS = (

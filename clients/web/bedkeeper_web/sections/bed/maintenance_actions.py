@@ -6,10 +6,10 @@ from bedkeeper.api.leases.v1.lease_pb2 import HAND_OVER_POLICY_PREEMPT, PURPOSE_
 from bedkeeper.api.orchestrator.v1 import orchestrator_service_pb2 as api
 from bedkeeper.contract import keys
 from bedkeeper.contract.lease_words import labels_in_words
-from bedkeeper.errors import DeviceUnavailable, LeaseStateConflict, LeaseUnavailable, NotAvailableToYou
+from bedkeeper.errors import DeviceUnavailable, LeaseUnavailable, NotAvailableToYou
 from bedkeeper_web.auth import UserRequest
 from bedkeeper_web.booking import queue_once
-from bedkeeper_web.forms import REASON, Action, Field
+from bedkeeper_web.forms import REASON, Action, Field, OutOfDate
 from bedkeeper_web.sections.bed.holdings import holder_of
 from bedkeeper_web.sections.bed.marks import freezes_on, pins_on
 from bedkeeper_web.sections.bed.offers import needs_override
@@ -35,7 +35,7 @@ def override(user_request: UserRequest) -> None:
 def overridden(user_request: UserRequest) -> str:
     view = view_for(user_request, user_request["bed"])
     if not needs_override(view):
-        raise LeaseStateConflict(f"{view.name} is no longer frozen or pinned. Use “Request maintenance”.")
+        raise OutOfDate(f"{view.name} is no longer frozen or pinned. Use “Request maintenance”.")
     states = view.states_of(keys_for_maintenance(view))
     marks = " ".join(f"{each.words.rstrip('.')}." for each in (*freezes_on(view, states), *pins_on(view, states)))
     jobs = "".join(f" The job {job.job_id[:8]} of {job.owner} will give no verdicts." for job in view.found.jobs)
@@ -65,7 +65,7 @@ def thaw(user_request: UserRequest) -> None:
     marks = {each.id: each for each in freezes_on(view, view.states)}
     if freeze_id not in marks:
         now = "".join(f" {each.words.rstrip('.')}." for each in marks.values()) or f" {view.name} is not frozen."
-        raise LeaseStateConflict(f"That freeze has been lifted already.{now}")
+        raise OutOfDate(f"That freeze has been lifted already.{now}")
     if marks[freeze_id].action != "thaw":
         raise NotAvailableToYou(f"That freeze cannot be lifted from here. {marks[freeze_id].advice}")
     frozen = [each.key for each in view.states if any(freeze.freeze_id == freeze_id for freeze in each.freezes)]
@@ -75,7 +75,7 @@ def thaw(user_request: UserRequest) -> None:
 
 def reopen(user_request: UserRequest) -> None:
     if not user_request.lab.reopen(user_request["bed"], reason=user_request["reason"]):
-        raise LeaseStateConflict("The lab has been reopened already.")
+        raise OutOfDate("The lab has been reopened already.")
 
 
 def check(user_request: UserRequest) -> None:
@@ -83,7 +83,7 @@ def check(user_request: UserRequest) -> None:
     view = view_for(user_request, user_request["bed"])
     health = view.found.status.health
     if view.may_maintain and health.needs_maintainer and health.reason.split() != user_request["fault"].split():
-        raise LeaseStateConflict(f"{view.name} has a fault that your page did not show: {health.reason}")
+        raise OutOfDate(f"{view.name} has a fault that your page did not show: {health.reason}")
     found = user_request.lab.check(view.name, wait=timedelta(), request_id=user_request["request_id"])
     # An agent remembers that a check is due, and the page says so. A gateway that runs alone does not.
     if found.problem:

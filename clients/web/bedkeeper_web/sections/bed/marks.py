@@ -11,10 +11,9 @@ from bedkeeper.api.dispatch.v1.job_pb2 import Job
 from bedkeeper.api.leases.v1.lease_pb2 import Freeze, KeyState, Pin
 from bedkeeper.contract import keys
 from bedkeeper.contract.freeze_words import freeze_words
-from bedkeeper.contract.pins import AGENT, BROKER, owner_of
+from bedkeeper.contract.pins import AGENT, BROKER, DISPATCH, owner_of
 from bedkeeper_web.sections.bed.view import BedView
 
-DISPATCH = "dispatch"
 _BY_DISPATCH = f"service:{DISPATCH}"
 
 

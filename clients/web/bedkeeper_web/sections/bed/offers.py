@@ -19,7 +19,8 @@ def offers_of(view: BedView, *, for_some_devices: bool = False) -> set[str]:
     is_maintained = any(each.lease_id and each.purpose == PURPOSE_MAINTENANCE for each in states)
     is_mine = any(lease.holder == view.me.name for lease in view.leases)
     is_waiting = any(wait.state == WAIT_STATE_WAITING for wait in view.waits)
-    is_barred = is_maintained or availability == beds.AVAILABILITY_WITHHELD or not view.devices
+    is_kept = view.found.is_kept_for_other_teams
+    is_barred = is_maintained or is_kept or availability == beds.AVAILABILITY_WITHHELD or not view.devices
     may_ask = not (is_barred or maintenance_leases(view) or maintenance_request(view))
     has_own_devices = any(not each.shared for each in view.devices)
     holds_own = any(
@@ -29,7 +30,7 @@ def offers_of(view: BedView, *, for_some_devices: bool = False) -> set[str]:
     )
     is_reported = any(each.condition.is_reported for each in own)
     works = {
-        "book": not is_waiting and (for_some_devices or not (is_mine or is_barred)),
+        "book": not (is_waiting or is_kept) and (for_some_devices or not (is_mine or is_barred)),
         "request-maintenance": view.may_maintain and may_ask and not any(each.freezes for each in states),
         "override": view.is_admin and may_ask and needs_override(view),
         "freeze": view.is_admin

@@ -34,6 +34,7 @@ _JOBS_DRAWN, _JOBS_SHOWN = 100, 5
 @unless_unchanged
 def bed(user_request: UserRequest) -> Response:
     lab, period = user_request.lab, user_request["period"] if user_request["period"] in _PERIODS else "24h"
+    user_request.require_beds_feature()
     found = lab.bed(user_request["name"])
     name, problems = found.facts.bed, dict[str, str]()
     read = partial(read_part, problems)
@@ -74,6 +75,7 @@ def bed(user_request: UserRequest) -> Response:
 @unless_unchanged
 def history(user_request: UserRequest) -> Response:
     """It needs no manifest, so a bed that has been dropped keeps its history."""
+    user_request.require_beds_feature()
     if not (name := user_request["bed"]):
         raise InvalidArgument("The address names no bed.")
     found = user_request.lab.leases.page_of_history(

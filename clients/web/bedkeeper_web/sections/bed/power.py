@@ -7,9 +7,9 @@ from bedkeeper.api.leases.v1.lease_pb2 import Lease
 from bedkeeper.contract.enums import word_for
 from bedkeeper.contract.lease_words import labels_in_words
 from bedkeeper.contract.shares import colleagues_of, is_for
-from bedkeeper.errors import BedkeeperError, InvalidArgument, LeaseStateConflict, Unauthenticated
+from bedkeeper.errors import BedkeeperError, InvalidArgument, Unauthenticated
 from bedkeeper_web.auth import UserRequest
-from bedkeeper_web.forms import Action
+from bedkeeper_web.forms import Action, OutOfDate
 from bedkeeper_web.rendering import link, page
 from bedkeeper_web.sections.bed.stakes import interrupting, jobs_under, live_lease
 
@@ -51,7 +51,7 @@ def cut(user_request: UserRequest) -> str:
 def _lease(user_request: UserRequest) -> Lease:
     lease = live_lease(user_request)
     if not is_for(lease, user_request.me.name):
-        raise LeaseStateConflict(f"The lease on {labels_in_words(lease)} is neither yours nor shared with you now.")
+        raise OutOfDate(f"The lease on {labels_in_words(lease)} is neither yours nor shared with you now.")
     return lease
 
 

@@ -10,10 +10,10 @@ from bedkeeper.api.leases.v1 import lease_pb2 as api
 from bedkeeper.api.orchestrator.v1.wait_pb2 import WAIT_STATE_WAITING
 from bedkeeper.contract import keys
 from bedkeeper.contract.lease_words import is_on, labels_in_words
-from bedkeeper.contract.pins import AGENT
+from bedkeeper.contract.pins import AGENT, DISPATCH
 from bedkeeper.contract.shares import colleagues_of
 from bedkeeper_web.sections.bed.holdings import holder_of
-from bedkeeper_web.sections.bed.marks import DISPATCH, Mark, agent_work_on, freezes_on, pins_on, unknown_jobs
+from bedkeeper_web.sections.bed.marks import Mark, agent_work_on, freezes_on, pins_on, unknown_jobs
 from bedkeeper_web.sections.bed.view import BedView, parts_of
 
 _GO_BY_THE_PAGE = "Go by this page, and not by the clock."
@@ -38,9 +38,14 @@ def safety_of(view: BedView, fence: Callable[[api.Lease], str]) -> Safety | None
     for each in view.reservations:
         if each.holder == view.me.name and each.purpose == api.PURPOSE_MAINTENANCE and is_on(each, view.name):
             outlook = f"Your reservation from {view.clock(each.starts_at)} has not started. {_GO_BY_THE_PAGE}"
-            return Safety(False, "Do not touch yet", outlook, [each.late_reason] if each.late_reason else [])
+            return Safety(
+                False, "Do not touch yet", outlook, [view.sentence(each.late_reason)] if each.late_reason else []
+            )
     if any(wait.acquire.tenure.purpose == api.PURPOSE_MAINTENANCE for wait in view.waits):
         return Safety(False, "Do not touch", "Your request for maintenance has ended without the bed.")
+    # Only an admin freezes by hand, so anyone else's freeze was left by their maintenance.
+    if not view.is_admin and any(each.actor == view.me.name for state in view.states for each in state.freezes):
+        return Safety(False, "Do not touch", "Your maintenance ended unreleased, and the bed is no longer yours.")
     return None
 
 
@@ -74,7 +79,7 @@ def _with_leases(view: BedView, leases: Sequence[api.Lease], fence: Callable[[ap
         marks += [each for each in freezes_on(view, view.states_of(lease.keys)) if _stops(each, lease)]
     marks += [Mark("", f"The outcome of job {job.job_id[:8]} is unknown.") for job in unknown_jobs(view)]
     if not marks:
-        marks = [Mark("", why) for why in map(fence, leases) if why]
+        marks = [Mark("", view.sentence(why)) for why in map(fence, leases) if why]
     if marks:
         return Safety(False, "Do not touch yet", _outlook(view, marks), _words(marks))
 
@@ -96,7 +101,7 @@ def _stops(freeze: Mark, lease: api.Lease) -> bool:
 
 def _cautions(view: BedView, leases: Sequence[api.Lease], held: set[str]) -> Iterator[str]:
     if others := view.names_of({key for each in view.devices for key in each.keys} - held):
-        yield f"Do not touch {', '.join(others)}, which you do not hold. Others may be using that."
+        yield f"Do not touch {', '.join(others)}, which you do not hold and others may be using."
     for device in view.devices:
         if device.shared and device.channels and (own := [name for key, name in parts_of(device) if key in held]):
             yield f"You hold only {', '.join(own)}. Other beds may be using the rest of {device.name}."
@@ -119,7 +124,7 @@ def _while_waiting(view: BedView, waiter: api.Waiter) -> Safety:
     ]
     if waiter.position > 1:
         marks.append(Mark("", f"You are number {waiter.position} in line."))
-    marks = marks or [Mark("", waiter.reason or "The bed has not been granted to you yet.")]
+    marks = marks or [Mark("", view.sentence(waiter.reason) or "The bed has not been granted to you yet.")]
     outlook = _outlook(view, marks)
     if waiter.HasField("deadline"):
         is_too_soon = any(each.gone_by and each.gone_by.seconds > waiter.deadline.seconds for each in marks)

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from bedkeeper.api.leases.v1.lease_pb2 import TERM_HEARTBEAT, KeyState, Lease
 from bedkeeper.contract import keys
 from bedkeeper.contract.lease_words import ending_words, labels_in_words
-from bedkeeper.contract.pins import AGENT
+from bedkeeper.contract.pins import AGENT, DISPATCH
 from bedkeeper.contract.shares import colleagues_of
-from bedkeeper.errors import BedkeeperError, LeaseStateConflict
+from bedkeeper.errors import BedkeeperError
 from bedkeeper_web.auth import UserRequest
-from bedkeeper_web.sections.bed.marks import DISPATCH
+from bedkeeper_web.forms import OutOfDate
 
 
 def live_lease(user_request: UserRequest) -> Lease:
@@ -19,7 +19,7 @@ def live_lease(user_request: UserRequest) -> Lease:
         whose = (
             "Your lease" if lease.holder == user_request.me.name else f"The lease of {lease.holder or 'another user'}"
         )
-        raise LeaseStateConflict(f"{whose} on {labels_in_words(lease)} has ended already: {ending_words(lease)}.")
+        raise OutOfDate(f"{whose} on {labels_in_words(lease)} has ended already: {ending_words(lease)}.")
     return lease
 
 
@@ -27,7 +27,7 @@ def own_lease(user_request: UserRequest) -> Lease:
     lease = live_lease(user_request)
     if lease.holder != user_request.me.name:
         holder = lease.holder or "another user"
-        raise LeaseStateConflict(f"The lease on {labels_in_words(lease)} is not yours now: {holder} holds it.")
+        raise OutOfDate(f"The lease on {labels_in_words(lease)} is not yours now: {holder} holds it.")
     return lease
 
 

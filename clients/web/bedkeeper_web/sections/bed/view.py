@@ -17,7 +17,7 @@ from bedkeeper.contract import keys
 from bedkeeper.contract.lease_words import is_on
 from bedkeeper.contract.shares import is_for
 from bedkeeper_web.auth import UserRequest
-from bedkeeper_web.sentences import clock
+from bedkeeper_web.sentences import clock, for_the_board
 
 
 @dataclass(frozen=True)
@@ -98,6 +98,9 @@ class BedView:
 
     def clock(self, time: Timestamp) -> str:
         return clock(time.ToDatetime(UTC), self.zone)
+
+    def sentence(self, from_the_hub: str) -> str:
+        return for_the_board(from_the_hub, self.zone, {})
 
     def _is_here(self, lease: Lease) -> bool:
         # A maintenance lease keeps its label when the bed is renamed under it.

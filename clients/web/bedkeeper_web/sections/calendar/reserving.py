@@ -14,7 +14,7 @@ from bedkeeper.contract.reservation_words import reservation_status
 from bedkeeper.contract.times import parse_time
 from bedkeeper.contract.typed_values import whole_number
 from bedkeeper_web.auth import UserRequest
-from bedkeeper_web.forms import Action, Field
+from bedkeeper_web.forms import Action, Field, OutOfDate
 from bedkeeper_web.rendering import link, page
 from bedkeeper_web.sections.calendar.periods import Span, as_typed, period_of
 from bedkeeper_web.sections.calendar.rows import bookings_in, row_of, spans_in
@@ -125,9 +125,9 @@ def _whose(user_request: UserRequest) -> str:
     start, end = (clock(each.ToDatetime(UTC), UTC) for each in (found.starts_at, found.ends_at))
     which = f"reservation of {labels_in_words(found)} from {start} to {end}"
     if found.state == RESERVATION_STATE_STARTED:
-        raise errors.LeaseStateConflict(f"The {which} has started, so it can no longer be cancelled.")
+        raise OutOfDate(f"The {which} has started, so it can no longer be cancelled.")
     if found.state != RESERVATION_STATE_PENDING:
-        raise errors.LeaseStateConflict(f"The {which} was {reservation_status(found)}.")
+        raise OutOfDate(f"The {which} was {reservation_status(found)}.")
     return "" if is_own else f"This cancels {found.holder}\u2019s {which}."
 
 

@@ -98,7 +98,7 @@ def bookings_in(schedule: schedule_pb2.Schedule, me: str) -> Iterator[Item]:
         remarks = {
             part: part,
             "for maintenance": entry.is_maintenance,
-            "on a heartbeat": entry.ends_at is None,
+            "by heartbeat": entry.ends_at is None,
             "yielded to maintenance": lease is not None and lease.state == LEASE_STATE_SUSPENDED,
             "shared with you": is_shared,
             "late": entry.late_reason,

@@ -4,9 +4,8 @@ from datetime import UTC, datetime
 
 from starlette.responses import Response
 
-from bedkeeper.api.identity.v1.identity_service_pb2 import FEATURE_BEDS
 from bedkeeper.api.orchestrator.v1.orchestrator_service_pb2 import ListBedsResponse
-from bedkeeper.errors import InvalidArgument, LimitExceeded, NoMatchingBed, NotAvailableToYou
+from bedkeeper.errors import InvalidArgument, LimitExceeded, NoMatchingBed
 from bedkeeper_web.auth import UserRequest
 from bedkeeper_web.live import unless_unchanged
 from bedkeeper_web.needs import need_in, typed_need
@@ -19,8 +18,7 @@ _BEDS_PER_PAGE = 15
 
 @unless_unchanged
 def calendar(user_request: UserRequest) -> Response:
-    if not user_request.may(FEATURE_BEDS):
-        raise NotAvailableToYou("Only a user with the beds feature sees the calendar.")
+    user_request.require_beds_feature()
     now, zone = datetime.now(UTC), user_request.zone
     period = period_of(user_request["day"], user_request["view"], zone, now)
     listing, refusal = _beds(user_request)

@@ -2,7 +2,6 @@
 
 from starlette.responses import Response
 
-from bedkeeper.api.identity.v1.identity_service_pb2 import FEATURE_BEDS
 from bedkeeper.errors import NotAvailableToYou
 from bedkeeper_web.auth import UserRequest
 from bedkeeper_web.numbered_pages import numbered_page
@@ -15,9 +14,8 @@ _VIEWS = {"": "All", "open": "Not ended", "unknown": "Unknown"}
 def jobs(user_request: UserRequest) -> Response:
     lab, me, bed = user_request.lab, user_request.me.name, user_request["bed"]
     owner = user_request["owner"].lower() or ("" if user_request.is_admin else me)
-    # The hub would answer both with an empty list, which would read as "there are none".
-    if not user_request.may(FEATURE_BEDS):
-        raise NotAvailableToYou("Only a user with the beds feature sees jobs.")
+    user_request.require_beds_feature()
+    # The hub would answer with an empty list, which would read as "there are none".
     if owner != me and not user_request.is_admin:
         raise NotAvailableToYou("Only an admin lists another user's jobs.")
     view = "unknown" if user_request["unknown"] else "open" if user_request["open"] else ""
