@@ -52,7 +52,8 @@ def scale_for(highest: float) -> float:
 
 def _bar(row: UsageRow, scale: float) -> Bar:
     width = max(100 * row.utilisation / scale, _NARROWEST) if row.held else 0
-    maintenance = width * (row.maintenance / row.held) if row.held else 0
+    # A short one must not be rounded away.
+    maintenance = max(width * (row.maintenance / row.held), 0.01) if row.maintenance else 0
     # An empty cell is quicker to read past than a zero, and takes no line on a phone.
     figures = {name: "" if text == "0" else text for name, text in figures_of(row).items()}
     return Bar(row.name, round(width - maintenance, 2), round(maintenance, 2), figures)

@@ -108,8 +108,8 @@ def test_a_chart_of_10000_beds_has_one_scale_and_the_labs_sums_on_every_page():
         held, none = timedelta(hours=hours), timedelta()
         return UsageRow(f"bed-{number}", held, timedelta(hours=maintenance), hours / 100, 1, 0, none, none, 0)
 
-    rows = [row(0, 40, 10), row(1, 0.001), *(row(number, 0) for number in range(2, 10_000))]
+    rows = [row(0, 40, 10), row(1, 0.001, 1e-6), *(row(number, 0) for number in range(2, 10_000))]
     first, last = (chart_of("bed", rows, numbered_page(rows, number, 50)) for number in ("", "999"))
-    assert [(bar.ordinary, bar.maintenance) for bar in first.bars[:3]] == [(60, 20), (0.5, 0), (0, 0)]
+    assert [(bar.ordinary, bar.maintenance) for bar in first.bars[:3]] == [(60, 20), (0.49, 0.01), (0, 0)]
     assert (last.part.number, len(last.bars), last.scale, last.count, last.count_held) == (200, 50, 0.5, 10_000, 2)
     assert [scale_for(highest) for highest in (0, 0.011, 0.1, 1, 1.0000000001, 3.2)] == [0.01, 0.02, 0.1, 1, 1, 5]
