@@ -63,12 +63,12 @@ async def test_a_row_shows_drift_and_a_lost_right_is_not_an_empty_lab(compose, v
         try:
             devices.edit(lb0, build="Edge_9")
             admin.jobs.wait(admin.jobs.observe("bed-a"))
-            page = await visit(compose.user("erin"), "/beds")
+            page = await visit(compose.user("fay"), "/beds")
             await expect(row(page, "bed-a")).to_contain_text(re.compile(r"Edge_9\s*drift\s*declared Edge_10_6_2"))
         finally:
             devices.edit(lb0, build="Edge_10_6_2")
             admin.jobs.wait(admin.jobs.observe("bed-a"))
-        admin.users.update("erin", features=[])
+        admin.users.update("fay", features=[])
     await says(page, "You do not have the beds feature")
 
 
