@@ -17,7 +17,7 @@ from benchmarks.load import Timing
 from benchmarks.many_cases import many_cases
 from benchmarks.reservations import reservations as full_calendar
 
-_BENCHMARKS = {
+BENCHMARKS = {
     each.__name__.replace("_", "-"): each
     for each in (
         *(comparisons.keys, comparisons.booking, comparisons.scale, comparisons.hand_over, comparisons.fence),
@@ -36,13 +36,13 @@ _BENCHMARKS = {
 
 
 async def _run(name: str, timing: Timing) -> None:
-    print(f"\n{name}: {_BENCHMARKS[name].__doc__}", flush=True)
+    print(f"\n{name}: {BENCHMARKS[name].__doc__}", flush=True)
     async with AsyncExitStack() as stack:
-        await _BENCHMARKS[name](stack, timing)
+        await BENCHMARKS[name](stack, timing)
 
 
 def main(
-    names: Annotated[list[str] | None, typer.Argument(help=", ".join(_BENCHMARKS))] = None,
+    names: Annotated[list[str] | None, typer.Argument(help=", ".join(BENCHMARKS))] = None,
     rounds: Annotated[int, typer.Option(min=1)] = 5,
     seconds: Annotated[float, typer.Option(min=0.1, help="Of each round.")] = 4,
     soak_seconds: Annotated[float, typer.Option(min=15, help="Of the heartbeat benchmark.")] = 300,
@@ -54,14 +54,14 @@ def main(
 ) -> None:
     if events <= few_events:
         raise typer.BadParameter("--events must be more than --few-events.")
-    if unknown := set(names or ()) - _BENCHMARKS.keys():
-        raise typer.BadParameter(f"There is no benchmark {unknown.pop()!r}. Choose among {', '.join(_BENCHMARKS)}.")
+    if unknown := set(names or ()) - BENCHMARKS.keys():
+        raise typer.BadParameter(f"There is no benchmark {unknown.pop()!r}. Choose among {', '.join(BENCHMARKS)}.")
     collect_garbage_less_often()
     turn_off_grpc_fork_handlers()
     print(
         f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}; medians of {rounds} rounds"
     )
-    for name in names or _BENCHMARKS:
+    for name in names or BENCHMARKS:
         uvloop.run(_run(name, Timing(rounds, seconds, soak_seconds, events, few_events, idle_beds, rows, reservations)))
 
 

@@ -16,6 +16,8 @@ from types import SimpleNamespace
 from typing import Any
 
 import grpc
+from google.protobuf import message_factory
+from google.protobuf.descriptor_pb2 import FileDescriptorSet
 
 from bedkeeper_common.ports import LOOPBACK, Ports
 from benchmarks.load import KEYS, AcquireLock, Cycle, connect, unary
@@ -124,12 +126,20 @@ def _messages_in(file: Path) -> SimpleNamespace:
     return SimpleNamespace(**runpy.run_path(str(file)))
 
 
+def etcd_messages() -> SimpleNamespace:
+    proto = Path(__file__).with_name("etcd.proto")
+    command = [Path(sys.executable).with_name("buf"), "build", "--config", '{"version": "v2"}', "--output", "-"]
+    built = subprocess.run(command, cwd=proto.parent, stdout=subprocess.PIPE, check=True).stdout
+    classes = message_factory.GetMessages(FileDescriptorSet.FromString(built).file)
+    return SimpleNamespace(**{name.rpartition(".")[2]: each for name, each in classes.items()})
+
+
 class Etcd:
     """One member, with its default settings, fsync among them."""
 
     def __init__(self, stack: AsyncExitStack) -> None:
         self._stack, self._address = stack, _address(stack)
-        self._api: Any = grpc.protos("benchmarks/etcd.proto")
+        self._api: Any = etcd_messages()
         clients, peers = f"http://{self._address}", f"http://{_address(stack)}"
         _start(
             stack,

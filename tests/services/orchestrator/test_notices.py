@@ -85,6 +85,10 @@ async def test_each_notice_reaches_a_webhook_and_a_mail_server_once_from_two_rep
         await hub.admin.notices.PutDestination(name="mail", url=box.url)
         html = {"url": f"{html_box.url}&format=html", "kinds": [api.NOTICE_KIND_LEASE_FORCED_OUT]}
         await hub.admin.notices.PutDestination(name="html", **html)
+        # First, since a notice's id follows from its event's time, and this moves the times of past events.
+        await book(alice, "bed-b", duration=timedelta(minutes=20))
+        await pass_time(sql, timedelta(minutes=16))
+        await notices_of(alice, 1)
         first = await book(alice, "bed-a", duration=HOUR)
         await bob.orchestrator.StartWait(acquire=Acquire(booking=booking_need("bed-a"), wait={"timeout": 3 * HOUR}))
         await hub.admin.leases.ForceReleaseLease(lease_id=first.lease.lease_id, reason=NASTY)
@@ -95,8 +99,6 @@ async def test_each_notice_reaches_a_webhook_and_a_mail_server_once_from_two_rep
         await hub.admin.orchestrator.StartWait(acquire=maintenance)
         await freeze(hub)
         await hub.admin.orchestrator.ReportBed(bed="bed-d", reason="port 3 is dead")
-        await book(alice, "bed-b", duration=timedelta(minutes=20))
-        await pass_time(sql, timedelta(minutes=16))
         await sql.execute("""
             UPDATE identity.tokens SET issued_at = now() - interval '87 days', expires_at = now() + interval '3 days'
             WHERE subject = 'bob'
@@ -121,7 +123,7 @@ async def test_each_notice_reaches_a_webhook_and_a_mail_server_once_from_two_rep
     assert sorted((mail.to, mail.parts["plain"].split()[-1]) for mail in box.mails) == sorted(
         ([f"{name}@lab.test"], notice.notice_id) for name, notices in seen.items() for notice in notices
     )
-    assert seen["alice"][0].message == (
+    assert seen["alice"][1].message == (
         "alice's lease on bed-a was forced out by admin (<b>smoke</b> @everyone  Bcc: eve@lab.test  [2J)."
     )
     [forced] = html_box.mails
