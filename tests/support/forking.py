@@ -109,8 +109,13 @@ def _warm_up(program):
     main = import_module("bedkeeper.cli" if program == "bedkeeper" else "bedkeeper_launcher.cli").main
     for module in ("typer._adapters", *_IMPORTED_LATE[program]):
         import_module(module)
-    commands = import_module("bedkeeper.cli.app" if program == "bedkeeper" else "bedkeeper_launcher.cli")
-    commands.app = typer.main.get_command(commands.app)
+    if program == "bedkeeper":
+        app = import_module("bedkeeper.cli.app")
+        built = typer.main.get_command(app.commands(""))
+        app.commands = lambda _: built
+    else:
+        launcher = import_module("bedkeeper_launcher.cli")
+        launcher.app = typer.main.get_command(launcher.app)
     gc.freeze()
     gc.enable()
     return main

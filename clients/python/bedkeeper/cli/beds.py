@@ -7,7 +7,7 @@ import typer
 from google.protobuf.timestamp_pb2 import Timestamp
 
 from bedkeeper.api.inventory.v1 import bed_pb2 as api
-from bedkeeper.cli import reservation_output, wording
+from bedkeeper.cli import bed_connect, bed_health, bed_status, reservation_output, wording
 from bedkeeper.cli.options import BedName, Build, Json, Labels, Limit, Needs, Where, connected, group, need_options
 from bedkeeper.cli.output import print_json, say, some, table
 from bedkeeper.contract.bed_filters import HEALTHS, STATES
@@ -17,6 +17,9 @@ from bedkeeper.contract.keys import fold
 
 top = group()
 app = group("See, check, freeze and thaw beds.")
+app.add_typer(bed_status.app)
+app.add_typer(bed_health.app)
+app.add_typer(bed_connect.app)
 
 
 @top.command()

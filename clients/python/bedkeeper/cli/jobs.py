@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from bedkeeper.api.dispatch.v1 import job_pb2 as api
-from bedkeeper.cli import job_files, job_start
+from bedkeeper.cli import gateways, job_files, job_start
 from bedkeeper.cli.job_output import JobProgress, exit_code, finish, show_status
 from bedkeeper.cli.job_start import Junit
 from bedkeeper.cli.leases import OfUser
@@ -24,6 +24,7 @@ from bedkeeper.resources.junit import write_junit
 app = group("Run tests on a bed through its gateway, and settle what is unknown.")
 app.add_typer(job_start.app)
 app.add_typer(job_files.app)
+app.add_typer(gateways.job_commands)
 
 _READ_WITHIN, _POLL_INTERVAL = timedelta(seconds=30), timedelta(milliseconds=200)
 

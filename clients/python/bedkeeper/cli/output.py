@@ -23,7 +23,12 @@ def printable(text: str) -> str:
 
 
 def say(line: str = "") -> None:
-    print(printable(line).encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding), flush=True)
+    _say_all([line])
+
+
+def _say_all(lines: Iterable[str]) -> None:
+    text = "\n".join(map(printable, lines))
+    print(text.encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding), flush=True)
 
 
 def warn(line: str) -> None:
@@ -52,8 +57,10 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[str]], *, if_empty: st
     if not sys.stdout.isatty() or len(cells) > _MOST_WRAPPED_ROWS:
         lines = [[each.upper() for each in headers]] * any(headers) + [list(map(printable, row)) for row in cells]
         widths = {column: max(cell_len(line[column]) for line in lines) for column in shown}
-        for line in lines:
-            say("  ".join(line[each] + " " * (widths[each] - cell_len(line[each])) for each in shown).rstrip())
+        _say_all(
+            "  ".join(line[each] + " " * (widths[each] - cell_len(line[each])) for each in shown).rstrip()
+            for line in lines
+        )
         return
 
     from rich.console import Console
