@@ -50,6 +50,7 @@ def test_a_freeze_of_a_shared_device_alone_does_not_go_with_a_bed_s_own(admin):
     assert (answer["thawed_keys"], len(answer["still"])) == (["bed/a/lb0"], 1)
     assert "it may be live" in answer["still"][0]
     assert thaw(admin, "shared/scope") == "Thawed shared/scope.\n"
+    assert "Nothing is frozen" in admin("bed", "thaw", "shared/scope", "--reason", "again").stderr
 
 
 async def test_a_maintainer_hears_of_the_admin_s_freeze_that_remains(admin, mia, sql):

@@ -310,6 +310,8 @@ class Client:
         bed that the manifest has dropped.
         """
         marked = [state.key for state in self.device_states(bed)]
+        if not marked and keys.fold(bed).startswith(keys.SHARED):
+            raise NotFound(f"Nothing is frozen or pinned under the name {bed}. `bedkeeper bed show BED` says what is.")
         return self.leases.thaw(marked or self._own_keys(bed), reason, force=force, request_id=request_id)
 
     def device_states(self, bed: str) -> list[KeyState]:
