@@ -128,7 +128,7 @@ def _messages_in(file: Path) -> SimpleNamespace:
 
 def etcd_messages() -> SimpleNamespace:
     proto = Path(__file__).with_name("etcd.proto")
-    command = [Path(sys.executable).with_name("buf"), "build", "--config", '{"version": "v2"}', "--output", "-"]
+    command = [str(Path(sys.executable).with_name("buf")), "build", "--config", '{"version": "v2"}', "--output", "-"]
     built = subprocess.run(command, cwd=proto.parent, stdout=subprocess.PIPE, check=True).stdout
     classes = message_factory.GetMessages(FileDescriptorSet.FromString(built).file)
     return SimpleNamespace(**{name.rpartition(".")[2]: each for name, each in classes.items()})

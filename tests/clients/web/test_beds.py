@@ -122,7 +122,9 @@ async def test_two_tabs_share_one_place_that_outlasts_a_restart_and_a_stale_with
             await asyncio.to_thread(process.await_words)
         await asyncio.to_thread(compose.await_recovery)
         await stale.goto(SOUTH)
-        await says(stale, "number 1 in line for the best match (site=south)", "bed-c is held by bob", "ends at", MARKUP)
+        await says(
+            stale, "number 1 in line for the best match (site=south)", "bed-c is held by bob", "gives up at", MARKUP
+        )
         await fits_a_phone(stale)
         await make_stale(stale)
         await page.goto(SOUTH)
