@@ -156,7 +156,7 @@ import time, pytest
 pytestmark = pytest.mark.bed("bed-c")
 
 def test_first(bed):
-    print("first")
+    print("first", flush=True)
     while not bed.lease.HasField("hand_over"):
         time.sleep(0.02)
     bed.fence()
@@ -179,7 +179,7 @@ import time, pytest
 pytestmark = pytest.mark.bed(build="Edge_10_6_0")
 
 def test_first(bed):
-    print("first")
+    print("first", flush=True)
     while not bed.lease.HasField("hand_over"):
         time.sleep(0.02)
 
