@@ -39,7 +39,6 @@ _CONFLICTS = {
     "pinned": "is pinned: a service is still acting on its devices. Try again when that has finished",
     "in session": "has a session that the agent {agent} has not cut, so it was not transferred. Try again. If that "
     "agent is gone for good, an admin clears its pins with `bedkeeper bed thaw BED --force`",
-    "renamed": "has this device under a new name, which a manifest has just given it. Use that name",
     "closed": "is on devices that have not been reopened since a restore or a failover. Ask an admin to reopen them",
     "out of sight": "has no process that the caller can see. It ends one TTL after its last heartbeat",
 }

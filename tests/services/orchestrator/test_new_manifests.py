@@ -204,22 +204,6 @@ async def test_maintenance_cannot_rename_what_is_pinned_or_owed_to_a_lease_that_
         await publish(hub, RENAMED["a device to another bed"])
 
 
-async def test_a_renamed_device_cannot_be_pinned_by_its_old_name_until_it_has_that_name_again(hub):
-    lease_id = (await maintain(hub)).lease.lease_id
-    door, broker = (await hub.service(Service.ORCHESTRATOR)).leases, {"name": "rack", "is_broker": True}
-
-    def pin(key):
-        return door.PinKeys(lease_id=lease_id, holder="admin", lab_host=broker, pin_id=key, keys=[key])
-
-    await publish(hub, RENAMED["the bed"])
-    with pytest.raises(errors.LeaseStateConflict, match="under a new name"):
-        await pin("bed/a/psu")
-    await publish(hub, manifest_of(bed("a", LB, PSU), OTHER))
-    with pytest.raises(errors.LeaseStateConflict, match="under a new name"):
-        await pin("bed/z/psu")
-    await pin("bed/a/psu")
-
-
 async def test_a_dry_run_covers_nothing(hub, alice):
     await book(alice, "a")
     assert (await publish(hub, manifest_of(bed("a", LB, PSU, SCOPE), OTHER), dry_run=True)).warnings

@@ -10,6 +10,7 @@ DECLARE
     obstacle text;
     answer jsonb;
 BEGIN
+    DELETE FROM leases.renamings r WHERE NOT leases.may_still_act(r.lease_id);
     FOREACH addition IN ARRAY command.additions LOOP
         covered := covered
             || leases.cover_by_leases(addition, command.most_keys, sender.caller, now)
@@ -27,6 +28,7 @@ BEGIN
             ));
             RAISE transaction_rollback;
         END IF;
+        PERFORM leases.note_renaming(renaming);
         PERFORM leases.cover_by_conditions(renaming.old_keys, renaming.new_keys, false, sender.caller, now);
         PERFORM leases.cover_by_reservations(ARRAY[old], renaming.new_keys, renaming.new_keys) FROM unnest(renaming.old_keys) old;
         -- Any new key may be their hardware, but they keep only those that they could start on.
@@ -103,40 +105,23 @@ BEGIN
         || leases.cover_by_pins(whole, added, actor, now) || leases.cover_by_freezes(whole, added, actor, now);
 END $$;
 
--- Whoever maintains a device may rename it. Nobody else is then using it, and so nobody goes on under its old name.
+-- Whoever maintains a device may rename it, since nobody else is then using it.
 CREATE FUNCTION leases.cover_under_maintenance(renaming leases.key_renaming, most_keys int, actor text, now timestamptz)
 RETURNS text[] LANGUAGE plpgsql AS $$
 DECLARE
     maintained text;
-    lease uuid;
     added text[] := renaming.new_keys;
     covered text[] := '{}';
 BEGIN
-    FOR maintained, lease IN
-        SELECT k.key, k.lease_id FROM leases.keys k JOIN leases.leases l ON l.lease_id = k.lease_id
+    FOR maintained IN
+        SELECT k.key FROM leases.keys k JOIN leases.leases l ON l.lease_id = k.lease_id
         WHERE k.key = ANY (renaming.old_keys) AND l.purpose = 'PURPOSE_MAINTENANCE' AND l.confirm_by IS NULL
     LOOP
         covered := covered
             || leases.cover_by_leases((ARRAY[maintained], added, added, added), most_keys, actor, now)
             || leases.cover_by_freezes(ARRAY[maintained], added, actor, now);
-        DELETE FROM leases.old_names o
-        WHERE (o.lease_id = lease AND o.key = ANY (added || maintained))
-            OR (leases.find_lease(o.lease_id)).ended_at IS NOT NULL;
-        INSERT INTO leases.old_names VALUES (lease, maintained, added);
     END LOOP;
     RETURN covered;
-END $$;
-
--- A lab host hears of a rename late. A pin on the old name alone would not keep the next holder off the new one.
-CREATE FUNCTION leases.unless_named_as_now(lease leases.leases, wanted text[]) RETURNS jsonb LANGUAGE plpgsql STABLE AS $$
-BEGIN
-    IF lease.purpose = 'PURPOSE_MAINTENANCE' AND EXISTS (
-        SELECT FROM leases.old_names o
-        WHERE o.lease_id = lease.lease_id AND o.key = ANY (wanted) AND NOT wanted @> o.new_keys
-    ) THEN
-        RETURN leases.conflict(lease, 'renamed');
-    END IF;
-    RETURN NULL;
 END $$;
 
 -- Each of these three gives the keys that something has gained.
@@ -185,29 +170,15 @@ END $$;
 CREATE FUNCTION leases.cover_by_pins(whole text[], added text[], actor text, now timestamptz)
 RETURNS text[] LANGUAGE plpgsql AS $$
 DECLARE
-    pin record;
-    gained text[];
+    pin leases.pins;
     covered text[] := '{}';
 BEGIN
     FOR pin IN
-        SELECT p.service, p.pin_id, p.lease_id, jsonb_build_object(p.service, mark.value) AS mark
-        FROM leases.keys k, jsonb_each(k.pins) mark, leases.pins p
+        SELECT p.* FROM leases.keys k, jsonb_each(k.pins) mark, leases.pins p
         WHERE k.key = whole[1] AND (p.service, p.pin_id) = (mark.key, mark.value->>'pin_id')
             AND p.service NOT IN ('broker', 'agent') AND p.keys @> whole
     LOOP
-        WITH marked AS (
-            INSERT INTO leases.keys AS k (key, token, pins) SELECT unnest(added), 0, pin.mark
-            ON CONFLICT ON CONSTRAINT one_row_per_key DO UPDATE SET pins = coalesce(k.pins, '{}') || pin.mark
-            WHERE (k.pins ? pin.service) IS NOT TRUE AND coalesce(k.lease_id, pin.lease_id) = pin.lease_id
-            RETURNING k.key
-        )
-        SELECT array_agg(marked.key) INTO gained FROM marked;
-        CONTINUE WHEN gained IS NULL;
-        UPDATE leases.pins p SET keys = p.keys || gained WHERE (p.service, p.pin_id) = (pin.service, pin.pin_id);
-        PERFORM leases.record(
-            'EVENT_KIND_PINNED', gained, leases.find_lease(pin.lease_id), actor, leases.added_words(gained), now
-        );
-        covered := covered || gained;
+        covered := covered || leases.extend_pin(pin, added, actor, now);
     END LOOP;
     RETURN covered;
 END $$;

@@ -103,6 +103,7 @@ BEGIN
     lease.yield_by := NULL;
     lease.maintainer := NULL;
     answer := leases.save(lease, 'EVENT_KIND_ENDED', actor, reason, now);
+    PERFORM leases.pin_new_names(lease.lease_id, now);
     IF may_need_cleaning AND lease.confirm_by IS NULL THEN
         PERFORM leases.clean_after(lease, now);
     END IF;

@@ -9,6 +9,7 @@ DECLARE
     id text := gen_random_uuid();
     mark jsonb := jsonb_build_object(id, jsonb_build_object('actor', actor, 'reason', reason, 'frozen_at', now));
 BEGIN
+    keys := leases.with_new_names(keys);
     INSERT INTO leases.keys AS k (key, token, freezes) SELECT unnest(keys), 0, mark
     ON CONFLICT ON CONSTRAINT one_row_per_key DO UPDATE SET freezes = coalesce(k.freezes, '{}') || mark;
     PERFORM leases.review_lines_waiting_for(keys);

@@ -45,6 +45,7 @@ DECLARE
     lease leases.leases := leases.find_lease(command.lease_id);
     refusal jsonb := coalesce(leases.unless_holder(lease, sender.caller), leases.unless_usable(lease));
     request leases.acquire_command;
+    answer jsonb;
 BEGIN
     IF refusal IS NOT NULL THEN
         RETURN refusal;
@@ -66,7 +67,9 @@ BEGIN
     lease.state := 'LEASE_STATE_SUSPENDED';
     lease.yield_by := NULL;
     lease.maintainer := NULL;
-    RETURN leases.save(lease, 'EVENT_KIND_YIELDED', lease.holder, NULL, now);
+    answer := leases.save(lease, 'EVENT_KIND_YIELDED', lease.holder, NULL, now);
+    PERFORM leases.pin_new_names(lease.lease_id, now);
+    RETURN answer;
 END $$;
 
 -- What a lease that has yielded waits for.

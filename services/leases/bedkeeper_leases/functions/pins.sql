@@ -20,8 +20,6 @@ BEGIN
         RETURN leases.refusal('REASON_PIN_CONFLICT');
     ELSIF FOUND OR fence ? 'refused' THEN
         RETURN fence;
-    ELSIF leases.unless_named_as_now(lease, wanted) IS NOT NULL THEN
-        RETURN leases.unless_named_as_now(lease, wanted);
     ELSIF taken IS NOT NULL THEN
         RETURN leases.refusal('REASON_PIN_CONFLICT', jsonb_build_object('key', taken));
     END IF;
@@ -72,6 +70,27 @@ BEGIN
     PERFORM leases.record('EVENT_KIND_PINNED', wanted, lease, actor, reason, now);
 END $$;
 
+-- Gives those of the keys that the pin has gained: the ones with no pin of its service, and no other holder.
+CREATE FUNCTION leases.extend_pin(pin leases.pins, added text[], actor text, now timestamptz) RETURNS text[]
+LANGUAGE plpgsql AS $$
+DECLARE
+    mark jsonb := (SELECT jsonb_build_object(pin.service, k.pins->pin.service) FROM leases.keys k WHERE k.key = pin.keys[1]);
+    gained text[];
+BEGIN
+    WITH marked AS (
+        INSERT INTO leases.keys AS k (key, token, pins) SELECT unnest(added), 0, mark
+        ON CONFLICT ON CONSTRAINT one_row_per_key DO UPDATE SET pins = coalesce(k.pins, '{}') || mark
+        WHERE (k.pins ? pin.service) IS NOT TRUE AND coalesce(k.lease_id, pin.lease_id) = pin.lease_id
+        RETURNING k.key
+    )
+    SELECT array_agg(marked.key) INTO gained FROM marked;
+    IF gained IS NOT NULL THEN
+        UPDATE leases.pins p SET keys = p.keys || gained WHERE (p.service, p.pin_id) = (pin.service, pin.pin_id);
+        PERFORM leases.record('EVENT_KIND_PINNED', gained, leases.find_lease(pin.lease_id), actor, leases.added_words(gained), now);
+    END IF;
+    RETURN gained;
+END $$;
+
 -- Gives the pin's keys. The id is retired even if its pin has not arrived, so that the late pin cannot leak.
 CREATE FUNCTION leases.clear_pin(owner text, id text, actor text, reason text, now timestamptz) RETURNS text[]
 LANGUAGE plpgsql AS $$
@@ -89,6 +108,7 @@ BEGIN
         WHERE k.key = ANY (pin.keys) AND k.pins->owner->>'pin_id' = id;
         PERFORM leases.drop_hints(pin.keys);
         PERFORM leases.record('EVENT_KIND_UNPINNED', pin.keys, leases.find_lease(pin.lease_id), actor, reason, now);
+        PERFORM leases.pin_new_names(pin.lease_id, now);
     END IF;
     RETURN coalesce(pin.keys, '{}');
 END $$;

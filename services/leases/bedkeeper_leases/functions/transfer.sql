@@ -10,6 +10,7 @@ DECLARE
         CASE WHEN NOT command.may_hold THEN leases.refusal('REASON_NOT_FOUND', jsonb_build_object('user', command.to_user)) END,
         leases.unless_usable(lease)
     );
+    answer jsonb;
 BEGIN
     IF refusal IS NOT NULL THEN
         RETURN refusal;
@@ -40,5 +41,7 @@ BEGIN
     lease.shares := NULL;
     lease.transferred_at := now;
     PERFORM leases.raise_tokens(lease);
-    RETURN leases.save(lease, 'EVENT_KIND_TRANSFERRED', sender.caller, NULL, now);
+    answer := leases.save(lease, 'EVENT_KIND_TRANSFERRED', sender.caller, NULL, now);
+    PERFORM leases.pin_new_names(lease.lease_id, now);
+    RETURN answer;
 END $$;
