@@ -115,15 +115,15 @@ async def race(sql, calls):
 class Wait:
     """A WaitForLease stream that is read in the background."""
 
-    def __init__(self, actor, *keys, timeout=HOUR, **fields):
+    def __init__(self, actor, *keys, timeout=HOUR, is_detached=False, **fields):
         want = {"keys": KeySet(keys=keys)} if keys else {}
         self.actor = actor
         self.request = AcquireLeaseRequest(**want, **{"request_id": str(uuid4())} | fields)
         self.place = None
-        self.task = asyncio.create_task(self._read(timeout))
+        self.task = asyncio.create_task(self._read(timeout=timeout, is_detached=is_detached))
 
-    async def _read(self, timeout):
-        async for news in self.actor.leases.WaitForLease(acquire=self.request, timeout=timeout):
+    async def _read(self, **how):
+        async for news in self.actor.leases.WaitForLease(acquire=self.request, **how):
             if news.HasField("waiter"):
                 self.place = news.waiter
         return news.lease

@@ -64,6 +64,7 @@ class Wait(Command, action="wait"):
     timeout: timedelta
     deadline: datetime | None = None
     is_shortlist: bool = False
+    is_detached: bool = False
 
 
 class Reserve(Command, action="reserve"):

@@ -10,7 +10,7 @@ from datetime import UTC, datetime, timedelta
 from itertools import islice
 from uuid import uuid4
 
-from bedkeeper.api.leases.v1.lease_service_pb2 import AcquireLeaseRequest, WaitForLeaseResponse
+from bedkeeper.api.leases.v1.lease_service_pb2 import WaitForLeaseRequest, WaitForLeaseResponse
 from bedkeeper.errors import OutcomeUnknown, Unavailable
 from bedkeeper_common.callers import Caller
 from bedkeeper_common.streams import Streams
@@ -64,8 +64,9 @@ class Waits:
         self._has_untold = asyncio.Event()
 
     async def wait(
-        self, request: AcquireLeaseRequest, acquire: Acquire, timeout: timedelta, caller: Caller, *, is_shortlist: bool
+        self, asked: WaitForLeaseRequest, acquire: Acquire, timeout: timedelta, caller: Caller
     ) -> AsyncGenerator[WaitForLeaseResponse, None]:
+        request = asked.acquire
         viewer, sender = self._leases.viewer(caller), sender_of(caller, request)
         name = waiter_name(
             caller, run_id=request.run_id, request_id=request.request_id, is_service_run=request.is_service_run
@@ -76,7 +77,8 @@ class Waits:
             replica=self.replica,
             stream=uuid4(),
             timeout=timeout,
-            is_shortlist=is_shortlist,
+            is_shortlist=asked.is_shortlist,
+            is_detached=asked.is_detached,
         )
         may_be_in_line = True
         try:

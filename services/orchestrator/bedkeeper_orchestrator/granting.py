@@ -7,7 +7,8 @@ import asyncio
 from collections.abc import Callable, Coroutine
 from contextlib import aclosing, suppress
 from copy import deepcopy
-from typing import Any, TypeAlias
+from dataclasses import dataclass, replace
+from typing import Any
 
 from cachetools import LRUCache
 
@@ -17,7 +18,7 @@ from bedkeeper.api.inventory.v1.bed_service_pb2 import (
     PlanBookingRequest,
 )
 from bedkeeper.api.leases.v1 import lease_service_pb2 as leases
-from bedkeeper.api.leases.v1.lease_pb2 import Lease, Waiter
+from bedkeeper.api.leases.v1.lease_pb2 import END_CAUSE_ABANDONED, END_CAUSE_LAPSED, END_CAUSE_REPLACED, Lease, Waiter
 from bedkeeper.api.orchestrator.v1.run_pb2 import Result, Run
 from bedkeeper.contract.lease_words import labels_in_words
 from bedkeeper.contract.limits import DEFAULT_WAIT
@@ -45,8 +46,20 @@ from bedkeeper_orchestrator.workflows import InventoryVersion, Projection, booki
 
 _CHECKED_LISTS_CACHE_SIZE = 1024
 
-# Called with each new position in the queue.
-OnQueuePosition: TypeAlias = Callable[[Waiter], None]
+
+@dataclass(frozen=True)
+class Listener:
+    """Whoever waits for a run."""
+
+    # Called with each new position in the queue.
+    on_position: Callable[[Waiter], None] = lambda _: None
+    # It is a service of the hub, which repeats the request after a crash.
+    is_detached: bool = False
+
+
+def is_lost_grant(lease: Lease) -> bool:
+    """It ended before it was confirmed, so nobody has used it, and not because its request was cancelled."""
+    return lease.ending.cause in (END_CAUSE_LAPSED, END_CAUSE_REPLACED, END_CAUSE_ABANDONED) and not lease.ending.reason
 
 
 class Granting:
@@ -63,7 +76,7 @@ class Granting:
         digest: str,
         declaration: Declaration,
         caller: Caller,
-        on_position: OnQueuePosition,
+        listener: Listener,
         planned: Projection,
     ) -> Lease | None:
         """The confirmed lease, or None if another try stored this run first. A wait may raise PlanAgain."""
@@ -72,10 +85,12 @@ class Granting:
 
         def note_position(waiter: Waiter) -> None:
             position.CopyFrom(waiter)
-            on_position(waiter)
+            listener.on_position(waiter)
 
         # Shielded, so that a caller who cancels leaves a lease id to give back.
-        acquiring = asyncio.create_task(self._acquire(run, declaration, caller, note_position))
+        acquiring = asyncio.create_task(
+            self._acquire(run, declaration, caller, replace(listener, on_position=note_position))
+        )
         stored = False
         try:
             if queues(run) and acquire.booking.bed:
@@ -136,15 +151,15 @@ class Granting:
                 f"{labels_in_words(lease)} no longer meets the need. {error.message}"
             ) from error
 
-    async def _acquire(self, run: Run, declaration: Declaration, caller: Caller, on_position: OnQueuePosition) -> Lease:
+    async def _acquire(self, run: Run, declaration: Declaration, caller: Caller, listener: Listener) -> Lease:
         await self.check_alternatives(run, declaration, caller)
         try:
-            return await self._request_lease(run, caller, on_position)
+            return await self._request_lease(run, caller, listener)
         except AlternativesUnknown:
             await self.put_alternatives(run, declaration, caller)
-            return await self._request_lease(run, caller, on_position)
+            return await self._request_lease(run, caller, listener)
 
-    async def _request_lease(self, run: Run, caller: Caller, on_position: OnQueuePosition) -> Lease:
+    async def _request_lease(self, run: Run, caller: Caller, listener: Listener) -> Lease:
         deps, acquire = self._deps, acquire_of(run.parameters)
         asked = run.lease_request
         if span := time_needed_by(run.parameters):
@@ -155,7 +170,10 @@ class Granting:
             return (await deps.leases.change(deps.lease_api.AcquireLease, asked, caller)).lease
         timeout = acquire.wait.timeout if acquire.wait.HasField("timeout") else None
         request = leases.WaitForLeaseRequest(
-            acquire=asked, timeout=timeout, is_shortlist=bool(run.context.most_alternatives)
+            acquire=asked,
+            timeout=timeout,
+            is_shortlist=bool(run.context.most_alternatives),
+            is_detached=listener.is_detached,
         )
         lasting = checked_duration(timeout, "wait") if timeout else DEFAULT_WAIT
         async with aclosing(
@@ -163,7 +181,7 @@ class Granting:
         ) as stream:
             async for news in stream:
                 if news.HasField("waiter"):
-                    on_position(news.waiter)
+                    listener.on_position(news.waiter)
         return news.lease
 
     async def check_alternatives(self, run: Run, declaration: Declaration, caller: Caller) -> None:

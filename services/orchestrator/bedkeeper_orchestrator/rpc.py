@@ -20,6 +20,7 @@ from bedkeeper_common.tasks import cancel_and_wait
 from bedkeeper_orchestrator.bed_health import check_bed, report_bed
 from bedkeeper_orchestrator.bed_list import is_kept_for_other_teams, page_of_beds
 from bedkeeper_orchestrator.dependencies import Dependencies
+from bedkeeper_orchestrator.granting import Listener
 from bedkeeper_orchestrator.replays import recheck, replay
 from bedkeeper_orchestrator.reservations import Reservations
 from bedkeeper_orchestrator.run_ids import run_id_for
@@ -53,12 +54,13 @@ class OrchestratorServicer:
 
     @allow(FEATURE_BEDS, may_wait=True, load=lambda request: load_of(request.parameters))
     async def StartRun(self, request: api.StartRunRequest, caller: Caller) -> api.StartRunResponse:
-        return await self._runs.start(request, caller)
+        return await self._runs.start(request, caller, Listener())
 
     @allow(FEATURE_BEDS, services=(Service.DISPATCH,), load=lambda request: load_of(request.start.parameters))
     async def FollowRun(self, request: api.FollowRunRequest, caller: Caller) -> AsyncIterator[api.FollowRunResponse]:
         positions: asyncio.Queue[Waiter | None] = asyncio.Queue()
-        starting = asyncio.create_task(self._runs.start(request.start, caller, positions.put_nowait))
+        listener = Listener(positions.put_nowait, is_detached=caller.service is Service.DISPATCH)
+        starting = asyncio.create_task(self._runs.start(request.start, caller, listener))
         starting.add_done_callback(lambda _: positions.put_nowait(None))
         try:
             while (position := await positions.get()) is not None:

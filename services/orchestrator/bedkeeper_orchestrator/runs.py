@@ -15,6 +15,7 @@ from bedkeeper.contract.shares import is_for
 from bedkeeper.errors import (
     BuildMismatch,
     InvalidArgument,
+    LeaseExpired,
     LeaseUnavailable,
     ManifestChanged,
     NoMatchingBed,
@@ -32,7 +33,7 @@ from bedkeeper_common.digests import arguments_digest
 from bedkeeper_common.request_ids import reused
 from bedkeeper_common.tasks import to_completion
 from bedkeeper_orchestrator.dependencies import Dependencies
-from bedkeeper_orchestrator.granting import Granting, OnQueuePosition
+from bedkeeper_orchestrator.granting import Granting, Listener, is_lost_grant
 from bedkeeper_orchestrator.job_orders import (
     acquire_of,
     is_detached_job,
@@ -62,25 +63,50 @@ class Runs:
         # Two tries at once are safe, but could replace each other's grant and both fail. So they share a lock.
         self._run_locks: WeakValueDictionary[UUID, asyncio.Lock] = WeakValueDictionary()
 
-    async def start(
-        self, request: api.StartRunRequest, caller: Caller, on_position: OnQueuePosition = lambda _: None
-    ) -> api.StartRunResponse:
+    async def start(self, request: api.StartRunRequest, caller: Caller, listener: Listener) -> api.StartRunResponse:
         # Dispatch may start only this kind of run, and nobody else may.
         if is_lease_for_job(request.parameters) != (caller.service is Service.DISPATCH):
             raise not_available()
         workflow, digest = workflow_of(request.parameters), arguments_digest(request)
-        run_id = run_id_for(caller, request.request_id)
+        run_id, is_waiting = run_id_for(caller, request.request_id), waits(acquire_of(request.parameters))
         async with self._run_locks.setdefault(run_id, asyncio.Lock()):
-            if not (request.request_id and (earlier := await self._store.find(run_id))):
+            while True:
                 try:
-                    if answer := await self._first_try(workflow, run_id, request, digest, caller, on_position):
-                        return answer
-                except Refused as refusal:
-                    is_kept = request.request_id and caller.has_lost_an_answer
-                    if not is_kept or await self._store_refusal(run_id, request, digest, caller, refusal):
+                    return await self._try(workflow, run_id, request, digest, caller, listener)
+                except LeaseExpired as expired:
+                    lease = await self._deps.lease(expired.metadata["lease_id"], caller) if is_waiting else None
+                    if not (lease and await self._forget_if_lost(run_id, lease)):
                         raise
-                earlier = await self._store.find(run_id)
-            return await self._repeat_answer(earlier, digest, caller)
+
+    async def _try(
+        self,
+        workflow: Workflow,
+        run_id: UUID,
+        request: api.StartRunRequest,
+        digest: str,
+        caller: Caller,
+        listener: Listener,
+    ) -> api.StartRunResponse:
+        earlier = await self._store.find(run_id) if request.request_id else None
+        # Another try may store the run first, and a third may then forget it.
+        while earlier is None:
+            try:
+                if answer := await self._first_try(workflow, run_id, request, digest, caller, listener):
+                    return answer
+            except Refused as refusal:
+                # A wait's grant expires only after its run was stored, and `start` may then begin it again.
+                is_grant = isinstance(refusal, LeaseExpired) and waits(acquire_of(request.parameters))
+                is_kept = request.request_id and caller.has_lost_an_answer and not is_grant
+                if not is_kept or await self._store_refusal(run_id, request, digest, caller, refusal):
+                    raise
+            earlier = await self._store.find(run_id)
+        return await self._repeat_answer(earlier, digest, caller)
+
+    async def _forget_if_lost(self, run_id: UUID, lease: Lease) -> bool:
+        """A waiter whose grant was lost still has its place in the queue, so its run starts over."""
+        if is_lost := lease.run_id == str(run_id) and is_lost_grant(lease):
+            await self._store.delete(run_id, lease.lease_id)
+        return is_lost
 
     async def start_reservation(self, run: Run, caller: Caller) -> None:
         """One try. It offers the whole list, because the reserved bed may be anywhere in it."""
@@ -92,17 +118,17 @@ class Runs:
             planned = await workflow.project(self._deps, attempt, caller)
             attempt.MergeFrom(Run(context=planned.context, lease_request=planned.lease_request))
             try:
-                await self.granting.grant(attempt, run.run_id, workflow.declaration, caller, lambda _: None, planned)
+                await self.granting.grant(attempt, run.run_id, workflow.declaration, caller, Listener(), planned)
             except LeaseUnavailable as refusal:
                 if allow_doubt or not (planned.depends_on_doubt and refusal.metadata.get("condition") == "unhealthy"):
                     raise
             else:
                 return
 
-    async def _repeat_answer(self, earlier: RunRow | None, digest: str, caller: Caller) -> api.StartRunResponse:
-        if earlier and earlier.refusal and (not earlier.digest or earlier.answers(digest)):
+    async def _repeat_answer(self, earlier: RunRow, digest: str, caller: Caller) -> api.StartRunResponse:
+        if earlier.refusal and (not earlier.digest or earlier.answers(digest)):
             raise earlier.refusal
-        if earlier is None or not earlier.answers(digest):
+        if not earlier.answers(digest):
             raise reused()
         if earlier.run.HasField("lease_request"):
             return await self._answer_grant(
@@ -123,27 +149,35 @@ class Runs:
             )
         return await self._store.insert_refusal(run_id, caller.name, digest, refusal)
 
-    async def is_stored(self, run_id: UUID) -> bool:
-        return await self._store.find(run_id) is not None
+    async def has_answer(self, run_id: UUID, caller: Caller) -> bool:
+        """Whether a repeat of its request would be answered without a wait."""
+        stored = await self._store.find(run_id)
+        lease = await self._deps.lease(stored.lease_id, caller) if stored else None
+        return stored is not None and not (lease and is_lost_grant(lease))
 
     async def cancel(self, run_id: UUID, caller: Caller, *, because: Refused | None = None) -> Lease | None:
         """A later try of a run that was not stored is refused with `because`."""
         # Leave the queue first, because a try that is still waiting holds the run's lock.
         leave = leases.LeaveQueueRequest(run_id=str(run_id), is_service_run=caller.service is not None)
         await self._deps.leases.change(self._deps.lease_api.LeaveQueue, leave, caller)
+        cancelled = because or RequestIdReused("The request with this id was cancelled. Use a new id.")
         async with self._run_locks.setdefault(run_id, asyncio.Lock()):
-            # A try that is in progress on another replica then cannot store its run, and abandons its grant.
-            cancelled = because or RequestIdReused("The request with this id was cancelled. Use a new id.")
-            await self._store.insert_refusal(run_id, caller.name, "", cancelled)
-            stored = await self._store.find(run_id)
-            if stored and stored.refusal:
-                # A try that was cut short may have reached the queue, or been granted, since the first time.
-                await self._deps.leases.change(self._deps.lease_api.LeaveQueue, leave, caller)
-            # A job gives its lease back by itself.
-            if stored is None or await self.jobs.cancel(stored.run, caller) or not stored.run.HasField("lease_request"):
-                return None
-            request = leases.ReleaseLeaseRequest(lease_id=stored.lease_id)
-            return (await self._deps.leases.change(self._deps.lease_api.ReleaseLease, request, caller)).lease
+            while True:
+                # A try that is in progress on another replica then cannot store its run, and abandons its grant.
+                await self._store.insert_refusal(run_id, caller.name, "", cancelled)
+                if (stored := await self._store.find(run_id)) is None:
+                    continue
+                if stored.refusal:
+                    # A try that was cut short may have reached the queue, or been granted, since the first time.
+                    await self._deps.leases.change(self._deps.lease_api.LeaveQueue, leave, caller)
+                # A job gives its lease back by itself.
+                if await self.jobs.cancel(stored.run, caller) or not stored.run.HasField("lease_request"):
+                    return None
+                request = leases.ReleaseLeaseRequest(lease_id=stored.lease_id)
+                lease = (await self._deps.leases.change(self._deps.lease_api.ReleaseLease, request, caller)).lease
+                # A late try would start such a run over, so the refusal takes its place.
+                if not await self._forget_if_lost(run_id, lease):
+                    return lease
 
     async def read(self, run_id: str, caller: Caller) -> tuple[RunRow, Lease | None]:
         """A run and the lease that it belongs to, for the run's owner, that lease's holder and admins."""
@@ -166,7 +200,7 @@ class Runs:
         request: api.StartRunRequest,
         digest: str,
         caller: Caller,
-        on_position: OnQueuePosition,
+        listener: Listener,
     ) -> api.StartRunResponse | None:
         """None if another try was stored first."""
         predecessor = (await self.read(request.predecessor, caller))[0] if request.predecessor else None
@@ -194,17 +228,17 @@ class Runs:
         outdated: ManifestChanged | None = None
         for _ in range(_MAX_REPLANS):
             try:
-                return await self._project(workflow, deepcopy(run), lease_id, digest, caller, on_position)
+                return await self._project(workflow, deepcopy(run), lease_id, digest, caller, listener)
             except ManifestChanged as error:
                 outdated = error  # The lease service keeps the queue position and deadline under the run's id.
             except (NotFound, NoMatchingBed, BuildMismatch) as error:
                 if outdated and waits(acquire_of(run.parameters)):
                     raise outdated from error
                 raise
-        return await self._project(workflow, run, lease_id, digest, caller, on_position)
+        return await self._project(workflow, run, lease_id, digest, caller, listener)
 
     async def _project(
-        self, workflow: Workflow, run: Run, lease_id: str, digest: str, caller: Caller, on_position: OnQueuePosition
+        self, workflow: Workflow, run: Run, lease_id: str, digest: str, caller: Caller, listener: Listener
     ) -> api.StartRunResponse | None:
         acquire, sitting_out, allow_doubt = acquire_of(run.parameters), SittingOut(), False
         while True:
@@ -224,7 +258,7 @@ class Runs:
                 is_first = await self._store.insert_read_only(RunRow(run, lease_id, digest))
                 return api.StartRunResponse(run=run) if is_first else None
             try:
-                lease = await self.granting.grant(run, digest, workflow.declaration, caller, on_position, projection)
+                lease = await self.granting.grant(run, digest, workflow.declaration, caller, listener, projection)
             except PlanAgain as outdated:
                 allow_doubt = outdated.allow_doubt
             except MAY_DIFFER_FURTHER_ON as refusal:

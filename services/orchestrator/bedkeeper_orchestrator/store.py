@@ -28,6 +28,7 @@ _INSERT_REFUSAL = """
     INSERT INTO orchestrator.runs (run_id, owner, workflow, digest, record, refusal) VALUES ($1, $2, '', $3, '', $4)
     ON CONFLICT ON CONSTRAINT one_run_per_id DO NOTHING RETURNING true
 """
+_DELETE = "DELETE FROM orchestrator.runs WHERE run_id = $1 AND lease_id = $2"
 _READ_ONLY_BYTES = """
     SELECT coalesce(sum(octet_length(record)), 0) FROM orchestrator.runs
     WHERE owner = $1 AND workflow IN ('WORKFLOW_BED_SEARCH', 'WORKFLOW_BED_FACTS') AND created_at > now() - $2::interval
@@ -113,6 +114,11 @@ class Store:
         """False if something else was stored first. An empty digest stands for any request."""
         async with self._database.writing() as connection:
             return bool(await connection.fetchval(_INSERT_REFUSAL, run_id, owner, digest, encoded(refusal)))
+
+    async def delete(self, run_id: UUID, lease_id: str) -> None:
+        """Leaves a later try's run, which has another lease."""
+        async with self._database.writing() as connection:
+            await connection.execute(_DELETE, run_id, lease_id)
 
     async def find(self, run_id: UUID) -> RunRow | None:
         row = await self._lookups.submit(run_id)

@@ -151,6 +151,27 @@ async def test_a_waiter_whose_stream_is_gone_is_passed_over_and_may_come_back_to
     await third.granted()
 
 
+@pytest.mark.parametrize("is_freed_first", [False, True])
+@pytest.mark.parametrize(("away", "holder"), [(15, "bob"), (30, "alice")])
+async def test_a_key_is_kept_for_a_detached_wait_while_the_hub_takes_it_up_again(
+    alice, bob, sql, is_freed_first, away, holder
+):
+    lease = await acquire(alice, "lock/a")
+    gone, behind = await queue_up(bob, "lock/a", is_detached=True), await queue_up(alice, "lock/a", is_detached=True)
+    if is_freed_first:
+        await give_back(alice, lease)
+        await gone.task
+    else:
+        gone.task.cancel()
+        await eventually(lambda: sql.fetchval("SELECT count(absent_at) FROM leases.waiters"))
+    await pass_time(sql, away * SECOND)
+    await give_back(alice, lease)
+    back = Wait(bob, "lock/a", is_detached=True, request_id=gone.request.request_id)
+    first, second = (back, behind) if holder == "bob" else (behind, back)
+    await give_back(first.actor, await first.granted())
+    await second.granted()
+
+
 async def test_a_grant_that_its_waiter_never_confirms_lapses_in_seconds(alice, bob, sql):
     lease = await acquire(alice, "lock/a")
     silent, next_in_line = await queue_up(bob, "lock/a"), await queue_up(alice, "lock/a")

@@ -14,6 +14,7 @@ from bedkeeper_common.callers import Service
 from bedkeeper_orchestrator import reservations
 from bedkeeper_orchestrator.notices import collecting
 from tests.services.orchestrator.test_fitness import FAILED, rack  # noqa: F401 (a fixture)
+from tests.services.orchestrator.test_lost_grants import before_the_first_confirmation
 from tests.services.orchestrator.test_notices import notices_of
 from tests.support.booking import LB, bed, book, booking_need, change, device, manifest_of, publish, release
 from tests.support.hub import Actor, running_hub
@@ -380,6 +381,20 @@ async def test_a_refusal_promises_no_free_time_that_a_reservation_takes(alice, b
     assert datetime.fromisoformat(refused.value.metadata["reserved_until"]) == ends + 10 * MINUTE
     with pytest.raises(errors.LeaseUnavailable, match="You already hold"):
         await book(bob, "a", duration=MINUTE)
+
+
+async def test_a_start_that_is_cut_short_keeps_the_next_try_out_for_seconds_only(alice, sql, monkeypatch):
+    async def crash(*_):
+        raise errors.OutcomeUnknown("The hub has died.")
+
+    before_the_first_confirmation(monkeypatch, crash)
+    reservation = await reserve(alice, "a")
+    await pass_time(sql, HOUR)
+    await eventually(lambda: sql.fetchval("SELECT count(*) FROM leases.leases"))
+    first = "SELECT confirm_by - granted_at FROM leases.leases ORDER BY serial LIMIT 1"
+    assert await sql.fetchval(first) == timedelta(seconds=5)
+    await pass_time(sql, timedelta(seconds=5))
+    await started(alice, reservation)
 
 
 async def test_a_hub_that_was_down_across_a_start_makes_up_for_it(migrated_url):

@@ -58,7 +58,8 @@ CREATE TYPE leases.wait_command AS (
     -- The waiter's, once this stream has had a ticket. A waiter that is missing was then withdrawn, or has timed out.
     deadline timestamptz,
     -- Its list is the start of a longer one, so it may be granted but must not queue.
-    is_shortlist boolean
+    is_shortlist boolean,
+    is_detached boolean
 );
 CREATE TYPE leases.reserve_command AS (
     reservation_id uuid,

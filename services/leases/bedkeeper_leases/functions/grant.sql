@@ -33,6 +33,8 @@ BEGIN
             RETURN refusal;
         END IF;
         request.duration := leases.time_between(now, reservation.ends_at);
+        -- A start that is cut short keeps the next try out for this long.
+        request.confirm_within := least(request.confirm_within, leases.confirm_deadline(now) - now);
     END IF;
 
     found_out := leases.offer_for(request, list, asker, now);

@@ -31,7 +31,7 @@ CREATE FUNCTION leases.drop_replicas(now timestamptz) RETURNS jsonb LANGUAGE plp
 DECLARE
     dead uuid[] := ARRAY(SELECT leases.dead_replicas(now));
 BEGIN
-    UPDATE leases.waiters w SET absent_at = now WHERE w.in_line AND w.replica = ANY (dead);
+    UPDATE leases.waiters w SET absent_at = coalesce(leases.back_by(w, now), now) WHERE w.in_line AND w.replica = ANY (dead);
     DELETE FROM leases.replicas r WHERE r.replica = ANY (dead);
     RETURN '{}';
 END $$;

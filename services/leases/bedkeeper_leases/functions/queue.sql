@@ -174,7 +174,7 @@ BEGIN
     -- A waiter whose stream has just gone delays the next one no longer than it would have anyway.
     answer := leases.grant(
         offer, request, waiter.caller, waiter.sender->>'acted_by',
-        coalesce(waiter.absent_at, leases.confirm_deadline(now)), waiter.queued_at, now
+        coalesce(waiter.absent_at, leases.back_by(waiter, now), leases.confirm_deadline(now)), waiter.queued_at, now
     );
     -- This spares its stream a query. A notification holds under 8,000 bytes.
     news := 'granted ' || waiter.ticket || ' ' || (answer->'lease');
@@ -187,7 +187,7 @@ BEGIN
     PERFORM leases.take_out_of_line(waiter);
 END $$;
 
--- For a grant after a wait.
+-- For a grant after a wait, or at a reservation's start.
 CREATE FUNCTION leases.confirm_deadline(now timestamptz) RETURNS timestamptz
 LANGUAGE sql STABLE AS $$ SELECT now + interval '5 seconds' $$;
 

@@ -77,7 +77,7 @@ BEGIN
     IF waiter.offered IS NULL THEN
         UPDATE leases.waiters w
         SET in_line = true, absent_at = NULL, replica = command.replica, stream = command.stream, list_id = list,
-            request = waiter.request
+            request = waiter.request, is_detached = command.is_detached
         WHERE w.ticket = waiter.ticket;
         -- So that its waiters are passed over even if this replica dies before its first poll.
         INSERT INTO leases.replicas VALUES (command.replica, now, now) ON CONFLICT DO NOTHING;
@@ -98,11 +98,16 @@ LANGUAGE plpgsql AS $$
 DECLARE
     waiter leases.waiters := leases.find_waiter(sender.caller, command.waiter);
 BEGIN
-    UPDATE leases.waiters w SET absent_at = now + interval '2 seconds'
+    UPDATE leases.waiters w SET absent_at = greatest(now + interval '2 seconds', leases.back_by(w, now))
     WHERE w.ticket = waiter.ticket AND w.stream = command.stream;
     RETURN '{}';
 END $$;
 
+-- When the hub will have taken up a detached wait again, if it lost it now. Null for any other.
+CREATE FUNCTION leases.back_by(waiter leases.waiters, now timestamptz) RETURNS timestamptz
+LANGUAGE sql STABLE AS $$ SELECT CASE WHEN waiter.is_detached THEN now + interval '30 seconds' END $$;
+
+-- A run asks again for a grant that has ended unconfirmed, unless that ending has a reason.
 CREATE FUNCTION leases.leave(command leases.leave_command, sender leases.sender, now timestamptz) RETURNS jsonb
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -110,11 +115,11 @@ DECLARE
 BEGIN
     IF waiter.ticket IS NOT NULL THEN
         PERFORM leases.dequeue(waiter);
-        PERFORM leases.finish(l, 'END_CAUSE_ABANDONED', waiter.caller, NULL, now)
+        PERFORM leases.finish(l, 'END_CAUSE_ABANDONED', waiter.caller, 'its request was cancelled', now)
         FROM leases.leases l WHERE l.lease_id = waiter.offered;
     END IF;
     -- A wait that was granted at once never had a waiter.
-    PERFORM leases.finish(l, 'END_CAUSE_ABANDONED', sender.caller, NULL, now)
+    PERFORM leases.finish(l, 'END_CAUSE_ABANDONED', sender.caller, 'its request was cancelled', now)
     FROM leases.leases l
     WHERE l.run_id = command.run_id AND l.holder = sender.caller AND l.ended_at IS NULL AND l.confirm_by IS NOT NULL;
     IF command.undo IS NOT NULL THEN

@@ -31,8 +31,7 @@ class Queueing(Servicer):
             raise LimitExceeded(f"A wait lasts at most {_LONGEST_TIMEOUT.days} days. Give a shorter one.")
         command = acquire_command(request.acquire, caller, self._leases.confirm_within)
         await self._leases.members.catch_up(caller.user)
-        waiting = self._waits.wait(request.acquire, command, timeout, caller, is_shortlist=request.is_shortlist)
-        async with aclosing(waiting) as news:
+        async with aclosing(self._waits.wait(request, command, timeout, caller)) as news:
             async for each in news:
                 yield each
 

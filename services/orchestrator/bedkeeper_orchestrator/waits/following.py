@@ -30,6 +30,7 @@ from bedkeeper_common.call_subjects import subjects_of_error
 from bedkeeper_common.callers import Caller
 from bedkeeper_common.refusal_log import RefusalLog
 from bedkeeper_common.tasks import cancel_and_wait
+from bedkeeper_orchestrator.granting import Listener
 from bedkeeper_orchestrator.runs import Runs
 from bedkeeper_orchestrator.waits.store import WaitRow, WaitStore
 
@@ -45,7 +46,7 @@ class Attempt:
         self.waiter: Waiter | None = None
         # Set once it is in the queue or has ended.
         self.has_news = asyncio.Event()
-        self.task = asyncio.create_task(runs.start(request, caller, self._on_position))
+        self.task = asyncio.create_task(runs.start(request, caller, Listener(self._on_position, is_detached=True)))
         self.task.add_done_callback(lambda _: self.has_news.set())
 
     async def stop(self) -> None:
@@ -154,7 +155,7 @@ class Follower:
         if row.wait.acquire.tenure.purpose == PURPOSE_MAINTENANCE and not owner.has(FEATURE_MAINTENANCE):
             return NotAvailableToYou(f"{owner.name} no longer has the maintenance feature, so it got no bed.")
         # So late, the lease service would take the request for a new one, with a new deadline.
-        if time.monotonic() > overdue_at and not await self._runs.is_stored(UUID(row.wait.wait_id)):
+        if time.monotonic() > overdue_at and not await self._runs.has_answer(UUID(row.wait.wait_id), owner):
             waited = row.wait.acquire.wait.timeout.ToJsonString()
             return LeaseUnavailable("The wait ran out while the hub was down. Ask again.", waited=waited)
         return None

@@ -148,9 +148,14 @@ class WaitForLeaseRequest(_message.Message):
     ACQUIRE_FIELD_NUMBER: _builtins.int
     TIMEOUT_FIELD_NUMBER: _builtins.int
     IS_SHORTLIST_FIELD_NUMBER: _builtins.int
+    IS_DETACHED_FIELD_NUMBER: _builtins.int
     is_shortlist: _builtins.bool
     """The alternatives are only the best few. If none is free, or the request is in the queue already, it is refused and
     the queue is left as it is. Wait again with all of them.
+    """
+    is_detached: _builtins.bool
+    """The caller is a service that takes the wait up again after a crash. So it has 30 s to come back before it is passed
+    over, and as long to confirm its grant.
     """
     @_builtins.property
     def acquire(self) -> Global___AcquireLeaseRequest: ...
@@ -164,10 +169,11 @@ class WaitForLeaseRequest(_message.Message):
         acquire: Global___AcquireLeaseRequest | None = ...,
         timeout: _duration_pb2.Duration | None = ...,
         is_shortlist: _builtins.bool = ...,
+        is_detached: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["acquire", b"acquire", "timeout", b"timeout"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["acquire", b"acquire", "is_shortlist", b"is_shortlist", "timeout", b"timeout"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["acquire", b"acquire", "is_detached", b"is_detached", "is_shortlist", b"is_shortlist", "timeout", b"timeout"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

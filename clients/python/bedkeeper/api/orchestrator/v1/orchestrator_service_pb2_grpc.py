@@ -124,9 +124,10 @@ class OrchestratorServiceServicer(object):
         """Runs a workflow and stores its record. A refusal stores no run and holds nothing. The run id follows from the
         caller and the request_id, so a retry finishes or returns the first run and never holds a second bed.
         Reasons: NOT_FOUND, NO_MATCHING_BED, BUILD_MISMATCH, LEASE_UNAVAILABLE, ADDRESSES_EXHAUSTED, LEASE_TERM_EXCEEDED,
-        LEASE_EXPIRED (also: a retry came after the first try's grant had lapsed), FENCING_STALE, LEASE_STATE_CONFLICT,
-        UNDECLARED_LEASE, UNDER_MAINTENANCE, MANIFEST_CHANGED, KEY_FROZEN, JOB_CONFLICT, LIMIT_EXCEEDED (also: the caller
-        has stored too much). A run that changes nothing, such as a search, is deleted after seven days.
+        LEASE_EXPIRED (also: with no wait, a retry came after the first try's grant had lapsed), FENCING_STALE,
+        LEASE_STATE_CONFLICT, UNDECLARED_LEASE, UNDER_MAINTENANCE, MANIFEST_CHANGED, KEY_FROZEN, JOB_CONFLICT,
+        LIMIT_EXCEEDED (also: the caller has stored too much). A run that changes nothing, such as a search, is deleted
+        after seven days.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
