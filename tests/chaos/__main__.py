@@ -18,6 +18,7 @@ from bedkeeper.transport.program_setup import turn_off_grpc_fork_handlers
 from tests.chaos.checks import CHECKS, violations
 from tests.chaos.faults import draw
 from tests.chaos.history import History
+from tests.chaos.lab_host import HOSTED
 from tests.chaos.run import run
 from tests.chaos.stack import Stack
 from tests.support.postgres import reachable_folder
@@ -55,6 +56,13 @@ def main(
 
 def _report(history, found, seconds):
     print(f"\nSeed {history.seed}, {seconds:.0f} s, {len(history.events):,} lease events")
+    hosted = {call.tag for call in history.calls if call.action == "follow" and call.keys == [HOSTED]}
+    hosted_jobs = {call.job_id: call.action for call in history.calls if call.tag in hosted and call.run_id}
+    heard_by = {loss.user: loss.heard_by for loss in history.losses if loss.heard_by}
+
+    def answers(*actions):
+        return (f"{call.action} {call.error.lower() or 'ok'}" for call in history.calls if call.action in actions)
+
     for title, names in {
         "faults": (fault.kind for _, fault in history.faults),
         "calls": (call.action for call in history.calls),
@@ -75,6 +83,25 @@ def _report(history, found, seconds):
         "lease endings": (event.cause for event in history.events if event.kind == "ended"),
         "jobs": (job.outcome for job in history.jobs),
         "lines typed through logins": (holder for _, holder, _ in history.typed),
+        "lines typed on the console": (user for _, user, _ in history.console_lines),
+        "lines that the console showed": (holding.rpartition(" ")[2] for holding, _ in history.screens),
+        "jobs through the agent": (
+            f"{hosted_jobs[job.job_id]} {'succeeded' if job.succeeded else job.outcome}"
+            for job in history.jobs
+            if job.job_id in hosted_jobs
+        ),
+        "images and jobs' commands that reached the agent's device": (
+            each.way for each in history.arrivals if each.way
+        ),
+        "losses of rights": (loss.way for loss in history.losses if loss.heard_by),
+        "tries after a loss": (
+            call.action for call in history.calls if call.began > heard_by.get(call.actor, call.began)
+        ),
+        "pages": (call.error.lower() or call.keys[0] for call in history.calls if call.action == "view"),
+        "leases that pages showed as the user's": (call.keys[0] for call in history.calls for _ in call.leases_shown),
+        "forms": answers("post_book", "post_again", "post_release", "post_transfer"),
+        "sign-ins": (call.error.lower() or call.keys[0] for call in history.calls if call.action == "sign_in"),
+        "calls under sign-ins": answers("exec", "refresh", "sign_out"),
         "power cycles": (call.error.lower() or "ok" for call in history.calls if call.action == "cycle"),
         "steps of resets": (step for _, step, _ in history.resets),
         "changes of health": (event.kind for event in history.events if event.kind in ("unhealthy", "returned")),

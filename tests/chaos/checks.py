@@ -4,10 +4,11 @@ from collections import Counter, defaultdict
 from itertools import combinations, pairwise
 from math import inf
 
-from tests.chaos import request_checks
+from tests.chaos import access_checks, request_checks
+from tests.chaos.lab_host import HOSTED, SHELL
 
 NEVER_RAN = ("not_sent", "target_rejected", "proven_not_executed")
-SHELL_KEY = "bed/shell/lb0"
+SHELL_KEY = f"bed/{SHELL}/lb0"
 # An agent that cannot reach the hub does not hear of an unshare. This outlasts two of the longest faults.
 CUT_WITHIN_S = 30
 _TAKES, _GIVES_UP = ("granted", "resumed"), ("ended", "yielded")
@@ -121,7 +122,7 @@ def _is_due(ending, calls):
 
 
 def at_most_once(history):
-    for (tag, hardware), count in Counter((each.tag, each.hardware) for each in history.arrivals).items():
+    for (tag, hardware, _), count in Counter((each.tag, each.hardware, each.way) for each in history.arrivals).items():
         if count > 1:
             yield f"{hardware} heard {tag} {count} times."
 
@@ -173,17 +174,20 @@ def no_stale_command(history):
 
 def no_stale_session(history):
     """A line may reach the device just after its lease has ended, but never once the next holder has it."""
-    takers = [event for event in history.events if event.kind in (*_TAKES, "transferred") and SHELL_KEY in event.tokens]
-    shares = _shares(history)
-    for lease_id, user, at in history.typed:
-        taker = next((event for event in reversed(takers) if event.at <= at), None)
+    takers, key_of, shares = defaultdict(list), {}, _shares(history)
+    for event in (event for event in history.events if event.kind in (*_TAKES, "transferred")):
+        for key in event.tokens:
+            takers[key].append(event)
+            key_of[event.lease_id] = key
+    for lease_id, user, at in (*history.typed, *history.console_lines):
+        taker = next((event for event in reversed(takers[key_of.get(lease_id)]) if event.at <= at), None)
         ends = [until for since, until in shares[lease_id, user] if taker and taker.at <= since <= at]
         if taker is None or taker.lease_id != lease_id or not (taker.holder == user or ends):
             yield f"A line of {user} under {lease_id} arrived at {at:.3f}, after event {taker and taker.sequence}."
         elif taker.holder != user and at > max(ends) + CUT_WITHIN_S:
             yield f"A line of {user} under {lease_id} arrived {at - max(ends):.0f} s after the share had ended."
     for call in (call for call in history.calls if call.action == "old_login" and call.result):
-        yield f"{call.actor} got in under {call.lease_id}, with a login from before the unshare."
+        yield f"{call.actor} got in under {call.lease_id}, with a login that had been withdrawn."
 
 
 def _shares(history):
@@ -325,10 +329,14 @@ def works_again(history):
     """A lab that refused everything would pass all the other checks."""
     calls = list(history.calls)
     done = [call for call in calls if call.began > history.calm_since and not call.error]
-    for action in sorted({"book", "lock", "command", "submit", "publish", "queue"} - {call.action for call in done}):
+    wanted = {"book", "lock", "command", "submit", "publish", "queue", "post_book", "view", "sign_in"}
+    for action in sorted(wanted - {call.action for call in done}):
         yield f"No {action} has succeeded since the faults stopped."
-    if not any(call.action == "session" and call.result for call in done):
-        yield "No login has reached its device since the faults stopped."
+    for way in sorted({"session", "console"} - {call.action for call in done if call.result}):
+        yield f"No {way} has reached its device since the faults stopped."
+    hosted = {call.tag for call in done if call.has_succeeded and call.keys == [HOSTED]}
+    for action in sorted({"submit", "upgrade"} - {call.action for call in calls if call.tag in hosted}):
+        yield f"No {action} has succeeded through the agent since the faults stopped."
     for key in sorted(set(history.reset_keys) - {key for call in done if call.action == "look" for key in call.keys}):
         yield f"Nobody has been on {key} since the faults stopped."
     if not any(each.state == "started" and each.closed_at > history.calm_since for each in history.reservations):
@@ -336,6 +344,19 @@ def works_again(history):
     rigs = {rig for call in calls if call.action == "follow" for rig in call.keys}
     for rig in sorted(rigs - {rig for call in done if call.result == "accepted" for rig in call.keys}):
         yield f"No job has run on {rig} since the faults stopped."
+
+
+def slow_work_is_done(history):
+    """What takes too long to wait for after the faults must have been done at some time in the run."""
+    done = [call for call in list(history.calls) if not call.error]
+    if not any(loss.heard_by for loss in history.losses):
+        yield "Nobody has lost their rights for long enough to check it."
+    for where in sorted({"board", "ci", "terminal"} - {call.keys[0] for call in done if call.action == "sign_in"}):
+        yield f"No sign-in has succeeded by the way {where!r}."
+    if not any(call.action == "exec" for call in done):
+        yield "No command has held a bed under a sign-in."
+    if not any(call.leases_shown for call in done):
+        yield "No page has shown anyone a lease of theirs."
 
 
 def comes_to_rest(history):
@@ -379,7 +400,13 @@ CHECKS = (
     request_checks.acting_is_on_record,
     request_checks.no_notice_is_lost,
     request_checks.files_come_back,
+    request_checks.images_arrive_whole,
+    access_checks.lost_rights_stay_lost,
+    access_checks.consoles_keep_holders_apart,
+    access_checks.the_board_is_true,
+    access_checks.sign_ins_last_and_end,
     works_again,
+    slow_work_is_done,
     comes_to_rest,
     nothing_breaks,
 )

@@ -8,20 +8,32 @@ from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from math import inf
 
 from bedkeeper_launcher.plan import HUB_SERVICES
-from tests.chaos.stack import APPLIANCES
+from tests.chaos.lab_host import APPLIANCES, HOSTED
 from tests.support.jobs import tool_of
 
 _SUBMITS = ("case_submit", "change_apply")
 # Those that hold the most promises are drawn the most.
-_SERVICES = (*HUB_SERVICES, "orchestrator", "leases", "leases", "dispatch", "broker")
-_OF_SERVICES = ("kill", "kill", "pause")
-_OF_LINKS = ("drop_replies", "delay_replies", "deliver_late", "deliver_late")
+_SERVICES = (*HUB_SERVICES, "orchestrator", "leases", "leases", "dispatch", "broker", "board")
+_OF_SERVICES = ("kill", "pause")
+_OF_LINKS = ("drop_replies", "delay_replies", "deliver_late")
 _OF_GATEWAYS = ("restart_gateway", "skew_clock", "drop_receipt", "submit_late", "cut_download")
-_OF_POSTGRES = ("crash_postgres", "fail_over")
-_OF_DEVICES = ("device_off", "device_hangs", "fail_reset")
-KINDS = (*_OF_SERVICES, *_OF_LINKS, *_OF_GATEWAYS, *_OF_POSTGRES, *_OF_DEVICES, "kill_in_reset", "webhook_fails")
+_VICTIMS = {
+    **dict.fromkeys(_OF_SERVICES, (*_SERVICES, "agent", "agent", "agent")),
+    **dict.fromkeys(_OF_LINKS, (*_SERVICES, "postgres")),
+    **dict.fromkeys(("crash_postgres", "fail_over"), ("postgres",)),
+    **dict.fromkeys(("device_off", "device_hangs"), (*APPLIANCES, HOSTED)),
+    "fail_reset": APPLIANCES,
+    "kill_in_reset": ("agent", "agent", "leases", "orchestrator"),
+    "kill_in_job": ("agent", "dispatch", "gateway-adapter"),
+    "console_off": ("console",),
+    "provider_fails": ("provider",),
+    "webhook_fails": ("webhook",),
+}
+# A round has two of some.
+KINDS = (*_VICTIMS, "kill", "deliver_late", *_OF_GATEWAYS)
 
 
 @dataclass(frozen=True)
@@ -36,17 +48,19 @@ class Fault:
     at_a_submit: bool
     skew: float
 
+    @property
+    def holds_up_trust(self):
+        """Whether some service may not hear from identity meanwhile. The agent hears through the orchestrator."""
+        is_on_the_way = self.kind in _OF_LINKS and self.victim in ("identity", "orchestrator")
+        return is_on_the_way or self.kind == "pause" or self.victim in ("postgres", "agent")
+
 
 def draw(seed, count, rigs, *, longest=13, kinds=KINDS):
     """In rounds, each of which has every kind."""
     chance, faults = random.Random(seed), []
     while len(faults) < count:
         for kind in chance.sample(kinds, len(kinds)):
-            services = (*_SERVICES, "postgres") if kind in _OF_LINKS else (*_SERVICES, "agent", "agent", "agent")
-            victims = rigs if kind in _OF_GATEWAYS else APPLIANCES if kind in _OF_DEVICES else services
-            victims = ("agent", "agent", "leases", "orchestrator") if kind == "kill_in_reset" else victims
-            victims = ("webhook",) if kind == "webhook_fails" else victims
-            victim = "postgres" if kind in _OF_POSTGRES else chance.choice(victims)
+            victim = chance.choice(rigs if kind in _OF_GATEWAYS else _VICTIMS[kind])
             lasting = chance.uniform(longest / 2, longest) if chance.random() < 0.2 else chance.uniform(0.2, 2)
             faults.append(
                 Fault(
@@ -94,10 +108,16 @@ class Injector:
                 self._submitted.wait(3)
         with self._turns[fault.victim, fault.replica]:
             self._history.faults.append((time.time(), fault))
+            self._note_trust_held_up(fault, inf)
             if fault.kind in _OF_LINKS:
                 getattr(self._stack.relays[fault.victim, fault.replica], fault.kind)(fault.lasting)
             else:
                 getattr(self, f"_{fault.kind}")(fault)
+            self._note_trust_held_up(fault, time.time())
+
+    def _note_trust_held_up(self, fault, until):
+        if fault.holds_up_trust:
+            self._stack.trust_held_up_until[fault] = until
 
     def _kill(self, fault):
         process = self._stack.processes[fault.victim][fault.replica]
@@ -106,8 +126,14 @@ class Injector:
         process.start()
 
     def _kill_in_reset(self, fault):
-        known, give_up_at = len(self._stack.resets()), time.monotonic() + 5
-        while len(self._stack.resets()) == known and time.monotonic() < give_up_at:
+        self._kill_at_next(self._stack.host.resets, fault)
+
+    def _kill_in_job(self, fault):
+        self._kill_at_next(self._stack.host.arrivals, fault)
+
+    def _kill_at_next(self, notes, fault):
+        known, give_up_at = len(notes()), time.monotonic() + 5
+        while len(notes()) == known and time.monotonic() < give_up_at:
             time.sleep(0.02)
         self._kill(fault)
 
@@ -119,7 +145,15 @@ class Injector:
         self._stack.relays[fault.victim, 0].hang(8 + fault.lasting)
 
     def _fail_reset(self, fault):
-        (self._stack.appliances[fault.victim].home / "fail").touch()
+        (self._stack.host.devices[fault.victim].home / "fail").touch()
+
+    def _console_off(self, fault):
+        self._stack.relays["console", 0].switch_off(fault.lasting)
+
+    def _provider_fails(self, fault):
+        self._stack.provider.control(fault="hang" if fault.skew > 0 else "drop")
+        time.sleep(fault.lasting)
+        self._stack.provider.control(fault=None)
 
     def _pause(self, fault):
         process = self._stack.processes[fault.victim][fault.replica].popen

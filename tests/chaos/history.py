@@ -27,9 +27,13 @@ class Call:
     wait_id: str = ""
     # An instrument's reply, a job's outcome, a wait's state, a file's digest, or what a holder found on its device.
     result: str = ""
+    # Whether the job that it followed did.
+    has_succeeded: bool = False
     # How many beds it asked for, and the first names of those that would do, if not all would.
     bed_count: int = 0
     beds_allowed: list = field(default_factory=list)
+    # Those that a page said were its user's.
+    leases_shown: list = field(default_factory=list)
 
 
 @dataclass
@@ -108,6 +112,21 @@ class Arrival:
     hardware: str
     # None if the device notes no time.
     at: float | None = None
+    # "login" for a command that a job sent through its login, and "image" for an install from a file.
+    way: str = ""
+    # Of the image.
+    digest: str = ""
+
+
+@dataclass
+class Loss:
+    """Of a user's tokens or rights."""
+
+    user: str
+    way: str
+    at: float
+    # When every service must have heard of it. 0 if the run ended first.
+    heard_by: float = 0
 
 
 @dataclass
@@ -142,9 +161,16 @@ class History:
     events: list = field(default_factory=list)
     # The sequence, kind and lease of each event that a watcher was given.
     watched: list = field(default_factory=list)
+    # When it was given each.
+    watched_at: list = field(default_factory=list)
     arrivals: list = field(default_factory=list)
     # The lease, the user and the time of each line that a login brought to its device.
     typed: list = field(default_factory=list)
+    # The same for the console, with the time at which each was sent.
+    console_lines: list = field(default_factory=list)
+    # The lease with its holder, and each line that the console showed to them or their colleague.
+    screens: list = field(default_factory=list)
+    losses: list = field(default_factory=list)
     # "off" or "on", and the time, of each command that the login bed's outlet got.
     switchings: list = field(default_factory=list)
     # The key, "began" or "done", and the time of each step of a reset, as its device noted it.

@@ -14,7 +14,7 @@ _NOTICES_OF_KEYS = {"frozen": "bed_frozen", "unhealthy": "bed_unhealthy", "repor
 def grants_are_as_asked(history):
     """A lease's note is the tag of the request for it."""
     grants = _confirmed_grants(history)
-    for call in (call for call in history.calls if call.action in ("book", "lock", "queue")):
+    for call in (call for call in history.calls if call.action in ("book", "lock", "queue", "post_book")):
         if "another call of yours" in call.message:
             yield f"{call.tag} was told that it had been withdrawn, which nobody did."
         if len(grants[call.tag]) > 1:
@@ -30,7 +30,7 @@ def grants_are_as_asked(history):
 
 
 def waits_are_kept(history):
-    """A cancel may overtake a grant, whose booking must then be given back."""
+    """A cancel or the loss of a right may overtake a grant, whose booking must then be given back."""
     by_id, by_tag = {each.wait_id: each for each in history.waits}, {each.tag: each for each in history.waits}
     for call in history.calls:
         if call.wait_id and call.wait_id not in by_id:
@@ -46,7 +46,8 @@ def waits_are_kept(history):
         leases = {event.lease_id for event in grants[wait.tag]}
         if wait.state == "granted" and wait.lease_id not in leases:
             yield f"Wait {wait.wait_id} names {wait.lease_id}, which was not granted to it."
-        if wait.state != "granted" and (leases - ended if wait.state == "cancelled" else leases):
+        is_overtaken = wait.state == "cancelled" or any(loss.user == wait.owner for loss in history.losses)
+        if wait.state != "granted" and (leases - ended if is_overtaken else leases):
             yield f"Wait {wait.wait_id} is {wait.state}, and has had a booking."
         if wait.state == "timed_out" and wait.ended_at < wait.deadline:
             yield f"Wait {wait.wait_id} timed out {wait.deadline - wait.ended_at:.3f} s early."
@@ -108,6 +109,18 @@ def files_come_back(history):
                 job = jobs[job.next_job_id]
             if job.succeeded and job.capture != capture_digest(call.tag):
                 yield f"The hub lacks the file that {call.tag} wrote: {job.capture}."
+
+
+def images_arrive_whole(history):
+    for arrival in (each for each in history.arrivals if each.way == "image"):
+        if arrival.digest != hashlib.sha256(image_of(arrival.tag)).hexdigest():
+            yield f"{arrival.hardware} installed {arrival.tag} from another file than was sent: {arrival.digest}."
+
+
+def image_of(tag):
+    """One in five travels in two parts."""
+    chance = random.Random(tag)
+    return chance.randbytes(4_300_000 if chance.random() < 0.2 else 100_000)
 
 
 def capture_digest(tag):

@@ -1,7 +1,6 @@
 """One run: the work and the faults together, then quiet, then what the lab has kept."""
 
 import json
-import threading
 import time
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
@@ -16,16 +15,18 @@ from bedkeeper.errors import Incomplete, NotFound
 from tests.chaos import checks
 from tests.chaos.faults import Injector
 from tests.chaos.history import Event, Job, Notice, Reservation, Wait
+from tests.chaos.lab_host import APPLIANCES
 from tests.chaos.request_checks import CAPTURE, PORTAL, no_notice_is_lost
-from tests.chaos.stack import TEAM, TEAM_LIMIT
+from tests.chaos.stack import PEOPLE, TEAM, TEAM_LIMIT
 from tests.chaos.work import admin as admins
-from tests.chaos.work import beds, jobs, logins
+from tests.chaos.work import beds, board, jobs, leaving, logins, signing_in
 from tests.chaos.work.user import User, seconds_of
 from tests.support.jobs import outcome
 from tests.support.lab import Shell
 from tests.support.postgres import query
 
-_REST_WITHIN_S = 90
+# A submit that an agent never got is proven lost only at its deadline, two minutes later.
+_REST_WITHIN_S = 180
 # On a starved machine, faults join into outages of minutes. A user who gave up on a release would leave a booking.
 _RETRY_FOR = "15m"
 # A command whose answer was lost is retried for all this time if its instrument has been renamed since.
@@ -36,11 +37,12 @@ _TEAM_TASKS = (beds.reserve, beds.reserve, beds.crowd, beds.crowd)
 _TASKS = (
     *(beds.book, beds.book, beds.hold, beds.hold, beds.maintain, beds.transfer, beds.gather, beds.queue, beds.queue),
     *(beds.lock, beds.lock, beds.measure, beds.hurry, jobs.run_job, jobs.run_job, jobs.run_job),
-    *(logins.log_in, logins.log_in, logins.soil, logins.soil, *_TEAM_TASKS),
+    *(logins.log_in, logins.log_in, logins.soil, logins.soil, *_TEAM_TASKS, jobs.use_agent, board.browse),
 )
-_SHARING_TASKS = (beds.book, jobs.run_job, logins.log_in)
+_SIGN_IN_TASKS = (signing_in.as_person, board.browse_signed_in, signing_in.as_ci_job)
+_SHARING_TASKS = (beds.book, jobs.run_job, jobs.use_agent, logins.log_in)
 # The first user of each works through the portal.
-_PORTAL_TASKS = (*_SHARING_TASKS, beds.hold, beds.queue, beds.reserve)
+_PORTAL_TASKS = (beds.book, jobs.run_job, logins.log_in, beds.hold, beds.queue, beds.reserve)
 _EVENTS = """
     SELECT e.sequence, extract(epoch FROM e.at)::float8, lower(substr(e.kind::text, 12)),
         coalesce(e.lease_id::text, ''),
@@ -63,9 +65,9 @@ _KEYS_LEFT = """
 
 def run(stack, history, faults, tell=lambda _: None):
     """Fills the history."""
-    history.reset_keys = [f"bed/{name}/lb0" for name in stack.appliances]
-    stop, history.is_synchronous = threading.Event(), stack.is_synchronous
-    with ExitStack() as clients, ThreadPoolExecutor(len(_TASKS) + 4) as threads:
+    history.reset_keys = [f"bed/{name}/lb0" for name in APPLIANCES]
+    history.is_synchronous = stack.is_synchronous
+    with ExitStack() as clients, ThreadPoolExecutor(2 * len(_TASKS)) as threads:
 
         def user(name, shell, **options):
             lab = clients.enter_context(shell.client(**{"retry_for": _RETRY_FOR} | options))
@@ -75,21 +77,25 @@ def run(stack, history, faults, tell=lambda _: None):
         admin = user("admin", stack.admin)
         tasks = [(admin, admins.administer), *_staff(stack, history, admin.lab, user)]
         watching = threads.submit(admins.watch, admin)
-        work = [threads.submit(each.keep_doing, task, stop) for each, task in tasks]
+        work = [threads.submit(each.keep_doing, task) for each, task in tasks]
         try:
             Injector(stack, history).inject(faults, tell)
             history.calm_since = time.time()
-            while any(checks.works_again(history)) and time.time() < history.calm_since + _REST_WITHIN_S:
+            while _is_work_missing(history) and time.time() < history.calm_since + _REST_WITHIN_S:
                 time.sleep(0.5)
                 _read_reservations(admin.lab, history)
         finally:
-            stop.set()
+            stack.is_over.set()
             admin.lab.reopen(reason="the run is over")
             admin.lab.release(admin.lab.leases.lock("the-end", note="the end"))
         for each in (*work, watching):
             each.result()
         _await_rest(stack, admin.lab, history)
         _collect(stack, admin.lab, history)
+
+
+def _is_work_missing(history):
+    return any(checks.works_again(history)) or any(checks.slow_work_is_done(history))
 
 
 def _staff(stack, history, admin, user):
@@ -117,7 +123,12 @@ def _staff(stack, history, admin, user):
             each.colleague = user(f"{name}mate", add(f"{name}mate"))
         staff.append((each, task))
     admin.users.update(PORTAL, acts_for=history.represented)
-    return [*staff, (user("publisher", add("publisher", admin=True, features=None)), admins.publish)]
+    add("ci")
+    for name, task in zip((*PEOPLE, "ci"), _SIGN_IN_TASKS, strict=True):
+        staff.append((User(name, None, None, stack, history), task))
+    for name, task in (("publisher", admins.publish), ("warden", leaving.shut_out)):
+        staff.append((user(name, add(name, admin=True, features=None)), task))
+    return staff
 
 
 def _await_rest(stack, admin, history):
@@ -159,8 +170,10 @@ def _reservation(found):
 
 
 def _collect(stack, admin, history):
-    history.arrivals, history.typed, history.switchings = stack.arrivals(), stack.typed_lines(), stack.switchings()
-    history.resets = stack.resets()  # Before the events, so that each one's cause is among those.
+    host = stack.host
+    history.arrivals, history.typed, history.switchings = stack.arrivals(), host.typed_lines(), host.switchings()
+    history.console_lines = list(host.console_lines)
+    history.resets = host.resets()  # Before the events, so that each one's cause is among those.
     history.events = [Event(*row[:4], json.loads(row[4]), *row[5:]) for row in query(stack.database_url, _EVENTS)]
     history.hardware = {key: stack.hardware_of(key) for event in history.events for key in event.tokens}
     history.runs = [run.run_id for run in admin.runs()]

@@ -1,14 +1,14 @@
 """The lab under test: two replicas of each hub service, a broker, gateways and PostgreSQL, each behind a relay.
 
-PostgreSQL has a standby, for which each commit waits. An agent reaches the hub through the same relays.
+Each commit waits for a standby. An agent and the board reach the hub through the same relays.
 """
 
 import json
 import shutil
+import threading
 import time
 from contextlib import suppress
 from itertools import count
-from types import SimpleNamespace
 
 import psutil
 import yaml
@@ -21,43 +21,34 @@ from bedkeeper_simulation.devices import commands_heard
 from bedkeeper_simulation.instruments import Scpi, on_socket
 from bedkeeper_simulation.proxy import proxy_to
 from tests.chaos.history import Arrival
+from tests.chaos.lab_host import LabHost
 from tests.chaos.relay import relaying
 from tests.support.booking import bed, device, manifest_of
 from tests.support.containers import Container, Deployment
 from tests.support.gateway import running_gateway
-from tests.support.logins import entry_of, give_access
-from tests.support.openssh import running_sshd
 from tests.support.postgres import hasten_logins, query
+from tests.support.provider import running_provider
 from tests.support.receivers import SECRET, running_webhook
 from tests.support.standby import await_replay, promote, start_standby
 from tests.support.waiting import wait_until
 
 _SUPPLIES = ("psu0", "psu1", "psu2")
 METER = "shared/dmm"
-SHELL = "shell"
 # Beds that one team reserves and books, and of which it may have only so many at once.
 SLOTS, TEAM, TEAM_LIMIT = ("slot0", "slot1", "slot2", "slot3"), "planners", 2
 # The slots share it, and it has two free addresses. Nothing connects to it.
 SUBNET = "198.51.100.0/29"
-# Beds whose one device is real OpenSSH, with a reset. Each holder leaves the file `dirt` there.
-APPLIANCES = ("appliance0", "appliance1")
-_RESET = """
-    echo began $(date +%s.%N) >> resets
-    sleep 0.4
-    if rm fail 2> /dev/null; then exit 1; fi
-    rm -f dirt
-    echo done $(date +%s.%N) >> resets
-"""
-# The power program of the bed SHELL.
-_OUTLET = """#!/bin/sh
-if [ $1 = status ]; then tail -n 1 switched | cut -d ' ' -f 1; exit; fi
-sleep 0.2
-echo $1 $(date +%s.%N) >> switched
-"""
+# Beds that a user who is about to lose their rights holds by heartbeat, and reserves.
+PERCH, LATER = "perch", "later"
+# Beds for the board's users, and for those who sign in.
+KIOSKS = ("kiosk0", "kiosk1")
+# Those who have an account at the provider.
+PEOPLE = ("dana", "erin")
+TTL_S, TOKEN_LIFETIME_S = 4, 10
 _RIG = {"lb0": ("load-balancer", "R1", [])}
 # Short, so that faults of a few seconds outlast them.
 _PACE = {
-    "LEASE_TERMS": '{"": {"ttl": "4s", "grace": "1s"}}',
+    "LEASE_TERMS": json.dumps({"": {"ttl": f"{TTL_S}s", "grace": "1s"}}),
     "CONFIRM_WITHIN": "8s",
     "JOB_READ_EVERY": "0.3s",
     "JOB_CLAIM_FOR": "2s",
@@ -74,11 +65,15 @@ class Stack(Deployment):
         # As the first manifest declares them. Later ones call a supply by its first name, a hyphen and more.
         self.supplies, self.benches = {}, []
         self._primary_folder, self._standbys = folder, count()
-        self.relays, self.gateways, self.proxies, self.appliances = {}, {}, {}, {}
+        self.relays, self.gateways, self.proxies = {}, {}, {}
         self.cluster = Cluster(folder, folder / "postgres.log", _POSTGRES)
         # Each bundle adds a line to it as it runs.
         self.ledger = folder / "ledger"
+        self.isolation = f'[isolation]\nwritable = ["{self.ledger}"]'
         self._heard = []
+        # By each fault that may keep a service from hearing of a change of rights: when it ended, or infinity.
+        self.trust_held_up_until = {}
+        self.is_over = threading.Event()
 
     def address(self, name, port=7400):
         return ",".join(f"127.0.0.1:{self.relays[name, n].port}" for n in range(self.containers[name].replicas))
@@ -96,13 +91,18 @@ class Stack(Deployment):
             for n in range(self.containers[name].replicas):
                 self.relays[name, n] = relay_to(self.port(name, 7400, n))
         (self.folder / "secrets").mkdir()
+        self.relays["board", 0] = relay_to(self.port("board", 7400))
+        self.board = f"http://127.0.0.1:{self.relays['board', 0].port}"
+        self._start_provider()
         self.sign_in(tokens.for_admin(self.database_url))
         for name, container in self.containers.items():
             container.env = {f"BEDKEEPER_{each}": value for each, value in self._settings(name).items()}
             self.start(name)
+        settings = {"BEDKEEPER_LISTEN": "0.0.0.0:7400", "BEDKEEPER_ADDRESS": self.address("orchestrator")}
+        self.containers["board"] = Container("board", ["serve", "board"], settings)
+        self.start("board")
         for rig in rigs:
-            shown = f'[isolation]\nwritable = ["{self.ledger}"]'
-            self.gateways[rig] = gateway = self.enter_context(running_gateway(shown, name=rig, wanted=_RIG))
+            self.gateways[rig] = gateway = self.enter_context(running_gateway(self.isolation, name=rig, wanted=_RIG))
             self.proxies[rig] = self.enter_context(proxy_to(gateway.url))
             (self.folder / "secrets" / f"{rig}-gateway").write_text(gateway.key)
         for process in self.every_process():
@@ -111,7 +111,8 @@ class Stack(Deployment):
         self.ledger.chmod(0o666)
         self.webhook = self.enter_context(running_webhook())
         self._furnish()
-        self._start_agent(relay_to)
+        self.host = LabHost(self, relay_to)
+        self.host.start()
 
     def every_process(self):
         return [process for replicas in self.processes.values() for process in replicas]
@@ -152,57 +153,16 @@ class Stack(Deployment):
             for command in commands_heard(gateway.bed.device("lb0"))
             if command.startswith("install")
         ]
-        return self._heard + installed + [Arrival(tag, f"bed/{rig}/lb0", float(at)) for tag, rig, at in ran]
+        ran = [Arrival(tag, f"bed/{bed}/lb0", float(at)) for tag, bed, at in ran]
+        return self._heard + installed + ran + self.host.arrivals()
 
-    def typed_lines(self):
-        typed = self._sshd.home / "typed"
-        lines = typed.read_text().splitlines() if typed.exists() else []
-        return [(lease_id, holder, float(at)) for lease_id, holder, at in map(str.split, lines)]
-
-    def switchings(self):
-        return [(state, float(at)) for state, at in map(str.split, self._switched.read_text().splitlines())]
-
-    def resets(self):
-        return [
-            (f"bed/{name}/lb0", step, float(at))
-            for name, sshd in self.appliances.items()
-            for step, at in map(str.split, (sshd.home / "resets").read_text().splitlines())
-        ]
-
-    def _appliance(self, name, relay_to):
-        self.appliances[name] = sshd = self.enter_context(running_sshd())
-        self.relays[name, 0] = relay = relay_to(sshd.port)
-        (sshd.home / "reset").write_text(_RESET)
-        (sshd.home / "resets").touch()
-        (sshd.home / "resets").chmod(0o666)
-        entry = entry_of(sshd, type="appliance", reset=["sh reset"], check_time_limit="3s", reset_time_limit="6s")
-        entry["ssh"] |= {"port": relay.port, "secret": name}
-        return {"name": name, "agent": "host", "devices": [entry]}
-
-    def _start_agent(self, relay_to):
-        """It serves the appliances, and the bed SHELL, whose one device is real OpenSSH too."""
-        self._sshd = self.enter_context(running_sshd())
-        workstation = entry_of(self._sshd, type="workstation", power={"program": "outlet", "off_time": "0.5s"})
-        served = [{"name": SHELL, "agent": "host", "devices": [workstation]}]
-        served += [self._appliance(name, relay_to) for name in APPLIANCES]
-        self.agent = SimpleNamespace(name="host", state=self.folder / "agent")
-        with self.admin.client(retry_for="1m") as admin:
-            beds = json.loads(admin.documents.get("beds").content)
-            admin.documents.put("beds", json.dumps(beds | {"beds": [*beds["beds"], *served]}).encode())
-        code = self.admin.json("agent", "add", "host")["join_code"]
-        arguments = ["agent", "run", "--state", str(self.agent.state), "--port", "0", "--join", code]
-        settings = {"BEDKEEPER_RUN_BROKER": "false", "BEDKEEPER_CHECK_INTERVAL": "3s"}
-        self.containers["agent"] = Container("agent", arguments, settings)
-        [process] = self.start("agent")
-        process.await_words()
-        del process.command[-2:]
-        (programs := self.agent.state / "power-programs").mkdir(exist_ok=True)
-        (programs / "outlet").write_text(_OUTLET)
-        (programs / "outlet").chmod(0o755)
-        self._switched = programs / "switched"
-        self._switched.touch()
-        secrets = {name: sshd.key.read_bytes() for name, sshd in (self.appliances | {"lab-key": self._sshd}).items()}
-        give_access(self.agent, served, secrets)
+    def _start_provider(self):
+        self.provider = self.enter_context(running_provider())
+        self.provider.control(redirect=f"{self.board}/signed-in")
+        for name in PEOPLE:
+            self.provider.set_account(name, name, "firmware")
+        self._sign_in_file = self.provider.sign_in_file(self.folder, board_url=self.board)
+        self._sign_in_file.write_text(f"{self._sign_in_file.read_text()}token_lifetime: {TOKEN_LIFETIME_S}s\n")
 
     def _add_standby(self):
         folder, self._standby_port = self.folder / f"standby{(n := next(self._standbys))}", self.port("standby", n)
@@ -228,7 +188,9 @@ class Stack(Deployment):
         settings |= {f"{each.upper().replace('-', '_')}_ADDRESS": self.address(each) for each in HUB_SERVICES}
         if name == "broker":
             return settings | {"SERVICE_TOKEN": tokens.for_broker(self.database_url, "rack")}
-        return settings | ({} if name == "identity" else {"SERVICE_TOKEN": tokens.for_service(self.database_url, name)})
+        if name == "identity":
+            return settings | {"SIGN_IN_FILE": str(self._sign_in_file)}
+        return settings | {"SERVICE_TOKEN": tokens.for_service(self.database_url, name)}
 
     def _instrument(self, name, kind, hardware, **fields):
         def hear(command):
@@ -247,6 +209,7 @@ class Stack(Deployment):
             admin.destinations.put("hook", self.webhook.url, secret=SECRET)
             beds = [bed(*each, labels={"size": str(n)}) for n, each in enumerate(benches.items())]
             beds += [bed(name, device("jig0", "jig", ipv4=[f"198.51.100.{n}/29"])) for n, name in enumerate(SLOTS, 1)]
+            beds += [bed(name, device("stool0", "stool")) for name in (PERCH, LATER, *KIOSKS)]
             admin.documents.put("beds", manifest_of(*beds, shared=[meter]))
             policy = {"schema": "lab-policy@1", "limits": [{"team": TEAM, "beds": TEAM_LIMIT}]}
             admin.documents.put("policy", json.dumps(policy).encode())

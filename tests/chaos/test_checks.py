@@ -1,16 +1,18 @@
 """Each check rejects a history that is known to be bad, and that differs from a good one in one thing."""
 
+import hashlib
 from dataclasses import replace
 
 import pytest
 
 from tests.chaos.checks import CHECKS, SHELL_KEY, violations
 from tests.chaos.faults import KINDS, draw
-from tests.chaos.history import Arrival, Call, Event, History, Job, Notice, Reservation, Wait
-from tests.chaos.request_checks import capture_digest
+from tests.chaos.history import Arrival, Call, Event, History, Job, Loss, Notice, Reservation, Wait
+from tests.chaos.request_checks import capture_digest, image_of
 
 KEY, RENAMED, WASHED = "bed/one/psu", "bed/uno/supply", "bed/two/washed"
 SLOT, PAIR = "bed/slot/jig", {"bed/left/psu": 1, "bed/right-2/psu": 1}
+HOSTED, DESK, KIOSK = "bed/hosted/lb0", "bed/desk/lb0", "bed/kiosk/stool"
 
 
 def good():
@@ -18,6 +20,7 @@ def good():
 
     The reset after Gus's lease fails, and is sent again when an admin asks. Ida uses the gap before Jo's reservation.
     The portal waits for two beds for Lu, who shares them with Mo for a time. Fay shares her login bed with Ned.
+    Oz installs an image and runs a job through the agent. Pia is disabled. Quin books on the board, and releases.
     """
     events = [
         Event(1, 1, "granted", "A", {KEY: 1}, holder="ann"),
@@ -44,6 +47,10 @@ def good():
         Event(22, 74, "unshared", "M", PAIR, holder="lu"),
         Event(23, 74, "shared", "F", {SHELL_KEY: 2}, holder="fay", colleagues=["ned"]),
         Event(24, 75, "unshared", "F", {SHELL_KEY: 2}, holder="fay"),
+        Event(25, 76, "granted", "O", {HOSTED: 1}, holder="oz"),
+        Event(26, 77, "granted", "P", {DESK: 1}, holder="pia"),
+        Event(27, 78, "granted", "Q", {KIOSK: 1}, holder="quin", note="f1", expires_at=99),
+        Event(28, 82, "ended", "Q", {KIOSK: 1}, holder="quin", cause="released"),
     ]
     calls = [
         Call("ann", "book", 0, 2, tag="b1", lease_id="A", keys=[KEY], run_id="r1", expires_at=100),
@@ -73,14 +80,39 @@ def good():
         Call("bob", "download", 20, 21, tag="j1", result=capture_digest("j1")),
         Call("bob", "output", 21, 22, tag="j1", result="j1"),
         Call("eve", "cycle", 22, 26, lease_id="E", result="on"),
+        Call("oz", "upgrade", 76, 77, tag="u1", lease_id="O"),
+        Call("oz", "follow", 77, 79, tag="u1", keys=["hosted"], result="accepted", has_succeeded=True),
+        Call("oz", "submit", 79, 80, tag="j2", lease_id="O"),
+        Call("oz", "follow", 80, 82, tag="j2", keys=["hosted"], result="accepted", has_succeeded=True),
+        Call("pia", "extend", 85, 91, lease_id="P"),
+        Call("pia", "get_login", 91, 92, "UNAUTHENTICATED", lease_id="P"),
+        Call("eve", "console", 22, 23, result="typed"),
+        Call("quin", "post_book", 77, 79, tag="f1", bed_count=1),
+        Call("quin", "view", 82.5, 84, keys=["/bed"], leases_shown=["Q"]),
+        Call("quin", "post_release", 81, 83, lease_id="Q"),
+        Call("quin", "view", 78.5, 80, keys=["/"], result="nothing"),
+        *(Call(way, "sign_in", 1, 2, tag=way, keys=[way], result=way) for way in ("board", "terminal", "ci")),
+        Call("ci", "exec", 2, 3),
+        Call("ci", "refresh", 3, 4, tag="ci", result="ci"),
+        Call("ci", "sign_out", 5, 6, tag="ci"),
+        Call("ci", "refresh", 7, 8, "UNAUTHENTICATED", tag="ci"),
+        Call("board", "refresh", 7, 8, "UNAUTHENTICATED", "The provider refuses it.", tag="board"),
     ]
     return History(
         hardware={RENAMED: KEY},
         calls=calls,
         events=events,
-        watched=[(event.sequence, event.kind, event.lease_id) for event in events[:4]],
-        arrivals=[Arrival("c1", KEY, 4), Arrival("j1", KEY, 16), Arrival("c3", "bed/left/psu", 74.5)],
-        typed=[("E", "eve", 22), ("E", "eve", 25), ("F", "fay", 32), ("F", "ned", 75.5)],
+        watched=[(event.sequence, event.kind, event.lease_id) for event in events],
+        watched_at=[event.at + 1 for event in events[:-1]] + [90],
+        arrivals=[
+            *(Arrival("c1", KEY, 4), Arrival("j1", KEY, 16), Arrival("c3", "bed/left/psu", 74.5)),
+            Arrival("u1", HOSTED, 78, "image", hashlib.sha256(image_of("u1")).hexdigest()),
+            *(Arrival("j2", HOSTED, 80.5), Arrival("j2", HOSTED, 81, "login")),
+        ],
+        typed=[("E", "eve", 22), ("E", "eve", 25), ("F", "fay", 32), ("F", "ned", 75.5), ("P", "pia", 89)],
+        console_lines=[("E", "eve", 22), ("E", "eve", 23), ("F", "fay", 31)],
+        screens=[("E of eve", "first"), ("E of eve", "first"), ("F of fay", "second")],
+        losses=[Loss("pia", "disabled", 80, 90), Loss("oz", "revoked", 70)],
         switchings=[("off", 23), ("on", 25)],
         resets=[(WASHED, "began", 43), (WASHED, "began", 47), (WASHED, "done", 48)],
         reset_keys=[WASHED],
@@ -175,7 +207,10 @@ BAD = {
         ("preempted for no reason", change("events", 5, cause="preempted")),
         ("lapsed for no reason", change("events", 5, cause="lapsed")),
     ],
-    "at_most_once": [("heard j1 2 times", also("arrivals", Arrival("j1", KEY, 17)))],
+    "at_most_once": [
+        ("heard j1 2 times", also("arrivals", Arrival("j1", KEY, 17))),
+        ("heard j2 2 times", also("arrivals", Arrival("j2", HOSTED, 82, "login"))),
+    ],
     "reports_are_true": [
         ("c1 was refused", change("calls", 1, error="UNAVAILABLE", is_refusal=True)),
         ("answered with 'c0'", change("calls", 1, result="c0")),
@@ -191,6 +226,7 @@ BAD = {
         ("of ned under F arrived at 73", also("typed", ("F", "ned", 73))),
         ("of mo under F", also("typed", ("F", "mo", 75))),
         ("31 s after the share had ended", also("typed", ("F", "ned", 106))),
+        ("of eve under E arrived at 32", also("console_lines", ("E", "eve", 32))),
         ("ned got in under F", change("calls", 21, result="typed")),
     ],
     "no_stale_command": [
@@ -240,6 +276,7 @@ BAD = {
     ],
     "grants_are_as_asked": [
         ("w1 was granted 2 leases", change("events", 0, note="w1")),
+        ("f1 was granted 2 leases", change("events", 0, note="f1")),
         ("w1 was refused (UNAVAILABLE)", change("calls", 18, error="UNAVAILABLE", is_refusal=True)),
         ("l1 was told that it had been withdrawn", change("calls", 10, message="by another call of yours.")),
         ("asked for 2 beds", change("events", 18, tokens={"bed/left/psu": 1})),
@@ -277,7 +314,46 @@ BAD = {
         ("has 'j1 j1' in place", change("calls", 23, result="j1 j1")),
         ("lacks the file that j1 wrote", change("jobs", 0, capture="")),
     ],
+    "images_arrive_whole": [("installed u1 from another file", change("arrivals", 3, digest="0" * 64))],
+    "lost_rights_stay_lost": [
+        ("their extend succeeded", change("calls", 29, began=90.5)),
+        ("their get_login succeeded", change("calls", 30, error="")),
+        ("event 26 grants them", change("events", 25, at=91)),
+        ("went on typing", also("typed", ("P", "pia", 91))),
+    ],
+    "consoles_keep_holders_apart": [
+        ("under E 2 times", also("console_lines", ("E", "eve", 23))),
+        ("'first' to E of eve, and to F of fay", also("screens", ("F of fay", "first"))),
+        ("'first' to E of eve, and to E of heir", also("screens", ("E of heir", "first"))),
+    ],
+    "the_board_is_true": [
+        ("that Q was theirs", change("calls", 33, began=83.5)),
+        ("that Q was theirs", lambda h: (without("calls", 34)(h), change("calls", 33, began=91, ended=92)(h))),
+        ("that Q was theirs", change("calls", 33, began=76, ended=77)),
+        ("that P was theirs", change("calls", 33, leases_shown=["P"])),
+        (
+            "that Q was theirs",
+            lambda h: (change("events", 27, kind="transferred", holder="heir")(h), change("calls", 33, began=83.5)(h)),
+        ),
+        ("that they held nothing, with Q", change("calls", 35, began=79.5)),
+    ],
+    "sign_ins_last_and_end": [
+        ("gave board the user admin", change("calls", 36, result="admin")),
+        ("ci gave a token after its sign-out", change("calls", 42, error="", result="ci")),
+        ("ci was acknowledged, and is gone", change("calls", 40, error="UNAUTHENTICATED")),
+        ("board was acknowledged, and is gone", change("calls", 43, message="The lab has no record of this sign-in.")),
+    ],
+    "slow_work_is_done": [
+        ("Nobody has lost their rights", without("losses", 0)),
+        ("by the way 'terminal'", without("calls", 37)),
+        ("No command has held", without("calls", 39)),
+        ("No page has shown", without("calls", 33)),
+    ],
     "works_again": [
+        ("No console has reached", change("calls", 31, result="")),
+        ("No upgrade has succeeded through the agent", change("calls", 26, has_succeeded=False)),
+        ("No submit has succeeded through the agent", change("calls", 28, has_succeeded=False)),
+        ("No post_book has succeeded", change("calls", 32, error="UNAVAILABLE")),
         ("No queue has succeeded", change("calls", 18, error="UNAVAILABLE")),
         ("No reservation has started", change("reservations", 1, state="missed")),
         ("Nobody has been on bed/two/washed", without("calls", 15)),

@@ -8,8 +8,9 @@ from bedkeeper.api.leases.v1.lease_pb2 import EventKind
 from bedkeeper.contract.enums import word_for
 from bedkeeper.contract.keys import bed_of
 from bedkeeper.errors import BedkeeperError, Refused
+from tests.chaos.lab_host import DESK, HOSTED, SHELL
 from tests.chaos.rewiring import benches_of, rewire
-from tests.chaos.stack import METER, SHELL
+from tests.chaos.stack import METER
 
 
 def publish(user):
@@ -39,7 +40,8 @@ def administer(user):
                 user.lab.jobs.dispose(job, "looked at the bed")
         elif job.HasField("doubt"):
             user.lab.jobs.resume(job)
-    states = list(user.lab.leases.key_states("bed/bench", "bed/appliance", f"bed/{SHELL}/", METER))
+    prefixes = (f"bed/{name}" for name in ("bench", "appliance", SHELL, HOSTED, DESK))
+    states = list(user.lab.leases.key_states(*prefixes, METER))
     for state in (each for each in states if each.condition.needs_maintainer and not each.condition.is_check_due):
         with user.call("check") as call:
             call.keys = [state.key]
@@ -62,5 +64,6 @@ def watch(user):
     with suppress(BedkeeperError, ValueError), closing(user.lab.leases.watch(after=0)) as events:
         for event in events:
             user.history.watched.append((event.sequence, word_for(EventKind, event.kind), event.lease.lease_id))
+            user.history.watched_at.append(time.time())
             if event.lease.note == "the end":
                 return

@@ -1,4 +1,4 @@
-"""The task that runs jobs and fetches their files."""
+"""Tasks that run jobs and fetch their files."""
 
 import hashlib
 import tempfile
@@ -9,7 +9,8 @@ from pathlib import Path
 from bedkeeper.api.dispatch.v1 import job_pb2
 from bedkeeper.errors import BedkeeperError
 from tests.chaos.checks import NEVER_RAN
-from tests.chaos.request_checks import CAPTURE, CAPTURE_BYTES
+from tests.chaos.lab_host import HOSTED
+from tests.chaos.request_checks import CAPTURE, CAPTURE_BYTES, image_of
 from tests.support.gateway import zipped
 from tests.support.jobs import outcome
 
@@ -23,17 +24,61 @@ def test_it(capfd):
         print("\\nTAG {tag}")
     time.sleep({seconds})
 """
+_LOGGING_IN = """
+import asyncio, asyncssh, json
+async def visit(login):
+    pinned = ([asyncssh.import_public_key(login["host_key"])], [], [])
+    own = dict(username=login["username"], password=login["password"], known_hosts=pinned)
+    async with asyncssh.connect(login["host"], login["port"], client_keys=None, config=None, **own) as ssh:
+        await ssh.run("echo {tag} $(date +%s.%N) >> visits; sleep 0.4", check=True)
+def test_logging_in():
+    asyncio.run(visit(json.loads(pathlib.Path(os.environ["BEDKEEPER_LOGINS"]).read_text())["lb0"]))
+"""
 
 
 def run_job(user):
+    rig = HOSTED if user.happens(0.1) else user.chance.choice(list(user.stack.gateways))
+    _run(user, rig, is_upgrade=user.happens(0.25))
+
+
+def use_agent(user):
+    for is_upgrade in (True, False):
+        with suppress(BedkeeperError):
+            _run(user, HOSTED, is_upgrade=is_upgrade)
+        if user.stack.is_over.wait(user.chance.uniform(0, 2)):
+            return
+
+
+def submit(user, rig, place):
+    """Gives the job and its tag."""
+    with user.call("submit", place.get("run") and place["run"].lease) as call:
+        fields = {"name": CAPTURE, "size": CAPTURE_BYTES, "seconds": user.chance.choice((0, 0, 1, 3))}
+        text = _BUNDLE + _LOGGING_IN * (rig == HOSTED)
+        text = text.format(ledger=str(user.stack.ledger), tag=call.tag, rig=rig, **fields)
+        job = user.lab.jobs.submit(zipped({"test_it.py": text}), request_id=call.tag, **place)
+        call.run_id, call.job_id = job.run_id, job.job_id
+    return job, call.tag
+
+
+def _upgrade(user, rig, place):
+    with user.call("upgrade", place.get("run") and place["run"].lease) as call, tempfile.TemporaryDirectory() as folder:
+        if image := Path(folder, "image.bin") if rig == HOSTED else None:
+            image.write_bytes(image_of(call.tag))
+        job = user.lab.jobs.upgrade(build=call.tag, image=image, request_id=call.tag, **place)
+        call.run_id, call.job_id = job.run_id, job.job_id
+    return job, call.tag
+
+
+def _run(user, rig, *, is_upgrade):
     """Some jobs wait in the hub's queue, and some are a colleague's, whose share may end under them."""
-    rig = user.chance.choice(list(user.stack.gateways))
     booking, owner = user.book(rig, "1h") if user.happens(0.35) else None, user
     try:
         if booking and user.happens(0.4):
             user.share(booking.lease)
             owner = user.colleague
-        job, tag = _start_job(owner, rig, booking)
+        place = {"bed": None, "run": booking} if booking else {"bed": rig, "wait": owner.patience()}
+        place |= {"detach": True, "wait": "10s"} if not booking and owner.happens(0.3) else {}
+        job, tag = (_upgrade if is_upgrade else submit)(owner, rig, place)
         if user.happens(0.15 if owner is user else 0.4):
             time.sleep(user.chance.uniform(0, 1.5))
             if owner is user:
@@ -62,21 +107,6 @@ def _fetch(user, job, tag):
         call.result = " ".join(line.removeprefix("TAG ") for line in lines if line.startswith("TAG "))
 
 
-def _start_job(user, rig, booking):
-    with user.call("upgrade" if user.happens(0.25) else "submit", booking and booking.lease) as call:
-        place = {"bed": None, "run": booking} if booking else {"bed": rig, "wait": user.patience()}
-        place |= {"detach": True, "wait": "10s"} if not booking and user.happens(0.3) else {}
-        if call.action == "upgrade":
-            job = user.lab.jobs.upgrade(build=call.tag, request_id=call.tag, **place)
-        else:
-            seconds = user.chance.choice((0, 0, 1, 3))
-            capture = {"name": CAPTURE, "size": CAPTURE_BYTES}
-            text = _BUNDLE.format(ledger=str(user.stack.ledger), tag=call.tag, rig=rig, seconds=seconds, **capture)
-            job = user.lab.jobs.submit(zipped({"test_it.py": text}), request_id=call.tag, **place)
-        call.run_id, call.job_id = job.run_id, job.job_id
-    return job, call.tag
-
-
 def _follow(user, job, tag, rig):
     with user.call("follow", tag=tag) as call:
         call.keys, deadline = [rig], time.monotonic() + 30
@@ -85,4 +115,5 @@ def _follow(user, job, tag, rig):
                 return job
             time.sleep(0.3)
         call.job_id, call.result = job.job_id, outcome(job)
+        call.has_succeeded = job.succeeded
     return job

@@ -19,15 +19,15 @@ _CONDITIONS = {
 
 class User:
     def __init__(self, name, lab, instruments, stack, history):
-        """`lab` and `instruments` are clients. The second is less patient."""
+        """`lab` and `instruments` are clients, unless the user has yet to sign in. The second is less patient."""
         self._instruments = instruments
         self.name, self.lab, self.stack, self.history = name, lab, stack, history
         self.chance, self.numbers = random.Random(f"{history.seed} {name}"), count()
         # Other users, with whom some tasks work.
         self.heir = self.colleague = None
 
-    def keep_doing(self, task, stop):
-        while not stop.wait(self.chance.uniform(0.1, 0.6)):
+    def keep_doing(self, task):
+        while not self.stack.is_over.wait(self.chance.uniform(0.1, 0.6)):
             with suppress(BedkeeperError):
                 task(self)
 
