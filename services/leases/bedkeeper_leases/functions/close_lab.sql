@@ -26,10 +26,14 @@ BEGIN
     UPDATE leases.origin o SET storage = present.storage, timeline = present.timeline WHERE o.singleton;
 END $$;
 
-CREATE FUNCTION leases.has_moved() RETURNS boolean LANGUAGE sql AS $$
-    SELECT (o.storage, o.timeline) IS DISTINCT FROM (present.storage, present.timeline)
-    FROM leases.origin o, leases.present_origin() present WHERE o.singleton
-$$;
+CREATE FUNCTION leases.has_moved() RETURNS boolean LANGUAGE plpgsql AS $$
+DECLARE
+    present record := leases.present_origin();
+BEGIN
+    RETURN (
+        SELECT (o.storage, o.timeline) IS DISTINCT FROM (present.storage, present.timeline) FROM leases.origin o WHERE o.singleton
+    );
+END $$;
 
 -- No row if the lab is open, or the key has been reopened.
 CREATE FUNCTION leases.closure_at(wanted text) RETURNS SETOF leases.closure LANGUAGE sql STABLE AS $$

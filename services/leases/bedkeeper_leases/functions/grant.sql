@@ -10,6 +10,7 @@ DECLARE
     refusal jsonb;
     found_out record;
     offer leases.offer;
+    terms leases.terms;
 BEGIN
     IF request.keys IS NULL AND list IS NULL THEN
         RETURN leases.refusal('REASON_ALTERNATIVES_UNKNOWN');
@@ -44,8 +45,10 @@ BEGIN
     ELSIF offer.grade = 'free' THEN
         RETURN leases.grant(offer, request, sender.caller, sender.acted_by, now + request.confirm_within, NULL, now);
     END IF;
+    -- As an argument, the call would keep leases.unless_within from being inlined, which is then planned each time.
+    terms := leases.terms_for(offer.keys);
     RETURN coalesce(
-        leases.unless_within(request, leases.terms_for(offer.keys)),
+        leases.unless_within(request, terms),
         leases.unless_policy_allows(offer, request, sender.caller, now),
         CASE offer.grade WHEN 'reserved' THEN leases.too_long(offer, request, found_out.asker, now) END,
         leases.unavailable(offer, now) || jsonb_build_object(

@@ -84,7 +84,9 @@ BEGIN
     RETURN worst;
 END $$;
 
-CREATE FUNCTION leases.key_state(wanted text, with_health boolean DEFAULT false) RETURNS jsonb LANGUAGE plpgsql STABLE AS $$
+CREATE FUNCTION leases.key_state(wanted text, with_health boolean DEFAULT false) RETURNS jsonb LANGUAGE plpgsql STABLE
+-- Readers call it too, and would plan it again for each key.
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 BEGIN
     RETURN (
         SELECT jsonb_build_object(

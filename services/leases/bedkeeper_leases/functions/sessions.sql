@@ -25,11 +25,12 @@ END $$;
 -- Whether a request that was refused lacks a key which only the sessions of a lease that has just ended still pin. The
 -- offer names one alternative, and the hints that its search left name what is in the way of the others.
 CREATE FUNCTION leases.is_cutting(offer leases.offer, list bigint, now timestamptz) RETURNS boolean
-LANGUAGE sql STABLE AS $$
-    SELECT EXISTS (
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN EXISTS (
         SELECT FROM leases.pins p JOIN leases.leases l ON l.lease_id = p.lease_id
         WHERE p.retired_at IS NULL AND p.service = 'agent' AND l.ended_at > now - interval '5 s' AND (
             p.keys && offer.keys OR EXISTS (SELECT FROM leases.hint_keys h WHERE h.key = ANY (p.keys) AND h.list_id = list)
         )
-    )
-$$;
+    );
+END $$;
