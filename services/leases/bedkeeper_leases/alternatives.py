@@ -3,12 +3,13 @@
 import ipaddress
 from collections.abc import Iterable, Iterator
 from heapq import nlargest
-from itertools import pairwise
+from itertools import groupby, pairwise
 
 from bedkeeper.api.leases.v1.lease_pb2 import AddressPool, Alternative, AlternativeList, Group
 from bedkeeper.contract.keys import ADDRESS, LOCK, MAX_KEYS, MAX_OPTION_KEYS, MAX_PARTS
 from bedkeeper.errors import InvalidArgument, LimitExceeded
 from bedkeeper_common.arguments import checked_text
+from bedkeeper_leases.views import Row
 
 MAX_KEY_LENGTH = 512
 _MAX_NETWORK_LENGTH = 128
@@ -104,8 +105,20 @@ def _alternative(alternative: Alternative, listed: AlternativeList) -> dict[str,
         raise InvalidArgument("Put the groups that draw on a pool last.")
     return {
         "label": checked_text(alternative.label, "label", MAX_KEY_LENGTH),
-        "groups": [_group(group, listed) for group in alternative.groups],
+        "groups": _joined(_group(group, listed) for group in alternative.groups),
     }
+
+
+def _joined(groups: Iterable[Row]) -> list[Row]:
+    """Neighbours that leave no choice become one, which costs one lookup and one hint however many devices it has."""
+    joined: list[Row] = []
+    for has_no_choice, neighbours in groupby(groups, lambda group: group["count"] == len(group.get("options", ()))):
+        if has_no_choice:
+            keys = [key for group in neighbours for option in group["options"] for key in option]
+            joined.append({"count": 1, "options": [keys]})
+        else:
+            joined.extend(neighbours)
+    return joined
 
 
 def _most_keys(group: Group) -> int:
@@ -114,7 +127,7 @@ def _most_keys(group: Group) -> int:
     return sum(sorted((len(option.keys) for option in group.options), reverse=True)[: group.count])
 
 
-def _group(group: Group, listed: AlternativeList) -> dict[str, object]:
+def _group(group: Group, listed: AlternativeList) -> Row:
     if not group.count:
         raise InvalidArgument("A group's count is zero. Ask for at least one.")
     if group.HasField("pool"):

@@ -283,7 +283,9 @@ class Story:
                 (Group(1, ((keys[0],),)), Group(1, (tuple(keys[:2]),)), Group(2, tuple((key,) for key in keys)))
             )
             pool = Group(self.chance.choice((1, 2, 2, 3, 5)), tuple((key,) for key in ADDRESSES), is_pool=True)
-            return (named, pool) if self._happens(0.3) else (named,)
+            # As a bed's devices are listed.
+            one_by_one = tuple(Group(1, ((key,),)) for key in keys[:2]) if self._happens(0.3) else (named,)
+            return (*one_by_one, pool) if self._happens(0.3) else one_by_one
 
         return tuple(groups() for _ in range(self.chance.choice((1, 1, 2, 3))))
 
