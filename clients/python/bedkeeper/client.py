@@ -235,9 +235,9 @@ class Client:
         tell: Callable[[str], None] = lambda _: None,
     ) -> Iterator[BedConnection]:
         """`connect_bed` for each bed that an agent serves."""
-        for row in self.beds().beds:
-            if agents_of(self.facts(row.bed).facts):
-                yield self.connect_bed(row.bed, bundle=bundle, wait=wait, tell=tell)
+        for name in self.bed_names():
+            if agents_of(self.facts(name).facts):
+                yield self.connect_bed(name, bundle=bundle, wait=wait, tell=tell)
 
     def beds(self, **options: Unpack[ListOptions]) -> api.ListBedsResponse:
         """The beds that pass the filters, with rack-2 before rack-100. With a need, its matches, best first.
@@ -250,6 +250,11 @@ class Client:
             listing.MergeFrom(page)
         listing.next_page_token = listing.previous_page_token = ""
         return listing
+
+    def bed_names(self) -> list[str]:
+        """Of every bed, in the order of `beds()`. It reads no state, so it is quick in a large lab."""
+        request = api.ListBedsRequest(page_size=MAX_PAGE_SIZE, only_names=True)
+        return [row.bed for page in self._connection.pages(request, api.ListBedsResponse) for row in page.beds]
 
     def page_of_beds(
         self, size: int, token: str = "", *, unknowns_last: bool = False, **options: Unpack[ListOptions]
@@ -277,7 +282,7 @@ class Client:
 
     def usage(self, since: DurationLike = "7d") -> Usage:
         """Utilisation and waiting time for each bed and each user, over the time just past."""
-        return usage_of(self.leases.usage(since), (row.bed for row in self.beds().beds))
+        return usage_of(self.leases.usage(since), self.bed_names())
 
     def power(self, device: str, action: str, *, lease_id: str = "", request_id: str = "") -> PowerReading:
         """`Booking.power` for BED/DEVICE. With no `lease_id`, it uses whichever lease of the caller's holds that."""

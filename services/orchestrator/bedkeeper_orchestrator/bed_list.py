@@ -6,6 +6,7 @@ from bedkeeper.api.leases.v1.lease_service_pb2 import KEY_DETAIL_GROUPED, KEY_DE
 from bedkeeper.api.orchestrator.v1 import orchestrator_service_pb2 as api
 from bedkeeper.contract import keys
 from bedkeeper.contract.bed_filters import filters_by_state
+from bedkeeper.errors import InvalidArgument
 from bedkeeper_common.callers import Caller
 from bedkeeper_common.digests import without
 from bedkeeper_orchestrator.dependencies import Dependencies, closure_in
@@ -21,11 +22,22 @@ async def page_of_beds(deps: Dependencies, listed: api.ListBedsRequest, caller: 
         page_size=listed.page_size, page_token=listed.page_token, filter=listed.filter, need=need, teams=teams
     )
     if need is not None or filters_by_state(listed.filter):
+        if listed.only_names:
+            raise InvalidArgument("only_names takes no need, and no filter but one by name. Leave one of them out.")
         view = await _states_to_choose_by(deps, listed, caller)
         asked.MergeFrom(GetListScopeRequest(key_states=view.keys, closure=closure_in(view)))
     scope = await deps.inventory.read(deps.bed_api.GetListScope, asked, caller)
     if not scope.manifest_digest:
         return api.ListBedsResponse()
+    page = api.ListBedsResponse(
+        manifest_digest=scope.manifest_digest,
+        next_page_token=scope.next_page_token,
+        previous_page_token=scope.previous_page_token,
+        beds_in_lab=scope.beds_in_lab,
+    )
+    if listed.only_names:
+        page.beds.extend(beds.BedMatch(bed=name) for name in scope.beds)
+        return page
     request = ListBedsRequest(**inventory_version(scope), beds=scope.beds, filter=listed.filter, need=need, teams=teams)
     for start in range(0, len(scope.key_prefixes), keys.MAX_KEYS):
         prefixes = scope.key_prefixes[start : start + keys.MAX_KEYS]
@@ -37,15 +49,10 @@ async def page_of_beds(deps: Dependencies, listed: api.ListBedsRequest, caller: 
         for state in (await deps.lease_view(keys.DEVICES, caller, KEY_DETAIL_NAMES)).keys:
             request.keys_in_use.extend([state.key, *state.same_keys])
     found = await deps.inventory.read(deps.bed_api.ListBeds, request, caller)
-    return api.ListBedsResponse(
-        beds=found.beds,
-        unknowns=found.unknowns,
-        kept_for_other_teams=() if caller.is_admin else found.kept_for_other_teams,
-        manifest_digest=found.manifest_digest,
-        next_page_token=scope.next_page_token,
-        previous_page_token=scope.previous_page_token,
-        beds_in_lab=scope.beds_in_lab,
-    )
+    page.beds.extend(found.beds)
+    page.unknowns.extend(found.unknowns)
+    page.kept_for_other_teams.extend(() if caller.is_admin else found.kept_for_other_teams)
+    return page
 
 
 async def is_kept_for_other_teams(deps: Dependencies, bed: str, caller: Caller) -> bool:

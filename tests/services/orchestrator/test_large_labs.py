@@ -87,6 +87,17 @@ async def test_a_page_of_beds_reads_the_states_of_its_own_beds_only(hub, alice, 
     assert [row.holders for row in (*first.beds, *second.beds)] == [["alice"]] * 4
 
 
+async def test_the_names_of_beds_are_listed_with_no_state(hub, alice):
+    await publish(hub, many_beds(3))
+    await book(alice)
+    first = await alice.orchestrator.ListBeds(page_size=2, only_names=True)
+    second = await alice.orchestrator.ListBeds(page_size=2, only_names=True, page_token=first.next_page_token)
+    rows = [*first.beds, *second.beds]
+    assert [(row.bed, len(row.ListFields())) for row in rows] == [(f"bed-0000{number}", 1) for number in range(3)]
+    with pytest.raises(errors.InvalidArgument, match="only_names"):
+        await alice.orchestrator.ListBeds(only_names=True, filter={"holder": "alice"})
+
+
 async def test_a_request_that_may_wait_sends_the_whole_list_only_to_wait_for_it(hub, alice, bob, sql, monkeypatch):
     monkeypatch.setattr(shortlists, "_FIRST_LENGTH", 2)
     await publish(hub, unequal_beds(4))

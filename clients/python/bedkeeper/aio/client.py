@@ -184,6 +184,7 @@ class Client(AsyncForm):
     connect_bed = awaitable(client.Client.connect_bed)
     connect_beds = iterable(client.Client.connect_beds)
     beds = awaitable(client.Client.beds)
+    bed_names = awaitable(client.Client.bed_names)
     page_of_beds = awaitable(client.Client.page_of_beds)
     bed = awaitable(client.Client.bed)
     check = awaitable(client.Client.check)

@@ -55,7 +55,7 @@ def usage(user_request: UserRequest) -> Response:
 
 def _bed_names(user_request: UserRequest) -> tuple[list[str], str]:
     try:
-        return [row.bed for row in user_request.lab.beds().beds], ""
+        return user_request.lab.bed_names(), ""
     except Unauthenticated:
         raise
     except BedkeeperError as error:

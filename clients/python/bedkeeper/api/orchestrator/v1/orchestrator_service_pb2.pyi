@@ -729,11 +729,14 @@ class ListBedsRequest(_message.Message):
     FILTER_FIELD_NUMBER: _builtins.int
     NEED_FIELD_NUMBER: _builtins.int
     UNKNOWNS_LAST_FIELD_NUMBER: _builtins.int
+    ONLY_NAMES_FIELD_NUMBER: _builtins.int
     page_size: _builtins.int
     """100 if zero; at most 1,000. A page is shorter by the beds that stopped passing the filter while it was made."""
     page_token: _builtins.str
     unknowns_last: _builtins.bool
     """Give the held keys that the manifest lacks on the last page, and not the first. Finding them reads all held keys."""
+    only_names: _builtins.bool
+    """Give of each bed only its name, and no unknowns, which is far cheaper. Not with a need, or a filter by state."""
     @_builtins.property
     def filter(self) -> _bed_pb2.BedFilter: ...
     @_builtins.property
@@ -748,10 +751,11 @@ class ListBedsRequest(_message.Message):
         filter: _bed_pb2.BedFilter | None = ...,
         need: _bed_pb2.Need | None = ...,
         unknowns_last: _builtins.bool = ...,
+        only_names: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["filter", b"filter", "need", b"need"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["filter", b"filter", "need", b"need", "page_size", b"page_size", "page_token", b"page_token", "unknowns_last", b"unknowns_last"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["filter", b"filter", "need", b"need", "only_names", b"only_names", "page_size", b"page_size", "page_token", b"page_token", "unknowns_last", b"unknowns_last"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
