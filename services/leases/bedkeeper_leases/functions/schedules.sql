@@ -38,7 +38,8 @@ END $$;
 
 -- Stable, so that all its reads see one moment, and a reservation that starts meanwhile is seen once.
 CREATE FUNCTION leases.schedules(subjects jsonb, period tstzrange, caller text, is_admin boolean, most int, cleanup interval)
-RETURNS jsonb LANGUAGE plpgsql STABLE SET jit = off AS $$
+RETURNS jsonb LANGUAGE plpgsql STABLE
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 BEGIN
     RETURN jsonb_build_object(
         'now', now(),
