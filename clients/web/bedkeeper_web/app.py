@@ -9,7 +9,7 @@ from starlette.applications import Starlette
 from starlette.concurrency import run_in_threadpool
 from starlette.middleware import Middleware
 from starlette.middleware.gzip import GZipMiddleware
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
@@ -112,8 +112,11 @@ async def _form_in(request: Request) -> dict[str, str]:
     length = request.headers.get("content-length", "")
     if not length.isdecimal() or int(length) > _LARGEST_FORM:
         raise errors.LimitExceeded(f"A form is at most {_LARGEST_FORM // 1024} KiB, and states its length.")
-    async with request.form(max_files=0) as form:
-        return {name: value for name, value in form.items() if isinstance(value, str)}
+    try:
+        async with request.form(max_files=0) as form:
+            return {name: value for name, value in form.items() if isinstance(value, str)}
+    except ClientDisconnect:
+        raise errors.InvalidArgument("The connection was lost before the whole form had arrived.") from None
 
 
 def _signed_in(connect: Connect, sign_ins: SignIns, handle: Page, action: Action | None = None) -> _Handler:

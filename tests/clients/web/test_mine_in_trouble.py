@@ -1,7 +1,7 @@
 """The start page in states that the shared lab must not be put in."""
 
 from datetime import UTC, datetime
-from unittest.mock import Mock
+from unittest.mock import AsyncMock, Mock
 
 import pytest
 from starlette.requests import Request
@@ -79,3 +79,15 @@ def test_a_user_with_no_right_to_beds_is_not_told_that_they_have_none(lab):
     lab.users.me.return_value = Mock(user=User(name="ann"))
     with pytest.raises(errors.NotAvailableToYou, match="You do not have the beds feature"):
         drawn(lab)
+
+
+async def test_a_browser_that_goes_away_in_the_middle_of_a_form_is_no_fault_of_the_board():
+    headers = {
+        "sec-fetch-site": "same-origin",
+        "content-type": "application/x-www-form-urlencoded",
+        "content-length": "9",
+    }
+    scope = {"type": "http", "method": "POST", "path": "/book", "query_string": b""}
+    scope["headers"] = [(name.encode(), value.encode()) for name, value in headers.items()]
+    await app.create(Mock(), Mock())(scope, AsyncMock(return_value={"type": "http.disconnect"}), send := AsyncMock())
+    assert send.call_args_list[0].args[0]["status"] == 400
