@@ -46,6 +46,7 @@ class HubPresence:
         # Its result says why the agent has ended.
         self.ended: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         self._is_serving = False
+        self._is_trust_saved = True
         self._failure = ""
         # Otherwise a late answer could put an older token back, or a late call say that a stopped agent serves.
         self._announcing = asyncio.Lock()
@@ -121,7 +122,8 @@ class HubPresence:
 
     async def _fetch_trust(self, known_version: int) -> Trust | None:
         method = IdentityServiceStub(self.orchestrator.channel).GetTrust
-        request = GetTrustRequest(known_version=known_version)
+        # Until it is saved, a restart while the hub is down would bring revoked tokens back.
+        request = GetTrustRequest(known_version=known_version if self._is_trust_saved else 0)
         try:
             response = await self.orchestrator.read(method, request, timeout=_CALL_TIMEOUT)
         except ServiceTokenRefused:
@@ -130,7 +132,7 @@ class HubPresence:
         if not response.HasField("trust"):
             return None
         if not self.ended.done():
-            _save(self._state.trust, response.trust.SerializeToString())
+            self._is_trust_saved = _save(self._state.trust, response.trust.SerializeToString())
         return response.trust
 
     def _stored_trust(self) -> Trust | None:
@@ -139,9 +141,11 @@ class HubPresence:
         return None
 
 
-def _save(file: Path, content: bytes | str) -> None:
+def _save(file: Path, content: bytes | str) -> bool:
     """On a full disk, a new token or a revocation must take effect all the same."""
     try:
         write_durably(file, content)
     except OSError as error:
         logs.warning("state_not_saved", file=str(file), error=error.strerror)
+        return False
+    return True

@@ -24,14 +24,17 @@ async def follow_identity(
     """An authenticator that polls identity until `stack` closes. A schema needs a `trust` table."""
     identity = await stack.enter_async_context(Peer(Service.IDENTITY, settings.identity_address, settings))
     stub = IdentityServiceStub(identity.channel)
+    is_saved = True
 
     async def fetch(known_version: int) -> Trust | None:
-        request = GetTrustRequest(known_version=known_version)
+        nonlocal is_saved
+        # Until it is saved, a restart during an identity outage would bring revoked tokens back.
+        request = GetTrustRequest(known_version=known_version if is_saved else 0)
         response = await identity.read(stub.GetTrust, request, timeout=_FETCH_TIMEOUT)
         if not response.HasField("trust"):
             return None
         if database:
-            await _save(database, response.trust)
+            is_saved = await _save(database, response.trust)
         return response.trust
 
     snapshot = await _load(database) if database else b""
@@ -48,7 +51,7 @@ async def _load(database: Database) -> bytes:
         return await connection.fetchval(f"SELECT snapshot FROM {database.schema}.trust") or b""
 
 
-async def _save(database: Database, trust: Trust) -> None:
+async def _save(database: Database, trust: Trust) -> bool:
     save_trust = f"""
         INSERT INTO {database.schema}.trust (snapshot) VALUES ($1)
         ON CONFLICT ON CONSTRAINT one_trust_snapshot DO UPDATE SET snapshot = excluded.snapshot
@@ -58,3 +61,5 @@ async def _save(database: Database, trust: Trust) -> None:
             await connection.execute(save_trust, trust.SerializeToString())
     except (Unavailable, OutcomeUnknown):
         logs.warning("trust_not_saved")  # A revocation must take effect all the same.
+        return False
+    return True

@@ -1,18 +1,22 @@
 """How the client calls an agent: under its pinned certificate, with a ticket, and never with the user's token."""
 
 import asyncio
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from datetime import timedelta
+from unittest.mock import patch
 
 import pytest
 
 from bedkeeper import errors
 from bedkeeper.api.agent.v1 import login_service_pb2 as logins
 from bedkeeper.api.identity.v1.agent_service_pb2 import IssueTicketResponse
+from bedkeeper.api.identity.v1.identity_service_pb2 import FEATURE_BEDS
 from bedkeeper.transport.connection import Connection
 from bedkeeper.transport.target import find_target
 from bedkeeper.transport.tickets import Tickets
 from bedkeeper_agent import own_keys
+from bedkeeper_agent.hub_presence import HubPresence
+from bedkeeper_agent.joining import Membership
 from bedkeeper_agent.state import StateFolder
 from bedkeeper_common import server
 from bedkeeper_common.auth import Authenticator
@@ -104,3 +108,18 @@ def test_a_ticket_is_renewed_at_half_its_life_and_used_to_its_end_while_identity
     now = 900
     with pytest.raises(errors.Unavailable):
         tickets.get("rack-1")
+
+
+async def test_a_revocation_that_an_agent_could_not_store_is_stored_later_and_outlasts_a_restart(hub, alice, tmp_path):
+    agent, token_id = await join(hub, "rack-1"), (await alice.identity.WhoAmI()).token_info.token_id
+    own = {"name": "rack-1", "agent_id": agent.agent_id, "secret": agent.secret.hex(), "ca_file": "", "insecure": False}
+    membership = Membership(orchestrator_address=hub.addresses[Service.ORCHESTRATOR], **own)
+    with (state := StateFolder(tmp_path)).owned():
+        async with AsyncExitStack() as stack:
+            await (presence := HubPresence(state, membership, an_endpoint())).open(stack)
+            with patch("bedkeeper_agent.hub_presence.write_durably", side_effect=OSError("The disk is full.")):
+                await hub.admin.identity.RevokeTokens(user="alice")
+                await presence.authenticator.refresh()
+            await presence.authenticator.refresh()
+        async with (restarted := HubPresence(state, membership, an_endpoint())).orchestrator:
+            assert "revoked" in restarted.authenticator.why_not(token_id, "alice", FEATURE_BEDS)

@@ -12,6 +12,7 @@ from bedkeeper.api.identity.v1 import identity_service_pb2 as api
 from bedkeeper_common import tokens
 from bedkeeper_common.auth import Authenticator
 from bedkeeper_common.callers import Caller, Service
+from bedkeeper_common.database import Database
 from bedkeeper_common.settings import DatabaseSettings
 from bedkeeper_identity import bootstrap
 from tests.support.hub import Actor, running_hub
@@ -78,6 +79,25 @@ async def test_a_service_whose_own_token_is_refused_admits_nobody_until_it_has_a
     token = await bootstrap.service_token(DatabaseSettings(database_url=hub.database_url), Service.LEASES)
     restarted = await hub.connect(await hub.start(Service.LEASES, service_token=token))
     await acquire(Actor({Service.LEASES: restarted}, alice.token), "lock/b")
+
+
+async def test_a_revocation_that_could_not_be_stored_is_stored_later_and_outlasts_a_restart(hub, alice, monkeypatch):
+    writing = Database.writing
+
+    def fail_for_leases(database):
+        if database.schema == "leases":
+            raise errors.Unavailable("The database cannot be reached.")
+        return writing(database)
+
+    await acquire(alice, "lock/a")
+    with monkeypatch.context() as outage:
+        outage.setattr(Database, "writing", fail_for_leases)
+        await hub.admin.identity.RevokeTokens(user="alice")
+        await hub.refresh_trust()
+    await hub.refresh_trust()
+    restarted = await hub.connect(await hub.start(Service.LEASES, identity_address="127.0.0.1:0"))
+    with pytest.raises(errors.Unauthenticated, match="revoked"):
+        await acquire(Actor({Service.LEASES: restarted}, alice.token), "lock/b")
 
 
 class Identity:
