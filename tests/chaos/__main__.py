@@ -74,6 +74,7 @@ def _report(history, found, seconds):
         "requests for several beds": (call.error.lower() or "ok" for call in history.calls if call.bed_count > 1),
         "requests with no retry": (call.error.lower() or "ok" for call in history.calls if "hurry" in call.actor),
         "waits": (wait.state for wait in history.waits),
+        "waits in a known order": (wait.state for wait in history.waits if wait.owner.startswith("lineup")),
         "changes of shares": (event.kind for event in history.events if event.kind in ("shared", "unshared")),
         "grants through the portal": (
             each.holder for each in history.events if each.kind == "granted" and each.acted_by

@@ -397,6 +397,7 @@ CHECKS = (
     quotas_are_kept,
     request_checks.grants_are_as_asked,
     request_checks.waits_are_kept,
+    request_checks.waiters_keep_their_order,
     request_checks.acting_is_on_record,
     request_checks.no_notice_is_lost,
     request_checks.files_come_back,

@@ -3,10 +3,14 @@
 import hashlib
 import random
 from collections import Counter, defaultdict
+from itertools import pairwise
 
 PORTAL = "portal"
 # The file that each bundle writes. Its bytes follow from the bundle's tag.
 CAPTURE, CAPTURE_BYTES = "capture.bin", 1_500_000
+# The hub keeps a detached wait's place for this long, whatever has become of the replica that served it.
+_PLACE_KEPT_S = 30
+_STAYED = ("granted", "timed_out")
 _LEASE_WAS_LOST = ("LEASE_EXPIRED", "FENCING_STALE", "KEY_FROZEN")
 _NOTICES_OF_KEYS = {"frozen": "bed_frozen", "unhealthy": "bed_unhealthy", "reported": "bed_unhealthy"}
 
@@ -51,6 +55,17 @@ def waits_are_kept(history):
             yield f"Wait {wait.wait_id} is {wait.state}, and has had a booking."
         if wait.state == "timed_out" and wait.ended_at < wait.deadline:
             yield f"Wait {wait.wait_id} timed out {wait.deadline - wait.ended_at:.3f} s early."
+
+
+def waiters_keep_their_order(history):
+    """For waits whose call names their one bed. A wait that was cancelled or refused has left the queue."""
+    grants, states = _confirmed_grants(history), {wait.wait_id: wait.state for wait in history.waits}
+    calls = [call for call in history.calls if call.action == "queue" and call.keys and not call.error]
+    for first, second in pairwise(sorted(calls, key=lambda call: (call.keys, call.began))):
+        if first.keys == second.keys and first.ended < second.began and states.get(first.wait_id) in _STAYED:
+            due_until = min([first.began + _PLACE_KEPT_S, *(event.at for event in grants[first.tag])])
+            for event in (event for event in grants[second.tag] if event.at < due_until):
+                yield f"Event {event.sequence} serves {second.tag}, while {first.tag} had been waiting for longer."
 
 
 def acting_is_on_record(history):

@@ -37,10 +37,10 @@ _TEAM_TASKS = (beds.reserve, beds.reserve, beds.crowd, beds.crowd)
 _TASKS = (
     *(beds.book, beds.book, beds.hold, beds.hold, beds.maintain, beds.transfer, beds.gather, beds.queue, beds.queue),
     *(beds.lock, beds.lock, beds.measure, beds.hurry, jobs.run_job, jobs.run_job, jobs.run_job),
-    *(logins.log_in, logins.log_in, logins.soil, logins.soil, *_TEAM_TASKS, jobs.use_agent, board.browse),
+    *(logins.log_in, logins.log_in, logins.soil, logins.soil, *_TEAM_TASKS, jobs.use_agent, board.browse, beds.line_up),
 )
 _SIGN_IN_TASKS = (signing_in.as_person, board.browse_signed_in, signing_in.as_ci_job)
-_SHARING_TASKS = (beds.book, jobs.run_job, jobs.use_agent, logins.log_in)
+_SHARING_TASKS = (beds.book, beds.line_up, jobs.run_job, jobs.use_agent, logins.log_in)
 # The first user of each works through the portal.
 _PORTAL_TASKS = (beds.book, jobs.run_job, logins.log_in, beds.hold, beds.queue, beds.reserve)
 _EVENTS = """

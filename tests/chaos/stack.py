@@ -40,6 +40,8 @@ SLOTS, TEAM, TEAM_LIMIT = ("slot0", "slot1", "slot2", "slot3"), "planners", 2
 SUBNET = "198.51.100.0/29"
 # Beds that a user who is about to lose their rights holds by heartbeat, and reserves.
 PERCH, LATER = "perch", "later"
+# A bed for which only two users wait, in a known order.
+TURNSTILE = "turnstile"
 # Beds for the board's users, and for those who sign in.
 KIOSKS = ("kiosk0", "kiosk1")
 # Those who have an account at the provider.
@@ -209,7 +211,7 @@ class Stack(Deployment):
             admin.destinations.put("hook", self.webhook.url, secret=SECRET)
             beds = [bed(*each, labels={"size": str(n)}) for n, each in enumerate(benches.items())]
             beds += [bed(name, device("jig0", "jig", ipv4=[f"198.51.100.{n}/29"])) for n, name in enumerate(SLOTS, 1)]
-            beds += [bed(name, device("stool0", "stool")) for name in (PERCH, LATER, *KIOSKS)]
+            beds += [bed(name, device("stool0", "stool")) for name in (PERCH, LATER, TURNSTILE, *KIOSKS)]
             admin.documents.put("beds", manifest_of(*beds, shared=[meter]))
             policy = {"schema": "lab-policy@1", "limits": [{"team": TEAM, "beds": TEAM_LIMIT}]}
             admin.documents.put("policy", json.dumps(policy).encode())

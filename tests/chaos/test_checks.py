@@ -166,6 +166,14 @@ def renamed_for_bob(spoil):
     return both
 
 
+def behind_mo(began):
+    def spoil(history):
+        change("calls", 18, keys=["left"])(history)
+        history.calls.append(Call("mo", "queue", began, began + 1, tag="w2", keys=["left"], wait_id="X"))
+
+    return spoil
+
+
 BAD = {
     "one_holder_in_the_log": [
         ("while A holds it", without("events", 2)),
@@ -292,6 +300,9 @@ BAD = {
         ("X is timed_out, and has had a booking", change("events", 0, note="w2")),
         ("X timed out 1.000 s early", change("waits", 1, ended_at=8)),
     ],
+    "waiters_keep_their_order": [
+        ("serves w1, while w2 had been waiting", behind_mo(began=60)),
+    ],
     "acting_is_on_record": [
         ("Lease M of lu is on record as taken by its owner", change("events", 18, acted_by="")),
         ("Lease A of ann is on record as taken by portal", change("events", 0, acted_by="portal")),
@@ -382,6 +393,12 @@ def test_each_check_rejects_its_bad_histories(check):
     for words, spoil in BAD[check.__name__]:
         spoil(history := good())
         assert words in " ".join(check(history))
+
+
+@pytest.mark.parametrize("began", [40, 64.5, 67], ids=["long before", "at the same time", "afterwards"])
+def test_a_waiter_may_be_served_before_one_that_is_not_surely_ahead(began):
+    behind_mo(began)(history := good())
+    assert violations(history) == {}
 
 
 def test_a_seed_fixes_the_faults_and_each_round_has_every_kind():

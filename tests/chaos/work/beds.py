@@ -5,10 +5,10 @@ from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from itertools import product
 
-from bedkeeper.api.orchestrator.v1.wait_pb2 import WaitState
+from bedkeeper.api.orchestrator.v1.wait_pb2 import WAIT_STATE_GRANTED, WAIT_STATE_WAITING, WaitState
 from bedkeeper.contract.enums import word_for
 from bedkeeper.errors import BedkeeperError, LeaseLost
-from tests.chaos.stack import METER, SLOTS, SUBNET
+from tests.chaos.stack import METER, SLOTS, SUBNET, TURNSTILE
 from tests.chaos.work.user import seconds_of, supply_of
 
 
@@ -75,6 +75,25 @@ def queue(user):
     with suppress(BedkeeperError):
         user.use(booking.lease, supply_of(booking))
     user.release(booking.lease)
+
+
+def line_up(user):
+    """It and its colleague wait in turn behind a short booking. Each gives the bed up as soon as it comes."""
+    user.heir.book(TURNSTILE, "2s")
+    waiting = []
+    for each in user.chance.sample((user, user.colleague), 2):
+        with suppress(BedkeeperError), each.call("queue") as call:
+            call.keys, options = [TURNSTILE], each.asking(call, TURNSTILE, "", wait="1m")
+            call.wait_id = each.lab.waits.book(TURNSTILE, duration="1h", **options).wait_id
+            waiting.append((each, call.wait_id))
+    while waiting:
+        time.sleep(0.7)
+        each, wait_id = waiting.pop(0)
+        if (wait := each.lab.waits.get(wait_id)).state == WAIT_STATE_WAITING:
+            waiting.append((each, wait_id))
+        elif wait.state == WAIT_STATE_GRANTED:
+            with suppress(BedkeeperError):
+                each.release(each.lab.leases.get(wait.lease_id))
 
 
 def hurry(user):

@@ -30,7 +30,7 @@ class _Browser:
         """A page that reports a failure raises it."""
         try:
             page = self.http.post(path, data=fields) if fields else self.http.get(path)
-        except httpx2.TransportError as error:
+        except httpx2.RequestError as error:
             raise OutcomeUnknown(f"The board did not answer: {error!r}") from error
         if page.status_code < 400:
             return page

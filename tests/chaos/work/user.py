@@ -2,6 +2,7 @@
 
 import random
 import time
+import traceback
 from contextlib import contextmanager, suppress
 from itertools import count
 
@@ -28,8 +29,11 @@ class User:
 
     def keep_doing(self, task):
         while not self.stack.is_over.wait(self.chance.uniform(0.1, 0.6)):
-            with suppress(BedkeeperError):
-                task(self)
+            try:
+                with suppress(BedkeeperError):
+                    task(self)
+            except Exception:  # noqa: BLE001 (it fails the run, whose other checks are still worth having)
+                self.history.breakages.append(f"The task of {self.name} broke: {traceback.format_exc()}")
 
     def book(self, bed, duration, need="psu", **options):
         with self.call("book") as call:
