@@ -16,11 +16,12 @@ from starlette.staticfiles import StaticFiles
 
 from bedkeeper import errors
 from bedkeeper_web import auth
-from bedkeeper_web.auth import Connect, UserRequest
+from bedkeeper_web.auth import Connect
 from bedkeeper_web.forms import Action, OutOfDate, entries_of
 from bedkeeper_web.rendering import Page, page
 from bedkeeper_web.sections import bed, beds, calendar, jobs, mine, usage
 from bedkeeper_web.sign_in import SignIns
+from bedkeeper_web.user_request import UserRequest
 
 _Handler: TypeAlias = Callable[[Request, Mapping[str, str]], Response]
 

@@ -3,26 +3,19 @@
 import hmac
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from datetime import UTC, tzinfo
-from functools import cached_property
-from itertools import islice
 from typing import TypeAlias
-from urllib.parse import unquote, urlsplit
-from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
+from urllib.parse import urlsplit
 
 from starlette.requests import Request
 from starlette.responses import Response
 
 from bedkeeper import Client
-from bedkeeper.api.identity.v1.identity_service_pb2 import FEATURE_BEDS, ROLE_ADMIN, Feature, User
-from bedkeeper.api.orchestrator.v1.wait_pb2 import DetachedWait
-from bedkeeper.errors import NotAvailableToYou, Unauthenticated
+from bedkeeper.errors import Unauthenticated
 
 # Gives the lab as a token's bearer.
 Connect: TypeAlias = Callable[[str], Client]
 
 _COOKIE_LASTS_S = 30 * 24 * 3600
-_MOST_WAITS = 200
 
 
 class CrossSite(Exception):
@@ -35,59 +28,6 @@ class Credentials:
     # After a sign-in through the provider: what gives the next token, and when to ask for it, in Unix time.
     secret: str = ""
     refresh_at: int = 0
-
-
-@dataclass
-class UserRequest:
-    request: Request
-    credentials: Credentials
-    lab: Client
-    # The form's, or else the query's.
-    fields: Mapping[str, str]
-
-    def __getitem__(self, name: str) -> str:
-        return self.fields.get(name, "").strip()
-
-    @cached_property
-    def me(self) -> User:
-        return self.lab.users.me().user
-
-    @cached_property
-    def waits(self) -> list[DetachedWait]:
-        """The user's own. One that has failed stays until its owner dismisses it."""
-        return list(islice(self.lab.waits.all(owner=self.me.name, needs_attention=True), _MOST_WAITS))
-
-    @cached_property
-    def zone(self) -> tzinfo:
-        """The browser's, which its script has put in a cookie."""
-        try:
-            return ZoneInfo(unquote(self.request.cookies.get("bedkeeper-zone", "")))
-        except (ZoneInfoNotFoundError, OSError, ValueError):
-            return UTC
-
-    @property
-    def address(self) -> str:
-        return address_of(self.request)
-
-    @property
-    def back(self) -> str:
-        """The page that the form was on."""
-        return local_page(self["back"])
-
-    @property
-    def is_admin(self) -> bool:
-        return self.me.role == ROLE_ADMIN
-
-    def may(self, feature: Feature.ValueType) -> bool:
-        """Only to choose which forms to show."""
-        return self.is_admin or feature in self.me.features
-
-    def require_beds_feature(self) -> None:
-        """The hub would not say why, or would give an empty list that reads as "there are none"."""
-        if not self.may(FEATURE_BEDS):
-            raise NotAvailableToYou(
-                "You do not have the beds feature, which this page needs. An admin can give it to you."
-            )
 
 
 def credentials_in(request: Request) -> Credentials:

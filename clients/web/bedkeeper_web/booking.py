@@ -9,11 +9,11 @@ from bedkeeper.api.orchestrator.v1.wait_pb2 import WAIT_STATE_GRANTED, WAIT_STAT
 from bedkeeper.contract.lease_words import ending_words, labels_in_words
 from bedkeeper.contract.typed_values import whole_number
 from bedkeeper.errors import error_for
-from bedkeeper_web.auth import UserRequest
 from bedkeeper_web.forms import Action, Field, OutOfDate
 from bedkeeper_web.needs import need_in
 from bedkeeper_web.rendering import link
 from bedkeeper_web.sentences import clock
+from bedkeeper_web.user_request import UserRequest
 
 
 def queue_once(user_request: UserRequest, bed: str | None, **options: Unpack[BookingOptions]) -> DetachedWait:

@@ -11,7 +11,7 @@ from starlette.types import Receive, Scope, Send
 
 from bedkeeper import Client
 from bedkeeper.errors import BedkeeperError, Incomplete
-from bedkeeper_web.auth import UserRequest
+from bedkeeper_web.user_request import UserRequest
 
 _log = logging.getLogger(__name__)
 

@@ -11,8 +11,8 @@ from typing import Literal
 from starlette.responses import RedirectResponse, Response
 
 from bedkeeper.errors import InvalidArgument, LeaseStateConflict
-from bedkeeper_web.auth import UserRequest
 from bedkeeper_web.rendering import link, page
+from bedkeeper_web.user_request import UserRequest
 
 # Every form has these. None belongs in an address, or in the next form.
 _OWN_FIELDS = ("seal", "request_id", "agreed")

@@ -6,8 +6,8 @@ from functools import wraps
 
 from starlette.responses import Response
 
-from bedkeeper_web.auth import UserRequest
 from bedkeeper_web.rendering import Page
+from bedkeeper_web.user_request import UserRequest
 
 # A manifest, a check, a job's step, a reservation and a notice are no lease events, so this is how late they may show.
 _DRAW_EVERY_S = 5

@@ -4,7 +4,7 @@ from collections import Counter
 
 from bedkeeper import NeedOptions
 from bedkeeper.contract.typed_values import pairs, whole_number
-from bedkeeper_web.auth import UserRequest
+from bedkeeper_web.user_request import UserRequest
 
 _FIELDS = ("devices", "build", "labels", "where")
 

@@ -20,11 +20,12 @@ from bedkeeper.contract.job_words import case_note, job_kind, job_status
 from bedkeeper.contract.lease_words import ending_words, event_words, labels_in_words, labels_of
 from bedkeeper.contract.reservation_words import reservation_status
 from bedkeeper.contract.wait_words import wanted
-from bedkeeper_web.auth import UserRequest, csrf_token_of
+from bedkeeper_web.auth import csrf_token_of
 from bedkeeper_web.bed_table import state_of
 from bedkeeper_web.job_tones import job_tone
 from bedkeeper_web.output_text import readable, size_words
 from bedkeeper_web.sentences import clock, for_the_board
+from bedkeeper_web.user_request import UserRequest
 
 Page: TypeAlias = Callable[[UserRequest], Response]
 

@@ -13,8 +13,9 @@ from bedkeeper.api.identity.v1.identity_service_pb2 import User
 from bedkeeper.api.leases.v1.lease_pb2 import Closure, KeyState, Lease
 from bedkeeper.api.orchestrator.v1.orchestrator_service_pb2 import ListBedsResponse
 from bedkeeper_web import app
-from bedkeeper_web.auth import Credentials, UserRequest
+from bedkeeper_web.auth import Credentials
 from bedkeeper_web.sections.mine import mine
+from bedkeeper_web.user_request import UserRequest
 
 NOON = datetime(2020, 1, 5, 12, tzinfo=UTC)
 

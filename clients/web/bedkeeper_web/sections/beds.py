@@ -6,12 +6,12 @@ from bedkeeper.api.inventory.v1.bed_pb2 import AVAILABILITY_FREE_IN_RECORDS
 from bedkeeper.api.orchestrator.v1.orchestrator_service_pb2 import ListBedsResponse
 from bedkeeper.contract.bed_filters import HEALTHS, STATES
 from bedkeeper.errors import InvalidArgument, LimitExceeded, NoMatchingBed, Refused
-from bedkeeper_web.auth import UserRequest
 from bedkeeper_web.bed_table import Row, rows_of
 from bedkeeper_web.booking import BOOK, WITHDRAW
 from bedkeeper_web.live import unless_unchanged
 from bedkeeper_web.needs import need_in, typed_need
 from bedkeeper_web.rendering import Page, page
+from bedkeeper_web.user_request import UserRequest
 
 _BEDS_PER_PAGE = 50
 _FILTERS = ("name", "holder", "state", "health")

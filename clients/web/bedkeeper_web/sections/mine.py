@@ -16,11 +16,11 @@ from bedkeeper.contract import keys
 from bedkeeper.contract.limits import MAX_PAGE_SIZE
 from bedkeeper.contract.typed_values import whole_number
 from bedkeeper.errors import InvalidArgument, NotFound
-from bedkeeper_web.auth import UserRequest
 from bedkeeper_web.forms import Action
 from bedkeeper_web.lease_standing import actions_on, warnings_of
 from bedkeeper_web.page_parts import read_part
 from bedkeeper_web.rendering import Page, link, page
+from bedkeeper_web.user_request import UserRequest
 
 _ROWS, _ROWS_WHEN_ALONE, _ENDED_JOBS = 10, 100, 3
 _RECENT = timedelta(days=7)

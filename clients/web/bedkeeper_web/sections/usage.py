@@ -7,11 +7,11 @@ from starlette.responses import Response
 from bedkeeper.contract.durations import parse_duration
 from bedkeeper.contract.usage import HIDDEN, usage_of
 from bedkeeper.errors import BedkeeperError, InvalidArgument, Unauthenticated
-from bedkeeper_web.auth import UserRequest
 from bedkeeper_web.forms import Action
 from bedkeeper_web.numbered_pages import numbered_page
 from bedkeeper_web.rendering import Page, link, page
 from bedkeeper_web.usage_chart import chart_of
+from bedkeeper_web.user_request import UserRequest
 
 _PERIODS = {"24h": "24 hours", "7d": "7 days", "30d": "30 days", "365d": "A year"}
 _KINDS = ("bed", "user", "team")

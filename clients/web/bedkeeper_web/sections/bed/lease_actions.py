@@ -3,9 +3,9 @@
 from bedkeeper.api.leases.v1.lease_pb2 import LEASE_STATE_ACTIVE, LEASE_STATE_SUSPENDED, TERM_HEARTBEAT, Lease
 from bedkeeper.contract.lease_words import labels_in_words
 from bedkeeper.contract.shares import colleagues_of
-from bedkeeper_web.auth import UserRequest
 from bedkeeper_web.forms import REASON, Action, Field, OutOfDate
 from bedkeeper_web.sections.bed.stakes import interrupting, jobs_under, live_lease, own_lease, work_under
+from bedkeeper_web.user_request import UserRequest
 
 
 def extend(user_request: UserRequest) -> None:

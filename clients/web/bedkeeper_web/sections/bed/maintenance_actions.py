@@ -7,7 +7,6 @@ from bedkeeper.api.orchestrator.v1 import orchestrator_service_pb2 as api
 from bedkeeper.contract import keys
 from bedkeeper.contract.lease_words import labels_in_words
 from bedkeeper.errors import DeviceUnavailable, LeaseUnavailable, NotAvailableToYou
-from bedkeeper_web.auth import UserRequest
 from bedkeeper_web.booking import queue_once
 from bedkeeper_web.forms import REASON, Action, Field, OutOfDate
 from bedkeeper_web.sections.bed.holdings import holder_of
@@ -16,6 +15,7 @@ from bedkeeper_web.sections.bed.offers import needs_override
 from bedkeeper_web.sections.bed.safety import keys_for_maintenance
 from bedkeeper_web.sections.bed.stakes import interrupting, work_under
 from bedkeeper_web.sections.bed.view import BedView, view_for
+from bedkeeper_web.user_request import UserRequest
 
 _USUAL_WAIT = "1h"
 

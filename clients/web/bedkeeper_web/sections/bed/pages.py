@@ -11,7 +11,6 @@ from bedkeeper.api.leases.v1.lease_pb2 import Lease
 from bedkeeper.contract import keys
 from bedkeeper.contract.usage import usage_of
 from bedkeeper.errors import InvalidArgument
-from bedkeeper_web.auth import UserRequest
 from bedkeeper_web.live import unless_unchanged
 from bedkeeper_web.needs import typed_need
 from bedkeeper_web.page_parts import read_part
@@ -24,6 +23,7 @@ from bedkeeper_web.sections.bed.safety import safety_of
 from bedkeeper_web.sections.bed.view import BedView
 from bedkeeper_web.timeline import timeline_of
 from bedkeeper_web.topology import picture_of
+from bedkeeper_web.user_request import UserRequest
 
 _PERIODS = {"1h": timedelta(hours=1), "24h": timedelta(hours=24), "7d": timedelta(days=7), "30d": timedelta(days=30)}
 _EVENTS_PER_PAGE, _EVENTS_SHOWN = 50, 8

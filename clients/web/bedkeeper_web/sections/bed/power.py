@@ -8,10 +8,10 @@ from bedkeeper.contract.enums import word_for
 from bedkeeper.contract.lease_words import labels_in_words
 from bedkeeper.contract.shares import colleagues_of, is_for
 from bedkeeper.errors import BedkeeperError, InvalidArgument, Unauthenticated
-from bedkeeper_web.auth import UserRequest
 from bedkeeper_web.forms import Action, OutOfDate
 from bedkeeper_web.rendering import link, page
 from bedkeeper_web.sections.bed.stakes import interrupting, jobs_under, live_lease
+from bedkeeper_web.user_request import UserRequest
 
 _CUTS = {"off": "switches {} off", "cycle": "switches {} off and on again"}
 

@@ -8,8 +8,8 @@ from bedkeeper.contract.lease_words import ending_words, labels_in_words
 from bedkeeper.contract.pins import AGENT, DISPATCH
 from bedkeeper.contract.shares import colleagues_of
 from bedkeeper.errors import BedkeeperError
-from bedkeeper_web.auth import UserRequest
 from bedkeeper_web.forms import OutOfDate
+from bedkeeper_web.user_request import UserRequest
 
 
 def live_lease(user_request: UserRequest) -> Lease:

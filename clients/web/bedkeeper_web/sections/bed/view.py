@@ -16,8 +16,8 @@ from bedkeeper.api.orchestrator.v1.wait_pb2 import DetachedWait
 from bedkeeper.contract import keys
 from bedkeeper.contract.lease_words import is_on
 from bedkeeper.contract.shares import is_for
-from bedkeeper_web.auth import UserRequest
 from bedkeeper_web.sentences import clock, for_the_board
+from bedkeeper_web.user_request import UserRequest
 
 
 @dataclass(frozen=True)

@@ -13,12 +13,12 @@ from bedkeeper.contract.lease_words import labels_in_words
 from bedkeeper.contract.reservation_words import reservation_status
 from bedkeeper.contract.times import parse_time
 from bedkeeper.contract.typed_values import whole_number
-from bedkeeper_web.auth import UserRequest
 from bedkeeper_web.forms import Action, Field, OutOfDate
 from bedkeeper_web.rendering import link, page
 from bedkeeper_web.sections.calendar.periods import Span, as_typed, period_of
 from bedkeeper_web.sections.calendar.rows import bookings_in, row_of, spans_in
 from bedkeeper_web.sentences import clock
+from bedkeeper_web.user_request import UserRequest
 
 # How far past a slot its page looks, to say how long it could be.
 _LOOK_AHEAD = timedelta(days=31)

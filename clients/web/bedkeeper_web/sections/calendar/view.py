@@ -6,12 +6,12 @@ from starlette.responses import Response
 
 from bedkeeper.api.orchestrator.v1.orchestrator_service_pb2 import ListBedsResponse
 from bedkeeper.errors import InvalidArgument, LimitExceeded, NoMatchingBed
-from bedkeeper_web.auth import UserRequest
 from bedkeeper_web.live import unless_unchanged
 from bedkeeper_web.needs import need_in, typed_need
 from bedkeeper_web.rendering import link, page
 from bedkeeper_web.sections.calendar.periods import period_of
 from bedkeeper_web.sections.calendar.rows import row_of
+from bedkeeper_web.user_request import UserRequest
 
 _BEDS_PER_PAGE = 15
 

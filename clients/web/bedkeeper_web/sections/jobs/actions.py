@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 from bedkeeper.api.dispatch.v1.job_pb2 import Job
 from bedkeeper.errors import JobConflict, NotAvailableToYou
-from bedkeeper_web.auth import UserRequest
 from bedkeeper_web.forms import REASON, Action, Field
 from bedkeeper_web.sections.jobs import offers
+from bedkeeper_web.user_request import UserRequest
 
 
 def _job(user_request: UserRequest, why_not: Callable[[Job], str]) -> Job:

@@ -11,10 +11,11 @@ from bedkeeper import Client
 from bedkeeper.api.dispatch.v1.dispatch_service_pb2 import FILES_STATE_READY, JobFile
 from bedkeeper.contract.limits import MAX_PAGE_SIZE
 from bedkeeper.errors import NotFound
-from bedkeeper_web.auth import UserRequest, csrf_token_of
+from bedkeeper_web.auth import csrf_token_of
 from bedkeeper_web.downloads import Download, attachment
 from bedkeeper_web.output_text import LONGEST_SHOWN
 from bedkeeper_web.rendering import link, page
+from bedkeeper_web.user_request import UserRequest
 
 _HTML = "text/html; charset=utf-8"
 _DOCUMENTS = {".html": _HTML, ".htm": _HTML, ".svg": "image/svg+xml"}

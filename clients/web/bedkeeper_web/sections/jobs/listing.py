@@ -3,9 +3,9 @@
 from starlette.responses import Response
 
 from bedkeeper.errors import NotAvailableToYou
-from bedkeeper_web.auth import UserRequest
 from bedkeeper_web.numbered_pages import numbered_page
 from bedkeeper_web.rendering import link, page
+from bedkeeper_web.user_request import UserRequest
 
 _PAGE_SIZE = 50
 _VIEWS = {"": "All", "open": "Not ended", "unknown": "Unknown"}

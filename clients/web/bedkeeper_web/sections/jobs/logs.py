@@ -9,11 +9,11 @@ from starlette.responses import Response
 from bedkeeper.api.dispatch.v1.dispatch_service_pb2 import CaseLog
 from bedkeeper.contract.typed_values import whole_number
 from bedkeeper.errors import NotFound
-from bedkeeper_web.auth import UserRequest
 from bedkeeper_web.downloads import attachment
 from bedkeeper_web.output_text import LONGEST_SHOWN
 from bedkeeper_web.rendering import page
 from bedkeeper_web.sections.jobs.cases import next_bad_case, place_of_log
+from bedkeeper_web.user_request import UserRequest
 
 
 def case(user_request: UserRequest) -> Response:

@@ -8,12 +8,12 @@ from bedkeeper.api.dispatch.v1 import dispatch_service_pb2 as rpc
 from bedkeeper.api.dispatch.v1 import job_pb2 as api
 from bedkeeper.contract.job_words import bed_and_disposal_words, caveats
 from bedkeeper.errors import BedkeeperError, NotFound, Unauthenticated
-from bedkeeper_web.auth import UserRequest
 from bedkeeper_web.numbered_pages import numbered_page
 from bedkeeper_web.rendering import page
 from bedkeeper_web.sections.jobs import offers
 from bedkeeper_web.sections.jobs.cases import failures_first, verdict_counts
 from bedkeeper_web.sentences import clock
+from bedkeeper_web.user_request import UserRequest
 
 _CASES_ON_A_PAGE, _FILES_ON_A_PAGE = 25, 25
 
