@@ -13,12 +13,11 @@ from bedkeeper.errors import AddressesExhausted, BedkeeperError, BuildMismatch, 
 from bedkeeper_inventory import facts, matching
 from bedkeeper_inventory.addresses import Network, address_at, address_in, keys_on
 from bedkeeper_inventory.bed_index import BedIndex
+from bedkeeper_inventory.build_advice import advice_on_builds
 from bedkeeper_inventory.manifest.model import Bed, Manifest
 from bedkeeper_inventory.matching import Candidate, DeviceChoice, Mismatch, Option
 from bedkeeper_inventory.needs import address_requirements, beds_asked_for, requirement_of
 from bedkeeper_inventory.policy.choosing import kept_out
-
-_ALLOW = "To take such a bed anyway, pass --allow-upgrade, or --allow-no-record where it has no record."
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,6 +36,8 @@ class _Fit:
 class _Unfit:
     miss: Mismatch
     kind: type[BedkeeperError] = NoMatchingBed
+    # If it was turned down for its build.
+    candidate: Candidate | None = None
 
 
 # A bed that may be had at that verdict, and one that can.
@@ -62,7 +63,7 @@ class Planner:
             self._worst_allowed = api.BUILD_VERDICT_NO_RECORD
 
     def alternatives(self, index: BedIndex, most: int = 0, longest_tie: int = 0) -> AlternativeList:
-        """Suitable beds by verdict, then certified if it is for a job, then fewest spare devices, then name.
+        """Suitable beds by verdict, then for a job upgradable and certified, then fewest spare devices, then name.
 
         With `most`, the start of that list: so many for each bed to take. Beds further on are not looked at, unless
         at most `longest_tie` of them tie with the last. Beds in doubt come last if they are allowed, and otherwise
@@ -113,9 +114,19 @@ class Planner:
             if verdict > self._worst_allowed or (self._requirement.build and not verdict):
                 continue
             names = index.candidates(self._requirement, verdict, is_for_job=self._is_for_job, in_doubt=in_doubt)
+            last = []
             for bed in self._named or map(self._manifest.beds.__getitem__, names):
-                if bed.is_in_doubt == in_doubt:
+                if bed.is_in_doubt != in_doubt:
+                    continue
+                if self._lacks_upgrade(verdict, bed):
+                    last.append((verdict, bed))
+                else:
                     yield verdict, bed
+            yield from last
+
+    def _lacks_upgrade(self, verdict: api.BuildVerdict.ValueType, bed: Bed) -> bool:
+        """A job may still run there, if its probe finds the build after all."""
+        return self._is_for_job and verdict == api.BUILD_VERDICT_NEEDS_UPGRADE and not bed.may_be_upgraded
 
     def _fitting(self, leads: Iterable[_Lead]) -> Iterator[_Way]:
         for verdict, bed in leads:
@@ -133,10 +144,10 @@ class Planner:
         return ways
 
     def _rank(self, verdict: api.BuildVerdict.ValueType, bed: Bed) -> tuple[int, ...]:
-        """All that `BedIndex.candidates` orders by, but the name."""
+        """All that `_candidates` orders by, but the name."""
         is_certified = self._is_for_job and bed.job_executor in self._manifest.certified
         size = len(bed.devices) if self._is_for_job or self._requirement.counts else 0
-        return bed.is_in_doubt, verdict, is_certified, size
+        return bed.is_in_doubt, verdict, self._lacks_upgrade(verdict, bed), is_certified, size
 
     def _listed(self, ways: Iterable[_Way]) -> AlternativeList:
         listed = AlternativeList()
@@ -230,7 +241,11 @@ class Planner:
             return _Unfit(Mismatch(bed, (candidate.withheld,)))
         if matching.verdict_of(candidate.best_options) > self._worst_allowed:
             words = matching.describe_mismatch(bed, candidate.best_options, self._requirement.build)
-            return _Unfit(Mismatch(bed, (words,)), BuildMismatch)
+            return _Unfit(Mismatch(bed, (words,)), BuildMismatch, candidate)
+        return self._fit_whatever_the_build(candidate)
+
+    def _fit_whatever_the_build(self, candidate: Candidate) -> _Fit | _Unfit:
+        bed = candidate.bed
         addresses = self._address_counts(bed)
         if isinstance(addresses, _Unfit):
             return addresses
@@ -272,9 +287,14 @@ class Planner:
 
         if short := first(AddressesExhausted):
             return AddressesExhausted(f"{short}. Nothing was booked. Ask for fewer, or in another subnet.")
+        advice = advice_on_builds(
+            filter(None, (each.candidate for each in unfit)),
+            lambda candidate: isinstance(self._fit_whatever_the_build(candidate), _Fit),
+            is_for_job=self._is_for_job,
+        )
         if self._named and (mismatch := first(BuildMismatch)):
-            return BuildMismatch(f"{mismatch}. Book another bed, or pass --allow-upgrade to take it anyway.")
-        return matching.no_matching_bed([each.miss for each in unfit], _ALLOW if first(BuildMismatch) else "")
+            return BuildMismatch(f"{mismatch}. {advice or 'Choose another bed.'}")
+        return matching.no_matching_bed([each.miss for each in unfit], advice)
 
 
 def _names_in(ways: Iterable[_Way]) -> list[str]:

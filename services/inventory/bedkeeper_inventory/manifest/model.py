@@ -34,6 +34,8 @@ from bedkeeper_inventory.policy.model import Pool
 
 LOAD_BALANCER, ROUTER, CLIENT, SERVER, CONSOLE = NETWORK_TYPES = device_types.NETWORK_TYPES
 _LINK_LOCAL_PREFIX = 16
+# The change that an upgrade applies, as in the definition of an agent's gateways.
+UPGRADE_CHANGE = "install-build"
 
 
 @lru_cache(maxsize=1024)
@@ -207,6 +209,11 @@ class Bed:
         if self.executor:
             return keys.fold(self.executor).removeprefix("doc:")
         return agent_executor(self.agent) if self.agent and self.serving_agent else ""
+
+    @property
+    def may_be_upgraded(self) -> bool:
+        """The changes of a gateway that runs alone are not in the manifest, so it may have one."""
+        return bool(self.executor) or UPGRADE_CHANGE in self.changes
 
     @property
     def subnets(self) -> list[Network]:
