@@ -6,9 +6,10 @@ from starlette.responses import Response
 
 from bedkeeper.contract.durations import parse_duration
 from bedkeeper.contract.usage import HIDDEN, usage_of
-from bedkeeper.errors import BedkeeperError, InvalidArgument, Unauthenticated
+from bedkeeper.errors import InvalidArgument
 from bedkeeper_web.forms import Action
 from bedkeeper_web.numbered_pages import numbered_page
+from bedkeeper_web.page_parts import read_part
 from bedkeeper_web.rendering import Page, link, page
 from bedkeeper_web.usage_chart import chart_of
 from bedkeeper_web.user_request import UserRequest
@@ -54,12 +55,10 @@ def usage(user_request: UserRequest) -> Response:
 
 
 def _bed_names(user_request: UserRequest) -> tuple[list[str], str]:
-    try:
-        return user_request.lab.bed_names(), ""
-    except Unauthenticated:
-        raise
-    except BedkeeperError as error:
-        return [], f"The beds cannot be listed, so those that were idle are missing below. {error.message}"
+    problems: dict[str, str] = {}
+    if (names := read_part(problems, "beds", user_request.lab.bed_names)) is None:
+        return [], f"The beds cannot be listed, so those that were idle are missing below. {problems['beds']}"
+    return names, ""
 
 
 PAGES: dict[str, Page] = {"/usage": usage}

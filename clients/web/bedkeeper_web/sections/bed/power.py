@@ -7,8 +7,9 @@ from bedkeeper.api.leases.v1.lease_pb2 import Lease
 from bedkeeper.contract.enums import word_for
 from bedkeeper.contract.lease_words import labels_in_words
 from bedkeeper.contract.shares import colleagues_of, is_for
-from bedkeeper.errors import BedkeeperError, InvalidArgument, Unauthenticated
+from bedkeeper.errors import InvalidArgument
 from bedkeeper_web.forms import Action, OutOfDate
+from bedkeeper_web.page_parts import read_part
 from bedkeeper_web.rendering import link, page
 from bedkeeper_web.sections.bed.stakes import interrupting, jobs_under, live_lease
 from bedkeeper_web.user_request import UserRequest
@@ -18,14 +19,15 @@ _CUTS = {"off": "switches {} off", "cycle": "switches {} off and on again"}
 
 def state(user_request: UserRequest) -> Response:
     shown = {name: user_request[name] for name in ("bed", "device", "lease")}
-    try:
-        reading = user_request.lab.power(_device(user_request), "status", lease_id=_lease(user_request).lease_id)
-    except Unauthenticated:
-        raise
-    except BedkeeperError as error:
-        # Caught, since the usual failure page is live and would ask the controller again and again.
-        return page("power", user_request, shown | {"state": "unknown", "detail": error.message, "may_switch": False})
-    found = {"state": word_for(PowerState, reading.state), "detail": reading.detail, "may_switch": True}
+    lab, problems = user_request.lab, dict[str, str]()
+    # As a part, since the usual failure page is live and would ask the controller again and again.
+    reading = read_part(
+        problems, "power", lambda: lab.power(_device(user_request), "status", lease_id=_lease(user_request).lease_id)
+    )
+    if reading is None:
+        found = {"state": "unknown", "detail": problems["power"], "may_switch": False}
+    else:
+        found = {"state": word_for(PowerState, reading.state), "detail": reading.detail, "may_switch": True}
     return page("power", user_request, shown | found)
 
 
