@@ -74,7 +74,7 @@ def create(connect: Connect, channel: grpc.Channel) -> Starlette:
     board = Starlette(
         routes=routes,
         middleware=[Middleware(GZipMiddleware, compresslevel=1)],
-        exception_handlers={404: no_page},
+        exception_handlers={404: no_page, 405: no_page},
     )
     board.state.actions, board.state.connect = actions, connect
     return board
@@ -105,8 +105,9 @@ def _endpoint(sign_ins: SignIns, handle: _Handler) -> Callable[[Request], Awaita
     return endpoint
 
 
-def _no_page(_request: Request, _fields: Mapping[str, str]) -> Response:
-    raise errors.NotFound("The board has no page at this address.")
+def _no_page(request: Request, _fields: Mapping[str, str]) -> Response:
+    lacking = "takes no form" if request.method == "POST" else "has no page"
+    raise errors.NotFound(f"The board {lacking} at this address.")
 
 
 async def _form_in(request: Request) -> dict[str, str]:

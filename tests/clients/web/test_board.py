@@ -1,9 +1,11 @@
 """What all of the board's pages share, in headless Chromium in front of the Compose file's hub."""
 
 import re
+from unittest.mock import Mock
 
 from playwright.async_api import expect
 
+from bedkeeper_web import app
 from tests.support.board import MARKUP, fits_a_phone, make_stale, says, send
 
 
@@ -80,10 +82,7 @@ async def test_forms_from_elsewhere_are_refused_and_a_form_sent_twice_counts_onc
         assert await status("/book", headers) == 403
         assert await status("/sign-in", headers, token=compose.bob.env["BEDKEEPER_TOKEN"]) == 403
     assert (await status("/book", own, seal="0" * 64), await status("/book", own, note="x" * 70_000)) == (403, 400)
-    assert ((await page.request.get("/extend")).status, await status("/freeze", own, reason="not an admin")) == (
-        405,
-        403,
-    )
+    assert (await status("/freeze", own, reason="not an admin"), await status("/beds", own)) == (403, 404)
     with compose.alice.client() as alice:
         assert list(alice.leases.live()) == []
         assert [await status("/book", own), await status("/book", own)] == [303, 303]
@@ -91,6 +90,17 @@ async def test_forms_from_elsewhere_are_refused_and_a_form_sent_twice_counts_onc
     [cookie] = [each for each in await page.context.cookies() if each["name"] != "bedkeeper-zone"]
     assert (cookie["httpOnly"], cookie["secure"], cookie["sameSite"]) == (True, True, "Lax")
     assert compose.alice.env["BEDKEEPER_TOKEN"] not in await page.content()
+
+
+async def test_the_address_of_each_form_gives_a_page(compose, visit):
+    page = await visit(compose.admin)
+    for name in (*app.create(Mock(), Mock()).state.actions, "sign-in", "sign-out"):
+        answer = await page.request.get(f"/{name}")
+        assert (name, answer.status < 500, "<h1>" in await answer.text()) == (name, True, True)
+    assert (await page.goto("/withdraw")).status == 404
+    await says(page, "The board has no page at this address")
+    await page.get_by_role("link", name="Back").click()
+    await expect(page.locator("h1")).to_have_text("Mine")
 
 
 async def test_a_page_says_when_it_is_out_of_date_and_a_bad_token_gets_nowhere(compose, visit):
