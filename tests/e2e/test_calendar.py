@@ -17,9 +17,7 @@ HOUR = timedelta(hours=1)
 @pytest.fixture(autouse=True)
 def nothing_stays_reserved(lab):
     yield
-    with lab.admin.client() as admin:
-        for reservation in list(admin.reservations.all()):
-            admin.reservations.cancel(reservation)
+    lab.cancel_reservations()
 
 
 def test_a_time_is_echoed_with_its_zone_and_reaches_the_calendar_file(alice, bob):

@@ -66,8 +66,13 @@ class Compose(Deployment):
         self._start_collector()
         done = self.run(self.containers["tokens"])
         assert done.returncode == 0, done.stderr
-        quick = {"OTEL_BSP_SCHEDULE_DELAY": "500", "no_grpc_proxy": "127.0.0.1"}
-        started = [process for name in (*HUB_SERVICES, "board") for process in self.start(name, **quick)]
+        settings = {
+            "OTEL_BSP_SCHEDULE_DELAY": "500",
+            "no_grpc_proxy": "127.0.0.1",
+            # So that both of a year's clock changes can be reserved, whatever the date.
+            "BEDKEEPER_RESERVATION_HORIZON": "400d",
+        }
+        started = [process for name in (*HUB_SERVICES, "board") for process in self.start(name, **settings)]
         self.sign_in(self.run(self.containers["identity"], "admin-token").stdout, self.ca)
         for process in started:
             process.await_words()

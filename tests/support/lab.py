@@ -129,6 +129,11 @@ class Administered:
         with self.admin.client() as lab:
             wait_until(lambda: lab.users.me() and lab.beds(), "the lab to recover", ignoring=Unavailable)
 
+    def cancel_reservations(self):
+        with self.admin.client() as lab:
+            for reservation in list(lab.reservations.all()):
+                lab.reservations.cancel(reservation)
+
     def release_everything(self):
         with self.admin.client() as lab:
             while leases := list(lab.leases.live()):

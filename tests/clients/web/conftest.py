@@ -1,6 +1,7 @@
 import pytest
 from playwright.async_api import async_playwright, expect
 
+from tests.support.booking import LAB, manifest_of
 from tests.support.tools import tool
 
 expect.set_options(timeout=60_000)
@@ -20,6 +21,14 @@ async def browser():
 @pytest.fixture
 def board(compose):
     return f"https://{compose.address('board')}"
+
+
+@pytest.fixture
+def publish(compose):
+    with compose.admin.client() as admin:
+        yield lambda *beds, **top: admin.documents.put("beds", manifest_of(*beds, **top))
+        compose.release_everything()
+        admin.documents.put("beds", LAB)
 
 
 @pytest.fixture

@@ -9,21 +9,16 @@ from urllib.parse import urlencode
 import pytest
 from playwright.async_api import expect
 
+from bedkeeper import errors
 from bedkeeper.contract.lease_words import event_words
+from bedkeeper_common.settings import DatabaseSettings
+from bedkeeper_leases.closing import close_lab
 from tests.support.agent import running_agent
 from tests.support.board import MARKUP, PHONE, buttons, enter, fits_a_phone, make_stale, says, send, stops_saying
-from tests.support.booking import LAB, bed, device, manifest_of
+from tests.support.booking import bed, device
 from tests.support.compose import unknown_job
 
 RELAY = '#!/bin/sh\nif [ "$1" = status ]; then exec cat state; fi\necho "$1" | tee -a calls > state\n'
-
-
-@pytest.fixture
-def publish(compose):
-    with compose.admin.client() as admin:
-        yield lambda *beds, **top: admin.documents.put("beds", manifest_of(*beds, **top))
-        compose.release_everything()
-        admin.documents.put("beds", LAB)
 
 
 def card(page, heading):
@@ -228,3 +223,25 @@ async def test_a_colleague_gets_the_commands_and_the_power_until_the_share_ends(
             compose.release_everything()
             publish(bed("bed-a"))
             compose.admin.ok("agent", "remove", agent.name)
+
+
+async def test_reopen_opens_one_bed_of_a_closed_lab_for_an_admin_and_only_once(compose, visit):
+    await close_lab(DatabaseSettings(database_url=compose.database_url))
+    with compose.admin.client() as admin, compose.alice.client() as alice:
+        try:
+            page, hers = await visit(compose.admin, "/bed?name=bed-c"), await visit(compose.alice, "/bed?name=bed-c")
+            await says(hers, "restored from a snapshot", "An admin reopens it")
+            await expect(hers.get_by_role("button", name="Reopen")).to_have_count(0)
+            await send(page, "Reopen", reason="nobody is on it")
+            await stops_saying(hers, "restored from a snapshot")
+            await expect(page.get_by_role("button", name="Reopen")).to_have_count(0)
+            await send(hers, "Book")
+            await says(hers, "Your lease")
+            with pytest.raises(errors.LeaseUnavailable, match="closed"):
+                alice.book("bed-d")
+            await page.goto("/bed?name=bed-d")
+            await make_stale(page)
+        finally:
+            admin.reopen(reason="asked everyone")
+    await send(page, "Reopen", reason="late")
+    await says(page, "Nothing was changed", "reopened already")

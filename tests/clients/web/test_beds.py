@@ -103,6 +103,23 @@ async def test_a_search_points_at_a_slip_and_carries_through_to_a_booking(compos
         assert booked() == ["bed-c/client0", "bed-c/lb0"]
 
 
+async def test_the_best_match_takes_one_bed_however_often_its_form_is_sent(compose, board, visit):
+    page = await visit(compose.alice, "/beds?devices=load-balancer")
+    form = await best_match(page).locator("form").evaluate("form => Object.fromEntries(new FormData(form))")
+
+    async def resend():
+        answer = await page.request.post("/book", form=form, headers={"Origin": board}, max_redirects=0)
+        return answer.headers["location"]
+
+    click = best_match(page).get_by_role("button").dblclick()
+    _, *went_to = await asyncio.gather(click, resend(), resend())
+    await says(page, "Your lease")
+    with compose.alice.client() as alice:
+        went_to.append(await resend())
+        [lease] = alice.leases.live()
+    assert {*went_to, page.url.removeprefix(board)} == {f"/bed?name={lease.label}"}
+
+
 async def test_two_tabs_share_one_place_that_outlasts_a_restart_and_a_stale_withdraw_releases_nothing(compose, visit):
     page = await visit(compose.alice, SOUTH)
     tab, stale = await page.context.new_page(), await page.context.new_page()

@@ -2,23 +2,23 @@
 
 import re
 from datetime import UTC, datetime, time, timedelta
+from itertools import pairwise
 from zoneinfo import ZoneInfo
 
 import pytest
 from playwright.async_api import expect
 
 from tests.support.board import MARKUP, buttons, enter, fits_a_phone, make_stale, says, send, stops_saying
+from tests.support.booking import bed
 from tests.support.compose import unknown_job
 
-HOUR, TOKYO = timedelta(hours=1), ZoneInfo("Asia/Tokyo")
+HOUR, TOKYO, BERLIN = timedelta(hours=1), ZoneInfo("Asia/Tokyo"), ZoneInfo("Europe/Berlin")
 
 
 @pytest.fixture(autouse=True)
 def no_reservations_are_left(compose):
     yield
-    with compose.admin.client() as admin:
-        for reservation in list(admin.reservations.all()):
-            admin.reservations.cancel(reservation)
+    compose.cancel_reservations()
 
 
 def part(page, name):
@@ -137,6 +137,57 @@ async def test_the_calendar_is_worked_by_keyboard_and_keeps_its_filter(compose, 
     await says(page, "00:00 to 03:00", "Reserved by you")
     await page.go_back()
     await expect(page.get_by_role("status").filter(has_text="bed-b")).to_contain_text("is reserved by you")
-    await page.goto(f"/calendar?day={datetime.now(UTC) + timedelta(days=95):%Y-%m-%d}")
+    await page.goto(f"/calendar?day={datetime.now(UTC) + timedelta(days=405):%Y-%m-%d}")
     await says(page, "at the latest", "No slot to reserve")
     await expect(page.locator("a.slot")).to_have_count(0)
+
+
+async def test_the_calendars_pages_keep_its_day_and_filter(compose, publish, visit):
+    publish(bed("other"), *(bed(f"rack-{number}") for number in range(1, 33)))
+    day = datetime.now(UTC).date() + timedelta(days=2)
+    page = await visit(compose.alice, f"/calendar?name=rack&day={day}")
+
+    async def follow(link, first, last, days_later=0):
+        await page.get_by_role("link", name=link).click()
+        await expect(page.get_by_role("heading", level=3)).to_have_text([f"rack-{n}" for n in range(first, last + 1)])
+        await expect(page.get_by_role("heading", level=2)).to_contain_text(f"{day + timedelta(days=days_later)}")
+
+    await follow("Next page", 16, 30)
+    await follow("Next page", 31, 32)
+    await expect(page.get_by_role("link", name="Next page")).to_have_count(0)
+    await follow("Later", 31, 32, days_later=1)
+    await follow("Previous page", 16, 30, days_later=1)
+    await follow("Earlier", 16, 30)
+    await follow("Previous page", 1, 15)
+    await expect(page.get_by_role("link", name="Previous page")).to_have_count(0)
+
+
+def next_day_of(hours, zone):
+    """Its start, in UTC."""
+    today = datetime.now(zone).date()
+    starts = [datetime.combine(today + timedelta(days=n), time(), zone).astimezone(UTC) for n in range(1, 390)]
+    return next(start for start, end in pairwise(starts) if end - start == hours * HOUR)
+
+
+@pytest.mark.parametrize(
+    ("hours", "change", "slot", "span"),
+    [
+        (23, "forward", 1, "01:00 CET to 04:00 CEST"),
+        (25, "back", 2, "02:00 CEST to 03:00 CET"),
+        (25, "back", 3, "02:00 CET to 04:00 CET"),
+    ],
+)
+async def test_a_slot_is_the_hour_that_it_shows_on_a_day_when_the_clocks_change(
+    compose, visit, hours, change, slot, span
+):
+    midnight = next_day_of(hours, BERLIN)
+    page = await visit(compose.alice, f"/calendar?bed=bed-c&day={midnight.astimezone(BERLIN):%Y-%m-%d}", str(BERLIN))
+    await says(page, f"The clocks go {change} by 1 h on Sunday")
+    await expect(page.locator("a.slot")).to_have_count(hours)
+    await page.locator("a.slot").nth(slot).click()
+    await send(page, "Reserve", duration="2h")
+    await says(page, span, "Reserved by you")
+    with compose.alice.client() as lab:
+        [made] = lab.reservations.all()
+    assert made.starts_at.ToDatetime(UTC) == midnight + slot * HOUR
+    assert made.ends_at.ToDatetime(UTC) == midnight + (slot + 2) * HOUR
