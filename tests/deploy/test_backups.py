@@ -20,7 +20,7 @@ from bedkeeper_launcher import demo, hub, plan
 from bedkeeper_launcher.backups.commands import back_up, restore_backup
 from bedkeeper_launcher.backups.files import LabFiles
 from bedkeeper_launcher.postgres.cluster import Cluster, data_version
-from bedkeeper_launcher.postgres.programs import SETTING, find_programs, installed
+from bedkeeper_launcher.postgres.programs import SETTING, find_clients, find_programs, installed
 from bedkeeper_launcher.postgres.upgrading import upgrade_cluster
 from bedkeeper_launcher.state import StateDirectory
 from tests.support.hub import running_hub
@@ -242,3 +242,9 @@ def test_a_move_to_a_newer_postgres_survives_a_kill_and_is_not_taken_for_a_resto
         with started(folder) as url:
             reason, keys = asyncio.run(closure_and_keys(url))
         assert (bool(reason), sorted(keys)) == (was_restored, ["lock/a"] if was_restored else ["lock/a", "lock/b"])
+
+
+@pytest.mark.parametrize("find", [find_programs, find_clients])
+def test_the_commands_that_install_a_missing_postgresql_name_the_version_that_is_needed(find):
+    with pytest.raises(LaunchError, match=r"(?s)install postgresql-99\n.* postgresql=99\n.* postgresql@99\n"):
+        find(99)

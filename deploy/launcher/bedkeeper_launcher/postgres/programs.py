@@ -21,11 +21,7 @@ _VERSIONED_FOLDERS = (
     "usr/local/opt/postgresql@*/bin",
     "home/linuxbrew/.linuxbrew/opt/postgresql@*/bin",
 )
-_INSTALL = f"""\
-  Debian, Ubuntu:  sudo apt-get install postgresql
-  conda-forge:     conda install -c conda-forge postgresql
-  Homebrew:        brew install postgresql@17
-Or set {SETTING} to the folder that holds initdb and postgres, or use a server of your own with --database-url."""
+_HOMEBREW_VERSION = 17
 
 
 def find_programs(version: int | None = None) -> Path:
@@ -40,7 +36,7 @@ def find_programs(version: int | None = None) -> Path:
             f"PostgreSQL {version} wrote this lab's data, and {max(seen)} is what was found {_where()}. Move the lab "
             f"to it with `bedkeeperd upgrade-postgres`, which needs the programs of {version} once more."
         )
-    raise _not_found(f"{version}, which wrote this lab's data," if version else f"{OLDEST_VERSION} or newer")
+    raise _not_found(f"{version}, which wrote this lab's data," if version else f"{OLDEST_VERSION} or newer", version)
 
 
 def newest_programs() -> tuple[int, Path]:
@@ -59,7 +55,7 @@ def find_clients(version: int) -> tuple[int, Path]:
     found = _installed(_candidates("pg_dump"), "pg_dump", "pg_restore", "psql")
     if fitting := [each for each in found if each[0] >= version]:
         return min(fitting, key=itemgetter(0))
-    raise _not_found(f"{version} or newer, with pg_dump, pg_restore and psql,")
+    raise _not_found(f"{version} or newer, with pg_dump, pg_restore and psql,", version)
 
 
 def usual_folders(program: str) -> Iterator[Path]:
@@ -90,8 +86,17 @@ def _where() -> str:
     return f"in {os.environ[SETTING]}, which {SETTING} names" if os.environ.get(SETTING) else "on this machine"
 
 
-def _not_found(wanted: str) -> LaunchError:
-    return LaunchError(f"PostgreSQL {wanted} was not found {_where()}. Install it:\n{_INSTALL}")
+def _not_found(wanted: str, version: int | None = None) -> LaunchError:
+    """Where the version matters the commands name it, since a system's usual one may be another."""
+    debian, conda = (f"postgresql-{version}", f"postgresql={version}") if version else ("postgresql", "postgresql")
+    return LaunchError(
+        f"PostgreSQL {wanted} was not found {_where()}. Install it:\n"
+        f"  Debian, Ubuntu:  sudo apt-get install {debian}\n"
+        f"  conda-forge:     conda install -c conda-forge {conda}\n"
+        f"  Homebrew:        brew install postgresql@{version or _HOMEBREW_VERSION}\n"
+        f"Or set {SETTING} to the folder that holds initdb and postgres, "
+        "or use a server of your own with --database-url."
+    )
 
 
 if __name__ == "__main__":
