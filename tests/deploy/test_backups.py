@@ -7,7 +7,6 @@ import stat
 import subprocess
 import sys
 import zipfile
-from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -15,7 +14,6 @@ import pytest
 from bedkeeper import errors
 from bedkeeper_common.callers import Service
 from bedkeeper_common.launch_error import LaunchError
-from bedkeeper_common.ports import Ports
 from bedkeeper_launcher import demo, hub, plan
 from bedkeeper_launcher.backups.commands import back_up, restore_backup
 from bedkeeper_launcher.backups.files import LabFiles
@@ -195,15 +193,8 @@ def test_a_backup_by_newer_programs_goes_back_to_its_older_server(newer, backup,
     assert asyncio.run(closure_and_keys(migrated_url))[1] == ["lock/before"]
 
 
-@contextmanager
 def started(folder):
-    cluster = Cluster(folder, folder / "log", {"fsync": "off"})
-    with Ports() as ports:
-        try:
-            cluster.start(port := ports.any())
-            yield cluster.url(port)
-        finally:
-            cluster.stop()
+    return Cluster(folder, folder / "log", {"fsync": "off"}).started()
 
 
 KILLED_BETWEEN_THE_RENAMES = """

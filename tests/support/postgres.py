@@ -16,7 +16,6 @@ from urllib.parse import urlsplit
 
 import asyncpg
 
-from bedkeeper_common.ports import Ports
 from bedkeeper_launcher.postgres.cluster import Cluster
 
 URL_SETTING = "BEDKEEPER_TEST_DATABASE_URL"
@@ -96,15 +95,9 @@ def _container():
 
 @contextmanager
 def _private_cluster():
-    with reachable_folder() as folder, Ports() as ports:
-        cluster = Cluster(folder, folder / "postgres.log", _SETTINGS)
-        port = ports.any()
-        cluster.start(port)
-        try:
-            hasten_logins(cluster.url(port))
-            yield cluster.url(port)
-        finally:
-            cluster.stop()
+    with reachable_folder() as folder, Cluster(folder, folder / "postgres.log", _SETTINGS).started() as url:
+        hasten_logins(url)
+        yield url
 
 
 def hasten_logins(url):

@@ -13,7 +13,6 @@ from bedkeeper_common.callers import Service
 from bedkeeper_common.database import Connection
 from bedkeeper_common.durable_files import write_durably
 from bedkeeper_common.launch_error import LaunchError
-from bedkeeper_common.ports import Ports
 from bedkeeper_common.settings import DatabaseSettings
 from bedkeeper_identity import bootstrap
 from bedkeeper_launcher.plan import default_state
@@ -77,9 +76,5 @@ def database_of(folder: Path, database_url: str | None) -> Iterator[str]:
     if cluster.server():
         yield cluster.url(state.last_ports()["postgres"])
         return
-    with state.explaining_full_disk(), state.owned(), Ports() as ports:
-        try:
-            cluster.start(port := ports.any())
-            yield cluster.url(port)
-        finally:
-            cluster.stop()
+    with state.explaining_full_disk(), state.owned(), cluster.started() as url:
+        yield url

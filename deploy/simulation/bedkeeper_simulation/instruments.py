@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from bedkeeper.transport.background import in_background
 from bedkeeper_common.ports import LOOPBACK
 
 _POLL_INTERVAL_S = 0.05
@@ -57,7 +58,7 @@ def on_socket(instrument: Scpi, port: int) -> Iterator[str]:
                 instrument.connections += 1
                 instrument.converse(connection.fileno(), stop)
 
-    with socket.create_server((LOOPBACK, port)) as listener, _running(serve):
+    with socket.create_server((LOOPBACK, port)) as listener, in_background(serve):
         yield f"TCPIP::{LOOPBACK}::{listener.getsockname()[1]}::SOCKET"
 
 
@@ -69,24 +70,12 @@ def on_terminal(instrument: Scpi, link: Path) -> Iterator[str]:
         tty.setraw(theirs)
         link.unlink(missing_ok=True)
         link.symlink_to(os.ttyname(theirs))
-        with _running(lambda stop: instrument.converse(ours, stop)):
+        with in_background(lambda stop: instrument.converse(ours, stop)):
             yield str(link)
     finally:
         link.unlink(missing_ok=True)
         os.close(ours)
         os.close(theirs)
-
-
-@contextmanager
-def _running(serve: Callable[[threading.Event], None]) -> Iterator[None]:
-    stop = threading.Event()
-    thread = threading.Thread(target=serve, args=(stop,), daemon=True)
-    thread.start()
-    try:
-        yield
-    finally:
-        stop.set()
-        thread.join()
 
 
 def _is_readable(descriptor: int, stop: threading.Event) -> bool:

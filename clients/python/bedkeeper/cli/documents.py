@@ -8,11 +8,10 @@ from typing import Annotated, Optional
 import typer
 
 from bedkeeper.api.inventory.v1.document_service_pb2 import DocumentVersion, PublishDocumentResponse
-from bedkeeper.cli.options import Json, RequestId, connected, group
+from bedkeeper.cli.options import Json, RequestId, connected, group, refuse_empty
 from bedkeeper.cli.output import print_json, say, table, warn, when
 from bedkeeper.contract.json_form import json_form
 from bedkeeper.contract.limits import MAX_DOCUMENT_BYTES
-from bedkeeper.errors import InvalidArgument
 
 app = group("Publish the manifest and other documents. For admins.")
 
@@ -32,8 +31,7 @@ def put(
     as_json: Json = False,
 ) -> None:
     """Publish a file under a name."""
-    if bed is not None and not bed.strip():
-        raise InvalidArgument("--bed is empty. Name the bed, or leave the option out.")
+    refuse_empty(bed, "bed")
     content = file.read(MAX_DOCUMENT_BYTES + 1)
     with connected() as lab:
         answer = lab.documents.put(name, content, bed=bed or "", expect=expect, dry_run=dry_run, request_id=request_id)

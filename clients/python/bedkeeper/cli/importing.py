@@ -6,7 +6,7 @@ from typing import Annotated, Optional
 import typer
 
 from bedkeeper.cli.documents import outcome
-from bedkeeper.cli.options import Json, RequestId, connected, group
+from bedkeeper.cli.options import Json, RequestId, connected, group, refuse_empty
 from bedkeeper.cli.output import print_json, say, warn
 from bedkeeper.contract.json_form import json_form
 from bedkeeper.errors import InvalidArgument
@@ -30,8 +30,7 @@ def import_files(
     as_json: Json = False,
 ) -> None:
     """Merge tables, NetBox exports, pyATS testbeds or labgrid files into the manifest. For admins."""
-    if bed is not None and not bed.strip():
-        raise InvalidArgument("--bed is empty. Name the bed, or leave the option out.")
+    refuse_empty(bed, "bed")
     columns = _columns(mapped or [])
     with connected() as lab:
         done = lab.documents.import_files(files, bed=bed or "", columns=columns, dry_run=dry_run, request_id=request_id)

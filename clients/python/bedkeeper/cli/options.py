@@ -120,14 +120,18 @@ def connected() -> Iterator["Client"]:
 def need_options(
     needs: Optional[list[str]], build: Optional[str], labels: Optional[list[str]], where: Optional[list[str]]
 ) -> NeedOptions:
-    if build is not None and not build.strip():
-        # As from an unset shell variable. Taken for "any build", it would run the tests on the wrong one.
-        raise InvalidArgument("--build is empty. Name a build, or leave the option out.")
+    refuse_empty(build, "build")
     counts: Counter[str] = Counter()
     for typed in needs or ():
         name, has_count, count = typed.partition("=")
         counts[name] += whole_number(count, f"--need {typed}") if has_count else 1
     return {"need": counts, "build": build, "labels": pairs(labels, "--label", "site=north"), "where": where}
+
+
+def refuse_empty(typed: Optional[str], option: str) -> None:
+    """As from a script's unset variable, which must not pass for an option that was left out."""
+    if typed is not None and not typed.strip():
+        raise InvalidArgument(f"--{option} is empty. Name a {option}, or leave the option out.")
 
 
 def address_counts(typed: Optional[list[str]]) -> dict[str, int]:

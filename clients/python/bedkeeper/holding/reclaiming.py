@@ -6,8 +6,7 @@ That includes a lease which has been taken from its process, and whose keys wait
 import os
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
 from datetime import timedelta
 
 from bedkeeper.api.leases.v1 import lease_service_pb2 as api
@@ -15,6 +14,7 @@ from bedkeeper.api.leases.v1.lease_pb2 import Lease
 from bedkeeper.contract.limits import MAX_PAGE_SIZE
 from bedkeeper.errors import BedkeeperError
 from bedkeeper.holding.dead_processes import identity_of, is_gone
+from bedkeeper.transport.background import in_background
 from bedkeeper.transport.connection import Connection
 
 _POLL_INTERVAL = timedelta(milliseconds=250)
@@ -58,21 +58,12 @@ class Reclaimer:
                 freed = True
         return freed
 
-    @contextmanager
-    def sweeping(self) -> Iterator[None]:
-        stop = threading.Event()
-
-        def keep_sweeping() -> None:
+    def sweeping(self) -> AbstractContextManager[None]:
+        def keep_sweeping(stop: threading.Event) -> None:
             while not stop.wait(_POLL_INTERVAL.total_seconds()):
                 self.sweep()
 
-        thread = threading.Thread(target=keep_sweeping, name="bedkeeper-reclaim", daemon=True)
-        thread.start()
-        try:
-            yield
-        finally:
-            stop.set()
-            thread.join()
+        return in_background(keep_sweeping, "bedkeeper-reclaim")
 
     def _list(self, host: str) -> None:
         self._is_stale, self._next_listing = False, time.monotonic() + _LIST_AT_MOST_EVERY.total_seconds()

@@ -17,6 +17,7 @@ import psutil
 
 from bedkeeper_common.durable_files import sync_folder, write_durably
 from bedkeeper_common.launch_error import LaunchError
+from bedkeeper_common.ports import Ports
 from bedkeeper_launcher.log_tail import last_lines
 from bedkeeper_launcher.postgres import supervisor
 from bedkeeper_launcher.postgres.account import choose_account, require_access
@@ -123,6 +124,16 @@ class Cluster:
                     server.send_signal(shutdown)
                     server.wait(_STOP_TIMEOUT.total_seconds())
         self._supervisor = None
+
+    @contextmanager
+    def started(self) -> Iterator[str]:
+        """Runs on a free port for the length of the block, and gives its URL."""
+        with Ports() as ports:
+            try:
+                self.start(port := ports.any())
+                yield self.url(port)
+            finally:
+                self.stop()
 
     @contextmanager
     def replacing(self, programs: Path, port: int) -> Iterator[str]:
