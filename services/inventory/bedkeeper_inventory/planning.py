@@ -63,17 +63,21 @@ class Planner:
             self._worst_allowed = api.BUILD_VERDICT_NO_RECORD
 
     def alternatives(self, index: BedIndex, most: int = 0, longest_tie: int = 0) -> AlternativeList:
-        """Suitable beds by verdict, then for a job upgradable and certified, then fewest spare devices, then name.
+        """Suitable beds by verdict, then certified if it is for a job, then fewest spare devices, then name.
 
         With `most`, the start of that list: so many for each bed to take. Beds further on are not looked at, unless
         at most `longest_tie` of them tie with the last. Beds in doubt come last if they are allowed, and otherwise
-        only if there are too few others.
+        only if there are too few others. A bed that lacks the upgrade that a job needs is listed only if no other is.
         """
         index.conditions.require_known_names(self._requirement.conditions)
         most = 0 if self._named else most * self._count
         ways = self._first_ways(self._candidates(index, in_doubt=False), most, longest_tie)
         if (self._allows_doubt or len(_names_in(ways)) < self._count) and not 0 < most <= len(ways):
             ways += self._first_ways(self._candidates(index, in_doubt=True), most and most - len(ways), longest_tie)
+        for in_doubt in (False, True):
+            ways = ways or self._first_ways(
+                self._candidates(index, in_doubt=in_doubt, lacks_upgrade=True), most, longest_tie
+            )
         if len(names := _names_in(ways)) < self._count:
             raise self._shortage(names)
         if self._named:
@@ -108,21 +112,15 @@ class Planner:
     def _ways(self, index: BedIndex, *, in_doubt: bool) -> Iterator[_Way]:
         return self._fitting(self._candidates(index, in_doubt=in_doubt))
 
-    def _candidates(self, index: BedIndex, *, in_doubt: bool) -> Iterator[_Lead]:
+    def _candidates(self, index: BedIndex, *, in_doubt: bool, lacks_upgrade: bool = False) -> Iterator[_Lead]:
         # A bed is listed once for each verdict that it can be had at, so that any free match beats every upgrade.
         for verdict in api.BuildVerdict.values() if self._requirement.build else [api.BUILD_VERDICT_UNSPECIFIED]:
             if verdict > self._worst_allowed or (self._requirement.build and not verdict):
                 continue
             names = index.candidates(self._requirement, verdict, is_for_job=self._is_for_job, in_doubt=in_doubt)
-            last = []
             for bed in self._named or map(self._manifest.beds.__getitem__, names):
-                if bed.is_in_doubt != in_doubt:
-                    continue
-                if self._lacks_upgrade(verdict, bed):
-                    last.append((verdict, bed))
-                else:
+                if bed.is_in_doubt == in_doubt and self._lacks_upgrade(verdict, bed) == lacks_upgrade:
                     yield verdict, bed
-            yield from last
 
     def _lacks_upgrade(self, verdict: api.BuildVerdict.ValueType, bed: Bed) -> bool:
         """A job may still run there, if its probe finds the build after all."""
@@ -144,10 +142,10 @@ class Planner:
         return ways
 
     def _rank(self, verdict: api.BuildVerdict.ValueType, bed: Bed) -> tuple[int, ...]:
-        """All that `_candidates` orders by, but the name."""
+        """All that `BedIndex.candidates` orders by, but the name."""
         is_certified = self._is_for_job and bed.job_executor in self._manifest.certified
         size = len(bed.devices) if self._is_for_job or self._requirement.counts else 0
-        return bed.is_in_doubt, verdict, self._lacks_upgrade(verdict, bed), is_certified, size
+        return bed.is_in_doubt, verdict, is_certified, size
 
     def _listed(self, ways: Iterable[_Way]) -> AlternativeList:
         listed = AlternativeList()

@@ -6,11 +6,9 @@ import pytest
 
 from bedkeeper import errors
 from bedkeeper_definitions.files import template, tree_of
-from bedkeeper_inventory.bed_index import BedIndex
 from bedkeeper_inventory.manifest.model import UPGRADE_CHANGE
 from bedkeeper_inventory.manifest.reader import read_manifest
 from bedkeeper_inventory.manifest.report import Report
-from bedkeeper_inventory.planning import Planner
 from tests.support.booking import bed, booking_need, device, manifest_of, plan_of
 
 
@@ -59,13 +57,16 @@ def test_a_job_is_told_what_an_upgrade_lacks():
         plan_of(lab(FIXED), booking_need(build="R2", **JOB))
 
 
-def test_a_job_that_allows_an_upgrade_prefers_a_bed_that_can_have_one():
-    manifest = lab(FIXED, UPGRADABLE)
-
-    def listed(**wanted):
-        planner = Planner(manifest, booking_need(build="R2", allow_upgrade=True, **wanted))
-        found = planner.alternatives(BedIndex.of(manifest), longest_tie=10).alternatives
-        return [(each.label, each.ties_with_previous) for each in found]
-
-    assert listed(**JOB) == [("upgradable", False), ("fixed", False)]
-    assert listed() == [("fixed", False), ("upgradable", True)]
+@pytest.mark.parametrize(
+    ("beds", "wanted", "listed"),
+    [
+        ([FIXED, UPGRADABLE], JOB, ["upgradable"]),
+        ([FIXED, served("ready", "R2")], JOB, ["ready"]),
+        ([FIXED], JOB, ["fixed"]),
+        ([FIXED, UPGRADABLE], JOB | {"name": "fixed"}, ["fixed"]),
+        ([FIXED, UPGRADABLE], {}, ["fixed", "upgradable"]),
+    ],
+)
+def test_a_job_waits_for_a_bed_that_can_have_its_build_if_there_is_one(beds, wanted, listed):
+    plan = plan_of(lab(*beds), booking_need(build="R2", allow_upgrade=True, **wanted))
+    assert [each.label for each in plan.alternatives] == listed
