@@ -160,6 +160,8 @@ class Jobs:
             if not rights.may_retry(record, owner):
                 raise not_available()
             require_retryable(job)
+            if job.order.kind in lifecycle.CHANGES and job.order.HasField("image"):
+                await self._require_image(job)
             if not record.placement.owns_lease:
                 _require_no_conflict(
                     await store.conflicting_job(
@@ -171,6 +173,13 @@ class Jobs:
             job.steps.add(summary=f"{caller.name} asked for retry {record.round}.").at.FromDatetime(stored.now)
 
         return await self._change(seen.job.job_id, request, caller, rpc.RetryJobResponse, reopen)
+
+    async def _require_image(self, job: api.Job) -> None:
+        if not await asyncio.to_thread(self._store.images.renew, job.owner, job.order.image.digest):
+            raise JobConflict(
+                "The hub no longer has this job's image, so nothing was leased. Give the command again, with --image.",
+                job_id=job.job_id,
+            )
 
     async def dispose(self, request: rpc.DisposeJobRequest, caller: Caller) -> rpc.DisposeJobResponse:
         reason = required_reason(request.reason)

@@ -224,9 +224,11 @@ def test_a_retry_sends_its_image_again_and_a_gateway_that_takes_none_is_sent_not
     job = rig.alice.jobs.wait(rig.alice.jobs.retry(job))
     assert (rig.heard.count("image_upload"), "none of its commands has $image" in job.reason) == (1, True)
     rig.define(upload_image=None)
-    assert (
-        "gateway takes no image" in rig.alice.jobs.wait(rig.alice.jobs.upgrade("rig", build="R3", image=image)).reason
-    )
+    job = rig.alice.jobs.wait(rig.alice.jobs.upgrade("rig", build="R3", image=image))
+    assert "gateway takes no image" in job.reason
+    next(rig.lab.state.rglob(f"images/*/{job.order.image.digest}")).unlink()
+    with pytest.raises(errors.JobConflict, match="no longer has this job's image"):
+        rig.alice.jobs.retry(job)
     assert (declared(), build_of(rig)) == ([], "R1 observed")
 
 
