@@ -62,9 +62,11 @@ async def test_a_maintainer_hears_of_the_admin_s_freeze_that_remains(admin, mia,
     assert "Next: ask an admin to check the bed, then `bedkeeper bed thaw a --reason TEXT`" in answer
 
 
-def test_a_bed_that_the_manifest_has_dropped_can_be_thawed(admin):
+def test_a_bed_that_the_manifest_has_dropped_can_be_released_and_thawed(admin):
+    admin.ok("book", "a")
     admin.ok("bed", "freeze", "a", "--reason", "burnt fuse")
     assert "bed/a/lb0 is held, frozen" in admin("doc", "put", "beds", "-", input=manifest_of(bed("b")).decode()).stderr
+    assert "Next: ask an admin to thaw it" in admin.ok("release", "a")
     assert thaw(admin, "a") == "Thawed a.\n"
     assert "NOT_FOUND" in admin("bed", "thaw", "a", "--reason", "again").stderr
 

@@ -187,6 +187,8 @@ def _what_is_left(lab: "Client", lease: Lease) -> tuple[list[str], str]:
             found = lab.bed(next((each.label for each in lease.parts if marked & set(each.keys)), lease.label))
             marks += [f"Job {job.job_id}: {job.owner}, {job_status(job)}" for job in found.jobs]
             return marks, _next_step(found, lab.users.me().user)
+    if any(state.freezes for state in states):
+        return marks, "ask an admin to thaw it"
     return marks, "ask for it with `--wait`, which ends when it is free"
 
 
