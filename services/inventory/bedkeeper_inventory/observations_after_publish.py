@@ -12,6 +12,7 @@ from dataclasses import asdict, dataclass
 from bedkeeper.api.inventory.v1.bed_pb2 import Observation
 from bedkeeper.contract.keys import fold
 from bedkeeper_inventory.manifest.builds import Builds
+from bedkeeper_inventory.manifest.hardware import clues_to
 from bedkeeper_inventory.manifest.model import Device, Manifest
 from bedkeeper_inventory.observations import (
     DeviceId,
@@ -29,6 +30,7 @@ class _Dropped:
     """What is remembered of a device that has left the manifest."""
 
     kind: str
+    # Also its login, console, outlet and connection.
     addresses: list[str]
     # What the manifest said was installed, if that was not known to be so.
     doubted_build: str | None
@@ -63,20 +65,20 @@ def after_publish(
     return new_records
 
 
-def _addresses(device: Device | None) -> set[str]:
-    return {str(each.address) for each in device.interfaces} if device else set()
+def _clues(device: Device) -> set[str]:
+    return {str(clue) for clues in clues_to(device).values() for clue in clues}
 
 
 def _swapped(old: Mapping[DeviceId, Device], new: Mapping[DeviceId, Device]) -> set[DeviceId]:
-    """Names that stay, but keep none of their addresses and trade one with another device."""
-    changed = {
-        device_id: (_addresses(old.get(device_id)), _addresses(new.get(device_id)))
-        for device_id in old.keys() | new.keys()
-        if device_id not in old or device_id not in new or old[device_id].interfaces != new[device_id].interfaces
-    }
-    lost = {address for had, has in changed.values() for address in had - has}
-    traded = lost & {address for had, has in changed.values() for address in has - had}
-    return {device_id for device_id, (had, has) in changed.items() if not had & has and (had | has) & traded}
+    """Names that stay, but trade their addresses, login, console, outlet or connection with another device."""
+    changed = []
+    for device_id in old.keys() | new.keys():
+        had, has = (clues_to(each[device_id]) if device_id in each else {} for each in (old, new))
+        if had != has:
+            changed += [(device_id, had.get(key, set()), has.get(key, set())) for key in had.keys() | has.keys()]
+    lost = {clue for _, had, has in changed for clue in had - has}
+    traded = lost & {clue for _, had, has in changed for clue in has - had}
+    return {device_id for device_id, had, has in changed if not had & has and (had | has) & traded}
 
 
 def _dropped(declared: Device, latest: LatestByKind, builds: Builds) -> _Dropped:
@@ -84,7 +86,7 @@ def _dropped(declared: Device, latest: LatestByKind, builds: Builds) -> _Dropped
     is_as_declared = builds.family_of(fold(device.build)).issuperset(map(fold, device.known_builds))
     return _Dropped(
         kind=device.kind,
-        addresses=sorted(_addresses(device)),
+        addresses=sorted(_clues(device)),
         doubted_build=None if is_as_declared and not device.build_doubt else fold(device.build),
         undeclared_addresses=sorted(map(str, device.undeclared_addresses)),
     )
@@ -99,15 +101,15 @@ def _possible_predecessors(
         by_clue[device_id].append(each)
         for address in each.addresses:
             by_clue[address].append(each)
-    taken = {address for device in added for address in _addresses(device)}
+    taken = {address for device in added for address in _clues(device)}
     unexplained: dict[str, list[_Dropped]] = defaultdict(list)
     for each in dropped.values():
         if taken.isdisjoint(each.addresses) and (each.doubted_build is not None or each.undeclared_addresses):
             unexplained[each.kind].append(each)
     given_up = {address for each in dropped.values() for address in each.addresses}
     for device in added:
-        clues: list[DeviceId | str] = [device_id_of(device), *_addresses(device)]
-        by_type = unexplained[device.kind] if given_up.isdisjoint(_addresses(device)) else []
+        clues: list[DeviceId | str] = [device_id_of(device), *_clues(device)]
+        by_type = unexplained[device.kind] if given_up.isdisjoint(_clues(device)) else []
         yield device, [each for clue in clues for each in by_clue.get(clue, ())] + by_type
 
 

@@ -143,6 +143,25 @@ def test_renaming_many_beds_puts_in_doubt_only_the_one_that_had_drifted():
     assert [lab.build(name) for name in ("y", "z", "new")] == ["unknown", "OLD declared", "OLD declared"]
 
 
+@pytest.mark.parametrize(
+    "clue",
+    [
+        lambda number: {"ssh": {"host": f"lb{number}", "user": "admin", "secret": "key"}},
+        lambda number: {"management": f"198.51.100.{number}"},
+    ],
+    ids=["ssh", "management"],
+)
+def test_an_observed_build_does_not_stay_with_a_name_that_two_beds_swap(clue):
+    def beds(*names):
+        return [bed(name, lb() | clue(number), agent="rack") for number, name in enumerate(names, 1)]
+
+    lab = Lab(*beds("a", "b", "c"))
+    lab.note(Kind.BUILD, "NEW")
+    lab.note(Kind.BUILD, "NEW", on=("c", "lb"))
+    lab.publish(*beds("b", "a", "c"))
+    assert [lab.build(name) for name in "abc"] == ["unknown", "unknown", "NEW observed drift"]
+
+
 def test_a_new_address_keeps_the_build_and_ends_the_drift_but_frees_nothing(lab):
     lab.note(Kind.BUILD, "NEW")
     lab.note(Kind.ADDRESSES, "192.0.2.1/24")

@@ -7,6 +7,7 @@ from bedkeeper.api.inventory.v1.assignment_pb2 import PowerControl
 from bedkeeper.api.inventory.v1.instrument_pb2 import Resource
 from bedkeeper.contract.instrument_resources import Endpoint, endpoint_of, normalised_host
 from bedkeeper.contract.keys import BED
+from bedkeeper_inventory.addresses import Address
 from bedkeeper_inventory.manifest.model import Device
 from bedkeeper_inventory.manifest.nodes import Node
 
@@ -19,6 +20,15 @@ def hardware_ids(device: Device) -> dict[str, str]:
     They have the form of an instrument's, since a console's serial port may be one's too.
     """
     return {f"{device.agent} {each}" if each.is_local else str(each): key for key, each in _endpoints(device)}
+
+
+def clues_to(device: Device) -> dict[str, set[Address | str]]:
+    """What a device keeps when it is renamed or moved, by the manifest's key that gives it."""
+    clues: dict[str, set[Address | str]] = {key: {each} for each, key in hardware_ids(device).items()}
+    clues["interfaces"] = {each.address for each in device.interfaces if each.address not in device.floating}
+    clues["management"] = {device.management.address} if device.management.address else set()
+    clues["connection"] = set(device.resources)
+    return clues
 
 
 def require_own_hardware(declared: Iterable[tuple[Device, Node]]) -> None:
