@@ -58,7 +58,7 @@ class NewKeyCoverer:
         Each booking reads the manifest again after its grant. While those reads wait here, a grant is either early
         enough to be covered, or is judged by the new manifest. If the commit fails, the marks only cover too much.
         """
-        if not (cover.additions or cover.renamings or cover.network_moves):
+        if not (cover.additions or cover.renamings or cover.network_moves or cover.renamed_beds):
             return []
         leases = self._peer()
         if not cover.dry_run:

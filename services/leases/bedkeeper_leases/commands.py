@@ -215,6 +215,13 @@ class KeyRenaming:
 
 
 @dataclass(frozen=True)
+class RenamedBed:
+    old_name: str
+    new_name: str
+    new_prefix: str
+
+
+@dataclass(frozen=True)
 class AddressMove:
     old_key: str
     new_key: str
@@ -224,6 +231,7 @@ class CoverNewKeys(Command, action="cover_new_keys"):
     additions: Sequence[KeyAddition]
     renamings: Sequence[KeyRenaming]
     address_moves: Sequence[AddressMove]
+    renamed_beds: Sequence[RenamedBed]
     most_keys: int
     dry_run: bool
 

@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence, Set
 
 from bedkeeper.api.leases.v1.lease_service_pb2 import CoverNewKeysRequest, NetworkMove
-from bedkeeper.contract.keys import ADDRESS, BED, MAX_KEYS, bed_of, fold, network_of, on_network
+from bedkeeper.contract.keys import ADDRESS, BED, MAX_KEYS, bed_of, bed_prefix, fold, network_of, on_network
 from bedkeeper.errors import LeaseUnavailable, LimitExceeded
-from bedkeeper_leases.commands import AddressMove, CoverNewKeys, KeyAddition, KeyRenaming
+from bedkeeper_leases.commands import AddressMove, CoverNewKeys, KeyAddition, KeyRenaming, RenamedBed
 
 _MOST_ADDITIONS = 200
 
@@ -64,11 +64,16 @@ def cover_commands(
             f"beds that are in use. A publish that renames, or changes a network, may rename at most {MAX_KEYS:,} and "
             f"add to at most {_MOST_ADDITIONS}, so nothing was published. Publish it in smaller steps."
         )
-    for start in range(0, len(additions) or bool(renamings or moves), _MOST_ADDITIONS):
+    beds_in_use = {bed_of(key) for key in in_use if key.startswith(BED)}
+    beds = [
+        RenamedBed(old, new, bed_prefix(new)) for old, new in request.renamed_beds.items() if fold(old) in beds_in_use
+    ]
+    for start in range(0, len(additions) or bool(renamings or moves or beds), _MOST_ADDITIONS):
         yield CoverNewKeys(
             additions=additions[start : start + _MOST_ADDITIONS],
             renamings=renamings,
             address_moves=moves,
+            renamed_beds=[] if start else beds,
             most_keys=MAX_KEYS,
             dry_run=request.dry_run,
         )

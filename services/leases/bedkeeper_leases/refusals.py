@@ -143,10 +143,12 @@ def _may_be_renamed(state: api.KeyState, new_key: str) -> errors.BedkeeperError:
     when = f"{state.key} has been released or thawed, or while you hold it for maintenance and nothing has it pinned"
     if state.condition.is_claimed:
         when = "its reset has finished"
+    also = f", and {words}" if state.freezes or state.lease_id else ""
     if session := next((pin for pin in state.pins if pin.service == AGENT), None):
-        also = f", and {words}" if state.freezes or state.lease_id else ""
         words = f"has a session open through {owner_of(session)}{also}"
         when = "its sessions have been closed; `bedkeeper sessions` lists them"
+    elif state.pins and also:
+        words = f"is pinned by {owner_of(state.pins[0])}{also}"
     return errors.LeaseUnavailable(
         f"{state.key} {words}. In this manifest {new_key} may be the same hardware, which could then be booked twice, "
         f"so nothing was published. Publish when {when}.",

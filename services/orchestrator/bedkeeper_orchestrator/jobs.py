@@ -6,6 +6,7 @@ from bedkeeper.api.dispatch.v1 import dispatch_service_pb2 as dispatch
 from bedkeeper.api.dispatch.v1.job_pb2 import JOB_KIND_PRECHECK, JOB_KIND_RUN, Job
 from bedkeeper.api.dispatch.v1.record_pb2 import Placement
 from bedkeeper.api.inventory.v1.bed_service_pb2 import GetBedFactsRequest
+from bedkeeper.api.leases.v1.lease_pb2 import Lease
 from bedkeeper.api.orchestrator.v1.run_pb2 import Run
 from bedkeeper.contract.limits import DEFAULT_WAIT
 from bedkeeper.errors import BedkeeperError, InvalidArgument, NotAvailableToYou, NotFound, OutcomeUnknown, Unavailable
@@ -43,9 +44,9 @@ class Jobs:
         request = dispatch.CreateJobRequest(order=order_of(run.parameters, caller), placement=_own_placement(run))
         return await self._create(run, request, digest, caller)
 
-    async def on_booking(self, run: Run, booked: Run, digest: str, caller: Caller) -> Job:
+    async def on_booking(self, run: Run, booked: Run, lease: Lease, digest: str, caller: Caller) -> Job:
         """Freezes the current manifest into `run`. `booked` is the run that acquired the lease."""
-        asked = GetBedFactsRequest(bed=booked.result.booking.bed)
+        asked = GetBedFactsRequest(bed=lease.label)
         present = await self._deps.inventory.read(self._deps.bed_api.GetBedFacts, asked, caller)
         run.context.manifest_digest = present.manifest_digest
         run.context.observations_version = present.observations_version
@@ -54,9 +55,13 @@ class Jobs:
             order.build = order.build or acquire_of(booked.parameters).booking.need.build.strip()
         placement = Placement(booking=booked.result.booking, manifest_digest=present.manifest_digest, need=need)
         placement.booking.facts.CopyFrom(present.facts)
+        if lease.keys != booked.lease.keys:  # A manifest has since added or renamed devices, or the bed.
+            placement.booking.bed = lease.label
+            del placement.booking.devices[:]
+            placement.booking.devices.extend(each for each in present.facts.devices if {*each.keys} & {*lease.keys})
         for subnet in placement.booking.facts.subnets:  # These were counted without looking at leases.
             subnet.free_count = subnet.first_free = ""
-        request = dispatch.CreateJobRequest(order=order, lease_id=booked.lease.lease_id, placement=placement)
+        request = dispatch.CreateJobRequest(order=order, lease_id=lease.lease_id, placement=placement)
         return await self._create(run, request, digest, caller)
 
     async def of(self, run: Run, caller: Caller) -> Job | None:

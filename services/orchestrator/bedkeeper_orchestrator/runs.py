@@ -294,7 +294,7 @@ class Runs:
                 "Book one, or use `bedkeeper exec`."
             )
         # The job first, so that a refusal stores no run. Its id is the run's, so a retry finds it.
-        job = await self.jobs.on_booking(run, booked.run, digest, caller)
+        job = await self.jobs.on_booking(run, booked.run, lease, digest, caller)
         run.lease.CopyFrom(lease)
         return await self._store_run_of(job, run, digest, caller)
 

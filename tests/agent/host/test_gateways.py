@@ -183,6 +183,17 @@ def test_six_commands_give_a_verdict_and_one_suite_runs_everywhere(lab, agent, d
     assert (agent.popen.pid, agent.popen.poll()) == (started, None)
 
 
+def test_a_bed_that_is_renamed_under_maintenance_is_used_and_released_by_its_new_name(lab, agent, first_bed, tmp_path):
+    publish(lab, first_bed)
+    admin = Shell(lab.admin.env | {"XDG_STATE_HOME": str(tmp_path / "state")})
+    admin.ok("book", "first", "--maintenance")
+    publish(lab, first_bed | {"name": "Renamed"})
+    assert admin.ok("ssh", "renamed/lb0", "--", "cat", "build") == "version 2.6.12\n"
+    job = admin.json("job", "submit", suite(tmp_path / "tests", SUITE), "--run", "renamed")
+    assert (job["bed"], job["succeeded"]) == ("Renamed", True)
+    assert "The lease on Renamed has ended" in admin.ok("release", "renamed")
+
+
 def test_a_job_gets_logins_that_end_with_it_and_nothing_holds_a_secret(
     lab, agent, client, devices, first_bed, tmp_path
 ):

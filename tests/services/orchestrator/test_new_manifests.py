@@ -57,13 +57,16 @@ async def pinned_by_a_job(hub, alice):
 async def yielded(hub, alice, **wanted):
     """Alice's lease, suspended, and the maintenance that it gave way to."""
     booked, asking = await book(alice, "a"), asyncio.create_task(maintain(hub, **wanted))
+    await give_way(alice, booked)
+    return booked, await asking
 
+
+async def give_way(alice, booked):
     async def is_asked():
         return (await current(alice, booked.lease)).HasField("hand_over")
 
     await eventually(is_asked, "the request to yield")
     await alice.leases.YieldLease(lease_id=booked.lease.lease_id)
-    return booked, await asking
 
 
 @pytest.mark.parametrize("mark", [frozen, maintained, held, pinned_by_a_job])
@@ -192,6 +195,51 @@ async def test_under_maintenance_a_rename_carries_over_the_lease_that_yielded_an
     await alice.leases.CheckFence(lease_id=booked.lease.lease_id, keys=["bed/z/lb0", "bed/z/psu"])
     with pytest.raises(errors.LeaseUnavailable, match="held by alice"):
         await book(bob, "z")
+
+
+NEW_NAMES = {
+    "the bed": (RENAMED["the bed"], "z"),
+    "the bed, beside a new one": (manifest_of(bed("Z", LB, PSU), OTHER, bed("y", SCOPE)), "Z"),
+    "all about the bed": (manifest_of(bed("z", SCOPE), OTHER), "z"),
+    "two beds swapped": (RENAMED["two beds swapped"], "b"),
+    "one of two new beds": (manifest_of(bed("y", SCOPE), bed("z", SCOPE), OTHER), "a"),
+    "one device": (RENAMED["a device to another bed"], "a"),
+    "a copy": (manifest_of(bed("a", LB, PSU), OTHER, bed("z", LB)), "a"),
+}
+
+
+@pytest.mark.parametrize(("content", "name"), NEW_NAMES.values(), ids=NEW_NAMES)
+async def test_leases_take_the_new_name_of_their_bed_where_it_can_be_told(hub, alice, content, name):
+    booked, maintenance = await yielded(hub, alice)
+    await publish(hub, content, dry_run=True)
+    assert (await current(alice, booked.lease)).label == "a"
+    await publish(hub, content)
+    assert (await release(hub.admin, maintenance)).lease.label == name
+    [resumed] = (await alice.leases.ListLeases(labels=[name])).leases
+    assert (resumed.lease_id, resumed.state) == (booked.lease.lease_id, booked.lease.state)
+
+
+async def test_a_lease_of_two_beds_follows_the_rename_of_one_and_back(hub, alice):
+    booked, maintenance = await book(alice, "a", other_beds=["b"]), asyncio.create_task(maintain(hub))
+
+    async def parts():
+        lease = await current(alice, booked.lease)
+        return lease.label, [(part.label, part.keys[-1]) for part in lease.parts]
+
+    await give_way(alice, booked)
+    await maintenance
+    await publish(hub, RENAMED["the bed"])
+    assert await parts() == ("z", [("z", "bed/z/psu"), ("b", "bed/b/c0")])
+    await publish(hub, manifest_of(bed("a", LB, PSU), OTHER))
+    assert await parts() == ("a", [("a", "bed/z/psu"), ("b", "bed/b/c0")])
+
+
+async def test_a_rename_that_a_brokers_pin_is_in_the_way_of_says_so(hub, alice):
+    booked, door = await book(alice, "a"), (await hub.service(Service.ORCHESTRATOR)).leases
+    broker = {"name": "rack", "is_broker": True}
+    await door.PinKeys(lease_id=booked.lease.lease_id, holder="alice", lab_host=broker, pin_id="live", keys=OWN[1:])
+    with pytest.raises(errors.LeaseUnavailable, match=r"bed/a/psu is pinned by .*rack, and is held by alice"):
+        await publish(hub, manifest_of(bed("a", LB, PSU | {"name": "second"}), OTHER))
 
 
 async def test_maintenance_cannot_rename_what_is_pinned_or_owed_to_a_lease_that_it_did_not_take(hub, alice):

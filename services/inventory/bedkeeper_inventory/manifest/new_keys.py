@@ -2,12 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from itertools import chain
 
 from bedkeeper.api.inventory.v1.bed_pb2 import ACCESS_EXCLUSIVE
 from bedkeeper.api.leases.v1.lease_service_pb2 import Addition, CoverNewKeysRequest, NetworkMove, Renaming
 from bedkeeper.contract import keys
 from bedkeeper_inventory.addresses import Address
-from bedkeeper_inventory.manifest.hardware import hardware_ids
+from bedkeeper_inventory.manifest.hardware import clues_to
 from bedkeeper_inventory.manifest.model import Bed, Device, Manifest
 
 
@@ -26,7 +27,29 @@ def cover_for(before: Manifest, after: Manifest, in_use: Collection[str]) -> Cov
         if not (lost <= dropped and gained <= new)
     )
     cover.network_moves.extend(_network_moves(before, after, dropped_earlier, cover.renamings))
+    moved = _beds_of(chain(dropped, *(each.old_keys for each in cover.renamings)))
+    cover.renamed_beds.update(_renamed_beds(before, after, moved) if moved else ())
     return cover
+
+
+def _renamed_beds(before: Manifest, after: Manifest, moved: Iterable[str]) -> Iterator[tuple[str, str]]:
+    """A bed's new name is that of the one bed that has its hardware, or else that of the only new bed."""
+    added, devices_by_id = after.beds.keys() - before.beds.keys(), _devices_by_hardware_id(after)
+
+    def beds_with(device: Device) -> list[set[str]]:
+        clues = chain(*clues_to(device).values())
+        return [_beds_of(_keys_of(devices_by_id[each].values())) for each in clues if each in devices_by_id]
+
+    for name in moved:
+        old = before.beds.get(name)
+        traces = [beds_with(device) for device in (old.devices if old else ()) if _is_own(device)]
+        homes = set.intersection(*chain(*traces)) if any(traces) else set()
+        if name in after.beds:
+            successors = homes if all(traces) and name not in homes else set()
+        else:
+            successors = homes & added or (homes if len(homes) == 1 else added)
+        if len(successors) == 1:
+            yield old.name if old else name, after.beds[min(successors)].name
 
 
 def _network_moves(
@@ -125,8 +148,6 @@ def _keys_of(devices: Iterable[Device]) -> frozenset[str]:
 def _devices_by_hardware_id(manifest: Manifest) -> dict[object, dict[str, Device]]:
     found: dict[object, dict[str, Device]] = defaultdict(dict)
     for device in manifest.devices:
-        addresses = [each.address for each in device.interfaces if each.address not in device.floating]
-        addresses += filter(None, [device.management.address])
-        for hardware_id in (*addresses, *device.resources, *hardware_ids(device)):
+        for hardware_id in chain(*clues_to(device).values()):
             found[hardware_id][device.path] = device
     return found

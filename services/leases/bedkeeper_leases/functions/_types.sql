@@ -114,10 +114,11 @@ CREATE TYPE leases.thaw_command AS (
 );
 CREATE TYPE leases.key_addition AS (whole text[], for_production text[], for_maintenance text[], for_freezes text[]);
 CREATE TYPE leases.key_renaming AS (old_keys text[], new_keys text[]);
+CREATE TYPE leases.renamed_bed AS (old_name text, new_name text, new_prefix text);
 CREATE TYPE leases.address_move AS (old_key text, new_key text);
 CREATE TYPE leases.cover_new_keys_command AS (
     additions leases.key_addition[], renamings leases.key_renaming[], address_moves leases.address_move[],
-    most_keys int, dry_run boolean
+    renamed_beds leases.renamed_bed[], most_keys int, dry_run boolean
 );
 CREATE TYPE leases.unit_key AS (key text, unit text, lab_host text, has_reset boolean);
 -- No lab host looks after the `left_keys` any more, and the `dropped_keys` no longer exist.

@@ -47,6 +47,7 @@ BEGIN
             RAISE transaction_rollback;
         END IF;
     END LOOP;
+    PERFORM leases.follow_renamed_beds(command.renamed_beds, sender.caller, now);
     answer := jsonb_build_object('covered', ARRAY(SELECT DISTINCT unnest(covered) ORDER BY 1));
     IF command.dry_run THEN
         RAISE transaction_rollback;
@@ -202,7 +203,9 @@ BEGIN
     SELECT array_agg(marked.key) INTO gained FROM marked;
     IF gained IS NOT NULL THEN
         PERFORM leases.review_lines_waiting_for(gained);
-        PERFORM leases.record('EVENT_KIND_FROZEN', gained, NULL, actor, leases.added_words(gained), now);
+        PERFORM leases.record('EVENT_KIND_FROZEN', gained, NULL, actor, concat_ws(
+            '; ', (SELECT string_agg(DISTINCT m.value->>'reason', '; ') FROM jsonb_each(marks) m), leases.added_words(gained)
+        ), now);
     END IF;
     RETURN gained;
 END $$;

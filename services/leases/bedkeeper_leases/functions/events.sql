@@ -36,8 +36,9 @@ LANGUAGE sql STABLE AS $$
         '{lease_id,serial,granted_at,renewer,beat_number}'::text[]
         || CASE WHEN lease.keys = event_keys THEN '{keys}'::text[] END
         || CASE WHEN kind <> 'EVENT_KIND_GRANTED' THEN
-            '{run_id,label,parts,is_check,term,purpose,note,station,ttl_seconds,process,policy,overrides,queued_at}'::text[]
+            '{run_id,is_check,term,purpose,note,station,ttl_seconds,process,policy,overrides,queued_at}'::text[]
         END
+        || CASE WHEN kind <> 'EVENT_KIND_GRANTED' AND lease.is_relabelled IS NULL THEN '{label,parts}'::text[] END
     ))
 $$;
 

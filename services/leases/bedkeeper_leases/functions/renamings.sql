@@ -55,3 +55,39 @@ BEGIN
         PERFORM leases.extend_pin(pin, leases.new_names(id, pin.keys), 'service:leases', now);
     END LOOP;
 END $$;
+
+-- A lease that has gained the keys of a renamed bed takes its name too, since that is how people ask for it.
+CREATE FUNCTION leases.follow_renamed_beds(renamed leases.renamed_bed[], actor text, now timestamptz) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+    lease leases.leases;
+    new_parts jsonb;
+    words text;
+BEGIN
+    FOR lease IN
+        SELECT l.* FROM leases.leases l WHERE l.ended_at IS NULL AND l.lease_id IN (SELECT r.lease_id FROM leases.renamings r)
+    LOOP
+        SELECT jsonb_agg(
+                jsonb_build_object('label', coalesce(bed.new_name, part.label), 'keys', part.keys || bed.keys) ORDER BY part.place
+            ),
+            string_agg(part.label || ' to ' || bed.new_name, ', ' ORDER BY part.place)
+        INTO new_parts, words
+        FROM ROWS FROM (
+            jsonb_to_recordset(coalesce(lease.parts, jsonb_build_array(jsonb_build_object('label', lease.label))))
+                AS (label text, keys text[])
+        ) WITH ORDINALITY part (label, keys, place)
+        LEFT JOIN LATERAL (
+            SELECT b.new_name, array_agg(key) FILTER (WHERE key <> ALL (part.keys)) AS keys FROM unnest(renamed) b, unnest(lease.keys) key
+            WHERE lower(b.old_name) = lower(part.label) AND starts_with(key, b.new_prefix) GROUP BY b.new_name
+        ) bed ON true;
+        CONTINUE WHEN words IS NULL;
+        UPDATE leases.leases l
+        SET label = new_parts->0->>'label', is_relabelled = true,
+            parts = CASE WHEN l.parts IS NOT NULL THEN new_parts END
+        WHERE l.lease_id = lease.lease_id RETURNING l.* INTO lease;
+        IF lease.state = 'LEASE_STATE_SUSPENDED' THEN
+            PERFORM leases.wait_for_own_keys(lease);
+        END IF;
+        PERFORM leases.save(lease, 'EVENT_KIND_EXTENDED', actor, 'the manifest renamed ' || words, now);
+    END LOOP;
+END $$;

@@ -160,7 +160,7 @@ class _EventKindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_EventKind.V
     EVENT_KIND_GRANTED: _EventKind.ValueType  # 1
     EVENT_KIND_CONFIRMED: _EventKind.ValueType  # 2
     EVENT_KIND_EXTENDED: _EventKind.ValueType  # 3
-    """In time or, as the reason then says, by keys that a new manifest added or by becoming a booking."""
+    """In time or, as the reason then says, by a new manifest's keys or name for its bed, or by becoming a booking."""
     EVENT_KIND_TRANSFERRED: _EventKind.ValueType  # 4
     EVENT_KIND_ENDED: _EventKind.ValueType  # 5
     """The lease's ending says how."""
@@ -187,7 +187,7 @@ EVENT_KIND_UNSPECIFIED: EventKind.ValueType  # 0
 EVENT_KIND_GRANTED: EventKind.ValueType  # 1
 EVENT_KIND_CONFIRMED: EventKind.ValueType  # 2
 EVENT_KIND_EXTENDED: EventKind.ValueType  # 3
-"""In time or, as the reason then says, by keys that a new manifest added or by becoming a booking."""
+"""In time or, as the reason then says, by a new manifest's keys or name for its bed, or by becoming a booking."""
 EVENT_KIND_TRANSFERRED: EventKind.ValueType  # 4
 EVENT_KIND_ENDED: EventKind.ValueType  # 5
 """The lease's ending says how."""
@@ -251,7 +251,7 @@ class Lease(_message.Message):
     run_id: _builtins.str
     """The run that asked for it, if any."""
     label: _builtins.str
-    """The label of the alternative that was granted. For a bed, its name."""
+    """The label of the alternative that was granted. For a bed, its name, which follows a rename."""
     state: Global___LeaseState.ValueType
     term: Global___Term.ValueType
     purpose: Global___Purpose.ValueType
@@ -402,7 +402,7 @@ class LeasePart(_message.Message):
     label: _builtins.str
     @_builtins.property
     def keys(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """As they were granted. A key that is not from a pool may be in several parts."""
+        """As they were granted, and those of its new name if it was renamed. A key that is not from a pool may be in several parts."""
 
     def __init__(
         self,

@@ -903,10 +903,31 @@ Global___ThawKeysResponse: _TypeAlias = ThawKeysResponse  # noqa: Y015
 class CoverNewKeysRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class RenamedBedsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     ADDITIONS_FIELD_NUMBER: _builtins.int
     RENAMINGS_FIELD_NUMBER: _builtins.int
     DRY_RUN_FIELD_NUMBER: _builtins.int
     NETWORK_MOVES_FIELD_NUMBER: _builtins.int
+    RENAMED_BEDS_FIELD_NUMBER: _builtins.int
     dry_run: _builtins.bool
     """Answer, and change nothing."""
     @_builtins.property
@@ -915,6 +936,10 @@ class CoverNewKeysRequest(_message.Message):
     def renamings(self) -> _containers.RepeatedCompositeFieldContainer[Global___Renaming]: ...
     @_builtins.property
     def network_moves(self) -> _containers.RepeatedCompositeFieldContainer[Global___NetworkMove]: ...
+    @_builtins.property
+    def renamed_beds(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """The new name of each bed, by its old one. A lease that then has keys of the new bed takes that name as its label."""
+
     def __init__(
         self,
         *,
@@ -922,10 +947,11 @@ class CoverNewKeysRequest(_message.Message):
         renamings: _abc.Iterable[Global___Renaming] | None = ...,
         dry_run: _builtins.bool = ...,
         network_moves: _abc.Iterable[Global___NetworkMove] | None = ...,
+        renamed_beds: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["additions", b"additions", "dry_run", b"dry_run", "network_moves", b"network_moves", "renamings", b"renamings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["additions", b"additions", "dry_run", b"dry_run", "network_moves", b"network_moves", "renamed_beds", b"renamed_beds", "renamings", b"renamings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
