@@ -17,6 +17,7 @@ from bedkeeper import Login
 from bedkeeper.api.dispatch.v1 import job_pb2 as api
 from bedkeeper.api.identity.v1.agent_service_pb2 import IssueTicketRequest, IssueTicketResponse
 from bedkeeper.contract.logins_file import FIELDS
+from bedkeeper.errors import LeaseUnavailable
 from bedkeeper.resources.gateways import harmless_bundle
 from bedkeeper_agent.host_keys import HostKeyPins
 from bedkeeper_common.ports import Ports
@@ -292,12 +293,17 @@ def test_a_running_job_outlives_a_restart_and_its_beds_place_in_the_manifest(
     with socket.create_server(("127.0.0.1", 0)) as gate:
         gate.settimeout(60)
         parameters = {"port": str(gate.getsockname()[1])}
-        job = client.jobs.submit(suite(tmp_path / "t", WAITING), "first", parameters=parameters)
+        job = client.jobs.submit(suite(tmp_path / "t", WAITING + SUITE), "first", parameters=parameters)
         with gate.accept()[0]:
+            renamed = [each | {"name": f"new-{each['name']}"} for each in first_bed["devices"]]
+            with pytest.raises(LeaseUnavailable, match="lb0 is pinned by"):
+                publish(lab, other, first_bed | {"devices": renamed, "changes": {}})
             publish(lab, other, *([] if fate == "dropped" else [first_bed | {"agent": "rack-1"}]))
             agent.kill()
             agent.start()
-    assert verdicts(client.jobs.wait(job)) == ["VERDICT_PASS"]
+    job = client.jobs.wait(job)
+    assert verdicts(job) == ["VERDICT_PASS", "VERDICT_NO_VERDICT"]
+    assert "changed or removed the login of lb0, rtr0 during the job" in job.reason
     wait_until(lambda: not list(agent.state.glob("gateways/*/private/open-logins/*")), "its logins to end")
 
 

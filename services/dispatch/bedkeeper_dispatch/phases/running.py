@@ -12,7 +12,9 @@ from bedkeeper_definitions.model import Results
 from bedkeeper_dispatch.claimed_job import ClaimedJob, FailureStreak
 from bedkeeper_dispatch.phases import upgrading
 from bedkeeper_dispatch.phases.collecting import Collected, collect
+from bedkeeper_dispatch.phases.snapshotting import devices_cut_off
 from bedkeeper_dispatch.rules import lifecycle, rights, verdicts
+from bedkeeper_dispatch.rules.logins import withhold_failures
 from bedkeeper_dispatch.rules.replies import Reply, quote
 
 _MAX_LOG_TAIL = 32 * 1024
@@ -115,6 +117,8 @@ async def _finish_run(claimed: ClaimedJob, status: Reply, state: str) -> None:
     job, definition, attempt = claimed.job, claimed.definition, claimed.job.attempts[-1]
     if (found := await _collect(claimed, status, state)) is None:
         return
+    cut_off = await devices_cut_off(claimed) if any(case.verdict == api.VERDICT_FAIL for case in job.cases) else []
+    cut_words = withhold_failures(job.cases, cut_off) if cut_off else ""
     results, is_undisturbed = found.reply, state == "done" and not job.doubt.needs_admin
     job.side_effects.extend(found.side_effects)
     if is_undisturbed and found.is_ours and job.cases:
@@ -138,9 +142,8 @@ async def _finish_run(claimed: ClaimedJob, status: Reply, state: str) -> None:
         why = f"The packages of requirements.txt could not be installed, so no test ran. {cause}"
         claimed.conclude(api.OUTCOME_TARGET_REJECTED, why, results.evidence)
     else:
-        claimed.conclude(
-            api.OUTCOME_ACCEPTED, _summarize_cases(job, results, definition.results.channel), results.evidence
-        )
+        summary = f"{_summarize_cases(job, results, definition.results.channel)} {cut_words}".strip()
+        claimed.conclude(api.OUTCOME_ACCEPTED, summary, results.evidence)
 
 
 def _why_not_installed(results: Reply, attempt: api.Attempt, fields: Results) -> str:

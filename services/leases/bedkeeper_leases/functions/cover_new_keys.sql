@@ -21,7 +21,11 @@ BEGIN
     END LOOP;
     FOREACH renaming IN ARRAY command.renamings LOOP
         covered := covered || leases.cover_under_maintenance(renaming, command.most_keys, sender.caller, now);
-        obstacle := (SELECT min(key) FROM leases.uncovered(renaming.old_keys, renaming.new_keys) key);
+        obstacle := coalesce(
+            (SELECT min(key) FROM leases.uncovered(renaming.old_keys, renaming.new_keys) key),
+            -- A job's pin gains the new keys, but the job would go on asking for its devices by their old names.
+            (SELECT min(k.key) FROM leases.keys k WHERE k.key = ANY (renaming.old_keys) AND k.pins ? 'dispatch')
+        );
         IF obstacle IS NOT NULL THEN
             answer := leases.refusal('REASON_LEASE_UNAVAILABLE', jsonb_build_object(
                 'state', leases.key_state(obstacle) - 'closure', 'renamed_to', renaming.new_keys[1]
