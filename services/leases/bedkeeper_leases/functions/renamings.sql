@@ -88,6 +88,7 @@ BEGIN
         IF lease.state = 'LEASE_STATE_SUSPENDED' THEN
             PERFORM leases.wait_for_own_keys(lease);
         END IF;
+        PERFORM leases.raise_tokens(lease);
         PERFORM leases.save(lease, 'EVENT_KIND_EXTENDED', actor, 'the manifest renamed ' || words, now);
     END LOOP;
 END $$;
