@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypedDict
 
+from bedkeeper.api.inventory.v1.bed_pb2 import Observation
 from bedkeeper.errors import NotFound
 from bedkeeper_common.batching import Batches
 from bedkeeper_common.caching import SharedCache
@@ -105,6 +106,10 @@ class Catalog:
         await store.lock_observations(connection)
         latest = latest_by_device(await store.latest_observations(connection))
         await store.add_observations(connection, await asyncio.to_thread(after_publish, before, manifest, latest))
+
+    async def login_changes(self, since: int) -> list[Observation]:
+        async with self._database.reading() as connection:
+            return await store.login_changes(connection, since)
 
     async def remember(self, digest: str, manifest: Manifest) -> None:
         self._manifests.put(digest, await asyncio.to_thread(declared_snapshot, manifest, digest))

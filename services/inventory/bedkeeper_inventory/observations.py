@@ -29,6 +29,8 @@ class Kind(StrEnum):
     DECLARED = auto()
     DROPPED = auto()
     DOUBTED = auto()
+    # A publish changed a device's SSH login or its agent. Its values are the device's path and its new endpoint.
+    LOGIN = auto()
     CERTIFIED = auto()
     # Of an agent. It has a value while the agent is absent, and the time at which that was last seen.
     ABSENT = auto()

@@ -62,7 +62,20 @@ def after_publish(
     added = [device for device_id, device in new.items() if device_id not in kept]
     for device, earlier in _possible_predecessors(added, dropped, dropped_earlier):
         new_records += _after_adding(device, earlier, records.get(device_id_of(device), {}))
+    for device_id in old.keys() | (new.keys() & records.keys()):
+        new_records += _login_change(old.get(device_id), new.get(device_id))
     return new_records
+
+
+def _login_change(before: Device | None, after: Device | None) -> Iterator[ObservationRecord]:
+    """A job that is running may have lost its way onto the device, or have been led to other hardware."""
+    had, has = (
+        (each.agent, each.served.ssh) if each and each.served and each.served.ssh.host else None
+        for each in (before, after)
+    )
+    if had != has and (device := after or before):
+        change = Observation(values=[device.path, f"{has[1].host}:{has[1].port}" if has else ""])
+        yield ObservationRecord(Kind.LOGIN, *device_id_of(device), change)
 
 
 def _clues(device: Device) -> set[str]:

@@ -45,6 +45,7 @@ _BLOCK_READERS = """
 """
 _OBSERVATION = "kind, subject, device, observation, attempt, serial, found_at"
 _ALL_OBSERVATIONS = f"SELECT {_OBSERVATION} FROM inventory.findings ORDER BY serial"
+_LOGIN_CHANGES = "SELECT observation FROM inventory.findings WHERE serial > $1 AND kind = $2 ORDER BY serial"
 _POLICY = """
     SELECT observation FROM inventory.findings WHERE (kind, subject, device) = ($1, $2, $3) ORDER BY serial DESC LIMIT 1
 """
@@ -127,6 +128,10 @@ async def latest_observations(
 ) -> list[ObservationRecord]:
     """The latest of each kind, for each device with an observation after `since`. A withdrawn upgrade is left out."""
     return list(map(_observation_record, await connection.fetch(_LATEST_OBSERVATIONS, since, version, list(Kind))))
+
+
+async def login_changes(connection: Connection, since: int) -> list[Observation]:
+    return [Observation.FromString(stored) for (stored,) in await connection.fetch(_LOGIN_CHANGES, since, Kind.LOGIN)]
 
 
 async def all_observations(connection: Connection) -> list[ObservationRecord]:

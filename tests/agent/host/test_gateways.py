@@ -307,6 +307,31 @@ def test_a_running_job_outlives_a_restart_and_its_beds_place_in_the_manifest(
     wait_until(lambda: not list(agent.state.glob("gateways/*/private/open-logins/*")), "its logins to end")
 
 
+FAILING = "def test_failing(): assert False"
+WITH_A_NEW_LOGIN = {
+    "another bed's": ({}, ["VERDICT_PASS", "VERDICT_FAIL"], "It ran: 1 pass, 1 fail."),
+    "another secret": ({"secret": "lost"}, ["VERDICT_PASS", "VERDICT_NO_VERDICT"], "the login of lb0 during the job."),
+    "another address": ({"host": "127.0.0.2"}, ["VERDICT_NO_VERDICT"] * 2, "gave lb0 another address during the job."),
+}
+
+
+@pytest.mark.parametrize(("change", "expected", "words"), WITH_A_NEW_LOGIN.values(), ids=WITH_A_NEW_LOGIN)
+def test_a_login_that_changes_under_a_job_costs_the_verdicts_that_it_may_have_changed_even_if_it_is_undone(
+    lab, client, devices, first_bed, tmp_path, change, expected, words
+):
+    lb0, router = first_bed["devices"]
+    publish(lab, first_bed, bed("second", device(devices[2])))
+    with socket.create_server(("127.0.0.1", 0)) as gate:
+        gate.settimeout(60)
+        parameters = {"port": str(gate.getsockname()[1])}
+        job = client.jobs.submit(suite(tmp_path / "t", WAITING + FAILING), "first", parameters=parameters)
+        with gate.accept()[0]:
+            publish(lab, first_bed | {"devices": [lb0 | {"ssh": lb0["ssh"] | change}, router]})
+            publish(lab, first_bed)
+    job = client.jobs.wait(job)
+    assert (verdicts(job), job.reason.endswith(words), job.succeeded) == (expected, True, False), job.reason
+
+
 def test_connect_lists_every_problem_in_one_run_and_leaves_a_held_bed_alone(lab, agent, client, devices, first_bed):
     assert agent.command("secret", "wrong", input="not the password").returncode == 0
     with Ports() as ports, running_sshd("KexAlgorithms diffie-hellman-group1-sha1") as old:

@@ -57,16 +57,16 @@ async def pinned_by_a_job(hub, alice):
 async def yielded(hub, alice, **wanted):
     """Alice's lease, suspended, and the maintenance that it gave way to."""
     booked, asking = await book(alice, "a"), asyncio.create_task(maintain(hub, **wanted))
-    await give_way(alice, booked)
+    await give_way(alice, booked.lease)
     return booked, await asking
 
 
-async def give_way(alice, booked):
+async def give_way(alice, lease):
     async def is_asked():
-        return (await current(alice, booked.lease)).HasField("hand_over")
+        return (await current(alice, lease)).HasField("hand_over")
 
     await eventually(is_asked, "the request to yield")
-    await alice.leases.YieldLease(lease_id=booked.lease.lease_id)
+    await alice.leases.YieldLease(lease_id=lease.lease_id)
 
 
 @pytest.mark.parametrize("mark", [frozen, maintained, held, pinned_by_a_job])
@@ -226,7 +226,7 @@ async def test_a_lease_of_two_beds_follows_the_rename_of_one_and_back(hub, alice
         lease = await current(alice, booked.lease)
         return lease.label, [(part.label, part.keys[-1]) for part in lease.parts]
 
-    await give_way(alice, booked)
+    await give_way(alice, booked.lease)
     await maintenance
     await publish(hub, RENAMED["the bed"])
     assert await parts() == ("z", [("z", "bed/z/psu"), ("b", "bed/b/c0")])

@@ -15,6 +15,7 @@ from bedkeeper_orchestrator import reservations
 from bedkeeper_orchestrator.notices import collecting
 from tests.services.orchestrator.test_fitness import FAILED, rack  # noqa: F401 (a fixture)
 from tests.services.orchestrator.test_lost_grants import before_the_first_confirmation
+from tests.services.orchestrator.test_new_manifests import give_way, maintain
 from tests.services.orchestrator.test_notices import notices_of
 from tests.support.booking import LB, bed, book, booking_need, change, device, manifest_of, publish, release
 from tests.support.hub import Actor, running_hub
@@ -381,6 +382,17 @@ async def test_a_refusal_promises_no_free_time_that_a_reservation_takes(alice, b
     assert datetime.fromisoformat(refused.value.metadata["reserved_until"]) == ends + 10 * MINUTE
     with pytest.raises(errors.LeaseUnavailable, match="You already hold"):
         await book(bob, "a", duration=MINUTE)
+
+
+async def test_a_reservation_that_has_started_takes_the_new_name_of_its_bed(hub, alice, sql):
+    mine = await reserve(alice, "a")
+    await pass_time(sql, HOUR)
+    lease = (await alice.leases.GetLease(lease_id=(await started(alice, mine)).lease_id)).lease
+    maintenance = asyncio.create_task(maintain(hub))
+    await give_way(alice, lease)
+    await maintenance
+    await publish(hub, manifest_of(addressed("z", 10), addressed("b", 20)))
+    assert (await read(alice, mine)).label == "z"
 
 
 async def test_a_start_that_is_cut_short_keeps_the_next_try_out_for_seconds_only(alice, sql, monkeypatch):

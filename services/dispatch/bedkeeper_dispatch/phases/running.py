@@ -5,6 +5,7 @@ from contextlib import nullcontext
 from datetime import UTC, timedelta
 
 from bedkeeper.api.dispatch.v1 import job_pb2 as api
+from bedkeeper.api.inventory.v1.assignment_service_pb2 import ListLoginChangesRequest
 from bedkeeper.contract.durations import format_duration
 from bedkeeper.contract.enums import word_for
 from bedkeeper_common.telemetry import untraced
@@ -12,9 +13,8 @@ from bedkeeper_definitions.model import Results
 from bedkeeper_dispatch.claimed_job import ClaimedJob, FailureStreak
 from bedkeeper_dispatch.phases import upgrading
 from bedkeeper_dispatch.phases.collecting import Collected, collect
-from bedkeeper_dispatch.phases.snapshotting import devices_cut_off
 from bedkeeper_dispatch.rules import lifecycle, rights, verdicts
-from bedkeeper_dispatch.rules.logins import withhold_failures
+from bedkeeper_dispatch.rules.logins import withhold_verdicts
 from bedkeeper_dispatch.rules.replies import Reply, quote
 
 _MAX_LOG_TAIL = 32 * 1024
@@ -117,8 +117,7 @@ async def _finish_run(claimed: ClaimedJob, status: Reply, state: str) -> None:
     job, definition, attempt = claimed.job, claimed.definition, claimed.job.attempts[-1]
     if (found := await _collect(claimed, status, state)) is None:
         return
-    cut_off = await devices_cut_off(claimed) if any(case.verdict == api.VERDICT_FAIL for case in job.cases) else []
-    cut_words = withhold_failures(job.cases, cut_off) if cut_off else ""
+    withheld = await _withhold_for_changed_logins(claimed)
     results, is_undisturbed = found.reply, state == "done" and not job.doubt.needs_admin
     job.side_effects.extend(found.side_effects)
     if is_undisturbed and found.is_ours and job.cases:
@@ -142,8 +141,17 @@ async def _finish_run(claimed: ClaimedJob, status: Reply, state: str) -> None:
         why = f"The packages of requirements.txt could not be installed, so no test ran. {cause}"
         claimed.conclude(api.OUTCOME_TARGET_REJECTED, why, results.evidence)
     else:
-        summary = f"{_summarize_cases(job, results, definition.results.channel)} {cut_words}".strip()
+        summary = f"{_summarize_cases(job, results, definition.results.channel)} {withheld}".strip()
         claimed.conclude(api.OUTCOME_ACCEPTED, summary, results.evidence)
+
+
+async def _withhold_for_changed_logins(claimed: ClaimedJob) -> str:
+    deps, record = claimed.deps, claimed.record
+    if not record.endpoints:
+        return ""
+    request = ListLoginChangesRequest(paths=record.endpoints, after_version=record.endpoints_version)
+    found = await deps.inventory.read(deps.assignment_api.ListLoginChanges, request, claimed.caller)
+    return withhold_verdicts(claimed.job.cases, record.endpoints, found.changes)
 
 
 def _why_not_installed(results: Reply, attempt: api.Attempt, fields: Results) -> str:

@@ -4,7 +4,6 @@ import shlex
 from typing import Any
 
 from bedkeeper.api.dispatch.v1 import job_pb2 as api
-from bedkeeper.api.inventory.v1.assignment_pb2 import Assignment
 from bedkeeper.api.inventory.v1.assignment_service_pb2 import GetAssignmentRequest
 from bedkeeper.api.inventory.v1.bed_service_pb2 import GetBedFactsRequest
 from bedkeeper.api.inventory.v1.document_service_pb2 import GetDocumentRequest
@@ -15,7 +14,7 @@ from bedkeeper_definitions.files import content_of, parse_definition
 from bedkeeper_dispatch.claimed_job import ClaimedJob, NotSent
 from bedkeeper_dispatch.rules.agent_definitions import agent_definition, bed_definition
 from bedkeeper_dispatch.rules.lifecycle import CHANGES
-from bedkeeper_dispatch.rules.logins import logins_in
+from bedkeeper_dispatch.rules.logins import endpoints_in
 
 
 async def snapshot_definition(claimed: ClaimedJob) -> None:
@@ -58,9 +57,11 @@ async def _agent_of(claimed: ClaimedJob) -> str:
 
 
 async def _from_manifest(claimed: ClaimedJob, agent: str) -> None:
-    job, record = claimed.job, claimed.record
-    assignment = await _assignment_of(claimed, agent)
-    if (bed := next((each for each in assignment.beds if fold(each.name) == fold(job.bed)), None)) is None:
+    deps, job, record = claimed.deps, claimed.job, claimed.record
+    found = await deps.inventory.read(
+        deps.assignment_api.GetAssignment, GetAssignmentRequest(agent=agent), claimed.caller
+    )
+    if (bed := next((each for each in found.assignment.beds if fold(each.name) == fold(job.bed)), None)) is None:
         raise NotSent(f"The agent {agent} no longer serves {job.bed}. Submit the job anew.")
     premises = await _premises_of(claimed, agent)
     if not premises and job.order.kind in (api.JOB_KIND_RUN, *CHANGES, api.JOB_KIND_PRECHECK):
@@ -74,22 +75,9 @@ async def _from_manifest(claimed: ClaimedJob, agent: str) -> None:
     except (ValueError, InvalidDocument) as error:
         raise NotSent(str(error)) from error
     record.definition, job.executor = content, agent_executor(agent)
-    record.logins.clear()
-    record.logins.update(logins_in(assignment, job.bed, lease.keys))
-
-
-async def devices_cut_off(claimed: ClaimedJob) -> list[str]:
-    """Those that the agent no longer reaches as it did when the job began."""
-    record = claimed.record
-    if not record.logins:
-        return []
-    present = logins_in(await _assignment_of(claimed, claimed.definition.agent), claimed.job.bed, record.pinned_keys)
-    return [name for name, login in record.logins.items() if present.get(name) != login]
-
-
-async def _assignment_of(claimed: ClaimedJob, agent: str) -> Assignment:
-    deps, request = claimed.deps, GetAssignmentRequest(agent=agent)
-    return (await deps.inventory.read(deps.assignment_api.GetAssignment, request, claimed.caller)).assignment
+    record.endpoints.clear()
+    record.endpoints.update(endpoints_in(bed, lease.keys))
+    record.endpoints_version = found.observations_version
 
 
 async def _premises_of(claimed: ClaimedJob, agent: str) -> dict[str, Any]:

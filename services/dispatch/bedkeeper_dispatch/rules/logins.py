@@ -1,27 +1,29 @@
-"""How a job's logins reach its devices, so that a test which a new manifest cut off is not taken to have failed."""
+"""What it means for a job's verdicts that a new manifest has changed its logins."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from bedkeeper.api.dispatch.v1 import job_pb2 as api
-from bedkeeper.api.inventory.v1.assignment_pb2 import Assignment
-from bedkeeper.contract.keys import fold
+from bedkeeper.api.inventory.v1.assignment_pb2 import AssignedBed
+from bedkeeper.api.inventory.v1.assignment_service_pb2 import LoginChange
 
 
-def logins_in(assignment: Assignment, bed: str, held: Collection[str]) -> dict[str, str]:
-    """Where the agent logs in to each held device, by its name."""
-    listed = next((each.devices for each in assignment.beds if fold(each.name) == fold(bed)), ())
+def endpoints_in(bed: AssignedBed, held: Collection[str]) -> dict[str, str]:
+    """Where the agent logs in to each held device, by its path."""
     return {
-        each.facts.name: f"{each.path} {each.ssh.user}@{each.ssh.host}:{each.ssh.port}"
-        for each in listed
+        each.path: f"{each.ssh.host}:{each.ssh.port}"
+        for each in bed.devices
         if each.HasField("ssh") and any(key in held for key in each.facts.keys)
     }
 
 
-def withhold_failures(cases: Iterable[api.Case], cut_off: Iterable[str]) -> str:
-    """A pass stands, since its test had all that it needed. Gives the cause in words."""
-    cause = f"A new manifest changed or removed the login of {', '.join(sorted(cut_off))} during the job."
-    for case in cases:
-        if case.verdict == api.VERDICT_FAIL:
-            case.verdict, case.missing = api.VERDICT_NO_VERDICT, api.CONDITION_RUN_COMPLETED
-            case.next_action = f"{cause} That may be why this case failed. Submit again with --rerun."
-    return cause
+def withhold_verdicts(cases: Iterable[api.Case], endpoints: Mapping[str, str], changes: Sequence[LoginChange]) -> str:
+    """A lost login can fail a case. One that led elsewhere can also pass it. Gives the cause, if a case is affected."""
+    moved = [each for each in changes if each.endpoint not in ("", endpoints[each.path])]
+    names = ", ".join(sorted({each.path.rpartition("/")[2] for each in moved or changes}))
+    how = f"gave {names} another address" if moved else f"changed or removed the login of {names}"
+    cause, in_doubt = f"A new manifest {how} during the job.", [api.VERDICT_FAIL, *[api.VERDICT_PASS] * bool(moved)]
+    affected = [case for case in cases if changes and case.verdict in in_doubt]
+    for case in affected:
+        case.verdict, case.missing = api.VERDICT_NO_VERDICT, api.CONDITION_RUN_COMPLETED
+        case.next_action = f"{cause} Submit again with --rerun."
+    return cause if affected else ""

@@ -21,14 +21,22 @@ class AssignmentServicer:
 
     @allow(services=(Service.ORCHESTRATOR, Service.DISPATCH), is_routine=True)
     async def GetAssignment(self, request: api.GetAssignmentRequest, _: Caller) -> api.GetAssignmentResponse:
-        digest, agent = (await self._catalog.present())[0], fold(request.agent)
+        (digest, version), agent = await self._catalog.present(), fold(request.agent)
         every = await self._by_manifest.get(digest, partial(self._work_out, digest)) if digest else {}
         assignment = every.get(agent) or sealed(agent, Assignment())
         return api.GetAssignmentResponse(
             digest=assignment.digest,
             assignment=None if request.known_digest == assignment.digest else assignment,
             manifest_digest=digest,
+            observations_version=version,
         )
+
+    @allow(services=(Service.DISPATCH,))
+    async def ListLoginChanges(self, request: api.ListLoginChangesRequest, _: Caller) -> api.ListLoginChangesResponse:
+        found = (each.values for each in await self._catalog.login_changes(request.after_version))
+        asked = set(request.paths)
+        changes = [api.LoginChange(path=path, endpoint=endpoint) for path, endpoint in found if path in asked]
+        return api.ListLoginChangesResponse(changes=changes)
 
     async def _work_out(self, digest: str) -> dict[str, Assignment]:
         return await asyncio.to_thread(assignments_of, (await self._catalog.snapshot(digest)).manifest)

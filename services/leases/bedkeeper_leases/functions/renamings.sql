@@ -85,6 +85,7 @@ BEGIN
         SET label = new_parts->0->>'label', is_relabelled = true,
             parts = CASE WHEN l.parts IS NOT NULL THEN new_parts END
         WHERE l.lease_id = lease.lease_id RETURNING l.* INTO lease;
+        UPDATE leases.reservations r SET label = lease.label, parts = lease.parts WHERE r.reservation_id = lease.reservation_id;
         IF lease.state = 'LEASE_STATE_SUSPENDED' THEN
             PERFORM leases.wait_for_own_keys(lease);
         END IF;

@@ -19,19 +19,19 @@ from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n&bedkeeper/api/dispatch/v1/record.proto\x12\x19\x62\x65\x64keeper.api.dispatch.v1\x1a#bedkeeper/api/dispatch/v1/job.proto\x1a\x30\x62\x65\x64keeper/api/identity/v1/identity_service.proto\x1a$bedkeeper/api/inventory/v1/bed.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xdc\x04\n\x06Record\x12+\n\x03job\x18\x01 \x01(\x0b\x32\x1e.bedkeeper.api.dispatch.v1.Job\x12-\n\x04user\x18\x02 \x01(\x0b\x32\x1f.bedkeeper.api.identity.v1.User\x12\x37\n\tplacement\x18\x03 \x01(\x0b\x32$.bedkeeper.api.dispatch.v1.Placement\x12\x13\n\x0btraceparent\x18\x04 \x01(\t\x12\x12\n\ndefinition\x18\x05 \x01(\x0c\x12\r\n\x05round\x18\x06 \x01(\r\x12\x13\n\x0bpinned_keys\x18\x07 \x03(\t\x12\x1a\n\rgateway_lease\x18\x08 \x01(\tH\x00\x88\x01\x01\x12\x15\n\rfreeze_reason\x18\t \x01(\t\x12\x0f\n\x07\x66reezes\x18\n \x01(\r\x12\x14\n\x0crunner_lives\x18\x0b \x01(\x08\x12\x18\n\x10results_evidence\x18\x0c \x01(\t\x12\x1a\n\x12only_build_differs\x18\r \x01(\x08\x12.\n\x04then\x18\x0e \x01(\x0b\x32 .bedkeeper.api.dispatch.v1.Order\x12\x30\n\x0crequested_at\x18\x0f \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12=\n\x06logins\x18\x10 \x03(\x0b\x32-.bedkeeper.api.dispatch.v1.Record.LoginsEntry\x1a-\n\x0bLoginsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x10\n\x0e_gateway_lease\"\xee\x01\n\tPlacement\x12\x34\n\x07\x62ooking\x18\x01 \x01(\x0b\x32#.bedkeeper.api.inventory.v1.Booking\x12\x17\n\x0fmanifest_digest\x18\x02 \x01(\t\x12\x12\n\nowns_lease\x18\x03 \x01(\x08\x12\x35\n\x04need\x18\x04 \x01(\x0b\x32\'.bedkeeper.api.inventory.v1.BookingNeed\x12\'\n\x04wait\x18\x05 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x10\n\x08priority\x18\x06 \x01(\r\x12\x0c\n\x04note\x18\x07 \x01(\tb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n&bedkeeper/api/dispatch/v1/record.proto\x12\x19\x62\x65\x64keeper.api.dispatch.v1\x1a#bedkeeper/api/dispatch/v1/job.proto\x1a\x30\x62\x65\x64keeper/api/identity/v1/identity_service.proto\x1a$bedkeeper/api/inventory/v1/bed.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x80\x05\n\x06Record\x12+\n\x03job\x18\x01 \x01(\x0b\x32\x1e.bedkeeper.api.dispatch.v1.Job\x12-\n\x04user\x18\x02 \x01(\x0b\x32\x1f.bedkeeper.api.identity.v1.User\x12\x37\n\tplacement\x18\x03 \x01(\x0b\x32$.bedkeeper.api.dispatch.v1.Placement\x12\x13\n\x0btraceparent\x18\x04 \x01(\t\x12\x12\n\ndefinition\x18\x05 \x01(\x0c\x12\r\n\x05round\x18\x06 \x01(\r\x12\x13\n\x0bpinned_keys\x18\x07 \x03(\t\x12\x1a\n\rgateway_lease\x18\x08 \x01(\tH\x00\x88\x01\x01\x12\x15\n\rfreeze_reason\x18\t \x01(\t\x12\x0f\n\x07\x66reezes\x18\n \x01(\r\x12\x14\n\x0crunner_lives\x18\x0b \x01(\x08\x12\x18\n\x10results_evidence\x18\x0c \x01(\t\x12\x1a\n\x12only_build_differs\x18\r \x01(\x08\x12.\n\x04then\x18\x0e \x01(\x0b\x32 .bedkeeper.api.dispatch.v1.Order\x12\x30\n\x0crequested_at\x18\x0f \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x43\n\tendpoints\x18\x10 \x03(\x0b\x32\x30.bedkeeper.api.dispatch.v1.Record.EndpointsEntry\x12\x19\n\x11\x65ndpoints_version\x18\x11 \x01(\x04\x1a\x30\n\x0e\x45ndpointsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x10\n\x0e_gateway_lease\"\xee\x01\n\tPlacement\x12\x34\n\x07\x62ooking\x18\x01 \x01(\x0b\x32#.bedkeeper.api.inventory.v1.Booking\x12\x17\n\x0fmanifest_digest\x18\x02 \x01(\t\x12\x12\n\nowns_lease\x18\x03 \x01(\x08\x12\x35\n\x04need\x18\x04 \x01(\x0b\x32\'.bedkeeper.api.inventory.v1.BookingNeed\x12\'\n\x04wait\x18\x05 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x10\n\x08priority\x18\x06 \x01(\r\x12\x0c\n\x04note\x18\x07 \x01(\tb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'bedkeeper.api.dispatch.v1.record_pb2', _globals)
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
-  _globals['_RECORD_LOGINSENTRY']._options = None
-  _globals['_RECORD_LOGINSENTRY']._serialized_options = b'8\001'
+  _globals['_RECORD_ENDPOINTSENTRY']._options = None
+  _globals['_RECORD_ENDPOINTSENTRY']._serialized_options = b'8\001'
   _globals['_RECORD']._serialized_start=260
-  _globals['_RECORD']._serialized_end=864
-  _globals['_RECORD_LOGINSENTRY']._serialized_start=801
-  _globals['_RECORD_LOGINSENTRY']._serialized_end=846
-  _globals['_PLACEMENT']._serialized_start=867
-  _globals['_PLACEMENT']._serialized_end=1105
+  _globals['_RECORD']._serialized_end=900
+  _globals['_RECORD_ENDPOINTSENTRY']._serialized_start=834
+  _globals['_RECORD_ENDPOINTSENTRY']._serialized_end=882
+  _globals['_PLACEMENT']._serialized_start=903
+  _globals['_PLACEMENT']._serialized_end=1141
 # @@protoc_insertion_point(module_scope)

@@ -30,7 +30,7 @@ class Record(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     @_typing.final
-    class LoginsEntry(_message.Message):
+    class EndpointsEntry(_message.Message):
         DESCRIPTOR: _descriptor.Descriptor
 
         KEY_FIELD_NUMBER: _builtins.int
@@ -64,7 +64,8 @@ class Record(_message.Message):
     ONLY_BUILD_DIFFERS_FIELD_NUMBER: _builtins.int
     THEN_FIELD_NUMBER: _builtins.int
     REQUESTED_AT_FIELD_NUMBER: _builtins.int
-    LOGINS_FIELD_NUMBER: _builtins.int
+    ENDPOINTS_FIELD_NUMBER: _builtins.int
+    ENDPOINTS_VERSION_FIELD_NUMBER: _builtins.int
     traceparent: _builtins.str
     definition: _builtins.bytes
     """The executor's definition, frozen at the first step."""
@@ -81,6 +82,7 @@ class Record(_message.Message):
     """Not used: each case names the reply that it came in."""
     only_build_differs: _builtins.bool
     """A probe found another build, and nothing else wrong."""
+    endpoints_version: _builtins.int
     @_builtins.property
     def job(self) -> _job_pb2.Job: ...
     @_builtins.property
@@ -102,8 +104,10 @@ class Record(_message.Message):
         """
 
     @_builtins.property
-    def logins(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
-        """On an agent's bed: where the agent logs in to each of the lease's devices, by name, as the definition was frozen."""
+    def endpoints(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """On an agent's bed, as its definition was frozen: the SSH endpoint of each of the lease's devices, by its path, and
+        the inventory's version of the observations.
+        """
 
     def __init__(
         self,
@@ -123,11 +127,12 @@ class Record(_message.Message):
         only_build_differs: _builtins.bool = ...,
         then: _job_pb2.Order | None = ...,
         requested_at: _timestamp_pb2.Timestamp | None = ...,
-        logins: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        endpoints: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        endpoints_version: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_gateway_lease", b"_gateway_lease", "gateway_lease", b"gateway_lease", "job", b"job", "placement", b"placement", "requested_at", b"requested_at", "then", b"then", "user", b"user"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_gateway_lease", b"_gateway_lease", "definition", b"definition", "freeze_reason", b"freeze_reason", "freezes", b"freezes", "gateway_lease", b"gateway_lease", "job", b"job", "logins", b"logins", "only_build_differs", b"only_build_differs", "pinned_keys", b"pinned_keys", "placement", b"placement", "requested_at", b"requested_at", "results_evidence", b"results_evidence", "round", b"round", "runner_lives", b"runner_lives", "then", b"then", "traceparent", b"traceparent", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_gateway_lease", b"_gateway_lease", "definition", b"definition", "endpoints", b"endpoints", "endpoints_version", b"endpoints_version", "freeze_reason", b"freeze_reason", "freezes", b"freezes", "gateway_lease", b"gateway_lease", "job", b"job", "only_build_differs", b"only_build_differs", "pinned_keys", b"pinned_keys", "placement", b"placement", "requested_at", b"requested_at", "results_evidence", b"results_evidence", "round", b"round", "runner_lives", b"runner_lives", "then", b"then", "traceparent", b"traceparent", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__gateway_lease: _TypeAlias = _typing.Literal["gateway_lease"]  # noqa: Y015
     _WhichOneofArgType__gateway_lease: _TypeAlias = _typing.Literal["_gateway_lease", b"_gateway_lease"]  # noqa: Y015

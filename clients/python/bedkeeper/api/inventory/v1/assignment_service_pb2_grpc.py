@@ -20,6 +20,11 @@ class AssignmentServiceStub(object):
                 request_serializer=bedkeeper_dot_api_dot_inventory_dot_v1_dot_assignment__service__pb2.GetAssignmentRequest.SerializeToString,
                 response_deserializer=bedkeeper_dot_api_dot_inventory_dot_v1_dot_assignment__service__pb2.GetAssignmentResponse.FromString,
                 )
+        self.ListLoginChanges = channel.unary_unary(
+                '/bedkeeper.api.inventory.v1.AssignmentService/ListLoginChanges',
+                request_serializer=bedkeeper_dot_api_dot_inventory_dot_v1_dot_assignment__service__pb2.ListLoginChangesRequest.SerializeToString,
+                response_deserializer=bedkeeper_dot_api_dot_inventory_dot_v1_dot_assignment__service__pb2.ListLoginChangesResponse.FromString,
+                )
 
 
 class AssignmentServiceServicer(object):
@@ -34,6 +39,13 @@ class AssignmentServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ListLoginChanges(self, request, context):
+        """Gives each change that a publish has made to some devices' SSH logins, even one that was undone. For dispatch only.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_AssignmentServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -41,6 +53,11 @@ def add_AssignmentServiceServicer_to_server(servicer, server):
                     servicer.GetAssignment,
                     request_deserializer=bedkeeper_dot_api_dot_inventory_dot_v1_dot_assignment__service__pb2.GetAssignmentRequest.FromString,
                     response_serializer=bedkeeper_dot_api_dot_inventory_dot_v1_dot_assignment__service__pb2.GetAssignmentResponse.SerializeToString,
+            ),
+            'ListLoginChanges': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListLoginChanges,
+                    request_deserializer=bedkeeper_dot_api_dot_inventory_dot_v1_dot_assignment__service__pb2.ListLoginChangesRequest.FromString,
+                    response_serializer=bedkeeper_dot_api_dot_inventory_dot_v1_dot_assignment__service__pb2.ListLoginChangesResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -67,5 +84,22 @@ class AssignmentService(object):
         return grpc.experimental.unary_unary(request, target, '/bedkeeper.api.inventory.v1.AssignmentService/GetAssignment',
             bedkeeper_dot_api_dot_inventory_dot_v1_dot_assignment__service__pb2.GetAssignmentRequest.SerializeToString,
             bedkeeper_dot_api_dot_inventory_dot_v1_dot_assignment__service__pb2.GetAssignmentResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def ListLoginChanges(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/bedkeeper.api.inventory.v1.AssignmentService/ListLoginChanges',
+            bedkeeper_dot_api_dot_inventory_dot_v1_dot_assignment__service__pb2.ListLoginChangesRequest.SerializeToString,
+            bedkeeper_dot_api_dot_inventory_dot_v1_dot_assignment__service__pb2.ListLoginChangesResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

@@ -37,6 +37,8 @@ class AssignmentServiceStub:
     """Gives an agent's part of the present manifest. It is empty if nothing names the agent, or if there is no manifest.
     It is worked out once for each manifest, so it may be polled. Only the orchestrator and dispatch may call it.
     """
+    ListLoginChanges: _grpc.UnaryUnaryMultiCallable[_assignment_service_pb2.ListLoginChangesRequest, _assignment_service_pb2.ListLoginChangesResponse]
+    """Gives each change that a publish has made to some devices' SSH logins, even one that was undone. For dispatch only."""
 
 @_typing.type_check_only
 class AssignmentServiceAsyncStub(AssignmentServiceStub):
@@ -47,6 +49,8 @@ class AssignmentServiceAsyncStub(AssignmentServiceStub):
     """Gives an agent's part of the present manifest. It is empty if nothing names the agent, or if there is no manifest.
     It is worked out once for each manifest, so it may be polled. Only the orchestrator and dispatch may call it.
     """
+    ListLoginChanges: _aio.UnaryUnaryMultiCallable[_assignment_service_pb2.ListLoginChangesRequest, _assignment_service_pb2.ListLoginChangesResponse]  # type: ignore[assignment]
+    """Gives each change that a publish has made to some devices' SSH logins, even one that was undone. For dispatch only."""
 
 class AssignmentServiceServicer(metaclass=_abc_1.ABCMeta):
     """What each agent serves. errors.proto lists the reasons that any RPC may give."""
@@ -60,5 +64,13 @@ class AssignmentServiceServicer(metaclass=_abc_1.ABCMeta):
         """Gives an agent's part of the present manifest. It is empty if nothing names the agent, or if there is no manifest.
         It is worked out once for each manifest, so it may be polled. Only the orchestrator and dispatch may call it.
         """
+
+    @_abc_1.abstractmethod
+    def ListLoginChanges(
+        self,
+        request: _assignment_service_pb2.ListLoginChangesRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_assignment_service_pb2.ListLoginChangesResponse, _abc.Awaitable[_assignment_service_pb2.ListLoginChangesResponse]]:
+        """Gives each change that a publish has made to some devices' SSH logins, even one that was undone. For dispatch only."""
 
 def add_AssignmentServiceServicer_to_server(servicer: AssignmentServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
