@@ -17,6 +17,7 @@ from bedkeeper_common.launch_error import LaunchError
 from bedkeeper_launcher import demo, hub, plan
 from bedkeeper_launcher.backups.commands import back_up, restore_backup
 from bedkeeper_launcher.backups.files import LabFiles
+from bedkeeper_launcher.postgres import dumps
 from bedkeeper_launcher.postgres.cluster import Cluster, data_version
 from bedkeeper_launcher.postgres.programs import SETTING, find_clients, find_programs, installed
 from bedkeeper_launcher.postgres.upgrading import upgrade_cluster
@@ -183,6 +184,17 @@ def test_a_restore_to_your_own_server_is_all_or_nothing(backup, migrated_url, da
     query(database_url, "CREATE SCHEMA inventory CREATE TABLE parts ()")
     with pytest.raises(LaunchError, match="inventory is another program's"):
         restore_backup(backup, state, database_url, replace=True)
+
+
+def test_statements_that_were_not_yet_sent_do_not_hide_why_a_restore_failed():
+    def restore():
+        with dumps._running(Path("/bin/sh"), ["-c", "exec <&-"]) as (statements, output):
+            statements.write(b"BEGIN;")
+            output.read()
+            raise LaunchError("pg_restore failed")
+
+    with pytest.raises(LaunchError, match="pg_restore failed"):
+        restore()
 
 
 @pytest.mark.new_database

@@ -112,6 +112,8 @@ def _running(program: Path, options: Sequence[str], url: str = "") -> Iterator[t
                     raise
                 except BaseException:
                     process.kill()
+                    with suppress(BrokenPipeError):  # Closing flushes, and that error would hide this one.
+                        process.stdin.close()
                     raise
         except BrokenPipeError:
             # It has failed, or else the program that its output goes to has.
