@@ -125,7 +125,12 @@ async def memory(stack: AsyncExitStack, timing: Timing) -> None:
         show("the holder's own page", await latency_ms(lambda _: load("/"), timing.seconds), "ms")
         show("a bed's page", await latency_ms(lambda _: load("/bed?name=bed-00000"), timing.seconds), "ms")
         tag = await load("/beds")
-        show("a refresh with nothing new", await latency_ms(lambda _: load("/beds", tag), 1), "ms")
+
+        async def refresh(_: object) -> None:
+            nonlocal tag
+            tag = await load("/beds", tag)  # A tag lasts only seconds, so a browser keeps the latest.
+
+        show("a refresh with nothing new", await latency_ms(refresh, 1), "ms")
     for process in lab.hub.processes:
         check_target(f"{process.name}, MB", peak_mb(lab, process.name), most=150)
 
