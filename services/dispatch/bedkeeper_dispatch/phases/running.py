@@ -5,7 +5,7 @@ from contextlib import nullcontext
 from datetime import UTC, timedelta
 
 from bedkeeper.api.dispatch.v1 import job_pb2 as api
-from bedkeeper.api.inventory.v1.assignment_service_pb2 import ListLoginChangesRequest
+from bedkeeper.api.inventory.v1.assignment_service_pb2 import GetLoginChangesRequest
 from bedkeeper.contract.durations import format_duration
 from bedkeeper.contract.enums import word_for
 from bedkeeper_common.telemetry import untraced
@@ -149,8 +149,8 @@ async def _withhold_for_changed_logins(claimed: ClaimedJob) -> str:
     deps, record = claimed.deps, claimed.record
     if not record.endpoints:
         return ""
-    request = ListLoginChangesRequest(paths=record.endpoints, after_version=record.endpoints_version)
-    found = await deps.inventory.read(deps.assignment_api.ListLoginChanges, request, claimed.caller)
+    request = GetLoginChangesRequest(paths=record.endpoints, after_version=record.endpoints_version)
+    found = await deps.inventory.read(deps.assignment_api.GetLoginChanges, request, claimed.caller)
     return withhold_verdicts(claimed.job.cases, record.endpoints, found.changes)
 
 

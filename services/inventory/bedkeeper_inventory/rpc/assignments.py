@@ -32,11 +32,11 @@ class AssignmentServicer:
         )
 
     @allow(services=(Service.DISPATCH,))
-    async def ListLoginChanges(self, request: api.ListLoginChangesRequest, _: Caller) -> api.ListLoginChangesResponse:
+    async def GetLoginChanges(self, request: api.GetLoginChangesRequest, _: Caller) -> api.GetLoginChangesResponse:
         found = (each.values for each in await self._catalog.login_changes(request.after_version))
         asked = set(request.paths)
         changes = [api.LoginChange(path=path, endpoint=endpoint) for path, endpoint in found if path in asked]
-        return api.ListLoginChangesResponse(changes=changes)
+        return api.GetLoginChangesResponse(changes=changes)
 
     async def _work_out(self, digest: str) -> dict[str, Assignment]:
         return await asyncio.to_thread(assignments_of, (await self._catalog.snapshot(digest)).manifest)

@@ -15,7 +15,7 @@ _sym_db = _symbol_database.Default()
 from bedkeeper.api.inventory.v1 import assignment_pb2 as bedkeeper_dot_api_dot_inventory_dot_v1_dot_assignment__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n3bedkeeper/api/inventory/v1/assignment_service.proto\x12\x1a\x62\x65\x64keeper.api.inventory.v1\x1a+bedkeeper/api/inventory/v1/assignment.proto\";\n\x14GetAssignmentRequest\x12\r\n\x05\x61gent\x18\x01 \x01(\t\x12\x14\n\x0cknown_digest\x18\x02 \x01(\t\"\x9a\x01\n\x15GetAssignmentResponse\x12\x0e\n\x06\x64igest\x18\x01 \x01(\t\x12:\n\nassignment\x18\x02 \x01(\x0b\x32&.bedkeeper.api.inventory.v1.Assignment\x12\x17\n\x0fmanifest_digest\x18\x03 \x01(\t\x12\x1c\n\x14observations_version\x18\x04 \x01(\x04\"?\n\x17ListLoginChangesRequest\x12\r\n\x05paths\x18\x01 \x03(\t\x12\x15\n\rafter_version\x18\x02 \x01(\x04\"T\n\x18ListLoginChangesResponse\x12\x38\n\x07\x63hanges\x18\x01 \x03(\x0b\x32\'.bedkeeper.api.inventory.v1.LoginChange\"-\n\x0bLoginChange\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x10\n\x08\x65ndpoint\x18\x02 \x01(\t2\x88\x02\n\x11\x41ssignmentService\x12t\n\rGetAssignment\x12\x30.bedkeeper.api.inventory.v1.GetAssignmentRequest\x1a\x31.bedkeeper.api.inventory.v1.GetAssignmentResponse\x12}\n\x10ListLoginChanges\x12\x33.bedkeeper.api.inventory.v1.ListLoginChangesRequest\x1a\x34.bedkeeper.api.inventory.v1.ListLoginChangesResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n3bedkeeper/api/inventory/v1/assignment_service.proto\x12\x1a\x62\x65\x64keeper.api.inventory.v1\x1a+bedkeeper/api/inventory/v1/assignment.proto\";\n\x14GetAssignmentRequest\x12\r\n\x05\x61gent\x18\x01 \x01(\t\x12\x14\n\x0cknown_digest\x18\x02 \x01(\t\"\x9a\x01\n\x15GetAssignmentResponse\x12\x0e\n\x06\x64igest\x18\x01 \x01(\t\x12:\n\nassignment\x18\x02 \x01(\x0b\x32&.bedkeeper.api.inventory.v1.Assignment\x12\x17\n\x0fmanifest_digest\x18\x03 \x01(\t\x12\x1c\n\x14observations_version\x18\x04 \x01(\x04\">\n\x16GetLoginChangesRequest\x12\r\n\x05paths\x18\x01 \x03(\t\x12\x15\n\rafter_version\x18\x02 \x01(\x04\"S\n\x17GetLoginChangesResponse\x12\x38\n\x07\x63hanges\x18\x01 \x03(\x0b\x32\'.bedkeeper.api.inventory.v1.LoginChange\"-\n\x0bLoginChange\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x10\n\x08\x65ndpoint\x18\x02 \x01(\t2\x85\x02\n\x11\x41ssignmentService\x12t\n\rGetAssignment\x12\x30.bedkeeper.api.inventory.v1.GetAssignmentRequest\x1a\x31.bedkeeper.api.inventory.v1.GetAssignmentResponse\x12z\n\x0fGetLoginChanges\x12\x32.bedkeeper.api.inventory.v1.GetLoginChangesRequest\x1a\x33.bedkeeper.api.inventory.v1.GetLoginChangesResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -26,12 +26,12 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_GETASSIGNMENTREQUEST']._serialized_end=187
   _globals['_GETASSIGNMENTRESPONSE']._serialized_start=190
   _globals['_GETASSIGNMENTRESPONSE']._serialized_end=344
-  _globals['_LISTLOGINCHANGESREQUEST']._serialized_start=346
-  _globals['_LISTLOGINCHANGESREQUEST']._serialized_end=409
-  _globals['_LISTLOGINCHANGESRESPONSE']._serialized_start=411
-  _globals['_LISTLOGINCHANGESRESPONSE']._serialized_end=495
-  _globals['_LOGINCHANGE']._serialized_start=497
-  _globals['_LOGINCHANGE']._serialized_end=542
-  _globals['_ASSIGNMENTSERVICE']._serialized_start=545
-  _globals['_ASSIGNMENTSERVICE']._serialized_end=809
+  _globals['_GETLOGINCHANGESREQUEST']._serialized_start=346
+  _globals['_GETLOGINCHANGESREQUEST']._serialized_end=408
+  _globals['_GETLOGINCHANGESRESPONSE']._serialized_start=410
+  _globals['_GETLOGINCHANGESRESPONSE']._serialized_end=493
+  _globals['_LOGINCHANGE']._serialized_start=495
+  _globals['_LOGINCHANGE']._serialized_end=540
+  _globals['_ASSIGNMENTSERVICE']._serialized_start=543
+  _globals['_ASSIGNMENTSERVICE']._serialized_end=804
 # @@protoc_insertion_point(module_scope)

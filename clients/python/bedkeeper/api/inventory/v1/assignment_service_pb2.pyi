@@ -73,7 +73,7 @@ class GetAssignmentResponse(_message.Message):
 Global___GetAssignmentResponse: _TypeAlias = GetAssignmentResponse  # noqa: Y015
 
 @_typing.final
-class ListLoginChangesRequest(_message.Message):
+class GetLoginChangesRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     PATHS_FIELD_NUMBER: _builtins.int
@@ -96,10 +96,10 @@ class ListLoginChangesRequest(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___ListLoginChangesRequest: _TypeAlias = ListLoginChangesRequest  # noqa: Y015
+Global___GetLoginChangesRequest: _TypeAlias = GetLoginChangesRequest  # noqa: Y015
 
 @_typing.final
-class ListLoginChangesResponse(_message.Message):
+class GetLoginChangesResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     CHANGES_FIELD_NUMBER: _builtins.int
@@ -116,7 +116,7 @@ class ListLoginChangesResponse(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___ListLoginChangesResponse: _TypeAlias = ListLoginChangesResponse  # noqa: Y015
+Global___GetLoginChangesResponse: _TypeAlias = GetLoginChangesResponse  # noqa: Y015
 
 @_typing.final
 class LoginChange(_message.Message):

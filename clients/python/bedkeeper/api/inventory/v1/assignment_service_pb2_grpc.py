@@ -20,10 +20,10 @@ class AssignmentServiceStub(object):
                 request_serializer=bedkeeper_dot_api_dot_inventory_dot_v1_dot_assignment__service__pb2.GetAssignmentRequest.SerializeToString,
                 response_deserializer=bedkeeper_dot_api_dot_inventory_dot_v1_dot_assignment__service__pb2.GetAssignmentResponse.FromString,
                 )
-        self.ListLoginChanges = channel.unary_unary(
-                '/bedkeeper.api.inventory.v1.AssignmentService/ListLoginChanges',
-                request_serializer=bedkeeper_dot_api_dot_inventory_dot_v1_dot_assignment__service__pb2.ListLoginChangesRequest.SerializeToString,
-                response_deserializer=bedkeeper_dot_api_dot_inventory_dot_v1_dot_assignment__service__pb2.ListLoginChangesResponse.FromString,
+        self.GetLoginChanges = channel.unary_unary(
+                '/bedkeeper.api.inventory.v1.AssignmentService/GetLoginChanges',
+                request_serializer=bedkeeper_dot_api_dot_inventory_dot_v1_dot_assignment__service__pb2.GetLoginChangesRequest.SerializeToString,
+                response_deserializer=bedkeeper_dot_api_dot_inventory_dot_v1_dot_assignment__service__pb2.GetLoginChangesResponse.FromString,
                 )
 
 
@@ -39,7 +39,7 @@ class AssignmentServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
-    def ListLoginChanges(self, request, context):
+    def GetLoginChanges(self, request, context):
         """Gives each change that a publish has made to some devices' SSH logins, even one that was undone. For dispatch only.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -54,10 +54,10 @@ def add_AssignmentServiceServicer_to_server(servicer, server):
                     request_deserializer=bedkeeper_dot_api_dot_inventory_dot_v1_dot_assignment__service__pb2.GetAssignmentRequest.FromString,
                     response_serializer=bedkeeper_dot_api_dot_inventory_dot_v1_dot_assignment__service__pb2.GetAssignmentResponse.SerializeToString,
             ),
-            'ListLoginChanges': grpc.unary_unary_rpc_method_handler(
-                    servicer.ListLoginChanges,
-                    request_deserializer=bedkeeper_dot_api_dot_inventory_dot_v1_dot_assignment__service__pb2.ListLoginChangesRequest.FromString,
-                    response_serializer=bedkeeper_dot_api_dot_inventory_dot_v1_dot_assignment__service__pb2.ListLoginChangesResponse.SerializeToString,
+            'GetLoginChanges': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetLoginChanges,
+                    request_deserializer=bedkeeper_dot_api_dot_inventory_dot_v1_dot_assignment__service__pb2.GetLoginChangesRequest.FromString,
+                    response_serializer=bedkeeper_dot_api_dot_inventory_dot_v1_dot_assignment__service__pb2.GetLoginChangesResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -88,7 +88,7 @@ class AssignmentService(object):
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 
     @staticmethod
-    def ListLoginChanges(request,
+    def GetLoginChanges(request,
             target,
             options=(),
             channel_credentials=None,
@@ -98,8 +98,8 @@ class AssignmentService(object):
             wait_for_ready=None,
             timeout=None,
             metadata=None):
-        return grpc.experimental.unary_unary(request, target, '/bedkeeper.api.inventory.v1.AssignmentService/ListLoginChanges',
-            bedkeeper_dot_api_dot_inventory_dot_v1_dot_assignment__service__pb2.ListLoginChangesRequest.SerializeToString,
-            bedkeeper_dot_api_dot_inventory_dot_v1_dot_assignment__service__pb2.ListLoginChangesResponse.FromString,
+        return grpc.experimental.unary_unary(request, target, '/bedkeeper.api.inventory.v1.AssignmentService/GetLoginChanges',
+            bedkeeper_dot_api_dot_inventory_dot_v1_dot_assignment__service__pb2.GetLoginChangesRequest.SerializeToString,
+            bedkeeper_dot_api_dot_inventory_dot_v1_dot_assignment__service__pb2.GetLoginChangesResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

@@ -37,7 +37,7 @@ class AssignmentServiceStub:
     """Gives an agent's part of the present manifest. It is empty if nothing names the agent, or if there is no manifest.
     It is worked out once for each manifest, so it may be polled. Only the orchestrator and dispatch may call it.
     """
-    ListLoginChanges: _grpc.UnaryUnaryMultiCallable[_assignment_service_pb2.ListLoginChangesRequest, _assignment_service_pb2.ListLoginChangesResponse]
+    GetLoginChanges: _grpc.UnaryUnaryMultiCallable[_assignment_service_pb2.GetLoginChangesRequest, _assignment_service_pb2.GetLoginChangesResponse]
     """Gives each change that a publish has made to some devices' SSH logins, even one that was undone. For dispatch only."""
 
 @_typing.type_check_only
@@ -49,7 +49,7 @@ class AssignmentServiceAsyncStub(AssignmentServiceStub):
     """Gives an agent's part of the present manifest. It is empty if nothing names the agent, or if there is no manifest.
     It is worked out once for each manifest, so it may be polled. Only the orchestrator and dispatch may call it.
     """
-    ListLoginChanges: _aio.UnaryUnaryMultiCallable[_assignment_service_pb2.ListLoginChangesRequest, _assignment_service_pb2.ListLoginChangesResponse]  # type: ignore[assignment]
+    GetLoginChanges: _aio.UnaryUnaryMultiCallable[_assignment_service_pb2.GetLoginChangesRequest, _assignment_service_pb2.GetLoginChangesResponse]  # type: ignore[assignment]
     """Gives each change that a publish has made to some devices' SSH logins, even one that was undone. For dispatch only."""
 
 class AssignmentServiceServicer(metaclass=_abc_1.ABCMeta):
@@ -66,11 +66,11 @@ class AssignmentServiceServicer(metaclass=_abc_1.ABCMeta):
         """
 
     @_abc_1.abstractmethod
-    def ListLoginChanges(
+    def GetLoginChanges(
         self,
-        request: _assignment_service_pb2.ListLoginChangesRequest,
+        request: _assignment_service_pb2.GetLoginChangesRequest,
         context: _ServicerContext,
-    ) -> _typing.Union[_assignment_service_pb2.ListLoginChangesResponse, _abc.Awaitable[_assignment_service_pb2.ListLoginChangesResponse]]:
+    ) -> _typing.Union[_assignment_service_pb2.GetLoginChangesResponse, _abc.Awaitable[_assignment_service_pb2.GetLoginChangesResponse]]:
         """Gives each change that a publish has made to some devices' SSH logins, even one that was undone. For dispatch only."""
 
 def add_AssignmentServiceServicer_to_server(servicer: AssignmentServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
