@@ -34,11 +34,11 @@ def cover_for(before: Manifest, after: Manifest, in_use: Collection[str]) -> Cov
 
 def _renamed_beds(before: Manifest, after: Manifest, moved: Iterable[str]) -> Iterator[tuple[str, str]]:
     """A bed's new name is that of the one bed that has its hardware, or else that of the only new bed."""
-    added, devices_by_id = after.beds.keys() - before.beds.keys(), _devices_by_hardware_id(after)
+    added = after.beds.keys() - before.beds.keys()
+    beds_by_id = {each: _beds_of(_keys_of(has.values())) for each, has in _devices_by_hardware_id(after).items()}
 
     def beds_with(device: Device) -> list[set[str]]:
-        clues = chain(*clues_to(device).values())
-        return [_beds_of(_keys_of(devices_by_id[each].values())) for each in clues if each in devices_by_id]
+        return [beds_by_id[each] for each in chain(*clues_to(device).values()) if each in beds_by_id]
 
     for name in moved:
         old = before.beds.get(name)
