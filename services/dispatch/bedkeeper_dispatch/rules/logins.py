@@ -18,12 +18,18 @@ def endpoints_in(bed: AssignedBed, held: Collection[str]) -> dict[str, str]:
 
 def withhold_verdicts(cases: Iterable[api.Case], endpoints: Mapping[str, str], changes: Sequence[LoginChange]) -> str:
     """A lost login can fail a case. One that led elsewhere can also pass it. Gives the cause, if a case is affected."""
-    moved = [each for each in changes if each.endpoint not in ("", endpoints[each.path])]
-    names = ", ".join(sorted({each.path.rpartition("/")[2] for each in moved or changes}))
-    how = f"gave {names} another address" if moved else f"changed or removed the login of {names}"
-    cause, in_doubt = f"A new manifest {how} during the job.", [api.VERDICT_FAIL, *[api.VERDICT_PASS] * bool(moved)]
-    affected = [case for case in cases if changes and case.verdict in in_doubt]
+    if moved := {each.path for each in changes if each.endpoint not in ("", endpoints[each.path])}:
+        how, in_doubt = f"gave {_names(moved)} another address", [api.VERDICT_FAIL, api.VERDICT_PASS]
+    elif changes:
+        how, in_doubt = f"changed or removed the login of {_names(each.path for each in changes)}", [api.VERDICT_FAIL]
+    else:
+        return ""
+    cause, affected = f"A new manifest {how} during the job.", [case for case in cases if case.verdict in in_doubt]
     for case in affected:
         case.verdict, case.missing = api.VERDICT_NO_VERDICT, api.CONDITION_RUN_COMPLETED
         case.next_action = f"{cause} Submit again with --rerun."
     return cause if affected else ""
+
+
+def _names(paths: Iterable[str]) -> str:
+    return ", ".join(sorted({path.rpartition("/")[2] for path in paths}))
